@@ -1,0 +1,131 @@
+"""A real `counterfoil serve` process, with an empty home and made-up keys."""
+
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx2
+
+ADMIN_KEY = "made-up-admin-key-5f1d7c90b2"
+PROVIDER_KEY = "made-up-provider-key-8e44a1c3d6"
+COMMAND = str(Path(sys.executable).with_name("counterfoil"))
+
+
+def eventually(check, timeout=20):
+    """The first true result of `check`."""
+    deadline = time.monotonic() + timeout
+    while not (result := check()):
+        assert time.monotonic() < deadline, f"still false after {timeout} s: {check}"
+        time.sleep(0.02)
+    return result
+
+
+def config_for(provider_url, extra="", bodies=True):
+    """Sends every model to one provider, named `mock`."""
+    return f"""
+[providers.mock]
+base_url = "{provider_url}"
+api_key_env = "MOCK_KEY"
+
+[models."*"]
+providers = ["mock"]
+
+[logging]
+log_input_output = {str(bodies).lower()}
+
+{extra}
+"""
+
+
+class Gateway:
+    """Lives in `folder`, and may be stopped and started again. A value of None in `env` unsets the variable."""
+
+    def __init__(self, folder, config=None, args=(), env=None):
+        self.folder = Path(folder)
+        self.data_dir = self.folder / "data"
+        (self.folder / "home").mkdir(parents=True, exist_ok=True)
+        if config is not None:
+            (self.folder / "counterfoil.toml").write_text(config)
+        self.args = list(args)
+        env = {
+            "PATH": "/usr/bin:/bin",
+            "HOME": str(self.folder / "home"),
+            "COUNTERFOIL_DATA_DIR": str(self.data_dir),
+            "COUNTERFOIL_ADMIN_KEY": ADMIN_KEY,
+            "MOCK_KEY": PROVIDER_KEY,
+            **(env or {}),
+        }
+        self.env = {name: value for name, value in env.items() if value is not None}
+
+    def start(self):
+        with (self.folder / "output.log").open("wb") as output:
+            self.process = subprocess.Popen(
+                [COMMAND, "serve", "--port", "0", *self.args],
+                cwd=self.folder,
+                env=self.env,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+            )
+        self.url = eventually(self._address, timeout=60)
+        self.port = int(self.url.rpartition(":")[2])
+        self.http = httpx2.Client(
+            base_url=self.url, headers={"authorization": f"Bearer {ADMIN_KEY}"}, timeout=60, trust_env=False
+        )
+        return self
+
+    def _address(self):
+        assert self.process.poll() is None, self.output
+        found = re.search(r"listening on (http://\S+)\n", self.output)
+        return found and found[1]
+
+    def stop(self, how=signal.SIGTERM):
+        self.process.send_signal(how)
+        status = self.process.wait(60)
+        self.http.close()
+        return status
+
+    __enter__ = start
+
+    def __exit__(self, *exception):
+        self.stop(signal.SIGKILL)
+
+    @property
+    def output(self):
+        return (self.folder / "output.log").read_text()
+
+    def run(self, *args, env=None):
+        """Runs another `counterfoil` command on this install."""
+        return subprocess.run(
+            [COMMAND, *args], cwd=self.folder, env=self.env | (env or {}), capture_output=True, text=True, timeout=60
+        )
+
+    def new_key(self, name, **fields):
+        reply = self.http.post("/api/api-keys", json={"name": name, **fields})
+        assert reply.is_success, reply.text
+        return reply.json()["key"]
+
+    def row(self, call):
+        """The whole log row of a reply or a request id, once it is written."""
+        request_id = call if isinstance(call, str) else call.headers["x-request-id"]
+
+        def fetch():
+            reply = self.http.get(f"/api/logs/{request_id}")
+            assert reply.status_code in (200, 404), reply.text
+            return reply.is_success and reply.json()
+
+        return eventually(fetch)
+
+    def rows(self, count, **filters):
+        """The newest matching rows, once there are `count` of them."""
+
+        def fetch():
+            page = self.http.get("/api/logs", params={"page_size": 200, **filters}).json()
+            return page["total"] >= count and page
+
+        page = eventually(fetch)
+        assert page["total"] == count
+        return page["items"]
