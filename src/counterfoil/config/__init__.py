@@ -1,0 +1,6 @@
+"""What the operator has set up: providers, models, prices and settings."""
+
+from counterfoil.config.load import load_config
+from counterfoil.config.types import Config, LoggingSettings, ModelRoute, Prices, Provider, Target, Timeouts
+
+__all__ = ["Config", "LoggingSettings", "ModelRoute", "Prices", "Provider", "Target", "Timeouts", "load_config"]

@@ -1,0 +1,77 @@
+"""Providers that need no config file: those in the environment, and the one of `--upstream`."""
+
+from collections.abc import Mapping
+from urllib.parse import urlsplit
+
+from counterfoil.config.types import Config, ModelRoute, Provider, Target
+from counterfoil.errors import ConfigError
+
+_ENDPOINT_PATHS = ("/chat/completions", "/responses", "/messages", "/embeddings")
+
+
+def checked_url(url: str, origin: str) -> str:
+    """`url` as a base URL. `origin` says where the user wrote it."""
+    url = url.strip().rstrip("/")
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or not (url.isascii() and url.isprintable()) or " " in url:
+        raise ConfigError(f'{origin}: must be an http or https URL, such as "http://127.0.0.1:11434/v1"')
+    if "@" in parts.netloc or "?" in url or "#" in url:
+        raise ConfigError(f"{origin}: must hold no password, query or fragment. A key goes in an environment variable")
+    for path in _ENDPOINT_PATHS:
+        if url.endswith(path):
+            raise ConfigError(f'{origin}: must end before "{path}". Take that part off')
+    return url
+
+
+def key_from(env: Mapping[str, str], variable: str) -> str | None:
+    key = env.get(variable, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise ConfigError(f"{variable}: holds a character that cannot be part of a key. Copy the key again")
+    return key or None
+
+
+def upstream_provider(url: str, env: Mapping[str, str]) -> Provider:
+    url = checked_url(url, "--upstream")
+    return Provider("upstream", url if urlsplit(url).path else f"{url}/v1", key_from(env, "COUNTERFOIL_UPSTREAM_KEY"))
+
+
+def config_from_environment(env: Mapping[str, str]) -> Config:
+    """Claude models go to Anthropic, `vendor/model` names to OpenRouter, and the rest to OpenAI.
+
+    Where that provider is absent or lacks the protocol, the next one in the route takes the call.
+    """
+
+    def base_url(variable: str, default: str) -> str:
+        return checked_url(env.get(variable) or default, variable)
+
+    found = {}
+    if key := key_from(env, "OPENAI_API_KEY"):
+        url = base_url("OPENAI_BASE_URL", "https://api.openai.com/v1")
+        # Another server under this variable, such as llama.cpp, may well speak Messages too.
+        found["openai"] = (
+            Provider("openai", url, key, ("chat", "responses", "embeddings", "images"))
+            if urlsplit(url).hostname == "api.openai.com" or env.get("ANTHROPIC_API_KEY")
+            else Provider("openai", url, key)
+        )
+    if key := key_from(env, "ANTHROPIC_API_KEY"):
+        # Anthropic's SDKs add the /v1 themselves, so the variable usually lacks it.
+        url = base_url("ANTHROPIC_BASE_URL", "https://api.anthropic.com").removesuffix("/v1") + "/v1"
+        found["anthropic"] = Provider("anthropic", url, key, ("messages", "chat"))
+    if key := key_from(env, "OPENROUTER_API_KEY"):
+        url = base_url("OPENROUTER_BASE_URL", "https://openrouter.ai/api/v1")
+        found["openrouter"] = Provider("openrouter", url, key, auth="bearer")
+
+    orders = {
+        "claude-*": ("anthropic", "openrouter", "openai"),
+        "*/*": ("openrouter", "openai", "anthropic"),
+        "*": ("openai", "anthropic", "openrouter"),
+    }
+    routes = tuple(
+        ModelRoute(pattern, tuple(Target(found[name]) for name in order if name in found))
+        for pattern, order in orders.items()
+    )
+    return Config(tuple(found.values()), routes if found else ())

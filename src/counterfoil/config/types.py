@@ -1,0 +1,83 @@
+"""The loaded configuration. A field's description completes the sentence "it must be ..." in error messages."""
+
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Annotated, Literal, get_args
+
+from msgspec import Meta, Struct
+
+ProtocolName = Literal["chat", "responses", "messages", "embeddings", "images"]
+PROTOCOL_NAMES: tuple[ProtocolName, ...] = get_args(ProtocolName)
+AuthStyle = Literal["auto", "bearer", "x-api-key"]
+
+Price = Annotated[Decimal | None, Meta(description="a number of US dollars, such as 0.15")]
+Seconds = Annotated[float, Meta(gt=0, le=86_400, description="a number of seconds, above 0 and up to 86400")]
+
+
+class Prices(Struct, frozen=True, kw_only=True):
+    input_cost_per_1m: Price = None
+    output_cost_per_1m: Price = None
+    cached_read_cost_per_1m: Price = None
+    cached_write_cost_per_1m: Price = None
+    cached_write_1h_cost_per_1m: Price = None
+    audio_input_cost_per_1m: Price = None
+    audio_output_cost_per_1m: Price = None
+    image_input_cost_per_1m: Price = None
+    image_output_cost_per_1m: Price = None
+    web_search_cost_per_1k: Price = None
+    cost_per_image: Price = None
+
+
+class LongContext(Prices, frozen=True, kw_only=True):
+    """Prices for the whole of a request whose input is above a size."""
+
+    above_tokens: Annotated[int, Meta(ge=0, description="a number of tokens, such as 200000")]
+
+
+class LoggingSettings(Struct, frozen=True):
+    log_input_output: Annotated[bool, Meta(description="true or false, without quotes")] = False
+    max_logged_body_bytes: Annotated[int, Meta(ge=0, description="a number of bytes, or 0 for no limit")] = 1 << 20
+
+
+class Timeouts(Struct, frozen=True):
+    connect_seconds: Seconds = 10
+    silence_seconds: Seconds = 600
+    keepalive_seconds: Seconds = 15
+
+
+@dataclass(frozen=True, eq=False)
+class Provider:
+    name: str
+    base_url: str
+    api_key: str | None = field(default=None, repr=False)
+    protocols: tuple[ProtocolName, ...] = PROTOCOL_NAMES
+    auth: AuthStyle = "auto"
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """One provider of a model, with the model's name and the operator's prices there."""
+
+    provider: Provider
+    model: str | None = None
+    prices: Prices = field(default_factory=Prices)
+    long_context: LongContext | None = None
+
+
+@dataclass(frozen=True)
+class ModelRoute:
+    pattern: str
+    targets: tuple[Target, ...]
+
+    @property
+    def is_glob(self) -> bool:
+        return "*" in self.pattern or "?" in self.pattern
+
+
+@dataclass(frozen=True)
+class Config:
+    providers: tuple[Provider, ...] = ()
+    routes: tuple[ModelRoute, ...] = ()
+    logging: LoggingSettings = field(default_factory=LoggingSettings)
+    timeouts: Timeouts = field(default_factory=Timeouts)
+    warnings: tuple[str, ...] = ()

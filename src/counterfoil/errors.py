@@ -1,0 +1,37 @@
+"""The errors that Counterfoil raises on purpose. Their messages are safe to show and to store."""
+
+from collections.abc import Mapping
+
+
+class CounterfoilError(Exception):
+    """Something that a user can understand and put right."""
+
+
+class ConfigError(CounterfoilError):
+    """A mistake in the config file, the environment or the command line."""
+
+
+class HttpError(CounterfoilError):
+    """Ends a request with this status. The message is our own diagnosis, never a provider's text."""
+
+    def __init__(
+        self, status: int, code: str, message: str, *, param: str | None = None, headers: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.message = message
+        self.param = param
+        self.headers = headers or {}
+
+
+class StoreUnavailable(HttpError):
+    """The database cannot be reached, or cannot take writes, for now."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(503, "database_unavailable", "The database is unavailable. Try again shortly.")
+        self.reason = reason
+
+    def __str__(self) -> str:
+        # The reason may name hosts and files, so it is for the operator and stays out of `message`.
+        return f"The database is unavailable: {self.reason}"

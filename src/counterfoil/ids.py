@@ -1,0 +1,19 @@
+"""Identifiers."""
+
+import hashlib
+import os
+import time
+
+_CROCKFORD = "0123456789ABCDEFGHJKMNPQRSTVWXYZ"
+_PAIRS = tuple(first + second for first in _CROCKFORD for second in _CROCKFORD)
+
+
+def new_ulid() -> str:
+    """48 bits of milliseconds and 80 random bits, in Crockford's base 32."""
+    value = time.time_ns() // 1_000_000 << 80 | int.from_bytes(os.urandom(10))
+    return "".join([_PAIRS[value >> shift & 1023] for shift in range(120, -1, -10)])
+
+
+def trace_id_for(correlation_id: str) -> str:
+    """The id that Langfuse derives from the same seed, so that either id finds the other."""
+    return hashlib.sha256(correlation_id.encode()).hexdigest()[:32]

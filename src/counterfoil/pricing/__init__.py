@@ -1,0 +1,1 @@
+"""Prices, and the cost of a usage under them. No I/O."""

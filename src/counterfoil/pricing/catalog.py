@@ -1,0 +1,73 @@
+"""List prices, from the data that genai-prices bundles. Nothing is fetched.
+
+Its own calculator takes 150 µs a call and remembers every name that it was ever asked for, so only its rates
+are used.
+"""
+
+import re
+from collections import defaultdict
+from datetime import datetime
+from types import MappingProxyType
+
+import genai_prices
+from genai_prices.data import providers as listed_providers
+from genai_prices.types import ModelInfo, TieredPrices
+from genai_prices.types import Provider as ListedProvider
+
+from counterfoil.config import Provider
+from counterfoil.pricing.sheet import PriceSheet, Rates, rate_of
+from counterfoil.usage import Bucket
+
+_UNITS: MappingProxyType[str, tuple[Bucket, int]] = MappingProxyType(
+    {
+        "input_mtok": ("input", 1_000_000),
+        "cache_read_mtok": ("cache_read", 1_000_000),
+        "cache_write_mtok": ("cache_write", 1_000_000),
+        "cache_write_1h_mtok": ("cache_write_1h", 1_000_000),
+        "input_audio_mtok": ("audio_input", 1_000_000),
+        "input_image_mtok": ("image_input", 1_000_000),
+        "output_mtok": ("output", 1_000_000),
+        "output_reasoning_mtok": ("reasoning", 1_000_000),
+        "output_audio_mtok": ("audio_output", 1_000_000),
+        "output_image_mtok": ("image_output", 1_000_000),
+        "web_searches_kcount": ("web_search", 1_000),
+        "requests_kcount": ("request", 1_000),
+    }
+)
+
+
+def find_listing(provider: Provider, model: str) -> tuple[ListedProvider, ModelInfo] | None:
+    """The model as the provider at that address lists it.
+
+    An address that is not listed, such as a company's proxy, is taken for the provider that it is named after,
+    or else for the model's maker.
+    """
+    model = model.lower()
+    hosts = [listed for listed in listed_providers if re.match(listed.api_pattern, provider.base_url)] or [
+        *(listed for listed in listed_providers if listed.id == provider.name),
+        *(listed for listed in listed_providers if listed.model_match and listed.model_match.is_match(model)),
+    ]
+    for host in hosts:
+        if info := host.find_model(model, all_providers=listed_providers):
+            return host, info
+    return None
+
+
+def listed_sheet(host: ListedProvider, info: ModelInfo, when: datetime, service_tier: str, speed: str) -> PriceSheet:
+    context = {name: value for name, value in (("service_tier", service_tier), ("speed", speed)) if value}
+    # A reseller that borrows the maker's list does not offer the maker's tiers.
+    prices = info.get_prices(when, context if any(info is own for own in host.models) else None)
+    rates: Rates = {}
+    cliffs: defaultdict[int, Rates] = defaultdict(dict)
+    for name, (bucket, per) in _UNITS.items():
+        price = getattr(prices, name)
+        if isinstance(price, TieredPrices):
+            for tier in price.tiers:
+                cliffs[tier.start][bucket] = rate_of(tier.price, per)
+            price = price.base
+        if price is not None:
+            rates[bucket] = rate_of(price, per)
+    if not any(price is not None for price in vars(prices).values()):
+        rates = {"input": 0, "output": 0}  # a listing with no prices at all is a free model
+    origin = f"genai-prices {genai_prices.__version__}: {host.id}/{info.id}"
+    return PriceSheet(origin, rates, tuple(sorted(cliffs.items())))

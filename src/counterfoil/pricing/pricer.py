@@ -1,0 +1,115 @@
+"""Puts a cost on a usage: the provider's own figure, else the operator's prices, else list prices."""
+
+import time
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+from functools import lru_cache
+from types import MappingProxyType
+from typing import NamedTuple
+
+from counterfoil import money
+from counterfoil.config import Prices, Provider, Target
+from counterfoil.pricing import catalog
+from counterfoil.pricing.cost import UNKNOWN, Cost
+from counterfoil.pricing.sheet import PriceSheet, Rates, rate_of
+from counterfoil.usage import Bucket, SideUsage, Usage
+
+_SETTINGS: MappingProxyType[str, tuple[Bucket, int]] = MappingProxyType(
+    {
+        "input_cost_per_1m": ("input", 1_000_000),
+        "output_cost_per_1m": ("output", 1_000_000),
+        "cached_read_cost_per_1m": ("cache_read", 1_000_000),
+        "cached_write_cost_per_1m": ("cache_write", 1_000_000),
+        "cached_write_1h_cost_per_1m": ("cache_write_1h", 1_000_000),
+        "audio_input_cost_per_1m": ("audio_input", 1_000_000),
+        "audio_output_cost_per_1m": ("audio_output", 1_000_000),
+        "image_input_cost_per_1m": ("image_input", 1_000_000),
+        "image_output_cost_per_1m": ("image_output", 1_000_000),
+        "web_search_cost_per_1k": ("web_search", 1_000),
+        "cost_per_image": ("image", 1),
+    }
+)
+_CACHE_SIZE = 1024
+
+
+class Tariff(NamedTuple):
+    """Everything that decides which rates apply."""
+
+    target: Target
+    model: str
+    served_model: str = ""
+    service_tier: str = ""
+    speed: str = ""
+
+
+class Pricer:
+    def __init__(self, find_target: Callable[[Provider, str], Target]) -> None:
+        """`find_target` gives the operator's entry for a model that a provider brought in by itself."""
+        self._find_target = find_target
+        self._find_listing = lru_cache(_CACHE_SIZE)(catalog.find_listing)
+        self._sheet_in_minute = lru_cache(_CACHE_SIZE)(self._build_sheet)
+
+    def sheet(self, tariff: Tariff) -> PriceSheet | None:
+        # Some list prices change with the date or the time of day.
+        return self._sheet_in_minute(tariff, int(time.time()) // 60)
+
+    def cost(
+        self,
+        tariff: Tariff,
+        usage: Usage,
+        side_usage: Sequence[SideUsage] = (),
+        *,
+        reported: int | None = None,
+        estimated: bool = False,
+    ) -> Cost:
+        sheet = self.sheet(tariff)
+        savings = None if sheet is None else sheet.cache_savings(usage)
+        if reported is not None:
+            return Cost(reported, "reported", cache_savings=savings)
+        if sheet is None or (lines := sheet.lines(usage)) is None:
+            return UNKNOWN
+        for side in side_usage:
+            side_sheet = sheet
+            if side.model:
+                own_sheet = self.sheet(Tariff(self._find_target(tariff.target.provider, side.model), side.model))
+                estimated |= own_sheet is None
+                side_sheet = own_sheet or sheet
+            if (side_lines := side_sheet.lines(side.usage, side.kind)) is None:
+                return UNKNOWN
+            lines += side_lines
+        amount = sum([line.amount for line in lines])
+        if amount > money.MAX_AMOUNT:
+            return UNKNOWN
+        return Cost(amount, "estimated" if estimated else "computed", sheet.origin, tuple(lines), savings)
+
+    def _build_sheet(self, tariff: Tariff, minute: int) -> PriceSheet | None:
+        target = tariff.target
+        listed = None
+        for model in filter(None, (tariff.served_model, tariff.model)):
+            if listing := self._find_listing(target.provider, model):
+                when = datetime.fromtimestamp(minute * 60, UTC)
+                listed = catalog.listed_sheet(*listing, when, tariff.service_tier, tariff.speed)
+                break
+        own = _rates(target.prices)
+        cliffs = ((target.long_context.above_tokens, _rates(target.long_context)),) if target.long_context else ()
+        if not own and not cliffs:
+            return listed
+        if listed is None:
+            return PriceSheet("config", own, cliffs)
+        if "input" in own and "output" in own:
+            # Token prices come from one source, or a discount on input could make cache reads the dearer kind.
+            fees: Rates = {"web_search": listed.rates["web_search"]} if "web_search" in listed.rates else {}
+            return PriceSheet("config", fees | own, cliffs)
+        listed_cliffs = [
+            (size, {bucket: rate for bucket, rate in rates.items() if bucket not in own})
+            for size, rates in listed.cliffs
+        ]
+        return PriceSheet(f"config, then {listed.origin}", listed.rates | own, cliffs or tuple(listed_cliffs))
+
+
+def _rates(prices: Prices) -> Rates:
+    return {
+        bucket: rate_of(usd, per)
+        for setting, (bucket, per) in _SETTINGS.items()
+        if (usd := getattr(prices, setting)) is not None
+    }

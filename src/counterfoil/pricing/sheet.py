@@ -1,0 +1,79 @@
+"""One model's rates."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from types import MappingProxyType
+
+from counterfoil import money
+from counterfoil.pricing.cost import CostLine
+from counterfoil.usage import Bucket, Usage
+
+Rates = dict[Bucket, int]  # picodollars per million
+
+FEES: tuple[Bucket, ...] = ("web_search", "request")
+
+# A bucket with no rate of its own costs a multiple of another. An hour of cache costs twice the input at Anthropic,
+# the one provider that reports it.
+_STAND_INS: Mapping[Bucket, tuple[Bucket, int]] = MappingProxyType(
+    {
+        "cache_read": ("input", 1),
+        "cache_write": ("input", 1),
+        "cache_write_1h": ("input", 2),
+        "audio_input": ("input", 1),
+        "image_input": ("input", 1),
+        "reasoning": ("output", 1),
+        "audio_output": ("output", 1),
+        "image_output": ("output", 1),
+    }
+)
+
+
+def rate_of(usd: Decimal, per: int) -> int:
+    return money.from_usd(usd * 1_000_000 / per)
+
+
+@dataclass(frozen=True, slots=True)
+class PriceSheet:
+    """`cliffs` holds, in rising order, the input sizes above which other rates apply to the whole request."""
+
+    origin: str
+    rates: Rates
+    cliffs: tuple[tuple[int, Rates], ...] = ()
+
+    def rates_at(self, prompt_tokens: int) -> Rates:
+        rates = self.rates
+        for size, dearer in self.cliffs:
+            if prompt_tokens > size:
+                rates = rates | dearer
+        return rates
+
+    def lines(self, usage: Usage, side: str | None = None) -> list[CostLine] | None:
+        """None if some of the tokens have no price."""
+        rates = self.rates_at(usage.prompt_tokens or 0)
+        buckets = usage.buckets()
+        if images := buckets.pop("image", 0):
+            if "image" in rates:
+                return [CostLine("image", images, rates["image"], side)]
+            if not buckets:
+                return None
+        if "request" in rates:
+            buckets["request"] = 1
+        lines = []
+        for bucket, count in buckets.items():
+            rate = rates.get(bucket)
+            if rate is None and bucket not in FEES:
+                other, multiple = _STAND_INS.get(bucket, (bucket, 1))
+                if other not in rates:
+                    return None
+                rate = rates[other] * multiple
+            lines.append(CostLine(bucket, count, rate, side))
+        return lines
+
+    def cache_savings(self, usage: Usage) -> int | None:
+        """What the cache reads would have cost as input, less what they did cost."""
+        rates = self.rates_at(usage.prompt_tokens or 0)
+        if usage.cache_read_tokens is None or "cache_read" not in rates or "input" not in rates:
+            return None
+        saved = CostLine("cache_read", usage.cache_read_tokens, max(rates["input"] - rates["cache_read"], 0)).amount
+        return min(saved, money.MAX_AMOUNT)

@@ -1,0 +1,1 @@
+"""The providers' protocols: bytes in, facts out, and no I/O."""

@@ -1,0 +1,18 @@
+"""OpenAI's embeddings."""
+
+from counterfoil.usage import Usage
+from counterfoil.wire import jsontext
+from counterfoil.wire.chat import ChatMeter
+
+
+class EmbeddingsMeter(ChatMeter):
+    """The reply is a chat reply with vectors in place of choices."""
+
+    def read_body(self, body: bytes) -> None:
+        # The vectors can run to many megabytes, and stay undecoded.
+        members = jsontext.load_members(body)
+        self.read_object({name: jsontext.member(members, name) for name in ("id", "model", "usage", "error")})
+        self.usage_is_final = self.usage is not None
+
+    def estimate(self, prompt_tokens: int) -> Usage:
+        return Usage(prompt_tokens=prompt_tokens)

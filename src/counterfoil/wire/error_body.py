@@ -1,0 +1,25 @@
+"""Our own errors, in the shape that the caller's SDK understands."""
+
+from types import MappingProxyType
+
+from counterfoil.errors import HttpError
+from counterfoil.wire import jsontext
+
+_TYPES = MappingProxyType(
+    {
+        401: "authentication_error",
+        403: "permission_error",
+        404: "not_found_error",
+        413: "request_too_large",
+        429: "rate_limit_error",
+        504: "timeout_error",
+    }
+)
+
+
+def error_body(error: HttpError, request_id: str, *, anthropic: bool) -> bytes:
+    kind = _TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
+    detail = {"type": kind, "message": error.message, "code": error.code}
+    if anthropic:
+        return jsontext.dumps({"type": "error", "error": detail, "request_id": request_id})
+    return jsontext.dumps({"error": detail | {"param": error.param, "error_id": request_id}})

@@ -1,0 +1,133 @@
+"""JSON as clients and providers really send it.
+
+msgspec is fast and strict. JavaScript clients cut strings inside a surrogate pair and Python servers write
+`-Infinity`, and such calls must be served and recorded too, so the standard library reads what msgspec refuses.
+"""
+
+import json
+import math
+import re
+from typing import Any
+
+import msgspec
+
+JsonObject = dict[str, Any]
+Members = dict[str, msgspec.Raw]
+
+MAX_COUNT = 2**31 - 1
+
+_decode = msgspec.json.Decoder().decode
+_decode_raw = msgspec.json.Decoder(msgspec.Raw).decode
+_decode_members = msgspec.json.Decoder(Members).decode
+_PUNCTUATION = re.compile(r"[\s{:,]*")
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+
+
+class BadJson(ValueError):
+    """The message completes "The body ...", and quotes none of it."""
+
+
+def _finite_float(digits: str) -> float | str:
+    return number if math.isfinite(number := float(digits)) else digits
+
+
+def _short_int(digits: str) -> int | str:
+    return int(digits) if len(digits) < 4000 else digits
+
+
+_lenient = json.JSONDecoder(parse_constant=str, parse_float=_finite_float, parse_int=_short_int)
+
+
+def loads(data: bytes | msgspec.Raw) -> Any:
+    """Numbers that JSON or Python cannot hold, such as NaN, come back as strings."""
+    try:
+        try:
+            return _decode(data)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            return _lenient.decode(bytes(data).decode("utf-8-sig", "replace"))
+    except json.JSONDecodeError as error:
+        raise BadJson(f"is not valid JSON ({error})") from None
+    except RecursionError:
+        raise BadJson("is nested too deeply") from None
+
+
+def dumps(value: object) -> bytes:
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError:
+        return json.dumps(value, separators=(",", ":")).encode()
+
+
+def strict(data: bytes) -> bytes:
+    """The same bytes if any JSON parser takes them, or else the same value written again."""
+    try:
+        _decode_raw(data)
+    except (msgspec.DecodeError, RecursionError):
+        return dumps(loads(data))
+    return data
+
+
+def load_object(data: bytes) -> JsonObject:
+    if not isinstance(value := loads(data), dict):
+        raise BadJson("must be a JSON object")
+    return value
+
+
+def load_members(data: bytes) -> Members:
+    """The members of an object, each checked but left undecoded."""
+    try:
+        return _decode_members(data)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return {name: msgspec.Raw(dumps(value)) for name, value in load_object(data).items()}
+
+
+def member(members: Members, name: str) -> Any:
+    return loads(members[name]) if name in members else None
+
+
+def add_member(data: bytes, name: str, value: object) -> bytes:
+    """Appends to an object that has members already. No other byte changes."""
+    end = data.rindex(b"}")
+    return b"".join((memoryview(data)[:end], b",", dumps(name), b":", dumps(value), data[end:]))
+
+
+def replace_member(data: bytes, name: str, value: object) -> bytes:
+    """Replaces the value of a top-level member, wherever its name is repeated. No other byte changes."""
+    source = data.decode("latin-1")  # one character for each byte, so that offsets agree
+    pieces, copied = [], 0
+    position = _skip_punctuation(source, len(_BYTE_ORDER_MARK) if data.startswith(_BYTE_ORDER_MARK) else 0)
+    while source[position] != "}":
+        key, position = _lenient.raw_decode(source, position)
+        start = _skip_punctuation(source, position)
+        _, end = _lenient.raw_decode(source, start)
+        if key == name:
+            pieces += [data[copied:start], dumps(value)]
+            copied = end
+        position = _skip_punctuation(source, end)
+    return b"".join([*pieces, data[copied:]])
+
+
+def _skip_punctuation(source: str, position: int) -> int:
+    found = _PUNCTUATION.match(source, position)
+    return found.end() if found else position
+
+
+# A field may hold anything at all. These give it in the expected type, or as empty.
+
+
+def as_object(value: object) -> JsonObject:
+    return value if isinstance(value, dict) else {}
+
+
+def as_objects(value: object) -> list[JsonObject]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def as_text(value: object) -> str:
+    return value if isinstance(value, str) else ""
+
+
+def as_count(value: object) -> int | None:
+    if type(value) is float and value.is_integer():
+        value = int(value)
+    return value if type(value) is int and 0 <= value <= MAX_COUNT else None

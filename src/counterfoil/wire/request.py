@@ -1,0 +1,66 @@
+"""A request body, read just far enough to route it."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from counterfoil.errors import HttpError
+from counterfoil.wire import jsontext, multipart
+from counterfoil.wire.jsontext import BadJson, Members
+
+BYTES_PER_TOKEN = 4
+MAX_MODEL_NAME = 256
+
+_INLINE_FILE = re.compile(rb'(?:;base64,|"data": ?")[A-Za-z0-9+/\\]{1000,}')
+_TOKENS_PER_FILE = 1500
+
+
+@dataclass(slots=True)
+class ModelRequest:
+    """JSON has `members`; a multipart form has a `boundary`."""
+
+    body: bytes
+    model: str | None
+    members: Members
+    boundary: bytes | None = None
+
+    def get(self, name: str) -> Any:
+        try:
+            return jsontext.member(self.members, name)
+        except BadJson as error:
+            raise _bad_body(error) from None
+
+    def renamed(self, model: str) -> bytes:
+        if self.boundary is not None:
+            return multipart.replace_field(self.body, self.boundary, "model", model)
+        return jsontext.replace_member(self.body, "model", model)
+
+    def estimated_tokens(self) -> int:
+        """A guess at the input, for calls whose provider never gave a count. A file's bytes are not text."""
+        if b"base64" not in self.body:
+            return len(self.body) // BYTES_PER_TOKEN + 1
+        text, files = _INLINE_FILE.subn(b"", self.body)
+        return len(text) // BYTES_PER_TOKEN + 1 + files * _TOKENS_PER_FILE
+
+
+def read_json_request(body: bytes) -> ModelRequest:
+    try:
+        members = jsontext.load_members(body)
+        return ModelRequest(body, _checked_model(jsontext.member(members, "model")), members)
+    except BadJson as error:
+        raise _bad_body(error) from None
+
+
+def read_form_request(body: bytes, content_type: str) -> ModelRequest:
+    boundary = multipart.boundary_of(content_type)
+    return ModelRequest(body, _checked_model(multipart.read_field(body, boundary, "model")), {}, boundary)
+
+
+def _checked_model(model: object) -> str | None:
+    if model is None or (isinstance(model, str) and 0 < len(model) <= MAX_MODEL_NAME and model.isprintable()):
+        return model
+    raise HttpError(400, "invalid_model", f"`model` must be 1 to {MAX_MODEL_NAME} printable characters.", param="model")
+
+
+def _bad_body(error: BadJson) -> HttpError:
+    return HttpError(400, "invalid_json", f"The request body {error}.")

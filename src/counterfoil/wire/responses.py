@@ -1,0 +1,108 @@
+"""OpenAI's Responses."""
+
+import re
+from typing import NamedTuple
+
+import msgspec
+
+from counterfoil.wire.jsontext import JsonObject, as_object, as_objects, as_text
+from counterfoil.wire.meter import Meter, text_size
+from counterfoil.wire.openai_usage import read_cost, read_usage
+from counterfoil.wire.request import ModelRequest
+
+_CLOSING_EVENTS = ("response.completed", "response.incomplete", "response.failed", "response.cancelled")
+
+
+class ResponsesMeter(Meter):
+    urgent = re.compile(rb'"(?:response\.(?:completed|incomplete|failed|cancelled)|error)"')
+
+    def read_object(self, reply: JsonObject) -> None:
+        self._read_response(reply)
+        self._count_output(text_size(reply.get("output")))
+
+    def read_event(self, event: JsonObject) -> None:
+        kind = as_text(event.get("type"))
+        if kind.endswith(".delta"):
+            self._count_output(len(as_text(event.get("delta"))))
+        elif kind == "response.output_item.done":
+            item = as_object(event.get("item"))
+            if not self.output_deltas:
+                self._count_output(text_size(item))
+        elif kind == "error" or (not kind and event.get("error")):
+            self.failed = True
+        elif "response" in event:
+            self._read_response(as_object(event["response"]))
+        if kind in _CLOSING_EVENTS:
+            self.complete = self.ended = True
+            self.in_background = False
+            self.usage_is_final = self.usage is not None
+            self.failed |= kind == "response.failed"
+
+    def _read_response(self, response: JsonObject) -> None:
+        self._identify(response)
+        status = response.get("status")
+        self.failed |= bool(response.get("error")) or status == "failed"
+        self.in_background = status in ("queued", "in_progress") and (
+            response.get("background") is True or status == "queued"
+        )
+        output = as_objects(response.get("output"))
+        self.item_ids = [item_id for item in output if (item_id := as_text(item.get("id")))]
+        reported = as_object(response.get("usage"))
+        if usage := read_usage(reported):
+            usage.web_searches = sum(map(_is_billed_search, output)) or None
+            self.usage = usage
+            self.reported_cost = read_cost(reported)
+
+
+def _is_billed_search(item: JsonObject) -> bool:
+    """Opening a page or finding text in it is no search."""
+    return item.get("type") == "web_search_call" and as_object(item.get("action")).get("type", "search") == "search"
+
+
+class Reference(NamedTuple):
+    """Something stored at the provider that a request wants to read."""
+
+    id: str
+    must_be_own: bool  # if not, it is enough that it is nobody else's
+
+
+class _InputItem(msgspec.Struct):
+    id: object = None
+    type: object = None
+    role: object = None
+    encrypted_content: msgspec.Raw = msgspec.Raw(b"null")
+
+
+_decode_input = msgspec.json.Decoder(list[_InputItem] | str | None).decode
+
+
+def references(request: ModelRequest) -> list[Reference]:
+    found = []
+    if previous := as_text(request.get("previous_response_id")):
+        found.append(Reference(previous, must_be_own=True))
+    if conversation := conversation_of(request):
+        found.append(Reference(conversation, must_be_own=False))
+    for item in _input_items(request):
+        if not isinstance(item.id, str):
+            continue
+        if item.type == "item_reference" or (item.type is None and item.role is None):
+            found.append(Reference(item.id, must_be_own=True))
+        elif item.type == "reasoning" and len(item.encrypted_content) <= len("null"):
+            # Without its content, the provider looks the reasoning up by id.
+            found.append(Reference(item.id, must_be_own=False))
+    return found
+
+
+def conversation_of(request: ModelRequest) -> str:
+    conversation = request.get("conversation")
+    return as_text(conversation.get("id") if isinstance(conversation, dict) else conversation)
+
+
+def _input_items(request: ModelRequest) -> list[_InputItem]:
+    try:
+        items = _decode_input(request.members.get("input", b"null"))
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        # An odd item must not hide the references beside it.
+        items = as_objects(request.get("input"))
+        return [_InputItem(item.get("id"), item.get("type"), item.get("role")) for item in items]
+    return items if isinstance(items, list) else []

@@ -1,0 +1,68 @@
+"""Server-sent events (WHATWG HTML, section 9.2), handled as bytes.
+
+Text would go wrong twice: a piece can end inside a character, and U+2028 is no line break here.
+"""
+
+import re
+from collections.abc import Iterator
+
+KEEP_ALIVE = b": keep-alive\n\n"
+
+_BLANK_LINE = re.compile(rb"(?>\r\n|\n|\r){2}")
+
+
+class Framer:
+    """Takes a stream in any pieces, and gives it back cut only between events."""
+
+    def __init__(self) -> None:
+        self._tail = bytearray()
+
+    @property
+    def held(self) -> int:
+        return len(self._tail)
+
+    def feed(self, piece: bytes) -> bytes:
+        """The events that this piece completes, perhaps none."""
+        tail = self._tail
+        if not tail and piece.endswith(b"\n\n"):
+            return piece
+        start = max(len(tail) - 3, 0)
+        tail += piece
+        # After CR LF CR, the last LF is still to come.
+        stop = len(tail) - tail.endswith(b"\r\n\r")
+        blank_line = max(tail.rfind(pair, start, stop) for pair in (b"\n\n", b"\n\r", b"\r\r"))
+        if blank_line < 0:
+            return b""
+        end = blank_line + 2 + (tail[blank_line + 1 : blank_line + 3] == b"\r\n")
+        events = bytes(tail[:end])
+        del tail[:end]
+        return events
+
+    def flush(self) -> bytes:
+        """What follows the last blank line."""
+        rest = bytes(self._tail)
+        self._tail.clear()
+        return rest
+
+
+def split_events(events: bytes) -> Iterator[bytes]:
+    """Each event with its blank line. Joined, they give `events` again."""
+    start = 0
+    for blank_line in _BLANK_LINE.finditer(events):
+        yield events[start : blank_line.end()]
+        start = blank_line.end()
+    if start < len(events):
+        yield events[start:]
+
+
+def event_data(events: bytes) -> Iterator[bytes]:
+    """The data of each event that has any."""
+    lines: list[bytes] = []
+    for line in events.removeprefix(b"\xef\xbb\xbf").splitlines():
+        if line.startswith(b"data:"):
+            lines.append(line[6:] if line.startswith(b"data: ") else line[5:])
+        elif lines and not line:
+            yield b"\n".join(lines)
+            lines = []
+    if lines:
+        yield b"\n".join(lines)

@@ -1,0 +1,70 @@
+"""Watches a stream go by."""
+
+import logging
+
+from counterfoil.wire import jsontext, sse
+from counterfoil.wire.jsontext import BadJson
+from counterfoil.wire.meter import Meter
+from counterfoil.wire.rebuild.base import Rebuilder
+
+logger = logging.getLogger(__name__)
+
+MAX_REBUILT_STREAM = 64 << 20
+_BATCH_BYTES = 32 << 10
+
+
+class Tap:
+    """Hands events to the meter and, if the content is wanted, to a rebuilder.
+
+    Events come milliseconds apart, when the processor's caches have gone cold. Reading them in batches costs a
+    fraction of reading each at once, so only the first output and the urgent events are read as they come.
+    """
+
+    def __init__(self, meter: Meter, rebuilder: Rebuilder | None) -> None:
+        self._meter = meter
+        self._rebuilder = rebuilder
+        self._unread: list[bytes] = []
+        self._bytes_seen = self._bytes_read = 0
+        self.unreadable_events = 0
+
+    def feed(self, events: bytes) -> None:
+        self._unread.append(events)
+        self._bytes_seen += len(events)
+        meter = self._meter
+        if not meter.output_deltas or self._bytes_seen - self._bytes_read > _BATCH_BYTES or meter.urgent.search(events):
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        events = b"".join(self._unread)
+        self._unread.clear()
+        self._bytes_read = self._bytes_seen
+        if self._bytes_seen > MAX_REBUILT_STREAM:
+            self._rebuilder = None
+        for data in sse.event_data(events):
+            if data.startswith(b"[DONE]"):
+                self._meter.read_done()
+                continue
+            try:
+                event = jsontext.load_object(data)
+            except BadJson:
+                self.unreadable_events += 1
+                continue
+            self._meter.read_event(event)
+            if self._rebuilder is not None:
+                try:
+                    self._rebuilder.add(event)
+                except RecursionError:
+                    self._give_up_rebuilding()
+
+    def rebuilt(self) -> bytes | None:
+        """The reply so far as unstreamed JSON, if it could be rebuilt."""
+        try:
+            reply = self._rebuilder and self._rebuilder.result()
+            return None if reply is None else jsontext.dumps(reply)
+        except RecursionError:
+            self._give_up_rebuilding()
+            return None
+
+    def _give_up_rebuilding(self) -> None:
+        logger.warning("A stream is nested too deeply to rebuild. It is still relayed and metered.")
+        self._rebuilder = None
