@@ -33,6 +33,7 @@ class Meter(ABC):
     complete = False  # the stream may end here without having been cut
     ended = False  # the closing event has come, so a client may stop reading
     in_background = False  # the provider works on whether or not anyone listens
+    is_settled = False  # a stored response has reached its final state
     item_ids: Sequence[str] = ()  # what a later request could refer to
 
     output_deltas = 0

@@ -45,6 +45,7 @@ class ResponsesMeter(Meter):
         self.in_background = status in ("queued", "in_progress") and (
             response.get("background") is True or status == "queued"
         )
+        self.is_settled = status in ("completed", "incomplete", "failed", "cancelled")
         output = as_objects(response.get("output"))
         self.item_ids = [item_id for item in output if (item_id := as_text(item.get("id")))]
         reported = as_object(response.get("usage"))

@@ -1,0 +1,1 @@
+"""The routes under /api. They hold no logic of their own."""

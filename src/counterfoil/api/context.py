@@ -1,0 +1,41 @@
+"""What a route is given, and how it answers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated
+
+import msgspec
+from fastapi import Depends, Request, Response
+
+from counterfoil.access.keyring import Keyring
+from counterfoil.records.record import Caller
+from counterfoil.store.database import Database
+
+
+@dataclass(frozen=True)
+class Backend:
+    database: Database
+    keyring: Keyring
+    check_room: Callable[[], None]
+    is_behind: Callable[[], bool]
+
+
+async def _backend(request: Request) -> Backend:
+    backend: Backend = request.app.state.backend
+    return backend
+
+
+async def _caller(request: Request) -> Caller:
+    caller: Caller = request.state.caller
+    return caller
+
+
+TheBackend = Annotated[Backend, Depends(_backend)]
+TheCaller = Annotated[Caller, Depends(_caller)]
+
+
+class Json(Response):
+    media_type = "application/json"
+
+    def render(self, content: object) -> bytes:
+        return msgspec.json.encode(content)

@@ -1,0 +1,43 @@
+"""Every error of the API, in the one shape that the model routes use too."""
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from counterfoil.errors import HttpError
+from counterfoil.gateway.client import hung_up
+from counterfoil.wire.error_body import error_body
+
+
+def explain_errors(app: FastAPI) -> None:
+    for kind in (HttpError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _answer)
+
+
+async def _answer(request: Request, raised: Exception) -> Response:
+    error = _as_http_error(raised, request.url.path)
+    body = error_body(error, request.state.visit.request_id, anthropic=False)
+    return Response(body, error.status, error.headers, media_type="application/json")
+
+
+def _as_http_error(raised: Exception, path: str) -> HttpError:
+    match raised:
+        case HttpError():
+            return raised
+        case RequestValidationError():
+            # The value itself is left out: it may be a password.
+            problem = raised.errors()[0]
+            if problem["type"] == "json_invalid":
+                return HttpError(400, "invalid_json", "The request body is not valid JSON.")
+            field = str(problem["loc"][:2][-1]).encode(errors="replace").decode()[:100]
+            reason = problem["msg"].removeprefix("Value error, ")
+            return HttpError(422, "invalid_request", f"`{field}`: {reason}.", param=field)
+        case HTTPException(status_code=404):
+            hint = "" if path.startswith("/api/") else " Model routes are under /v1: check the client's base URL."
+            return HttpError(404, "unknown_route", f"There is no such route.{hint}")
+        case HTTPException():
+            return HttpError(raised.status_code, "invalid_request", f"{raised.detail}.", headers=raised.headers)
+        case ClientDisconnect():
+            return hung_up()
+    return HttpError(500, "internal_error", "Counterfoil failed on this request. Its output says where.")

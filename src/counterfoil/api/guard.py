@@ -1,0 +1,40 @@
+"""Who may use which route, decided before its body is read."""
+
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.routing import APIRoute
+
+from counterfoil.errors import HttpError
+from counterfoil.gateway.client import Message
+
+MAX_BODY = 1 << 20
+
+
+class GuardedRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def guarded(request: Request) -> Response:
+            caller = request.state.caller = await request.app.state.backend.keyring.identify(request.state.visit)
+            if self.path.startswith("/api/api-keys") and not caller.is_admin:
+                raise HttpError(403, "permission_denied", "Only an admin key may do this.")
+            return await handle(await _with_limited_body(request))
+
+        return guarded
+
+
+async def _with_limited_body(request: Request) -> Request:
+    body = b""
+    async for piece in request.stream():
+        body += piece
+        if len(body) > MAX_BODY:
+            raise HttpError(413, "request_too_large", "The request body is over the limit of 1 MiB.")
+
+    async def receive() -> Message:
+        return {"type": "http.request", "body": body}
+
+    # Every body here is JSON, also when `curl -d` calls it a form.
+    headers = [header for header in request.scope["headers"] if header[0] != b"content-type"]
+    return Request({**request.scope, "headers": [*headers, (b"content-type", b"application/json")]}, receive)

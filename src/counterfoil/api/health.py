@@ -1,0 +1,15 @@
+"""Routes that need no key."""
+
+from fastapi import APIRouter
+
+from counterfoil import __version__
+from counterfoil.api.context import Json, TheBackend
+
+router = APIRouter(tags=["health"])
+
+
+@router.get("/api/health")
+async def health(backend: TheBackend) -> Json:
+    """200 while calls can be served, which they also can while the database is down."""
+    backend.check_room()
+    return Json({"status": "ok", "version": __version__, "database": "unavailable" if backend.is_behind() else "ok"})

@@ -1,0 +1,35 @@
+"""The `counterfoil` command. Each command imports what is heavy only when it runs."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from counterfoil import __version__
+from counterfoil.cli import keys, logs, serve
+from counterfoil.cli.terminal import printable
+from counterfoil.errors import CounterfoilError
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"counterfoil {__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """A gateway that meters and records every model call."""
+
+
+def main() -> None:
+    # Typer's tracebacks would print local variables, and so keys.
+    app = typer.Typer(callback=_options, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app.command()(serve.serve)
+    app.command()(logs.logs)
+    app.add_typer(keys.commands(), name="keys")
+    try:
+        app(prog_name="counterfoil")
+    except CounterfoilError as error:
+        sys.exit(f"counterfoil: {printable(str(error))}")

@@ -1,0 +1,97 @@
+"""Log rows for people to read."""
+
+import textwrap
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+from counterfoil.cli.terminal import Table, dollars, printable
+from counterfoil.wire import jsontext, transcript
+from counterfoil.wire.jsontext import JsonObject, as_object
+
+_MARKERS = {
+    "_bodies_disabled": "was not kept: bodies were off. Set log_input_output = true under [logging] to keep them",
+    "_truncated": "was over max_logged_body_bytes, and was not kept",
+    "$binary": "was binary, and was not kept",
+    "_assembled": "was a stream that could not be rebuilt",
+}
+
+
+def call_table() -> Table:
+    headings = ("TIME (UTC)", "REQUEST", "KEY", "MODEL", "STATUS", "IN", "OUT", "COST", "TTFT", "TOOK")
+    return Table(*headings, numeric=headings[5:])
+
+
+def table_row(row: JsonObject) -> tuple[object, ...]:
+    failed_inside = row["status_code"] < 400 and row["error_message"]
+    return (
+        _time(row),
+        row["request_id"],
+        row["api_key_name"],
+        row["model"] or row["endpoint"],
+        f"{row['status_code']} error" if failed_inside else row["status_code"],
+        _count(row["prompt_tokens"]),
+        _count(row["completion_tokens"]),
+        _cost(row),
+        _duration(row["ttft_ms"]),
+        _duration(row["response_time_ms"]),
+    )
+
+
+def describe(row: JsonObject) -> str:
+    facts = [f"{name:<13}{' '.join(str(value).split())}" for name, value in _facts(row) if value]
+    return printable("\n".join([*facts, *_conversation(row)]))
+
+
+def _facts(row: JsonObject) -> Iterator[tuple[str, object]]:
+    yield "Request", f"{row['request_id']}, {row['method']} {row['endpoint']}, {_time(row)} UTC"
+    yield "Key", row["api_key_name"]
+    yield "Correlation", row["correlation_id"]
+    yield "Session", row["session_id"]
+    yield "Sub-agent", row["agent_id"]
+    yield "Model", row["provider"] and f"{row['model'] or 'default'} at {row['provider']}"
+    took = _duration(row["response_time_ms"])
+    first = _duration(row["ttft_ms"])
+    yield "Status", f"{row['status_code']} {row['outcome']}" + (f" in {took}" if took else "")
+    yield "First token", first
+    yield "Error", row["error_message"]
+    if row["total_tokens"] is not None:
+        yield "Tokens", f"{row['prompt_tokens'] or 0:,} in, {row['completion_tokens'] or 0:,} out"
+    yield "Cost", f"{_cost(row)} ({row['cost_source']})"
+    for attempt in row["log_metadata"]["attempts"]:
+        for line in attempt["cost"]["lines"]:
+            price = "no known price" if line["usd"] is None else f"{dollars(line['usd_per_1m'])} per million"
+            yield "", f"{line['count']:,} {line['bucket'].replace('_', ' ')} at {price}"
+        yield "Prices", attempt["cost"]["prices"]
+    yield "Cache saved", row["cache_savings_usd"] and dollars(row["cache_savings_usd"])
+
+
+def _conversation(row: JsonObject) -> Iterator[str]:
+    sides = (("request", transcript.request_turns), ("response", transcript.reply_turns))
+    for side, read_turns in sides:
+        body = jsontext.loads(row[f"{side}_body"])
+        if marker := next((text for name, text in _MARKERS.items() if name in as_object(body)), None):
+            yield f"\nThe {side} {marker}."
+        elif body is not None:
+            for turn in read_turns(body):
+                # Indented, so that no text can pass for the start of another turn.
+                yield f"\n[{' '.join(turn.speaker.split())}]\n{textwrap.indent(turn.text, '  ')}"
+
+
+def _time(row: JsonObject) -> str:
+    return f"{datetime.fromtimestamp(row['timestamp'], UTC):%Y-%m-%d %H:%M:%S}"
+
+
+def _count(tokens: int | None) -> str | None:
+    return None if tokens is None else f"{tokens:,}"
+
+
+def _cost(row: JsonObject) -> str:
+    if row["cost_usd"] is None:
+        return "unknown"
+    return ("~" if row["cost_source"] == "estimated" else "") + dollars(row["cost_usd"])
+
+
+def _duration(ms: float | None) -> str | None:
+    if ms is None:
+        return None
+    return f"{ms:.0f} ms" if ms < 1000 else f"{ms / 1000:.1f} s"

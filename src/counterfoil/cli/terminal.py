@@ -1,0 +1,60 @@
+"""Prints users' text as text: never as markup, and never as a command to the terminal."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
+
+from rich.cells import cell_len
+
+from counterfoil.wire import jsontext
+
+# Control characters but tab and newline, marks that reorder a line, and halves of surrogate pairs.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def print_json(value: object, *, one_line: bool = False) -> None:
+    print(json.dumps(jsontext.loads(jsontext.dumps(value)), indent=None if one_line else 2), flush=True)
+
+
+def dollars(usd: float) -> str:
+    """With every digit that it has: a call may cost a millionth of a dollar."""
+    exact = Decimal(repr(usd)).normalize()
+    return f"${exact:,.2f}" if exact == round(exact, 2) else f"${exact:,f}"
+
+
+class Table:
+    """Columns that only ever widen, so that rows can be added for as long as they come. Nothing is cut off."""
+
+    def __init__(self, *headings: str, numeric: Sequence[str] = ()) -> None:
+        self._headings = headings
+        self._numeric = numeric
+        self._widths = [len(heading) for heading in headings]
+        self._has_heading = False
+
+    def print(self, rows: Iterable[Sequence[object]]) -> None:
+        lines = [[_cell(value) for value in row] for row in rows]
+        for cells in lines:
+            self._widths = [max(width, cell_len(cell)) for width, cell in zip(self._widths, cells, strict=True)]
+        if lines and not self._has_heading:
+            self._has_heading = True
+            heading = self._line(self._headings)
+            print(f"\x1b[1m{heading}\x1b[0m" if sys.stdout.isatty() else heading)
+        for cells in lines:
+            print(self._line(cells), flush=True)
+
+    def _line(self, cells: Sequence[str]) -> str:
+        padded = []
+        for heading, width, cell in zip(self._headings, self._widths, cells, strict=True):
+            padding = " " * (width - cell_len(cell))
+            padded.append(padding + cell if heading in self._numeric else cell + padding)
+        return "  ".join(padded).rstrip()
+
+
+def _cell(value: object) -> str:
+    return "-" if value is None else printable(" ".join(str(value).split()))

@@ -1,0 +1,56 @@
+"""Everything known so far about one call."""
+
+import time
+from dataclasses import dataclass, field
+
+from counterfoil.config import Target
+from counterfoil.gateway.endpoints import Endpoint
+from counterfoil.gateway.ports import Outbound
+from counterfoil.gateway.visit import RawHeaders, Visit
+from counterfoil.records.record import Caller, Record
+from counterfoil.wire.meter import Meter
+from counterfoil.wire.request import ModelRequest
+from counterfoil.wire.tap import Tap
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    visit: Visit
+    caller: Caller
+    endpoint: Endpoint
+    meter: Meter
+    started: float = field(default_factory=time.monotonic)
+    parent_request_id: str | None = None
+
+    request: ModelRequest | None = None
+    target: Target | None = None
+    outbound: Outbound | None = None
+    edits: list[str] = field(default_factory=list)
+    opening: Record | None = None  # what stands if the process dies
+
+    provider_status: int | None = None
+    reply_headers: RawHeaders = field(default_factory=list)
+    reply_body: bytes = b""
+    tap: Tap | None = None
+    first_output_at: float | None = None
+
+    billed_later: bool = False
+    stored_ids: tuple[str, ...] = ()
+    is_recorded: bool = False
+
+    @classmethod
+    def open(cls, visit: Visit, caller: Caller, endpoint: Endpoint) -> "Call":
+        return cls(visit, caller, endpoint, endpoint.protocol.new_meter())
+
+    @property
+    def model(self) -> str | None:
+        """As the client named it."""
+        return self.request.model if self.request else None
+
+    @property
+    def provider_model(self) -> str | None:
+        return (self.target.model if self.target else None) or self.model
+
+    def note_edit(self, edit: str) -> None:
+        if edit not in self.edits:
+            self.edits.append(edit)

@@ -1,0 +1,72 @@
+"""The caller's end of the connection, over ASGI."""
+
+from collections.abc import Awaitable, Callable, MutableMapping
+from typing import Any
+
+from counterfoil.errors import HttpError
+from counterfoil.gateway.visit import RawHeaders, Visit
+from counterfoil.wire.error_body import error_body
+
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+
+JSON = (b"content-type", b"application/json")
+
+
+def hung_up() -> HttpError:
+    return HttpError(499, "client_closed_request", "The client hung up before the reply was complete.")
+
+
+class Client:
+    __slots__ = ("_receive", "_send", "has_head", "is_writing", "visit")
+
+    def __init__(self, visit: Visit, receive: Receive, send: Send) -> None:
+        self.visit = visit
+        self._receive = receive
+        self._send = send
+        self.has_head = False
+        self.is_writing = False
+
+    async def read_body(self, limit: int) -> bytes | None:
+        """None if the body is over `limit`. No more than that is ever held."""
+        if int(self.visit.headers.get("content-length", 0)) > limit:
+            return None
+        pieces, size = [], 0
+        while True:
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                raise hung_up()
+            pieces.append(message["body"])
+            size += len(message["body"])
+            if size > limit:
+                return None
+            if not message["more_body"]:
+                return b"".join(pieces)
+
+    async def wait_for_hang_up(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+
+    async def send_head(self, status: int, headers: RawHeaders) -> None:
+        self.has_head = True
+        await self._send(
+            {"type": "http.response.start", "status": status, "headers": headers + self.visit.reply_headers}
+        )
+
+    async def write(self, piece: bytes, *, more: bool = True) -> None:
+        """Waits while the client is behind, so that the provider is read no faster than the client reads."""
+        self.is_writing = True
+        await self._send({"type": "http.response.body", "body": piece, "more_body": more})
+        self.is_writing = False
+
+    async def reply(self, status: int, headers: RawHeaders, body: bytes) -> None:
+        await self.send_head(status, [*headers, (b"content-length", b"%d" % len(body))])
+        await self.write(body, more=False)
+
+    async def refuse(self, error: HttpError) -> None:
+        """Once a stream has begun, it can only be left unfinished, which closes the connection."""
+        if not self.has_head:
+            headers = [JSON, *((name.encode(), value.encode()) for name, value in error.headers.items())]
+            body = error_body(error, self.visit.request_id, anthropic=self.visit.speaks_anthropic)
+            await self.reply(error.status, headers, body)

@@ -1,0 +1,44 @@
+"""Requests that the gateway makes by itself, on behalf of a client's call."""
+
+import asyncio
+from dataclasses import replace
+
+from counterfoil.config import Target
+from counterfoil.errors import HttpError
+from counterfoil.gateway import relay
+from counterfoil.gateway.call import Call
+from counterfoil.gateway.endpoints import Endpoint
+from counterfoil.gateway.outbound import address
+from counterfoil.gateway.ports import Upstream
+
+_KEPT_HEADERS = ("anthropic-version", "user-agent")
+
+
+def errand(parent: Call, suffix: str, endpoint: Endpoint, target: Target, path: str, query: str = "") -> Call:
+    """A GET whose request id is the parent's, then a colon and `suffix`."""
+    visit = replace(
+        parent.visit,
+        request_id=f"{parent.visit.request_id}:{suffix}",
+        method="GET",
+        path=path,
+        query=query,
+        headers={name: value for name, value in parent.visit.headers.items() if name in _KEPT_HEADERS},
+    )
+    call = Call.open(visit, parent.caller, endpoint)
+    call.parent_request_id = parent.visit.request_id
+    address(call, target)
+    return call
+
+
+async def fetch(call: Call, upstream: Upstream, seconds: float) -> None:
+    assert call.outbound is not None
+    try:
+        async with asyncio.timeout(seconds):
+            reply = await upstream.send(call.outbound)
+            try:
+                relay.take_head(call, reply)
+                await relay.take_body(call, reply)
+            finally:
+                reply.close()
+    except TimeoutError:
+        raise HttpError(504, "provider_timeout", f"The provider did not answer within {seconds:g} s.") from None

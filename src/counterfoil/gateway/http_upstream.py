@@ -1,0 +1,154 @@
+"""Reaches providers over HTTP."""
+
+import ssl
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote
+from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
+
+import aiohttp
+from aiohttp.connector import Connection
+from yarl import URL
+
+from counterfoil.config import Config, Provider
+from counterfoil.errors import ConfigError, HttpError
+from counterfoil.gateway.ports import Outbound
+
+_IDLE_CONNECTION_SECONDS = 30
+_MAX_HEADER_LINE = 64 << 10
+
+
+class HttpUpstream:
+    def __init__(self, config: Config, env: Mapping[str, str]) -> None:
+        self._proxies = {provider: _proxy_for(provider, env) for provider in config.providers}
+        self._connector = _Connector()
+        self._session = aiohttp.ClientSession(
+            connector=self._connector,
+            timeout=aiohttp.ClientTimeout(connect=config.timeouts.connect_seconds),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=("content-type",),
+            max_line_size=_MAX_HEADER_LINE,
+            max_field_size=_MAX_HEADER_LINE,
+        )
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def send(self, outbound: Outbound) -> "HttpReply":
+        provider = outbound.provider
+        url = URL(provider.base_url + quote(outbound.path, safe="%/?&=:+,;@[]!$'()*"), encoded=True)
+        for may_retry in (True, False):
+            self._connector.dial.set(dial := _Dial(outbound))
+            try:
+                response = await self._session.request(
+                    outbound.method,
+                    url,
+                    data=outbound.body or None,
+                    headers=outbound.headers,
+                    proxy=self._proxies[provider],
+                    allow_redirects=False,
+                )
+                break
+            except (aiohttp.ClientError, TimeoutError) as error:
+                # A provider may close an idle connection just as we use it again.
+                stale = not dial.fresh and isinstance(error, aiohttp.ClientConnectionError)
+                if not (stale and may_retry):
+                    raise _failure(provider, error) from None
+                outbound.left = False
+                self._connector.forget_idle()
+        return HttpReply(provider, response)
+
+
+class HttpReply:
+    __slots__ = ("_provider", "_response", "headers", "status")
+
+    def __init__(self, provider: Provider, response: aiohttp.ClientResponse) -> None:
+        self._provider = provider
+        self._response = response
+        self.status = response.status
+        self.headers: Sequence[tuple[bytes, bytes]] = response.raw_headers
+
+    async def read(self) -> bytes:
+        content = self._response.content
+        try:
+            return await content.readany()
+        except aiohttp.ClientError:
+            # aiohttp reports a break ahead of the bytes that came before it, and those may hold the usage.
+            if rest := content._read_nowait(-1):
+                return rest
+            message = f"The reply of provider `{self._provider.name}` broke off."
+            raise HttpError(502, "provider_broke_off", message) from None
+
+    def close(self) -> None:
+        self._response.release()
+
+
+@dataclass(slots=True)
+class _Dial:
+    outbound: Outbound
+    fresh: bool = False
+
+
+class _Connector(aiohttp.TCPConnector):
+    """Tells each request whether it got a connection, and whether that was a new one."""
+
+    def __init__(self) -> None:
+        super().__init__(limit=0, keepalive_timeout=_IDLE_CONNECTION_SECONDS)
+        self.dial: ContextVar[_Dial] = ContextVar("dial")
+
+    async def connect(self, *args: Any, **options: Any) -> Connection:
+        connection = await super().connect(*args, **options)
+        self.dial.get().outbound.left = True
+        return connection
+
+    async def _create_connection(self, *args: Any, **options: Any) -> Any:
+        self.dial.get().fresh = True
+        return await super()._create_connection(*args, **options)
+
+    def forget_idle(self) -> None:
+        """Where one idle connection has gone stale, the others mostly have too."""
+        for idle in self._conns.values():
+            for connection, _ in idle:
+                connection.close()
+
+
+def _proxy_for(provider: Provider, env: Mapping[str, str]) -> URL | None:
+    url = URL(provider.base_url)
+    variable = f"{url.scheme}_proxy"
+    proxy = env.get(variable) or env.get(variable.upper())
+    exempt = env.get("no_proxy") or env.get("NO_PROXY") or ""
+    if not proxy or proxy_bypass_environment(f"{url.host}:{url.port}", {"no": exempt}):
+        return None
+    try:
+        proxy_url = URL(proxy if "://" in proxy else f"http://{proxy}")
+    except ValueError:
+        proxy_url = URL()
+    if proxy_url.scheme not in ("http", "https") or not proxy_url.host:
+        raise ConfigError(f'{variable.upper()}: must be an http or https URL, such as "http://proxy.example:3128"')
+    return proxy_url
+
+
+def _failure(provider: Provider, error: Exception) -> HttpError:
+    """The exception's own text may hold addresses and the provider's bytes, so it is not passed on."""
+    match error:
+        case TimeoutError():
+            return HttpError(
+                504, "provider_timeout", f"Provider `{provider.name}` did not accept a connection in time."
+            )
+        case aiohttp.ClientHttpProxyError() | aiohttp.ClientProxyConnectionError():
+            reason = "the outbound proxy is down or refused the connection"
+        case aiohttp.ClientConnectorCertificateError() | ssl.SSLCertVerificationError():
+            reason = "its TLS certificate is not trusted (SSL_CERT_FILE names the trusted ones)"
+        case aiohttp.ClientSSLError():
+            reason = "the TLS handshake failed"
+        case aiohttp.ClientConnectorDNSError():
+            reason = "its host name was not found"
+        case aiohttp.ClientConnectorError():
+            reason = "nothing accepts connections at its address"
+        case aiohttp.ClientResponseError():
+            reason = "its reply is not valid HTTP"
+        case _:
+            reason = "it closed the connection without a reply"
+    return HttpError(502, "provider_unreachable", f"The call to provider `{provider.name}` failed: {reason}.")

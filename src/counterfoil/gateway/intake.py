@@ -1,0 +1,45 @@
+"""Takes in a request body: limited, inflated and read."""
+
+import asyncio
+import gzip
+import io
+import zlib
+
+import zstandard
+
+from counterfoil.errors import HttpError
+from counterfoil.gateway.call import Call
+from counterfoil.gateway.client import Client
+from counterfoil.wire.request import ModelRequest, read_form_request, read_json_request
+
+MAX_BODY = 64 << 20
+
+
+async def read_request(client: Client, call: Call) -> ModelRequest:
+    headers = client.visit.headers
+    body = await client.read_body(MAX_BODY)
+    encoding = headers.get("content-encoding", "identity").lower()
+    if body and encoding != "identity":
+        body = await asyncio.to_thread(_inflate, body, encoding)
+        call.note_edit("request_decoded")
+    if body is None or len(body) > MAX_BODY:
+        raise HttpError(413, "request_too_large", f"The request body is over the limit of 64 MiB ({MAX_BODY} bytes).")
+    content_type = headers.get("content-type", "")
+    if call.endpoint.takes_forms and content_type.lower().startswith("multipart/form-data"):
+        return read_form_request(body, content_type)
+    return read_json_request(body)
+
+
+def _inflate(body: bytes, encoding: str) -> bytes:
+    """Stops one byte past the limit."""
+    try:
+        match encoding:
+            case "gzip" | "x-gzip":
+                return gzip.GzipFile(fileobj=io.BytesIO(body)).read(MAX_BODY + 1)
+            case "deflate":
+                return zlib.decompressobj().decompress(body, MAX_BODY + 1)
+            case "zstd":
+                return zstandard.ZstdDecompressor().stream_reader(body, read_across_frames=True).read(MAX_BODY + 1)
+    except (OSError, EOFError, zlib.error, zstandard.ZstdError):
+        raise HttpError(400, "invalid_encoding", f"The request body is not valid {encoding} data.") from None
+    raise HttpError(415, "unsupported_encoding", "`content-encoding` must be gzip, deflate or zstd.")

@@ -1,0 +1,87 @@
+"""GET /v1/models: the names in the config file, and what providers offer under its globs."""
+
+import asyncio
+import time
+
+from counterfoil.config import Provider, Target
+from counterfoil.errors import HttpError
+from counterfoil.gateway.call import Call
+from counterfoil.gateway.endpoints import Endpoint
+from counterfoil.gateway.errands import errand, fetch
+from counterfoil.gateway.ports import Upstream
+from counterfoil.gateway.recorder import Recorder
+from counterfoil.gateway.routing import Router
+from counterfoil.wire import jsontext
+from counterfoil.wire.jsontext import JsonObject, as_objects, as_text
+from counterfoil.wire.protocols import CHAT, MESSAGES
+
+_PATIENCE_SECONDS = 2.5  # Claude Code waits for 3
+_KEEP_SECONDS = 300
+_KEEP_FAILURE_SECONDS = 10
+
+
+class ModelList:
+    def __init__(self, router: Router, upstream: Upstream, recorder: Recorder) -> None:
+        self._router = router
+        self._upstream = upstream
+        self._recorder = recorder
+        self._offers: dict[Provider, tuple[float, list[JsonObject]]] = {}
+        self._refreshing = asyncio.Lock()
+
+    async def answer(self, call: Call) -> bytes:
+        models = await self._models(call)
+        name = call.visit.path.removeprefix("/v1/models").removeprefix("/")
+        if name in models:
+            return jsontext.dumps(models[name])
+        if name:
+            raise HttpError(404, "model_not_found", "No model of that name is listed on this gateway.", param="model")
+        # One shape serves all: OpenAI's, Anthropic's paging fields, and the list that Codex looks for.
+        paging = {"has_more": False, "first_id": min(models, default=None), "last_id": max(models, default=None)}
+        return jsontext.dumps({"object": "list", "data": list(models.values()), "models": [], **paging})
+
+    async def _models(self, call: Call) -> dict[str, JsonObject]:
+        routes = self._router.routes
+        models = {
+            route.pattern: _entry(route.pattern, route.targets[0].provider, {}) for route in routes if not route.is_glob
+        }
+        providers = list(
+            dict.fromkeys(target.provider for route in routes if route.is_glob for target in route.targets)
+        )
+        async with self._refreshing:
+            await asyncio.gather(*(self._refresh(call, provider, place) for place, provider in enumerate(providers)))
+        for provider in providers:
+            for offer in self._offers[provider][1]:
+                name = as_text(offer.get("id"))
+                route = self._router.route_for(name) if name else None
+                if route and any(target.provider is provider for target in route.targets):
+                    models.setdefault(name, _entry(name, provider, offer))
+        return dict(sorted(models.items()))
+
+    async def _refresh(self, parent: Call, provider: Provider, place: int) -> None:
+        if provider in self._offers and time.monotonic() < self._offers[provider][0]:
+            return
+        anthropic = provider.protocols[0] == "messages"
+        endpoint = Endpoint(MESSAGES if anthropic else CHAT, billed=False)
+        query = "limit=1000" if anthropic else ""
+        call = errand(parent, f"models-{place + 1}", endpoint, Target(provider), "/v1/models", query)
+        if anthropic and call.outbound:
+            call.outbound.headers.setdefault("anthropic-version", "2023-06-01")
+        self._recorder.begin(call)
+        try:
+            await fetch(call, self._upstream, _PATIENCE_SECONDS)
+        except HttpError as error:
+            record = self._recorder.end(call, error)
+        else:
+            record = self._recorder.end(call, None)
+        if record.outcome == "success" and call.reply_body:
+            offers = as_objects(jsontext.load_object(call.reply_body).get("data"))
+            self._offers[provider] = time.monotonic() + _KEEP_SECONDS, offers
+        else:
+            _, offers = self._offers.get(provider, (0, []))
+            self._offers[provider] = time.monotonic() + _KEEP_FAILURE_SECONDS, offers
+
+
+def _entry(name: str, provider: Provider, offer: JsonObject) -> JsonObject:
+    for_openai = {"id": name, "object": "model", "created": 0, "owned_by": provider.name}
+    for_anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
+    return for_openai | for_anthropic | offer

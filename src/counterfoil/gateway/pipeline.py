@@ -1,0 +1,120 @@
+"""The way of a call: admit, route, relay, record."""
+
+import asyncio
+import logging
+
+from counterfoil.config import Config, Target
+from counterfoil.errors import HttpError
+from counterfoil.gateway import endpoints, relay
+from counterfoil.gateway.background import Background
+from counterfoil.gateway.call import Call
+from counterfoil.gateway.client import JSON, Client
+from counterfoil.gateway.intake import read_request
+from counterfoil.gateway.models import ModelList
+from counterfoil.gateway.outbound import address
+from counterfoil.gateway.ports import Admission, Owners, Sink, Upstream
+from counterfoil.gateway.recorder import INTERRUPTED, Recorder, stack_trace
+from counterfoil.gateway.routing import Router, missing_model
+from counterfoil.gateway.stored import StoredObjects
+from counterfoil.gateway.watch import Watch
+from counterfoil.pricing.pricer import Pricer
+from counterfoil.records.gate import Gate
+from counterfoil.wire.protocols import RESPONSES
+from counterfoil.wire.tap import Tap
+
+logger = logging.getLogger(__name__)
+
+
+class Pipeline:
+    def __init__(
+        self, config: Config, gate: Gate, admission: Admission, upstream: Upstream, sink: Sink, owners: Owners
+    ) -> None:
+        self._timeouts = config.timeouts
+        self._admission = admission
+        self._upstream = upstream
+        self._router = Router(config)
+        self._recorder = Recorder(gate, Pricer(self._router.target_at), sink)
+        self._stored = StoredObjects(owners)
+        self._background = Background(upstream, self._recorder, self._stored)
+        self._models = ModelList(self._router, upstream, self._recorder)
+
+    async def serve(self, client: Client) -> None:
+        visit = client.visit
+        try:
+            caller = await self._admission.identify(visit)
+            call = Call.open(visit, caller, endpoints.find_endpoint(visit.method, visit.path))
+            self._recorder.check_room()
+            if call.endpoint is endpoints.LIST_MODELS:
+                return await client.reply(200, [JSON], await self._models.answer(call))
+        except HttpError as refusal:
+            return await client.refuse(refusal)
+
+        try:
+            return await self._relay(client, call, await self._route(client, call))
+        except HttpError as known:
+            error = known
+        except asyncio.CancelledError:
+            # Only a shutdown cancels a call, and it waits for this exit.
+            error = INTERRUPTED
+        except Exception as bug:  # noqa: BLE001 - whatever ends a call, it leaves a record
+            logger.error("Call %s failed unexpectedly:\n%s", visit.request_id, stack_trace(bug))
+            error = HttpError(500, "internal_error", "Counterfoil failed on this call. Its log row says where.")
+            error.__cause__ = bug
+        ended_well = call.is_recorded
+        self._finish(call, error)
+        if ended_well and client.has_head and error.status == 502:
+            return await client.write(b"", more=False)  # only the connection broke, after the closing event
+        return await client.refuse(error)
+
+    def close(self) -> None:
+        self._background.close()
+
+    async def _route(self, client: Client, call: Call) -> Target:
+        if call.endpoint is endpoints.STORED_RESPONSE:
+            name = await self._stored.provider_of(endpoints.stored_response_id(call.visit.path), call.caller.key_id)
+            if (provider := self._router.provider(name)) is None:
+                raise HttpError(404, "response_not_found", f"Its provider, `{name}`, is no longer set up.")
+            return Target(provider)
+        call.request = request = await read_request(client, call)
+        if request.model is None and call.endpoint.needs_model:
+            raise missing_model()
+        target = self._router.target(request.model, call.endpoint.protocol.name)
+        if call.endpoint.protocol is RESPONSES:
+            await self._stored.check_references(call, request)
+        return target
+
+    async def _relay(self, client: Client, call: Call, target: Target) -> None:
+        outbound = address(call, target)
+        self._recorder.begin(call)
+        if call.endpoint is endpoints.CREATE_RESPONSE:
+            self._stored.expect(call)
+        with Watch(client, call, self._timeouts) as watch:
+            reply = await self._upstream.send(outbound)
+            try:
+                if relay.take_head(call, reply):
+                    rebuilder = call.endpoint.protocol.new_rebuilder() if self._recorder.keeps_bodies else None
+                    call.tap = Tap(call.meter, rebuilder)
+                    rest = await relay.relay_stream(call, reply, client, watch, call.tap, self._finish)
+                else:
+                    await relay.take_body(call, reply, watch)
+            finally:
+                reply.close()
+        self._finish(call)
+        if call.tap is None:
+            await client.reply(reply.status, call.reply_headers, call.reply_body)
+        else:
+            await client.write(rest, more=False)
+
+    def _finish(self, call: Call, error: HttpError | None = None) -> None:
+        """The one exit of every call. It runs before the client has its last byte."""
+        if call.is_recorded:
+            return
+        call.is_recorded = True
+        if call.tap is not None:
+            call.tap.catch_up()
+        if call.endpoint is endpoints.STORED_RESPONSE:
+            self._background.take_result(call)
+        elif call.meter.in_background and error is not INTERRUPTED:
+            self._background.follow(call)
+        self._stored.claim(call)
+        self._recorder.end(call, error)

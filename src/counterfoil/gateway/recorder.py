@@ -1,0 +1,158 @@
+"""Turns a call into its record, through the gate and into the sink."""
+
+import time
+import traceback
+from pathlib import PurePath
+from typing import Any
+
+from msgspec.structs import replace
+
+from counterfoil.errors import HttpError
+from counterfoil.gateway import billing
+from counterfoil.gateway.call import Call
+from counterfoil.gateway.ports import Sink
+from counterfoil.gateway.visit import decode_headers
+from counterfoil.pricing.pricer import Pricer
+from counterfoil.records.gate import NOT_ASSEMBLED, Gate
+from counterfoil.records.record import Attempt, Labels, Outcome, Record
+
+INTERRUPTED = HttpError(503, "interrupted", "The call was interrupted: the gateway stopped before it ended.")
+_ROOM_WITHOUT_BODIES = 8 << 10
+
+
+class Recorder:
+    def __init__(self, gate: Gate, pricer: Pricer, sink: Sink) -> None:
+        self._gate = gate
+        self._pricer = pricer
+        self._sink = sink
+
+    @property
+    def keeps_bodies(self) -> bool:
+        return self._gate.settings.log_input_output
+
+    def check_room(self) -> None:
+        self._sink.check_room()
+
+    def begin(self, call: Call) -> None:
+        """Writes the record that stands if the process dies. No provider may be called before this."""
+        assert call.target is not None
+        gate = self._gate.knowing(call.visit.credential)
+        usage, cost = billing.estimate(call, call.target, self._pricer)
+        opening = _opening(call, gate)
+        opening.attempts = (Attempt(call.target.provider.name, gate.label(call.provider_model), cost, usage=usage),)
+        room = _ROOM_WITHOUT_BODIES
+        if self.keeps_bodies and call.request is not None:
+            opening.request_body = opening.response_body = b"null"
+            room += len(call.request.body) + gate.settings.max_logged_body_bytes
+        self._sink.begin(opening, room)
+        call.opening = opening
+
+    def end(self, call: Call, error: HttpError | None) -> Record:
+        gate = self._gate.knowing(call.visit.credential)
+        record = replace(call.opening or _opening(call, gate), attempts=())
+        record.status_code, record.outcome, message = _ending(call, error)
+        record.error_message = message and gate.text(message)
+        if error is not None and error.status == 500 and error.__cause__ is not None:
+            record.error_stack_trace = stack_trace(error.__cause__)
+        record.response_time_ms = _ms(time.monotonic() - call.started)
+        if call.first_output_at is not None:
+            record.ttft_ms = _ms(call.first_output_at - call.started)
+        record.metadata = _metadata(call, error)
+        if call.opening is not None:
+            self._add_exchange(record, call, gate)
+        elif self.keeps_bodies:
+            # A refusal is cheap to provoke, so it must not be a way to fill the disk.
+            record.request_body = record.response_body = b"null"
+        self._sink.end(record)
+        return record
+
+    def _add_exchange(self, record: Record, call: Call, gate: Gate) -> None:
+        assert call.target is not None
+        headers = record.response_headers = gate.headers(decode_headers(call.reply_headers))
+        usage, cost = billing.bill(call, call.target, self._pricer)
+        attempt = Attempt(
+            call.target.provider.name,
+            gate.label(call.provider_model),
+            cost,
+            call.provider_status,
+            usage,
+            tuple(replace(side, model=gate.label(side.model)) for side in call.meter.side_usage if usage),
+            gate.label(call.meter.model),
+            gate.label(headers.get("x-provider-request-id") or headers.get("request-id")),
+            gate.label(call.meter.response_id),
+        )
+        record.attempts = (attempt,)
+        record.stored_ids = call.stored_ids
+        if self.keeps_bodies:
+            request = call.request
+            record.request_body = gate.body(
+                request.body if request else None, binary=bool(request and request.boundary)
+            )
+            record.response_body = gate.body((call.tap.rebuilt() or NOT_ASSEMBLED) if call.tap else call.reply_body)
+
+
+def stack_trace(error: BaseException) -> str:
+    """Where it happened and of what type. An exception's own text may quote a prompt or a key."""
+    frames = traceback.extract_tb(error.__traceback__)
+    places = [f"{'/'.join(PurePath(frame.filename).parts[-2:])}:{frame.lineno} in {frame.name}" for frame in frames]
+    return "\n".join([*places, type(error).__name__])
+
+
+def _opening(call: Call, gate: Gate) -> Record:
+    visit, labels = call.visit, call.visit.labels
+    return Record(
+        request_id=visit.request_id,
+        timestamp_us=visit.timestamp_us,
+        caller=call.caller,
+        labels=Labels(
+            gate.text(labels.correlation_id),
+            labels.trace_id,
+            gate.label(labels.session_id),
+            gate.label(labels.agent_id),
+        ),
+        parent_request_id=call.parent_request_id,
+        method=visit.method,
+        endpoint=gate.label(visit.path) or "",
+        client_ip=visit.client_ip,
+        model=gate.label(call.model),
+        status_code=INTERRUPTED.status,
+        outcome="interrupted",
+        error_message=INTERRUPTED.message,
+        request_headers=gate.headers(visit.headers),
+    )
+
+
+def _ending(call: Call, error: HttpError | None) -> tuple[int, Outcome, str | None]:
+    """The status, the outcome and our own diagnosis."""
+    status, meter = call.provider_status or 200, call.meter
+    # An SDK hangs up as soon as it reads an error event, so that comes before the hang-up.
+    if meter.failed and status < 300 and call.endpoint.billed:
+        return status, "error", f"The provider reported an error inside a reply with status {status}."
+    if error is INTERRUPTED:
+        return error.status, "interrupted", error.message
+    if error is not None:
+        return error.status, "failure" if error.status < 500 else "error", error.message
+    if status >= 400:
+        return status, "failure" if status < 500 else "error", f"The provider answered with status {status}."
+    if call.tap is not None and not meter.complete:
+        return 502, "error", "The provider's stream ended before its closing event."
+    return status, "success", None
+
+
+def _metadata(call: Call, error: HttpError | None) -> dict[str, Any]:
+    metadata: dict[str, Any] = {}
+    if call.tap is not None:
+        metadata["streaming"] = True
+        if call.tap.unreadable_events:
+            metadata["unreadable_events"] = call.tap.unreadable_events
+    if call.edits:
+        metadata["edits"] = call.edits.copy()
+    if call.billed_later:
+        metadata["billed_on"] = f"{call.visit.request_id}:background"
+    if error is not None:
+        metadata["error_code"] = error.code
+    return metadata
+
+
+def _ms(seconds: float) -> float:
+    return round(seconds * 1000, 2)

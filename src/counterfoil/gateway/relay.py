@@ -1,0 +1,106 @@
+"""Carries a reply from the provider to the client, past the meter."""
+
+import time
+from collections.abc import Callable
+
+from counterfoil.errors import HttpError
+from counterfoil.gateway import headers
+from counterfoil.gateway.call import Call
+from counterfoil.gateway.client import Client
+from counterfoil.gateway.outbound import USAGE_REQUESTED
+from counterfoil.gateway.ports import Reply
+from counterfoil.gateway.watch import Watch
+from counterfoil.records.gate import MIN_SECRET
+from counterfoil.records.masking import mask
+from counterfoil.wire import chat, sse
+from counterfoil.wire.jsontext import BadJson
+from counterfoil.wire.tap import Tap
+
+MAX_REPLY = 256 << 20  # for a whole reply, or for one event of a stream
+_UNMISTAKABLE_SECRET = 20  # a model may well write a shorter "key", such as sk-no-key-required, of its own accord
+
+
+def take_head(call: Call, reply: Reply) -> bool:
+    """Notes the reply's status and headers, and tells whether a stream follows."""
+    call.provider_status = status = reply.status
+    passed = headers.to_client(reply.headers)
+    call.reply_headers = [(name, _without_key(call, value, is_header=True)) for name, value in passed]
+    if not (200 <= status < 300 or 400 <= status < 600):
+        # Following a redirect would hand our key to whichever host it names.
+        raise HttpError(502, "provider_bad_reply", f"The provider answered with status {status}. Check its base URL.")
+    return status < 300 and any(
+        name == b"content-type" and value.lower().startswith(b"text/event-stream") for name, value in call.reply_headers
+    )
+
+
+async def take_body(call: Call, reply: Reply, watch: Watch | None = None) -> None:
+    """Reads and meters a reply that is no stream. It is held back whole, since nonsense must become a 502."""
+    pieces, size = [], 0
+    while piece := await reply.read():
+        pieces.append(piece)
+        size += len(piece)
+        if size > MAX_REPLY:
+            raise _too_large()
+        if watch is not None:
+            watch.heard_at = time.monotonic()
+    call.reply_body = body = b"".join(pieces)
+    try:
+        call.meter.read_body(body)
+    except BadJson as error:
+        if reply.status < 400 and (body or call.endpoint.billed):
+            raise HttpError(502, "provider_bad_reply", f"The provider's reply {error}.") from None
+    call.reply_body = _without_key(call, body)
+
+
+async def relay_stream(
+    call: Call, reply: Reply, client: Client, watch: Watch, tap: Tap, finish: Callable[[Call], None]
+) -> bytes:
+    """Passes on whole events as they come, and returns the bytes after the last one.
+
+    `finish` is called before the closing event leaves, since a client takes that for its last byte.
+    """
+    meter, framer = call.meter, sse.Framer()
+    hide_usage = USAGE_REQUESTED in call.edits
+    watch.start()
+    await client.send_head(reply.status, call.reply_headers)
+    while True:
+        try:
+            piece = await reply.read()
+        except HttpError:
+            if rest := framer.flush():
+                tap.feed(rest)
+                await client.write(_without_key(call, rest))
+            raise
+        if not piece:
+            break
+        watch.heard_at = now = time.monotonic()
+        if not (events := framer.feed(piece)):
+            if framer.held > MAX_REPLY:
+                raise _too_large()
+            continue
+        tap.feed(events)
+        if call.first_output_at is None and meter.output_deltas:
+            call.first_output_at = now
+        events = _without_key(call, chat.without_usage_chunk(events) if hide_usage else events)
+        if meter.ended:
+            finish(call)
+        if events:
+            await client.write(events)
+            watch.wrote_at = now
+    tap.feed(rest := framer.flush())
+    return _without_key(call, chat.without_usage_chunk(rest) if hide_usage else rest)
+
+
+def _without_key(call: Call, data: bytes, *, is_header: bool = False) -> bytes:
+    key = call.outbound.provider.api_key if call.outbound else None
+    if key is None or key.encode() not in data:
+        return data
+    by_model = not (is_header or call.meter.failed or (call.provider_status or 0) >= 400)
+    if len(key) < (_UNMISTAKABLE_SECRET if by_model else MIN_SECRET):
+        return data
+    call.note_edit("provider_key_masked")
+    return data.replace(key.encode(), mask(key).encode())
+
+
+def _too_large() -> HttpError:
+    return HttpError(502, "provider_bad_reply", f"The provider sent over {MAX_REPLY >> 20} MiB in one piece.")

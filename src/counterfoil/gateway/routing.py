@@ -1,0 +1,63 @@
+"""Chooses the provider for a model."""
+
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from functools import lru_cache
+
+from counterfoil.config import Config, ModelRoute, Provider, Target
+from counterfoil.config.types import ProtocolName
+from counterfoil.errors import HttpError
+
+NO_PROVIDER = (
+    "No provider is set up. Start Counterfoil with OPENAI_API_KEY, ANTHROPIC_API_KEY or OPENROUTER_API_KEY set, "
+    "with --upstream URL, or with a counterfoil.toml."
+)
+
+
+class Router:
+    """A name wins over a glob, and a longer glob over a shorter one."""
+
+    def __init__(self, config: Config) -> None:
+        self.routes = sorted(config.routes, key=lambda route: (route.is_glob, -len(route.pattern)))
+        self._providers = config.providers
+        self.route_for = lru_cache(1024)(self._find_route)
+
+    def target(self, model: str | None, protocol: ProtocolName) -> Target:
+        for target in self._candidates(model):
+            if protocol in target.provider.protocols:
+                return target
+        message = f"No provider of this model takes the {protocol} protocol."
+        raise HttpError(400, "protocol_not_supported", message, param="model")
+
+    def target_at(self, provider: Provider, model: str) -> Target:
+        """The operator's entry for a model at one provider, or a bare one."""
+        route = self.route_for(model)
+        targets = route.targets if route else ()
+        return next((target for target in targets if target.provider is provider), None) or Target(provider)
+
+    def provider(self, name: str) -> Provider | None:
+        return next((provider for provider in self._providers if provider.name == name), None)
+
+    def _candidates(self, model: str | None) -> Iterator[Target]:
+        if not self._providers:
+            raise HttpError(404, "model_not_found", NO_PROVIDER, param="model")
+        # The provider's default could be any model, so only a route for every model takes a call that names none.
+        route = self.route_for(model or "")
+        if route is None and model is None:
+            raise missing_model()
+        if route is None:
+            message = f"The model `{model}` is not set up on this gateway. GET /v1/models lists those that are."
+            raise HttpError(404, "model_not_found", message, param="model")
+        return iter(route.targets)
+
+    def _find_route(self, model: str) -> ModelRoute | None:
+        return next((route for route in self.routes if matches(route.pattern, model)), None)
+
+
+def missing_model() -> HttpError:
+    return HttpError(400, "missing_model", "The request must name a `model`.", param="model")
+
+
+def matches(pattern: str, model: str) -> bool:
+    """Only `*` and `?` are special: real model names hold brackets."""
+    return fnmatchcase(model, pattern.replace("[", "[[]"))

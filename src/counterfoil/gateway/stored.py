@@ -1,0 +1,78 @@
+"""Keeps each key's stored responses to itself. To the provider, every key of ours is the same customer."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+
+from counterfoil.errors import HttpError
+from counterfoil.gateway.call import Call
+from counterfoil.gateway.ports import Owners
+from counterfoil.wire import responses
+from counterfoil.wire.request import ModelRequest
+
+_MAX_ID = 1024
+_MAX_IDS_PER_CALL = 1000
+_RECENT_IDS = 20_000  # enough to cover those whose records are still in the journal
+
+
+class StoredObjects:
+    def __init__(self, owners: Owners) -> None:
+        self._owners_on_record = owners
+        self._recent: OrderedDict[str, dict[int, str]] = OrderedDict()
+        self._open: set[Call] = set()
+
+    async def provider_of(self, response_id: str, key_id: int) -> str:
+        owners = await self._owners([response_id], key_id)
+        if key_id not in owners.get(response_id, {}):
+            raise _not_found()
+        return owners[response_id][key_id]
+
+    async def check_references(self, call: Call, request: ModelRequest) -> None:
+        """An id that this gateway never saw belongs to the provider account, and so to the admin."""
+        references = responses.references(request)
+        if not references:
+            return
+        owners = await self._owners([reference.id for reference in references], call.caller.key_id)
+        for reference in references:
+            known = owners.get(reference.id)
+            if call.caller.key_id not in known if known else reference.must_be_own and not call.caller.is_admin:
+                raise _not_found()
+
+    def expect(self, call: Call) -> None:
+        """A stream names its response long before it ends, and the client may ask for it at once."""
+        self._open.add(call)
+
+    def claim(self, call: Call) -> None:
+        """Notes what the provider now keeps for the key of a call that has ended."""
+        if call not in self._open:
+            return
+        self._open.remove(call)
+        request, meter = call.request, call.meter
+        if not (request and call.target and meter.response_id):
+            return
+        ids = [responses.conversation_of(request)]
+        if request.get("store") is not False or request.get("background") is True:
+            ids += [meter.response_id, *meter.item_ids[:_MAX_IDS_PER_CALL]]
+        call.stored_ids = tuple(filter(_is_usable, dict.fromkeys(ids)))
+        for object_id in call.stored_ids:
+            self._recent.setdefault(object_id, {})[call.caller.key_id] = call.target.provider.name
+        while len(self._recent) > _RECENT_IDS:
+            self._recent.popitem(last=False)
+
+    async def _owners(self, ids: Sequence[str], key_id: int) -> Mapping[str, Mapping[int, str]]:
+        found = {object_id: dict(self._recent.get(object_id, {})) for object_id in ids}
+        for call in self._open:
+            if call.target and call.meter.response_id in found:
+                found[call.meter.response_id][call.caller.key_id] = call.target.provider.name
+        if unsure := [object_id for object_id in found if key_id not in found[object_id] and _is_usable(object_id)]:
+            for object_id, owners in (await asyncio.to_thread(self._owners_on_record, unsure)).items():
+                found[object_id].update(owners)
+        return found
+
+
+def _is_usable(object_id: str) -> bool:
+    return 0 < len(object_id) <= _MAX_ID and object_id.isascii() and object_id.isprintable()
+
+
+def _not_found() -> HttpError:
+    return HttpError(404, "response_not_found", "This key has no stored response, item or conversation with that id.")

@@ -1,0 +1,1 @@
+"""The record of a call, and the privacy gate that all its text passes."""

@@ -1,0 +1,88 @@
+"""What is kept of one call. The journal stores these structs, so a field may be added but never renamed."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from counterfoil.pricing.cost import FREE, Cost
+from counterfoil.usage import SideUsage, Usage
+
+LogType = Literal["endpoint", "audit", "mcp", "web_search", "judge"]
+Outcome = Literal["success", "failure", "error", "interrupted"]
+
+
+class Caller(Struct, frozen=True):
+    """Who made a call."""
+
+    workspace_id: int
+    member_id: int
+    member_name: str
+    key_id: int
+    key_name: str
+    is_admin: bool = False
+
+
+class Labels(Struct, frozen=True, omit_defaults=True):
+    """The ids that tie a call to the rest of its run."""
+
+    correlation_id: str
+    trace_id: str
+    session_id: str | None = None
+    agent_id: str | None = None
+
+
+class Attempt(Struct, omit_defaults=True):
+    """One request to one provider."""
+
+    provider: str
+    model: str | None
+    cost: Cost
+    status_code: int | None = None  # None if the provider never answered
+    usage: Usage | None = None
+    side_usage: tuple[SideUsage, ...] = ()
+    served_model: str | None = None
+    provider_request_id: str | None = None
+    response_id: str | None = None
+
+
+class Record(Struct, kw_only=True, omit_defaults=True):
+    request_id: str
+    timestamp_us: int
+    log_type: LogType = "endpoint"
+    caller: Caller
+    labels: Labels
+    parent_request_id: str | None = None
+
+    method: str
+    endpoint: str
+    client_ip: str | None = None
+    model: str | None = None
+
+    status_code: int
+    outcome: Outcome
+    error_message: str | None = None
+    error_stack_trace: str | None = None
+    response_time_ms: float | None = None
+    ttft_ms: float | None = None
+
+    attempts: tuple[Attempt, ...] = ()
+    metadata: dict[str, Any] = {}
+    stored_ids: tuple[str, ...] = ()  # what the provider now keeps for this key
+
+    request_headers: dict[str, str] = {}
+    response_headers: dict[str, str] = {}
+    # JSON text, or None while bodies are off.
+    request_body: bytes | None = None
+    response_body: bytes | None = None
+
+    @property
+    def provider(self) -> str | None:
+        return self.attempts[-1].provider if self.attempts else None
+
+    @property
+    def usage(self) -> Usage | None:
+        return self.attempts[-1].usage if self.attempts else None
+
+    @property
+    def cost(self) -> Cost:
+        return self.attempts[-1].cost if self.attempts else FREE

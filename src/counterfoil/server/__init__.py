@@ -1,0 +1,1 @@
+"""Builds the server from its parts, starts it and stops it."""

@@ -1,0 +1,28 @@
+"""The front door. Model routes go straight to the pipeline, and the rest to FastAPI."""
+
+from fastapi import FastAPI
+
+from counterfoil.gateway.client import Client, Message, Receive, Send
+from counterfoil.gateway.pipeline import Pipeline
+from counterfoil.gateway.visit import Scope, read_visit
+
+
+class Front:
+    def __init__(self, pipeline: Pipeline, api: FastAPI) -> None:
+        self._pipeline = pipeline
+        self._api = api
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        visit = read_visit(scope)
+        if visit.fault is not None:
+            return await Client(visit, receive, send).refuse(visit.fault)
+        if visit.path.startswith("/v1/"):
+            return await self._pipeline.serve(Client(visit, receive, send))
+
+        async def send_labelled(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], *visit.reply_headers]
+            await send(message)
+
+        scope["state"] = {"visit": visit}
+        return await self._api(scope, receive, send_labelled)

@@ -1,0 +1,99 @@
+"""The listening socket, and uvicorn on it."""
+
+import asyncio
+import contextlib
+import errno
+import resource
+import signal
+import socket
+from collections.abc import Callable, Iterator
+from urllib.parse import urlsplit
+
+import uvicorn
+
+from counterfoil.config import Config
+from counterfoil.errors import ConfigError
+from counterfoil.server.front import Front
+
+_GRACE_SECONDS = 3
+_IDLE_SECONDS = 120  # longer than clients keep a connection, so that they are the ones to close it
+_BACKLOG = 2048
+_WANTED_FILES = 10_240  # the most that macOS allows
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise ConfigError(f"Port {port} is in use. Stop what listens there, or pass another --port.") from None
+        raise ConfigError(f"Cannot listen on {host}, port {port}: {error.strerror}. Check --host and --port.") from None
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def refuse_loops(config: Config, listener: socket.socket) -> None:
+    """A shell that points its clients at the gateway would point the gateway at itself."""
+    host, port = listener.getsockname()[:2]
+    for provider in config.providers:
+        address = urlsplit(provider.base_url)
+        if address.port == port and address.hostname in (host, "localhost", "127.0.0.1"):
+            raise ConfigError(
+                f"The base URL of provider `{provider.name}` is this gateway's own address. "
+                "Unset OPENAI_BASE_URL and ANTHROPIC_BASE_URL for the server: they are for its clients."
+            )
+
+
+async def serve_until_signal(front: Front, listener: socket.socket, on_ready: Callable[[], None]) -> None:
+    """Open calls get a moment to end. The rest are cancelled, and have been recorded when this returns."""
+    _allow_more_files()
+    config = uvicorn.Config(
+        front,
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        interface="asgi3",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        date_header=False,
+        backlog=_BACKLOG,
+        timeout_keep_alive=_IDLE_SECONDS,
+        timeout_graceful_shutdown=_GRACE_SECONDS,
+    )
+    server = _Server(config, on_ready)
+    await server.serve([listener])
+    if cancelled := server.server_state.tasks:
+        for call in cancelled:
+            if not call.cancelling():
+                call.cancel()
+        await asyncio.wait(cancelled, timeout=1)
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, on_ready: Callable[[], None]) -> None:
+        super().__init__(config)
+        self._on_ready = on_ready
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._on_ready()
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn's own would raise the signal again on the way out, before the journal has drained."""
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self.handle_exit, number, None)
+        yield
+
+
+def _allow_more_files() -> None:
+    """Each open call takes two sockets, and a shell's default may be 256 files."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _WANTED_FILES if hard == resource.RLIM_INFINITY else hard
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

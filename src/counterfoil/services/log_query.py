@@ -1,0 +1,109 @@
+"""The filters and paging of a log listing, as users write them."""
+
+import base64
+import re
+from datetime import UTC, date, datetime, time, timedelta
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, Field
+
+from counterfoil.errors import HttpError
+from counterfoil.records.record import LogType, Outcome
+from counterfoil.store.logs import LogFilter, Position
+
+MAX_PAGE = 200
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_CURSOR = re.compile(rb"(\d{1,12})(?:\.(\d{1,6}))?:(\d{1,18})")
+
+
+def _storable(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("must hold no NUL character")
+    return text
+
+
+Text = Annotated[str, Field(max_length=1024), AfterValidator(_storable)]
+Status = Annotated[int, Field(ge=100, le=599)]
+PageSize = Annotated[int, Field(ge=1, le=MAX_PAGE)]
+
+
+class LogQuery(BaseModel):
+    page: Annotated[int, Field(ge=1, le=10**9)] | None = None
+    page_size: PageSize | None = None
+    cursor: Annotated[Text | None, Field(description="Rows older than this. Leave it empty to start.")] = None
+    before_cursor: Annotated[Text | None, Field(description="Rows newer than this.")] = None
+    after_id: Annotated[int | None, Field(ge=0, lt=2**63, description="Rows written since, oldest first.")] = None
+    limit: PageSize | None = None
+
+    search: Text | None = None
+    start_date: Text | None = None
+    end_date: Text | None = None
+    status_code: Status | None = None
+    status_code_from: Status | None = None
+    status_code_to: Status | None = None
+    model: Text | None = None
+    provider: Text | None = None
+    user: Text | None = None
+    api_key: Annotated[Text | None, Field(description="The key's name.")] = None
+    endpoint: Annotated[Text | None, Field(description="The start of the path.")] = None
+    log_type: LogType | Literal[""] | None = None
+    outcome: Outcome | Literal[""] | None = None
+    correlation_id: Text | None = None
+    trace_id: Text | None = None
+    session_id: Text | None = None
+    agent_id: Text | None = None
+
+    @property
+    def is_paged(self) -> bool:
+        """`limit` alone asks for the first page of a cursor listing."""
+        by_cursor = self.cursor is not None or self.before_cursor is not None or self.after_id is not None
+        return not by_cursor and (self.limit is None or self.page is not None)
+
+    @property
+    def size(self) -> int:
+        return (self.page_size if self.is_paged else self.limit) or self.limit or self.page_size or 20
+
+    def as_filter(self) -> LogFilter:
+        same_name = ("model", "provider", "log_type", "outcome", "correlation_id", "trace_id", "session_id", "agent_id")
+        equal = {name: getattr(self, name) for name in same_name}
+        equal |= {"user_identity": self.user, "api_key_name": self.api_key}
+        return LogFilter(
+            {name: value for name, value in equal.items() if value},
+            _moment(self.start_date, "start_date", time.min),
+            _moment(self.end_date, "end_date", time.max),
+            self.status_code or self.status_code_from,
+            self.status_code or self.status_code_to,
+            self.endpoint,
+            self.search,
+            search_bodies=self.is_paged or self.after_id is not None,
+        )
+
+
+def write_cursor(position: Position) -> str:
+    timestamp_us, row_id = position
+    return base64.urlsafe_b64encode(b"%d.%06d:%d" % (*divmod(timestamp_us, 1_000_000), row_id)).decode()
+
+
+def read_cursor(cursor: str, field: str) -> Position:
+    try:
+        found = _CURSOR.fullmatch(base64.urlsafe_b64decode(cursor + "=="))
+    except ValueError:
+        found = None
+    if found is None:
+        raise HttpError(422, "invalid_request", f"`{field}` must be the `next_cursor` of a listing.", param=field)
+    return int(found[1] + (found[2] or b"").ljust(6, b"0")), int(found[3])
+
+
+def _moment(text: str | None, field: str, time_of_day: time) -> int | None:
+    if not text:
+        return None
+    try:
+        if len(text) <= len("2026-01-31"):
+            moment = datetime.combine(date.fromisoformat(text), time_of_day)
+        else:
+            # An unescaped plus sign in a URL arrives as a space.
+            moment = datetime.fromisoformat(re.sub(r"(:\d\d(?:\.\d+)?) (\d\d:?\d\d)$", r"\1+\2", text))
+    except ValueError:
+        message = f"`{field}` must be an ISO date or time, such as 2026-01-31 or 2026-01-31T09:00:00Z."
+        raise HttpError(422, "invalid_request", message, param=field) from None
+    return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1)

@@ -1,0 +1,88 @@
+"""A stored record as the log row that users see."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from counterfoil import money
+from counterfoil.pricing.cost import Cost
+from counterfoil.records.gate import BODIES_DISABLED
+from counterfoil.records.record import Attempt
+from counterfoil.store.details import Details
+from counterfoil.wire.jsontext import JsonObject
+
+StoredRow = Mapping[Any, Any]
+
+_AS_STORED = (
+    *("id", "request_id", "parent_request_id", "correlation_id", "trace_id", "session_id", "agent_id"),
+    *("log_type", "method", "endpoint", "status_code", "outcome", "error_message", "response_time_ms", "ttft_ms"),
+    *("user_identity", "api_key_name", "auth_method", "client_ip", "model", "provider"),
+    *("prompt_tokens", "completion_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"),
+    *("reasoning_tokens", "audio_input_tokens", "audio_output_tokens", "cost_source"),
+)
+# Only rows of other types than model calls fill these.
+_AUDIT_FIELDS = ("resource_type", "resource_id", "sequence_number", "content_hash", "previous_hash")
+
+
+def list_item(row: StoredRow, details: Details) -> JsonObject:
+    counts = [count for count in (row["prompt_tokens"], row["completion_tokens"]) if count is not None]
+    return {
+        "timestamp": row["timestamp_us"] / 1_000_000,
+        **{name: row[name] for name in _AS_STORED},
+        "total_tokens": sum(counts) if counts else None,
+        "cached_prompt_tokens": row["cache_read_input_tokens"],
+        "cost_usd": money.to_usd(row["cost"]),
+        "cache_savings_usd": money.to_usd(row["cache_savings"]),
+        "event_type": None,
+        "action_category": None,
+        "log_metadata": _metadata(details),
+    }
+
+
+def whole_row(row: StoredRow, details: Details) -> JsonObject:
+    """The bodies stay JSON text, so no depth or number in them can fail to come back."""
+    return {
+        **list_item(row, details),
+        "user_agent": details.request_headers.get("user-agent"),
+        "request_headers": details.request_headers,
+        "request_body": msgspec.Raw(row["request_body"] or BODIES_DISABLED),
+        "response_headers": details.response_headers,
+        "response_body": msgspec.Raw(row["response_body"] or BODIES_DISABLED),
+        "error_stack_trace": details.error_stack_trace,
+        "server_hostname": details.server_hostname,
+        "service_name": "counterfoil",
+        "service_version": details.service_version,
+        **dict.fromkeys(_AUDIT_FIELDS),
+    }
+
+
+def _metadata(details: Details) -> JsonObject:
+    last = details.attempts[-1] if details.attempts else None
+    return {
+        "provider_model_name": last and last.model,
+        "provider_request_id": last and last.provider_request_id,
+        "fallback_count": 0,
+        "retry_count": 0,
+        "attempts": [_attempt(attempt) for attempt in details.attempts],
+        **details.metadata,
+    }
+
+
+def _attempt(attempt: Attempt) -> JsonObject:
+    shown: JsonObject = msgspec.to_builtins(attempt)
+    return shown | {"status_code": attempt.status_code, "cost": _cost(attempt.cost)}
+
+
+def _cost(cost: Cost) -> JsonObject:
+    lines = [
+        {
+            "bucket": line.bucket,
+            "count": line.count,
+            "usd_per_1m": money.to_usd(line.rate),
+            "usd": None if line.rate is None else money.to_usd(line.amount),
+            **({"side": line.side} if line.side else {}),
+        }
+        for line in cost.lines
+    ]
+    return {"usd": money.to_usd(cost.amount), "source": cost.source, "prices": cost.prices, "lines": lines}

@@ -1,0 +1,77 @@
+"""Reading the log, within what the reader may see."""
+
+from dataclasses import replace
+
+from counterfoil.errors import HttpError
+from counterfoil.records.record import Caller
+from counterfoil.services.log_query import LogQuery, read_cursor, write_cursor
+from counterfoil.services.log_rows import list_item, whole_row
+from counterfoil.store import logs
+from counterfoil.store.database import Database, counter_value
+from counterfoil.store.details import DetailsCodec
+from counterfoil.store.logs import LogFilter
+from counterfoil.wire.jsontext import JsonObject
+
+
+class LogService:
+    """With no `reader`, it is the operator at the command line, who has the database anyway."""
+
+    def __init__(self, database: Database, reader: Caller | None = None) -> None:
+        self._database = database
+        self._visible: dict[str, object] = {} if reader is None or reader.is_admin else {"key_id": reader.key_id}
+
+    def listing(self, query: LogQuery) -> JsonObject:
+        wanted, size = self._scoped(query.as_filter()), query.size
+        page = total = None
+        with self._database.read() as connection:
+            # One row more than asked for tells whether there are more.
+            if query.is_paged:
+                page, total = query.page or 1, logs.count(connection, wanted)
+                rows = logs.newest(connection, wanted, size + 1, offset=(page - 1) * size)
+            elif query.after_id is not None:
+                rows = logs.written_after(connection, wanted, size + 1, last_id=query.after_id)
+            elif query.before_cursor:
+                rows = logs.oldest(
+                    connection, wanted, size + 1, after=read_cursor(query.before_cursor, "before_cursor")
+                )
+            else:
+                before = read_cursor(query.cursor, "cursor") if query.cursor else None
+                rows = logs.newest(connection, wanted, size + 1, before=before)
+        has_more, rows = len(rows) > size, rows[:size]
+        gives_cursor = has_more and not query.is_paged and query.after_id is None
+        next_cursor = write_cursor((rows[-1]["timestamp_us"], rows[-1]["id"])) if gives_cursor else None
+        if query.before_cursor and query.after_id is None:
+            rows.reverse()
+        codec = DetailsCodec()
+        items = [list_item(row, codec.unpack(row["details"])) for row in rows]
+        return {
+            "items": items,
+            "total": total,
+            "page": page,
+            "page_size": size,
+            "next_cursor": next_cursor,
+            "has_more": has_more,
+        }
+
+    def row(self, request_id: str) -> JsonObject:
+        row = None
+        if request_id.isprintable():
+            with self._database.read() as connection:
+                row = logs.with_bodies(connection, self._scoped(LogFilter({"request_id": request_id})))
+        if row is None:
+            raise HttpError(404, "log_not_found", "There is no log row with that request id.")
+        return whole_row(row, DetailsCodec().unpack(row["details"]))
+
+    def stats(self) -> JsonObject:
+        everything = self._scoped(LogFilter())
+        with self._database.read() as connection:
+            latest = logs.newest(connection, everything, 1)
+            total = logs.count(connection, everything)
+        return {"latest_timestamp": latest[0]["timestamp_us"] / 1_000_000 if latest else None, "total": total}
+
+    def last_id(self) -> int:
+        with self._database.read() as connection:
+            return counter_value(connection, "records")
+
+    def _scoped(self, wanted: LogFilter) -> LogFilter:
+        return replace(wanted, equal=wanted.equal | self._visible)

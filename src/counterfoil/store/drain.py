@@ -1,0 +1,126 @@
+"""Moves journal files into the database. Doing so twice does no harm."""
+
+import fcntl
+import logging
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from counterfoil.ids import new_ulid
+from counterfoil.records.record import Record
+from counterfoil.store import segment
+from counterfoil.store.append import append
+from counterfoil.store.database import Database, Refused
+from counterfoil.store.journal import segments_in
+from counterfoil.store.segment import Kind, Unreadable
+
+logger = logging.getLogger(__name__)
+
+SET_ASIDE = "set-aside"
+_BATCH_RECORDS = 500
+_BATCH_BYTES = 8 << 20
+
+
+class Drain:
+    def __init__(self, database: Database, root: Path) -> None:
+        self._database = database
+        self._root = root
+        self._aside = root / SET_ASIDE
+
+    def segment(self, path: Path) -> None:
+        """Writes the calls that ended in a segment of the live journal."""
+        self._retire(path, self._write_from(path, Kind.END))
+
+    def dead_journals(self) -> None:
+        """Writes what processes that are gone left behind. Calls that they never ended come back as interrupted."""
+        for folder in sorted(self._root.glob("[0-9]*")):
+            try:
+                fd = os.open(folder, os.O_RDONLY)
+            except FileNotFoundError:
+                continue  # another process has just finished with it
+            try:
+                if _is_abandoned(fd):
+                    self._recover(folder)
+            finally:
+                os.close(fd)
+
+    def set_aside_again(self) -> None:
+        """Offers the database once more what it refused."""
+        for path in segments_in(self._aside):
+            if self._write_from(path, Kind.END) is None:
+                path.unlink(missing_ok=True)
+
+    def write(self, records: Sequence[Record]) -> None:
+        try:
+            with self._database.write() as connection:
+                append(connection, records)
+        except (Refused, OverflowError) as refusal:
+            if len(records) == 1:
+                self._set_aside(records[0], refusal)
+            else:
+                self.write(records[: len(records) // 2])
+                self.write(records[len(records) // 2 :])
+
+    def _recover(self, folder: Path) -> None:
+        paths = segments_in(folder)
+        # Every end goes in before any start, so a start is only written for a call that has no end.
+        problems = [self._write_from(path, Kind.END) for path in paths]
+        for path in paths:
+            self._write_from(path, Kind.START)
+        for path, problem in zip(paths, problems, strict=True):
+            self._retire(path, problem)
+        folder.rmdir()
+
+    def _write_from(self, path: Path, kind: Kind) -> Unreadable | None:
+        problems: list[Unreadable] = []
+
+        def readable() -> Iterator[Record]:
+            try:
+                yield from segment.read_records(path, kind)
+            except Unreadable as problem:
+                problems.append(problem)
+
+        for batch in _batches(readable()):
+            self.write(batch)
+        return problems[0] if problems else None
+
+    def _retire(self, path: Path, problem: Unreadable | None) -> None:
+        if problem is None:
+            path.unlink()
+            return
+        self._aside.mkdir(mode=0o700, exist_ok=True)
+        kept = path.rename(self._aside / f"{path.parent.name}-{path.stem}.damaged")
+        logger.error("Part of a journal file could not be read: %s. It is kept as %s.", problem, kept)
+
+    def _set_aside(self, record: Record, refusal: Exception) -> None:
+        self._aside.mkdir(mode=0o700, exist_ok=True)
+        path = self._aside / f"{new_ulid()}{segment.SUFFIX}"
+        with path.open("wb") as file:
+            file.write(segment.HEADER + segment.frame(Kind.END, record))
+            file.flush()
+            os.fsync(file.fileno())
+        logger.error(
+            "The database refused the record of %s: %s. It is kept as %s, and offered again at each start.",
+            *(record.request_id, refusal, path),
+        )
+
+
+def _is_abandoned(folder_fd: int) -> bool:
+    try:
+        fcntl.flock(folder_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return os.fstat(folder_fd).st_nlink > 0
+
+
+def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
+    batch: list[Record] = []
+    size = 0
+    for record in records:
+        batch.append(record)
+        size += len(record.request_body or b"") + len(record.response_body or b"")
+        if len(batch) == _BATCH_RECORDS or size > _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

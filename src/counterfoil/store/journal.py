@@ -1,0 +1,156 @@
+"""Where a record is safe the moment it is written: this process's append-only files."""
+
+import fcntl
+import logging
+import os
+import shutil
+import threading
+from pathlib import Path
+
+from counterfoil.errors import HttpError
+from counterfoil.ids import new_ulid
+from counterfoil.records.record import Record
+from counterfoil.store import segment
+from counterfoil.store.segment import Kind
+
+logger = logging.getLogger(__name__)
+
+_SPARE_BYTES = 4 << 20  # so that the database has room to take what the journal holds
+
+
+class Journal:
+    """The pipeline's sink. Calls append to the last segment, and the writer drains and deletes the others.
+
+    Each new segment repeats the starts of the calls still open, so no segment needs an earlier one.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        root.mkdir(mode=0o700, exist_ok=True)
+        # Named only once it is locked, or another process could take it for a dead one's.
+        unnamed = root / f".{new_ulid()}"
+        unnamed.mkdir(mode=0o700)
+        self._folder_fd = os.open(unnamed, os.O_RDONLY)
+        fcntl.flock(self._folder_fd, fcntl.LOCK_EX)
+        self.folder = unnamed.rename(root / unnamed.name[1:])
+
+        self._lock = threading.Lock()
+        self._open_calls: dict[str, tuple[bytes, int]] = {}
+        self._stranded: list[Record] = []
+        self._retired_fds: list[int] = []
+        self._reserved = self._number = 0
+        self._has_ends = self._is_dirty = False
+        self._free = shutil.disk_usage(root).free
+        self._start_segment()
+
+    def check_room(self, room: int = 0) -> None:
+        if self._stranded or self._free - self._reserved - room < _SPARE_BYTES:
+            raise _full()
+
+    def begin(self, record: Record, room: int) -> None:
+        self.check_room(room)
+        start = segment.frame(Kind.START, record)
+        with self._lock:
+            if not self._append(start):
+                raise _full()
+            self._open_calls[record.request_id] = start, room
+            self._reserved += room
+
+    def end(self, record: Record) -> None:
+        end = segment.frame(Kind.END, record)
+        with self._lock:
+            if self._append(end):
+                self._has_ends = True
+                self._close_call(record)
+            else:
+                self._stranded.append(record)
+
+    def stranded(self) -> list[Record]:
+        """Records that the disk would not take. No call is admitted until they are `rescued`."""
+        return self._stranded.copy()
+
+    def rescued(self, records: list[Record]) -> None:
+        with self._lock:
+            del self._stranded[: len(records)]
+            for record in records:
+                self._close_call(record)
+
+    def sealed(self) -> list[Path]:
+        """The segments that are no longer written to, oldest first."""
+        return [path for path in segments_in(self.folder) if path != self._path]
+
+    def seal(self) -> None:
+        """Starts a new segment, if the present one holds anything to drain."""
+        with self._lock:
+            if self._has_ends:
+                retired = self._fd
+                self._start_segment()
+                self._retired_fds.append(retired)
+
+    def sync(self) -> None:
+        """Makes what was written safe from a power cut, and looks how much room is left."""
+        with self._lock:
+            retired, self._retired_fds = self._retired_fds, []
+            current, is_dirty, self._is_dirty = self._fd, self._is_dirty, False
+        try:
+            # A segment with no links has been drained.
+            for fd in [*retired, current, self._folder_fd] if is_dirty else []:
+                if os.fstat(fd).st_nlink:
+                    os.fsync(fd)
+        finally:
+            for fd in retired:
+                os.close(fd)
+        self._free = shutil.disk_usage(self.root).free
+
+    def close(self) -> None:
+        """Leaves the folder for the next start if it still holds anything."""
+        self.sync()
+        if not (self._has_ends or self._open_calls or self.sealed()):
+            shutil.rmtree(self.folder)
+        os.close(self._fd)
+        os.close(self._folder_fd)
+
+    def _start_segment(self) -> None:
+        path = self.folder / f"{self._number + 1:012}{segment.SUFFIX}"
+        opening = b"".join([segment.HEADER, *(start for start, _ in self._open_calls.values())])
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        try:
+            _write_all(fd, opening)
+        except OSError:
+            os.close(fd)
+            path.unlink()
+            raise
+        self._number += 1
+        self._path, self._fd, self._size = path, fd, len(opening)
+        self._has_ends, self._is_dirty = False, True
+
+    def _append(self, frame: bytes) -> bool:
+        try:
+            _write_all(self._fd, frame)
+        except OSError as error:
+            logger.error("The journal cannot be written: %s. Calls are refused until it can.", error.strerror)
+            self._free = 0
+            os.ftruncate(self._fd, self._size)
+            return False
+        self._size += len(frame)
+        self._free -= len(frame)
+        self._is_dirty = True
+        return True
+
+    def _close_call(self, record: Record) -> None:
+        _, room = self._open_calls.pop(record.request_id, (b"", 0))
+        self._reserved -= room
+
+
+def segments_in(folder: Path) -> list[Path]:
+    return sorted(folder.glob(f"*{segment.SUFFIX}"))
+
+
+def _write_all(fd: int, data: bytes) -> None:
+    written = os.write(fd, data)
+    while written < len(data):
+        written += os.write(fd, data[written:])
+
+
+def _full() -> HttpError:
+    return HttpError(503, "cannot_record", "Calls cannot be recorded, so they are refused: the gateway's disk is full.")

@@ -1,0 +1,38 @@
+"""Brings a database to the current schema, with Alembic."""
+
+from pathlib import Path
+
+from sqlalchemy import Connection, inspect, text
+
+from counterfoil.errors import ConfigError
+
+HEAD = "0001"
+_POSTGRES_LOCK = 0x636F756E74  # any number that is ours alone
+
+
+def is_current(connection: Connection) -> bool:
+    return _revision(connection) == HEAD
+
+
+def upgrade(connection: Connection) -> None:
+    """Call in a write transaction. Of several processes that start together, one migrates and the others wait."""
+    # Importing Alembic takes a tenth of a second, which most starts can spare.
+    from alembic import command
+    from alembic.config import Config
+
+    if connection.dialect.name == "postgresql":
+        connection.execute(text("SELECT pg_advisory_xact_lock(:lock)"), {"lock": _POSTGRES_LOCK})
+    if (revision := _revision(connection)) and revision > HEAD:
+        raise ConfigError(
+            f"The database has schema {revision}, and this version knows up to {HEAD}. Upgrade Counterfoil."
+        )
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", str(Path(__file__).parent).replace("%", "%%"))
+    command.upgrade(config, HEAD)
+
+
+def _revision(connection: Connection) -> str | None:
+    if not inspect(connection).has_table("alembic_version"):
+        return None
+    revision: str | None = connection.scalar(text("SELECT version_num FROM alembic_version"))
+    return revision

@@ -1,0 +1,137 @@
+"""The tables. Times are microseconds since 1970 in UTC, and money is picodollars. docs/storage.md explains them."""
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    text,
+)
+
+metadata = MetaData()
+
+# SQLite keeps a table in the order of its key only if that is spelled INTEGER.
+RecordId = BigInteger().with_variant(Integer, "sqlite")
+
+counters = Table(
+    "counters",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("value", BigInteger, nullable=False),
+)
+
+workspaces = Table(
+    "workspaces",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("name", Text, nullable=False, unique=True),
+)
+
+members = Table(
+    "members",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("workspace_id", ForeignKey("workspaces.id"), nullable=False),
+    Column("name", Text, nullable=False, unique=True),
+)
+
+api_keys = Table(
+    "api_keys",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("member_id", ForeignKey("members.id"), nullable=False),
+    Column("name", Text, nullable=False),
+    Column("key_hash", Text, nullable=False, unique=True),
+    Column("key_hint", Text, nullable=False),
+    Column("is_admin", Boolean, nullable=False),
+    Column("created_us", BigInteger, nullable=False),
+    Column("revoked_us", BigInteger),
+    Index(
+        "api_keys_by_live_name",
+        "name",
+        unique=True,
+        sqlite_where=text("revoked_us IS NULL"),
+        postgresql_where=text("revoked_us IS NULL"),
+    ),
+)
+
+usage_records = Table(
+    "usage_records",
+    metadata,
+    Column("id", RecordId, primary_key=True, autoincrement=False),
+    Column("request_id", Text, nullable=False, unique=True),
+    Column("timestamp_us", BigInteger, nullable=False),
+    Column("log_type", Text, nullable=False),
+    Column("workspace_id", Integer, nullable=False),
+    Column("member_id", Integer),
+    Column("key_id", Integer),
+    Column("correlation_id", Text, nullable=False),
+    Column("session_id", Text),
+    Column("agent_id", Text),
+    Column("model", Text),
+    Column("provider", Text),
+    Column("status_code", Integer, nullable=False),
+    Column("outcome", Text, nullable=False),
+    Column("response_time_ms", Double),
+    Column("ttft_ms", Double),
+    Column("prompt_tokens", BigInteger),
+    Column("completion_tokens", BigInteger),
+    Column("cache_read_input_tokens", BigInteger),
+    Column("cache_creation_input_tokens", BigInteger),
+    Column("reasoning_tokens", BigInteger),
+    Column("audio_input_tokens", BigInteger),
+    Column("audio_output_tokens", BigInteger),
+    Column("cost", BigInteger),
+    Column("cost_source", Text, nullable=False),
+    Column("cache_savings", BigInteger),
+    Index("usage_by_time", "timestamp_us", "id"),
+    Index("usage_by_key", "key_id", "timestamp_us"),
+    Index("usage_by_correlation", "correlation_id"),
+    Index(
+        "usage_by_session",
+        "session_id",
+        sqlite_where=text("session_id IS NOT NULL"),
+        postgresql_where=text("session_id IS NOT NULL"),
+    ),
+)
+
+request_logs = Table(
+    "request_logs",
+    metadata,
+    Column("id", RecordId, primary_key=True, autoincrement=False),
+    Column("method", Text, nullable=False),
+    Column("endpoint", Text, nullable=False),
+    Column("user_identity", Text),
+    Column("api_key_name", Text),
+    Column("auth_method", Text),
+    Column("client_ip", Text),
+    Column("trace_id", Text, nullable=False),
+    Column("parent_request_id", Text),
+    Column("error_message", Text),
+    Column("details", LargeBinary, nullable=False),
+    Index("logs_by_trace", "trace_id"),
+)
+
+bodies = Table(
+    "bodies",
+    metadata,
+    Column("id", RecordId, primary_key=True, autoincrement=False),
+    Column("request_body", Text, nullable=False),
+    Column("response_body", Text, nullable=False),
+)
+
+stored_objects = Table(
+    "stored_objects",
+    metadata,
+    Column("object_id", Text, primary_key=True),
+    Column("key_id", Integer, primary_key=True, autoincrement=False),
+    Column("provider", Text, nullable=False),
+    sqlite_with_rowid=False,
+)

@@ -1,0 +1,100 @@
+"""The threads behind the journal: one drains it into the database, and one syncs it to the disk."""
+
+import logging
+import threading
+
+from counterfoil.errors import StoreUnavailable
+from counterfoil.store.database import Database
+from counterfoil.store.drain import Drain
+from counterfoil.store.journal import Journal
+
+logger = logging.getLogger(__name__)
+
+_DRAIN_SECONDS = 0.25
+_SYNC_SECONDS = 1.0
+_FAILURES_TO_OPEN = 5
+_OPEN_SECONDS = 5.0
+_LAST_DRAIN_SECONDS = 5.0
+
+
+class Writer:
+    """A failed drain is tried again after a pause that doubles. Five in a row open the breaker.
+
+    While it is open, the database is tried only every few seconds. Calls go on, and their records wait in the journal.
+    """
+
+    def __init__(self, journal: Journal, database: Database) -> None:
+        self._journal = journal
+        self._drain = Drain(database, journal.root)
+        self._failures = 0
+        self._stopping = threading.Event()
+        # The drainer can hang on the database, and must hold up neither a sync nor the exit.
+        self._drainer = threading.Thread(target=self._keep_draining, name="drain", daemon=True)
+        self._syncer = threading.Thread(target=self._keep_syncing, name="sync", daemon=True)
+
+    @property
+    def breaker_is_open(self) -> bool:
+        return self._failures >= _FAILURES_TO_OPEN
+
+    def start(self) -> None:
+        """Returns once all that earlier processes left is in the database."""
+        self._drain.set_aside_again()
+        self._drain.dead_journals()
+        self._drainer.start()
+        self._syncer.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._syncer.join()
+        self._drainer.join(_LAST_DRAIN_SECONDS)
+        if self._drainer.is_alive() or self._failures:
+            logger.warning("Some records are still in %s. The next start writes them.", self._journal.folder)
+            self._journal.sync()
+        else:
+            self._journal.close()
+
+    def _keep_draining(self) -> None:
+        while not self._stopping.wait(self._pause()):
+            self._try_draining()
+        self._try_draining()
+
+    def _pause(self) -> float:
+        return _OPEN_SECONDS if self.breaker_is_open else _DRAIN_SECONDS * 2.0 ** max(self._failures - 1, 0)
+
+    def _try_draining(self) -> None:
+        try:
+            self._drain_once()
+        except (StoreUnavailable, OSError) as error:
+            self._note_failure(str(error))
+        except Exception as bug:  # noqa: BLE001 - if this thread ended, so would all recording
+            self._note_failure(f"The writer failed with {type(bug).__name__}")
+        else:
+            if self._failures:
+                logger.warning("The database takes records again.")
+            self._failures = 0
+
+    def _drain_once(self) -> None:
+        journal = self._journal
+        if stranded := journal.stranded():
+            self._drain.write(stranded)
+            journal.rescued(stranded)
+        # A backlog goes first, so that an outage makes one long segment and not thousands.
+        for path in journal.sealed():
+            self._drain.segment(path)
+        journal.seal()
+        for path in journal.sealed():
+            self._drain.segment(path)
+
+    def _note_failure(self, reason: str) -> None:
+        self._failures += 1
+        if self._failures == 1:
+            logger.warning("%s. Records wait in the journal.", reason)
+        elif self._failures == _FAILURES_TO_OPEN:
+            logger.error("%s. The breaker is open: it is now tried every %g s.", reason, _OPEN_SECONDS)
+
+    def _keep_syncing(self) -> None:
+        while not self._stopping.wait(_SYNC_SECONDS):
+            try:
+                self._journal.sync()
+            except OSError as error:
+                logger.error("The journal cannot be synced to the disk: %s", error.strerror)

@@ -1,0 +1,91 @@
+"""A request and its reply as the turns of a conversation, in any protocol."""
+
+import json
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from counterfoil.wire.jsontext import JsonObject, as_object, as_objects, as_text
+
+_MAX_DEPTH = 8
+_MAX_OTHER = 300  # characters of a part that is not understood
+
+
+class Turn(NamedTuple):
+    speaker: str
+    text: str
+
+
+def request_turns(request: object) -> Iterator[Turn]:
+    fields = as_object(request)
+    for name in ("system", "instructions"):
+        yield from _turns("system", fields.get(name))
+    if tools := as_objects(fields.get("tools")):
+        yield Turn("tools", ", ".join(_name(tool) or as_text(tool.get("type")) for tool in tools))
+    for name in ("messages", "input", "prompt"):
+        yield from _turns("user", fields.get(name))
+
+
+def reply_turns(reply: object) -> Iterator[Turn]:
+    fields = as_object(reply)
+    turns = list(_turns("assistant", [choice.get("message") for choice in as_objects(fields.get("choices"))]))
+    for name in ("content", "output"):
+        turns += _turns("assistant", fields.get(name))
+    if items := as_objects(fields.get("data")):
+        kind = "embedding" if "embedding" in items[0] else "image" if {"b64_json", "url"} & set(items[0]) else "item"
+        turns.append(Turn("reply", f"{len(items)} {kind}{'s' * (len(items) > 1)}"))
+    if error := fields.get("error"):
+        turns.append(Turn("error", as_text(as_object(error).get("message")) or _shown(error)))
+    return iter(turns or [Turn("reply", _shown(reply))])
+
+
+def _turns(speaker: str, content: object, depth: int = 0) -> Iterator[Turn]:
+    if content is None or content == "":
+        return
+    if isinstance(content, list) and depth < _MAX_DEPTH and not (content and isinstance(content[0], int)):
+        for part in content:
+            yield from _turns(speaker, part, depth + 1)
+    elif isinstance(content, dict) and depth < _MAX_DEPTH:
+        yield from (_message if "role" in content else _part)(speaker, content, depth + 1)
+    else:
+        yield Turn(speaker, _shown(content))
+
+
+def _message(speaker: str, message: JsonObject, depth: int) -> Iterator[Turn]:
+    speaker = "tool result" if message["role"] == "tool" else as_text(message["role"]) or speaker
+    yield from _turns("reasoning", message.get("reasoning_content") or message.get("reasoning"), depth)
+    yield from _turns(speaker, message.get("content"), depth)
+    yield from _turns("refusal", message.get("refusal"), depth)
+    for call in as_objects(message.get("tool_calls")):
+        yield _tool_call(as_object(call.get("function") or call.get("custom")))
+
+
+def _part(speaker: str, part: JsonObject, depth: int) -> Iterator[Turn]:
+    kind = as_text(part.get("type"))
+    if isinstance(part.get("text"), str):
+        yield from _turns(speaker, part["text"])
+    elif kind in ("thinking", "reasoning"):
+        yield from _turns("reasoning", part.get("thinking") or part.get("content") or part.get("summary"), depth)
+    elif kind.endswith(("tool_use", "_call")):
+        yield _tool_call(part)
+    elif kind.endswith(("tool_result", "_call_output")):
+        yield from _turns("tool result", part.get("content") or part.get("output") or "(empty)", depth)
+    elif kind == "refusal":
+        yield from _turns("refusal", part.get("refusal"), depth)
+    elif any(word in kind for word in ("image", "audio", "file", "document", "redacted")):
+        yield Turn(speaker, f"({kind.replace('_', ' ')})")
+    else:
+        text = _shown(part)
+        yield Turn(speaker, text if len(text) <= _MAX_OTHER else f"{text[:_MAX_OTHER]}...")
+
+
+def _tool_call(call: JsonObject) -> Turn:
+    arguments = next((call[name] for name in ("arguments", "input", "action") if name in call), "")
+    return Turn("tool call", f"{_name(call) or as_text(call.get('type'))}({_shown(arguments)})")
+
+
+def _name(tool: JsonObject) -> str:
+    return as_text(tool.get("name") or as_object(tool.get("function")).get("name"))
+
+
+def _shown(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
