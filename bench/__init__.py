@@ -1,0 +1,1 @@
+"""Measures what a call costs in Counterfoil and in other gateways."""

@@ -1,0 +1,101 @@
+"""Measures CPU per call, added latency, memory and start time of Counterfoil and other gateways."""
+
+import argparse
+import math
+import os
+import signal
+import sys
+from functools import partial
+from pathlib import Path
+
+import uvloop
+
+from bench import recipes, report
+from bench.errors import BenchError, NotInstalledError
+from bench.measure import Plan, measure
+from bench.profiling import profile
+from bench.server import serve
+from bench.workloads import WORKLOADS
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="bench/run", description=__doc__)
+    add = parser.add_argument
+    add("--only", nargs="+", choices=report.TITLES, default=list(report.TITLES), help="gateways (default: all)")
+    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="workloads (default: all)")
+    add("--rounds", type=int, default=5, help="rounds to take the median of (default: 5)")
+    add("--seconds", type=float, default=2.0, help="load per gateway, workload and round (default: 2)")
+    add("--bodies", action="store_true", help="have Counterfoil log request and reply bodies")
+    add("--json", action="store_true", help="print JSON, with every round")
+    add(
+        "--profile",
+        type=Path,
+        metavar="FILE",
+        help="only profile Counterfoil on one workload: a flame graph if FILE ends in .svg, else folded stacks",
+    )
+    options = parser.parse_args()
+    if options.rounds < 1 or not 0 < options.seconds < math.inf:
+        parser.error("--rounds and --seconds must be above zero")
+    if options.profile and len(options.workloads) > 1:
+        parser.error("--profile takes one workload, such as --workloads small")
+    return options
+
+
+def choose_cores() -> tuple[int, int]:
+    """One core for the load and the mock, and one for the gateways."""
+    if sys.platform != "linux":
+        raise BenchError("pinning cores and reading CPU clocks needs Linux")
+    cores = sorted(os.sched_getaffinity(0))
+    if len(cores) == 1:
+        print("There is only one core, so the load shares it with the gateways.", file=sys.stderr)
+    return cores[0], cores[-1]
+
+
+def chosen_recipes(options: argparse.Namespace, mock_port: int) -> tuple[list[recipes.Recipe], dict[str, str]]:
+    """The gateways that can run, and why each of the others cannot."""
+    makers = {
+        "counterfoil": partial(recipes.counterfoil, bodies=options.bodies),
+        "litellm": recipes.litellm,
+        "smg": recipes.smg,
+        "nginx": recipes.nginx,
+    }
+    gateways, left_out = [], {}
+    for name in dict.fromkeys(options.only):
+        try:
+            gateways.append(makers[name](mock_port))
+        except NotInstalledError as error:
+            left_out[name] = str(error)
+            print(f"Leaving out {name}: {error}", file=sys.stderr)
+    return gateways, left_out
+
+
+async def run(options: argparse.Namespace) -> None:
+    load_core, gateway_core = choose_cores()
+    os.sched_setaffinity(0, {load_core})
+    workloads = [WORKLOADS[name]() for name in dict.fromkeys(options.workloads)]
+    plan = Plan(workloads, options.rounds, options.seconds, gateway_core)
+    async with serve(recipes.mock(), load_core) as mock:
+        if options.profile:
+            await profile(recipes.counterfoil(mock.recipe.port, bodies=options.bodies), plan, options.profile)
+            return
+        gateways, left_out = chosen_recipes(options, mock.recipe.port)
+        if not gateways:
+            raise BenchError("no gateway to measure")
+        results = await measure(mock, gateways, plan)
+    show = report.print_json if options.json else report.print_tables
+    show(results, left_out, {"rounds": options.rounds, "seconds": options.seconds, "bodies": options.bodies})
+
+
+def main() -> None:
+    # Being terminated unwinds like Ctrl-C, which stops the servers.
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    try:
+        uvloop.run(run(parse_options()))
+    except BenchError as error:
+        sys.exit(f"bench: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

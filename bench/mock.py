@@ -1,0 +1,78 @@
+"""A provider that answers chat completions at almost no cost: `python -m bench.mock PORT`."""
+
+import asyncio
+import sys
+from itertools import cycle, islice
+from typing import Any
+
+import msgspec
+import uvloop
+from aiohttp import web
+
+from bench.workloads import MODEL
+
+ANSWER = "The test fails because the parser returns an empty list."
+# They take turns, because LiteLLM ends a stream that keeps repeating one chunk.
+TOKENS = (" token", " after", " which", " comes", " another")
+CHUNK_INTERVAL = 0.005
+END_OF_STREAM = b"data: [DONE]\n\n"
+
+
+class ChatRequest(msgspec.Struct):
+    stream: bool = False
+    max_tokens: int = 0
+
+
+def streamed_text(chunks: int) -> str:
+    return "".join(islice(cycle(TOKENS), chunks))
+
+
+def envelope(kind: str, choices: list[dict[str, Any]], **fields: Any) -> bytes:
+    head = {"id": "chatcmpl-bench", "object": kind, "created": 1_700_000_000, "model": MODEL}
+    return msgspec.json.encode(head | {"choices": choices} | fields)
+
+
+def event(choices: list[dict[str, Any]], **fields: Any) -> bytes:
+    return b"data: %b\n\n" % envelope("chat.completion.chunk", choices, **fields)
+
+
+def delta(content: dict[str, str], finish_reason: str | None = None) -> bytes:
+    return event([{"index": 0, "delta": content, "finish_reason": finish_reason}])
+
+
+def usage(prompt_tokens: int, completion_tokens: int) -> dict[str, int]:
+    total = prompt_tokens + completion_tokens
+    return {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens, "total_tokens": total}
+
+
+async def complete(request: web.Request) -> web.StreamResponse:
+    body = await request.read()
+    chat = msgspec.json.decode(body, type=ChatRequest)
+    prompt_tokens = len(body) // 4
+    if chat.stream:
+        return await stream(request, prompt_tokens, chat.max_tokens)
+    choice = {"index": 0, "message": {"role": "assistant", "content": ANSWER}, "finish_reason": "stop"}
+    reply = envelope("chat.completion", [choice], usage=usage(prompt_tokens, 11))
+    return web.Response(body=reply, content_type="application/json")
+
+
+async def stream(request: web.Request, prompt_tokens: int, chunks: int) -> web.StreamResponse:
+    response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+    await response.prepare(request)
+    await response.write(delta({"role": "assistant", "content": TOKENS[0]}))
+    for chunk in islice(cycle(delta({"content": token}) for token in TOKENS), 1, chunks):
+        # Unpaced chunks would reach a gateway many to a read, and hide what each one costs.
+        await asyncio.sleep(CHUNK_INTERVAL)
+        await response.write(chunk)
+    await response.write_eof(delta({}, "stop") + event([], usage=usage(prompt_tokens, chunks)) + END_OF_STREAM)
+    return response
+
+
+async def list_models(_: web.Request) -> web.Response:
+    return web.json_response({"object": "list", "data": [{"id": MODEL, "object": "model", "owned_by": "bench"}]})
+
+
+if __name__ == "__main__":
+    app = web.Application()
+    app.add_routes([web.post("/v1/chat/completions", complete), web.get("/v1/models", list_models)])
+    web.run_app(app, host="127.0.0.1", port=int(sys.argv[1]), access_log=None, loop=uvloop.new_event_loop())

@@ -1,0 +1,17 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from bench.tools import ROOT
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the benchmark needs Linux")
+def test_a_tiny_run_writes_a_row_for_every_call():
+    options = ["--only", "counterfoil", "--rounds", "1", "--seconds", "0.05", "--bodies", "--json"]
+    run = subprocess.run([sys.executable, "-m", "bench", *options], cwd=ROOT, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    result = json.loads(run.stdout)["gateways"]["counterfoil"]
+    assert result["rows"] == result["calls"] > 0
+    assert list(result["rounds"]) == ["small", "agent", "stream"]
