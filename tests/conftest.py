@@ -1,0 +1,71 @@
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import settings
+
+from tests.support.gateway import Gateway, config_for
+from tests.support.postgres import Postgres
+from tests.support.provider import Provider
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+DATABASES = ("sqlite", "postgresql")
+
+
+@pytest.fixture(scope="session")
+def provider_server():
+    with Provider() as server:
+        yield server
+
+
+@pytest.fixture
+def provider(provider_server):
+    provider_server.reset()
+    return provider_server
+
+
+@pytest.fixture(scope="session")
+def gateway(provider_server, tmp_path_factory):
+    """Shared by the tests that need no settings of their own. It keeps bodies."""
+    with Gateway(tmp_path_factory.mktemp("shared"), config_for(provider_server.url)) as running:
+        yield running
+
+
+@pytest.fixture
+def start(provider, tmp_path):
+    """Starts a gateway for this test alone."""
+    with ExitStack() as stack:
+
+        def start(config=None, *, extra="", bodies=True, database_url=None, env=None, args=()):
+            config = config_for(provider.url, extra, bodies) if config is None else config
+            env = {"COUNTERFOIL_DATABASE_URL": database_url, **(env or {})}
+            return stack.enter_context(Gateway(tmp_path, config or None, args, env))
+
+        yield start
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+def _new_database(request, folder):
+    if request.param == "sqlite":
+        return f"sqlite:///{folder}/test.db"
+    return request.getfixturevalue("postgres").new_database()
+
+
+@pytest.fixture(params=DATABASES)
+def database_url(request, tmp_path):
+    return _new_database(request, tmp_path)
+
+
+@pytest.fixture(scope="module", params=DATABASES)
+def any_gateway(request, provider_server, tmp_path_factory):
+    """One gateway for a module's tests, on each database in turn."""
+    folder = tmp_path_factory.mktemp(request.param)
+    env = {"COUNTERFOIL_DATABASE_URL": _new_database(request, folder)}
+    with Gateway(folder, config_for(provider_server.url), env=env) as running:
+        yield running
