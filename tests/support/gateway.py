@@ -1,7 +1,9 @@
 """A real `counterfoil serve` process, with an empty home and made-up keys."""
 
+import json
 import re
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -102,6 +104,15 @@ class Gateway:
         return subprocess.run(
             [COMMAND, *args], cwd=self.folder, env=self.env | (env or {}), capture_output=True, text=True, timeout=60
         )
+
+    def send_raw(self, path, request, headers=None):
+        """Posts on a socket of its own, for the test to read slowly or not at all."""
+        body = json.dumps(request).encode()
+        headers = {"host": "test", "x-api-key": ADMIN_KEY, "content-length": len(body), **(headers or {})}
+        head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        connection = socket.create_connection(("127.0.0.1", self.port), timeout=60)
+        connection.sendall(f"POST {path} HTTP/1.1\r\n{head}\r\n".encode() + body)
+        return connection
 
     def new_key(self, name, **fields):
         reply = self.http.post("/api/api-keys", json={"name": name, **fields})

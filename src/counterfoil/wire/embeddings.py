@@ -12,7 +12,9 @@ class EmbeddingsMeter(ChatMeter):
         # The vectors can run to many megabytes, and stay undecoded.
         members = jsontext.load_members(body)
         self.read_object({name: jsontext.member(members, name) for name in ("id", "model", "usage", "error")})
-        self.usage_is_final = self.usage is not None
+        if self.usage is not None:
+            self.usage.completion_tokens = self.usage.completion_tokens or None  # an embedding has no output to count
+            self.usage_is_final = True
 
     def estimate(self, prompt_tokens: int) -> Usage:
         return Usage(prompt_tokens=prompt_tokens)
