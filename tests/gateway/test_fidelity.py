@@ -84,7 +84,11 @@ def test_a_stream_sent_byte_by_byte_with_odd_events_is_relayed_and_priced(gatewa
     reply = sample.call(gateway, stream=True, stream_options={"include_usage": True})
     assert reply.content == stream
     row = gateway.row(reply)
-    assert (row["outcome"], row["cost_usd"], row["log_metadata"]["unreadable_events"]) == ("success", sample.cost_usd, 2)
+    assert (row["outcome"], row["cost_usd"], row["log_metadata"]["unreadable_events"]) == (
+        "success",
+        sample.cost_usd,
+        2,
+    )
     assert "Hi there" in json.dumps(row["response_body"])
     assert 0 < row["ttft_ms"] <= row["response_time_ms"]
 

@@ -45,7 +45,9 @@ def completion(usage=CHAT_USAGE, model="gpt-4o-mini", text="Hi there"):
 
 def message(usage=USAGE, model="claude-haiku-4-5", **fields):
     head = {"id": "msg_1", "type": "message", "role": "assistant", "model": model}
-    return head | {"content": [{"type": "text", "text": "Hi there"}], "stop_reason": "end_turn", "usage": usage} | fields
+    return (
+        head | {"content": [{"type": "text", "text": "Hi there"}], "stop_reason": "end_turn", "usage": usage} | fields
+    )
 
 
 def message_events(first_usage, last_usage, model="claude-haiku-4-5"):

@@ -46,6 +46,8 @@ def find_listing(provider: Provider, model: str) -> tuple[ListedProvider, ModelI
     hosts = [listed for listed in listed_providers if re.match(listed.api_pattern, provider.base_url)] or [
         *(listed for listed in listed_providers if listed.id == provider.name),
         *(listed for listed in listed_providers if listed.model_match and listed.model_match.is_match(model)),
+        # The list does not know OpenAI's embedding models by their names.
+        *(listed for listed in listed_providers if listed.id == "openai" and model.startswith("text-embedding-")),
     ]
     for host in hosts:
         if info := host.find_model(model, all_providers=listed_providers):

@@ -19,8 +19,7 @@ MAX_COUNT = 2**31 - 1
 _decode = msgspec.json.Decoder().decode
 _decode_raw = msgspec.json.Decoder(msgspec.Raw).decode
 _decode_members = msgspec.json.Decoder(Members).decode
-_PUNCTUATION = re.compile(r"[\s{:,]*")
-_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+_PUNCTUATION = re.compile(r"[\s:,]*")
 
 
 class BadJson(ValueError):
@@ -95,7 +94,7 @@ def replace_member(data: bytes, name: str, value: object) -> bytes:
     """Replaces the value of a top-level member, wherever its name is repeated. No other byte changes."""
     source = data.decode("latin-1")  # one character for each byte, so that offsets agree
     pieces, copied = [], 0
-    position = _skip_punctuation(source, len(_BYTE_ORDER_MARK) if data.startswith(_BYTE_ORDER_MARK) else 0)
+    position = _skip_punctuation(source, source.index("{") + 1)
     while source[position] != "}":
         key, position = _lenient.raw_decode(source, position)
         start = _skip_punctuation(source, position)

@@ -15,6 +15,8 @@ class ChatRebuilder:
         self._choices: dict[int, _Choice] = {}
 
     def add(self, event: JsonObject) -> None:
+        if self._reply.get("system_fingerprint") == "":
+            del self._reply["system_fingerprint"]  # as in OpenAI's SDK, an empty one lasts only while it is repeated
         for name, value in event.items():
             if name == "choices":
                 for choice in as_objects(value):
