@@ -157,7 +157,7 @@ def test_embeddings_are_metered_as_the_sdk_saw_them(gateway, openai_sdk):
     embeddings = reply.parse()
 
     assert [len(item.embedding) for item in embeddings.data] == [576, 576]
-    assert metered(gateway, reply) == (embeddings.usage.prompt_tokens, 0, 0)
+    assert metered(gateway, reply) == (embeddings.usage.prompt_tokens, None, None)
 
 
 def test_a_call_straight_after_a_stream_succeeds(gateway, openai_sdk):

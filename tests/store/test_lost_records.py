@@ -93,7 +93,7 @@ def test_a_row_that_the_database_refuses_blocks_no_other_and_is_kept(start, prov
     gateway = start()
     provider.script = CHAT.script
     alter(
-        "CREATE TRIGGER picky BEFORE INSERT ON usage_records WHEN new.model = 'odd' BEGIN SELECT raise(ABORT, 'no'); END"
+        "CREATE TRIGGER picky BEFORE INSERT ON usage_records WHEN new.model = 'odd' BEGIN SELECT raise(FAIL, ''); END"
     )
     for model in ("a", "odd", "b"):
         CHAT.call(gateway, model=model)

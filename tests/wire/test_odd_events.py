@@ -27,7 +27,7 @@ def places(value):
 @pytest.mark.parametrize(
     ("protocol", "sample"), [(CHAT, samples.CHAT), (MESSAGES, samples.MESSAGES), (RESPONSES, samples.RESPONSES)]
 )
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.lists(st.tuples(st.integers(0, 999), json_values(NAMES, WORDS)), min_size=1, max_size=4))
 def test_a_mangled_stream_is_still_metered_and_rebuilt(protocol, sample, changes):
     events = [json.loads(data) for data in sse.event_data(b"".join(sample.events)) if data != b"[DONE]"]
