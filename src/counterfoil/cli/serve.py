@@ -1,5 +1,6 @@
 """`counterfoil serve`."""
 
+import gc
 import os
 from pathlib import Path
 from typing import Annotated
@@ -22,6 +23,8 @@ def serve(
     ] = None,
 ) -> None:
     """Run the gateway."""
+    gc.disable()  # until the server is ready: imports make many objects and no garbage
+
     from counterfoil.config import load_config
 
     loaded = load_config(config, upstream, os.environ)

@@ -54,6 +54,8 @@ def serve(options: Options) -> None:
             raise ConfigError(f"{options.data_dir}: cannot be the data folder: {error.strerror}") from None
         stack.callback(database.close)
         writer = Writer(journal, database)
+        gc.freeze()  # what is loaded by now stays for good, and need not be scanned again
+        gc.enable()
         writer.start()
         stack.callback(writer.stop)
         uvloop.run(_run(options, listener, database, journal, writer))
@@ -72,7 +74,6 @@ async def _run(options: Options, listener: socket.socket, database: Database, jo
     new_key = KeyService(database, keyring.refresh).create_first(admin_key)
     keyring.refresh()
     greeting = welcome(url_of(listener), config, database.location or "", new_key)
-    gc.freeze()  # what is loaded by now stays for good, and need not be scanned again
 
     refresher = asyncio.create_task(keyring.keep_fresh())
     try:

@@ -37,10 +37,15 @@ class ModelRequest:
 
     def estimated_tokens(self) -> int:
         """A guess at the input, for calls whose provider never gave a count. A file's bytes are not text."""
-        if b"base64" not in self.body:
+        if not may_hold_files(self.body):
             return len(self.body) // BYTES_PER_TOKEN + 1
         text, files = _INLINE_FILE.subn(b"", self.body)
         return len(text) // BYTES_PER_TOKEN + 1 + files * _TOKENS_PER_FILE
+
+
+def may_hold_files(body: bytes) -> bool:
+    """Looks every 8 KB for a long stretch with no space, as base64 has. A search of all the bytes costs far more."""
+    return any(body.find(b" ", start, start + 1000) < 0 for start in range(0, len(body) - 1000, 8192))
 
 
 def read_json_request(body: bytes) -> ModelRequest:
