@@ -31,6 +31,10 @@ class HttpError(CounterfoilError):
         self.headers = headers or {}
 
 
+class Rejection(HttpError):
+    """A refusal by a limit. A client can repeat it cheaply, so repeats share one row."""
+
+
 class StoreUnavailable(HttpError):
     """The database cannot be reached, or cannot take writes, for now."""
 

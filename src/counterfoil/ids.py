@@ -1,7 +1,7 @@
 """Identifiers."""
 
 import hashlib
-import os
+import random
 import time
 
 _CROCKFORD = "0123456789ABCDEFGHJKMNPQRSTVWXYZ"
@@ -9,8 +9,8 @@ _PAIRS = tuple(first + second for first in _CROCKFORD for second in _CROCKFORD)
 
 
 def new_ulid() -> str:
-    """48 bits of milliseconds and 80 random bits, in Crockford's base 32."""
-    value = time.time_ns() // 1_000_000 << 80 | int.from_bytes(os.urandom(10))
+    """48 bits of milliseconds and 80 random bits, in Crockford's base 32. It is unique, but no secret."""
+    value = time.time_ns() // 1_000_000 << 80 | random.getrandbits(80)
     return "".join([_PAIRS[value >> shift & 1023] for shift in range(120, -1, -10)])
 
 

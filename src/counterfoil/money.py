@@ -10,5 +10,11 @@ def from_usd(usd: Decimal) -> int:
     return round(usd * PICO_PER_USD)
 
 
+def digits(amount: int) -> str:
+    """In dollars, with every digit that it has: a call may cost a millionth of a dollar."""
+    whole, fraction = divmod(amount, PICO_PER_USD)
+    return f"{whole}.{f'{fraction:012}'.rstrip('0'):0<2}"
+
+
 def to_usd(amount: int | None) -> float | None:
     return None if amount is None else amount / PICO_PER_USD

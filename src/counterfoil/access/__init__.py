@@ -1,1 +1,1 @@
-"""Who may call."""
+"""Who may call, how often, and for how much."""

@@ -3,16 +3,16 @@
 from fastapi import FastAPI
 
 from counterfoil import __version__
-from counterfoil.api import health, keys, logs
+from counterfoil.api import auth, health, keys, logs, members, runs, workspaces
 from counterfoil.api.context import Backend
 from counterfoil.api.errors import explain_errors
 
 
 def build_api(backend: Backend) -> FastAPI:
-    # FastAPI's own pages load their scripts from another host.
-    app = FastAPI(title="Counterfoil", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
+    # FastAPI's own pages would have no rule, and load their scripts from another host.
+    app = FastAPI(title="Counterfoil", version=__version__, openapi_url=None, redirect_slashes=False)
     app.state.backend = backend
     explain_errors(app)
-    for routes in (health, keys, logs):
+    for routes in (health, auth, keys, members, workspaces, runs, logs):
         app.include_router(routes.router)
     return app

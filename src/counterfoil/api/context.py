@@ -7,8 +7,12 @@ from typing import Annotated
 import msgspec
 from fastapi import Depends, Request, Response
 
+from counterfoil.access.budgets import Budgets
+from counterfoil.access.door import Door
 from counterfoil.access.keyring import Keyring
+from counterfoil.gateway.visit import Visit
 from counterfoil.records.record import Caller
+from counterfoil.services.holders import Desk
 from counterfoil.store.database import Database
 
 
@@ -16,6 +20,8 @@ from counterfoil.store.database import Database
 class Backend:
     database: Database
     keyring: Keyring
+    door: Door
+    budgets: Budgets
     check_room: Callable[[], None]
     is_behind: Callable[[], bool]
 
@@ -30,8 +36,21 @@ async def _caller(request: Request) -> Caller:
     return caller
 
 
+async def _visit(request: Request) -> Visit:
+    visit: Visit = request.state.visit
+    return visit
+
+
 TheBackend = Annotated[Backend, Depends(_backend)]
 TheCaller = Annotated[Caller, Depends(_caller)]
+TheVisit = Annotated[Visit, Depends(_visit)]
+
+
+async def _desk(backend: TheBackend, caller: TheCaller) -> Desk:
+    return Desk(backend.database, caller, backend.keyring.refresh)
+
+
+TheDesk = Annotated[Desk, Depends(_desk)]
 
 
 class Json(Response):

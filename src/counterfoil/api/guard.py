@@ -1,4 +1,4 @@
-"""Who may use which route, decided before its body is read."""
+"""Applies the rule of a route, before its body is read."""
 
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -6,8 +6,10 @@ from typing import Any
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
 
+from counterfoil.api.rules import RULES, Rule
 from counterfoil.errors import HttpError
 from counterfoil.gateway.client import Message
+from counterfoil.records.record import Caller
 
 MAX_BODY = 1 << 20
 
@@ -15,11 +17,16 @@ MAX_BODY = 1 << 20
 class GuardedRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
+        (method,) = self.methods or ["GET"]
+        rule = RULES[f"{method} {self.path_format}"]
 
         async def guarded(request: Request) -> Response:
-            caller = request.state.caller = await request.app.state.backend.keyring.identify(request.state.visit)
-            if self.path.startswith("/api/api-keys") and not caller.is_admin:
-                raise HttpError(403, "permission_denied", "Only an admin key may do this.")
+            if rule is Rule.ANYONE:
+                request.state.caller = Caller()
+            else:
+                request.state.caller = await request.app.state.backend.door.identify(request.state.visit)
+            if not rule.admits(request.state.caller):
+                raise HttpError(403, "permission_denied", f"This needs {rule.value}.")
             return await handle(await _with_limited_body(request))
 
         return guarded

@@ -1,32 +1,39 @@
 """/api/api-keys."""
 
-from fastapi import APIRouter, Response
-from pydantic import BaseModel
+from fastapi import Response
 
-from counterfoil.api.context import Json, TheBackend
-from counterfoil.api.guard import GuardedRoute
+from counterfoil.api.context import Json, TheDesk
+from counterfoil.api.holders import holder_router
 from counterfoil.services.keys import KeyService
+from counterfoil.services.shapes import KeyChange, NewKey
 
-router = APIRouter(prefix="/api/api-keys", tags=["keys"], route_class=GuardedRoute)
-
-
-class NewKey(BaseModel, extra="forbid"):
-    name: str
-    is_admin: bool = False
+router = holder_router("/api/api-keys", KeyService)
 
 
 @router.post("")
-def create_key(new: NewKey, backend: TheBackend) -> Json:
+def create_key(new: NewKey, desk: TheDesk) -> Json:
     """The reply holds the key, which is never shown again."""
-    return Json(KeyService(backend.database, backend.keyring.refresh).create(new.name, is_admin=new.is_admin))
+    return Json(KeyService(desk).create(new))
 
 
-@router.get("")
-def list_keys(backend: TheBackend) -> Json:
-    return Json(KeyService(backend.database, backend.keyring.refresh).list())
+@router.patch("/{name}")
+def change_key(name: str, wanted: KeyChange, desk: TheDesk) -> Json:
+    return Json(KeyService(desk).update(name, wanted))
+
+
+@router.post("/{name}/rotate")
+def rotate_key(name: str, desk: TheDesk) -> Json:
+    """Gives the key a new secret. The old one stops working."""
+    return Json(KeyService(desk).rotate(name))
+
+
+@router.post("/{name}/stop")
+def stop_key(name: str, desk: TheDesk) -> Json:
+    """Cuts its open calls, and refuses new ones until `is_active` is set again."""
+    return Json(KeyService(desk).stop(name))
 
 
 @router.delete("/{name}", status_code=204)
-def revoke_key(name: str, backend: TheBackend) -> Response:
-    KeyService(backend.database, backend.keyring.refresh).revoke(name)
+def revoke_key(name: str, desk: TheDesk) -> Response:
+    KeyService(desk).revoke(name)
     return Response(status_code=204)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from counterfoil import __version__
-from counterfoil.cli import keys, logs, serve
+from counterfoil.cli import keys, logs, members, runs, serve, workspaces
 from counterfoil.cli.terminal import printable
 from counterfoil.errors import CounterfoilError
 
@@ -28,7 +28,9 @@ def main() -> None:
     app = typer.Typer(callback=_options, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.command()(serve.serve)
     app.command()(logs.logs)
-    app.add_typer(keys.commands(), name="keys")
+    for name, group in (("keys", keys), ("members", members), ("workspaces", workspaces), ("runs", runs)):
+        app.add_typer(group.commands(), name=name)
+    app.command()(keys.recover_admin)
     try:
         app(prog_name="counterfoil")
     except CounterfoilError as error:

@@ -1,66 +1,128 @@
-"""`counterfoil keys`."""
+"""`counterfoil keys` and `counterfoil recover-admin`."""
 
 import sys
-import time
-from pathlib import Path
+from operator import itemgetter
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, existing_database
-from counterfoil.cli.terminal import Table, print_json
+from counterfoil.cli.holders import Budget, HolderCommands, Mode, Period, ResetDay, fields_given, limit_option
+from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, checked, operator_desk
+from counterfoil.cli.terminal import print_json
+from counterfoil.clock import iso, now_us
+from counterfoil.errors import ConfigError
+from counterfoil.wire.jsontext import JsonObject
 
 if TYPE_CHECKING:
+    from counterfoil.services.holders import Desk
     from counterfoil.services.keys import KeyService
 
 
+def _service(desk: "Desk") -> "KeyService":
+    from counterfoil.services.keys import KeyService
+
+    return KeyService(desk)
+
+
+def _state(key: JsonObject) -> str:
+    if not key["is_active"]:
+        return "stopped"
+    if key["expires_at"] is None:
+        return "active"
+    return "expired" if key["expires_at"] <= iso(now_us()) else f"until {key['expires_at']}"
+
+
+_KEYS = HolderCommands(
+    _service,
+    {
+        "KEY": itemgetter("key_hint"),
+        "MEMBER": itemgetter("member"),
+        "ADMIN": lambda key: "yes" if key["is_admin"] else "no",
+        "STATE": _state,
+        "TAGS": lambda key: ",".join(key["tags"]) or None,
+        "MODELS": lambda key: "all" if key["allowed_models"] is None else ",".join(key["allowed_models"]) or "none",
+        "RPM": itemgetter("rate_limit_rpm"),
+    },
+)
+
+
 def commands() -> typer.Typer:
-    keys = typer.Typer(help="Make, list and revoke API keys.", callback=_list_by_default, invoke_without_command=True)
-    keys.command()(create)
-    keys.command("list")(list_keys)
-    keys.command()(revoke)
+    keys = _KEYS.group("Make, limit, stop and revoke API keys.")
+    keys.command("create", help="Make a key and print it, this once.")(create_or_update)
+    keys.command("update", help="Change a key. What is not given stays as it is.")(create_or_update)
+    for command in (rotate, stop, resume, revoke):
+        keys.command()(command)
     return keys
 
 
-def create(
+def create_or_update(
+    context: typer.Context,
     name: str,
-    admin: Annotated[bool, typer.Option("--admin", help="Let it read every row and manage keys.")] = False,
+    member: Annotated[str | None, typer.Option(help="Whose key a new one is.", show_default="admin")] = None,
+    is_admin: Annotated[bool | None, typer.Option("--admin/--no-admin", help="Let it see and change all.")] = None,
+    tags: Annotated[str | None, typer.Option(metavar="A,B", help="Labels for its rows.")] = None,
+    allowed_models: Annotated[str | None, limit_option("--models", "A,B", "Names or globs, `all` or `none`.")] = None,
+    expires_at: Annotated[str | None, limit_option("--expires", "TIME", "An ISO date or time, or `none`.")] = None,
+    rate_limit_rpm: Annotated[str | None, limit_option("--rpm", "N", "Calls a minute, or `none`.")] = None,
+    budget_usd: Budget = None,
+    budget_period: Period = None,
+    budget_reset_day: ResetDay = None,
+    budget_mode: Mode = None,
+    run_budget_usd: Annotated[str | None, limit_option("--run-budget", "USD", "A cap for each run, or `none`.")] = None,
     as_json: AsJson = False,
     data_dir: DataDir = None,
     database_url: DatabaseUrl = None,
 ) -> None:
-    """Make a key and print it, this once."""
-    made = _service(data_dir, database_url).create(name, is_admin=admin)
+    from counterfoil.services.shapes import KeyChange, NewKey
+
+    fields = fields_given(context)
+    if tags is not None:
+        fields["tags"] = _listed(tags)
+    if allowed_models is not None:
+        fields["allowed_models"] = {"all": None, "none": []}.get(allowed_models, _listed(allowed_models))
+    if rate_limit_rpm is not None and rate_limit_rpm.isdecimal():
+        fields["rate_limit_rpm"] = int(rate_limit_rpm[:20])
+    service = _service(operator_desk(data_dir, database_url))
+    if context.info_name == "create":
+        return _print_secret(service.create(checked(context, NewKey, name=name, **fields)), as_json)
+    if member is not None:
+        raise ConfigError("--member: a key stays with the member for whom it was made")
+    return _KEYS.show(service.update(name, checked(context, KeyChange, **fields)), as_json)
+
+
+def rotate(name: str, as_json: AsJson = False, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
+    """Give a key a new secret. Its limits, spend and rows stay."""
+    _print_secret(_service(operator_desk(data_dir, database_url)).rotate(name), as_json)
+
+
+def stop(name: str, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
+    """Cut a key's open calls, and refuse new ones."""
+    _service(operator_desk(data_dir, database_url)).stop(name)
+
+
+def resume(name: str, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
+    """Let a stopped key call again."""
+    from counterfoil.services.shapes import KeyChange
+
+    _service(operator_desk(data_dir, database_url)).update(name, KeyChange(is_active=True))
+
+
+def revoke(name: str, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
+    """End a key for good. Its rows stay."""
+    _service(operator_desk(data_dir, database_url)).revoke(name)
+
+
+def recover_admin(as_json: AsJson = False, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
+    """Regain admin access: restore the member `admin`, and print a new admin key."""
+    _print_secret(_service(operator_desk(data_dir, database_url)).recover_admin(), as_json)
+
+
+def _listed(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]
+
+
+def _print_secret(made: JsonObject, as_json: bool) -> None:
     if as_json:
         return print_json(made)
     print("Keep this key now. Only its hash is stored.", file=sys.stderr)
     return print(made["key"])
-
-
-def list_keys(as_json: AsJson = False, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
-    """List the keys."""
-    keys = _service(data_dir, database_url).list()
-    if as_json:
-        return print_json(keys)
-    rows = [(key["name"], key["key_hint"], "yes" if key["is_admin"] else "no", key["created_at"]) for key in keys]
-    return Table("NAME", "KEY", "ADMIN", "CREATED").print(rows)
-
-
-def revoke(name: str, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
-    """Stop a key from working. Its rows stay."""
-    _service(data_dir, database_url).revoke(name)
-
-
-def _list_by_default(
-    context: typer.Context, as_json: AsJson = False, data_dir: DataDir = None, database_url: DatabaseUrl = None
-) -> None:
-    if context.invoked_subcommand is None:
-        list_keys(as_json, data_dir, database_url)
-
-
-def _service(data_dir: Path | None, database_url: str | None) -> "KeyService":
-    from counterfoil.access.keyring import REFRESH_SECONDS
-    from counterfoil.services.keys import KeyService
-
-    # A running server has seen the change by the time that the command ends.
-    return KeyService(existing_database(data_dir, database_url), lambda: time.sleep(2 * REFRESH_SECONDS))

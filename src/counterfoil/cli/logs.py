@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from counterfoil.cli.log_view import call_table, describe, table_row
-from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, existing_database
+from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, checked, existing_database
 from counterfoil.cli.terminal import print_json
-from counterfoil.errors import ConfigError
 from counterfoil.wire.jsontext import JsonObject
 
 if TYPE_CHECKING:
@@ -18,27 +17,29 @@ if TYPE_CHECKING:
     from counterfoil.services.logs import LogService
 
 _FOLLOW_SECONDS = 0.25
-_OPTION_NAMES = {"start_date": "since", "end_date": "until", "status_code": "status", "api_key": "key"}
 
 
-def _filter(about: str) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = typer.Option(help=about, rich_help_panel="Filters")
+def _filter(about: str, *flags: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(*flags, help=about, rich_help_panel="Filters")
     return option
 
 
 def logs(
+    context: typer.Context,
     request_id: Annotated[str | None, typer.Argument(help="Show this call whole, or `last` for the newest.")] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing calls as they end.")] = False,
     limit: Annotated[int, typer.Option("--limit", "-n", min=1, metavar="N", help="How many calls to list.")] = 20,
     as_json: AsJson = False,
     search: Annotated[str | None, _filter("Text in the ids, names, error or bodies.")] = None,
-    since: Annotated[str | None, _filter("An ISO date or time, in UTC unless it says otherwise.")] = None,
-    until: Annotated[str | None, _filter("Likewise. A date covers that whole day.")] = None,
-    status: Annotated[int | None, _filter("The status code.")] = None,
+    start_date: Annotated[
+        str | None, _filter("An ISO date or time, in UTC unless it says otherwise.", "--since")
+    ] = None,
+    end_date: Annotated[str | None, _filter("Likewise. A date covers that whole day.", "--until")] = None,
+    status_code: Annotated[int | None, _filter("The status code.", "--status")] = None,
     outcome: Annotated[str | None, _filter("success, failure, error or interrupted.")] = None,
     model: Annotated[str | None, _filter("The model, as the client named it.")] = None,
     provider: Annotated[str | None, _filter("The provider's name.")] = None,
-    key: Annotated[str | None, _filter("The key's name.")] = None,
+    api_key: Annotated[str | None, _filter("The key's name.", "--key")] = None,
     user: Annotated[str | None, _filter("The member's name.")] = None,
     endpoint: Annotated[str | None, _filter("The start of the path.")] = None,
     correlation_id: Annotated[str | None, _filter("The x-correlation-id of the calls.")] = None,
@@ -47,23 +48,13 @@ def logs(
     database_url: DatabaseUrl = None,
 ) -> None:
     """List the latest calls, or show one as a conversation."""
+    from counterfoil.services.log_query import LogQuery
     from counterfoil.services.logs import LogService
+    from counterfoil.services.scope import OPERATOR
 
-    query = _query(
-        search=search,
-        start_date=since,
-        end_date=until,
-        status_code=status,
-        outcome=outcome,
-        model=model,
-        provider=provider,
-        api_key=key,
-        user=user,
-        endpoint=endpoint,
-        correlation_id=correlation_id,
-        session_id=session_id,
-    )
-    service = LogService(existing_database(data_dir, database_url))
+    filters = {field: value for field, value in context.params.items() if field in LogQuery.model_fields}
+    query = checked(context, LogQuery, **filters | {"limit": None})
+    service = LogService(existing_database(data_dir, database_url), OPERATOR)
     if request_id is not None:
         if request_id == "last" and (newest := _newest(service, query, 1)):
             request_id = newest[0]["request_id"]
@@ -85,19 +76,6 @@ def logs(
         else:
             table.print(map(table_row, batch))
     return None
-
-
-def _query(**filters: object) -> "LogQuery":
-    from pydantic import ValidationError
-
-    from counterfoil.services.log_query import LogQuery
-
-    try:
-        return LogQuery.model_validate(filters)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        field = str(problem["loc"][0])
-        raise ConfigError(f"--{_OPTION_NAMES.get(field, field).replace('_', '-')}: {problem['msg']}") from None
 
 
 def _newest(service: "LogService", query: "LogQuery", limit: int) -> list[JsonObject]:

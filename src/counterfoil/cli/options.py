@@ -1,13 +1,21 @@
 """Options that several commands share."""
 
 import os
+import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
+from counterfoil.errors import ConfigError
+
 if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+    from counterfoil.services.holders import Desk
     from counterfoil.store.database import Database
+
+Shape = TypeVar("Shape", bound="BaseModel")
 
 DataDir = Annotated[
     Path | None,
@@ -38,3 +46,24 @@ def existing_database(data_dir: Path | None, database_url: str | None) -> "Datab
     from counterfoil.store.database import open_database
 
     return open_database(data_folder(data_dir), database_url, create=False)
+
+
+def operator_desk(data_dir: Path | None, database_url: str | None) -> "Desk":
+    from counterfoil.access.keyring import REFRESH_SECONDS
+    from counterfoil.services.holders import Desk
+    from counterfoil.services.scope import OPERATOR
+
+    # A running server has seen a change by the time that the command ends.
+    return Desk(existing_database(data_dir, database_url), OPERATOR, lambda: time.sleep(2 * REFRESH_SECONDS))
+
+
+def checked(context: typer.Context, shape: type[Shape], **fields: object) -> Shape:
+    """Checks options as the API checks its fields. Each parameter of the command is named after its field."""
+    from pydantic import ValidationError
+
+    try:
+        return shape.model_validate(fields)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        option = next(param.opts[0] for param in context.command.params if param.name == problem["loc"][0])
+        raise ConfigError(f"{option}: {problem['msg'].removeprefix('Value error, ')}") from None

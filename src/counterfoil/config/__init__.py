@@ -1,6 +1,25 @@
 """What the operator has set up: providers, models, prices and settings."""
 
 from counterfoil.config.load import load_config
-from counterfoil.config.types import Config, LoggingSettings, ModelRoute, Prices, Provider, Target, Timeouts
+from counterfoil.config.types import (
+    Config,
+    LoggingSettings,
+    ModelRoute,
+    Prices,
+    Provider,
+    SecuritySettings,
+    Target,
+    Timeouts,
+)
 
-__all__ = ["Config", "LoggingSettings", "ModelRoute", "Prices", "Provider", "Target", "Timeouts", "load_config"]
+__all__ = [
+    "Config",
+    "LoggingSettings",
+    "ModelRoute",
+    "Prices",
+    "Provider",
+    "SecuritySettings",
+    "Target",
+    "Timeouts",
+    "load_config",
+]

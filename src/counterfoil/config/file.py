@@ -1,5 +1,6 @@
 """Reads counterfoil.toml."""
 
+import ipaddress
 import tomllib
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from counterfoil.config.providers import checked_url, key_from
+from counterfoil.config.providers import checked_url, is_http_url, key_from
 from counterfoil.config.tables import KeyPath, as_table, mistake, read_table, spell, suggest
 from counterfoil.config.types import (
     PROTOCOL_NAMES,
@@ -20,6 +21,7 @@ from counterfoil.config.types import (
     Prices,
     ProtocolName,
     Provider,
+    SecuritySettings,
     Target,
     Timeouts,
 )
@@ -27,7 +29,7 @@ from counterfoil.errors import ConfigError
 
 Implied = Callable[[Mapping[str, str]], Config]
 
-_SECTIONS = ("providers", "models", "logging", "timeouts")
+_SECTIONS = ("providers", "models", "logging", "timeouts", "security", "budgets")
 _RESERVED_SECTIONS = ("resilience", "mcp_servers", "runs")
 
 
@@ -45,12 +47,19 @@ class _ProviderTable(Struct):
         Meta(min_length=1, description=f'a list such as ["chat"], out of {", ".join(PROTOCOL_NAMES)}'),
     ] = PROTOCOL_NAMES
     auth: Annotated[AuthStyle, Meta(description='"auto", "bearer" or "x-api-key"')] = "auto"
+    reports_cost: Annotated[bool, Meta(description="true or false, without quotes")] = False
+
+
+class _BudgetsTable(Struct):
+    webhook_url: Annotated[str, Meta(description="a URL in quotes")] = ""
+    webhook_url_env: Annotated[str, Meta(description="the name of the environment variable that holds the URL")] = ""
 
 
 class _PricedTable(Prices, frozen=True, kw_only=True):
     long_context: Annotated[
         dict[str, Any] | None, Meta(description="a table such as { above_tokens = 200000, input_cost_per_1m = 6 }")
     ] = None
+    max_output_tokens: Annotated[int, Meta(ge=0, le=10**9, description="a number of tokens, such as 32768")] = 0
 
 
 class _ModelTable(_PricedTable, frozen=True, kw_only=True):
@@ -103,6 +112,8 @@ def _read(document: dict[str, Any], env: Mapping[str, str], implied: Implied) ->
         routes,
         read_table(document.get("logging", {}), LoggingSettings, ("logging",)),
         read_table(document.get("timeouts", {}), Timeouts, ("timeouts",)),
+        _security(document.get("security", {})),
+        _webhook(document.get("budgets", {}), env),
         tuple(f"[{name}] has no effect in this version." for name in _RESERVED_SECTIONS if name in document),
     )
 
@@ -115,7 +126,30 @@ def _provider(name: str, value: object, env: Mapping[str, str]) -> Provider:
         # A real key can look like a variable's name, but seldom like one in capitals.
         variable = table.api_key_env if table.api_key_env.isupper() else "that it names"
         raise mistake((*path, "api_key_env"), f"the variable {variable} is not set. Export it, or remove this line")
-    return Provider(name, checked_url(table.base_url, spell((*path, "base_url"))), key, table.protocols, table.auth)
+    url = checked_url(table.base_url, spell((*path, "base_url")))
+    return Provider(name, url, key, table.protocols, table.auth, table.reports_cost)
+
+
+def _security(value: object) -> SecuritySettings:
+    settings = read_table(value, SecuritySettings, ("security",))
+    for place, network in enumerate(settings.trusted_proxies, 1):
+        try:
+            ipaddress.ip_network(network, strict=False)
+        except ValueError:
+            problem = f'entry {place} must be an address or a network, such as "10.0.0.0/8"'
+            raise mistake(("security", "trusted_proxies"), problem) from None
+    return settings
+
+
+def _webhook(value: object, env: Mapping[str, str]) -> str | None:
+    table = read_table(value, _BudgetsTable, ("budgets",))
+    if table.webhook_url_env:
+        if not is_http_url(url := env.get(table.webhook_url_env, "").strip()):
+            raise mistake(("budgets", "webhook_url_env"), "the variable that it names must hold an http or https URL")
+        return url
+    if table.webhook_url and not is_http_url(table.webhook_url):
+        raise mistake(("budgets", "webhook_url"), "must be an http or https URL")
+    return table.webhook_url or None
 
 
 def _route(pattern: str, value: object, providers: Mapping[str, Provider]) -> ModelRoute:
@@ -130,7 +164,8 @@ def _route(pattern: str, value: object, providers: Mapping[str, Provider]) -> Mo
                 f"there is no [{spell(('providers', target.name))}]. {suggest(target.name, providers)}",
             )
         long_context = _long_context(target, (*path, "providers")) or _long_context(model, path)
-        targets.append(Target(providers[target.name], target.model, _overlay(model, target), long_context))
+        most = target.max_output_tokens or model.max_output_tokens or None
+        targets.append(Target(providers[target.name], target.model, _overlay(model, target), long_context, most))
     return ModelRoute(pattern, tuple(targets))
 
 

@@ -9,17 +9,21 @@ from counterfoil.errors import ConfigError
 _ENDPOINT_PATHS = ("/chat/completions", "/responses", "/messages", "/embeddings")
 
 
-def checked_url(url: str, origin: str) -> str:
-    """`url` as a base URL. `origin` says where the user wrote it."""
-    url = url.strip().rstrip("/")
+def is_http_url(url: str) -> bool:
     try:
         parts = urlsplit(url)
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
-        usable = False
-    if not usable or not (url.isascii() and url.isprintable()) or " " in url:
+        return False
+    return bool(usable) and url.isascii() and url.isprintable() and " " not in url
+
+
+def checked_url(url: str, origin: str) -> str:
+    """`url` as a base URL. `origin` says where the user wrote it."""
+    url = url.strip().rstrip("/")
+    if not is_http_url(url):
         raise ConfigError(f'{origin}: must be an http or https URL, such as "http://127.0.0.1:11434/v1"')
-    if "@" in parts.netloc or "?" in url or "#" in url:
+    if "@" in urlsplit(url).netloc or "?" in url or "#" in url:
         raise ConfigError(f"{origin}: must hold no password, query or fragment. A key goes in an environment variable")
     for path in _ENDPOINT_PATHS:
         if url.endswith(path):

@@ -12,6 +12,7 @@ AuthStyle = Literal["auto", "bearer", "x-api-key"]
 
 Price = Annotated[Decimal | None, Meta(description="a number of US dollars, such as 0.15")]
 Seconds = Annotated[float, Meta(gt=0, le=86_400, description="a number of seconds, above 0 and up to 86400")]
+Count = Annotated[int, Meta(ge=1, description="a whole number, 1 or more")]
 
 
 class Prices(Struct, frozen=True, kw_only=True):
@@ -43,6 +44,16 @@ class Timeouts(Struct, frozen=True):
     connect_seconds: Seconds = 10
     silence_seconds: Seconds = 600
     keepalive_seconds: Seconds = 15
+    budget_wait_seconds: Seconds = 10
+
+
+class SecuritySettings(Struct, frozen=True):
+    trusted_proxies: Annotated[
+        tuple[str, ...], Meta(description='a list of addresses or networks, such as ["127.0.0.1", "10.0.0.0/8"]')
+    ] = ()
+    max_bad_keys: Count = 10
+    max_bad_logins: Count = 5
+    lockout_seconds: Seconds = 300
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +63,7 @@ class Provider:
     api_key: str | None = field(default=None, repr=False)
     protocols: tuple[ProtocolName, ...] = PROTOCOL_NAMES
     auth: AuthStyle = "auto"
+    reports_cost: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +74,7 @@ class Target:
     model: str | None = None
     prices: Prices = field(default_factory=Prices)
     long_context: LongContext | None = None
+    max_output_tokens: int | None = None
 
 
 @dataclass(frozen=True)
@@ -80,4 +93,6 @@ class Config:
     routes: tuple[ModelRoute, ...] = ()
     logging: LoggingSettings = field(default_factory=LoggingSettings)
     timeouts: Timeouts = field(default_factory=Timeouts)
+    security: SecuritySettings = field(default_factory=SecuritySettings)
+    budget_webhook: str | None = field(default=None, repr=False)
     warnings: tuple[str, ...] = ()

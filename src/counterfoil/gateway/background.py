@@ -36,7 +36,7 @@ class Background:
         if not (parent.target and response_id) or response_id in self._open:
             return
         call = errand(parent, "background", CREATE_RESPONSE, parent.target, f"/v1/responses/{quote(response_id, '')}")
-        call.request = parent.request
+        call.request, call.hold = parent.request, parent.hold
         assert call.outbound is not None
         call.outbound.left = True
         try:

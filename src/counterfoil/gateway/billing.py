@@ -1,10 +1,18 @@
 """What a call used and cost, however it ended."""
 
+from msgspec.structs import replace
+
 from counterfoil.config import Target
 from counterfoil.gateway.call import Call
+from counterfoil.money import MAX_AMOUNT, PICO_PER_USD
 from counterfoil.pricing.cost import FREE, UNKNOWN, Cost
 from counterfoil.pricing.pricer import Pricer, Tariff
+from counterfoil.pricing.quote import cost_of
 from counterfoil.usage import Usage
+
+# Under a cap, a call with no cost on record counts at the prices of a dear model: $15 and $75 a million tokens.
+_STAND_IN_INPUT_RATE = 15 * PICO_PER_USD
+_STAND_IN_OUTPUT_RATE = 75 * PICO_PER_USD
 
 
 def bill(call: Call, target: Target, pricer: Pricer) -> tuple[Usage | None, Cost]:
@@ -13,7 +21,7 @@ def bill(call: Call, target: Target, pricer: Pricer) -> tuple[Usage | None, Cost
         return None, FREE
     if meter.usage is not None and meter.usage_is_final:
         cost = pricer.cost(_tariff(call, target), meter.usage, meter.side_usage, reported=meter.reported_cost)
-        return meter.usage, cost
+        return meter.usage, _countable(call, meter.usage, cost)
     refused = (call.provider_status or 0) >= 300 or meter.failed
     if refused and meter.usage is None and not meter.output_deltas:
         return None, FREE
@@ -25,9 +33,29 @@ def estimate(call: Call, target: Target, pricer: Pricer) -> tuple[Usage | None, 
     if not call.endpoint.billed or call.request is None:
         return None, FREE
     usage = call.meter.estimate(call.request.estimated_tokens())
+    cost = (
+        UNKNOWN if usage is None else pricer.cost(_tariff(call, target), usage, call.meter.side_usage, estimated=True)
+    )
+    return usage, _countable(call, usage, cost)
+
+
+def at_worst(call: Call, cost: Cost) -> Cost:
+    """For a call whose end the gateway did not see. The provider may have gone on to spend all that was held."""
+    was_priced = cost.source == "estimated" and cost.prices is not None
+    if call.hold is None or not was_priced or (cost.amount or 0) >= call.hold.amount:
+        return cost
+    return replace(cost, amount=call.hold.amount, lines=())
+
+
+def _countable(call: Call, usage: Usage | None, cost: Cost) -> Cost:
+    """A cap would never be reached by calls of unknown cost."""
+    if cost.amount is not None or call.hold is None or not call.hold.is_capped:
+        return cost
     if usage is None:
-        return None, UNKNOWN
-    return usage, pricer.cost(_tariff(call, target), usage, call.meter.side_usage, estimated=True)
+        return Cost(call.hold.amount, "estimated")
+    guess = cost_of(usage.prompt_tokens or 0, _STAND_IN_INPUT_RATE)
+    guess += cost_of(usage.completion_tokens or 0, _STAND_IN_OUTPUT_RATE)
+    return Cost(min(guess, call.hold.amount or MAX_AMOUNT), "estimated")
 
 
 def _tariff(call: Call, target: Target) -> Tariff:

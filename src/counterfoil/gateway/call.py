@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from counterfoil.config import Target
 from counterfoil.gateway.endpoints import Endpoint
-from counterfoil.gateway.ports import Outbound
+from counterfoil.gateway.known_inputs import Outline
+from counterfoil.gateway.ports import Hold, Outbound
 from counterfoil.gateway.visit import RawHeaders, Visit
 from counterfoil.records.record import Caller, Record
 from counterfoil.wire.meter import Meter
@@ -24,6 +25,8 @@ class Call:
 
     request: ModelRequest | None = None
     target: Target | None = None
+    outline: Outline | None = None
+    hold: Hold | None = None
     outbound: Outbound | None = None
     edits: list[str] = field(default_factory=list)
     opening: Record | None = None  # what stands if the process dies
@@ -50,6 +53,10 @@ class Call:
     @property
     def provider_model(self) -> str | None:
         return (self.target.model if self.target else None) or self.model
+
+    @property
+    def lowered_limit(self) -> int | None:
+        return self.hold.output_limit if self.hold else None
 
     def note_edit(self, edit: str) -> None:
         if edit not in self.edits:

@@ -50,9 +50,8 @@ class Client:
 
     async def send_head(self, status: int, headers: RawHeaders) -> None:
         self.has_head = True
-        await self._send(
-            {"type": "http.response.start", "status": status, "headers": headers + self.visit.reply_headers}
-        )
+        headers = [*headers, *self.visit.reply_headers, *self.visit.budget_headers]
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
     async def write(self, piece: bytes, *, more: bool = True) -> None:
         """Waits while the client is behind, so that the provider is read no faster than the client reads."""

@@ -14,6 +14,7 @@ class Endpoint:
     billed: bool = True
     needs_model: bool = True
     takes_forms: bool = False
+    takes_output_limit: bool = True
 
 
 CREATE_RESPONSE = Endpoint(RESPONSES, needs_model=False)
@@ -24,7 +25,7 @@ _POSTS = MappingProxyType(
     {
         "/v1/chat/completions": Endpoint(CHAT),
         "/v1/responses": CREATE_RESPONSE,
-        "/v1/responses/compact": Endpoint(RESPONSES),
+        "/v1/responses/compact": Endpoint(RESPONSES, takes_output_limit=False),
         "/v1/responses/input_tokens": Endpoint(RESPONSES, billed=False, needs_model=False),
         "/v1/messages": Endpoint(MESSAGES),
         "/v1/messages/count_tokens": Endpoint(MESSAGES, billed=False),

@@ -25,8 +25,8 @@ def errand(parent: Call, suffix: str, endpoint: Endpoint, target: Target, path: 
         headers={name: value for name, value in parent.visit.headers.items() if name in _KEPT_HEADERS},
     )
     call = Call.open(visit, parent.caller, endpoint)
-    call.parent_request_id = parent.visit.request_id
-    address(call, target)
+    call.parent_request_id, call.target = parent.visit.request_id, target
+    address(call)
     return call
 
 

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterable
 
+from counterfoil import money
 from counterfoil.config import Provider
 from counterfoil.gateway.visit import AGENT_HEADERS, KEY_HEADERS, SESSION_HEADERS, TRACE_HEADERS, RawHeaders, Visit
 
+_REMAINING = "x-budget-remaining-usd"
+_CLAMPED = "x-budget-clamped-max-tokens"
 _PER_CONNECTION = (
     "connection",
     "keep-alive",
@@ -35,7 +38,7 @@ _NOT_TO_CLIENT = frozenset(
         *SESSION_HEADERS,
         *AGENT_HEADERS,
         *TRACE_HEADERS,
-        "x-correlation-id",
+        *("x-correlation-id", _REMAINING, _CLAMPED),
         # These speak for the provider's host, and a browser would apply them to ours.
         *("set-cookie", "alt-svc", "strict-transport-security", "access-control-allow-origin"),
     )
@@ -64,3 +67,8 @@ def to_client(headers: Iterable[tuple[bytes, bytes]]) -> RawHeaders:
         for raw_name, value in headers
         if (name := raw_name.lower()) not in _NOT_TO_CLIENT
     ]
+
+
+def about_budget(remaining: int | None, output_limit: int | None) -> RawHeaders:
+    headers = [] if remaining is None else [(_REMAINING.encode(), money.digits(remaining).encode())]
+    return headers if output_limit is None else [*headers, (_CLAMPED.encode(), b"%d" % output_limit)]

@@ -22,7 +22,7 @@ _MAX_HEADER_LINE = 64 << 10
 
 class HttpUpstream:
     def __init__(self, config: Config, env: Mapping[str, str]) -> None:
-        self._proxies = {provider: _proxy_for(provider, env) for provider in config.providers}
+        self._proxies = {provider: proxy_for(provider.base_url, env) for provider in config.providers}
         self._connector = _Connector()
         self._session = aiohttp.ClientSession(
             connector=self._connector,
@@ -114,8 +114,8 @@ class _Connector(aiohttp.TCPConnector):
                 connection.close()
 
 
-def _proxy_for(provider: Provider, env: Mapping[str, str]) -> URL | None:
-    url = URL(provider.base_url)
+def proxy_for(address: str, env: Mapping[str, str]) -> URL | None:
+    url = URL(address)
     variable = f"{url.scheme}_proxy"
     proxy = env.get(variable) or env.get(variable.upper())
     exempt = env.get("no_proxy") or env.get("NO_PROXY") or ""

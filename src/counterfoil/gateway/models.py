@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 
 from counterfoil.config import Provider, Target
 from counterfoil.errors import HttpError
@@ -28,8 +29,8 @@ class ModelList:
         self._offers: dict[Provider, tuple[float, list[JsonObject]]] = {}
         self._refreshing = asyncio.Lock()
 
-    async def answer(self, call: Call) -> bytes:
-        models = await self._models(call)
+    async def answer(self, call: Call, may_use: Callable[[Call, str], bool]) -> bytes:
+        models = {name: entry for name, entry in (await self._models(call)).items() if may_use(call, name)}
         name = call.visit.path.removeprefix("/v1/models").removeprefix("/")
         if name in models:
             return jsontext.dumps(models[name])

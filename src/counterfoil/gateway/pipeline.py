@@ -1,19 +1,24 @@
-"""The way of a call: admit, route, relay, record."""
+"""The way of a call: admit, route, hold, relay, record."""
 
 import asyncio
 import logging
+import time
+from functools import partial
 
 from counterfoil.config import Config, Target
 from counterfoil.errors import HttpError
-from counterfoil.gateway import endpoints, relay
+from counterfoil.gateway import endpoints, headers, relay
+from counterfoil.gateway.admission import Admission
 from counterfoil.gateway.background import Background
 from counterfoil.gateway.call import Call
 from counterfoil.gateway.client import JSON, Client
 from counterfoil.gateway.intake import read_request
 from counterfoil.gateway.models import ModelList
 from counterfoil.gateway.outbound import address
-from counterfoil.gateway.ports import Admission, Owners, Sink, Upstream
+from counterfoil.gateway.ports import Owners, Sink, Upstream
+from counterfoil.gateway.quoter import Quoter
 from counterfoil.gateway.recorder import INTERRUPTED, Recorder, stack_trace
+from counterfoil.gateway.rejections import Rejections
 from counterfoil.gateway.routing import Router, missing_model
 from counterfoil.gateway.stored import StoredObjects
 from counterfoil.gateway.watch import Watch
@@ -27,16 +32,26 @@ logger = logging.getLogger(__name__)
 
 class Pipeline:
     def __init__(
-        self, config: Config, gate: Gate, admission: Admission, upstream: Upstream, sink: Sink, owners: Owners
+        self,
+        config: Config,
+        gate: Gate,
+        admission: Admission,
+        upstream: Upstream,
+        sink: Sink,
+        rejections: Rejections,
+        owners: Owners,
     ) -> None:
         self._timeouts = config.timeouts
         self._admission = admission
         self._upstream = upstream
         self._router = Router(config)
-        self._recorder = Recorder(gate, Pricer(self._router.target_at), sink)
+        pricer = Pricer(self._router.target_at)
+        self._quoter = Quoter(pricer, self._router)
+        self._recorder = Recorder(gate, pricer, sink, rejections)
         self._stored = StoredObjects(owners)
         self._background = Background(upstream, self._recorder, self._stored)
         self._models = ModelList(self._router, upstream, self._recorder)
+        self._under_way: dict[Call, Watch] = {}
 
     async def serve(self, client: Client) -> None:
         visit = client.visit
@@ -44,13 +59,15 @@ class Pipeline:
             caller = await self._admission.identify(visit)
             call = Call.open(visit, caller, endpoints.find_endpoint(visit.method, visit.path))
             self._recorder.check_room()
-            if call.endpoint is endpoints.LIST_MODELS:
-                return await client.reply(200, [JSON], await self._models.answer(call))
         except HttpError as refusal:
             return await client.refuse(refusal)
 
         try:
-            return await self._relay(client, call, await self._route(client, call))
+            self._admission.admit(call)
+            if call.endpoint is endpoints.LIST_MODELS:
+                return await client.reply(200, [JSON], await self._models.answer(call, self._admission.may_use))
+            call.target = await self._route(client, call)
+            return await self._relay(client, call)
         except HttpError as known:
             error = known
         except asyncio.CancelledError:
@@ -65,6 +82,13 @@ class Pipeline:
         if ended_well and client.has_head and error.status == 502:
             return await client.write(b"", more=False)  # only the connection broke, after the closing event
         return await client.refuse(error)
+
+    def cut_stopped_calls(self) -> None:
+        for call, watch in self._under_way.items():
+            try:
+                self._admission.check_open(call)
+            except HttpError as verdict:
+                watch.stop(verdict)
 
     def close(self) -> None:
         self._background.close()
@@ -83,27 +107,41 @@ class Pipeline:
             await self._stored.check_references(call, request)
         return target
 
-    async def _relay(self, client: Client, call: Call, target: Target) -> None:
-        outbound = address(call, target)
+    async def _relay(self, client: Client, call: Call) -> None:
+        self._admission.check_open(call)  # its body may have been slow to come
+        self._admission.check_models(call)
+        with Watch(client, call, self._timeouts) as watch:
+            self._under_way[call] = watch
+            try:
+                if call.endpoint.billed:
+                    call.hold = await self._admission.hold(call, partial(self._quoter.quote, call))
+                rest = await self._exchange(client, call, watch)
+            finally:
+                del self._under_way[call]
+        self._finish(call)
+        if call.tap is None:
+            await client.reply(call.provider_status or 200, call.reply_headers, call.reply_body)
+        else:
+            await client.write(rest, more=False)
+
+    async def _exchange(self, client: Client, call: Call, watch: Watch) -> bytes:
+        """Returns what is left of a stream after its last event."""
+        outbound = address(call)
         self._recorder.begin(call)
         if call.endpoint is endpoints.CREATE_RESPONSE:
             self._stored.expect(call)
-        with Watch(client, call, self._timeouts) as watch:
-            reply = await self._upstream.send(outbound)
-            try:
-                if relay.take_head(call, reply):
-                    rebuilder = call.endpoint.protocol.new_rebuilder() if self._recorder.keeps_bodies else None
-                    call.tap = Tap(call.meter, rebuilder)
-                    rest = await relay.relay_stream(call, reply, client, watch, call.tap, self._finish)
-                else:
-                    await relay.take_body(call, reply, watch)
-            finally:
-                reply.close()
-        self._finish(call)
-        if call.tap is None:
-            await client.reply(reply.status, call.reply_headers, call.reply_body)
-        else:
-            await client.write(rest, more=False)
+        watch.heard_at = time.monotonic()
+        reply = await self._upstream.send(outbound)
+        try:
+            if not relay.take_head(call, reply):
+                await relay.take_body(call, reply, watch)
+                return b""
+            rebuilder = call.endpoint.protocol.new_rebuilder() if self._recorder.keeps_bodies else None
+            call.tap = Tap(call.meter, rebuilder)
+            self._tell_budget(call)
+            return await relay.relay_stream(call, reply, client, watch, call.tap, self._finish)
+        finally:
+            reply.close()
 
     def _finish(self, call: Call, error: HttpError | None = None) -> None:
         """The one exit of every call. It runs before the client has its last byte."""
@@ -118,3 +156,8 @@ class Pipeline:
             self._background.follow(call)
         self._stored.claim(call)
         self._recorder.end(call, error)
+        self._quoter.learn(call)
+        self._tell_budget(call)
+
+    def _tell_budget(self, call: Call) -> None:
+        call.visit.budget_headers = headers.about_budget(self._admission.remaining(call), call.lowered_limit)

@@ -4,14 +4,27 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from counterfoil.budget import Charge
 from counterfoil.config import Provider
-from counterfoil.gateway.visit import Visit
-from counterfoil.records.record import Caller, Record
+from counterfoil.records.record import Record
 
 
-class Admission(Protocol):
-    async def identify(self, visit: Visit) -> Caller:
-        """Who is calling. Raises `HttpError` to turn them away."""
+class Hold(Protocol):
+    """Money set aside for a call that is under way."""
+
+    charge: Charge
+    amount: int
+    output_limit: int | None  # set if the call must ask for less than it did
+
+    @property
+    def is_capped(self) -> bool:
+        """Whether any budget applies."""
+
+    def overshoot(self, cost: int) -> int:
+        """How far this cost takes the spend past a cap."""
+
+    def settle(self, cost: int | None) -> None:
+        """Books the cost and frees the hold, once the call's record is in the sink."""
 
 
 @dataclass(slots=True)

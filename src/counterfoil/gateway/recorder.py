@@ -7,24 +7,27 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from counterfoil.errors import HttpError
+from counterfoil import money
+from counterfoil.errors import HttpError, Rejection
 from counterfoil.gateway import billing
 from counterfoil.gateway.call import Call
-from counterfoil.gateway.ports import Sink
-from counterfoil.gateway.visit import decode_headers
+from counterfoil.gateway.ports import Hold, Sink
+from counterfoil.gateway.rejections import Rejections
+from counterfoil.gateway.visit import Visit, decode_headers
 from counterfoil.pricing.pricer import Pricer
 from counterfoil.records.gate import NOT_ASSEMBLED, Gate
-from counterfoil.records.record import Attempt, Labels, Outcome, Record
+from counterfoil.records.record import Attempt, Caller, Labels, Outcome, Record
 
 INTERRUPTED = HttpError(503, "interrupted", "The call was interrupted: the gateway stopped before it ended.")
 _ROOM_WITHOUT_BODIES = 8 << 10
 
 
 class Recorder:
-    def __init__(self, gate: Gate, pricer: Pricer, sink: Sink) -> None:
+    def __init__(self, gate: Gate, pricer: Pricer, sink: Sink, rejections: Rejections) -> None:
         self._gate = gate
         self._pricer = pricer
         self._sink = sink
+        self._rejections = rejections
 
     @property
     def keeps_bodies(self) -> bool:
@@ -39,6 +42,8 @@ class Recorder:
         gate = self._gate.knowing(call.visit.credential)
         usage, cost = billing.estimate(call, call.target, self._pricer)
         opening = _opening(call, gate)
+        opening.charge = call.hold.charge if call.hold else None
+        cost = billing.at_worst(call, cost)
         opening.attempts = (Attempt(call.target.provider.name, gate.label(call.provider_model), cost, usage=usage),)
         room = _ROOM_WITHOUT_BODIES
         if self.keeps_bodies and call.request is not None:
@@ -63,13 +68,24 @@ class Recorder:
         elif self.keeps_bodies:
             # A refusal is cheap to provoke, so it must not be a way to fill the disk.
             record.request_body = record.response_body = b"null"
+        if call.opening is None and isinstance(error, Rejection):
+            self._rejections.note(record)
+            return record
+        hold = None if call.billed_later else call.hold
+        record.charge = hold.charge if hold else None
+        if hold and hold.is_capped:
+            record.metadata["budget"] = _budget_metadata(hold, record.cost.amount or 0)
         self._sink.end(record)
+        if hold:
+            hold.settle(record.cost.amount)
         return record
 
     def _add_exchange(self, record: Record, call: Call, gate: Gate) -> None:
         assert call.target is not None
         headers = record.response_headers = gate.headers(decode_headers(call.reply_headers))
         usage, cost = billing.bill(call, call.target, self._pricer)
+        if record.outcome == "interrupted":
+            cost = billing.at_worst(call, cost)
         attempt = Attempt(
             call.target.provider.name,
             gate.label(call.provider_model),
@@ -98,28 +114,33 @@ def stack_trace(error: BaseException) -> str:
     return "\n".join([*places, type(error).__name__])
 
 
-def _opening(call: Call, gate: Gate) -> Record:
-    visit, labels = call.visit, call.visit.labels
+def record_of(visit: Visit, caller: Caller, gate: Gate) -> Record:
+    """What the head of a request says. Until it is given an ending, it stands as interrupted."""
+    labels = visit.labels
     return Record(
         request_id=visit.request_id,
         timestamp_us=visit.timestamp_us,
-        caller=call.caller,
+        caller=caller,
         labels=Labels(
             gate.text(labels.correlation_id),
             labels.trace_id,
             gate.label(labels.session_id),
             gate.label(labels.agent_id),
         ),
-        parent_request_id=call.parent_request_id,
         method=visit.method,
         endpoint=gate.label(visit.path) or "",
         client_ip=visit.client_ip,
-        model=gate.label(call.model),
         status_code=INTERRUPTED.status,
         outcome="interrupted",
         error_message=INTERRUPTED.message,
         request_headers=gate.headers(visit.headers),
     )
+
+
+def _opening(call: Call, gate: Gate) -> Record:
+    record = record_of(call.visit, call.caller, gate)
+    record.parent_request_id, record.model = call.parent_request_id, gate.label(call.model)
+    return record
 
 
 def _ending(call: Call, error: HttpError | None) -> tuple[int, Outcome, str | None]:
@@ -151,6 +172,15 @@ def _metadata(call: Call, error: HttpError | None) -> dict[str, Any]:
         metadata["billed_on"] = f"{call.visit.request_id}:background"
     if error is not None:
         metadata["error_code"] = error.code
+    return metadata
+
+
+def _budget_metadata(hold: Hold, cost: int) -> dict[str, Any]:
+    metadata: dict[str, Any] = {"held_usd": money.to_usd(hold.amount)}
+    if hold.output_limit is not None:
+        metadata["clamped_max_tokens"] = hold.output_limit
+    if overshoot := hold.overshoot(cost):
+        metadata["overshoot_usd"] = money.to_usd(overshoot)
     return metadata
 
 

@@ -1,12 +1,13 @@
 """What the head of any request says: who it claims to be, and which run it belongs to."""
 
 import re
-import time
 from collections.abc import Iterable, MutableMapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from counterfoil.clock import now_us
 from counterfoil.errors import HttpError
+from counterfoil.gateway.address import Networks, client_address
 from counterfoil.ids import new_ulid, trace_id_for
 from counterfoil.records.record import Labels
 
@@ -32,9 +33,11 @@ class Visit:
     headers: dict[str, str]
     client_ip: str | None
     labels: Labels
+    run_id: str  # the correlation id that it sent, else its agent's session, else ""
     reply_headers: RawHeaders  # ours, for whatever reply it gets
     fault: HttpError | None = None
     credential: str | None = None  # the one that was accepted
+    budget_headers: RawHeaders = field(default_factory=list)
 
     @property
     def speaks_anthropic(self) -> bool:
@@ -48,7 +51,7 @@ class Visit:
         return [(value[7:] if value[:7].lower() == "bearer " else value).strip() for value in values]
 
 
-def read_visit(scope: Scope) -> Visit:
+def read_visit(scope: Scope, trusted_proxies: Networks) -> Visit:
     headers = decode_headers(scope["headers"])
     request_id = new_ulid()
     reply_headers = [(b"x-request-id", request_id.encode())]
@@ -59,6 +62,7 @@ def read_visit(scope: Scope) -> Visit:
         elif headers[name]:
             given[name] = headers[name]
             reply_headers.append((name.encode(), headers[name].encode()))
+    run_id = _first(given, ("x-correlation-id", *SESSION_HEADERS)) or ""
     if "x-correlation-id" not in given:
         given["x-correlation-id"] = request_id
         reply_headers.append((b"x-correlation-id", request_id.encode()))
@@ -70,13 +74,16 @@ def read_visit(scope: Scope) -> Visit:
     reply_headers.append((b"x-trace-id", trace_id.encode()))
     return Visit(
         request_id,
-        time.time_ns() // 1000,
+        now_us(),
         scope["method"],
         scope["path"],
         scope["query_string"].decode("latin-1"),
         headers,
-        scope["client"][0] if scope["client"] else None,
+        client_address(
+            scope["client"][0] if scope["client"] else None, headers.get("x-forwarded-for"), trusted_proxies
+        ),
         Labels(correlation_id, trace_id, _first(given, SESSION_HEADERS), _agent_id(given, headers)),
+        run_id,
         reply_headers,
         fault,
     )

@@ -1,6 +1,6 @@
 """One model's rates."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from types import MappingProxyType
@@ -61,14 +61,17 @@ class PriceSheet:
             buckets["request"] = 1
         lines = []
         for bucket, count in buckets.items():
-            rate = rates.get(bucket)
+            rate = _rate(rates, bucket)
             if rate is None and bucket not in FEES:
-                other, multiple = _STAND_INS.get(bucket, (bucket, 1))
-                if other not in rates:
-                    return None
-                rate = rates[other] * multiple
+                return None
             lines.append(CostLine(bucket, count, rate, side))
         return lines
+
+    def highest_rate(self, buckets: Iterable[Bucket], prompt_tokens: int) -> int | None:
+        """Among these buckets, for any input up to that size. None if none of them has a price."""
+        tiers = [self.rates, *(self.rates_at(size + 1) for size, _ in self.cliffs if size < prompt_tokens)]
+        found = [_rate(rates, bucket) for bucket in buckets for rates in tiers]
+        return max([rate for rate in found if rate is not None], default=None)
 
     def cache_savings(self, usage: Usage) -> int | None:
         """What the cache reads would have cost as input, less what they did cost."""
@@ -77,3 +80,10 @@ class PriceSheet:
             return None
         saved = CostLine("cache_read", usage.cache_read_tokens, max(rates["input"] - rates["cache_read"], 0)).amount
         return min(saved, money.MAX_AMOUNT)
+
+
+def _rate(rates: Rates, bucket: Bucket) -> int | None:
+    if bucket in rates:
+        return rates[bucket]
+    other, multiple = _STAND_INS.get(bucket, (bucket, 1))
+    return rates[other] * multiple if other in rates else None

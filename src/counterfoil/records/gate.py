@@ -1,6 +1,7 @@
 """The privacy gate. Text from a client or a provider enters a record through here and nowhere else."""
 
 from collections.abc import Iterable, Mapping
+from itertools import accumulate
 
 from counterfoil.config import LoggingSettings
 from counterfoil.records.masking import mask, mask_header
@@ -13,7 +14,7 @@ NOT_ASSEMBLED = b'{"streaming":true,"_assembled":false}'
 MIN_SECRET = 8  # a shorter key is a placeholder, such as "ollama", and would match ordinary words
 _MAX_LABEL = 256
 _MAX_HEADER = 2048
-_MAX_HEADERS = 100
+_MAX_ALL_HEADERS = 16 << 10
 
 
 class Gate:
@@ -21,9 +22,9 @@ class Gate:
         self.settings = settings
         self._secrets = tuple(secret for secret in secrets if secret and len(secret) >= MIN_SECRET)
 
-    def knowing(self, secret: str | None) -> "Gate":
-        """A gate that also masks this secret, wherever it turns up."""
-        return Gate(self.settings, (*self._secrets, secret))
+    def knowing(self, *secrets: str | None) -> "Gate":
+        """A gate that also masks these secrets, wherever they turn up."""
+        return Gate(self.settings, (*self._secrets, *secrets))
 
     def text(self, text: str) -> str:
         for secret in self._secrets:
@@ -43,10 +44,9 @@ class Gate:
         text = "".join([*masked, *masked.values()])
         if len(text) <= _MAX_HEADER and self.text(text) == text:
             return masked
-        return {
-            self.text(name)[:_MAX_LABEL]: self.text(value)[:_MAX_HEADER]
-            for name, value in list(masked.items())[:_MAX_HEADERS]
-        }
+        pairs = [(self.text(name)[:_MAX_LABEL], self.text(value)[:_MAX_HEADER]) for name, value in masked.items()]
+        sizes = accumulate(len(name) + len(value) for name, value in pairs)
+        return dict(pair for pair, size in zip(pairs, sizes, strict=True) if size <= _MAX_ALL_HEADERS)
 
     def body(self, body: bytes | None, *, binary: bool = False) -> bytes | None:
         """The body as JSON text, or a marker that says why it is not kept. None while bodies are off."""

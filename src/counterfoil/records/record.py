@@ -4,22 +4,45 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from counterfoil.budget import Charge
 from counterfoil.pricing.cost import FREE, Cost
 from counterfoil.usage import SideUsage, Usage
 
 LogType = Literal["endpoint", "audit", "mcp", "web_search", "judge"]
 Outcome = Literal["success", "failure", "error", "interrupted"]
+MemberRole = Literal["admin", "member", "auditor"]
+# "key" is an admin's key that was not made an admin key. It stands for itself alone.
+Role = Literal[MemberRole, "key"]
+
+DEFAULT_WORKSPACE = 1
 
 
-class Caller(Struct, frozen=True):
-    """Who made a call."""
+class Caller(Struct, frozen=True, omit_defaults=True):
+    """Who made a call. With no fields set, it is someone who was not recognised."""
 
-    workspace_id: int
-    member_id: int
-    member_name: str
-    key_id: int
-    key_name: str
-    is_admin: bool = False
+    workspace_id: int = DEFAULT_WORKSPACE
+    member_id: int | None = None
+    member_name: str | None = None
+    key_id: int = 0  # 0 if no key was used
+    key_name: str | None = None
+    role: Role = "key"
+    auth_method: Literal["api_key", "password", "local"] = "api_key"
+    tags: tuple[str, ...] = ()
+
+    @property
+    def is_admin(self) -> bool:
+        return self.role == "admin"
+
+
+class Event(Struct, frozen=True, omit_defaults=True):
+    """What an audit row is about."""
+
+    event_type: Literal[
+        "authentication", "authorization", "data_access", "data_modification", "admin_operation", "system_event"
+    ]
+    action_category: Literal["create", "read", "update", "delete", "execute"]
+    resource_type: str | None = None
+    resource_id: str | None = None
 
 
 class Labels(Struct, frozen=True, omit_defaults=True):
@@ -66,6 +89,8 @@ class Record(Struct, kw_only=True, omit_defaults=True):
     ttft_ms: float | None = None
 
     attempts: tuple[Attempt, ...] = ()
+    charge: Charge | None = None
+    event: Event | None = None
     metadata: dict[str, Any] = {}
     stored_ids: tuple[str, ...] = ()  # what the provider now keeps for this key
 

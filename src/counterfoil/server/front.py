@@ -2,18 +2,20 @@
 
 from fastapi import FastAPI
 
+from counterfoil.gateway.address import Networks
 from counterfoil.gateway.client import Client, Message, Receive, Send
 from counterfoil.gateway.pipeline import Pipeline
 from counterfoil.gateway.visit import Scope, read_visit
 
 
 class Front:
-    def __init__(self, pipeline: Pipeline, api: FastAPI) -> None:
+    def __init__(self, pipeline: Pipeline, api: FastAPI, trusted_proxies: Networks) -> None:
         self._pipeline = pipeline
         self._api = api
+        self._trusted_proxies = trusted_proxies
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        visit = read_visit(scope)
+        visit = read_visit(scope, self._trusted_proxies)
         if visit.fault is not None:
             return await Client(visit, receive, send).refuse(visit.fault)
         if visit.path.startswith("/v1/"):

@@ -7,11 +7,19 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from ipaddress import ip_network
 from pathlib import Path
 
 import uvloop
 
+from counterfoil.access.accounts import Accounts
+from counterfoil.access.alerts import Alerts
+from counterfoil.access.budgets import Budgets
+from counterfoil.access.door import Door
 from counterfoil.access.keyring import Keyring
+from counterfoil.access.model_rule import ModelRule
+from counterfoil.access.warden import Warden
+from counterfoil.access.webhook import Webhook
 from counterfoil.api.app import build_api
 from counterfoil.api.context import Backend
 from counterfoil.config import Config
@@ -19,12 +27,16 @@ from counterfoil.config.providers import key_from
 from counterfoil.errors import ConfigError
 from counterfoil.gateway.http_upstream import HttpUpstream
 from counterfoil.gateway.pipeline import Pipeline
+from counterfoil.gateway.rejections import Rejections
+from counterfoil.gateway.routing import Router
 from counterfoil.records.gate import Gate
 from counterfoil.server.front import Front
 from counterfoil.server.listener import listen, refuse_loops, serve_until_signal, url_of
 from counterfoil.server.output import start_logging
 from counterfoil.server.welcome import welcome
+from counterfoil.services.holders import Desk
 from counterfoil.services.keys import KeyService
+from counterfoil.services.scope import OPERATOR
 from counterfoil.store.database import Database, open_database
 from counterfoil.store.journal import Journal
 from counterfoil.store.stored_objects import find_owners
@@ -64,21 +76,32 @@ def serve(options: Options) -> None:
 async def _run(options: Options, listener: socket.socket, database: Database, journal: Journal, writer: Writer) -> None:
     config = options.config
     admin_key = key_from(options.env, "COUNTERFOIL_ADMIN_KEY")
-    keyring = Keyring(database)
     gate = Gate(config.logging, [admin_key, *(provider.api_key for provider in config.providers)])
+    rejections = Rejections(journal)
+    keyring = Keyring(database)
+    door = Door(config.security, keyring, gate, rejections)
+    webhook = Webhook(config.budget_webhook, options.env) if config.budget_webhook else None
+    accounts = Accounts(database, lambda: writer.written_until)
+    budgets = Budgets(accounts, Alerts(webhook.send if webhook else None), config.timeouts.budget_wait_seconds)
+    warden = Warden(door, keyring, ModelRule(Router(config)), budgets, gate)
     upstream = HttpUpstream(config, options.env)
-    pipeline = Pipeline(config, gate, keyring, upstream, journal, partial(find_owners, database))
-    api = build_api(Backend(database, keyring, journal.check_room, lambda: writer.breaker_is_open))
+    pipeline = Pipeline(config, gate, warden, upstream, journal, rejections, partial(find_owners, database))
+    keyring.watch(partial(asyncio.get_running_loop().call_soon_threadsafe, pipeline.cut_stopped_calls))
+    api = build_api(Backend(database, keyring, door, budgets, journal.check_room, lambda: writer.breaker_is_open))
+    front = Front(pipeline, api, [ip_network(proxy, strict=False) for proxy in config.security.trusted_proxies])
 
     # The key is made last: after a failure in between, nobody would ever have seen it.
-    new_key = KeyService(database, keyring.refresh).create_first(admin_key)
-    keyring.refresh()
+    new_key = KeyService(Desk(database, OPERATOR, keyring.refresh)).create_first(admin_key)
     greeting = welcome(url_of(listener), config, database.location or "", new_key)
 
-    refresher = asyncio.create_task(keyring.keep_fresh())
+    chores = [asyncio.create_task(keyring.keep_fresh())]
+    if webhook:
+        chores.append(asyncio.create_task(webhook.keep_posting()))
     try:
-        await serve_until_signal(Front(pipeline, api), listener, lambda: print(greeting, flush=True))
+        await serve_until_signal(front, listener, lambda: print(greeting, flush=True))
     finally:
-        refresher.cancel()
+        for chore in chores:
+            chore.cancel()
         pipeline.close()
+        rejections.close()
         await upstream.close()

@@ -1,66 +1,107 @@
-"""Making, listing and revoking keys."""
+"""Keys. An admin manages any. A member manages those of their own that no admin has set."""
 
-import re
-from collections.abc import Callable
-from datetime import UTC, datetime
+from collections.abc import Iterable
 
+from counterfoil import money
 from counterfoil.access.secrets import hash_of, new_key
+from counterfoil.clock import iso, now_us, to_datetime
 from counterfoil.errors import HttpError
 from counterfoil.records.masking import mask
-from counterfoil.store import keys
-from counterfoil.store.database import Database, Refused, advance
-from counterfoil.store.keys import Key
+from counterfoil.services.holders import HolderService
+from counterfoil.services.members import FIRST_ADMIN, MemberService
+from counterfoil.services.shapes import KeyChange, MemberChange, NewKey
+from counterfoil.store.database import Connection
+from counterfoil.store.directory import Directory, Key, Member, add, change, has_had_keys
 from counterfoil.wire.jsontext import JsonObject
 
-_NAME = re.compile(r"[^\s/.][^/]{0,127}(?<!\s)")
+MAX_OWN_KEYS = 100
 
 
-class KeyService:
-    def __init__(self, database: Database, on_change: Callable[[], None]) -> None:
-        self._database = database
-        self._on_change = on_change
+class KeyService(HolderService[Key]):
+    kind = "key"
 
     def create_first(self, chosen: str | None) -> str | None:
         """Makes the admin key of a new install. Returns it if it was made up here."""
         secret = chosen or new_key()
-        with self._database.write() as connection:
-            advance(connection, "access", by=0)
-            if keys.all_keys(connection):
+        with self._desk.change() as (connection, directory):
+            if has_had_keys(connection):
                 return None
-            keys.add_key(connection, "admin", hash_of(secret), mask(secret), is_admin=True)
+            self._add(connection, directory, NewKey(name="admin", is_admin=True), secret)
         return None if chosen else secret
 
-    def create(self, name: str, *, is_admin: bool = False) -> JsonObject:
-        if not (_NAME.fullmatch(name) and name.isprintable()):
-            message = "`name` must be 1 to 128 printable characters, with no slash, no leading dot and no outer spaces."
-            raise HttpError(422, "invalid_request", message, param="name")
-        secret = new_key()
-        try:
-            with self._database.write() as connection:
-                keys.add_key(connection, name, hash_of(secret), mask(secret), is_admin=is_admin)
-                key = keys.all_keys(connection)[-1]
-        except Refused:
-            raise HttpError(409, "name_taken", f"A key named `{name}` exists already.", param="name") from None
-        self._on_change()
-        return {"key": secret, **_view(key)}
+    def recover_admin(self) -> JsonObject:
+        """Makes the first member an active admin again, with a new key."""
+        MemberService(self._desk).update(FIRST_ADMIN, MemberChange(role="admin", is_active=True))
+        return self.create(NewKey(name=f"recovery-{to_datetime(now_us()):%Y%m%d-%H%M%S}", is_admin=True))
 
-    def list(self) -> list[JsonObject]:
-        with self._database.read() as connection:
-            return [_view(key) for key in keys.all_keys(connection) if key.revoked_us is None]
+    def create(self, new: NewKey) -> JsonObject:
+        secret = new_key()
+        with self._desk.change() as (connection, directory):
+            return {"key": secret, **self._view(self._add(connection, directory, new, secret), directory)}
+
+    def update(self, name: str, wanted: KeyChange) -> JsonObject:
+        values = wanted.columns()
+        with self._desk.change() as (connection, directory):
+            key = self.find(directory, name)
+            # Anyone may stop a key of their own. It may have leaked.
+            if self._desk.caller.is_admin:
+                values["is_managed"] = True
+            elif key.is_managed and values != {"is_active": False}:
+                raise HttpError(403, "permission_denied", "An admin has set this key, so only an admin may change it.")
+            if values.get("name", name) != name:
+                self._check_unused(directory, wanted.name)
+            _check_admin_key(wanted.is_admin, directory.members[key.member_id])
+            return self._view(self._change(connection, key, **values), directory)
+
+    def rotate(self, name: str) -> JsonObject:
+        """The key keeps its limits, spend and rows. Only the secret is new."""
+        secret = new_key()
+        with self._desk.change() as (connection, directory):
+            key = change(connection, self.find(directory, name), key_hash=hash_of(secret), key_hint=mask(secret))
+            return {"key": secret, **self._view(key, directory)}
+
+    def stop(self, name: str) -> JsonObject:
+        return self.update(name, KeyChange(is_active=False))
 
     def revoke(self, name: str) -> None:
-        with self._database.write() as connection:
-            key = next((key for key in keys.all_keys(connection) if key.name == name and key.revoked_us is None), None)
-            if key is None:
-                raise HttpError(404, "key_not_found", "There is no key of that name.")
-            keys.revoke_key(connection, key.id)
-        self._on_change()
+        with self._desk.change() as (connection, directory):
+            self._change(connection, self.find(directory, name), revoked_us=now_us())
+
+    def _add(self, connection: Connection, directory: Directory, new: NewKey, secret: str) -> Key:
+        caller = self._desk.caller
+        member = MemberService(self._desk).find(directory, new.member or caller.member_name or FIRST_ADMIN)
+        if not member.is_active:
+            raise HttpError(409, "member_inactive", f"The member `{member.name}` is deactivated.", param="member")
+        if not caller.is_admin and len(self._visible(directory)) >= MAX_OWN_KEYS:
+            raise HttpError(409, "too_many_keys", f"A member may make up to {MAX_OWN_KEYS} keys. Revoke one first.")
+        _check_admin_key(new.is_admin, member)
+        self._check_unused(directory, new.name)
+        values = {"is_admin": False, "is_active": True, "is_managed": caller.is_admin, "tags": []}
+        values |= {"key_hash": hash_of(secret), "key_hint": mask(secret), **new.columns("member")}
+        return add(connection, Key, member_id=member.id, **values)
+
+    def _change(self, connection: Connection, key: Key, **values: object) -> Key:
+        changed = change(connection, key, **values)
+        if key.is_admin:
+            self._desk.keep_an_admin(connection)
+        return changed
+
+    def _all(self, directory: Directory) -> Iterable[Key]:
+        return directory.keys.values()
+
+    def _details(self, holder: Key, directory: Directory) -> JsonObject:
+        member = directory.members[holder.member_id]
+        as_stored = ("key_hint", "is_admin", "is_active", "is_managed", "tags", "allowed_models", "allowed_mcp_servers")
+        return {
+            "member": member.name,
+            "workspace": directory.workspaces[member.workspace_id].name,
+            **{field: getattr(holder, field) for field in as_stored},
+            "expires_at": iso(holder.expires_us),
+            "rate_limit_rpm": holder.rate_limit_rpm,
+            "run_budget_usd": money.to_usd(holder.run_budget),
+        }
 
 
-def _view(key: Key) -> JsonObject:
-    return {
-        "name": key.name,
-        "key_hint": key.key_hint,
-        "is_admin": key.is_admin,
-        "created_at": datetime.fromtimestamp(key.created_us // 1_000_000, UTC).isoformat(),
-    }
+def _check_admin_key(is_admin: bool, member: Member) -> None:
+    if is_admin and member.role != "admin":
+        raise HttpError(403, "permission_denied", "Only an admin can have an admin key.", param="is_admin")

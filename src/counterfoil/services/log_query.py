@@ -2,17 +2,17 @@
 
 import base64
 import re
-from datetime import UTC, date, datetime, time, timedelta
+from datetime import date, datetime, time
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, Field
 
+from counterfoil.clock import to_us
 from counterfoil.errors import HttpError
 from counterfoil.records.record import LogType, Outcome
 from counterfoil.store.logs import LogFilter, Position
 
 MAX_PAGE = 200
-_EPOCH = datetime.fromtimestamp(0, UTC)
 _CURSOR = re.compile(rb"(\d{1,12})(?:\.(\d{1,6}))?:(\d{1,18})")
 
 
@@ -76,6 +76,7 @@ class LogQuery(BaseModel):
             self.endpoint,
             self.search,
             search_bodies=self.is_paged or self.after_id is not None,
+            with_audit=bool(self.log_type or self.correlation_id or self.status_code),
         )
 
 
@@ -106,4 +107,4 @@ def _moment(text: str | None, field: str, time_of_day: time) -> int | None:
     except ValueError:
         message = f"`{field}` must be an ISO date or time, such as 2026-01-31 or 2026-01-31T09:00:00Z."
         raise HttpError(422, "invalid_request", message, param=field) from None
-    return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1)
+    return to_us(moment)

@@ -10,6 +10,7 @@ from counterfoil.pricing.cost import Cost
 from counterfoil.records.gate import BODIES_DISABLED
 from counterfoil.records.record import Attempt
 from counterfoil.store.details import Details
+from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import JsonObject
 
 StoredRow = Mapping[Any, Any]
@@ -21,8 +22,7 @@ _AS_STORED = (
     *("prompt_tokens", "completion_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"),
     *("reasoning_tokens", "audio_input_tokens", "audio_output_tokens", "cost_source"),
 )
-# Only rows of other types than model calls fill these.
-_AUDIT_FIELDS = ("resource_type", "resource_id", "sequence_number", "content_hash", "previous_hash")
+_CHAIN_FIELDS = ("sequence_number", "content_hash", "previous_hash")
 
 
 def list_item(row: StoredRow, details: Details) -> JsonObject:
@@ -34,8 +34,9 @@ def list_item(row: StoredRow, details: Details) -> JsonObject:
         "cached_prompt_tokens": row["cache_read_input_tokens"],
         "cost_usd": money.to_usd(row["cost"]),
         "cache_savings_usd": money.to_usd(row["cache_savings"]),
-        "event_type": None,
-        "action_category": None,
+        "tags": jsontext.loads(row["tags"].encode()) if row["tags"] else [],
+        "event_type": details.event and details.event.event_type,
+        "action_category": details.event and details.event.action_category,
         "log_metadata": _metadata(details),
     }
 
@@ -53,7 +54,9 @@ def whole_row(row: StoredRow, details: Details) -> JsonObject:
         "server_hostname": details.server_hostname,
         "service_name": "counterfoil",
         "service_version": details.service_version,
-        **dict.fromkeys(_AUDIT_FIELDS),
+        "resource_type": details.event and details.event.resource_type,
+        "resource_id": details.event and details.event.resource_id,
+        **dict.fromkeys(_CHAIN_FIELDS),
     }
 
 

@@ -1,11 +1,10 @@
 """Reading the log, within what the reader may see."""
 
-from dataclasses import replace
-
 from counterfoil.errors import HttpError
 from counterfoil.records.record import Caller
 from counterfoil.services.log_query import LogQuery, read_cursor, write_cursor
 from counterfoil.services.log_rows import list_item, whole_row
+from counterfoil.services.scope import visible_rows
 from counterfoil.store import logs
 from counterfoil.store.database import Database, counter_value
 from counterfoil.store.details import DetailsCodec
@@ -14,11 +13,9 @@ from counterfoil.wire.jsontext import JsonObject
 
 
 class LogService:
-    """With no `reader`, it is the operator at the command line, who has the database anyway."""
-
-    def __init__(self, database: Database, reader: Caller | None = None) -> None:
+    def __init__(self, database: Database, reader: Caller) -> None:
         self._database = database
-        self._visible: dict[str, object] = {} if reader is None or reader.is_admin else {"key_id": reader.key_id}
+        self._reader = reader
 
     def listing(self, query: LogQuery) -> JsonObject:
         wanted, size = self._scoped(query.as_filter()), query.size
@@ -74,4 +71,4 @@ class LogService:
             return counter_value(connection, "records")
 
     def _scoped(self, wanted: LogFilter) -> LogFilter:
-        return replace(wanted, equal=wanted.equal | self._visible)
+        return visible_rows(self._reader, wanted)

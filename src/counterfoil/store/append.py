@@ -2,20 +2,18 @@
 
 import socket
 from collections.abc import Sequence
-from itertools import chain
 
-from sqlalchemy import Connection, Table, select
+from sqlalchemy import Connection, select
 
 from counterfoil import __version__
 from counterfoil.records.record import Record
 from counterfoil.store.database import advance
 from counterfoil.store.details import Details, DetailsCodec
+from counterfoil.store.rows import Row, insert_rows
 from counterfoil.store.schema import bodies, request_logs, stored_objects, usage_records
+from counterfoil.store.spend import add_spend
 from counterfoil.usage import Usage
-
-Row = tuple[object, ...]  # in the order of its table's columns
-
-_MAX_SQLITE_VALUES = 30_000
+from counterfoil.wire import jsontext
 
 
 def append(connection: Connection, records: Sequence[Record]) -> list[Record]:
@@ -51,25 +49,8 @@ def append(connection: Connection, records: Sequence[Record]) -> list[Record]:
         [(object_id, record.caller.key_id, record.provider) for record in new for object_id in record.stored_ids],
         ending="ON CONFLICT DO NOTHING",
     )
+    add_spend(connection, new)
     return new
-
-
-def insert_rows(connection: Connection, table: Table, rows: Sequence[Row], ending: str = "") -> None:
-    """Goes to the driver directly: SQLAlchemy's handling of each value would cost more than the insert."""
-    if not rows:
-        return
-    width = len(table.columns)
-    start = f"INSERT INTO {table.name} ({', '.join(table.columns.keys())}) VALUES"
-    if connection.dialect.name == "postgresql":
-        connection.exec_driver_sql(f"{start} ({', '.join(['%s'] * width)}) {ending}", list(rows))
-        return
-    # sqlite3's executemany gives up the GIL for every row, and then waits for the event loop to yield it.
-    places, step = f"({','.join('?' * width)})", _MAX_SQLITE_VALUES // width
-    for first in range(0, len(rows), step):
-        some = rows[first : first + step]
-        connection.exec_driver_sql(
-            f"{start} {','.join([places] * len(some))} {ending}", tuple(chain.from_iterable(some))
-        )
 
 
 def _usage_row(number: int, record: Record) -> Row:
@@ -81,7 +62,8 @@ def _usage_row(number: int, record: Record) -> Row:
         record.log_type,
         caller.workspace_id,
         caller.member_id,
-        caller.key_id,
+        caller.key_id or None,
+        jsontext.dumps(caller.tags).decode() if caller.tags else None,
         labels.correlation_id,
         labels.session_id,
         labels.agent_id,
@@ -111,7 +93,7 @@ def _log_row(number: int, record: Record, details: bytes) -> Row:
         record.endpoint,
         record.caller.member_name,
         record.caller.key_name,
-        "api_key",
+        record.caller.auth_method,
         record.client_ip,
         record.labels.trace_id,
         record.parent_request_id,
@@ -129,4 +111,5 @@ def _details(record: Record, host: str) -> Details:
         record.request_headers,
         record.response_headers,
         record.error_stack_trace,
+        record.event,
     )

@@ -11,6 +11,8 @@ from counterfoil.errors import ConfigError, CounterfoilError, StoreUnavailable
 from counterfoil.store import migrations
 from counterfoil.store.schema import counters
 
+__all__ = ["Connection", "Database", "Refused", "advance", "counter_value", "open_database"]
+
 SQLITE_FILE = "counterfoil.db"
 
 _SQLITE_PRAGMAS = (

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import zstandard
 
-from counterfoil.records.record import Attempt
+from counterfoil.records.record import Attempt, Event
 
 _VERSION = b"\x01"
 _DICTIONARY = (
@@ -49,6 +49,7 @@ class Details(msgspec.Struct, omit_defaults=True):
     request_headers: dict[str, str] = {}
     response_headers: dict[str, str] = {}
     error_stack_trace: str | None = None
+    event: Event | None = None
 
 
 class DetailsCodec:

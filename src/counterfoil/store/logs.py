@@ -30,6 +30,7 @@ class LogFilter:
     endpoint_prefix: str | None = None
     search: str | None = None
     search_bodies: bool = False
+    with_audit: bool = True
 
 
 def count(connection: Connection, wanted: LogFilter) -> int:
@@ -68,6 +69,8 @@ def _rows(wanted: LogFilter) -> Select[*tuple[Any, ...]]:
 def _conditions(wanted: LogFilter) -> Iterator[ColumnElement[bool]]:
     for name, value in wanted.equal.items():
         yield _BY_NAME[name] == value
+    if not wanted.with_audit:
+        yield _usage.log_type != "audit"
     if wanted.start_us is not None:
         yield _usage.timestamp_us >= wanted.start_us
     if wanted.end_us is not None:

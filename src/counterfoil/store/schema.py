@@ -1,6 +1,9 @@
 """The tables. Times are microseconds since 1970 in UTC, and money is picodollars. docs/storage.md explains them."""
 
+from typing import Any
+
 from sqlalchemy import (
+    JSON,
     BigInteger,
     Boolean,
     Column,
@@ -20,6 +23,19 @@ metadata = MetaData()
 # SQLite keeps a table in the order of its key only if that is spelled INTEGER.
 RecordId = BigInteger().with_variant(Integer, "sqlite")
 
+
+def _holder_columns() -> list[Column[Any]]:
+    """What workspaces, members and keys have alike."""
+    return [
+        Column("created_us", BigInteger, nullable=False),
+        Column("budget", BigInteger),
+        Column("budget_period", Text, nullable=False, server_default="lifetime"),
+        Column("budget_reset_day", Integer, nullable=False, server_default="1"),
+        Column("budget_mode", Text, nullable=False, server_default="strict"),
+        Column("budget_reset_us", BigInteger, nullable=False, server_default="0"),
+    ]
+
+
 counters = Table(
     "counters",
     metadata,
@@ -32,6 +48,7 @@ workspaces = Table(
     metadata,
     Column("id", Integer, primary_key=True),
     Column("name", Text, nullable=False, unique=True),
+    *_holder_columns(),
 )
 
 members = Table(
@@ -40,6 +57,18 @@ members = Table(
     Column("id", Integer, primary_key=True),
     Column("workspace_id", ForeignKey("workspaces.id"), nullable=False),
     Column("name", Text, nullable=False, unique=True),
+    Column("role", Text, nullable=False),
+    Column("is_active", Boolean, nullable=False),
+    Column("password_hash", Text),
+    *_holder_columns(),
+)
+
+logins = Table(
+    "logins",
+    metadata,
+    Column("token_hash", Text, primary_key=True),
+    Column("member_id", ForeignKey("members.id"), nullable=False),
+    Column("expires_us", BigInteger, nullable=False),
 )
 
 api_keys = Table(
@@ -51,8 +80,16 @@ api_keys = Table(
     Column("key_hash", Text, nullable=False, unique=True),
     Column("key_hint", Text, nullable=False),
     Column("is_admin", Boolean, nullable=False),
-    Column("created_us", BigInteger, nullable=False),
+    Column("is_active", Boolean, nullable=False),
+    Column("is_managed", Boolean, nullable=False),
+    Column("tags", JSON, nullable=False),
+    Column("allowed_models", JSON(none_as_null=True)),
+    Column("allowed_mcp_servers", JSON(none_as_null=True)),
+    Column("rate_limit_rpm", Integer),
+    Column("run_budget", BigInteger),
+    Column("expires_us", BigInteger),
     Column("revoked_us", BigInteger),
+    *_holder_columns(),
     Index(
         "api_keys_by_live_name",
         "name",
@@ -60,6 +97,25 @@ api_keys = Table(
         sqlite_where=text("revoked_us IS NULL"),
         postgresql_where=text("revoked_us IS NULL"),
     ),
+)
+
+stopped_runs = Table(
+    "stopped_runs",
+    metadata,
+    Column("run_id", Text, primary_key=True),
+    Column("stopped_us", BigInteger, nullable=False),
+)
+
+spend = Table(
+    "spend",
+    metadata,
+    Column("account", Text, primary_key=True),
+    Column("reset_us", BigInteger, primary_key=True, autoincrement=False),
+    Column("day", Integer, primary_key=True, autoincrement=False),
+    Column("amount", BigInteger, nullable=False),
+    Column("calls", BigInteger, nullable=False),
+    Column("unpriced_calls", BigInteger, nullable=False),
+    sqlite_with_rowid=False,
 )
 
 usage_records = Table(
@@ -72,6 +128,7 @@ usage_records = Table(
     Column("workspace_id", Integer, nullable=False),
     Column("member_id", Integer),
     Column("key_id", Integer),
+    Column("tags", Text),
     Column("correlation_id", Text, nullable=False),
     Column("session_id", Text),
     Column("agent_id", Text),

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 
 from counterfoil.errors import StoreUnavailable
 from counterfoil.store.database import Database
@@ -27,6 +28,7 @@ class Writer:
         self._journal = journal
         self._drain = Drain(database, journal.root)
         self._failures = 0
+        self.written_until = time.monotonic()  # every call that ended before this is in the database
         self._stopping = threading.Event()
         # The drainer can hang on the database, and must hold up neither a sync nor the exit.
         self._drainer = threading.Thread(target=self._keep_draining, name="drain", daemon=True)
@@ -74,7 +76,7 @@ class Writer:
             self._failures = 0
 
     def _drain_once(self) -> None:
-        journal = self._journal
+        journal, began = self._journal, time.monotonic()
         if stranded := journal.stranded():
             self._drain.write(stranded)
             journal.rescued(stranded)
@@ -84,6 +86,8 @@ class Writer:
         journal.seal()
         for path in journal.sealed():
             self._drain.segment(path)
+        if not journal.stranded():
+            self.written_until = began
 
     def _note_failure(self, reason: str) -> None:
         self._failures += 1

@@ -19,6 +19,7 @@ MAX_COUNT = 2**31 - 1
 _decode = msgspec.json.Decoder().decode
 _decode_raw = msgspec.json.Decoder(msgspec.Raw).decode
 _decode_members = msgspec.json.Decoder(Members).decode
+_decode_elements = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _PUNCTUATION = re.compile(r"[\s:,]*")
 
 
@@ -82,6 +83,14 @@ def load_members(data: bytes) -> Members:
 
 def member(members: Members, name: str) -> Any:
     return loads(members[name]) if name in members else None
+
+
+def elements(value: msgspec.Raw) -> list[bytes]:
+    """The undecoded elements of a list. Any other value is its own one element."""
+    try:
+        return [bytes(element) for element in _decode_elements(value)]
+    except (msgspec.DecodeError, RecursionError):
+        return [bytes(value)]
 
 
 def add_member(data: bytes, name: str, value: object) -> bytes:

@@ -6,10 +6,11 @@ from typing import Any
 
 from counterfoil.errors import HttpError
 from counterfoil.wire import jsontext, multipart
-from counterfoil.wire.jsontext import BadJson, Members
+from counterfoil.wire.jsontext import BadJson, Members, as_objects, as_text
 
 BYTES_PER_TOKEN = 4
 MAX_MODEL_NAME = 256
+MAX_STAND_INS = 32
 
 _INLINE_FILE = re.compile(rb'(?:;base64,|"data": ?")[A-Za-z0-9+/\\]{1000,}')
 _TOKENS_PER_FILE = 1500
@@ -25,10 +26,28 @@ class ModelRequest:
     boundary: bytes | None = None
 
     def get(self, name: str) -> Any:
+        if self.boundary is not None:
+            return multipart.read_field(self.body, self.boundary, name)
         try:
             return jsontext.member(self.members, name)
         except BadJson as error:
             raise _bad_body(error) from None
+
+    def stand_in_models(self) -> list[str]:
+        """Those that the provider may use in place of `model`: OpenRouter's `models`, Anthropic's `fallbacks`."""
+        if "models" not in self.members and "fallbacks" not in self.members:
+            return []
+        listed = [self.get("models"), self.get("fallbacks")]
+        entries = [entry for value in listed for entry in (value if isinstance(value, list) else [value])]
+        names = [entry.get("model") if isinstance(entry, dict) else entry for entry in entries]
+        if len(names) > MAX_STAND_INS:
+            raise HttpError(400, "invalid_model", f"A request may list up to {MAX_STAND_INS} models.", param="models")
+        return [name for name in map(_checked_model, names) if name]
+
+    def tool_models(self) -> list[str]:
+        """Those that a tool run by the provider would call, such as an advisor or an image generator."""
+        names = [as_text(tool.get("model")) for tool in as_objects(self.get("tools"))]
+        return [name[:MAX_MODEL_NAME] for name in names if name]
 
     def renamed(self, model: str) -> bytes:
         if self.boundary is not None:

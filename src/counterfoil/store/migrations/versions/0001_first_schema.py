@@ -1,5 +1,7 @@
 """The first schema."""
 
+import time
+
 import sqlalchemy as sa
 from alembic import op
 
@@ -40,6 +42,23 @@ def upgrade() -> None:
     )
     op.create_index("logs_by_trace", "request_logs", ["trace_id"])
     op.create_table(
+        "spend",
+        sa.Column("account", sa.Text(), nullable=False),
+        sa.Column("reset_us", sa.BigInteger(), autoincrement=False, nullable=False),
+        sa.Column("day", sa.Integer(), autoincrement=False, nullable=False),
+        sa.Column("amount", sa.BigInteger(), nullable=False),
+        sa.Column("calls", sa.BigInteger(), nullable=False),
+        sa.Column("unpriced_calls", sa.BigInteger(), nullable=False),
+        sa.PrimaryKeyConstraint("account", "reset_us", "day"),
+        sqlite_with_rowid=False,
+    )
+    op.create_table(
+        "stopped_runs",
+        sa.Column("run_id", sa.Text(), nullable=False),
+        sa.Column("stopped_us", sa.BigInteger(), nullable=False),
+        sa.PrimaryKeyConstraint("run_id"),
+    )
+    op.create_table(
         "stored_objects",
         sa.Column("object_id", sa.Text(), nullable=False),
         sa.Column("key_id", sa.Integer(), autoincrement=False, nullable=False),
@@ -56,6 +75,7 @@ def upgrade() -> None:
         sa.Column("workspace_id", sa.Integer(), nullable=False),
         sa.Column("member_id", sa.Integer()),
         sa.Column("key_id", sa.Integer()),
+        sa.Column("tags", sa.Text()),
         sa.Column("correlation_id", sa.Text(), nullable=False),
         sa.Column("session_id", sa.Text()),
         sa.Column("agent_id", sa.Text()),
@@ -92,6 +112,12 @@ def upgrade() -> None:
         "workspaces",
         sa.Column("id", sa.Integer(), nullable=False),
         sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("created_us", sa.BigInteger(), nullable=False),
+        sa.Column("budget", sa.BigInteger()),
+        sa.Column("budget_period", sa.Text(), server_default="lifetime", nullable=False),
+        sa.Column("budget_reset_day", sa.Integer(), server_default="1", nullable=False),
+        sa.Column("budget_mode", sa.Text(), server_default="strict", nullable=False),
+        sa.Column("budget_reset_us", sa.BigInteger(), server_default="0", nullable=False),
         sa.PrimaryKeyConstraint("id"),
         sa.UniqueConstraint("name"),
     )
@@ -100,6 +126,15 @@ def upgrade() -> None:
         sa.Column("id", sa.Integer(), nullable=False),
         sa.Column("workspace_id", sa.Integer(), nullable=False),
         sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("role", sa.Text(), nullable=False),
+        sa.Column("is_active", sa.Boolean(), nullable=False),
+        sa.Column("password_hash", sa.Text()),
+        sa.Column("created_us", sa.BigInteger(), nullable=False),
+        sa.Column("budget", sa.BigInteger()),
+        sa.Column("budget_period", sa.Text(), server_default="lifetime", nullable=False),
+        sa.Column("budget_reset_day", sa.Integer(), server_default="1", nullable=False),
+        sa.Column("budget_mode", sa.Text(), server_default="strict", nullable=False),
+        sa.Column("budget_reset_us", sa.BigInteger(), server_default="0", nullable=False),
         sa.ForeignKeyConstraint(["workspace_id"], ["workspaces.id"]),
         sa.PrimaryKeyConstraint("id"),
         sa.UniqueConstraint("name"),
@@ -112,8 +147,21 @@ def upgrade() -> None:
         sa.Column("key_hash", sa.Text(), nullable=False),
         sa.Column("key_hint", sa.Text(), nullable=False),
         sa.Column("is_admin", sa.Boolean(), nullable=False),
-        sa.Column("created_us", sa.BigInteger(), nullable=False),
+        sa.Column("is_active", sa.Boolean(), nullable=False),
+        sa.Column("is_managed", sa.Boolean(), nullable=False),
+        sa.Column("tags", sa.JSON(), nullable=False),
+        sa.Column("allowed_models", sa.JSON(none_as_null=True)),
+        sa.Column("allowed_mcp_servers", sa.JSON(none_as_null=True)),
+        sa.Column("rate_limit_rpm", sa.Integer()),
+        sa.Column("run_budget", sa.BigInteger()),
+        sa.Column("expires_us", sa.BigInteger()),
         sa.Column("revoked_us", sa.BigInteger()),
+        sa.Column("created_us", sa.BigInteger(), nullable=False),
+        sa.Column("budget", sa.BigInteger()),
+        sa.Column("budget_period", sa.Text(), server_default="lifetime", nullable=False),
+        sa.Column("budget_reset_day", sa.Integer(), server_default="1", nullable=False),
+        sa.Column("budget_mode", sa.Text(), server_default="strict", nullable=False),
+        sa.Column("budget_reset_us", sa.BigInteger(), server_default="0", nullable=False),
         sa.ForeignKeyConstraint(["member_id"], ["members.id"]),
         sa.PrimaryKeyConstraint("id"),
         sa.UniqueConstraint("key_hash"),
@@ -126,6 +174,18 @@ def upgrade() -> None:
         sqlite_where=sa.text("revoked_us IS NULL"),
         postgresql_where=sa.text("revoked_us IS NULL"),
     )
+    op.create_table(
+        "logins",
+        sa.Column("token_hash", sa.Text(), nullable=False),
+        sa.Column("member_id", sa.Integer(), nullable=False),
+        sa.Column("expires_us", sa.BigInteger(), nullable=False),
+        sa.ForeignKeyConstraint(["member_id"], ["members.id"]),
+        sa.PrimaryKeyConstraint("token_hash"),
+    )
     op.execute("INSERT INTO counters (name, value) VALUES ('records', 0), ('access', 0)")
-    op.execute("INSERT INTO workspaces (name) VALUES ('default')")
-    op.execute("INSERT INTO members (workspace_id, name) SELECT id, 'admin' FROM workspaces")
+    now_us = time.time_ns() // 1000
+    op.execute(f"INSERT INTO workspaces (name, created_us) VALUES ('default', {now_us})")
+    op.execute(
+        "INSERT INTO members (workspace_id, name, role, is_active, created_us) "
+        "SELECT id, 'admin', 'admin', TRUE, created_us FROM workspaces"
+    )

@@ -1,0 +1,126 @@
+"""Spend and holds in memory. The database has the same spend, a moment later."""
+
+import asyncio
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+
+from counterfoil.budget import LONGEST_WINDOW_DAYS, AccountId
+from counterfoil.clock import DAY_US, now_us
+from counterfoil.errors import Rejection, StoreUnavailable
+from counterfoil.store.database import Database
+from counterfoil.store.spend import RUN_PREFIX, Spent, read_spend
+
+logger = logging.getLogger(__name__)
+
+_MAX_RUNS = 2048
+
+
+class Account:
+    """Amounts are kept by the day of admission, so a call that outlasts its window stays in it."""
+
+    __slots__ = ("_held", "_settled", "_spent", "last_warning", "open_calls", "settled_at")
+
+    def __init__(self) -> None:
+        self._spent: dict[int, int] = {}
+        self._held: dict[int, int] = {}
+        self._settled: asyncio.Event | None = None
+        self.open_calls = 0
+        self.settled_at = 0.0
+        self.last_warning: object = None
+
+    def spent_since(self, first_day: int) -> int:
+        return sum(amount for day, amount in self._spent.items() if day >= first_day)
+
+    def held_since(self, first_day: int) -> int:
+        """May be called from any thread."""
+        return sum(amount for day, amount in self._held.copy().items() if day >= first_day)
+
+    def book(self, day: int, cost: int) -> None:
+        if day not in self._spent:
+            old = [earlier for earlier in self._spent if earlier <= day - LONGEST_WINDOW_DAYS]
+            self._spent[0] = sum(map(self._spent.pop, old)) + self._spent.get(0, 0)
+        self._spent[day] = self._spent.get(day, 0) + cost
+
+    def hold(self, day: int, amount: int) -> None:
+        self.open_calls += 1
+        if amount:
+            self._held[day] = self._held.get(day, 0) + amount
+
+    def settle(self, day: int, amount: int, cost: int) -> None:
+        self.book(day, cost)
+        self.open_calls -= 1
+        self.settled_at = time.monotonic()
+        if amount and (rest := self._held.pop(day) - amount):
+            self._held[day] = rest
+        if self._settled is not None:
+            self._settled.set()
+            self._settled = None
+
+    async def next_settlement(self) -> None:
+        self._settled = self._settled or asyncio.Event()
+        await self._settled.wait()
+
+
+class Accounts:
+    """Those of keys, members and workspaces are read once. Runs are countless, so theirs come and go."""
+
+    def __init__(
+        self, database: Database, written_until: Callable[[], float], clock: Callable[[], int] = now_us
+    ) -> None:
+        self._database = database
+        self._written_until = written_until
+        self._clock = clock
+        self._lasting: dict[AccountId, Account] = {}
+        self._runs: OrderedDict[AccountId, Account] = OrderedDict()
+        self._loading: dict[AccountId, asyncio.Task[bool]] = {}
+        self._is_unreadable = False
+        for spent in self._read(None):
+            self._lasting.setdefault(spent.account, Account()).book(spent.day, spent.amount)
+
+    def today(self) -> int:
+        return self._clock() // DAY_US
+
+    def find(self, account_id: AccountId) -> Account | None:
+        """None for a run whose spend must be loaded first."""
+        if account := self._lasting.get(account_id):
+            return account
+        if account_id.name.startswith(RUN_PREFIX):
+            return self._runs.get(account_id)
+        return self._lasting.setdefault(account_id, Account())
+
+    async def load(self, run: AccountId) -> None:
+        if run not in self._loading:
+            self._loading[run] = asyncio.create_task(self._load(run))
+        # The first calls of a run share one read, which must outlive any of them.
+        if not await asyncio.shield(self._loading[run]):
+            message = "The spend of this run cannot be read just now, so its budget cannot be kept. Try again shortly."
+            raise Rejection(503, "budget_check_unavailable", message)
+
+    async def _load(self, run: AccountId) -> bool:
+        try:
+            history = await asyncio.to_thread(self._read, run.name)
+        except StoreUnavailable as error:
+            if not self._is_unreadable:
+                logger.warning("%s. Calls that start a run with a budget are refused.", error)
+            self._is_unreadable = True
+            return False
+        finally:
+            del self._loading[run]
+        self._is_unreadable = False
+        self._make_room()
+        account = self._runs[run] = Account()
+        account.book(0, sum(spent.amount for spent in history if spent.account == run))
+        return True
+
+    def _read(self, name: str | None) -> list[Spent]:
+        with self._database.read() as connection:
+            return read_spend(connection, self.today(), name)
+
+    def _make_room(self) -> None:
+        """A run may be forgotten only when the database has all of its spend."""
+        for _ in range(min(len(self._runs) - _MAX_RUNS + 1, 8)):
+            run, account = self._runs.popitem(last=False)
+            if account.open_calls or account.settled_at >= self._written_until():
+                self._runs[run] = account

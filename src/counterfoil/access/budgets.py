@@ -1,0 +1,114 @@
+"""Holds a call's worst case against every cap above it. No `await` stands between a check and its hold."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from counterfoil.access.accounts import Account, Accounts
+from counterfoil.access.alerts import Alerts
+from counterfoil.access.grants import Cap
+from counterfoil.access.standing import Standing
+from counterfoil.budget import Charge
+from counterfoil.money import MAX_AMOUNT, PICO_PER_USD
+from counterfoil.pricing.quote import Quote
+
+# For a call that only its provider can price. The dearest models on sale stay under it, with a full context.
+UNPRICED_HOLD = 100 * PICO_PER_USD
+
+
+@dataclass(slots=True)
+class Hold:
+    charge: Charge
+    amount: int
+    output_limit: int | None
+    accounts: Sequence[Account]
+    standings: Sequence[Standing]
+    alerts: Alerts
+
+    @property
+    def is_capped(self) -> bool:
+        return bool(self.standings)
+
+    def overshoot(self, cost: int) -> int:
+        return max(0, *(cost - max(standing.left(), 0) for standing in self.standings))
+
+    def settle(self, cost: int | None) -> None:
+        for account in self.accounts:
+            account.settle(self.charge.day, self.amount, cost or 0)
+        for standing in self.standings:
+            self.alerts.after_spending(standing, cost or 0)
+
+
+class Budgets:
+    def __init__(self, accounts: Accounts, alerts: Alerts, wait_seconds: float) -> None:
+        self._accounts = accounts
+        self._alerts = alerts
+        self._wait_seconds = wait_seconds
+
+    async def hold(self, current_caps: Callable[[], Sequence[Cap]], quote: Callable[[int], Quote | None]) -> Hold:
+        """`quote` gives None for a call that only its provider can price."""
+        deadline = time.monotonic() + self._wait_seconds
+        quotes: list[Quote | None] = []
+        while True:
+            caps, today = current_caps(), self._accounts.today()
+            accounts = [account for cap in caps if (account := self._accounts.find(cap.account))]
+            if len(accounts) < len(caps):
+                await self._accounts.load(next(cap.account for cap in caps if not self._accounts.find(cap.account)))
+                continue
+            standings = self._standings(caps, today)
+            strict = [standing for standing in standings if standing.cap.budget.mode == "strict"]
+            fit: tuple[int, int | None] | Account = 0, None
+            if standings:
+                quotes = quotes or [quote(min(map(Standing.room, strict), default=MAX_AMOUNT))]
+                fit = self._fit(quotes[0], standings, strict, may_wait=time.monotonic() < deadline)
+            if not isinstance(fit, Account):
+                for account in accounts:
+                    account.hold(today, fit[0])
+                charge = Charge(today, tuple(cap.account for cap in caps))
+                return Hold(charge, *fit, accounts, standings, self._alerts)
+            with suppress(TimeoutError):  # the next round decides without waiting
+                async with asyncio.timeout(deadline - time.monotonic()):
+                    await fit.next_settlement()
+
+    def remaining(self, caps: Sequence[Cap]) -> int | None:
+        standings = self._standings(caps, self._accounts.today())
+        return max(min(map(Standing.left, standings)), 0) if standings else None
+
+    def held(self, cap: Cap) -> int:
+        account = self._accounts.find(cap.account)
+        return account.held_since(cap.budget.window(self._accounts.today()).first_day) if account else 0
+
+    def _standings(self, caps: Sequence[Cap], today: int) -> list[Standing]:
+        return [
+            Standing(cap, cap.budget.amount, account, cap.budget.window(today))
+            for cap in caps
+            if cap.budget.amount is not None and (account := self._accounts.find(cap.account))
+        ]
+
+    def _fit(
+        self, quote: Quote | None, standings: Sequence[Standing], strict: Sequence[Standing], *, may_wait: bool
+    ) -> tuple[int, int | None] | Account:
+        """The amount to hold and the lowered output limit, or else the account to wait for."""
+        if quote is not None and quote.amount == 0:
+            return 0, None
+        if (poorest := min(standings, key=Standing.left)).left() <= 0:
+            raise poorest.refusal()
+        if not strict:
+            return 0, None
+
+        poorest, fullest = min(strict, key=Standing.left), min(strict, key=Standing.room)
+        left, room = poorest.left(), fullest.room()
+        quote = quote or Quote(min(left, UNPRICED_HOLD))
+        if quote.amount <= room:
+            return quote.amount, None
+        if quote.least_amount > left:
+            self._alerts.after_refusing(poorest)
+            raise poorest.refusal(quote.least_amount)
+        if may_wait and room < left:
+            return fullest.account
+        if quote.least_amount > room:
+            raise fullest.refusal(quote.least_amount)
+        limit = quote.limit_within(room)
+        return quote.amount_for(limit), limit

@@ -1,0 +1,91 @@
+"""Finds out who is calling, and records those whom it turns away."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar
+
+from counterfoil.access.grants import KeyGrant, LoginGrant
+from counterfoil.access.keyring import Keyring
+from counterfoil.access.lockout import Lockout
+from counterfoil.access.secrets import hash_of
+from counterfoil.clock import iso, now_us
+from counterfoil.config.types import SecuritySettings
+from counterfoil.errors import HttpError, Rejection
+from counterfoil.gateway.recorder import record_of
+from counterfoil.gateway.rejections import Rejections
+from counterfoil.gateway.visit import Visit
+from counterfoil.records.gate import Gate
+from counterfoil.records.record import Caller, Event
+
+Result = TypeVar("Result")
+
+_BAD_KEY_DELAY_SECONDS = 0.1
+_LOGIN_COUNT_SECONDS = 60
+
+
+class Door:
+    def __init__(self, settings: SecuritySettings, keyring: Keyring, gate: Gate, rejections: Rejections) -> None:
+        self._keyring = keyring
+        self._gate = gate
+        self._rejections = rejections
+        self._bad_keys = Lockout(settings.max_bad_keys, settings.lockout_seconds, settings.lockout_seconds)
+        self._bad_logins = Lockout(settings.max_bad_logins, _LOGIN_COUNT_SECONDS, settings.lockout_seconds)
+        self._checking_password = asyncio.Lock()
+
+    async def identify(self, visit: Visit) -> Caller:
+        if not (credentials := visit.credentials()):
+            message = "Send a Counterfoil key as `Authorization: Bearer`, `x-api-key` or `x-counterfoil-key`."
+            raise HttpError(401, "missing_api_key", message)
+        for credential in credentials:
+            if grant := self._keyring.grants.by_hash.get(hash_of(credential)):
+                visit.credential = credential
+                if refusal := _lapse(grant):
+                    raise self._noted(refusal, visit, grant.caller)
+                return grant.caller
+        try:
+            self._bad_keys.check(visit.client_ip)
+        except Rejection as lockout:
+            raise self._noted(lockout, visit, Caller()) from None
+        self._bad_keys.strike(visit.client_ip)
+        await asyncio.sleep(_BAD_KEY_DELAY_SECONDS)
+        message = "This is no valid Counterfoil key. A provider's own key does not work here."
+        raise self._noted(Rejection(401, "invalid_api_key", message), visit, Caller())
+
+    async def with_password(self, visit: Visit, name: str, act: Callable[[], Result]) -> Result:
+        """Runs `act`, which checks this member's password and raises a `Rejection` if it is wrong."""
+        # One at a time: guesses sent together are still counted, and take one core at most.
+        async with self._checking_password:
+            try:
+                self._bad_logins.check(visit.client_ip, name)
+                return await asyncio.to_thread(act)
+            except Rejection as refusal:
+                if refusal.status != 429:
+                    self._bad_logins.strike(visit.client_ip, name)
+                # The name stays out of the row: people type their password there.
+                raise self._noted(refusal, visit, Caller(auth_method="password")) from None
+
+    def _noted(self, refusal: Rejection, visit: Visit, caller: Caller) -> Rejection:
+        record = record_of(visit, caller, self._gate.knowing(*visit.credentials()))
+        record.status_code, record.outcome, record.error_message = refusal.status, "failure", refusal.message
+        record.metadata = {"error_code": refusal.code}
+        if not (caller.key_id and visit.path.startswith("/v1/")):
+            record.log_type, record.event = "audit", Event("authentication", "execute")
+        if self._gate.settings.log_input_output:
+            record.request_body = record.response_body = b"null"
+        self._rejections.note(record)
+        return refusal
+
+
+def key_disabled() -> Rejection:
+    return Rejection(401, "key_disabled", "This key has been stopped.")
+
+
+def _lapse(grant: KeyGrant | LoginGrant) -> Rejection | None:
+    if isinstance(grant, LoginGrant):
+        has_ended = grant.expires_us <= now_us()
+        return Rejection(401, "login_expired", "This login has expired. Log in again.") if has_ended else None
+    if not grant.key.is_active:
+        return key_disabled()
+    if grant.key.expires_us is not None and grant.key.expires_us <= now_us():
+        return Rejection(401, "key_expired", f"This key expired at {iso(grant.key.expires_us)}.")
+    return None

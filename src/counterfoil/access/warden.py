@@ -1,0 +1,74 @@
+"""The pipeline's admission. Each question is answered from the grants as they are at that moment."""
+
+from collections.abc import Callable, Sequence
+
+from counterfoil.access.budgets import Budgets, Hold
+from counterfoil.access.door import Door, key_disabled
+from counterfoil.access.grants import Cap, KeyGrant
+from counterfoil.access.keyring import Keyring
+from counterfoil.access.model_rule import ModelRule
+from counterfoil.access.rate_limit import RateLimiter
+from counterfoil.access.secrets import hash_of
+from counterfoil.budget import AccountId, Budget
+from counterfoil.errors import Rejection
+from counterfoil.gateway.call import Call
+from counterfoil.pricing.quote import Quote
+from counterfoil.records.gate import Gate
+from counterfoil.store.spend import RUN_PREFIX
+
+
+class Warden:
+    def __init__(self, door: Door, keyring: Keyring, models: ModelRule, budgets: Budgets, gate: Gate) -> None:
+        self.identify = door.identify
+        self._keyring = keyring
+        self._models = models
+        self._budgets = budgets
+        self._gate = gate
+        self._rates = RateLimiter()
+
+    def admit(self, call: Call) -> None:
+        self.check_open(call)
+        key = self._grant(call).key
+        if key.rate_limit_rpm is not None:
+            self._rates.admit(key.id, key.rate_limit_rpm)
+
+    def check_open(self, call: Call) -> None:
+        if not call.caller.key_id:
+            raise Rejection(403, "permission_denied", "A login cannot call models. Make a key for that.")
+        grant, labels, stopped = self._grant(call), call.visit.labels, self._keyring.grants.stopped_runs
+        if grant.caller.role == "auditor":
+            raise Rejection(403, "permission_denied", "An auditor's key reads records, and cannot call models.")
+        if not grant.key.is_active:
+            raise key_disabled()
+        if labels.correlation_id in stopped or labels.session_id in stopped:
+            raise Rejection(403, "run_stopped", "An admin has stopped this run.")
+
+    def may_use(self, call: Call, model: str) -> bool:
+        allowed = self._grant(call).key.allowed_models
+        return allowed is None or self._models.allows(allowed, model)
+
+    def check_models(self, call: Call) -> None:
+        allowed = self._grant(call).key.allowed_models
+        if allowed is not None and call.request is not None:
+            self._models.check(allowed, call.request)
+
+    async def hold(self, call: Call, quote: Callable[[int], Quote | None]) -> Hold:
+        return await self._budgets.hold(lambda: self._caps(self._grant(call), call), quote)
+
+    def remaining(self, call: Call) -> int | None:
+        grant = self._keyring.grants.by_key_id.get(call.caller.key_id)
+        return self._budgets.remaining(self._caps(grant, call)) if grant else None
+
+    def _grant(self, call: Call) -> KeyGrant:
+        if (grant := self._keyring.grants.by_key_id.get(call.caller.key_id)) is None:
+            raise Rejection(401, "key_revoked", "This key has been revoked.")
+        return grant
+
+    def _caps(self, grant: KeyGrant, call: Call) -> Sequence[Cap]:
+        key, run_id = grant.key, call.visit.run_id
+        if key.run_budget is None:
+            return grant.caps
+        # Spend is kept for good, so it must not keep what a client wrote.
+        account = AccountId(f"{RUN_PREFIX}{key.id}:{hash_of(run_id)[:32]}", key.budget_reset_us)
+        name = self._gate.knowing(call.visit.credential).text(run_id)
+        return Cap("run", name, account, Budget(key.run_budget, mode=key.budget_mode)), *grant.caps

@@ -1,0 +1,70 @@
+"""Who may use each route. A route that is not listed here cannot be served."""
+
+from enum import Enum
+from types import MappingProxyType
+
+from counterfoil.records.record import Caller
+from counterfoil.services.scope import sees_everything
+
+
+class Rule(Enum):
+    """Each value completes the sentence "This needs ..."."""
+
+    ANYONE = "nothing"
+    OWN = "a key or a login"  # services/scope.py then narrows the answer to what is the caller's own
+    LOGIN = "a login with a password"
+    KEY_OWNER = "an admin, or a member's login"  # never a plain key: an agent must not lift its own limits
+    OVERSEER = "an admin or an auditor"
+    ADMIN = "an admin"
+
+    def admits(self, caller: Caller) -> bool:
+        match self:
+            case Rule.ANYONE | Rule.OWN:
+                return True
+            case Rule.LOGIN:
+                return caller.auth_method == "password"
+            case Rule.KEY_OWNER:
+                return caller.is_admin or (caller.role == "member" and caller.auth_method == "password")
+            case Rule.OVERSEER:
+                return sees_everything(caller)
+            case Rule.ADMIN:
+                return caller.is_admin
+
+
+RULES = MappingProxyType(
+    {
+        "GET /api/health": Rule.ANYONE,
+        "GET /openapi.json": Rule.ANYONE,
+        "POST /api/auth/login": Rule.ANYONE,
+        "POST /api/auth/logout": Rule.LOGIN,
+        "POST /api/auth/password": Rule.LOGIN,
+        "GET /api/auth/me": Rule.OWN,
+        "GET /api/logs": Rule.OWN,
+        "GET /api/logs/stats": Rule.OWN,
+        "GET /api/logs/{request_id}": Rule.OWN,
+        "GET /api/api-keys": Rule.OWN,
+        "GET /api/api-keys/spend/summary": Rule.OWN,
+        "GET /api/api-keys/{name}": Rule.OWN,
+        "POST /api/api-keys": Rule.KEY_OWNER,
+        "PATCH /api/api-keys/{name}": Rule.KEY_OWNER,
+        "DELETE /api/api-keys/{name}": Rule.KEY_OWNER,
+        "POST /api/api-keys/{name}/rotate": Rule.KEY_OWNER,
+        "POST /api/api-keys/{name}/stop": Rule.KEY_OWNER,
+        "POST /api/api-keys/{name}/budget/reset": Rule.ADMIN,
+        "GET /api/members": Rule.OWN,
+        "GET /api/members/spend/summary": Rule.OWN,
+        "GET /api/members/{name}": Rule.OWN,
+        "POST /api/members": Rule.ADMIN,
+        "PATCH /api/members/{name}": Rule.ADMIN,
+        "POST /api/members/{name}/budget/reset": Rule.ADMIN,
+        "GET /api/workspaces": Rule.OVERSEER,
+        "GET /api/workspaces/spend/summary": Rule.OVERSEER,
+        "GET /api/workspaces/{name}": Rule.OVERSEER,
+        "POST /api/workspaces": Rule.ADMIN,
+        "PATCH /api/workspaces/{name}": Rule.ADMIN,
+        "POST /api/workspaces/{name}/budget/reset": Rule.ADMIN,
+        "GET /api/runs/stopped": Rule.OVERSEER,
+        "POST /api/runs/{run_id}/stop": Rule.ADMIN,
+        "DELETE /api/runs/{run_id}/stop": Rule.ADMIN,
+    }
+)

@@ -1,0 +1,64 @@
+"""A cap on spend, and the windows of time that it applies to. Days are counted from 1970, in UTC."""
+
+import calendar
+from dataclasses import dataclass
+from datetime import date, timedelta
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+Period = Literal["daily", "weekly", "monthly", "lifetime"]
+Mode = Literal["strict", "soft"]
+
+LONGEST_WINDOW_DAYS = 31
+_FIRST_DAY = date(1970, 1, 1)
+
+
+class AccountId(NamedTuple):
+    """Where spend adds up. A reset by hand opens a new account, so nothing is ever subtracted."""
+
+    name: str  # such as "key:3"
+    reset_us: int
+
+
+class Charge(NamedTuple):
+    """The accounts that a call's cost goes to, and the day on which it was admitted."""
+
+    day: int
+    accounts: tuple[AccountId, ...]
+
+
+class Window(NamedTuple):
+    first_day: int
+    next_first_day: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Budget:
+    amount: int | None = None
+    period: Period = "lifetime"
+    reset_day: int = 1  # of a month
+    mode: Mode = "strict"
+
+    def window(self, today: int) -> Window:
+        return _window(self.period, self.reset_day, today)
+
+
+@lru_cache(256)
+def _window(period: Period, reset_day: int, today: int) -> Window:
+    now = _FIRST_DAY + timedelta(today)
+    match period:
+        case "lifetime":
+            return Window(0, None)
+        case "daily":
+            return Window(today, today + 1)
+        case "weekly":
+            return Window(today - now.weekday(), today - now.weekday() + 7)
+    month = now.year * 12 + now.month - 1
+    month -= _reset_in(month, reset_day) > today
+    return Window(_reset_in(month, reset_day), _reset_in(month + 1, reset_day))
+
+
+def _reset_in(months_since_year_0: int, reset_day: int) -> int:
+    year, month = divmod(months_since_year_0, 12)
+    _, length = calendar.monthrange(year, month + 1)
+    return (date(year, month + 1, min(reset_day, length)) - _FIRST_DAY).days

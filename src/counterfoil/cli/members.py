@@ -1,0 +1,79 @@
+"""`counterfoil members`."""
+
+import sys
+from operator import itemgetter
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from counterfoil.cli.holders import Budget, HolderCommands, Mode, Period, ResetDay, fields_given
+from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, checked, operator_desk
+
+if TYPE_CHECKING:
+    from counterfoil.services.holders import Desk
+    from counterfoil.services.members import MemberService
+
+
+def _service(desk: "Desk") -> "MemberService":
+    from counterfoil.services.members import MemberService
+
+    return MemberService(desk)
+
+
+_MEMBERS = HolderCommands(
+    _service,
+    {
+        "ROLE": itemgetter("role"),
+        "WORKSPACE": itemgetter("workspace"),
+        "STATE": lambda member: "active" if member["is_active"] else "deactivated",
+        "PASSWORD": lambda member: "set" if member["has_password"] else None,
+    },
+)
+
+
+def commands() -> typer.Typer:
+    members = _MEMBERS.group("Add, limit and deactivate members.")
+    members.command("create", help="Add a member.")(create_or_update)
+    members.command("update", help="Change a member. What is not given stays as it is.")(create_or_update)
+    members.command("deactivate", help="Revoke a member's keys and logins. Their rows stay.")(set_active)
+    members.command("activate", help="Let a member back in. Their old keys stay revoked.")(set_active)
+    return members
+
+
+def create_or_update(
+    context: typer.Context,
+    name: str,
+    role: Annotated[str | None, typer.Option(help="admin, member (the default) or auditor.")] = None,
+    workspace: Annotated[str | None, typer.Option(show_default="default")] = None,
+    password: Annotated[
+        bool | None, typer.Option("--password", help="Ask for a password, or read one from standard input.")
+    ] = None,
+    budget_usd: Budget = None,
+    budget_period: Period = None,
+    budget_reset_day: ResetDay = None,
+    budget_mode: Mode = None,
+    as_json: AsJson = False,
+    data_dir: DataDir = None,
+    database_url: DatabaseUrl = None,
+) -> None:
+    from counterfoil.services.shapes import MemberChange, NewMember
+
+    service = _service(operator_desk(data_dir, database_url))
+    fields = fields_given(context) | ({"password": _read_password()} if password else {})
+    if context.info_name == "create":
+        return _MEMBERS.show(service.create(checked(context, NewMember, name=name, **fields)), as_json)
+    return _MEMBERS.show(service.update(name, checked(context, MemberChange, **fields)), as_json)
+
+
+def set_active(context: typer.Context, name: str, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
+    from counterfoil.services.shapes import MemberChange
+
+    wanted = MemberChange(is_active=context.info_name == "activate")
+    _service(operator_desk(data_dir, database_url)).update(name, wanted)
+
+
+def _read_password() -> str:
+    """Never from an argument, which other users of the machine can read."""
+    if sys.stdin.isatty():
+        return str(typer.prompt("Password", hide_input=True, confirmation_prompt=True, err=True))
+    return sys.stdin.buffer.readline().decode("utf-8-sig", errors="surrogateescape").rstrip("\r\n")

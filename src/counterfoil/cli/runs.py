@@ -1,0 +1,45 @@
+"""`counterfoil runs`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, operator_desk
+from counterfoil.cli.terminal import Table, print_json
+
+if TYPE_CHECKING:
+    from counterfoil.services.run_stops import RunStopService
+
+RunId = Annotated[str, typer.Argument(help="A correlation id, or the session id of a coding agent.")]
+
+
+def commands() -> typer.Typer:
+    runs = typer.Typer(help="Stop and resume runs.", no_args_is_help=True)
+    for command in (stop, resume, stopped):
+        runs.command()(command)
+    return runs
+
+
+def stop(run_id: RunId, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
+    """Cut a run's open calls, and refuse new ones."""
+    _stops(data_dir, database_url).stop(run_id)
+
+
+def resume(run_id: RunId, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
+    """Let a stopped run call again."""
+    _stops(data_dir, database_url).resume(run_id)
+
+
+def stopped(as_json: AsJson = False, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
+    """List the runs that are stopped."""
+    runs = _stops(data_dir, database_url).listing()
+    if as_json:
+        return print_json(runs)
+    return Table("RUN", "STOPPED").print((run["run_id"], run["stopped_at"]) for run in runs)
+
+
+def _stops(data_dir: Path | None, database_url: str | None) -> "RunStopService":
+    from counterfoil.services.run_stops import RunStopService
+
+    return RunStopService(operator_desk(data_dir, database_url))

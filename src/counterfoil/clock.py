@@ -1,0 +1,24 @@
+"""Moments, which are kept as microseconds since 1970."""
+
+import time
+from datetime import UTC, datetime, timedelta
+
+DAY_US = 86_400_000_000
+_EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+def now_us() -> int:
+    return time.time_ns() // 1000
+
+
+def to_us(moment: datetime) -> int:
+    """A moment with no zone is in UTC."""
+    return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1)
+
+
+def to_datetime(moment_us: int) -> datetime:
+    return _EPOCH + timedelta(microseconds=moment_us)
+
+
+def iso(moment_us: int | None) -> str | None:
+    return None if moment_us is None else f"{to_datetime(moment_us):%Y-%m-%dT%H:%M:%SZ}"

@@ -1,0 +1,33 @@
+"""What the pipeline asks of whoever decides who may call. Each refusal is an `HttpError`."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from counterfoil.gateway.call import Call
+from counterfoil.gateway.ports import Hold
+from counterfoil.gateway.visit import Visit
+from counterfoil.pricing.quote import Quote
+from counterfoil.records.record import Caller
+
+
+class Admission(Protocol):
+    async def identify(self, visit: Visit) -> Caller:
+        """Who is calling."""
+
+    def admit(self, call: Call) -> None:
+        """Applies the limits that need no body."""
+
+    def check_open(self, call: Call) -> None:
+        """Refuses a call whose key or run has been stopped since it was admitted."""
+
+    def may_use(self, call: Call, model: str) -> bool:
+        """Whether the caller may ask for a model by this name."""
+
+    def check_models(self, call: Call) -> None:
+        """Refuses a routed call that could reach a model which its key may not use."""
+
+    async def hold(self, call: Call, quote: Callable[[int], Quote | None]) -> Hold:
+        """Sets the call's worst case aside. Under a cap it asks for a `quote`, giving the money that is left."""
+
+    def remaining(self, call: Call) -> int | None:
+        """Of the caller's tightest budget."""

@@ -1,0 +1,139 @@
+"""Works out the worst that a call can cost."""
+
+import re
+from collections.abc import Hashable, Sequence
+
+from counterfoil.config import Provider, Target
+from counterfoil.errors import Rejection
+from counterfoil.gateway.call import Call
+from counterfoil.gateway.known_inputs import KnownInputs
+from counterfoil.gateway.routing import Router
+from counterfoil.pricing import model_limits
+from counterfoil.pricing.pricer import Pricer, Tariff
+from counterfoil.pricing.quote import Quote, cost_of
+from counterfoil.pricing.sheet import PriceSheet
+from counterfoil.usage import Bucket
+from counterfoil.wire import output_limit
+from counterfoil.wire.input_bound import TOOL_PROMPT_TOKENS, token_bound
+from counterfoil.wire.jsontext import as_text
+from counterfoil.wire.protocols import EMBEDDINGS, IMAGES
+from counterfoil.wire.request import ModelRequest
+
+# The dearer kinds of input, each with what a request must hold to be billed for it.
+_INPUT_SIGNS: tuple[tuple[Bucket, bytes], ...] = (
+    ("input", b""),
+    ("cache_write", b""),
+    ("cache_write_1h", b'"1h"'),
+    ("audio_input", b'"input_audio"'),
+    ("image_input", b"image"),
+)
+_ANY_INPUT = tuple(bucket for bucket, _ in _INPUT_SIGNS)
+_REPORTERS = re.compile(r"\b(openrouter|xai|x\.ai|perplexity)\b")
+_ROOMY = 16  # A rough quote will do where the budget has room for this many of it.
+
+
+class Quoter:
+    def __init__(self, pricer: Pricer, router: Router) -> None:
+        self._pricer = pricer
+        self._router = router
+        self._known_inputs = KnownInputs()
+        self._seen_reporting: set[Provider] = set()
+
+    def quote(self, call: Call, room: int) -> Quote | None:
+        """None for a model with no price whose provider will say what it cost. Others with none are refused."""
+        request, target, model = call.request, call.target, call.provider_model or ""
+        assert request is not None
+        assert target is not None
+        sheets = self._sheets(request, target, model)
+        image_tokens = model_limits.image_tokens(model)
+        tokens = _input_bound(request, image_tokens)
+        quote = _quote(call, request, sheets, tokens, _ANY_INPUT) if sheets else None
+        if quote is None and not self._reports_cost(target.provider):
+            raise _not_priced(call.model)
+        if quote is None or quote.amount * _ROOMY <= room or request.boundary:
+            return quote
+        call.outline, closer = self._known_inputs.bound(_conversation(call), request, image_tokens)
+        buckets = [bucket for bucket, sign in _INPUT_SIGNS if sign in request.body]
+        return _quote(call, request, sheets, min(tokens, closer or tokens), buckets)
+
+    def learn(self, call: Call) -> None:
+        """From a call that has ended."""
+        meter = call.meter
+        if call.target and meter.reported_cost is not None:
+            self._seen_reporting.add(call.target.provider)
+        if call.outline and meter.usage and meter.usage.prompt_tokens and meter.usage_is_final:
+            self._known_inputs.learn(_conversation(call), call.outline, meter.usage.prompt_tokens)
+
+    def _sheets(self, request: ModelRequest, target: Target, model: str) -> list[PriceSheet]:
+        """Each that the provider may bill by. Empty if one of them is unknown."""
+        tariffs = [Tariff(target, model)]
+        tariffs += [Tariff(self._router.target_at(target.provider, name), name) for name in request.stand_in_models()]
+        tier, speed = as_text(request.get("service_tier"))[:32], as_text(request.get("speed"))[:32]
+        if tier or speed:
+            tariffs += [tariff._replace(service_tier=tier, speed=speed) for tariff in tariffs]
+        sheets = [sheet for tariff in tariffs if (sheet := self._pricer.sheet(tariff))]
+        return sheets if len(sheets) == len(tariffs) else []
+
+    def _reports_cost(self, provider: Provider) -> bool:
+        is_known_to = _REPORTERS.search(f"{provider.name} {provider.base_url}") is not None
+        return provider.reports_cost or is_known_to or provider in self._seen_reporting
+
+
+def _input_bound(request: ModelRequest, image_tokens: int) -> int:
+    if request.boundary:
+        return len(as_text(request.get("prompt")).encode()) + request.body.count(b"; filename=") * image_tokens
+    return token_bound(request.body, image_tokens) + TOOL_PROMPT_TOKENS * ("tools" in request.members)
+
+
+def _quote(
+    call: Call, request: ModelRequest, sheets: Sequence[PriceSheet], tokens: int, inputs: Sequence[Bucket]
+) -> Quote | None:
+    def rate(*buckets: Bucket) -> int | None:
+        rates = [found for sheet in sheets if (found := sheet.highest_rate(buckets, tokens)) is not None]
+        return max(rates) if len(rates) == len(sheets) else None
+
+    protocol, answers = call.endpoint.protocol, output_limit.answers_wanted(request)
+    if protocol is IMAGES and (per_image := rate("image")) is not None:
+        return Quote(cost_of(answers, per_image))
+    if (input_rate := rate(*inputs)) is None:
+        return None
+    fixed = cost_of(tokens, input_rate) + cost_of(1, rate("request") or 0)
+    if protocol is EMBEDDINGS:
+        return Quote(fixed)
+    makes_media = protocol is IMAGES or "modalities" in request.members
+    output_rate = (
+        rate("output", "reasoning", "audio_output", "image_output") if makes_media else rate("output", "reasoning")
+    )
+    if output_rate is None:
+        return None
+    if protocol is IMAGES:
+        return Quote(fixed + cost_of(answers * model_limits.GENERATED_IMAGE_TOKENS, output_rate))
+    return _with_output(call, request, fixed, output_rate * answers)
+
+
+def _with_output(call: Call, request: ModelRequest, fixed: int, rate: int) -> Quote:
+    assert call.target is not None
+    most = call.target.max_output_tokens or model_limits.max_output(call.provider_model or "")
+    if not call.endpoint.takes_output_limit:
+        return Quote(fixed + cost_of(most or model_limits.ASSUMED_OUTPUT, rate))
+    known = output_limit.stated_limit(request, call.endpoint.protocol.name) or most
+    highest = known or model_limits.WIDELY_TAKEN_LIMIT
+    return Quote(
+        fixed, rate, known or model_limits.ASSUMED_OUTPUT, output_limit.fewest_useful(request, highest), highest
+    )
+
+
+def _conversation(call: Call) -> Hashable:
+    labels = call.visit.labels
+    return call.caller.key_id, labels.session_id, labels.agent_id, call.visit.path, call.model
+
+
+def _not_priced(model: str | None) -> Rejection:
+    if model is None:
+        message = "A budget applies to this key, so the request must name its `model`."
+    else:
+        message = (
+            f"A budget applies to this key, and `{model}` has no known price. An admin can set `input_cost_per_1m` "
+            "and `output_cost_per_1m` for it in counterfoil.toml, to 0 if it is free."
+        )
+    return Rejection(403, "model_not_priced", message, param="model")

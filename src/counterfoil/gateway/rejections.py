@@ -1,0 +1,68 @@
+"""Lets repeated refusals share a row, so that a client in a loop cannot fill the disk."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from counterfoil.gateway.ports import Sink
+from counterfoil.records.record import Record
+
+WINDOW_SECONDS = 10
+MAX_STRANGERS = 20  # addresses that get a row of their own in one window
+_MAX_WINDOWS = 1024
+
+
+@dataclass(slots=True)
+class _Window:
+    ends_at: float
+    suppressed: int = 0
+    latest: Record | None = None
+
+
+class Rejections:
+    """A key or address gets one row for each status in a window. Its next row says how many were left out."""
+
+    def __init__(self, sink: Sink, clock: Callable[[], float] = time.monotonic) -> None:
+        self._sink = sink
+        self._clock = clock
+        self._windows: OrderedDict[tuple[int | str | None, int], _Window] = OrderedDict()
+        self._strangers = 0
+        self._strangers_until = 0.0
+
+    def note(self, record: Record) -> None:
+        now = self._clock()
+        name = record.caller.key_id or self._stranger(record, now), record.status_code
+        window = self._windows.get(name)
+        if window is not None and now < window.ends_at:
+            window.suppressed += 1
+            window.latest = record
+            return
+        self._write(record, window.suppressed if window else 0)
+        self._windows[name] = _Window(now + WINDOW_SECONDS)
+        self._windows.move_to_end(name)
+        if len(self._windows) > _MAX_WINDOWS:
+            self._forget_oldest()
+
+    def close(self) -> None:
+        while self._windows:
+            self._forget_oldest()
+
+    def _stranger(self, record: Record, now: float) -> str | None:
+        """Addresses cost nothing, so past the first few they all count as one."""
+        window = self._windows.get((record.client_ip, record.status_code))
+        if window is not None and now < window.ends_at:
+            return record.client_ip
+        if now >= self._strangers_until:
+            self._strangers, self._strangers_until = 0, now + WINDOW_SECONDS
+        self._strangers += 1
+        return record.client_ip if self._strangers <= MAX_STRANGERS else None
+
+    def _forget_oldest(self) -> None:
+        _, window = self._windows.popitem(last=False)
+        if window.latest is not None:
+            self._write(window.latest, window.suppressed - 1)
+
+    def _write(self, record: Record, suppressed: int) -> None:
+        record.metadata |= {"rejected": True, "suppressed_since_last": suppressed}
+        self._sink.end(record)

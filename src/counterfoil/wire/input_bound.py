@@ -1,0 +1,55 @@
+"""The most input tokens that a request can be, told without a tokenizer: no token is shorter than a byte."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from counterfoil.wire import jsontext
+from counterfoil.wire.jsontext import BadJson, as_objects, as_text
+from counterfoil.wire.request import ModelRequest
+
+TOOL_PROMPT_TOKENS = 2000  # that a provider writes itself, to explain tools to the model
+
+_IMAGES = ("image", "image_url", "input_image", "computer_screenshot")
+_FILES = ("document", "file", "input_file", "input_audio")
+_ATTACHMENT = re.compile(rb'"type": ?"(?:%b)"' % "|".join(_IMAGES + _FILES).encode())
+_FILE_BYTES_PER_TOKEN = 4
+_MAX_DEPTH = 4
+
+
+def token_bound(text: bytes, image_tokens: int) -> int:
+    """For a request or a part of one. An image counts as `image_tokens`, however many bytes it has."""
+    bound = len(text)
+    if _ATTACHMENT.search(text):
+        try:
+            bound += sum(_corrections([jsontext.loads(text)], image_tokens))
+        except BadJson:
+            return bound  # too deep to look into, so all of it counts as text
+    return bound
+
+
+def parts_of(request: ModelRequest) -> Counter[tuple[str, bytes]]:
+    """Its members, with each list taken apart. A conversation's next turn repeats most of them."""
+    return Counter((name, part) for name, member in request.members.items() for part in jsontext.elements(member))
+
+
+def _corrections(blocks: object, image_tokens: int, depth: int = 0) -> Iterator[int]:
+    for block in as_objects(blocks):
+        kind = block.get("type")
+        if kind in _IMAGES:
+            yield image_tokens - _inline_size(block)
+        elif kind in _FILES:
+            size = _inline_size(block)
+            yield size // _FILE_BYTES_PER_TOKEN - size
+        elif depth < _MAX_DEPTH:
+            for name in ("messages", "input", "content", "output"):
+                inner = block.get(name)
+                if name != "input" or depth == 0:  # deeper down, it is a tool call's arguments
+                    yield from _corrections([inner] if isinstance(inner, dict) else inner, image_tokens, depth + 1)
+
+
+def _inline_size(block: dict[str, object]) -> int:
+    holders = [holder for holder in (block, *as_objects(list(block.values()))) if holder.get("type") != "text"]
+    return sum(
+        len(as_text(holder.get(name))) for holder in holders for name in ("data", "url", "image_url", "file_data")
+    )

@@ -1,0 +1,62 @@
+"""How much output a request allows, and the same request allowing less."""
+
+from types import MappingProxyType
+
+from counterfoil.config.types import ProtocolName
+from counterfoil.wire import jsontext
+from counterfoil.wire.jsontext import as_count, as_object
+from counterfoil.wire.request import ModelRequest
+
+_FIELDS: MappingProxyType[ProtocolName, tuple[str, ...]] = MappingProxyType(
+    {
+        # `n_predict` is llama.cpp's, and overrides the others there.
+        "chat": ("max_tokens", "max_completion_tokens", "n_predict"),
+        "responses": ("max_output_tokens",),
+        "messages": ("max_tokens",),
+    }
+)
+_USEFUL_TOKENS = 256
+_LEAST_LIMIT = 16  # that the Responses API takes
+_LEAST_THINKING = 1024  # that Anthropic takes
+
+
+def stated_limit(request: ModelRequest, protocol: ProtocolName) -> int | None:
+    """The highest of its limits. To some servers 0 or -1 means none, so that is how they are taken."""
+    limits = [as_count(request.get(name)) for name in _stated_fields(request, protocol)]
+    return max(filter(None, limits)) if limits and all(limits) else None
+
+
+def answers_wanted(request: ModelRequest) -> int:
+    """Lenient servers take "3" for 3."""
+    asked = [request.get(name) for name in ("n", "best_of")]
+    counts = [
+        int(count) if isinstance(count, str) and count.isdecimal() and len(count) < 9 else count for count in asked
+    ]
+    return max([as_count(count) or 1 for count in counts], default=1)
+
+
+def fewest_useful(request: ModelRequest, limit: int) -> int:
+    thinking = _LEAST_THINKING if _thinking_budget(request) else 0
+    return min(limit, max(thinking + min(_USEFUL_TOKENS, limit // 2), _LEAST_LIMIT))
+
+
+def lowered(request: ModelRequest, body: bytes, protocol: ProtocolName, limit: int, *, is_openai: bool) -> bytes:
+    names = _stated_fields(request, protocol)
+    if not names:
+        # OpenAI's reasoning models refuse `max_tokens`, and other servers ignore its successor.
+        names = ["max_completion_tokens" if protocol == "chat" and is_openai else _FIELDS[protocol][0]]
+    for name in names:
+        edit = jsontext.replace_member if name in request.members else jsontext.add_member
+        body = edit(body, name, min(limit, as_count(request.get(name)) or limit))
+    if _thinking_budget(request) >= limit:
+        thinking = request.get("thinking") | {"budget_tokens": max(limit // 2, _LEAST_THINKING)}
+        body = jsontext.replace_member(body, "thinking", thinking)
+    return body
+
+
+def _stated_fields(request: ModelRequest, protocol: ProtocolName) -> list[str]:
+    return [name for name in _FIELDS[protocol] if request.get(name) is not None]
+
+
+def _thinking_budget(request: ModelRequest) -> int:
+    return as_count(as_object(request.get("thinking")).get("budget_tokens")) or 0
