@@ -55,6 +55,7 @@ def chosen_recipes(options: argparse.Namespace, mock_port: int) -> tuple[list[re
     """The gateways that can run, and why each of the others cannot."""
     makers = {
         "counterfoil": partial(recipes.counterfoil, bodies=options.bodies),
+        "capped": partial(recipes.capped, bodies=options.bodies),
         "litellm": recipes.litellm,
         "smg": recipes.smg,
         "nginx": recipes.nginx,

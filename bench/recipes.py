@@ -6,7 +6,7 @@ import pwd
 import socket
 import subprocess
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -29,6 +29,7 @@ class Recipe:
     files: dict[str, str] = field(default_factory=dict)
     env: dict[str, str] = field(default_factory=dict)
     has_api: bool = False  # Counterfoil's, which issues keys and counts rows.
+    key_limits: dict[str, object] = field(default_factory=dict)
 
 
 def free_port() -> int:
@@ -71,6 +72,12 @@ def counterfoil(mock_port: int, *, bodies: bool) -> Recipe:
         env={"COUNTERFOIL_ADMIN_KEY": ADMIN_KEY, "MOCK_KEY": PROVIDER_KEY},
         has_api=True,
     )
+
+
+def capped(mock_port: int, *, bodies: bool) -> Recipe:
+    """Counterfoil, with a key whose limits are checked on every call and never reached."""
+    limits = {"budget_usd": 1000, "budget_period": "monthly", "rate_limit_rpm": 10**6}
+    return replace(counterfoil(mock_port, bodies=bodies), name="capped", key_limits=limits)
 
 
 def litellm(mock_port: int) -> Recipe:

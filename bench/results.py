@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 TIMES_LESS_CPU_THAN_LITELLM = {"small": 20, "agent": 15, "stream": 10}
+MAX_CPU_FOR_LIMITS = 0.15
 MAX_START_SECONDS = 2
 MAX_IDLE_MB = 150
 
@@ -33,7 +34,7 @@ class GatewayResult:
 class Target:
     goal: str
     measured: str
-    met: bool | None  # None if the run lacks LiteLLM or the workload.
+    met: bool | None  # None if the run lacks the workload, or the gateway to compare with.
 
 
 def ratios_to_litellm(results: dict[str, GatewayResult]) -> dict[str, dict[str, float]]:
@@ -59,10 +60,19 @@ def targets(results: dict[str, GatewayResult]) -> Iterator[Target]:
             yield Target(goal, "", None)
         else:
             yield Target(goal, fraction(ratio), ratio <= 1 / times_less)
+    yield _cost_of_limits(results)
     figures = results["counterfoil"].figures
     start, idle = figures["start_s"], figures["idle_mb"]
     yield Target(f"Start under {MAX_START_SECONDS} s", f"{start:.2f} s", start < MAX_START_SECONDS)
     yield Target(f"Idle memory under {MAX_IDLE_MB} MB", f"{idle:.0f} MB", idle < MAX_IDLE_MB)
+
+
+def _cost_of_limits(results: dict[str, GatewayResult]) -> Target:
+    goal = f"A budget and a rate limit add under {MAX_CPU_FOR_LIMITS:.0%} CPU on small"
+    if "capped" not in results or "small.cpu_us" not in results["capped"].figures:
+        return Target(goal, "", None)
+    added = results["capped"].figures["small.cpu_us"] / results["counterfoil"].figures["small.cpu_us"] - 1
+    return Target(goal, f"{added:+.1%}", added < MAX_CPU_FOR_LIMITS)
 
 
 def fraction(ratio: float) -> str:

@@ -44,7 +44,7 @@ class Server:
 
     async def issue_key(self) -> None:
         """Calls then go the way that a user's do, which the admin key might cut short."""
-        self.key = (await self._ask("POST", "/api/api-keys", {"name": "bench"}))["key"]
+        self.key = (await self._ask("POST", "/api/api-keys", {"name": "bench", **self.recipe.key_limits}))["key"]
 
     async def run(self, workload: Workload, seconds: float) -> list[float]:
         """Gives the latency of each call, once the server has also done the work that it put off."""

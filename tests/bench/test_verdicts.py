@@ -35,5 +35,13 @@ def test_targets_are_met_or_missed():
         return GatewayResult("1", calls=0, rows=None, figures=figures, rounds={})
 
     results = {"counterfoil": result(100, 200, 2.5, 90), "litellm": result(2000, 2000, 10, 300)}
+    results["capped"] = result(110, 200, 2.5, 90)
     verdicts = [(target.measured, target.met) for target in targets(results)]
-    assert verdicts == [("1/20.0", True), ("1/10.0", False), ("", None), ("2.50 s", False), ("90 MB", True)]
+    assert verdicts == [
+        ("1/20.0", True),
+        ("1/10.0", False),
+        ("", None),
+        ("+10.0%", True),
+        ("2.50 s", False),
+        ("90 MB", True),
+    ]

@@ -144,6 +144,23 @@ def test_a_claude_code_subagent_is_told_apart_within_its_session(claude, gateway
     assert delegated["agent_id"] in result
 
 
+def test_claude_code_works_under_a_run_cap_and_stops_at_it(claude, gateway, provider):
+    def keeps_going(exchange):
+        content = calls("Bash", command="true")
+        content[0]["id"] += str(len(provider.received))
+        exchange.stream(turn(content, fresh=len(exchange.body) // 4, output=min(5000, exchange.json["max_tokens"])))
+
+    provider.script = keeps_going
+    gateway.http.patch("/api/api-keys/claude", json={"run_budget_usd": 1})
+
+    status, summary = claude("Keep going.")
+
+    assert (status, summary["api_error_status"]) == (1, 429)
+    assert f"budget of $1.00 for run `{summary['session_id']}`" in summary["result"]
+    rows = gateway.rows(len(provider.received), status_code=200, log_type="endpoint")
+    assert 0.8 < sum(row["cost_usd"] for row in rows) <= 1
+
+
 def test_claude_code_shows_the_providers_own_refusal(claude, gateway, provider):
     error = {"type": "invalid_request_error", "message": "That request is not served."}
     provider.replies({"type": "error", "error": error}, status=400)

@@ -99,10 +99,16 @@ class Gateway:
     def output(self):
         return (self.folder / "output.log").read_text()
 
-    def run(self, *args, env=None):
+    def run(self, *args, env=None, stdin=""):
         """Runs another `counterfoil` command on this install."""
         return subprocess.run(
-            [COMMAND, *args], cwd=self.folder, env=self.env | (env or {}), capture_output=True, text=True, timeout=60
+            [COMMAND, *args],
+            cwd=self.folder,
+            env=self.env | (env or {}),
+            input=stdin,
+            capture_output=True,
+            text=True,
+            timeout=60,
         )
 
     def send_raw(self, path, request, headers=None):

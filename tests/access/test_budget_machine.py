@@ -1,0 +1,159 @@
+"""Budgets on a real journal and database, under any order of events."""
+
+import asyncio
+import shutil
+import tempfile
+from datetime import date, timedelta
+from itertools import count
+from pathlib import Path
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
+
+from counterfoil.access import accounts
+from counterfoil.access.accounts import Accounts
+from counterfoil.access.alerts import Alerts
+from counterfoil.access.budgets import Budgets
+from counterfoil.access.grants import Cap
+from counterfoil.budget import LONGEST_WINDOW_DAYS, AccountId, Budget
+from counterfoil.clock import DAY_US
+from counterfoil.errors import Rejection
+from counterfoil.pricing.cost import Cost
+from counterfoil.pricing.quote import Quote
+from counterfoil.records.record import Attempt
+from counterfoil.store.database import open_database
+from counterfoil.store.drain import Drain
+from counterfoil.store.journal import Journal
+from tests.support.records import record
+
+
+def cap(kind, name, amount, period="lifetime"):
+    return Cap(kind, name, AccountId(f"{kind}:{name}", 0), Budget(amount, period, reset_day=31))
+
+
+KEYS = [cap("key", "1", 1000, "daily"), cap("key", "2", 1500, "weekly"), cap("key", "3", None)]
+RUNS = [cap("run", name, 1200) for name in "abc"]
+ABOVE = [cap("member", "1", 3000, "monthly"), cap("workspace", "1", 9000)]
+PICO_PER_TOKEN = 1_000_000
+
+
+class BudgetMachine(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.folder = Path(tempfile.mkdtemp())
+        self.database = open_database(self.folder, None, create=True)
+        self.loop = asyncio.new_event_loop()
+        self.today = 20_480
+        self.ids = count()
+        self.booked = []  # each ended call's day of admission, caps and cost
+        self.boot()
+
+    def boot(self):
+        self.root = self.folder / f"journal-{next(self.ids)}"
+        self.journal = Journal(self.root)
+        self.written_until = 0
+        self.accounts = Accounts(self.database, lambda: self.written_until, lambda: self.today * DAY_US)
+        self.budgets = Budgets(self.accounts, Alerts(None), wait_seconds=0)
+        self.open = []
+
+    def teardown(self):
+        self.journal.close()
+        self.database.close()
+        self.loop.close()
+        shutil.rmtree(self.folder)
+
+    @rule(key=st.sampled_from(KEYS), run=st.sampled_from(RUNS), fixed=st.integers(0, 300), limit=st.integers(0, 900))
+    def admit(self, key, run, fixed, limit):
+        caps, quote = [run, key, *ABOVE], Quote(fixed, PICO_PER_TOKEN, limit, min(limit, 50), limit)
+        room = min(each.budget.amount - self.committed(each) for each in caps if each.budget.amount is not None)
+        try:
+            hold = self.loop.run_until_complete(self.budgets.hold(lambda: caps, lambda _: quote))
+        except Rejection:
+            assert quote.amount > 0
+            assert quote.least_amount > room or room == 0
+            return
+        assert hold.amount == min(quote.amount, room) == quote.amount_for(hold.output_limit or limit)
+        call = (f"call-{next(self.ids)}", caps, hold)
+        self.journal.begin(self.record_of(call, hold.amount), 0)
+        self.open.append(call)
+
+    @precondition(lambda self: self.open)
+    @rule(which=st.integers(0), percent=st.integers(1, 100))
+    def settle(self, which, percent):
+        self.end(which, percent)
+
+    @precondition(lambda self: self.open)
+    @rule(which=st.integers(0))
+    def abort(self, which):
+        self.end(which, 0)
+
+    @rule()
+    def drain(self):
+        self.journal.seal()
+        for path in self.journal.sealed():
+            Drain(self.database, self.root).segment(path)
+        self.written_until = self.loop.time()
+
+    @rule()
+    def crash(self):
+        for _, caps, hold in self.open:
+            self.booked.append((hold.charge.day, caps, hold.amount))
+        left_behind = shutil.copytree(self.root, self.folder / f"dead-{next(self.ids)}")
+        self.journal.close()
+        Drain(self.database, left_behind).dead_journals()
+        self.boot()
+
+    @rule(days=st.sampled_from([1, 1, 3, 7, 31, 70]))
+    def roll_over(self, days):
+        self.today += days
+
+    @invariant()
+    def no_window_is_overspent(self):
+        for each in [*KEYS[:2], *RUNS, *ABOVE]:
+            for window in {each.budget.window(day) for day, _, _ in self.booked}:
+                costs = [cost for day, caps, cost in self.booked if each in caps and each.budget.window(day) == window]
+                assert sum(costs) <= each.budget.amount
+
+    @invariant()
+    def spend_is_what_was_booked_and_no_hold_has_leaked(self):
+        for each in [*KEYS, *RUNS, *ABOVE]:
+            if account := self.accounts.find(each.account):
+                first_day = each.budget.window(self.today).first_day
+                assert account.spent_since(first_day) + account.held_since(first_day) == self.committed(each)
+                assert account.held_since(0) == sum(hold.amount for _, caps, hold in self.open if each in caps)
+
+    def committed(self, one):
+        amounts = [*self.booked, *((hold.charge.day, caps, hold.amount) for _, caps, hold in self.open)]
+        return sum(
+            cost for day, caps, cost in amounts if one in caps and day >= one.budget.window(self.today).first_day
+        )
+
+    def end(self, which, percent):
+        call = _, caps, hold = self.open.pop(which % len(self.open))
+        cost = hold.amount * percent // 100
+        self.journal.end(self.record_of(call, cost))
+        hold.settle(cost)
+        self.booked.append((hold.charge.day, caps, cost))
+
+    def record_of(self, call, cost):
+        request_id, _, hold = call
+        return record(request_id, charge=hold.charge, attempts=(Attempt("mock", "model", Cost(cost, "computed")),))
+
+
+def test_no_order_of_events_overspends_or_leaks_a_hold(monkeypatch):
+    monkeypatch.setattr(accounts, "_MAX_RUNS", 1)  # so that runs are forgotten and read again
+    run_state_machine_as_test(BudgetMachine, settings=settings(max_examples=60, stateful_step_count=40))
+
+
+@given(st.sampled_from(["daily", "weekly", "monthly"]), st.integers(1, 31), st.integers(19_000, 23_000))
+def test_windows_follow_one_another(period, reset_day, today):
+    budget = Budget(1, period, reset_day)
+    first, following = window = budget.window(today)
+    assert first <= today < following <= first + LONGEST_WINDOW_DAYS
+    assert budget.window(first) == budget.window(following - 1) == window
+    assert budget.window(following).first_day == following
+    start = date(1970, 1, 1) + timedelta(first)
+    is_last_of_a_short_month = start.day < reset_day and (start + timedelta(1)).day == 1
+    assert period != "weekly" or start.weekday() == 0
+    assert period != "monthly" or start.day == reset_day or is_last_of_a_short_month

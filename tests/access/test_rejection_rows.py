@@ -1,0 +1,78 @@
+import json
+import re
+import socket
+import sys
+import threading
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from counterfoil.gateway.rejections import MAX_STRANGERS, WINDOW_SECONDS, Rejections
+from counterfoil.records.record import Caller
+from tests.support.budgets import MODELS, dime, unique
+from tests.support.records import record
+from tests.support.samples import CHAT
+
+
+@pytest.mark.parametrize(("limit", "status"), [({"budget_usd": 0}, 429), ({"allowed_models": []}, 403)])
+def test_a_rejection_row_has_masked_headers_and_no_body(priced, limit, status):
+    name = unique("key")
+    key = priced.new_key(name, tags=["nightly"], **limit)
+    row = priced.row(dime(priced, key, messages=[{"role": "user", "content": "private words"}]))
+    assert (row["status_code"], row["api_key_name"], row["tags"], row["model"]) == (status, name, ["nightly"], "dime")
+    assert (row["request_body"], row["response_body"], row["cost_usd"]) == (None, None, 0)
+    assert row["request_headers"]["authorization"] == f"Bearer sk-...{key[-4:]}"
+    assert row["error_message"]
+    assert row["log_metadata"]["suppressed_since_last"] == 0
+
+
+def test_the_next_row_counts_those_left_out_and_addresses_cannot_multiply_rows():
+    now, rows = 0, []
+    rejections = Rejections(SimpleNamespace(end=rows.append), lambda: now)
+    for status in (429, 429, 403, 429):
+        rejections.note(record("first", status_code=status))
+    now = WINDOW_SECONDS
+    rejections.note(record("later", status_code=429))
+    assert [(row.status_code, row.metadata["suppressed_since_last"]) for row in rows] == [(429, 0), (403, 0), (429, 2)]
+    for number in range(5000):
+        rejections.note(record("stranger", status_code=401, caller=Caller(), client_ip=f"10.0.{number}"))
+    assert len(rows) == 3 + MAX_STRANGERS + 1
+
+
+def flood(gateway, requests):
+    """Sends them down one connection without waiting, and reads every answer."""
+    with socket.create_connection(("127.0.0.1", gateway.port), timeout=60) as connection:
+        threading.Thread(target=connection.sendall, args=(b"".join(requests),)).start()
+        heads = filter(None, (re.search(rb"HTTP/1.1 (\d+)", line) for line in connection.makefile("rb")))
+        return [int(next(heads)[1]) for _ in requests]
+
+
+def resident_mb(gateway):
+    return int(re.search(r"VmRSS:\s+(\d+)", Path(f"/proc/{gateway.process.pid}/status").read_text())[1]) / 1000
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="memory is read from /proc")
+def test_100000_refusals_add_few_rows_and_no_memory(start):
+    def request(number):
+        key = keys[number % 4] or f"sk-made-up-{number}"
+        head = f"POST {CHAT.path} HTTP/1.1\r\nx-api-key: {key}\r\nx-correlation-id: run-{number}\r\n"
+        return f"{head}content-length: {len(body)}\r\n\r\n{body}".encode()
+
+    gateway, body = start(extra=MODELS), json.dumps(CHAT.request | {"model": "dime"})
+    limits = [{"budget_usd": 0}, {"allowed_models": []}, {"allowed_models": [], "rate_limit_rpm": 1}]
+    keys = [*(gateway.new_key(unique("key"), **limit) for limit in limits), None]
+    began, memory = time.monotonic(), []
+    for first in range(0, 100_000, 1000):
+        assert set(flood(gateway, [request(number) for number in range(first, first + 1000)])) <= {401, 403, 429}
+        memory.append(resident_mb(gateway))
+    windows = (time.monotonic() - began) // WINDOW_SECONDS + 2
+    assert memory[-1] - memory[10] < 5
+
+    gateway.stop()
+    gateway.start()
+    pages = [gateway.http.get(f"/api/logs?page_size=200&log_type={kind}").json() for kind in ("endpoint", "audit")]
+    rows = [row for page in pages for row in page["items"] if row["log_metadata"].get("rejected")]
+    assert len(rows) <= 6 * windows
+    assert sum(1 + row["log_metadata"]["suppressed_since_last"] for row in rows) == 100_000

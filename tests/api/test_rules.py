@@ -1,0 +1,101 @@
+"""Walks the route table: every route has a rule, and the server keeps to it."""
+
+import re
+from types import SimpleNamespace
+
+import httpx2
+import pytest
+from fastapi.routing import iter_route_contexts
+
+from counterfoil.api.app import build_api
+from counterfoil.api.guard import GuardedRoute
+from counterfoil.api.rules import RULES, Rule
+from tests.support.people import add_member, bearer, logged_in
+from tests.support.samples import CHAT
+
+SECRET = "of-someone-else"
+ADMITTED = {
+    Rule.OWN: {"plain key", "member's key", "member", "auditor's key", "auditor"},
+    Rule.LOGIN: {"member", "auditor"},
+    Rule.KEY_OWNER: {"member"},
+    Rule.OVERSEER: {"auditor's key", "auditor"},
+    Rule.ADMIN: set(),
+}
+
+
+def routes_with(*rules):
+    return [route for route, rule in RULES.items() if rule in rules]
+
+
+@pytest.fixture(scope="module")
+def world(any_gateway, provider_server):
+    """Another member's workspace, key and call, all named `SECRET`, and a caller of each kind."""
+    gateway, provider_server.script = any_gateway, CHAT.script
+    gateway.http.post("/api/workspaces", json={"name": SECRET})
+    key = gateway.new_key(SECRET, member=add_member(gateway, SECRET, workspace=SECRET))
+    callers = {"member": logged_in(gateway, "reader"), "auditor": logged_in(gateway, "checker", role="auditor")}
+    for kind, member in [("plain key", "admin"), ("member's key", "reader"), ("auditor's key", "checker")]:
+        callers[kind] = bearer(gateway.new_key(kind, member=member))
+    own = gateway.row(CHAT.call(gateway, headers=callers["member's key"]))
+    gateway.row(CHAT.call(gateway, "sk-bad", {"x-correlation-id": SECRET}))
+    theirs = gateway.row(CHAT.call(gateway, key, {"x-correlation-id": SECRET}))
+
+    def ask(route, headers, **params):
+        method, path = route.split()
+        path = re.sub(r"\{\w+\}", SECRET, path.replace("{request_id}", theirs["request_id"]))
+        return httpx2.request(method, gateway.url + path, params=params, json={}, headers=headers, trust_env=False)
+
+    return SimpleNamespace(gateway=gateway, callers=callers, ask=ask, own=own)
+
+
+def test_every_route_has_a_rule_and_every_rule_a_route():
+    routes = list(iter_route_contexts(build_api(backend=None).routes))
+    assert all(isinstance(route.original_route, GuardedRoute) for route in routes)
+    assert sorted(f"{method} {route.path_format}" for route in routes for method in route.methods) == sorted(RULES)
+
+
+def test_a_route_with_no_rule_cannot_be_built():
+    with pytest.raises(KeyError, match="GET /api/new"):
+        GuardedRoute("/api/new", lambda: None)
+
+
+def test_a_route_refuses_all_whom_its_rule_does_not_name(world):
+    for route in routes_with(*ADMITTED):
+        assert world.ask(route, {}).status_code == 401, route
+        for kind in world.callers.keys() - ADMITTED[RULES[route]]:
+            assert world.ask(route, world.callers[kind]).status_code == 403, (route, kind)
+
+
+def test_no_route_shows_or_changes_what_is_someone_elses(world):
+    filters = [{}, {"user": SECRET}, {"correlation_id": SECRET}, {"log_type": "audit"}, {"search": SECRET, "limit": 9}]
+    for route in routes_with(Rule.OWN, Rule.KEY_OWNER):
+        for kind in ADMITTED[RULES[route]] - {"auditor", "auditor's key"}:
+            for params in filters:
+                reply = world.ask(route, world.callers[kind], **params)
+                assert SECRET not in reply.text, (route, kind, params)
+                assert "{" not in route or reply.status_code == 404, (route, kind)
+
+
+def test_an_auditor_reads_what_an_admin_does_and_changes_nothing(world):
+    admin = dict(world.gateway.http.headers)
+    for route in set(routes_with(Rule.OWN, Rule.OVERSEER)) - {"GET /api/auth/me"}:
+        assert route.startswith("GET ")
+        seen = [
+            world.ask(route, headers) for headers in (admin, world.callers["auditor"], world.callers["auditor's key"])
+        ]
+        assert [(reply.status_code, reply.json()) for reply in seen] == [(200, seen[0].json())] * 3, route
+
+
+def test_a_member_sees_their_own_rows_and_a_plain_key_its_own(world):
+    def seen_by(kind):
+        page = world.ask("GET /api/logs", world.callers[kind], outcome="success").json()
+        return [row["request_id"] for row in page["items"]]
+
+    assert seen_by("member") == seen_by("member's key") == [world.own["request_id"]]
+    assert seen_by("plain key") == []
+    assert world.ask("GET /api/logs/stats", world.callers["plain key"]).json()["total"] == 0
+
+
+@pytest.mark.parametrize("kind", ["member", "auditor", "auditor's key"])
+def test_logins_and_auditors_call_no_model(world, kind):
+    assert CHAT.call(world.gateway, headers=world.callers[kind]).status_code == 403
