@@ -46,7 +46,6 @@ def test_the_rate_window_slides_and_refusals_do_not_count():
         (["small*"], {"model": "small-in-name"}, 403),
         (["small-in-name"], {"model": "small-in-name"}, 200),
         (["small-in-name"], {"model": "huge"}, 403),
-        (["small"], {"model": None}, 403),
         (["small"], {"model": "small", "models": ["small"]}, 200),
         (["small"], {"model": "small", "models": ["small", "huge"]}, 403),
         (["small"], {"model": "small", "fallbacks": [{"model": "huge"}]}, 403),
@@ -60,11 +59,31 @@ def test_a_key_reaches_only_its_models(priced, provider, allowed, fields, status
     assert reply.is_success or code_of(reply) == (403, "model_not_allowed")
 
 
-def test_a_second_model_field_gets_nothing_past_the_list(priced, provider):
-    key = priced.new_key(unique("key"), allowed_models=["small"])
-    for body in (b'{"model":"huge","model":"small"}', b'{"model":"small","Model":"huge"}'):
-        assert priced.http.post(CHAT.path, content=body, headers=bearer(key)).status_code in (400, 403)
+@pytest.mark.parametrize("limit", [{"allowed_models": ["small"]}, {"budget_usd": 1}], ids=str)
+def test_a_field_with_two_readings_gets_nothing_past_a_limit(priced, provider, limit):
+    key = priced.new_key(unique("key"), **limit)
+    for fields in (
+        '"model":"huge","model":"small"',
+        '"\\u006dodel":"huge", "model":"small"',
+        '"model":"small","Model":"huge"',
+        '"model":"small","n":12,"n":1',
+        '"model":"small","max_tokens":1,"max_token\N{LATIN SMALL LETTER LONG S}":9000',
+    ):
+        reply = priced.http.post(CHAT.path, content=f"{{{fields}}}", headers=bearer(key))
+        assert code_of(reply) == (400, "ambiguous_request")
     assert not provider.received
+
+
+def test_unusual_json_with_one_reading_passes_a_limit(priced):
+    key = priced.new_key(unique("key"), allowed_models=["small"], budget_usd=1)
+    body = '\ufeff{ "model" : "small",\r\n"extraBody":{"a":1,"a":2}, "caf\\u00e9": NaN, "max_tokens": 9 }\n'
+    assert priced.http.post(CHAT.path, content=body, headers=bearer(key)).status_code == 200
+
+
+def test_a_key_with_a_list_must_name_its_model(priced, provider):
+    key = priced.new_key(unique("key"), allowed_models=["small"])
+    reply = priced.http.post("/v1/responses", json={"prompt": {"id": "stored"}}, headers=bearer(key))
+    assert (code_of(reply), provider.received) == ((403, "model_not_allowed"), [])
 
 
 def test_the_model_list_holds_only_allowed_models(priced, provider):

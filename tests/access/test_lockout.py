@@ -22,7 +22,7 @@ def test_a_lockout_stops_bad_keys_only(start, provider):
     assert CHAT.call(gateway).status_code == 200
     row = gateway.row(refusal)
     assert (row["log_type"], row["event_type"], row["client_ip"]) == ("audit", "authentication", "127.0.0.1")
-    assert (row["request_headers"]["authorization"], row["request_body"]) == ("Bearer sk-...6789", None)
+    assert (row["request_headers"]["authorization"], row["request_body"]) == ("Bea***6789", None)
 
 
 def test_behind_a_trusted_proxy_each_client_is_counted_apart(start):

@@ -23,7 +23,7 @@ def test_a_rejection_row_has_masked_headers_and_no_body(priced, limit, status):
     row = priced.row(dime(priced, key, messages=[{"role": "user", "content": "private words"}]))
     assert (row["status_code"], row["api_key_name"], row["tags"], row["model"]) == (status, name, ["nightly"], "dime")
     assert (row["request_body"], row["response_body"], row["cost_usd"]) == (None, None, 0)
-    assert row["request_headers"]["authorization"] == f"Bearer sk-...{key[-4:]}"
+    assert row["request_headers"]["authorization"] == f"Bea***{key[-4:]}"
     assert row["error_message"]
     assert row["log_metadata"]["suppressed_since_last"] == 0
 

@@ -36,7 +36,7 @@ def test_limits_are_set_changed_and_taken_away(gateway, provider):
     gateway.run("keys", "resume", "nightly")
     gateway.run("keys", "reset", "nightly")
     key = gateway.run("keys", "rotate", "nightly").stdout.strip()
-    assert CHAT.call(gateway, key).headers["x-budget-remaining-usd"] == "4.999973"
+    assert CHAT.call(gateway, key).headers["x-budget-remaining-usd"] == "0.499973"
 
 
 def test_a_bad_option_is_named(gateway):

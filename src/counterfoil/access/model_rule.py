@@ -20,6 +20,7 @@ class ModelRule:
         return all(_is_listed(allowed, name) for name in (model, *behind))
 
     def check(self, allowed: Sequence[str], request: ModelRequest) -> None:
+        request.check_one_reading()
         if request.model is None:
             raise _refusal("This key is kept to certain models, so the request must name its `model`.", "model")
         if not self.allows(allowed, request.model):

@@ -44,6 +44,7 @@ class Quoter:
         request, target, model = call.request, call.target, call.provider_model or ""
         assert request is not None
         assert target is not None
+        request.check_one_reading()
         sheets = self._sheets(request, target, model)
         image_tokens = model_limits.image_tokens(model)
         tokens = _input_bound(request, image_tokens)

@@ -38,8 +38,8 @@ Name = Annotated[str, AfterValidator(_usable_in_a_path)]
 Label = Annotated[str, Field(min_length=1, max_length=256), AfterValidator(_printable)]
 Labels = Annotated[list[Label], Field(max_length=256)]
 Usd = Annotated[Decimal, Field(ge=0, le=9_000_000)]
-Password = Annotated[str, Field(min_length=8, max_length=1024, repr=False)]
-AnyPassword = Annotated[str, Field(max_length=1024, repr=False)]
+Password = Annotated[str, Field(min_length=8, max_length=1024)]
+AnyPassword = Annotated[str, Field(max_length=1024)]
 
 
 class BudgetChange(BaseModel, extra="forbid"):

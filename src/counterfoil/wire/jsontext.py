@@ -7,6 +7,7 @@ msgspec is fast and strict. JavaScript clients cut strings inside a surrogate pa
 import json
 import math
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -21,6 +22,7 @@ _decode_raw = msgspec.json.Decoder(msgspec.Raw).decode
 _decode_members = msgspec.json.Decoder(Members).decode
 _decode_elements = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _PUNCTUATION = re.compile(r"[\s:,]*")
+_PLAIN_NAME = re.compile(rb'\s*[{,]\s*"\w+"\s*:\s*')
 
 
 class BadJson(ValueError):
@@ -101,18 +103,35 @@ def add_member(data: bytes, name: str, value: object) -> bytes:
 
 def replace_member(data: bytes, name: str, value: object) -> bytes:
     """Replaces the value of a top-level member, wherever its name is repeated. No other byte changes."""
-    source = data.decode("latin-1")  # one character for each byte, so that offsets agree
     pieces, copied = [], 0
-    position = _skip_punctuation(source, source.index("{") + 1)
-    while source[position] != "}":
-        key, position = _lenient.raw_decode(source, position)
-        start = _skip_punctuation(source, position)
-        _, end = _lenient.raw_decode(source, start)
-        if key == name:
+    for found, start, end in _member_spans(data):
+        if found == name:
             pieces += [data[copied:start], dumps(value)]
             copied = end
-        position = _skip_punctuation(source, end)
     return b"".join([*pieces, data[copied:]])
+
+
+def repeats_a_name(data: bytes, members: Members) -> bool:
+    """Whether the object has more members than were kept. Parsers differ on which of two counts."""
+    position = 0
+    for value in members.values():  # stepping over the values is far quicker than parsing them again
+        name = _PLAIN_NAME.match(data, position)
+        if name is None or not data.startswith(value, name.end()):
+            break
+        position = name.end() + len(value)
+    return data[position:].strip() != b"}" and sum(1 for _ in _member_spans(data)) > len(members)
+
+
+def _member_spans(data: bytes) -> Iterator[tuple[str, int, int]]:
+    """Each top-level name, with where its value starts and ends."""
+    source = data.decode("latin-1")  # one character for each byte, so that offsets agree
+    position = _skip_punctuation(source, source.index("{") + 1)
+    while source[position] != "}":
+        name, position = _lenient.raw_decode(source, position)
+        start = _skip_punctuation(source, position)
+        _, end = _lenient.raw_decode(source, start)
+        yield name, start, end
+        position = _skip_punctuation(source, end)
 
 
 def _skip_punctuation(source: str, position: int) -> int:

@@ -14,6 +14,7 @@ MAX_STAND_INS = 32
 
 _INLINE_FILE = re.compile(rb'(?:;base64,|"data": ?")[A-Za-z0-9+/\\]{1000,}')
 _TOKENS_PER_FILE = 1500
+_SETS_THE_COST = re.compile(r"models?|fallbacks|tools|n|best_of|n_predict|max_\w*tokens|service_tier|speed", re.I)
 
 
 @dataclass(slots=True)
@@ -32,6 +33,14 @@ class ModelRequest:
             return jsontext.member(self.members, name)
         except BadJson as error:
             raise _bad_body(error) from None
+
+    def check_one_reading(self) -> None:
+        """A limit holds only if the provider reads what we read, and servers written in Go ignore a name's case."""
+        for name in self.members:
+            if not (name.isascii() and name.islower()) and _SETS_THE_COST.fullmatch(name):
+                raise _ambiguous(f"`{name[:40]}` must be written in lower case")
+        if self.members and jsontext.repeats_a_name(self.body, self.members):
+            raise _ambiguous("the request body may not have two fields of one name")
 
     def stand_in_models(self) -> list[str]:
         """Those that the provider may use in place of `model`: OpenRouter's `models`, Anthropic's `fallbacks`."""
@@ -84,6 +93,10 @@ def _checked_model(model: object) -> str | None:
     if model is None or (isinstance(model, str) and 0 < len(model) <= MAX_MODEL_NAME and model.isprintable()):
         return model
     raise HttpError(400, "invalid_model", f"`model` must be 1 to {MAX_MODEL_NAME} printable characters.", param="model")
+
+
+def _ambiguous(rule: str) -> HttpError:
+    return HttpError(400, "ambiguous_request", f"This key has limits, so {rule}.")
 
 
 def _bad_body(error: BadJson) -> HttpError:
