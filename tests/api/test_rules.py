@@ -40,12 +40,15 @@ def world(any_gateway, provider_server):
     gateway.row(CHAT.call(gateway, "sk-bad", {"x-correlation-id": SECRET}))
     theirs = gateway.row(CHAT.call(gateway, key, {"x-correlation-id": SECRET}))
 
+    client = httpx2.Client(base_url=gateway.url, trust_env=False)
+
     def ask(route, headers, **params):
         method, path = route.split()
         path = re.sub(r"\{\w+\}", SECRET, path.replace("{request_id}", theirs["request_id"]))
-        return httpx2.request(method, gateway.url + path, params=params, json={}, headers=headers, trust_env=False)
+        return client.request(method, path, params=params, json={}, headers=headers)
 
-    return SimpleNamespace(gateway=gateway, callers=callers, ask=ask, own=own)
+    with client:
+        yield SimpleNamespace(gateway=gateway, callers=callers, ask=ask, own=own)
 
 
 def test_every_route_has_a_rule_and_every_rule_a_route():
