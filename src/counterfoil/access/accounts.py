@@ -20,10 +20,11 @@ _MAX_RUNS = 2048
 class Account:
     """Amounts are kept by the day of admission, so a call that outlasts its window stays in it."""
 
-    __slots__ = ("_held", "_settled", "_spent", "last_warning", "open_calls", "settled_at")
+    __slots__ = ("_held", "_settled", "_spent", "_window", "_window_spent", "last_warning", "open_calls", "settled_at")
 
     def __init__(self) -> None:
         self._spent: dict[int, int] = {}
+        self._window = self._window_spent = 0  # the last sum that was asked for, by its first day
         self._held: dict[int, int] = {}
         self._settled: asyncio.Event | None = None
         self.open_calls = 0
@@ -31,17 +32,22 @@ class Account:
         self.last_warning: object = None
 
     def spent_since(self, first_day: int) -> int:
-        return sum(amount for day, amount in self._spent.items() if day >= first_day)
+        if first_day != self._window:
+            self._window = first_day
+            self._window_spent = sum(amount for day, amount in self._spent.items() if day >= first_day)
+        return self._window_spent
 
     def held_since(self, first_day: int) -> int:
         """May be called from any thread."""
-        return sum(amount for day, amount in self._held.copy().items() if day >= first_day)
+        return sum([amount for day, amount in self._held.copy().items() if day >= first_day])
 
     def book(self, day: int, cost: int) -> None:
         if day not in self._spent:
             old = [earlier for earlier in self._spent if earlier <= day - LONGEST_WINDOW_DAYS]
             self._spent[0] = sum(map(self._spent.pop, old)) + self._spent.get(0, 0)
         self._spent[day] = self._spent.get(day, 0) + cost
+        if day >= self._window:
+            self._window_spent += cost
 
     def hold(self, day: int, amount: int) -> None:
         self.open_calls += 1

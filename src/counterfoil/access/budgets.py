@@ -32,7 +32,7 @@ class Hold:
         return bool(self.standings)
 
     def overshoot(self, cost: int) -> int:
-        return max(0, *(cost - max(standing.left(), 0) for standing in self.standings))
+        return max(0, cost - max(min(map(Standing.left, self.standings)), 0))
 
     def settle(self, cost: int | None) -> None:
         for account in self.accounts:
@@ -61,8 +61,9 @@ class Budgets:
             strict = [standing for standing in standings if standing.cap.budget.mode == "strict"]
             fit: tuple[int, int | None] | Account = 0, None
             if standings:
-                quotes = quotes or [quote(min(map(Standing.room, strict), default=MAX_AMOUNT))]
-                fit = self._fit(quotes[0], standings, strict, may_wait=time.monotonic() < deadline)
+                room = min(map(Standing.room, strict), default=MAX_AMOUNT)
+                quotes = quotes or [quote(room)]
+                fit = self._fit(quotes[0], standings, strict, room, may_wait=time.monotonic() < deadline)
             if not isinstance(fit, Account):
                 for account in accounts:
                     account.hold(today, fit[0])
@@ -88,21 +89,27 @@ class Budgets:
         ]
 
     def _fit(
-        self, quote: Quote | None, standings: Sequence[Standing], strict: Sequence[Standing], *, may_wait: bool
+        self,
+        quote: Quote | None,
+        standings: Sequence[Standing],
+        strict: Sequence[Standing],
+        room: int,
+        *,
+        may_wait: bool,
     ) -> tuple[int, int | None] | Account:
         """The amount to hold and the lowered output limit, or else the account to wait for."""
-        if quote is not None and quote.amount == 0:
+        amount = quote.amount if quote else min([UNPRICED_HOLD, *map(Standing.left, strict)])
+        if quote and amount == 0:
             return 0, None
-        if (poorest := min(standings, key=Standing.left)).left() <= 0:
-            raise poorest.refusal()
+        if min(map(Standing.left, standings)) <= 0:
+            raise min(standings, key=Standing.left).refusal()
         if not strict:
             return 0, None
+        if amount <= room:
+            return amount, None
 
         poorest, fullest = min(strict, key=Standing.left), min(strict, key=Standing.room)
-        left, room = poorest.left(), fullest.room()
-        quote = quote or Quote(min(left, UNPRICED_HOLD))
-        if quote.amount <= room:
-            return quote.amount, None
+        left, quote = poorest.left(), quote or Quote(amount)
         if quote.least_amount > left:
             self._alerts.after_refusing(poorest)
             raise poorest.refusal(quote.least_amount)

@@ -23,7 +23,7 @@ class Standing(NamedTuple):
         return self.account.held_since(self.window.first_day)
 
     def left(self) -> int:
-        return self.amount - self.spent()
+        return self.amount - self.account.spent_since(self.window.first_day)
 
     def room(self) -> int:
         return self.left() - self.held()

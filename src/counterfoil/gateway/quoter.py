@@ -11,7 +11,7 @@ from counterfoil.gateway.routing import Router
 from counterfoil.pricing import model_limits
 from counterfoil.pricing.pricer import Pricer, Tariff
 from counterfoil.pricing.quote import Quote, cost_of
-from counterfoil.pricing.sheet import PriceSheet
+from counterfoil.pricing.sheet import Buckets, PriceSheet
 from counterfoil.usage import Bucket
 from counterfoil.wire import output_limit
 from counterfoil.wire.input_bound import TOOL_PROMPT_TOKENS, token_bound
@@ -54,7 +54,7 @@ class Quoter:
         if quote is None or quote.amount * _ROOMY <= room or request.boundary:
             return quote
         call.outline, closer = self._known_inputs.bound(_conversation(call), request, image_tokens)
-        buckets = [bucket for bucket, sign in _INPUT_SIGNS if sign in request.body]
+        buckets = tuple(bucket for bucket, sign in _INPUT_SIGNS if sign in request.body)
         return _quote(call, request, sheets, min(tokens, closer or tokens), buckets)
 
     def learn(self, call: Call) -> None:
@@ -87,11 +87,15 @@ def _input_bound(request: ModelRequest, image_tokens: int) -> int:
 
 
 def _quote(
-    call: Call, request: ModelRequest, sheets: Sequence[PriceSheet], tokens: int, inputs: Sequence[Bucket]
+    call: Call, request: ModelRequest, sheets: Sequence[PriceSheet], tokens: int, inputs: Buckets
 ) -> Quote | None:
     def rate(*buckets: Bucket) -> int | None:
-        rates = [found for sheet in sheets if (found := sheet.highest_rate(buckets, tokens)) is not None]
-        return max(rates) if len(rates) == len(sheets) else None
+        highest = 0
+        for sheet in sheets:
+            if (found := sheet.highest_rate(buckets, tokens)) is None:
+                return None
+            highest = max(highest, found)
+        return highest
 
     protocol, answers = call.endpoint.protocol, output_limit.answers_wanted(request)
     if protocol is IMAGES and (per_image := rate("image")) is not None:

@@ -1,7 +1,8 @@
 """One model's rates."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from bisect import bisect_left
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from decimal import Decimal
 from types import MappingProxyType
 
@@ -10,8 +11,9 @@ from counterfoil.pricing.cost import CostLine
 from counterfoil.usage import Bucket, Usage
 
 Rates = dict[Bucket, int]  # picodollars per million
+Buckets = tuple[Bucket, ...]
 
-FEES: tuple[Bucket, ...] = ("web_search", "request")
+FEES: Buckets = ("web_search", "request")
 
 # A bucket with no rate of its own costs a multiple of another. An hour of cache costs twice the input at Anthropic,
 # the one provider that reports it.
@@ -40,6 +42,7 @@ class PriceSheet:
     origin: str
     rates: Rates
     cliffs: tuple[tuple[int, Rates], ...] = ()
+    _highest: dict[tuple[Buckets, int], int | None] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def rates_at(self, prompt_tokens: int) -> Rates:
         rates = self.rates
@@ -67,11 +70,14 @@ class PriceSheet:
             lines.append(CostLine(bucket, count, rate, side))
         return lines
 
-    def highest_rate(self, buckets: Iterable[Bucket], prompt_tokens: int) -> int | None:
+    def highest_rate(self, buckets: Buckets, prompt_tokens: int) -> int | None:
         """Among these buckets, for any input up to that size. None if none of them has a price."""
-        tiers = [self.rates, *(self.rates_at(size + 1) for size, _ in self.cliffs if size < prompt_tokens)]
-        found = [_rate(rates, bucket) for bucket in buckets for rates in tiers]
-        return max([rate for rate in found if rate is not None], default=None)
+        passed = bisect_left(self.cliffs, (prompt_tokens,))
+        if (buckets, passed) not in self._highest:
+            tiers = [self.rates, *(self.rates_at(size + 1) for size, _ in self.cliffs[:passed])]
+            found = [_rate(rates, bucket) for bucket in buckets for rates in tiers]
+            self._highest[buckets, passed] = max([rate for rate in found if rate is not None], default=None)
+        return self._highest[buckets, passed]
 
     def cache_savings(self, usage: Usage) -> int | None:
         """What the cache reads would have cost as input, less what they did cost."""

@@ -22,17 +22,18 @@ _LEAST_THINKING = 1024  # that Anthropic takes
 
 def stated_limit(request: ModelRequest, protocol: ProtocolName) -> int | None:
     """The highest of its limits. To some servers 0 or -1 means none, so that is how they are taken."""
-    limits = [as_count(request.get(name)) for name in _stated_fields(request, protocol)]
+    limits = [as_count(limit) for limit in map(request.get, _FIELDS[protocol]) if limit is not None]
     return max(filter(None, limits)) if limits and all(limits) else None
 
 
 def answers_wanted(request: ModelRequest) -> int:
     """Lenient servers take "3" for 3."""
-    asked = [request.get(name) for name in ("n", "best_of")]
-    counts = [
-        int(count) if isinstance(count, str) and count.isdecimal() and len(count) < 9 else count for count in asked
-    ]
-    return max([as_count(count) or 1 for count in counts], default=1)
+    most = 1
+    for name in ("n", "best_of"):
+        if (count := request.get(name)) is not None:
+            is_digits = isinstance(count, str) and count.isdecimal() and len(count) < 9
+            most = max(most, as_count(int(count) if is_digits else count) or 1)
+    return most
 
 
 def fewest_useful(request: ModelRequest, limit: int) -> int:
@@ -41,7 +42,7 @@ def fewest_useful(request: ModelRequest, limit: int) -> int:
 
 
 def lowered(request: ModelRequest, body: bytes, protocol: ProtocolName, limit: int, *, is_openai: bool) -> bytes:
-    names = _stated_fields(request, protocol)
+    names = [name for name in _FIELDS[protocol] if request.get(name) is not None]
     if not names:
         # OpenAI's reasoning models refuse `max_tokens`, and other servers ignore its successor.
         names = ["max_completion_tokens" if protocol == "chat" and is_openai else _FIELDS[protocol][0]]
@@ -52,10 +53,6 @@ def lowered(request: ModelRequest, body: bytes, protocol: ProtocolName, limit: i
         thinking = request.get("thinking") | {"budget_tokens": max(limit // 2, _LEAST_THINKING)}
         body = jsontext.replace_member(body, "thinking", thinking)
     return body
-
-
-def _stated_fields(request: ModelRequest, protocol: ProtocolName) -> list[str]:
-    return [name for name in _FIELDS[protocol] if request.get(name) is not None]
 
 
 def _thinking_budget(request: ModelRequest) -> int:

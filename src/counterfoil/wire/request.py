@@ -27,10 +27,10 @@ class ModelRequest:
     boundary: bytes | None = None
 
     def get(self, name: str) -> Any:
-        if self.boundary is not None:
-            return multipart.read_field(self.body, self.boundary, name)
+        if name not in self.members:
+            return None if self.boundary is None else multipart.read_field(self.body, self.boundary, name)
         try:
-            return jsontext.member(self.members, name)
+            return jsontext.loads(self.members[name])
         except BadJson as error:
             raise _bad_body(error) from None
 
