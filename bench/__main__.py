@@ -77,7 +77,8 @@ async def run(options: argparse.Namespace) -> None:
     plan = Plan(workloads, options.rounds, options.seconds, gateway_core)
     async with serve(recipes.mock(), load_core) as mock:
         if options.profile:
-            await profile(recipes.counterfoil(mock.recipe.port, bodies=options.bodies), plan, options.profile)
+            recipe = recipes.capped if options.only == ["capped"] else recipes.counterfoil
+            await profile(recipe(mock.recipe.port, bodies=options.bodies), plan, options.profile)
             return
         gateways, left_out = chosen_recipes(options, mock.recipe.port)
         if not gateways:

@@ -75,8 +75,8 @@ def test_a_field_with_two_readings_gets_nothing_past_a_limit(priced, provider, l
 
 
 def test_unusual_json_with_one_reading_passes_a_limit(priced):
-    key = priced.new_key(unique("key"), allowed_models=["small"], budget_usd=1)
-    body = '\ufeff{ "model" : "small",\r\n"extraBody":{"a":1,"a":2}, "caf\\u00e9": NaN, "max_tokens": 9 }\n'
+    key = priced.new_key(unique("key"), allowed_models=["dime"], budget_usd=1)
+    body = '\ufeff{ "model" : "dime",\r\n"extraBody":{"a":1,"a":2}, "caf\\u00e9": NaN, "max_tokens": 9 }\n'
     assert priced.http.post(CHAT.path, content=body, headers=bearer(key)).status_code == 200
 
 

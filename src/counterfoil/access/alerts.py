@@ -31,7 +31,7 @@ class Alerts:
         if self._send is None or standing.account.last_warning == warning:
             return
         standing.account.last_warning = warning
-        spent, state = standing.spent(), "is used up" if percent == _FULLY else f"is {percent}% spent"
+        spent, state = standing.spent(), "is used up" if percent == _FULLY else f"has passed {percent}%"
         self._send(
             {
                 "event": "budget_threshold",

@@ -37,6 +37,7 @@ def logs(
     end_date: Annotated[str | None, _filter("Likewise. A date covers that whole day.", "--until")] = None,
     status_code: Annotated[int | None, _filter("The status code.", "--status")] = None,
     outcome: Annotated[str | None, _filter("success, failure, error or interrupted.")] = None,
+    log_type: Annotated[str | None, _filter("endpoint for model calls, or audit.")] = None,
     model: Annotated[str | None, _filter("The model, as the client named it.")] = None,
     provider: Annotated[str | None, _filter("The provider's name.")] = None,
     api_key: Annotated[str | None, _filter("The key's name.", "--key")] = None,

@@ -1,7 +1,6 @@
 """Reads counterfoil.toml."""
 
 import ipaddress
-import tomllib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,6 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from counterfoil.config.providers import checked_url, is_http_url, key_from
+from counterfoil.config.syntax import parse
 from counterfoil.config.tables import KeyPath, as_table, mistake, read_table, spell, suggest
 from counterfoil.config.types import (
     PROTOCOL_NAMES,
@@ -76,15 +76,11 @@ class _TargetTable(_PricedTable, frozen=True, kw_only=True):
 def read_config_file(path: Path, env: Mapping[str, str], implied: Implied) -> Config:
     """The file's config. Where it declares no providers, those of `implied` serve."""
     try:
-        return _read(tomllib.loads(path.read_text(encoding="utf-8-sig")), env, implied)
+        return _read(parse(path.read_text(encoding="utf-8-sig")), env, implied)
     except OSError as error:
         raise ConfigError(f"{path}: cannot be read: {error.strerror}") from None
     except UnicodeDecodeError:
         raise ConfigError(f"{path}: is not UTF-8. Save it as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
-        raise ConfigError(
-            f'{path}: is not valid TOML: {error}. Text needs straight quotes, as does a name like [models."gpt-*"]'
-        ) from None
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
 

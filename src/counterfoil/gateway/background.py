@@ -35,7 +35,13 @@ class Background:
         response_id = parent.meter.response_id
         if not (parent.target and response_id) or response_id in self._open:
             return
-        call = errand(parent, "background", CREATE_RESPONSE, parent.target, f"/v1/responses/{quote(response_id, '')}")
+        call = errand(
+            parent,
+            "background",
+            CREATE_RESPONSE,
+            parent.target,
+            f"/v1/responses/{quote(response_id, '', errors='replace')}",
+        )
         call.request, call.hold = parent.request, parent.hold
         assert call.outbound is not None
         call.outbound.left = True

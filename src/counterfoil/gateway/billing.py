@@ -20,7 +20,13 @@ def bill(call: Call, target: Target, pricer: Pricer) -> tuple[Usage | None, Cost
     if not call.endpoint.billed or call.billed_later or not (call.outbound and call.outbound.left):
         return None, FREE
     if meter.usage is not None and meter.usage_is_final:
-        cost = pricer.cost(_tariff(call, target), meter.usage, meter.side_usage, reported=meter.reported_cost)
+        cost = pricer.cost(
+            _tariff(call, target),
+            meter.usage,
+            meter.side_usage,
+            reported=meter.reported_cost,
+            estimated=meter.has_uncounted_work,
+        )
         return meter.usage, _countable(call, meter.usage, cost)
     refused = (call.provider_status or 0) >= 300 or meter.failed
     if refused and meter.usage is None and not meter.output_deltas:
@@ -37,6 +43,11 @@ def estimate(call: Call, target: Target, pricer: Pricer) -> tuple[Usage | None, 
         UNKNOWN if usage is None else pricer.cost(_tariff(call, target), usage, call.meter.side_usage, estimated=True)
     )
     return usage, _countable(call, usage, cost)
+
+
+def may_run_on(call: Call) -> bool:
+    """Whether we stopped waiting for a reply that is no stream. Its provider may finish it, and bill it."""
+    return call.provider_status is None and call.request is not None and call.request.get("stream") is not True
 
 
 def at_worst(call: Call, cost: Cost) -> Cost:

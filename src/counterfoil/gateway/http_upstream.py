@@ -1,6 +1,7 @@
 """Reaches providers over HTTP."""
 
 import ssl
+import time
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from counterfoil.errors import ConfigError, HttpError
 from counterfoil.gateway.ports import Outbound
 
 _IDLE_CONNECTION_SECONDS = 30
+_STALE_SECONDS = 1  # a connection that closes later than this was alive, and its call may be billed
 _MAX_HEADER_LINE = 64 << 10
 
 
@@ -40,7 +42,7 @@ class HttpUpstream:
         provider = outbound.provider
         url = URL(provider.base_url + quote(outbound.path, safe="%/?&=:+,;@[]!$'()*"), encoded=True)
         for may_retry in (True, False):
-            self._connector.dial.set(dial := _Dial(outbound))
+            self._connector.dial.set(dial := _Dial(outbound, time.monotonic()))
             try:
                 response = await self._session.request(
                     outbound.method,
@@ -54,7 +56,7 @@ class HttpUpstream:
             except (aiohttp.ClientError, TimeoutError) as error:
                 # A provider may close an idle connection just as we use it again.
                 stale = not dial.fresh and isinstance(error, aiohttp.ClientConnectionError)
-                if not (stale and may_retry):
+                if not (stale and may_retry and time.monotonic() - dial.began < _STALE_SECONDS):
                     raise _failure(provider, error) from None
                 outbound.left = False
                 self._connector.forget_idle()
@@ -88,6 +90,7 @@ class HttpReply:
 @dataclass(slots=True)
 class _Dial:
     outbound: Outbound
+    began: float
     fresh: bool = False
 
 

@@ -12,7 +12,7 @@ from counterfoil.errors import HttpError, Rejection
 from counterfoil.gateway import billing
 from counterfoil.gateway.call import Call
 from counterfoil.gateway.ports import Hold, Sink
-from counterfoil.gateway.rejections import Rejections
+from counterfoil.gateway.rejections import MISTAKES_PER_WINDOW, Rejections
 from counterfoil.gateway.visit import Visit, decode_headers
 from counterfoil.pricing.pricer import Pricer
 from counterfoil.records.gate import NOT_ASSEMBLED, Gate
@@ -68,8 +68,8 @@ class Recorder:
         elif self.keeps_bodies:
             # A refusal is cheap to provoke, so it must not be a way to fill the disk.
             record.request_body = record.response_body = b"null"
-        if call.opening is None and isinstance(error, Rejection):
-            self._rejections.note(record)
+        if call.opening is None and error is not None:
+            self._rejections.note(record, own_rows=1 if isinstance(error, Rejection) else MISTAKES_PER_WINDOW)
             return record
         hold = None if call.billed_later else call.hold
         record.charge = hold.charge if hold else None
@@ -84,7 +84,7 @@ class Recorder:
         assert call.target is not None
         headers = record.response_headers = gate.headers(decode_headers(call.reply_headers))
         usage, cost = billing.bill(call, call.target, self._pricer)
-        if record.outcome == "interrupted":
+        if record.outcome == "interrupted" or billing.may_run_on(call):
             cost = billing.at_worst(call, cost)
         attempt = Attempt(
             call.target.provider.name,

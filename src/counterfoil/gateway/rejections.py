@@ -10,12 +10,14 @@ from counterfoil.records.record import Record
 
 WINDOW_SECONDS = 10
 MAX_STRANGERS = 20  # addresses that get a row of their own in one window
+MISTAKES_PER_WINDOW = 100  # such as bad JSON or an unknown model, where each row may say something new
 _MAX_WINDOWS = 1024
 
 
 @dataclass(slots=True)
 class _Window:
     ends_at: float
+    written: int = 1
     suppressed: int = 0
     latest: Record | None = None
 
@@ -30,13 +32,17 @@ class Rejections:
         self._strangers = 0
         self._strangers_until = 0.0
 
-    def note(self, record: Record) -> None:
+    def note(self, record: Record, own_rows: int = 1) -> None:
         now = self._clock()
         name = record.caller.key_id or self._stranger(record, now), record.status_code
         window = self._windows.get(name)
         if window is not None and now < window.ends_at:
-            window.suppressed += 1
-            window.latest = record
+            if window.written < own_rows:
+                window.written += 1
+                self._write(record, 0)
+            else:
+                window.suppressed += 1
+                window.latest = record
             return
         self._write(record, window.suppressed if window else 0)
         self._windows[name] = _Window(now + WINDOW_SECONDS)

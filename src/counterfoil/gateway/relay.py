@@ -49,6 +49,8 @@ async def take_body(call: Call, reply: Reply, watch: Watch | None = None) -> Non
     except BadJson as error:
         if reply.status < 400 and (body or call.endpoint.billed):
             raise HttpError(502, "provider_bad_reply", f"The provider's reply {error}.") from None
+    if call.meter.is_nonsense and reply.status < 400 and call.endpoint.billed:
+        raise HttpError(502, "provider_bad_reply", "The provider's reply is JSON, but no answer. Check its base URL.")
     call.reply_body = _without_key(call, body)
 
 

@@ -43,9 +43,14 @@ def find_listing(provider: Provider, model: str) -> tuple[ListedProvider, ModelI
     or else for the model's maker.
     """
     model = model.lower()
+    is_local = ":" in model and not model.startswith("ft:")  # Ollama's tags, as in deepseek-r1:7b
     hosts = [listed for listed in listed_providers if re.match(listed.api_pattern, provider.base_url)] or [
         *(listed for listed in listed_providers if listed.id == provider.name),
-        *(listed for listed in listed_providers if listed.model_match and listed.model_match.is_match(model)),
+        *(
+            listed
+            for listed in listed_providers
+            if not is_local and listed.model_match and listed.model_match.is_match(model)
+        ),
         # The list does not know OpenAI's embedding models by their names.
         *(listed for listed in listed_providers if listed.id == "openai" and model.startswith("text-embedding-")),
     ]

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import re
 import resource
 import signal
 import socket
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterator
 from urllib.parse import urlsplit
 
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from counterfoil.config import Config
 from counterfoil.errors import ConfigError
@@ -18,6 +20,7 @@ from counterfoil.server.front import Front
 _GRACE_SECONDS = 3
 _IDLE_SECONDS = 120  # longer than clients keep a connection, so that they are the ones to close it
 _BACKLOG = 2048
+_H2C_OFFER = re.compile(rb"\r\nupgrade: *h2c(?=\r\n|$)", re.IGNORECASE)
 _WANTED_FILES = 10_240  # the most that macOS allows
 
 
@@ -53,7 +56,7 @@ async def serve_until_signal(front: Front, listener: socket.socket, on_ready: Ca
     _allow_more_files()
     config = uvicorn.Config(
         front,
-        http="httptools",
+        http=_Http1,
         ws="none",
         lifespan="off",
         interface="asgi3",
@@ -73,6 +76,17 @@ async def serve_until_signal(front: Front, listener: socket.socket, on_ready: Ca
             if not call.cancelling():
                 call.cancel()
         await asyncio.wait(cancelled, timeout=1)
+
+
+class _Http1(HttpToolsProtocol):
+    """Java's client offers HTTP/2 on every call, and httptools drops the body of a request that does."""
+
+    def data_received(self, data: bytes) -> None:
+        if self.cycle is None or self.cycle.response_complete:
+            head, gap, rest = data.partition(b"\r\n\r\n")
+            if b"h2c" in head:
+                data = _H2C_OFFER.sub(b"", head) + gap + rest
+        super().data_received(data)
 
 
 class _Server(uvicorn.Server):

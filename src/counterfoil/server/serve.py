@@ -30,6 +30,7 @@ from counterfoil.gateway.pipeline import Pipeline
 from counterfoil.gateway.rejections import Rejections
 from counterfoil.gateway.routing import Router
 from counterfoil.records.gate import Gate
+from counterfoil.server.data_folder import claimed
 from counterfoil.server.front import Front
 from counterfoil.server.listener import listen, refuse_loops, serve_until_signal, url_of
 from counterfoil.server.output import start_logging
@@ -59,7 +60,7 @@ def serve(options: Options) -> None:
         listener = stack.enter_context(listen(options.host, options.port))
         refuse_loops(options.config, listener)
         try:
-            options.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+            stack.enter_context(claimed(options.data_dir))
             database = open_database(options.data_dir, options.database_url, create=True)
             journal = Journal(options.data_dir / "journal")
         except OSError as error:

@@ -32,7 +32,7 @@ class ChatMeter(Meter):
                 self.complete = True
             if choice.get("error") or finish_reason == "error":
                 self.failed = True
-        if reply.get("error"):
+        if reply.get("error") or reply.get("object") == "error":
             self.failed = True
         reported = reply.get("usage") or ("x_groq" in reply and as_object(reply["x_groq"]).get("usage"))
         if reported or not (self.model and self.response_id):
@@ -42,6 +42,8 @@ class ChatMeter(Meter):
             self.usage = read_usage(reported) or self.usage
             self.reported_cost = read_cost(reported)
             self.usage_is_final = self.usage is not None and (self.complete or self.failed or not choices)
+        elif choices and not self.complete:
+            self.usage_is_final = False  # some streams open with a count of zero
 
 
 def ask_for_usage(request: ModelRequest, body: bytes) -> bytes | None:

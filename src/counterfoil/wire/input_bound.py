@@ -12,7 +12,7 @@ TOOL_PROMPT_TOKENS = 2000  # that a provider writes itself, to explain tools to 
 
 _IMAGES = ("image", "image_url", "input_image", "computer_screenshot")
 _FILES = ("document", "file", "input_file", "input_audio")
-_ATTACHMENT = re.compile(rb'"type": ?"(?:%b)"' % "|".join(_IMAGES + _FILES).encode())
+_ATTACHMENT = re.compile(rb'"type"\s*:\s*"(?:%b)"' % "|".join(_IMAGES + _FILES).encode())
 _FILE_BYTES_PER_TOKEN = 4
 _MAX_DEPTH = 4
 

@@ -7,7 +7,7 @@ msgspec is fast and strict. JavaScript clients cut strings inside a surrogate pa
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -120,6 +120,13 @@ def repeats_a_name(data: bytes, members: Members) -> bool:
             break
         position = name.end() + len(value)
     return data[position:].strip() != b"}" and sum(1 for _ in _member_spans(data)) > len(members)
+
+
+def all_members(data: bytes, members: Members) -> Iterable[tuple[str, msgspec.Raw]]:
+    """With those that a later one of the same name hides."""
+    if not (members and repeats_a_name(data, members)):
+        return members.items()
+    return [(name, msgspec.Raw(data[start:end])) for name, start, end in _member_spans(data)]
 
 
 def _member_spans(data: bytes) -> Iterator[tuple[str, int, int]]:

@@ -12,6 +12,8 @@ from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import JsonObject, as_text
 from counterfoil.wire.request import BYTES_PER_TOKEN
 
+_REPLY_FIELDS = frozenset({"id", "object", "type", "usage", "error", "choices", "content", "output", "data"})
+
 
 class Meter(ABC):
     """Reads one reply. It keeps counts and ids, and no content."""
@@ -28,7 +30,9 @@ class Meter(ABC):
     side_usage: Sequence[SideUsage] = ()
     reported_cost: int | None = None
     usage_is_final = False
+    has_uncounted_work = False  # billed, and in none of the counts
 
+    is_nonsense = False  # a JSON object that is no reply of any kind
     failed = False  # the provider reported an error
     complete = False  # the stream may end here without having been cut
     ended = False  # the closing event has come, so a client may stop reading
@@ -41,7 +45,8 @@ class Meter(ABC):
 
     def read_body(self, body: bytes) -> None:
         """Reads a reply that is not a stream. Raises `BadJson` if it is no JSON object."""
-        self.read_object(jsontext.load_object(body))
+        self.read_object(reply := jsontext.load_object(body))
+        self.is_nonsense = _REPLY_FIELDS.isdisjoint(reply)
         self.usage_is_final = self.usage is not None
 
     @abstractmethod

@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from counterfoil.errors import HttpError
 from counterfoil.wire import jsontext, multipart
 from counterfoil.wire.jsontext import BadJson, Members, as_objects, as_text
@@ -29,10 +31,7 @@ class ModelRequest:
     def get(self, name: str) -> Any:
         if name not in self.members:
             return None if self.boundary is None else multipart.read_field(self.body, self.boundary, name)
-        try:
-            return jsontext.loads(self.members[name])
-        except BadJson as error:
-            raise _bad_body(error) from None
+        return read_value(self.members[name])
 
     def check_one_reading(self) -> None:
         """A limit holds only if the provider reads what we read, and servers written in Go ignore a name's case."""
@@ -69,6 +68,13 @@ class ModelRequest:
             return len(self.body) // BYTES_PER_TOKEN + 1
         text, files = _INLINE_FILE.subn(b"", self.body)
         return len(text) // BYTES_PER_TOKEN + 1 + files * _TOKENS_PER_FILE
+
+
+def read_value(value: msgspec.Raw) -> Any:
+    try:
+        return jsontext.loads(value)
+    except BadJson as error:
+        raise _bad_body(error) from None
 
 
 def may_hold_files(body: bytes) -> bool:

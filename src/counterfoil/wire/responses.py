@@ -1,14 +1,16 @@
 """OpenAI's Responses."""
 
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import msgspec
 
+from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import JsonObject, as_object, as_objects, as_text
 from counterfoil.wire.meter import Meter, text_size
 from counterfoil.wire.openai_usage import read_cost, read_usage
-from counterfoil.wire.request import ModelRequest
+from counterfoil.wire.request import ModelRequest, read_value
 
 _CLOSING_EVENTS = ("response.completed", "response.incomplete", "response.failed", "response.cancelled")
 
@@ -48,6 +50,7 @@ class ResponsesMeter(Meter):
         self.is_settled = status in ("completed", "incomplete", "failed", "cancelled")
         output = as_objects(response.get("output"))
         self.item_ids = [item_id for item in output if (item_id := as_text(item.get("id")))]
+        self.has_uncounted_work = any(item.get("type") == "image_generation_call" for item in output)
         reported = as_object(response.get("usage"))
         if usage := read_usage(reported):
             usage.web_searches = sum(map(_is_billed_search, output)) or None
@@ -71,39 +74,50 @@ class _InputItem(msgspec.Struct):
     id: object = None
     type: object = None
     role: object = None
-    encrypted_content: msgspec.Raw = msgspec.Raw(b"null")
+    content: msgspec.Raw = msgspec.Raw(b"null")
 
 
 _decode_input = msgspec.json.Decoder(list[_InputItem] | str | None).decode
 
 
 def references(request: ModelRequest) -> list[Reference]:
+    """By every reading of the request: parsers differ on repeated names, and some ignore their case."""
     found = []
-    if previous := as_text(request.get("previous_response_id")):
-        found.append(Reference(previous, must_be_own=True))
-    if conversation := conversation_of(request):
-        found.append(Reference(conversation, must_be_own=False))
-    for item in _input_items(request):
+    for name, value in jsontext.all_members(request.body, request.members):
+        match name.casefold():
+            case "previous_response_id":
+                found.append(Reference(as_text(read_value(value)), must_be_own=True))
+            case "conversation":
+                found.append(Reference(_conversation_id(read_value(value)), must_be_own=False))
+            case "input":
+                found += _item_references(value)
+    return [reference for reference in found if reference.id]
+
+
+def _item_references(items: msgspec.Raw) -> Iterator[Reference]:
+    for item in _input_items(items):
         if not isinstance(item.id, str):
             continue
         if item.type == "item_reference" or (item.type is None and item.role is None):
-            found.append(Reference(item.id, must_be_own=True))
-        elif item.type == "reasoning" and len(item.encrypted_content) <= len("null"):
-            # Without its content, the provider looks the reasoning up by id.
-            found.append(Reference(item.id, must_be_own=False))
-    return found
+            yield Reference(item.id, must_be_own=True)
+        elif item.type == "reasoning" or (item.type in ("message", None) and len(item.content) <= len("null")):
+            yield Reference(item.id, must_be_own=False)  # the provider may look its content up by id
 
 
 def conversation_of(request: ModelRequest) -> str:
-    conversation = request.get("conversation")
+    return _conversation_id(request.get("conversation"))
+
+
+def _conversation_id(conversation: object) -> str:
     return as_text(conversation.get("id") if isinstance(conversation, dict) else conversation)
 
 
-def _input_items(request: ModelRequest) -> list[_InputItem]:
+def _input_items(value: msgspec.Raw) -> list[_InputItem]:
     try:
-        items = _decode_input(request.members.get("input", b"null"))
+        items = _decode_input(value)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         # An odd item must not hide the references beside it.
-        items = as_objects(request.get("input"))
+        loaded = read_value(value)
+        items = as_objects(loaded if isinstance(loaded, list) else [loaded])
         return [_InputItem(item.get("id"), item.get("type"), item.get("role")) for item in items]
     return items if isinstance(items, list) else []
