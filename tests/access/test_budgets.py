@@ -290,3 +290,22 @@ def test_a_run_whose_spend_cannot_be_read_is_refused(start, provider):
         assert statuses(2, lambda: dime(gateway, key, "known")) == [200, 429]
         postgres.start()
         assert dime(gateway, key, "new").status_code == 200
+
+
+def test_hanging_up_on_a_call_that_is_no_stream_spends_its_hold(priced, provider):
+    name = unique("key")
+    key = priced.new_key(name, budget_usd=0.25)
+    provider.script = lambda exchange: exchange.wait_for_hang_up()
+    with priced.send_raw(CHAT.path, {"model": "dime", "max_tokens": 2000}, {"x-api-key": key}):
+        eventually(lambda: provider.received)
+    assert spend_of(priced, name, 1)["total_spend_usd"] == 0.2
+
+
+def test_a_server_that_starts_while_another_stops_counts_its_last_calls(start, provider):
+    old = start(extra=MODELS)
+    key = old.new_key("agent", budget_usd=0.1)
+    provider.script = lambda exchange: exchange.wait_for_hang_up()
+    with old.send_raw(CHAT.path, {"model": "dime", "max_tokens": 1000}, {"x-api-key": key}):
+        eventually(lambda: provider.received)
+        old.process.terminate()
+        assert code_of(dime(start(extra=MODELS), key)) == (429, "budget_exceeded")

@@ -76,3 +76,12 @@ def test_100000_refusals_add_few_rows_and_no_memory(start):
     rows = [row for page in pages for row in page["items"] if row["log_metadata"].get("rejected")]
     assert len(rows) <= 6 * windows
     assert sum(1 + row["log_metadata"]["suppressed_since_last"] for row in rows) == 100_000
+
+
+def test_a_loop_of_mistakes_leaves_a_bounded_number_of_rows():
+    rows = []
+    rejections = Rejections(SimpleNamespace(end=rows.append), lambda: 0)
+    for number in range(1000):
+        rejections.note(record(str(number), status_code=404), own_rows=100)
+    rejections.close()
+    assert [row.metadata["suppressed_since_last"] for row in rows] == [0] * 100 + [899]

@@ -96,3 +96,14 @@ def test_a_provider_that_is_down_gives_502_and_costs_nothing(start):
         reply = CHAT.call(gateway)
     assert error_of(reply, CHAT) == (502, "provider_unreachable")
     assert gateway.row(reply)["cost_usd"] == 0
+
+
+def test_json_that_is_no_answer_gives_502(gateway, provider):
+    provider.replies({"detail": "Not Found"})
+    assert gateway.row(CHAT.call(gateway))["status_code"] == 502
+
+
+def test_an_offer_of_http2_is_ignored(gateway, provider):
+    provider.script = CHAT.script
+    offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AAMAAABk"}
+    assert CHAT.call(gateway, headers=offer).json() == CHAT.reply

@@ -163,3 +163,16 @@ def test_a_slow_reader_holds_the_provider_back_and_takes_no_memory(start, provid
         assert server.memory_info().rss - idle < 20e6
         connection.shutdown(socket.SHUT_RDWR)
     assert gateway.rows(1)[0]["status_code"] == 499
+
+
+def test_a_call_that_the_provider_worked_on_is_not_sent_again(gateway, provider):
+    provider.script = CHAT.script
+    CHAT.call(gateway)
+    provider.script = lambda exchange: (time.sleep(1.2), exchange.drop())
+    assert (CHAT.call(gateway).status_code, len(provider.received)) == (502, 2)
+
+
+def test_an_opening_count_of_zero_is_not_taken_for_the_last(gateway, provider):
+    provider.streams([chunk(usage={"prompt_tokens": 0, "completion_tokens": 0}), *[chunk({"content": "a"})] * 50])
+    row = gateway.row(CHAT.call(gateway, stream=True))
+    assert (row["completion_tokens"], row["cost_source"]) == (50, "estimated")

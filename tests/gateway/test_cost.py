@@ -1,7 +1,17 @@
 import pytest
 
 from tests.support.gateway import Gateway, config_for
-from tests.support.samples import CHAT, CONVERSATIONS, EMBEDDINGS, MESSAGES, completion, message, message_events
+from tests.support.samples import (
+    CHAT,
+    CONVERSATIONS,
+    EMBEDDINGS,
+    MESSAGES,
+    RESPONSES,
+    completion,
+    message,
+    message_events,
+    response,
+)
 
 PRICES = """
 [models.cached]
@@ -125,3 +135,13 @@ def test_an_alias_changes_only_the_model_and_is_priced_as_its_target(gateway, pr
     assert provider.received[0].body == b'{"n": 1.50,  "model" : "gpt-4o-mini", "x": {"model": "alias"}}'
     row = gateway.row(reply)
     assert (row["model"], row["cost_usd"], row["log_metadata"]["edits"]) == ("alias", CHAT.cost_usd, ["model_renamed"])
+
+
+def test_an_image_made_by_a_tool_makes_the_cost_an_estimate(gateway, provider):
+    provider.replies(response("resp_image", output=[{"type": "image_generation_call", "result": "aGk="}]))
+    assert gateway.row(RESPONSES.call(gateway))["cost_source"] == "estimated"
+
+
+def test_an_ollama_model_is_not_priced_as_the_hosted_one(gateway, provider):
+    provider.replies(completion(model="deepseek-r1:7b"))
+    assert gateway.row(CHAT.call(gateway, model="deepseek-r1:7b"))["cost_source"] == "unknown"

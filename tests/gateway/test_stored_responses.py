@@ -61,3 +61,20 @@ def test_a_background_response_is_billed_once(gateway, provider, owner, client_p
         assert gateway.row(gateway.http.get(f"/v1/responses/{response_id}", headers=as_key(owner)))["cost_usd"] == 0
     row = gateway.row(created)
     assert (row["cost_usd"], gateway.row(row["log_metadata"]["billed_on"])["cost_usd"]) == (0, RESPONSES.cost_usd)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        '"previous_response_id":"resp_kept","previous_response_id":null',
+        '"Previous_Response_Id":"resp_kept"',
+        '"input":[{"id":"msg_of_resp_kept","type":"message"}]',
+        '"input":{"type":"item_reference","id":"msg_of_resp_kept"}',
+        '"input":[{"id":"msg_of_resp_kept","type":"reasoning","encrypted_content":"abcdef"}]',
+    ],
+)
+def test_no_spelling_reaches_another_keys_response(gateway, provider, owner, fields):
+    provider.replies(response("resp_kept"))
+    RESPONSES.call(gateway, owner)
+    reply = gateway.http.post(RESPONSES.path, content=f'{{"model":"gpt-4o-mini",{fields}}}')
+    assert (reply.status_code, len(provider.received)) == (404, 1)
