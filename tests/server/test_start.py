@@ -59,7 +59,10 @@ def test_with_no_provider_it_says_how_to_add_one(start):
     [
         (["--port", "{port}"], "is in use"),
         (["--config", "absent.toml"], "absent.toml: cannot be read"),
-        (["--port", "0", "--database-url", "mysql://user:hunter2@127.0.0.1/x"], "must look like postgresql://"),
+        (
+            ["--port", "0", "--data-dir", "other", "--database-url", "mysql://user:hunter2@127.0.0.1/x"],
+            "must look like postgresql://",
+        ),
         (["--port", "0", "--data-dir", "counterfoil.toml"], "cannot be the data folder"),
     ],
 )
