@@ -23,7 +23,7 @@ class _Window:
 
 
 class Rejections:
-    """A key or address gets one row for each status in a window. Its next row says how many were left out."""
+    """A key or address gets `own_rows` rows for each status in a window. Its next row says how many were left out."""
 
     def __init__(self, sink: Sink, clock: Callable[[], float] = time.monotonic) -> None:
         self._sink = sink

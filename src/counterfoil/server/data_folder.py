@@ -1,6 +1,5 @@
 """One server at a time has the data folder."""
 
-import fcntl
 import logging
 import os
 import time
@@ -9,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from counterfoil.errors import ConfigError
+from counterfoil.store.locks import try_lock
 
 logger = logging.getLogger(__name__)
 
@@ -23,20 +23,12 @@ def claimed(folder: Path) -> Iterator[None]:
     fd = os.open(folder, os.O_RDONLY)
     try:
         deadline = time.monotonic() + _WAIT_SECONDS
-        if not _locks(fd):
+        if not try_lock(fd):
             logger.warning("Another server uses %s. Waiting for it to stop.", folder)
-        while not _locks(fd):
+        while not try_lock(fd):
             if time.monotonic() > deadline:
                 raise ConfigError(f"{folder}: another server uses it. Stop that one, or pass another --data-dir.")
             time.sleep(_PAUSE_SECONDS)
         yield
     finally:
         os.close(fd)
-
-
-def _locks(fd: int) -> bool:
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

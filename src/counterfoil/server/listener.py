@@ -83,9 +83,10 @@ class _Http1(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         if self.cycle is None or self.cycle.response_complete:
-            head, gap, rest = data.partition(b"\r\n\r\n")
+            head_size = data.find(b"\r\n\r\n")
+            head = data if head_size < 0 else data[:head_size]
             if b"h2c" in head:
-                data = _H2C_OFFER.sub(b"", head) + gap + rest
+                data = _H2C_OFFER.sub(b"", head) + data[len(head) :]
         super().data_received(data)
 
 

@@ -1,6 +1,5 @@
 """Moves journal files into the database. Doing so twice does no harm."""
 
-import fcntl
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,6 +11,7 @@ from counterfoil.store import segment
 from counterfoil.store.append import append
 from counterfoil.store.database import Database, Refused
 from counterfoil.store.journal import segments_in
+from counterfoil.store.locks import try_lock
 from counterfoil.store.segment import Kind, Unreadable
 
 logger = logging.getLogger(__name__)
@@ -106,11 +106,7 @@ class Drain:
 
 
 def _is_abandoned(folder_fd: int) -> bool:
-    try:
-        fcntl.flock(folder_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return os.fstat(folder_fd).st_nlink > 0
+    return try_lock(folder_fd) and os.fstat(folder_fd).st_nlink > 0
 
 
 def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:

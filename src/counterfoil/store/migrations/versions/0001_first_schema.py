@@ -1,6 +1,7 @@
 """The first schema."""
 
 import time
+from typing import Any
 
 import sqlalchemy as sa
 from alembic import op
@@ -9,6 +10,17 @@ revision = "0001"
 down_revision = None
 
 RecordId = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+
+
+def _holder_columns() -> list[sa.Column[Any]]:
+    return [
+        sa.Column("created_us", sa.BigInteger(), nullable=False),
+        sa.Column("budget", sa.BigInteger()),
+        sa.Column("budget_period", sa.Text(), server_default="lifetime", nullable=False),
+        sa.Column("budget_reset_day", sa.Integer(), server_default="1", nullable=False),
+        sa.Column("budget_mode", sa.Text(), server_default="strict", nullable=False),
+        sa.Column("budget_reset_us", sa.BigInteger(), server_default="0", nullable=False),
+    ]
 
 
 def upgrade() -> None:
@@ -112,12 +124,7 @@ def upgrade() -> None:
         "workspaces",
         sa.Column("id", sa.Integer(), nullable=False),
         sa.Column("name", sa.Text(), nullable=False),
-        sa.Column("created_us", sa.BigInteger(), nullable=False),
-        sa.Column("budget", sa.BigInteger()),
-        sa.Column("budget_period", sa.Text(), server_default="lifetime", nullable=False),
-        sa.Column("budget_reset_day", sa.Integer(), server_default="1", nullable=False),
-        sa.Column("budget_mode", sa.Text(), server_default="strict", nullable=False),
-        sa.Column("budget_reset_us", sa.BigInteger(), server_default="0", nullable=False),
+        *_holder_columns(),
         sa.PrimaryKeyConstraint("id"),
         sa.UniqueConstraint("name"),
     )
@@ -129,12 +136,7 @@ def upgrade() -> None:
         sa.Column("role", sa.Text(), nullable=False),
         sa.Column("is_active", sa.Boolean(), nullable=False),
         sa.Column("password_hash", sa.Text()),
-        sa.Column("created_us", sa.BigInteger(), nullable=False),
-        sa.Column("budget", sa.BigInteger()),
-        sa.Column("budget_period", sa.Text(), server_default="lifetime", nullable=False),
-        sa.Column("budget_reset_day", sa.Integer(), server_default="1", nullable=False),
-        sa.Column("budget_mode", sa.Text(), server_default="strict", nullable=False),
-        sa.Column("budget_reset_us", sa.BigInteger(), server_default="0", nullable=False),
+        *_holder_columns(),
         sa.ForeignKeyConstraint(["workspace_id"], ["workspaces.id"]),
         sa.PrimaryKeyConstraint("id"),
         sa.UniqueConstraint("name"),
@@ -156,12 +158,7 @@ def upgrade() -> None:
         sa.Column("run_budget", sa.BigInteger()),
         sa.Column("expires_us", sa.BigInteger()),
         sa.Column("revoked_us", sa.BigInteger()),
-        sa.Column("created_us", sa.BigInteger(), nullable=False),
-        sa.Column("budget", sa.BigInteger()),
-        sa.Column("budget_period", sa.Text(), server_default="lifetime", nullable=False),
-        sa.Column("budget_reset_day", sa.Integer(), server_default="1", nullable=False),
-        sa.Column("budget_mode", sa.Text(), server_default="strict", nullable=False),
-        sa.Column("budget_reset_us", sa.BigInteger(), server_default="0", nullable=False),
+        *_holder_columns(),
         sa.ForeignKeyConstraint(["member_id"], ["members.id"]),
         sa.PrimaryKeyConstraint("id"),
         sa.UniqueConstraint("key_hash"),
