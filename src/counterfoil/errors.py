@@ -1,6 +1,8 @@
 """The errors that Counterfoil raises on purpose. Their messages are safe to show and to store."""
 
+import traceback
 from collections.abc import Mapping
+from pathlib import PurePath
 
 
 class CounterfoilError(Exception):
@@ -45,3 +47,10 @@ class StoreUnavailable(HttpError):
     def __str__(self) -> str:
         # The reason may name hosts and files, so it is for the operator and stays out of `message`.
         return f"The database is unavailable: {self.reason}"
+
+
+def stack_trace(error: BaseException) -> str:
+    """Where it happened and of what type. An exception's own text may quote a prompt or a key."""
+    frames = traceback.extract_tb(error.__traceback__)
+    places = [f"{'/'.join(PurePath(frame.filename).parts[-2:])}:{frame.lineno} in {frame.name}" for frame in frames]
+    return "\n".join([*places, type(error).__name__])

@@ -86,7 +86,7 @@ def test_an_auditor_reads_what_an_admin_does_and_changes_nothing(world):
         seen = [
             world.ask(route, headers) for headers in (admin, world.callers["auditor"], world.callers["auditor's key"])
         ]
-        assert [(reply.status_code, reply.json()) for reply in seen] == [(200, seen[0].json())] * 3, route
+        assert [(reply.status_code, reply.text) for reply in seen] == [(200, seen[0].text)] * 3, route
 
 
 def test_a_member_sees_their_own_rows_and_a_plain_key_its_own(world):

@@ -2,6 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from counterfoil.store import logs, segment
 from counterfoil.store.drain import Drain
+from counterfoil.store.filters import LogFilter
 from counterfoil.store.journal import Journal
 from counterfoil.store.segment import Kind
 from tests.support.records import record
@@ -9,7 +10,7 @@ from tests.support.records import record
 
 def written(database):
     with database.read() as connection:
-        return logs.written_after(connection, logs.LogFilter(), 10_000, last_id=0)
+        return logs.written_after(connection, LogFilter(), 10_000, last_id=0)
 
 
 def leave_journal(root, content):

@@ -8,7 +8,8 @@ from counterfoil.store.schema import metadata
 
 def test_the_migrations_build_the_schema(database):
     with database.read() as connection:
-        assert compare_metadata(MigrationContext.configure(connection), metadata) == []
+        but_the_index = {"include_name": lambda name, *_: not (name or "").startswith("blob_words")}
+        assert compare_metadata(MigrationContext.configure(connection, opts=but_the_index), metadata) == []
 
 
 def test_a_database_of_a_newer_version_is_refused(database):

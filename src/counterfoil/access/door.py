@@ -14,7 +14,7 @@ from counterfoil.errors import HttpError, Rejection
 from counterfoil.gateway.recorder import record_of
 from counterfoil.gateway.rejections import Rejections
 from counterfoil.gateway.visit import Visit
-from counterfoil.records.gate import Gate
+from counterfoil.records.gate import LiveGate
 from counterfoil.records.record import Caller, Event
 
 Result = TypeVar("Result")
@@ -24,7 +24,7 @@ _LOGIN_COUNT_SECONDS = 60
 
 
 class Door:
-    def __init__(self, settings: SecuritySettings, keyring: Keyring, gate: Gate, rejections: Rejections) -> None:
+    def __init__(self, settings: SecuritySettings, keyring: Keyring, gate: LiveGate, rejections: Rejections) -> None:
         self._keyring = keyring
         self._gate = gate
         self._rejections = rejections
@@ -65,13 +65,11 @@ class Door:
                 raise self._noted(refusal, visit, Caller(auth_method="password")) from None
 
     def _noted(self, refusal: Rejection, visit: Visit, caller: Caller) -> Rejection:
-        record = record_of(visit, caller, self._gate.knowing(*visit.credentials()))
+        record = record_of(visit, caller, self._gate.current.knowing(*visit.credentials()))
         record.status_code, record.outcome, record.error_message = refusal.status, "failure", refusal.message
         record.metadata = {"error_code": refusal.code}
         if not (caller.key_id and visit.path.startswith("/v1/")):
             record.log_type, record.event = "audit", Event("authentication", "execute")
-        if self._gate.settings.log_input_output:
-            record.request_body = record.response_body = b"null"
         self._rejections.note(record)
         return refusal
 

@@ -1,4 +1,4 @@
-"""Keeps the grants in memory, so that a call never waits for the database."""
+"""Keeps the grants and the settings in memory, so that a call never waits for the database."""
 
 import asyncio
 import logging
@@ -6,9 +6,11 @@ import threading
 from collections.abc import Callable
 
 from counterfoil.access.grants import Grants
+from counterfoil.config import LoggingSettings
 from counterfoil.errors import StoreUnavailable
 from counterfoil.store.database import Database, counter_value
 from counterfoil.store.directory import read_directory
+from counterfoil.store.settings import read_logging
 
 logger = logging.getLogger(__name__)
 
@@ -17,6 +19,7 @@ REFRESH_SECONDS = 0.25
 
 class Keyring:
     grants: Grants
+    logging: LoggingSettings
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -34,9 +37,10 @@ class Keyring:
         with self._loading, self._database.read() as connection:
             if (version := counter_value(connection, "access")) == self._version:
                 return
+            self.logging = read_logging(connection)
             self.grants, self._version = Grants(read_directory(connection)), version
-        for on_change in self._watchers:
-            on_change()
+            for on_change in self._watchers:
+                on_change()
 
     async def keep_fresh(self) -> None:
         is_stale = False

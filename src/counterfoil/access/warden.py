@@ -13,12 +13,12 @@ from counterfoil.budget import AccountId, Budget
 from counterfoil.errors import Rejection
 from counterfoil.gateway.call import Call
 from counterfoil.pricing.quote import Quote
-from counterfoil.records.gate import Gate
+from counterfoil.records.gate import LiveGate
 from counterfoil.store.spend import RUN_PREFIX
 
 
 class Warden:
-    def __init__(self, door: Door, keyring: Keyring, models: ModelRule, budgets: Budgets, gate: Gate) -> None:
+    def __init__(self, door: Door, keyring: Keyring, models: ModelRule, budgets: Budgets, gate: LiveGate) -> None:
         self.identify = door.identify
         self._keyring = keyring
         self._models = models
@@ -70,5 +70,5 @@ class Warden:
             return grant.caps
         # Spend is kept for good, so it must not keep what a client wrote.
         account = AccountId(f"{RUN_PREFIX}{key.id}:{hash_of(run_id)[:32]}", key.budget_reset_us)
-        name = self._gate.knowing(call.visit.credential).text(run_id)
+        name = self._gate.current.knowing(call.visit.credential).text(run_id)
         return Cap("run", name, account, Budget(key.run_budget, mode=key.budget_mode)), *grant.caps

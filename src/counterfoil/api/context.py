@@ -1,7 +1,7 @@
 """What a route is given, and how it answers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 import msgspec
@@ -13,12 +13,11 @@ from counterfoil.access.keyring import Keyring
 from counterfoil.gateway.visit import Visit
 from counterfoil.records.record import Caller
 from counterfoil.services.holders import Desk
-from counterfoil.store.database import Database
 
 
 @dataclass(frozen=True)
 class Backend:
-    database: Database
+    desk: Desk  # the operator's
     keyring: Keyring
     door: Door
     budgets: Budgets
@@ -47,7 +46,7 @@ TheVisit = Annotated[Visit, Depends(_visit)]
 
 
 async def _desk(backend: TheBackend, caller: TheCaller) -> Desk:
-    return Desk(backend.database, caller, backend.keyring.refresh)
+    return replace(backend.desk, caller=caller)
 
 
 TheDesk = Annotated[Desk, Depends(_desk)]

@@ -1,11 +1,14 @@
 """/api/api-keys."""
 
-from fastapi import Response
+from typing import Annotated
+
+from fastapi import Query, Response
 
 from counterfoil.api.context import Json, TheDesk
 from counterfoil.api.holders import holder_router
 from counterfoil.services.keys import KeyService
 from counterfoil.services.shapes import KeyChange, NewKey
+from counterfoil.services.usage import UsageQuery, UsageService
 
 router = holder_router("/api/api-keys", KeyService)
 
@@ -14,6 +17,11 @@ router = holder_router("/api/api-keys", KeyService)
 def create_key(new: NewKey, desk: TheDesk) -> Json:
     """The reply holds the key, which is never shown again."""
     return Json(KeyService(desk).create(new))
+
+
+@router.get("/{name}/usage")
+def key_usage(name: str, query: Annotated[UsageQuery, Query()], desk: TheDesk) -> Json:
+    return Json(UsageService(desk).of_key(name, query))
 
 
 @router.patch("/{name}")

@@ -4,15 +4,23 @@ import textwrap
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
-from counterfoil.cli.terminal import Table, dollars, printable
+from counterfoil.cli.terminal import Table, dollars, duration, printable
 from counterfoil.wire import jsontext, transcript
 from counterfoil.wire.jsontext import JsonObject, as_object
 
 _MARKERS = {
     "_bodies_disabled": "was not kept: bodies were off. Set log_input_output = true under [logging] to keep them",
+    "_sampled_out": "was not kept: the call was sampled out",
+    "_erased": "was erased",
+    "_expired": "has expired",
+    "_capture_failed": "could not be kept. The server's output says why",
     "_truncated": "was over max_logged_body_bytes, and was not kept",
     "$binary": "was binary, and was not kept",
     "_assembled": "was a stream that could not be rebuilt",
+}
+_MISSES = {
+    "unchanged": "It continues {}, so the cache expired or was not in use",
+    "bodies_not_kept": "Without the bodies, it cannot be compared with {}",
 }
 
 
@@ -32,8 +40,8 @@ def table_row(row: JsonObject) -> tuple[object, ...]:
         _count(row["prompt_tokens"]),
         _count(row["completion_tokens"]),
         _cost(row),
-        _duration(row["ttft_ms"]),
-        _duration(row["response_time_ms"]),
+        duration(row["ttft_ms"]),
+        duration(row["response_time_ms"]),
     )
 
 
@@ -49,8 +57,8 @@ def _facts(row: JsonObject) -> Iterator[tuple[str, object]]:
     yield "Session", row["session_id"]
     yield "Sub-agent", row["agent_id"]
     yield "Model", row["provider"] and f"{row['model'] or 'default'} at {row['provider']}"
-    took = _duration(row["response_time_ms"])
-    first = _duration(row["ttft_ms"])
+    took = duration(row["response_time_ms"])
+    first = duration(row["ttft_ms"])
     yield "Status", f"{row['status_code']} {row['outcome']}" + (f" in {took}" if took else "")
     yield "First token", first
     yield "Error", row["error_message"]
@@ -63,6 +71,19 @@ def _facts(row: JsonObject) -> Iterator[tuple[str, object]]:
             yield "", f"{line['count']:,} {line['bucket'].replace('_', ' ')} at {price}"
         yield "Prices", attempt["cost"]["prices"]
     yield "Cache saved", row["cache_savings_usd"] and dollars(row["cache_savings_usd"])
+    if miss := row["cache_miss"]:
+        yield from _cache_miss(miss)
+
+
+def _cache_miss(miss: JsonObject) -> Iterator[tuple[str, object]]:
+    previous = f"{miss['previous_request_id']}, {miss['seconds_since']:,.0f} s earlier"
+    if miss["reason"] != "changed":
+        yield "Cache miss", _MISSES[miss["reason"]].format(previous)
+        return
+    offset = "" if miss["offset"] is None else f", character {miss['offset']:,}"
+    yield "Cache miss", f"First differs at {miss['path']}{offset} from {previous}"
+    for side in ("before", "after"):
+        yield f"  {side}", "(nothing)" if miss[side] is None else repr(miss[side])
 
 
 def _conversation(row: JsonObject) -> Iterator[str]:
@@ -89,9 +110,3 @@ def _cost(row: JsonObject) -> str:
     if row["cost_usd"] is None:
         return "unknown"
     return ("~" if row["cost_source"] == "estimated" else "") + dollars(row["cost_usd"])
-
-
-def _duration(ms: float | None) -> str | None:
-    if ms is None:
-        return None
-    return f"{ms:.0f} ms" if ms < 1000 else f"{ms / 1000:.1f} s"

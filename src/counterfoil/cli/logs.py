@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from counterfoil.cli import filters
 from counterfoil.cli.log_view import call_table, describe, table_row
-from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, checked, existing_database
+from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, existing_database
 from counterfoil.cli.terminal import print_json
 from counterfoil.wire.jsontext import JsonObject
 
@@ -19,32 +20,29 @@ if TYPE_CHECKING:
 _FOLLOW_SECONDS = 0.25
 
 
-def _filter(about: str, *flags: str) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = typer.Option(*flags, help=about, rich_help_panel="Filters")
-    return option
-
-
 def logs(
     context: typer.Context,
     request_id: Annotated[str | None, typer.Argument(help="Show this call whole, or `last` for the newest.")] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing calls as they end.")] = False,
     limit: Annotated[int, typer.Option("--limit", "-n", min=1, metavar="N", help="How many calls to list.")] = 20,
     as_json: AsJson = False,
-    search: Annotated[str | None, _filter("Text in the ids, names, error or bodies.")] = None,
-    start_date: Annotated[
-        str | None, _filter("An ISO date or time, in UTC unless it says otherwise.", "--since")
-    ] = None,
-    end_date: Annotated[str | None, _filter("Likewise. A date covers that whole day.", "--until")] = None,
-    status_code: Annotated[int | None, _filter("The status code.", "--status")] = None,
-    outcome: Annotated[str | None, _filter("success, failure, error or interrupted.")] = None,
-    log_type: Annotated[str | None, _filter("endpoint for model calls, or audit.")] = None,
-    model: Annotated[str | None, _filter("The model, as the client named it.")] = None,
-    provider: Annotated[str | None, _filter("The provider's name.")] = None,
-    api_key: Annotated[str | None, _filter("The key's name.", "--key")] = None,
-    user: Annotated[str | None, _filter("The member's name.")] = None,
-    endpoint: Annotated[str | None, _filter("The start of the path.")] = None,
-    correlation_id: Annotated[str | None, _filter("The x-correlation-id of the calls.")] = None,
-    session_id: Annotated[str | None, _filter("The session of a coding agent.")] = None,
+    search: Annotated[str | None, filters.option("Text in the ids, names or error, or words in the bodies.")] = None,
+    content: Annotated[str | None, filters.option("Words in the bodies. Quicker than --search.")] = None,
+    start_date: filters.Since = None,
+    end_date: filters.Until = None,
+    status_code: Annotated[int | None, filters.option("The status code.", "--status")] = None,
+    outcome: Annotated[str | None, filters.option("success, failure, error or interrupted.")] = None,
+    log_type: filters.LogType = None,
+    model: filters.Model = None,
+    provider: filters.Provider = None,
+    workspace: filters.Workspace = None,
+    user: filters.User = None,
+    api_key: filters.Key = None,
+    tag: filters.Tag = None,
+    endpoint: Annotated[str | None, filters.option("The start of the path.")] = None,
+    run: filters.Run = None,
+    correlation_id: Annotated[str | None, filters.option("The x-correlation-id of the calls.")] = None,
+    session_id: Annotated[str | None, filters.option("The session of a coding agent.")] = None,
     data_dir: DataDir = None,
     database_url: DatabaseUrl = None,
 ) -> None:
@@ -53,8 +51,7 @@ def logs(
     from counterfoil.services.logs import LogService
     from counterfoil.services.scope import OPERATOR
 
-    filters = {field: value for field, value in context.params.items() if field in LogQuery.model_fields}
-    query = checked(context, LogQuery, **filters | {"limit": None})
+    query = filters.query_of(context, LogQuery, "limit")
     service = LogService(existing_database(data_dir, database_url), OPERATOR)
     if request_id is not None:
         if request_id == "last" and (newest := _newest(service, query, 1)):

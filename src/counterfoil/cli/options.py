@@ -2,6 +2,7 @@
 
 import os
 import time
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
@@ -52,9 +53,13 @@ def operator_desk(data_dir: Path | None, database_url: str | None) -> "Desk":
     from counterfoil.access.keyring import REFRESH_SECONDS
     from counterfoil.services.holders import Desk
     from counterfoil.services.scope import OPERATOR
+    from counterfoil.store.drain import Drain
+    from counterfoil.store.journal import JOURNAL
 
     # A running server has seen a change by the time that the command ends.
-    return Desk(existing_database(data_dir, database_url), OPERATOR, lambda: time.sleep(2 * REFRESH_SECONDS))
+    on_change = partial(time.sleep, 2 * REFRESH_SECONDS)
+    database = existing_database(data_dir, database_url)
+    return Desk(database, OPERATOR, on_change, Drain(database, data_folder(data_dir) / JOURNAL).all_that_ended)
 
 
 def checked(context: typer.Context, shape: type[Shape], **fields: object) -> Shape:

@@ -3,8 +3,10 @@
 import json
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from decimal import Decimal
+from functools import partial
 
 from rich.cells import cell_len
 
@@ -26,6 +28,24 @@ def dollars(usd: float) -> str:
     """With every digit that it has: a call may cost a millionth of a dollar."""
     exact = Decimal(repr(usd)).normalize()
     return f"${exact:,.2f}" if exact == round(exact, 2) else f"${exact:,f}"
+
+
+def duration(ms: float | None) -> str | None:
+    if ms is None:
+        return None
+    return f"{ms:.0f} ms" if ms < 1000 else f"{ms / 1000:.1f} s"
+
+
+@contextmanager
+def progress_bar(label: str, total: Callable[[], int], *, hidden: bool = False) -> Iterator[Callable[[int], None]]:
+    """On stderr, if that is a terminal. Gives the function that moves it on."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    shown = sys.stderr.isatty() and not hidden
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    with Progress(*columns, console=Console(stderr=True), disable=not shown, redirect_stdout=False) as progress:
+        yield partial(progress.advance, progress.add_task(label, total=total() if shown else None))
 
 
 class Table:

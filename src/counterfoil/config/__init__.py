@@ -1,9 +1,9 @@
 """What the operator has set up: providers, models, prices and settings."""
 
 from counterfoil.config.load import load_config
+from counterfoil.config.logging_settings import LoggingSettings
 from counterfoil.config.types import (
     Config,
-    LoggingSettings,
     ModelRoute,
     Prices,
     Provider,

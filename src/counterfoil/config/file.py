@@ -8,14 +8,14 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
+from counterfoil.config.logging_settings import LoggingSettings
 from counterfoil.config.providers import checked_url, is_http_url, key_from
 from counterfoil.config.syntax import parse
-from counterfoil.config.tables import KeyPath, as_table, mistake, read_table, spell, suggest
+from counterfoil.config.tables import KeyPath, Mistake, as_table, read_changes, read_table, spell, suggest
 from counterfoil.config.types import (
     PROTOCOL_NAMES,
     AuthStyle,
     Config,
-    LoggingSettings,
     LongContext,
     ModelRoute,
     Prices,
@@ -88,7 +88,7 @@ def read_config_file(path: Path, env: Mapping[str, str], implied: Implied) -> Co
 def _read(document: dict[str, Any], env: Mapping[str, str], implied: Implied) -> Config:
     for section in document:
         if section not in _SECTIONS + _RESERVED_SECTIONS:
-            raise mistake((section,), f"unknown section. {suggest(section, _SECTIONS)}")
+            raise Mistake((section,), f"unknown section. {suggest(section, _SECTIONS)}")
     declared = {
         name: _provider(name, table, env)
         for name, table in as_table(document.get("providers", {}), ("providers",)).items()
@@ -106,7 +106,7 @@ def _read(document: dict[str, Any], env: Mapping[str, str], implied: Implied) ->
     return Config(
         tuple(providers.values()),
         routes,
-        read_table(document.get("logging", {}), LoggingSettings, ("logging",)),
+        read_changes(document.get("logging", {}), LoggingSettings, ("logging",)),
         read_table(document.get("timeouts", {}), Timeouts, ("timeouts",)),
         _security(document.get("security", {})),
         _webhook(document.get("budgets", {}), env),
@@ -121,7 +121,7 @@ def _provider(name: str, value: object, env: Mapping[str, str]) -> Provider:
     if table.api_key_env and key is None:
         # A real key can look like a variable's name, but seldom like one in capitals.
         variable = table.api_key_env if table.api_key_env.isupper() else "that it names"
-        raise mistake((*path, "api_key_env"), f"the variable {variable} is not set. Export it, or remove this line")
+        raise Mistake((*path, "api_key_env"), f"the variable {variable} is not set. Export it, or remove this line")
     url = checked_url(table.base_url, spell((*path, "base_url")))
     return Provider(name, url, key, table.protocols, table.auth, table.reports_cost)
 
@@ -133,7 +133,7 @@ def _security(value: object) -> SecuritySettings:
             ipaddress.ip_network(network, strict=False)
         except ValueError:
             problem = f'entry {place} must be an address or a network, such as "10.0.0.0/8"'
-            raise mistake(("security", "trusted_proxies"), problem) from None
+            raise Mistake(("security", "trusted_proxies"), problem) from None
     return settings
 
 
@@ -141,10 +141,10 @@ def _webhook(value: object, env: Mapping[str, str]) -> str | None:
     table = read_table(value, _BudgetsTable, ("budgets",))
     if table.webhook_url_env:
         if not is_http_url(url := env.get(table.webhook_url_env, "").strip()):
-            raise mistake(("budgets", "webhook_url_env"), "the variable that it names must hold an http or https URL")
+            raise Mistake(("budgets", "webhook_url_env"), "the variable that it names must hold an http or https URL")
         return url
     if table.webhook_url and not is_http_url(table.webhook_url):
-        raise mistake(("budgets", "webhook_url"), "must be an http or https URL")
+        raise Mistake(("budgets", "webhook_url"), "must be an http or https URL")
     return table.webhook_url or None
 
 
@@ -155,7 +155,7 @@ def _route(pattern: str, value: object, providers: Mapping[str, Provider]) -> Mo
     for entry in model.providers:
         target = read_table({"name": entry} if isinstance(entry, str) else entry, _TargetTable, (*path, "providers"))
         if target.name not in providers:
-            raise mistake(
+            raise Mistake(
                 (*path, "providers"),
                 f"there is no [{spell(('providers', target.name))}]. {suggest(target.name, providers)}",
             )

@@ -19,9 +19,12 @@ _HIGHEST_PRICES = {"cost_per_image": 9, "web_search_cost_per_1k": 9_000}
 _HIGHEST_TOKEN_PRICE = 1_000_000
 
 
-def mistake(path: KeyPath, problem: str) -> ConfigError:
+class Mistake(ConfigError):
     """Values are never quoted back: the wrong one may be a key that was pasted in the wrong place."""
-    return ConfigError(f"{spell(path)}: {problem}")
+
+    def __init__(self, path: KeyPath, problem: str) -> None:
+        super().__init__(f"{spell(path)}: {problem}")
+        self.path = path
 
 
 def spell(path: KeyPath) -> str:
@@ -35,7 +38,7 @@ def suggest(word: str, choices: Collection[str]) -> str:
 
 def as_table(value: object, path: KeyPath) -> dict[str, object]:
     if not isinstance(value, dict):
-        raise mistake(path, f"must be a table. Start it with the line [{spell(path)}]")
+        raise Mistake(path, f"must be a table. Start it with the line [{spell(path)}]")
     return value
 
 
@@ -47,25 +50,31 @@ def read_table(value: object, shape: type[Shape], path: KeyPath) -> Shape:
             continue
         if isinstance(table[key], dict) and len(path) == 2 and not difflib.get_close_matches(key, fields):
             quoted = spell((path[0], f"{path[1]}.{key}"))
-            raise mistake((*path, key), f"unknown key. A name with a dot needs quotes: [{quoted}]")
-        raise mistake((*path, key), f"unknown key. {suggest(key, fields)}")
+            raise Mistake((*path, key), f"unknown key. A name with a dot needs quotes: [{quoted}]")
+        raise Mistake((*path, key), f"unknown key. {suggest(key, fields)}")
     values = {}
     for name, field in fields.items():
         expected = get_args(field.type)[1].description
         if name in table:
             values[name] = _convert(table[name], field.type, (*path, name), expected)
         elif field.required:
-            raise mistake((*path, name), f"is missing. It must be {expected}")
+            raise Mistake((*path, name), f"is missing. It must be {expected}")
     return shape(**values)
+
+
+def read_changes(value: object, shape: type[Shape], path: KeyPath) -> dict[str, object]:
+    """Only the fields that the table names."""
+    checked = read_table(value, shape, path)
+    return {name: getattr(checked, name) for name in as_table(value, path)}
 
 
 def _convert(value: object, kind: object, path: KeyPath, expected: str) -> object:
     try:
         converted: object = msgspec.convert(value, kind)
     except msgspec.ValidationError:
-        raise mistake(path, f"must be {expected}") from None
+        raise Mistake(path, f"must be {expected}") from None
     if isinstance(converted, Decimal):
         highest = _HIGHEST_PRICES.get(path[-1], _HIGHEST_TOKEN_PRICE)
         if not (converted.is_finite() and 0 <= converted <= highest):
-            raise mistake(path, f"must be between 0 and {highest}")
+            raise Mistake(path, f"must be between 0 and {highest}")
     return converted

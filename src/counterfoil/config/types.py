@@ -1,5 +1,6 @@
 """The loaded configuration. A field's description completes the sentence "it must be ..." in error messages."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Annotated, Literal, get_args
@@ -33,11 +34,6 @@ class LongContext(Prices, frozen=True, kw_only=True):
     """Prices for the whole of a request whose input is above a size."""
 
     above_tokens: Annotated[int, Meta(ge=0, description="a number of tokens, such as 200000")]
-
-
-class LoggingSettings(Struct, frozen=True):
-    log_input_output: Annotated[bool, Meta(description="true or false, without quotes")] = False
-    max_logged_body_bytes: Annotated[int, Meta(ge=0, description="a number of bytes, or 0 for no limit")] = 1 << 20
 
 
 class Timeouts(Struct, frozen=True):
@@ -91,7 +87,7 @@ class ModelRoute:
 class Config:
     providers: tuple[Provider, ...] = ()
     routes: tuple[ModelRoute, ...] = ()
-    logging: LoggingSettings = field(default_factory=LoggingSettings)
+    pinned_logging: Mapping[str, object] = field(default_factory=dict)
     timeouts: Timeouts = field(default_factory=Timeouts)
     security: SecuritySettings = field(default_factory=SecuritySettings)
     budget_webhook: str | None = field(default=None, repr=False)

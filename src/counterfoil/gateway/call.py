@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass, field
 
 from counterfoil.config import Target
+from counterfoil.gateway.capture import Capture
 from counterfoil.gateway.endpoints import Endpoint
 from counterfoil.gateway.known_inputs import Outline
 from counterfoil.gateway.ports import Hold, Outbound
@@ -29,6 +30,7 @@ class Call:
     hold: Hold | None = None
     outbound: Outbound | None = None
     edits: list[str] = field(default_factory=list)
+    capture: Capture | None = None
     opening: Record | None = None  # what stands if the process dies
 
     provider_status: int | None = None

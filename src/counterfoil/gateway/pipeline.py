@@ -6,7 +6,7 @@ import time
 from functools import partial
 
 from counterfoil.config import Config, Target
-from counterfoil.errors import HttpError
+from counterfoil.errors import HttpError, stack_trace
 from counterfoil.gateway import endpoints, headers, relay
 from counterfoil.gateway.admission import Admission
 from counterfoil.gateway.background import Background
@@ -17,13 +17,13 @@ from counterfoil.gateway.models import ModelList
 from counterfoil.gateway.outbound import address
 from counterfoil.gateway.ports import Owners, Sink, Upstream
 from counterfoil.gateway.quoter import Quoter
-from counterfoil.gateway.recorder import INTERRUPTED, Recorder, stack_trace
+from counterfoil.gateway.recorder import INTERRUPTED, Recorder
 from counterfoil.gateway.rejections import Rejections
 from counterfoil.gateway.routing import Router, missing_model
 from counterfoil.gateway.stored import StoredObjects
 from counterfoil.gateway.watch import Watch
 from counterfoil.pricing.pricer import Pricer
-from counterfoil.records.gate import Gate
+from counterfoil.records.gate import LiveGate
 from counterfoil.wire.protocols import RESPONSES
 from counterfoil.wire.tap import Tap
 
@@ -34,7 +34,7 @@ class Pipeline:
     def __init__(
         self,
         config: Config,
-        gate: Gate,
+        gate: LiveGate,
         admission: Admission,
         upstream: Upstream,
         sink: Sink,
@@ -78,7 +78,10 @@ class Pipeline:
             error = HttpError(500, "internal_error", "Counterfoil failed on this call. Its log row says where.")
             error.__cause__ = bug
         ended_well = call.is_recorded
-        self._finish(call, error)
+        try:
+            await self._finish(call, error)
+        except asyncio.CancelledError:
+            await self._finish(call, INTERRUPTED)
         if ended_well and client.has_head and error.status == 502:
             return await client.write(b"", more=False)  # only the connection broke, after the closing event
         return await client.refuse(error)
@@ -118,7 +121,7 @@ class Pipeline:
                 rest = await self._exchange(client, call, watch)
             finally:
                 del self._under_way[call]
-        self._finish(call)
+        await self._finish(call)
         if call.tap is None:
             await client.reply(call.provider_status or 200, call.reply_headers, call.reply_body)
         else:
@@ -136,20 +139,24 @@ class Pipeline:
             if not relay.take_head(call, reply):
                 await relay.take_body(call, reply, watch)
                 return b""
-            rebuilder = call.endpoint.protocol.new_rebuilder() if self._recorder.keeps_bodies else None
-            call.tap = Tap(call.meter, rebuilder)
+            if call.capture and call.capture.is_sampled:
+                call.tap = Tap(call.meter, call.endpoint.protocol.new_rebuilder(), call.capture.raw_limit)
+            else:
+                call.tap = Tap(call.meter)
             self._tell_budget(call)
             return await relay.relay_stream(call, reply, client, watch, call.tap, self._finish)
         finally:
             reply.close()
 
-    def _finish(self, call: Call, error: HttpError | None = None) -> None:
+    async def _finish(self, call: Call, error: HttpError | None = None) -> None:
         """The one exit of every call. It runs before the client has its last byte."""
         if call.is_recorded:
             return
-        call.is_recorded = True
         if call.tap is not None:
             call.tap.catch_up()
+        if call.capture is not None and error is not INTERRUPTED:
+            await call.capture.prepare(call.request, call.tap or call.reply_body)
+        call.is_recorded = True
         if call.endpoint is endpoints.STORED_RESPONSE:
             self._background.take_result(call)
         elif call.meter.in_background and error is not INTERRUPTED:

@@ -1,37 +1,33 @@
 """Turns a call into its record, through the gate and into the sink."""
 
 import time
-import traceback
-from pathlib import PurePath
 from typing import Any
 
 from msgspec.structs import replace
 
 from counterfoil import money
-from counterfoil.errors import HttpError, Rejection
+from counterfoil.errors import HttpError, Rejection, stack_trace
 from counterfoil.gateway import billing
 from counterfoil.gateway.call import Call
+from counterfoil.gateway.capture import Capture
 from counterfoil.gateway.ports import Hold, Sink
 from counterfoil.gateway.rejections import MISTAKES_PER_WINDOW, Rejections
 from counterfoil.gateway.visit import Visit, decode_headers
 from counterfoil.pricing.pricer import Pricer
-from counterfoil.records.gate import NOT_ASSEMBLED, Gate
-from counterfoil.records.record import Attempt, Caller, Labels, Outcome, Record
+from counterfoil.records.gate import Gate, LiveGate
+from counterfoil.records.record import Attempt, Bodies, Caller, Labels, Outcome, Record
 
 INTERRUPTED = HttpError(503, "interrupted", "The call was interrupted: the gateway stopped before it ended.")
 _ROOM_WITHOUT_BODIES = 8 << 10
+_ROOM_FOR_A_REPLY = 1 << 20
 
 
 class Recorder:
-    def __init__(self, gate: Gate, pricer: Pricer, sink: Sink, rejections: Rejections) -> None:
+    def __init__(self, gate: LiveGate, pricer: Pricer, sink: Sink, rejections: Rejections) -> None:
         self._gate = gate
         self._pricer = pricer
         self._sink = sink
         self._rejections = rejections
-
-    @property
-    def keeps_bodies(self) -> bool:
-        return self._gate.settings.log_input_output
 
     def check_room(self) -> None:
         self._sink.check_room()
@@ -39,21 +35,22 @@ class Recorder:
     def begin(self, call: Call) -> None:
         """Writes the record that stands if the process dies. No provider may be called before this."""
         assert call.target is not None
-        gate = self._gate.knowing(call.visit.credential)
+        gate = self._gate.current.knowing(call.visit.credential)
         usage, cost = billing.estimate(call, call.target, self._pricer)
         opening = _opening(call, gate)
         opening.charge = call.hold.charge if call.hold else None
         cost = billing.at_worst(call, cost)
         opening.attempts = (Attempt(call.target.provider.name, gate.label(call.provider_model), cost, usage=usage),)
         room = _ROOM_WITHOUT_BODIES
-        if self.keeps_bodies and call.request is not None:
-            opening.request_body = opening.response_body = b"null"
-            room += len(call.request.body) + gate.settings.max_logged_body_bytes
+        if gate.settings.log_input_output:
+            call.capture = Capture(gate, call.visit.headers)
+            if call.capture.is_sampled and call.request is not None:
+                room += len(call.request.body) + min(gate.settings.max_logged_body_bytes, _ROOM_FOR_A_REPLY)
         self._sink.begin(opening, room)
         call.opening = opening
 
     def end(self, call: Call, error: HttpError | None) -> Record:
-        gate = self._gate.knowing(call.visit.credential)
+        gate = self._gate.current.knowing(call.visit.credential)
         record = replace(call.opening or _opening(call, gate), attempts=())
         record.status_code, record.outcome, message = _ending(call, error)
         record.error_message = message and gate.text(message)
@@ -65,10 +62,7 @@ class Recorder:
         record.metadata = _metadata(call, error)
         if call.opening is not None:
             self._add_exchange(record, call, gate)
-        elif self.keeps_bodies:
-            # A refusal is cheap to provoke, so it must not be a way to fill the disk.
-            record.request_body = record.response_body = b"null"
-        if call.opening is None and error is not None:
+        elif error is not None:
             self._rejections.note(record, own_rows=1 if isinstance(error, Rejection) else MISTAKES_PER_WINDOW)
             return record
         hold = None if call.billed_later else call.hold
@@ -99,19 +93,12 @@ class Recorder:
         )
         record.attempts = (attempt,)
         record.stored_ids = call.stored_ids
-        if self.keeps_bodies:
-            request = call.request
-            record.request_body = gate.body(
-                request.body if request else None, binary=bool(request and request.boundary)
-            )
-            record.response_body = gate.body((call.tap.rebuilt() or NOT_ASSEMBLED) if call.tap else call.reply_body)
-
-
-def stack_trace(error: BaseException) -> str:
-    """Where it happened and of what type. An exception's own text may quote a prompt or a key."""
-    frames = traceback.extract_tb(error.__traceback__)
-    places = [f"{'/'.join(PurePath(frame.filename).parts[-2:])}:{frame.lineno} in {frame.name}" for frame in frames]
-    return "\n".join([*places, type(error).__name__])
+        record.bodies = None
+        # Switching bodies off holds for the calls that are under way too.
+        if call.capture is not None and gate.settings.log_input_output:
+            record.bodies = call.capture.bodies(call.request, call.tap or call.reply_body)
+            if call.capture.withheld_raw:
+                record.metadata["raw_stream_withheld"] = True
 
 
 def record_of(visit: Visit, caller: Caller, gate: Gate) -> Record:
@@ -134,6 +121,8 @@ def record_of(visit: Visit, caller: Caller, gate: Gate) -> Record:
         outcome="interrupted",
         error_message=INTERRUPTED.message,
         request_headers=gate.headers(visit.headers),
+        # Empty, and a refusal's stay so: it is cheap to provoke, and must not be a way to fill the disk.
+        bodies=Bodies() if gate.settings.log_input_output else None,
     )
 
 

@@ -1,7 +1,7 @@
 """Carries a reply from the provider to the client, past the meter."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from counterfoil.errors import HttpError
 from counterfoil.gateway import headers
@@ -55,7 +55,7 @@ async def take_body(call: Call, reply: Reply, watch: Watch | None = None) -> Non
 
 
 async def relay_stream(
-    call: Call, reply: Reply, client: Client, watch: Watch, tap: Tap, finish: Callable[[Call], None]
+    call: Call, reply: Reply, client: Client, watch: Watch, tap: Tap, finish: Callable[[Call], Awaitable[None]]
 ) -> bytes:
     """Passes on whole events as they come, and returns the bytes after the last one.
 
@@ -85,7 +85,7 @@ async def relay_stream(
             call.first_output_at = now
         events = _without_key(call, chat.without_usage_chunk(events) if hide_usage else events)
         if meter.ended:
-            finish(call)
+            await finish(call)
         if events:
             await client.write(events)
             watch.wrote_at = now

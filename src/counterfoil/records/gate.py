@@ -1,30 +1,42 @@
 """The privacy gate. Text from a client or a provider enters a record through here and nowhere else."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from itertools import accumulate
 
 from counterfoil.config import LoggingSettings
-from counterfoil.records.masking import mask, mask_header
+from counterfoil.records.masking import Masker, mask, mask_as
+from counterfoil.records.pieces import Piece, Splitter
+from counterfoil.records.secret_names import Secrecy, SecretNames
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import BadJson
 
-BODIES_DISABLED = b'{"_bodies_disabled":true}'
 NOT_ASSEMBLED = b'{"streaming":true,"_assembled":false}'
 
 MIN_SECRET = 8  # a shorter key is a placeholder, such as "ollama", and would match ordinary words
 _MAX_LABEL = 256
 _MAX_HEADER = 2048
 _MAX_ALL_HEADERS = 16 << 10
+# With masking off too: these would let a reader of the log in.
+_ALWAYS_MASKED = ("authorization", "x-api-key", "x-counterfoil-key", "cookie", "set-cookie", "proxy-authorization")
 
 
+@dataclass(frozen=True, slots=True)
 class Gate:
-    def __init__(self, settings: LoggingSettings, secrets: Iterable[str | None] = ()) -> None:
-        self.settings = settings
-        self._secrets = tuple(secret for secret in secrets if secret and len(secret) >= MIN_SECRET)
+    settings: LoggingSettings
+    _masker: Masker
+    _splitter: Splitter
+    _secrets: tuple[str, ...] = ()
+
+    @classmethod
+    def under(cls, settings: LoggingSettings) -> "Gate":
+        masker = Masker(SecretNames(settings.sensitive_keys))
+        return cls(settings, masker, Splitter(masker if settings.mask_sensitive_data else None))
 
     def knowing(self, *secrets: str | None) -> "Gate":
-        """A gate that also masks these secrets, wherever they turn up."""
-        return Gate(self.settings, (*self._secrets, *secrets))
+        """A gate that also masks these secrets, wherever they turn up and whatever the settings."""
+        added = [secret for secret in secrets if secret and len(secret) >= MIN_SECRET]
+        return Gate(self.settings, self._masker, self._splitter, (*self._secrets, *added))
 
     def text(self, text: str) -> str:
         for secret in self._secrets:
@@ -40,31 +52,63 @@ class Gate:
         return self.text(text)[:_MAX_LABEL]
 
     def headers(self, headers: Mapping[str, str]) -> dict[str, str]:
-        masked = {name: mask_header(name, value) for name, value in headers.items()}
-        text = "".join([*masked, *masked.values()])
-        if len(text) <= _MAX_HEADER and self.text(text) == text:
+        secrecy_of = self._masker.names.of_header if self.settings.mask_sensitive_data else self._secrecy_unmasked
+        masked = {name: mask_as(secrecy_of(name), value) for name, value in headers.items()}
+        names, values = "".join(masked), "\n".join(masked.values())
+        if len(names) + len(values) <= _MAX_HEADER and self.text(names) == names and self._prose(values) == values:
             return masked
-        pairs = [(self.text(name)[:_MAX_LABEL], self.text(value)[:_MAX_HEADER]) for name, value in masked.items()]
+        pairs = [(self.text(name)[:_MAX_LABEL], self._prose(value)[:_MAX_HEADER]) for name, value in masked.items()]
         sizes = accumulate(len(name) + len(value) for name, value in pairs)
         return dict(pair for pair, size in zip(pairs, sizes, strict=True) if size <= _MAX_ALL_HEADERS)
 
-    def body(self, body: bytes | None, *, binary: bool = False) -> bytes | None:
-        """The body as JSON text, or a marker that says why it is not kept. None while bodies are off."""
-        if not self.settings.log_input_output:
-            return None
+    def body(self, body: bytes, *, binary: bool = False) -> Piece | None:
+        """The body as masked JSON, or a marker that says why it is not kept. A large one takes a while."""
         if not body:
-            return b"null"
-        if 0 < self.settings.max_logged_body_bytes < len(body):
-            return b'{"_truncated":true,"size":%d}' % len(body)
+            return None
         if binary or b"\0" in body:
-            return b'{"$binary":true,"size":%d}' % len(body)
+            return Piece.of(b'{"$binary":true,"size":%d}' % len(body))
+        if marker := self.truncated(len(body)):
+            return marker
         try:
-            text = jsontext.strict(body)
+            return self._splitter.split(self._without_secrets(jsontext.strict(body)))
         except (BadJson, RecursionError):
-            text = jsontext.dumps(body.decode(errors="replace"))
+            return self.body_as_text(body)
+
+    def body_as_text(self, body: bytes) -> Piece:
+        return self._splitter.split(self._without_secrets(jsontext.dumps(body.decode(errors="replace"))))
+
+    def truncated(self, size: int) -> Piece | None:
+        """The marker for a body of this size, if that is over the cap."""
+        if 0 < self.settings.max_logged_body_bytes < size:
+            return Piece.of(b'{"_truncated":true,"size":%d}' % size)
+        return None
+
+    def would_mask(self, json: bytes) -> bool:
+        is_masking = self.settings.mask_sensitive_data
+        return self._without_secrets(json) != json or (is_masking and self._masker.json(json) != json)
+
+    def _without_secrets(self, json: bytes) -> bytes:
         for secret in self._secrets:
-            text = text.replace(_in_json(secret), _in_json(mask(secret)))
-        return text
+            json = json.replace(_in_json(secret), _in_json(mask(secret)))
+        return json
+
+    def _prose(self, text: str) -> str:
+        return self._masker.text(self.text(text)) if self.settings.mask_sensitive_data else self.text(text)
+
+    def _secrecy_unmasked(self, header: str) -> Secrecy:
+        return self._masker.names.of_header(header) if header in _ALWAYS_MASKED else Secrecy.NONE
+
+
+class LiveGate:
+    """The gate under the settings of the moment."""
+
+    def __init__(self, settings: LoggingSettings, secrets: Iterable[str | None]) -> None:
+        self._secrets = tuple(secrets)
+        self.current = Gate.under(settings).knowing(*self._secrets)
+
+    def follow(self, settings: LoggingSettings) -> None:
+        if settings != self.current.settings:
+            self.current = Gate.under(settings).knowing(*self._secrets)
 
 
 def _in_json(text: str) -> bytes:

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from counterfoil.budget import Charge
 from counterfoil.pricing.cost import FREE, Cost
+from counterfoil.records.pieces import Piece
 from counterfoil.usage import SideUsage, Usage
 
 LogType = Literal["endpoint", "audit", "mcp", "web_search", "judge"]
@@ -68,6 +69,16 @@ class Attempt(Struct, omit_defaults=True):
     response_id: str | None = None
 
 
+class Bodies(Struct, frozen=True, omit_defaults=True):
+    request: Piece | None = None
+    response: Piece | None = None
+    sampled_out: bool = False
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return [piece for piece in (self.request, self.response) if piece]
+
+
 class Record(Struct, kw_only=True, omit_defaults=True):
     request_id: str
     timestamp_us: int
@@ -96,9 +107,7 @@ class Record(Struct, kw_only=True, omit_defaults=True):
 
     request_headers: dict[str, str] = {}
     response_headers: dict[str, str] = {}
-    # JSON text, or None while bodies are off.
-    request_body: bytes | None = None
-    response_body: bytes | None = None
+    bodies: Bodies | None = None  # None while bodies are off
 
     @property
     def provider(self) -> str | None:

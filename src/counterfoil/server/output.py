@@ -2,7 +2,7 @@
 
 import logging
 
-from counterfoil.gateway.recorder import stack_trace
+from counterfoil.errors import stack_trace
 
 # The pipeline leaves a broken stream unfinished on purpose, and answers WebSocket requests itself.
 _EXPECTED = ("ASGI callable returned without completing", "Unsupported upgrade request", "No supported WebSocket")

@@ -29,17 +29,19 @@ from counterfoil.gateway.http_upstream import HttpUpstream
 from counterfoil.gateway.pipeline import Pipeline
 from counterfoil.gateway.rejections import Rejections
 from counterfoil.gateway.routing import Router
-from counterfoil.records.gate import Gate
+from counterfoil.records.gate import LiveGate
 from counterfoil.server.data_folder import claimed
 from counterfoil.server.front import Front
 from counterfoil.server.listener import listen, refuse_loops, serve_until_signal, url_of
 from counterfoil.server.output import start_logging
+from counterfoil.server.sweeper import Sweeper
 from counterfoil.server.welcome import welcome
 from counterfoil.services.holders import Desk
 from counterfoil.services.keys import KeyService
 from counterfoil.services.scope import OPERATOR
+from counterfoil.services.settings import LoggingService
 from counterfoil.store.database import Database, open_database
-from counterfoil.store.journal import Journal
+from counterfoil.store.journal import JOURNAL, Journal
 from counterfoil.store.stored_objects import find_owners
 from counterfoil.store.writer import Writer
 
@@ -62,7 +64,7 @@ def serve(options: Options) -> None:
         try:
             stack.enter_context(claimed(options.data_dir))
             database = open_database(options.data_dir, options.database_url, create=True)
-            journal = Journal(options.data_dir / "journal")
+            journal = Journal(options.data_dir / JOURNAL)
         except OSError as error:
             raise ConfigError(f"{options.data_dir}: cannot be the data folder: {error.strerror}") from None
         stack.callback(database.close)
@@ -77,9 +79,14 @@ def serve(options: Options) -> None:
 async def _run(options: Options, listener: socket.socket, database: Database, journal: Journal, writer: Writer) -> None:
     config = options.config
     admin_key = key_from(options.env, "COUNTERFOIL_ADMIN_KEY")
-    gate = Gate(config.logging, [admin_key, *(provider.api_key for provider in config.providers)])
-    rejections = Rejections(journal)
     keyring = Keyring(database)
+    desk = Desk(database, OPERATOR, keyring.refresh, writer.catch_up)
+    LoggingService(desk).pin(config.pinned_logging)
+    gate = LiveGate(keyring.logging, [admin_key, *(provider.api_key for provider in config.providers)])
+    sweeper = Sweeper(desk, keyring.logging)
+    keyring.watch(lambda: gate.follow(keyring.logging))
+    keyring.watch(lambda: sweeper.follow(keyring.logging))
+    rejections = Rejections(journal)
     door = Door(config.security, keyring, gate, rejections)
     webhook = Webhook(config.budget_webhook, options.env) if config.budget_webhook else None
     accounts = Accounts(database, lambda: writer.written_until)
@@ -88,13 +95,14 @@ async def _run(options: Options, listener: socket.socket, database: Database, jo
     upstream = HttpUpstream(config, options.env)
     pipeline = Pipeline(config, gate, warden, upstream, journal, rejections, partial(find_owners, database))
     keyring.watch(partial(asyncio.get_running_loop().call_soon_threadsafe, pipeline.cut_stopped_calls))
-    api = build_api(Backend(database, keyring, door, budgets, journal.check_room, lambda: writer.breaker_is_open))
+    api = build_api(Backend(desk, keyring, door, budgets, journal.check_room, lambda: writer.breaker_is_open))
     front = Front(pipeline, api, [ip_network(proxy, strict=False) for proxy in config.security.trusted_proxies])
 
     # The key is made last: after a failure in between, nobody would ever have seen it.
-    new_key = KeyService(Desk(database, OPERATOR, keyring.refresh)).create_first(admin_key)
+    new_key = KeyService(desk).create_first(admin_key)
     greeting = welcome(url_of(listener), config, database.location or "", new_key)
 
+    sweeper.start()
     chores = [asyncio.create_task(keyring.keep_fresh())]
     if webhook:
         chores.append(asyncio.create_task(webhook.keep_posting()))
@@ -104,5 +112,6 @@ async def _run(options: Options, listener: socket.socket, database: Database, jo
         for chore in chores:
             chore.cancel()
         pipeline.close()
+        sweeper.stop()
         rejections.close()
         await upstream.close()

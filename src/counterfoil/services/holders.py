@@ -26,6 +26,7 @@ class Desk:
     database: Database
     caller: Caller
     on_change: Callable[[], None]
+    await_records: Callable[[], None]  # returns once the calls that have ended are in the database
 
     def read(self) -> Directory:
         with self.database.read() as connection:

@@ -2,6 +2,7 @@
 
 import base64
 import re
+from dataclasses import replace
 from datetime import date, datetime, time
 from typing import Annotated, Literal
 
@@ -10,9 +11,12 @@ from pydantic import AfterValidator, BaseModel, Field
 from counterfoil.clock import to_us
 from counterfoil.errors import HttpError
 from counterfoil.records.record import LogType, Outcome
-from counterfoil.store.logs import LogFilter, Position
+from counterfoil.store.filters import LogFilter
+from counterfoil.store.logs import Position
 
 MAX_PAGE = 200
+_COLUMNS = {"user": "user_identity", "api_key": "api_key_name"}
+_EXACT = (*_COLUMNS, "model", "provider", "log_type", "outcome", "correlation_id", "trace_id", "session_id", "agent_id")
 _CURSOR = re.compile(rb"(\d{1,12})(?:\.(\d{1,6}))?:(\d{1,18})")
 
 
@@ -27,7 +31,43 @@ Status = Annotated[int, Field(ge=100, le=599)]
 PageSize = Annotated[int, Field(ge=1, le=MAX_PAGE)]
 
 
-class LogQuery(BaseModel):
+class CallQuery(BaseModel):
+    """The filters of the log, of usage and of exports."""
+
+    start_date: Text | None = None
+    end_date: Text | None = None
+    status_code: Status | None = None
+    status_code_from: Status | None = None
+    status_code_to: Status | None = None
+    model: Text | None = None
+    provider: Text | None = None
+    workspace: Text | None = None
+    user: Text | None = None
+    api_key: Annotated[Text | None, Field(description="The key's name.")] = None
+    tag: Text | None = None
+    log_type: LogType | Literal[""] | None = None
+    outcome: Outcome | Literal[""] | None = None
+    run: Annotated[Text | None, Field(description="A correlation id or a session id.")] = None
+    correlation_id: Text | None = None
+    session_id: Text | None = None
+    agent_id: Text | None = None
+
+    def as_filter(self) -> LogFilter:
+        equal = {_COLUMNS.get(name, name): getattr(self, name, None) for name in _EXACT}
+        return LogFilter(
+            {name: value for name, value in equal.items() if value},
+            _moment(self.start_date, "start_date", time.min),
+            _moment(self.end_date, "end_date", time.max),
+            self.status_code or self.status_code_from,
+            self.status_code or self.status_code_to,
+            tag=self.tag,
+            workspace=self.workspace,
+            run_id=self.run,
+            with_audit=bool(self.log_type),
+        )
+
+
+class LogQuery(CallQuery):
     page: Annotated[int, Field(ge=1, le=10**9)] | None = None
     page_size: PageSize | None = None
     cursor: Annotated[Text | None, Field(description="Rows older than this. Leave it empty to start.")] = None
@@ -36,22 +76,9 @@ class LogQuery(BaseModel):
     limit: PageSize | None = None
 
     search: Text | None = None
-    start_date: Text | None = None
-    end_date: Text | None = None
-    status_code: Status | None = None
-    status_code_from: Status | None = None
-    status_code_to: Status | None = None
-    model: Text | None = None
-    provider: Text | None = None
-    user: Text | None = None
-    api_key: Annotated[Text | None, Field(description="The key's name.")] = None
+    content: Annotated[Text | None, Field(description="Words in the stored bodies.")] = None
     endpoint: Annotated[Text | None, Field(description="The start of the path.")] = None
-    log_type: LogType | Literal[""] | None = None
-    outcome: Outcome | Literal[""] | None = None
-    correlation_id: Text | None = None
     trace_id: Text | None = None
-    session_id: Text | None = None
-    agent_id: Text | None = None
 
     @property
     def is_paged(self) -> bool:
@@ -64,18 +91,12 @@ class LogQuery(BaseModel):
         return (self.page_size if self.is_paged else self.limit) or self.limit or self.page_size or 20
 
     def as_filter(self) -> LogFilter:
-        same_name = ("model", "provider", "log_type", "outcome", "correlation_id", "trace_id", "session_id", "agent_id")
-        equal = {name: getattr(self, name) for name in same_name}
-        equal |= {"user_identity": self.user, "api_key_name": self.api_key}
-        return LogFilter(
-            {name: value for name, value in equal.items() if value},
-            _moment(self.start_date, "start_date", time.min),
-            _moment(self.end_date, "end_date", time.max),
-            self.status_code or self.status_code_from,
-            self.status_code or self.status_code_to,
-            self.endpoint,
-            self.search,
+        return replace(
+            super().as_filter(),
+            endpoint_prefix=self.endpoint,
+            search=self.search,
             search_bodies=self.is_paged or self.after_id is not None,
+            content=self.content,
             with_audit=bool(self.log_type or self.correlation_id or self.status_code),
         )
 

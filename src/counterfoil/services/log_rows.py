@@ -7,8 +7,8 @@ import msgspec
 
 from counterfoil import money
 from counterfoil.pricing.cost import Cost
-from counterfoil.records.gate import BODIES_DISABLED
 from counterfoil.records.record import Attempt
+from counterfoil.store.content import Absence, Content
 from counterfoil.store.details import Details
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import JsonObject
@@ -41,15 +41,13 @@ def list_item(row: StoredRow, details: Details) -> JsonObject:
     }
 
 
-def whole_row(row: StoredRow, details: Details) -> JsonObject:
-    """The bodies stay JSON text, so no depth or number in them can fail to come back."""
+def whole_row(row: StoredRow, details: Details, content: Content | Absence) -> JsonObject:
     return {
         **list_item(row, details),
         "user_agent": details.request_headers.get("user-agent"),
         "request_headers": details.request_headers,
-        "request_body": msgspec.Raw(row["request_body"] or BODIES_DISABLED),
         "response_headers": details.response_headers,
-        "response_body": msgspec.Raw(row["response_body"] or BODIES_DISABLED),
+        **shown_bodies(content),
         "error_stack_trace": details.error_stack_trace,
         "server_hostname": details.server_hostname,
         "service_name": "counterfoil",
@@ -58,6 +56,14 @@ def whole_row(row: StoredRow, details: Details) -> JsonObject:
         "resource_id": details.event and details.event.resource_id,
         **dict.fromkeys(_CHAIN_FIELDS),
     }
+
+
+def shown_bodies(content: Content | Absence) -> JsonObject:
+    """They stay JSON text, so no depth or number in them can fail to come back."""
+    sides = ("request_body", "response_body")
+    if isinstance(content, Content):
+        return {side: msgspec.Raw(text.decode(errors="replace")) for side, text in zip(sides, content, strict=True)}
+    return {side: {f"_{content}": True} for side in sides}
 
 
 def _metadata(details: Details) -> JsonObject:

@@ -2,13 +2,15 @@
 
 from counterfoil.errors import HttpError
 from counterfoil.records.record import Caller
+from counterfoil.services.cache_misses import cache_miss
 from counterfoil.services.log_query import LogQuery, read_cursor, write_cursor
-from counterfoil.services.log_rows import list_item, whole_row
+from counterfoil.services.log_rows import StoredRow, list_item, whole_row
 from counterfoil.services.scope import visible_rows
 from counterfoil.store import logs
+from counterfoil.store.content import read_content
 from counterfoil.store.database import Database, counter_value
 from counterfoil.store.details import DetailsCodec
-from counterfoil.store.logs import LogFilter
+from counterfoil.store.filters import LogFilter
 from counterfoil.wire.jsontext import JsonObject
 
 
@@ -51,13 +53,18 @@ class LogService:
         }
 
     def row(self, request_id: str) -> JsonObject:
-        row = None
-        if request_id.isprintable():
-            with self._database.read() as connection:
-                row = logs.with_bodies(connection, self._scoped(LogFilter({"request_id": request_id})))
-        if row is None:
-            raise HttpError(404, "log_not_found", "There is no log row with that request id.")
-        return whole_row(row, DetailsCodec().unpack(row["details"]))
+        row = self.find(request_id)
+        with self._database.read() as connection:
+            content = read_content(connection, row["id"])
+            shown = whole_row(row, DetailsCodec().unpack(row["details"]), content)
+            return shown | {"cache_miss": cache_miss(connection, row, content)}
+
+    def find(self, request_id: str) -> StoredRow:
+        wanted = self._scoped(LogFilter({"request_id": request_id}))
+        with self._database.read() as connection:
+            if request_id.isprintable() and (rows := logs.newest(connection, wanted, 1)):
+                return rows[0]
+        raise HttpError(404, "log_not_found", "There is no log row with that request id.")
 
     def stats(self) -> JsonObject:
         everything = self._scoped(LogFilter())

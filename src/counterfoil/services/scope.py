@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from counterfoil.records.record import Caller
 from counterfoil.store.directory import Holder, Key, Member
-from counterfoil.store.logs import LogFilter
+from counterfoil.store.filters import LogFilter
 
 # Whoever runs a command on the server has the database anyway.
 OPERATOR = Caller(role="admin", auth_method="local")

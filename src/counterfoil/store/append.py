@@ -1,24 +1,28 @@
 """The one way that records enter the database."""
 
 import socket
+from collections import Counter
 from collections.abc import Sequence
 
 from sqlalchemy import Connection, select
 
 from counterfoil import __version__
+from counterfoil.clock import DAY_US
 from counterfoil.records.record import Record
-from counterfoil.store.database import advance
+from counterfoil.store.content import add_content
+from counterfoil.store.database import advance, lock_records
 from counterfoil.store.details import Details, DetailsCodec
-from counterfoil.store.rows import Row, insert_rows
-from counterfoil.store.schema import bodies, request_logs, stored_objects, usage_records
+from counterfoil.store.kinds import add_kinds, tags_of
+from counterfoil.store.rows import Row, add_to_rows, insert_rows
+from counterfoil.store.schema import log_counts, request_logs, stored_objects, usage_records
 from counterfoil.store.spend import add_spend
+from counterfoil.store.totals import add_totals
 from counterfoil.usage import Usage
-from counterfoil.wire import jsontext
 
 
 def append(connection: Connection, records: Sequence[Record]) -> list[Record]:
     """Writes the records that are not there yet, and returns them. Ids are given in the order of commit."""
-    last_id = advance(connection, "records", by=0)
+    last_id = lock_records(connection)
     unwritten = {record.request_id: record for record in records}
     request_id = usage_records.c.request_id
     for written in connection.scalars(select(request_id).where(request_id.in_(unwritten))).all():
@@ -27,22 +31,15 @@ def append(connection: Connection, records: Sequence[Record]) -> list[Record]:
         return new
     advance(connection, "records", by=len(new))
 
-    numbered = list(enumerate(new, last_id + 1))
+    numbers = range(last_id + 1, last_id + 1 + len(new))
     host = socket.gethostname()
     details = DetailsCodec().pack_all([_details(record, host) for record in new])
-    insert_rows(connection, usage_records, [_usage_row(*pair) for pair in numbered])
-    insert_rows(
-        connection, request_logs, [_log_row(*pair, packed) for pair, packed in zip(numbered, details, strict=True)]
-    )
-    insert_rows(
-        connection,
-        bodies,
-        [
-            (number, record.request_body.decode(errors="replace"), record.response_body.decode(errors="replace"))
-            for number, record in numbered
-            if record.request_body is not None and record.response_body is not None
-        ],
-    )
+    kind_ids = add_kinds(connection, new)
+    insert_rows(connection, usage_records, list(map(_usage_row, numbers, new, kind_ids)))
+    insert_rows(connection, request_logs, list(map(_log_row, numbers, new, kind_ids, details)))
+    per_day = Counter(zip((record.timestamp_us // DAY_US * DAY_US for record in new), kind_ids, strict=True))
+    add_to_rows(connection, log_counts, [(*place, calls) for place, calls in per_day.items()])
+    add_content(connection, list(zip(numbers, new, strict=True)))
     insert_rows(
         connection,
         stored_objects,
@@ -50,10 +47,11 @@ def append(connection: Connection, records: Sequence[Record]) -> list[Record]:
         ending="ON CONFLICT DO NOTHING",
     )
     add_spend(connection, new)
+    add_totals(connection, new, kind_ids)
     return new
 
 
-def _usage_row(number: int, record: Record) -> Row:
+def _usage_row(number: int, record: Record, kind_id: int) -> Row:
     caller, labels, usage, cost = record.caller, record.labels, record.usage or Usage(), record.cost
     return (
         number,
@@ -63,7 +61,7 @@ def _usage_row(number: int, record: Record) -> Row:
         caller.workspace_id,
         caller.member_id,
         caller.key_id or None,
-        jsontext.dumps(caller.tags).decode() if caller.tags else None,
+        tags_of(record),
         labels.correlation_id,
         labels.session_id,
         labels.agent_id,
@@ -83,10 +81,12 @@ def _usage_row(number: int, record: Record) -> Row:
         cost.amount,
         cost.source,
         cost.cache_savings,
+        record.attempts[-1].provider_request_id if record.attempts else None,
+        kind_id,
     )
 
 
-def _log_row(number: int, record: Record, details: bytes) -> Row:
+def _log_row(number: int, record: Record, kind_id: int, details: bytes) -> Row:
     return (
         number,
         record.method,
@@ -99,6 +99,8 @@ def _log_row(number: int, record: Record, details: bytes) -> Row:
         record.parent_request_id,
         record.error_message,
         details,
+        record.timestamp_us,
+        kind_id,
     )
 
 

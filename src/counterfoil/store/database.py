@@ -11,7 +11,16 @@ from counterfoil.errors import ConfigError, CounterfoilError, StoreUnavailable
 from counterfoil.store import migrations
 from counterfoil.store.schema import counters
 
-__all__ = ["Connection", "Database", "Refused", "advance", "counter_value", "open_database"]
+__all__ = [
+    "Connection",
+    "Database",
+    "Refused",
+    "advance",
+    "counter_value",
+    "is_sqlite",
+    "lock_records",
+    "open_database",
+]
 
 SQLITE_FILE = "counterfoil.db"
 
@@ -20,9 +29,12 @@ _SQLITE_PRAGMAS = (
     "journal_mode = WAL",
     "synchronous = FULL",  # the journal is deleted once a commit returns
     "foreign_keys = ON",
+    "secure_delete = ON",  # what is erased or expired must not linger in free space
     "journal_size_limit = 16777216",
 )
 _WAIT_SECONDS = 5
+_VACUUM_PAGES = 1000
+_SHRINKING = "usage_records, request_logs, bodies, blobs, blob_links, blob_words"
 # PostgreSQL's classes for bad data, a broken constraint, a passed limit and a trigger's objection.
 _REFUSAL_STATES = ("22", "23", "54", "P0")
 
@@ -44,7 +56,7 @@ class Database:
     @contextmanager
     def write(self) -> Iterator[Connection]:
         with _explained(), self._engine.begin() as connection:
-            if connection.dialect.name == "sqlite":
+            if is_sqlite(connection):
                 # A transaction that starts as a reader fails, without waiting, if another has written since.
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             yield connection
@@ -55,6 +67,33 @@ class Database:
                 return
         with self.write() as connection:
             migrations.upgrade(connection)
+
+    def empty_wal(self, wait_seconds: float = _WAIT_SECONDS) -> bool:
+        """Cuts SQLite's log, which holds old pages, to nothing. False if a reader is still using it."""
+        with self.read() as connection:
+            if not is_sqlite(connection):
+                return True
+            connection.exec_driver_sql(f"PRAGMA busy_timeout = {wait_seconds * 1000:.0f}")
+            try:
+                return not connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").one()[0]
+            finally:
+                connection.exec_driver_sql(f"PRAGMA busy_timeout = {_WAIT_SECONDS * 1000}")
+
+    def vacuum_step(self) -> bool:
+        """Gives some free space back, and tells whether there is more."""
+        with self.read() as connection:
+            if not is_sqlite(connection):
+                # This frees the space for new rows, and blocks nobody.
+                connection.execution_options(isolation_level="AUTOCOMMIT").exec_driver_sql(f"VACUUM {_SHRINKING}")
+                return False
+            before = connection.exec_driver_sql("PRAGMA freelist_count").scalar_one()
+            # Only as a script does it run to its end. Otherwise it frees one page.
+            sqlite: sqlite3.Connection = connection.connection.driver_connection  # type: ignore[assignment]
+            try:
+                sqlite.executescript(f"PRAGMA incremental_vacuum({_VACUUM_PAGES})")
+            except sqlite3.OperationalError as error:
+                raise StoreUnavailable(str(error)) from None
+            return bool(0 < connection.exec_driver_sql("PRAGMA freelist_count").scalar_one() < before)
 
     def close(self) -> None:
         self._engine.dispose()
@@ -79,6 +118,15 @@ def advance(connection: Connection, counter: str, by: int = 1) -> int:
     """The counter's new value. Its row stays locked until the commit, so values are committed in order."""
     change = update(counters).where(counters.c.name == counter).values(value=counters.c.value + by)
     return connection.execute(change.returning(counters.c.value)).scalar_one()  # type: ignore[no-any-return]
+
+
+def lock_records(connection: Connection) -> int:
+    """Until the commit, nobody else adds or deletes records or content. Gives the last record's id."""
+    return advance(connection, "records", by=0)
+
+
+def is_sqlite(connection: Connection) -> bool:
+    return connection.dialect.name == "sqlite"
 
 
 def counter_value(connection: Connection, counter: str) -> int:

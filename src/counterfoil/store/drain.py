@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from counterfoil.store.segment import Kind, Unreadable
 logger = logging.getLogger(__name__)
 
 SET_ASIDE = "set-aside"
+_LIVE_WRITER_SECONDS = 1
 _BATCH_RECORDS = 500
 _BATCH_BYTES = 8 << 20
 
@@ -43,6 +45,12 @@ class Drain:
                     self._recover(folder)
             finally:
                 os.close(fd)
+
+    def all_that_ended(self) -> None:
+        """For a command beside the server, which may be running or may have crashed."""
+        self.dead_journals()
+        if any(self._root.glob("[0-9]*")):
+            time.sleep(_LIVE_WRITER_SECONDS)
 
     def set_aside_again(self) -> None:
         """Offers the database once more what it refused."""
@@ -114,7 +122,7 @@ def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
     size = 0
     for record in records:
         batch.append(record)
-        size += len(record.request_body or b"") + len(record.response_body or b"")
+        size += sum(piece.size for piece in record.bodies.pieces) if record.bodies else 0
         if len(batch) == _BATCH_RECORDS or size > _BATCH_BYTES:
             yield batch
             batch, size = [], 0

@@ -15,6 +15,8 @@ from counterfoil.store.segment import Kind
 
 logger = logging.getLogger(__name__)
 
+JOURNAL = "journal"  # in the data folder
+
 _SPARE_BYTES = 4 << 20  # so that the database has room to take what the journal holds
 
 

@@ -1,91 +1,79 @@
 """Finds log rows."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, RowMapping, Select, exists, func, or_, select, tuple_
+from sqlalchemy import ColumnElement, Connection, RowMapping, Select, func, select, tuple_
 
-from counterfoil.store.schema import bodies, request_logs, usage_records
+from counterfoil.clock import DAY_US
+from counterfoil.store.filters import Condition, LogFilter
+from counterfoil.store.schema import call_kinds, log_counts, request_logs, usage_records
 
 Position = tuple[int, int]  # a row's timestamp and id
 
-_usage, _log = usage_records.c, request_logs.c
-_JOINED = usage_records.join(request_logs, _log.id == _usage.id)
-_COLUMNS = (*_usage, *(column for column in _log if column.name != "id"))
-_BY_NAME = {column.name: column for column in _COLUMNS}
-_SEARCHED = (
-    *(_usage.request_id, _usage.correlation_id, _usage.session_id, _usage.model, _usage.provider),
-    *(_log.api_key_name, _log.user_identity, _log.endpoint, _log.error_message),
-)
-
-
-@dataclass(frozen=True)
-class LogFilter:
-    equal: dict[str, object] = field(default_factory=dict)  # by column name
-    start_us: int | None = None
-    end_us: int | None = None
-    lowest_status: int | None = None
-    highest_status: int | None = None
-    endpoint_prefix: str | None = None
-    search: str | None = None
-    search_bodies: bool = False
-    with_audit: bool = True
+_usage, _log, _kind = usage_records.c, request_logs.c, call_kinds.c
+_COLUMNS = (*_usage, *(column for column in _log if column.name not in _usage))
+_ROWS = usage_records.join(request_logs, _log.id == _usage.id)
+# Named calls are found through the indexes of their ids. A join leaves the database no other way in.
+_ROWS_WITH_KINDS = _ROWS.join(call_kinds, _kind.id == _usage.kind_id + 0)
 
 
 def count(connection: Connection, wanted: LogFilter) -> int:
-    return connection.execute(select(func.count()).select_from(_JOINED).where(*_conditions(wanted))).scalar_one()
+    def counted(ids: Select[int]) -> int:
+        return connection.execute(ids.with_only_columns(func.count())).scalar_one()
+
+    if wanted.names_calls:
+        return counted(_ids(connection, wanted))
+    total, kinds = 0, wanted.kind_ids()
+    if wanted.endpoint_prefix:
+        # The kind tells the path of most calls, and the rest are looked at one by one.
+        total = counted(_ids(connection, wanted, _kind.route.is_(None)))
+        kinds = wanted.kind_ids(_kind.route.is_not(None))
+    for grain, start, end in wanted.stretches([DAY_US]):
+        table, moment = (log_counts, log_counts.c.day_us) if grain else (request_logs, _log.timestamp_us)
+        calls = select(func.sum(log_counts.c.calls) if grain else func.count())
+        total += int(connection.scalar(calls.where(moment >= start, moment < end, table.c.kind_id.in_(kinds))) or 0)
+    return total
 
 
 def newest(
     connection: Connection, wanted: LogFilter, limit: int, *, offset: int = 0, before: Position | None = None
 ) -> list[RowMapping]:
-    query = _rows(wanted).order_by(_usage.timestamp_us.desc(), _usage.id.desc())
+    ids, order = _ids(connection, wanted), _position(wanted)
     if before is not None:
-        query = query.where(tuple_(_usage.timestamp_us, _usage.id) < before)
-    return list(connection.execute(query.limit(limit).offset(offset)).mappings())
+        ids = ids.where(tuple_(*order) < before)
+    return _rows(connection, ids.order_by(*(column.desc() for column in order)).limit(limit).offset(offset))
 
 
 def oldest(connection: Connection, wanted: LogFilter, limit: int, *, after: Position) -> list[RowMapping]:
-    query = _rows(wanted).where(tuple_(_usage.timestamp_us, _usage.id) > after)
-    return list(connection.execute(query.order_by(_usage.timestamp_us, _usage.id).limit(limit)).mappings())
+    order = _position(wanted)
+    return _rows(connection, _ids(connection, wanted).where(tuple_(*order) > after).order_by(*order).limit(limit))
 
 
 def written_after(connection: Connection, wanted: LogFilter, limit: int, *, last_id: int) -> list[RowMapping]:
     """In the order of writing. A long call is written after later ones, so following by time would miss it."""
-    query = _rows(wanted).where(_usage.id > last_id).order_by(_usage.id)
-    return list(connection.execute(query.limit(limit)).mappings())
+    return _rows(connection, _named(connection, wanted).where(_usage.id > last_id).order_by(_usage.id).limit(limit))
 
 
-def with_bodies(connection: Connection, wanted: LogFilter) -> RowMapping | None:
-    query = _rows(wanted).add_columns(bodies.c.request_body, bodies.c.response_body)
-    return connection.execute(query.outerjoin(bodies, bodies.c.id == _usage.id)).mappings().first()
+def _position(wanted: LogFilter) -> Sequence[ColumnElement[int]]:
+    columns = _usage if wanted.names_calls else _log
+    return columns.timestamp_us, columns.id
 
 
-def _rows(wanted: LogFilter) -> Select[*tuple[Any, ...]]:
-    return select(*_COLUMNS).select_from(_JOINED).where(*_conditions(wanted))
+def _ids(connection: Connection, wanted: LogFilter, *of_kind: Condition) -> Select[int]:
+    if wanted.names_calls:
+        return _named(connection, wanted)
+    conditions = _log.kind_id.in_(wanted.kind_ids(*of_kind)), *wanted.during(_log.timestamp_us)
+    return select(_log.id).where(*conditions, *wanted.calls(connection))
 
 
-def _conditions(wanted: LogFilter) -> Iterator[ColumnElement[bool]]:
-    for name, value in wanted.equal.items():
-        yield _BY_NAME[name] == value
-    if not wanted.with_audit:
-        yield _usage.log_type != "audit"
-    if wanted.start_us is not None:
-        yield _usage.timestamp_us >= wanted.start_us
-    if wanted.end_us is not None:
-        yield _usage.timestamp_us <= wanted.end_us
-    if wanted.lowest_status is not None:
-        yield _usage.status_code >= wanted.lowest_status
-    if wanted.highest_status is not None:
-        yield _usage.status_code <= wanted.highest_status
-    if prefix := wanted.endpoint_prefix:
-        yield func.substr(_log.endpoint, 1, len(prefix)) == prefix
-    if text := wanted.search:
-        places = [column.icontains(text, autoescape=True) for column in _SEARCHED]
-        if wanted.search_bodies:
-            in_bodies = (
-                body.icontains(text, autoescape=True) for body in (bodies.c.request_body, bodies.c.response_body)
-            )
-            places.append(exists().where(bodies.c.id == _usage.id, or_(*in_bodies)))
-        yield or_(*places)
+def _named(connection: Connection, wanted: LogFilter) -> Select[int]:
+    conditions = *wanted.kinds(), *wanted.during(_usage.timestamp_us), *wanted.calls(connection)
+    return select(_usage.id).select_from(_ROWS_WITH_KINDS).where(*conditions)
+
+
+def _rows(connection: Connection, chosen: Select[Any]) -> list[RowMapping]:
+    ids = connection.scalars(chosen).all()
+    query = select(*_COLUMNS).select_from(_ROWS).where(_usage.id.in_(ids))
+    by_id = {row["id"]: row for row in connection.execute(query).mappings()}
+    return [by_id[row_id] for row_id in ids if row_id in by_id]

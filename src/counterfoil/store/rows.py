@@ -1,19 +1,29 @@
-"""Writes many rows at once, and sums money."""
+"""Handles many rows at once, and sums money."""
 
-from collections.abc import Sequence
-from itertools import chain
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import TypeVar
 
-from sqlalchemy import ColumnElement, Connection, Table, func
+from sqlalchemy import ColumnElement, Connection, Table, TableClause, func
 
 from counterfoil.money import MAX_AMOUNT
 
 Row = tuple[object, ...]  # in the order of its table's columns
 
+Item = TypeVar("Item")
+
 _MAX_SQLITE_VALUES = 30_000
 _SPLIT = 10**9
 
 
-def insert_rows(connection: Connection, table: Table, rows: Sequence[Row], ending: str = "") -> None:
+def in_lots(items: Iterable[Item], size: int = 2000) -> Iterator[list[Item]]:
+    """Few enough at a time for one statement."""
+    remaining = iter(items)
+    while lot := list(islice(remaining, size)):
+        yield lot
+
+
+def insert_rows(connection: Connection, table: TableClause, rows: Sequence[Row], ending: str = "") -> None:
     """Goes to the driver directly: SQLAlchemy's handling of each value would cost more than the insert."""
     if not rows:
         return
@@ -23,9 +33,8 @@ def insert_rows(connection: Connection, table: Table, rows: Sequence[Row], endin
         connection.exec_driver_sql(f"{start} ({', '.join(['%s'] * width)}) {ending}", list(rows))
         return
     # sqlite3's executemany gives up the GIL for every row, and then waits for the event loop to yield it.
-    places, step = f"({','.join('?' * width)})", _MAX_SQLITE_VALUES // width
-    for first in range(0, len(rows), step):
-        some = rows[first : first + step]
+    places = f"({','.join('?' * width)})"
+    for some in in_lots(rows, _MAX_SQLITE_VALUES // width):
         connection.exec_driver_sql(
             f"{start} {','.join([places] * len(some))} {ending}", tuple(chain.from_iterable(some))
         )
@@ -33,14 +42,20 @@ def insert_rows(connection: Connection, table: Table, rows: Sequence[Row], endin
 
 def add_to_rows(connection: Connection, table: Table, rows: Sequence[Row]) -> None:
     """Adds each value to the one that its row has already. A sum stops at the largest that a column holds."""
-    sums = [
-        f"{name} = CASE WHEN {table.name}.{name} > {MAX_AMOUNT} - excluded.{name} THEN {MAX_AMOUNT} "
-        f"ELSE {table.name}.{name} + excluded.{name} END"
-        for name, column in table.columns.items()
-        if not column.primary_key
-    ]
-    key = ", ".join(table.primary_key.columns.keys())
-    insert_rows(connection, table, rows, ending=f"ON CONFLICT ({key}) DO UPDATE SET {', '.join(sums)}")
+    old, added = f"{table.name}.{{name}}", "excluded.{name}"
+    _upsert(
+        connection, table, rows, f"CASE WHEN {added} > {MAX_AMOUNT} - {old} THEN {MAX_AMOUNT} ELSE {old} + {added} END"
+    )
+
+
+def replace_rows(connection: Connection, table: Table, rows: Sequence[Row]) -> None:
+    _upsert(connection, table, rows, "excluded.{name}")
+
+
+def _upsert(connection: Connection, table: Table, rows: Sequence[Row], value: str) -> None:
+    key = table.primary_key.columns.keys()
+    changes = [f"{column.name} = {value.format(name=column.name)}" for column in table.c if column.name not in key]
+    insert_rows(connection, table, rows, ending=f"ON CONFLICT ({', '.join(key)}) DO UPDATE SET {', '.join(changes)}")
 
 
 def split_sum(amount: ColumnElement[int]) -> tuple[ColumnElement[int], ColumnElement[int]]:

@@ -36,6 +36,18 @@ def _holder_columns() -> list[Column[Any]]:
     ]
 
 
+def _partial_index(name: str, *columns: str, where: str, unique: bool = False) -> Index:
+    return Index(name, *columns, unique=unique, sqlite_where=text(where), postgresql_where=text(where))
+
+
+settings = Table(
+    "settings",
+    metadata,
+    Column("section", Text, primary_key=True),
+    Column("source", Text, primary_key=True),
+    Column("chosen", JSON, nullable=False),
+)
+
 counters = Table(
     "counters",
     metadata,
@@ -90,13 +102,7 @@ api_keys = Table(
     Column("expires_us", BigInteger),
     Column("revoked_us", BigInteger),
     *_holder_columns(),
-    Index(
-        "api_keys_by_live_name",
-        "name",
-        unique=True,
-        sqlite_where=text("revoked_us IS NULL"),
-        postgresql_where=text("revoked_us IS NULL"),
-    ),
+    _partial_index("api_keys_by_live_name", "name", where="revoked_us IS NULL", unique=True),
 )
 
 stopped_runs = Table(
@@ -148,15 +154,12 @@ usage_records = Table(
     Column("cost", BigInteger),
     Column("cost_source", Text, nullable=False),
     Column("cache_savings", BigInteger),
+    Column("provider_request_id", Text),
+    Column("kind_id", BigInteger, nullable=False),
     Index("usage_by_time", "timestamp_us", "id"),
-    Index("usage_by_key", "key_id", "timestamp_us"),
-    Index("usage_by_correlation", "correlation_id"),
-    Index(
-        "usage_by_session",
-        "session_id",
-        sqlite_where=text("session_id IS NOT NULL"),
-        postgresql_where=text("session_id IS NOT NULL"),
-    ),
+    Index("usage_by_correlation", "correlation_id", "timestamp_us"),
+    _partial_index("usage_by_session", "session_id", "timestamp_us", where="session_id IS NOT NULL"),
+    _partial_index("usage_by_agent", "agent_id", where="agent_id IS NOT NULL"),
 )
 
 request_logs = Table(
@@ -173,15 +176,91 @@ request_logs = Table(
     Column("parent_request_id", Text),
     Column("error_message", Text),
     Column("details", LargeBinary, nullable=False),
+    Column("timestamp_us", BigInteger, nullable=False),
+    Column("kind_id", BigInteger, nullable=False),
     Index("logs_by_trace", "trace_id"),
+    Index("logs_by_time", "timestamp_us", "id", "kind_id"),
+    Index("logs_by_kind", "kind_id", "timestamp_us", "id"),
 )
 
 bodies = Table(
     "bodies",
     metadata,
     Column("id", RecordId, primary_key=True, autoincrement=False),
-    Column("request_body", Text, nullable=False),
-    Column("response_body", Text, nullable=False),
+    Column("timestamp_us", BigInteger, nullable=False),
+    Column("request_blob", BigInteger),
+    Column("response_blob", BigInteger),
+    Column("absence", Text),
+    _partial_index("bodies_by_time", "timestamp_us", where="absence IS NULL"),
+    _partial_index("bodies_by_request", "request_blob", where="request_blob IS NOT NULL"),
+    _partial_index("bodies_by_response", "response_blob", where="response_blob IS NOT NULL"),
+)
+
+blobs = Table(
+    "blobs",
+    metadata,
+    Column("id", RecordId, primary_key=True, autoincrement=False),
+    Column("workspace_id", Integer, nullable=False),
+    Column("digest", LargeBinary, nullable=False),
+    Column("children", Text, nullable=False),
+    Column("data", LargeBinary, nullable=False),
+    Index("blobs_by_digest", "workspace_id", "digest", unique=True),
+)
+
+blob_links = Table(
+    "blob_links",
+    metadata,
+    Column("child_id", BigInteger, primary_key=True, autoincrement=False),
+    Column("parent_id", BigInteger, primary_key=True, autoincrement=False),
+    sqlite_with_rowid=False,
+)
+
+# The search index, `blob_words`, differs between the databases. See store/search.py.
+
+call_kinds = Table(
+    "call_kinds",
+    metadata,
+    Column("id", RecordId, primary_key=True, autoincrement=False),
+    Column("log_type", Text, nullable=False),
+    Column("workspace_id", Integer, nullable=False),
+    Column("member_id", Integer),
+    Column("key_id", Integer),
+    Column("user_identity", Text),
+    Column("api_key_name", Text),
+    Column("tags", Text),
+    Column("route", Text),
+    Column("model", Text),
+    Column("provider", Text),
+    Column("status_code", Integer, nullable=False),
+    Column("outcome", Text, nullable=False),
+    Column("cost_source", Text, nullable=False),
+)
+
+log_counts = Table(
+    "log_counts",
+    metadata,
+    Column("day_us", BigInteger, primary_key=True, autoincrement=False),
+    Column("kind_id", BigInteger, primary_key=True, autoincrement=False),
+    Column("calls", BigInteger, nullable=False),
+    sqlite_with_rowid=False,
+)
+
+SUMS = (
+    *("calls", "cost", "cache_savings", "prompt_tokens", "completion_tokens"),
+    *("cache_read_input_tokens", "cache_creation_input_tokens", "reasoning_tokens"),
+    *("timed_calls", "response_time_us", "streamed_calls", "ttft_us", "paced_calls", "tokens_per_1000_s"),
+)
+
+usage_totals = Table(
+    "usage_totals",
+    metadata,
+    Column("hours", Integer, primary_key=True, autoincrement=False),
+    Column("start_us", BigInteger, primary_key=True, autoincrement=False),
+    Column("kind_id", BigInteger, primary_key=True, autoincrement=False),
+    *(Column(name, BigInteger, nullable=False) for name in SUMS),
+    Column("response_times", Text, nullable=False),
+    Column("ttfts", Text, nullable=False),
+    sqlite_with_rowid=False,
 )
 
 stored_objects = Table(

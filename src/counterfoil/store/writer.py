@@ -13,9 +13,11 @@ logger = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 0.25
 _SYNC_SECONDS = 1.0
+_IDLE_SECONDS = 0.6
 _FAILURES_TO_OPEN = 5
 _OPEN_SECONDS = 5.0
 _LAST_DRAIN_SECONDS = 5.0
+_CATCH_UP_SECONDS = 30.0
 
 
 class Writer:
@@ -27,7 +29,9 @@ class Writer:
     def __init__(self, journal: Journal, database: Database) -> None:
         self._journal = journal
         self._drain = Drain(database, journal.root)
+        self._database = database
         self._failures = 0
+        self._wrote_at: float | None = 0.0  # None once the database's log has been emptied
         self.written_until = time.monotonic()  # every call that ended before this is in the database
         self._stopping = threading.Event()
         # The drainer can hang on the database, and must hold up neither a sync nor the exit.
@@ -54,6 +58,14 @@ class Writer:
             self._journal.sync()
         else:
             self._journal.close()
+
+    def catch_up(self) -> None:
+        """Returns once every call that has ended is in the database."""
+        asked = time.monotonic()
+        while self.written_until < asked:
+            if time.monotonic() - asked > _CATCH_UP_SECONDS:
+                raise StoreUnavailable("records are still waiting in the journal")
+            time.sleep(_DRAIN_SECONDS / 10)
 
     def _keep_draining(self) -> None:
         while not self._stopping.wait(self._pause()):
@@ -86,8 +98,11 @@ class Writer:
         journal.seal()
         for path in journal.sealed():
             self._drain.segment(path)
+            self._wrote_at = began
         if not journal.stranded():
             self.written_until = began
+        if self._wrote_at is not None and began - self._wrote_at > _IDLE_SECONDS and self._database.empty_wal(0):
+            self._wrote_at = None
 
     def _note_failure(self, reason: str) -> None:
         self._failures += 1

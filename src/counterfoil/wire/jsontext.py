@@ -14,6 +14,7 @@ import msgspec
 
 JsonObject = dict[str, Any]
 Members = dict[str, msgspec.Raw]
+Span = tuple[int, int]
 
 MAX_COUNT = 2**31 - 1
 
@@ -22,7 +23,9 @@ _decode_raw = msgspec.json.Decoder(msgspec.Raw).decode
 _decode_members = msgspec.json.Decoder(Members).decode
 _decode_elements = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _PUNCTUATION = re.compile(r"[\s:,]*")
-_PLAIN_NAME = re.compile(rb'\s*[{,]\s*"\w+"\s*:\s*')
+STRING = rb'"(?:[^"\\]++|\\.)*+"'
+_BEFORE_MEMBER = re.compile(rb"\s*[{,]\s*" + STRING + rb"\s*:\s*")
+_BEFORE_ELEMENT = re.compile(rb"\s*[\[,]\s*")
 
 
 class BadJson(ValueError):
@@ -113,13 +116,29 @@ def replace_member(data: bytes, name: str, value: object) -> bytes:
 
 def repeats_a_name(data: bytes, members: Members) -> bool:
     """Whether the object has more members than were kept. Parsers differ on which of two counts."""
-    position = 0
-    for value in members.values():  # stepping over the values is far quicker than parsing them again
-        name = _PLAIN_NAME.match(data, position)
-        if name is None or not data.startswith(value, name.end()):
-            break
-        position = name.end() + len(value)
-    return data[position:].strip() != b"}" and sum(1 for _ in _member_spans(data)) > len(members)
+    return not _spans(data, members.values(), _BEFORE_MEMBER) and sum(1 for _ in _member_spans(data)) > len(members)
+
+
+def member_spans(data: bytes) -> list[tuple[str, Span]]:
+    """Where each value of an object stands. Empty if that is unclear, as when a name is repeated."""
+    members = load_members(data)
+    return list(zip(members, _spans(data, members.values(), _BEFORE_MEMBER), strict=False))
+
+
+def element_spans(data: bytes) -> list[Span]:
+    return _spans(data, _decode_elements(data), _BEFORE_ELEMENT)
+
+
+def _spans(data: bytes, values: Iterable[msgspec.Raw], before: re.Pattern[bytes]) -> list[Span]:
+    """Empty unless these values are all that `data` holds. Stepping over them is far quicker than parsing."""
+    spans, position = [], 0
+    for value in values:
+        lead = before.match(data, position)
+        if lead is None or not data.startswith(value, lead.end()):
+            return []
+        position = lead.end() + len(value)
+        spans.append((lead.end(), position))
+    return spans if len(data[position:].strip()) == 1 else []
 
 
 def all_members(data: bytes, members: Members) -> Iterable[tuple[str, msgspec.Raw]]:

@@ -20,25 +20,29 @@ class Tap:
     fraction of reading each at once, so only the first output and the urgent events are read as they come.
     """
 
-    def __init__(self, meter: Meter, rebuilder: Rebuilder | None) -> None:
+    def __init__(self, meter: Meter, rebuilder: Rebuilder | None = None, raw_limit: int | None = None) -> None:
         self._meter = meter
         self._rebuilder = rebuilder
         self._unread: list[bytes] = []
-        self._bytes_seen = self._bytes_read = 0
+        self._raw_limit = raw_limit
+        self.raw: list[bytes] = []  # all of the stream, if it is within the limit. 0 is no limit
+        self.size = self._bytes_read = 0
         self.unreadable_events = 0
 
     def feed(self, events: bytes) -> None:
         self._unread.append(events)
-        self._bytes_seen += len(events)
+        self.size += len(events)
         meter = self._meter
-        if not meter.output_deltas or self._bytes_seen - self._bytes_read > _BATCH_BYTES or meter.urgent.search(events):
+        if not meter.output_deltas or self.size - self._bytes_read > _BATCH_BYTES or meter.urgent.search(events):
             self.catch_up()
 
     def catch_up(self) -> None:
         events = b"".join(self._unread)
         self._unread.clear()
-        self._bytes_read = self._bytes_seen
-        if self._bytes_seen > MAX_REBUILT_STREAM:
+        self._bytes_read = self.size
+        if self._raw_limit is not None and not 0 < self._raw_limit < self.size:
+            self.raw.append(events)
+        if self.size > MAX_REBUILT_STREAM:
             self._rebuilder = None
         for data in sse.event_data(events):
             if data.startswith(b"[DONE]"):

@@ -23,13 +23,88 @@ def _holder_columns() -> list[sa.Column[Any]]:
     ]
 
 
-def upgrade() -> None:
+def _partial_index(name: str, table: str, columns: list[str], where: str, unique: bool = False) -> None:
+    op.create_index(name, table, columns, unique=unique, sqlite_where=sa.text(where), postgresql_where=sa.text(where))
+
+
+def _content() -> None:
     op.create_table(
         "bodies",
-        sa.Column("id", RecordId, autoincrement=False, nullable=False),
-        sa.Column("request_body", sa.Text(), nullable=False),
-        sa.Column("response_body", sa.Text(), nullable=False),
-        sa.PrimaryKeyConstraint("id"),
+        sa.Column("id", RecordId, primary_key=True, autoincrement=False),
+        sa.Column("timestamp_us", sa.BigInteger(), nullable=False),
+        sa.Column("request_blob", sa.BigInteger()),
+        sa.Column("response_blob", sa.BigInteger()),
+        sa.Column("absence", sa.Text()),
+    )
+    _partial_index("bodies_by_time", "bodies", ["timestamp_us"], "absence IS NULL")
+    _partial_index("bodies_by_request", "bodies", ["request_blob"], "request_blob IS NOT NULL")
+    _partial_index("bodies_by_response", "bodies", ["response_blob"], "response_blob IS NOT NULL")
+    op.create_table(
+        "blobs",
+        sa.Column("id", RecordId, primary_key=True, autoincrement=False),
+        sa.Column("workspace_id", sa.Integer(), nullable=False),
+        sa.Column("digest", sa.LargeBinary(), nullable=False),
+        sa.Column("children", sa.Text(), nullable=False),
+        sa.Column("data", sa.LargeBinary(), nullable=False),
+    )
+    op.create_index("blobs_by_digest", "blobs", ["workspace_id", "digest"], unique=True)
+    op.create_table(
+        "blob_links",
+        sa.Column("child_id", sa.BigInteger(), primary_key=True, autoincrement=False),
+        sa.Column("parent_id", sa.BigInteger(), primary_key=True, autoincrement=False),
+        sqlite_with_rowid=False,
+    )
+    if op.get_bind().dialect.name == "sqlite":
+        op.execute(
+            "CREATE VIRTUAL TABLE blob_words USING fts5(words, content='', detail=none, columnsize=0, tokenize=ascii)"
+        )
+    else:
+        op.execute("CREATE TABLE blob_words (rowid BIGINT PRIMARY KEY, words TSVECTOR NOT NULL)")
+        op.execute("CREATE INDEX blob_words_by_word ON blob_words USING gin (words)")
+
+
+def _totals() -> None:
+    op.create_table(
+        "call_kinds",
+        sa.Column("id", RecordId, primary_key=True, autoincrement=False),
+        sa.Column("log_type", sa.Text(), nullable=False),
+        sa.Column("workspace_id", sa.Integer(), nullable=False),
+        *(sa.Column(name, sa.Integer()) for name in ("member_id", "key_id")),
+        *(
+            sa.Column(name, sa.Text())
+            for name in ("user_identity", "api_key_name", "tags", "route", "model", "provider")
+        ),
+        sa.Column("status_code", sa.Integer(), nullable=False),
+        *(sa.Column(name, sa.Text(), nullable=False) for name in ("outcome", "cost_source")),
+    )
+    op.create_table(
+        "log_counts",
+        *(sa.Column(name, sa.BigInteger(), primary_key=True, autoincrement=False) for name in ("day_us", "kind_id")),
+        sa.Column("calls", sa.BigInteger(), nullable=False),
+        sqlite_with_rowid=False,
+    )
+    sums = (
+        *("calls", "cost", "cache_savings", "prompt_tokens", "completion_tokens"),
+        *("cache_read_input_tokens", "cache_creation_input_tokens", "reasoning_tokens"),
+        *("timed_calls", "response_time_us", "streamed_calls", "ttft_us", "paced_calls", "tokens_per_1000_s"),
+    )
+    op.create_table(
+        "usage_totals",
+        sa.Column("hours", sa.Integer(), primary_key=True, autoincrement=False),
+        *(sa.Column(name, sa.BigInteger(), primary_key=True, autoincrement=False) for name in ("start_us", "kind_id")),
+        *(sa.Column(name, sa.BigInteger(), nullable=False) for name in sums),
+        *(sa.Column(name, sa.Text(), nullable=False) for name in ("response_times", "ttfts")),
+        sqlite_with_rowid=False,
+    )
+
+
+def upgrade() -> None:
+    _content()
+    _totals()
+    op.create_table(
+        "settings",
+        *(sa.Column(name, sa.Text(), primary_key=True) for name in ("section", "source")),
+        sa.Column("chosen", sa.JSON(), nullable=False),
     )
     op.create_table(
         "counters",
@@ -50,9 +125,13 @@ def upgrade() -> None:
         sa.Column("parent_request_id", sa.Text()),
         sa.Column("error_message", sa.Text()),
         sa.Column("details", sa.LargeBinary(), nullable=False),
+        sa.Column("timestamp_us", sa.BigInteger(), nullable=False),
+        sa.Column("kind_id", sa.BigInteger(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_index("logs_by_trace", "request_logs", ["trace_id"])
+    op.create_index("logs_by_time", "request_logs", ["timestamp_us", "id", "kind_id"])
+    op.create_index("logs_by_kind", "request_logs", ["kind_id", "timestamp_us", "id"])
     op.create_table(
         "spend",
         sa.Column("account", sa.Text(), nullable=False),
@@ -107,18 +186,14 @@ def upgrade() -> None:
         sa.Column("cost", sa.BigInteger()),
         sa.Column("cost_source", sa.Text(), nullable=False),
         sa.Column("cache_savings", sa.BigInteger()),
+        sa.Column("provider_request_id", sa.Text()),
+        sa.Column("kind_id", sa.BigInteger(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
         sa.UniqueConstraint("request_id"),
     )
-    op.create_index("usage_by_correlation", "usage_records", ["correlation_id"])
-    op.create_index("usage_by_key", "usage_records", ["key_id", "timestamp_us"])
-    op.create_index(
-        "usage_by_session",
-        "usage_records",
-        ["session_id"],
-        sqlite_where=sa.text("session_id IS NOT NULL"),
-        postgresql_where=sa.text("session_id IS NOT NULL"),
-    )
+    op.create_index("usage_by_correlation", "usage_records", ["correlation_id", "timestamp_us"])
+    _partial_index("usage_by_session", "usage_records", ["session_id", "timestamp_us"], "session_id IS NOT NULL")
+    _partial_index("usage_by_agent", "usage_records", ["agent_id"], "agent_id IS NOT NULL")
     op.create_index("usage_by_time", "usage_records", ["timestamp_us", "id"])
     op.create_table(
         "workspaces",
@@ -163,14 +238,7 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id"),
         sa.UniqueConstraint("key_hash"),
     )
-    op.create_index(
-        "api_keys_by_live_name",
-        "api_keys",
-        ["name"],
-        unique=True,
-        sqlite_where=sa.text("revoked_us IS NULL"),
-        postgresql_where=sa.text("revoked_us IS NULL"),
-    )
+    _partial_index("api_keys_by_live_name", "api_keys", ["name"], "revoked_us IS NULL", unique=True)
     op.create_table(
         "logins",
         sa.Column("token_hash", sa.Text(), nullable=False),
@@ -179,7 +247,9 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["member_id"], ["members.id"]),
         sa.PrimaryKeyConstraint("token_hash"),
     )
-    op.execute("INSERT INTO counters (name, value) VALUES ('records', 0), ('access', 0)")
+    op.execute(
+        "INSERT INTO counters (name, value) VALUES ('records', 0), ('blobs', 0), ('access', 0), ('dead_words', 0)"
+    )
     now_us = time.time_ns() // 1000
     op.execute(f"INSERT INTO workspaces (name, created_us) VALUES ('default', {now_us})")
     op.execute(

@@ -1,0 +1,42 @@
+"""The settings of privacy and retention. The file may pin any of them, and the API changes the rest."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+MAX_DAYS = 36_500
+_DAYS = f"a whole number of days up to {MAX_DAYS}, or 0 for ever"
+
+Switch = Annotated[bool, Meta(description="true or false, without quotes")]
+Days = Annotated[int, Meta(ge=0, le=MAX_DAYS, description=_DAYS)]
+OwnDays = Annotated[Days | None, Meta(description=_DAYS)]  # None follows log_retention_days
+
+
+class LoggingSettings(Struct, frozen=True):
+    log_input_output: Switch = False
+    sampling_rate: Annotated[float, Meta(ge=0, le=1, description="a number from 0 to 1")] = 1.0
+    log_raw_stream: Switch = False
+    max_logged_body_bytes: Annotated[int, Meta(ge=0, le=2**40, description="a number of bytes, or 0 for no limit")] = (
+        1 << 20
+    )
+    mask_sensitive_data: Switch = True
+    sensitive_keys: Annotated[
+        str,
+        Meta(
+            max_length=2000,
+            pattern=r"\A[^\x00\ud800-\udfff]*\Z",
+            description='field names in one string of up to 2000 characters, such as "ssn, card_number"',
+        ),
+    ] = ""
+
+    log_retention_days: Days = 30
+    audit_retention_days: OwnDays = 0
+    mcp_retention_days: OwnDays = None
+    web_search_retention_days: OwnDays = None
+    judge_retention_days: OwnDays = None
+    body_retention_days: OwnDays = None
+    totals_retention_days: Days = 0
+
+    def retention_days(self, log_type: str) -> int:
+        own: int | None = getattr(self, f"{log_type}_retention_days", None)
+        return self.log_retention_days if own is None else own

@@ -1,0 +1,66 @@
+"""Decides what is kept of one call's content, and takes it through the gate."""
+
+import asyncio
+import logging
+import random
+from collections.abc import Mapping
+
+from counterfoil.errors import stack_trace
+from counterfoil.records.gate import NOT_ASSEMBLED, Gate
+from counterfoil.records.pieces import Piece
+from counterfoil.records.record import Bodies
+from counterfoil.wire.request import ModelRequest
+from counterfoil.wire.tap import Tap
+
+logger = logging.getLogger(__name__)
+
+_FAILED = Piece.of(b'{"_capture_failed":true}')
+_OFF_THE_LOOP_FROM = 64 << 10  # bytes
+
+Reply = bytes | Tap
+
+
+class Capture:
+    """For a call that began with bodies on."""
+
+    def __init__(self, gate: Gate, headers: Mapping[str, str]) -> None:
+        self._gate = gate
+        in_full = headers.get("x-log-full", "").lower() in ("true", "1")
+        self.is_sampled = in_full or random.random() < gate.settings.sampling_rate
+        self._wants_raw = self.is_sampled and (in_full or gate.settings.log_raw_stream)
+        self.withheld_raw = False
+        self._bodies = None if self.is_sampled else Bodies(sampled_out=True)
+
+    @property
+    def raw_limit(self) -> int | None:
+        """How many bytes of a stream to keep as they came. 0 is no limit."""
+        return self._gate.settings.max_logged_body_bytes if self._wants_raw else None
+
+    async def prepare(self, request: ModelRequest | None, reply: Reply) -> None:
+        """Does the work of `bodies` in a thread, if there is enough of it to hold up other calls."""
+        sizes = (len(request.body) if request else 0, reply.size if isinstance(reply, Tap) else len(reply))
+        if self._bodies is None and sum(sizes) >= _OFF_THE_LOOP_FROM:
+            await asyncio.to_thread(self.bodies, request, reply)
+
+    def bodies(self, request: ModelRequest | None, reply: Reply) -> Bodies:
+        if self._bodies is None:
+            try:
+                self._bodies = Bodies(
+                    self._gate.body(request.body, binary=bool(request.boundary)) if request else None,
+                    self._stream(reply) if isinstance(reply, Tap) else self._gate.body(reply),
+                )
+            except Exception as bug:  # noqa: BLE001 - the call keeps its reply and its record
+                logger.error("The bodies of a call could not be kept:\n%s", stack_trace(bug))
+                self._bodies = Bodies(_FAILED, _FAILED)
+        return self._bodies
+
+    def _stream(self, tap: Tap) -> Piece | None:
+        rebuilt = tap.rebuilt()
+        if self._wants_raw:
+            if marker := self._gate.truncated(tap.size):
+                return marker
+            # Frames cut a secret into scraps that no mask would find.
+            self.withheld_raw = rebuilt is not None and self._gate.would_mask(rebuilt)
+            if not self.withheld_raw:
+                return self._gate.body_as_text(b"".join(tap.raw))
+        return self._gate.body(rebuilt or NOT_ASSEMBLED)

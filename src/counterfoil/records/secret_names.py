@@ -1,0 +1,70 @@
+"""Which field names and headers stand for a credential."""
+
+import re
+from enum import IntEnum
+from functools import lru_cache
+
+
+class Secrecy(IntEnum):
+    NONE = 0
+    IF_LONG = 1  # the name has innocent uses too
+    CREDENTIAL = 2
+    LISTED = 3  # the operator named it
+    PASSWORD = 4  # no part of it is ever shown
+
+
+_HINTS = (b"key", b"secret", b"token", b"pass", b"auth", b"credential", b"cookie", b"jwt")
+_LONGEST_NAME = 128
+_SEPARATORS = re.compile(r"[\W_]+")
+_PASSWORD = re.compile(r"(?:password|passwd|passphrase|cookie|proxyauthorization)s?$")
+_CREDENTIAL = re.compile(
+    r"(?:(?:api|secret|access|private|signing|encryption|master|license|subscription|account)key|secret|credential)s?$"
+    r"|(?:authorization|jwt|token)$"
+)
+_NO_CREDENTIAL = re.compile(r"(?:eos|bos|eot|pad|unk|sep|cls|mask|stop|page|next|max|per|first|last)token$")
+_PERHAPS = re.compile(r"^_?auth$|_KEY$|_PASS$")
+_PASSWORD_HEADER = re.compile(r"cookie|passw|passphrase|proxy-authorization")
+_CREDENTIAL_HEADER = re.compile(
+    r"authorization|secret|credential|signature|apikey|(?<![a-z])(?:key|token|auth|jwt)(?![a-z])"
+)
+
+
+class SecretNames:
+    """Case and separators do not count: `api_key`, `apiKey` and `API-KEY` are one name."""
+
+    def __init__(self, listed: str) -> None:
+        names = [name for name in listed.split(",") if _plain(name)]
+        self._listed = frozenset(map(_plain, names))
+        # Text that holds none of these, in lower case, holds none of the names.
+        self.hints = (*_HINTS, *{_hint(name) for name in names})
+        self._of_field = lru_cache(4096)(self._judge_field)
+        self.of_header = lru_cache(1024)(self._judge_header)
+
+    def of_field(self, name: str) -> Secrecy:
+        return self._of_field(name[-_LONGEST_NAME:])
+
+    def _judge_field(self, name: str) -> Secrecy:
+        plain = _plain(name)
+        if _PASSWORD.search(plain):
+            return Secrecy.PASSWORD
+        if plain in self._listed:
+            return Secrecy.LISTED
+        if _CREDENTIAL.search(plain) and not _NO_CREDENTIAL.search(plain):
+            return Secrecy.CREDENTIAL
+        return Secrecy.IF_LONG if _PERHAPS.search(name) else Secrecy.NONE
+
+    def _judge_header(self, name: str) -> Secrecy:
+        if _PASSWORD_HEADER.search(name):
+            return Secrecy.PASSWORD
+        is_listed = _plain(name) in self._listed or _plain(name.removeprefix("x-")) in self._listed
+        return Secrecy.CREDENTIAL if is_listed or _CREDENTIAL_HEADER.search(name) else Secrecy.NONE
+
+
+def _plain(name: str) -> str:
+    return _SEPARATORS.sub("", name).casefold()
+
+
+def _hint(name: str) -> bytes:
+    """A part of the name that every spelling of it has. Without ASCII letters, that is only the quote before it."""
+    parts: list[str] = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+", name)
+    return max(parts, key=len, default='"').lower().encode()

@@ -1,0 +1,97 @@
+"""Calls as CSV or JSON Lines, written as they are read."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated, Any, Literal, NamedTuple
+
+import msgspec
+from pydantic import Field
+
+from counterfoil import money
+from counterfoil.clock import to_datetime
+from counterfoil.errors import HttpError
+from counterfoil.services.holders import Desk
+from counterfoil.services.log_query import CallQuery
+from counterfoil.services.log_rows import shown_bodies
+from counterfoil.services.scope import visible_rows
+from counterfoil.store import usage_export
+from counterfoil.store.content import read_content
+from counterfoil.store.usage_export import FIELDS, ExportRow
+from counterfoil.wire import jsontext
+
+# Also after a semicolon, a tab or a line break, where a spreadsheet that expects another separator starts a cell.
+_FORMULA = re.compile(r"(?:^|(?<=[;\t\r\n]))(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
+_HEADINGS = ("timestamp", "cost_usd", "cache_savings_usd", "tags", *FIELDS)
+
+
+class ExportQuery(CallQuery):
+    format: Literal["csv", "jsonl"] = "csv"
+    bodies: Annotated[bool, Field(description="Adds the request and the reply to JSON Lines.")] = False
+
+
+class Chunk(NamedTuple):
+    calls: int
+    data: bytes
+
+
+class Export:
+    def __init__(self, desk: Desk, query: ExportQuery) -> None:
+        if query.bodies and query.format == "csv":
+            raise HttpError(422, "invalid_request", "Bodies need the format `jsonl`.", param="bodies")
+        self._database = desk.database
+        self._query = query
+        self._wanted = visible_rows(desk.caller, query.as_filter())
+
+    def count(self) -> int:
+        return usage_export.count(self._database, self._wanted)
+
+    def chunks(self) -> Iterator[Chunk]:
+        is_csv = self._query.format == "csv"
+        if is_csv:
+            yield Chunk(0, _csv([_HEADINGS]))
+        for rows in usage_export.batches(self._database, self._wanted):
+            if is_csv:
+                yield Chunk(len(rows), _csv(map(_cells, rows)))
+            elif self._query.bodies:
+                yield from (Chunk(1, self._line_with_bodies(row)) for row in rows)
+            else:
+                yield Chunk(len(rows), b"".join([jsontext.dumps(_object(row)) + b"\n" for row in rows]))
+
+    def _line_with_bodies(self, row: ExportRow) -> bytes:
+        with self._database.read() as connection:
+            content = read_content(connection, row.id) if row.has_log_row else "expired"
+        # A body keeps its client's line breaks, unless it is formatted again.
+        return msgspec.json.format(jsontext.dumps(_object(row) | shown_bodies(content)), indent=-1) + b"\n"
+
+
+def _values(row: ExportRow) -> list[Any]:
+    time = to_datetime(row.timestamp_us).isoformat(timespec="microseconds").replace("+00:00", "Z")
+    amounts = [None if amount is None else money.digits(amount) for amount in (row.cost, row.cache_savings)]
+    return [time, *amounts, jsontext.loads(row.tags.encode()) if row.tags else [], *row.fields]
+
+
+def _object(row: ExportRow) -> dict[str, Any]:
+    values = _values(row)
+    values[1:3] = [amount and msgspec.Raw(amount) for amount in values[1:3]]  # numbers, with every digit
+    return dict(zip(_HEADINGS, values, strict=True))
+
+
+def _cells(row: ExportRow) -> list[Any]:
+    values = _values(row)
+    values[3:] = [_inert(value) if type(value) is str else value for value in (",".join(values[3]), *values[4:])]
+    return values
+
+
+def _inert(text: str) -> str:
+    """A spreadsheet shows what starts with an apostrophe as text."""
+    if text[:1].isalnum() and ";" not in text and text.isprintable():
+        return text
+    return _FORMULA.sub("'", text)
+
+
+def _csv(rows: Iterable[Sequence[object]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text).writerows(rows)
+    return text.getvalue().encode()

@@ -1,0 +1,117 @@
+"""Pieces of content, each stored once for its workspace. Whoever adds or releases any holds the lock on the records."""
+
+from collections.abc import Collection, Iterable, Sequence
+
+import zstandard
+from sqlalchemy import Connection, delete, exists, select, tuple_
+
+from counterfoil.records.pieces import Piece, fill
+from counterfoil.store import search
+from counterfoil.store.database import advance
+from counterfoil.store.rows import in_lots, insert_rows
+from counterfoil.store.schema import blob_links, blobs, bodies
+
+_VERSION = b"\x01"  # then one zstd frame
+
+
+def store(connection: Connection, workspace_id: int, roots: Iterable[Piece]) -> dict[bytes, int]:
+    """Gives ids by digest. What lies under a piece that is stored already is not looked at."""
+    ids: dict[bytes, int] = {}
+    new: dict[bytes, Piece] = {}
+    level = {piece.digest: piece for piece in roots}
+    while level:
+        for digests in in_lots(level):
+            known = blobs.c.workspace_id == workspace_id, blobs.c.digest.in_(digests)
+            ids.update(connection.execute(select(blobs.c.digest, blobs.c.id).where(*known)).all())
+        missing = [piece for digest, piece in level.items() if digest not in ids]
+        new |= {piece.digest: piece for piece in missing}
+        level = {
+            child.digest: child
+            for piece in missing
+            for child in piece.children
+            if child.digest not in ids and child.digest not in new
+        }
+    if new:
+        ids |= {
+            digest: number for number, digest in enumerate(new, advance(connection, "blobs", len(new)) - len(new) + 1)
+        }
+        _insert(connection, workspace_id, list(new.values()), ids)
+    return ids
+
+
+def read(connection: Connection, root_id: int) -> bytes | None:
+    """None if it is being deleted."""
+    found: dict[int, tuple[bytes, list[int]]] = {}
+    level = {root_id}
+    while level:
+        found |= _texts(connection, level)
+        if not level <= found.keys():
+            return None
+        level = {child for blob_id in level for child in found[blob_id][1]} - found.keys()
+
+    def whole(blob_id: int) -> bytes:
+        text, children = found[blob_id]
+        return fill(text, map(whole, children))
+
+    return whole(root_id)
+
+
+def release(connection: Connection, root_ids: Iterable[int]) -> set[int]:
+    """Deletes those that nothing uses any longer, and so on downwards. Gives the ones at which that stopped."""
+    users = (blob_links.c.child_id, bodies.c.request_blob, bodies.c.response_blob)
+    is_unused = [~exists().where(user == blobs.c.id) for user in users]
+    kept, level = set(), set(root_ids)
+    while level:
+        kept |= level
+        below = set()
+        for lot in in_lots(level, 500):
+            unused = _texts(
+                connection, connection.scalars(select(blobs.c.id).where(blobs.c.id.in_(lot), *is_unused)).all()
+            )
+            if unused:
+                kept -= unused.keys()
+                below |= _delete(connection, unused)
+        level = below
+    return kept
+
+
+def still_stored(connection: Connection, ids: Iterable[int]) -> int:
+    return sum(len(connection.scalars(select(blobs.c.id).where(blobs.c.id.in_(lot))).all()) for lot in in_lots(ids))
+
+
+def _insert(connection: Connection, workspace_id: int, pieces: Sequence[Piece], ids: dict[bytes, int]) -> None:
+    packed = zstandard.ZstdCompressor().multi_compress_to_buffer([piece.text for piece in pieces])
+    rows, links = [], set()
+    for place, piece in enumerate(pieces):
+        blob_id, children = ids[piece.digest], [ids[child.digest] for child in piece.children]
+        rows.append(
+            (blob_id, workspace_id, piece.digest, " ".join(map(str, children)), _VERSION + packed[place].tobytes())
+        )
+        links |= {(child, blob_id) for child in children}
+    insert_rows(connection, blobs, rows)
+    insert_rows(connection, blob_links, sorted(links))
+    search.index(connection, {ids[piece.digest]: piece.text for piece in pieces})
+
+
+def _delete(connection: Connection, unused: dict[int, tuple[bytes, list[int]]]) -> set[int]:
+    """Gives their children."""
+    links = {(child, blob_id) for blob_id, (_, children) in unused.items() for child in children}
+    search.unindex(connection, {blob_id: text for blob_id, (text, _) in unused.items()})
+    connection.execute(delete(blobs).where(blobs.c.id.in_(unused)))
+    for lot in in_lots(links, 500):
+        # SQLite would scan the table for the pairs alone.
+        among = blob_links.c.child_id.in_({child for child, _ in lot}), tuple_(*blob_links.c).in_(lot)
+        connection.execute(delete(blob_links).where(*among))
+    return {child for child, _ in links}
+
+
+def _texts(connection: Connection, ids: Collection[int]) -> dict[int, tuple[bytes, list[int]]]:
+    """Each with the ids of its children."""
+    decompress = zstandard.ZstdDecompressor().decompress
+    return {
+        blob_id: (decompress(data[1:]), [int(child) for child in children.split()])
+        for lot in in_lots(ids)
+        for blob_id, data, children in connection.execute(
+            select(blobs.c.id, blobs.c.data, blobs.c.children).where(blobs.c.id.in_(lot))
+        )
+    }

@@ -1,0 +1,155 @@
+"""Deletes old records, and erases content.
+
+The work comes in small transactions with a pause after each, so that the writer never waits long.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from sqlalchemy import Select, Table, delete, select, tuple_
+
+from counterfoil.clock import DAY_US, HOUR_US
+from counterfoil.store import blobs, search
+from counterfoil.store.content import Absence, drop_content
+from counterfoil.store.database import Connection, Database, lock_records
+from counterfoil.store.filters import Condition, LogFilter
+from counterfoil.store.rows import add_to_rows, in_lots
+from counterfoil.store.schema import bodies, log_counts, request_logs, usage_records, usage_totals
+from counterfoil.store.totals import GRAINS
+
+_ROWS_AT_ONCE = 500
+_BODIES_AT_ONCE = 100
+_LEAST_PAUSE_SECONDS = 0.02
+
+
+class Dropped(NamedTuple):
+    calls: int
+    shared_pieces: int  # that other calls still use
+
+
+class Removal:
+    def __init__(self, database: Database, pause: Callable[[float], None] = time.sleep) -> None:
+        self._database = database
+        self._pause = pause
+
+    def delete_logs(self, log_types: tuple[str, ...], before_us: int) -> int:
+        """With their content. Their usage records stay."""
+        deleted = 0
+        for ids in self._oldest(request_logs, log_types, before_us):
+            with self._database.read() as connection:
+                with_content = connection.scalars(select(bodies.c.id).where(bodies.c.id.in_(ids))).all()
+            self._drop(with_content, "expired")
+            with self._step() as connection:
+                drop_content(connection, ids, None)
+                deleted += _delete_log_rows(connection, ids)
+        return deleted
+
+    def delete_usage(self, log_types: tuple[str, ...], before_us: int) -> int:
+        """Call after `delete_logs`."""
+        deleted = 0
+        for ids in self._oldest(usage_records, log_types, before_us):
+            with self._step() as connection:
+                has_log_row = select(request_logs.c.id).where(request_logs.c.id.in_(ids))
+                chosen = usage_records.c.id.in_(ids), usage_records.c.id.not_in(has_log_row)
+                deleted += connection.execute(delete(usage_records).where(*chosen)).rowcount
+        return deleted
+
+    def delete_totals(self, before_us: int) -> int:
+        """Of whole days."""
+        deleted, totals = 0, usage_totals.c
+        starts = select(totals.start_us).where(totals.hours == max(GRAINS), totals.start_us <= before_us - DAY_US)
+        with self._database.read() as connection:
+            days = connection.scalars(starts.distinct()).all()
+        for day in days:
+            with self._step() as connection:
+                of_day = totals.hours.in_(GRAINS), totals.start_us.between(day, day + DAY_US - HOUR_US)
+                deleted += connection.execute(delete(usage_totals).where(*of_day)).rowcount
+        return deleted
+
+    def expire_content(self, before_us: int) -> int:
+        old = select(bodies.c.id).where(bodies.c.absence.is_(None), bodies.c.timestamp_us < before_us)
+        expired = 0
+        while ids := self._read(old.limit(_ROWS_AT_ONCE)):
+            self._drop(ids, "expired")
+            expired += len(ids)
+        return expired
+
+    def erase_content(self, *, request_id: str | None, run_id: str | None, member_id: int | None) -> Dropped:
+        """A call goes together with those that the gateway made for it."""
+        call = usage_records.c
+        chosen: Condition
+        if request_id is not None:
+            its_run = select(call.correlation_id).where(call.request_id == request_id).correlate(None)
+            is_its = (call.request_id == request_id) | call.request_id.startswith(f"{request_id}:", autoescape=True)
+            chosen = call.correlation_id.in_(its_run) & is_its
+        elif run_id is not None:
+            chosen = (call.correlation_id == run_id) | (call.session_id == run_id)
+        else:
+            chosen = call.member_id == member_id
+        has_content = bodies.c.request_blob.is_not(None) | bodies.c.response_blob.is_not(None)
+        ids = self._read(select(call.id).join(bodies, bodies.c.id == call.id).where(chosen, has_content))
+        shared = self._drop(ids, "erased")
+        with self._database.read() as connection:
+            return Dropped(len(ids), blobs.still_stored(connection, shared))
+
+    def give_space_back(self) -> bool:
+        """Clears what was deleted out of the search index and the files. False if a reader kept some in the WAL."""
+        merging = None
+        while True:
+            with self._step() as connection:
+                if (merging := search.purge_step(connection, merging)) is None:
+                    break
+        while self._database.vacuum_step():
+            self._pause(_LEAST_PAUSE_SECONDS)
+        # While this waits for a reader, the writer waits too. So it tries often, and briefly.
+        for _ in range(25):
+            if self._database.empty_wal(0.1):
+                return True
+            self._pause(0.1)
+        return False
+
+    def _drop(self, ids: Sequence[int], reason: Absence) -> set[int]:
+        shared = set()
+        for lot in in_lots(ids, _BODIES_AT_ONCE):
+            with self._step() as connection:
+                shared |= drop_content(connection, lot, reason)
+        return shared
+
+    def _oldest(self, table: Table, log_types: tuple[str, ...], before_us: int) -> Iterator[list[int]]:
+        order = table.c.timestamp_us, table.c.id
+        # The sum keeps the database to the index by time.
+        of_type = (table.c.kind_id + 0).in_(LogFilter({"log_type": log_types}).kind_ids())
+        query = select(*order).where(order[0] < before_us, of_type).order_by(*order).limit(_ROWS_AT_ONCE)
+        last = (-1, 0)
+        while True:
+            with self._database.read() as connection:
+                rows = connection.execute(query.where(tuple_(*order) > last)).all()
+            if not rows:
+                return
+            yield [row_id for _, row_id in rows]
+            last = tuple(rows[-1])
+
+    def _read(self, ids: Select[int]) -> Sequence[int]:
+        with self._database.read() as connection:
+            return connection.scalars(ids).all()
+
+    @contextmanager
+    def _step(self) -> Iterator[Connection]:
+        with self._database.write() as connection:
+            began = time.monotonic()
+            lock_records(connection)
+            yield connection
+        self._pause(max(time.monotonic() - began, _LEAST_PAUSE_SECONDS))
+
+
+def _delete_log_rows(connection: Connection, ids: Sequence[int]) -> int:
+    log = request_logs.c
+    rows = connection.execute(delete(request_logs).where(log.id.in_(ids)).returning(log.timestamp_us, log.kind_id))
+    per_day = Counter((timestamp_us // DAY_US * DAY_US, kind_id) for timestamp_us, kind_id in rows)
+    add_to_rows(connection, log_counts, [(*place, -calls) for place, calls in per_day.items()])
+    days = {day for day, _ in per_day}
+    connection.execute(delete(log_counts).where(log_counts.c.day_us.in_(days), log_counts.c.calls == 0))
+    return per_day.total()

@@ -1,0 +1,35 @@
+"""Settings in two layers: what the API has set, under what the config file pins."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import msgspec
+from sqlalchemy import Connection, delete, insert, select
+
+from counterfoil.config import LoggingSettings
+from counterfoil.store.schema import settings
+
+Source = Literal["api", "file"]
+
+
+@dataclass(frozen=True)
+class Layers:
+    api: Mapping[str, Any]
+    file: Mapping[str, Any]
+
+
+def read_layers(connection: Connection, section: str) -> Layers:
+    query = select(settings.c.source, settings.c.chosen).where(settings.c.section == section)
+    found = dict(connection.execute(query).all())
+    return Layers(found.get("api", {}), found.get("file", {}))
+
+
+def write_layer(connection: Connection, section: str, source: Source, chosen: Mapping[str, object]) -> None:
+    connection.execute(delete(settings).where(settings.c.section == section, settings.c.source == source))
+    connection.execute(insert(settings).values(section=section, source=source, chosen=chosen))
+
+
+def read_logging(connection: Connection) -> LoggingSettings:
+    layers = read_layers(connection, "logging")
+    return msgspec.convert({**layers.api, **layers.file}, LoggingSettings)

@@ -1,0 +1,67 @@
+"""Usage records in the order of time, with what their log rows add if those are still there."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, Select, func, select, tuple_
+
+from counterfoil.store.database import Database, counter_value
+from counterfoil.store.filters import LogFilter
+from counterfoil.store.schema import call_kinds, request_logs, usage_records, workspaces
+
+_ROWS_AT_ONCE = 200
+_usage, _log, _kind = usage_records.c, request_logs.c, call_kinds.c
+_JOINED = (
+    usage_records.join(call_kinds, _kind.id == _usage.kind_id + 0)
+    .outerjoin(workspaces, workspaces.c.id == _usage.workspace_id)
+    .outerjoin(request_logs, _log.id == _usage.id)
+)
+_FIELDS = (
+    *_usage["cost_source", "request_id", "provider_request_id", "provider", "model"],
+    workspaces.c.name.label("workspace"),
+    *_kind["user_identity", "api_key_name"],
+    *_usage["correlation_id", "session_id", "agent_id", "log_type"],
+    func.coalesce(_log.endpoint, _kind.route).label("endpoint"),
+    *_usage["status_code", "outcome", "prompt_tokens", "completion_tokens"],
+    *_usage["cache_read_input_tokens", "cache_creation_input_tokens", "reasoning_tokens"],
+    *_usage["audio_input_tokens", "audio_output_tokens", "response_time_ms", "ttft_ms"],
+    _log.error_message,
+)
+FIELDS = tuple(column.name for column in _FIELDS)
+_COLUMNS = (*_usage["timestamp_us", "id", "cost", "cache_savings", "tags"], _log.id.is_not(None), *_FIELDS)
+
+
+class ExportRow(NamedTuple):
+    timestamp_us: int
+    id: int
+    cost: int | None
+    cache_savings: int | None
+    tags: str | None
+    has_log_row: bool
+    fields: Sequence[object]  # as in FIELDS
+
+
+def count(database: Database, wanted: LogFilter) -> int:
+    with database.read() as connection:
+        return connection.execute(_query(connection, wanted).with_only_columns(func.count())).scalar_one()
+
+
+def batches(database: Database, wanted: LogFilter) -> Iterator[list[ExportRow]]:
+    """Of what was written before the first. Each is a read of its own, so a slow taker holds nothing up."""
+    order = _usage.timestamp_us, _usage.id
+    with database.read() as connection:
+        is_written = _usage.id + 0 <= counter_value(connection, "records")
+        query = _query(connection, wanted).where(is_written).order_by(*order).limit(_ROWS_AT_ONCE)
+    last = (-1, 0)
+    while True:
+        with database.read() as connection:
+            rows = connection.execute(query.where(tuple_(*order) > last)).all()
+        if not rows:
+            return
+        yield [ExportRow._make((*row[:6], row[6:])) for row in rows]
+        last = rows[-1].timestamp_us, rows[-1].id
+
+
+def _query(connection: Connection, wanted: LogFilter) -> Select[*tuple[Any, ...]]:
+    conditions = *wanted.kinds(), *wanted.during(_usage.timestamp_us), *wanted.calls(connection)
+    return select(*_COLUMNS).select_from(_JOINED).where(*conditions)
