@@ -26,7 +26,8 @@ def eventually(check, timeout=20):
 
 
 def config_for(provider_url, extra="", bodies=True):
-    """Sends every model to one provider, named `mock`."""
+    """Sends every model to one provider, named `mock`. With None for `bodies`, the API decides."""
+    pinned = "" if bodies is None else f"log_input_output = {str(bodies).lower()}"
     return f"""
 [providers.mock]
 base_url = "{provider_url}"
@@ -36,7 +37,7 @@ api_key_env = "MOCK_KEY"
 providers = ["mock"]
 
 [logging]
-log_input_output = {str(bodies).lower()}
+{pinned}
 
 {extra}
 """
@@ -124,6 +125,10 @@ class Gateway:
         reply = self.http.post("/api/api-keys", json={"name": name, **fields})
         assert reply.is_success, reply.text
         return reply.json()["key"]
+
+    def set_logging(self, **settings):
+        reply = self.http.put("/api/config/server/logging", json=settings)
+        assert reply.is_success, reply.text
 
     def row(self, call):
         """The whole log row of a reply or a request id, once it is written."""

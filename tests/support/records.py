@@ -1,7 +1,17 @@
 """Records for tests of the store."""
 
+import json
+import random
+import string
+from functools import cache
+
+from counterfoil.config import LoggingSettings
 from counterfoil.pricing.cost import Cost
-from counterfoil.records.record import Attempt, Caller, Labels, Record
+from counterfoil.records.gate import Gate
+from counterfoil.records.record import Attempt, Bodies, Caller, Labels, Record
+from counterfoil.services.holders import Desk
+from counterfoil.services.scope import OPERATOR
+from counterfoil.store.append import append
 from counterfoil.usage import Usage
 
 
@@ -17,3 +27,29 @@ def record(request_id, **fields):
         "attempts": (Attempt("mock", "model", Cost(1234, "computed"), 200, Usage(prompt_tokens=5)),),
     }
     return Record(request_id=request_id, **usual | fields)
+
+
+def bodies(request, response=None):
+    gate = Gate.under(LoggingSettings(max_logged_body_bytes=0))
+    return Bodies(*(gate.body(json.dumps(side).encode()) for side in (request, response)))
+
+
+def write(database, records):
+    with database.write() as connection:
+        append(connection, list(records))
+
+
+def operator(database):
+    return Desk(database, OPERATOR, on_change=lambda: None, await_records=lambda: None)
+
+
+def prose(size, seed):
+    """Words of a large vocabulary, some common and most rare, as in real text."""
+    dice = random.Random(seed)
+    ranks = (int(20_000 ** dice.random()) for _ in range(size // 3))
+    return " ".join(_word(rank) for rank in ranks)[:size]
+
+
+@cache
+def _word(rank):
+    return "".join(random.Random(rank).choices(string.ascii_lowercase, k=2 + rank.bit_length() // 2))

@@ -62,8 +62,8 @@ class Export:
     def _line_with_bodies(self, row: ExportRow) -> bytes:
         with self._database.read() as connection:
             content = read_content(connection, row.id) if row.has_log_row else "expired"
-        # A body keeps its client's line breaks, unless it is formatted again.
-        return msgspec.json.format(jsontext.dumps(_object(row) | shown_bodies(content)), indent=-1) + b"\n"
+        # A body has its client's line breaks. In JSON they only ever stand between values.
+        return jsontext.dumps(_object(row) | shown_bodies(content)).translate(None, b"\r\n") + b"\n"
 
 
 def _values(row: ExportRow) -> list[Any]:

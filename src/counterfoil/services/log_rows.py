@@ -60,10 +60,9 @@ def whole_row(row: StoredRow, details: Details, content: Content | Absence) -> J
 
 def shown_bodies(content: Content | Absence) -> JsonObject:
     """They stay JSON text, so no depth or number in them can fail to come back."""
-    sides = ("request_body", "response_body")
-    if isinstance(content, Content):
-        return {side: msgspec.Raw(text.decode(errors="replace")) for side, text in zip(sides, content, strict=True)}
-    return {side: {f"_{content}": True} for side in sides}
+    texts = content if isinstance(content, Content) else [jsontext.dumps({f"_{content}": True})] * 2
+    request, response = (msgspec.Raw(text.decode(errors="replace")) for text in texts)
+    return {"request_body": request, "response_body": response}
 
 
 def _metadata(details: Details) -> JsonObject:

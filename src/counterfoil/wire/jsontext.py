@@ -7,14 +7,15 @@ msgspec is fast and strict. JavaScript clients cut strings inside a surrogate pa
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import msgspec
 
 JsonObject = dict[str, Any]
 Members = dict[str, msgspec.Raw]
 Span = tuple[int, int]
+Decoded = TypeVar("Decoded")
 
 MAX_COUNT = 2**31 - 1
 
@@ -25,6 +26,7 @@ _decode_elements = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _PUNCTUATION = re.compile(r"[\s:,]*")
 STRING = rb'"(?:[^"\\]++|\\.)*+"'
 _BEFORE_MEMBER = re.compile(rb"\s*[{,]\s*" + STRING + rb"\s*:\s*")
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _BEFORE_ELEMENT = re.compile(rb"\s*[\[,]\s*")
 
 
@@ -64,9 +66,9 @@ def dumps(value: object) -> bytes:
 
 
 def strict(data: bytes) -> bytes:
-    """The same bytes if any JSON parser takes them, or else the same value written again."""
+    """The same bytes if they are valid JSON, or else the same value written again."""
     try:
-        _decode_raw(data)
+        _decoded_in_place(data, _decode_raw)
     except (msgspec.DecodeError, RecursionError):
         return dumps(loads(data))
     return data
@@ -121,12 +123,24 @@ def repeats_a_name(data: bytes, members: Members) -> bool:
 
 def member_spans(data: bytes) -> list[tuple[str, Span]]:
     """Where each value of an object stands. Empty if that is unclear, as when a name is repeated."""
-    members = load_members(data)
+    try:
+        data, members = _decoded_in_place(data, _decode_members)
+    except UnicodeDecodeError:
+        return []
     return list(zip(members, _spans(data, members.values(), _BEFORE_MEMBER), strict=False))
 
 
 def element_spans(data: bytes) -> list[Span]:
-    return _spans(data, _decode_elements(data), _BEFORE_ELEMENT)
+    return _spans(*_decoded_in_place(data, _decode_elements), _BEFORE_ELEMENT)
+
+
+def _decoded_in_place(data: bytes, decode: Callable[[bytes], Decoded]) -> tuple[bytes, Decoded]:
+    """With the bytes that were decoded: `data`, or else a copy of the same length that has no surrogates."""
+    try:
+        return data, decode(data)
+    except msgspec.DecodeError:
+        data = _SURROGATE.sub(rb"\\u00", data)
+        return data, decode(data)
 
 
 def _spans(data: bytes, values: Iterable[msgspec.Raw], before: re.Pattern[bytes]) -> list[Span]:

@@ -1,0 +1,135 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from counterfoil.config import LoggingSettings
+from counterfoil.records.gate import Gate
+
+# Put together here, so that no scanner takes this file for a leak.
+TAIL = "Ab1Cd2Ef3Gh4Ij5Kl6Mn7Op8Qr9St0UvWxYz"
+SHAPED = [
+    *(prefix + TAIL for prefix in ("sk-", "sk-proj-", "sk-ant-api03-", "sk_live_", "ghp_", "github_pat_", "glpat-")),
+    *(prefix + TAIL for prefix in ("xoxb-", "AIza", "hf_", "xai-", "gsk_", "npm_", "ya29.")),
+    "AKIA" + "ABCDEFGH23456789",
+    f"eyJ{TAIL}.eyJ{TAIL}.{TAIL}",
+]
+
+
+def masked(value, **settings):
+    return json.loads(Gate.under(LoggingSettings(**settings)).body(json.dumps(value).encode()).whole())
+
+
+@pytest.mark.parametrize("secret", SHAPED)
+def test_a_key_is_found_by_its_shape(secret):
+    shown = f"{secret[:3]}***{secret[-4:]}"
+    assert masked({"text": f"use\n{secret}, then"}) == {"text": f"use\n{shown}, then"}
+    assert masked([json.dumps({"command": f"echo\n{secret}"})]) == [json.dumps({"command": f"echo\n{shown}"})]
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"api_key": "12345678"}, {"api_key": "***"}),
+        ({"apiKey": "123456789"}, {"apiKey": "123***6789"}),
+        ({"X-API-KEY": ["abcdefghij"]}, {"X-API-KEY": ["abc***ghij"]}),
+        ({"authorization_token": "abcdefghij"}, {"authorization_token": "abc***ghij"}),
+        ({"db_password": "correct horse battery"}, {"db_password": "***"}),
+        ({"password": 123456, "n": 1}, {"password": "***", "n": 1}),
+        ({"credentials": {"a": {"b": "x"}}, "c": "y"}, {"credentials": {"a": {"b": "***"}}, "c": "y"}),
+        ({"arguments": '{"token": "abcdefghij"}'}, {"arguments": '{"token": "abc***ghij"}'}),
+        ({"arguments": '{"password": "cut sh'}, {"arguments": '{"password": "***'}),
+        ({"secret": "s" * 900}, {"secret": "sss***ssss"}),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_credential_is_found_by_its_name(given, expected):
+    assert masked(given) == expected
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("export DB_PASSWORD=hunter\nls", "export DB_PASSWORD=***\nls"),
+        ("STRIPE_KEY=abcdefghijklmn", "STRIPE_KEY=abc***klmn"),
+        ("password: hunter2", "password: ***"),
+        ("client(api_key='abcdefghij')", "client(api_key='abc***ghij')"),
+        ("curl -H 'Authorization: Bearer abcdefghij'", "curl -H 'Authorization: Bearer abc***ghij'"),
+        ("Authorization: Basic dXNlcjpwYXNzd29yZA==", "Authorization: Basic ***"),
+        ("postgresql://ada:p@ss@db/app", "postgresql://ada:***@db/app"),
+        (f"/x?key={TAIL}&X-Amz-Signature={TAIL}&n=1", "/x?key=Ab1***WxYz&X-Amz-Signature=Ab1***WxYz&n=1"),
+        (f"-----BEGIN RSA PRIVATE KEY-----\n{TAIL}\n{TAIL}\n-----END", "-----BEGIN RSA PRIVATE KEY-----\n***-----END"),
+    ],
+)
+def test_a_credential_is_found_in_text(given, expected):
+    assert masked(given) == expected
+
+
+@pytest.mark.parametrize(
+    "innocent",
+    [
+        {"max_tokens": 100, "max_completion_tokens": "100", "total_tokens": 5, "eos_token": "</s>", "token": 7},
+        {"key": "Enter", "prompt_cache_key": "conversation-12345", "signature": TAIL, "author": "Ada Lovelace"},
+        {"properties": {"password": {"type": "string", "description": "Their password"}}, "required": ["password"]},
+        {"content": [{"token": "internationalization", "logprob": -0.1}]},
+        "def login(password: str, token=token):\n    self.secret = settings.secret\n    api_key = read_key(path)",
+        'if password == other: API_KEY="${API_KEY}"; token = "("',
+        "The task-scheduler-configuration2 uses sk-learn-style-estimators. See https://example.com:8080/a@b",
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_what_is_no_credential_is_left_alone(innocent):
+    assert masked(innocent) == innocent
+
+
+def test_extra_names_are_masked_in_any_spelling():
+    given = {"customerSsn": "078-05-1120", "card": 4111111111111111, "Größe": "xl", "text": "card: abc", "cards": "x"}
+    expected = {"customerSsn": "078***1120", "card": "411***1111", "Größe": "***", "text": "card: ***", "cards": "x"}
+    assert masked(given, sensitive_keys=" customer_ssn,CARD, größe,") == expected
+
+
+def test_a_name_that_is_repeated_hides_no_secret():
+    body = b'{"password": "first-secret", "pad": "%s", "password": "second"}' % (b"x" * 600)
+    assert Gate.under(LoggingSettings()).body(body).whole().count(b'"password": "***"') == 2
+
+
+def test_headers_are_masked_by_name_and_by_shape():
+    given = {"cookie": "session=123456789", "x-team": "abcdefghij", "x-note": f"sk-{TAIL}", "x-auth-token": "short"}
+    expected = {"cookie": "***", "x-team": "abc***ghij", "x-note": "sk-***WxYz", "x-auth-token": "***"}
+    assert Gate.under(LoggingSettings(sensitive_keys="team")).headers(given) == expected
+    assert Gate.under(LoggingSettings(mask_sensitive_data=False)).headers(given) == given | {"cookie": "***"}
+
+
+SCRAPS = st.sampled_from(
+    [
+        "password",
+        "token",
+        "API_KEY",
+        "=",
+        ":",
+        " ",
+        '"',
+        "'",
+        "\\",
+        "\n",
+        "{",
+        "}",
+        "[",
+        "]",
+        "://",
+        "@",
+        "é",
+        "\ud83d",
+        "1",
+    ]
+)
+NOISE = st.lists(SCRAPS | st.text(max_size=3), max_size=30).map("".join)
+
+
+@given(NOISE, NOISE, st.sampled_from(SHAPED), st.booleans())
+def test_whatever_surrounds_a_key_the_result_is_json_without_it(before, after, secret, nested):
+    text = f"{before} {secret} {after}"
+    shown = masked({"text": json.dumps({"inner": text}) if nested else text, "n": 1})
+    assert secret not in shown["text"]
+    assert shown["n"] == 1
