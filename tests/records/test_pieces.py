@@ -3,9 +3,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from counterfoil.records.masking import Masker
-from counterfoil.records.pieces import Splitter
-from counterfoil.records.secret_names import SecretNames
+from counterfoil.records.splitter import Splitter
 from tests.support.records import prose
 
 LONG_TEXT = st.builds(lambda text, times: text * times, st.text(max_size=8) | st.just("\ud83d"), st.integers(1, 200))
@@ -17,6 +15,17 @@ VALUES = st.recursive(
     ),
     max_leaves=12,
 )
+
+
+def new_splitter(masked=None):
+    """It notes the size of each text that it would mask."""
+
+    def mask(text):
+        if masked is not None:
+            masked.append(len(text))
+        return text
+
+    return Splitter(mask, names_a_secret=lambda _: False)
 
 
 def all_pieces(piece):
@@ -33,12 +42,21 @@ def conversation(first, last):
 @given(VALUES, st.sampled_from([None, 0, 2]), st.booleans())
 def test_the_pieces_give_back_the_exact_bytes(value, indent, escaped):
     body = json.dumps({"value": value}, indent=indent, ensure_ascii=escaped).encode(errors="backslashreplace")
-    piece = Splitter(None).split(body)
+    piece = new_splitter().split(body)
     assert (piece.whole(), piece.size) == (body, len(body))
 
 
+@given(st.lists(st.lists(st.sampled_from([1, 12, "a", "b" * 200, {}, [1]]), max_size=6), max_size=6))
+def test_what_a_splitter_remembers_changes_no_result(endings):
+    splitter = new_splitter()
+    for ending in endings:
+        body = json.dumps({"messages": [prose(9000, 1), *ending]}).encode()
+        piece = splitter.split(body)
+        assert (piece.whole(), piece.digest) == (body, new_splitter().split(body).digest)
+
+
 def test_adding_or_dropping_turns_makes_few_new_pieces():
-    splitter = Splitter(None)
+    splitter = new_splitter()
     known = all_pieces(splitter.split(conversation(0, 1000)))
     for changed in (conversation(0, 1002), conversation(7, 1000)):
         new = [text for digest, text in all_pieces(splitter.split(changed)).items() if digest not in known]
@@ -47,13 +65,7 @@ def test_adding_or_dropping_turns_makes_few_new_pieces():
 
 def test_only_new_content_is_masked():
     masked = []
-
-    class Counting(Masker):
-        def json(self, data):
-            masked.append(len(data))
-            return super().json(data)
-
-    splitter = Splitter(Counting(SecretNames("")))
+    splitter = new_splitter(masked)
     splitter.split(conversation(0, 200))
     assert sum(masked) > 90_000
     masked.clear()

@@ -46,7 +46,7 @@ class Capture:
         if self._bodies is None:
             try:
                 self._bodies = Bodies(
-                    self._gate.body(request.body, binary=bool(request.boundary)) if request else None,
+                    self._gate.body(request.body, request.members, binary=bool(request.boundary)) if request else None,
                     self._stream(reply) if isinstance(reply, Tap) else self._gate.body(reply),
                 )
             except Exception as bug:  # noqa: BLE001 - the call keeps its reply and its record

@@ -6,10 +6,11 @@ from itertools import accumulate
 
 from counterfoil.config import LoggingSettings
 from counterfoil.records.masking import Masker, mask, mask_as
-from counterfoil.records.pieces import Piece, Splitter
+from counterfoil.records.pieces import Piece
 from counterfoil.records.secret_names import Secrecy, SecretNames
+from counterfoil.records.splitter import Splitter
 from counterfoil.wire import jsontext
-from counterfoil.wire.jsontext import BadJson
+from counterfoil.wire.jsontext import BadJson, Members
 
 NOT_ASSEMBLED = b'{"streaming":true,"_assembled":false}'
 
@@ -26,20 +27,25 @@ class Gate:
     settings: LoggingSettings
     _masker: Masker
     _splitter: Splitter
-    _secrets: tuple[str, ...] = ()
+    _secrets: tuple[str, ...]
+    _callers_secrets: tuple[str, ...] = ()  # which the splitter, shared by all callers, does not know
 
     @classmethod
-    def under(cls, settings: LoggingSettings) -> "Gate":
-        masker = Masker(SecretNames(settings.sensitive_keys))
-        return cls(settings, masker, Splitter(masker if settings.mask_sensitive_data else None))
+    def under(cls, settings: LoggingSettings, secrets: Iterable[str | None] = ()) -> "Gate":
+        """These secrets are masked wherever they turn up, whatever the settings."""
+        masker, known = Masker(SecretNames(settings.sensitive_keys)), _long_enough(secrets)
+        if settings.mask_sensitive_data:
+            splitter = Splitter(lambda json: masker.json(_without(known, json)), masker.names.of_field)
+        else:
+            splitter = Splitter(lambda json: _without(known, json), lambda _: False)
+        return cls(settings, masker, splitter, known)
 
     def knowing(self, *secrets: str | None) -> "Gate":
-        """A gate that also masks these secrets, wherever they turn up and whatever the settings."""
-        added = [secret for secret in secrets if secret and len(secret) >= MIN_SECRET]
-        return Gate(self.settings, self._masker, self._splitter, (*self._secrets, *added))
+        """A gate that also masks a caller's own secrets."""
+        return Gate(self.settings, self._masker, self._splitter, self._secrets, _long_enough(secrets))
 
     def text(self, text: str) -> str:
-        for secret in self._secrets:
+        for secret in self._secrets + self._callers_secrets:
             text = text.replace(secret, mask(secret))
         return text
 
@@ -61,7 +67,7 @@ class Gate:
         sizes = accumulate(len(name) + len(value) for name, value in pairs)
         return dict(pair for pair, size in zip(pairs, sizes, strict=True) if size <= _MAX_ALL_HEADERS)
 
-    def body(self, body: bytes, *, binary: bool = False) -> Piece | None:
+    def body(self, body: bytes, members: Members | None = None, *, binary: bool = False) -> Piece | None:
         """The body as masked JSON, or a marker that says why it is not kept. A large one takes a while."""
         if not body:
             return None
@@ -70,12 +76,14 @@ class Gate:
         if marker := self.truncated(len(body)):
             return marker
         try:
-            return self._splitter.split(self._without_secrets(jsontext.strict(body)))
+            if members and (piece := self._splitter.split_parsed(_without(self._callers_secrets, body), members)):
+                return piece
+            return self._split(jsontext.strict(body))
         except (BadJson, RecursionError):
             return self.body_as_text(body)
 
     def body_as_text(self, body: bytes) -> Piece:
-        return self._splitter.split(self._without_secrets(jsontext.dumps(body.decode(errors="replace"))))
+        return self._split(jsontext.dumps(body.decode(errors="replace")))
 
     def truncated(self, size: int) -> Piece | None:
         """The marker for a body of this size, if that is over the cap."""
@@ -84,13 +92,10 @@ class Gate:
         return None
 
     def would_mask(self, json: bytes) -> bool:
-        is_masking = self.settings.mask_sensitive_data
-        return self._without_secrets(json) != json or (is_masking and self._masker.json(json) != json)
+        return self._split(json).whole() != json
 
-    def _without_secrets(self, json: bytes) -> bytes:
-        for secret in self._secrets:
-            json = json.replace(_in_json(secret), _in_json(mask(secret)))
-        return json
+    def _split(self, json: bytes) -> Piece:
+        return self._splitter.split(_without(self._callers_secrets, json))
 
     def _prose(self, text: str) -> str:
         return self._masker.text(self.text(text)) if self.settings.mask_sensitive_data else self.text(text)
@@ -104,11 +109,21 @@ class LiveGate:
 
     def __init__(self, settings: LoggingSettings, secrets: Iterable[str | None]) -> None:
         self._secrets = tuple(secrets)
-        self.current = Gate.under(settings).knowing(*self._secrets)
+        self.current = Gate.under(settings, self._secrets)
 
     def follow(self, settings: LoggingSettings) -> None:
         if settings != self.current.settings:
-            self.current = Gate.under(settings).knowing(*self._secrets)
+            self.current = Gate.under(settings, self._secrets)
+
+
+def _long_enough(secrets: Iterable[str | None]) -> tuple[str, ...]:
+    return tuple(secret for secret in secrets if secret and len(secret) >= MIN_SECRET)
+
+
+def _without(secrets: Iterable[str], json: bytes) -> bytes:
+    for secret in secrets:
+        json = json.replace(_in_json(secret), _in_json(mask(secret)))
+    return json
 
 
 def _in_json(text: str) -> bytes:

@@ -15,6 +15,8 @@ Edit = tuple[int, int, bytes]  # from, to, and what stands there instead
 
 _LONG = 12
 _MAX_NESTING = 3  # of JSON inside a JSON string
+# Some encoders escape a slash or an equals sign.
+_SHAPE_HINTS = (*(shape.start for shape in SHAPES), ":\\/", "sig\\u")
 _NAME_BYTES = (string.ascii_letters + string.digits + "_-").encode()
 _TOKEN = re.compile(rb"(" + STRING + rb")(\s*:)?|(-?\d[\d.eE+-]*)|([\[{])|([\]}])|\"[^\0]*")
 _SCHEMA = re.compile(
@@ -44,26 +46,22 @@ def mask_as(secrecy: Secrecy, value: str) -> str:
 class Masker:
     def __init__(self, names: SecretNames) -> None:
         self.names = names
-        # Some encoders escape a slash or an equals sign.
-        self._hints = (*names.hints, *(shape.start for shape in SHAPES), b":\\/", b"sig\\u")
 
     def text(self, text: str, nesting: int = 0) -> str:
         data = original = text.encode(errors="surrogatepass")
-        if not self._may_hold_secrets(data):
+        if not self._may_hold_secrets(lowered := _lowered(data)):
             return text
         if nesting < _MAX_NESTING and data[:64].lstrip().startswith((b"{", b"[")):
-            data = _edited(data, self._in_json(data, nesting + 1))
-        lowered = data.lower()
+            lowered = _lowered(data := _edited(data, self._in_json(data, nesting + 1)))
         data = _edited(data, sorted([*self._assigned(data, lowered), *_shaped(data, lowered)], key=_longest_first))
         return text if data is original else data.decode(errors="surrogatepass")
 
     def json(self, data: bytes) -> bytes:
         """`data` may be any stretch of JSON that cuts no string in two."""
-        return _edited(data, self._in_json(data, 0)) if self._may_hold_secrets(data) else data
+        return _edited(data, self._in_json(data, 0)) if self._may_hold_secrets(_lowered(data)) else data
 
-    def _may_hold_secrets(self, data: bytes) -> bool:
-        lowered = data.lower()
-        return any(hint in lowered for hint in self._hints)
+    def _may_hold_secrets(self, lowered: str) -> bool:
+        return bool(self.names.hints_in(lowered)) or any(map(lowered.__contains__, _SHAPE_HINTS))
 
     def _in_json(self, data: bytes, nesting: int) -> Iterator[Edit]:
         has_logprobs = b'logprob"' in data
@@ -89,9 +87,9 @@ class Masker:
             elif closing and len(inherited) > 1:
                 inherited.pop()
 
-    def _assigned(self, data: bytes, lowered: bytes) -> Iterator[Edit]:
+    def _assigned(self, data: bytes, lowered: str) -> Iterator[Edit]:
         """Values that follow a secret's name, as in a shell, a URL, a header, YAML or code."""
-        for hint in self.names.hints:
+        for hint in self.names.hints_in(lowered):
             position = 0
             while (found := lowered.find(hint, position)) >= 0:
                 position = found + len(hint)
@@ -109,7 +107,12 @@ class Masker:
                         yield from _hidden(data, start, position, Secrecy.PASSWORD if is_basic else secrecy)
 
 
-def _shaped(data: bytes, lowered: bytes) -> Iterator[Edit]:
+def _lowered(data: bytes) -> str:
+    """One character for each byte, so that offsets agree. Text is searched faster than bytes are."""
+    return data.lower().decode("latin-1")
+
+
+def _shaped(data: bytes, lowered: str) -> Iterator[Edit]:
     for shape in SHAPES:
         position = 0
         while (found := lowered.find(shape.start, position)) >= 0:

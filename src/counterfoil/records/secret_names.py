@@ -13,7 +13,7 @@ class Secrecy(IntEnum):
     PASSWORD = 4  # no part of it is ever shown
 
 
-_HINTS = (b"key", b"secret", b"token", b"pass", b"auth", b"credential", b"cookie", b"jwt")
+_HINTS = ("key", "secret", "pass", "auth", "credential", "cookie", "jwt")
 _LONGEST_NAME = 128
 _SEPARATORS = re.compile(r"[\W_]+")
 _PASSWORD = re.compile(r"(?:password|passwd|passphrase|cookie|proxyauthorization)s?$")
@@ -35,10 +35,14 @@ class SecretNames:
     def __init__(self, listed: str) -> None:
         names = [name for name in listed.split(",") if _plain(name)]
         self._listed = frozenset(map(_plain, names))
-        # Text that holds none of these, in lower case, holds none of the names.
-        self.hints = (*_HINTS, *{_hint(name) for name in names})
+        self._hints = {*_HINTS, *map(_hint, names)}
         self._of_field = lru_cache(4096)(self._judge_field)
         self.of_header = lru_cache(1024)(self._judge_header)
+
+    def hints_in(self, lowered: str) -> list[str]:
+        """Parts of secrets' names that this text has. Most text has none, and needs no closer look."""
+        hints = list(filter(lowered.__contains__, self._hints))
+        return [*hints, "token"] if lowered.count("token") > lowered.count("tokens") else hints
 
     def of_field(self, name: str) -> Secrecy:
         return self._of_field(name[-_LONGEST_NAME:])
@@ -64,7 +68,7 @@ def _plain(name: str) -> str:
     return _SEPARATORS.sub("", name).casefold()
 
 
-def _hint(name: str) -> bytes:
+def _hint(name: str) -> str:
     """A part of the name that every spelling of it has. Without ASCII letters, that is only the quote before it."""
     parts: list[str] = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+", name)
-    return max(parts, key=len, default='"').lower().encode()
+    return max(parts, key=len, default='"').lower()

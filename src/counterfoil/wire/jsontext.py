@@ -121,17 +121,21 @@ def repeats_a_name(data: bytes, members: Members) -> bool:
     return not _spans(data, members.values(), _BEFORE_MEMBER) and sum(1 for _ in _member_spans(data)) > len(members)
 
 
-def member_spans(data: bytes) -> list[tuple[str, Span]]:
+def member_spans(data: bytes, members: Members | None = None) -> list[tuple[str, Span]]:
     """Where each value of an object stands. Empty if that is unclear, as when a name is repeated."""
-    try:
-        data, members = _decoded_in_place(data, _decode_members)
-    except UnicodeDecodeError:
-        return []
+    if members is None:
+        try:
+            data, members = _decoded_in_place(data, _decode_members)
+        except UnicodeDecodeError:
+            return []
     return list(zip(members, _spans(data, members.values(), _BEFORE_MEMBER), strict=False))
 
 
-def element_spans(data: bytes) -> list[Span]:
-    return _spans(*_decoded_in_place(data, _decode_elements), _BEFORE_ELEMENT)
+def element_spans(data: bytes, after: int = 0) -> list[Span]:
+    """Where each element of a list stands. `after` may be the end of one, up to which nothing is looked at."""
+    if not after:
+        return _spans(*_decoded_in_place(data, _decode_elements), _BEFORE_ELEMENT)
+    return [(start + after - 2, end + after - 2) for start, end in element_spans(b"[0" + data[after:])[1:]]
 
 
 def _decoded_in_place(data: bytes, decode: Callable[[bytes], Decoded]) -> tuple[bytes, Decoded]:

@@ -1,0 +1,120 @@
+"""Cuts a body into masked pieces. The cuts follow the JSON, and so suit every protocol."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from counterfoil.records.memo import Memo
+from counterfoil.records.pieces import HOLE, Piece
+from counterfoil.wire import jsontext
+from counterfoil.wire.jsontext import Members
+
+_SPLIT_FROM = 512  # bytes
+_MIN_PIECE = 128  # a smaller one costs more to refer to than to repeat
+_MAX_DEPTH = 8  # the data of an image in a tool's result
+_USUAL_GROUP = 8
+_LARGEST_GROUP = 32
+_TELLING_BYTES = 8 << 10  # of a list's start, which tell one conversation from another
+_GENERATION_BYTES = 8 << 20
+
+Entry = tuple[bytes, Piece]  # a piece, and the punctuation before it
+
+
+class _List(NamedTuple):
+    text: bytes
+    entries: list[Entry]
+    ends: list[int]
+
+
+class Splitter:
+    """Remembers what it has lately done, so a turn costs what is new in it."""
+
+    def __init__(self, mask: Callable[[bytes], bytes], names_a_secret: Callable[[str], object]) -> None:
+        self._mask = mask
+        self._names_a_secret = names_a_secret
+        self._pieces = Memo[Piece](2 * _GENERATION_BYTES)
+        self._lists = Memo[_List](_GENERATION_BYTES)
+
+    def split(self, value: bytes, depth: int = 0) -> Piece:
+        """`value` must be valid JSON."""
+        if len(value) >= _SPLIT_FROM and depth < _MAX_DEPTH:
+            start = b"".join(value[:64].split())
+            if start.startswith(b"{"):
+                return self._object(value, jsontext.member_spans(value), depth)
+            if start.startswith((b"[{", b'["')):
+                return self._list(value, depth)
+        return Piece.of(self._mask(value))
+
+    def split_parsed(self, value: bytes, members: Members) -> Piece | None:
+        """Spares parsing an object again. None if these are not exactly its members."""
+        spans = jsontext.member_spans(value, members) if len(value) >= _SPLIT_FROM else None
+        return self._object(value, spans, 0) if spans else None
+
+    def _remembered(self, value: bytes, depth: int) -> Piece:
+        key = depth, value
+        return self._pieces.get(key) or self._pieces.keep(key, self.split(value, depth), len(value))
+
+    def _object(self, value: bytes, spans: list[tuple[str, jsontext.Span]], depth: int) -> Piece:
+        texts, children, copied = [], [], 0
+        for name, (start, end) in spans:
+            # A secret stays beside its name, which is what gives it away.
+            if end - start >= _MIN_PIECE and not self._names_a_secret(name):
+                split = self.split if value.startswith(b"[", start) else self._remembered
+                texts.append(value[copied:start])
+                children.append(split(value[start:end], depth + 1))
+                copied = end
+        return Piece.of(self._mask(HOLE.join([*texts, value[copied:]])), children)
+
+    def _list(self, value: bytes, depth: int) -> Piece:
+        key = depth, value[:_TELLING_BYTES]
+        entries, ends = _same_start(self._lists.get(key), value)
+        copied = ends[-1] if ends else 0
+        for start, end in jsontext.element_spans(value, after=copied):
+            entries.append((value[copied:start], self._remembered(value[start:end], depth + 1)))
+            ends.append(copied := end)
+        if depth == 1:  # such as the messages and the tools
+            self._lists.keep(key, _List(value, entries, ends), len(value) + 100 * len(ends))
+        while len(entries) > _USUAL_GROUP:
+            entries = [(b"", self._group(group)) for group in _groups(entries)]
+        return _joined(entries, self._mask(value[copied:]))
+
+    def _group(self, entries: list[Entry]) -> Piece:
+        key = tuple(entries)
+        return self._pieces.get(key) or self._pieces.keep(key, _joined(entries), _MIN_PIECE * len(entries))
+
+
+def _same_start(earlier: _List | None, value: bytes) -> tuple[list[Entry], list[int]]:
+    """The elements that `value` starts with too."""
+    if earlier is None:
+        return [], []
+    text = memoryview(earlier.text)
+    # With the byte after it, or a number could go on. The last element's is the closing bracket.
+    count = len(earlier.ends) - 1
+    if count > 0 and not value.startswith(text[: earlier.ends[count - 1] + 1]):
+        count = bisect_left(earlier.ends, True, hi=count, key=lambda end: not value.startswith(text[: end + 1]))
+    return earlier.entries[:count], earlier.ends[:count]
+
+
+def _groups(entries: list[Entry]) -> Iterator[list[Entry]]:
+    """Content decides where a group ends, so adding or dropping a message leaves the other groups as they were."""
+    group: list[Entry] = []
+    for entry in entries:
+        group.append(entry)
+        if len(group) == _LARGEST_GROUP or (len(group) > 1 and entry[1].digest[0] % _USUAL_GROUP == 0):
+            yield group
+            group = []
+    if group:
+        yield group
+
+
+def _joined(entries: list[Entry], ending: bytes = b"") -> Piece:
+    texts: list[bytes] = []
+    children: list[Piece] = []
+    for lead, piece in entries:
+        if piece.size < _MIN_PIECE:
+            texts += [lead, piece.text]
+            children += piece.children
+        else:
+            texts += [lead, HOLE]
+            children.append(piece)
+    return Piece.of(b"".join([*texts, ending]), children)
