@@ -56,6 +56,7 @@ def chosen_recipes(options: argparse.Namespace, mock_port: int) -> tuple[list[re
     makers = {
         "counterfoil": partial(recipes.counterfoil, bodies=options.bodies),
         "capped": partial(recipes.capped, bodies=options.bodies),
+        "bodies": recipes.with_bodies,
         "litellm": recipes.litellm,
         "smg": recipes.smg,
         "nginx": recipes.nginx,

@@ -74,6 +74,10 @@ def counterfoil(mock_port: int, *, bodies: bool) -> Recipe:
     )
 
 
+def with_bodies(mock_port: int) -> Recipe:
+    return replace(counterfoil(mock_port, bodies=True), name="bodies")
+
+
 def capped(mock_port: int, *, bodies: bool) -> Recipe:
     """Counterfoil, with a key whose limits are checked on every call and never reached."""
     limits = {"budget_usd": 1000, "budget_period": "monthly", "rate_limit_rpm": 10**6}

@@ -12,7 +12,14 @@ from rich.table import Column, Table
 
 from bench.results import GatewayResult, fraction, ratios_to_litellm, targets
 
-TITLES = {"counterfoil": "Counterfoil", "capped": "Capped", "litellm": "LiteLLM", "smg": "SMG", "nginx": "nginx"}
+TITLES = {
+    "counterfoil": "Counterfoil",
+    "capped": "Capped",
+    "bodies": "Bodies on",
+    "litellm": "LiteLLM",
+    "smg": "SMG",
+    "nginx": "nginx",
+}
 VERDICTS = {True: "[green]met[/]", False: "[red]missed[/]", None: "not measured"}
 LABELS_AND_FORMATS = {
     "cpu_us": ("CPU per call, µs", ",.0f"),

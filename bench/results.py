@@ -61,10 +61,19 @@ def targets(results: dict[str, GatewayResult]) -> Iterator[Target]:
         else:
             yield Target(goal, fraction(ratio), ratio <= 1 / times_less)
     yield _cost_of_limits(results)
+    yield _against_smg(results)
     figures = results["counterfoil"].figures
     start, idle = figures["start_s"], figures["idle_mb"]
     yield Target(f"Start under {MAX_START_SECONDS} s", f"{start:.2f} s", start < MAX_START_SECONDS)
     yield Target(f"Idle memory under {MAX_IDLE_MB} MB", f"{idle:.0f} MB", idle < MAX_IDLE_MB)
+
+
+def _against_smg(results: dict[str, GatewayResult]) -> Target:
+    goal = "With bodies on, CPU per call on agent below SMG's"
+    cpu = [results[name].figures.get("agent.cpu_us") if name in results else None for name in ("bodies", "smg")]
+    if None in cpu:
+        return Target(goal, "", None)
+    return Target(goal, f"{cpu[0] / cpu[1]:.2f} of it", cpu[0] < cpu[1])
 
 
 def _cost_of_limits(results: dict[str, GatewayResult]) -> Target:

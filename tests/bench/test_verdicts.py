@@ -36,12 +36,14 @@ def test_targets_are_met_or_missed():
 
     results = {"counterfoil": result(100, 200, 2.5, 90), "litellm": result(2000, 2000, 10, 300)}
     results["capped"] = result(110, 200, 2.5, 90)
+    results |= {"bodies": result(150, 300, 2.5, 90), "smg": result(50, 400, 0.1, 50)}
     verdicts = [(target.measured, target.met) for target in targets(results)]
     assert verdicts == [
         ("1/20.0", True),
         ("1/10.0", False),
         ("", None),
         ("+10.0%", True),
+        ("0.75 of it", True),
         ("2.50 s", False),
         ("90 MB", True),
     ]

@@ -15,7 +15,7 @@ from counterfoil.wire.tap import Tap
 logger = logging.getLogger(__name__)
 
 _FAILED = Piece.of(b'{"_capture_failed":true}')
-_OFF_THE_LOOP_FROM = 64 << 10  # bytes
+_OFF_THE_LOOP_FROM = 32 << 10  # bytes
 
 Reply = bytes | Tap
 
@@ -38,8 +38,10 @@ class Capture:
 
     async def prepare(self, request: ModelRequest | None, reply: Reply) -> None:
         """Does the work of `bodies` in a thread, if there is enough of it to hold up other calls."""
-        sizes = (len(request.body) if request else 0, reply.size if isinstance(reply, Tap) else len(reply))
-        if self._bodies is None and sum(sizes) >= _OFF_THE_LOOP_FROM:
+        if self._bodies is not None:
+            return
+        effort = self._gate.effort(request.body, request.members) if request else 0
+        if effort + (reply.size if isinstance(reply, Tap) else len(reply)) >= _OFF_THE_LOOP_FROM:
             await asyncio.to_thread(self.bodies, request, reply)
 
     def bodies(self, request: ModelRequest | None, reply: Reply) -> Bodies:

@@ -82,6 +82,10 @@ class Gate:
         except (BadJson, RecursionError):
             return self.body_as_text(body)
 
+    def effort(self, body: bytes, members: Members) -> int:
+        """In bytes to mask. Copying one costs about a fiftieth of that."""
+        return self._splitter.new_bytes(members) + len(body) // 50 if members else len(body)
+
     def body_as_text(self, body: bytes) -> Piece:
         return self._split(jsontext.dumps(body.decode(errors="replace")))
 

@@ -50,6 +50,25 @@ class Splitter:
         spans = jsontext.member_spans(value, members) if len(value) >= _SPLIT_FROM else None
         return self._object(value, spans, 0) if spans else None
 
+    def new_bytes(self, members: Members) -> int:
+        """At most this much of an object has to be masked. Finding that out is quick."""
+        values = [memoryview(value) for value in members.values()]
+        return sum(len(value) - max(self._known_start(value)[1], default=0) for value in values)
+
+    def _known_start(self, value: memoryview) -> tuple[list[Entry], list[int]]:
+        """The elements at the start of a list that an earlier list had too, and where they end."""
+        if len(value) < _SPLIT_FROM or not (earlier := self._lists.get(bytes(value[:_TELLING_BYTES]))):
+            return [], []
+
+        def differs_by(end: int) -> bool:
+            # With the byte after it, or a number could go on.
+            return end >= len(value) or not earlier.text.startswith(value[: end + 1])
+
+        count = max(len(earlier.ends) - 1, 0)  # after the last one, a list that has grown differs
+        if count and differs_by(earlier.ends[count - 1]):
+            count = bisect_left(earlier.ends, True, hi=count, key=differs_by)
+        return earlier.entries[:count], earlier.ends[:count]
+
     def _remembered(self, value: bytes, depth: int) -> Piece:
         key = depth, value
         return self._pieces.get(key) or self._pieces.keep(key, self.split(value, depth), len(value))
@@ -66,14 +85,14 @@ class Splitter:
         return Piece.of(self._mask(HOLE.join([*texts, value[copied:]])), children)
 
     def _list(self, value: bytes, depth: int) -> Piece:
-        key = depth, value[:_TELLING_BYTES]
-        entries, ends = _same_start(self._lists.get(key), value)
+        is_outermost = depth == 1  # such as the messages and the tools
+        entries, ends = self._known_start(memoryview(value)) if is_outermost else ([], [])
         copied = ends[-1] if ends else 0
         for start, end in jsontext.element_spans(value, after=copied):
             entries.append((value[copied:start], self._remembered(value[start:end], depth + 1)))
             ends.append(copied := end)
-        if depth == 1:  # such as the messages and the tools
-            self._lists.keep(key, _List(value, entries, ends), len(value) + 100 * len(ends))
+        if is_outermost:
+            self._lists.keep(value[:_TELLING_BYTES], _List(value, entries, ends), len(value) + 100 * len(ends))
         while len(entries) > _USUAL_GROUP:
             entries = [(b"", self._group(group)) for group in _groups(entries)]
         return _joined(entries, self._mask(value[copied:]))
@@ -81,18 +100,6 @@ class Splitter:
     def _group(self, entries: list[Entry]) -> Piece:
         key = tuple(entries)
         return self._pieces.get(key) or self._pieces.keep(key, _joined(entries), _MIN_PIECE * len(entries))
-
-
-def _same_start(earlier: _List | None, value: bytes) -> tuple[list[Entry], list[int]]:
-    """The elements that `value` starts with too."""
-    if earlier is None:
-        return [], []
-    text = memoryview(earlier.text)
-    # With the byte after it, or a number could go on. The last element's is the closing bracket.
-    count = len(earlier.ends) - 1
-    if count > 0 and not value.startswith(text[: earlier.ends[count - 1] + 1]):
-        count = bisect_left(earlier.ends, True, hi=count, key=lambda end: not value.startswith(text[: end + 1]))
-    return earlier.entries[:count], earlier.ends[:count]
 
 
 def _groups(entries: list[Entry]) -> Iterator[list[Entry]]:

@@ -30,7 +30,8 @@ def words_of_piece(text: bytes) -> str:
         start = 0
         while start < len(string) and len(words) < MAX_WORDS:
             end = max(string.find(" ", start + _WINDOW, start + 2 * _WINDOW), start + _WINDOW)
-            words |= dict.fromkeys(words_of(_BASE64.sub(" ", string[start:end])))
+            unrepeated = " ".join(dict.fromkeys(string[start:end].split()))
+            words |= dict.fromkeys(words_of(_BASE64.sub(" ", unrepeated)))
             start = end
     return " ".join(words).encode()[:_MAX_BYTES].decode(errors="ignore")
 
@@ -47,6 +48,8 @@ def words_of(text: str) -> list[str]:
 
 
 def _strings(text: bytes, nesting: int = 0) -> Iterator[str]:
+    if b'"' not in text:
+        return
     quoted = [text] if text.startswith(b'"') else filter(None, _STRING_OR_NAME.findall(text))
     plain = []
     for string in jsontext.loads(b"[" + b",".join(quoted) + b"]"):
