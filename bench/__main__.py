@@ -3,15 +3,13 @@
 import argparse
 import math
 import os
-import signal
 import sys
 from functools import partial
 from pathlib import Path
 
-import uvloop
-
 from bench import recipes, report
 from bench.errors import BenchError, NotInstalledError
+from bench.launch import choose_cores, launch
 from bench.measure import Plan, measure
 from bench.profiling import profile
 from bench.server import serve
@@ -39,16 +37,6 @@ def parse_options() -> argparse.Namespace:
     if options.profile and len(options.workloads) > 1:
         parser.error("--profile takes one workload, such as --workloads small")
     return options
-
-
-def choose_cores() -> tuple[int, int]:
-    """One core for the load and the mock, and one for the gateways."""
-    if sys.platform != "linux":
-        raise BenchError("pinning cores and reading CPU clocks needs Linux")
-    cores = sorted(os.sched_getaffinity(0))
-    if len(cores) == 1:
-        print("There is only one core, so the load shares it with the gateways.", file=sys.stderr)
-    return cores[0], cores[-1]
 
 
 def chosen_recipes(options: argparse.Namespace, mock_port: int) -> tuple[list[recipes.Recipe], dict[str, str]]:
@@ -89,16 +77,5 @@ async def run(options: argparse.Namespace) -> None:
     show(results, left_out, {"rounds": options.rounds, "seconds": options.seconds, "bodies": options.bodies})
 
 
-def main() -> None:
-    # Being terminated unwinds like Ctrl-C, which stops the servers.
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-    try:
-        uvloop.run(run(parse_options()))
-    except BenchError as error:
-        sys.exit(f"bench: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
-
-
 if __name__ == "__main__":
-    main()
+    launch(run(parse_options()))

@@ -1,0 +1,61 @@
+"""A month of a team's calls, written through the gateway's own append."""
+
+import random
+from pathlib import Path
+
+import msgspec
+
+from bench.workloads import VOCABULARY
+from counterfoil.clock import DAY_US, now_us
+from counterfoil.config import LoggingSettings
+from counterfoil.pricing.cost import FREE, Cost
+from counterfoil.records.gate import Gate
+from counterfoil.records.record import Attempt, Bodies, Caller, Labels, Record
+from counterfoil.store.append import append
+from counterfoil.store.database import open_database
+from counterfoil.store.rows import in_lots
+from counterfoil.usage import Usage
+
+DAYS = 29.9  # just inside the default retention
+CALLERS = [Caller(1, 100 + n // 4, f"member-{n // 4}", 100 + n, f"key-{n}", tags=(f"team-{n % 3}",)) for n in range(20)]
+MODELS = [f"model-{n}" for n in range(8)]
+STATUSES = {200: 96, 429: 2, 500: 1, 400: 1}  # in percent
+CALLS_IN_A_RUN = 50
+BODIES_EVERY = 20
+HEADERS = {"authorization": "Bea***1234", "content-type": "application/json", "user-agent": "OpenAI/Python 2.0.0"}
+
+
+def fill(data_dir: Path, rows: int) -> None:
+    data_dir.mkdir()
+    database, gate, dice = open_database(data_dir, None, create=True), Gate.under(LoggingSettings()), random.Random(1)
+    first_us, step_us = now_us() - int(DAYS * DAY_US), int(DAYS * DAY_US) // rows
+    for numbers in in_lots(range(rows), 5000):
+        with database.write() as connection:
+            append(connection, [_call(number, first_us + number * step_us, dice, gate) for number in numbers])
+    database.close()
+
+
+def _call(number: int, timestamp_us: int, dice: random.Random, gate: Gate) -> Record:
+    (status,), model = dice.choices(list(STATUSES), list(STATUSES.values())), dice.choice(MODELS)
+    usage = Usage(prompt_tokens=dice.randrange(50_000), completion_tokens=dice.randrange(2000))
+    cost = Cost(usage.prompt_tokens * 10**6, "computed") if status == 200 else FREE
+    bodies = None
+    if number % BODIES_EVERY == 0:
+        text = " ".join([*dice.choices(VOCABULARY.split(), k=60), f"ticket{number}"])
+        bodies = Bodies(gate.body(msgspec.json.encode({"messages": [{"role": "user", "content": text}]})))
+    return Record(
+        request_id=f"{number:026}",
+        timestamp_us=timestamp_us,
+        caller=dice.choice(CALLERS),
+        labels=Labels(f"run-{number // CALLS_IN_A_RUN}", dice.randbytes(16).hex()),
+        method="POST",
+        endpoint="/v1/chat/completions",
+        model=model,
+        status_code=status,
+        outcome="success" if status == 200 else "failure" if status < 500 else "error",
+        response_time_ms=round(dice.lognormvariate(7.5, 0.8), 2),
+        ttft_ms=round(dice.lognormvariate(6, 0.6), 2),
+        attempts=(Attempt(f"provider-{MODELS.index(model) % 3}", model, cost, status, usage),),
+        request_headers=HEADERS,
+        bodies=bodies,
+    )
