@@ -40,6 +40,7 @@ def queries() -> list[tuple[str, str, int | None]]:
         *((f"Page: {name}", f"/api/logs?{query}", PAGE_MS) for name, query in pages.items()),
         ("Page: `search`, which also scans ids", "/api/logs?search=ticket999980", None),
         ("Usage: 30 days", f"/api/logs/usage-stats?start_date={month_ago}", USAGE_MS),
+        ("Usage: 30 days of a tag", f"/api/logs/usage-stats?start_date={month_ago}&tag=team-1", USAGE_MS),
         ("Usage: 30 days, also by member", f"/api/logs/usage-stats?start_date={month_ago}&group_by=member", None),
         ("Usage: 30 days, also by run", f"/api/logs/usage-stats?start_date={month_ago}&group_by=run", None),
     ]

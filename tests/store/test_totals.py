@@ -103,12 +103,24 @@ def test_any_period_adds_up(database, calls):
         for filters, matches in [
             ({}, lambda call: True),
             ({"tag": "ci", "status_code": 200}, lambda call: "ci" in call.caller.tags and call.status_code == 200),
+            ({"search": "A", "api_key": "ci"}, lambda call: call.caller.key_name == "ci"),
+            ({"search": "RESP"}, lambda call: call.endpoint == "/v1/responses"),
             ({"endpoint": "/v1/mess"}, lambda call: call.endpoint == "/v1/messages"),
         ]:
             listing = LogService(database, OPERATOR).listing(LogQuery(**period, **filters))
             expected = sorted((call.timestamp_us, call.request_id) for call in within if matches(call))
             assert listing["total"] == len(expected)
             assert [row["request_id"] for row in listing["items"]] == [name for _, name in expected[:-21:-1]]
+
+
+def test_deep_pages_follow_on(database, calls):
+    newest_first = [call.request_id for call in sorted(calls, key=lambda call: (call.timestamp_us, call.request_id))][
+        ::-1
+    ]
+    for search in (None, "s"):  # which some calls have in a name, and the others in their path
+        pages = [LogQuery(page=page, page_size=200, search=search) for page in range(1, 6)]
+        listings = [LogService(database, OPERATOR).listing(page)["items"] for page in pages]
+        assert [row["request_id"] for rows in listings for row in rows] == newest_first
 
 
 def test_every_grouping_adds_up(database, calls):

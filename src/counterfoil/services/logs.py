@@ -25,8 +25,9 @@ class LogService:
         with self._database.read() as connection:
             # One row more than asked for tells whether there are more.
             if query.is_paged:
-                page, total = query.page or 1, logs.count(connection, wanted)
+                page = query.page or 1
                 rows = logs.newest(connection, wanted, size + 1, offset=(page - 1) * size)
+                total = len(rows) if page == 1 and len(rows) <= size else logs.count(connection, wanted)
             elif query.after_id is not None:
                 rows = logs.written_after(connection, wanted, size + 1, last_id=query.after_id)
             elif query.before_cursor:

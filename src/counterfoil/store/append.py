@@ -12,7 +12,7 @@ from counterfoil.records.record import Record
 from counterfoil.store.content import add_content
 from counterfoil.store.database import advance, lock_records
 from counterfoil.store.details import Details, DetailsCodec
-from counterfoil.store.kinds import add_kinds, tags_of
+from counterfoil.store.kinds import Kind, add_kinds
 from counterfoil.store.rows import Row, add_to_rows, insert_rows
 from counterfoil.store.schema import log_counts, request_logs, stored_objects, usage_records
 from counterfoil.store.spend import add_spend
@@ -34,8 +34,10 @@ def append(connection: Connection, records: Sequence[Record]) -> list[Record]:
     numbers = range(last_id + 1, last_id + 1 + len(new))
     host = socket.gethostname()
     details = DetailsCodec().pack_all([_details(record, host) for record in new])
-    kind_ids = add_kinds(connection, new)
-    insert_rows(connection, usage_records, list(map(_usage_row, numbers, new, kind_ids)))
+    kinds = list(map(Kind.of, new))
+    id_of = add_kinds(connection, kinds)
+    kind_ids = [id_of[kind] for kind in kinds]
+    insert_rows(connection, usage_records, list(map(_usage_row, numbers, new, kinds, kind_ids)))
     insert_rows(connection, request_logs, list(map(_log_row, numbers, new, kind_ids, details)))
     per_day = Counter(zip((record.timestamp_us // DAY_US * DAY_US for record in new), kind_ids, strict=True))
     add_to_rows(connection, log_counts, [(*place, calls) for place, calls in per_day.items()])
@@ -47,11 +49,11 @@ def append(connection: Connection, records: Sequence[Record]) -> list[Record]:
         ending="ON CONFLICT DO NOTHING",
     )
     add_spend(connection, new)
-    add_totals(connection, new, kind_ids)
+    add_totals(connection, zip(new, kinds, strict=True), id_of)
     return new
 
 
-def _usage_row(number: int, record: Record, kind_id: int) -> Row:
+def _usage_row(number: int, record: Record, kind: Kind, kind_id: int) -> Row:
     caller, labels, usage, cost = record.caller, record.labels, record.usage or Usage(), record.cost
     return (
         number,
@@ -61,7 +63,7 @@ def _usage_row(number: int, record: Record, kind_id: int) -> Row:
         caller.workspace_id,
         caller.member_id,
         caller.key_id or None,
-        tags_of(record),
+        kind.tags,
         labels.correlation_id,
         labels.session_id,
         labels.agent_id,

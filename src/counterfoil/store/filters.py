@@ -1,10 +1,12 @@
 """Which calls are wanted, and that as SQL."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from sqlalchemy import ColumnElement, Connection, Select, func, or_, select
+from sqlalchemy import Column, ColumnElement, Connection, Select, func, or_, select, union
 
+from counterfoil.store.database import is_sqlite
+from counterfoil.store.kinds import CALLER_COLUMNS
 from counterfoil.store.schema import call_kinds, request_logs, usage_records, workspaces
 from counterfoil.store.search import calls_holding
 from counterfoil.wire import jsontext
@@ -14,8 +16,7 @@ Stretch = tuple[int, int, int]  # a grain in microseconds, or 0 for single calls
 
 _kind, _usage, _log = call_kinds.c, usage_records.c, request_logs.c
 _LATEST_US = 2**62
-_SEARCHED_KINDS = (_kind.model, _kind.provider, _kind.api_key_name, _kind.user_identity)
-_SEARCHED_CALLS = (_usage.request_id, _usage.correlation_id, _usage.session_id, _log.endpoint, _log.error_message)
+_SEARCHED_NAMES = _kind["model", "provider", "api_key_name", "user_identity", "route"]
 
 
 @dataclass(frozen=True)
@@ -31,13 +32,23 @@ class LogFilter:
     run_id: str | None = None
     search: str | None = None
     search_bodies: bool = False
+    named: str | None = None  # text in one of the names that a kind has
     content: str | None = None
+    after_id: int | None = None
     with_audit: bool = True
 
     @property
     def names_calls(self) -> bool:
         """Whether it asks for more than a kind, a path and a time can tell."""
         return bool(self.run_id or self.search or self.content or self.equal.keys() - _kind.keys())
+
+    @property
+    def names_callers(self) -> bool:
+        return bool(self.tag or self.equal.keys() & CALLER_COLUMNS)
+
+    def halves(self) -> list["LogFilter"]:
+        """Filters with no call in common, which together find its calls. A `search` itself leaves names out."""
+        return [replace(self, search=None, named=self.search), self] if self.search else [self]
 
     def kinds(self) -> Iterator[Condition]:
         """Conditions on `call_kinds`."""
@@ -58,6 +69,10 @@ class LogFilter:
             # With commas for its brackets, a list has each tag between two commas.
             between_commas = "," + func.substr(_kind.tags, 2, func.length(_kind.tags) - 2, type_=_kind.tags.type) + ","
             yield func.replace(between_commas, f",{jsontext.dumps(self.tag).decode()},", "") != between_commas
+        if self.named:
+            yield _has_name(self.named)
+        if self.search:
+            yield ~_has_name(self.search)
         if self.endpoint_prefix:
             yield _kind.route.is_(None) | self.has_path(_kind.route)
 
@@ -75,10 +90,28 @@ class LogFilter:
             yield (_usage.correlation_id == self.run_id) | (_usage.session_id == self.run_id)
         if self.content:
             yield _usage.id.in_(calls_holding(connection, self.content))
-        if text := self.search:
-            places = [column.icontains(text, autoescape=True) for column in (*_SEARCHED_KINDS, *_SEARCHED_CALLS)]
-            in_bodies = [_usage.id.in_(calls_holding(connection, text))] if self.search_bodies else []
-            yield or_(*in_bodies, *places)
+        if self.after_id is not None:
+            yield _usage.id > self.after_id
+        if self.search:
+            yield _usage.id.in_(union(*self._found(connection, self.search)))
+
+    def _found(self, connection: Connection, text: str) -> Iterator[Select[int]]:
+        """One query for each index, since scanning an index is many times quicker than scanning the rows."""
+
+        def holding(*columns: Column[str]) -> Select[int]:
+            call_id = columns[0].table.c.id
+            # SQLite's LIKE ignores case by itself, and ten times faster than with lower().
+            tests = [each.contains if is_sqlite(connection) else each.icontains for each in columns]
+            query = select(call_id).where(or_(*(test(text, autoescape=True) for test in tests))).correlate(None)
+            return query if self.after_id is None else query.where(call_id > self.after_id)
+
+        yield holding(_usage.request_id)
+        yield holding(_usage.correlation_id)
+        yield holding(_usage.session_id).where(_usage.session_id.is_not(None))
+        odd_kinds = select(_kind.id).where(_kind.route.is_(None) | (_kind.outcome != "success")).correlate(None)
+        yield holding(_log.endpoint, _log.error_message).where(_log.kind_id.in_(odd_kinds))
+        if self.search_bodies:
+            yield calls_holding(connection, text)
 
     def has_path(self, path: ColumnElement[str]) -> Condition:
         return func.substr(path, 1, len(self.endpoint_prefix or "")) == self.endpoint_prefix
@@ -94,6 +127,10 @@ class LogFilter:
         start = self.start_us or 0
         end = _LATEST_US // grains[0] * grains[0] if self.end_us is None else self.end_us + 1
         return list(_stretches(start, end, grains))
+
+
+def _has_name(text: str) -> Condition:
+    return or_(*(func.coalesce(name, "").icontains(text, autoescape=True) for name in _SEARCHED_NAMES))
 
 
 def _stretches(start: int, end: int, grains: Sequence[int]) -> Iterator[Stretch]:

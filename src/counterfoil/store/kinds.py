@@ -4,44 +4,63 @@ A million calls have some hundred kinds, so filters and totals are worked out ov
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from sqlalchemy import Connection
 
 from counterfoil.records.record import Record
-from counterfoil.store.rows import Row, insert_rows
+from counterfoil.store.rows import insert_rows
 from counterfoil.store.schema import call_kinds
 from counterfoil.wire import jsontext
 
+CALLER_COLUMNS = ("member_id", "key_id", "user_identity", "api_key_name", "tags")
 
-def add_kinds(connection: Connection, records: Sequence[Record]) -> list[int]:
-    """Gives the id of each record's kind. It is a hash of the kind, and so needs no lookup."""
-    kinds = [_kind(record) for record in records]
-    ids = {kind: int.from_bytes(hashlib.sha256(jsontext.dumps(kind)).digest()[:8]) >> 1 for kind in set(kinds)}
+
+class Kind(NamedTuple):
+    log_type: str
+    workspace_id: int
+    member_id: int | None
+    key_id: int | None
+    user_identity: str | None
+    api_key_name: str | None
+    tags: str | None
+    route: str | None
+    model: str | None
+    provider: str | None
+    status_code: int
+    outcome: str
+    cost_source: str
+
+    @classmethod
+    def of(cls, record: Record) -> "Kind":
+        caller = record.caller
+        # Other paths hold ids, or whatever a stranger wrote.
+        has_fixed_path = record.method == "POST" and record.model is not None
+        return cls(
+            record.log_type,
+            caller.workspace_id,
+            caller.member_id,
+            caller.key_id or None,
+            caller.member_name,
+            caller.key_name,
+            jsontext.dumps(caller.tags).decode() if caller.tags else None,
+            record.endpoint if has_fixed_path else None,
+            record.model,
+            record.provider,
+            record.status_code,
+            record.outcome,
+            record.cost.source,
+        )
+
+    def by_anyone(self) -> "Kind":
+        return self._replace(member_id=None, key_id=None, user_identity=None, api_key_name=None, tags=None)
+
+
+def add_kinds(connection: Connection, kinds: Iterable[Kind]) -> dict[Kind, int]:
+    """Gives the ids of these, and of the same by anyone. An id is a hash of its kind, and so needs no lookup."""
+    distinct = set(kinds)
+    distinct |= {kind.by_anyone() for kind in distinct}
+    ids = {kind: int.from_bytes(hashlib.sha256(jsontext.dumps(kind)).digest()[:8]) >> 1 for kind in distinct}
     insert_rows(connection, call_kinds, [(ids[kind], *kind) for kind in ids], ending="ON CONFLICT DO NOTHING")
-    return [ids[kind] for kind in kinds]
-
-
-def tags_of(record: Record) -> str | None:
-    return jsontext.dumps(record.caller.tags).decode() if record.caller.tags else None
-
-
-def _kind(record: Record) -> Row:
-    caller = record.caller
-    # Other paths hold ids, or whatever a stranger wrote.
-    has_fixed_path = record.method == "POST" and record.model is not None
-    return (
-        record.log_type,
-        caller.workspace_id,
-        caller.member_id,
-        caller.key_id or None,
-        caller.member_name,
-        caller.key_name,
-        tags_of(record),
-        record.endpoint if has_fixed_path else None,
-        record.model,
-        record.provider,
-        record.status_code,
-        record.outcome,
-        record.cost.source,
-    )
+    return ids

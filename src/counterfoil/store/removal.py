@@ -18,7 +18,7 @@ from counterfoil.store.database import Connection, Database, lock_records
 from counterfoil.store.filters import Condition, LogFilter
 from counterfoil.store.rows import add_to_rows, in_lots
 from counterfoil.store.schema import bodies, log_counts, request_logs, usage_records, usage_totals
-from counterfoil.store.totals import GRAINS
+from counterfoil.store.totals import DAY, GRAINS
 
 _ROWS_AT_ONCE = 500
 _BODIES_AT_ONCE = 100
@@ -60,12 +60,12 @@ class Removal:
     def delete_totals(self, before_us: int) -> int:
         """Of whole days."""
         deleted, totals = 0, usage_totals.c
-        starts = select(totals.start_us).where(totals.hours == max(GRAINS), totals.start_us <= before_us - DAY_US)
+        starts = select(totals.start_us).where(totals.grain == DAY, totals.start_us <= before_us - DAY_US)
         with self._database.read() as connection:
             days = connection.scalars(starts.distinct()).all()
         for day in days:
             with self._step() as connection:
-                of_day = totals.hours.in_(GRAINS), totals.start_us.between(day, day + DAY_US - HOUR_US)
+                of_day = totals.grain.in_(GRAINS), totals.start_us.between(day, day + DAY_US - HOUR_US)
                 deleted += connection.execute(delete(usage_totals).where(*of_day)).rowcount
         return deleted
 

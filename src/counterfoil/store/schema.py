@@ -254,7 +254,7 @@ SUMS = (
 usage_totals = Table(
     "usage_totals",
     metadata,
-    Column("hours", Integer, primary_key=True, autoincrement=False),
+    Column("grain", Text, primary_key=True),
     Column("start_us", BigInteger, primary_key=True, autoincrement=False),
     Column("kind_id", BigInteger, primary_key=True, autoincrement=False),
     *(Column(name, BigInteger, nullable=False) for name in SUMS),

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 from sqlalchemy import (
-    CompoundSelect,
     Connection,
     Select,
     cast,
@@ -57,7 +56,7 @@ def purge_step(connection: Connection, since: int | None) -> int | None:
     return None
 
 
-def calls_holding(connection: Connection, wanted: str) -> CompoundSelect[int] | Select[int]:
+def calls_holding(connection: Connection, wanted: str) -> Select[int]:
     """The ids of calls with a piece that has all these words. The last may be the start of a word."""
     if not (words := words_of(wanted)):
         return select(bodies.c.id).where(false())
@@ -68,7 +67,7 @@ def calls_holding(connection: Connection, wanted: str) -> CompoundSelect[int] | 
     holders = select(_INDEX.c.rowid.label("id")).where(matches).cte(recursive=True)
     holders = holders.union(select(blob_links.c.parent_id).join(holders, blob_links.c.child_id == holders.c.id))
     sides = (bodies.c.request_blob, bodies.c.response_blob)
-    return union(*(select(bodies.c.id).where(side.in_(select(holders.c.id))) for side in sides))
+    return select(union(*(select(bodies.c.id).where(side.in_(select(holders.c.id))) for side in sides)).subquery())
 
 
 def _words(texts: Mapping[int, bytes]) -> list[tuple[int, str]]:

@@ -1,34 +1,41 @@
 """Usage by kind of call, for each hour and each day. It is written with the records, and outlives them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from sqlalchemy import BigInteger, ColumnElement, Connection, case, cast, func, literal, select
 
-from counterfoil.clock import HOUR_US
+from counterfoil.clock import DAY_US, HOUR_US
 from counterfoil.money import MAX_AMOUNT
 from counterfoil.records.record import Record
 from counterfoil.store.histogram import with_durations
+from counterfoil.store.kinds import Kind
 from counterfoil.store.rows import Row, replace_rows
 from counterfoil.store.schema import SUMS, usage_records, usage_totals
 from counterfoil.usage import Usage
 
-GRAINS = (24, 1)  # hours
+# Each call is in one row of each. The last leaves out who called, and so has few rows however many keys there are.
+HOUR, DAY, WORKSPACE_DAY = GRAINS = ("hour", "day", "workspace_day")
 
-Place = tuple[int, int, int]  # the key of a row of totals
+Place = tuple[str, int, int]  # the key of a row of totals
 
 
-def add_totals(connection: Connection, records: Sequence[Record], kind_ids: Sequence[int]) -> None:
-    by_hour: defaultdict[tuple[int, int], list[Record]] = defaultdict(list)
-    for record, kind_id in zip(records, kind_ids, strict=True):
+def add_totals(connection: Connection, calls: Iterable[tuple[Record, Kind]], id_of: Mapping[Kind, int]) -> None:
+    by_hour: defaultdict[tuple[int, Kind], list[Record]] = defaultdict(list)
+    for record, kind in calls:
         if record.log_type != "audit":
-            by_hour[record.timestamp_us // HOUR_US, kind_id].append(record)
+            by_hour[record.timestamp_us // HOUR_US * HOUR_US, kind].append(record)
     added: defaultdict[Place, list[tuple[list[int], list[Record]]]] = defaultdict(list)
-    for (hour, kind_id), alike in by_hour.items():
+    for (hour, kind), alike in by_hour.items():
         sums = [sum(column) for column in zip(*map(_sums, alike), strict=True)]
-        for hours in GRAINS:
-            added[hours, hour // hours * hours * HOUR_US, kind_id].append((sums, alike))
+        day = hour // DAY_US * DAY_US
+        for place in (
+            (HOUR, hour, id_of[kind]),
+            (DAY, day, id_of[kind]),
+            (WORKSPACE_DAY, day, id_of[kind.by_anyone()]),
+        ):
+            added[place].append((sums, alike))
 
     key = usage_totals.primary_key.columns
     nearby = [column.in_(set(values)) for column, values in zip(key, zip(*added, strict=True), strict=False)]

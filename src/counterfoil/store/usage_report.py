@@ -12,7 +12,7 @@ from counterfoil.pricing.cost import CostSource
 from counterfoil.store.filters import LogFilter, Stretch
 from counterfoil.store.rows import joined_sum, split_sum
 from counterfoil.store.schema import SUMS, call_kinds, usage_records, usage_totals, workspaces
-from counterfoil.store.totals import GRAINS, of_one_call
+from counterfoil.store.totals import DAY, HOUR, WORKSPACE_DAY, of_one_call
 
 MAX_GROUPS = 100_000
 
@@ -22,11 +22,9 @@ _COUNTS = tuple(name for name in SUMS if name not in _MONEY)
 _OF_KINDS: dict[str, ColumnElement[Any]] = {
     "model": _kind.model,
     "provider": _kind.provider,
-    "key": _kind.api_key_name,
-    "member": _kind.user_identity,
-    "tag": _kind.tags,
     "workspace": select(workspaces.c.name).where(workspaces.c.id == _kind.workspace_id).scalar_subquery(),
 }
+_OF_CALLERS = {"member": _kind.user_identity, "key": _kind.api_key_name, "tag": _kind.tags}
 _OF_CALLS: dict[str, ColumnElement[Any]] = {
     # A call that was sent no correlation id has its own request id for one.
     "run": case(
@@ -36,7 +34,7 @@ _OF_CALLS: dict[str, ColumnElement[Any]] = {
     "agent": _call.agent_id,
 }
 _PERIODS = {"hour": HOUR_US, "day": DAY_US, "month": DAY_US}
-DIMENSIONS = (*_PERIODS, *_OF_KINDS, *_OF_CALLS)
+DIMENSIONS = (*_PERIODS, *_OF_KINDS, *_OF_CALLERS, *_OF_CALLS)
 
 
 @dataclass(slots=True)
@@ -52,7 +50,7 @@ class Part:
 
 
 def parts(connection: Connection, wanted: LogFilter, by: Sequence[str]) -> Iterator[Part]:
-    stretches = wanted.stretches([hours * HOUR_US for hours in GRAINS if hours == 1 or "hour" not in by])
+    stretches = wanted.stretches([HOUR_US] if "hour" in by else [DAY_US, HOUR_US])
     if stretches and (wanted.names_calls or _OF_CALLS.keys() & by):
         stretches = [(0, stretches[0][1], stretches[-1][2])]
     for stretch in stretches:
@@ -70,9 +68,10 @@ def parts(connection: Connection, wanted: LogFilter, by: Sequence[str]) -> Itera
 def _query(connection: Connection, wanted: LogFilter, by: Sequence[str], stretch: Stretch) -> Select[*tuple[Any, ...]]:
     grain, start, end = stretch
     table, column = (usage_totals, dict(usage_totals.c.items())) if grain else (usage_records, of_one_call())
+    daily = DAY if wanted.names_callers or _OF_CALLERS.keys() & by else WORKSPACE_DAY
     moment = column["start_us"]
     periods = {name: moment // length * length for name, length in _PERIODS.items()}
-    groups = [(_OF_KINDS | _OF_CALLS | periods)[name].label(f"by_{name}") for name in by]
+    groups = [(_OF_KINDS | _OF_CALLERS | _OF_CALLS | periods)[name].label(f"by_{name}") for name in by]
     return (
         select(
             *groups,
@@ -84,6 +83,8 @@ def _query(connection: Connection, wanted: LogFilter, by: Sequence[str], stretch
         )
         .select_from(table.join(call_kinds, _kind.id == table.c.kind_id))
         .where(moment >= start, moment < end, *wanted.kinds())
-        .where(*([usage_totals.c.hours == grain // HOUR_US] if grain else wanted.calls(connection)))
+        .where(
+            *([usage_totals.c.grain == (HOUR if grain == HOUR_US else daily)] if grain else wanted.calls(connection))
+        )
         .group_by(*(group.name for group in groups), _kind.cost_source)
     )

@@ -90,7 +90,7 @@ def _totals() -> None:
     )
     op.create_table(
         "usage_totals",
-        sa.Column("hours", sa.Integer(), primary_key=True, autoincrement=False),
+        sa.Column("grain", sa.Text(), primary_key=True),
         *(sa.Column(name, sa.BigInteger(), primary_key=True, autoincrement=False) for name in ("start_us", "kind_id")),
         *(sa.Column(name, sa.BigInteger(), nullable=False) for name in sums),
         *(sa.Column(name, sa.Text(), nullable=False) for name in ("response_times", "ttfts")),
