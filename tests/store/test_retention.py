@@ -59,7 +59,7 @@ def test_each_type_has_its_retention(history, settings, expected):
 def test_bodies_can_expire_before_their_rows(history):
     swept(history, body_retention_days=5)
     row = LogService(history, OPERATOR).row("endpoint-10")
-    assert (row["request_body"], row["prompt_tokens"]) == ({"_expired": True}, 5)
+    assert (json.loads(bytes(row["request_body"])), row["prompt_tokens"]) == ({"_expired": True}, 5)
     assert {json.loads(text)["text"] for text in blob_texts(history) if text != b"null"} == {f"{t}-1" for t in TYPES}
 
 

@@ -2,6 +2,8 @@
 
 import math
 import random
+import re
+from pathlib import Path
 from statistics import mean
 
 import pytest
@@ -16,6 +18,7 @@ from counterfoil.services.scope import OPERATOR
 from counterfoil.services.usage import UsageQuery, UsageService
 from counterfoil.usage import Usage
 from tests.support.records import operator, record, write
+from tests.support.sinks import query
 
 START = 1_801_267_200_000_000  # 2027-01-30
 CALLERS = [
@@ -138,3 +141,10 @@ def test_a_sum_may_pass_what_one_integer_holds(database):
     write(database, [record(str(day), timestamp_us=START + day * DAY_US, attempts=dear) for day in range(3)])
     (group,) = UsageService(operator(database)).stats(UsageQuery(group_by=["model"]))["groups"]
     assert group["cost"] == 3 * MAX_AMOUNT / 10**12
+
+
+def test_the_queries_in_the_manual_work(database, calls):
+    manual = Path(__file__).parents[2].joinpath("docs/storage.md").read_text()
+    results = [query(database, sql) for sql in re.findall(r"```sql\n(.*?)```", manual, re.DOTALL)]
+    expected = len(calls), sum(call.cost.amount is None for call in calls)
+    assert [(sum(row.calls for row in rows), sum(row.unpriced for row in rows)) for rows in results] == [expected] * 2
