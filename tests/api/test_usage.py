@@ -71,6 +71,7 @@ def test_a_key_sees_only_its_own_usage(any_gateway, key):
         ("usage-stats", "end_date", "2026-02-30"),
         ("usage-stats/hourly", "start_date", "soon"),
         ("export", "format", "xlsx"),
+        ("export", "content", "word"),
         ("export", "bodies", "true"),
         ("export", "start_date", "1/2/2026"),
     ],

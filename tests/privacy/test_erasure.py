@@ -61,3 +61,14 @@ def test_an_erasure_must_name_one_thing_that_exists(gateway):
     assert {erase(gateway, **whose).status_code for whose in ({}, {"run": ""}, {"run": "a", "member": "admin"})} == {
         422
     }
+
+
+def test_an_erasure_covers_the_calls_that_are_open_and_no_later_one(gateway, provider):
+    def script(exchange):
+        erase(gateway, run="open")
+        exchange.reply(CHAT.reply)
+
+    provider.script = script
+    assert gateway.row(say(gateway, "during", x_correlation_id="open"))["request_body"] == ERASED
+    provider.script = CHAT.script
+    assert gateway.row(say(gateway, "after", x_correlation_id="open"))["response_body"] == CHAT.reply

@@ -40,6 +40,11 @@ def test_a_key_is_found_by_its_shape(secret):
         ({"credentials": {"a": {"b": "x"}}, "c": "y"}, {"credentials": {"a": {"b": "***"}}, "c": "y"}),
         ({"arguments": '{"token": "abcdefghij"}'}, {"arguments": '{"token": "abc***ghij"}'}),
         ({"arguments": '{"password": "cut sh'}, {"arguments": '{"password": "***'}),
+        (
+            [{"name": "API_KEY", "value": "v" * 900}, {"value": "x"}],
+            [{"name": "API_KEY", "value": "vvv***vvvv"}, {"value": "x"}],
+        ),
+        ({"secret": {"description": "db", "value": "x"}}, {"secret": {"description": "***", "value": "***"}}),
         ({"secret": "s" * 900}, {"secret": "sss***ssss"}),
     ],
     ids=lambda value: str(value)[:40],
@@ -54,6 +59,23 @@ def test_a_credential_is_found_by_its_name(given, expected):
         ("export DB_PASSWORD=hunter\nls", "export DB_PASSWORD=***\nls"),
         ("STRIPE_KEY=abcdefghijklmn", "STRIPE_KEY=abc***klmn"),
         ("password: hunter2", "password: ***"),
+        ("password: supersecret\nuser: ada", "password: ***\nuser: ada"),
+        ("User Id=sa;Pwd=Winter;", "User Id=sa;Pwd=***;"),
+        ("DB_PASSWORD=a&b;c ls", "DB_PASSWORD=*** ls"),
+        (f"aws_secret_access_key      = {TAIL}", "aws_secret_access_key      = Ab1***WxYz"),
+        (f"SECRET_KEY_BASE={TAIL} API key: {TAIL}", "SECRET_KEY_BASE=Ab1***WxYz API key: Ab1***WxYz"),
+        ('password: str = "hunter"', 'password: str = "***"'),
+        ("**Password:** hunter2, or Password: `a b`", "**Password:** ***, or Password: `***`"),
+        ("Cookie: theme=dark; session=abc\nHost: a", "Cookie: ***\nHost: a"),
+        (f"Authorization: Api-Key {TAIL}", "Authorization: Api-Key Ab1***WxYz"),
+        ("- name: DB_PASSWORD\n  value: hunter", "- name: DB_PASSWORD\n  value: ***"),
+        ("run --password hunter -v; curl -u ada:hunter x", "run --password *** -v; curl -u ada:*** x"),
+        ("<password>hunter</password>\nENV API_KEY abc", "<password>***</password>\nENV API_KEY ***"),
+        (f"\x1b[32msk-{TAIL}\n-sk-{TAIL}", "\x1b[32msk-***WxYz\n-sk-***WxYz"),
+        (
+            f"1\t-----BEGIN PRIVATE KEY-----\n     2\t{TAIL}\n3\t-----END",
+            "1\t-----BEGIN PRIVATE KEY-----\n     ***-----END",
+        ),
         ("client(api_key='abcdefghij')", "client(api_key='abc***ghij')"),
         ("curl -H 'Authorization: Bearer abcdefghij'", "curl -H 'Authorization: Bearer abc***ghij'"),
         ("Authorization: Basic dXNlcjpwYXNzd29yZA==", "Authorization: Basic ***"),
@@ -75,6 +97,11 @@ def test_a_credential_is_found_in_text(given, expected):
         {"content": [{"token": "internationalization", "logprob": -0.1}]},
         "def login(password: str, token=token):\n    self.secret = settings.secret\n    api_key = read_key(path)",
         'if password == other: API_KEY="${API_KEY}"; token = "("',
+        'API_KEY = os.getenv("API_KEY")\nconst API_KEY = process.env.API_KEY;\nSECRET = None\nself.password = value\n',
+        'x = getpass("Password: ") + bar("z"); Token::Identifier(x); Password::new(x); fn f(api_key: Option<String>)',
+        "test_password::test_x PASSED\n  --password PASSWORD\n  password: the one to log in with\nPWD=/home/ada",
+        {"js-cookie": "^3.0.5", "file": 'see {"jsonwebtoken": "9.0.2"}', "run": "docker run -u 1000:1000"},
+        {"password": {"default": "", "description": "Any {text}", "type": "string"}},
         "The task-scheduler-configuration2 uses sk-learn-style-estimators. See https://example.com:8080/a@b",
     ],
     ids=lambda value: str(value)[:40],
@@ -84,9 +111,30 @@ def test_what_is_no_credential_is_left_alone(innocent):
 
 
 def test_extra_names_are_masked_in_any_spelling():
-    given = {"customerSsn": "078-05-1120", "card": 4111111111111111, "Größe": "xl", "text": "card: abc", "cards": "x"}
-    expected = {"customerSsn": "078***1120", "card": "411***1111", "Größe": "***", "text": "card: ***", "cards": "x"}
+    given = {
+        "customerSsn": "078-05-1120",
+        "card": 4111111111111111,
+        "Größe": "xl",
+        "text": "card: abc größe: xl",
+        "cards": "x",
+    }
+    expected = {
+        "customerSsn": "078***1120",
+        "card": "411***1111",
+        "Größe": "***",
+        "text": "card: *** größe: ***",
+        "cards": "x",
+    }
     assert masked(given, sensitive_keys=" customer_ssn,CARD, größe,") == expected
+
+
+def test_log_probabilities_do_not_spell_out_a_masked_secret():
+    def kept(text):
+        scraps = [{"token": text[at : at + 4], "logprob": 0, "bytes": [1]} for at in range(0, len(text), 4)]
+        reply = json.dumps({"content": text, "logprobs": scraps}).encode()
+        return [scrap["token"] for scrap in json.loads(Gate.under(LoggingSettings()).reply(reply).whole())["logprobs"]]
+
+    assert (kept("Hello!"), set(kept(SHAPED[0]))) == (["Hell", "o!"], {"***"})
 
 
 def test_a_name_that_is_repeated_hides_no_secret():

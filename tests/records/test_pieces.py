@@ -25,7 +25,7 @@ def new_splitter(masked=None):
             masked.append(len(text))
         return text
 
-    return Splitter(mask, names_a_secret=lambda _: False)
+    return Splitter(mask, needs_its_name=lambda _: False)
 
 
 def all_pieces(piece):

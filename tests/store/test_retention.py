@@ -71,6 +71,9 @@ def test_totals_outlive_the_rows_unless_they_have_a_retention_too(history):
     assert (ages(history, "endpoint"), days_with_usage()) == ([], 3)
     swept(history, totals_retention_days=50)
     assert (days_with_usage(), len(UsageService(operator(history)).hourly(UsageQuery()))) == (2, 2)
+    write(history, [record("old", timestamp_us=now_us() - 60 * DAY_US, model="forgotten")])
+    swept(history)
+    assert (query(history, "SELECT DISTINCT model FROM call_kinds"), days_with_usage()) == ([(None,)], 2)
 
 
 def test_a_sweep_lets_the_writer_in_between_its_batches(database):

@@ -22,6 +22,8 @@ FOUND = {
     "GRÖSSE": "b",
     "café": "b",
     "京都": "b",
+    "東京 行く": "b",
+    "京 größe": "b",
     "く": "b",
     "submarine": "c",
     "zürich": "c",

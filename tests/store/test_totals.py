@@ -74,7 +74,7 @@ def calls(database):
 def check(shown, calls):
     amounts = [call.cost.amount for call in calls if call.cost.amount is not None]
     assert (shown["requests"], shown["unpriced_requests"]) == (len(calls), len(calls) - len(amounts))
-    assert shown["cost"] == (sum(amounts) / 10**12 if amounts else None)
+    assert shown["cost"] == (sum(amounts) / 10**12 if any(amounts) else None)
     for source, usd in shown["cost_by_source"].items():
         assert usd == sum(call.cost.amount for call in calls if call.cost.source == source) / 10**12
     assert shown["input_tokens"] == sum(call.usage.prompt_tokens for call in calls)

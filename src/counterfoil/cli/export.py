@@ -14,6 +14,8 @@ from counterfoil.cli.options import DatabaseUrl, DataDir, operator_desk
 from counterfoil.cli.terminal import printable, progress_bar
 from counterfoil.errors import ConfigError
 
+_FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
+
 
 def export(
     context: typer.Context,
@@ -36,8 +38,8 @@ def export(
     """Write one line for each call, oldest first."""
     from counterfoil.services.export import Export, ExportQuery
 
-    wants_json = bodies or (out is not None and out.suffix.lower() in (".jsonl", ".ndjson"))
-    context.params["format"] = format or ("jsonl" if wants_json else "csv")
+    by_name = _FORMATS.get(out.suffix.lower()) if out else None
+    context.params["format"] = format or by_name or ("jsonl" if bodies else "csv")
     calls = Export(operator_desk(data_dir, database_url), filters.query_of(context, ExportQuery))
     written = 0
     with _opened(out) as file, progress_bar("Exporting", calls.count, hidden=file.isatty()) as advance:

@@ -8,13 +8,17 @@ MAX_DAYS = 36_500
 _DAYS = f"a whole number of days up to {MAX_DAYS}, or 0 for ever"
 
 Switch = Annotated[bool, Meta(description="true or false, without quotes")]
+Rate = Annotated[float, Meta(ge=0, le=1, description="a number from 0 to 1")]
 Days = Annotated[int, Meta(ge=0, le=MAX_DAYS, description=_DAYS)]
 OwnDays = Annotated[Days | None, Meta(description=_DAYS)]  # None follows log_retention_days
 
 
 class LoggingSettings(Struct, frozen=True):
     log_input_output: Switch = False
-    sampling_rate: Annotated[float, Meta(ge=0, le=1, description="a number from 0 to 1")] = 1.0
+    sampling_rate: Rate = 1.0
+    # Clients of this API send these two. They change nothing.
+    audit_sampling_rate: Annotated[Rate | None, Meta(description="a number from 0 to 1")] = None
+    verbose_routing_logs: Switch = False
     log_raw_stream: Switch = False
     max_logged_body_bytes: Annotated[int, Meta(ge=0, le=2**40, description="a number of bytes, or 0 for no limit")] = (
         1 << 20

@@ -49,7 +49,7 @@ class Capture:
             try:
                 self._bodies = Bodies(
                     self._gate.body(request.body, request.members, binary=bool(request.boundary)) if request else None,
-                    self._stream(reply) if isinstance(reply, Tap) else self._gate.body(reply),
+                    self._stream(reply) if isinstance(reply, Tap) else self._gate.reply(reply),
                 )
             except Exception as bug:  # noqa: BLE001 - the call keeps its reply and its record
                 logger.error("The bodies of a call could not be kept:\n%s", stack_trace(bug))
@@ -65,4 +65,4 @@ class Capture:
             self.withheld_raw = rebuilt is not None and self._gate.would_mask(rebuilt)
             if not self.withheld_raw:
                 return self._gate.body_as_text(b"".join(tap.raw))
-        return self._gate.body(rebuilt or NOT_ASSEMBLED)
+        return self._gate.reply(rebuilt or NOT_ASSEMBLED)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from counterfoil.config import LoggingSettings
-from counterfoil.records.masking import Masker, mask, mask_as
+from counterfoil.records.masking import Masker, mask, mask_as, without_scraps
 from counterfoil.records.pieces import Piece
 from counterfoil.records.secret_names import Secrecy, SecretNames
 from counterfoil.records.splitter import Splitter
@@ -35,7 +35,7 @@ class Gate:
         """These secrets are masked wherever they turn up, whatever the settings."""
         masker, known = Masker(SecretNames(settings.sensitive_keys)), _long_enough(secrets)
         if settings.mask_sensitive_data:
-            splitter = Splitter(lambda json: masker.json(_without(known, json)), masker.names.of_field)
+            splitter = Splitter(lambda json: masker.json(_without(known, json)), masker.needs_its_name)
         else:
             splitter = Splitter(lambda json: _without(known, json), lambda _: False)
         return cls(settings, masker, splitter, known)
@@ -82,9 +82,15 @@ class Gate:
         except (BadJson, RecursionError):
             return self.body_as_text(body)
 
+    def reply(self, body: bytes) -> Piece | None:
+        piece = self.body(body)
+        if piece and b'"logprob"' in body and not self.truncated(len(body)) and piece.whole() != body:
+            return self.body(without_scraps(body))
+        return piece
+
     def effort(self, body: bytes, members: Members) -> int:
         """In bytes to mask. Copying one costs about a fiftieth of that."""
-        return self._splitter.new_bytes(members) + len(body) // 50 if members else len(body)
+        return len(body) - self._splitter.known_bytes(members) + len(body) // 50
 
     def body_as_text(self, body: bytes) -> Piece:
         return self._split(jsontext.dumps(body.decode(errors="replace")))

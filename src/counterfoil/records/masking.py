@@ -1,9 +1,9 @@
 """Hides credentials in text and in JSON, and changes no other byte."""
 
 import re
-import string
 from collections.abc import Iterable, Iterator
 
+from counterfoil.records.assignments import VERSION, Found, assigned_secrets
 from counterfoil.records.secret_names import Secrecy, SecretNames
 from counterfoil.records.secret_shapes import SHAPES
 from counterfoil.wire import jsontext
@@ -17,18 +17,12 @@ _LONG = 12
 _MAX_NESTING = 3  # of JSON inside a JSON string
 # Some encoders escape a slash or an equals sign.
 _SHAPE_HINTS = (*(shape.start for shape in SHAPES), ":\\/", "sig\\u")
-_NAME_BYTES = (string.ascii_letters + string.digits + "_-").encode()
 _TOKEN = re.compile(rb"(" + STRING + rb")(\s*:)?|(-?\d[\d.eE+-]*)|([\[{])|([\]}])|\"[^\0]*")
 _SCHEMA = re.compile(
-    rb'\{\s*"(?:type"\s*:\s*(?:\[|"(?:string|number|integer|boolean|object|array)")'
-    rb'|(?:description|title|anyOf|oneOf|allOf|\$ref|enum|format|items|m..Length|pattern|additionalProperties)")'
+    rb"\{(?:" + STRING + rb'|[^{}"]){0,200}?"(?:type"\s*:\s*(?:\[|"(?:string|number|integer|boolean|object|array)")'
+    rb'|(?:anyOf|oneOf|allOf|\$ref|enum|items|properties)"\s*:)'
 )
-_ASSIGNMENT = re.compile(rb"""([\w-]{1,64}+)\\{0,3}["']?\]?[ \t]{0,3}(?::=|=>|=(?!=)|:)[ \t]{0,3}""")
-_VALUE = re.compile(
-    rb"""\\{1,3}"([^"\\\n]*)|"((?:[^"\\\n]|\\.)*+)|'([^'\n]*)|(?:[Bb]earer |[Bb]asic |[Tt]oken )?([^\s"'`,;&\\]*)"""
-)
-_PLACEHOLDER = re.compile(rb"\$[{(A-Z_]|[{<]|%[s(]")
-_CODE = re.compile(rb"[\w.]*[(\[]|[A-Za-z_.]*[)\]}:]*$")
+_SCRAP = re.compile(rb'("token"\s*:\s*)' + STRING + rb'|("bytes"\s*:\s*)\[[\d\s,]*\]')
 
 
 def mask(secret: str) -> str:
@@ -43,6 +37,11 @@ def mask_as(secrecy: Secrecy, value: str) -> str:
     return HIDDEN if secrecy is Secrecy.PASSWORD or value[:6].lower() == "basic " else mask(value)
 
 
+def without_scraps(reply: bytes) -> bytes:
+    """Log probabilities repeat a reply token by token, where no mask would find its secrets."""
+    return _SCRAP.sub(lambda found: (found[1] or found[2]) + b'"***"', reply)
+
+
 class Masker:
     def __init__(self, names: SecretNames) -> None:
         self.names = names
@@ -53,12 +52,19 @@ class Masker:
             return text
         if nesting < _MAX_NESTING and data[:64].lstrip().startswith((b"{", b"[")):
             lowered = _lowered(data := _edited(data, self._in_json(data, nesting + 1)))
-        data = _edited(data, sorted([*self._assigned(data, lowered), *_shaped(data, lowered)], key=_longest_first))
+        found = [*assigned_secrets(self.names, data, lowered), *_shaped(data, lowered)]
+        data = _edited(data, sorted((edit for each in found for edit in _hidden(data, *each)), key=_longest_first))
         return text if data is original else data.decode(errors="surrogatepass")
 
     def json(self, data: bytes) -> bytes:
         """`data` may be any stretch of JSON that cuts no string in two."""
-        return _edited(data, self._in_json(data, 0)) if self._may_hold_secrets(_lowered(data)) else data
+        if jsontext.is_inline_file(data) or not self._may_hold_secrets(_lowered(data)):
+            return data
+        return _edited(data, self._in_json(data, 0))
+
+    def needs_its_name(self, name: str) -> bool:
+        """Whether the value of this member can be judged only where it stands."""
+        return name.lower() == "value" or bool(self.names.of_field(name))
 
     def _may_hold_secrets(self, lowered: str) -> bool:
         return bool(self.names.hints_in(lowered)) or any(map(lowered.__contains__, _SHAPE_HINTS))
@@ -66,15 +72,20 @@ class Masker:
     def _in_json(self, data: bytes, nesting: int) -> Iterator[Edit]:
         has_logprobs = b'logprob"' in data
         inherited = [Secrecy.NONE]  # by the members of each open list or object
-        named = Secrecy.NONE
+        named = paired = Secrecy.NONE
+        name = ""
         for token in _TOKEN.finditer(data):
             quoted, is_name, number, opening, closing = token.groups()
             secrecy, named = max(named, inherited[-1]), Secrecy.NONE
             if quoted:
                 text = _unquoted(quoted)
-                if is_name and not (has_logprobs and text == "token"):
-                    named = self.names.of_field(text)
-                masked = text if is_name else mask_as(secrecy, text)
+                if is_name:
+                    name = text
+                    if not (has_logprobs and name == "token"):
+                        named = paired if name.lower() == "value" else self.names.of_field(name)
+                elif name.lower() in ("name", "key"):  # which may say what the `value` beside it is
+                    paired = self.names.of_field(text)
+                masked = text if is_name or VERSION.match(quoted, 1) else mask_as(secrecy, text)
                 if masked is text and len(text) > 8:
                     masked = self.text(text, nesting)
                 if masked != text:
@@ -86,25 +97,7 @@ class Masker:
                 inherited.append(inherited[-1] if secrecy and _SCHEMA.match(data, token.start()) else secrecy)
             elif closing and len(inherited) > 1:
                 inherited.pop()
-
-    def _assigned(self, data: bytes, lowered: str) -> Iterator[Edit]:
-        """Values that follow a secret's name, as in a shell, a URL, a header, YAML or code."""
-        for hint in self.names.hints_in(lowered):
-            position = 0
-            while (found := lowered.find(hint, position)) >= 0:
-                position = found + len(hint)
-                if not (assignment := _ASSIGNMENT.match(data, found)):
-                    continue
-                before = data[max(found - 64, 0) : found]
-                name = (before[len(before.rstrip(_NAME_BYTES)) :] + assignment[1]).decode()
-                secrecy = Secrecy.IF_LONG if name == "token" else self.names.of_field(name)
-                if secrecy and (value := _VALUE.match(data, assignment.end())):
-                    start, position = value.span(value.lastindex or 0)
-                    is_literal = value.lastindex != 4 or name.isupper() or secrecy is Secrecy.LISTED
-                    is_literal = is_literal or value.start() < start or not _CODE.match(data, start, position)
-                    if is_literal and not _PLACEHOLDER.match(data, start, position):
-                        is_basic = value[0][:6].lower() == b"basic "
-                        yield from _hidden(data, start, position, Secrecy.PASSWORD if is_basic else secrecy)
+                paired = Secrecy.NONE
 
 
 def _lowered(data: bytes) -> str:
@@ -112,14 +105,14 @@ def _lowered(data: bytes) -> str:
     return data.lower().decode("latin-1")
 
 
-def _shaped(data: bytes, lowered: str) -> Iterator[Edit]:
+def _shaped(data: bytes, lowered: str) -> Iterator[Found]:
     for shape in SHAPES:
         position = 0
         while (found := lowered.find(shape.start, position)) >= 0:
             position = found + 1
             if secret := shape.pattern.match(data, found):
                 position = secret.end()
-                yield from _hidden(data, *secret.span(1), Secrecy.PASSWORD if shape.is_password else Secrecy.CREDENTIAL)
+                yield *secret.span(1), Secrecy.PASSWORD if shape.is_password else Secrecy.CREDENTIAL
 
 
 def _hidden(data: bytes, start: int, end: int, secrecy: Secrecy) -> Iterator[Edit]:

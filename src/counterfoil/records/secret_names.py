@@ -13,12 +13,13 @@ class Secrecy(IntEnum):
     PASSWORD = 4  # no part of it is ever shown
 
 
-_HINTS = ("key", "secret", "pass", "auth", "credential", "cookie", "jwt")
+_HINTS = ("key", "secret", "pass", "pwd", "auth", "credential", "cookie", "jwt")
 _LONGEST_NAME = 128
 _SEPARATORS = re.compile(r"[\W_]+")
-_PASSWORD = re.compile(r"(?:password|passwd|passphrase|cookie|proxyauthorization)s?$")
+_PASSWORD = re.compile(r"(?:password|passwd|passphrase|cookie|proxyauthorization)s?\d*$|pwd$")
 _CREDENTIAL = re.compile(
-    r"(?:(?:api|secret|access|private|signing|encryption|master|license|subscription|account)key|secret|credential)s?$"
+    r"(?:(?:api|secret|access|private|signing|encryption|master|license|subscription|account|client)key|secret|credential)"
+    r"(?:s|base|data|\d+)?$"
     r"|(?:authorization|jwt|token)$"
 )
 _NO_CREDENTIAL = re.compile(r"(?:eos|bos|eot|pad|unk|sep|cls|mask|stop|page|next|max|per|first|last)token$")
@@ -35,7 +36,7 @@ class SecretNames:
     def __init__(self, listed: str) -> None:
         names = [name for name in listed.split(",") if _plain(name)]
         self._listed = frozenset(map(_plain, names))
-        self._hints = {*_HINTS, *map(_hint, names)}
+        self._hints = {*_HINTS, *(hint for name in names for hint in _hints(name.strip()))}
         self._of_field = lru_cache(4096)(self._judge_field)
         self.of_header = lru_cache(1024)(self._judge_header)
 
@@ -49,7 +50,7 @@ class SecretNames:
 
     def _judge_field(self, name: str) -> Secrecy:
         plain = _plain(name)
-        if _PASSWORD.search(plain):
+        if _PASSWORD.search(plain) and name not in ("pwd", "PWD", "OLDPWD"):
             return Secrecy.PASSWORD
         if plain in self._listed:
             return Secrecy.LISTED
@@ -68,7 +69,9 @@ def _plain(name: str) -> str:
     return _SEPARATORS.sub("", name).casefold()
 
 
-def _hint(name: str) -> str:
-    """A part of the name that every spelling of it has. Without ASCII letters, that is only the quote before it."""
+def _hints(name: str) -> list[str]:
+    """Every spelling of the name has one of these."""
+    if not name.isascii():
+        return [name.encode().lower().decode("latin-1"), "\\u"]
     parts: list[str] = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+", name)
-    return max(parts, key=len, default='"').lower()
+    return [max(parts, key=len).lower()]

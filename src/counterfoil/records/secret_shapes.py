@@ -14,8 +14,12 @@ class Shape(NamedTuple):
     is_password: bool = False
 
 
+# Also after a lone minus sign, an escape, or a terminal's colour code.
+_WORD_START = rb"(?:(?<!\w)(?<![\w-]-)|(?<=\\[nrt])|(?<=\[m)|(?<=[\[;]\dm)|(?<=[\[;]\d\dm))"
+
+
 def _key(start: str, pattern: bytes) -> Shape:
-    return Shape(start, re.compile(rb"(?:(?<![\w-])|(?<=\\[nrt]))(" + pattern + rb")"))
+    return Shape(start, re.compile(_WORD_START + rb"(" + pattern + rb")"))
 
 
 # Prose and code have words such as "sk-learn-compatible-estimator", and those have neither digits nor capitals.
@@ -45,10 +49,17 @@ SHAPES = (
     Shape("signature", re.compile(rb"(?:(?<=[?&])|(?<=[Zzg]-))[Ss]ignature=([\w%+/=-]{16,})")),  # a signed URL
     Shape("sig=", re.compile(rb"(?<=[?&])sig=([\w%+/=-]{16,})")),
     Shape("key=", re.compile(rb"(?<=[?&])key=([\w%-]{16,})")),
+    *(
+        Shape(flag, re.compile(rb" --?u(?:ser)? [\"']?[^\s:]{1,64}:(?![$\d]+\b)([^\s\"'\\]+)"), is_password=True)
+        for flag in (" -u ", " --user ")  # of curl
+    ),
     Shape("://", re.compile(rb"://[^\s/:@\"]{0,128}+:([^\s/\"?#]{1,256})@"), is_password=True),
     Shape(
         "private key",
-        re.compile(rb"PRIVATE KEY(?: BLOCK)?-----(?:\s|\\[nr]){0,8}+(?=\S{16}|[\w-]+: )((?:[^-\"]|-(?!-))++)"),
+        re.compile(
+            rb"PRIVATE KEY(?: BLOCK)?-----(?:\s|\\[nr]){0,8}+(?=[^-]{0,40}-?(?:[A-Za-z0-9+/]{24}|Proc-Type|Version:))"
+            rb"((?:[^-]|-(?!----))++(?=-----+END)|(?:[^-\"]|-(?!-))++)"  # to its end line, unless that was cut off
+        ),
         is_password=True,
     ),
 )

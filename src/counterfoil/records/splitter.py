@@ -29,9 +29,9 @@ class _List(NamedTuple):
 class Splitter:
     """Remembers what it has lately done, so a turn costs what is new in it."""
 
-    def __init__(self, mask: Callable[[bytes], bytes], names_a_secret: Callable[[str], object]) -> None:
+    def __init__(self, mask: Callable[[bytes], bytes], needs_its_name: Callable[[str], object]) -> None:
         self._mask = mask
-        self._names_a_secret = names_a_secret
+        self._needs_its_name = needs_its_name
         self._pieces = Memo[Piece](2 * _GENERATION_BYTES)
         self._lists = Memo[_List](_GENERATION_BYTES)
 
@@ -50,10 +50,9 @@ class Splitter:
         spans = jsontext.member_spans(value, members) if len(value) >= _SPLIT_FROM else None
         return self._object(value, spans, 0) if spans else None
 
-    def new_bytes(self, members: Members) -> int:
-        """At most this much of an object has to be masked. Finding that out is quick."""
-        values = [memoryview(value) for value in members.values()]
-        return sum(len(value) - max(self._known_start(value)[1], default=0) for value in values)
+    def known_bytes(self, members: Members) -> int:
+        """At least this much of an object has been masked before. Finding that out is quick."""
+        return sum(max(self._known_start(memoryview(value))[1], default=0) for value in members.values())
 
     def _known_start(self, value: memoryview) -> tuple[list[Entry], list[int]]:
         """The elements at the start of a list that an earlier list had too, and where they end."""
@@ -77,7 +76,7 @@ class Splitter:
         texts, children, copied = [], [], 0
         for name, (start, end) in spans:
             # A secret stays beside its name, which is what gives it away.
-            if end - start >= _MIN_PIECE and not self._names_a_secret(name):
+            if end - start >= _MIN_PIECE and not self._needs_its_name(name):
                 split = self.split if value.startswith(b"[", start) else self._remembered
                 texts.append(value[copied:start])
                 children.append(split(value[start:end], depth + 1))

@@ -26,7 +26,7 @@ _FORMULA = re.compile(r"(?:^|(?<=[;\t\r\n]))(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\u
 _HEADINGS = ("timestamp", "cost_usd", "cache_savings_usd", "tags", *FIELDS)
 
 
-class ExportQuery(CallQuery):
+class ExportQuery(CallQuery, extra="forbid"):
     format: Literal["csv", "jsonl"] = "csv"
     bodies: Annotated[bool, Field(description="Adds the request and the reply to JSON Lines.")] = False
 

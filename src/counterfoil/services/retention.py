@@ -12,7 +12,6 @@ from counterfoil.config.logging_settings import MAX_DAYS
 from counterfoil.errors import HttpError
 from counterfoil.records.record import LogType
 from counterfoil.services.holders import Desk
-from counterfoil.services.log_query import Text
 from counterfoil.services.logs import LogService
 from counterfoil.services.members import MemberService
 from counterfoil.store.removal import Removal
@@ -20,7 +19,7 @@ from counterfoil.store.settings import read_logging
 from counterfoil.wire.jsontext import JsonObject
 
 _LOG_TYPES: tuple[LogType, ...] = get_args(LogType)
-Named = Annotated[Text, Field(min_length=1)]
+Named = Annotated[str, Field(min_length=1, max_length=1024, pattern=r"^[^\x00]*$")]
 
 
 class Cleanup(BaseModel):
@@ -81,9 +80,7 @@ class RetentionService:
         desk.await_records()
         if erasure.request_id:
             LogService(desk.database, desk.caller).find(erasure.request_id)
-        dropped = self._removal.erase_content(
-            request_id=erasure.request_id, run_id=erasure.run, member_id=member.id if member else None
-        )
+        dropped = self._removal.erase_content(erasure.request_id, erasure.run, member.id if member else None)
         notes = []
         if dropped.shared_pieces:
             notes.append("Other calls hold some of the same content, and keep it.")

@@ -37,7 +37,7 @@ class Totals:
             calls[part.cost_source] += part.sums["calls"]
         return {
             "requests": calls.total(),
-            "cost": None if calls.keys() == {"unknown"} else money.to_usd(cost.total()),
+            "cost": None if calls["unknown"] and not cost.total() else money.to_usd(cost.total()),
             "unpriced_requests": calls["unknown"],
             "cost_by_source": {source: money.to_usd(cost[source]) for source in _PRICED_SOURCES},
             "input_tokens": self._sum("prompt_tokens"),

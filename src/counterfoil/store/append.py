@@ -41,7 +41,7 @@ def append(connection: Connection, records: Sequence[Record]) -> list[Record]:
     insert_rows(connection, request_logs, list(map(_log_row, numbers, new, kind_ids, details)))
     per_day = Counter(zip((record.timestamp_us // DAY_US * DAY_US for record in new), kind_ids, strict=True))
     add_to_rows(connection, log_counts, [(*place, calls) for place, calls in per_day.items()])
-    add_content(connection, list(zip(numbers, new, strict=True)))
+    add_content(connection, zip(numbers, new, strict=True))
     insert_rows(
         connection,
         stored_objects,

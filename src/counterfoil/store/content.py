@@ -1,7 +1,7 @@
 """Which content each call has, or why it has none."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from sqlalchemy import Connection, delete, select, update
@@ -10,7 +10,7 @@ from counterfoil.records.pieces import Piece
 from counterfoil.records.record import Record
 from counterfoil.store import blobs
 from counterfoil.store.rows import Row, insert_rows
-from counterfoil.store.schema import bodies
+from counterfoil.store.schema import bodies, erasures
 
 Absence = Literal["bodies_disabled", "sampled_out", "erased", "expired"]
 
@@ -22,18 +22,36 @@ class Content(NamedTuple):
     response: bytes
 
 
-def add_content(connection: Connection, numbered: Sequence[tuple[int, Record]]) -> None:
+def add_content(connection: Connection, numbered: Iterable[tuple[int, Record]]) -> None:
+    if not (calls := [(number, record, record.bodies) for number, record in numbered if record.bodies]):
+        return
+    # An erasure also covers the calls that were still open, or in a journal.
+    earliest = min(record.timestamp_us for _, record, _ in calls)
+    later_erasures = connection.execute(select(erasures).where(erasures.c.before_us > earliest)).all()
+    absences: dict[int, Absence] = {}
     roots: defaultdict[int, list[Piece]] = defaultdict(list)
-    for _, record in numbered:
-        if record.bodies:
-            roots[record.caller.workspace_id] += record.bodies.pieces
+    for number, record, kept in calls:
+        if kept.sampled_out:
+            absences[number] = "sampled_out"
+        elif any(_covers(record, *erasure) for erasure in later_erasures):
+            absences[number] = "erased"
+        else:
+            roots[record.caller.workspace_id] += kept.pieces
     ids = {workspace_id: blobs.store(connection, workspace_id, pieces) for workspace_id, pieces in roots.items()}
     rows: list[Row] = []
-    for number, record in numbered:
-        if kept := record.bodies:
-            sides = [side and ids[record.caller.workspace_id][side.digest] for side in (kept.request, kept.response)]
-            rows.append((number, record.timestamp_us, *sides, "sampled_out" if kept.sampled_out else None))
+    for number, record, kept in calls:
+        sides = (None, None) if number in absences else (kept.request, kept.response)
+        blob_ids = [side and ids[record.caller.workspace_id][side.digest] for side in sides]
+        rows.append((number, record.timestamp_us, *blob_ids, absences.get(number)))
     insert_rows(connection, bodies, rows)
+
+
+def _covers(record: Record, before_us: int, request_id: str | None, run_id: str | None, member_id: int | None) -> bool:
+    return record.timestamp_us < before_us and (
+        (request_id is not None and request_id in (record.request_id, record.parent_request_id))
+        or (run_id is not None and run_id in (record.labels.correlation_id, record.labels.session_id))
+        or (member_id is not None and member_id == record.caller.member_id)
+    )
 
 
 def read_content(connection: Connection, call_id: int) -> Content | Absence:

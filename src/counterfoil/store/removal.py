@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 from sqlalchemy import Select, Table, delete, select, tuple_
 
-from counterfoil.clock import DAY_US, HOUR_US
+from counterfoil.clock import DAY_US, HOUR_US, now_us
 from counterfoil.store import blobs, search
 from counterfoil.store.content import Absence, drop_content
 from counterfoil.store.database import Connection, Database, lock_records
 from counterfoil.store.filters import Condition, LogFilter
-from counterfoil.store.rows import add_to_rows, in_lots
-from counterfoil.store.schema import bodies, log_counts, request_logs, usage_records, usage_totals
-from counterfoil.store.totals import DAY, GRAINS
+from counterfoil.store.rows import add_to_rows, in_lots, insert_rows
+from counterfoil.store.schema import bodies, call_kinds, erasures, log_counts, request_logs, usage_records, usage_totals
+from counterfoil.store.totals import DAY, GRAINS, WORKSPACE_DAY
 
 _ROWS_AT_ONCE = 500
 _BODIES_AT_ONCE = 100
@@ -67,6 +67,8 @@ class Removal:
             with self._step() as connection:
                 of_day = totals.grain.in_(GRAINS), totals.start_us.between(day, day + DAY_US - HOUR_US)
                 deleted += connection.execute(delete(usage_totals).where(*of_day)).rowcount
+        if deleted:
+            self._forget_kinds()
         return deleted
 
     def expire_content(self, before_us: int) -> int:
@@ -77,8 +79,10 @@ class Removal:
             expired += len(ids)
         return expired
 
-    def erase_content(self, *, request_id: str | None, run_id: str | None, member_id: int | None) -> Dropped:
+    def erase_content(self, request_id: str | None, run_id: str | None, member_id: int | None) -> Dropped:
         """A call goes together with those that the gateway made for it."""
+        with self._step() as connection:
+            insert_rows(connection, erasures, [(now_us(), request_id, run_id, member_id)])
         call = usage_records.c
         chosen: Condition
         if request_id is not None:
@@ -110,6 +114,17 @@ class Removal:
                 return True
             self._pause(0.1)
         return False
+
+    def _forget_kinds(self) -> None:
+        """They hold names, which should not outlive the last figure about them."""
+        kind_id = call_kinds.c.id
+        in_totals, in_usage = (select(table.c.kind_id) for table in (usage_totals, usage_records))
+        for lot in in_lots(self._read(select(kind_id).except_(in_usage, in_totals).subquery().select())):
+            with self._step() as connection:
+                # A call that has been written since is in the totals, whose days are quick to look through.
+                used_since = in_totals.where(usage_totals.c.grain.in_([DAY, WORKSPACE_DAY]))
+                is_unused = kind_id.in_(lot), kind_id.not_in(used_since), call_kinds.c.log_type != "audit"
+                connection.execute(delete(call_kinds).where(*is_unused))
 
     def _drop(self, ids: Sequence[int], reason: Absence) -> set[int]:
         shared = set()

@@ -196,6 +196,15 @@ bodies = Table(
     _partial_index("bodies_by_response", "response_blob", where="response_blob IS NOT NULL"),
 )
 
+erasures = Table(
+    "erasures",
+    metadata,
+    Column("before_us", BigInteger, nullable=False, index=True),
+    Column("request_id", Text),
+    Column("run_id", Text),
+    Column("member_id", Integer),
+)
+
 blobs = Table(
     "blobs",
     metadata,

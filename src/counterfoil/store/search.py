@@ -20,7 +20,7 @@ from sqlalchemy.dialects.postgresql import TSQUERY
 from counterfoil.store.database import advance, counter_value, is_sqlite
 from counterfoil.store.rows import insert_rows
 from counterfoil.store.schema import blob_links, bodies
-from counterfoil.store.words import words_of, words_of_piece
+from counterfoil.store.words import search_terms, words_of_piece
 
 _INDEX = table("blob_words", column("rowid"), column("words"))
 _COMMANDS = table("blob_words", column("blob_words"), column("rowid"), column("words"))
@@ -58,12 +58,13 @@ def purge_step(connection: Connection, since: int | None) -> int | None:
 
 def calls_holding(connection: Connection, wanted: str) -> Select[int]:
     """The ids of calls with a piece that has all these words. The last may be the start of a word."""
-    if not (words := words_of(wanted)):
+    if not (terms := search_terms(wanted)):
         return select(bodies.c.id).where(false())
     if is_sqlite(connection):
-        matches = column("blob_words").op("MATCH")(" ".join(f'"{word}"' for word in words) + "*")
+        matches = column("blob_words").op("MATCH")(" ".join(f'"{word}"{"*" * is_start}' for word, is_start in terms))
     else:
-        matches = _INDEX.c.words.op("@@")(cast(literal(" & ".join(f"'{word}'" for word in words) + ":*"), TSQUERY))
+        query = " & ".join(f"'{word}'{':*' * is_start}" for word, is_start in terms)
+        matches = _INDEX.c.words.op("@@")(cast(literal(query), TSQUERY))
     holders = select(_INDEX.c.rowid.label("id")).where(matches).cte(recursive=True)
     holders = holders.union(select(blob_links.c.parent_id).join(holders, blob_links.c.child_id == holders.c.id))
     sides = (bodies.c.request_blob, bodies.c.response_blob)

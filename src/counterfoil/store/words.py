@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import pairwise
 
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import STRING, BadJson
@@ -47,8 +48,20 @@ def words_of(text: str) -> list[str]:
     return [word[:MAX_WORD] for word in words] if max(map(len, words), default=0) > MAX_WORD else words
 
 
+def search_terms(text: str) -> list[tuple[str, bool]]:
+    """Each with whether it may be only the start of a word."""
+    # The lone last character of a run is indexed only where a run ends, and the pair before it has it already.
+    words = words_of(text)
+    terms = [word for before, word in pairwise(["", *words]) if not (_is_unspaced(word) and before[1:] == word)]
+    return [(term, place == len(terms) or _is_unspaced(term)) for place, term in enumerate(terms, 1)]
+
+
+def _is_unspaced(word: str) -> bool:
+    return bool(re.fullmatch(f"[{_UNSPACED}]", word))
+
+
 def _strings(text: bytes, nesting: int = 0) -> Iterator[str]:
-    if b'"' not in text:
+    if b'"' not in text or jsontext.is_inline_file(text):
         return
     quoted = [text] if text.startswith(b'"') else filter(None, _STRING_OR_NAME.findall(text))
     plain = []

@@ -7,6 +7,7 @@ msgspec is fast and strict. JavaScript clients cut strings inside a surrogate pa
 import json
 import math
 import re
+import string
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -26,6 +27,8 @@ _decode_elements = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _PUNCTUATION = re.compile(r"[\s:,]*")
 STRING = rb'"(?:[^"\\]++|\\.)*+"'
 _BEFORE_MEMBER = re.compile(rb"\s*[{,]\s*" + STRING + rb"\s*:\s*")
+_BASE64 = f"{string.ascii_letters}{string.digits}+/=".encode()
+_FILE_START = re.compile(rb'"(?:data:[\w/+.;=-]{0,100},)?[A-Za-z0-9+/]{1000}')
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _BEFORE_ELEMENT = re.compile(rb"\s*[\[,]\s*")
 
@@ -98,6 +101,12 @@ def elements(value: msgspec.Raw) -> list[bytes]:
         return [bytes(element) for element in _decode_elements(value)]
     except (msgspec.DecodeError, RecursionError):
         return [bytes(value)]
+
+
+def is_inline_file(value: bytes) -> bool:
+    """Whether it is one long string of base64, bare or as a data URL."""
+    start = _FILE_START.match(value)
+    return start is not None and value[start.end() :].translate(None, _BASE64) == b'"'
 
 
 def add_member(data: bytes, name: str, value: object) -> bytes:

@@ -40,6 +40,12 @@ def _content() -> None:
     _partial_index("bodies_by_request", "bodies", ["request_blob"], "request_blob IS NOT NULL")
     _partial_index("bodies_by_response", "bodies", ["response_blob"], "response_blob IS NOT NULL")
     op.create_table(
+        "erasures",
+        sa.Column("before_us", sa.BigInteger(), nullable=False, index=True),
+        *(sa.Column(name, sa.Text()) for name in ("request_id", "run_id")),
+        sa.Column("member_id", sa.Integer()),
+    )
+    op.create_table(
         "blobs",
         sa.Column("id", RecordId, primary_key=True, autoincrement=False),
         sa.Column("workspace_id", sa.Integer(), nullable=False),
