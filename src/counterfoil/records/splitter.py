@@ -117,7 +117,7 @@ def _joined(entries: list[Entry], ending: bytes = b"") -> Piece:
     texts: list[bytes] = []
     children: list[Piece] = []
     for lead, piece in entries:
-        if piece.size < _MIN_PIECE:
+        if len(piece.text) < _MIN_PIECE and len(piece.children) <= 1:  # also a message around one long text
             texts += [lead, piece.text]
             children += piece.children
         else:

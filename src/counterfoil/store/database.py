@@ -68,6 +68,10 @@ class Database:
         with self.write() as connection:
             migrations.upgrade(connection)
 
+    def shrink(self) -> bool:
+        """For an idle moment, since merging the search index leaves free pages. False if there is more to do."""
+        return self._engine.dialect.name != "sqlite" or (not self.vacuum_step() and self.empty_wal(0))
+
     def empty_wal(self, wait_seconds: float = _WAIT_SECONDS) -> bool:
         """Cuts SQLite's log, which holds old pages, to nothing. False if a reader is still using it."""
         with self.read() as connection:
@@ -86,7 +90,8 @@ class Database:
                 # This frees the space for new rows, and blocks nobody.
                 connection.execution_options(isolation_level="AUTOCOMMIT").exec_driver_sql(f"VACUUM {_SHRINKING}")
                 return False
-            before = connection.exec_driver_sql("PRAGMA freelist_count").scalar_one()
+            if not (before := connection.exec_driver_sql("PRAGMA freelist_count").scalar_one()):
+                return False
             # Only as a script does it run to its end. Otherwise it frees one page.
             sqlite: sqlite3.Connection = connection.connection.driver_connection  # type: ignore[assignment]
             try:

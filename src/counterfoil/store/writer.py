@@ -31,7 +31,7 @@ class Writer:
         self._drain = Drain(database, journal.root)
         self._database = database
         self._failures = 0
-        self._wrote_at: float | None = 0.0  # None once the database's log has been emptied
+        self._wrote_at: float | None = 0.0  # None once the files have been shrunk since
         self.written_until = time.monotonic()  # every call that ended before this is in the database
         self._stopping = threading.Event()
         # The drainer can hang on the database, and must hold up neither a sync nor the exit.
@@ -101,7 +101,8 @@ class Writer:
             self._wrote_at = began
         if not journal.stranded():
             self.written_until = began
-        if self._wrote_at is not None and began - self._wrote_at > _IDLE_SECONDS and self._database.empty_wal(0):
+        is_idle = self._wrote_at is not None and began - self._wrote_at > _IDLE_SECONDS
+        if is_idle and self._database.shrink():
             self._wrote_at = None
 
     def _note_failure(self, reason: str) -> None:
