@@ -37,4 +37,4 @@ def test_a_missing_peer_is_reported_and_the_rest_go_on(monkeypatch, capsys):
     report.print_tables({"counterfoil": ours}, left_out, {"rounds": 1, "seconds": 2, "bodies": False})
     output = capsys.readouterr().out
     assert "LiteLLM was left out: no wheel." in output
-    assert output.count("not measured") == 4
+    assert output.count("not measured") == 5
