@@ -1,5 +1,6 @@
 """Explains a call that read less from the prompt cache than the call before it had put there."""
 
+from counterfoil.ids import ULID_LENGTH
 from counterfoil.services.log_rows import StoredRow
 from counterfoil.store import logs
 from counterfoil.store.content import Absence, Content, read_content
@@ -35,7 +36,7 @@ def cache_miss(connection: Connection, row: StoredRow, content: Content | Absenc
 
 def _previous(connection: Connection, row: StoredRow) -> StoredRow | None:
     """Of the same key and sub-agent. An agent asks a small model on the side, so the same model comes first."""
-    sent_none = row["request_id"].startswith(row["correlation_id"]) and len(row["correlation_id"]) == 26
+    sent_none = row["request_id"][:ULID_LENGTH] == row["correlation_id"]
     run = {name: row[name] for name in ("session_id", *([] if sent_none else ["correlation_id"])) if row[name]}
     if not run:
         return None

@@ -1,11 +1,12 @@
 """Connections and transactions, alike on SQLite and PostgreSQL."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url, select, update
+from sqlalchemy import URL, Connection, Engine, Row, Select, create_engine, event, exc, make_url, select, tuple_, update
 
 from counterfoil.errors import ConfigError, CounterfoilError, StoreUnavailable
 from counterfoil.store import migrations
@@ -60,6 +61,18 @@ class Database:
                 # A transaction that starts as a reader fails, without waiting, if another has written since.
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             yield connection
+
+    def in_order(self, query: Select[*tuple[Any, ...]], size: int) -> Iterator[Sequence[Row[*tuple[Any, ...]]]]:
+        """In lots, by its `timestamp_us` and `id`. Each is a read of its own, so a slow taker holds nothing up."""
+        order = query.selected_columns["timestamp_us", "id"]
+        query, last = query.order_by(*order).limit(size), (-1, 0)
+        while True:
+            with self.read() as connection:
+                rows = connection.execute(query.where(tuple_(*order) > last)).all()
+            if not rows:
+                return
+            yield rows
+            last = rows[-1].timestamp_us, rows[-1].id
 
     def migrate(self) -> None:
         with self.read() as connection:

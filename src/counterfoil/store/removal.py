@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from sqlalchemy import Select, Table, delete, select, tuple_
+from sqlalchemy import Select, Table, delete, select
 
 from counterfoil.clock import DAY_US, HOUR_US, now_us
 from counterfoil.store import blobs, search
@@ -39,9 +39,7 @@ class Removal:
         """With their content. Their usage records stay."""
         deleted = 0
         for ids in self._oldest(request_logs, log_types, before_us):
-            with self._database.read() as connection:
-                with_content = connection.scalars(select(bodies.c.id).where(bodies.c.id.in_(ids))).all()
-            self._drop(with_content, "expired")
+            self._drop(self._read(select(bodies.c.id).where(bodies.c.id.in_(ids))), "expired")
             with self._step() as connection:
                 drop_content(connection, ids, None)
                 deleted += _delete_log_rows(connection, ids)
@@ -61,9 +59,7 @@ class Removal:
         """Of whole days."""
         deleted, totals = 0, usage_totals.c
         starts = select(totals.start_us).where(totals.grain == DAY, totals.start_us <= before_us - DAY_US)
-        with self._database.read() as connection:
-            days = connection.scalars(starts.distinct()).all()
-        for day in days:
+        for day in self._read(starts.distinct()):
             with self._step() as connection:
                 of_day = totals.grain.in_(GRAINS), totals.start_us.between(day, day + DAY_US - HOUR_US)
                 deleted += connection.execute(delete(usage_totals).where(*of_day)).rowcount
@@ -134,18 +130,10 @@ class Removal:
         return shared
 
     def _oldest(self, table: Table, log_types: tuple[str, ...], before_us: int) -> Iterator[list[int]]:
-        order = table.c.timestamp_us, table.c.id
         # The sum keeps the database to the index by time.
         of_type = (table.c.kind_id + 0).in_(LogFilter({"log_type": log_types}).kind_ids())
-        query = select(*order).where(order[0] < before_us, of_type).order_by(*order).limit(_ROWS_AT_ONCE)
-        last = (-1, 0)
-        while True:
-            with self._database.read() as connection:
-                rows = connection.execute(query.where(tuple_(*order) > last)).all()
-            if not rows:
-                return
-            yield [row_id for _, row_id in rows]
-            last = tuple(rows[-1])
+        query = select(table.c.timestamp_us, table.c.id).where(table.c.timestamp_us < before_us, of_type)
+        return ([row.id for row in rows] for rows in self._database.in_order(query, _ROWS_AT_ONCE))
 
     def _read(self, ids: Select[int]) -> Sequence[int]:
         with self._database.read() as connection:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Select, func, select, tuple_
+from sqlalchemy import Connection, Select, func, select
 
 from counterfoil.store.database import Database, counter_value
 from counterfoil.store.filters import LogFilter
@@ -47,19 +47,11 @@ def count(database: Database, wanted: LogFilter) -> int:
 
 
 def batches(database: Database, wanted: LogFilter) -> Iterator[list[ExportRow]]:
-    """Of what was written before the first. Each is a read of its own, so a slow taker holds nothing up."""
-    order = _usage.timestamp_us, _usage.id
+    """Of what was written before the first."""
     with database.read() as connection:
-        is_written = _usage.id + 0 <= counter_value(connection, "records")
-        query = _query(connection, wanted).where(is_written).order_by(*order).limit(_ROWS_AT_ONCE)
-    last = (-1, 0)
-    while True:
-        with database.read() as connection:
-            rows = connection.execute(query.where(tuple_(*order) > last)).all()
-        if not rows:
-            return
+        query = _query(connection, wanted).where(_usage.id + 0 <= counter_value(connection, "records"))
+    for rows in database.in_order(query, _ROWS_AT_ONCE):
         yield [ExportRow._make((*row[:6], row[6:])) for row in rows]
-        last = rows[-1].timestamp_us, rows[-1].id
 
 
 def _query(connection: Connection, wanted: LogFilter) -> Select[*tuple[Any, ...]]:

@@ -8,6 +8,7 @@ from sqlalchemy import ColumnElement, Connection, Select, case, func, select
 
 from counterfoil.clock import DAY_US, HOUR_US
 from counterfoil.errors import HttpError
+from counterfoil.ids import ULID_LENGTH
 from counterfoil.pricing.cost import CostSource
 from counterfoil.store.filters import LogFilter, Stretch
 from counterfoil.store.rows import joined_sum, split_sum
@@ -28,7 +29,8 @@ _OF_CALLERS = {"member": _kind.user_identity, "key": _kind.api_key_name, "tag": 
 _OF_CALLS: dict[str, ColumnElement[Any]] = {
     # A call that was sent no correlation id has its own request id for one.
     "run": case(
-        (func.substr(_call.request_id, 1, 26) == _call.correlation_id, _call.session_id), else_=_call.correlation_id
+        (func.substr(_call.request_id, 1, ULID_LENGTH) == _call.correlation_id, _call.session_id),
+        else_=_call.correlation_id,
     ),
     "session": _call.session_id,
     "agent": _call.agent_id,
