@@ -3,6 +3,7 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import settings
 
+from counterfoil.store.database import open_database
 from tests.support.gateway import Gateway, config_for
 from tests.support.postgres import Postgres
 from tests.support.provider import Provider
@@ -60,6 +61,13 @@ def _new_database(request, folder):
 @pytest.fixture(params=DATABASES)
 def database_url(request, tmp_path):
     return _new_database(request, tmp_path)
+
+
+@pytest.fixture
+def database(database_url, tmp_path):
+    opened = open_database(tmp_path, database_url, create=True)
+    yield opened
+    opened.close()
 
 
 @pytest.fixture(scope="module", params=DATABASES)

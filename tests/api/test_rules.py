@@ -81,12 +81,14 @@ def test_no_route_shows_or_changes_what_is_someone_elses(world):
 
 def test_an_auditor_reads_what_an_admin_does_and_changes_nothing(world):
     admin = dict(world.gateway.http.headers)
+    world.ask("GET /api/ledger/checkpoint", admin)  # which waits for the rows of earlier refusals
+    readers = admin, world.callers["auditor"], world.callers["auditor's key"]
     for route in set(routes_with(Rule.OWN, Rule.OVERSEER)) - {"GET /api/auth/me"}:
         assert route.startswith("GET ")
-        seen = [
-            world.ask(route, headers) for headers in (admin, world.callers["auditor"], world.callers["auditor's key"])
-        ]
-        assert [(reply.status_code, reply.text) for reply in seen] == [(200, seen[0].text)] * 3, route
+        seen = [world.ask(route, headers, **{"from": 1} if "consistency" in route else {}) for headers in readers]
+        assert [reply.status_code for reply in seen] == [200] * 3, route
+        # Each bundle holds the audit row of its own export.
+        assert "bundle" in route or len({reply.text for reply in seen}) == 1, route
 
 
 def test_a_member_sees_their_own_rows_and_a_plain_key_its_own(world):

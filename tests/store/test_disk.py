@@ -93,7 +93,7 @@ def test_a_sweep_leaves_no_orphans(database):
     assert json.dumps(survivor["messages"][0]["content"]).encode() in before[0]
 
 
-def test_the_file_levels_off(tmp_path):
+def test_the_file_levels_off_but_for_the_leaves_of_the_ledger(tmp_path):
     database, full, swept = open_database(tmp_path, None, create=True), [], []
     for cycle in range(5):
         sweep = fill_and_sweep(database, cycle)
@@ -101,6 +101,7 @@ def test_the_file_levels_off(tmp_path):
         full.append(bytes_on_disk(tmp_path))
         sweep()
         swept.append(bytes_on_disk(tmp_path))
-    assert max(full) < 1.05 * full[0]
-    assert max(swept) <= swept[0] + 8192 < full[0] / 3
+    leaves = 4 * 300 * 150
+    assert max(full) < 1.05 * full[0] + leaves
+    assert max(swept) - leaves <= swept[0] + 8192 < full[0] / 3
     assert (blob_texts(database), indexed_words(database)) == ([], [])

@@ -30,7 +30,7 @@ def swept(database, pause=lambda _: None, **settings):
 def ages(database, log_type):
     listing = LogService(database, OPERATOR).listing(LogQuery(log_type=log_type))
     assert listing["total"] == len(listing["items"])
-    return [int(row["request_id"].rpartition("-")[2]) for row in listing["items"]]
+    return [int(row["request_id"].rpartition("-")[2]) for row in listing["items"] if row["method"] != "LOCAL"]
 
 
 @pytest.fixture
@@ -53,7 +53,8 @@ def test_each_type_has_its_retention(history, settings, expected):
     swept(history, **settings)
     assert tuple(ages(history, log_type) for log_type in TYPES) == expected
     left = sum(map(len, expected))
-    assert [query(history, f"SELECT count(*) FROM {table}") for table in ("usage_records", "bodies")] == [[(left,)]] * 2
+    tables = ("usage_records WHERE correlation_id = 'run'", "bodies")
+    assert [query(history, f"SELECT count(*) FROM {table}") for table in tables] == [[(left,)]] * 2
 
 
 def test_bodies_can_expire_before_their_rows(history):
@@ -81,7 +82,7 @@ def test_a_sweep_lets_the_writer_in_between_its_batches(database):
     left = []
 
     def write_meanwhile(_):
-        left.append(query(database, "SELECT count(*) FROM request_logs")[0][0] - len(left))
+        left.append(query(database, "SELECT count(*) FROM request_logs WHERE method = 'POST'")[0][0] - len(left))
         write(database, [aged(0, name=f"-{len(left)}")])
 
     assert swept(database, write_meanwhile)["logs"] == 1200
@@ -112,6 +113,7 @@ def test_a_clean_up_keeps_usage_and_audit_rows(start, provider):
         {"deleted": 1},
         "older_than_days",
     )
-    assert (gateway.rows(0), len(gateway.rows(1, log_type="audit")), blob_texts(database_of(gateway))) == ([], 1, [])
+    assert (gateway.rows(0), blob_texts(database_of(gateway))) == ([], [])
+    assert gateway.rows(1, status_code=401)[0]["log_type"] == "audit"
     assert gateway.http.get("/api/logs/usage-stats?run=mine").json()["summary"]["total_cost"] == CHAT.cost_usd
     assert json.loads(gateway.run("export", "--bodies").stdout)["request_body"] == {"_expired": True}

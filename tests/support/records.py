@@ -5,11 +5,12 @@ import random
 import string
 from functools import cache
 
+from counterfoil.access.audit import Scribe
 from counterfoil.config import LoggingSettings
 from counterfoil.pricing.cost import Cost
 from counterfoil.records.gate import Gate
 from counterfoil.records.record import Attempt, Bodies, Caller, Labels, Record
-from counterfoil.services.holders import Desk
+from counterfoil.services.desk import Desk
 from counterfoil.services.scope import OPERATOR
 from counterfoil.store.append import append
 from counterfoil.usage import Usage
@@ -40,7 +41,9 @@ def write(database, records):
 
 
 def operator(database):
-    return Desk(database, OPERATOR, on_change=lambda: None, await_records=lambda: None)
+    return Desk(
+        database, OPERATOR, Scribe(Gate.under(LoggingSettings())), on_change=lambda: None, await_records=lambda: None
+    )
 
 
 def prose(size, seed):

@@ -44,7 +44,7 @@ def everything_kept(gateway):
     """In lower case, as the index has it: every file, the server's output, and the database decoded."""
     kept = [files_in(gateway.folder)]
     database = database_of(gateway)
-    details = [DetailsCodec().unpack(packed) for (packed,) in query(database, "SELECT details FROM request_logs")]
+    details = [DetailsCodec().details(packed) for (packed,) in query(database, "SELECT details FROM request_logs")]
     tables = [query(database, f"SELECT * FROM {name}") for name in metadata.tables]
     kept += [
         *blob_texts(database),

@@ -1,4 +1,4 @@
-"""Finds out who is calling, and records those whom it turns away."""
+"""Finds out who is calling."""
 
 import asyncio
 from collections.abc import Callable
@@ -7,15 +7,13 @@ from typing import TypeVar
 from counterfoil.access.grants import KeyGrant, LoginGrant
 from counterfoil.access.keyring import Keyring
 from counterfoil.access.lockout import Lockout
+from counterfoil.access.refusals import Refusals
 from counterfoil.access.secrets import hash_of
 from counterfoil.clock import iso, now_us
 from counterfoil.config.types import SecuritySettings
 from counterfoil.errors import HttpError, Rejection
-from counterfoil.gateway.recorder import record_of
-from counterfoil.gateway.rejections import Rejections
 from counterfoil.gateway.visit import Visit
-from counterfoil.records.gate import LiveGate
-from counterfoil.records.record import Caller, Event
+from counterfoil.records.record import Caller
 
 Result = TypeVar("Result")
 
@@ -24,10 +22,9 @@ _LOGIN_COUNT_SECONDS = 60
 
 
 class Door:
-    def __init__(self, settings: SecuritySettings, keyring: Keyring, gate: LiveGate, rejections: Rejections) -> None:
+    def __init__(self, settings: SecuritySettings, keyring: Keyring, refusals: Refusals) -> None:
         self._keyring = keyring
-        self._gate = gate
-        self._rejections = rejections
+        self._refusals = refusals
         self._bad_keys = Lockout(settings.max_bad_keys, settings.lockout_seconds, settings.lockout_seconds)
         self._bad_logins = Lockout(settings.max_bad_logins, _LOGIN_COUNT_SECONDS, settings.lockout_seconds)
         self._checking_password = asyncio.Lock()
@@ -40,16 +37,16 @@ class Door:
             if grant := self._keyring.grants.by_hash.get(hash_of(credential)):
                 visit.credential = credential
                 if refusal := _lapse(grant):
-                    raise self._noted(refusal, visit, grant.caller)
+                    raise self._refusals.of_key(visit, grant.caller, refusal)
                 return grant.caller
         try:
             self._bad_keys.check(visit.client_ip)
         except Rejection as lockout:
-            raise self._noted(lockout, visit, Caller()) from None
+            raise self._refusals.of_key(visit, Caller(), lockout) from None
         self._bad_keys.strike(visit.client_ip)
         await asyncio.sleep(_BAD_KEY_DELAY_SECONDS)
         message = "This is no valid Counterfoil key. A provider's own key does not work here."
-        raise self._noted(Rejection(401, "invalid_api_key", message), visit, Caller())
+        raise self._refusals.of_key(visit, Caller(), Rejection(401, "invalid_api_key", message))
 
     async def with_password(self, visit: Visit, name: str, act: Callable[[], Result]) -> Result:
         """Runs `act`, which checks this member's password and raises a `Rejection` if it is wrong."""
@@ -61,17 +58,7 @@ class Door:
             except Rejection as refusal:
                 if refusal.status != 429:
                     self._bad_logins.strike(visit.client_ip, name)
-                # The name stays out of the row: people type their password there.
-                raise self._noted(refusal, visit, Caller(auth_method="password")) from None
-
-    def _noted(self, refusal: Rejection, visit: Visit, caller: Caller) -> Rejection:
-        record = record_of(visit, caller, self._gate.current.knowing(*visit.credentials()))
-        record.status_code, record.outcome, record.error_message = refusal.status, "failure", refusal.message
-        record.metadata = {"error_code": refusal.code}
-        if not (caller.key_id and visit.path.startswith("/v1/")):
-            record.log_type, record.event = "audit", Event("authentication", "execute")
-        self._rejections.note(record)
-        return refusal
+                raise self._refusals.of_password(visit, refusal) from None
 
 
 def key_disabled() -> Rejection:

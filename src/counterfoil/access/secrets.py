@@ -7,6 +7,8 @@ import unicodedata
 from argon2 import PasswordHasher
 from argon2.exceptions import VerifyMismatchError
 
+ADMIN_KEY = "COUNTERFOIL_ADMIN_KEY"  # the variable that sets the first one
+
 _ARGON2 = PasswordHasher(time_cost=2, memory_cost=19 << 10, parallelism=1)
 
 

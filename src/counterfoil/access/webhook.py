@@ -18,11 +18,9 @@ _TIMEOUT_SECONDS = 10
 
 
 class Webhook:
-    """The address is often its own password, so no message names it."""
-
     def __init__(self, url: str, env: Mapping[str, str]) -> None:
         self._url = url
-        self._proxy = proxy_for(url, env)
+        self._env = env
         self._waiting: asyncio.Queue[JsonObject] = asyncio.Queue()
 
     def send(self, warning: JsonObject) -> None:
@@ -32,22 +30,23 @@ class Webhook:
             logger.warning("The budget webhook is %d warnings behind, so one was left out.", _MAX_WAITING)
 
     async def keep_posting(self) -> None:
-        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=_TIMEOUT_SECONDS)) as session:
-            while True:
-                body = jsontext.dumps(await self._waiting.get())
-                for pause in _PAUSES_SECONDS:
-                    await asyncio.sleep(pause)
-                    if (failure := await self._post(session, body)) is None:
-                        break
-                else:
-                    logger.warning("The budget webhook failed %d times: %s.", len(_PAUSES_SECONDS), failure)
+        while True:
+            body = jsontext.dumps(await self._waiting.get())
+            for pause in _PAUSES_SECONDS:
+                await asyncio.sleep(pause)
+                if (failure := await post(self._url, self._env, body, "application/json")) is None:
+                    break
+            else:
+                logger.warning("The budget webhook failed %d times: %s.", len(_PAUSES_SECONDS), failure)
 
-    async def _post(self, session: aiohttp.ClientSession, body: bytes) -> str | None:
-        headers = {"content-type": "application/json"}
-        try:
-            async with session.post(
-                self._url, data=body, headers=headers, proxy=self._proxy, allow_redirects=False
-            ) as reply:
-                return None if reply.status < 300 else f"status {reply.status}"
-        except (aiohttp.ClientError, TimeoutError) as error:
-            return type(error).__name__
+
+async def post(url: str, env: Mapping[str, str], body: bytes, media_type: str) -> str | None:
+    """Gives the reason if it fails. The address is often its own password, so that never names it."""
+    headers, timeout = {"content-type": media_type}, aiohttp.ClientTimeout(total=_TIMEOUT_SECONDS)
+    try:
+        async with aiohttp.request(
+            "POST", url, data=body, headers=headers, proxy=proxy_for(url, env), allow_redirects=False, timeout=timeout
+        ) as reply:
+            return None if reply.status < 300 else f"status {reply.status}"
+    except (aiohttp.ClientError, TimeoutError) as error:
+        return type(error).__name__

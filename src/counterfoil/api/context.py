@@ -7,20 +7,27 @@ from typing import Annotated
 import msgspec
 from fastapi import Depends, Request, Response
 
+from counterfoil.access.audit import Scribe
 from counterfoil.access.budgets import Budgets
 from counterfoil.access.door import Door
-from counterfoil.access.keyring import Keyring
+from counterfoil.access.refusals import Refusals
+from counterfoil.config import Config
 from counterfoil.gateway.visit import Visit
+from counterfoil.records.gate import LiveGate
 from counterfoil.records.record import Caller
-from counterfoil.services.holders import Desk
+from counterfoil.services.desk import Desk
+from counterfoil.services.notary import Notary
 
 
 @dataclass(frozen=True)
 class Backend:
+    config: Config
     desk: Desk  # the operator's
-    keyring: Keyring
+    gate: LiveGate
     door: Door
+    refusals: Refusals
     budgets: Budgets
+    notary: Notary
     check_room: Callable[[], None]
     is_behind: Callable[[], bool]
 
@@ -45,8 +52,9 @@ TheCaller = Annotated[Caller, Depends(_caller)]
 TheVisit = Annotated[Visit, Depends(_visit)]
 
 
-async def _desk(backend: TheBackend, caller: TheCaller) -> Desk:
-    return replace(backend.desk, caller=caller)
+async def _desk(request: Request, backend: TheBackend, caller: TheCaller, visit: TheVisit) -> Desk:
+    scribe = Scribe(backend.gate.current.knowing(*visit.credentials()), visit, request.state.usual_status)
+    return replace(backend.desk, caller=caller, scribe=scribe)
 
 
 TheDesk = Annotated[Desk, Depends(_desk)]

@@ -7,21 +7,22 @@ from starlette.requests import ClientDisconnect
 
 from counterfoil.errors import HttpError
 from counterfoil.gateway.client import hung_up
+from counterfoil.ledger.errors import Tampered
 from counterfoil.wire.error_body import error_body
 
 
 def explain_errors(app: FastAPI) -> None:
-    for kind in (HttpError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
+    for kind in (HttpError, Tampered, RequestValidationError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _answer)
 
 
 async def _answer(request: Request, raised: Exception) -> Response:
-    error = _as_http_error(raised, request.url.path)
+    error = as_http_error(raised, request.url.path)
     body = error_body(error, request.state.visit.request_id, anthropic=False)
     return Response(body, error.status, error.headers, media_type="application/json")
 
 
-def _as_http_error(raised: Exception, path: str) -> HttpError:
+def as_http_error(raised: Exception, path: str) -> HttpError:
     match raised:
         case HttpError():
             return raised
@@ -38,6 +39,8 @@ def _as_http_error(raised: Exception, path: str) -> HttpError:
             return HttpError(404, "unknown_route", f"There is no such route.{hint}")
         case HTTPException():
             return HttpError(raised.status_code, "invalid_request", f"{raised.detail}.", headers=raised.headers)
+        case Tampered():
+            return HttpError(500, "ledger_broken", f"{raised} Run `counterfoil verify`.")
         case ClientDisconnect():
             return hung_up()
     return HttpError(500, "internal_error", "Counterfoil failed on this request. Its output says where.")

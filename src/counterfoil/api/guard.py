@@ -1,4 +1,4 @@
-"""Applies the rule of a route, before its body is read."""
+"""Applies the rule of a route, before its body is read. A change that is refused leaves an audit row too."""
 
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -6,8 +6,9 @@ from typing import Any
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
 
+from counterfoil.api.errors import as_http_error
 from counterfoil.api.rules import RULES, Rule
-from counterfoil.errors import HttpError
+from counterfoil.errors import HttpError, Rejection
 from counterfoil.gateway.client import Message
 from counterfoil.records.record import Caller
 
@@ -21,13 +22,20 @@ class GuardedRoute(APIRoute):
         rule = RULES[f"{method} {self.path_format}"]
 
         async def guarded(request: Request) -> Response:
-            if rule is Rule.ANYONE:
-                request.state.caller = Caller()
-            else:
-                request.state.caller = await request.app.state.backend.door.identify(request.state.visit)
-            if not rule.admits(request.state.caller):
-                raise HttpError(403, "permission_denied", f"This needs {rule.value}.")
-            return await handle(await _with_limited_body(request))
+            backend, visit = request.app.state.backend, request.state.visit
+            visit.route, request.state.usual_status = self.path_format, self.status_code or 200
+            caller = request.state.caller = Caller() if rule is Rule.ANYONE else await backend.door.identify(visit)
+            try:
+                if not rule.admits(caller):
+                    raise HttpError(403, "permission_denied", f"This needs {rule.value}.")
+                return await handle(await _with_limited_body(request))
+            except Rejection:
+                raise  # the door has recorded it
+            except Exception as raised:
+                error = as_http_error(raised, visit.path)
+                if error.status == 403 or (method != "GET" and rule is not Rule.ANYONE):
+                    backend.refusals.of_operation(visit, caller, error)
+                raise
 
         return guarded
 

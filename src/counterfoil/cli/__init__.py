@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from counterfoil import __version__
-from counterfoil.cli import export, keys, logs, members, retention, runs, serve, usage, workspaces
+from counterfoil.cli import export, keys, ledger, logs, members, retention, runs, serve, usage, verify, workspaces
 from counterfoil.cli.terminal import printable
 from counterfoil.errors import CounterfoilError
 
@@ -26,10 +26,18 @@ def _options(
 def main() -> None:
     # Typer's tracebacks would print local variables, and so keys.
     app = typer.Typer(callback=_options, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-    for command in (serve.serve, logs.logs, usage.usage, export.export, retention.erase, retention.sweep):
+    for command in (
+        serve.serve,
+        logs.logs,
+        usage.usage,
+        export.export,
+        verify.verify,
+        retention.erase,
+        retention.sweep,
+    ):
         app.command()(command)
-    for name, group in (("keys", keys), ("members", members), ("workspaces", workspaces), ("runs", runs)):
-        app.add_typer(group.commands(), name=name)
+    for group in (keys, members, workspaces, runs, ledger):
+        app.add_typer(group.commands(), name=group.__name__.rpartition(".")[2])
     app.command()(keys.recover_admin)
     try:
         app(prog_name="counterfoil")

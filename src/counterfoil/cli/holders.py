@@ -11,7 +11,8 @@ from counterfoil.cli.terminal import Table, dollars, print_json
 from counterfoil.wire.jsontext import JsonObject
 
 if TYPE_CHECKING:
-    from counterfoil.services.holders import Desk, HolderService
+    from counterfoil.services.desk import Desk
+    from counterfoil.services.holders import HolderService
 
 
 def limit_option(flag: str, metavar: str, about: str) -> Any:

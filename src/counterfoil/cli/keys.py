@@ -14,7 +14,7 @@ from counterfoil.errors import ConfigError
 from counterfoil.wire.jsontext import JsonObject
 
 if TYPE_CHECKING:
-    from counterfoil.services.holders import Desk
+    from counterfoil.services.desk import Desk
     from counterfoil.services.keys import KeyService
 
 

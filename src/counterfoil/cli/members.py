@@ -10,7 +10,7 @@ from counterfoil.cli.holders import Budget, HolderCommands, Mode, Period, ResetD
 from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, checked, operator_desk
 
 if TYPE_CHECKING:
-    from counterfoil.services.holders import Desk
+    from counterfoil.services.desk import Desk
     from counterfoil.services.members import MemberService
 
 

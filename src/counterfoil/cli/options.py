@@ -13,7 +13,8 @@ from counterfoil.errors import ConfigError
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
-    from counterfoil.services.holders import Desk
+    from counterfoil.services.desk import Desk
+    from counterfoil.services.notary import Notary
     from counterfoil.store.database import Database
 
 Shape = TypeVar("Shape", bound="BaseModel")
@@ -50,8 +51,11 @@ def existing_database(data_dir: Path | None, database_url: str | None) -> "Datab
 
 
 def operator_desk(data_dir: Path | None, database_url: str | None) -> "Desk":
+    from counterfoil.access.audit import Scribe
     from counterfoil.access.keyring import REFRESH_SECONDS
-    from counterfoil.services.holders import Desk
+    from counterfoil.config import LoggingSettings
+    from counterfoil.records.gate import Gate
+    from counterfoil.services.desk import Desk
     from counterfoil.services.scope import OPERATOR
     from counterfoil.store.drain import Drain
     from counterfoil.store.journal import JOURNAL
@@ -59,7 +63,16 @@ def operator_desk(data_dir: Path | None, database_url: str | None) -> "Desk":
     # A running server has seen a change by the time that the command ends.
     on_change = partial(time.sleep, 2 * REFRESH_SECONDS)
     database = existing_database(data_dir, database_url)
-    return Desk(database, OPERATOR, on_change, Drain(database, data_folder(data_dir) / JOURNAL).all_that_ended)
+    secrets = [value for name, value in os.environ.items() if name.endswith(("_KEY", "_SECRET"))]
+    scribe = Scribe(Gate.under(LoggingSettings(), secrets))
+    return Desk(database, OPERATOR, scribe, on_change, Drain(database, data_folder(data_dir) / JOURNAL).all_that_ended)
+
+
+def notary_of(desk: "Desk", data_dir: Path | None) -> "Notary":
+    from counterfoil.services.notary import Notary
+    from counterfoil.services.signing_key import secret_of, signer_of
+
+    return Notary(desk.database, signer_of(desk, secret_of(desk.database, data_folder(data_dir), os.environ)))
 
 
 def checked(context: typer.Context, shape: type[Shape], **fields: object) -> Shape:

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, checked, operator_desk
-from counterfoil.cli.terminal import print_json
+from counterfoil.cli.terminal import counted, print_json
 from counterfoil.errors import ConfigError
 
 
@@ -37,5 +37,4 @@ def erase(
     done = RetentionService(operator_desk(data_dir, database_url)).erase(erasure)
     if as_json:
         return print_json(done)
-    calls = done["erased"]
-    return print(f"Erased the content of {calls:,} call{'s' * (calls != 1)}. {done['note'] or ''}".rstrip())
+    return print(f"Erased the content of {counted(done['erased'], 'call')}. {done['note'] or ''}".rstrip())

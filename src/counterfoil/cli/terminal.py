@@ -24,6 +24,10 @@ def print_json(value: object, *, one_line: bool = False) -> None:
     print(json.dumps(jsontext.loads(jsontext.dumps(value)), indent=None if one_line else 2), flush=True)
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def dollars(usd: float) -> str:
     """With every digit that it has: a call may cost a millionth of a dollar."""
     exact = Decimal(repr(usd)).normalize()

@@ -1,6 +1,7 @@
 """Reads counterfoil.toml."""
 
 import ipaddress
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,11 +17,13 @@ from counterfoil.config.types import (
     PROTOCOL_NAMES,
     AuthStyle,
     Config,
+    LedgerSettings,
     LongContext,
     ModelRoute,
     Prices,
     ProtocolName,
     Provider,
+    Seconds,
     SecuritySettings,
     Target,
     Timeouts,
@@ -28,8 +31,10 @@ from counterfoil.config.types import (
 from counterfoil.errors import ConfigError
 
 Implied = Callable[[Mapping[str, str]], Config]
+_Url = Annotated[str, Meta(description="a URL in quotes")]
+_UrlVariable = Annotated[str, Meta(description="the name of the environment variable that holds the URL")]
 
-_SECTIONS = ("providers", "models", "logging", "timeouts", "security", "budgets")
+_SECTIONS = ("providers", "models", "logging", "timeouts", "security", "budgets", "ledger")
 _RESERVED_SECTIONS = ("resilience", "mcp_servers", "runs")
 
 
@@ -51,8 +56,15 @@ class _ProviderTable(Struct):
 
 
 class _BudgetsTable(Struct):
-    webhook_url: Annotated[str, Meta(description="a URL in quotes")] = ""
-    webhook_url_env: Annotated[str, Meta(description="the name of the environment variable that holds the URL")] = ""
+    webhook_url: _Url = ""
+    webhook_url_env: _UrlVariable = ""
+
+
+class _LedgerTable(Struct):
+    publish_folder: Annotated[str, Meta(pattern=r"\A[^\x00]*\Z", description="the path of a folder, in quotes")] = ""
+    publish_url: _Url = ""
+    publish_url_env: _UrlVariable = ""
+    publish_seconds: Seconds = LedgerSettings.publish_seconds
 
 
 class _PricedTable(Prices, frozen=True, kw_only=True):
@@ -76,7 +88,7 @@ class _TargetTable(_PricedTable, frozen=True, kw_only=True):
 def read_config_file(path: Path, env: Mapping[str, str], implied: Implied) -> Config:
     """The file's config. Where it declares no providers, those of `implied` serve."""
     try:
-        return _read(parse(path.read_text(encoding="utf-8-sig")), env, implied)
+        return _read(parse(path.read_text(encoding="utf-8-sig")), path.parent, env, implied)
     except OSError as error:
         raise ConfigError(f"{path}: cannot be read: {error.strerror}") from None
     except UnicodeDecodeError:
@@ -85,7 +97,7 @@ def read_config_file(path: Path, env: Mapping[str, str], implied: Implied) -> Co
         raise ConfigError(f"{path}: {error}") from None
 
 
-def _read(document: dict[str, Any], env: Mapping[str, str], implied: Implied) -> Config:
+def _read(document: dict[str, Any], folder: Path, env: Mapping[str, str], implied: Implied) -> Config:
     for section in document:
         if section not in _SECTIONS + _RESERVED_SECTIONS:
             raise Mistake((section,), f"unknown section. {suggest(section, _SECTIONS)}")
@@ -109,7 +121,8 @@ def _read(document: dict[str, Any], env: Mapping[str, str], implied: Implied) ->
         read_changes(document.get("logging", {}), LoggingSettings, ("logging",)),
         read_table(document.get("timeouts", {}), Timeouts, ("timeouts",)),
         _security(document.get("security", {})),
-        _webhook(document.get("budgets", {}), env),
+        _url(read_table(document.get("budgets", {}), _BudgetsTable, ("budgets",)), "budgets", "webhook_url", env),
+        _ledger(document.get("ledger", {}), folder, env),
         tuple(f"[{name}] has no effect in this version." for name in _RESERVED_SECTIONS if name in document),
     )
 
@@ -137,15 +150,21 @@ def _security(value: object) -> SecuritySettings:
     return settings
 
 
-def _webhook(value: object, env: Mapping[str, str]) -> str | None:
-    table = read_table(value, _BudgetsTable, ("budgets",))
-    if table.webhook_url_env:
-        if not is_http_url(url := env.get(table.webhook_url_env, "").strip()):
-            raise Mistake(("budgets", "webhook_url_env"), "the variable that it names must hold an http or https URL")
-        return url
-    if table.webhook_url and not is_http_url(table.webhook_url):
-        raise Mistake(("budgets", "webhook_url"), "must be an http or https URL")
-    return table.webhook_url or None
+def _ledger(value: object, folder: Path, env: Mapping[str, str]) -> LedgerSettings:
+    table = read_table(value, _LedgerTable, ("ledger",))
+    given = Path(os.path.expanduser(table.publish_folder))  # noqa: PTH111 - Path's own raises for an unknown user
+    publish_folder = (folder / given).absolute() if table.publish_folder else None
+    return LedgerSettings(publish_folder, _url(table, "ledger", "publish_url", env), table.publish_seconds)
+
+
+def _url(table: Struct, section: str, key: str, env: Mapping[str, str]) -> str | None:
+    """From `key`, or from the variable that `key_env` names."""
+    if variable := getattr(table, f"{key}_env"):
+        if not is_http_url(url := env.get(variable, "").strip()):
+            raise Mistake((section, f"{key}_env"), "the variable that it names must hold an http or https URL")
+    elif (url := getattr(table, key)) and not is_http_url(url):
+        raise Mistake((section, key), "must be an http or https URL")
+    return url or None
 
 
 def _route(pattern: str, value: object, providers: Mapping[str, Provider]) -> ModelRoute:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
+from pathlib import Path
 from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, Struct
@@ -50,6 +51,14 @@ class SecuritySettings(Struct, frozen=True):
     max_bad_keys: Count = 10
     max_bad_logins: Count = 5
     lockout_seconds: Seconds = 300
+    allow_key_reveal: Annotated[bool, Meta(description="true or false, without quotes")] = False
+
+
+@dataclass(frozen=True)
+class LedgerSettings:
+    publish_folder: Path | None = None
+    publish_url: str | None = field(default=None, repr=False)
+    publish_seconds: float = 300
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,4 +100,5 @@ class Config:
     timeouts: Timeouts = field(default_factory=Timeouts)
     security: SecuritySettings = field(default_factory=SecuritySettings)
     budget_webhook: str | None = field(default=None, repr=False)
+    ledger: LedgerSettings = field(default_factory=LedgerSettings)
     warnings: tuple[str, ...] = ()

@@ -37,6 +37,7 @@ class Visit:
     reply_headers: RawHeaders  # ours, for whatever reply it gets
     fault: HttpError | None = None
     credential: str | None = None  # the one that was accepted
+    route: str | None = None  # under /api: the path, with placeholders for its names
     budget_headers: RawHeaders = field(default_factory=list)
 
     @property

@@ -57,6 +57,10 @@ class Gate:
             text = text.encode("unicode_escape").decode()
         return self.text(text)[:_MAX_LABEL]
 
+    def scrubbed(self, text: str) -> str:
+        """A label for the audit log, which is kept for good. So it is masked whatever the settings."""
+        return self.label(self._masker.text(self.text(text))) or ""
+
     def headers(self, headers: Mapping[str, str]) -> dict[str, str]:
         secrecy_of = self._masker.names.of_header if self.settings.mask_sensitive_data else self._secrecy_unmasked
         masked = {name: mask_as(secrecy_of(name), value) for name, value in headers.items()}

@@ -21,12 +21,16 @@ class Piece(Struct, frozen=True, array_like=True, eq=False, gc=False):
 
     @classmethod
     def of(cls, text: bytes, children: Sequence["Piece"] = ()) -> "Piece":
-        hashed = fill(text, [HOLE + child.digest for child in children]) if children else text
         size = len(text) + sum(child.size - 1 for child in children)
-        return cls(hashlib.sha256(hashed).digest(), text, tuple(children), size)
+        return cls(digest_of_piece(text, [child.digest for child in children]), text, tuple(children), size)
 
     def whole(self) -> bytes:
         return fill(self.text, [child.whole() for child in self.children])
+
+
+def digest_of_piece(text: bytes, children: Sequence[bytes]) -> bytes:
+    """Takes the digests of its children, one for each hole."""
+    return hashlib.sha256(fill(text, [HOLE + child for child in children]) if children else text).digest()
 
 
 def fill(text: bytes, fillings: Iterable[bytes]) -> bytes:

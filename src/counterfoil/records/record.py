@@ -1,6 +1,6 @@
 """What is kept of one call. The journal stores these structs, so a field may be added but never renamed."""
 
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from msgspec import Struct
 
@@ -15,6 +15,7 @@ MemberRole = Literal["admin", "member", "auditor"]
 # "key" is an admin's key that was not made an admin key. It stands for itself alone.
 Role = Literal[MemberRole, "key"]
 
+LOG_TYPES: tuple[LogType, ...] = get_args(LogType)
 DEFAULT_WORKSPACE = 1
 
 

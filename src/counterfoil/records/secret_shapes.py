@@ -28,6 +28,7 @@ _RANDOM = rb"(?=[a-z_-]{0,64}+[A-Z0-9]|[\w-]{32})"
 SHAPES = (
     _key("sk-", rb"sk-" + _RANDOM + rb"[\w-]{16,}"),  # OpenAI, Anthropic, OpenRouter, and our own
     _key("login-", rb"login-[0-9a-f]{64}"),
+    _key("counterfoil-secret-", rb"counterfoil-secret-\d+-[0-9a-f]{64}"),
     _key("sk_", rb"sk_(?:live|test)_\w{16,}"),  # Stripe
     _key("rk_", rb"rk_(?:live|test)_\w{16,}"),
     _key("whsec_", rb"whsec_[\w+/=]{16,}"),

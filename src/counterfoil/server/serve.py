@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import socket
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -9,15 +10,20 @@ from dataclasses import dataclass
 from functools import partial
 from ipaddress import ip_network
 from pathlib import Path
+from typing import NamedTuple
 
 import uvloop
 
 from counterfoil.access.accounts import Accounts
 from counterfoil.access.alerts import Alerts
+from counterfoil.access.audit import Scribe
 from counterfoil.access.budgets import Budgets
 from counterfoil.access.door import Door
+from counterfoil.access.install_secret import SAFE_LENGTH
 from counterfoil.access.keyring import Keyring
 from counterfoil.access.model_rule import ModelRule
+from counterfoil.access.refusals import Refusals
+from counterfoil.access.secrets import ADMIN_KEY
 from counterfoil.access.warden import Warden
 from counterfoil.access.webhook import Webhook
 from counterfoil.api.app import build_api
@@ -34,16 +40,21 @@ from counterfoil.server.data_folder import claimed
 from counterfoil.server.front import Front
 from counterfoil.server.listener import listen, refuse_loops, serve_until_signal, url_of
 from counterfoil.server.output import start_logging
+from counterfoil.server.publisher import Publisher
 from counterfoil.server.sweeper import Sweeper
 from counterfoil.server.welcome import welcome
-from counterfoil.services.holders import Desk
+from counterfoil.services.config_loads import take_up
+from counterfoil.services.desk import Desk
 from counterfoil.services.keys import KeyService
+from counterfoil.services.notary import Notary
 from counterfoil.services.scope import OPERATOR
-from counterfoil.services.settings import LoggingService
+from counterfoil.services.signing_key import secret_of, signer_of
 from counterfoil.store.database import Database, open_database
 from counterfoil.store.journal import JOURNAL, Journal
 from counterfoil.store.stored_objects import find_owners
 from counterfoil.store.writer import Writer
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -69,25 +80,47 @@ def serve(options: Options) -> None:
             raise ConfigError(f"{options.data_dir}: cannot be the data folder: {error.strerror}") from None
         stack.callback(database.close)
         writer = Writer(journal, database)
+        install = _set_up(options, database, writer)
+        publisher = Publisher(install.notary, options.config.ledger, options.env)
+        publisher.start()
+        stack.callback(publisher.stop)  # after the writer, so that the last checkpoint covers every call
         gc.freeze()  # what is loaded by now stays for good, and need not be scanned again
         gc.enable()
         writer.start()
         stack.callback(writer.stop)
-        uvloop.run(_run(options, listener, database, journal, writer))
+        uvloop.run(_run(options, listener, install, journal, writer))
 
 
-async def _run(options: Options, listener: socket.socket, database: Database, journal: Journal, writer: Writer) -> None:
-    config = options.config
-    admin_key = key_from(options.env, "COUNTERFOIL_ADMIN_KEY")
+class _Install(NamedTuple):
+    desk: Desk
+    keyring: Keyring
+    gate: LiveGate
+    notary: Notary
+
+
+def _set_up(options: Options, database: Database, writer: Writer) -> _Install:
+    config, secret = options.config, secret_of(database, options.data_dir, options.env)
+    if len(secret.text) < SAFE_LENGTH:
+        logger.warning(
+            "%s has under %d characters. Whoever guesses it can sign the ledger.", secret.source, SAFE_LENGTH
+        )
     keyring = Keyring(database)
-    desk = Desk(database, OPERATOR, keyring.refresh, writer.catch_up)
-    LoggingService(desk).pin(config.pinned_logging)
-    gate = LiveGate(keyring.logging, [admin_key, *(provider.api_key for provider in config.providers)])
-    sweeper = Sweeper(desk, keyring.logging)
+    provider_keys = (provider.api_key for provider in config.providers)
+    gate = LiveGate(keyring.logging, [key_from(options.env, ADMIN_KEY), secret.text, *provider_keys])
     keyring.watch(lambda: gate.follow(keyring.logging))
+    desk = Desk(database, OPERATOR, Scribe(gate.current), keyring.refresh, writer.catch_up)
+    notary = Notary(database, signer_of(desk, secret))
+    take_up(desk, config, secret)
+    return _Install(desk, keyring, gate, notary)
+
+
+async def _run(options: Options, listener: socket.socket, install: _Install, journal: Journal, writer: Writer) -> None:
+    desk, keyring, gate, notary = install
+    config, database = options.config, desk.database
+    sweeper = Sweeper(desk, keyring.logging)
     keyring.watch(lambda: sweeper.follow(keyring.logging))
-    rejections = Rejections(journal)
-    door = Door(config.security, keyring, gate, rejections)
+    rejections, refusals = Rejections(journal), Refusals(gate, journal)
+    door = Door(config.security, keyring, refusals)
     webhook = Webhook(config.budget_webhook, options.env) if config.budget_webhook else None
     accounts = Accounts(database, lambda: writer.written_until)
     budgets = Budgets(accounts, Alerts(webhook.send if webhook else None), config.timeouts.budget_wait_seconds)
@@ -95,11 +128,13 @@ async def _run(options: Options, listener: socket.socket, database: Database, jo
     upstream = HttpUpstream(config, options.env)
     pipeline = Pipeline(config, gate, warden, upstream, journal, rejections, partial(find_owners, database))
     keyring.watch(partial(asyncio.get_running_loop().call_soon_threadsafe, pipeline.cut_stopped_calls))
-    api = build_api(Backend(desk, keyring, door, budgets, journal.check_room, lambda: writer.breaker_is_open))
+    api = build_api(
+        Backend(config, desk, gate, door, refusals, budgets, notary, journal.check_room, lambda: writer.breaker_is_open)
+    )
     front = Front(pipeline, api, [ip_network(proxy, strict=False) for proxy in config.security.trusted_proxies])
 
     # The key is made last: after a failure in between, nobody would ever have seen it.
-    new_key = KeyService(desk).create_first(admin_key)
+    new_key = KeyService(desk).create_first(key_from(options.env, ADMIN_KEY))
     greeting = welcome(url_of(listener), config, database.location or "", new_key)
 
     sweeper.start()
@@ -114,4 +149,5 @@ async def _run(options: Options, listener: socket.socket, database: Database, jo
         pipeline.close()
         sweeper.stop()
         rejections.close()
+        refusals.close()
         await upstream.close()

@@ -7,7 +7,7 @@ import msgspec
 
 from counterfoil.config import LoggingSettings
 from counterfoil.errors import StoreUnavailable, stack_trace
-from counterfoil.services.holders import Desk
+from counterfoil.services.desk import Desk
 from counterfoil.services.retention import RetentionService
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class Sweeper:
             self._due.clear()
             rest = _RETRY_SECONDS
             try:
-                self._retention.sweep()
+                self._retention.enforce()
                 rest = _DAY_SECONDS
             except _Stopping:
                 return

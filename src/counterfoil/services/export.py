@@ -12,10 +12,10 @@ from pydantic import Field
 from counterfoil import money
 from counterfoil.clock import to_datetime
 from counterfoil.errors import HttpError
-from counterfoil.services.holders import Desk
+from counterfoil.services.desk import Desk
 from counterfoil.services.log_query import CallQuery
 from counterfoil.services.log_rows import shown_bodies
-from counterfoil.services.scope import visible_rows
+from counterfoil.services.scope import sees_everything, visible_rows
 from counterfoil.store import usage_export
 from counterfoil.store.content import read_content
 from counterfoil.store.usage_export import FIELDS, ExportRow
@@ -43,6 +43,8 @@ class Export:
         self._database = desk.database
         self._query = query
         self._wanted = visible_rows(desk.caller, query.as_filter())
+        if sees_everything(desk.caller):
+            desk.announce("logs", "export", **query.model_dump(exclude_none=True))
 
     def count(self) -> int:
         return usage_export.count(self._database, self._wanted)

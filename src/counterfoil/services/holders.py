@@ -2,55 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from typing import Generic
 
 from counterfoil import money
 from counterfoil.access.grants import Cap
 from counterfoil.clock import DAY_US, iso, now_us
 from counterfoil.errors import HttpError
-from counterfoil.records.record import Caller
 from counterfoil.services import scope
-from counterfoil.store.database import Connection, Database, advance
+from counterfoil.services.desk import Desk
 from counterfoil.store.directory import AnyHolder, Directory, Holder, change, read_directory
 from counterfoil.store.spend import Spent, read_spend
 from counterfoil.wire.jsontext import JsonObject
-
-
-@dataclass(frozen=True)
-class Desk:
-    """Where one caller reads and changes the directory."""
-
-    database: Database
-    caller: Caller
-    on_change: Callable[[], None]
-    await_records: Callable[[], None]  # returns once the calls that have ended are in the database
-
-    def read(self) -> Directory:
-        with self.database.read() as connection:
-            return read_directory(connection)
-
-    @contextmanager
-    def change(self) -> Iterator[tuple[Connection, Directory]]:
-        """Changes come one at a time, and each holds from the next call."""
-        with self.database.write() as connection:
-            advance(connection, "access")
-            yield connection, read_directory(connection)
-        self.on_change()
-
-    def keep_an_admin(self, connection: Connection) -> None:
-        """Undoes a change that would leave no way in but the server's own command line."""
-        directory = read_directory(connection)
-        with_key = {
-            key.member_id
-            for key in directory.keys.values()
-            if key.is_admin and key.is_active and (key.expires_us is None or key.expires_us > now_us())
-        }
-        admins = (member for member in directory.members.values() if member.role == "admin" and member.is_active)
-        if self.caller is not scope.OPERATOR and not any(each.password_hash or each.id in with_key for each in admins):
-            raise HttpError(409, "last_admin", "This would leave no admin with a key or a password. Add one first.")
 
 
 class HolderService(ABC, Generic[AnyHolder]):
@@ -68,7 +31,7 @@ class HolderService(ABC, Generic[AnyHolder]):
         return self._view(self.find(directory, name), directory)
 
     def reset_budget(self, name: str) -> JsonObject:
-        with self._desk.change() as (connection, directory):
+        with self._desk.change(self.kind, "reset_budget", name) as (connection, directory):
             return self._view(change(connection, self.find(directory, name), budget_reset_us=now_us()), directory)
 
     def spend(self, held: Callable[[Cap], int] | None = None) -> list[JsonObject]:

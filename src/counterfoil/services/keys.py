@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from counterfoil import money
+from counterfoil.access.audit import Verb
 from counterfoil.access.secrets import hash_of, new_key
 from counterfoil.clock import iso, now_us, to_datetime
 from counterfoil.errors import HttpError
@@ -22,10 +23,13 @@ class KeyService(HolderService[Key]):
 
     def create_first(self, chosen: str | None) -> str | None:
         """Makes the admin key of a new install. Returns it if it was made up here."""
-        secret = chosen or new_key()
-        with self._desk.change() as (connection, directory):
+        with self._desk.database.read() as connection:
             if has_had_keys(connection):
                 return None
+        secret = chosen or new_key()
+        with self._desk.change("key", "create", "admin") as (connection, directory):
+            if has_had_keys(connection):
+                return None  # another server was quicker
             self._add(connection, directory, NewKey(name="admin", is_admin=True), secret)
         return None if chosen else secret
 
@@ -36,12 +40,12 @@ class KeyService(HolderService[Key]):
 
     def create(self, new: NewKey) -> JsonObject:
         secret = new_key()
-        with self._desk.change() as (connection, directory):
+        with self._desk.change("key", "create", new.name) as (connection, directory):
             return {"key": secret, **self._view(self._add(connection, directory, new, secret), directory)}
 
-    def update(self, name: str, wanted: KeyChange) -> JsonObject:
+    def update(self, name: str, wanted: KeyChange, verb: Verb = "update") -> JsonObject:
         values = wanted.columns()
-        with self._desk.change() as (connection, directory):
+        with self._desk.change("key", verb, name) as (connection, directory):
             key = self.find(directory, name)
             # Anyone may stop a key of their own. It may have leaked.
             if self._desk.caller.is_admin:
@@ -56,15 +60,15 @@ class KeyService(HolderService[Key]):
     def rotate(self, name: str) -> JsonObject:
         """The key keeps its limits, spend and rows. Only the secret is new."""
         secret = new_key()
-        with self._desk.change() as (connection, directory):
+        with self._desk.change("key", "rotate", name) as (connection, directory):
             key = change(connection, self.find(directory, name), key_hash=hash_of(secret), key_hint=mask(secret))
             return {"key": secret, **self._view(key, directory)}
 
     def stop(self, name: str) -> JsonObject:
-        return self.update(name, KeyChange(is_active=False))
+        return self.update(name, KeyChange(is_active=False), "stop")
 
     def revoke(self, name: str) -> None:
-        with self._desk.change() as (connection, directory):
+        with self._desk.change("key", "revoke", name) as (connection, directory):
             self._change(connection, self.find(directory, name), revoked_us=now_us())
 
     def _add(self, connection: Connection, directory: Directory, new: NewKey, secret: str) -> Key:

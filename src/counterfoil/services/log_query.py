@@ -97,7 +97,7 @@ class LogQuery(CallQuery):
             search=self.search,
             search_bodies=self.is_paged or self.after_id is not None,
             content=self.content,
-            with_audit=bool(self.log_type or self.correlation_id or self.status_code),
+            with_audit=bool(self.log_type or self.correlation_id or (self.status_code or 0) >= 400),
         )
 
 

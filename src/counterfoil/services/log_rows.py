@@ -21,8 +21,8 @@ _AS_STORED = (
     *("user_identity", "api_key_name", "auth_method", "client_ip", "model", "provider"),
     *("prompt_tokens", "completion_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"),
     *("reasoning_tokens", "audio_input_tokens", "audio_output_tokens", "cost_source"),
+    *("sequence_number", "content_hash", "previous_hash"),
 )
-_CHAIN_FIELDS = ("sequence_number", "content_hash", "previous_hash")
 
 
 def list_item(row: StoredRow, details: Details) -> JsonObject:
@@ -37,6 +37,8 @@ def list_item(row: StoredRow, details: Details) -> JsonObject:
         "tags": jsontext.loads(row["tags"].encode()) if row["tags"] else [],
         "event_type": details.event and details.event.event_type,
         "action_category": details.event and details.event.action_category,
+        "resource_type": details.event and details.event.resource_type,
+        "resource_id": details.event and details.event.resource_id,
         "log_metadata": _metadata(details),
     }
 
@@ -47,14 +49,12 @@ def whole_row(row: StoredRow, details: Details, content: Content | Absence) -> J
         "user_agent": details.request_headers.get("user-agent"),
         "request_headers": details.request_headers,
         "response_headers": details.response_headers,
-        **shown_bodies(content),
+        **(dict.fromkeys(("request_body", "response_body")) if details.event else shown_bodies(content)),
         "error_stack_trace": details.error_stack_trace,
         "server_hostname": details.server_hostname,
         "service_name": "counterfoil",
         "service_version": details.service_version,
-        "resource_type": details.event and details.event.resource_type,
-        "resource_id": details.event and details.event.resource_id,
-        **dict.fromkeys(_CHAIN_FIELDS),
+        "user_id": row["member_id"],
     }
 
 
@@ -66,6 +66,8 @@ def shown_bodies(content: Content | Absence) -> JsonObject:
 
 
 def _metadata(details: Details) -> JsonObject:
+    if details.event:
+        return details.metadata
     last = details.attempts[-1] if details.attempts else None
     return {
         "provider_model_name": last and last.model,

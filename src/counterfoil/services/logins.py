@@ -1,11 +1,13 @@
 """Logging in with a password. The token that it gives is sent as a key is."""
 
+from dataclasses import replace
+
 from counterfoil.access.grants import logged_in
 from counterfoil.access.secrets import hash_of, hash_password, is_password, new_login_token
 from counterfoil.clock import DAY_US, iso, now_us
 from counterfoil.errors import Rejection
 from counterfoil.records.record import Caller
-from counterfoil.services.holders import Desk
+from counterfoil.services.desk import Desk
 from counterfoil.services.shapes import Credentials, PasswordChange
 from counterfoil.store.database import Connection
 from counterfoil.store.directory import Directory, Login, Member, add_login, change, end_login, end_logins_of
@@ -20,20 +22,23 @@ class LoginService:
 
     def log_in(self, given: Credentials) -> JsonObject:
         member = self._verified(given.name, given.password)
-        with self._desk.change() as (connection, directory):
+        with replace(self._desk, caller=logged_in(member)).change("member", "log_in", member.name) as (
+            connection,
+            directory,
+        ):
             return _open_login(connection, directory, member)
 
     def change_password(self, given: PasswordChange) -> JsonObject:
         """Ends every login of the member, and gives a new one."""
         member = self._verified(self._desk.caller.member_name, given.current_password)
         password_hash = hash_password(given.new_password)
-        with self._desk.change() as (connection, directory):
+        with self._desk.change("member", "change_password", member.name) as (connection, directory):
             end_logins_of(connection, member)
             change(connection, member, password_hash=password_hash)
             return _open_login(connection, directory, member)
 
     def log_out(self, token: str) -> None:
-        with self._desk.change() as (connection, _):
+        with self._desk.change("member", "log_out", self._desk.caller.member_name) as (connection, _):
             end_login(connection, hash_of(token))
 
     def whoami(self) -> JsonObject:

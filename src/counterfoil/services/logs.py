@@ -43,7 +43,7 @@ class LogService:
         if query.before_cursor and query.after_id is None:
             rows.reverse()
         codec = DetailsCodec()
-        items = [list_item(row, codec.unpack(row["details"])) for row in rows]
+        items = [list_item(row, codec.details(row["details"])) for row in rows]
         return {
             "items": items,
             "total": total,
@@ -57,7 +57,7 @@ class LogService:
         row = self.find(request_id)
         with self._database.read() as connection:
             content = read_content(connection, row["id"])
-            shown = whole_row(row, DetailsCodec().unpack(row["details"]), content)
+            shown = whole_row(row, DetailsCodec().details(row["details"]), content)
             return shown | {"cache_miss": cache_miss(connection, row, content)}
 
     def find(self, request_id: str) -> StoredRow:
@@ -65,10 +65,10 @@ class LogService:
         with self._database.read() as connection:
             if request_id.isprintable() and (rows := logs.newest(connection, wanted, 1)):
                 return rows[0]
-        raise HttpError(404, "log_not_found", "There is no log row with that request id.")
+        raise no_such_row()
 
     def stats(self) -> JsonObject:
-        everything = self._scoped(LogFilter())
+        everything = self._scoped(LogFilter(with_audit=False))
         with self._database.read() as connection:
             latest = logs.newest(connection, everything, 1)
             total = logs.count(connection, everything)
@@ -80,3 +80,7 @@ class LogService:
 
     def _scoped(self, wanted: LogFilter) -> LogFilter:
         return visible_rows(self._reader, wanted)
+
+
+def no_such_row() -> HttpError:
+    return HttpError(404, "log_not_found", "There is no log row with that request id.")

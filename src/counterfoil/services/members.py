@@ -17,14 +17,14 @@ class MemberService(HolderService[Member]):
 
     def create(self, new: NewMember) -> JsonObject:
         values = {"role": new.role, "is_active": True, **new.columns("workspace")}
-        with self._desk.change() as (connection, directory):
+        with self._desk.change("member", "create", new.name) as (connection, directory):
             self._check_unused(directory, new.name)
             workspace = WorkspaceService(self._desk).find(directory, new.workspace)
             return self._view(add(connection, Member, workspace_id=workspace.id, **values), directory)
 
     def update(self, name: str, wanted: MemberChange) -> JsonObject:
         values = wanted.columns("workspace")
-        with self._desk.change() as (connection, directory):
+        with self._desk.change("member", "update", name) as (connection, directory):
             before = self.find(directory, name)
             if "workspace" in wanted.model_fields_set:
                 values["workspace_id"] = WorkspaceService(self._desk).find(directory, wanted.workspace).id

@@ -2,23 +2,25 @@
 
 import time
 from collections.abc import Callable
-from typing import Annotated, Self, get_args
+from typing import Annotated, Self
 
+import msgspec
 from pydantic import BaseModel, Field, model_validator
 
 from counterfoil.clock import DAY_US, now_us
 from counterfoil.config import LoggingSettings
 from counterfoil.config.logging_settings import MAX_DAYS
 from counterfoil.errors import HttpError
-from counterfoil.records.record import LogType
-from counterfoil.services.holders import Desk
+from counterfoil.ids import new_ulid
+from counterfoil.ledger.purges import Purge
+from counterfoil.records.record import LOG_TYPES, Record
+from counterfoil.services.desk import Desk
 from counterfoil.services.logs import LogService
 from counterfoil.services.members import MemberService
 from counterfoil.store.removal import Removal
 from counterfoil.store.settings import read_logging
 from counterfoil.wire.jsontext import JsonObject
 
-_LOG_TYPES: tuple[LogType, ...] = get_args(LogType)
 Named = Annotated[str, Field(min_length=1, max_length=1024, pattern=r"^[^\x00]*$")]
 
 
@@ -41,20 +43,25 @@ class Erasure(BaseModel, extra="forbid"):
 class RetentionService:
     def __init__(self, desk: Desk, pause: Callable[[float], None] = time.sleep) -> None:
         self._desk = desk
-        self._removal = Removal(desk.database, pause)
+        self._removal = Removal(desk.database, self._record_of, pause)
 
     def sweep(self) -> JsonObject:
+        self._desk.announce("logs", "sweep")
+        return self.enforce()
+
+    def enforce(self) -> JsonObject:
+        """The server's own sweep, which leaves an entry only when there is something to delete."""
         settings, removal = self._settings(), self._removal
         swept = dict.fromkeys(("logs", "usage_records", "bodies", "totals"), 0)
         by_days = {
-            days: tuple(kind for kind in _LOG_TYPES if settings.retention_days(kind) == days)
-            for days in map(settings.retention_days, _LOG_TYPES)
+            days: tuple(kind for kind in LOG_TYPES if settings.retention_days(kind) == days)
+            for days in map(settings.retention_days, LOG_TYPES)
         }
         for days, log_types in by_days.items():
             if days:
-                before_us = _ago(days)
-                swept["logs"] += removal.delete_logs(log_types, before_us)
-                swept["usage_records"] += removal.delete_usage(log_types, before_us)
+                logs, usage_records = removal.expire(log_types, _ago(days))
+                swept["logs"] += logs
+                swept["usage_records"] += usage_records
         if settings.body_retention_days:
             swept["bodies"] = removal.expire_content(_ago(settings.body_retention_days))
         if settings.totals_retention_days:
@@ -70,7 +77,8 @@ class RetentionService:
             raise HttpError(422, "invalid_request", message, param="older_than_days")
         before_us = _ago(days)
         self._desk.await_records()
-        deleted = self._removal.delete_logs(tuple(kind for kind in _LOG_TYPES if kind != "audit"), before_us)
+        self._desk.announce("logs", "clean_up", older_than_days=days)
+        deleted = self._removal.clean_up(tuple(kind for kind in LOG_TYPES if kind != "audit"), before_us)
         self._removal.give_space_back()
         return {"deleted": deleted}
 
@@ -80,6 +88,8 @@ class RetentionService:
         desk.await_records()
         if erasure.request_id:
             LogService(desk.database, desk.caller).find(erasure.request_id)
+        ((resource, name),) = erasure.model_dump(exclude_none=True).items()
+        desk.announce("call" if erasure.request_id else resource, "erase", name)
         dropped = self._removal.erase_content(erasure.request_id, erasure.run, member.id if member else None)
         notes = []
         if dropped.shared_pieces:
@@ -87,6 +97,12 @@ class RetentionService:
         if not self._removal.give_space_back():
             notes.append("A long read keeps old pages in the write-ahead log. Erase again once it has ended.")
         return {"erased": dropped.calls, "shared_pieces": dropped.shared_pieces, "note": " ".join(notes) or None}
+
+    def _record_of(self, purge: Purge) -> Record:
+        record = self._desk.scribe.done(self._desk.caller, "logs", "purge", None, {"purge": msgspec.to_builtins(purge)})
+        if self._desk.scribe.visit:  # whose id names its own audit row
+            record.parent_request_id, record.request_id = record.request_id, new_ulid()
+        return record
 
     def _settings(self) -> LoggingSettings:
         with self._desk.database.read() as connection:

@@ -3,7 +3,7 @@
 from counterfoil.clock import iso
 from counterfoil.errors import HttpError
 from counterfoil.gateway.visit import MAX_LABEL
-from counterfoil.services.holders import Desk
+from counterfoil.services.desk import Desk
 from counterfoil.store.directory import resume_run, stop_run
 from counterfoil.wire.jsontext import JsonObject
 
@@ -19,12 +19,12 @@ class RunStopService:
     def stop(self, run_id: str) -> None:
         if not 0 < len(run_id) <= MAX_LABEL or "\0" in run_id:
             raise HttpError(422, "invalid_request", f"A run's id has 1 to {MAX_LABEL} characters.", param="run_id")
-        with self._desk.change() as (connection, directory):
+        with self._desk.change("run", "stop", run_id) as (connection, directory):
             if run_id not in directory.stopped_runs:
                 stop_run(connection, run_id)
 
     def resume(self, run_id: str) -> None:
-        with self._desk.change() as (connection, directory):
+        with self._desk.change("run", "resume", run_id) as (connection, directory):
             if run_id not in directory.stopped_runs:
                 raise HttpError(404, "run_not_stopped", "No run with that id is stopped.")
             resume_run(connection, run_id)

@@ -7,7 +7,8 @@ import msgspec
 from counterfoil.config import LoggingSettings
 from counterfoil.config.tables import Mistake, read_changes
 from counterfoil.errors import HttpError
-from counterfoil.services.holders import Desk
+from counterfoil.services.changes import Withheld, differences
+from counterfoil.services.desk import Desk
 from counterfoil.store.database import Connection
 from counterfoil.store.settings import read_layers, read_logging, write_layer
 from counterfoil.wire.jsontext import JsonObject
@@ -30,19 +31,22 @@ class LoggingService:
         except Mistake as mistake:
             message, field = (text.encode(errors="replace").decode() for text in (str(mistake), mistake.path[0]))
             raise HttpError(422, "invalid_request", f"{message[-500:].rstrip('.')}.", param=field[:100]) from None
-        with self._desk.change() as (connection, _):
-            layers = read_layers(connection, _SECTION)
+        with self._desk.locked() as connection:
+            layers, before = read_layers(connection, _SECTION), _audited(connection)
             for name, pinned in layers.file.items():
                 if changes.pop(name, pinned) != pinned:
                     message = f"`{name}` is pinned by the config file. Change it there, or remove it from there."
                     raise HttpError(409, "setting_pinned", message, param=name)
             write_layer(connection, _SECTION, "api", {**layers.api, **changes})
+            changed = differences(before, _audited(connection), f"{_SECTION}.")
+            self._desk.audit(connection, "settings", "update", _SECTION, changes=changed)
             return _view(connection)
 
-    def pin(self, from_file: Mapping[str, object]) -> None:
-        """Kept in the database, so that commands go by the same settings as the server."""
-        with self._desk.change() as (connection, _):
-            write_layer(connection, _SECTION, "file", from_file)
+
+def _audited(connection: Connection) -> dict[str, object]:
+    settings = read_logging(connection)
+    # People put the secret itself there, in place of its field's name.
+    return msgspec.structs.asdict(settings) | {"sensitive_keys": Withheld(settings.sensitive_keys)}
 
 
 def _view(connection: Connection) -> JsonObject:

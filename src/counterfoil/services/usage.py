@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field
 
 from counterfoil.clock import to_datetime
-from counterfoil.services.holders import Desk
+from counterfoil.services.desk import Desk
 from counterfoil.services.keys import KeyService
 from counterfoil.services.log_query import CallQuery
 from counterfoil.services.scope import visible_rows

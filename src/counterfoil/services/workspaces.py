@@ -12,12 +12,12 @@ class WorkspaceService(HolderService[Workspace]):
     kind = "workspace"
 
     def create(self, new: NewWorkspace) -> JsonObject:
-        with self._desk.change() as (connection, directory):
+        with self._desk.change("workspace", "create", new.name) as (connection, directory):
             self._check_unused(directory, new.name)
             return self._view(add(connection, Workspace, **new.columns()), directory)
 
     def update(self, name: str, wanted: BudgetChange) -> JsonObject:
-        with self._desk.change() as (connection, directory):
+        with self._desk.change("workspace", "update", name) as (connection, directory):
             return self._view(change(connection, self.find(directory, name), **wanted.columns()), directory)
 
     def _all(self, directory: Directory) -> Iterable[Workspace]:

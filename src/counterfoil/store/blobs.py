@@ -2,16 +2,14 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-import zstandard
 from sqlalchemy import Connection, delete, exists, select, tuple_
 
 from counterfoil.records.pieces import Piece, fill
 from counterfoil.store import search
+from counterfoil.store.codec import Codec
 from counterfoil.store.database import advance
 from counterfoil.store.rows import in_lots, insert_rows
 from counterfoil.store.schema import blob_links, blobs, bodies
-
-_VERSION = b"\x01"  # then one zstd frame
 
 
 def store(connection: Connection, workspace_id: int, roots: Iterable[Piece]) -> dict[bytes, int]:
@@ -44,7 +42,7 @@ def read(connection: Connection, root_id: int) -> bytes | None:
     found: dict[int, tuple[bytes, list[int]]] = {}
     level = {root_id}
     while level:
-        found |= _texts(connection, level)
+        found |= texts_of(connection, level)
         if not level <= found.keys():
             return None
         level = {child for blob_id in level for child in found[blob_id][1]} - found.keys()
@@ -65,7 +63,7 @@ def release(connection: Connection, root_ids: Iterable[int]) -> set[int]:
         kept |= level
         below = set()
         for lot in in_lots(level, 500):
-            unused = _texts(
+            unused = texts_of(
                 connection, connection.scalars(select(blobs.c.id).where(blobs.c.id.in_(lot), *is_unused)).all()
             )
             if unused:
@@ -80,13 +78,11 @@ def still_stored(connection: Connection, ids: Iterable[int]) -> int:
 
 
 def _insert(connection: Connection, workspace_id: int, pieces: Sequence[Piece], ids: dict[bytes, int]) -> None:
-    packed = zstandard.ZstdCompressor().multi_compress_to_buffer([piece.text for piece in pieces])
+    packed = Codec().pack_all([piece.text for piece in pieces])
     rows, links = [], set()
     for place, piece in enumerate(pieces):
         blob_id, children = ids[piece.digest], [ids[child.digest] for child in piece.children]
-        rows.append(
-            (blob_id, workspace_id, piece.digest, " ".join(map(str, children)), _VERSION + packed[place].tobytes())
-        )
+        rows.append((blob_id, workspace_id, piece.digest, " ".join(map(str, children)), packed[place]))
         links |= {(child, blob_id) for child in children}
     insert_rows(connection, blobs, rows)
     insert_rows(connection, blob_links, sorted(links))
@@ -105,11 +101,11 @@ def _delete(connection: Connection, unused: dict[int, tuple[bytes, list[int]]]) 
     return {child for child, _ in links}
 
 
-def _texts(connection: Connection, ids: Collection[int]) -> dict[int, tuple[bytes, list[int]]]:
+def texts_of(connection: Connection, ids: Collection[int]) -> dict[int, tuple[bytes, list[int]]]:
     """Each with the ids of its children."""
-    decompress = zstandard.ZstdDecompressor().decompress
+    unpack = Codec().unpack
     return {
-        blob_id: (decompress(data[1:]), [int(child) for child in children.split()])
+        blob_id: (unpack(data), [int(child) for child in children.split()])
         for lot in in_lots(ids)
         for blob_id, data, children in connection.execute(
             select(blobs.c.id, blobs.c.data, blobs.c.children).where(blobs.c.id.in_(lot))

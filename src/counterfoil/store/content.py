@@ -1,5 +1,6 @@
 """Which content each call has, or why it has none."""
 
+import secrets
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
@@ -9,10 +10,13 @@ from sqlalchemy import Connection, delete, select, update
 from counterfoil.records.pieces import Piece
 from counterfoil.records.record import Record
 from counterfoil.store import blobs
+from counterfoil.store.parts import content_part
 from counterfoil.store.rows import Row, insert_rows
 from counterfoil.store.schema import bodies, erasures
 
 Absence = Literal["bodies_disabled", "sampled_out", "erased", "expired"]
+
+_SALT_BYTES = 16
 
 
 class Content(NamedTuple):
@@ -22,9 +26,10 @@ class Content(NamedTuple):
     response: bytes
 
 
-def add_content(connection: Connection, numbered: Iterable[tuple[int, Record]]) -> None:
+def add_content(connection: Connection, numbered: Iterable[tuple[int, Record]]) -> dict[int, bytes]:
+    """Gives the content part of each call that has one."""
     if not (calls := [(number, record, record.bodies) for number, record in numbered if record.bodies]):
-        return
+        return {}
     # An erasure also covers the calls that were still open, or in a journal.
     earliest = min(record.timestamp_us for _, record, _ in calls)
     later_erasures = connection.execute(select(erasures).where(erasures.c.before_us > earliest)).all()
@@ -39,11 +44,17 @@ def add_content(connection: Connection, numbered: Iterable[tuple[int, Record]]) 
             roots[record.caller.workspace_id] += kept.pieces
     ids = {workspace_id: blobs.store(connection, workspace_id, pieces) for workspace_id, pieces in roots.items()}
     rows: list[Row] = []
-    for number, record, kept in calls:
+    parts = {}
+    salts = secrets.token_bytes(_SALT_BYTES * len(calls))
+    for place, (number, record, kept) in enumerate(calls):
         sides = (None, None) if number in absences else (kept.request, kept.response)
         blob_ids = [side and ids[record.caller.workspace_id][side.digest] for side in sides]
-        rows.append((number, record.timestamp_us, *blob_ids, absences.get(number)))
+        salt = salts[place * _SALT_BYTES : (place + 1) * _SALT_BYTES] if any(sides) else None
+        rows.append((number, record.timestamp_us, *blob_ids, absences.get(number), salt))
+        request, response = (side.digest if side else None for side in sides)
+        parts[number] = content_part(salt, request, response, absences.get(number))
     insert_rows(connection, bodies, rows)
+    return parts
 
 
 def _covers(record: Record, before_us: int, request_id: str | None, run_id: str | None, member_id: int | None) -> bool:
@@ -71,6 +82,6 @@ def drop_content(connection: Connection, call_ids: Sequence[int], reason: Absenc
     """With no reason, the call's row is going too. Gives the pieces that other calls still use."""
     chosen = bodies.c.id.in_(call_ids)
     sides = connection.execute(select(bodies.c.request_blob, bodies.c.response_blob).where(chosen)).all()
-    emptied = update(bodies).values(request_blob=None, response_blob=None, absence=reason)
+    emptied = update(bodies).values(request_blob=None, response_blob=None, salt=None, absence=reason)
     connection.execute((emptied if reason else delete(bodies)).where(chosen))
     return blobs.release(connection, {side for pair in sides for side in pair if side})

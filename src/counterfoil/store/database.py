@@ -1,6 +1,7 @@
 """Connections and transactions, alike on SQLite and PostgreSQL."""
 
 import sqlite3
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +22,7 @@ __all__ = [
     "is_sqlite",
     "lock_records",
     "open_database",
+    "open_untouched",
 ]
 
 SQLITE_FILE = "counterfoil.db"
@@ -45,9 +47,10 @@ class Refused(CounterfoilError):
 
 
 class Database:
-    def __init__(self, url: URL) -> None:
+    def __init__(self, url: URL, *, read_only: bool = False) -> None:
         self.location = url.database if url.drivername == "sqlite" else url.set(query={}).render_as_string()
-        self._engine = _sqlite_engine(url) if url.drivername == "sqlite" else _postgres_engine(url)
+        self._engine = _sqlite_engine(url, read_only) if url.drivername == "sqlite" else _postgres_engine(url)
+        self._turn = threading.Lock() if url.drivername == "sqlite" else None
 
     @contextmanager
     def read(self) -> Iterator[Connection]:
@@ -55,8 +58,18 @@ class Database:
             yield connection
 
     @contextmanager
+    def snapshot(self) -> Iterator[Connection]:
+        """A read that sees one state throughout."""
+        with self.read() as connection:
+            if is_sqlite(connection):
+                connection.exec_driver_sql("BEGIN")
+            else:
+                connection.execution_options(isolation_level="REPEATABLE READ", postgresql_readonly=True)
+            yield connection
+
+    @contextmanager
     def write(self) -> Iterator[Connection]:
-        with _explained(), self._engine.begin() as connection:
+        with self._in_turn(), _explained(), self._engine.begin() as connection:
             if is_sqlite(connection):
                 # A transaction that starts as a reader fails, without waiting, if another has written since.
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
@@ -73,6 +86,17 @@ class Database:
                 return
             yield rows
             last = rows[-1].timestamp_us, rows[-1].id
+
+    @contextmanager
+    def _in_turn(self) -> Iterator[None]:
+        """SQLite only polls for its lock, so a busy writer could keep an admin's change out."""
+        if self._turn and not self._turn.acquire(timeout=_WAIT_SECONDS):
+            raise StoreUnavailable("database is locked")
+        try:
+            yield
+        finally:
+            if self._turn:
+                self._turn.release()
 
     def migrate(self) -> None:
         with self.read() as connection:
@@ -117,12 +141,27 @@ class Database:
         self._engine.dispose()
 
 
-def open_database(data_dir: Path, url: str | None, *, create: bool) -> Database:
+def open_untouched(data_dir: Path, url: str | None) -> Database:
+    """For checking: nothing is written or migrated."""
+    database = Database(_located(data_dir, url, must_exist=True), read_only=True)
+    with database.read() as connection:
+        migrations.check_readable(connection)
+    return database
+
+
+def _located(data_dir: Path, url: str | None, *, must_exist: bool) -> URL:
     parsed = _checked_url(url) if url else URL.create("sqlite", database=str(data_dir / SQLITE_FILE))
+    if must_exist and parsed.drivername == "sqlite" and not Path(parsed.database or "").exists():
+        raise ConfigError(
+            f"There is no database at {parsed.database}. Start `counterfoil serve`, or pass its --data-dir."
+        )
+    return parsed
+
+
+def open_database(data_dir: Path, url: str | None, *, create: bool) -> Database:
+    parsed = _located(data_dir, url, must_exist=not create)
     if parsed.drivername == "sqlite":
         path = Path(parsed.database or "")
-        if not (create or path.exists()):
-            raise ConfigError(f"There is no database at {path}. Start `counterfoil serve`, or pass its --data-dir.")
         try:
             path.touch(mode=0o600)
         except OSError as error:
@@ -164,11 +203,14 @@ def _checked_url(url: str) -> URL:
     raise ConfigError("--database-url: must look like postgresql://user:password@host/database or sqlite:///file")
 
 
-def _sqlite_engine(url: URL) -> Engine:
+def _sqlite_engine(url: URL, read_only: bool) -> Engine:
     engine = create_engine(url, connect_args={"timeout": _WAIT_SECONDS, "isolation_level": None}, hide_parameters=True)
 
     @event.listens_for(engine, "connect")
     def configure(connection: sqlite3.Connection, _: object) -> None:
+        if read_only:
+            connection.execute("PRAGMA query_only = ON")
+            return
         # Setting auto_vacuum waits for the write lock, and only an empty file takes it.
         is_new = connection.execute("PRAGMA page_count").fetchone()[0] == 0
         for pragma in _SQLITE_PRAGMAS if is_new else _SQLITE_PRAGMAS[1:]:

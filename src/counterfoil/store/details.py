@@ -6,11 +6,10 @@ Its first byte is the version, which names the dictionary. A released dictionary
 from typing import Any
 
 import msgspec
-import zstandard
 
 from counterfoil.records.record import Attempt, Event
+from counterfoil.store.codec import Codec
 
-_VERSION = b"\x01"
 _DICTIONARY = (
     b'"x-ratelimit-limit-requests":"","x-ratelimit-limit-tokens":"","x-ratelimit-remaining-requests":"",'
     b'"x-ratelimit-remaining-tokens":"","x-ratelimit-reset-requests":"","x-ratelimit-reset-tokens":"",'
@@ -52,18 +51,9 @@ class Details(msgspec.Struct, omit_defaults=True):
     event: Event | None = None
 
 
-class DetailsCodec:
-    """For one thread at a time."""
-
+class DetailsCodec(Codec):
     def __init__(self) -> None:
-        dictionary = zstandard.ZstdCompressionDict(_DICTIONARY, dict_type=zstandard.DICT_TYPE_RAWCONTENT)
-        self._compressor = zstandard.ZstdCompressor(level=1, dict_data=dictionary)
-        self._decompressor = zstandard.ZstdDecompressor(dict_data=dictionary)
+        super().__init__(_DICTIONARY)
 
-    def pack_all(self, many: list[Details]) -> list[bytes]:
-        # One call for all, because each call gives up the GIL and must then wait for the event loop to yield it.
-        packed = self._compressor.multi_compress_to_buffer([msgspec.json.encode(details) for details in many])
-        return [_VERSION + packed[place].tobytes() for place in range(len(many))]
-
-    def unpack(self, packed: bytes) -> Details:
-        return msgspec.json.decode(self._decompressor.decompress(packed[1:]), type=Details)
+    def details(self, packed: bytes) -> Details:
+        return msgspec.json.decode(self.unpack(packed), type=Details)

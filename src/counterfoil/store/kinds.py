@@ -53,14 +53,18 @@ class Kind(NamedTuple):
             record.cost.source,
         )
 
+    def id(self) -> int:
+        """A hash, which needs no lookup."""
+        return int.from_bytes(hashlib.sha256(jsontext.dumps(self)).digest()[:8]) >> 1
+
     def by_anyone(self) -> "Kind":
         return self._replace(member_id=None, key_id=None, user_identity=None, api_key_name=None, tags=None)
 
 
 def add_kinds(connection: Connection, kinds: Iterable[Kind]) -> dict[Kind, int]:
-    """Gives the ids of these, and of the same by anyone. An id is a hash of its kind, and so needs no lookup."""
+    """Gives the ids of these, and of the same by anyone."""
     distinct = set(kinds)
     distinct |= {kind.by_anyone() for kind in distinct}
-    ids = {kind: int.from_bytes(hashlib.sha256(jsontext.dumps(kind)).digest()[:8]) >> 1 for kind in distinct}
+    ids = {kind: kind.id() for kind in distinct}
     insert_rows(connection, call_kinds, [(ids[kind], *kind) for kind in ids], ending="ON CONFLICT DO NOTHING")
     return ids

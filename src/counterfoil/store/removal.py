@@ -1,27 +1,42 @@
 """Deletes old records, and erases content.
 
-The work comes in small transactions with a pause after each, so that the writer never waits long.
+Each removal is first entered in the ledger as a purge. The work then comes in small transactions with a pause after
+each, so that the writer never waits long.
 """
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from sqlalchemy import Select, Table, delete, select
+from msgspec.structs import replace
+from sqlalchemy import Select, Table, delete, func, select
 
 from counterfoil.clock import DAY_US, HOUR_US, now_us
+from counterfoil.ledger.purges import Purge, ranges_of
+from counterfoil.records.record import LOG_TYPES, Record
 from counterfoil.store import blobs, search
+from counterfoil.store.append import append
 from counterfoil.store.content import Absence, drop_content
 from counterfoil.store.database import Connection, Database, lock_records
 from counterfoil.store.filters import Condition, LogFilter
 from counterfoil.store.rows import add_to_rows, in_lots, insert_rows
-from counterfoil.store.schema import bodies, call_kinds, erasures, log_counts, request_logs, usage_records, usage_totals
+from counterfoil.store.schema import (
+    bodies,
+    call_kinds,
+    erasures,
+    ledger_purges,
+    log_counts,
+    request_logs,
+    usage_records,
+    usage_totals,
+)
 from counterfoil.store.totals import DAY, GRAINS, WORKSPACE_DAY
 
 _ROWS_AT_ONCE = 500
 _BODIES_AT_ONCE = 100
+_ERASED_AT_ONCE = 5000  # under one purge, which lists them
 _LEAST_PAUSE_SECONDS = 0.02
 
 
@@ -31,29 +46,24 @@ class Dropped(NamedTuple):
 
 
 class Removal:
-    def __init__(self, database: Database, pause: Callable[[float], None] = time.sleep) -> None:
+    def __init__(
+        self, database: Database, record_of: Callable[[Purge], Record], pause: Callable[[float], None]
+    ) -> None:
         self._database = database
+        self._record_of = record_of
         self._pause = pause
 
-    def delete_logs(self, log_types: tuple[str, ...], before_us: int) -> int:
-        """With their content. Their usage records stay."""
-        deleted = 0
-        for ids in self._oldest(request_logs, log_types, before_us):
-            self._drop(self._read(select(bodies.c.id).where(bodies.c.id.in_(ids))), "expired")
-            with self._step() as connection:
-                drop_content(connection, ids, None)
-                deleted += _delete_log_rows(connection, ids)
-        return deleted
+    def expire(self, log_types: tuple[str, ...], before_us: int) -> tuple[int, int]:
+        """Gives the numbers of log rows and of usage records."""
+        if not (last_id := self._declare_old(usage_records, Purge("retention", "usage", 0, log_types, before_us))):
+            return 0, 0
+        logs = self._delete_logs(self._oldest(request_logs, log_types, before_us, last_id))
+        return logs, self._delete_usage(self._oldest(usage_records, log_types, before_us, last_id))
 
-    def delete_usage(self, log_types: tuple[str, ...], before_us: int) -> int:
-        """Call after `delete_logs`."""
-        deleted = 0
-        for ids in self._oldest(usage_records, log_types, before_us):
-            with self._step() as connection:
-                has_log_row = select(request_logs.c.id).where(request_logs.c.id.in_(ids))
-                chosen = usage_records.c.id.in_(ids), usage_records.c.id.not_in(has_log_row)
-                deleted += connection.execute(delete(usage_records).where(*chosen)).rowcount
-        return deleted
+    def clean_up(self, log_types: tuple[str, ...], before_us: int) -> int:
+        """Deletes log rows with their content. Their usage records stay."""
+        last_id = self._declare_old(request_logs, Purge("cleanup", "row", 0, log_types, before_us))
+        return last_id and self._delete_logs(self._oldest(request_logs, log_types, before_us, last_id))
 
     def delete_totals(self, before_us: int) -> int:
         """Of whole days."""
@@ -68,9 +78,10 @@ class Removal:
         return deleted
 
     def expire_content(self, before_us: int) -> int:
-        old = select(bodies.c.id).where(bodies.c.absence.is_(None), bodies.c.timestamp_us < before_us)
+        is_old = bodies.c.absence.is_(None) & (bodies.c.timestamp_us < before_us)
+        last_id = self._declare_counted(bodies, is_old, Purge("retention", "content", 0, LOG_TYPES, before_us))
         expired = 0
-        while ids := self._read(old.limit(_ROWS_AT_ONCE)):
+        while ids := self._read(select(bodies.c.id).where(is_old, bodies.c.id + 0 <= last_id).limit(_ROWS_AT_ONCE)):
             self._drop(ids, "expired")
             expired += len(ids)
         return expired
@@ -91,7 +102,10 @@ class Removal:
             chosen = call.member_id == member_id
         has_content = bodies.c.request_blob.is_not(None) | bodies.c.response_blob.is_not(None)
         ids = self._read(select(call.id).join(bodies, bodies.c.id == call.id).where(chosen, has_content))
-        shared = self._drop(ids, "erased")
+        shared = set()
+        for lot in in_lots(sorted(ids), _ERASED_AT_ONCE):
+            self._declare(Purge("erasure", "content", len(lot), ranges=ranges_of(call_id - 1 for call_id in lot)))
+            shared |= self._drop(lot, "erased")
         with self._database.read() as connection:
             return Dropped(len(ids), blobs.still_stored(connection, shared))
 
@@ -111,6 +125,24 @@ class Removal:
             self._pause(0.1)
         return False
 
+    def _delete_logs(self, lots: Iterable[list[int]]) -> int:
+        deleted = 0
+        for ids in lots:
+            self._drop(self._read(select(bodies.c.id).where(bodies.c.id.in_(ids))), "expired")
+            with self._step() as connection:
+                drop_content(connection, ids, None)
+                deleted += _delete_log_rows(connection, ids)
+        return deleted
+
+    def _delete_usage(self, lots: Iterable[list[int]]) -> int:
+        deleted = 0
+        for ids in lots:
+            with self._step() as connection:
+                has_log_row = select(request_logs.c.id).where(request_logs.c.id.in_(ids))
+                chosen = usage_records.c.id.in_(ids), usage_records.c.id.not_in(has_log_row)
+                deleted += connection.execute(delete(usage_records).where(*chosen)).rowcount
+        return deleted
+
     def _forget_kinds(self) -> None:
         """They hold names, which should not outlive the last figure about them."""
         kind_id = call_kinds.c.id
@@ -129,10 +161,24 @@ class Removal:
                 shared |= drop_content(connection, lot, reason)
         return shared
 
-    def _oldest(self, table: Table, log_types: tuple[str, ...], before_us: int) -> Iterator[list[int]]:
-        # The sum keeps the database to the index by time.
-        of_type = (table.c.kind_id + 0).in_(LogFilter({"log_type": log_types}).kind_ids())
-        query = select(table.c.timestamp_us, table.c.id).where(table.c.timestamp_us < before_us, of_type)
+    def _declare_old(self, table: Table, purge: Purge) -> int:
+        return self._declare_counted(table, _is_old(table, purge.log_types, purge.before_us), purge)
+
+    def _declare_counted(self, table: Table, chosen: Condition, purge: Purge) -> int:
+        """Gives the last id that the purge takes, or 0 if there is nothing to take and so no purge."""
+        with self._database.read() as connection:
+            records, last_id = connection.execute(select(func.count(), func.max(table.c.id + 0)).where(chosen)).one()
+        if records:
+            self._declare(replace(purge, records=records))
+        return last_id or 0
+
+    def _declare(self, purge: Purge) -> None:
+        with self._step() as connection:
+            insert_rows(connection, ledger_purges, [tuple(append(connection, [self._record_of(purge)]))])
+
+    def _oldest(self, table: Table, log_types: tuple[str, ...], before_us: int, last_id: int) -> Iterator[list[int]]:
+        is_chosen = _is_old(table, log_types, before_us), table.c.id + 0 <= last_id
+        query = select(table.c.timestamp_us, table.c.id).where(*is_chosen)
         return ([row.id for row in rows] for rows in self._database.in_order(query, _ROWS_AT_ONCE))
 
     def _read(self, ids: Select[int]) -> Sequence[int]:
@@ -146,6 +192,12 @@ class Removal:
             lock_records(connection)
             yield connection
         self._pause(max(time.monotonic() - began, _LEAST_PAUSE_SECONDS))
+
+
+def _is_old(table: Table, log_types: tuple[str, ...], before_us: int) -> Condition:
+    # A sum, here and elsewhere, keeps the database to the index by time.
+    of_type = (table.c.kind_id + 0).in_(LogFilter({"log_type": log_types}).kind_ids())
+    return (table.c.timestamp_us < before_us) & of_type & table.c.id.not_in(select(ledger_purges.c.id))
 
 
 def _delete_log_rows(connection: Connection, ids: Sequence[int]) -> int:

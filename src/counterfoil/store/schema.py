@@ -178,6 +178,10 @@ request_logs = Table(
     Column("details", LargeBinary, nullable=False),
     Column("timestamp_us", BigInteger, nullable=False),
     Column("kind_id", BigInteger, nullable=False),
+    Column("sequence_number", BigInteger),
+    Column("content_hash", Text),
+    Column("previous_hash", Text),
+    _partial_index("logs_by_sequence", "sequence_number", where="sequence_number IS NOT NULL"),
     Index("logs_by_trace", "trace_id"),
     Index("logs_by_time", "timestamp_us", "id", "kind_id"),
     Index("logs_by_kind", "kind_id", "timestamp_us", "id"),
@@ -191,6 +195,7 @@ bodies = Table(
     Column("request_blob", BigInteger),
     Column("response_blob", BigInteger),
     Column("absence", Text),
+    Column("salt", LargeBinary),
     _partial_index("bodies_by_time", "timestamp_us", where="absence IS NULL"),
     _partial_index("bodies_by_request", "request_blob", where="request_blob IS NOT NULL"),
     _partial_index("bodies_by_response", "response_blob", where="response_blob IS NOT NULL"),
@@ -279,4 +284,34 @@ stored_objects = Table(
     Column("key_id", Integer, primary_key=True, autoincrement=False),
     Column("provider", Text, nullable=False),
     sqlite_with_rowid=False,
+)
+
+ledger_leaves = Table(
+    "ledger_leaves",
+    metadata,
+    Column("id", RecordId, primary_key=True, autoincrement=False),
+    Column("leaf", LargeBinary, nullable=False),
+    Column("nodes", LargeBinary),
+    Column("sequence_number", BigInteger),
+    _partial_index("leaves_by_sequence", "sequence_number", where="sequence_number IS NOT NULL"),
+)
+
+ledger_head = Table(
+    "ledger_head",
+    metadata,
+    Column("size", BigInteger, nullable=False),
+    Column("peaks", LargeBinary, nullable=False),
+    Column("logged_us", BigInteger, nullable=False),
+    Column("sequence_number", BigInteger, nullable=False),
+    Column("link_hash", Text, nullable=False),
+)
+
+ledger_purges = Table("ledger_purges", metadata, Column("id", RecordId, primary_key=True, autoincrement=False))
+
+ledger_keys = Table(
+    "ledger_keys",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("verifier_key", Text, nullable=False),
+    Column("checkpoint", Text, nullable=False),
 )

@@ -30,6 +30,11 @@ def write_layer(connection: Connection, section: str, source: Source, chosen: Ma
     connection.execute(insert(settings).values(section=section, source=source, chosen=chosen))
 
 
+def pin_logging(connection: Connection, from_file: Mapping[str, object]) -> None:
+    """Kept in the database, so that commands go by the same settings as the server."""
+    write_layer(connection, "logging", "file", from_file)
+
+
 def read_logging(connection: Connection) -> LoggingSettings:
     layers = read_layers(connection, "logging")
     return msgspec.convert({**layers.api, **layers.file}, LoggingSettings)

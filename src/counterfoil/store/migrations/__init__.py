@@ -14,6 +14,13 @@ def is_current(connection: Connection) -> bool:
     return _revision(connection) == HEAD
 
 
+def check_readable(connection: Connection) -> None:
+    if (revision := _revision(connection)) is None:
+        raise ConfigError("It is empty, or no database of Counterfoil's.")
+    if revision != HEAD:
+        raise ConfigError(f"It has schema {revision}, and this version reads {HEAD}. Use the version that serves it.")
+
+
 def upgrade(connection: Connection) -> None:
     """Call in a write transaction. Of several processes that start together, one migrates and the others wait."""
     # Importing Alembic takes a tenth of a second, which most starts can spare.

@@ -35,6 +35,7 @@ def _content() -> None:
         sa.Column("request_blob", sa.BigInteger()),
         sa.Column("response_blob", sa.BigInteger()),
         sa.Column("absence", sa.Text()),
+        sa.Column("salt", sa.LargeBinary()),
     )
     _partial_index("bodies_by_time", "bodies", ["timestamp_us"], "absence IS NULL")
     _partial_index("bodies_by_request", "bodies", ["request_blob"], "request_blob IS NOT NULL")
@@ -104,7 +105,33 @@ def _totals() -> None:
     )
 
 
+def _ledger() -> None:
+    op.create_table(
+        "ledger_leaves",
+        sa.Column("id", RecordId, primary_key=True, autoincrement=False),
+        sa.Column("leaf", sa.LargeBinary(), nullable=False),
+        sa.Column("nodes", sa.LargeBinary()),
+        sa.Column("sequence_number", sa.BigInteger()),
+    )
+    _partial_index("leaves_by_sequence", "ledger_leaves", ["sequence_number"], "sequence_number IS NOT NULL")
+    head = op.create_table(
+        "ledger_head",
+        sa.Column("size", sa.BigInteger(), nullable=False),
+        sa.Column("peaks", sa.LargeBinary(), nullable=False),
+        *(sa.Column(name, sa.BigInteger(), nullable=False) for name in ("logged_us", "sequence_number")),
+        sa.Column("link_hash", sa.Text(), nullable=False),
+    )
+    op.bulk_insert(head, [{"size": 0, "peaks": b"", "logged_us": 0, "sequence_number": 0, "link_hash": "GENESIS"}])
+    op.create_table("ledger_purges", sa.Column("id", RecordId, primary_key=True, autoincrement=False))
+    op.create_table(
+        "ledger_keys",
+        sa.Column("id", sa.Integer(), primary_key=True),
+        *(sa.Column(name, sa.Text(), nullable=False) for name in ("verifier_key", "checkpoint")),
+    )
+
+
 def upgrade() -> None:
+    _ledger()
     _content()
     _totals()
     op.create_table(
@@ -133,8 +160,11 @@ def upgrade() -> None:
         sa.Column("details", sa.LargeBinary(), nullable=False),
         sa.Column("timestamp_us", sa.BigInteger(), nullable=False),
         sa.Column("kind_id", sa.BigInteger(), nullable=False),
+        sa.Column("sequence_number", sa.BigInteger()),
+        *(sa.Column(name, sa.Text()) for name in ("content_hash", "previous_hash")),
         sa.PrimaryKeyConstraint("id"),
     )
+    _partial_index("logs_by_sequence", "request_logs", ["sequence_number"], "sequence_number IS NOT NULL")
     op.create_index("logs_by_trace", "request_logs", ["trace_id"])
     op.create_index("logs_by_time", "request_logs", ["timestamp_us", "id", "kind_id"])
     op.create_index("logs_by_kind", "request_logs", ["kind_id", "timestamp_us", "id"])

@@ -1,0 +1,57 @@
+"""The one secret of an install, from which its other keys derive. It is never in the database."""
+
+import hmac
+import os
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from counterfoil.errors import ConfigError
+from counterfoil.files import written_whole
+
+VARIABLE = "COUNTERFOIL_SECRET"
+FILE = "secret"
+SAFE_LENGTH = 32
+
+
+@dataclass(frozen=True)
+class InstallSecret:
+    text: str = field(repr=False)
+    source: str  # the variable's name, or the file's path
+
+    def derive(self, purpose: str) -> bytes:
+        return hmac.digest(os.fsencode(self.text), f"counterfoil 1 {purpose}".encode(), "sha256")
+
+    def fingerprint(self, text: str) -> str:
+        """Tells texts apart, and gives whoever has the database nothing to guess from."""
+        return hmac.digest(self.derive("fingerprints"), os.fsencode(text), "sha256")[:16].hex()
+
+
+def find_secret(data_dir: Path, env: Mapping[str, str]) -> InstallSecret | None:
+    if text := env.get(VARIABLE, "").strip():
+        return InstallSecret(text, VARIABLE)
+    path = data_dir / FILE
+    try:
+        text = path.read_text(encoding="utf-8-sig").strip()
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise ConfigError(f"{path}: cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path}: is not UTF-8. Restore it from a backup") from None
+    return InstallSecret(text, str(path)) if text else None
+
+
+def make_secret(data_dir: Path) -> InstallSecret:
+    """It is on the disk when this returns. One that was there is kept beside it."""
+    path, text = data_dir / FILE, f"counterfoil-secret-1-{secrets.token_hex(32)}"
+    try:
+        data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if path.exists():
+            path.rename(path.with_name(f"{FILE}.retired-{path.stat().st_mtime_ns}"))
+        with written_whole(path) as file:
+            file.write(f"{text}\n".encode())
+    except OSError as error:
+        raise ConfigError(f"{path}: cannot be written: {error.strerror}") from None
+    return InstallSecret(text, str(path))

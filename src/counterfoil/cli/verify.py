@@ -1,0 +1,103 @@
+"""`counterfoil verify`."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from counterfoil.cli.kept import kept_checkpoint, kept_key
+from counterfoil.cli.options import DatabaseUrl, DataDir, data_folder
+from counterfoil.cli.terminal import counted, printable, progress_bar
+from counterfoil.clock import iso
+from counterfoil.errors import CounterfoilError, stack_trace
+from counterfoil.ledger.errors import Tampered, Uncheckable
+
+if TYPE_CHECKING:
+    from counterfoil.ledger.checker import Report, Trust
+    from counterfoil.ledger.purges import Declared
+
+_TAMPERED, _UNCHECKED = 1, 2
+_PURGED = {"usage": "", "row": "the log rows of ", "content": "the content of "}
+
+
+def verify(
+    context: typer.Context,
+    export: Annotated[Path | None, typer.Argument(help="An evidence bundle.", show_default="the database")] = None,
+    checkpoint: Annotated[Path | None, typer.Option(help="A checkpoint that you kept earlier.")] = None,
+    key: Annotated[str | None, typer.Option(metavar="VKEY", help="The verifier key, or a file that holds it.")] = None,
+    data_dir: DataDir = None,
+    database_url: DatabaseUrl = None,
+) -> None:
+    """Check that nothing was changed or removed. Exits with 0 if intact, 1 if tampered with, 2 if it cannot tell."""
+    from counterfoil.ledger.checker import Trust
+
+    try:
+        typed = [name for name in ("export", "data_dir", "database_url") if _is_typed(context, name)]
+        if export and len(typed) > 1:
+            raise Uncheckable("Give either a bundle or a database.")
+        trust = Trust(None if key is None else kept_key(key), kept_checkpoint(checkpoint) if checkpoint else None)
+        url = None if typed == ["data_dir"] else database_url
+        _print(_check_bundle(export, trust) if export else _check_database(data_folder(data_dir), url, trust))
+    except Tampered as error:
+        print(f"TAMPERED. {printable(str(error))}")
+        sys.exit(_TAMPERED)
+    except Exception as error:  # noqa: BLE001 - Python's own exit code would say "tampered"
+        reason = str(error) if isinstance(error, CounterfoilError) else f"\n{stack_trace(error)}"
+        print(f"counterfoil: could not check. {printable(reason)}", file=sys.stderr)
+        sys.exit(_UNCHECKED)
+
+
+def _is_typed(context: typer.Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name == "COMMANDLINE"
+
+
+def _check_bundle(path: Path, trust: "Trust") -> "Report":
+    from counterfoil.formats.bundle_check import check_bundle
+
+    try:
+        with path.open("rb") as file, progress_bar("Verifying", lambda: path.stat().st_size) as advance:
+            return check_bundle(file, trust, advance)
+    except IsADirectoryError:
+        raise Uncheckable(f"{path}: is a folder. For a data folder, pass --data-dir.") from None
+    except OSError as error:
+        raise Uncheckable(f"{path}: cannot be read: {error.strerror}") from None
+    except Uncheckable as error:
+        raise Uncheckable(f"{path}: {error}") from None
+
+
+def _check_database(data_dir: Path, url: str | None, trust: "Trust") -> "Report":
+    from counterfoil.store.database import open_untouched
+    from counterfoil.store.ledger_check import check_database, steps
+
+    database = open_untouched(data_dir, url)
+    with database.snapshot() as connection, progress_bar("Verifying", lambda: steps(connection)) as advance:
+        report = check_database(connection, trust, advance)
+    database.close()
+    return report
+
+
+def _print(report: "Report") -> None:
+    shown = "" if report.records == report.size else f"{report.records:,} of "
+    print(f"Intact: {shown}{report.size:,} entries checked.")
+    sections = {
+        "Purges": list(map(_described, report.purges)) or ["None."],
+        "Established": report.established,
+        "Not established": report.not_established,
+    }
+    for heading, lines in sections.items():
+        if lines:
+            print(f"\n{heading}:", *(printable(line).replace("\n", " ") for line in lines), sep="\n  ")
+
+
+def _described(declared: "Declared") -> str:
+    purge = declared.purge
+    if purge.log_types:
+        which = f"from before {iso(purge.before_us)} ({', '.join(purge.log_types)})"
+    else:
+        ranges = [str(first) if first == last else f"{first}-{last}" for first, last in purge.ranges]
+        which = f"(entries {', '.join(ranges[:10])}{', ...' * (len(ranges) > 10)})"
+    who = f"{purge.reason} by {declared.member or 'the operator'}"
+    what = f"{_PURGED[purge.part]}{counted(purge.records, 'record')} {which}"
+    return f"Entry {declared.position}, {iso(declared.timestamp_us)}: {who} removed {what}."

@@ -1,0 +1,48 @@
+"""A leaf: when and what a record was, and a digest of each of its three parts. A part can go, and its digest stays."""
+
+import struct
+from hashlib import sha256
+from typing import Literal, NamedTuple
+
+PartName = Literal["usage", "row", "content"]
+PART_NAMES: tuple[PartName, ...] = ("usage", "row", "content")  # each is deleted no sooner than the next
+NO_CONTENT = bytes(32)
+
+_VERSION = 1
+_HEAD = struct.Struct(">Bqq32s32s32s")
+
+
+class Leaf(NamedTuple):
+    logged_us: int  # when it entered the ledger. This never goes back
+    timestamp_us: int
+    usage: bytes
+    row: bytes
+    content: bytes
+    log_type: str
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Leaf | None":
+        if len(data) <= _HEAD.size or data[0] != _VERSION:
+            return None
+        return cls._make((*_HEAD.unpack_from(data)[1:], data[_HEAD.size :].decode("latin-1")))
+
+    def encode(self) -> bytes:
+        return _HEAD.pack(_VERSION, *self[:5]) + self.log_type.encode()
+
+
+class Entry(NamedTuple):
+    """A leaf with those of its parts that are at hand, each as JSON text."""
+
+    position: int  # its index in the tree
+    leaf: bytes
+    usage: bytes | None = None
+    row: bytes | None = None
+    content: bytes | None = None
+
+    def text_of(self, name: PartName) -> str | None:
+        part: bytes | None = getattr(self, name)
+        return None if part is None else part.decode(errors="replace")
+
+
+def digest_of(part: bytes | None) -> bytes:
+    return NO_CONTENT if part is None else sha256(part).digest()

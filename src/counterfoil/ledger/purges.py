@@ -1,0 +1,94 @@
+"""A purge is an entry that says what is about to be deleted. A missing part needs one, later in the ledger."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from counterfoil.ledger.errors import Tampered
+from counterfoil.ledger.leaf import PART_NAMES, Leaf, PartName
+
+
+class Purge(msgspec.Struct, frozen=True, omit_defaults=True):
+    reason: Literal["retention", "cleanup", "erasure"]
+    part: PartName  # with the parts after it
+    records: int
+    # It takes the records of these types from before this time, or else the content of these ranges of indexes.
+    log_types: tuple[str, ...] = ()
+    before_us: int = 0
+    ranges: tuple[tuple[int, int], ...] = ()
+
+
+class _Metadata(msgspec.Struct):
+    purge: Purge
+
+
+class _Details(msgspec.Struct):
+    metadata: _Metadata
+
+
+class _Row(msgspec.Struct):
+    timestamp_us: int
+    details: _Details
+    user_identity: str | None = None
+
+
+class Declared(NamedTuple):
+    position: int
+    row: bytes
+    timestamp_us: int
+    member: str | None
+    purge: Purge
+
+    @classmethod
+    def read(cls, position: int, row: bytes | None) -> "Declared":
+        try:
+            read = msgspec.json.decode(row or b"", type=_Row)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            raise Tampered(f"Entry {position} is listed as a purge, and its row is gone or is none.") from None
+        return cls(position, row or b"", read.timestamp_us, read.user_identity, read.details.metadata.purge)
+
+
+class Purges:
+    def __init__(self, declared: Iterable[Declared]) -> None:
+        self.by_position = {each.position: each for each in sorted(declared, key=lambda each: each.position)}
+        self._by_time = [each for each in reversed(self.by_position.values()) if each.purge.log_types]
+        self._ranges = list(_disjoint(self.by_position.values()))
+
+    def covering(self, position: int, leaf: Leaf, part: PartName) -> int | None:
+        """The position of a purge that accounts for this part being gone."""
+        if position in self.by_position:
+            return None  # purges stay for ever
+        if part == "content" and (place := bisect_right(self._ranges, position, key=lambda each: each[0])):
+            _, last, purge_position = self._ranges[place - 1]
+            if position <= last:
+                return purge_position
+        for declared in self._by_time:
+            if declared.position < position:
+                break
+            purge = declared.purge
+            takes_part = PART_NAMES.index(purge.part) <= PART_NAMES.index(part)
+            if takes_part and leaf.log_type in purge.log_types and leaf.timestamp_us < purge.before_us:
+                return declared.position
+        return None
+
+
+def ranges_of(positions: Iterable[int]) -> tuple[tuple[int, int], ...]:
+    """Each is its first and its last."""
+    ranges: list[tuple[int, int]] = []
+    for position in sorted(positions):
+        first = ranges.pop()[0] if ranges and ranges[-1][1] == position - 1 else position
+        ranges.append((first, position))
+    return tuple(ranges)
+
+
+def _disjoint(purges: Iterable[Declared]) -> Iterator[tuple[int, int, int]]:
+    covered = -1
+    ranges = (
+        (first, min(last, each.position - 1), each.position) for each in purges for first, last in each.purge.ranges
+    )
+    for first, last, position in sorted(ranges):
+        if last > covered:
+            yield max(first, covered + 1), last, position
+            covered = last

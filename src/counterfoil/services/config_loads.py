@@ -1,0 +1,81 @@
+"""Takes a loaded config into use, and audits how it differs from the one before."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import is_dataclass
+from decimal import Decimal
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+
+from counterfoil.access.install_secret import InstallSecret
+from counterfoil.config import Config
+from counterfoil.config.providers import is_http_url
+from counterfoil.records.masking import HIDDEN
+from counterfoil.services.changes import Withheld, differences
+from counterfoil.services.desk import Desk
+from counterfoil.store.settings import pin_logging, read_layers, write_layer
+
+_SECTION = "config"
+# Any other text is withheld, so a setting that is added later is safe without a thought.
+_PLAIN_TEXT = frozenset({"provider", "model", "protocols", "auth", "trusted_proxies", "publish_folder"})
+
+
+def take_up(desk: Desk, config: Config, secret: InstallSecret) -> None:
+    loaded = _outline(desk, config, secret)
+    with desk.locked() as connection:
+        previous = read_layers(connection, _SECTION).file or _outline(desk, Config(), secret)
+        pin_logging(connection, config.pinned_logging)
+        write_layer(connection, _SECTION, "file", loaded)
+        if changes := differences(_compared(previous), _compared(loaded)):
+            desk.audit(connection, "config", "load", None, changes=changes)
+
+
+def _outline(desk: Desk, config: Config, secret: InstallSecret) -> dict[str, list[Any]]:
+    """Each setting with what may be shown of it, and a keyed hash that tells when the rest of it changes."""
+    sections = {
+        "providers": {provider.name: vars(provider) | {"name": None} for provider in config.providers},
+        "models": {
+            route.pattern: {
+                str(place): vars(target) | {"provider": target.provider.name}
+                for place, target in enumerate(route.targets, 1)
+            }
+            for route in reversed(config.routes)
+        },
+        "logging": config.pinned_logging,
+    }
+    others = {
+        name: value for name, value in vars(config).items() if name not in ("routes", "pinned_logging", "warnings")
+    }
+    outline: dict[str, list[Any]] = {}
+    scrubbed = desk.scribe.gate.scrubbed
+    for path, value in _settings(others | sections, ()):
+        if isinstance(value, int | float | Decimal):
+            outline[scrubbed(".".join(path))] = [float(value) if isinstance(value, Decimal) else value]
+        else:
+            text = ", ".join(value) if isinstance(value, tuple) else str(value)
+            shown = text if path[-1] in _PLAIN_TEXT else _host_of(text) if is_http_url(text) else HIDDEN
+            outline[scrubbed(".".join(path))] = [scrubbed(shown), secret.fingerprint(text)]
+    return outline
+
+
+def _settings(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    if isinstance(value, msgspec.Struct):
+        value = msgspec.structs.asdict(value)
+    elif is_dataclass(value):
+        value = vars(value)
+    if isinstance(value, Mapping):
+        for name, each in value.items():
+            yield from _settings(each, (*path, name))
+    elif value is not None:
+        yield path, value
+
+
+def _host_of(url: str) -> str:
+    """A path or a query is often a password."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}/{HIDDEN}"
+
+
+def _compared(outline: Mapping[str, list[Any]]) -> dict[str, object]:
+    return {name: Withheld(rest, shown) if rest else shown for name, (shown, *rest) in outline.items()}

@@ -1,0 +1,59 @@
+"""Signs checkpoints, and only of a ledger that has grown from the ones signed before."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from counterfoil.errors import HttpError
+from counterfoil.ledger.checkpoint import Checkpoint, Signer
+from counterfoil.ledger.errors import Tampered, Uncheckable
+from counterfoil.store.database import Connection, Database
+from counterfoil.store.signing_keys import current_key, keep_checkpoint
+from counterfoil.store.tree import Head, has_grown_from
+
+
+class Signed(NamedTuple):
+    size: int
+    root: bytes
+    note: str
+
+
+class Notary:
+    def __init__(self, database: Database, signer: Signer) -> None:
+        self._database = database
+        self._signer = signer
+        self.key = signer.key
+        self._latest: Signed | None = None  # whoever can write to the database cannot take this one back
+
+    @contextmanager
+    def signed(self) -> Iterator[tuple[Connection, Signed]]:
+        """A snapshot, with its checkpoint."""
+        earlier = [self._latest.note] if self._latest else []
+        with self._database.snapshot() as connection:
+            if (current := current_key(connection)) is None or current.verifier_key != str(self.key):
+                raise HttpError(503, "signing_key_changed", "The signing key was changed. Restart the server.")
+            tree = grown_head(connection, current.checkpoint, *earlier).tree
+            signed = Signed(tree.size, tree.root, self._signer.sign(tree.size, tree.root))
+            self._latest = max(signed, self._latest or signed)
+            yield connection, signed
+
+    def checkpoint(self) -> Signed:
+        with self.signed() as (_, signed):
+            return signed
+
+    def keep(self, signed: Signed) -> None:
+        """With it, a copy of the database shows how much of it this key has signed."""
+        with self._database.write() as connection:
+            keep_checkpoint(connection, str(self.key), signed.note)
+
+
+def grown_head(connection: Connection, *notes: str) -> Head:
+    head = Head.read(connection)
+    try:
+        checkpoints = list(map(Checkpoint.parse, notes))
+    except Uncheckable:
+        raise Tampered("The checkpoint that the database holds is damaged.") from None
+    for checkpoint in checkpoints:
+        if not has_grown_from(connection, head, checkpoint.size, checkpoint.root):
+            raise Tampered(f"The ledger no longer starts with the {checkpoint.size:,} entries that were signed.")
+    return head

@@ -1,0 +1,78 @@
+"""Receipts, consistency proofs and the check of the audit chain."""
+
+from itertools import islice
+from typing import Annotated
+
+from pydantic import BaseModel, Field
+
+from counterfoil.errors import HttpError
+from counterfoil.ledger.errors import Tampered
+from counterfoil.ledger.leaf import PART_NAMES
+from counterfoil.ledger.merkle import consistency_path, inclusion_path, proves_inclusion
+from counterfoil.services.desk import Desk
+from counterfoil.services.logs import no_such_row
+from counterfoil.services.notary import Notary
+from counterfoil.services.scope import visible_rows
+from counterfoil.store import entries
+from counterfoil.store.audit_check import AuditCheck
+from counterfoil.store.filters import LogFilter
+from counterfoil.store.tree import proof
+from counterfoil.wire.jsontext import JsonObject
+
+_MAX_FAULTS = 1000
+
+Size = Annotated[int, Field(ge=1, lt=2**62)]
+Sequence = Annotated[int, Field(ge=0, lt=2**62)]
+
+
+class Growth(BaseModel):
+    old_size: Annotated[Size, Field(alias="from", description="The size of the earlier checkpoint.")]
+    to: Annotated[Size | None, Field(description="By default, that of a new checkpoint, which is given too.")] = None
+
+
+class SequenceRange(BaseModel):
+    start_sequence: Sequence | None = None
+    end_sequence: Sequence | None = None
+
+
+class ProofService:
+    def __init__(self, desk: Desk, notary: Notary) -> None:
+        self._desk = desk
+        self._notary = notary
+
+    def checkpoint(self) -> str:
+        self._desk.await_records()
+        return self._notary.checkpoint().note
+
+    def receipt(self, request_id: str) -> JsonObject:
+        if (position := self._position_of(request_id)) is None:
+            self._desk.await_records()
+            if (position := self._position_of(request_id)) is None:
+                raise no_such_row()
+        with self._notary.signed() as (connection, signed):
+            entry = next((stored.entry for stored in entries.at(connection, [position])), None)
+            hashes = proof(connection, inclusion_path(position, signed.size))
+        if entry is None or not proves_inclusion(hashes, entry.leaf, position, signed.size, signed.root):
+            raise Tampered(f"Entry {position} does not fit the tree.")
+        parts = {name: entry.text_of(name) for name in PART_NAMES}
+        return {"index": position, "leaf": entry.leaf, "proof": hashes, "checkpoint": signed.note, "parts": parts}
+
+    def consistency(self, growth: Growth) -> JsonObject:
+        with self._notary.signed() as (connection, signed):
+            if not growth.old_size <= (size := growth.to or signed.size) <= signed.size:
+                message = f"`from` must be at most `to`, and both at most {signed.size}, the size of the ledger."
+                raise HttpError(422, "invalid_request", message, param="from")
+            hashes = proof(connection, consistency_path(growth.old_size, size))
+        checkpoint = signed.note if size == signed.size else None
+        return {"from": growth.old_size, "to": size, "proof": hashes, "checkpoint": checkpoint}
+
+    def audit_integrity(self, wanted: SequenceRange) -> JsonObject:
+        with self._desk.database.snapshot() as connection:
+            check = AuditCheck(connection, wanted.start_sequence or 1, wanted.end_sequence)
+            faults = list(islice(check.faults(), _MAX_FAULTS))
+        return {"valid": not faults, "verified_count": check.verified, "errors": faults}
+
+    def _position_of(self, request_id: str) -> int | None:
+        wanted = visible_rows(self._desk.caller, LogFilter({"request_id": request_id}))
+        with self._desk.database.read() as connection:
+            return next(iter(entries.positions(connection, wanted)), None) if request_id.isprintable() else None

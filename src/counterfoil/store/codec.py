@@ -1,0 +1,35 @@
+"""Compressed values: a byte for the version, then one zstd frame."""
+
+from collections.abc import Sequence
+
+import zstandard
+
+from counterfoil.ledger.errors import Tampered
+
+_VERSION = b"\x01"
+
+
+class Damaged(Tampered):
+    """A stored value cannot be read."""
+
+
+class Codec:
+    """For one thread at a time."""
+
+    def __init__(self, dictionary: bytes | None = None) -> None:
+        words = zstandard.ZstdCompressionDict(dictionary, zstandard.DICT_TYPE_RAWCONTENT) if dictionary else None
+        self._compressor = zstandard.ZstdCompressor(level=1 if dictionary else 3, dict_data=words)
+        self._decompress = zstandard.ZstdDecompressor(dict_data=words).decompress
+
+    def pack_all(self, many: Sequence[bytes]) -> list[bytes]:
+        # One call for all, because each call gives up the GIL and must then wait for the event loop to yield it.
+        packed = self._compressor.multi_compress_to_buffer(list(many))
+        return [_VERSION + packed[place].tobytes() for place in range(len(many))]
+
+    def unpack(self, packed: bytes) -> bytes:
+        if packed[:1] != _VERSION:
+            raise Damaged("A stored value is damaged, or a newer version wrote it.")
+        try:
+            return self._decompress(packed[1:], allow_extra_data=False)
+        except zstandard.ZstdError:
+            raise Damaged("A stored value is damaged.") from None
