@@ -1,6 +1,7 @@
 """A month of a team's calls, written through the gateway's own append."""
 
 import random
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -27,12 +28,17 @@ HEADERS = {"authorization": "Bea***1234", "content-type": "application/json", "u
 
 def fill(data_dir: Path, rows: int) -> None:
     data_dir.mkdir()
-    database, gate, dice = open_database(data_dir, None, create=True), Gate.under(LoggingSettings()), random.Random(1)
-    first_us, step_us = now_us() - int(DAYS * DAY_US), int(DAYS * DAY_US) // rows
-    for numbers in in_lots(range(rows), 5000):
+    database = open_database(data_dir, None, create=True)
+    for records in in_lots(calls(range(rows), rows), 5000):
         with database.write() as connection:
-            append(connection, [_call(number, first_us + number * step_us, dice, gate) for number in numbers])
+            append(connection, records)
     database.close()
+
+
+def calls(numbers: range, in_a_month: int) -> Iterator[Record]:
+    gate, dice = Gate.under(LoggingSettings()), random.Random(1)
+    first_us, step_us = now_us() - int(DAYS * DAY_US), int(DAYS * DAY_US) // in_a_month
+    return (_call(number, first_us + number * step_us, dice, gate) for number in numbers)
 
 
 def _call(number: int, timestamp_us: int, dice: random.Random, gate: Gate) -> Record:

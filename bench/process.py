@@ -45,10 +45,10 @@ class PinnedProcess:
         return sum(_own_cpu_seconds(process.pid) + _reaped_cpu_seconds(process) for process in self._tree())
 
     def resident_mb(self) -> float:
-        return sum(_status_mb(process.pid, "VmRSS") for process in self._tree())
+        return sum(status_mb(process.pid, "VmRSS") for process in self._tree())
 
     def peak_resident_mb(self) -> float:
-        return sum(_status_mb(process.pid, "VmHWM") for process in self._tree())
+        return sum(status_mb(process.pid, "VmHWM") for process in self._tree())
 
     def stop(self) -> None:
         if not self.running:
@@ -74,6 +74,6 @@ def _reaped_cpu_seconds(process: psutil.Process) -> float:
     return times.children_user + times.children_system
 
 
-def _status_mb(pid: int, name: str) -> float:
+def status_mb(pid: int, name: str) -> float:
     fields = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
     return int(fields[name].removesuffix("kB")) * 1024 / 1e6

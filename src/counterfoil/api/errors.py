@@ -8,11 +8,12 @@ from starlette.requests import ClientDisconnect
 from counterfoil.errors import HttpError
 from counterfoil.gateway.client import hung_up
 from counterfoil.ledger.errors import Tampered
+from counterfoil.store.database import Refused
 from counterfoil.wire.error_body import error_body
 
 
 def explain_errors(app: FastAPI) -> None:
-    for kind in (HttpError, Tampered, RequestValidationError, HTTPException, ClientDisconnect, Exception):
+    for kind in (HttpError, Tampered, Refused, RequestValidationError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _answer)
 
 
@@ -41,6 +42,8 @@ def as_http_error(raised: Exception, path: str) -> HttpError:
             return HttpError(raised.status_code, "invalid_request", f"{raised.detail}.", headers=raised.headers)
         case Tampered():
             return HttpError(500, "ledger_broken", f"{raised} Run `counterfoil verify`.")
+        case Refused():
+            return HttpError(500, "database_refused", "The database refused the change, so none of it was made.")
         case ClientDisconnect():
             return hung_up()
     return HttpError(500, "internal_error", "Counterfoil failed on this request. Its output says where.")

@@ -47,15 +47,16 @@ def _outline(desk: Desk, config: Config, secret: InstallSecret) -> dict[str, lis
     others = {
         name: value for name, value in vars(config).items() if name not in ("routes", "pinned_logging", "warnings")
     }
-    outline: dict[str, list[Any]] = {}
+    # When this changes, so does every hash. The row then shows why.
+    outline: dict[str, list[Any]] = {"install_secret": [HIDDEN, secret.fingerprint("")]}
     scrubbed = desk.scribe.gate.scrubbed
     for path, value in _settings(others | sections, ()):
         if isinstance(value, int | float | Decimal):
             outline[scrubbed(".".join(path))] = [float(value) if isinstance(value, Decimal) else value]
         else:
             text = ", ".join(value) if isinstance(value, tuple) else str(value)
-            shown = text if path[-1] in _PLAIN_TEXT else _host_of(text) if is_http_url(text) else HIDDEN
-            outline[scrubbed(".".join(path))] = [scrubbed(shown), secret.fingerprint(text)]
+            shown = scrubbed(text if path[-1] in _PLAIN_TEXT else _host_of(text) if is_http_url(text) else HIDDEN)
+            outline[scrubbed(".".join(path))] = [shown] if shown == text else [shown, secret.fingerprint(text)]
     return outline
 
 

@@ -95,8 +95,8 @@ def _usage_row(number: int, record: Record, kind: Kind, kind_id: int) -> Row:
         record.provider,
         record.status_code,
         record.outcome,
-        record.response_time_ms,
-        record.ttft_ms,
+        _as_read_back(record.response_time_ms),
+        _as_read_back(record.ttft_ms),
         usage.prompt_tokens,
         usage.completion_tokens,
         usage.cache_read_tokens,
@@ -110,6 +110,11 @@ def _usage_row(number: int, record: Record, kind: Kind, kind_id: int) -> Row:
         record.attempts[-1].provider_request_id if record.attempts else None,
         kind_id,
     )
+
+
+def _as_read_back(number: float | None) -> float | None:
+    """A leaf hashes the text of a value, and 0 or -0.0 would come back as 0.0."""
+    return None if number is None else number + 0.0
 
 
 def _log_row(number: int, record: Record, kind_id: int, details: bytes) -> Row:
