@@ -100,6 +100,8 @@ def test_a_row_says_what_changed(start):
         {"members.dana.is_active": (True, False), "keys.ci.is_revoked": (False, True)},
     ]
     assert (rows[-1]["method"], rows[-1]["auth_method"]) == ("LOCAL", "local")
+    assert "member.update dana" in gateway.run("logs", "--log-type", "audit").stdout
+    assert "keys.ci.budget_usd: 5.0 -> 50.0" in gateway.run("logs", rows[0]["request_id"]).stdout
 
 
 def test_a_change_whose_row_cannot_be_written_does_not_happen(start, database_url):

@@ -20,7 +20,7 @@ def _print_version(wanted: bool) -> None:
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """A gateway that meters and records every model call."""
+    """A gateway that meters, records and proves every model call."""
 
 
 def main() -> None:

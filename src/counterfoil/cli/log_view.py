@@ -34,8 +34,8 @@ def table_row(row: JsonObject) -> tuple[object, ...]:
     return (
         _time(row),
         row["request_id"],
-        row["api_key_name"],
-        row["model"] or row["endpoint"],
+        row["api_key_name"] or row["user_identity"],
+        row["model"] or _operation(row) or row["endpoint"],
         f"{row['status_code']} error" if failed_inside else row["status_code"],
         _count(row["prompt_tokens"]),
         _count(row["completion_tokens"]),
@@ -52,6 +52,11 @@ def describe(row: JsonObject) -> str:
 
 def _facts(row: JsonObject) -> Iterator[tuple[str, object]]:
     yield "Request", f"{row['request_id']}, {row['method']} {row['endpoint']}, {_time(row)} UTC"
+    yield "Operation", _operation(row)
+    for change in row["log_metadata"].get("changes", ()):
+        before, after = (jsontext.dumps(change[side]).decode() for side in ("from", "to"))
+        yield "", f"{change['field']}: {before} -> {after}"
+    yield "Member", row["user_identity"]
     yield "Key", row["api_key_name"]
     yield "Correlation", row["correlation_id"]
     yield "Session", row["session_id"]
@@ -64,8 +69,9 @@ def _facts(row: JsonObject) -> Iterator[tuple[str, object]]:
     yield "Error", row["error_message"]
     if row["total_tokens"] is not None:
         yield "Tokens", f"{row['prompt_tokens'] or 0:,} in, {row['completion_tokens'] or 0:,} out"
-    yield "Cost", f"{_cost(row)} ({row['cost_source']})"
-    for attempt in row["log_metadata"]["attempts"]:
+    if row["log_type"] != "audit":
+        yield "Cost", f"{_cost(row)} ({row['cost_source']})"
+    for attempt in row["log_metadata"].get("attempts", ()):
         for line in attempt["cost"]["lines"]:
             price = "no known price" if line["usd"] is None else f"{dollars(line['usd_per_1m'])} per million"
             yield "", f"{line['count']:,} {line['bucket'].replace('_', ' ')} at {price}"
@@ -89,13 +95,17 @@ def _cache_miss(miss: JsonObject) -> Iterator[tuple[str, object]]:
 def _conversation(row: JsonObject) -> Iterator[str]:
     sides = (("request", transcript.request_turns), ("response", transcript.reply_turns))
     for side, read_turns in sides:
-        body = jsontext.loads(row[f"{side}_body"])
+        body = jsontext.loads(row[f"{side}_body"] or b"null")
         if marker := next((text for name, text in _MARKERS.items() if name in as_object(body)), None):
             yield f"\nThe {side} {marker}."
         elif body is not None:
             for turn in read_turns(body):
                 # Indented, so that no text can pass for the start of another turn.
                 yield f"\n[{' '.join(turn.speaker.split())}]\n{textwrap.indent(turn.text, '  ')}"
+
+
+def _operation(row: JsonObject) -> str:
+    return " ".join(filter(None, (row["log_metadata"].get("operation"), row["resource_id"])))
 
 
 def _time(row: JsonObject) -> str:
