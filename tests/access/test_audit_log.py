@@ -5,9 +5,9 @@ import pytest
 
 from counterfoil.api.rules import RULES
 from counterfoil.clock import DAY_US, now_us
-from counterfoil.services.proofs import ProofService, SequenceRange
 from counterfoil.services.retention import RetentionService
 from counterfoil.services.settings import LoggingService
+from counterfoil.store.audit_check import AuditCheck
 from counterfoil.store.database import is_sqlite
 from tests.support.gateway import ADMIN_KEY, PROVIDER_KEY, config_for
 from tests.support.ledger import by_hand
@@ -139,9 +139,11 @@ def test_the_chain_follows_the_stated_recipe(start, database_url):
     assert gateway.http.get(f"{VERIFY}?start_sequence=6").json()["valid"]
 
 
-def faults(database, **wanted):
-    result = ProofService(operator(database), None).audit_integrity(SequenceRange(**wanted))
-    return result["verified_count"], sorted({fault.sequence for fault in result["errors"]})
+def faults(database, start=1, end=None):
+    with database.snapshot() as connection:
+        check = AuditCheck(connection, start, end)
+        found = sorted({fault.sequence for fault in check.faults()})
+    return check.verified, found
 
 
 @pytest.mark.parametrize("cut", [(1, 2), (3, 3), (5, 6)], ids=["head", "middle", "tail"])
@@ -151,7 +153,20 @@ def test_a_cut_is_found_wherever_it_is(database, cut, tables):
     write(database, [record(str(number), log_type="audit", attempts=()) for number in range(6)])
     by_hand(database, *(f"DELETE FROM {table} WHERE id BETWEEN {cut[0]} AND {cut[1]}" for table in tables))
     assert faults(database) == (6 - len(set(cut)), sorted(set(cut)))
-    assert faults(database, start_sequence=4, end_sequence=4) == (1, [])
+    assert faults(database, 4, 4) == (1, [])
+
+
+def test_a_cut_tail_is_found_though_the_head_was_moved_too(database):
+    write(database, [record(str(number), log_type="audit", attempts=()) for number in range(6)])
+    link = "(SELECT previous_hash FROM request_logs WHERE id = 5)"
+    by_hand(
+        database,
+        f"UPDATE ledger_head SET sequence_number = 4, link_hash = {link}",
+        "DELETE FROM request_logs WHERE id > 4",
+    )
+    assert faults(database) == (4, [5, 6])
+    by_hand(database, "UPDATE ledger_leaves SET sequence_number = NULL WHERE id > 4")
+    assert faults(database) == (4, [5])
 
 
 def test_rows_that_the_audit_retention_took_are_no_cut(database):
@@ -181,6 +196,8 @@ def test_no_secret_enters_it_however_the_caller_names_the_thing(start):
         gateway.http.post(f"/api/runs/{secret}/stop")
         gateway.http.post("/api/logs/erase", json={"run": secret})
         gateway.http.get("/api/logs/export", params={"model": secret})
+    for secret in (key, login["authorization"][7:]):
+        gateway.http.post(f"/api/runs/glued-{secret}-on/stop")
     shapeless = PASSWORD.replace(" ", "-")
     gateway.http.delete(f"/api/api-keys/{shapeless}", headers={"x-harmless": shapeless})
     gateway.http.delete(f"/api/api-keys/{shapeless}", headers=bearer("wrong key"))

@@ -53,6 +53,10 @@ def joined(lines):
     return "".join(json.dumps(line) + "\n" for line in lines).encode()
 
 
+def as_subtree(entry):
+    return {"type": "subtree", "level": 0, "hash": b64encode(leaf_hash(b64decode(entry["leaf"]))).decode()}
+
+
 def calls_in(bundle):
     return [json.loads(line["usage"])["request_id"] for line in lines_of(bundle) if "usage" in line]
 
@@ -83,7 +87,7 @@ def test_an_entry_cannot_be_left_out_of_a_period(history, index):
     (entry,) = [line for line in lines if line.get("index") == index]
     disguises = [
         [],
-        [{"type": "subtree", "level": 0, "hash": b64encode(leaf_hash(b64decode(entry["leaf"]))).decode()}],
+        [as_subtree(entry)],
         *([{name: value for name, value in entry.items() if name != part}] for part in ("usage", "row", "content")),
     ]
     for disguise in disguises:
@@ -103,6 +107,20 @@ def test_a_changed_or_missing_body_is_found(history):
     for changed in (history.period.replace(b"reply 40", b"reply 41"), without):
         with pytest.raises(Tampered, match=r"call-40\): its request or its reply"):
             verified_bundle(changed)
+
+
+@pytest.mark.parametrize("text", ["forged", "forged \0"])
+def test_content_that_no_record_vouches_for_is_refused(history, text):
+    *lines, end = lines_of(history.period)
+    with pytest.raises(Tampered, match="belongs to none"):
+        verified_bundle(joined([*lines, {"type": "piece", "text": text}, end]))
+
+
+def test_a_runs_bundle_must_hold_some_of_it(history):
+    header, *rest = lines_of(bundle_of(history.database, run="run-1"))
+    hidden = [as_subtree(line) if "usage" in line else line for line in rest]
+    with pytest.raises(Tampered, match="no record of the run"):
+        verified_bundle(joined([header, *hidden]))
 
 
 def test_another_keys_bundle_is_refused(history):

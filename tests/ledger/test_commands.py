@@ -161,6 +161,7 @@ def test_the_server_signs_nothing_once_its_ledger_was_rolled_back(start, provide
         raw.execute("UPDATE ledger_head SET size = ?, peaks = ?", head)
     raw.close()
     assert code_of(gateway.http.get("/api/ledger/checkpoint")) == (500, "ledger_broken")
+    assert not gateway.http.get("/api/logs/audit/verify-integrity").json()["valid"]
 
 
 def test_a_key_gets_receipts_for_its_own_calls_even_after_a_clean_up(start, provider):

@@ -129,7 +129,7 @@ def test_a_ledger_that_was_rewritten_and_signed_anew_fails_against_a_kept_checkp
     write(forged, [call(number) for number in range(1, 30)])
     assert verified(forged, Trust(kept.key)).size == 30
     assert verified(ledger, kept).not_established == [
-        "That the totals, the spend, the search index and the keys agree with the records."
+        "That the totals, the spend, the indexes and the keys agree with the records."
     ]
     with pytest.raises(Tampered, match="not those of the kept checkpoint"):
         verified(forged, kept)
@@ -137,6 +137,38 @@ def test_a_ledger_that_was_rewritten_and_signed_anew_fails_against_a_kept_checkp
         verified_bundle(bundle_of(forged), kept)
     with pytest.raises(Tampered, match="not those of the kept checkpoint"):
         verified_bundle(bundle_of(forged, run="run-1", kept_size=kept.kept.size), kept)
+
+
+def test_a_rewritten_ledger_is_not_signed_on_the_word_of_the_database(ledger):
+    note = notary_of(ledger).checkpoint().note
+    with ledger.write() as connection:
+        signature = connection.scalar(select(schema.ledger_keys.c.checkpoint)).split("\n\n")[1]
+        connection.execute(update(schema.ledger_keys).values(checkpoint=note.split("\n\n")[0] + "\n\n" + signature))
+    with pytest.raises(Tampered, match="does not match its signature"):
+        notary_of(ledger).checkpoint()
+
+
+def test_it_says_how_much_the_key_has_not_signed(ledger):
+    assert "Who wrote the entries from 1 on" in "".join(verified(ledger, Trust(notary_of(ledger).key)).not_established)
+
+
+@pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
+@pytest.mark.parametrize(
+    "change", ["usage_records SET provider = x'9a8724'", "request_logs SET details = 5", "ledger_leaves SET leaf = 5"]
+)
+def test_a_value_of_another_type_is_found(ledger, change):
+    by_hand(ledger, f"UPDATE {change} WHERE id = 9")
+    with pytest.raises(Tampered, match="Entry 8"):
+        verified(ledger)
+
+
+def test_a_purge_that_a_later_one_covers_cannot_be_left_off_the_list(ledger):
+    retention(ledger).erase(Erasure(run="run-1"))
+    retention(ledger).clean_up(Cleanup(older_than_days=0))
+    first = verified(ledger).purges[0].position + 1
+    assert "left out of the list" in verdict_after(
+        ledger, delete(schema.ledger_purges).where(schema.ledger_purges.c.id == first)
+    )
 
 
 def expire_bodies(database):

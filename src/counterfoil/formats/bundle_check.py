@@ -76,6 +76,7 @@ class _Walk:
         self._checker = checker
         self._purge_positions = purge_positions
         self._pieces: set[bytes] = set()
+        self._unused: set[bytes | None] = set()  # pieces that nothing vouches for yet. None is a broken one
         self._logged_us: int | None = None  # of the last entry shown
         self._gap_from: int | None = None  # where leaves were skipped that may lie in the period
 
@@ -90,23 +91,34 @@ class _Walk:
                     self._gap_from = self._checker.tree.size
                 self._checker.skip(line.level, line.hash)
             case PieceLine():
-                if self._pieces.issuperset(line.children) and (digest := line.digest()):
-                    self._pieces.add(digest)
+                digest = line.digest() if self._pieces.issuperset(line.children) else None
+                self._pieces.update(filter(None, [digest]))
+                self._unused.difference_update(line.children)
+                self._unused.add(digest)
             case PurgeLine():
                 raise Uncheckable("A purge stands after the first entry.")
 
     def finish(self) -> Report:
         self._close_gap(None)
         report, header = self._checker.finish(), self._header
+        if self._unused:
+            raise Tampered("It holds a piece of content that belongs to none of its records.")
         if period := header.period:
             start, end = (
                 iso(period.start_us) or "the start",
-                iso(period.end_us if self._is_past(period) else self._logged_us),
+                period.end_us if self._is_past(period) else self._logged_us,
             )
-            report.established.append(f"No entry written from {start} to {end} is left out.")
+            if period.starts_after(self._logged_us or 0):
+                report.not_established.append(f"Anything about its period, which starts after its last entry: {start}.")
+            else:
+                report.established.append(f"No entry written from {start} to {iso(end)} is left out.")
         else:
+            if not report.records:
+                raise Tampered("It holds no record of the run that it names.")
             report.established.append(f"Its records belong to the run {header.run}.")
             report.not_established.append("That these are all of the run's records. A period's bundle shows that.")
+        if report.records < report.size:
+            report.not_established.append("That there were no other purges among the entries that it does not show.")
         if not header.bodies:
             report.not_established.append("Anything about requests and replies. It was exported without --bodies.")
         return report
@@ -126,8 +138,10 @@ class _Walk:
                     raise bad(entry, "it is not of the run that the bundle names")
             if entry.content:
                 content = msgspec.json.decode(entry.content, type=_Content)
-                if not self._pieces.issuperset(filter(None, (content.request, content.response))):
+                bodies = set(filter(None, (content.request, content.response)))
+                if not bodies <= self._pieces:
                     raise bad(entry, "its request or its reply was changed or left out")
+                self._unused -= bodies
         except msgspec.DecodeError:
             raise bad(entry, "it is no record") from None
 
@@ -160,8 +174,12 @@ def _signed_checkpoint(header: Header, trust: Trust) -> Checkpoint:
         checkpoint, key = Checkpoint.parse(header.checkpoint), VerifierKey.parse(header.key)
     except Uncheckable:
         raise Tampered("Its checkpoint or its key is damaged.") from None
-    if not checkpoint.is_signed_by(trust.key or key):
-        raise Tampered(f"Its checkpoint is not signed by {'the given' if trust.key else 'its own'} key.")
+    if not checkpoint.is_signed_by(key):
+        raise Tampered("Its checkpoint is not signed by its own key.")
+    if trust.key and not checkpoint.is_signed_by(trust.key):
+        raise Tampered(
+            f"Its checkpoint is not signed by the given key. If that was rotated, confirm the new one: {key}"
+        )
     return checkpoint
 
 

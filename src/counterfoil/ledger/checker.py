@@ -9,7 +9,7 @@ from counterfoil.ledger.checkpoint import Checkpoint, VerifierKey
 from counterfoil.ledger.errors import Tampered, Uncheckable
 from counterfoil.ledger.leaf import NO_CONTENT, PART_NAMES, Entry, Leaf, PartName
 from counterfoil.ledger.merkle import Frontier, leaf_hash
-from counterfoil.ledger.purges import Declared, Purges
+from counterfoil.ledger.purges import Declared, Purges, is_purge
 
 _REQUEST_ID = re.compile(rb'"request_id":"([^"\\]{1,80})"')
 _DESCRIBED = {"usage": "usage record", "row": "log row", "content": "content"}
@@ -58,7 +58,7 @@ class Checker:
         self._trust = trust
         self._unseen_purges = set(purges.by_position)
         self._ahead = sorted([*checkpoints, *filter(None, [trust.kept])], key=lambda each: each.size, reverse=True)
-        self._logged_us = self._records = 0
+        self.logged_us = self._records = 0
         self._pass_checkpoints()
 
     def leaf_of(self, entry: Entry) -> Leaf:
@@ -71,20 +71,27 @@ class Checker:
     def add(self, entry: Entry, leaf: Leaf, required: Sequence[PartName] = PART_NAMES) -> list[bytes]:
         """Gives the hashes that it completes."""
         self.check_parts(entry, leaf, required)
-        if leaf.logged_us < self._logged_us:
+        if leaf.logged_us < self.logged_us:
             raise bad(entry, "its time is before that of an earlier entry")
-        self._logged_us = leaf.logged_us
+        self.logged_us = leaf.logged_us
         self._records += bool(required)
         if entry.position in self._unseen_purges:
             self._unseen_purges.remove(entry.position)
             if sha256(self._purges.by_position[entry.position].row).digest() != leaf.row:
                 raise bad(entry, "its purge was changed")
+        elif leaf.log_type == "audit" and entry.row and is_purge(entry.row):
+            raise bad(entry, "it is a purge, and is left out of the list of purges")
         completed = self.tree.add(leaf_hash(entry.leaf))
         self._pass_checkpoints()
         return completed
 
     def check_parts(self, entry: Entry, leaf: Leaf, required: Sequence[PartName] = PART_NAMES) -> None:
-        for name, part, digest in zip(PART_NAMES, entry[2:], leaf[2:5], strict=True):
+        parts: tuple[tuple[PartName, bytes | None, bytes], ...] = (
+            ("usage", entry.usage, leaf.usage),
+            ("row", entry.row, leaf.row),
+            ("content", entry.content, leaf.content),
+        )
+        for name, part, digest in parts:
             if part is not None:
                 if sha256(part).digest() != digest:
                     raise bad(entry, f"its {_DESCRIBED[name]} was changed")

@@ -10,6 +10,7 @@ NO_CONTENT = bytes(32)
 
 _VERSION = 1
 _HEAD = struct.Struct(">Bqq32s32s32s")
+LOG_TYPE_AT = _HEAD.size
 
 
 class Leaf(NamedTuple):
@@ -22,7 +23,7 @@ class Leaf(NamedTuple):
 
     @classmethod
     def decode(cls, data: bytes) -> "Leaf | None":
-        if len(data) <= _HEAD.size or data[0] != _VERSION:
+        if not isinstance(data, bytes) or len(data) <= _HEAD.size or data[0] != _VERSION:
             return None
         return cls._make((*_HEAD.unpack_from(data)[1:], data[_HEAD.size :].decode("latin-1")))
 

@@ -74,6 +74,13 @@ class Purges:
         return None
 
 
+def is_purge(row: bytes) -> bool:
+    try:
+        return b'"purge":' in row and bool(msgspec.json.decode(row, type=_Row))
+    except msgspec.DecodeError:
+        return False
+
+
 def ranges_of(positions: Iterable[int]) -> tuple[tuple[int, int], ...]:
     """Each is its first and its last."""
     ranges: list[tuple[int, int]] = []

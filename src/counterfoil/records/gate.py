@@ -1,5 +1,6 @@
 """The privacy gate. Text from a client or a provider enters a record through here and nowhere else."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
@@ -15,6 +16,7 @@ from counterfoil.wire.jsontext import BadJson, Members
 NOT_ASSEMBLED = b'{"streaming":true,"_assembled":false}'
 
 MIN_SECRET = 8  # a shorter key is a placeholder, such as "ollama", and would match ordinary words
+_OWN_SECRET = re.compile(r"[0-9a-f]{64,}")  # what our keys and tokens end in, whatever stands before it
 _MAX_LABEL = 256
 _MAX_HEADER = 2048
 _MAX_ALL_HEADERS = 16 << 10
@@ -59,7 +61,7 @@ class Gate:
 
     def scrubbed(self, text: str) -> str:
         """A label for the audit log, which is kept for good. So it is masked whatever the settings."""
-        return self.label(self._masker.text(self.text(text))) or ""
+        return self.label(_OWN_SECRET.sub(lambda found: mask(found[0]), self._masker.text(self.text(text)))) or ""
 
     def headers(self, headers: Mapping[str, str]) -> dict[str, str]:
         secrecy_of = self._masker.names.of_header if self.settings.mask_sensitive_data else self._secrecy_unmasked

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from counterfoil.errors import HttpError
-from counterfoil.ledger.checkpoint import Checkpoint, Signer
-from counterfoil.ledger.errors import Tampered, Uncheckable
+from counterfoil.ledger.checkpoint import Signer
+from counterfoil.ledger.errors import Tampered
 from counterfoil.store.database import Connection, Database
-from counterfoil.store.signing_keys import current_key, keep_checkpoint
+from counterfoil.store.signing_keys import SigningKey, current_key, keep_checkpoint
 from counterfoil.store.tree import Head, has_grown_from
 
 
@@ -28,11 +28,11 @@ class Notary:
     @contextmanager
     def signed(self) -> Iterator[tuple[Connection, Signed]]:
         """A snapshot, with its checkpoint."""
-        earlier = [self._latest.note] if self._latest else []
+        earlier = self._latest
         with self._database.snapshot() as connection:
             if (current := current_key(connection)) is None or current.verifier_key != str(self.key):
                 raise HttpError(503, "signing_key_changed", "The signing key was changed. Restart the server.")
-            tree = grown_head(connection, current.checkpoint, *earlier).tree
+            tree = grown_head(connection, current, earlier).tree
             signed = Signed(tree.size, tree.root, self._signer.sign(tree.size, tree.root))
             self._latest = max(signed, self._latest or signed)
             yield connection, signed
@@ -47,13 +47,9 @@ class Notary:
             keep_checkpoint(connection, str(self.key), signed.note)
 
 
-def grown_head(connection: Connection, *notes: str) -> Head:
-    head = Head.read(connection)
-    try:
-        checkpoints = list(map(Checkpoint.parse, notes))
-    except Uncheckable:
-        raise Tampered("The checkpoint that the database holds is damaged.") from None
-    for checkpoint in checkpoints:
+def grown_head(connection: Connection, key: SigningKey, earlier: Signed | None = None) -> Head:
+    head, (_, stored) = Head.read(connection), key.checked()
+    for checkpoint in (stored, earlier or stored):
         if not has_grown_from(connection, head, checkpoint.size, checkpoint.root):
             raise Tampered(f"The ledger no longer starts with the {checkpoint.size:,} entries that were signed.")
     return head

@@ -14,7 +14,7 @@ from counterfoil.services.logs import no_such_row
 from counterfoil.services.notary import Notary
 from counterfoil.services.scope import visible_rows
 from counterfoil.store import entries
-from counterfoil.store.audit_check import AuditCheck
+from counterfoil.store.audit_check import AuditCheck, Fault
 from counterfoil.store.filters import LogFilter
 from counterfoil.store.tree import proof
 from counterfoil.wire.jsontext import JsonObject
@@ -67,9 +67,17 @@ class ProofService:
         return {"from": growth.old_size, "to": size, "proof": hashes, "checkpoint": checkpoint}
 
     def audit_integrity(self, wanted: SequenceRange) -> JsonObject:
+        start, end = wanted.start_sequence or 1, wanted.end_sequence
+        if end is not None and end < (wanted.start_sequence or 0):
+            raise HttpError(422, "invalid_request", "The range ends before it starts.", param="end_sequence")
         with self._desk.database.snapshot() as connection:
-            check = AuditCheck(connection, wanted.start_sequence or 1, wanted.end_sequence)
+            check = AuditCheck(connection, start, end)
             faults = list(islice(check.faults(), _MAX_FAULTS))
+        if end is None and not faults:
+            try:
+                self._notary.checkpoint()  # a tail that was cut with its head shows only against what was signed
+            except Tampered as error:
+                faults.append(Fault(None, str(error)))
         return {"valid": not faults, "verified_count": check.verified, "errors": faults}
 
     def _position_of(self, request_id: str) -> int | None:

@@ -49,7 +49,7 @@ def rotate(desk: Desk, data_dir: Path, env: Mapping[str, str]) -> tuple[Verifier
     with desk.database.write() as connection:
         lock_records(connection)
         if current := current_key(connection):
-            grown_head(connection, current.checkpoint)
+            grown_head(connection, current)
         if secret is None or (current and _is_current(secret, current)):
             if secret and secret.source == VARIABLE:
                 raise ConfigError(f"{VARIABLE}: gives the key that is in use. Set it to the new secret first.")

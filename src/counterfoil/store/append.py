@@ -15,7 +15,7 @@ from counterfoil.store.content import add_content
 from counterfoil.store.database import advance, lock_records
 from counterfoil.store.details import Details, DetailsCodec
 from counterfoil.store.kinds import Kind, add_kinds
-from counterfoil.store.parts import row_part, usage_part
+from counterfoil.store.parts import SEQUENCE, row_part, usage_part
 from counterfoil.store.rows import Row, add_to_rows, insert_rows
 from counterfoil.store.schema import log_counts, request_logs, stored_objects, usage_records
 from counterfoil.store.spend import add_spend
@@ -24,7 +24,6 @@ from counterfoil.store.tree import Head, add_leaves
 from counterfoil.usage import Usage
 
 _UNCHAINED = (None, None, None)
-_SEQUENCE = request_logs.c.keys().index("sequence_number")
 
 
 def append(connection: Connection, records: Sequence[Record]) -> range:
@@ -74,7 +73,7 @@ def _write_rows(
     insert_rows(connection, request_logs, log_rows)
     contents = add_content(connection, zip(numbers, records, strict=True))
     parts = zip(map(usage_part, usage_rows), map(row_part, log_rows, texts), map(contents.get, numbers), strict=True)
-    add_leaves(connection, head, zip(records, parts, (row[_SEQUENCE] for row in log_rows), strict=True))
+    add_leaves(connection, head, zip(records, parts, (row[SEQUENCE] for row in log_rows), strict=True))
 
 
 def _usage_row(number: int, record: Record, kind: Kind, kind_id: int) -> Row:

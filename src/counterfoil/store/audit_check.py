@@ -3,21 +3,24 @@
 from collections.abc import Iterator
 
 import msgspec
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, func, select
 
 from counterfoil.ledger import chain
 from counterfoil.ledger.checker import Checker, Trust
 from counterfoil.ledger.errors import Tampered
-from counterfoil.ledger.leaf import Leaf
+from counterfoil.ledger.leaf import LOG_TYPE_AT, Leaf
 from counterfoil.store import entries
 from counterfoil.store.audit_chain import content_hash
 from counterfoil.store.codec import Damaged
 from counterfoil.store.details import DetailsCodec
 from counterfoil.store.entries import Stored
 from counterfoil.store.filters import LogFilter
-from counterfoil.store.parts import DETAILS
+from counterfoil.store.parts import CHAIN, DETAILS
 from counterfoil.store.schema import ledger_leaves, request_logs
 from counterfoil.store.tree import Head
+
+_leaf = ledger_leaves.c
+_IS_CHAINED = _leaf.sequence_number.is_not(None)
 
 
 class Fault(msgspec.Struct, omit_defaults=True):
@@ -45,22 +48,28 @@ class AuditCheck:
     def _faults(self) -> Iterator[Fault]:
         head = Head.read(self._connection)
         checker = Checker(entries.purges(self._connection), [], Trust())
-        last = head.sequence_number if self._end is None else min(self._end, head.sequence_number)
+        length = max(
+            head.sequence_number,
+            self._connection.scalar(select(func.max(_leaf.sequence_number)).where(_IS_CHAINED)) or 0,
+        )
+        last = length if self._end is None else min(self._end, length)
         link = chain.GENESIS if self._start == 1 else None  # None after a row that is gone
         for sequence, stored in self._rows(max(self._start - 1, 1), last):
             if sequence >= self._start:
                 faults = list(self._faults_of(sequence, stored, link, checker))
                 self.verified += bool(not faults and stored and stored.entry.row)
                 yield from faults
-            link = chain.link_hash(*stored.log_row[-3:]) if stored and stored.entry.row else None
-        if last == head.sequence_number and link not in (None, head.link_hash):
+            link = chain.link_hash(*stored.log_row[CHAIN]) if stored and stored.entry.row else None
+        if last == length and (length != head.sequence_number or link not in (None, head.link_hash)):
             yield Fault(last, "The chain does not end at its recorded head.", head.link_hash, link)
+        if last == length and self._has_unchained_tail():
+            yield Fault(last + 1, "The ledger has audit entries after the end of the chain.")
         yield from self._strays()
 
     def _rows(self, first: int, last: int) -> Iterator[tuple[int, Stored | None]]:
         for start in range(first, last + 1, entries.AT_ONCE):
             end = min(start + entries.AT_ONCE - 1, last)
-            found = entries.where(self._connection, ledger_leaves.c.sequence_number.between(start, end))
+            found = entries.where(self._connection, _leaf.sequence_number.between(start, end))
             by_sequence = {stored.sequence_number: stored for stored in found}
             yield from ((sequence, by_sequence.get(sequence)) for sequence in range(start, end + 1))
 
@@ -69,7 +78,7 @@ class AuditCheck:
             yield Fault(sequence, "The row is missing from the ledger.")
             return
         if stored.entry.usage and stored.entry.row:
-            *_, recorded, previous = stored.log_row
+            _, recorded, previous = stored.log_row[CHAIN]
             if link not in (None, previous):
                 yield Fault(sequence, "The row does not link to the one before it.", link, previous)
             if (computed := self._content_hash(stored)) != recorded:
@@ -86,10 +95,17 @@ class AuditCheck:
         except (Damaged, msgspec.DecodeError, TypeError):
             return None  # no row that the gateway wrote is unreadable
 
+    def _has_unchained_tail(self) -> bool:
+        last_id = self._connection.scalar(
+            select(_leaf.id).where(_IS_CHAINED).order_by(_leaf.sequence_number.desc()).limit(1)
+        )
+        is_audit = func.substr(_leaf.leaf, LOG_TYPE_AT + 1, type_=_leaf.leaf.type) == b"audit"
+        return self._connection.scalar(select(_leaf.id).where(_leaf.id > (last_id or 0), is_audit).limit(1)) is not None
+
     def _strays(self) -> Iterator[Fault]:
         """Rows that show as audit rows, and have no place in the chain."""
-        log, leaf = request_logs.c, ledger_leaves.c
-        is_chained = select(leaf.id).where(leaf.id == log.id, leaf.sequence_number.is_not(None)).exists()
+        log = request_logs.c
+        is_chained = select(_leaf.id).where(_leaf.id == log.id, _IS_CHAINED).exists()
         is_audit = log.kind_id.in_(LogFilter({"log_type": "audit"}).kind_ids())
         for sequence in self._connection.scalars(select(log.sequence_number).where(is_audit, ~is_chained)):
             if sequence is None or self._start <= sequence <= (self._end or sequence):

@@ -27,7 +27,7 @@ class Codec:
         return [_VERSION + packed[place].tobytes() for place in range(len(many))]
 
     def unpack(self, packed: bytes) -> bytes:
-        if packed[:1] != _VERSION:
+        if not isinstance(packed, bytes) or packed[:1] != _VERSION:
             raise Damaged("A stored value is damaged, or a newer version wrote it.")
         try:
             return self._decompress(packed[1:], allow_extra_data=False)

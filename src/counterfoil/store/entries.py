@@ -1,6 +1,7 @@
 """Reads the ledger's entries, with whatever is left of their parts."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from operator import countOf
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, select
@@ -65,6 +66,9 @@ def where(connection: Connection, of_leaves: Condition) -> Iterator[Stored]:
             log = None if log_row[0] is None else row_part(log_row, unpack(log_row[DETAILS]))
         except Damaged:
             log = ALTERED
+        # SQLite lets a column of text hold bytes, whose base64 could pass for the text.
+        if log is not ALTERED and countOf(map(type, row[_USAGE.start :]), bytes) > (log is not None):
+            usage = ALTERED
         body = contents.get(leaf_id)
         entry = Entry(leaf_id - 1, leaf, usage, log, _content(body, Leaf.decode(leaf)) if body else None)
         blob_ids = list(filter(None, (body.request_blob, body.response_blob))) if body else ()

@@ -13,7 +13,8 @@ from counterfoil.store import entries
 from counterfoil.store.codec import Codec, Damaged
 from counterfoil.store.kinds import Kind
 from counterfoil.store.rows import in_lots
-from counterfoil.store.schema import blobs, bodies, call_kinds, ledger_keys, ledger_leaves, request_logs, usage_records
+from counterfoil.store.schema import blobs, bodies, call_kinds, ledger_leaves, request_logs, usage_records
+from counterfoil.store.signing_keys import all_keys
 from counterfoil.store.tree import Head, stored_nodes
 
 _BLOBS_AT_ONCE = 200
@@ -27,7 +28,7 @@ def steps(connection: Connection) -> int:
 
 def check_database(connection: Connection, trust: Trust, advance: Callable[[int], None]) -> Report:
     """The connection must be a snapshot."""
-    head, signed = Head.read(connection), _signed_checkpoints(connection)
+    head, signed = Head.read(connection), [key.checked() for key in all_keys(connection)]
     checker = Checker(entries.purges(connection), [checkpoint for _, checkpoint in signed], trust)
     kinds = {kind_id for kind_id, *kind in connection.execute(select(call_kinds)) if Kind(*kind).id() == kind_id}
     bad_blobs = _bad_blobs(connection, advance)
@@ -54,7 +55,7 @@ def check_database(connection: Connection, trust: Trust, advance: Callable[[int]
     report = checker.finish()
     _check_ends(connection, head, checker, audit_rows)
     _add_signatures(report, signed, trust)
-    report.not_established.append("That the totals, the spend, the search index and the keys agree with the records.")
+    report.not_established.append("That the totals, the spend, the indexes and the keys agree with the records.")
     return report
 
 
@@ -62,7 +63,8 @@ def _check_ends(connection: Connection, head: Head, checker: Checker, audit_rows
     size = checker.tree.size
     if size < head.tree.size:
         raise Tampered(f"Entry {size} is missing.")
-    if (head.tree.size, head.tree.peaks, head.sequence_number) != (size, checker.tree.peaks, audit_rows):
+    found = size, checker.tree.peaks, checker.logged_us, audit_rows
+    if (head.tree.size, head.tree.peaks, head.logged_us, head.sequence_number) != found:
         raise Tampered("The head of the ledger does not fit its last entries.")
     for table in (usage_records, request_logs, bodies, ledger_leaves):
         for is_outside in (table.c.id < 1, table.c.id > size):
@@ -72,18 +74,6 @@ def _check_ends(connection: Connection, head: Head, checker: Checker, audit_rows
         raise Uncheckable("Its ledger is empty, and so shows nothing.")
 
 
-def _signed_checkpoints(connection: Connection) -> list[tuple[VerifierKey, Checkpoint]]:
-    """The last of each key, oldest key first."""
-    try:
-        rows = connection.execute(select(ledger_keys).order_by(ledger_keys.c.id))
-        signed = [(VerifierKey.parse(row.verifier_key), Checkpoint.parse(row.checkpoint)) for row in rows]
-    except Uncheckable:
-        raise Tampered("A key or a checkpoint that it holds is damaged.") from None
-    if not all(checkpoint.is_signed_by(key) for key, checkpoint in signed):
-        raise Tampered("A checkpoint that it holds is not signed by its key.")
-    return signed
-
-
 def _add_signatures(report: Report, signed: list[tuple[VerifierKey, Checkpoint]], trust: Trust) -> None:
     if trust.key is None:
         return
@@ -91,8 +81,11 @@ def _add_signatures(report: Report, signed: list[tuple[VerifierKey, Checkpoint]]
         raise Tampered("The given key has never signed this ledger. It was replaced, or the key is another's.")
     size = max(*sizes, trust.signed_size)
     report.established.append(f"The first {size:,} entries are signed by the given key.")
-    if signed[-1][0] != trust.key:
-        report.not_established.append(f"Who signed the entries after those. The key is now {signed[-1][0]}")
+    if size < report.size:
+        rotation = "" if signed[-1][0] == trust.key else f" The key is now {signed[-1][0]}"
+        report.not_established.append(
+            f"Who wrote the entries from {size:,} on. That key has not signed them.{rotation}"
+        )
 
 
 def _bad_blobs(connection: Connection, advance: Callable[[int], None]) -> set[int]:

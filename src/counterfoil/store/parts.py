@@ -12,6 +12,8 @@ from sqlalchemy import Table
 from counterfoil.store.schema import request_logs, usage_records
 
 DETAILS = request_logs.c.keys().index("details")
+SEQUENCE = request_logs.c.keys().index("sequence_number")
+CHAIN = slice(SEQUENCE, SEQUENCE + 3)  # with the two hashes
 
 _encode = msgspec.json.Encoder().encode
 

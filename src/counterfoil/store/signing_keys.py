@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, insert, select, update
 
+from counterfoil.ledger.checkpoint import Checkpoint, VerifierKey
+from counterfoil.ledger.errors import Tampered, Uncheckable
 from counterfoil.store.schema import ledger_keys
 
 
@@ -12,10 +14,23 @@ class SigningKey(NamedTuple):
     verifier_key: str
     checkpoint: str
 
+    def checked(self) -> tuple[VerifierKey, Checkpoint]:
+        try:
+            key, checkpoint = VerifierKey.parse(self.verifier_key), Checkpoint.parse(self.checkpoint)
+        except Uncheckable:
+            raise Tampered("A key or a checkpoint in the database is damaged.") from None
+        if not checkpoint.is_signed_by(key):
+            raise Tampered("A checkpoint in the database is not signed by its key.")
+        return key, checkpoint
+
+
+def all_keys(connection: Connection) -> list[SigningKey]:
+    """Oldest first."""
+    return [SigningKey(*row) for row in connection.execute(select(ledger_keys).order_by(ledger_keys.c.id))]
+
 
 def current_key(connection: Connection) -> SigningKey | None:
-    row = connection.execute(select(ledger_keys).order_by(ledger_keys.c.id.desc()).limit(1)).first()
-    return SigningKey(*row) if row else None
+    return max(all_keys(connection), default=None)
 
 
 def add_key(connection: Connection, verifier_key: str, checkpoint: str) -> None:
