@@ -13,7 +13,7 @@ def written_whole(path: Path, mode: int = 0o600) -> Iterator[BinaryIO]:
     unfinished = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         unfinished.touch(mode=mode)
-        with unfinished.open("wb") as file:
+        with unfinished.open("wb", buffering=1 << 20) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

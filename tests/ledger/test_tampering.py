@@ -311,7 +311,7 @@ def test_the_parts_of_a_leaf_are_these_bytes_for_good(database):
         ],
     )
     with database.read() as connection:
-        ((entry, *_),) = entries.at(connection, [0])
+        entry = next(entries.at(connection, [0])).entry
     assert entry.usage == (
         b'{"id":1,"request_id":"known","timestamp_us":1800000000000000,"log_type":"endpoint","workspace_id":1,'
         b'"member_id":1,"key_id":1,"correlation_id":"run","provider":"mock","status_code":200,"outcome":"success",'
@@ -329,5 +329,5 @@ def test_the_parts_of_a_leaf_are_these_bytes_for_good(database):
     ((salt,),) = query(database, "SELECT salt FROM bodies")
     digests = (b64encode(sha256(body).digest()) for body in (b'{"a": 1}', b"null"))
     assert entry.content == b'{"salt":"%s","request":"%s","response":"%s"}' % (b64encode(salt), *digests)
-    parts = b"".join(sha256(part).digest() for part in entry[2:])
+    parts = b"".join(sha256(part).digest() for part in (entry.usage, entry.row, entry.content))
     assert entry.leaf[:1] + entry.leaf[9:] == b"\1" + (1_800_000_000_000_000).to_bytes(8) + parts + b"endpoint"

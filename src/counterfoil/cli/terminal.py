@@ -3,10 +3,10 @@
 import json
 import re
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from decimal import Decimal
-from functools import partial
 
 from rich.cells import cell_len
 
@@ -49,7 +49,17 @@ def progress_bar(label: str, total: Callable[[], int], *, hidden: bool = False) 
     shown = sys.stderr.isatty() and not hidden
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(*columns, console=Console(stderr=True), disable=not shown, redirect_stdout=False) as progress:
-        yield partial(progress.advance, progress.add_task(label, total=total() if shown else None))
+        task, done, drawn_at = progress.add_task(label, total=total() if shown else None), 0, 0.0
+
+        def advance(steps: int) -> None:
+            nonlocal done, drawn_at
+            done += steps
+            if (now := time.monotonic()) > drawn_at + 0.1:  # telling Rich costs more than many a step
+                progress.update(task, completed=done)
+                drawn_at = now
+
+        yield advance
+        progress.update(task, completed=done)
 
 
 class Table:

@@ -57,7 +57,10 @@ def _check_bundle(path: Path, trust: "Trust") -> "Report":
     from counterfoil.formats.bundle_check import check_bundle
 
     try:
-        with path.open("rb") as file, progress_bar("Verifying", lambda: path.stat().st_size) as advance:
+        with (
+            path.open("rb", buffering=1 << 20) as file,
+            progress_bar("Verifying", lambda: path.stat().st_size) as advance,
+        ):
             return check_bundle(file, trust, advance)
     except IsADirectoryError:
         raise Uncheckable(f"{path}: is a folder. For a data folder, pass --data-dir.") from None

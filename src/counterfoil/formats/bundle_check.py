@@ -83,8 +83,7 @@ class _Walk:
     def take(self, line: Line) -> None:
         match line:
             case EntryLine():
-                parts = (None if part is None else part.encode() for part in (line.usage, line.row, line.content))
-                self._entry(Entry(line.index, line.leaf, *parts))
+                self._entry(Entry(line.index, line.leaf, _utf8(line.usage), _utf8(line.row), _utf8(line.content)))
             case SubtreeLine():
                 period = self._header.period
                 if period and self._gap_from is None and not self._is_past(period):
@@ -152,6 +151,10 @@ class _Walk:
         period, gap_from, self._gap_from = self._header.period, self._gap_from, None
         if period and gap_from is not None and not (following and period.starts_after(following.logged_us)):
             raise Tampered(f"Entries from {gap_from} on are left out, and may belong to its period.")
+
+
+def _utf8(part: str | None) -> bytes | None:
+    return None if part is None else part.encode()
 
 
 def _header(line: bytes) -> Header:

@@ -7,7 +7,7 @@ from hashlib import sha256
 
 from counterfoil.ledger.checkpoint import Checkpoint, VerifierKey
 from counterfoil.ledger.errors import Tampered, Uncheckable
-from counterfoil.ledger.leaf import NO_CONTENT, PART_NAMES, Entry, Leaf, PartName
+from counterfoil.ledger.leaf import PART_NAMES, Entry, Leaf, PartName, digest_of
 from counterfoil.ledger.merkle import Frontier, leaf_hash
 from counterfoil.ledger.purges import Declared, Purges, is_purge
 
@@ -86,19 +86,12 @@ class Checker:
         return completed
 
     def check_parts(self, entry: Entry, leaf: Leaf, required: Sequence[PartName] = PART_NAMES) -> None:
-        parts: tuple[tuple[PartName, bytes | None, bytes], ...] = (
-            ("usage", entry.usage, leaf.usage),
-            ("row", entry.row, leaf.row),
-            ("content", entry.content, leaf.content),
-        )
-        for name, part, digest in parts:
-            if part is not None:
-                if sha256(part).digest() != digest:
-                    raise bad(entry, f"its {_DESCRIBED[name]} was changed")
-            elif (
-                digest != NO_CONTENT and name in required and self._purges.covering(entry.position, leaf, name) is None
-            ):
-                raise bad(entry, f"its {_DESCRIBED[name]} is gone, and no purge accounts for that")
+        if digest_of(entry.usage) != leaf.usage:
+            self._account_for(entry, leaf, "usage", required)
+        if digest_of(entry.row) != leaf.row:
+            self._account_for(entry, leaf, "row", required)
+        if digest_of(entry.content) != leaf.content:
+            self._account_for(entry, leaf, "content", required)
 
     def skip(self, level: int, digest: bytes) -> None:
         """Passes over a subtree of which only the hash is shown."""
@@ -119,6 +112,12 @@ class Checker:
             report.established.append(f"The first {kept.size:,} entries are those of the kept checkpoint.")
         report.not_established += self._trust.caveats(size)
         return report
+
+    def _account_for(self, entry: Entry, leaf: Leaf, name: PartName, required: Sequence[PartName]) -> None:
+        if getattr(entry, name) is not None:
+            raise bad(entry, f"its {_DESCRIBED[name]} was changed")
+        if name in required and self._purges.covering(entry.position, leaf, name) is None:
+            raise bad(entry, f"its {_DESCRIBED[name]} is gone, and no purge accounts for that")
 
     def _pass_checkpoints(self) -> None:
         while self._ahead and self._ahead[-1].size <= self.tree.size:

@@ -2,7 +2,9 @@
 
 import struct
 from hashlib import sha256
-from typing import Literal, NamedTuple
+from typing import Literal
+
+from msgspec import Struct
 
 PartName = Literal["usage", "row", "content"]
 PART_NAMES: tuple[PartName, ...] = ("usage", "row", "content")  # each is deleted no sooner than the next
@@ -13,7 +15,7 @@ _HEAD = struct.Struct(">Bqq32s32s32s")
 LOG_TYPE_AT = _HEAD.size
 
 
-class Leaf(NamedTuple):
+class Leaf(Struct, frozen=True, gc=False):
     logged_us: int  # when it entered the ledger. This never goes back
     timestamp_us: int
     usage: bytes
@@ -23,15 +25,19 @@ class Leaf(NamedTuple):
 
     @classmethod
     def decode(cls, data: bytes) -> "Leaf | None":
-        if not isinstance(data, bytes) or len(data) <= _HEAD.size or data[0] != _VERSION:
+        if not isinstance(data, bytes) or len(data) <= LOG_TYPE_AT or data[0] != _VERSION:
             return None
-        return cls._make((*_HEAD.unpack_from(data)[1:], data[_HEAD.size :].decode("latin-1")))
+        _, logged_us, timestamp_us, usage, row, content = _HEAD.unpack_from(data)
+        return cls(logged_us, timestamp_us, usage, row, content, data[LOG_TYPE_AT:].decode("latin-1"))
 
     def encode(self) -> bytes:
-        return _HEAD.pack(_VERSION, *self[:5]) + self.log_type.encode()
+        return (
+            _HEAD.pack(_VERSION, self.logged_us, self.timestamp_us, self.usage, self.row, self.content)
+            + self.log_type.encode()
+        )
 
 
-class Entry(NamedTuple):
+class Entry(Struct, frozen=True, gc=False):
     """A leaf with those of its parts that are at hand, each as JSON text."""
 
     position: int  # its index in the tree

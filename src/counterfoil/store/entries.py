@@ -1,10 +1,11 @@
 """Reads the ledger's entries, with whatever is left of their parts."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from operator import countOf
-from typing import Any, NamedTuple
+from operator import itemgetter
+from typing import Any
 
-from sqlalchemy import Connection, select
+from msgspec import Struct
+from sqlalchemy import Connection, Text, select
 
 from counterfoil.ledger.leaf import Entry, Leaf, digest_of
 from counterfoil.ledger.purges import Declared, Purges
@@ -33,9 +34,10 @@ _BODIES = (
     .outerjoin(_response, _response.c.id == _body.response_blob)
 )
 _USAGE = slice(len(_leaf), len(_leaf) + len(usage_records.c))
+_texts = itemgetter(*(place for place, column in enumerate(_ROWS.selected_columns) if isinstance(column.type, Text)))
 
 
-class Stored(NamedTuple):
+class Stored(Struct, gc=False):
     entry: Entry
     nodes: bytes | None
     sequence_number: int | None
@@ -67,7 +69,7 @@ def where(connection: Connection, of_leaves: Condition) -> Iterator[Stored]:
         except Damaged:
             log = ALTERED
         # SQLite lets a column of text hold bytes, whose base64 could pass for the text.
-        if log is not ALTERED and countOf(map(type, row[_USAGE.start :]), bytes) > (log is not None):
+        if bytes in map(type, _texts(row)):
             usage = ALTERED
         body = contents.get(leaf_id)
         entry = Entry(leaf_id - 1, leaf, usage, log, _content(body, Leaf.decode(leaf)) if body else None)

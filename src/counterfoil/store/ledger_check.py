@@ -35,19 +35,17 @@ def check_database(connection: Connection, trust: Trust, advance: Callable[[int]
     audit_rows = 0
     last_id = connection.scalar(select(func.max(ledger_leaves.c.id))) or 0
     for start in range(0, last_id, entries.AT_ONCE):
-        for entry, nodes, sequence_number, usage_row, _, blob_ids in entries.between(
-            connection, start, start + entries.AT_ONCE
-        ):
-            leaf = checker.leaf_of(entry)
+        for stored in entries.between(connection, start, start + entries.AT_ONCE):
+            leaf = checker.leaf_of(entry := stored.entry)
             completed = checker.add(entry, leaf)
-            if not bad_blobs.isdisjoint(blob_ids):
+            if not bad_blobs.isdisjoint(stored.blob_ids):
                 raise bad(entry, "its request or its reply was changed")
-            if entry.usage and usage_row[_KIND] not in kinds:
+            if entry.usage and stored.usage_row[_KIND] not in kinds:
                 raise bad(entry, "its row of call_kinds was changed")
             audit_rows += (is_audit := leaf.log_type == "audit")
-            if sequence_number != (audit_rows if is_audit else None):
+            if stored.sequence_number != (audit_rows if is_audit else None):
                 raise bad(entry, "its place in the audit chain was changed")
-            if nodes != stored_nodes(completed):
+            if stored.nodes != stored_nodes(completed):
                 raise bad(entry, "the tree's hash here does not fit this entry, or one of the 15 before it")
         if checker.tree.size < min(start + entries.AT_ONCE, last_id):
             raise Tampered(f"Entry {checker.tree.size} is missing.")

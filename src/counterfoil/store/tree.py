@@ -55,7 +55,8 @@ def add_leaves(connection: Connection, head: Head, new: Iterable[tuple[Record, P
     head.logged_us = max(head.logged_us, now_us())
     rows: list[Row] = []
     for record, parts, sequence_number in new:
-        leaf = Leaf._make((head.logged_us, record.timestamp_us, *map(digest_of, parts), record.log_type)).encode()
+        usage, row, content = map(digest_of, parts)
+        leaf = Leaf(head.logged_us, record.timestamp_us, usage, row, content, record.log_type).encode()
         nodes = stored_nodes(head.tree.add(leaf_hash(leaf)))
         rows.append((head.tree.size, leaf, nodes, sequence_number))
     insert_rows(connection, ledger_leaves, rows)
@@ -63,7 +64,7 @@ def add_leaves(connection: Connection, head: Head, new: Iterable[tuple[Record, P
 
 
 def stored_nodes(completed: list[bytes]) -> bytes | None:
-    return b"".join(completed[_LOWEST_STORED:]) or None
+    return b"".join(completed[_LOWEST_STORED:]) if len(completed) > _LOWEST_STORED else None
 
 
 def hashes_of(connection: Connection, subtrees: Sequence[Subtree]) -> list[bytes]:
