@@ -70,6 +70,10 @@ def test_a_known_key_signs_a_known_checkpoint():
     assert not checkpoint.is_signed_by(Signer("example.org/ledger", bytes(32)).key)
 
 
+def test_padded_lines_are_the_same_note():
+    assert Checkpoint.parse(NOTE.replace("\n", " \r\n")) == Checkpoint.parse(NOTE)
+
+
 def test_a_witness_may_add_its_signature():
     witnessed = NOTE + Signer("witness.example", bytes(32)).sign(3, hash_of(0, 3)).splitlines()[-1]
     assert Checkpoint.parse(witnessed).is_signed_by(VerifierKey.parse(KEY))

@@ -49,7 +49,8 @@ class Checkpoint:
 
     @classmethod
     def parse(cls, text: str) -> "Checkpoint":
-        if (found := _NOTE.fullmatch(text.strip() + "\n")) is None:
+        tidied = "".join(f"{line.strip()}\n" for line in text.strip().split("\n"))  # a mail may have padded it
+        if (found := _NOTE.fullmatch(tidied)) is None:
             raise Uncheckable("is no signed checkpoint, such as /api/ledger/checkpoint gives")
         lines = (line.split(" ") for line in found["signatures"].splitlines())
         signatures = tuple((name, b64decode(signature)) for _, name, signature in lines)
