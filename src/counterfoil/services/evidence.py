@@ -130,9 +130,8 @@ class _Tiling:
 
     def _pieces(self, blob_ids: Sequence[int]) -> Iterator[PieceLine]:
         """Each once, and after its children."""
-        for blob_id, (text, child_ids) in blobs.texts_of(
-            self._connection, set(blob_ids) - self._digests.keys()
-        ).items():
+        unwritten = {blob_id for blob_id in blob_ids if blob_id not in self._digests}
+        for blob_id, (text, child_ids) in blobs.texts_of(self._connection, unwritten).items():
             if blob_id not in self._digests:
                 self._digests[blob_id] = b""  # so that a damaged store cannot lead in a circle
                 yield from self._pieces(child_ids)

@@ -103,6 +103,8 @@ def _delete(connection: Connection, unused: dict[int, tuple[bytes, list[int]]]) 
 
 def texts_of(connection: Connection, ids: Collection[int]) -> dict[int, tuple[bytes, list[int]]]:
     """Each with the ids of its children."""
+    if not ids:
+        return {}
     unpack = Codec().unpack
     return {
         blob_id: (unpack(data), [int(child) for child in children.split()])
