@@ -10,6 +10,7 @@ Period = Literal["daily", "weekly", "monthly", "lifetime"]
 Mode = Literal["strict", "soft"]
 
 LONGEST_WINDOW_DAYS = 31
+RUN_PREFIX = "run:"  # of the accounts of runs
 _FIRST_DAY = date(1970, 1, 1)
 
 
@@ -41,6 +42,23 @@ class Budget:
 
     def window(self, today: int) -> Window:
         return _window(self.period, self.reset_day, today)
+
+
+class Cap(NamedTuple):
+    """A budget with its owner. One with no amount still counts spend."""
+
+    kind: str  # "key", "member", "workspace" or "run"
+    name: str
+    account: AccountId
+    budget: Budget
+
+
+class Spent(NamedTuple):
+    account: AccountId
+    day: int  # 0 for all the days that only a lifetime budget reaches back to
+    amount: int
+    calls: int
+    unpriced_calls: int
 
 
 @lru_cache(256)

@@ -1,13 +1,25 @@
 """Money is an integer count of picodollars (10⁻¹² USD). Floats appear only on the way out, in JSON."""
 
-from decimal import Decimal
+from contextlib import suppress
+from decimal import Decimal, InvalidOperation
+
+from counterfoil.errors import ConfigError
 
 PICO_PER_USD = 10**12
 MAX_AMOUNT = 2**63 - 1  # what a database integer holds: about 9.2 million USD
+_MOST_USD = 9_000_000
 
 
 def from_usd(usd: Decimal) -> int:
     return round(usd * PICO_PER_USD)
+
+
+def parsed(usd: str, source: str) -> int:
+    """`source` says where the user wrote it."""
+    with suppress(InvalidOperation):
+        if 0 <= (amount := Decimal(usd)) <= _MOST_USD:
+            return from_usd(amount)
+    raise ConfigError(f"{source}: must be a number of US dollars from 0 to {_MOST_USD}, such as 2.50")
 
 
 def digits(amount: int) -> str:

@@ -4,6 +4,7 @@ import asyncio
 import shutil
 import tempfile
 from datetime import date, timedelta
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -15,8 +16,7 @@ from counterfoil.access import accounts
 from counterfoil.access.accounts import Accounts
 from counterfoil.access.alerts import Alerts
 from counterfoil.access.budgets import Budgets
-from counterfoil.access.grants import Cap
-from counterfoil.budget import LONGEST_WINDOW_DAYS, AccountId, Budget
+from counterfoil.budget import LONGEST_WINDOW_DAYS, AccountId, Budget, Cap
 from counterfoil.clock import DAY_US
 from counterfoil.errors import Rejection
 from counterfoil.pricing.cost import Cost
@@ -25,6 +25,7 @@ from counterfoil.records.record import Attempt
 from counterfoil.store.database import open_database
 from counterfoil.store.drain import Drain
 from counterfoil.store.journal import Journal
+from counterfoil.store.spend import find_spend
 from tests.support.records import record
 
 
@@ -53,7 +54,9 @@ class BudgetMachine(RuleBasedStateMachine):
         self.root = self.folder / f"journal-{next(self.ids)}"
         self.journal = Journal(self.root)
         self.written_until = 0
-        self.accounts = Accounts(self.database, lambda: self.written_until, lambda: self.today * DAY_US)
+        self.accounts = Accounts(
+            partial(find_spend, self.database), lambda: self.written_until, lambda: self.today * DAY_US
+        )
         self.budgets = Budgets(self.accounts, Alerts(None), wait_seconds=0)
         self.open = []
 

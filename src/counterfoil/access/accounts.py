@@ -6,15 +6,15 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable
 
-from counterfoil.budget import LONGEST_WINDOW_DAYS, AccountId
+from counterfoil.budget import LONGEST_WINDOW_DAYS, RUN_PREFIX, AccountId, Spent
 from counterfoil.clock import DAY_US, now_us
 from counterfoil.errors import Rejection, StoreUnavailable
-from counterfoil.store.database import Database
-from counterfoil.store.spend import RUN_PREFIX, Spent, read_spend
 
 logger = logging.getLogger(__name__)
 
 _MAX_RUNS = 2048
+
+ReadSpend = Callable[[int, str | None], list[Spent]]  # today, and a run's account or None for all the others
 
 
 class Account:
@@ -73,9 +73,9 @@ class Accounts:
     """Those of keys, members and workspaces are read once. Runs are countless, so theirs come and go."""
 
     def __init__(
-        self, database: Database, written_until: Callable[[], float], clock: Callable[[], int] = now_us
+        self, read_spend: ReadSpend, written_until: Callable[[], float], clock: Callable[[], int] = now_us
     ) -> None:
-        self._database = database
+        self._read_spend = read_spend
         self._written_until = written_until
         self._clock = clock
         self._lasting: dict[AccountId, Account] = {}
@@ -121,8 +121,7 @@ class Accounts:
         return True
 
     def _read(self, name: str | None) -> list[Spent]:
-        with self._database.read() as connection:
-            return read_spend(connection, self.today(), name)
+        return self._read_spend(self.today(), name)
 
     def _make_room(self) -> None:
         """A run may be forgotten only when the database has all of its spend."""

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 
 from counterfoil.access.accounts import Account, Accounts
 from counterfoil.access.alerts import Alerts
-from counterfoil.access.grants import Cap
 from counterfoil.access.standing import Standing
-from counterfoil.budget import Charge
+from counterfoil.budget import Cap, Charge
 from counterfoil.money import MAX_AMOUNT, PICO_PER_USD
 from counterfoil.pricing.quote import Quote
 

@@ -1,24 +1,14 @@
 """What each credential stands for, worked out once for each change to the directory."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from counterfoil.budget import AccountId, Budget
+from counterfoil.budget import Cap
 from counterfoil.records.record import Caller, Role
 from counterfoil.store.directory import Directory, Holder, Key, Member
 
 
-class Cap(NamedTuple):
-    """A budget with its owner. One with no amount still counts spend."""
-
-    kind: str  # "key", "member", "workspace" or "run"
-    name: str
-    account: AccountId
-    budget: Budget
-
-    @classmethod
-    def of(cls, holder: Holder) -> "Cap":
-        return cls(holder.kind, holder.name, holder.account, holder.cap)
+def cap_of(holder: Holder) -> Cap:
+    return Cap(holder.kind, holder.name, holder.account, holder.cap)
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,4 +43,4 @@ def _key_grant(key: Key, directory: Directory) -> KeyGrant:
     member = directory.members[key.member_id]
     role: Role = "key" if member.role == "admin" and not key.is_admin else member.role
     caller = Caller(member.workspace_id, member.id, member.name, key.id, key.name, role, tags=tuple(key.tags))
-    return KeyGrant(caller, key, tuple(map(Cap.of, (key, member, directory.workspaces[member.workspace_id]))))
+    return KeyGrant(caller, key, tuple(map(cap_of, (key, member, directory.workspaces[member.workspace_id]))))

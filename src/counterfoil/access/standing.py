@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 from counterfoil import money
 from counterfoil.access.accounts import Account
-from counterfoil.access.grants import Cap
-from counterfoil.budget import Window
+from counterfoil.budget import Cap, Window
 from counterfoil.clock import DAY_US, iso
 from counterfoil.errors import Rejection
 

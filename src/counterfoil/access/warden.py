@@ -4,17 +4,16 @@ from collections.abc import Callable, Sequence
 
 from counterfoil.access.budgets import Budgets, Hold
 from counterfoil.access.door import Door, key_disabled
-from counterfoil.access.grants import Cap, KeyGrant
+from counterfoil.access.grants import KeyGrant
 from counterfoil.access.keyring import Keyring
 from counterfoil.access.model_rule import ModelRule
 from counterfoil.access.rate_limit import RateLimiter
 from counterfoil.access.secrets import hash_of
-from counterfoil.budget import AccountId, Budget
+from counterfoil.budget import RUN_PREFIX, AccountId, Budget, Cap
 from counterfoil.errors import Rejection
 from counterfoil.gateway.call import Call
 from counterfoil.pricing.quote import Quote
 from counterfoil.records.gate import LiveGate
-from counterfoil.store.spend import RUN_PREFIX
 
 
 class Warden:
@@ -52,7 +51,9 @@ class Warden:
         if allowed is not None and call.request is not None:
             self._models.check(allowed, call.request)
 
-    async def hold(self, call: Call, quote: Callable[[int], Quote | None]) -> Hold:
+    async def hold(self, call: Call, quote: Callable[[int], Quote | None]) -> Hold | None:
+        if call.is_notional:
+            return None  # the caller's own subscription pays
         return await self._budgets.hold(lambda: self._caps(self._grant(call), call), quote)
 
     def remaining(self, call: Call) -> int | None:

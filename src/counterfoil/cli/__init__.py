@@ -6,7 +6,21 @@ from typing import Annotated
 import typer
 
 from counterfoil import __version__
-from counterfoil.cli import export, keys, ledger, logs, members, retention, runs, serve, usage, verify, workspaces
+from counterfoil.cli import (
+    export,
+    keys,
+    ledger,
+    logs,
+    members,
+    record,
+    retention,
+    runs,
+    serve,
+    sidecar,
+    usage,
+    verify,
+    workspaces,
+)
 from counterfoil.cli.terminal import printable
 from counterfoil.errors import CounterfoilError
 
@@ -28,6 +42,9 @@ def main() -> None:
     app = typer.Typer(callback=_options, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     for command in (
         serve.serve,
+        sidecar.sidecar,
+        record.record,
+        record.replay,
         logs.logs,
         usage.usage,
         export.export,

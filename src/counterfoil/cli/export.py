@@ -1,28 +1,46 @@
 """`counterfoil export`."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Annotated, BinaryIO
+from typing import TYPE_CHECKING, Annotated, BinaryIO
 
 import typer
 
 from counterfoil.cli import filters
 from counterfoil.cli.kept import kept_checkpoint
-from counterfoil.cli.options import DatabaseUrl, DataDir, notary_of, operator_desk
+from counterfoil.cli.options import DatabaseUrl, DataDir, kept_run, notary_of, operator_desk
 from counterfoil.cli.terminal import counted, printable, progress_bar
 from counterfoil.errors import ConfigError
 from counterfoil.files import written_whole
+from counterfoil.wire import jsontext
 
-_FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".bundle": "bundle"}
+if TYPE_CHECKING:
+    from counterfoil.services.desk import Desk
+    from counterfoil.services.evidence import Bundle
+    from counterfoil.services.export import Export
+
+_FORMATS = {
+    ".csv": "csv",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".bundle": "bundle",
+    ".cfr": "recording",
+    ".atif": "atif",
+}
 
 
 def export(
     context: typer.Context,
+    source: Annotated[
+        Path | None, typer.Argument(help="A recording or a sidecar's folder.", show_default="the server's log")
+    ] = None,
     out: Annotated[Path | None, typer.Option("--out", "-o", help="The file to write.", show_default="stdout")] = None,
     format: Annotated[
-        str | None, typer.Option(help="csv, jsonl or bundle.", show_default="by the file's name, or csv")
+        str | None,
+        typer.Option(help="csv, jsonl, bundle, recording or atif.", show_default="by the file's name, or csv"),
     ] = None,
     bodies: Annotated[bool, typer.Option("--bodies", help="Add each request and reply. Not in csv.")] = False,
     checkpoint: Annotated[Path | None, typer.Option(help="One that the bundle will be verified against.")] = None,
@@ -39,34 +57,61 @@ def export(
     data_dir: DataDir = None,
     database_url: DatabaseUrl = None,
 ) -> None:
-    """Write one line for each call, oldest first, or an evidence bundle for a run or a period."""
+    """Write the calls as lines, a run or a period as evidence, or a run as a recording or a trajectory."""
     from counterfoil.services.evidence import Bundle, BundleQuery
     from counterfoil.services.export import Export, ExportQuery
 
     by_name = _FORMATS.get(out.suffix.lower()) if out else None
-    context.params["format"] = format or by_name or ("jsonl" if bodies else "csv")
-    is_bundle = context.params["format"] == "bundle"
+    context.params["format"] = format = format or by_name or ("jsonl" if bodies else "csv")
+    narrowed = any((log_type, model, provider, workspace, user, api_key, tag))
+    if format not in _FORMATS.values():
+        raise ConfigError("--format: must be csv, jsonl, bundle, recording or atif")
+    if checkpoint and format != "bundle":
+        raise ConfigError("--checkpoint: needs --format bundle")
+    if format in ("recording", "atif"):
+        if narrowed or start_date or end_date or bool(run) == bool(source):
+            raise ConfigError(f"The format {format} is of one whole run. Give --run or a file, and no other filter.")
+        return _export_run(source, run or "", format, out, partial(operator_desk, data_dir, database_url))
+    if source:
+        raise ConfigError("A recording or a sidecar's folder can be exported only as recording or atif.")
     desk = operator_desk(data_dir, database_url)
-    source: Bundle | Export
-    if is_bundle:
-        if any((log_type, model, provider, workspace, user, api_key, tag)):
-            raise ConfigError("A bundle leaves nothing out, so its only filters are --run, or --since and --until.")
-        context.params["kept_size"] = kept_checkpoint(checkpoint).size if checkpoint else None
-        source = Bundle(desk, notary_of(desk, data_dir), filters.query_of(context, BundleQuery))
-    elif checkpoint or context.params["format"] not in _FORMATS.values():
-        raise ConfigError(
-            "--checkpoint: needs --format bundle" if checkpoint else "--format: must be csv, jsonl or bundle"
-        )
-    else:
-        source = Export(desk, filters.query_of(context, ExportQuery))
+    if format != "bundle":
+        return _export_records(Export(desk, filters.query_of(context, ExportQuery)), "call", out)
+    if narrowed:
+        raise ConfigError("A bundle leaves nothing out, so its only filters are --run, or --since and --until.")
+    context.params["kept_size"] = kept_checkpoint(checkpoint).size if checkpoint else None
+    return _export_records(
+        Bundle(desk, notary_of(desk, data_dir), filters.query_of(context, BundleQuery)), "record", out
+    )
+
+
+def _export_records(records: "Bundle | Export", noun: str, out: Path | None) -> None:
     written = 0
-    with _opened(out) as file, progress_bar("Exporting", source.count, hidden=file.isatty()) as advance:
-        for chunk in source.chunks():
+    with _opened(out) as file, progress_bar("Exporting", records.count, hidden=file.isatty()) as advance:
+        for chunk in records.chunks():
             file.write(chunk.data)
             written += chunk.calls
             advance(chunk.calls)
+    _tell(written, noun, out)
+
+
+def _export_run(source: Path | None, run_id: str, format: str, out: Path | None, desk: Callable[[], "Desk"]) -> None:
+    from counterfoil.formats.atif import trajectory_of
+    from counterfoil.formats.recording import recording_of
+    from counterfoil.services.kept_runs import kept_run_of
+
+    run = kept_run(source) if source else kept_run_of(desk(), run_id)
+    with _opened(out) as file:
+        if format == "atif":
+            file.write(jsontext.dumps(trajectory_of(run, source.absolute().stem if source else run_id)) + b"\n")
+        else:
+            file.writelines(recording_of(run))
+    _tell(len(run.calls), "call", out)
+
+
+def _tell(number: int, noun: str, out: Path | None) -> None:
     if out:
-        print(f"Wrote {counted(written, 'record' if is_bundle else 'call')} to {printable(str(out))}.", file=sys.stderr)
+        print(f"Wrote {counted(number, noun)} to {printable(str(out))}.", file=sys.stderr)
 
 
 @contextmanager

@@ -14,6 +14,8 @@ _MARKERS = {
     "_erased": "was erased",
     "_expired": "has expired",
     "_capture_failed": "could not be kept. The server's output says why",
+    "_log_full": "was not kept: the payload log had reached MAX_PAYLOAD_LOG_BYTES",
+    "_missing": "is missing from the payload log",
     "_truncated": "was over max_logged_body_bytes, and was not kept",
     "$binary": "was binary, and was not kept",
     "_assembled": "was a stream that could not be rebuilt",
@@ -70,7 +72,7 @@ def _facts(row: JsonObject) -> Iterator[tuple[str, object]]:
     if row["total_tokens"] is not None:
         yield "Tokens", f"{row['prompt_tokens'] or 0:,} in, {row['completion_tokens'] or 0:,} out"
     if row["log_type"] != "audit":
-        yield "Cost", f"{_cost(row)} ({row['cost_source']})"
+        yield "Cost", _cost(row) + ("" if row["log_metadata"].get("notional") else f" ({row['cost_source']})")
     for attempt in row["log_metadata"].get("attempts", ()):
         for line in attempt["cost"]["lines"]:
             price = "no known price" if line["usd"] is None else f"{dollars(line['usd_per_1m'])} per million"
@@ -117,6 +119,8 @@ def _count(tokens: int | None) -> str | None:
 
 
 def _cost(row: JsonObject) -> str:
+    if row["log_metadata"].get("notional"):
+        return "unknown (notional)" if (usd := row["notional_cost_usd"]) is None else f"{dollars(usd)} notional"
     if row["cost_usd"] is None:
         return "unknown"
     return ("~" if row["cost_source"] == "estimated" else "") + dollars(row["cost_usd"])

@@ -1,28 +1,33 @@
 """`counterfoil logs`."""
 
+import os
+import re
 import sys
 import time
-from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from counterfoil.cli import filters
 from counterfoil.cli.log_view import call_table, describe, table_row
-from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, existing_database
+from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, existing_database, kept_run
 from counterfoil.cli.terminal import print_json
-from counterfoil.wire.jsontext import JsonObject
+from counterfoil.errors import ConfigError
 
 if TYPE_CHECKING:
     from counterfoil.services.log_query import LogQuery
     from counterfoil.services.logs import LogService
 
 _FOLLOW_SECONDS = 0.25
+_SUBJECTS = "A recording or a sidecar's folder, in place of the server's log. A call, to show it whole."
 
 
 def logs(
     context: typer.Context,
-    request_id: Annotated[str | None, typer.Argument(help="Show this call whole, or `last` for the newest.")] = None,
+    subjects: Annotated[
+        list[str] | None, typer.Argument(metavar="[FILE | FOLDER] [REQUEST_ID | last]", help=_SUBJECTS)
+    ] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing calls as they end.")] = False,
     limit: Annotated[int, typer.Option("--limit", "-n", min=1, metavar="N", help="How many calls to list.")] = 20,
     as_json: AsJson = False,
@@ -47,46 +52,53 @@ def logs(
     database_url: DatabaseUrl = None,
 ) -> None:
     """List the latest calls, or show one as a conversation."""
+    from counterfoil.services.file_log import FileLog
     from counterfoil.services.log_query import LogQuery
     from counterfoil.services.logs import LogService
     from counterfoil.services.scope import OPERATOR
 
+    path, request_id = _read_subjects(subjects or [])
+    if path and follow:
+        raise ConfigError("--follow works only on a server's log.")
     query = filters.query_of(context, LogQuery, "limit")
-    service = LogService(existing_database(data_dir, database_url), OPERATOR)
+    service = FileLog(kept_run(path)) if path else LogService(existing_database(data_dir, database_url), OPERATOR)
     if request_id is not None:
-        if request_id == "last" and (newest := _newest(service, query, 1)):
+        if request_id == "last" and (newest := service.newest(query, 1)):
             request_id = newest[0]["request_id"]
         row = service.row(request_id)
         return print_json(row) if as_json else print(describe(row))
 
-    last_id = service.last_id()
-    rows = _newest(service, query, limit)
-    if as_json and not follow:
+    if follow and isinstance(service, LogService):
+        return _follow(service, query, limit, as_json)
+    rows = service.newest(query, limit)
+    if as_json:
         return print_json(rows)
-    if not rows and not follow:
-        return print("No calls found.", file=sys.stderr)
-    table = call_table()
-    so_far = [row for row in reversed(rows) if row["id"] <= last_id or not follow]
-    for batch in _followed(service, query, so_far, last_id) if follow else [so_far]:
+    return call_table().print(map(table_row, reversed(rows))) if rows else print("No calls found.", file=sys.stderr)
+
+
+def _read_subjects(subjects: list[str]) -> tuple[Path | None, str | None]:
+    """A request id has no dot and no slash."""
+    match subjects:
+        case []:
+            return None, None
+        case [name] if name != "last" and (re.search(r"[./]", name) or os.path.lexists(name)):
+            return Path(name), None
+        case [request_id]:
+            return None, request_id
+        case [name, request_id]:
+            return Path(name), request_id
+    raise ConfigError("Give at most a file or a folder, and then one call.")
+
+
+def _follow(service: "LogService", query: "LogQuery", limit: int, as_json: bool) -> None:
+    last_id, table = service.last_id(), call_table()
+    rows = [row for row in reversed(service.newest(query, limit)) if row["id"] <= last_id]
+    while True:
         if as_json:
-            for row in batch:
+            for row in rows:
                 print_json(row, one_line=True)
         else:
-            table.print(map(table_row, batch))
-    return None
-
-
-def _newest(service: "LogService", query: "LogQuery", limit: int) -> list[JsonObject]:
-    listing = service.listing(query.model_copy(update={"page": 1, "page_size": limit}))
-    rows: list[JsonObject] = listing["items"]
-    return rows
-
-
-def _followed(
-    service: "LogService", query: "LogQuery", rows: list[JsonObject], last_id: int
-) -> Iterator[list[JsonObject]]:
-    while True:
-        yield rows
+            table.print(map(table_row, rows))
         if not rows:
             time.sleep(_FOLLOW_SECONDS)
         rows = service.listing(query.model_copy(update={"after_id": last_id, "limit": 200}))["items"]

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
+from counterfoil.cli.terminal import say
 from counterfoil.errors import ConfigError
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
+    from counterfoil.records.kept import KeptRun
     from counterfoil.services.desk import Desk
     from counterfoil.services.notary import Notary
     from counterfoil.store.database import Database
@@ -36,6 +38,14 @@ DatabaseUrl = Annotated[
         show_default="SQLite in the data folder",
     ),
 ]
+ConfigFile = Annotated[
+    Path | None, typer.Option(help="The config file.", show_default="counterfoil.toml, if there is one")
+]
+Upstream = Annotated[
+    str | None, typer.Option(metavar="URL", help="A server such as Ollama, vLLM or llama.cpp, for every model.")
+]
+Host = Annotated[str, typer.Option(help="The address to listen on.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, metavar="PORT", help="0 takes any free port.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -73,6 +83,15 @@ def notary_of(desk: "Desk", data_dir: Path | None) -> "Notary":
     from counterfoil.services.signing_key import secret_of, signer_of
 
     return Notary(desk.database, signer_of(desk, secret_of(desk.database, data_folder(data_dir), os.environ)))
+
+
+def kept_run(path: Path) -> "KeptRun":
+    from counterfoil.formats.runs import read_run
+
+    run = read_run(path)
+    for warning in run.warnings:
+        say(warning)
+    return run
 
 
 def checked(context: typer.Context, shape: type[Shape], **fields: object) -> Shape:

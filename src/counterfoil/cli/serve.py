@@ -2,25 +2,17 @@
 
 import gc
 import os
-from pathlib import Path
-from typing import Annotated
 
-import typer
-
-from counterfoil.cli.options import DatabaseUrl, DataDir, data_folder
+from counterfoil.cli.options import ConfigFile, DatabaseUrl, DataDir, Host, Port, Upstream, data_folder
 
 
 def serve(
-    config: Annotated[
-        Path | None, typer.Option(help="The config file.", show_default="counterfoil.toml, if there is one")
-    ] = None,
+    config: ConfigFile = None,
     data_dir: DataDir = None,
     database_url: DatabaseUrl = None,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, metavar="PORT", help="0 takes any free port.")] = 8780,
-    upstream: Annotated[
-        str | None, typer.Option(metavar="URL", help="A server such as Ollama, vLLM or llama.cpp, for every model.")
-    ] = None,
+    host: Host = "127.0.0.1",
+    port: Port = 8780,
+    upstream: Upstream = None,
 ) -> None:
     """Run the gateway."""
     gc.disable()  # until the server is ready: imports make many objects and no garbage

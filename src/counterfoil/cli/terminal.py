@@ -20,6 +20,11 @@ def printable(text: str) -> str:
     return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
+def say(message: str) -> None:
+    """Beside the output of a command."""
+    print(f"counterfoil: {printable(message)}", file=sys.stderr, flush=True)
+
+
 def print_json(value: object, *, one_line: bool = False) -> None:
     print(json.dumps(jsontext.loads(jsontext.dumps(value)), indent=None if one_line else 2), flush=True)
 

@@ -1,12 +1,13 @@
 """`counterfoil usage`."""
 
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from counterfoil.cli import filters
-from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, operator_desk
+from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, kept_run, operator_desk
 from counterfoil.cli.terminal import Table, dollars, duration, print_json
 from counterfoil.wire.jsontext import JsonObject
 
@@ -19,6 +20,9 @@ def usage(
     group_by: Annotated[
         list[str], typer.Option("--by", help=_BY, default_factory=lambda: ["model"], show_default="model")
     ],
+    source: Annotated[
+        Path | None, typer.Argument(help="A recording or a sidecar's folder.", show_default="the server's log")
+    ] = None,
     limit: Annotated[int, typer.Option("--limit", "-n", metavar="N", help="How many groups to list.")] = 1000,
     as_json: AsJson = False,
     start_date: filters.Since = None,
@@ -35,10 +39,14 @@ def usage(
     database_url: DatabaseUrl = None,
 ) -> None:
     """Show where the money went."""
-    from counterfoil.services.usage import UsageQuery, UsageService
+    from counterfoil.services.file_log import FileLog
+    from counterfoil.services.usage import UsageQuery, UsageService, usage_report
 
     query = filters.query_of(context, UsageQuery)
-    report = UsageService(operator_desk(data_dir, database_url)).stats(query)
+    if source:
+        report = usage_report(FileLog(kept_run(source)).parts, query, {})
+    else:
+        report = UsageService(operator_desk(data_dir, database_url)).stats(query)
     if as_json:
         return print_json(report)
     if not (days := report["daily_usage"]):
@@ -58,6 +66,7 @@ def _summary(total: JsonObject) -> str:
         sources.append(f"{unpriced:,} unpriced call{'s' * (unpriced > 1)} not counted")
     facts = {
         "Cost": _cost(total["total_cost"]) + (f" ({', '.join(sources)})" if sources else ""),
+        "Notional": total["notional_cost_usd"] and f"{_cost(total['notional_cost_usd'])}, which subscriptions paid for",
         "Calls": f"{total['total_requests']:,}, of which {total['success_rate']:g}% succeeded",
         "Tokens": f"{total['total_input_tokens']:,} in ({total['total_cache_read_tokens']:,} from the cache), "
         f"{total['total_output_tokens']:,} out",

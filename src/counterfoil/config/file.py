@@ -51,7 +51,7 @@ class _ProviderTable(Struct):
         tuple[ProtocolName, ...],
         Meta(min_length=1, description=f'a list such as ["chat"], out of {", ".join(PROTOCOL_NAMES)}'),
     ] = PROTOCOL_NAMES
-    auth: Annotated[AuthStyle, Meta(description='"auto", "bearer" or "x-api-key"')] = "auto"
+    auth: Annotated[AuthStyle, Meta(description='"auto", "bearer", "x-api-key" or "client"')] = "auto"
     reports_cost: Annotated[bool, Meta(description="true or false, without quotes")] = False
 
 
@@ -130,13 +130,15 @@ def _read(document: dict[str, Any], folder: Path, env: Mapping[str, str], implie
 def _provider(name: str, value: object, env: Mapping[str, str]) -> Provider:
     path = ("providers", name)
     table = read_table(value, _ProviderTable, path)
+    if table.auth == "client" and table.api_key_env:
+        raise Mistake((*path, "api_key_env"), 'has no use with auth = "client", which passes on the caller\'s login')
     key = key_from(env, table.api_key_env)
     if table.api_key_env and key is None:
         # A real key can look like a variable's name, but seldom like one in capitals.
         variable = table.api_key_env if table.api_key_env.isupper() else "that it names"
         raise Mistake((*path, "api_key_env"), f"the variable {variable} is not set. Export it, or remove this line")
     url = checked_url(table.base_url, spell((*path, "base_url")))
-    return Provider(name, url, key, table.protocols, table.auth, table.reports_cost)
+    return Provider(name, url, key, table.protocols, table.auth, table.reports_cost, table.auth == "client")
 
 
 def _security(value: object) -> SecuritySettings:

@@ -1,6 +1,7 @@
 """Providers that need no config file: those in the environment, and the one of `--upstream`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 from counterfoil.config.types import Config, ModelRoute, Provider, Target
@@ -79,3 +80,23 @@ def config_from_environment(env: Mapping[str, str]) -> Config:
         for pattern, order in orders.items()
     )
     return Config(tuple(found.values()), routes if found else ())
+
+
+def subscriptions(upstream: str | None) -> Config:
+    """For agents that are signed in: each call goes out with its own login."""
+    if upstream:
+        found: tuple[Provider, ...] = (replace(upstream_provider(upstream, {}), auth="client", is_notional=True),)
+    else:
+        found = (
+            Provider("anthropic", "https://api.anthropic.com/v1", None, ("messages",), "client", is_notional=True),
+            Provider(
+                "openai", "https://chatgpt.com/backend-api/codex", None, ("responses",), "client", is_notional=True
+            ),
+        )
+    return Config(found, (ModelRoute("*", tuple(map(Target, found))),))
+
+
+def nobody(*, by_login: bool) -> Config:
+    """For a replay, which takes every model and calls no one."""
+    provider = Provider("recording", "http://recording.invalid", auth="client" if by_login else "auto")
+    return Config((provider,), (ModelRoute("*", (Target(provider),)),))

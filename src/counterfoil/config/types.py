@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 
 ProtocolName = Literal["chat", "responses", "messages", "embeddings", "images"]
 PROTOCOL_NAMES: tuple[ProtocolName, ...] = get_args(ProtocolName)
-AuthStyle = Literal["auto", "bearer", "x-api-key"]
+AuthStyle = Literal["auto", "bearer", "x-api-key", "client"]
 
 Price = Annotated[Decimal | None, Meta(description="a number of US dollars, such as 0.15")]
 Seconds = Annotated[float, Meta(gt=0, le=86_400, description="a number of seconds, above 0 and up to 86400")]
@@ -69,6 +69,7 @@ class Provider:
     protocols: tuple[ProtocolName, ...] = PROTOCOL_NAMES
     auth: AuthStyle = "auto"
     reports_cost: bool = False
+    is_notional: bool = False  # its callers pay by a subscription of their own
 
 
 @dataclass(frozen=True, eq=False)

@@ -26,8 +26,33 @@ class Admission(Protocol):
     def check_models(self, call: Call) -> None:
         """Refuses a routed call that could reach a model which its key may not use."""
 
-    async def hold(self, call: Call, quote: Callable[[int], Quote | None]) -> Hold:
+    async def hold(self, call: Call, quote: Callable[[int], Quote | None]) -> Hold | None:
         """Sets the call's worst case aside. Under a cap it asks for a `quote`, giving the money that is left."""
 
     def remaining(self, call: Call) -> int | None:
         """Of the caller's tightest budget."""
+
+
+class Unguarded:
+    """Admits everything. The admissions of a single run start from this."""
+
+    async def identify(self, visit: Visit) -> Caller:
+        return Caller(key_id=1, role="admin", auth_method="local")
+
+    def admit(self, call: Call) -> None:
+        pass
+
+    def check_open(self, call: Call) -> None:
+        pass
+
+    def may_use(self, call: Call, model: str) -> bool:
+        return True
+
+    def check_models(self, call: Call) -> None:
+        pass
+
+    async def hold(self, call: Call, quote: Callable[[int], Quote | None]) -> Hold | None:
+        return None
+
+    def remaining(self, call: Call) -> int | None:
+        return None

@@ -58,6 +58,10 @@ def at_worst(call: Call, cost: Cost) -> Cost:
     return replace(cost, amount=call.hold.amount, lines=())
 
 
+def as_billed(call: Call, cost: Cost) -> Cost:
+    return cost.as_notional() if call.is_notional else cost
+
+
 def _countable(call: Call, usage: Usage | None, cost: Cost) -> Cost:
     """A cap would never be reached by calls of unknown cost."""
     if cost.amount is not None or call.hold is None or not call.hold.is_capped:

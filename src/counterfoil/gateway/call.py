@@ -1,6 +1,7 @@
 """Everything known so far about one call."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from counterfoil.config import Target
@@ -42,6 +43,7 @@ class Call:
     billed_later: bool = False
     stored_ids: tuple[str, ...] = ()
     is_recorded: bool = False
+    ending: Record | None = None
 
     @classmethod
     def open(cls, visit: Visit, caller: Caller, endpoint: Endpoint) -> "Call":
@@ -55,6 +57,16 @@ class Call:
     @property
     def provider_model(self) -> str | None:
         return (self.target.model if self.target else None) or self.model
+
+    @property
+    def is_notional(self) -> bool:
+        return self.target is not None and self.target.provider.is_notional
+
+    @property
+    def secrets(self) -> Sequence[str | None]:
+        """The caller's own, which no record may hold."""
+        passes_login = self.target is not None and self.target.provider.auth == "client"
+        return self.visit.credentials() if passes_login else (self.visit.credential,)
 
     @property
     def lowered_limit(self) -> int | None:

@@ -11,7 +11,7 @@ from counterfoil.gateway.endpoints import Endpoint
 from counterfoil.gateway.outbound import address
 from counterfoil.gateway.ports import Upstream
 
-_KEPT_HEADERS = ("anthropic-version", "user-agent")
+_KEPT_HEADERS = ("anthropic-version", "user-agent", "authorization", "x-api-key", "chatgpt-account-id")
 
 
 def errand(parent: Call, suffix: str, endpoint: Endpoint, target: Target, path: str, query: str = "") -> Call:

@@ -52,7 +52,9 @@ def to_provider(visit: Visit, provider: Provider, *, anthropic: bool) -> dict[st
         name: value for name, value in visit.headers.items() if name not in _NOT_TO_PROVIDER and credential not in value
     }
     headers["accept-encoding"] = "identity"  # a compressor would hold events back
-    if provider.api_key:
+    if provider.auth == "client":
+        headers |= visit.logins()
+    elif provider.api_key:
         older_anthropic = anthropic and headers.get("anthropic-version", "") < _FIRST_BEARER_VERSION
         if provider.auth == "x-api-key" or (provider.auth == "auto" and older_anthropic):
             headers["x-api-key"] = provider.api_key

@@ -15,16 +15,22 @@ from counterfoil.wire.request import ModelRequest, read_form_request, read_json_
 MAX_BODY = 64 << 20
 
 
-async def read_request(client: Client, call: Call) -> ModelRequest:
-    headers = client.visit.headers
+async def read_body(client: Client) -> tuple[bytes, bool]:
+    """Also tells whether it came compressed."""
     body = await client.read_body(MAX_BODY)
-    encoding = headers.get("content-encoding", "identity").lower()
+    encoding = client.visit.headers.get("content-encoding", "identity").lower()
     if body and encoding != "identity":
         body = await asyncio.to_thread(_inflate, body, encoding)
-        call.note_edit("request_decoded")
     if body is None or len(body) > MAX_BODY:
         raise HttpError(413, "request_too_large", f"The request body is over the limit of 64 MiB ({MAX_BODY} bytes).")
-    content_type = headers.get("content-type", "")
+    return body, encoding != "identity"
+
+
+async def read_request(client: Client, call: Call) -> ModelRequest:
+    body, was_compressed = await read_body(client)
+    if was_compressed:
+        call.note_edit("request_decoded")
+    content_type = client.visit.headers.get("content-type", "")
     if call.endpoint.takes_forms and content_type.lower().startswith("multipart/form-data"):
         return read_form_request(body, content_type)
     return read_json_request(body)

@@ -32,5 +32,5 @@ def address(call: Call) -> Outbound:
         if request.boundary is None and "json" not in sent_headers.get("content-type", ""):
             sent_headers["content-type"] = "application/json"
     path = visit.path.removeprefix("/v1") + (f"?{visit.query}" if visit.query else "")
-    call.outbound = Outbound(target.provider, visit.method, path, sent_headers, body)
+    call.outbound = Outbound(target.provider, visit.method, path, sent_headers, body, visit.request_id)
     return call.outbound

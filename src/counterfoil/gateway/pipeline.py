@@ -38,8 +38,8 @@ class Pipeline:
         admission: Admission,
         upstream: Upstream,
         sink: Sink,
-        rejections: Rejections,
-        owners: Owners,
+        rejections: Rejections | None,
+        owners: Owners = lambda _: {},
     ) -> None:
         self._timeouts = config.timeouts
         self._admission = admission
@@ -61,7 +61,10 @@ class Pipeline:
             self._recorder.check_room()
         except HttpError as refusal:
             return await client.refuse(refusal)
+        return await self.carry(client, call)
 
+    async def carry(self, client: Client, call: Call) -> None:
+        """Takes a call whose caller is known to its end."""
         try:
             self._admission.admit(call)
             if call.endpoint is endpoints.LIST_MODELS:
@@ -74,7 +77,7 @@ class Pipeline:
             # Only a shutdown cancels a call, and it waits for this exit.
             error = INTERRUPTED
         except Exception as bug:  # noqa: BLE001 - whatever ends a call, it leaves a record
-            logger.error("Call %s failed unexpectedly:\n%s", visit.request_id, stack_trace(bug))
+            logger.error("Call %s failed unexpectedly:\n%s", call.visit.request_id, stack_trace(bug))
             error = HttpError(500, "internal_error", "Counterfoil failed on this call. Its log row says where.")
             error.__cause__ = bug
         ended_well = call.is_recorded

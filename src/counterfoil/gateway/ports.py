@@ -36,6 +36,7 @@ class Outbound:
     path: str  # after the base URL, with its query
     headers: dict[str, str]
     body: bytes
+    request_id: str
     left: bool = False  # set once the provider may have received it, and so may bill it
 
 

@@ -23,7 +23,8 @@ _ROOM_FOR_A_REPLY = 1 << 20
 
 
 class Recorder:
-    def __init__(self, gate: LiveGate, pricer: Pricer, sink: Sink, rejections: Rejections) -> None:
+    def __init__(self, gate: LiveGate, pricer: Pricer, sink: Sink, rejections: Rejections | None) -> None:
+        """With no `rejections`, each refusal has a record of its own, with its request."""
         self._gate = gate
         self._pricer = pricer
         self._sink = sink
@@ -35,11 +36,11 @@ class Recorder:
     def begin(self, call: Call) -> None:
         """Writes the record that stands if the process dies. No provider may be called before this."""
         assert call.target is not None
-        gate = self._gate.current.knowing(call.visit.credential)
+        gate = self._gate.current.knowing(*call.secrets)
         usage, cost = billing.estimate(call, call.target, self._pricer)
         opening = _opening(call, gate)
         opening.charge = call.hold.charge if call.hold else None
-        cost = billing.at_worst(call, cost)
+        cost = billing.as_billed(call, billing.at_worst(call, cost))
         opening.attempts = (Attempt(call.target.provider.name, gate.label(call.provider_model), cost, usage=usage),)
         room = _ROOM_WITHOUT_BODIES
         if gate.settings.log_input_output:
@@ -50,8 +51,8 @@ class Recorder:
         call.opening = opening
 
     def end(self, call: Call, error: HttpError | None) -> Record:
-        gate = self._gate.current.knowing(call.visit.credential)
-        record = replace(call.opening or _opening(call, gate), attempts=())
+        gate = self._gate.current.knowing(*call.secrets)
+        record = call.ending = replace(call.opening or _opening(call, gate), attempts=())
         record.status_code, record.outcome, message = _ending(call, error)
         record.error_message = message and gate.text(message)
         if error is not None and error.status == 500 and error.__cause__ is not None:
@@ -62,6 +63,9 @@ class Recorder:
         record.metadata = _metadata(call, error)
         if call.opening is not None:
             self._add_exchange(record, call, gate)
+        elif self._rejections is None:
+            record.metadata["rejected"] = True
+            record.bodies = record.bodies and Capture(gate, {}).bodies(call.request, b"")
         elif error is not None:
             self._rejections.note(record, own_rows=1 if isinstance(error, Rejection) else MISTAKES_PER_WINDOW)
             return record
@@ -71,7 +75,7 @@ class Recorder:
             record.metadata["budget"] = _budget_metadata(hold, record.cost.amount or 0)
         self._sink.end(record)
         if hold:
-            hold.settle(record.cost.amount)
+            hold.settle(record.cost.worth)
         return record
 
     def _add_exchange(self, record: Record, call: Call, gate: Gate) -> None:
@@ -83,7 +87,7 @@ class Recorder:
         attempt = Attempt(
             call.target.provider.name,
             gate.label(call.provider_model),
-            cost,
+            billing.as_billed(call, cost),
             call.provider_status,
             usage,
             tuple(replace(side, model=gate.label(side.model)) for side in call.meter.side_usage if usage),
@@ -157,6 +161,8 @@ def _metadata(call: Call, error: HttpError | None) -> dict[str, Any]:
             metadata["unreadable_events"] = call.tap.unreadable_events
     if call.edits:
         metadata["edits"] = call.edits.copy()
+    if call.is_notional:
+        metadata["notional"] = True
     if call.billed_later:
         metadata["billed_on"] = f"{call.visit.request_id}:background"
     if error is not None:

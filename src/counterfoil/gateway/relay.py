@@ -28,9 +28,9 @@ def take_head(call: Call, reply: Reply) -> bool:
     if not (200 <= status < 300 or 400 <= status < 600):
         # Following a redirect would hand our key to whichever host it names.
         raise HttpError(502, "provider_bad_reply", f"The provider answered with status {status}. Check its base URL.")
-    return status < 300 and any(
-        name == b"content-type" and value.lower().startswith(b"text/event-stream") for name, value in call.reply_headers
-    )
+    if (content_type := dict(call.reply_headers).get(b"content-type")) is None:  # as ChatGPT's streams come
+        return status < 300 and call.request is not None and call.request.get("stream") is True
+    return status < 300 and content_type.lower().startswith(b"text/event-stream")
 
 
 async def take_body(call: Call, reply: Reply, watch: Watch | None = None) -> None:

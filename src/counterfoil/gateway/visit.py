@@ -46,6 +46,11 @@ class Visit:
             "anthropic-version" in self.headers and self.path.startswith("/v1/models")
         )
 
+    def logins(self) -> dict[str, str]:
+        """The headers with a credential that is not for us."""
+        ours = self.credential or "\0"
+        return {name: value for name in KEY_HEADERS[1:] if (value := self.headers.get(name)) and ours not in value}
+
     def credentials(self) -> list[str]:
         """Every key that it offers. Claude Code may send a second one that is meant for Anthropic."""
         values = [self.headers[name] for name in KEY_HEADERS if name in self.headers]

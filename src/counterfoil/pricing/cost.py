@@ -26,6 +26,14 @@ class Cost(Struct, frozen=True, omit_defaults=True):
     prices: str | None = None  # where the rates came from
     lines: tuple[CostLine, ...] = ()
     cache_savings: int | None = None
+    notional: int | None = None  # what the lines come to, where a subscription pays and `amount` is 0
+
+    @property
+    def worth(self) -> int | None:
+        return self.amount if self.notional is None else self.notional
+
+    def as_notional(self) -> "Cost":
+        return Cost(0, "computed", self.prices, self.lines, notional=self.amount)
 
 
 FREE = Cost(0, "computed")

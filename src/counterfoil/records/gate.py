@@ -14,6 +14,8 @@ from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import BadJson, Members
 
 NOT_ASSEMBLED = b'{"streaming":true,"_assembled":false}'
+# For one run: all of it is kept, byte for byte but for the credentials that the gateway has seen.
+EXACT = LoggingSettings(log_input_output=True, log_raw_stream=True, max_logged_body_bytes=0, mask_sensitive_data=False)
 
 MIN_SECRET = 8  # a shorter key is a placeholder, such as "ollama", and would match ordinary words
 _OWN_SECRET = re.compile(r"[0-9a-f]{64,}")  # what our keys and tokens end in, whatever stands before it
@@ -41,6 +43,10 @@ class Gate:
         else:
             splitter = Splitter(lambda json: _without(known, json), lambda _: False)
         return cls(settings, masker, splitter, known)
+
+    def without_secrets(self, json: bytes) -> bytes:
+        """Masks only the secrets that it knows."""
+        return _without(self._secrets + self._callers_secrets, json)
 
     def knowing(self, *secrets: str | None) -> "Gate":
         """A gate that also masks a caller's own secrets."""

@@ -7,7 +7,8 @@ import re
 import resource
 import signal
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Generic, TypeVar
 from urllib.parse import urlsplit
 
 import uvicorn
@@ -15,7 +16,11 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from counterfoil.config import Config
 from counterfoil.errors import ConfigError
-from counterfoil.server.front import Front
+from counterfoil.gateway.client import Receive, Send
+from counterfoil.gateway.visit import Scope
+
+App = Callable[[Scope, Receive, Send], Awaitable[None]]
+Result = TypeVar("Result")
 
 _GRACE_SECONDS = 3
 _IDLE_SECONDS = 120  # longer than clients keep a connection, so that they are the ones to close it
@@ -51,9 +56,20 @@ def refuse_loops(config: Config, listener: socket.socket) -> None:
             )
 
 
-async def serve_until_signal(front: Front, listener: socket.socket, on_ready: Callable[[], None]) -> None:
-    """Open calls get a moment to end. The rest are cancelled, and have been recorded when this returns."""
+async def serve_until_signal(front: App, listener: socket.socket, greeting: str) -> None:
+    async def greet_and_wait() -> None:
+        stopping = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+        print(greeting, flush=True)
+        await stopping.wait()
+
     _allow_more_files()
+    await serve_during(front, listener, greet_and_wait)
+
+
+async def serve_during(front: App, listener: socket.socket, work: Callable[[], Awaitable[Result]]) -> Result:
+    """Open calls then get a moment to end. The rest are cancelled, and have been recorded when this returns."""
     config = uvicorn.Config(
         front,
         http=_Http1,
@@ -69,13 +85,14 @@ async def serve_until_signal(front: Front, listener: socket.socket, on_ready: Ca
         timeout_keep_alive=_IDLE_SECONDS,
         timeout_graceful_shutdown=_GRACE_SECONDS,
     )
-    server = _Server(config, on_ready)
+    server = _Server(config, work)
     await server.serve([listener])
     if cancelled := server.server_state.tasks:
         for call in cancelled:
             if not call.cancelling():
                 call.cancel()
         await asyncio.wait(cancelled, timeout=1)
+    return server.result
 
 
 class _Http1(HttpToolsProtocol):
@@ -90,20 +107,19 @@ class _Http1(HttpToolsProtocol):
         super().data_received(data)
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, on_ready: Callable[[], None]) -> None:
-        super().__init__(config)
-        self._on_ready = on_ready
+class _Server(uvicorn.Server, Generic[Result]):
+    result: Result
 
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
-        self._on_ready()
+    def __init__(self, config: uvicorn.Config, work: Callable[[], Awaitable[Result]]) -> None:
+        super().__init__(config)
+        self._work = work
+
+    async def main_loop(self) -> None:
+        self.result = await self._work()
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         """uvicorn's own would raise the signal again on the way out, before the journal has drained."""
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, self.handle_exit, number, None)
         yield
 
 

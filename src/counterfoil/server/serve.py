@@ -51,6 +51,7 @@ from counterfoil.services.scope import OPERATOR
 from counterfoil.services.signing_key import secret_of, signer_of
 from counterfoil.store.database import Database, open_database
 from counterfoil.store.journal import JOURNAL, Journal
+from counterfoil.store.spend import find_spend
 from counterfoil.store.stored_objects import find_owners
 from counterfoil.store.writer import Writer
 
@@ -122,7 +123,7 @@ async def _run(options: Options, listener: socket.socket, install: _Install, jou
     rejections, refusals = Rejections(journal), Refusals(gate, journal)
     door = Door(config.security, keyring, refusals)
     webhook = Webhook(config.budget_webhook, options.env) if config.budget_webhook else None
-    accounts = Accounts(database, lambda: writer.written_until)
+    accounts = Accounts(partial(find_spend, database), lambda: writer.written_until)
     budgets = Budgets(accounts, Alerts(webhook.send if webhook else None), config.timeouts.budget_wait_seconds)
     warden = Warden(door, keyring, ModelRule(Router(config)), budgets, gate)
     upstream = HttpUpstream(config, options.env)
@@ -142,7 +143,7 @@ async def _run(options: Options, listener: socket.socket, install: _Install, jou
     if webhook:
         chores.append(asyncio.create_task(webhook.keep_posting()))
     try:
-        await serve_until_signal(front, listener, lambda: print(greeting, flush=True))
+        await serve_until_signal(front, listener, greeting)
     finally:
         for chore in chores:
             chore.cancel()

@@ -23,7 +23,7 @@ from counterfoil.wire import jsontext
 
 # Also after a semicolon, a tab or a line break, where a spreadsheet that expects another separator starts a cell.
 _FORMULA = re.compile(r"(?:^|(?<=[;\t\r\n]))(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
-_HEADINGS = ("timestamp", "cost_usd", "cache_savings_usd", "tags", *FIELDS)
+_HEADINGS = ("timestamp", "cost_usd", "cache_savings_usd", "notional_cost_usd", "tags", *FIELDS)
 
 
 class ExportQuery(CallQuery, extra="forbid"):
@@ -70,19 +70,21 @@ class Export:
 
 def _values(row: ExportRow) -> list[Any]:
     time = to_datetime(row.timestamp_us).isoformat(timespec="microseconds").replace("+00:00", "Z")
-    amounts = [None if amount is None else money.digits(amount) for amount in (row.cost, row.cache_savings)]
+    amounts = [
+        None if amount is None else money.digits(amount) for amount in (row.cost, row.cache_savings, row.notional_cost)
+    ]
     return [time, *amounts, jsontext.loads(row.tags.encode()) if row.tags else [], *row.fields]
 
 
 def _object(row: ExportRow) -> dict[str, Any]:
     values = _values(row)
-    values[1:3] = [amount and msgspec.Raw(amount) for amount in values[1:3]]  # numbers, with every digit
+    values[1:4] = [amount and msgspec.Raw(amount) for amount in values[1:4]]  # numbers, with every digit
     return dict(zip(_HEADINGS, values, strict=True))
 
 
 def _cells(row: ExportRow) -> list[Any]:
     values = _values(row)
-    values[3:] = [_inert(value) if type(value) is str else value for value in (",".join(values[3]), *values[4:])]
+    values[4:] = [_inert(value) if type(value) is str else value for value in (",".join(values[4]), *values[5:])]
     return values
 
 

@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterable
 from typing import Generic
 
 from counterfoil import money
-from counterfoil.access.grants import Cap
+from counterfoil.access.grants import cap_of
+from counterfoil.budget import Cap, Spent
 from counterfoil.clock import DAY_US, iso, now_us
 from counterfoil.errors import HttpError
 from counterfoil.services import scope
 from counterfoil.services.desk import Desk
 from counterfoil.store.directory import AnyHolder, Directory, Holder, change, read_directory
-from counterfoil.store.spend import Spent, read_spend
+from counterfoil.store.spend import read_spend
 from counterfoil.wire.jsontext import JsonObject
 
 
@@ -44,7 +45,7 @@ class HolderService(ABC, Generic[AnyHolder]):
                 history[spent.account.name].append(spent)
         return [
             _spend_view(holder, history[holder.account.name], today)
-            | {"held_usd": money.to_usd(held(Cap.of(holder))) if held else None}
+            | {"held_usd": money.to_usd(held(cap_of(holder))) if held else None}
             for holder in self._visible(directory)
         ]
 

@@ -34,6 +34,7 @@ def list_item(row: StoredRow, details: Details) -> JsonObject:
         "cached_prompt_tokens": row["cache_read_input_tokens"],
         "cost_usd": money.to_usd(row["cost"]),
         "cache_savings_usd": money.to_usd(row["cache_savings"]),
+        "notional_cost_usd": money.to_usd(row["notional_cost"]),
         "tags": jsontext.loads(row["tags"].encode()) if row["tags"] else [],
         "event_type": details.event and details.event.event_type,
         "action_category": details.event and details.event.action_category,

@@ -53,6 +53,10 @@ class LogService:
             "has_more": has_more,
         }
 
+    def newest(self, query: LogQuery, limit: int) -> list[JsonObject]:
+        rows: list[JsonObject] = self.listing(query.model_copy(update={"page": 1, "page_size": limit}))["items"]
+        return rows
+
     def row(self, request_id: str) -> JsonObject:
         row = self.find(request_id)
         with self._database.read() as connection:

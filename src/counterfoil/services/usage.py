@@ -1,7 +1,7 @@
 """Where the money went, within what the reader may see."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import Annotated, Any
@@ -18,6 +18,8 @@ from counterfoil.store.filters import LogFilter
 from counterfoil.store.usage_report import DIMENSIONS, MAX_GROUPS, Part, parts
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import JsonObject
+
+PartsOf = Callable[[LogFilter, Sequence[str]], Iterable[Part]]
 
 _TIME_FORMATS = {"hour": "%Y-%m-%dT%H:00:00Z", "day": "%Y-%m-%d", "month": "%Y-%m"}
 _USUAL = ("day", "provider", "model")
@@ -43,50 +45,53 @@ class UsageService:
 
     def stats(self, query: UsageQuery) -> JsonObject:
         """A judge's call is no request of a client's, so it is left out unless it is asked for."""
-        return self._report(query, {"log_type": query.log_type or "endpoint"})
+        return usage_report(self._parts, query, {"log_type": query.log_type or "endpoint"})
 
     def of_key(self, name: str, query: UsageQuery) -> JsonObject:
         key = KeyService(self._desk).find(self._desk.read(), name)
-        return self._report(query, {"key_id": key.id, "log_type": query.log_type or ("endpoint", "judge")})
+        return usage_report(self._parts, query, {"key_id": key.id, "log_type": query.log_type or ("endpoint", "judge")})
 
     def hourly(self, query: CallQuery) -> list[JsonObject]:
-        wanted = self._wanted(query, {"log_type": query.log_type or "endpoint"})
-        return [
-            group | totals.in_full() for group, totals in _grouped(self._parts(wanted, ["hour"]), ["hour"], ["hour"])
-        ]
-
-    def _report(self, query: UsageQuery, equal: dict[str, object]) -> JsonObject:
-        wanted = self._wanted(query, equal)
-        found = self._parts(wanted, _USUAL)
-
-        def brief(among: Iterable[Part], *by: str) -> list[JsonObject]:
-            return [group | totals.in_brief() for group, totals in _grouped(among, _USUAL, by)]
-
-        report = {
-            "summary": Totals(found).summary(),
-            "by_provider": brief(found, "provider"),
-            "by_model": brief(found, "model", "provider"),
-            "daily_usage": [
-                {"date": group["day"], **totals.in_brief(), "by_model": brief(totals.parts, "model", "provider")}
-                for group, totals in _grouped(found, _USUAL, ["day"])
-            ],
-        }
-        if not (by := query.group_by):
-            return report
-        groups = _grouped(self._parts(wanted, by), by, by)
-        shown = [group | totals.in_full() for group, totals in groups[: query.limit]]
-        return report | {"groups": shown, "total_groups": len(groups)}
-
-    def _wanted(self, query: CallQuery, equal: dict[str, object]) -> LogFilter:
-        wanted = query.as_filter()
-        return visible_rows(self._desk.caller, replace(wanted, equal=wanted.equal | equal))
+        found = _labelled(self._parts, _wanted(query, {"log_type": query.log_type or "endpoint"}), ["hour"])
+        return [group | totals.in_full() for group, totals in _grouped(found, ["hour"], ["hour"])]
 
     def _parts(self, wanted: LogFilter, by: Sequence[str]) -> list[Part]:
         with self._desk.database.read() as connection:
-            found = list(parts(connection, wanted, by))
-        for part in found:
-            part.group = tuple(map(_labels, by, part.group))
-        return found
+            return list(parts(connection, visible_rows(self._desk.caller, wanted), by))
+
+
+def usage_report(parts_of: PartsOf, query: UsageQuery, equal: Mapping[str, object]) -> JsonObject:
+    wanted = _wanted(query, equal)
+    found = _labelled(parts_of, wanted, _USUAL)
+
+    def brief(among: Iterable[Part], *by: str) -> list[JsonObject]:
+        return [group | totals.in_brief() for group, totals in _grouped(among, _USUAL, by)]
+
+    usual = {
+        "summary": Totals(found).summary(),
+        "by_provider": brief(found, "provider"),
+        "by_model": brief(found, "model", "provider"),
+        "daily_usage": [
+            {"date": group["day"], **totals.in_brief(), "by_model": brief(totals.parts, "model", "provider")}
+            for group, totals in _grouped(found, _USUAL, ["day"])
+        ],
+    }
+    if not (by := query.group_by):
+        return usual
+    groups = (
+        _grouped(found, _USUAL, by) if set(by) <= set(_USUAL) else _grouped(_labelled(parts_of, wanted, by), by, by)
+    )
+    shown = [group | totals.in_full() for group, totals in groups[: query.limit]]
+    return usual | {"groups": shown, "total_groups": len(groups)}
+
+
+def _wanted(query: CallQuery, equal: Mapping[str, object]) -> LogFilter:
+    wanted = query.as_filter()
+    return replace(wanted, equal={**wanted.equal, **equal})
+
+
+def _labelled(parts_of: PartsOf, wanted: LogFilter, by: Sequence[str]) -> list[Part]:
+    return [replace(part, group=tuple(map(_labels, by, part.group))) for part in parts_of(wanted, by)]
 
 
 def _labels(dimension: str, value: Any) -> list[str | None]:

@@ -40,6 +40,7 @@ class Totals:
             "cost": None if calls["unknown"] and not cost.total() else money.to_usd(cost.total()),
             "unpriced_requests": calls["unknown"],
             "cost_by_source": {source: money.to_usd(cost[source]) for source in _PRICED_SOURCES},
+            "notional_cost_usd": money.to_usd(self._sum("notional_cost")),
             "input_tokens": self._sum("prompt_tokens"),
             "output_tokens": self._sum("completion_tokens"),
             "reasoning_tokens": self._sum("reasoning_tokens"),

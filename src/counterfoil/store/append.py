@@ -7,21 +7,20 @@ from collections.abc import Sequence
 import msgspec
 from sqlalchemy import Connection, select
 
-from counterfoil import __version__
 from counterfoil.clock import DAY_US
 from counterfoil.records.record import Record
 from counterfoil.store.audit_chain import content_hash
 from counterfoil.store.content import add_content
 from counterfoil.store.database import advance, lock_records
-from counterfoil.store.details import Details, DetailsCodec
+from counterfoil.store.details import DetailsCodec
 from counterfoil.store.kinds import Kind, add_kinds
 from counterfoil.store.parts import SEQUENCE, row_part, usage_part
+from counterfoil.store.record_rows import details_of, log_row, usage_row
 from counterfoil.store.rows import Row, add_to_rows, insert_rows
 from counterfoil.store.schema import log_counts, request_logs, stored_objects, usage_records
 from counterfoil.store.spend import add_spend
 from counterfoil.store.totals import add_totals
 from counterfoil.store.tree import Head, add_leaves
-from counterfoil.usage import Usage
 
 _UNCHAINED = (None, None, None)
 
@@ -42,7 +41,7 @@ def append(connection: Connection, records: Sequence[Record]) -> range:
     kinds = list(map(Kind.of, new))
     id_of = add_kinds(connection, kinds)
     kind_ids = [id_of[kind] for kind in kinds]
-    usage_rows = list(map(_usage_row, numbers, new, kinds, kind_ids))
+    usage_rows = list(map(usage_row, numbers, new, kinds, kind_ids))
     _write_rows(connection, numbers, new, usage_rows, kind_ids)
     per_day = Counter(zip((record.timestamp_us // DAY_US * DAY_US for record in new), kind_ids, strict=True))
     add_to_rows(connection, log_counts, [(*place, calls) for place, calls in per_day.items()])
@@ -61,9 +60,9 @@ def _write_rows(
     connection: Connection, numbers: range, records: list[Record], usage_rows: list[Row], kind_ids: list[int]
 ) -> None:
     head, host = Head.read(connection), socket.gethostname()
-    details = [_details(record, host) for record in records]
+    details = [details_of(record, host) for record in records]
     texts = list(map(msgspec.json.encode, details))
-    log_rows = list(map(_log_row, numbers, records, kind_ids, DetailsCodec().pack_all(texts)))
+    log_rows = list(map(log_row, numbers, records, kind_ids, DetailsCodec().pack_all(texts)))
     for place, record in enumerate(records):
         if record.log_type == "audit":
             log_rows[place] += head.link(content_hash(usage_rows[place], log_rows[place], details[place]))
@@ -74,74 +73,3 @@ def _write_rows(
     contents = add_content(connection, zip(numbers, records, strict=True))
     parts = zip(map(usage_part, usage_rows), map(row_part, log_rows, texts), map(contents.get, numbers), strict=True)
     add_leaves(connection, head, zip(records, parts, (row[SEQUENCE] for row in log_rows), strict=True))
-
-
-def _usage_row(number: int, record: Record, kind: Kind, kind_id: int) -> Row:
-    caller, labels, usage, cost = record.caller, record.labels, record.usage or Usage(), record.cost
-    return (
-        number,
-        record.request_id,
-        record.timestamp_us,
-        record.log_type,
-        caller.workspace_id,
-        caller.member_id,
-        caller.key_id or None,
-        kind.tags,
-        labels.correlation_id,
-        labels.session_id,
-        labels.agent_id,
-        record.model,
-        record.provider,
-        record.status_code,
-        record.outcome,
-        _as_read_back(record.response_time_ms),
-        _as_read_back(record.ttft_ms),
-        usage.prompt_tokens,
-        usage.completion_tokens,
-        usage.cache_read_tokens,
-        usage.cache_write_tokens,
-        usage.reasoning_tokens,
-        usage.audio_input_tokens,
-        usage.audio_output_tokens,
-        cost.amount,
-        cost.source,
-        cost.cache_savings,
-        record.attempts[-1].provider_request_id if record.attempts else None,
-        kind_id,
-    )
-
-
-def _as_read_back(number: float | None) -> float | None:
-    """A leaf hashes the text of a value, and 0 or -0.0 would come back as 0.0."""
-    return None if number is None else number + 0.0
-
-
-def _log_row(number: int, record: Record, kind_id: int, details: bytes) -> Row:
-    return (
-        number,
-        record.method,
-        record.endpoint,
-        record.caller.member_name,
-        record.caller.key_name,
-        record.caller.auth_method,
-        record.client_ip,
-        record.labels.trace_id,
-        record.parent_request_id,
-        record.error_message,
-        details,
-        record.timestamp_us,
-        kind_id,
-    )
-
-
-def _details(record: Record, host: str) -> Details:
-    return Details(
-        host,
-        __version__,
-        record.attempts,
-        record.metadata,
-        record.request_headers,
-        record.response_headers,
-        record.error_stack_trace,
-        record.event,
-    )

@@ -156,6 +156,7 @@ usage_records = Table(
     Column("cache_savings", BigInteger),
     Column("provider_request_id", Text),
     Column("kind_id", BigInteger, nullable=False),
+    Column("notional_cost", BigInteger),
     Index("usage_by_time", "timestamp_us", "id"),
     Index("usage_by_correlation", "correlation_id", "timestamp_us"),
     _partial_index("usage_by_session", "session_id", "timestamp_us", where="session_id IS NOT NULL"),
@@ -263,6 +264,7 @@ SUMS = (
     *("calls", "cost", "cache_savings", "prompt_tokens", "completion_tokens"),
     *("cache_read_input_tokens", "cache_creation_input_tokens", "reasoning_tokens"),
     *("timed_calls", "response_time_us", "streamed_calls", "ttft_us", "paced_calls", "tokens_per_1000_s"),
+    "notional_cost",
 )
 
 usage_totals = Table(

@@ -2,25 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from sqlalchemy import Connection, case, func, select
 
-from counterfoil.budget import LONGEST_WINDOW_DAYS, AccountId, Charge
+from counterfoil.budget import LONGEST_WINDOW_DAYS, RUN_PREFIX, AccountId, Charge, Spent
 from counterfoil.money import MAX_AMOUNT
 from counterfoil.records.record import Record
+from counterfoil.store.database import Database
 from counterfoil.store.rows import add_to_rows, joined_sum, split_sum
 from counterfoil.store.schema import spend
-
-RUN_PREFIX = "run:"
-
-
-class Spent(NamedTuple):
-    account: AccountId
-    day: int  # 0 for all the days that only a lifetime budget reaches back to
-    amount: int
-    calls: int
-    unpriced_calls: int
 
 
 def add_spend(connection: Connection, records: Sequence[Record]) -> None:
@@ -52,3 +42,8 @@ def read_spend(connection: Connection, today: int, name: str | None = None) -> l
         Spent(AccountId(account, reset_us), since, joined_sum(high, low), int(calls), int(unpriced))
         for account, reset_us, since, high, low, calls, unpriced in connection.execute(query)
     ]
+
+
+def find_spend(database: Database, today: int, name: str | None) -> list[Spent]:
+    with database.read() as connection:
+        return read_spend(connection, today, name)

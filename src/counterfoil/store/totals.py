@@ -28,7 +28,7 @@ def add_totals(connection: Connection, calls: Iterable[tuple[Record, Kind]], id_
             by_hour[record.timestamp_us // HOUR_US * HOUR_US, kind].append(record)
     added: defaultdict[Place, list[tuple[list[int], list[Record]]]] = defaultdict(list)
     for (hour, kind), alike in by_hour.items():
-        sums = [sum(column) for column in zip(*map(_sums, alike), strict=True)]
+        sums = [sum(column) for column in zip(*map(sums_of, alike), strict=True)]
         day = hour // DAY_US * DAY_US
         for place in (
             (HOUR, hour, id_of[kind]),
@@ -58,7 +58,7 @@ def add_totals(connection: Connection, calls: Iterable[tuple[Record, Kind]], id_
     replace_rows(connection, usage_totals, rows)
 
 
-def _sums(record: Record) -> tuple[int, ...]:
+def sums_of(record: Record) -> tuple[int, ...]:
     """In the order of `SUMS`. `of_one_call` says the same in SQL."""
     usage, took, ttft = record.usage or Usage(), record.response_time_ms or 0, record.ttft_ms or 0
     output = usage.completion_tokens or 0
@@ -77,6 +77,7 @@ def _sums(record: Record) -> tuple[int, ...]:
         round(ttft * 1000),
         took > 0 and output > 0,
         round(output * 1e6 / took) if took else 0,
+        record.cost.notional or 0,
     )
 
 

@@ -28,7 +28,11 @@ _FIELDS = (
     _log.error_message,
 )
 FIELDS = tuple(column.name for column in _FIELDS)
-_COLUMNS = (*_usage["timestamp_us", "id", "cost", "cache_savings", "tags"], _log.id.is_not(None), *_FIELDS)
+_COLUMNS = (
+    *_usage["timestamp_us", "id", "cost", "cache_savings", "notional_cost", "tags"],
+    _log.id.is_not(None),
+    *_FIELDS,
+)
 
 
 class ExportRow(NamedTuple):
@@ -36,6 +40,7 @@ class ExportRow(NamedTuple):
     id: int
     cost: int | None
     cache_savings: int | None
+    notional_cost: int | None
     tags: str | None
     has_log_row: bool
     fields: Sequence[object]  # as in FIELDS
@@ -51,7 +56,7 @@ def batches(database: Database, wanted: LogFilter) -> Iterator[list[ExportRow]]:
     with database.read() as connection:
         query = _query(connection, wanted).where(_usage.id + 0 <= counter_value(connection, "records"))
     for rows in database.in_order(query, _ROWS_AT_ONCE):
-        yield [ExportRow._make((*row[:6], row[6:])) for row in rows]
+        yield [ExportRow._make((*row[:7], row[7:])) for row in rows]
 
 
 def _query(connection: Connection, wanted: LogFilter) -> Select[*tuple[Any, ...]]:

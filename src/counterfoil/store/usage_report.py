@@ -18,7 +18,7 @@ from counterfoil.store.totals import DAY, HOUR, WORKSPACE_DAY, of_one_call
 MAX_GROUPS = 100_000
 
 _kind, _call = call_kinds.c, usage_records.c
-_MONEY = ("cost", "cache_savings")
+_MONEY = ("cost", "cache_savings", "notional_cost")
 _COUNTS = tuple(name for name in SUMS if name not in _MONEY)
 _OF_KINDS: dict[str, ColumnElement[Any]] = {
     "model": _kind.model,
@@ -63,7 +63,8 @@ def parts(connection: Connection, wanted: LogFilter, by: Sequence[str]) -> Itera
         for row in rows:
             source, successes, response_times, ttfts, *numbers = row[len(by) :]
             sums = {name: int(number or 0) for name, number in zip(_COUNTS, numbers, strict=False)}
-            sums |= {"cost": joined_sum(*numbers[-4:-2]), "cache_savings": joined_sum(*numbers[-2:])}
+            halves = numbers[len(_COUNTS) :]
+            sums |= zip(_MONEY, map(joined_sum, halves[::2], halves[1::2]), strict=True)
             yield Part(row[: len(by)], source, int(successes or 0), sums, response_times or "", ttfts or "")
 
 

@@ -77,6 +77,18 @@ def strict(data: bytes) -> bytes:
     return data
 
 
+def has_non_finite(data: bytes) -> bool:
+    """Whether JSON that `loads` reads holds a number such as NaN."""
+    try:
+        _decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        try:
+            json.dumps(json.loads(data.decode("utf-8-sig", "replace")), allow_nan=False)
+        except ValueError:
+            return True
+    return False
+
+
 def load_object(data: bytes) -> JsonObject:
     if not isinstance(value := loads(data), dict):
         raise BadJson("must be a JSON object")

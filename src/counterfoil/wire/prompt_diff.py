@@ -1,9 +1,10 @@
 """Where one request stops being a continuation of another, which is where a prompt cache stops helping."""
 
 import json
-from itertools import takewhile, zip_longest
+from itertools import zip_longest
 from typing import NamedTuple
 
+from counterfoil.texts import shared_start
 from counterfoil.wire.jsontext import JsonObject
 
 # In the order that providers put them into the prompt.
@@ -59,7 +60,7 @@ def _as_blocks(content: object) -> object:
 
 def _difference(old: object, new: object, path: str) -> Difference:
     if isinstance(old, str) and isinstance(new, str):
-        offset = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(old, new, strict=False)))
+        offset = shared_start(old, new)
         start = max(offset - _LEAD, 0)
         return Difference(path, offset, old[start : start + _EXCERPT], new[start : start + _EXCERPT])
     before, after = (

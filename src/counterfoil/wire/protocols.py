@@ -29,3 +29,7 @@ RESPONSES = Protocol("responses", ResponsesMeter, ResponsesRebuilder)
 MESSAGES = Protocol("messages", MessagesMeter, MessagesRebuilder)
 EMBEDDINGS = Protocol("embeddings", EmbeddingsMeter, ChatRebuilder)
 IMAGES = Protocol("images", ImagesMeter, ImagesRebuilder)
+
+
+def protocol_at(path: str) -> Protocol:
+    return next((each for each in (RESPONSES, MESSAGES, EMBEDDINGS, IMAGES) if f"/{each.name}" in path), CHAT)

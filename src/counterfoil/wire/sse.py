@@ -45,6 +45,11 @@ class Framer:
         return rest
 
 
+def event(data: bytes, name: str = "") -> bytes:
+    """`data` must be one line."""
+    return (b"event: %s\n" % name.encode() if name else b"") + b"data: %s\n\n" % data
+
+
 def split_events(events: bytes) -> Iterator[bytes]:
     """Each event with its blank line. Joined, they give `events` again."""
     start = 0

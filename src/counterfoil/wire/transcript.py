@@ -13,6 +13,9 @@ _MAX_OTHER = 300  # characters of a part that is not understood
 class Turn(NamedTuple):
     speaker: str
     text: str
+    call_id: str = ""  # of a tool call, or of the one that a result answers
+    tool: str = ""
+    arguments: object = None
 
 
 def request_turns(request: object) -> Iterator[Turn]:
@@ -53,10 +56,10 @@ def _turns(speaker: str, content: object, depth: int = 0) -> Iterator[Turn]:
 def _message(speaker: str, message: JsonObject, depth: int) -> Iterator[Turn]:
     speaker = "tool result" if message["role"] == "tool" else as_text(message["role"]) or speaker
     yield from _turns("reasoning", message.get("reasoning_content") or message.get("reasoning"), depth)
-    yield from _turns(speaker, message.get("content"), depth)
+    yield from _answering(message.get("tool_call_id"), _turns(speaker, message.get("content"), depth))
     yield from _turns("refusal", message.get("refusal"), depth)
     for call in as_objects(message.get("tool_calls")):
-        yield _tool_call(as_object(call.get("function") or call.get("custom")))
+        yield _tool_call({"id": call.get("id")} | as_object(call.get("function") or call.get("custom")))
 
 
 def _part(speaker: str, part: JsonObject, depth: int) -> Iterator[Turn]:
@@ -68,7 +71,8 @@ def _part(speaker: str, part: JsonObject, depth: int) -> Iterator[Turn]:
     elif kind.endswith(("tool_use", "_call")):
         yield _tool_call(part)
     elif kind.endswith(("tool_result", "_call_output")):
-        yield from _turns("tool result", part.get("content") or part.get("output") or "(empty)", depth)
+        result = _turns("tool result", part.get("content") or part.get("output") or "(empty)", depth)
+        yield from _answering(part.get("tool_use_id") or part.get("call_id"), result)
     elif kind == "refusal":
         yield from _turns("refusal", part.get("refusal"), depth)
     elif any(word in kind for word in ("image", "audio", "file", "document", "redacted")):
@@ -80,7 +84,12 @@ def _part(speaker: str, part: JsonObject, depth: int) -> Iterator[Turn]:
 
 def _tool_call(call: JsonObject) -> Turn:
     arguments = next((call[name] for name in ("arguments", "input", "action") if name in call), "")
-    return Turn("tool call", f"{_name(call) or as_text(call.get('type'))}({_shown(arguments)})")
+    tool, call_id = _name(call) or as_text(call.get("type")), as_text(call.get("call_id") or call.get("id"))
+    return Turn("tool call", f"{tool}({_shown(arguments)})", call_id, tool, arguments)
+
+
+def _answering(call_id: object, turns: Iterator[Turn]) -> Iterator[Turn]:
+    return (turn._replace(call_id=as_text(call_id)) for turn in turns)
 
 
 def _name(tool: JsonObject) -> str:

@@ -94,6 +94,7 @@ def _totals() -> None:
         *("calls", "cost", "cache_savings", "prompt_tokens", "completion_tokens"),
         *("cache_read_input_tokens", "cache_creation_input_tokens", "reasoning_tokens"),
         *("timed_calls", "response_time_us", "streamed_calls", "ttft_us", "paced_calls", "tokens_per_1000_s"),
+        "notional_cost",
     )
     op.create_table(
         "usage_totals",
@@ -224,6 +225,7 @@ def upgrade() -> None:
         sa.Column("cache_savings", sa.BigInteger()),
         sa.Column("provider_request_id", sa.Text()),
         sa.Column("kind_id", sa.BigInteger(), nullable=False),
+        sa.Column("notional_cost", sa.BigInteger()),
         sa.PrimaryKeyConstraint("id"),
         sa.UniqueConstraint("request_id"),
     )

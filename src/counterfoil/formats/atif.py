@@ -1,0 +1,163 @@
+"""A run as a trajectory in Harbor's Agent Trajectory Interchange Format."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from itertools import groupby
+
+from counterfoil import money
+from counterfoil.clock import to_datetime
+from counterfoil.errors import ConfigError
+from counterfoil.records.kept import KeptCall, KeptRun
+from counterfoil.usage import Usage
+from counterfoil.wire import jsontext
+from counterfoil.wire.jsontext import BadJson, JsonObject, as_object, as_objects
+from counterfoil.wire.transcript import Turn, reply_turns, request_turns
+
+SCHEMA_VERSION = "ATIF-v1.7"
+
+_CONVERSATIONS = ("/v1/chat/completions", "/v1/responses", "/v1/messages")
+_OF_THE_AGENT = ("assistant", "reasoning", "tool call", "refusal")
+_BILLING_HEADER = re.compile(r"^x-anthropic-billing-header:.*")  # Claude Code's, which is new in each call
+_TOTALS = ("prompt_tokens", "completion_tokens", "cached_tokens", "cost_usd")
+
+
+def trajectory_of(run: KeptRun, name: str) -> JsonObject:
+    """Each sub-agent has a trajectory of its own inside it."""
+    by_agent: defaultdict[str | None, list[KeptCall]] = defaultdict(list)
+    for call in sorted(run.calls, key=lambda call: call.record.timestamp_us):
+        record = call.record
+        if record.endpoint in _CONVERSATIONS and record.attempts and (record.attempts[-1].status_code or 500) < 300:
+            by_agent[record.labels.agent_id].append(call)
+    if not by_agent:
+        raise ConfigError("The run has no answered call to a chat model, and so no trajectory.")
+    main = by_agent.pop(None if None in by_agent else next(iter(by_agent)))
+    others = [_trajectory(calls, name, f"{name}/{agent}") for agent, calls in by_agent.items()]
+    return _trajectory(main, name, name) | ({"subagent_trajectories": others} if others else {})
+
+
+def _trajectory(calls: Sequence[KeptCall], session_id: str, trajectory_id: str) -> JsonObject:
+    steps, tools = _Steps(), list[JsonObject]()
+    for call in calls:
+        request = as_object(jsontext.loads(call.request()))
+        if request.keys() & {"_log_full", "_missing"}:
+            raise ConfigError(f"The content of call {call.record.request_id} was not kept: see MAX_PAYLOAD_LOG_BYTES.")
+        tools = tools or as_objects(request.get("tools"))
+        steps.add_request(list(request_turns(request)), call)
+        steps.add_reply(list(reply_turns(jsontext.loads(call.reply()))), call)
+    metrics = [step["metrics"] for step in steps.all if "metrics" in step]
+    totals = {f"total_{name}": sum(each.get(name, 0) for each in metrics) for name in _TOTALS[:3]}
+    if None not in (costs := [call.record.cost.amount for call in calls]):
+        totals["total_cost_usd"] = money.to_usd(sum(filter(None, costs)))
+    # A gateway does not learn which agent it serves.
+    agent = {
+        "name": "unknown",
+        "version": "unknown",
+        "model_name": calls[0].record.model,
+        "tool_definitions": tools or None,
+    }
+    return {
+        "schema_version": SCHEMA_VERSION,
+        "session_id": session_id,
+        "trajectory_id": trajectory_id,
+        "agent": _known(agent),
+        "steps": steps.all,
+        "final_metrics": totals | {"total_steps": len(steps.all)},
+    }
+
+
+class _Steps:
+    """Each request repeats the conversation. Only what is new in it makes a step."""
+
+    def __init__(self) -> None:
+        self.all: list[JsonObject] = []
+        self._seen: Counter[tuple[str, str]] = Counter()
+        self._awaiting: dict[str, JsonObject] = {}  # the steps of tool calls that have no result yet
+
+    def add_request(self, turns: list[Turn], call: KeptCall) -> None:
+        is_first, counts = not self.all, Counter[tuple[str, str]]()
+        for (speaker, call_id), alike in groupby(turns, _author):
+            if speaker == "agent" and is_first:  # an example, or a conversation that began elsewhere
+                self._add_agent_step(list(alike), {})
+            elif speaker == "tool result":
+                self._add_result(call_id, list(alike))
+            elif speaker not in ("agent", "tools"):
+                for turn in alike:
+                    counts[key := (speaker, _BILLING_HEADER.sub("", turn.text))] += 1
+                    if key[1] and counts[key] > self._seen[key]:
+                        self._add({"source": speaker, "message": turn.text, "timestamp": _time(call)})
+        self._seen |= counts
+
+    def add_reply(self, turns: list[Turn], call: KeptCall) -> None:
+        record = call.record
+        usage = record.usage or Usage()
+        figures = (
+            usage.prompt_tokens,
+            usage.completion_tokens,
+            usage.cache_read_tokens,
+            money.to_usd(record.cost.amount),
+        )
+        extra = {
+            "request_id": record.request_id,
+            "error": record.error_message,
+            "notional_cost_usd": money.to_usd(record.cost.notional),
+        }
+        about = {"timestamp": _time(call), "model_name": record.model, "extra": _known(extra)}
+        self._add_agent_step(turns, about | {"metrics": _known(dict(zip(_TOTALS, figures, strict=True)))})
+        for (speaker, call_id), alike in groupby(turns, _author):
+            if speaker == "tool result":  # of a tool that the provider ran
+                self._add_result(call_id, list(alike))
+
+    def _add_agent_step(self, turns: list[Turn], about: JsonObject) -> None:
+        def said(*speakers: str) -> str:
+            return "\n".join(turn.text for turn in turns if turn.speaker in speakers)
+
+        calls = [
+            {
+                "tool_call_id": turn.call_id or f"call-{len(self.all) + 1}-{place}",
+                "function_name": turn.tool,
+                "arguments": _arguments(turn),
+            }
+            for place, turn in enumerate(turns)
+            if turn.speaker == "tool call"
+        ]
+        content = {"message": said("assistant", "refusal"), "reasoning_content": said("reasoning") or None}
+        self._add({"source": "agent", **content, "tool_calls": calls or None, **about})
+        self._awaiting |= {str(each["tool_call_id"]): self.all[-1] for each in calls}
+
+    def _add_result(self, call_id: str, turns: list[Turn]) -> None:
+        if step := self._awaiting.pop(call_id, None):
+            result = {"source_call_id": call_id, "content": "\n".join(turn.text for turn in turns)}
+            step.setdefault("observation", {"results": []})["results"].append(result)
+
+    def _add(self, step: JsonObject) -> None:
+        self.all.append({"step_id": len(self.all) + 1, **_known(step)})
+
+
+def _author(turn: Turn) -> tuple[str, str]:
+    match turn.speaker:
+        case "tool result":
+            return turn.speaker, turn.call_id
+        case "system" | "developer":
+            return "system", ""
+    return "agent" if turn.speaker in _OF_THE_AGENT else "tools" if turn.speaker == "tools" else "user", ""
+
+
+def _arguments(turn: Turn) -> JsonObject:
+    try:
+        arguments = (
+            jsontext.loads(turn.arguments.encode(errors="replace"))
+            if isinstance(turn.arguments, str)
+            else turn.arguments
+        )
+    except BadJson:
+        arguments = None  # the input of a custom tool is free text
+    return arguments if isinstance(arguments, dict) else {"input": turn.arguments}
+
+
+def _time(call: KeptCall) -> str:
+    return to_datetime(call.record.timestamp_us).isoformat()
+
+
+def _known(fields: JsonObject) -> JsonObject:
+    return {name: value for name, value in fields.items() if value is not None}

@@ -1,0 +1,188 @@
+"""A recording: a header, a line for each call, and a last line. docs/record-and-replay.md has the layout."""
+
+import codecs
+import zlib
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from counterfoil.errors import ConfigError
+from counterfoil.formats.frames import Frame, folded, unfolded
+from counterfoil.records.gate import EXACT, Gate
+from counterfoil.records.kept import KeptCall, KeptRun
+from counterfoil.records.pieces import HOLE, Piece
+from counterfoil.records.record import Bodies, Caller, Record
+from counterfoil.wire import jsontext
+
+FORMAT = "counterfoil-recording"
+VERSION = 1
+
+_MAX_BODY = 512 << 20
+_MAX_DEPTH = 64
+_MAX_HEADER = 4096
+_KEPT_HEADERS = ("content-type", "x-should-retry")
+_CHECK = b'{"check":"%08x",'
+_CHECK_BYTES = len(_CHECK % 0)
+
+Parts = list[str | int]  # of a piece: its text, and between that the numbers of its children
+
+
+class _Header(Struct, omit_defaults=True):
+    format: str
+    version: int
+    masked: bool = False
+
+
+class _Line(Struct, omit_defaults=True):
+    call: Record | None = None
+    pieces: list[Parts] = []
+    request: int | None = None
+    response: int | None = None
+    frames: list[Frame] | None = None
+    end: bool = False
+
+
+class RecordingWriter:
+    """Gives the bytes of each line in turn."""
+
+    def __init__(self, *, is_masked: bool = False) -> None:
+        self.header = msgspec.json.encode(_Header(FORMAT, VERSION, is_masked)) + b"\n"
+        self._check = zlib.crc32(self.header.rstrip())
+        self._numbers: dict[bytes, int] = {}
+
+    def call(self, record: Record) -> bytes:
+        bodies, line = record.bodies or Bodies(), _Line(_fit_to_share(record))
+        line.request = self._number_of(bodies.request, line.pieces) if bodies.request else None
+        if bodies.response and record.metadata.get("streaming") and bodies.response.text.startswith(b'"'):
+            line.frames = folded(jsontext.loads(bodies.response.text))
+        elif bodies.response:
+            line.response = self._number_of(bodies.response, line.pieces)
+        return self._checked(line)
+
+    def end(self) -> bytes:
+        return self._checked(_Line(end=True))
+
+    def _number_of(self, piece: Piece, new: list[Parts]) -> int:
+        if piece.digest not in self._numbers:
+            first, *rest = (text.decode(errors="replace") for text in piece.text.split(HOLE))
+            parts: Parts = [first]
+            for child, text in zip(piece.children, rest, strict=True):
+                parts += [self._number_of(child, new), text]
+            new.append([part for part in parts if part != ""])
+            self._numbers[piece.digest] = len(self._numbers)
+        return self._numbers[piece.digest]
+
+    def _checked(self, line: _Line) -> bytes:
+        rest = msgspec.json.encode(line)[1:]
+        self._check = zlib.crc32(rest, self._check)
+        return _CHECK % self._check + rest + b"\n"
+
+
+def recording_of(run: KeptRun) -> Iterator[bytes]:
+    writer, gate = RecordingWriter(is_masked=run.is_masked), Gate.under(EXACT)
+    yield writer.header
+    for call in run.calls:
+        yield writer.call(replace(call.record, bodies=Bodies(gate.body(call.request()), gate.body(call.response()))))
+    yield writer.end()
+
+
+def _fit_to_share(record: Record) -> Record:
+    headers = {name: value for name, value in record.response_headers.items() if name in _KEPT_HEADERS}
+    private: dict[str, Any] = {
+        "client_ip": None,
+        "charge": None,
+        "error_stack_trace": None,
+        "stored_ids": (),
+        "request_headers": {},
+    }
+    return replace(record, caller=Caller(), response_headers=headers, bodies=None, **private)
+
+
+def is_recording(path: Path) -> bool:
+    with path.open("rb") as file:
+        return FORMAT.encode() in file.readline(_MAX_HEADER)
+
+
+def read_recording(path: Path) -> KeptRun:
+    with path.open("rb") as file:
+        first = file.readline(_MAX_HEADER).removeprefix(codecs.BOM_UTF8).strip()
+        run, pieces, has_ended = KeptRun([], _header(first, path).masked), _Pieces(), False
+        for number, line in _lines(file, zlib.crc32(first), path):
+            try:
+                pieces.add(line.pieces)
+                if line.call:
+                    response = (
+                        partial(_as_string, line.frames) if line.frames is not None else pieces.reader(line.response)
+                    )
+                    run.calls.append(KeptCall(line.call, pieces.reader(line.request), response))
+                    unfolded(line.frames or [], _MAX_BODY)
+            except (IndexError, ValueError):
+                raise _damaged(path, number) from None
+            has_ended = line.end
+    if not has_ended:
+        run.warnings.append(f"{path} has no last line, so its run was killed or is not over. Calls may be missing.")
+    return run
+
+
+def _header(line: bytes, path: Path) -> _Header:
+    try:
+        header = msgspec.json.decode(line, type=_Header)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        header = _Header("", 0)
+    if header.format != FORMAT:
+        raise ConfigError(f"{path}: is {'no recording, or a damaged one' if line else 'empty'}.")
+    if header.version != VERSION:
+        raise ConfigError(
+            f"{path}: is a recording of version {header.version}, and this reads {VERSION}. Upgrade Counterfoil."
+        )
+    return header
+
+
+def _lines(file: BinaryIO, check: int, path: Path) -> Iterator[tuple[int, _Line]]:
+    decode = msgspec.json.Decoder(_Line).decode
+    for number, text in enumerate(map(bytes.strip, file), 2):
+        if not text:
+            continue
+        if not text.startswith(_CHECK % (check := zlib.crc32(text[_CHECK_BYTES:], check))):
+            raise _damaged(path, number)
+        try:
+            yield number, decode(text)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            raise _damaged(path, number) from None
+
+
+class _Pieces:
+    def __init__(self) -> None:
+        self._parts: list[list[bytes | int]] = []
+        self._sizes: list[int] = []
+        self._depths: list[int] = []
+
+    def add(self, pieces: list[Parts]) -> None:
+        for parts in pieces:
+            children = [part for part in parts if isinstance(part, int)]
+            size = sum(len(part) if isinstance(part, str) else self._sizes[part] + 1 for part in parts)
+            depth = 1 + max((self._depths[child] for child in children), default=0)
+            if size > _MAX_BODY or depth > _MAX_DEPTH or min(children, default=0) < 0:
+                raise ValueError
+            self._parts.append([part.encode() if isinstance(part, str) else part for part in parts])
+            self._sizes.append(size)
+            self._depths.append(depth)
+
+    def reader(self, number: int | None) -> partial[bytes]:
+        return partial(self._joined, [b"null"] if number is None else self._parts[number])
+
+    def _joined(self, parts: list[bytes | int]) -> bytes:
+        return b"".join([self._joined(self._parts[part]) if isinstance(part, int) else part for part in parts])
+
+
+def _as_string(frames: list[Frame]) -> bytes:
+    return jsontext.dumps(unfolded(frames, _MAX_BODY))
+
+
+def _damaged(path: Path, number: int) -> ConfigError:
+    return ConfigError(f"{path}: is damaged or cut short at line {number}. Restore it, or record it again.")

@@ -1,0 +1,15 @@
+"""Opens a run that is kept in files."""
+
+from pathlib import Path
+
+from counterfoil.errors import ConfigError
+from counterfoil.formats.recording import read_recording
+from counterfoil.formats.sidecar_reader import read_sidecar_folder
+from counterfoil.records.kept import KeptRun
+
+
+def read_run(path: Path) -> KeptRun:
+    try:
+        return read_sidecar_folder(path) if path.is_dir() else read_recording(path)
+    except OSError as error:
+        raise ConfigError(f"{error.filename or path}: cannot be read: {error.strerror}") from None

@@ -1,0 +1,94 @@
+"""The command that runs behind a private gateway: what it is given, and how signals reach it."""
+
+import asyncio
+import os
+import shutil
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from counterfoil.config import Config
+from counterfoil.errors import ConfigError
+
+_KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "OPENROUTER_API_KEY", "CODEX_API_KEY")
+_WITHHELD = (*_KEYS, "ANTHROPIC_AUTH_TOKEN", "COUNTERFOIL_ADMIN_KEY", "COUNTERFOIL_SECRET", "COUNTERFOIL_DATABASE_URL")
+_FROM_A_TERMINAL = (signal.SIGINT, signal.SIGQUIT)
+_PASSED_ON = (*_FROM_A_TERMINAL, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_SHORTEST_TELLING_KEY = 12
+
+
+def check_runnable(command: Sequence[str]) -> None:
+    if not command:
+        raise ConfigError("No command is given. Put it at the end, after `--`.")
+    if shutil.which(command[0]) is None:
+        raise ConfigError(f"{command[0]}: {'cannot be run' if Path(command[0]).is_file() else 'command not found'}")
+
+
+def environment(env: Mapping[str, str], config: Config, url: str, key: str) -> dict[str, str]:
+    """No variable keeps a provider's key, whatever its name."""
+    real_keys = [provider.api_key for provider in config.providers if provider.api_key]
+
+    def holds_a_key(value: str) -> bool:
+        return any(real in value if len(real) >= _SHORTEST_TELLING_KEY else real == value.strip() for real in real_keys)
+
+    given = {name: key if holds_a_key(value) else value for name, value in env.items() if name not in _WITHHELD}
+    given |= dict.fromkeys(_KEYS, key)
+    # An agent prefers a key to its login, and takes an empty one for none.
+    by_login = {name for provider in config.providers if provider.auth == "client" for name in provider.protocols}
+    if "messages" in by_login:
+        given |= {
+            "ANTHROPIC_API_KEY": "",
+            "ANTHROPIC_CUSTOM_HEADERS": _with_key(given.get("ANTHROPIC_CUSTOM_HEADERS"), key),
+        }
+        if (token := env.get("ANTHROPIC_AUTH_TOKEN")) and not holds_a_key(token):
+            given["ANTHROPIC_AUTH_TOKEN"] = token
+    if "responses" in by_login:
+        del given["CODEX_API_KEY"]
+    given |= dict.fromkeys(
+        ("OPENAI_BASE_URL", "OPENAI_API_BASE", "OPENROUTER_BASE_URL", "OPENROUTER_API_BASE"), f"{url}/v1"
+    )
+    given |= dict.fromkeys(("ANTHROPIC_BASE_URL", "ANTHROPIC_API_BASE"), url)
+    if any(name.lower() in ("http_proxy", "all_proxy") for name in env):
+        exempt = ",".join(filter(None, (env.get("no_proxy") or env.get("NO_PROXY"), "127.0.0.1")))
+        given |= {"no_proxy": exempt, "NO_PROXY": exempt}
+    return given
+
+
+def pointed_at(command: Sequence[str], url: str) -> list[str]:
+    """Codex takes its base URL from its settings alone."""
+    if Path(command[0]).name != "codex":
+        return list(command)
+    return [command[0], "-c", 'model_provider="openai"', "-c", f'openai_base_url="{url}/v1"', *command[1:]]
+
+
+async def run_to_its_end(command: Sequence[str], env: Mapping[str, str]) -> int:
+    """Gives its exit status as a shell would."""
+    loop, process = asyncio.get_running_loop(), None
+
+    def pass_on(number: signal.Signals) -> None:
+        # A terminal signals its whole foreground group, so the command has had that one already.
+        if process and not (number in _FROM_A_TERMINAL and _is_in_the_foreground()):
+            process.send_signal(number)
+
+    for number in _PASSED_ON:
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup, which the command inherits
+            loop.add_signal_handler(number, pass_on, number)
+    try:
+        process = subprocess.Popen(command, env=env, close_fds=False)
+    except OSError as error:
+        raise ConfigError(f"{command[0]}: cannot be run: {error.strerror}") from None
+    status = await asyncio.to_thread(process.wait)
+    return 128 - status if status < 0 else status
+
+
+def _with_key(headers: str | None, key: str) -> str:
+    return "\n".join(filter(None, (headers, f"x-counterfoil-key: {key}")))
+
+
+def _is_in_the_foreground() -> bool:
+    try:
+        with Path("/dev/tty").open("rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False  # there is no terminal

@@ -1,0 +1,94 @@
+"""A gateway that lives as long as one command: `counterfoil record` and `counterfoil replay`."""
+
+import gc
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import uvloop
+from msgspec.structs import replace
+
+from counterfoil.access.one_run import OneRun
+from counterfoil.config import Config
+from counterfoil.gateway.client import Client, Receive, Send
+from counterfoil.gateway.http_upstream import HttpUpstream
+from counterfoil.gateway.pipeline import Pipeline
+from counterfoil.gateway.visit import Scope, read_visit
+from counterfoil.records.gate import EXACT, LiveGate
+from counterfoil.records.kept import KeptRun
+from counterfoil.records.record import Record
+from counterfoil.replay.player import Live, Player
+from counterfoil.replay.tape import Tape
+from counterfoil.replay.volatile import Volatile
+from counterfoil.server.command import check_runnable, environment, pointed_at, run_to_its_end
+from counterfoil.server.listener import listen, serve_during, url_of
+from counterfoil.server.output import start_logging
+
+
+@dataclass(frozen=True)
+class Replay:
+    run: KeptRun
+    volatile: Volatile
+    may_go_live: bool
+    report: Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Plan:
+    command: Sequence[str]
+    env: Mapping[str, str]
+    config: Config
+    budget: int | None
+    out: Path | None
+    replay: Replay | None = None
+
+
+@dataclass
+class Outcome:
+    exit_status: int
+    records: list[Record]
+    misses: int = 0
+    recorded_calls: int = 0  # that a replay could have answered
+    is_saved: bool = False
+    failure: str | None = None
+
+
+def run_privately(plan: Plan) -> Outcome:
+    start_logging()
+    check_runnable(plan.command)
+    tape, outcome = Tape(plan.out, is_masked=bool(plan.replay and plan.replay.run.is_masked)), None
+    gc.freeze()
+    gc.enable()
+    try:
+        with listen("127.0.0.1", 0) as listener:
+            outcome = uvloop.run(_run(plan, listener, tape))
+    finally:
+        is_saved = tape.close(has_run=outcome is not None)
+    outcome.is_saved, outcome.failure = is_saved, tape.failure
+    return outcome
+
+
+async def _run(plan: Plan, listener: socket.socket, tape: Tape) -> Outcome:
+    config, replay, player = plan.config, plan.replay, None
+    admission, upstream = OneRun(config, Path(plan.command[0]).name, plan.budget), HttpUpstream(config, plan.env)
+    secrets = [admission.key, *(provider.api_key for provider in config.providers)]
+    gate = LiveGate(replace(EXACT, mask_sensitive_data=bool(replay and replay.run.is_masked)), secrets)
+    if replay:
+        live = Live(admission, upstream) if replay.may_go_live else None
+        player = Player(replay.run, replay.volatile, gate.current, live, tape, replay.report)
+    pipeline = Pipeline(config, gate, player or admission, player or upstream, player or tape, None)
+
+    async def front(scope: Scope, receive: Receive, send: Send) -> None:
+        # A sidecar's agent has OpenRouter's paths.
+        scope["path"] = scope["path"].removeprefix("/api") if scope["path"].startswith("/api/v1/") else scope["path"]
+        await pipeline.serve(Client(read_visit(scope, ()), receive, send))
+
+    url = url_of(listener)
+    command, env = pointed_at(plan.command, url), environment(plan.env, config, url, admission.key)
+    try:
+        exit_status = await serve_during(front, listener, lambda: run_to_its_end(command, env))
+    finally:
+        pipeline.close()
+        await upstream.close()
+    return Outcome(exit_status, tape.records, *((player.misses, player.script.size) if player else (0, 0)))

@@ -1,0 +1,152 @@
+"""The way of a request through the sidecar: checked, rewritten, sent down the pipeline, booked, logged, answered."""
+
+import asyncio
+import logging
+import secrets
+from dataclasses import replace
+from hashlib import sha256
+from itertools import count
+
+from counterfoil.errors import HttpError
+from counterfoil.formats.sidecar_files import SidecarFiles
+from counterfoil.gateway.call import Call
+from counterfoil.gateway.client import Client, Message
+from counterfoil.gateway.endpoints import find_endpoint
+from counterfoil.gateway.intake import read_body
+from counterfoil.gateway.pipeline import Pipeline
+from counterfoil.gateway.visit import Visit
+from counterfoil.records.gate import Gate
+from counterfoil.records.record import Caller
+from counterfoil.sidecar.answers import Answer, as_raw_text, passed_on, read_reply, refusal
+from counterfoil.sidecar.inference import Inference
+from counterfoil.sidecar.policy import check_models, rewritten
+from counterfoil.sidecar.settings import Settings
+from counterfoil.sidecar.tally import Tally
+from counterfoil.sidecar.turnstile import Turnstile
+from counterfoil.wire import jsontext
+from counterfoil.wire.jsontext import BadJson, JsonObject, as_object
+
+logger = logging.getLogger(__name__)
+
+
+class Proxy:
+    def __init__(
+        self,
+        settings: Settings,
+        gate: Gate,
+        pipeline: Pipeline,
+        turnstile: Turnstile,
+        tally: Tally,
+        files: SidecarFiles | None,
+    ) -> None:
+        self._settings = settings
+        self._gate = gate
+        self._pipeline = pipeline
+        self._turnstile = turnstile
+        self._tally = tally
+        self._files = files
+        self._seqs = map(f"{secrets.token_hex(4)}-{{}}".format, count(1))
+        self._disk_failed = False
+
+    async def infer(self, client: Client) -> Answer:
+        visit = client.visit
+        inference = Inference(next(self._seqs), is_chat=visit.path.endswith("/completions"))
+        gate = self._gate.knowing(*visit.credentials())
+        try:
+            request = await self._admitted(client, inference, gate)
+            call = await self._carried(visit, request, inference, gate)
+            answer = passed_on(call, request)
+        except HttpError as error:
+            inference.error, inference.status = gate.text(error.message), inference.status or error.status
+            answer = refusal(error)
+        inference.returned_status = answer[0]
+        self._log(inference)
+        return answer
+
+    async def _admitted(self, client: Client, inference: Inference, gate: Gate) -> JsonObject:
+        body, _ = await read_body(client)
+        try:
+            request = inference.received = jsontext.loads(body)
+            if (masked := gate.without_secrets(body)) != body:
+                inference.received = jsontext.loads(masked)
+        except BadJson:
+            request, inference.received = None, as_raw_text(gate, body)
+        if not (authorization := client.visit.headers.get("authorization")):
+            raise HttpError(401, "missing_api_key", "The request has no Authorization header.")
+        if isinstance(request, dict):
+            check_models(self._settings.policy, request)
+        if not isinstance(request, dict) or jsontext.has_non_finite(body):
+            raise HttpError(400, "invalid_json", "The request body must be an object in strict JSON.")
+        self._check_files()
+        self._turnstile.check_budget()
+        scheme, _, key = authorization.partition(" ")
+        if scheme.lower() != "bearer" or not key.strip():
+            raise HttpError(401, "invalid_api_key", "The Authorization header must be `Bearer` and a key.")
+        if self._settings.key_hash not in (None, sha256(key.strip().encode()).hexdigest()):
+            raise HttpError(403, "invalid_api_key", "This is not the key that was issued for this run.")
+        return request
+
+    async def _carried(self, visit: Visit, request: JsonObject, inference: Inference, gate: Gate) -> Call:
+        policy = self._settings.policy
+        inference.sent = rewritten(policy, as_object(inference.received), is_chat=inference.is_chat)
+        headers = {"authorization": visit.headers["authorization"], "content-type": "application/json"}
+        inner = replace(visit, path=visit.path.removeprefix("/api"), query="", headers=headers)
+        call = Call.open(inner, Caller(), find_endpoint("POST", inner.path))
+        try:
+            body = jsontext.dumps(rewritten(policy, request, is_chat=inference.is_chat))
+            await self._pipeline.carry(_patient_client(inner, body), call)
+            failure = read_reply(call, inference, gate)
+            if inference.is_answered or inference.cost:
+                self._book(inference)
+        finally:
+            self._turnstile.leave(
+                call, (inference.cost or 0) if inference.is_answered and not inference.error else None
+            )
+        if failure:
+            raise failure
+        if inference.is_answered:
+            self._turnstile.check_budget()
+        return call
+
+    def _book(self, inference: Inference) -> None:
+        try:
+            self._tally.book(inference.cost or 0, inference.usage, inference.routed_model or inference.model)
+        except OSError as error:
+            self._note_failure(error)
+
+    def _log(self, inference: Inference) -> None:
+        if self._files:
+            head = inference.head()
+            try:
+                self._files.add_stats(head | inference.stats(self._tally.snapshot()))
+                self._files.add_payload(head, inference.received, inference.sent, inference.logged_response())
+            except OSError as error:
+                self._note_failure(error)
+
+    def _check_files(self) -> None:
+        try:
+            self._tally.catch_up()
+            if self._disk_failed:
+                self._tally.save()
+        except OSError as error:
+            self._note_failure(error)
+            raise HttpError(503, "cannot_record", "The sidecar cannot write its files, so it makes no calls.") from None
+        self._disk_failed = False
+
+    def _note_failure(self, error: OSError) -> None:
+        if not self._disk_failed:
+            logger.error(
+                "%s: %s. Calls are refused until it can be written.", error.filename or "PROXY_DATA_DIR", error.strerror
+            )
+        self._disk_failed = True
+
+
+def _patient_client(visit: Visit, body: bytes) -> Client:
+    """It never hangs up, so a call that the agent has given up on is still billed exactly."""
+    messages: asyncio.Queue[Message] = asyncio.Queue()
+    messages.put_nowait({"type": "http.request", "body": body, "more_body": False})
+
+    async def ignore(_: Message) -> None:
+        pass  # the call holds all of the reply
+
+    return Client(visit, messages.get, ignore)

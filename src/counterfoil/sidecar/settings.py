@@ -1,0 +1,99 @@
+"""The sidecar's environment variables."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from counterfoil import money
+from counterfoil.config import Provider
+from counterfoil.config.providers import checked_url
+from counterfoil.errors import ConfigError
+
+_NOT_HONOURED = ("OPENROUTER_MANAGEMENT_KEY", "OPENROUTER_WORKSPACE_ID")
+_VERSIONED_PATH = re.compile(r"/v\d\w*(/|$)")
+_DEFAULT_CAP = "9999"
+_SEEDS = range(2**31)
+
+
+@dataclass(frozen=True)
+class Policy:
+    restricted_models: frozenset[str]
+    provider_preferences: Mapping[str, object] | None  # None for a provider that is not OpenRouter
+    seed: int | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    provider: Provider
+    policy: Policy
+    run_id: str
+    cap: int
+    is_cap_chosen: bool
+    folder: Path | None
+    max_payload_bytes: int
+    key_hash: str | None
+    warnings: tuple[str, ...]
+
+
+def read_settings(environment: Mapping[str, str]) -> Settings:
+    env = {name: value.strip() for name, value in environment.items() if value.strip()}
+    for name in _NOT_HONOURED:
+        if name in env:
+            raise ConfigError(
+                f"{name}: is set, but this sidecar does not check OpenRouter workspaces. Unset it to go on."
+            )
+    key_hash = env.get("OPENROUTER_EXPECTED_API_KEY_SHA256", "").lower() or None
+    if key_hash and not re.fullmatch("[0-9a-f]{64}", key_hash):
+        raise ConfigError("OPENROUTER_EXPECTED_API_KEY_SHA256: must be 64 hex digits, the SHA-256 of the key")
+    provider, seed = _provider(env), _whole_number(env.get("INFERENCE_SEED", ""))
+    seed = seed if seed is not None and seed in _SEEDS else None
+    if (max_payload_bytes := _whole_number(env.get("MAX_PAYLOAD_LOG_BYTES", str(64 << 20)))) is None:
+        raise ConfigError("MAX_PAYLOAD_LOG_BYTES: must be a whole number of bytes, such as 67108864")
+    folder = environment.get("PROXY_DATA_DIR", "/proxy-data").strip()
+    restricted = frozenset(name.lower() for name in _listed(env, "RESTRICTED_MODELS"))
+    has_bad_seed = seed is None and "INFERENCE_SEED" in env
+    return Settings(
+        provider,
+        Policy(restricted, _preferences(env, provider), seed),
+        env.get("EVALUATION_RUN_ID", "unknown-eval-run").encode(errors="replace").decode(),
+        money.parsed(env.get("MAX_COST_USD", _DEFAULT_CAP), "MAX_COST_USD"),
+        "MAX_COST_USD" in env,
+        Path(folder) if folder else None,
+        max_payload_bytes,
+        key_hash,
+        (f"INFERENCE_SEED is not a whole number from 0 to {_SEEDS[-1]}, so no seed is set.",) * has_bad_seed,
+    )
+
+
+def _provider(env: Mapping[str, str]) -> Provider:
+    """OpenRouter is given by its origin. Any other provider is given by the URL that its SDK would take."""
+    url = checked_url(env.get("UPSTREAM_BASE_URL", "https://openrouter.ai"), "UPSTREAM_BASE_URL")
+    parts = urlsplit(url)
+    is_whole = _VERSIONED_PATH.search(parts.path) is not None
+    name = "upstream" if is_whole and not f".{parts.hostname}".endswith(".openrouter.ai") else "openrouter"
+    return Provider(name, url if is_whole else f"{url}/api/v1", auth="client", reports_cost=True)
+
+
+def _preferences(env: Mapping[str, str], provider: Provider) -> dict[str, object] | None:
+    order, allow_fallbacks = _listed(env, "PROVIDER_ORDER"), _switch(env, "PROVIDER_ALLOW_FALLBACKS", True)
+    is_implied = provider.name == "openrouter" or bool(order) or "PROVIDER_ALLOW_FALLBACKS" in env
+    if not _switch(env, "SEND_OPENROUTER_FIELDS", is_implied):
+        return None
+    return {"allow_fallbacks": allow_fallbacks, "zdr": True, **({"order": order} if order else {})}
+
+
+def _switch(env: Mapping[str, str], name: str, default: bool) -> bool:
+    value = env.get(name, str(default)).lower()
+    if value not in ("true", "1", "yes", "on", "false", "0", "no", "off"):
+        raise ConfigError(f"{name}: must be true or false")
+    return value in ("true", "1", "yes", "on")
+
+
+def _listed(env: Mapping[str, str], name: str) -> list[str]:
+    return [entry.strip() for entry in env.get(name, "").split(",") if entry.strip()]
+
+
+def _whole_number(text: str) -> int | None:
+    return int(text) if re.fullmatch("[0-9]{1,18}", text) else None
