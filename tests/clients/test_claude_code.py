@@ -6,8 +6,9 @@ import uuid
 import pytest
 
 from tests.clients.manual import exports
+from tests.support.agents import observations, recorded_and_replayed
 from tests.support.gateway import PROVIDER_KEY, Gateway, config_for
-from tests.support.jail import Jail, installed
+from tests.support.jail import PORT_INSIDE, Jail, installed
 from tests.support.provider import Provider, named_events
 
 PRICES = """
@@ -171,3 +172,23 @@ def test_claude_code_shows_the_providers_own_refusal(claude, gateway, provider):
     assert "That request is not served." in summary["result"]
     rows = gateway.rows(len(provider.received), session_id=summary["session_id"])
     assert {(row["status_code"], bool(row["error_message"])) for row in rows} == {(400, True)}
+
+
+@pytest.mark.parametrize("login", [None, "sk-ant-oat01-made-up-login-3f9a"])
+def test_claude_code_leaves_the_same_files_under_record_and_replay(program, jail, login):
+    turns = [
+        turn(calls("Bash", command="seq -s - 40 42 | tee answer.txt")),
+        turn(calls("Write", file_path="/workspace/notes.md", content="Counted.\n")),
+        turn(says("Done.")),
+    ]
+    command = [program, "--print", "Count.", "--model", MODEL, "--allowedTools", "Bash,Write"]
+    env = OFFLINE | ({"CLAUDE_CODE_OAUTH_TOKEN": login} if login else {})
+    options = ("--subscription", "--upstream", f"http://127.0.0.1:{PORT_INSIDE}") if login else ()
+
+    files, receipt, received, trajectory = recorded_and_replayed(
+        jail, command, env, lambda exchange: exchange.stream(turns[len(tool_results(exchange))]), *options
+    )
+
+    assert files == {"answer.txt": b"40-41-42\n", "notes.md": b"Counted.\n"}
+    assert (login or PROVIDER_KEY) in str(received[0].headers)
+    assert ("notional" in receipt, "40-41-42" in observations(trajectory)[0]) == (bool(login), True)

@@ -6,6 +6,7 @@ import uuid
 import pytest
 
 from tests.clients.manual import example
+from tests.support.agents import observations, recorded_and_replayed
 from tests.support.gateway import PROVIDER_KEY, Gateway, config_for
 from tests.support.jail import Jail, installed
 from tests.support.provider import Provider, named_events
@@ -171,3 +172,20 @@ def test_codex_shows_the_providers_own_refusal(codex, gateway, provider):
     [row] = gateway.rows(1, session_id=events[0]["thread_id"])
     assert row["status_code"] == 400
     assert row["error_message"]
+
+
+def test_codex_leaves_the_same_files_under_record_and_replay(program, jail):
+    turns = [
+        turn(calls("exec_command", cmd="sleep 0.$((RANDOM % 3)); echo 42-counted | tee answer.txt")),
+        turn(says("Done.")),
+    ]
+    command = [program, "exec", "--skip-git-repo-check", "--model", "gpt-5", "--sandbox", "danger-full-access"]
+    command += ["--config", "check_for_update_on_startup=false", "Count."]
+
+    files, _, received, trajectory = recorded_and_replayed(
+        jail, command, {}, lambda exchange: exchange.stream(turns[len(tool_results(exchange))])
+    )
+
+    assert files == {"answer.txt": b"42-counted\n"}
+    assert received[0].headers["authorization"] == f"Bearer {PROVIDER_KEY}"
+    assert "42-counted" in observations(trajectory)[0]

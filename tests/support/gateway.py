@@ -46,6 +46,8 @@ providers = ["mock"]
 class Gateway:
     """Lives in `folder`, and may be stopped and started again. A value of None in `env` unsets the variable."""
 
+    command = "serve"
+
     def __init__(self, folder, config=None, args=(), env=None):
         self.folder = Path(folder)
         self.data_dir = self.folder / "data"
@@ -66,7 +68,7 @@ class Gateway:
     def start(self):
         with (self.folder / "output.log").open("wb") as output:
             self.process = subprocess.Popen(
-                [COMMAND, "serve", "--port", "0", *self.args],
+                [COMMAND, self.command, "--port", "0", *self.args],
                 cwd=self.folder,
                 env=self.env,
                 stdin=subprocess.DEVNULL,

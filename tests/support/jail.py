@@ -9,10 +9,13 @@ import sys
 import threading
 from pathlib import Path
 
+import counterfoil
 from tests.support.programs import TOOLS, missing
 
 # The gateway's default port, so that the settings in the docs work unchanged.
 PORT_INSIDE = 8780
+
+OURS = sys.base_prefix, sys.prefix, TOOLS, Path(counterfoil.__file__).parents[1]
 
 # A socket stays in the network where it was made. This makes one inside, hands it out, and becomes the program.
 LAUNCHER = f"""
@@ -42,7 +45,7 @@ class Jail:
         self.bwrap += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
         self.bwrap += ["--bind", self.home, "/home/agent", "--bind", self.workspace, "/workspace"]
         self.bwrap += ["--chdir", "/workspace"]
-        for path in ["/usr", "/bin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache", sys.base_prefix, TOOLS]:
+        for path in ["/usr", "/bin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache", *OURS]:
             self.bwrap += ["--ro-bind-try", path, path]
         trial = subprocess.run([*self.bwrap, python, "-V"], env={}, capture_output=True, text=True)
         if trial.returncode:

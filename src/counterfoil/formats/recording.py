@@ -135,7 +135,7 @@ def _header(line: bytes, path: Path) -> _Header:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         header = _Header("", 0)
     if header.format != FORMAT:
-        raise ConfigError(f"{path}: is {'no recording, or a damaged one' if line else 'empty'}.")
+        raise ConfigError(f"{path}: is {'no recording, or a damaged one' if path.stat().st_size else 'empty'}.")
     if header.version != VERSION:
         raise ConfigError(
             f"{path}: is a recording of version {header.version}, and this reads {VERSION}. Upgrade Counterfoil."

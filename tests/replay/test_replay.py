@@ -1,0 +1,193 @@
+import json
+from itertools import count
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from counterfoil.errors import ConfigError
+from counterfoil.formats.frames import folded, unfolded
+from counterfoil.formats.recording import read_recording, recording_of
+from counterfoil.records.kept import KeptCall, KeptRun
+from counterfoil.replay.script import Script
+from counterfoil.replay.volatile import Volatile
+from tests.support.recording import Studio, asks
+from tests.support.records import prose, record
+from tests.support.samples import CHAT, CONVERSATIONS, MESSAGES, completion
+from tests.support.sidecar import MODEL, Sidecar, billed
+
+ROUTE = "POST", CHAT.path
+
+
+@pytest.fixture
+def studio(provider, tmp_path):
+    return Studio(tmp_path, provider)
+
+
+def numbered(provider):
+    numbers = count(1)
+    provider.script = lambda each: each.reply(completion(text=f"{each.json['messages'][0]['content']} {next(numbers)}"))
+
+
+def texts(done):
+    return [
+        json.loads(body)["choices"][0]["message"]["content"] if status == 200 else status
+        for status, body in done.replies
+    ]
+
+
+def test_every_kind_of_reply_comes_again_byte_for_byte(studio, provider):
+    def script(exchange):
+        if exchange.path == "/v1/models":
+            exchange.reply({"data": [{"id": "listed"}]})
+        elif b"refuse" in exchange.body:
+            exchange.reply(b"<html>Slow down</html>", status=429, content_type="text/html")
+        elif b"break" in exchange.body:
+            exchange.start_stream(), exchange.write(CHAT.events[0]), exchange.drop()
+        elif b"untyped" in exchange.body:
+            (
+                exchange.send_head(200, {"content-length": len(body := b"".join(MESSAGES.events))}),
+                exchange.wfile.write(body),
+            )
+        else:
+            next(sample for sample in CONVERSATIONS if sample.path == exchange.path).script(exchange)
+
+    provider.script = script
+    calls = [
+        asks(sample, "Say $KEY \u2028\ud83d", stream=stream) for sample in CONVERSATIONS for stream in (False, True)
+    ]
+    calls += [
+        asks(CHAT, "refuse"),
+        asks(CHAT, "break", stream=True),
+        asks(MESSAGES, "untyped", stream=True),
+        {"path": "/v1/models"},
+    ]
+    first = studio.record(calls)
+    provider.reset()
+    again = studio.replay(calls)
+    assert (first.statuses, first.replies[7][1][-5:]) == ([200] * 6 + [429, 200, 200, 200], "<cut>")
+    assert [(status, body.replace('"recording"', '"mock"')) for status, body in again.replies] == list(
+        map(tuple, first.replies)
+    )
+    assert (again.returncode, again.stderr, provider.received) == (
+        0,
+        "counterfoil: replayed 9 of 9 calls, at no cost.\n",
+        [],
+    )
+
+
+def test_repeats_come_in_order_and_parallel_calls_in_any(studio, provider):
+    numbered(provider)
+    first = texts(studio.record([asks(CHAT, "same"), asks(CHAT, "same"), [asks(CHAT, name) for name in "abc"]]))
+    again = studio.replay([*(asks(CHAT, name) for name in "cba"), *[asks(CHAT, "same")] * 3])
+    assert texts(again) == [*first[:1:-1], "same 1", "same 2", 400]
+    assert (again.returncode, "not made so often" in again.stderr) == (1, True)
+
+
+def test_a_miss_shows_a_diff_unless_it_is_ignored_or_goes_live(studio, provider):
+    numbered(provider)
+    studio.record([asks(CHAT, "a"), asks(CHAT, "one\nat 10:01\x1b[2J\nthree", user="x"), asks(CHAT, "c")])
+    changed = [asks(CHAT, "a"), asks(CHAT, "one\nat 10:02\x1b[2J\nthree", user="y"), asks(CHAT, "c")]
+    missed = studio.replay(changed)
+    assert (missed.returncode, missed.statuses) == (1, [200, 400, 200])
+    assert "first differs in messages[0]" in missed.stderr
+    assert "\n  -  at 10:01\\x1b[2J\n  +  at 10:02\\x1b[2J\n" in missed.stderr
+    assert studio.replay(changed, "--ignore", "user", "--ignore-pattern", r"\d\d:\d\d").returncode == 0
+    live = studio.replay(changed, "--live", "--out", "run.cfr", "--budget", "1")
+    assert (live.returncode, [text[-1] for text in texts(live)], len(provider.received)) == (0, ["1", "4", "5"], 5)
+    assert "Budget: $0.000054 of" in live.stderr
+    assert studio.replay(changed).replies == live.replies
+
+
+def test_a_sidecars_folder_replays(studio, provider, tmp_path):
+    with Sidecar(tmp_path / "sidecar", provider, MAX_COST_USD="0.25") as sidecar:
+        provider.replies({"data": [{"embedding": [0.5]}], "usage": {"cost": 0}})
+        calls = [{"path": "/api/v1/embeddings", "body": {"model": "e", "input": "x"}}]
+        sidecar.http.post(calls[0]["path"], json=calls[0]["body"])
+        provider.replies(billed(0.1))
+        calls += [asks(CHAT, model=MODEL, logprobs=True, stream=stream) for stream in (False, True, False, False)]
+        first = [sidecar.chat(**call["body"]) for call in calls[1:]]
+    again = studio.replay(calls, file=str(sidecar.data_dir))
+    assert again.statuses == [400, *(reply.status_code for reply in first)] == [400, 200, 200, 429, 429]
+    assert (json.loads(again.replies[1][1]), "Hi there" in again.replies[2][1], again.replies[2][1][-14:]) == (
+        first[0].json(),
+        True,
+        "data: [DONE]\n\n",
+    )
+    assert "only the size of an embedding" in again.stderr
+
+
+def kept(*requests):
+    return [
+        KeptCall(record(str(n)), lambda each=each: json.dumps(each).encode(), lambda: b"{}")
+        for n, each in enumerate(requests)
+    ]
+
+
+def takes(recorded, asked, fields=(), with_usual=True):
+    script = Script(kept(recorded), Volatile.named(fields, (), with_usual=with_usual))
+    return script.take(ROUTE, json.dumps(asked, indent=1).encode()) is not None
+
+
+def test_a_nonce_in_the_first_system_block_does_not_matter():
+    one, other = (
+        {"system": [{"text": f"x-anthropic-billing-header: cc_version=2; cch={nonce};"}]}
+        for nonce in ("1a2b3", "4c5d6")
+    )
+    assert (takes(one, other), takes(one, other, with_usual=False)) == (True, False)
+
+
+def test_the_order_of_fields_does_not_matter_and_named_ones_may_differ():
+    assert takes({"a": 1, "b": [{"c": 1, "d": 1}]}, {"b": [{"d": 1, "c": 1}], "a": 1})
+    assert [
+        takes({"b": [{"c": 1}]}, {"b": [{"c": 2}]}, [field]) for field in ("b.*.c", "b[0].c", "b.0", "b.1.c", "c")
+    ] == [True] * 3 + [False] * 2
+
+
+def test_a_miss_in_a_long_line_shows_the_place():
+    text = prose(5000, 1)
+    script = Script(kept({"messages": ["x"]}, {"messages": ["a", f"{text} before"]}), Volatile([], []))
+    lines = list(script.explain(ROUTE, json.dumps({"messages": ["a", f"{text} after"]}).encode()))
+    assert lines[:2] == ["The nearest is call 2 of 2.", "It first differs in messages[1]:"]
+    assert [(line[:4], line.split()[-1], len(line) < 200) for line in lines[-2:]] == [
+        ("-...", 'before"', True),
+        ("+...", 'after"', True),
+    ]
+
+
+@given(
+    st.lists(st.sampled_from(["data: {", '"the same long start"', "\n\n", "\r\n", "\n", "\u00e9", "x"])).map("".join)
+)
+def test_a_stream_unfolds_to_what_it_was(stream):
+    assert unfolded(json.loads(json.dumps(folded(stream))), 10**6) == stream
+
+
+@pytest.fixture(scope="module")
+def recording(tmp_path_factory):
+    requests = [{"messages": [prose(700, turn) for turn in range(turns)]} for turns in (1, 2, 3)]
+    return tmp_path_factory.mktemp("recording") / "run.cfr", b"".join(recording_of(KeptRun(kept(*requests)))), requests
+
+
+def test_a_recording_that_git_has_given_other_line_ends_reads_the_same(recording):
+    path, data, requests = recording
+    path.write_bytes(b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n") + b"\r\n")
+    run = read_recording(path)
+    assert ([json.loads(call.request()) for call in run.calls], run.warnings) == (requests, [])
+
+
+@given(st.data())
+def test_a_damaged_recording_is_refused(recording, data):
+    path, whole, _ = recording
+    place, lines = (
+        data.draw(st.integers(0, len(whole) - 3).filter(lambda n: 10 not in whole[max(n - 1, 0) : n + 1])),
+        whole.splitlines(True),
+    )
+    path.write_bytes(
+        data.draw(
+            st.sampled_from(
+                [whole[:place], whole[:place] + b"\1" + whole[place + 1 :], b"".join(lines[:1] + lines[2:])]
+            )
+        )
+    )
+    with pytest.raises(ConfigError):
+        read_recording(path)
