@@ -6,7 +6,12 @@ from tests.support.agents import observations, recorded_and_replayed
 from tests.support.jail import Jail, installed
 from tests.support.samples import completion
 
-OFFLINE = {"MSWEA_CONFIGURED": "1", "LITELLM_LOCAL_MODEL_COST_MAP": "True", "PYTHONPYCACHEPREFIX": "/home/agent/.pyc"}
+OFFLINE = {
+    "MSWEA_CONFIGURED": "1",
+    "MSWEA_COST_TRACKING": "ignore_errors",
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    "PYTHONPYCACHEPREFIX": "/home/agent/.pyc",
+}
 COMMANDS = ["echo 42-counted | tee answer.txt", "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"]
 
 

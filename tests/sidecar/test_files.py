@@ -60,9 +60,18 @@ def test_a_call_has_a_stats_line_a_payload_line_and_a_new_snapshot(start_sidecar
     head |= {"endpoint": "chat", "status_code": 200, "generation_id": "chatcmpl-1", "error": None}
     assert stats.pop("latency_ms") >= 0
     assert stats == head | {
-        "model": "openrouter/auto", "routed_model": MODEL, "provider": "deepseek", "serving_provider": "DeepInfra",
-        "prompt_tokens": 100, "completion_tokens": 20, "cached_tokens": 60, "reasoning_tokens": 5,
-        "finish_reason": "stop", "cost_usd": 0.25, "total_cost_usd": 0.25, "budget_remaining_usd": 1.75,
+        "model": "openrouter/auto",
+        "routed_model": MODEL,
+        "provider": "deepseek",
+        "serving_provider": "DeepInfra",
+        "prompt_tokens": 100,
+        "completion_tokens": 20,
+        "cached_tokens": 60,
+        "reasoning_tokens": 5,
+        "finish_reason": "stop",
+        "cost_usd": 0.25,
+        "total_cost_usd": 0.25,
+        "budget_remaining_usd": 1.75,
     }
     asked = {"model": "openrouter/auto", "messages": [hash_of(HELLO[0])], "tools": hash_of(TOOLS)}
     added = {"provider": {"allow_fallbacks": True, "zdr": True, "order": ["a", "b"]}, "usage": {"include": True}}

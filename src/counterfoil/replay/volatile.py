@@ -11,7 +11,10 @@ from counterfoil.wire.jsontext import JsonObject
 IGNORED = "<ignored>"
 
 # What Claude Code and Codex change from one run to the next by themselves.
-_USUAL_FIELDS = ("metadata.user_id", "prompt_cache_key", "client_metadata", "input.*.id")
+_USUAL_FIELDS = (
+    *("metadata.user_id", "prompt_cache_key", "client_metadata"),
+    *("input.*.id", "input.*.internal_chat_message_metadata_passthrough"),
+)
 _USUAL_PATTERNS = (
     r"x-anthropic-billing-header:[^\n]*",
     r"Today's date is \d{4}[-/]\d\d[-/]\d\d",

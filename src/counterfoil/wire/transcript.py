@@ -89,7 +89,7 @@ def _tool_call(call: JsonObject) -> Turn:
 
 
 def _answering(call_id: object, turns: Iterator[Turn]) -> Iterator[Turn]:
-    return (turn._replace(call_id=as_text(call_id)) for turn in turns)
+    return (turn._replace(call_id=as_text(call_id) or turn.call_id) for turn in turns)
 
 
 def _name(tool: JsonObject) -> str:
