@@ -6,7 +6,9 @@ are used.
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from datetime import datetime
+from functools import lru_cache
 from types import MappingProxyType
 
 import genai_prices
@@ -34,6 +36,18 @@ _UNITS: MappingProxyType[str, tuple[Bucket, int]] = MappingProxyType(
         "requests_kcount": ("request", 1_000),
     }
 )
+
+
+class Catalog:
+    def __init__(self) -> None:
+        self._find = lru_cache(1024)(find_listing)
+
+    def sheet(
+        self, provider: Provider, models: Iterable[str], when: datetime, service_tier: str, speed: str
+    ) -> PriceSheet | None:
+        """Of the first of these models that is listed."""
+        listing = next(filter(None, (self._find(provider, model) for model in models)), None)
+        return listing and listed_sheet(*listing, when, service_tier, speed)
 
 
 def find_listing(provider: Provider, model: str) -> tuple[ListedProvider, ModelInfo] | None:

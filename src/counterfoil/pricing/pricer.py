@@ -3,16 +3,18 @@
 import time
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from counterfoil import money
 from counterfoil.config import Prices, Provider, Target
-from counterfoil.pricing import catalog
 from counterfoil.pricing.cost import UNKNOWN, Cost
 from counterfoil.pricing.sheet import PriceSheet, Rates, rate_of
 from counterfoil.usage import Bucket, SideUsage, Usage
+
+if TYPE_CHECKING:
+    from counterfoil.pricing.catalog import Catalog
 
 _SETTINGS: MappingProxyType[str, tuple[Bucket, int]] = MappingProxyType(
     {
@@ -46,7 +48,6 @@ class Pricer:
     def __init__(self, find_target: Callable[[Provider, str], Target]) -> None:
         """`find_target` gives the operator's entry for a model that a provider brought in by itself."""
         self._find_target = find_target
-        self._find_listing = lru_cache(_CACHE_SIZE)(catalog.find_listing)
         self._sheet_in_minute = lru_cache(_CACHE_SIZE)(self._build_sheet)
 
     def sheet(self, tariff: Tariff) -> PriceSheet | None:
@@ -82,14 +83,17 @@ class Pricer:
             return UNKNOWN
         return Cost(amount, "estimated" if estimated else "computed", sheet.origin, tuple(lines), savings)
 
+    @cached_property
+    def _catalog(self) -> "Catalog":
+        """Loading it is a third of a sidecar's start, so that waits for the first call."""
+        from counterfoil.pricing.catalog import Catalog
+
+        return Catalog()
+
     def _build_sheet(self, tariff: Tariff, minute: int) -> PriceSheet | None:
-        target = tariff.target
-        listed = None
-        for model in filter(None, (tariff.served_model, tariff.model)):
-            if listing := self._find_listing(target.provider, model):
-                when = datetime.fromtimestamp(minute * 60, UTC)
-                listed = catalog.listed_sheet(*listing, when, tariff.service_tier, tariff.speed)
-                break
+        target, when = tariff.target, datetime.fromtimestamp(minute * 60, UTC)
+        models = filter(None, (tariff.served_model, tariff.model))
+        listed = self._catalog.sheet(target.provider, models, when, tariff.service_tier, tariff.speed)
         own = _rates(target.prices)
         cliffs = ((target.long_context.above_tokens, _rates(target.long_context)),) if target.long_context else ()
         if not own and not cliffs:

@@ -35,6 +35,7 @@ from counterfoil.gateway.http_upstream import HttpUpstream
 from counterfoil.gateway.pipeline import Pipeline
 from counterfoil.gateway.rejections import Rejections
 from counterfoil.gateway.routing import Router
+from counterfoil.pricing import catalog  # noqa: F401 - a server loads the price list before its first call
 from counterfoil.records.gate import LiveGate
 from counterfoil.server.data_folder import claimed
 from counterfoil.server.front import Front
