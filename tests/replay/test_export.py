@@ -1,10 +1,14 @@
 """A server's run as a recording and as a trajectory."""
 
+import json
 import sys
 
-from tests.support.agents import validated
+from counterfoil.formats.atif import trajectory_of
+from counterfoil.records.kept import KeptCall, KeptRun
+from tests.support.agents import observations, validated
 from tests.support.recording import Studio
-from tests.support.samples import CHAT, CONVERSATIONS, HELLO, completion
+from tests.support.records import record
+from tests.support.samples import CHAT, CONVERSATIONS, HELLO, completion, response
 
 SDKS = """
 import anthropic, openai
@@ -78,3 +82,23 @@ def test_content_that_was_not_kept_is_named_with_its_setting(start, provider):
         done = gateway.run("export", "--run", setting, "-o", "run.cfr")
         assert (done.returncode, call in done.stderr, f"`{setting}`" in done.stderr) == (1, True, True)
     assert not (gateway.folder / "run.cfr").exists()
+
+
+def steps_of(*exchanges):
+    calls = [KeptCall(record(str(n)), *(json.dumps(side).encode for side in pair)) for n, pair in enumerate(exchanges)]
+    return trajectory_of(KeptRun(calls), "run")["steps"]
+
+
+def test_a_tool_call_id_that_is_used_again_gets_its_own_result():
+    asked = {"role": "assistant", "tool_calls": [{"id": "call_0", "function": {"name": "bash", "arguments": "{}"}}]}
+    history = [
+        *HELLO,
+        *(each for text in "ab" for each in (asked, {"role": "tool", "tool_call_id": "call_0", "content": text})),
+    ]
+    steps = steps_of(*(({"messages": history[:end]}, {"choices": [{"message": asked}]}) for end in (1, 3, 5)))
+    assert observations({"steps": steps}) == ["a", "b"]
+
+
+def test_a_user_may_say_the_same_again():
+    steps = steps_of(*[({"input": "Go on", "previous_response_id": "earlier"}, response())] * 2)
+    assert [step["message"] for step in steps] == ["Go on", "Hi there"] * 2

@@ -73,6 +73,12 @@ def test_the_command_gets_our_address_and_never_a_real_key(studio):
     assert (env["NO_PROXY"], "no call came through" in done.stderr) == ("127.0.0.1", True)
 
 
+def test_a_replay_withholds_the_keys_that_it_has_no_use_for(studio):
+    studio.run("record", "-o", "run.cfr", "--", "true")
+    done = studio.run("replay", "run.cfr", "--", "env", env={"OPENAI_API_KEY": LOGIN, "COPY": LOGIN})
+    assert ("COPY=" in done.stdout, PROVIDER_KEY in done.stdout, LOGIN in done.stdout) == (True, False, False)
+
+
 def test_the_cap_is_strict_and_a_stranger_spends_nothing(studio, provider):
     provider.script = uses_its_limit
     dime = {"path": CHAT.path, "body": {"model": "dime", "messages": HELLO, "max_tokens": 1000}}

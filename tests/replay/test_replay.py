@@ -8,9 +8,11 @@ from hypothesis import strategies as st
 from counterfoil.errors import ConfigError
 from counterfoil.formats.frames import folded, unfolded
 from counterfoil.formats.recording import read_recording, recording_of
+from counterfoil.records.gate import EXACT, Gate
 from counterfoil.records.kept import KeptCall, KeptRun
 from counterfoil.replay.script import Script
 from counterfoil.replay.volatile import Volatile
+from counterfoil.wire.request import ModelRequest
 from tests.support.recording import Studio, asks
 from tests.support.records import prose, record
 from tests.support.samples import CHAT, CONVERSATIONS, MESSAGES, completion
@@ -66,9 +68,7 @@ def test_every_kind_of_reply_comes_again_byte_for_byte(studio, provider):
     provider.reset()
     again = studio.replay(calls)
     assert (first.statuses, first.replies[7][1][-5:]) == ([200] * 6 + [429, 200, 200, 200], "<cut>")
-    assert [(status, body.replace('"recording"', '"mock"')) for status, body in again.replies] == list(
-        map(tuple, first.replies)
-    )
+    assert again.replies == first.replies
     assert (again.returncode, again.stderr, provider.received) == (
         0,
         "counterfoil: replayed 9 of 9 calls, at no cost.\n",
@@ -93,6 +93,9 @@ def test_a_miss_shows_a_diff_unless_it_is_ignored_or_goes_live(studio, provider)
     assert "first differs in messages[0]" in missed.stderr
     assert "\n  -  at 10:01\\x1b[2J\n  +  at 10:02\\x1b[2J\n" in missed.stderr
     assert studio.replay(changed, "--ignore", "user", "--ignore-pattern", r"\d\d:\d\d").returncode == 0
+    before = (studio.folder / "run.cfr").read_bytes()
+    assert "left as it was" in studio.replay(changed[:1], "--live", "--out", "run.cfr").stderr
+    assert (studio.folder / "run.cfr").read_bytes() == before
     live = studio.replay(changed, "--live", "--out", "run.cfr", "--budget", "1")
     assert (live.returncode, [text[-1] for text in texts(live)], len(provider.received)) == (0, ["1", "4", "5"], 5)
     assert "Budget: $0.000054 of" in live.stderr
@@ -142,6 +145,21 @@ def test_the_order_of_fields_does_not_matter_and_named_ones_may_differ():
     assert [
         takes({"b": [{"c": 1}]}, {"b": [{"c": 2}]}, [field]) for field in ("b.*.c", "b[0].c", "b.0", "b.1.c", "c")
     ] == [True] * 3 + [False] * 2
+
+
+def test_an_items_id_is_ignored_unless_it_is_all_that_the_item_says():
+    def with_ids(**item):
+        return takes(*({"input": [item | {"id": name}]} for name in "ab"))
+
+    assert (with_ids(type="message", content="Hi"), with_ids(type="item_reference")) == (True, False)
+
+
+def test_forms_differ_by_their_content_and_not_by_their_boundary():
+    def form(boundary, prompt):
+        body = b"--%s\r\n\r\n%s\r\n--%s--" % (boundary, prompt, boundary)
+        return Gate.under(EXACT).request(ModelRequest(body, None, {}, boundary)).text
+
+    assert form(b"first", b"a cat") == form(b"second", b"a cat") != form(b"first", b"a dog")
 
 
 def test_a_miss_in_a_long_line_shows_the_place():

@@ -1,6 +1,7 @@
 """Routes, policy, budget and start-up."""
 
 import json
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
@@ -88,6 +89,9 @@ def test_the_call_that_crosses_the_cap_is_billed_and_the_spend_survives_a_restar
     sidecar.stop()
     sidecar.env["EVALUATION_RUN_ID"] = "b"
     assert sidecar.start().chat().is_success
+    sidecar.stop()
+    sidecar.env["EVALUATION_RUN_ID"] = "a"
+    assert sidecar.start().chat().status_code == 429
 
 
 @pytest.mark.parametrize("model", [MODEL, "no/price"])
@@ -97,6 +101,34 @@ def test_parallel_calls_cannot_all_slip_under_the_cap(start_sidecar, provider, m
     with ThreadPoolExecutor(20) as pool:
         statuses = sorted(pool.map(lambda _: sidecar.chat(model=model).status_code, range(20)))
     assert (statuses, len(provider.received), sidecar.snapshot["total_cost_usd"]) == ([200] * 3 + [429] * 17, 4, 1.2)
+
+
+def test_a_free_answer_opens_no_gap_and_a_call_that_waits_goes_with_its_agent(start_sidecar, provider):
+    sidecar, may_end = start_sidecar(MAX_COST_USD="1"), threading.Event()
+    provider.replies(billed(0))
+    sidecar.chat(model="no/price")
+    provider.script = lambda exchange: (may_end.wait(30), exchange.reply(billed(0.6)))
+    headers = {"authorization": f"Bearer {ADMIN_KEY}"}
+    with sidecar.send_raw("/api/v1/chat/completions", {"model": "no/price"}, headers):
+        eventually(lambda: len(provider.received) == 2)
+        with sidecar.send_raw("/api/v1/chat/completions", {"model": "no/price"}, headers):
+            sidecar.http.get("/healthz")
+        eventually(lambda: '"status_code":499' in (sidecar.data_dir / STATS).read_text())
+        may_end.set()
+    eventually(lambda: sidecar.snapshot["total_cost_usd"] == 0.6)
+    assert len(provider.received) == 2
+
+
+def test_a_placeholder_key_is_no_secret_and_a_useless_reply_is_still_billed(sidecar, provider):
+    provider.replies(billed(0.5, id="anything") | {"usage": {"prompt_tokens": "100", "cost": 0.5}})
+    reply = sidecar.http.post(
+        "/api/v1/chat/completions", json={"model": MODEL}, headers={"authorization": "Bearer anything"}
+    )
+    assert (reply.status_code, sidecar.last()[0]["cost_usd"], sidecar.last()[0]["generation_id"]) == (
+        502,
+        0.5,
+        "anything",
+    )
 
 
 def test_a_call_that_the_agent_gave_up_on_is_still_billed(sidecar, provider):

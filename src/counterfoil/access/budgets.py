@@ -10,11 +10,8 @@ from counterfoil.access.accounts import Account, Accounts
 from counterfoil.access.alerts import Alerts
 from counterfoil.access.standing import Standing
 from counterfoil.budget import Cap, Charge
-from counterfoil.money import MAX_AMOUNT, PICO_PER_USD
-from counterfoil.pricing.quote import Quote
-
-# For a call that only its provider can price. The dearest models on sale stay under it, with a full context.
-UNPRICED_HOLD = 100 * PICO_PER_USD
+from counterfoil.money import MAX_AMOUNT
+from counterfoil.pricing.quote import UNPRICED_HOLD, Quote
 
 
 @dataclass(slots=True)

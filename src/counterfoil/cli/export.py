@@ -71,6 +71,8 @@ def export(
     if format in ("recording", "atif"):
         if narrowed or start_date or end_date or bool(run) == bool(source):
             raise ConfigError(f"The format {format} is of one whole run. Give --run or a file, and no other filter.")
+        if source and out and source.resolve() == out.resolve():
+            raise ConfigError("--out: names the file that is to be read")
         return _export_run(source, run or "", format, out, partial(operator_desk, data_dir, database_url))
     if source:
         raise ConfigError("A recording or a sidecar's folder can be exported only as recording or atif.")

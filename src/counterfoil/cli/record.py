@@ -63,19 +63,18 @@ def replay(
     gc.disable()
     if live and out is None:
         raise ConfigError("--live needs --out. It may name the same file.")
-    if not live and any((out, budget, config, upstream)):
-        raise ConfigError("--out, --budget, --config and --upstream need --live.")
+    if not live and any((out, budget, config, upstream, subscription)):
+        raise ConfigError("--out, --budget, --config, --upstream and --subscription need --live.")
     cap = None if budget is None else money.parsed(budget, "--budget")
 
-    from counterfoil.config.providers import nobody
+    from counterfoil.replay.player import nobody
     from counterfoil.replay.volatile import Volatile
     from counterfoil.server.private import Plan, Replay, run_privately
 
     replaying = Replay(
         kept_run(file), Volatile.named(ignore or [], ignore_pattern or [], with_usual=not exact), live, say
     )
-    by_login = subscription or any(call.record.metadata.get("notional") for call in replaying.run.calls)
-    providers = _providers(config, upstream, subscription) if live else nobody(by_login=by_login)
+    providers = _providers(config, upstream, subscription) if live else nobody(replaying.run)
     outcome = run_privately(Plan(command or [], os.environ, providers, cap, out, replaying))
     replayed = [each for each in outcome.records if each.metadata.get("replayed")]
     answered = sum(
@@ -107,9 +106,10 @@ def _print_outcome(outcome: "Outcome", budget: int | None, out: Path) -> None:
     calls = counted(len(outcome.records), "call")
     if outcome.failure:
         say(outcome.failure)
-    elif outcome.records:
+    elif outcome.is_saved:
         say(f"recorded {calls} in {out}")
     else:
-        kept = "" if outcome.is_saved else f" {out} is left as it was."
-        say(f"no call came through. Does the command read OPENAI_BASE_URL or ANTHROPIC_BASE_URL?{kept}")
+        say(f"no new call was answered, so {out} is left as it was.")
+    if not outcome.records:
+        say("no call came through. Does the command read OPENAI_BASE_URL or ANTHROPIC_BASE_URL?")
     print_receipt([each for each in outcome.records if not each.metadata.get("replayed")], budget)

@@ -94,9 +94,3 @@ def subscriptions(upstream: str | None) -> Config:
             ),
         )
     return Config(found, (ModelRoute("*", tuple(map(Target, found))),))
-
-
-def nobody(*, by_login: bool) -> Config:
-    """For a replay, which takes every model and calls no one."""
-    provider = Provider("recording", "http://recording.invalid", auth="client" if by_login else "auto")
-    return Config((provider,), (ModelRoute("*", (Target(provider),)),))

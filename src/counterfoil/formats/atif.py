@@ -8,6 +8,7 @@ from itertools import groupby
 from counterfoil import money
 from counterfoil.clock import to_datetime
 from counterfoil.errors import ConfigError
+from counterfoil.formats.sidecar_reader import NOT_KEPT
 from counterfoil.records.kept import KeptCall, KeptRun
 from counterfoil.usage import Usage
 from counterfoil.wire import jsontext
@@ -40,10 +41,11 @@ def _trajectory(calls: Sequence[KeptCall], session_id: str, trajectory_id: str) 
     steps, tools = _Steps(), list[JsonObject]()
     for call in calls:
         request = as_object(jsontext.loads(call.request()))
-        if request.keys() & {"_log_full", "_missing"}:
+        if request.keys() & NOT_KEPT:
             raise ConfigError(f"The content of call {call.record.request_id} was not kept: see MAX_PAYLOAD_LOG_BYTES.")
         tools = tools or as_objects(request.get("tools"))
-        steps.add_request(list(request_turns(request)), call)
+        is_continued = bool(request.get("previous_response_id") or request.get("conversation"))
+        steps.add_request(list(request_turns(request)), call, is_continued=is_continued)
         steps.add_reply(list(reply_turns(jsontext.loads(call.reply()))), call)
     metrics = [step["metrics"] for step in steps.all if "metrics" in step]
     totals = {f"total_{name}": sum(each.get(name, 0) for each in metrics) for name in _TOTALS[:3]}
@@ -74,17 +76,21 @@ class _Steps:
         self._seen: Counter[tuple[str, str]] = Counter()
         self._awaiting: dict[str, JsonObject] = {}  # the steps of tool calls that have no result yet
 
-    def add_request(self, turns: list[Turn], call: KeptCall) -> None:
+    def add_request(self, turns: list[Turn], call: KeptCall, *, is_continued: bool) -> None:
+        """A continued request has no history: its provider holds that."""
         is_first, counts = not self.all, Counter[tuple[str, str]]()
-        for (speaker, call_id), alike in groupby(turns, _author):
+        groups = [(author, list(alike)) for author, alike in groupby(turns, _author)]
+        last = {author: place for place, (author, _) in enumerate(groups)}
+        history_ends = -1 if is_continued else last.get(("agent", ""), len(groups))
+        for place, ((speaker, call_id), alike) in enumerate(groups):
             if speaker == "agent" and is_first:  # an example, or a conversation that began elsewhere
-                self._add_agent_step(list(alike), {})
-            elif speaker == "tool result":
-                self._add_result(call_id, list(alike))
-            elif speaker not in ("agent", "tools"):
+                self._add_agent_step(alike, {})
+            elif speaker == "tool result" and (is_first or place == last[speaker, call_id]):  # some servers reuse ids
+                self._add_result(call_id, alike)
+            elif speaker in ("system", "user"):
                 for turn in alike:
                     counts[key := (speaker, _BILLING_HEADER.sub("", turn.text))] += 1
-                    if key[1] and counts[key] > self._seen[key]:
+                    if key[1] and (counts[key] > self._seen[key] or (speaker == "user" and place > history_ends)):
                         self._add({"source": speaker, "message": turn.text, "timestamp": _time(call)})
         self._seen |= counts
 

@@ -185,4 +185,4 @@ def _as_string(frames: list[Frame]) -> bytes:
 
 
 def _damaged(path: Path, number: int) -> ConfigError:
-    return ConfigError(f"{path}: is damaged or cut short at line {number}. Restore it, or record it again.")
+    return ConfigError(f"{path}: is damaged or cut short at line {number}. The lines before that still work.")

@@ -42,9 +42,14 @@ class SidecarFiles:
 
     def replace_usage(self, snapshot: JsonObject) -> None:
         """Call within `usage`."""
-        unfinished = self.folder / f".{USAGE}.tmp"
-        unfinished.write_bytes(_line(snapshot))
-        unfinished.replace(self.folder / USAGE)
+        self._replace(self.folder / USAGE, _line(snapshot))
+
+    def shelve_usage(self, run_id: str, snapshot: bytes) -> None:
+        """Keeps the snapshot of a run whose folder another run has taken over."""
+        self._replace(self._shelf(run_id), snapshot)
+
+    def shelved_usage(self, run_id: str) -> bytes | None:
+        return path.read_bytes() if (path := self._shelf(run_id)).exists() else None
 
     def add_stats(self, stats: JsonObject) -> None:
         with self._locked(STATS) as fd:
@@ -66,6 +71,14 @@ class SidecarFiles:
         while len(self._defined) > _REMEMBERED_BLOBS:
             self._defined.popitem(last=False)
         return None
+
+    def _shelf(self, run_id: str) -> Path:
+        return self.folder / f".{USAGE}.{blake2b(run_id.encode(), digest_size=8).hexdigest()}"
+
+    def _replace(self, path: Path, content: bytes) -> None:
+        unfinished = self.folder / f".{USAGE}.tmp"
+        unfinished.write_bytes(content)
+        unfinished.replace(path)
 
     def _hashes(self, request: JsonObject, blobs: JsonObject) -> JsonObject:
         def stored(value: object) -> str:

@@ -25,6 +25,7 @@ from counterfoil.wire.jsontext import BadJson, as_count, as_object, as_text
 
 LOG_FULL = b'{"_log_full":true}'
 MISSING = b'{"_missing":true}'
+NOT_KEPT = ("_log_full", "_missing")
 
 _NULL = Raw(b"null")
 _CALLER = Caller(auth_method="local")

@@ -48,7 +48,7 @@ class Capture:
         if self._bodies is None:
             try:
                 self._bodies = Bodies(
-                    self._gate.body(request.body, request.members, binary=bool(request.boundary)) if request else None,
+                    self._gate.request(request) if request else None,
                     self._stream(reply) if isinstance(reply, Tap) else self._gate.reply(reply),
                 )
             except Exception as bug:  # noqa: BLE001 - the call keeps its reply and its record

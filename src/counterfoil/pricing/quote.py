@@ -2,6 +2,11 @@
 
 from typing import NamedTuple
 
+from counterfoil.money import PICO_PER_USD
+
+# For a call that only its provider can price. The dearest models on sale stay under it, with a full context.
+UNPRICED_HOLD = 100 * PICO_PER_USD
+
 
 def cost_of(count: int, rate: int) -> int:
     """Rounded up. A rate is in picodollars per million."""

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from hashlib import sha256
 from itertools import accumulate
 
 from counterfoil.config import LoggingSettings
@@ -12,6 +13,7 @@ from counterfoil.records.secret_names import Secrecy, SecretNames
 from counterfoil.records.splitter import Splitter
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import BadJson, Members
+from counterfoil.wire.request import ModelRequest
 
 NOT_ASSEMBLED = b'{"streaming":true,"_assembled":false}'
 # For one run: all of it is kept, byte for byte but for the credentials that the gateway has seen.
@@ -94,6 +96,12 @@ class Gate:
         except (BadJson, RecursionError):
             return self.body_as_text(body)
 
+    def request(self, request: ModelRequest) -> Piece | None:
+        if request.boundary and self.settings == EXACT:  # a replay must tell one form from another
+            digest = sha256(request.body.replace(request.boundary, b"")).hexdigest().encode()
+            return Piece.of(b'{"$binary":true,"sha256":"%s"}' % digest)
+        return self.body(request.body, request.members, binary=bool(request.boundary))
+
     def reply(self, body: bytes) -> Piece | None:
         piece = self.body(body)
         if piece and b'"logprob"' in body and not self.truncated(len(body)) and piece.whole() != body:
@@ -136,6 +144,11 @@ class LiveGate:
     def follow(self, settings: LoggingSettings) -> None:
         if settings != self.current.settings:
             self.current = Gate.under(settings, self._secrets)
+
+
+def may_be_real(key: str) -> bool:
+    """Not a placeholder such as "anything" or "not-needed", whose masking would change the words of a reply."""
+    return len(key) >= MIN_SECRET and (len(key) >= 16 or key.startswith("sk-") or any(map(str.isdigit, key)))
 
 
 def _long_enough(secrets: Iterable[str | None]) -> tuple[str, ...]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from counterfoil.config import Config, ModelRoute, Provider, Target
 from counterfoil.errors import HttpError
 from counterfoil.gateway.admission import Admission, Unguarded
 from counterfoil.gateway.call import Call
@@ -89,8 +90,8 @@ class Player(Unguarded):
 
     def _look_up(self, call: Call) -> KeptCall | None:
         route, request = (call.visit.method, call.visit.path), call.request
-        gate = self._gate.knowing(*call.visit.credentials())
-        piece = request and gate.body(request.body, request.members, binary=bool(request.boundary))
+        gate = self._gate.knowing(*call.secrets)
+        piece = request and gate.request(request)
         body = piece.whole() if piece else b"null"
         found = self.script.take(route, body)
         lack = found and lack_in(found)
@@ -101,3 +102,11 @@ class Player(Unguarded):
         reasons = [lack] if lack else self.script.explain(route, body)
         self._report("\n  ".join([f"{heading}: {' '.join(route)} cannot be answered from the recording.", *reasons]))
         return None
+
+
+def nobody(run: KeptRun) -> Config:
+    """A provider like the recorded one, which takes every model and is never called."""
+    name = next((call.record.provider for call in run.calls if call.record.provider), "recording")
+    by_login = any(call.record.metadata.get("notional") for call in run.calls)
+    provider = Provider(name, "http://recording.invalid", auth="client" if by_login else "auto")
+    return Config((provider,), (ModelRoute("*", (Target(provider),)),))

@@ -5,6 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from hashlib import sha256
 
+from counterfoil.formats.sidecar_reader import NOT_KEPT
 from counterfoil.records.kept import KeptCall
 from counterfoil.replay.miss import first_diff, likeness
 from counterfoil.replay.volatile import Volatile
@@ -55,9 +56,9 @@ class Script:
 
         place = max(nearby, key=nearness)
         recorded = self._steady(self._calls[place].request())
-        if recorded == asked:
+        if _canonical(recorded) == _canonical(asked):
             yield f"It repeats call {place + 1}, and was not made so often when it was recorded."
-        elif recorded.keys() & {"_log_full", "_missing"}:
+        elif recorded.keys() & NOT_KEPT:
             yield f"The sidecar did not keep the content of call {place + 1}. See MAX_PAYLOAD_LOG_BYTES."
         else:
             used = "" if place in self._unused else ", which has been answered"

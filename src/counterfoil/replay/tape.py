@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 class Tape:
-    """With no path, it only remembers the calls. An earlier file is replaced once this one has a call of its own."""
+    """With no path, it only remembers the calls. An earlier file stays until a provider has answered a new call."""
 
     def __init__(self, path: Path | None, *, is_masked: bool = False) -> None:
         self.path = path
@@ -43,15 +43,15 @@ class Tape:
     def end(self, record: Record) -> None:
         self.records.append(replace(record, bodies=None, request_headers={}, response_headers={}))
         if self.path and not self.failure:
-            # Until a call is new, the file holds nothing that the one which is replayed does not.
-            self._write(self._writer.call(record), publish=not record.metadata.get("replayed"))
+            is_new_answer = bool(record.model and record.outcome == "success" and "replayed" not in record.metadata)
+            self._write(self._writer.call(record), publish=is_new_answer or not self.path.exists())
 
     def close(self, *, has_run: bool) -> bool:
-        """Tells whether the file was written. An earlier one is kept if no call was made."""
+        """Tells whether the file was written."""
         if self.path is None:
             return False
         if not self.failure:
-            self._write(self._writer.end(), publish=bool(self.records) or (has_run and not self.path.exists()))
+            self._write(self._writer.end(), publish=has_run and not self.path.exists())
         self._file.close()
         if self._unfinished:
             self._unfinished.unlink(missing_ok=True)

@@ -64,6 +64,7 @@ def _drop(value: Any, path: Sequence[str]) -> None:
         if rest:
             _drop(value[place], rest)
         elif isinstance(value, dict):
-            del value[place]
+            if place != "id" or value.keys() - {"id", "type"}:  # a reference is nothing but its id
+                del value[place]
         else:
             value[place] = IGNORED

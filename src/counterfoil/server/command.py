@@ -6,16 +6,18 @@ import shutil
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from counterfoil.config import Config
+from counterfoil.config import Config, load_config
 from counterfoil.errors import ConfigError
+from counterfoil.records.gate import may_be_real
 
 _KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "OPENROUTER_API_KEY", "CODEX_API_KEY")
-_WITHHELD = (*_KEYS, "ANTHROPIC_AUTH_TOKEN", "COUNTERFOIL_ADMIN_KEY", "COUNTERFOIL_SECRET", "COUNTERFOIL_DATABASE_URL")
+_OURS_ALONE = (*_KEYS, "COUNTERFOIL_UPSTREAM_KEY", "COUNTERFOIL_ADMIN_KEY", "COUNTERFOIL_SECRET")
+_WITHHELD = (*_OURS_ALONE, "ANTHROPIC_AUTH_TOKEN", "COUNTERFOIL_DATABASE_URL")
 _FROM_A_TERMINAL = (signal.SIGINT, signal.SIGQUIT)
 _PASSED_ON = (*_FROM_A_TERMINAL, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-_SHORTEST_TELLING_KEY = 12
 
 
 def check_runnable(command: Sequence[str]) -> None:
@@ -25,12 +27,20 @@ def check_runnable(command: Sequence[str]) -> None:
         raise ConfigError(f"{command[0]}: {'cannot be run' if Path(command[0]).is_file() else 'command not found'}")
 
 
-def environment(env: Mapping[str, str], config: Config, url: str, key: str) -> dict[str, str]:
-    """No variable keeps a provider's key, whatever its name."""
-    real_keys = [provider.api_key for provider in config.providers if provider.api_key]
+def real_keys(env: Mapping[str, str], config: Config) -> list[str]:
+    """Also those that this run has no use for."""
+    providers = config.providers
+    with suppress(ConfigError):  # a replay needs no config, and so must not fail for one
+        providers += load_config(None, None, env).providers
+    found = [*(env.get(name, "").strip() for name in _OURS_ALONE), *(provider.api_key or "" for provider in providers)]
+    return list(filter(may_be_real, found))
+
+
+def environment(env: Mapping[str, str], config: Config, keys: Sequence[str], url: str, key: str) -> dict[str, str]:
+    """No variable keeps one of the real `keys`, whatever its name."""
 
     def holds_a_key(value: str) -> bool:
-        return any(real in value if len(real) >= _SHORTEST_TELLING_KEY else real == value.strip() for real in real_keys)
+        return any(real in value for real in keys)
 
     given = {name: key if holds_a_key(value) else value for name, value in env.items() if name not in _WITHHELD}
     given |= dict.fromkeys(_KEYS, key)

@@ -21,7 +21,7 @@ from counterfoil.records.record import Record
 from counterfoil.replay.player import Live, Player
 from counterfoil.replay.tape import Tape
 from counterfoil.replay.volatile import Volatile
-from counterfoil.server.command import check_runnable, environment, pointed_at, run_to_its_end
+from counterfoil.server.command import check_runnable, environment, pointed_at, real_keys, run_to_its_end
 from counterfoil.server.listener import listen, serve_during, url_of
 from counterfoil.server.output import start_logging
 
@@ -72,8 +72,8 @@ def run_privately(plan: Plan) -> Outcome:
 async def _run(plan: Plan, listener: socket.socket, tape: Tape) -> Outcome:
     config, replay, player = plan.config, plan.replay, None
     admission, upstream = OneRun(config, Path(plan.command[0]).name, plan.budget), HttpUpstream(config, plan.env)
-    secrets = [admission.key, *(provider.api_key for provider in config.providers)]
-    gate = LiveGate(replace(EXACT, mask_sensitive_data=bool(replay and replay.run.is_masked)), secrets)
+    keys = real_keys(plan.env, config)
+    gate = LiveGate(replace(EXACT, mask_sensitive_data=bool(replay and replay.run.is_masked)), [admission.key, *keys])
     if replay:
         live = Live(admission, upstream) if replay.may_go_live else None
         player = Player(replay.run, replay.volatile, gate.current, live, tape, replay.report)
@@ -85,7 +85,7 @@ async def _run(plan: Plan, listener: socket.socket, tape: Tape) -> Outcome:
         await pipeline.serve(Client(read_visit(scope, ()), receive, send))
 
     url = url_of(listener)
-    command, env = pointed_at(plan.command, url), environment(plan.env, config, url, admission.key)
+    command, env = pointed_at(plan.command, url), environment(plan.env, config, keys, url, admission.key)
     try:
         exit_status = await serve_during(front, listener, lambda: run_to_its_end(command, env))
     finally:

@@ -21,7 +21,10 @@ def read_reply(call: Call, inference: Inference, gate: Gate) -> HttpError | None
     """Gives the error that the agent gets in its place, if any."""
     record = call.ending
     assert record is not None
+    inference.cost = call.meter.reported_cost or 0  # also of a reply that is of no use
     if call.provider_status is None:
+        if record.outcome == "interrupted" or record.status_code == 504:
+            inference.cost = record.cost.amount  # an estimate: the provider has the call, and may finish it
         retry = {"x-should-retry": "false"} if record.status_code == 429 else {}
         status = 502 if record.status_code == 504 else record.status_code
         return HttpError(status, record.metadata["error_code"], record.error_message or "", headers=retry)

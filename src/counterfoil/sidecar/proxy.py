@@ -14,8 +14,7 @@ from counterfoil.gateway.client import Client, Message
 from counterfoil.gateway.endpoints import find_endpoint
 from counterfoil.gateway.intake import read_body
 from counterfoil.gateway.pipeline import Pipeline
-from counterfoil.gateway.visit import Visit
-from counterfoil.records.gate import Gate
+from counterfoil.records.gate import Gate, may_be_real
 from counterfoil.records.record import Caller
 from counterfoil.sidecar.answers import Answer, as_raw_text, passed_on, read_reply, refusal
 from counterfoil.sidecar.inference import Inference
@@ -51,10 +50,10 @@ class Proxy:
     async def infer(self, client: Client) -> Answer:
         visit = client.visit
         inference = Inference(next(self._seqs), is_chat=visit.path.endswith("/completions"))
-        gate = self._gate.knowing(*visit.credentials())
+        gate = self._gate.knowing(*filter(may_be_real, visit.credentials()))
         try:
             request = await self._admitted(client, inference, gate)
-            call = await self._carried(visit, request, inference, gate)
+            call = await self._carried(client, request, inference, gate)
             answer = passed_on(call, request)
         except HttpError as error:
             inference.error, inference.status = gate.text(error.message), inference.status or error.status
@@ -86,15 +85,15 @@ class Proxy:
             raise HttpError(403, "invalid_api_key", "This is not the key that was issued for this run.")
         return request
 
-    async def _carried(self, visit: Visit, request: JsonObject, inference: Inference, gate: Gate) -> Call:
-        policy = self._settings.policy
+    async def _carried(self, client: Client, request: JsonObject, inference: Inference, gate: Gate) -> Call:
+        visit, policy = client.visit, self._settings.policy
         inference.sent = rewritten(policy, as_object(inference.received), is_chat=inference.is_chat)
         headers = {"authorization": visit.headers["authorization"], "content-type": "application/json"}
         inner = replace(visit, path=visit.path.removeprefix("/api"), query="", headers=headers)
         call = Call.open(inner, Caller(), find_endpoint("POST", inner.path))
         try:
             body = jsontext.dumps(rewritten(policy, request, is_chat=inference.is_chat))
-            await self._pipeline.carry(_patient_client(inner, body), call)
+            await self._pipeline.carry(_stand_in(client, call, body), call)
             failure = read_reply(call, inference, gate)
             if inference.is_answered or inference.cost:
                 self._book(inference)
@@ -141,12 +140,19 @@ class Proxy:
         self._disk_failed = True
 
 
-def _patient_client(visit: Visit, body: bytes) -> Client:
-    """It never hangs up, so a call that the agent has given up on is still billed exactly."""
-    messages: asyncio.Queue[Message] = asyncio.Queue()
-    messages.put_nowait({"type": "http.request", "body": body, "more_body": False})
+def _stand_in(agent: Client, call: Call, body: bytes) -> Client:
+    """The pipeline's client. It stays once the call has left, so one that the agent gives up is billed exactly."""
+    unread = [body]
+
+    async def receive() -> Message:
+        if unread:
+            return {"type": "http.request", "body": unread.pop(), "more_body": False}
+        await agent.wait_for_hang_up()
+        if call.outbound:
+            await asyncio.Event().wait()
+        return {"type": "http.disconnect"}
 
     async def ignore(_: Message) -> None:
         pass  # the call holds all of the reply
 
-    return Client(visit, messages.get, ignore)
+    return Client(call.visit, receive, ignore)

@@ -1,6 +1,7 @@
 """What the run has spent. The snapshot on disk carries it over a restart, and between processes."""
 
 import errno
+from contextlib import ExitStack
 from decimal import Decimal
 from typing import Annotated
 
@@ -49,22 +50,21 @@ class Tally:
         """With what other processes of the run have spent."""
         if self._files:
             with self._files.usage() as stored:
-                self._merge(stored)
+                self._merge(self._files, stored)
 
     def save(self) -> None:
         self.book(0, Usage(), None)
 
     def book(self, cost: int, usage: Usage, model: str | None) -> None:
         """With no model, it counts no request."""
-        try:
+        with ExitStack() as locked:
+            try:
+                if self._files:
+                    self._merge(self._files, locked.enter_context(self._files.usage()))
+            finally:
+                self._add(cost, usage, model)  # the cap holds even if the disk fails
             if self._files:
-                with self._files.usage() as stored:
-                    self._merge(stored)
-                    self._add(cost, usage, model)
-                    cost, usage, model = 0, Usage(), None
-                    self._files.replace_usage(self.snapshot())
-        finally:
-            self._add(cost, usage, model)  # the cap holds even if the disk fails
+                self._files.replace_usage(self.snapshot())
 
     def _add(self, cost: int, usage: Usage, model: str | None) -> None:
         self.spent += cost
@@ -72,20 +72,23 @@ class Tally:
             self._counts[name] += count or 0
         self._models.update(filter(None, [model]))
 
-    def _merge(self, stored: bytes | None) -> None:
-        if stored is None or self._files is None:
-            return
-        try:
-            snapshot = msgspec.json.decode(stored.decode("utf-8-sig"), type=_Snapshot)
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            raise OSError(
-                errno.EILSEQ, "it is damaged, so the run's spend is unknown", str(self._files.folder / USAGE)
-            ) from None
-        if snapshot.evaluation_run_id == self._run_id:
+    def _merge(self, files: SidecarFiles, stored: bytes | None) -> None:
+        snapshot = _read(stored, files)
+        if stored and snapshot and snapshot.evaluation_run_id != self._run_id:
+            files.shelve_usage(snapshot.evaluation_run_id, stored)
+            snapshot = _read(files.shelved_usage(self._run_id), files)
+        if snapshot:
             if snapshot.total_cost_usd > _usd(self.spent):
                 self.spent = money.from_usd(Decimal(repr(snapshot.total_cost_usd)))
             self._counts = {name: max(count, getattr(snapshot, name)) for name, count in self._counts.items()}
             self._models.update(snapshot.models)
+
+
+def _read(stored: bytes | None, files: SidecarFiles) -> _Snapshot | None:
+    try:
+        return None if stored is None else msgspec.json.decode(stored.decode("utf-8-sig"), type=_Snapshot)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise OSError(errno.EILSEQ, "it is damaged, so the run's spend is unknown", str(files.folder / USAGE)) from None
 
 
 def _usd(amount: int) -> float:

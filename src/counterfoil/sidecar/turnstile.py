@@ -9,11 +9,8 @@ from counterfoil.budget import Charge
 from counterfoil.errors import HttpError
 from counterfoil.gateway.admission import Unguarded
 from counterfoil.gateway.call import Call
-from counterfoil.pricing.quote import Quote
+from counterfoil.pricing.quote import UNPRICED_HOLD, Quote
 from counterfoil.sidecar.tally import Tally
-
-_UNKNOWN_WORST_CASE = 100 * money.PICO_PER_USD
-_UNPRICED_MARGIN = 10  # times the dearest call so far
 
 
 @dataclass
@@ -55,12 +52,9 @@ class Turnstile(Unguarded):
             await self._someone_left.wait()
             self.check_budget()
         # The provider's own figure counts, and only an answer shows how that compares with the list price.
-        if (dearest := self._dearest.get(call.model)) is None:
-            self._worst_cases[call] = _UNKNOWN_WORST_CASE
-        elif listed := quote(money.MAX_AMOUNT):
-            self._worst_cases[call] = max(listed.amount, dearest)
-        else:
-            self._worst_cases[call] = _UNPRICED_MARGIN * dearest
+        dearest = self._dearest.get(call.model)
+        listed = None if dearest is None else quote(money.MAX_AMOUNT)
+        self._worst_cases[call] = max(listed.amount if listed else UNPRICED_HOLD, dearest or 0)
         return self._pass
 
     def leave(self, call: Call, cost: int | None) -> None:
