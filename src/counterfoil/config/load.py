@@ -6,7 +6,7 @@ from pathlib import Path
 
 from counterfoil.config.file import read_config_file
 from counterfoil.config.providers import config_from_environment, upstream_provider
-from counterfoil.config.types import Config, ModelRoute, Target
+from counterfoil.config.types import Config
 
 DEFAULT_FILE = Path("counterfoil.toml")
 
@@ -22,7 +22,7 @@ def load_config(path: Path | None, upstream: str | None, env: Mapping[str, str])
         return read_config_file(path, env, config_from_environment) if path else config_from_environment(env)
 
     provider = upstream_provider(upstream, env)
-    local = Config((provider,), (ModelRoute("*", (Target(provider),)),))
+    local = Config.of(provider)
     config = read_config_file(path, env, lambda _: local) if path else local
     if provider in config.providers:
         return config

@@ -93,4 +93,4 @@ def subscriptions(upstream: str | None) -> Config:
                 "openai", "https://chatgpt.com/backend-api/codex", None, ("responses",), "client", is_notional=True
             ),
         )
-    return Config(found, (ModelRoute("*", tuple(map(Target, found))),))
+    return Config.of(*found)

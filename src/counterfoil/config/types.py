@@ -103,3 +103,8 @@ class Config:
     budget_webhook: str | None = field(default=None, repr=False)
     ledger: LedgerSettings = field(default_factory=LedgerSettings)
     warnings: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, *providers: Provider) -> "Config":
+        """Every model goes to these, in this order."""
+        return cls(providers, (ModelRoute("*", tuple(map(Target, providers))),))

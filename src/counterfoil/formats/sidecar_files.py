@@ -1,7 +1,6 @@
 """Writes the sidecar's three files. Several processes may share them, and any may be killed at any time."""
 
 import fcntl
-import json
 import os
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -18,7 +17,6 @@ PAYLOADS = "proxy_inference_payloads.jsonl"
 
 _REMEMBERED_BLOBS = 200_000
 _LINE_BREAKS = {character.encode(): b"\\u%04x" % ord(character) for character in "\x85\u2028\u2029"}
-_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 
 class SidecarFiles:
@@ -82,7 +80,7 @@ class SidecarFiles:
 
     def _hashes(self, request: JsonObject, blobs: JsonObject) -> JsonObject:
         def stored(value: object) -> str:
-            name = blake2b(_canonical(value).encode(), digest_size=16).hexdigest()
+            name = blake2b(jsontext.canonical(value), digest_size=16).hexdigest()
             if int(name, 16) not in self._defined:
                 blobs[name] = value
             return name

@@ -18,6 +18,10 @@ def hung_up() -> HttpError:
     return HttpError(499, "client_closed_request", "The client hung up before the reply was complete.")
 
 
+def headers_of(error: HttpError) -> RawHeaders:
+    return [JSON, *((name.encode(), value.encode()) for name, value in error.headers.items())]
+
+
 class Client:
     __slots__ = ("_receive", "_send", "has_head", "is_writing", "visit")
 
@@ -66,6 +70,5 @@ class Client:
     async def refuse(self, error: HttpError) -> None:
         """Once a stream has begun, it can only be left unfinished, which closes the connection."""
         if not self.has_head:
-            headers = [JSON, *((name.encode(), value.encode()) for name, value in error.headers.items())]
             body = error_body(error, self.visit.request_id, anthropic=self.visit.speaks_anthropic)
-            await self.reply(error.status, headers, body)
+            await self.reply(error.status, headers_of(error), body)

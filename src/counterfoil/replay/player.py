@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from counterfoil.config import Config, ModelRoute, Provider, Target
+from counterfoil.config import Config, Provider
 from counterfoil.errors import HttpError
 from counterfoil.gateway.admission import Admission, Unguarded
 from counterfoil.gateway.call import Call
@@ -41,12 +41,17 @@ class Player(Unguarded):
         self._report = report
         self._cued: dict[str, KeptCall] = {}  # by the id of the request that each answers
 
+    @property
+    def _gone_live(self) -> Live | None:
+        """Where every call goes after the first miss."""
+        return self._live if self.misses else None
+
     async def identify(self, visit: Visit) -> Caller:
         return await (self._live.admission.identify(visit) if self._live else super().identify(visit))
 
     def check_models(self, call: Call) -> None:
         """The first question that is asked with the body at hand."""
-        if not (self._live and self.misses) and (found := self._look_up(call)):
+        if not self._gone_live and (found := self._look_up(call)):
             self._cued[call.visit.request_id] = found
         elif self._live:
             self._live.admission.check_models(call)
@@ -61,8 +66,8 @@ class Player(Unguarded):
     async def send(self, outbound: Outbound) -> Reply:
         if found := self._cued.get(outbound.request_id):
             return answer_of(found, as_object(jsontext.loads(outbound.body)) if outbound.body.startswith(b"{") else {})
-        if self._live and self.misses:
-            return await self._live.upstream.send(outbound)
+        if live := self._gone_live:
+            return await live.upstream.send(outbound)
         # The gateway's own requests, such as for the list of models.
         errand = self._errands.get("/v1" + outbound.path.partition("?")[0])
         return answer_of(errand, {}) if errand else Answer(404, {}, [])
@@ -84,7 +89,7 @@ class Player(Unguarded):
             record = replace(
                 found.record, metadata=found.record.metadata | record.metadata | {"replayed": True}, **as_now
             )
-        elif not (self._live and self.misses):
+        elif not self._gone_live:
             record.metadata["replayed"] = True
         self._sink.end(record)
 
@@ -108,5 +113,4 @@ def nobody(run: KeptRun) -> Config:
     """A provider like the recorded one, which takes every model and is never called."""
     name = next((call.record.provider for call in run.calls if call.record.provider), "recording")
     by_login = any(call.record.metadata.get("notional") for call in run.calls)
-    provider = Provider(name, "http://recording.invalid", auth="client" if by_login else "auto")
-    return Config((provider,), (ModelRoute("*", (Target(provider),)),))
+    return Config.of(Provider(name, "http://recording.invalid", auth="client" if by_login else "auto"))

@@ -1,6 +1,5 @@
 """Finds the recorded call that a request repeats. Each is given once, and equal ones in their order."""
 
-import json
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from hashlib import sha256
@@ -14,7 +13,6 @@ from counterfoil.wire.jsontext import JsonObject, as_object
 
 Route = tuple[str, str]  # a method and a path
 
-_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
 _NEAREST_AMONG = 30  # calls on each side of where the replay stands
 
 
@@ -56,7 +54,7 @@ class Script:
 
         place = max(nearby, key=nearness)
         recorded = self._steady(self._calls[place].request())
-        if _canonical(recorded) == _canonical(asked):
+        if jsontext.canonical(recorded) == jsontext.canonical(asked):
             yield f"It repeats call {place + 1}, and was not made so often when it was recorded."
         elif recorded.keys() & NOT_KEPT:
             yield f"The sidecar did not keep the content of call {place + 1}. See MAX_PAYLOAD_LOG_BYTES."
@@ -66,7 +64,7 @@ class Script:
             yield from first_diff(recorded, asked)
 
     def _key(self, route: Route, request: bytes) -> tuple[Route, bytes]:
-        return route, sha256(_canonical(self._steady(request)).encode()).digest()
+        return route, sha256(jsontext.canonical(self._steady(request))).digest()
 
     def _steady(self, request: bytes) -> JsonObject:
         return self._volatile.removed_from(as_object(jsontext.loads(request)))

@@ -4,11 +4,12 @@ import gc
 import logging
 import socket
 from collections.abc import Mapping
+from dataclasses import replace
 
 import uvloop
 
 from counterfoil import __version__, money
-from counterfoil.config import Config, LoggingSettings, ModelRoute, Target, Timeouts
+from counterfoil.config import Config, LoggingSettings, Timeouts
 from counterfoil.errors import ConfigError, HttpError
 from counterfoil.formats.sidecar_files import SidecarFiles
 from counterfoil.gateway.client import JSON, Client, Receive, Send
@@ -48,7 +49,7 @@ def serve_sidecar(settings: Settings, host: str, port: int, env: Mapping[str, st
     start_logging()
     for warning in settings.warnings:
         logger.warning(warning)
-    config = Config((settings.provider,), (ModelRoute("*", (Target(settings.provider),)),), timeouts=_TIMEOUTS)
+    config = replace(Config.of(settings.provider), timeouts=_TIMEOUTS)
     with listen(host, port) as listener:
         refuse_loops(config, listener)
         try:

@@ -49,7 +49,7 @@ class Notary:
 
 def grown_head(connection: Connection, key: SigningKey, earlier: Signed | None = None) -> Head:
     head, (_, stored) = Head.read(connection), key.checked()
-    for checkpoint in (stored, earlier or stored):
+    for checkpoint in (stored, earlier) if earlier else (stored,):
         if not has_grown_from(connection, head, checkpoint.size, checkpoint.root):
             raise Tampered(f"The ledger no longer starts with the {checkpoint.size:,} entries that were signed.")
     return head

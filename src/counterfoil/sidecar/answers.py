@@ -2,7 +2,7 @@
 
 from counterfoil.errors import HttpError
 from counterfoil.gateway.call import Call
-from counterfoil.gateway.client import JSON
+from counterfoil.gateway.client import JSON, headers_of
 from counterfoil.gateway.visit import RawHeaders
 from counterfoil.records.gate import Gate
 from counterfoil.sidecar.inference import Inference
@@ -61,8 +61,7 @@ def as_raw_text(gate: Gate, body: bytes) -> JsonObject:
 
 
 def refusal(error: HttpError) -> Answer:
-    headers = [JSON, *((name.encode(), value.encode()) for name, value in error.headers.items())]
-    return error.status, headers, jsontext.dumps({"detail": error.message})
+    return error.status, headers_of(error), jsontext.dumps({"detail": error.message})
 
 
 def _error_in(response: JsonObject) -> str | None:

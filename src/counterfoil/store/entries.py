@@ -47,9 +47,8 @@ class Stored(Struct, gc=False):
 
 
 def between(connection: Connection, start: int, end: int) -> Iterator[Stored]:
-    """By position, without the end. A leaf that is missing is passed over."""
-    for first in range(start, end, AT_ONCE):
-        yield from where(connection, _leaf.id.between(first + 1, min(first + AT_ONCE, end)))
+    """One lot, by position and without the end. A leaf that is missing is passed over."""
+    return where(connection, _leaf.id.between(start + 1, end))
 
 
 def at(connection: Connection, positions: Iterable[int]) -> Iterator[Stored]:
