@@ -1,0 +1,3 @@
+"""Content-blind audit records for model calls."""
+
+__version__ = "0.1.0"
