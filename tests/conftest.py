@@ -38,10 +38,10 @@ def start(provider, tmp_path):
     """Starts a gateway for this test alone."""
     with ExitStack() as stack:
 
-        def start(config=None, *, extra="", bodies=True, database_url=None, env=None, args=()):
+        def start(config=None, *, extra="", bodies=True, database_url=None, env=None, args=(), fresh=False):
             config = config_for(provider.url, extra, bodies) if config is None else config
             env = {"COUNTERFOIL_DATABASE_URL": database_url, **(env or {})}
-            return stack.enter_context(Gateway(tmp_path, config or None, args, env))
+            return stack.enter_context(Gateway(tmp_path, config or None, args, env, fresh))
 
         yield start
 

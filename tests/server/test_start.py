@@ -14,9 +14,8 @@ def test_the_first_start_prints_a_key_and_a_call_that_works(start, provider):
     if not shutil.which("curl"):
         missing("no curl")
     provider.script = CHAT.script
-    gateway = start(
-        "", env={"COUNTERFOIL_ADMIN_KEY": None, "OPENAI_API_KEY": "made-up", "OPENAI_BASE_URL": provider.url}
-    )
+    env = {"COUNTERFOIL_ADMIN_KEY": None, "OPENAI_API_KEY": "made-up", "OPENAI_BASE_URL": provider.url}
+    gateway = start("", env=env, fresh=True)
     pasted = subprocess.run(re.search("curl .*", gateway.output)[0], shell=True, env=gateway.env, capture_output=True)
     assert json.loads(pasted.stdout) == CHAT.reply
     assert gateway.url.startswith("http://127.0.0.1:")

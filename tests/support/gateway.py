@@ -4,16 +4,18 @@ import json
 import re
 import signal
 import socket
-import subprocess
-import sys
+import ssl
 import time
 from pathlib import Path
 
 import httpx2
 
+from tests.support import launcher
+
 ADMIN_KEY = "made-up-admin-key-5f1d7c90b2"
 PROVIDER_KEY = "made-up-provider-key-8e44a1c3d6"
-COMMAND = str(Path(sys.executable).with_name("counterfoil"))
+COMMAND = launcher.COMMAND
+NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # a client would load the system's, even for plain HTTP
 
 
 def eventually(check, timeout=20):
@@ -44,12 +46,15 @@ providers = ["mock"]
 
 
 class Gateway:
-    """Lives in `folder`, and may be stopped and started again. A value of None in `env` unsets the variable."""
+    """Lives in `folder`, and may be stopped and started again. A value of None in `env` unsets the variable.
+
+    With `fresh`, each process is the installed command and no fork: see tests/support/launcher.py.
+    """
 
     command = "serve"
 
-    def __init__(self, folder, config=None, args=(), env=None):
-        self.folder = Path(folder)
+    def __init__(self, folder, config=None, args=(), env=None, fresh=False):
+        self.folder, self.fresh = Path(folder), fresh
         self.data_dir = self.folder / "data"
         (self.folder / "home").mkdir(parents=True, exist_ok=True)
         if config is not None:
@@ -67,18 +72,13 @@ class Gateway:
 
     def start(self):
         with (self.folder / "output.log").open("wb") as output:
-            self.process = subprocess.Popen(
-                [COMMAND, self.command, "--port", "0", *self.args],
-                cwd=self.folder,
-                env=self.env,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-            )
+            args = [self.command, "--port", "0", *self.args]
+            self.process = launcher.launch(args, self.folder, self.env, output, self.fresh)
         self.url = eventually(self._address, timeout=60)
         self.port = int(self.url.rpartition(":")[2])
+        headers = {"authorization": f"Bearer {ADMIN_KEY}"}
         self.http = httpx2.Client(
-            base_url=self.url, headers={"authorization": f"Bearer {ADMIN_KEY}"}, timeout=60, trust_env=False
+            base_url=self.url, headers=headers, timeout=60, trust_env=False, verify=NO_CERTIFICATES
         )
         return self
 
@@ -104,15 +104,7 @@ class Gateway:
 
     def run(self, *args, env=None, stdin=""):
         """Runs another `counterfoil` command on this install."""
-        return subprocess.run(
-            [COMMAND, *args],
-            cwd=self.folder,
-            env=self.env | (env or {}),
-            input=stdin,
-            capture_output=True,
-            text=True,
-            timeout=60,
-        )
+        return launcher.run(args, self.folder, self.env | (env or {}), stdin, self.fresh)
 
     def send_raw(self, path, request, headers=None):
         """Posts on a socket of its own, for the test to read slowly or not at all."""
