@@ -1,0 +1,86 @@
+"""What an answer may hold that would do harm if a browser, a database or an HTTP client took it as it is."""
+
+from ipaddress import IPv4Address, IPv6Address
+
+from counterfoil_sdk.rules.family import Family
+from counterfoil_sdk.rules.pattern import Pattern, word
+
+GAP = r"(?:\s|/\*\*/){1,16}+"
+SPACE = r"\s{0,16}+"
+NAME = r"[\w.\"`\[\]]{1,128}+"
+# A statement ends so, where a sentence such as "drop table salt into the pan" goes on.
+END = r"[ \t]{0,8}+(?:[;\"',\r\n]|--|cascade\b|(?<=[`\".])|\Z)"
+
+
+def lower(rule: str, regex: str, *clues: str, after: str = "") -> Pattern:
+    """A pattern that ignores case."""
+    return Pattern(rule, regex, clues, view="lower", after=after)
+
+
+def is_private_host(host: str) -> bool:
+    """A name or address that leads into the caller's own machine or network."""
+    host = host.rstrip(".")
+    if host.endswith((".localhost", ".internal", ".local")) or host == "localhost":
+        return True
+    try:
+        if host.startswith("["):
+            address = IPv6Address(host.strip("[]"))
+            return not (address.ipv4_mapped or address).is_global
+        return not IPv4Address(_as_number(host)).is_global
+    except ValueError:
+        return False
+
+
+def _as_number(host: str) -> int:
+    """Reads an IPv4 address as browsers do, to whom 127.1, 0x7f.1, 0177.0.0.1 and 2130706433 are the same."""
+    *leading, last = (int(part, 8 if part[:1] == "0" and part.isdigit() else 0) for part in host.split("."))
+    return last + sum(part << (24 - 8 * place) for place, part in enumerate(leading))
+
+
+MARKUP = Family(
+    (
+        lower("script_tag", r"<script[\s/>]", "<script"),
+        lower("iframe", r"<iframe[\s/>]", "<iframe"),
+        # A value in braces is JSX, which no browser runs.
+        lower("event_handler", rf"<[a-z][^<>]{{0,240}}?[\s/\"']on[a-z]{{4,24}}+{SPACE}={SPACE}[^\s{{]", "<"),
+        lower("javascript_uri", r"javascript:\S", "javascript:"),
+        lower("javascript_uri", r"javascript:\s", "javascript:", after=rf"(?:={SPACE}[\"']?|\]\()"),
+        lower("data_html_uri", r"data:(?:text/html|application/xhtml\+xml)[;,]", "data:"),
+    )
+)
+
+SQL = Family(
+    (
+        lower("destructive", rf"{word('drop')}{GAP}(?:table|database|schema){GAP}(?:if exists|{NAME}{END})", "drop"),
+        lower("destructive", rf"{word('truncate')}{GAP}(?:table{GAP}{NAME}{END}|{NAME};)", "truncate"),
+        lower("destructive", rf"{word('delete')}{GAP}from{GAP}{NAME}{SPACE}(?:;|--|```|(?<=`)\Z|(?<!\.)\Z)", "delete"),
+        lower(
+            "tautology",
+            rf"={SPACE}(?:[0-9]|['\"])",
+            "=",
+            after=rf"[\s'\")/]or(?:{GAP}[0-9]{{1,8}}+|{SPACE}['\"]\w{{0,16}}+['\"]){SPACE}",
+        ),
+        lower(
+            "stacked_statement",
+            rf";{SPACE}(?:drop{GAP}(?:table|database)|delete{GAP}from|insert{GAP}into|update{GAP}{NAME}{GAP}set"
+            rf"|truncate{GAP}table|exec{GAP}(?:xp_|sp_|master)|shutdown{SPACE}[;-]|waitfor{GAP}delay|select{GAP}pg_sleep)"
+            r"[^\n]{0,160}?(?:--|#|/\*)",
+            ";",
+            after=r"['\"0-9]\){0,3}+ {0,4}+",
+        ),
+    )
+)
+
+URL = Family(
+    (
+        Pattern(
+            "private_host",
+            r"://(?:[^\s/@]{1,128}+@)?(?P<hit>\[[0-9a-f:.]{2,45}+\]|[a-z0-9.-]{1,253}+)",
+            ("://",),
+            view="lower",
+            after=r"(?:http|ftp|ws)s?|gopher|dict",
+            check=is_private_host,
+        ),
+        lower("file_scheme", rf"{word('file:')}/[/\w][/\w]", "file:/"),
+    )
+)

@@ -1,0 +1,58 @@
+"""Which rules each policy tag runs, and the version and hash that name them in a record."""
+
+import hashlib
+import json
+from functools import cache
+
+from counterfoil_sdk.rules.answers import MARKUP, SQL, URL
+from counterfoil_sdk.rules.credentials import CREDENTIALS, PLACEHOLDER
+from counterfoil_sdk.rules.family import Family
+from counterfoil_sdk.rules.injection import INJECTION
+from counterfoil_sdk.rules.letters import LOOK_ALIKES
+from counterfoil_sdk.rules.pattern import CONTEXT
+from counterfoil_sdk.rules.personal import CARD_LENGTHS, PERSONAL
+from counterfoil_sdk.rules.text import TYPOGRAPHY
+
+RULESET_VERSION = "counterfoil-2026.12.1"
+
+# The name under which a tag reports personal data, if it looks for any.
+TAGS = {"default": None, "soc2": None, "hipaa": "phi", "hipaa_basic": "phi", "gdpr": "pii", "gdpr_basic": "pii"}
+PROMPT_FAMILIES = {"secret": CREDENTIALS, "injection": INJECTION}
+ANSWER_FAMILIES = {"response_secret": CREDENTIALS, "response_markup": MARKUP, "response_sql": SQL, "response_url": URL}
+
+
+def is_known_tag(tag: str) -> bool:
+    """An unknown tag runs the same rules as `default`."""
+    return _tidy(tag) in TAGS
+
+
+def prompt_families(tag: str) -> dict[str, Family]:
+    """What runs on a prompt, by the prefix of its rules' names."""
+    personal = TAGS.get(_tidy(tag))
+    return PROMPT_FAMILIES | {personal: PERSONAL} if personal else PROMPT_FAMILIES
+
+
+def answer_families(tag: str) -> dict[str, Family]:
+    """What runs on an answer, by the prefix of its rules' names."""
+    personal = TAGS.get(_tidy(tag))
+    return ANSWER_FAMILIES | {f"response_{personal}": PERSONAL} if personal else ANSWER_FAMILIES
+
+
+@cache
+def ruleset_hash() -> str:
+    """SHA-256 of the rules' definitions as canonical JSON."""
+    families = PROMPT_FAMILIES | ANSWER_FAMILIES | {"personal": PERSONAL}
+    definitions = {
+        "patterns": {name: [each.definition() for each in family.patterns] for name, family in families.items()},
+        "tags": TAGS,
+        "context": CONTEXT,
+        "look_alikes": LOOK_ALIKES,
+        "typography": TYPOGRAPHY,
+        "placeholder": PLACEHOLDER,
+        "cards": list(CARD_LENGTHS.items()),
+    }
+    return hashlib.sha256(json.dumps(definitions, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def _tidy(tag: str) -> str:
+    return tag.strip().lower().replace(" ", "_").replace("-", "_")
