@@ -69,10 +69,16 @@ def test_every_route_that_changes_something_commits_its_row_before_it_answers(st
         "POST /api/logs/erase": ("run.erase", "x", {"run": "x"}),
         "GET /api/logs/export": ("logs.export", None, None),
         "GET /api/ledger/bundle": ("ledger.export", None, None),
+        "PUT /v1/policies": ("policy.update", "default", {"sdk_enforcement": "block"}),
+        "POST /v1/systems": ("system.create", "y", {"name": "y"}),
+        "PATCH /v1/systems/{system_id}": ("system.update", "x", {"description": "z"}),
+        "DELETE /v1/systems/{system_id}": ("system.retire", "x", None),
+        "GET /v1/logs/export": ("sdk_records.export", "default", None),
     }
-    assert {route for route in RULES if not route.startswith("GET ")} <= steps.keys()
+    system_id = gateway.http.post("/v1/systems", json={"name": "x"}).json()["id"]
+    assert {route for route in RULES if not route.startswith("GET ")} - steps.keys() == {"POST /v1/logs/batch"}
     for route, (operation, name, body) in steps.items():
-        method, path = route.format(name=name, run_id=name).split()
+        method, path = route.format(name=name, run_id=name, system_id=system_id).split()
         reply = gateway.http.request(method, path, json=body, headers=login if name == "dana" else None)
         assert reply.is_success, reply.text
         row = gateway.http.get(f"/api/logs/{reply.headers['x-request-id']}").json()

@@ -12,10 +12,12 @@ from counterfoil.api.guard import GuardedRoute
 from counterfoil.api.rules import RULES, Rule
 from tests.support.people import add_member, bearer, logged_in
 from tests.support.samples import CHAT
+from tests.support.sdk_records import sent
 
 SECRET = "of-someone-else"
 ADMITTED = {
     Rule.OWN: {"plain key", "member's key", "member", "auditor's key", "auditor"},
+    Rule.WRITER: {"plain key", "member's key"},
     Rule.LOGIN: {"member", "auditor"},
     Rule.KEY_OWNER: {"member"},
     Rule.OVERSEER: {"auditor's key", "auditor"},
@@ -40,11 +42,15 @@ def world(any_gateway, provider_server):
     gateway.row(CHAT.call(gateway, "sk-bad", {"x-correlation-id": SECRET}))
     theirs = gateway.row(CHAT.call(gateway, key, {"x-correlation-id": SECRET}))
 
+    system = gateway.http.post("/v1/systems", json={"name": SECRET}, params={"workspace": SECRET}).json()
+    gateway.http.post("/v1/logs/batch", json=[sent(agent=SECRET)], headers=bearer(key))
+    names = {"request_id": theirs["request_id"], "system_id": system["id"], "seq": "1"}
+
     client = httpx2.Client(base_url=gateway.url, trust_env=False)
 
     def ask(route, headers, **params):
         method, path = route.split()
-        path = re.sub(r"\{\w+\}", SECRET, path.replace("{request_id}", theirs["request_id"]))
+        path = re.sub(r"\{(\w+)\}", lambda found: names.get(found[1], SECRET), path)
         return client.request(method, path, params=params, json={}, headers=headers)
 
     with client:
@@ -71,6 +77,7 @@ def test_a_route_refuses_all_whom_its_rule_does_not_name(world):
 
 def test_no_route_shows_or_changes_what_is_someone_elses(world):
     filters = [{}, {"user": SECRET}, {"correlation_id": SECRET}, {"log_type": "audit"}, {"search": SECRET, "limit": 9}]
+    filters += [{"workspace": SECRET}, {"log_type": "sdk"}]
     for route in routes_with(Rule.OWN, Rule.KEY_OWNER):
         for kind in ADMITTED[RULES[route]] - {"auditor", "auditor's key"}:
             for params in filters:
@@ -85,10 +92,11 @@ def test_an_auditor_reads_what_an_admin_does_and_changes_nothing(world):
     readers = admin, world.callers["auditor"], world.callers["auditor's key"]
     for route in set(routes_with(Rule.OWN, Rule.OVERSEER)) - {"GET /api/auth/me"}:
         assert route.startswith("GET ")
-        seen = [world.ask(route, headers, **{"from": 1} if "consistency" in route else {}) for headers in readers]
+        params = {"from": 1} if "consistency" in route else {"workspace": SECRET} if " /v1/" in route else {}
+        seen = [world.ask(route, headers, **params) for headers in readers]
         assert [reply.status_code for reply in seen] == [200] * 3, route
-        # Each bundle holds the audit row of its own export.
-        assert "bundle" in route or len({reply.text for reply in seen}) == 1, route
+        # The checkpoint in each of these covers the audit row of its own export.
+        assert route.endswith(("/bundle", "/v1/logs/export")) or len({reply.text for reply in seen}) == 1, route
 
 
 def test_a_member_sees_their_own_rows_and_a_plain_key_its_own(world):

@@ -21,7 +21,7 @@ class Refusals:
         self._by_kind: defaultdict[str, Rejections] = defaultdict(lambda: Rejections(sink))
 
     def of_key(self, visit: Visit, caller: Caller, refusal: Rejection) -> Rejection:
-        is_model_call = visit.path.startswith("/v1/")
+        is_model_call = visit.route is None
         if not (is_model_call and caller.key_id):
             return self._unrecognised("model keys" if is_model_call else "api keys", visit, caller, refusal)
         record = record_of(visit, caller, self._gate_for(visit))

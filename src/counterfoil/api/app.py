@@ -3,7 +3,7 @@
 from fastapi import FastAPI
 
 from counterfoil import __version__
-from counterfoil.api import auth, health, keys, ledger, logs, members, runs, settings, workspaces
+from counterfoil.api import auth, health, keys, ledger, logs, members, runs, sdk, settings, workspaces
 from counterfoil.api.context import Backend
 from counterfoil.api.errors import explain_errors
 
@@ -13,6 +13,6 @@ def build_api(backend: Backend) -> FastAPI:
     app = FastAPI(title="Counterfoil", version=__version__, openapi_url=None, redirect_slashes=False)
     app.state.backend = backend
     explain_errors(app)
-    for routes in (health, auth, keys, members, workspaces, runs, logs, ledger, settings):
+    for routes in (health, auth, keys, members, workspaces, runs, logs, ledger, settings, sdk):
         app.include_router(routes.router)
     return app

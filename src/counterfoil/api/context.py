@@ -17,6 +17,7 @@ from counterfoil.records.gate import LiveGate
 from counterfoil.records.record import Caller
 from counterfoil.services.desk import Desk
 from counterfoil.services.notary import Notary
+from counterfoil.services.sdk.intake import Intake
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Backend:
     refusals: Refusals
     budgets: Budgets
     notary: Notary
+    intake: Intake
     check_room: Callable[[], None]
     is_behind: Callable[[], bool]
 

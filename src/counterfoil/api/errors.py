@@ -10,6 +10,7 @@ from counterfoil.gateway.client import hung_up
 from counterfoil.ledger.errors import Tampered
 from counterfoil.store.database import Refused
 from counterfoil.wire.error_body import error_body
+from counterfoil.wire.jsontext import add_member
 
 
 def explain_errors(app: FastAPI) -> None:
@@ -20,6 +21,8 @@ def explain_errors(app: FastAPI) -> None:
 async def _answer(request: Request, raised: Exception) -> Response:
     error = as_http_error(raised, request.url.path)
     body = error_body(error, request.state.visit.request_id, anthropic=False)
+    if not request.url.path.startswith("/api/"):
+        body = add_member(body, "detail", error.message)  # where clients of the other routes look
     return Response(body, error.status, error.headers, media_type="application/json")
 
 
@@ -36,7 +39,11 @@ def as_http_error(raised: Exception, path: str) -> HttpError:
             reason = problem["msg"].removeprefix("Value error, ")
             return HttpError(422, "invalid_request", f"`{field}`: {reason}.", param=field)
         case HTTPException(status_code=404):
-            hint = "" if path.startswith("/api/") else " Model routes are under /v1: check the client's base URL."
+            hint = (
+                ""
+                if path.startswith(("/api/", "/v1/"))
+                else " Model routes are under /v1: check the client's base URL."
+            )
             return HttpError(404, "unknown_route", f"There is no such route.{hint}")
         case HTTPException():
             return HttpError(raised.status_code, "invalid_request", f"{raised.detail}.", headers=raised.headers)

@@ -12,10 +12,10 @@ from counterfoil.errors import HttpError, Rejection
 from counterfoil.gateway.client import Message
 from counterfoil.records.record import Caller
 
-MAX_BODY = 1 << 20
-
 
 class GuardedRoute(APIRoute):
+    max_body = 1 << 20
+
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
         (method,) = self.methods or ["GET"]
@@ -28,7 +28,7 @@ class GuardedRoute(APIRoute):
             try:
                 if not rule.admits(caller):
                     raise HttpError(403, "permission_denied", f"This needs {rule.value}.")
-                return await handle(await _with_limited_body(request))
+                return await handle(await _with_limited_body(request, self.max_body))
             except Rejection:
                 raise  # the door has recorded it
             except Exception as raised:
@@ -40,15 +40,15 @@ class GuardedRoute(APIRoute):
         return guarded
 
 
-async def _with_limited_body(request: Request) -> Request:
-    body = b""
+async def _with_limited_body(request: Request, limit: int) -> Request:
+    body = bytearray()
     async for piece in request.stream():
         body += piece
-        if len(body) > MAX_BODY:
-            raise HttpError(413, "request_too_large", "The request body is over the limit of 1 MiB.")
+        if len(body) > limit:
+            raise HttpError(413, "request_too_large", f"The request body is over the limit of {limit >> 20} MiB.")
 
     async def receive() -> Message:
-        return {"type": "http.request", "body": body}
+        return {"type": "http.request", "body": bytes(body)}
 
     # Every body here is JSON, also when `curl -d` calls it a form.
     headers = [header for header in request.scope["headers"] if header[0] != b"content-type"]

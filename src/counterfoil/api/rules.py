@@ -12,6 +12,7 @@ class Rule(Enum):
 
     ANYONE = "nothing"
     OWN = "a key or a login"  # services/scope.py then narrows the answer to what is the caller's own
+    WRITER = "a key that is not an auditor's"
     LOGIN = "a login with a password"
     KEY_OWNER = "an admin, or a member's login"  # never a plain key: an agent must not lift its own limits
     OVERSEER = "an admin or an auditor"
@@ -21,6 +22,8 @@ class Rule(Enum):
         match self:
             case Rule.ANYONE | Rule.OWN:
                 return True
+            case Rule.WRITER:
+                return bool(caller.key_id) and caller.role != "auditor"
             case Rule.LOGIN:
                 return caller.auth_method == "password"
             case Rule.KEY_OWNER:
@@ -82,5 +85,19 @@ RULES = MappingProxyType(
         "GET /api/runs/stopped": Rule.OVERSEER,
         "POST /api/runs/{run_id}/stop": Rule.ADMIN,
         "DELETE /api/runs/{run_id}/stop": Rule.ADMIN,
+        "POST /v1/logs/batch": Rule.WRITER,
+        "GET /v1/logs": Rule.OWN,
+        "GET /v1/logs/export": Rule.OWN,
+        "GET /v1/logs/{seq}": Rule.OWN,
+        "GET /v1/stats": Rule.OWN,
+        "GET /v1/verify": Rule.OWN,
+        "GET /v1/health": Rule.OWN,
+        "GET /v1/policies": Rule.OWN,
+        "PUT /v1/policies": Rule.ADMIN,
+        "GET /v1/systems": Rule.OWN,
+        "GET /v1/systems/{system_id}": Rule.OWN,
+        "POST /v1/systems": Rule.ADMIN,
+        "PATCH /v1/systems/{system_id}": Rule.ADMIN,
+        "DELETE /v1/systems/{system_id}": Rule.ADMIN,
     }
 )

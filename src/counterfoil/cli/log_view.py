@@ -71,7 +71,11 @@ def _facts(row: JsonObject) -> Iterator[tuple[str, object]]:
     yield "Error", row["error_message"]
     if row["total_tokens"] is not None:
         yield "Tokens", f"{row['prompt_tokens'] or 0:,} in, {row['completion_tokens'] or 0:,} out"
-    if row["log_type"] != "audit":
+    if link := row["log_metadata"].get("sdk_record"):
+        yield "SDK record", f"{link['seq']:,}, {link['event_type']} under {link['policy_tag']}"
+        yield "Verdict", "{decision}. {reason}".format_map(link["local_verdict"])
+        yield from (("Prompt hash", link["prompt_hash"]), ("Answer hash", link["response_hash"]))
+    elif row["log_type"] != "audit":
         yield "Cost", _cost(row) + ("" if row["log_metadata"].get("notional") else f" ({row['cost_source']})")
     for attempt in row["log_metadata"].get("attempts", ()):
         for line in attempt["cost"]["lines"]:

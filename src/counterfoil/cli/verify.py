@@ -1,8 +1,9 @@
 """`counterfoil verify`."""
 
 import sys
+from io import BufferedReader
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
@@ -23,7 +24,10 @@ _PURGED = {"usage": "", "row": "the log rows of ", "content": "the content of "}
 
 def verify(
     context: typer.Context,
-    export: Annotated[Path | None, typer.Argument(help="An evidence bundle.", show_default="the database")] = None,
+    export: Annotated[
+        Path | None,
+        typer.Argument(help="An evidence bundle, or an export of SDK records.", show_default="the database"),
+    ] = None,
     checkpoint: Annotated[Path | None, typer.Option(help="A checkpoint that you kept earlier.")] = None,
     key: Annotated[str | None, typer.Option(metavar="VKEY", help="The verifier key, or a file that holds it.")] = None,
     data_dir: DataDir = None,
@@ -35,10 +39,10 @@ def verify(
     try:
         typed = [name for name in ("export", "data_dir", "database_url") if _is_typed(context, name)]
         if export and len(typed) > 1:
-            raise Uncheckable("Give either a bundle or a database.")
+            raise Uncheckable("Give either a file or a database.")
         trust = Trust(None if key is None else kept_key(key), kept_checkpoint(checkpoint) if checkpoint else None)
         url = None if typed == ["data_dir"] else database_url
-        _print(_check_bundle(export, trust) if export else _check_database(data_folder(data_dir), url, trust))
+        _print(_check_file(export, trust) if export else _check_database(data_folder(data_dir), url, trust))
     except Tampered as error:
         print(f"TAMPERED. {printable(str(error))}")
         sys.exit(_TAMPERED)
@@ -53,14 +57,18 @@ def _is_typed(context: typer.Context, name: str) -> bool:
     return source is not None and source.name == "COMMANDLINE"
 
 
-def _check_bundle(path: Path, trust: "Trust") -> "Report":
+def _check_file(path: Path, trust: "Trust") -> "Report":
     from counterfoil.formats.bundle_check import check_bundle
+    from counterfoil.formats.sdk_export import is_export
+    from counterfoil.formats.sdk_export_check import check_export
 
     try:
         with (
             path.open("rb", buffering=1 << 20) as file,
             progress_bar("Verifying", lambda: path.stat().st_size) as advance,
         ):
+            if is_export(cast(BufferedReader, file).peek()):
+                return check_export(file.read(), trust)
             return check_bundle(file, trust, advance)
     except IsADirectoryError:
         raise Uncheckable(f"{path}: is a folder. For a data folder, pass --data-dir.") from None
@@ -85,7 +93,7 @@ def _print(report: "Report") -> None:
     shown = "" if report.records == report.size else f"{report.records:,} of "
     print(f"Intact: {shown}{report.size:,} entries checked.")
     sections = {
-        "Purges": list(map(_described, report.purges)) or ["None."],
+        "Purges": [] if report.purges is None else list(map(_described, report.purges)) or ["None."],
         "Established": report.established,
         "Not established": report.not_established,
     }

@@ -50,7 +50,7 @@ def check_bundle(file: BinaryIO, trust: Trust, advance: Callable[[int], None]) -
     """`advance` is told of the bytes that are read."""
     header = _header(first := file.readline(_MAX_HEADER))
     advance(len(first))
-    checkpoint = _signed_checkpoint(header, trust)
+    checkpoint = signed_checkpoint(header.key, header.checkpoint, trust)
     if trust.kept and trust.kept.size > checkpoint.size:
         raise Tampered(
             f"It has {checkpoint.size:,} entries, and the kept checkpoint has {trust.kept.size:,}. "
@@ -169,12 +169,12 @@ def _header(line: bytes) -> Header:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         if FORMAT.encode() in line[:40]:
             raise Uncheckable("Its first line is cut short or damaged.") from None
-    raise Uncheckable("It is no evidence bundle. `counterfoil export --format bundle` makes one.")
+    raise Uncheckable("It is no evidence bundle, and no export of SDK records.")
 
 
-def _signed_checkpoint(header: Header, trust: Trust) -> Checkpoint:
+def signed_checkpoint(verifier_key: str, note: str, trust: Trust) -> Checkpoint:
     try:
-        checkpoint, key = Checkpoint.parse(header.checkpoint), VerifierKey.parse(header.key)
+        checkpoint, key = Checkpoint.parse(note), VerifierKey.parse(verifier_key)
     except Uncheckable:
         raise Tampered("Its checkpoint or its key is damaged.") from None
     if not checkpoint.is_signed_by(key):

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from hashlib import blake2b
 from pathlib import Path
 
+from counterfoil.canonical import canonical
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import JsonObject
 
@@ -80,7 +81,7 @@ class SidecarFiles:
 
     def _hashes(self, request: JsonObject, blobs: JsonObject) -> JsonObject:
         def stored(value: object) -> str:
-            name = blake2b(jsontext.canonical(value), digest_size=16).hexdigest()
+            name = blake2b(canonical(value), digest_size=16).hexdigest()
             if int(name, 16) not in self._defined:
                 blobs[name] = value
             return name

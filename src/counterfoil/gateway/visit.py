@@ -37,7 +37,7 @@ class Visit:
     reply_headers: RawHeaders  # ours, for whatever reply it gets
     fault: HttpError | None = None
     credential: str | None = None  # the one that was accepted
-    route: str | None = None  # under /api: the path, with placeholders for its names
+    route: str | None = None  # if it is no model call: the path, with placeholders for its names
     budget_headers: RawHeaders = field(default_factory=list)
 
     @property

@@ -46,7 +46,7 @@ class Trust:
 class Report:
     size: int
     records: int  # that were shown with their parts
-    purges: list[Declared]
+    purges: list[Declared] | None  # None where nothing can be purged
     established: list[str] = field(default_factory=list)
     not_established: list[str] = field(default_factory=list)
 

@@ -9,13 +9,14 @@ from counterfoil.pricing.cost import FREE, Cost
 from counterfoil.records.pieces import Piece
 from counterfoil.usage import SideUsage, Usage
 
-LogType = Literal["endpoint", "audit", "mcp", "web_search", "judge"]
+LogType = Literal["endpoint", "audit", "mcp", "web_search", "judge", "sdk"]
 Outcome = Literal["success", "failure", "error", "interrupted"]
 MemberRole = Literal["admin", "member", "auditor"]
 # "key" is an admin's key that was not made an admin key. It stands for itself alone.
 Role = Literal[MemberRole, "key"]
 
 LOG_TYPES: tuple[LogType, ...] = get_args(LogType)
+KEPT_FOR_GOOD: tuple[LogType, ...] = ("audit", "sdk")  # chains, which no cleanup cuts
 DEFAULT_WORKSPACE = 1
 
 

@@ -4,6 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from hashlib import sha256
 
+from counterfoil.canonical import canonical
 from counterfoil.formats.sidecar_reader import NOT_KEPT
 from counterfoil.records.kept import KeptCall
 from counterfoil.replay.miss import first_diff, likeness
@@ -54,7 +55,7 @@ class Script:
 
         place = max(nearby, key=nearness)
         recorded = self._steady(self._calls[place].request())
-        if jsontext.canonical(recorded) == jsontext.canonical(asked):
+        if canonical(recorded) == canonical(asked):
             yield f"It repeats call {place + 1}, and was not made so often when it was recorded."
         elif recorded.keys() & NOT_KEPT:
             yield f"The sidecar did not keep the content of call {place + 1}. See MAX_PAYLOAD_LOG_BYTES."
@@ -64,7 +65,7 @@ class Script:
             yield from first_diff(recorded, asked)
 
     def _key(self, route: Route, request: bytes) -> tuple[Route, bytes]:
-        return route, sha256(jsontext.canonical(self._steady(request))).digest()
+        return route, sha256(canonical(self._steady(request))).digest()
 
     def _steady(self, request: bytes) -> JsonObject:
         return self._volatile.removed_from(as_object(jsontext.loads(request)))

@@ -2,6 +2,7 @@
 
 from fastapi import FastAPI
 
+from counterfoil.api import sdk
 from counterfoil.gateway.address import Networks
 from counterfoil.gateway.client import Client, Message, Receive, Send
 from counterfoil.gateway.pipeline import Pipeline
@@ -18,7 +19,7 @@ class Front:
         visit = read_visit(scope, self._trusted_proxies)
         if visit.fault is not None:
             return await Client(visit, receive, send).refuse(visit.fault)
-        if visit.path.startswith("/v1/"):
+        if visit.path.startswith("/v1/") and not visit.path.startswith(sdk.PREFIXES):
             return await self._pipeline.serve(Client(visit, receive, send))
 
         async def send_labelled(message: Message) -> None:

@@ -49,6 +49,7 @@ from counterfoil.services.desk import Desk
 from counterfoil.services.keys import KeyService
 from counterfoil.services.notary import Notary
 from counterfoil.services.scope import OPERATOR
+from counterfoil.services.sdk.intake import Intake
 from counterfoil.services.signing_key import secret_of, signer_of
 from counterfoil.store.database import Database, open_database
 from counterfoil.store.journal import JOURNAL, Journal
@@ -130,9 +131,8 @@ async def _run(options: Options, listener: socket.socket, install: _Install, jou
     upstream = HttpUpstream(config, options.env)
     pipeline = Pipeline(config, gate, warden, upstream, journal, rejections, partial(find_owners, database))
     keyring.watch(partial(asyncio.get_running_loop().call_soon_threadsafe, pipeline.cut_stopped_calls))
-    api = build_api(
-        Backend(config, desk, gate, door, refusals, budgets, notary, journal.check_room, lambda: writer.breaker_is_open)
-    )
+    intake, is_behind = Intake(database, keyring, gate), lambda: writer.breaker_is_open
+    api = build_api(Backend(config, desk, gate, door, refusals, budgets, notary, intake, journal.check_room, is_behind))
     front = Front(pipeline, api, [ip_network(proxy, strict=False) for proxy in config.security.trusted_proxies])
 
     # The key is made last: after a failure in between, nobody would ever have seen it.

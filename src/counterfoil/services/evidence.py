@@ -25,7 +25,7 @@ from counterfoil.formats.bundle import (
 from counterfoil.ledger.merkle import cover
 from counterfoil.services.desk import Desk
 from counterfoil.services.export import Chunk
-from counterfoil.services.log_query import CallQuery, Text
+from counterfoil.services.log_query import Text, moments
 from counterfoil.services.notary import Notary
 from counterfoil.store import blobs, entries
 from counterfoil.store.codec import Damaged
@@ -44,8 +44,7 @@ class BundleQuery(BaseModel, extra="forbid"):
     kept_size: Annotated[int | None, Field(ge=1, description="Of a checkpoint that it will be checked against.")] = None
 
     def period(self) -> Period | None:
-        dates = CallQuery(start_date=self.start_date, end_date=self.end_date).as_filter()
-        period = Period(dates.start_us, dates.end_us)
+        period = Period(*moments(start_date=self.start_date, end_date=self.end_date))
         if self.run is not None and (not self.run or period != Period(None, None)):
             raise HttpError(422, "invalid_request", "A bundle is of one run or of a period, not both.", param="run")
         if period.start_us is not None and period.ends_before(period.start_us):

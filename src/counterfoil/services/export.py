@@ -1,9 +1,6 @@
 """Calls as CSV or JSON Lines, written as they are read."""
 
-import csv
-import io
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
@@ -12,6 +9,7 @@ from pydantic import Field
 from counterfoil import money
 from counterfoil.clock import to_datetime
 from counterfoil.errors import HttpError
+from counterfoil.formats.spreadsheet import csv_lines, inert
 from counterfoil.services.desk import Desk
 from counterfoil.services.log_query import CallQuery
 from counterfoil.services.log_rows import shown_bodies
@@ -21,8 +19,6 @@ from counterfoil.store.content import read_content
 from counterfoil.store.usage_export import FIELDS, ExportRow
 from counterfoil.wire import jsontext
 
-# Also after a semicolon, a tab or a line break, where a spreadsheet that expects another separator starts a cell.
-_FORMULA = re.compile(r"(?:^|(?<=[;\t\r\n]))(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 _HEADINGS = ("timestamp", "cost_usd", "cache_savings_usd", "notional_cost_usd", "tags", *FIELDS)
 
 
@@ -52,10 +48,10 @@ class Export:
     def chunks(self) -> Iterator[Chunk]:
         is_csv = self._query.format == "csv"
         if is_csv:
-            yield Chunk(0, _csv([_HEADINGS]))
+            yield Chunk(0, csv_lines([_HEADINGS]))
         for rows in usage_export.batches(self._database, self._wanted):
             if is_csv:
-                yield Chunk(len(rows), _csv(map(_cells, rows)))
+                yield Chunk(len(rows), csv_lines(map(_cells, rows)))
             elif self._query.bodies:
                 yield from (Chunk(1, self._line_with_bodies(row)) for row in rows)
             else:
@@ -84,18 +80,5 @@ def _object(row: ExportRow) -> dict[str, Any]:
 
 def _cells(row: ExportRow) -> list[Any]:
     values = _values(row)
-    values[4:] = [_inert(value) if type(value) is str else value for value in (",".join(values[4]), *values[5:])]
+    values[4:] = [inert(value) if type(value) is str else value for value in (",".join(values[4]), *values[5:])]
     return values
-
-
-def _inert(text: str) -> str:
-    """A spreadsheet shows what starts with an apostrophe as text."""
-    if text[:1].isalnum() and ";" not in text and text.isprintable():
-        return text
-    return _FORMULA.sub("'", text)
-
-
-def _csv(rows: Iterable[Sequence[object]]) -> bytes:
-    text = io.StringIO()
-    csv.writer(text).writerows(rows)
-    return text.getvalue().encode()

@@ -56,14 +56,14 @@ class CallQuery(BaseModel):
         equal = {_COLUMNS.get(name, name): getattr(self, name, None) for name in _EXACT}
         return LogFilter(
             {name: value for name, value in equal.items() if value},
-            _moment(self.start_date, "start_date", time.min),
-            _moment(self.end_date, "end_date", time.max),
+            *moments(start_date=self.start_date, end_date=self.end_date),
             self.status_code or self.status_code_from,
             self.status_code or self.status_code_to,
             tag=self.tag,
             workspace=self.workspace,
             run_id=self.run,
             with_audit=bool(self.log_type),
+            with_sdk=bool(self.log_type),
         )
 
 
@@ -114,6 +114,12 @@ def read_cursor(cursor: str, field: str) -> Position:
     if found is None:
         raise HttpError(422, "invalid_request", f"`{field}` must be the `next_cursor` of a listing.", param=field)
     return int(found[1] + (found[2] or b"").ljust(6, b"0")), int(found[3])
+
+
+def moments(**ends: str | None) -> tuple[int | None, int | None]:
+    """Takes a start and an end, by the names of their fields. A date stands for its whole day."""
+    (start_field, start), (end_field, end) = ends.items()
+    return _moment(start, start_field, time.min), _moment(end, end_field, time.max)
 
 
 def _moment(text: str | None, field: str, time_of_day: time) -> int | None:

@@ -1,13 +1,14 @@
 """A stored record as the log row that users see."""
 
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 import msgspec
 
 from counterfoil import money
 from counterfoil.pricing.cost import Cost
-from counterfoil.records.record import Attempt
+from counterfoil.records.record import KEPT_FOR_GOOD, Attempt
 from counterfoil.store.content import Absence, Content
 from counterfoil.store.details import Details
 from counterfoil.wire import jsontext
@@ -15,6 +16,7 @@ from counterfoil.wire.jsontext import JsonObject
 
 StoredRow = Mapping[Any, Any]
 
+_NO_BODIES = MappingProxyType({"request_body": None, "response_body": None})
 _AS_STORED = (
     *("id", "request_id", "parent_request_id", "correlation_id", "trace_id", "session_id", "agent_id"),
     *("log_type", "method", "endpoint", "status_code", "outcome", "error_message", "response_time_ms", "ttft_ms"),
@@ -40,7 +42,7 @@ def list_item(row: StoredRow, details: Details) -> JsonObject:
         "action_category": details.event and details.event.action_category,
         "resource_type": details.event and details.event.resource_type,
         "resource_id": details.event and details.event.resource_id,
-        "log_metadata": _metadata(details),
+        "log_metadata": details.metadata if row["log_type"] in KEPT_FOR_GOOD else _call_metadata(details),
     }
 
 
@@ -50,7 +52,7 @@ def whole_row(row: StoredRow, details: Details, content: Content | Absence) -> J
         "user_agent": details.request_headers.get("user-agent"),
         "request_headers": details.request_headers,
         "response_headers": details.response_headers,
-        **(dict.fromkeys(("request_body", "response_body")) if details.event else shown_bodies(content)),
+        **(_NO_BODIES if row["log_type"] in KEPT_FOR_GOOD else shown_bodies(content)),
         "error_stack_trace": details.error_stack_trace,
         "server_hostname": details.server_hostname,
         "service_name": "counterfoil",
@@ -66,9 +68,7 @@ def shown_bodies(content: Content | Absence) -> JsonObject:
     return {"request_body": request, "response_body": response}
 
 
-def _metadata(details: Details) -> JsonObject:
-    if details.event:
-        return details.metadata
+def _call_metadata(details: Details) -> JsonObject:
     last = details.attempts[-1] if details.attempts else None
     return {
         "provider_model_name": last and last.model,

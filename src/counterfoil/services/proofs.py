@@ -7,14 +7,15 @@ from pydantic import BaseModel, Field
 
 from counterfoil.errors import HttpError
 from counterfoil.ledger.errors import Tampered
-from counterfoil.ledger.leaf import PART_NAMES
+from counterfoil.ledger.leaf import PART_NAMES, Entry
 from counterfoil.ledger.merkle import consistency_path, inclusion_path, proves_inclusion
 from counterfoil.services.desk import Desk
 from counterfoil.services.logs import no_such_row
-from counterfoil.services.notary import Notary
+from counterfoil.services.notary import Notary, Signed
 from counterfoil.services.scope import visible_rows
 from counterfoil.store import entries
 from counterfoil.store.audit_check import AuditCheck, Fault
+from counterfoil.store.database import Connection
 from counterfoil.store.filters import LogFilter
 from counterfoil.store.tree import proof
 from counterfoil.wire.jsontext import JsonObject
@@ -50,10 +51,7 @@ class ProofService:
             if (position := self._position_of(request_id)) is None:
                 raise no_such_row()
         with self._notary.signed() as (connection, signed):
-            entry = next((stored.entry for stored in entries.at(connection, [position])), None)
-            hashes = proof(connection, inclusion_path(position, signed.size))
-        if entry is None or not proves_inclusion(hashes, entry.leaf, position, signed.size, signed.root):
-            raise Tampered(f"Entry {position} does not fit the tree.")
+            entry, hashes = proven_entry(connection, position, signed)
         parts = {name: entry.text_of(name) for name in PART_NAMES}
         return {"index": position, "leaf": entry.leaf, "proof": hashes, "checkpoint": signed.note, "parts": parts}
 
@@ -84,3 +82,11 @@ class ProofService:
         wanted = visible_rows(self._desk.caller, LogFilter({"request_id": request_id}))
         with self._desk.database.read() as connection:
             return next(iter(entries.positions(connection, wanted)), None) if request_id.isprintable() else None
+
+
+def proven_entry(connection: Connection, position: int, signed: Signed) -> tuple[Entry, list[bytes]]:
+    entry = next((stored.entry for stored in entries.at(connection, [position])), None)
+    hashes = proof(connection, inclusion_path(position, signed.size))
+    if entry is None or not proves_inclusion(hashes, entry.leaf, position, signed.size, signed.root):
+        raise Tampered(f"Entry {position} does not fit the tree.")
+    return entry, hashes

@@ -13,7 +13,7 @@ from counterfoil.config.logging_settings import MAX_DAYS
 from counterfoil.errors import HttpError
 from counterfoil.ids import new_ulid
 from counterfoil.ledger.purges import Purge
-from counterfoil.records.record import LOG_TYPES, Record
+from counterfoil.records.record import KEPT_FOR_GOOD, LOG_TYPES, Record
 from counterfoil.services.desk import Desk
 from counterfoil.services.logs import LogService
 from counterfoil.services.members import MemberService
@@ -70,7 +70,7 @@ class RetentionService:
         return swept
 
     def clean_up(self, cleanup: Cleanup) -> JsonObject:
-        """Usage records and audit rows stay."""
+        """Usage records, audit rows and SDK records stay."""
         days = cleanup.older_than_days
         if days is None and not (days := self._settings().log_retention_days):
             message = "`older_than_days` is needed, since the retention is for ever."
@@ -78,7 +78,7 @@ class RetentionService:
         before_us = _ago(days)
         self._desk.await_records()
         self._desk.announce("logs", "clean_up", older_than_days=days)
-        deleted = self._removal.clean_up(tuple(kind for kind in LOG_TYPES if kind != "audit"), before_us)
+        deleted = self._removal.clean_up(tuple(kind for kind in LOG_TYPES if kind not in KEPT_FOR_GOOD), before_us)
         self._removal.give_space_back()
         return {"deleted": deleted}
 

@@ -26,11 +26,7 @@ class LoggingService:
 
     def update(self, given: Mapping[str, object]) -> JsonObject:
         """What `read` gave may be sent back whole."""
-        try:
-            changes = read_changes({name: given[name] for name in given if name != "pinned"}, LoggingSettings, ())
-        except Mistake as mistake:
-            message, field = (text.encode(errors="replace").decode() for text in (str(mistake), mistake.path[0]))
-            raise HttpError(422, "invalid_request", f"{message[-500:].rstrip('.')}.", param=field[:100]) from None
+        changes = checked_changes({name: given[name] for name in given if name != "pinned"}, LoggingSettings)
         with self._desk.locked() as connection:
             layers, before = read_layers(connection, _SECTION), _audited(connection)
             for name, pinned in layers.file.items():
@@ -41,6 +37,14 @@ class LoggingService:
             changed = differences(before, _audited(connection), f"{_SECTION}.")
             self._desk.audit(connection, "settings", "update", _SECTION, changes=changed)
             return _view(connection)
+
+
+def checked_changes(given: Mapping[str, object], shape: type[msgspec.Struct]) -> dict[str, object]:
+    try:
+        return read_changes(given, shape, ())
+    except Mistake as mistake:
+        message, field = (text.encode(errors="replace").decode() for text in (str(mistake), mistake.path[0]))
+        raise HttpError(422, "invalid_request", f"{message[-500:].rstrip('.')}.", param=field[:100]) from None
 
 
 def _audited(connection: Connection) -> dict[str, object]:

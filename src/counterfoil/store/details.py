@@ -11,6 +11,14 @@ from counterfoil.records.record import Attempt, Event
 from counterfoil.store.codec import Codec
 
 _DICTIONARY = (
+    b'"metadata":{"sdk_record":{"prompt_hash":"","response_hash":"","token_count":,"policy_tag":"default","event_id":"",'
+    b'"client_id":"","client_seq":,"event_type":"interaction","commitment_alg":"hmac-sha256","agent":null,'
+    b'"pii_signals":[],"event_metadata":{"policy_snapshot":{"schema":"foxy-policy-v1","pii_detection":true,'
+    b'"max_token_threshold":50000,"prompt_injection":true,"regulated_data_mode":false,"enforcement_mode":"flag",'
+    b'"confidence_threshold":"balanced","notify_on_breach":"immediate"},"policy_snapshot_hash":""},"occurred_at":null,'
+    b'"org_id":"","local_verdict":{"policy_breach":false,"reason":"No rule applies.","risk_score":0,"decision":"clean",'
+    b'"rules":[],"judge_provider":null,"judge_model":null},"verdict_hash":"","seq":,"chain_version":5,"prev_hash":"",'
+    b'"chain_hash":"'
     b'"x-ratelimit-limit-requests":"","x-ratelimit-limit-tokens":"","x-ratelimit-remaining-requests":"",'
     b'"x-ratelimit-remaining-tokens":"","x-ratelimit-reset-requests":"","x-ratelimit-reset-tokens":"",'
     b'"openai-organization":"","openai-processing-ms":"","openai-project":"proj_","openai-version":"2020-10-01",'

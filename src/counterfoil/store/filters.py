@@ -36,6 +36,7 @@ class LogFilter:
     content: str | None = None
     after_id: int | None = None
     with_audit: bool = True
+    with_sdk: bool = True
 
     @property
     def names_calls(self) -> bool:
@@ -57,6 +58,8 @@ class LogFilter:
                 yield _kind[name].in_(value) if isinstance(value, tuple) else _kind[name] == value
         if not self.with_audit:
             yield _kind.log_type != "audit"
+        if not self.with_sdk:
+            yield _kind.log_type != "sdk"
         if self.lowest_status is not None:
             yield _kind.status_code >= self.lowest_status
         if self.highest_status is not None:

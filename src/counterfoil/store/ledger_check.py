@@ -14,6 +14,7 @@ from counterfoil.store.codec import Codec, Damaged
 from counterfoil.store.kinds import Kind
 from counterfoil.store.rows import in_lots
 from counterfoil.store.schema import blobs, bodies, call_kinds, ledger_leaves, request_logs, usage_records
+from counterfoil.store.sdk_chains import check_chains
 from counterfoil.store.signing_keys import all_keys
 from counterfoil.store.tree import Head, stored_nodes
 
@@ -52,6 +53,7 @@ def check_database(connection: Connection, trust: Trust, advance: Callable[[int]
         advance(checker.tree.size - start)
     report = checker.finish()
     _check_ends(connection, head, checker, audit_rows)
+    check_chains(connection)
     _add_signatures(report, signed, trust)
     report.not_established.append("That the totals, the spend, the indexes and the keys agree with the records.")
     return report

@@ -15,7 +15,7 @@ from sqlalchemy import Select, Table, delete, func, select
 
 from counterfoil.clock import DAY_US, HOUR_US, now_us
 from counterfoil.ledger.purges import Purge, ranges_of
-from counterfoil.records.record import LOG_TYPES, Record
+from counterfoil.records.record import KEPT_FOR_GOOD, LOG_TYPES, Record
 from counterfoil.store import blobs, search
 from counterfoil.store.append import append
 from counterfoil.store.content import Absence, drop_content
@@ -151,7 +151,7 @@ class Removal:
             with self._step() as connection:
                 # A call that has been written since is in the totals, whose days are quick to look through.
                 used_since = in_totals.where(usage_totals.c.grain.in_([DAY, WORKSPACE_DAY]))
-                is_unused = kind_id.in_(lot), kind_id.not_in(used_since), call_kinds.c.log_type != "audit"
+                is_unused = kind_id.in_(lot), kind_id.not_in(used_since), call_kinds.c.log_type.not_in(KEPT_FOR_GOOD)
                 connection.execute(delete(call_kinds).where(*is_unused))
 
     def _drop(self, ids: Sequence[int], reason: Absence) -> set[int]:

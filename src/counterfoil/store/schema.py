@@ -317,3 +317,37 @@ ledger_keys = Table(
     Column("verifier_key", Text, nullable=False),
     Column("checkpoint", Text, nullable=False),
 )
+
+sdk_records = Table(
+    "sdk_records",
+    metadata,
+    Column("id", RecordId, primary_key=True, autoincrement=False),
+    Column("workspace_id", Integer, nullable=False),
+    Column("seq", BigInteger, nullable=False),
+    Column("timestamp_us", BigInteger, nullable=False),
+    Column("policy_tag", Text, nullable=False),
+    Column("agent", Text),
+    Column("verdict", Text, nullable=False),
+    Column("token_count", Integer, nullable=False),
+    Index("sdk_records_by_seq", "workspace_id", "seq", unique=True),
+)
+
+sdk_clients = Table(
+    "sdk_clients",
+    metadata,
+    Column("workspace_id", Integer, primary_key=True, autoincrement=False),
+    Column("client_id", Text, primary_key=True),
+    Column("highest_seq", BigInteger, nullable=False),
+    sqlite_with_rowid=False,
+)
+
+systems = Table(
+    "systems",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("workspace_id", ForeignKey("workspaces.id"), nullable=False),
+    Column("name", Text, nullable=False),
+    Column("description", Text, nullable=False),
+    Column("created_us", BigInteger, nullable=False),
+    Column("retired_us", BigInteger),
+)

@@ -8,6 +8,7 @@ import msgspec
 from sqlalchemy import Connection, delete, insert, select
 
 from counterfoil.config import LoggingSettings
+from counterfoil.records.sdk_policy import Policy
 from counterfoil.store.schema import settings
 
 Source = Literal["api", "file"]
@@ -38,3 +39,11 @@ def pin_logging(connection: Connection, from_file: Mapping[str, object]) -> None
 def read_logging(connection: Connection) -> LoggingSettings:
     layers = read_layers(connection, "logging")
     return msgspec.convert({**layers.api, **layers.file}, LoggingSettings)
+
+
+def read_policy(connection: Connection, workspace_id: int) -> Policy:
+    return msgspec.convert(read_layers(connection, f"policy:{workspace_id}").api, Policy)
+
+
+def write_policy(connection: Connection, workspace_id: int, policy: Policy) -> None:
+    write_layer(connection, f"policy:{workspace_id}", "api", msgspec.structs.asdict(policy))

@@ -8,7 +8,7 @@ from sqlalchemy import BigInteger, ColumnElement, Connection, case, cast, func, 
 
 from counterfoil.clock import DAY_US, HOUR_US
 from counterfoil.money import MAX_AMOUNT
-from counterfoil.records.record import Record
+from counterfoil.records.record import KEPT_FOR_GOOD, Record
 from counterfoil.store.histogram import with_durations
 from counterfoil.store.kinds import Kind
 from counterfoil.store.rows import Row, replace_rows
@@ -24,7 +24,7 @@ Place = tuple[str, int, int]  # the key of a row of totals
 def add_totals(connection: Connection, calls: Iterable[tuple[Record, Kind]], id_of: Mapping[Kind, int]) -> None:
     by_hour: defaultdict[tuple[int, Kind], list[Record]] = defaultdict(list)
     for record, kind in calls:
-        if record.log_type != "audit":
+        if record.log_type not in KEPT_FOR_GOOD:
             by_hour[record.timestamp_us // HOUR_US * HOUR_US, kind].append(record)
     added: defaultdict[Place, list[tuple[list[int], list[Record]]]] = defaultdict(list)
     for (hour, kind), alike in by_hour.items():

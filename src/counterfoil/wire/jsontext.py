@@ -24,7 +24,6 @@ _decode = msgspec.json.Decoder().decode
 _decode_raw = msgspec.json.Decoder(msgspec.Raw).decode
 _decode_members = msgspec.json.Decoder(Members).decode
 _decode_elements = msgspec.json.Decoder(list[msgspec.Raw]).decode
-_encode_canonically = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 _PUNCTUATION = re.compile(r"[\s:,]*")
 STRING = rb'"(?:[^"\\]++|\\.)*+"'
 _BEFORE_MEMBER = re.compile(rb"\s*[{,]\s*" + STRING + rb"\s*:\s*")
@@ -67,11 +66,6 @@ def dumps(value: object) -> bytes:
         return msgspec.json.encode(value)
     except UnicodeEncodeError:
         return json.dumps(value, separators=(",", ":")).encode()
-
-
-def canonical(value: object) -> bytes:
-    """Sorted keys, no spaces and only ASCII. The sidecar's hashes are of exactly this."""
-    return _encode_canonically(value).encode()
 
 
 def strict(data: bytes) -> bytes:

@@ -1,0 +1,58 @@
+"""The hash chain of a workspace's SDK records. Its recipe is fixed, so that others can work it out from an export."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import Any
+
+from counterfoil.canonical import canonical
+from counterfoil.ledger.errors import Tampered
+
+VERSION = 5
+GENESIS = "0" * 64
+HASHED_FIELDS = (
+    *("org_id", "event_id", "client_id", "client_seq", "event_type", "commitment_alg", "prompt_hash", "response_hash"),
+    *("token_count", "policy_tag", "agent", "pii_signals", "event_metadata", "occurred_at", "seq", "chain_version"),
+    "verdict_hash",
+)
+
+Link = dict[str, Any]  # those fields, with `local_verdict`, `prev_hash` and `chain_hash`
+
+
+def digest(value: object) -> str:
+    return sha256(canonical(value)).hexdigest()
+
+
+def chain_hash(link: Mapping[str, object], previous: str) -> str:
+    return sha256(canonical({name: link.get(name) for name in HASHED_FIELDS}) + previous.encode()).hexdigest()
+
+
+class Broken(Tampered):
+    def __init__(self, seq: int, problem: str) -> None:
+        super().__init__(f"Record {seq} {problem}.")
+        self.seq = seq
+
+
+@dataclass
+class End:
+    """Where a chain has got to."""
+
+    seq: int = 0
+    hash: str = GENESIS
+
+    def extend(self, fields: Mapping[str, object]) -> Link:
+        link = {**fields, "seq": self.seq + 1, "chain_version": VERSION, "prev_hash": self.hash}
+        self.seq, self.hash = self.seq + 1, chain_hash(link, self.hash)
+        return link | {"chain_hash": self.hash}
+
+    def follow(self, link: Link) -> None:
+        seq = self.seq + 1
+        if link.get("seq") != seq:
+            raise Broken(seq, "is missing, or out of its place")
+        if link.get("prev_hash") != self.hash:
+            raise Broken(seq, "does not follow from the one before it")
+        if link.get("chain_hash") != chain_hash(link, self.hash):
+            raise Broken(seq, "was changed")
+        if link.get("local_verdict") is not None and digest(link["local_verdict"]) != link.get("verdict_hash"):
+            raise Broken(seq, "has a verdict that was changed")
+        self.seq, self.hash = seq, link["chain_hash"]

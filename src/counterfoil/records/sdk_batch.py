@@ -1,0 +1,148 @@
+"""A batch of content-blind records as an SDK sends it, and the rules of each field.
+
+Clients act on the words "unsupported fields: KEY" by sending again without that key, so they are fixed.
+"""
+
+import re
+from datetime import UTC, datetime
+from typing import Annotated, Any, get_args, get_type_hints
+from uuid import UUID
+
+import msgspec
+from msgspec import Meta, Struct
+
+from counterfoil.errors import HttpError
+
+MAX_BYTES = 2 << 20
+SERVER_KEYS = frozenset({"client_seq_gap", "policy_snapshot", "policy_snapshot_hash"})
+METADATA_KEYS = frozenset(
+    {
+        *("request_id", "trace_id", "session_id", "provider", "model", "id", "usage", "choice_count", "tool_names"),
+        *("retrieval_refs", "decision", "blocked_reason", "policy_rules", "ruleset_version", "ruleset_hash"),
+        *("policy_tag_raw", "system_id", "client_seq_gap"),
+    }
+)
+UUID_TEXT = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_MAX_VALUE, _MAX_ITEMS = 256, 64
+_RAW_TAG = re.compile(r"[A-Za-z0-9 _-]{1,64}")
+_PLACE = re.compile(r"`\$\[(\d+)\](?:\.(\w+))?")
+_MISSING = re.compile(r"missing required field `(\w+)`")
+
+_Hash = Annotated[str, Meta(pattern=r"\A[0-9a-fA-F]{64}\Z")]
+_Word = Annotated[str, Meta(pattern=r"\A[a-z0-9_]{1,32}\Z")]
+_Signals = Annotated[list[Annotated[str, Meta(max_length=_MAX_VALUE)]], Meta(max_length=1024)]
+_WORD = Meta(description="1 to 32 of a-z, 0-9 and _")
+_HASH = Meta(description="64 hex digits")
+
+
+class Submitted(Struct, gc=False):
+    prompt_hash: Annotated[_Hash, _HASH]
+    response_hash: Annotated[_Hash, _HASH]
+    token_count: Annotated[int, Meta(ge=0, le=10_000_000, description="a whole number from 0 to 10,000,000")]
+    policy_tag: Annotated[_Word, _WORD]
+    event_id: Annotated[UUID | None, Meta(description="a UUID")] = None
+    client_id: Annotated[
+        Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_.:-]{1,128}\Z")] | None,
+        Meta(description="1 to 128 of A-Z, a-z, 0-9 and _.:-"),
+    ] = None
+    client_seq: Annotated[
+        Annotated[int, Meta(ge=1, le=2**63 - 1)] | None, Meta(description="a whole number from 1 up")
+    ] = None
+    event_type: Annotated[_Word, _WORD] = "interaction"
+    commitment_alg: Annotated[str, Meta(pattern=r"\A[a-z0-9-]{1,32}\Z", description="1 to 32 of a-z, 0-9 and -")] = (
+        "sha256-legacy"
+    )
+    agent: Annotated[
+        Annotated[str, Meta(pattern=r"\A[A-Za-z0-9 _.:/()+-]{1,128}\Z")] | None,
+        Meta(description="1 to 128 of letters, digits, spaces and _.-:/()+"),
+    ] = None
+    pii_signals: Annotated[_Signals | None, Meta(description="a list of up to 1,024 texts of up to 256 characters")] = (
+        None
+    )
+    event_metadata: Annotated[dict[str, Any] | None, Meta(description="an object")] = None
+    occurred_at: Annotated[datetime | None, Meta(description="an ISO time, such as 2026-01-31T09:00:00Z")] = None
+
+
+Sent = dict[str, Any]  # the same fields, as they are stored
+
+_decode = msgspec.json.Decoder(list[Submitted]).decode
+
+
+def read_batch(body: bytes) -> list[Sent]:
+    try:
+        batch = _decode(body.removeprefix("\ufeff".encode()))
+        return [_as_stored(place, submitted) for place, submitted in enumerate(batch)]
+    except msgspec.ValidationError as error:
+        raise _explained(str(error)) from None
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise HttpError(422, "invalid_json", "The request body is not valid JSON in UTF-8.") from None
+    except RecursionError:
+        raise HttpError(422, "invalid_json", "The request body is nested too deeply.") from None
+
+
+def says_the_same(sent: Sent, stored: Sent) -> bool:
+    """Whether it is a resend. The raw tag may have been dropped on the way."""
+
+    def own_metadata(record: Sent) -> Sent:
+        metadata = record["event_metadata"] or {}
+        return {key: metadata[key] for key in metadata.keys() - SERVER_KEYS - {"policy_tag_raw"}}
+
+    differing = {name for name in sent if sent[name] != stored[name]}
+    return differing <= {"event_metadata"} and own_metadata(sent) == own_metadata(stored)
+
+
+def unsupported(place: int, key: str, reason: str) -> HttpError:
+    message = f"`[{place}].event_metadata` has unsupported fields: {key} ({reason})."
+    return HttpError(422, "invalid_record", message, param=f"[{place}].event_metadata")
+
+
+def _as_stored(place: int, submitted: Submitted) -> Sent:
+    if submitted.event_metadata:
+        _check_metadata(place, submitted.event_metadata, submitted.policy_tag)
+    try:
+        moment = submitted.occurred_at
+        occurred_at = moment and moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC).isoformat()
+    except OverflowError:
+        raise _bad_field(place, "occurred_at", "must be") from None
+    return msgspec.structs.asdict(submitted) | {
+        "event_id": submitted.event_id and str(submitted.event_id),
+        "prompt_hash": submitted.prompt_hash.lower(),
+        "response_hash": submitted.response_hash.lower(),
+        "occurred_at": occurred_at,
+    }
+
+
+def _check_metadata(place: int, metadata: dict[str, Any], policy_tag: str) -> None:
+    for key, value in metadata.items():
+        if key not in METADATA_KEYS:
+            raise unsupported(place, key[:64], "it is not one of the keys that are allowed")
+        items = value if isinstance(value, list) else [value]
+        if len(items) > _MAX_ITEMS or any(len(str(item)) > _MAX_VALUE for item in items):
+            limits = f"a value may have {_MAX_VALUE} characters, and a list {_MAX_ITEMS} of those"
+            raise unsupported(place, key, limits)
+    if "policy_tag_raw" in metadata and not _is_spelling_of(metadata["policy_tag_raw"], policy_tag):
+        raise unsupported(place, "policy_tag_raw", "it must be a spelling of `policy_tag`")
+    if "system_id" in metadata and not UUID_TEXT.fullmatch(str(metadata["system_id"])):
+        raise unsupported(place, "system_id", "it must be a UUID in lower case, or be left out")
+
+
+def _is_spelling_of(raw: object, policy_tag: str) -> bool:
+    is_valid = isinstance(raw, str) and _RAW_TAG.fullmatch(raw)
+    return bool(is_valid) and re.sub("[ -]", "_", str(raw).strip().lower()) == policy_tag
+
+
+def _explained(complaint: str) -> HttpError:
+    """In our own words, which quote no value."""
+    if not (found := _PLACE.search(complaint)):
+        return HttpError(422, "invalid_request", "The request body must be a JSON list of records.")
+    place, field = int(found[1]), found[2]
+    if missing := _MISSING.search(complaint):
+        return _bad_field(place, missing[1], "is missing. It must be")
+    if field:
+        return _bad_field(place, field, "must be")
+    return HttpError(422, "invalid_record", f"`[{place}]` must be an object.", param=f"[{place}]")
+
+
+def _bad_field(place: int, field: str, verb: str) -> HttpError:
+    rule = get_args(get_type_hints(Submitted, include_extras=True)[field])[-1].description
+    return HttpError(422, "invalid_record", f"`[{place}].{field}` {verb} {rule}.", param=f"[{place}].{field}")

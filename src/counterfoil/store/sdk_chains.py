@@ -1,0 +1,141 @@
+"""A workspace's chain of SDK records.
+
+Each record is in its log row, which the ledger covers. `sdk_records` only finds it there.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, Select, func, or_, select
+
+from counterfoil.ledger.errors import Tampered
+from counterfoil.ledger.sdk_chain import Broken, End, Link
+from counterfoil.records.record import Record
+from counterfoil.store.append import append
+from counterfoil.store.codec import Damaged
+from counterfoil.store.details import DetailsCodec
+from counterfoil.store.filters import Condition, LogFilter
+from counterfoil.store.rows import in_lots, insert_rows, replace_rows
+from counterfoil.store.schema import request_logs, sdk_clients, sdk_records, usage_records, workspaces
+
+LINK = "sdk_record"  # its key in a record's metadata
+AT_ONCE = 500
+
+_index, _log, _usage = sdk_records.c, request_logs.c, usage_records.c
+_LINKS = select(_index.id, _log.timestamp_us, _log.details).join(request_logs, _log.id == _index.id)
+
+
+class Kept(NamedTuple):
+    position: int  # in the ledger
+    timestamp_us: int
+    link: Link
+
+
+@dataclass(frozen=True)
+class Wanted:
+    start_us: int | None = None
+    end_us: int | None = None
+    after_seq: int = 0
+    policy_tag: str | None = None
+    agent: str | None = None
+    verdict: str | None = None
+    request_id: str | None = None
+    text: str | None = None  # in the tag or the agent
+
+    def conditions(self) -> Iterator[Condition]:
+        yield _index.seq > self.after_seq
+        yield from LogFilter(start_us=self.start_us, end_us=self.end_us).during(_index.timestamp_us)
+        for name in ("policy_tag", "agent", "verdict"):
+            if value := getattr(self, name):
+                yield _index[name] == value
+        if self.request_id:
+            yield _index.id.in_(select(_usage.id).where(_usage.request_id == self.request_id))
+        if self.text:
+            yield or_(*(column.icontains(self.text, autoescape=True) for column in _index["policy_tag", "agent"]))
+
+
+class Chain:
+    def __init__(self, connection: Connection, workspace_id: int) -> None:
+        self._connection = connection
+        self._workspace_id = workspace_id
+        self._is_its = _index.workspace_id == workspace_id
+
+    def newest(self, wanted: Wanted, limit: int, offset: int = 0) -> list[Kept]:
+        query = _LINKS.where(self._is_its, *wanted.conditions()).order_by(_index.seq.desc())
+        return self._read(query.limit(limit).offset(offset))
+
+    def last(self) -> Kept | None:
+        return next(iter(self._read(_LINKS.where(self._is_its).order_by(_index.seq.desc()).limit(1))), None)
+
+    def between(self, first: int, last: int) -> list[Kept]:
+        return self._read(_LINKS.where(self._is_its, _index.seq.between(first, last)).order_by(_index.seq))
+
+    def seqs(self, wanted: Wanted, limit: int) -> Sequence[int]:
+        query = select(_index.seq).where(self._is_its, *wanted.conditions()).order_by(_index.seq)
+        return self._connection.scalars(query.limit(limit)).all()
+
+    def tally(self, wanted: Wanted) -> Sequence[tuple[str, str, int, int]]:
+        """Records and tokens, by tag and verdict."""
+        groups = _index["policy_tag", "verdict"]
+        query = select(*groups, func.count(), func.sum(_index.token_count)).where(self._is_its, *wanted.conditions())
+        return [tuple(row) for row in self._connection.execute(query.group_by(*groups))]
+
+    def named(self, request_ids: Collection[str]) -> list[Link]:
+        query = select(_usage.id, _usage.timestamp_us, _log.details).join(request_logs, _log.id == _usage.id)
+        lots = (self._read(query.where(_usage.request_id.in_(lot))) for lot in in_lots(request_ids))
+        return [kept.link for lot in lots for kept in lot]
+
+    def highest_seqs(self, client_ids: Collection[str]) -> dict[str, int]:
+        client = sdk_clients.c
+        query = select(client.client_id, client.highest_seq).where(client.workspace_id == self._workspace_id)
+        lots = (self._connection.execute(query.where(client.client_id.in_(lot))) for lot in in_lots(client_ids))
+        return {client_id: highest for lot in lots for client_id, highest in lot}
+
+    def add(self, records: Sequence[Record], highest_seqs: Mapping[str, int]) -> None:
+        """They must be new, and linked under the lock on records."""
+        rows = []
+        for record_id, record in zip(append(self._connection, records), records, strict=True):
+            link = record.metadata[LINK]
+            found_by = link["policy_tag"], link["agent"], link["local_verdict"]["decision"], link["token_count"]
+            rows.append((record_id, self._workspace_id, link["seq"], record.timestamp_us, *found_by))
+        insert_rows(self._connection, sdk_records, rows)
+        replace_rows(self._connection, sdk_clients, [(self._workspace_id, *each) for each in highest_seqs.items()])
+
+    def check(self, end: End) -> None:
+        """Moves `end` as far as the chain holds. The connection must be a snapshot."""
+        of_chain = LogFilter({"log_type": "sdk", "workspace_id": self._workspace_id}).kind_ids()
+        logged = self._connection.execute(select(func.count()).where(_log.kind_id.in_(of_chain))).scalar_one()
+        last_seq = self._connection.scalar(select(func.max(_index.seq)).where(self._is_its)) or 0
+        while end.seq < max(logged, last_seq):
+            try:
+                lot = self.between(end.seq + 1, end.seq + AT_ONCE)
+            except Damaged:
+                lot = self._one_by_one(end.seq + 1)
+            if not lot:
+                raise Broken(end.seq + 1, "is missing")
+            for kept in lot:
+                end.follow(kept.link)
+
+    def _one_by_one(self, seq: int) -> list[Kept]:
+        try:
+            return self.between(seq, seq)
+        except Damaged:
+            raise Broken(seq, "is damaged") from None
+
+    def _read(self, query: Select[Any, Any, Any]) -> list[Kept]:
+        if not (rows := self._connection.execute(query).all()):
+            return []
+        codec = DetailsCodec()
+        return [
+            Kept(record_id - 1, timestamp_us, codec.details(details).metadata.get(LINK, {}))
+            for record_id, timestamp_us, details in rows
+        ]
+
+
+def check_chains(connection: Connection) -> None:
+    for workspace_id, name in connection.execute(select(workspaces.c.id, workspaces.c.name)).all():
+        try:
+            Chain(connection, workspace_id).check(End())
+        except Broken as error:
+            raise Tampered(f"The SDK records of the workspace `{name}` are not one chain. {error}") from None
