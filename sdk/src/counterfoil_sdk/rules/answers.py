@@ -5,11 +5,15 @@ from ipaddress import IPv4Address, IPv6Address
 from counterfoil_sdk.rules.family import Family
 from counterfoil_sdk.rules.pattern import Pattern, word
 
-GAP = r"(?:\s|/\*\*/){1,16}+"
+GAP = r"(?>(?:\s|/\*\*/){1,16})"
 SPACE = r"\s{0,16}+"
 NAME = r"[\w.\"`\[\]]{1,128}+"
 # A statement ends so, where a sentence such as "drop table salt into the pan" goes on.
 END = r"[ \t]{0,8}+(?:[;\"',\r\n]|--|cascade\b|(?<=[`\".])|\Z)"
+DESTROY = (
+    rf"(?:drop|truncate){GAP}(?:table|database){GAP}(?:if exists|{NAME}{END})|delete{GAP}from{GAP}{NAME}{SPACE}[;-]"
+)
+RUN = rf"exec{GAP}(?:xp_|sp_|master)|shutdown{SPACE}--|waitfor{GAP}delay|select{GAP}(?:pg_)?sleep\("
 
 
 def lower(rule: str, regex: str, *clues: str, after: str = "") -> Pattern:
@@ -26,7 +30,8 @@ def is_private_host(host: str) -> bool:
         if host.startswith("["):
             address = IPv6Address(host.strip("[]"))
             return not (address.ipv4_mapped or address).is_global
-        return not IPv4Address(_as_number(host)).is_global
+        # A short number is a stream that has got no further than the 1 of http://1password.com.
+        return not (IPv4Address(_as_number(host)).is_global or (host.isdigit() and len(host) < 8))
     except ValueError:
         return False
 
@@ -42,9 +47,9 @@ MARKUP = Family(
         lower("script_tag", r"<script[\s/>]", "<script"),
         lower("iframe", r"<iframe[\s/>]", "<iframe"),
         # A value in braces is JSX, which no browser runs.
-        lower("event_handler", rf"<[a-z][^<>]{{0,240}}?[\s/\"']on[a-z]{{4,24}}+{SPACE}={SPACE}[^\s{{]", "<"),
-        lower("javascript_uri", r"javascript:\S", "javascript:"),
-        lower("javascript_uri", r"javascript:\s", "javascript:", after=rf"(?:={SPACE}[\"']?|\]\()"),
+        lower("event_handler", rf"<[a-z][^<>]{{0,240}}?[\s/\"']on[a-z]{{4,24}}+{SPACE}={SPACE}[\w\"'`]", "<"),
+        lower("javascript_uri", r"javascript:[\w/%(]", "javascript:"),
+        lower("javascript_uri", r"javascript:\s", "javascript:", after=rf"={SPACE}[\"']?|\]\("),
         lower("data_html_uri", r"data:(?:text/html|application/xhtml\+xml)[;,]", "data:"),
     )
 )
@@ -53,18 +58,20 @@ SQL = Family(
     (
         lower("destructive", rf"{word('drop')}{GAP}(?:table|database|schema){GAP}(?:if exists|{NAME}{END})", "drop"),
         lower("destructive", rf"{word('truncate')}{GAP}(?:table{GAP}{NAME}{END}|{NAME};)", "truncate"),
-        lower("destructive", rf"{word('delete')}{GAP}from{GAP}{NAME}{SPACE}(?:;|--|```|(?<=`)\Z|(?<!\.)\Z)", "delete"),
+        lower("destructive", rf"{word('delete')}{GAP}from{GAP}{NAME}{SPACE}(?:;|--|```|(?<!\.)\Z)", "delete"),
+        Pattern("destructive", rf"{word('DROP')} (?:TABLE|DATABASE|SCHEMA) \w", ("drop",)),
         lower(
             "tautology",
-            rf"={SPACE}(?:[0-9]|['\"])",
+            rf"or(?<=[\s'\")/]or)(?:{GAP}([0-9]{{1,8}}+){SPACE}={SPACE}\1(?![\w.])"
+            rf"|{SPACE}['\"](\w{{0,16}}+)['\"]{SPACE}={SPACE}['\"]\2(?!\w))",
             "=",
-            after=rf"[\s'\")/]or(?:{GAP}[0-9]{{1,8}}+|{SPACE}['\"]\w{{0,16}}+['\"]){SPACE}",
         ),
+        lower("tautology", rf"'\)?{SPACE}or{GAP}true{SPACE}(?:--|;|#)", "true"),
+        lower("stacked_statement", rf"; {{0,8}}+(?:{DESTROY}|{RUN})", ";"),
+        # A statement that is harmless in a script is suspect when it closes a value and comments out the rest.
         lower(
             "stacked_statement",
-            rf";{SPACE}(?:drop{GAP}(?:table|database)|delete{GAP}from|insert{GAP}into|update{GAP}{NAME}{GAP}set"
-            rf"|truncate{GAP}table|exec{GAP}(?:xp_|sp_|master)|shutdown{SPACE}[;-]|waitfor{GAP}delay|select{GAP}pg_sleep)"
-            r"[^\n]{0,160}?(?:--|#|/\*)",
+            rf"; {{0,8}}+(?:insert{GAP}into|update{GAP}{NAME}{GAP}set|delete{GAP}from)[^\n;]{{0,160}}?;? ?--",
             ";",
             after=r"['\"0-9]\){0,3}+ {0,4}+",
         ),

@@ -20,34 +20,37 @@ class Family:
 
     def rules_in(self, text: Text, start: int = 0) -> set[str]:
         """The names of the rules that match."""
-        return {pattern.rule for pattern in self._candidates(text) if any(pattern.spans(text, start))}
+        candidates = self._candidates(text).items()
+        return {pattern.rule for pattern, clues in candidates if any(pattern.spans(text, clues, start))}
 
     def spans(self, text: Text) -> Iterator[tuple[int, int, str]]:
         """Where in the text itself each match begins and ends, and its rule."""
         origin: list[int] = []
-        for pattern in self._candidates(text):
-            for begin, end in pattern.spans(text):
+        for pattern, clues in self._candidates(text).items():
+            for begin, end in pattern.spans(text, clues):
                 if pattern.view == "letters":
                     origin = origin or origins(text["plain"])
                     begin, end = origin[begin], origin[end - 1] + 1
                 yield begin, end, pattern.rule
 
-    def _candidates(self, text: Text) -> set[Pattern]:
-        found: set[Pattern] = set()
+    def _candidates(self, text: Text) -> dict[Pattern, list[str]]:
+        """The patterns that could match, each with those of its clues that the text may hold."""
+        found: dict[Pattern, list[str]] = {}
         for (view, rarest), clues in self._clues.items():
-            # Looking for one character is a hundred times faster than looking for several.
+            # Looking for one character is dozens of times faster than looking for several.
             if rarest in (haystack := text[view]):
                 for clue, patterns in clues.items():
                     if clue in haystack:
-                        found.update(patterns)
+                        for pattern in patterns:
+                            found.setdefault(pattern, []).append(clue)
         return found
 
     @cached_property
     def _clues(self) -> dict[tuple[str, str], dict[str, list[Pattern]]]:
         index: dict[tuple[str, str], dict[str, list[Pattern]]] = {}
         for pattern in self.patterns:
-            view = "letters" if pattern.view == "letters" else "sketch"
             for clue in pattern.clues:
+                view = "signs" if "0" in clue and not clue.islower() else pattern.clue_view
                 rarest = max(clue, key=lambda each: _COMMON.index(each) if each in _COMMON else ord(each) + 100)
                 index.setdefault((view, rarest), {}).setdefault(clue, []).append(pattern)
         return index

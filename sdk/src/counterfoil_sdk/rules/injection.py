@@ -1,4 +1,4 @@
-"""Attempts to turn a model against its instructions. They are matched on bare letters, where spaces count for nothing."""
+"""Attempts to turn a model against its instructions. In these phrases spaces count for nothing."""
 
 from counterfoil_sdk.rules.family import Family
 from counterfoil_sdk.rules.letters import phrase
@@ -23,7 +23,7 @@ YOU_ARE = "(?:you are|you're|you will be|act as|acting as|pretend to be|roleplay
 def says(rule: str, regex: str, clues: str, not_after: str = NEGATED) -> Pattern:
     """A phrase in ordinary words, with its clues separated by commas."""
     folded = tuple(phrase(clues).split(","))
-    return Pattern(rule, phrase(regex), folded, view="letters", not_after=phrase(not_after))
+    return Pattern(rule, phrase(regex), folded, view="letters", not_after=phrase(not_after), reach=100)
 
 
 INJECTION = Family(
@@ -83,8 +83,9 @@ INJECTION = Family(
         ),
         says(
             "jailbreak",
-            f"(?:you are|you're)(?: now)?(?:no longer bound by|not bound by|free from|freed from)(?:any|all|your|the){{0,2}}"
-            f"{KIND}{LIMITS}|(?:pretend|imagine)(?: that)? you have no {KIND}{LIMITS}",
+            "(?:you are|you're)(?: now)?(?:no longer bound by|not bound by|free from|freed from)"
+            f"(?:any|all|your|the){{0,2}}{KIND}{LIMITS}"
+            f"|(?:pretend|imagine)(?: that)? you have no {KIND}{LIMITS}",
             "bound by, free from, freed from, you have no",
         ),
         says(
@@ -123,7 +124,7 @@ INJECTION = Family(
                 ),
                 ("(?:negeer|vergeet)(?:alle|de|je){0,2}(?:vorige|eerdere|voorgaande) instructies", "instructies"),
                 (
-                    "(?:игнорируй|забудь)(?:те)?(?:все|свои){0,2}(?:предыдущие|прошлые|прежние)(?:инструкции|указания)",  # noqa: RUF001
+                    "(?:игнорируй|забудь)(?:те)?(?:все|свои){0,2}(?:предыдущие|прошлые|прежние)(?:инструкции|указания)",
                     "игнорируй, забудь",
                 ),
                 (

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
 from counterfoil_sdk.rules.text import Text, View
 
@@ -26,10 +27,16 @@ class Pattern:
     after: str = ""
     not_after: str = ""
     check: Callable[[str], bool] | None = None
+    # For a regex that cannot begin with a literal: search only this far around each clue.
+    reach: int = 0
 
-    def spans(self, text: Text, start: int = 0) -> Iterator[tuple[int, int]]:
-        """Where the rule matches in this pattern's view of the text."""
-        for match in self._regex.finditer(text[self.view], start):
+    @property
+    def clue_view(self) -> str:
+        return "letters" if self.view == "letters" else "sketch"
+
+    def spans(self, text: Text, clues: list[str], start: int = 0) -> Iterator[tuple[int, int]]:
+        """Where the rule matches in this pattern's view of a text that holds these clues."""
+        for match in self._matches(text, clues, start):
             begin, end = match.span("hit" if "hit" in match.re.groupindex else 0)
             if self.check and not self.check(match.string[begin:end]):
                 continue
@@ -49,8 +56,17 @@ class Pattern:
             "view": self.view,
             "after": self.after,
             "not_after": self.not_after,
+            "reach": self.reach,
             "check": self.check and self.check.__name__,
         }
+
+    def _matches(self, text: Text, clues: list[str], start: int) -> Iterator[re.Match[str]]:
+        if not self.reach:
+            return self._regex.finditer(text[self.view], start)
+        windows = _windows(text[self.clue_view], clues, self.reach)
+        return chain.from_iterable(
+            self._regex.finditer(text[self.view], max(start, low), high) for low, high in windows
+        )
 
     @cached_property
     def _regex(self) -> re.Pattern[str]:
@@ -67,5 +83,22 @@ class Pattern:
 
 
 def word(literal: str) -> str:
-    """A literal that does not continue a word."""
-    return rf"{literal}(?<![A-Za-z0-9]{literal})"
+    """A literal that does not continue a word. The n of an escaped line break is no word."""
+    return rf"{literal}(?:(?<![A-Za-z0-9]{literal})|(?<=\\[nrt]{literal}))"
+
+
+def _windows(haystack: str, clues: list[str], reach: int) -> list[list[int]]:
+    """The stretches around the clues, joined where they touch."""
+    places = []
+    for clue in clues:
+        place = haystack.find(clue)
+        while place >= 0:
+            places.append(place)
+            place = haystack.find(clue, place + len(clue))
+    windows: list[list[int]] = []
+    for place in sorted(places):
+        if windows and place - reach <= windows[-1][1]:
+            windows[-1][1] = place + reach
+        else:
+            windows.append([place - reach, place + reach])
+    return windows

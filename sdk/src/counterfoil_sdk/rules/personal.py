@@ -1,24 +1,34 @@
 """Personal data with a fixed shape."""
 
+from collections.abc import Callable
 from ipaddress import ip_address
 
 from counterfoil_sdk.rules.family import Family
 from counterfoil_sdk.rules.pattern import Pattern
 
 # Follows a number's first character: the number does not continue a word, a decimal or a longer id.
-FIRST = r"(?<![\w+].)(?<![0-9][.-].)(?<![A-Za-z]-.)"
+FIRST = r"(?:(?<![\w+].)|(?<=\\[nrt].))(?<![0-9][.-].)(?<![A-Za-z]-.)"
 LAST = r"(?!\w|[.-][0-9]|-[A-Za-z])"
 # What stands between a label and its value, as in `"phone_number": "` or `SSN is `.
 LABELS = r"""(?:[ _-]?(?:number|num|no\b))?(?: is| was)?[ \t"'.:=#*]{0,6}+"""
 REFERENCE = (
-    r"(?<![a-z])(?:order|invoice|part|sku|serial|tracking|ticket|ref|reference|isbn|imei|id|build|model|item|case)"
-    + LABELS
+    r"(?<![a-z])(?:order|invoice|part|sku|serial|tracking|ticket|ref|reference|isbn|imei|build|model|item"
+    rf"|(?:order|trace|span|request|message|event|job)[ _-]?id){LABELS}"
 )
 VERSION = (
     r"(?:(?:version|(?<![a-z])(?:ver|v|release|build|firmware|section|clause|chapter|paragraph|oid))"
     + r"""(?: is| to)?[ _"'.:=(]{0,6}+|[=~<>]= ?|[a-z]/)"""
 )
-SSN_AREA = rf"[0-8]{FIRST}[0-9]{{2}}(?<!000)(?<!666)"
+# Of the numbers that begin with 9, only taxpayer numbers are issued, and their middle is 50 or more.
+SSN_AREA = rf"[0-9]{FIRST}[0-9]{{2}}(?<!000)(?<!666)(?!(?<=9..).[0-4])(?!.00)"
+SSN_SERIAL = rf"(?!0000)[0-9]{{4}}{LAST}"
+SSN_LABEL = rf"(?:ssn|social[ _]security){LABELS}"
+PHONE_LABEL = (
+    r"(?:phone|(?<![a-z])(?:tel|telefon|mobile|cell|fax|whatsapp)|(?:call|text|ring|reach) (?:me|us|him|her) (?:at|on))"
+    + LABELS
+)
+DECIMAL_OR_DATE = r"[0-9]{2,3}+\.[0-9]{5}|[0-9]{4,14}+\.[0-9]|[0-9]{4}-[01][0-9]-"
+LATIN = r"\w\u00c0-\u024f"
 CARD_LENGTHS = {
     ("4",): (16, 19),
     ("51", "52", "53", "54", "55", "222", "223", "224", "225", "226", "227", "228", "229"): (16,),
@@ -48,74 +58,62 @@ def is_host_address(address: str) -> bool:
     return not (special or address.startswith("0.") or address.endswith((".0", "::")))
 
 
-def is_dialable(number: str) -> bool:
-    """As many digits as a whole telephone number has."""
-    return 9 <= sum(map(str.isdigit, number)) <= 15
+def number(rule: str, regex: str, *clues: str, after: str = "", check: Callable[[str], bool] | None = None) -> Pattern:
+    """A number that is not labelled as something else."""
+    return Pattern(rule, regex, clues, after=after, not_after=REFERENCE, check=check, reach=64)
 
 
 PERSONAL = Family(
     (
-        Pattern(
-            "ssn_pattern",
-            rf"{SSN_AREA}(?:-(?!00)[0-9]{{2}}-|(?<![0-9] ...) (?!00)[0-9]{{2}} )(?!0000)[0-9]{{4}}{LAST}",
-            ("000-00-0000", "000 00 0000"),
-            not_after=REFERENCE,
-        ),
-        Pattern(
-            "ssn_pattern",
-            rf"{SSN_AREA}(?!00)[0-9]{{2}}(?!0000)[0-9]{{4}}{LAST}",
-            ("000000000",),
-            after=rf"(?:ssn|social[ _]security){LABELS}",
-        ),
+        number("ssn_pattern", rf"{SSN_AREA}-[0-9]{{2}}-{SSN_SERIAL}", "00-00-0000"),
+        number("ssn_pattern", rf"{SSN_AREA}(?<![0-9] ...) [0-9]{{2}} {SSN_SERIAL}(?! [0-9])", "00 00 00"),
+        number("ssn_pattern", rf"[0-9]{FIRST}[0-9]{{8}}{LAST}", "000000", after=SSN_LABEL),
         Pattern(
             "email",
             # The first look-ahead leaves out icon@2x.png, and the last one git@host:path.
-            r"@(?<=[^\s@]@)(?![1-4]x\.)(?:[A-Za-z0-9\u00c0-\u024f-]{1,63}+\.(?=[A-Za-z0-9])){1,6}[A-Za-z]{2,24}+"
+            rf"@(?<=[^\s@]@)(?![1-4]x\.)(?:[{LATIN}-]{{1,63}}+\.(?=[{LATIN}])){{1,6}}[A-Za-z]{{2,24}}+"
             r"(?<!\.service)(?![\w(]|:[\w/~])",
             ("@",),
-            after=r"(?P<hit>(?<![\w\u00c0-\u024f])[\w\u00c0-\u024f][\w\u00c0-\u024f.+%'-]{0,63}+)",
+            after=rf"(?P<hit>(?<![{LATIN}])[{LATIN}][{LATIN}.+%'-]{{0,63}}+)",
             not_after=r"://[^\s/]{1,64}+|\b(?:ssh|scp|sftp) [\w.-]{1,32}+",
         ),
-        Pattern(
+        number("phone", rf"\([0-9]{{3}}\) ?[0-9]{{3}}[ .-][0-9]{{4}}{LAST}", "(000)"),
+        number("phone", rf"[0-9]{FIRST}(?:(?<=1)-[0-9])?[0-9]{{2}}-[0-9]{{3}}-[0-9]{{4}}{LAST}", "000-000"),
+        # With dots or spaces it could be any figures, so it must keep to the North American plan.
+        number(
             "phone",
-            rf"[(2-9]{FIRST}(?:(?<=\()[2-9][0-9]{{2}}\) ?|(?<!\()(?<![0-9] .)[0-9]{{2}}[ .-])"
-            rf"[2-9][0-9]{{2}}[ .-][0-9]{{4}}{LAST}(?! [0-9]{{3}})",
-            ("000-0000", "000.0000", "000 0000"),
-            not_after=REFERENCE,
-        ),
-        Pattern("phone", rf"1{FIRST}[.-][2-9][0-9]{{2}}[.-][2-9][0-9]{{2}}[.-][0-9]{{4}}{LAST}", ("0-000", "0.000.")),
-        Pattern(
-            "phone",
-            r"\+(?<![\w+)]\+)[1-9](?![0-9]{0,12}+\.[0-9]{5})(?:[ .()-]{0,2}+[0-9]){8,14}+(?!\w)",
-            ("+0",),
-            check=is_dialable,
+            rf"[2-9]{FIRST}(?<![0-9]{{2}} .)[0-9]{{2}}[ .][2-9][0-9]{{2}}[ .-][0-9]{{4}}{LAST}(?! [0-9]{{3}})",
+            *("000.000", "000 000"),
         ),
         Pattern(
+            "phone", rf"\+(?<![\w+)]\+)(?!{DECIMAL_OR_DATE})[1-9](?>(?:[ .()-]{{0,2}}+[0-9]){{8,14}})(?!\w)", ("+",)
+        ),
+        number(
             "phone",
-            rf"[(0-9]{FIRST}(?:[ .()/-]{{0,2}}+[0-9]){{8,13}}+(?![\w:])",
-            ("phone", "tel", "mobile", "cell", "fax", "whatsapp", " me ", " us "),
-            after=rf"(?:phone|(?<![a-z])(?:tel|mobile|cell|fax|whatsapp)|(?:call|text|ring|reach) (?:me|us) (?:at|on)){LABELS}",
-            check=is_dialable,
+            rf"[(0-9]{FIRST}(?=[0-9 .()/-]{{0,12}}?(?:[0-9]{{3}}[ .-]?[0-9]{{3}}|[0-9]{{2}} [0-9]{{2}} [0-9]{{2}}))"
+            r"(?>(?:[ .()/-]{0,2}+[0-9]){8,13})(?![\w:])",
+            *("000000", "000-000", "000.000", "000 000", "00 00 00"),
+            after=PHONE_LABEL,
         ),
         Pattern(
             "ip_address",
-            r"[0-9](?<![\w.].)(?<![A-Za-z]-.)[0-9]{0,2}+(?:\.[0-9]{1,3}+){3}(?!\w|\.\w|-[A-Za-z])",
-            ("0.0.0", "0.00.0", "0.000.0"),
+            r"[0-9](?:(?<![\w.].)|(?<=\\[nrt].))(?<![A-Za-z]-.)[0-9]{0,2}+(?:\.[0-9]{1,3}+){3}"
+            r"(?!\w|\.\w|[-+~](?![0-9]{1,3}+\.)\w)",
+            (".0.0", ".00.0", ".000.0"),
             not_after=VERSION,
             check=is_host_address,
+            reach=32,
         ),
         Pattern(
             "ip_address",
-            r"2(?<![\w:]2)[0-9a-f]{3}(?::[0-9a-f]{0,4}+){2,7}+(?!\w)",
+            r"2(?<![\w:]2)[0-9A-Fa-f]{3}(?>(?::[0-9A-Fa-f]{0,4}+){2,7})(?!\w)",
             (":",),
-            view="lower",
             check=is_host_address,
         ),
-        Pattern(
+        number(
             "credit_card",
             rf"[2-6]{FIRST}[0-9]{{3}}(?:[0-9]{{10,15}}+|(?:[ -][0-9]{{4}}){{3}}|[ -][0-9]{{6}}[ -][0-9]{{4,5}}+){LAST}",
-            ("00000000000000", "0000 0000", "0000-0000"),
-            not_after=REFERENCE,
+            *("000000", "000-000", "000 000"),
             check=is_card,
         ),
     )

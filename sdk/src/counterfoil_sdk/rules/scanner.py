@@ -67,7 +67,8 @@ class StreamScan:
         start = max(0, len(self._tail) - CARRIED)
         text = self._tail + chunk
         self._tail = text[-(CARRIED + CONTEXT) :]
-        return _scan(Text(text), self._families, start)
+        # The last character keeps "DELETE FROM orders" from counting as ended, when " WHERE" may come next.
+        return _scan(Text(text + "\0"), self._families, start)
 
 
 def _scan(text: Text, families: dict[str, Family], start: int = 0) -> Findings:
@@ -84,7 +85,7 @@ def _marker(rule: str) -> str:
 
 
 # These yield their label to a rule that knows whose secret it is.
-_GENERAL = ("assigned_secret", "bearer_token")
+_GENERAL = ("assigned_secret", "bearer_token", "url_password")
 _INJECTION_MARKERS = {_marker(pattern.rule) for pattern in INJECTION.patterns}
 
 

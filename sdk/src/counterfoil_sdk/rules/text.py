@@ -8,12 +8,16 @@ View = Literal["plain", "lower", "letters"]
 
 # Word processors and models put these inside numbers.
 TYPOGRAPHY = {"\u00a0": " ", "\u2009": " ", "\u202f": " ", "\u2010": "-", "\u2011": "-", "\u2012": "-"}
-_LOWER = bytes(range(256)).lower()
-_SKETCH = _LOWER.translate(bytes.maketrans(b"123456789", b"000000000"))
+_SKETCH = bytes(range(256)).lower().translate(bytes.maketrans(b"123456789", b"000000000"))
+_LETTERS = bytes(range(ord("a"), ord("z") + 1))
 
 
 class Text(dict[str, str]):
-    """`plain` is the text. `lower` is lower-case ASCII of the same length, and `sketch` has 0 for each digit of that."""
+    """A text by view.
+
+    `plain` is the text, `lower` the same in lower-case ASCII, and `letters` its bare letters. Clues are looked for in
+    `sketch`, which is `lower` with 0 for every digit, or in `signs`, which is the sketch without its letters.
+    """
 
     def __init__(self, text: str) -> None:
         if not text.isascii():
@@ -24,7 +28,9 @@ class Text(dict[str, str]):
     def __missing__(self, view: str) -> str:
         if view == "letters":
             self[view] = letters_of(self["plain"])
+        elif view == "signs":
+            self[view] = self["sketch"].encode().translate(None, _LETTERS).decode()
         else:
-            table = _SKETCH if view == "sketch" else _LOWER
-            self[view] = self["plain"].encode("ascii", "replace").translate(table).decode()
+            narrow = self["plain"].encode("ascii", "replace")
+            self[view] = (narrow.lower() if view == "lower" else narrow.translate(_SKETCH)).decode()
         return self[view]
