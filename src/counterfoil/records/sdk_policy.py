@@ -1,5 +1,6 @@
 """A workspace's policy for SDK records, and the verdict that it gives on one."""
 
+from types import MappingProxyType
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -11,6 +12,31 @@ from counterfoil.records.sdk_batch import Sent
 Decision = Literal["clean", "breach", "blocked", "redacted"]
 
 _SNAPSHOT_SCHEMA = "foxy-policy-v1"  # the wire format's name for this set of fields
+_REASONS = MappingProxyType(
+    {
+        "clean": "No rule applies.",
+        "blocked": "The SDK stopped it.",
+        "redacted": "The SDK redacted it.",
+        "local_pii_signal": "The SDK saw signs of sensitive data.",
+        "token_threshold_exceeded": "It has more tokens than the policy allows.",
+    }
+)
+
+
+class Verdict(Struct, frozen=True):
+    decision: Decision
+    rules: tuple[str, ...] = ()
+
+    def shown(self) -> dict[str, Any]:
+        return {
+            "policy_breach": bool(self.rules),
+            "reason": " ".join(_REASONS[name] for name in self.rules or [self.decision]),
+            "risk_score": 50 + 10 * len(self.rules) if self.rules else 0,
+            "decision": self.decision,
+            "rules": self.rules,
+            "judge_provider": None,
+            "judge_model": None,
+        }
 
 
 class Policy(Struct, frozen=True):
@@ -36,28 +62,16 @@ class Policy(Struct, frozen=True):
         fields = {name: value for name, value in asdict(self).items() if name != "sdk_enforcement"}
         return {"schema": _SNAPSHOT_SCHEMA, **fields}
 
-    def verdict_on(self, sent: Sent) -> dict[str, Any]:
+    def verdict_on(self, sent: Sent) -> Verdict:
         """What the SDK stopped or redacted never reached a model or a user, and so is no breach."""
         match sent["event_type"]:
             case "blocked" | "response_blocked":
-                return _verdict("blocked", "The SDK stopped it.", [])
+                return Verdict("blocked")
             case "redacted":
-                return _verdict("redacted", "The SDK redacted it.", [])
-        broken = {}
+                return Verdict("redacted")
+        rules: tuple[str, ...] = ()
         if self.pii_detection and sent["pii_signals"]:
-            broken["local_pii_signal"] = "The SDK saw signs of sensitive data."
+            rules += ("local_pii_signal",)
         if sent["token_count"] > self.max_token_threshold:
-            broken["token_threshold_exceeded"] = "It has more tokens than the policy allows."
-        return _verdict("breach" if broken else "clean", " ".join(broken.values()) or "No rule applies.", list(broken))
-
-
-def _verdict(decision: Decision, reason: str, rules: list[str]) -> dict[str, Any]:
-    return {
-        "policy_breach": bool(rules),
-        "reason": reason,
-        "risk_score": 50 + 10 * len(rules) if rules else 0,
-        "decision": decision,
-        "rules": rules,
-        "judge_provider": None,
-        "judge_model": None,
-    }
+            rules += ("token_threshold_exceeded",)
+        return Verdict("breach" if rules else "clean", rules)

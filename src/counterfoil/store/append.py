@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 import msgspec
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection
 
 from counterfoil.clock import DAY_US
 from counterfoil.records.record import Record
@@ -16,7 +16,7 @@ from counterfoil.store.details import DetailsCodec
 from counterfoil.store.kinds import Kind, add_kinds
 from counterfoil.store.parts import SEQUENCE, row_part, usage_part
 from counterfoil.store.record_rows import details_of, log_row, usage_row
-from counterfoil.store.rows import Row, add_to_rows, insert_rows
+from counterfoil.store.rows import Row, add_to_rows, fetch_among, insert_rows
 from counterfoil.store.schema import log_counts, request_logs, stored_objects, usage_records
 from counterfoil.store.spend import add_spend
 from counterfoil.store.totals import add_totals
@@ -29,8 +29,7 @@ def append(connection: Connection, records: Sequence[Record]) -> range:
     """Writes the records that are not there yet, and gives their ids. Ids are given in the order of commit."""
     last_id = lock_records(connection)
     unwritten = {record.request_id: record for record in records}
-    request_id = usage_records.c.request_id
-    for written in connection.scalars(select(request_id).where(request_id.in_(unwritten))).all():
+    for (written,) in fetch_among(connection, "SELECT request_id FROM usage_records WHERE request_id IN", [*unwritten]):
         del unwritten[written]
     new = list(unwritten.values())
     numbers = range(last_id + 1, last_id + 1 + len(new))

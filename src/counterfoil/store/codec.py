@@ -1,6 +1,7 @@
 """Compressed values: a byte for the version, then one zstd frame."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import zstandard
 
@@ -17,9 +18,15 @@ class Codec:
     """For one thread at a time."""
 
     def __init__(self, dictionary: bytes | None = None) -> None:
-        words = zstandard.ZstdCompressionDict(dictionary, zstandard.DICT_TYPE_RAWCONTENT) if dictionary else None
-        self._compressor = zstandard.ZstdCompressor(level=1 if dictionary else 3, dict_data=words)
-        self._decompress = zstandard.ZstdDecompressor(dict_data=words).decompress
+        self._words = zstandard.ZstdCompressionDict(dictionary, zstandard.DICT_TYPE_RAWCONTENT) if dictionary else None
+
+    @cached_property
+    def _compressor(self) -> zstandard.ZstdCompressor:
+        return zstandard.ZstdCompressor(level=3 if self._words is None else 1, dict_data=self._words)
+
+    @cached_property
+    def _decompress(self) -> Callable[..., bytes]:
+        return zstandard.ZstdDecompressor(dict_data=self._words).decompress
 
     def pack_all(self, many: Sequence[bytes]) -> list[bytes]:
         # One call for all, because each call gives up the GIL and must then wait for the event loop to yield it.

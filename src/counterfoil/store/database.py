@@ -7,10 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Connection, Engine, Row, Select, create_engine, event, exc, make_url, select, tuple_, update
+from sqlalchemy import URL, Connection, Engine, Row, Select, create_engine, event, exc, make_url, select, tuple_
 
 from counterfoil.errors import ConfigError, CounterfoilError, StoreUnavailable
 from counterfoil.store import migrations
+from counterfoil.store.rows import fetch
 from counterfoil.store.schema import counters
 
 __all__ = [
@@ -173,8 +174,8 @@ def open_database(data_dir: Path, url: str | None, *, create: bool) -> Database:
 
 def advance(connection: Connection, counter: str, by: int = 1) -> int:
     """The counter's new value. Its row stays locked until the commit, so values are committed in order."""
-    change = update(counters).where(counters.c.name == counter).values(value=counters.c.value + by)
-    return connection.execute(change.returning(counters.c.value)).scalar_one()  # type: ignore[no-any-return]
+    query = "UPDATE counters SET value = value + ? WHERE name = ? RETURNING value"
+    return int(fetch(connection, query, by, counter)[0][0])
 
 
 def lock_records(connection: Connection) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from sqlalchemy import ColumnElement, Connection, Table, TableClause, func
 
@@ -21,6 +21,19 @@ def in_lots(items: Iterable[Item], size: int = 2000) -> Iterator[list[Item]]:
     remaining = iter(items)
     while lot := list(islice(remaining, size)):
         yield lot
+
+
+def fetch(connection: Connection, query: str, *values: object) -> Sequence[Any]:
+    """For the few queries of every commit, which would cost more to build than to run. `?` stands for a value."""
+    if connection.dialect.name == "postgresql":
+        query = query.replace("?", "%s")
+    return connection.exec_driver_sql(query, values).all()
+
+
+def fetch_among(connection: Connection, query: str, values: Iterable[object], *first: object) -> Iterator[Any]:
+    """The query ends in `IN`."""
+    for lot in in_lots(values):
+        yield from fetch(connection, f"{query} ({','.join('?' * len(lot))})", *first, *lot)
 
 
 def insert_rows(connection: Connection, table: TableClause, rows: Sequence[Row], ending: str = "") -> None:

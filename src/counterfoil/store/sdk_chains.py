@@ -16,13 +16,14 @@ from counterfoil.store.append import append
 from counterfoil.store.codec import Damaged
 from counterfoil.store.details import DetailsCodec
 from counterfoil.store.filters import Condition, LogFilter
-from counterfoil.store.rows import in_lots, insert_rows, replace_rows
+from counterfoil.store.rows import fetch, fetch_among, insert_rows, replace_rows
 from counterfoil.store.schema import request_logs, sdk_clients, sdk_records, usage_records, workspaces
 
 LINK = "sdk_record"  # its key in a record's metadata
 AT_ONCE = 500
 
 _index, _log, _usage = sdk_records.c, request_logs.c, usage_records.c
+_KEPT = "SELECT id, request_logs.timestamp_us, details FROM {} JOIN request_logs USING (id)"
 _LINKS = select(_index.id, _log.timestamp_us, _log.details).join(request_logs, _log.id == _index.id)
 
 
@@ -59,14 +60,18 @@ class Chain:
     def __init__(self, connection: Connection, workspace_id: int) -> None:
         self._connection = connection
         self._workspace_id = workspace_id
-        self._is_its = _index.workspace_id == workspace_id
+
+    @property
+    def _is_its(self) -> Condition:
+        return _index.workspace_id == self._workspace_id
 
     def newest(self, wanted: Wanted, limit: int, offset: int = 0) -> list[Kept]:
         query = _LINKS.where(self._is_its, *wanted.conditions()).order_by(_index.seq.desc())
         return self._read(query.limit(limit).offset(offset))
 
     def last(self) -> Kept | None:
-        return next(iter(self._read(_LINKS.where(self._is_its).order_by(_index.seq.desc()).limit(1))), None)
+        query = _KEPT.format("sdk_records") + " WHERE workspace_id = ? ORDER BY seq DESC LIMIT 1"
+        return next(iter(_unpacked(fetch(self._connection, query, self._workspace_id))), None)
 
     def between(self, first: int, last: int) -> list[Kept]:
         return self._read(_LINKS.where(self._is_its, _index.seq.between(first, last)).order_by(_index.seq))
@@ -82,15 +87,12 @@ class Chain:
         return [tuple(row) for row in self._connection.execute(query.group_by(*groups))]
 
     def named(self, request_ids: Collection[str]) -> list[Link]:
-        query = select(_usage.id, _usage.timestamp_us, _log.details).join(request_logs, _log.id == _usage.id)
-        lots = (self._read(query.where(_usage.request_id.in_(lot))) for lot in in_lots(request_ids))
-        return [kept.link for lot in lots for kept in lot]
+        query = _KEPT.format("usage_records") + " WHERE request_id IN"
+        return [kept.link for kept in _unpacked([*fetch_among(self._connection, query, request_ids)])]
 
     def highest_seqs(self, client_ids: Collection[str]) -> dict[str, int]:
-        client = sdk_clients.c
-        query = select(client.client_id, client.highest_seq).where(client.workspace_id == self._workspace_id)
-        lots = (self._connection.execute(query.where(client.client_id.in_(lot))) for lot in in_lots(client_ids))
-        return {client_id: highest for lot in lots for client_id, highest in lot}
+        query = "SELECT client_id, highest_seq FROM sdk_clients WHERE workspace_id = ? AND client_id IN"
+        return dict(fetch_among(self._connection, query, client_ids, self._workspace_id))
 
     def add(self, records: Sequence[Record], highest_seqs: Mapping[str, int]) -> None:
         """They must be new, and linked under the lock on records."""
@@ -124,13 +126,15 @@ class Chain:
             raise Broken(seq, "is damaged") from None
 
     def _read(self, query: Select[Any, Any, Any]) -> list[Kept]:
-        if not (rows := self._connection.execute(query).all()):
-            return []
-        codec = DetailsCodec()
-        return [
-            Kept(record_id - 1, timestamp_us, codec.details(details).metadata.get(LINK, {}))
-            for record_id, timestamp_us, details in rows
-        ]
+        return _unpacked(self._connection.execute(query).all())
+
+
+def _unpacked(rows: Sequence[Any]) -> list[Kept]:
+    codec = DetailsCodec()
+    return [
+        Kept(record_id - 1, timestamp_us, codec.details(details).metadata.get(LINK, {}))
+        for record_id, timestamp_us, details in rows
+    ]
 
 
 def check_chains(connection: Connection) -> None:

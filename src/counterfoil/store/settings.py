@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import msgspec
-from sqlalchemy import Connection, delete, insert, select
+from sqlalchemy import Connection, bindparam, delete, insert, select
 
 from counterfoil.config import LoggingSettings
 from counterfoil.records.sdk_policy import Policy
 from counterfoil.store.schema import settings
 
 Source = Literal["api", "file"]
+
+_LAYERS = select(settings.c.source, settings.c.chosen).where(settings.c.section == bindparam("section"))
 
 
 @dataclass(frozen=True)
@@ -21,8 +23,7 @@ class Layers:
 
 
 def read_layers(connection: Connection, section: str) -> Layers:
-    query = select(settings.c.source, settings.c.chosen).where(settings.c.section == section)
-    found = dict(connection.execute(query).all())
+    found = dict(connection.execute(_LAYERS, {"section": section}).all())
     return Layers(found.get("api", {}), found.get("file", {}))
 
 

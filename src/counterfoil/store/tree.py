@@ -15,12 +15,13 @@ from counterfoil.ledger.errors import Tampered
 from counterfoil.ledger.leaf import Leaf, digest_of
 from counterfoil.ledger.merkle import HASH_BYTES, Frontier, Span, Subtree, cover, leaf_hash, root_of
 from counterfoil.records.record import Record
-from counterfoil.store.rows import Row, in_lots, insert_rows
+from counterfoil.store.rows import Row, fetch, in_lots, insert_rows
 from counterfoil.store.schema import ledger_head, ledger_leaves
 
 Parts = tuple[bytes, bytes, bytes | None]
 
 _LOWEST_STORED = 4  # level
+_UPDATE_HEAD = update(ledger_head)
 
 
 @dataclass
@@ -32,7 +33,7 @@ class Head:
 
     @classmethod
     def read(cls, connection: Connection) -> "Head":
-        rows = connection.execute(select(ledger_head)).all()
+        rows = fetch(connection, "SELECT size, peaks, logged_us, sequence_number, link_hash FROM ledger_head")
         if len(rows) != 1 or len(rows[0].peaks) != HASH_BYTES * int(rows[0].size).bit_count():
             raise Tampered("The head of the ledger is missing or damaged.")
         size, peaks, *rest = rows[0]
@@ -40,7 +41,7 @@ class Head:
 
     def write(self, connection: Connection) -> None:
         values = self.tree.size, b"".join(self.tree.peaks), self.logged_us, self.sequence_number, self.link_hash
-        connection.execute(update(ledger_head), dict(zip(ledger_head.c.keys(), values, strict=True)))
+        connection.execute(_UPDATE_HEAD, dict(zip(ledger_head.c.keys(), values, strict=True)))
 
     def link(self, content_hash: str) -> tuple[int, str, str]:
         """Chains one more audit row. Gives its sequence number, its hash and the previous one."""

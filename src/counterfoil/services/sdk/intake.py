@@ -1,6 +1,7 @@
 """Takes in batches. Those that arrive during one commit share the next, which is what makes ingest quick."""
 
 import asyncio
+import time
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
@@ -18,6 +19,7 @@ from counterfoil.wire.jsontext import JsonObject
 Answer = JsonObject | Exception
 
 _RECORDS_PER_COMMIT = 1000  # or one batch, however long
+_LINGER_SECONDS = 0.01
 _LARGE_BODY = 64 << 10
 
 
@@ -29,6 +31,7 @@ class Intake:
         self._rates = RateLimiter()  # apart from that of model calls, so that neither crowds out the other
         self._waiting: deque[tuple[Batch, asyncio.Future[Answer]]] = deque()
         self._committing: asyncio.Task[None] | None = None
+        self._senders = 0  # that were at work during the last commit
 
     async def take(self, visit: Visit, caller: Caller, body: bytes) -> JsonObject:
         """Returns after the commit."""
@@ -49,6 +52,7 @@ class Intake:
 
     async def _commit_all(self) -> None:
         while self._waiting:
+            await self._linger()
             group, records = [], 0
             while self._waiting and records < _RECORDS_PER_COMMIT:
                 group.append(self._waiting.popleft())
@@ -56,6 +60,13 @@ class Intake:
             answers = await asyncio.to_thread(self._answers_to, [batch for batch, _ in group])
             for (_, answered), answer in zip(group, answers, strict=True):
                 answered.set_result(answer)
+            self._senders = len(group) + len(self._waiting)
+
+    async def _linger(self) -> None:
+        """Senders with a backlog come straight back, and a commit costs as much as thirty records."""
+        deadline = time.monotonic() + _LINGER_SECONDS
+        while len(self._waiting) < self._senders and time.monotonic() < deadline:
+            await asyncio.sleep(0.001)
 
     def _answers_to(self, batches: Sequence[Batch]) -> list[Answer]:
         try:

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+
+from msgspec.structs import replace
 
 from counterfoil.clock import now_us
 from counterfoil.errors import HttpError
@@ -12,13 +14,14 @@ from counterfoil.ledger.sdk_chain import End, Link, digest
 from counterfoil.records.gate import Gate
 from counterfoil.records.record import Caller, Labels, Record
 from counterfoil.records.sdk_batch import Sent, says_the_same, unsupported
+from counterfoil.records.sdk_policy import Verdict
 from counterfoil.services.sdk.names import org_id_of, request_id_of
 from counterfoil.store.database import Connection
 from counterfoil.store.directory import read_directory
 from counterfoil.store.sdk_chains import LINK, Chain
 from counterfoil.store.settings import read_policy
 from counterfoil.store.systems import systems_of
-from counterfoil.wire.jsontext import JsonObject, as_text
+from counterfoil.wire.jsontext import JsonObject
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,10 @@ class Batch:
     caller: Caller
     gate: Gate
     records: list[Sent]
+
+    @cached_property
+    def labels(self) -> Labels:
+        return Labels(self.gate.label(self.visit.labels.correlation_id) or "", self.visit.labels.trace_id)
 
 
 class Linker:
@@ -98,23 +105,23 @@ class Linker:
                 metadata["client_seq_gap"] = gap = {"expected": highest + 1, "received": received}
                 warnings.append({"client_id": client_id, **gap})
             self._highest[client_id] = max(highest, received)
-        verdict = self._policy.verdict_on(sent)
-        added = {"event_metadata": metadata, "org_id": self._org_id, "local_verdict": verdict}
-        link = self._end.extend(sent | added | {"verdict_hash": digest(verdict)})
+        judged = _with_hash(self._policy.verdict_on(sent))
+        link = self._end.extend({**sent, "event_metadata": metadata, "org_id": self._org_id, **judged})
         if sent["event_id"]:
             self._by_event_id[sent["event_id"]] = link
         self._new.append(self._record_of(batch, link))
         return link
 
     def _record_of(self, batch: Batch, link: Link) -> Record:
-        visit, label = batch.visit, batch.gate.label
-        session_id = label(as_text(link["event_metadata"].get("session_id")))
+        visit, labels = batch.visit, batch.labels
+        if session_id := link["event_metadata"].get("session_id"):
+            labels = replace(labels, session_id=batch.gate.label(str(session_id)))
         return Record(
             request_id=request_id_of(self._workspace_id, link["event_id"] or new_ulid()),
             timestamp_us=self._timestamp_us,
             log_type="sdk",
             caller=batch.caller,
-            labels=Labels(label(visit.labels.correlation_id) or "", visit.labels.trace_id, session_id),
+            labels=labels,
             method=visit.method,
             endpoint=visit.path,
             client_ip=visit.client_ip,
@@ -122,6 +129,11 @@ class Linker:
             outcome="success",
             metadata={LINK: link},
         )
+
+
+@cache
+def _with_hash(verdict: Verdict) -> JsonObject:
+    return {"local_verdict": verdict.shown(), "verdict_hash": digest(verdict.shown())}
 
 
 def _receipt(link: Link, status: str, *more: str) -> JsonObject:
