@@ -5,7 +5,6 @@ from random import Random
 from re import _parser
 
 import pytest
-
 from counterfoil_sdk.rules.pattern import CONTEXT
 from counterfoil_sdk.rules.ruleset import answer_families, prompt_families
 from counterfoil_sdk.rules.text import Text

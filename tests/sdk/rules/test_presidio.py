@@ -3,8 +3,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
-
 from counterfoil_sdk.rules import Scanner
+
 from tests.support.programs import TOOLS, missing
 
 PYTHON = TOOLS / "presidio/bin/python"

@@ -1,12 +1,12 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-
 from counterfoil_sdk.rules import DEGRADED, UNREADABLE, Findings, Scanner, is_known_tag, load_classifier
 from counterfoil_sdk.rules.letters import fold, letters_of, origins
 from counterfoil_sdk.rules.ruleset import answer_families, prompt_families
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
 from tests.sdk.rules.labelled import assemble, load
 
 SCANNER = Scanner()
