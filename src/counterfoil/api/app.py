@@ -13,6 +13,6 @@ def build_api(backend: Backend) -> FastAPI:
     app = FastAPI(title="Counterfoil", version=__version__, openapi_url=None, redirect_slashes=False)
     app.state.backend = backend
     explain_errors(app)
-    for routes in (health, auth, keys, members, workspaces, runs, logs, ledger, settings, sdk):
+    for routes in (sdk, health, auth, keys, members, workspaces, runs, logs, ledger, settings):  # the busiest first
         app.include_router(routes.router)
     return app
