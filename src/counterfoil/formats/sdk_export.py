@@ -106,8 +106,10 @@ def _from_csv(text: str) -> Export:
         return msgspec.json.decode(cell) if name in _JSON_COLUMNS else cell.removeprefix("'")
 
     csv.field_size_limit(len(text) + 1)
-    rows = csv.DictReader(io.StringIO(text.strip(), newline=""), strict=True)
+    separator = max(",;\t", key=text.strip().partition("\n")[0].count)  # a spreadsheet saves with its own
+    rows = csv.DictReader(io.StringIO(text.strip(), newline=""), delimiter=separator, strict=True)
     if missing := [name for name in COLUMNS if name not in (rows.fieldnames or ())]:
         raise ValueError(f"it has no column `{missing[0]}`")
-    logs = [{name: value_of(name, row[name]) for name in COLUMNS} for row in rows]
+    filled = (row for row in rows if any((row[name] or "").strip() for name in COLUMNS))
+    logs = [{name: value_of(name, row[name]) for name in COLUMNS} for row in filled]
     return Export(str(logs[0]["org_id"]) if logs else "", logs)
