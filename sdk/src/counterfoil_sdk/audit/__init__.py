@@ -1,0 +1,1 @@
+"""From a call in the application to its record."""

@@ -1,0 +1,164 @@
+"""The client that an application holds."""
+
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec, Self, TypeVar, Unpack, overload
+
+from counterfoil_sdk import fields
+from counterfoil_sdk.audit.answers import AnswerFacts, answer_text
+from counterfoil_sdk.audit.arguments import PromptFinder
+from counterfoil_sdk.audit.call import Auditor, Call
+from counterfoil_sdk.audit.decorator import audited
+from counterfoil_sdk.audit.endings import off_loop
+from counterfoil_sdk.audit.recorder import Labels, Recorder, Saved
+from counterfoil_sdk.audit.values import snapshot
+from counterfoil_sdk.delivery.workspace import WorkspaceSetting
+from counterfoil_sdk.errors import Warnings
+from counterfoil_sdk.rules import Findings, Scanner, is_known_tag, load_classifier
+from counterfoil_sdk.settings import MODES, Mode, Options, Settings, load_settings, one_of
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class AuditClient:
+    """Records model calls without their content. Make one, and share it between threads, tasks and forks."""
+
+    def __init__(self, api_key: str | None = None, **options: Unpack[Options]) -> None:
+        self.settings = settings = load_settings({"api_key": api_key, **options})
+        if settings.audit_required and not settings.api_key:
+            raise ValueError("audit_required needs an API key: set COUNTERFOIL_API_KEY")
+        scanner, warn = scanner_for(settings), Warnings()
+        self._recorder = recorder = Recorder(settings, warn)
+        follows_workspace = settings.api_key and settings.org_policy
+        workspace = WorkspaceSetting(settings, recorder.spool, warn) if follows_workspace else None
+        self._auditor = Auditor(settings, scanner, recorder, workspace, warn)
+        if settings.api_key:
+            recorder.sender.start()
+        else:
+            warn("there is no API key, so the rules run but no record is kept: set COUNTERFOIL_API_KEY")
+        # Decorated functions and open streams hold the auditor, so the threads last as long as any of them.
+        for part in filter(None, (recorder.sender, workspace)):
+            weakref.finalize(self._auditor, part.stop).atexit = False  # type: ignore[attr-defined]
+
+    @overload
+    def audit(self, policy: Callable[P, R], /) -> Callable[P, R]: ...
+
+    @overload
+    def audit(
+        self,
+        policy: str = "default",
+        agent: str | None = None,
+        mode: Mode | None = None,
+        system_id: str | None = None,
+        prompt_arg: str | None = None,
+    ) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+
+    def audit(
+        self,
+        policy: Any = "default",
+        agent: str | None = None,
+        mode: Mode | None = None,
+        system_id: str | None = None,
+        prompt_arg: str | None = None,
+    ) -> Any:
+        """A decorator that leaves one record for each call of a function, a coroutine or a generator."""
+        if callable(policy):
+            return self.audit()(policy)
+        auditor = self._auditor
+        try:
+            fields.policy_tag(policy)
+        except ValueError as error:
+            auditor.warn(f"the tag {policy!r:.64} is replaced by 'default': {error}")
+            policy = "default"
+        labels = self._labels(policy, agent, system_id)
+        local = self.settings.mode if mode is None else one_of(MODES, mode)
+
+        def decorate(function: Any) -> Any:
+            if isinstance(function, staticmethod | classmethod):
+                return type(function)(decorate(function.__func__))
+            finder = PromptFinder(function, prompt_arg)
+            return audited(function, lambda args, kwargs: Call(auditor, labels, finder, args, kwargs), local)
+
+        return decorate
+
+    def log_interaction(
+        self,
+        prompt: object,
+        response: object,
+        policy: str = "default",
+        agent: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        event_type: str = "interaction",
+        system_id: str | None = None,
+    ) -> dict[str, Any]:
+        """Records a call that has already happened. With `audit_required` it returns the backend's receipt."""
+        labels = self._labels(policy, agent, system_id, metadata)
+        return self._recorder.confirm(self._log(prompt, response, labels, event_type, metadata))
+
+    async def log_interaction_async(
+        self,
+        prompt: object,
+        response: object,
+        policy: str = "default",
+        agent: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        event_type: str = "interaction",
+        system_id: str | None = None,
+    ) -> dict[str, Any]:
+        """`log_interaction` that leaves the event loop free."""
+        labels = self._labels(policy, agent, system_id, metadata)
+        saved = await off_loop(lambda: self._log(prompt, response, labels, event_type, metadata))
+        return await self._recorder.confirm_async(saved)
+
+    def check(self, prompt: object, policy: str = "default") -> Findings:
+        """The rules that a prompt hits. Nothing is recorded or sent."""
+        return self._auditor.check(snapshot(prompt), fields.policy_tag(policy))
+
+    def flush(self, timeout: float = 10) -> bool:
+        """Sends now. True once no earlier record waits; False if an attempt fails or the time runs out."""
+        return not self.settings.api_key or self._recorder.sender.flush(timeout)
+
+    def close(self) -> None:
+        """Delivers what it can within `exit_timeout`, and ends the threads. Another call starts them again."""
+        if self._auditor.workspace:
+            self._auditor.workspace.stop()
+        delivered = self.flush(self.settings.exit_timeout)
+        self._recorder.sender.stop(wait=1 if delivered else 0)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _labels(
+        self, policy: str, agent: str | None, system_id: str | None, given: Mapping[str, Any] | None = None
+    ) -> Labels:
+        tag, metadata = fields.policy_tag(policy), {}
+        if not is_known_tag(tag):
+            self._auditor.warn(f"the tag {tag!r} is not a known one, so only the rules of 'default' apply")
+        if policy != tag and fields.fits("policy_tag_raw", policy):
+            metadata["policy_tag_raw"] = policy
+        if system_id is not None:
+            metadata["system_id"] = fields.system_id(system_id)
+        elif self.settings.system_id and not fields.fits("system_id", (given or {}).get("system_id")):
+            metadata["system_id"] = self.settings.system_id
+        return Labels(tag, None if agent is None else fields.checked("agent", agent), metadata)
+
+    def _log(
+        self, prompt: object, response: object, labels: Labels, event_type: str, metadata: Mapping[str, Any] | None
+    ) -> Saved:
+        fields.checked("event_type", event_type)
+        asked, answered, facts = snapshot(prompt), snapshot(response), AnswerFacts()
+        self._auditor.attempt(lambda: facts.read(response), None)
+        signals = sorted(self._auditor.signals(asked, answer_text(answered.value)))
+        known = facts.metadata() | dict(metadata or {})
+        return self._recorder.save(labels, event_type, asked.written, answered.written, signals, known)
+
+
+def scanner_for(settings: Settings) -> Scanner:
+    classifier = settings.injection_classifier
+    if isinstance(classifier, str):
+        classifier = load_classifier(classifier)
+    return Scanner(presidio_model=settings.presidio_model, injection_classifier=classifier)

@@ -1,0 +1,123 @@
+"""Makes the record. Prompts and answers come in here, and only their hashes go on."""
+
+import logging
+import sys
+import uuid
+from collections.abc import Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from counterfoil_sdk import fields
+from counterfoil_sdk.audit import commitments
+from counterfoil_sdk.delivery.desktop import signal
+from counterfoil_sdk.delivery.sender import Sender
+from counterfoil_sdk.delivery.spool import Spool
+from counterfoil_sdk.errors import NoReceipt, SpoolError, Warnings
+from counterfoil_sdk.settings import Settings
+
+
+@dataclass(frozen=True)
+class Labels:
+    """What the application says about its calls, already checked."""
+
+    tag: str
+    agent: str | None
+    metadata: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Saved:
+    """What became of a record. With `audit_required`, `receipt` settles when the backend has answered."""
+
+    summary: dict[str, Any]
+    receipt: Future[dict[str, Any]] | None = None
+
+
+class Recorder:
+    def __init__(self, settings: Settings, warn: Warnings) -> None:
+        self._settings, self._warn = settings, warn
+        self._key = commitments.commitment_key(settings) if settings.api_key else ""
+        self.spool = Spool(settings)
+        self.sender = Sender(settings, self.spool, warn)
+
+    def save(
+        self,
+        labels: Labels,
+        event_type: str,
+        prompt: str,
+        answer: str,
+        signals: list[str],
+        metadata: Mapping[str, Any],
+    ) -> Saved:
+        """`prompt` and `answer` are canonical JSON. A fault of the spool is logged, and not raised."""
+        settings, event_id = self._settings, str(uuid.uuid4())
+        tokens = min(commitments.estimate_tokens(prompt) + commitments.estimate_tokens(answer), fields.MAX_TOKENS)
+        if not settings.api_key:
+            signal(settings, "evaluating", labels.tag, tokens=tokens)
+            signal(settings, "hash_ok", labels.tag, tokens=tokens, delivery="local_only")
+            return Saved({"status": "local_only", "event_id": event_id})
+        salt = self._salt(event_id)
+        record = {
+            "event_id": event_id,
+            "event_type": event_type,
+            "commitment_alg": commitments.SALTED if salt else commitments.PLAIN,
+            "prompt_hash": commitments.commit(self._key, prompt, salt),
+            "response_hash": commitments.commit(self._key, answer, salt),
+            "token_count": tokens,
+            "policy_tag": labels.tag,
+            "pii_signals": signals,
+        }
+        if labels.agent:
+            record["agent"] = labels.agent
+        if kept := fields.sendable(metadata, labels.tag, self._warn) | dict(labels.metadata):
+            record["event_metadata"] = kept
+        signal(settings, "evaluating", labels.tag, tokens=tokens)
+        try:
+            row_id, client_seq = self.spool.add(record)
+        except SpoolError as error:
+            return self._lost(event_id, error)
+        self.sender.notice_record()
+        signal(settings, "hash_ok", labels.tag, tokens=tokens, delivery="queued")
+        receipt = self.sender.receipt(row_id) if settings.audit_required else None
+        return Saved({"status": "queued", "event_id": event_id, "client_seq": client_seq}, receipt)
+
+    def confirm(self, saved: Saved) -> dict[str, Any]:
+        """Waits for the receipt, if one is required."""
+        if saved.receipt is None or sys.is_finalizing():
+            return saved.summary
+        try:
+            return saved.receipt.result(self._settings.receipt_timeout)
+        except TimeoutError:
+            raise self._late() from None
+
+    async def confirm_async(self, saved: Saved) -> dict[str, Any]:
+        import asyncio
+
+        if saved.receipt is None:
+            return saved.summary
+        try:
+            return await asyncio.wait_for(asyncio.wrap_future(saved.receipt), self._settings.receipt_timeout)
+        except TimeoutError:
+            raise self._late() from None
+
+    def _late(self) -> NoReceipt:
+        cause = self.sender.last_fault or "the backend has not answered"
+        return NoReceipt(
+            f"no receipt within {self._settings.receipt_timeout:g} s, so the record waits in the spool: {cause}"
+        )
+
+    def _lost(self, event_id: str, error: SpoolError) -> Saved:
+        self._warn(f"a record was lost: {error}", logging.ERROR)
+        receipt: Future[dict[str, Any]] = Future()
+        receipt.set_exception(NoReceipt(f"the record was lost: {error}"))
+        return Saved({"status": "lost", "event_id": event_id}, receipt if self._settings.audit_required else None)
+
+    def _salt(self, event_id: str) -> str | None:
+        if not (path := self._settings.salt_sidecar):
+            return None
+        try:
+            return commitments.new_salt(path, event_id)
+        except OSError as error:
+            self._warn(f"records are not salted, because {path} cannot be written: {error.strerror}")
+            return None

@@ -1,0 +1,165 @@
+"""The application's prompts and answers as JSON values, which can be hashed and read."""
+
+import copy
+import dataclasses
+import re
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from datetime import date, time
+from enum import Enum
+from numbers import Number
+from pathlib import PurePath
+from types import ModuleType
+from typing import Any, NamedTuple
+from uuid import UUID
+
+from counterfoil_sdk.audit.commitments import canonical
+
+MAX_DEPTH = 100
+_MEDIA = re.compile(r"data:(?:image/|audio/|video/|application/pdf)[\w.+-]*;base64,[A-Za-z0-9+/=]*")
+
+
+class Snapshot(NamedTuple):
+    """A value as it was at one moment. What could not be read stands in it as the name of its type."""
+
+    value: Any
+    unreadable: bool = False
+    partial: bool = False
+
+    @property
+    def written(self) -> str:
+        return canonical(self.value)
+
+
+def snapshot(value: object) -> Snapshot:
+    if type(value) is str:
+        return Snapshot(value)
+    reader = _Reader()
+    try:
+        converted = reader.read(value, 0)
+    except Exception:  # noqa: BLE001 - the application's objects may raise anything, and the record says so
+        return Snapshot(_stand_in(value), unreadable=True)
+    whole = any(missed is value for missed in reader.missed)
+    return Snapshot(converted, unreadable=whole, partial=bool(reader.missed) and not whole)
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.missed: list[object] = []
+        self._open: set[int] = set()
+        self._foreign: dict[int, Any] = {}
+
+    def read(self, value: Any, depth: int) -> Any:
+        if isinstance(value, Enum):
+            return self.read(value.value, depth)
+        if value is None or isinstance(value, str | int | float):
+            return value
+        if isinstance(value, bytes | bytearray):
+            return value.decode(errors="surrogateescape")
+        if isinstance(value, Number | date | time | UUID | PurePath):
+            return str(value)
+        if depth > MAX_DEPTH or id(value) in self._open:
+            raise ValueError("the value is nested too deeply, or contains itself")
+        self._open.add(id(value))
+        converted = self._read_parts(value, depth + 1)
+        self._open.remove(id(value))
+        return converted
+
+    def _read_parts(self, value: Any, depth: int) -> Any:
+        if isinstance(value, Mapping):
+            return {_key(key): self.read(item, depth) for key, item in value.items()}
+        if isinstance(value, list | tuple | deque):
+            return [self.read(item, depth) for item in value]
+        if isinstance(value, set | frozenset):
+            return sorted((self.read(item, depth) for item in value), key=canonical)
+        if hasattr(type(value), "model_dump"):
+            return value.model_dump(mode="json", warnings=False)
+        if hasattr(type(value), "tolist"):
+            return self.read(value.tolist(), depth)
+        if dataclasses.is_dataclass(value):
+            return self.read(_attributes(value), depth)
+        # Any other object may lead to the whole program, so each is read once at most.
+        if id(value) not in self._foreign and (attributes := _attributes(value)):
+            self._foreign[id(value)] = value
+            self._open.remove(id(value))
+            converted = self.read(attributes, depth)
+            self._open.add(id(value))
+            return converted
+        self.missed.append(value)
+        return _stand_in(value)
+
+
+def _key(key: object) -> str:
+    return key if isinstance(key, str) else canonical(key) if key is None or isinstance(key, int | float) else str(key)
+
+
+def _stand_in(value: object) -> str:
+    return f"<{type(value).__name__}>"
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    if callable(value) or isinstance(value, Iterator | ModuleType):
+        return {}
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return {name: item for name, item in getattr(value, "__dict__", {}).items() if not name.startswith("_")}
+
+
+def is_media(value: object) -> bool:
+    """An inline picture, sound or document: not text, and spoilt by any redaction."""
+    match value:
+        case str():
+            return _MEDIA.fullmatch(value) is not None
+        case {"type": "base64", "data": str()} | {"format": "wav" | "mp3", "data": str()}:
+            return True
+    return False
+
+
+def prompt_text(value: object) -> str:
+    """Every string of a JSON value. Keys, roles and types come last, so that one part's text runs into the next's."""
+    texts: list[str] = []
+    labels: dict[str, None] = {}
+
+    def gather(part: object) -> None:
+        if is_media(part):
+            return
+        if isinstance(part, str):
+            texts.append(part)
+        elif isinstance(part, list):
+            for item in part:
+                gather(item)
+        elif isinstance(part, dict):
+            for key, item in part.items():
+                labels[key] = None
+                if key in ("role", "type") and isinstance(item, str):
+                    labels[item] = None
+                else:
+                    gather(item)
+
+    gather(value)
+    return "\n".join([*texts, *labels])
+
+
+def rewritten(value: Any, change: Callable[[str], str]) -> Any:
+    """`value` with every string changed. What changes is copied, and the caller's objects stay as they are."""
+    if is_media(value) or isinstance(value, Enum):
+        return value
+    if isinstance(value, str):
+        return value if (text := change(value)) == value else text
+    if isinstance(value, bytes):
+        return change(value.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+    if isinstance(value, list | tuple | deque | set | frozenset):
+        items = [rewritten(item, change) for item in value]
+        if all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        return getattr(type(value), "_make", type(value))(items)
+    parts = value if isinstance(value, Mapping) else _attributes(value)
+    changed = {name: new for name, old in parts.items() if (new := rewritten(old, change)) is not old}
+    if not changed:
+        return value
+    if isinstance(value, Mapping):
+        return {**value, **changed}
+    clone = copy.copy(value)
+    for name, new in changed.items():
+        object.__setattr__(clone, name, new)
+    return clone

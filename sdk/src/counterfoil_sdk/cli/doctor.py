@@ -1,0 +1,133 @@
+"""`counterfoil-sdk doctor`."""
+
+import logging
+import os
+from argparse import Namespace
+from collections.abc import Iterator
+
+from counterfoil_sdk.audit.client import AuditClient, scanner_for
+from counterfoil_sdk.audit.commitments import commitment_key
+from counterfoil_sdk.cli.terminal import say
+from counterfoil_sdk.delivery.backend import Backend
+from counterfoil_sdk.delivery.database import FORMAT
+from counterfoil_sdk.delivery.spool import Spool
+from counterfoil_sdk.errors import BackendError, CounterfoilError, log
+from counterfoil_sdk.rules import RULESET_VERSION, ruleset_hash
+from counterfoil_sdk.settings import Settings, load_settings
+
+OK, WARN, FAIL = "ok", "warn", "FAIL"
+MAX_LISTED = 20
+Results = Iterator[tuple[str, str]]
+
+
+def run(arguments: Namespace) -> int:
+    """Check the settings, the keys, the backend and the spool, and send one test record."""
+    settings = load_settings({})
+    log.addHandler(logging.NullHandler())  # from here on, each fault is a line of the report
+    checks = {"rules": _rules, "API key": _api_key}
+    if settings.api_key:
+        checks |= {"commitments": _commitments, "backend": _backend, "mode": _mode}
+        checks |= {} if arguments.no_record else {"test record": _test_record}
+        checks |= {"chain": _chain, "spool": _spool}
+    failed = False
+    for name, check in checks.items():
+        for level, text in _guarded(check(settings)):
+            say(f"{level:<5} {name:<12} {text}")
+            failed |= level == FAIL
+    return int(failed)
+
+
+def _guarded(results: Results) -> Results:
+    try:
+        yield from results
+    except (CounterfoilError, OSError, ValueError, ImportError) as error:
+        yield FAIL, str(error)
+
+
+def _get(settings: Settings, path: str) -> dict[str, object]:
+    backend = Backend(settings.backend_url, settings.api_key or "")
+    try:
+        return backend.request("GET", path)
+    finally:
+        backend.close()
+
+
+def _rules(settings: Settings) -> Results:
+    scanner_for(settings).pii_signals("A sentence to try the models on.")
+    extras = [f"Presidio with {settings.presidio_model}"] if settings.presidio_model else []
+    extras += [f"classifier {settings.injection_classifier}"] if settings.injection_classifier else []
+    yield OK, ", ".join([f"ruleset {RULESET_VERSION} ({ruleset_hash()[:12]})", *extras])
+
+
+def _api_key(settings: Settings) -> Results:
+    yield (OK, "set") if settings.api_key else (FAIL, "COUNTERFOIL_API_KEY is not set, so no record is kept")
+
+
+def _commitments(settings: Settings) -> Results:
+    path = settings.commitment_key_file
+    if commitment_key(settings) == settings.api_key:
+        yield WARN, f"keyed with the API key, which the backend knows: make {path} usable, or set a key of your own"
+    elif settings.commitment_key:
+        yield OK, "keyed with COUNTERFOIL_COMMITMENT_KEY"
+    elif os.name == "posix" and path.stat().st_mode & 0o077:
+        yield WARN, f"other users can read {path}: chmod 600 it"
+    else:
+        yield OK, f"keyed with {path}. Back it up: without it nothing can be proved"
+    if salts := settings.salt_sidecar:
+        nearest = next(each for each in (salts, *salts.parents) if each.exists())
+        writable = os.access(nearest, os.W_OK) and nearest.is_file() == (nearest == salts)
+        yield (OK, f"salted, with the salts in {salts}") if writable else (FAIL, f"{salts} cannot be written")
+
+
+def _backend(settings: Settings) -> Results:
+    health = _get(settings, "/v1/health")
+    yield OK, f"{settings.backend_url} accepts the key, for workspace {health.get('workspace', '(unnamed)')}"
+
+
+def _mode(settings: Settings) -> Results:
+    workspace = _get(settings, "/v1/policies").get("sdk_enforcement") if settings.org_policy else None
+    mode = "block" if workspace == "block" else settings.mode or workspace or "observe"
+    theirs = (workspace or "unset") if settings.org_policy else "not read"
+    yield OK, f"{mode} (local: {settings.mode or 'unset'}, workspace: {theirs}); answer scan: {settings.response_scan}"
+
+
+def _test_record(settings: Settings) -> Results:
+    with AuditClient(audit_required=True, org_policy=False, exit_timeout=0) as client:
+        receipt = client.log_interaction("doctor", "doctor", event_type="doctor")
+    yield OK, f"{receipt['event_id']} is record {receipt.get('seq')} of the chain"
+
+
+def _chain(settings: Settings) -> Results:
+    try:
+        chain = _get(settings, "/v1/verify")
+    except BackendError as error:
+        yield WARN, f"not checked: {error}"
+        return
+    if chain.get("ok"):
+        yield OK, f"the backend finds its {chain.get('count')} records unbroken"
+    else:
+        yield FAIL, f"broken at record {chain.get('first_broken_seq')}: {chain.get('detail')}"
+
+
+def _spool(settings: Settings) -> Results:
+    spool = Spool(settings)
+    tallies = spool.tallies()
+    ours = {tally.state: tally.records for tally in tallies if tally.ours}
+    counts = ", ".join(f"{ours.get(state, 0):,} {state}" for state in ("waiting", "refused", "delivered"))
+    yield WARN if "waiting" in ours else OK, f"{settings.spool_path} (format {FORMAT}): {counts}"
+    for tally in tallies:
+        if not tally.ours and tally.state != "delivered":
+            yield (
+                WARN,
+                f"{tally.records:,} {tally.state} under another key or address ({tally.url}): `retry` with those",
+            )
+    if sum(tally.records for tally in tallies if tally.state != "delivered") >= settings.spool_max_rows:
+        yield FAIL, "full, so new records are lost"
+    if lost := spool.lost():
+        yield WARN, f"{lost:,} lost so far because the spool was full"
+    for row in spool.newest_stripped(MAX_LISTED):
+        yield WARN, f"{row.record['event_id']} was {row.note}"
+    for row in (refused := spool.refused())[:MAX_LISTED]:
+        yield FAIL, f"{row.record['event_id']} was refused: {row.note}"
+    if refused:
+        yield FAIL, "send refused records again with `counterfoil-sdk retry`, or delete them with `discard`"

@@ -1,0 +1,141 @@
+"""`counterfoil-sdk explain`. It works offline, and never prints the text."""
+
+import json
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from counterfoil_sdk.audit.answers import answer_text, stream_text
+from counterfoil_sdk.audit.client import scanner_for
+from counterfoil_sdk.audit.commitments import PLAIN, SALTED, read_key, read_salts
+from counterfoil_sdk.audit.values import prompt_text
+from counterfoil_sdk.cli.proofs import UNKEYED, Form, forms_of, matching
+from counterfoil_sdk.cli.terminal import say
+from counterfoil_sdk.rules import RULESET_VERSION, Scanner, ruleset_hash
+from counterfoil_sdk.settings import Settings, load_settings
+
+Record = dict[str, Any]
+HASHES = {"prompt": "prompt_hash", "answer": "response_hash"}
+
+
+class Unprovable(ValueError):
+    """Something that the proof needs is missing, so the text is neither confirmed nor ruled out."""
+
+
+def run(arguments: Namespace) -> int:
+    """Prove that a text is the one that an exported record commits to, and show the rules that it hits."""
+    files = {"prompt": arguments.prompt_file, "answer": arguments.answer_file}
+    forms = {part: forms_of(path) for part, path in files.items() if path}
+    if not forms:
+        raise ValueError("give --prompt-file, --answer-file or both")
+    settings = load_settings({"salt_sidecar": arguments.salt_sidecar})
+    records = _records(arguments.export, arguments.event_id)
+    keys, scanner = _keys(settings, arguments.commitment_key_file), scanner_for(settings)
+    salted = {str(record.get("event_id")) for record in records if record.get("commitment_alg") == SALTED}
+    salts = read_salts(settings.salt_sidecar, salted) if salted and settings.salt_sidecar else {}
+    results, obstacles = [], []
+    for record in records:
+        try:
+            matches = _matches(record, forms, keys, salts)
+        except Unprovable as obstacle:
+            obstacles.append(obstacle)
+            continue
+        if arguments.event_id or all(matches.values()):
+            results.append(_result(record, matches, scanner))
+    if obstacles and not results:
+        raise obstacles[0]
+    proved = bool(results) and all(result["match"] for result in results)
+    if arguments.json:
+        print(json.dumps({"version": 1, "match": proved, "records": results}, indent=2))
+    else:
+        _print(results, len(records))
+    return 0 if proved else 1
+
+
+def _records(path: Path, event_id: str | None) -> list[Record]:
+    try:
+        export = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not JSON ({error}): export with format=json") from None
+    logs = export.get("logs") if isinstance(export, dict) else None
+    if not isinstance(logs, list) or not all(isinstance(record, dict) for record in logs):
+        raise ValueError(f"{path} is not an export: it has no list of records under `logs`")
+    if event_id is None:
+        return logs
+    if not (found := [record for record in logs if str(record.get("event_id")).lower() == event_id.strip().lower()]):
+        raise ValueError(f"{path} has no record {event_id}: it may be on another page of the export")
+    return found
+
+
+def _keys(settings: Settings, chosen: Path | None) -> list[str]:
+    """The keys that a client with these settings could have used."""
+    if chosen:
+        return [read_key(chosen)]
+    if settings.commitment_key:
+        return [settings.commitment_key]
+    path = settings.commitment_key_file
+    usable = path.is_file() and path.stat().st_size
+    return [key for key in (read_key(path) if usable else None, settings.api_key) if key]
+
+
+def _matches(
+    record: Record, forms: dict[str, list[Form]], keys: list[str], salts: dict[str, str]
+) -> dict[str, Form | None]:
+    event_id, algorithm = str(record.get("event_id")), record.get("commitment_alg") or UNKEYED
+    if algorithm not in (PLAIN, SALTED, UNKEYED):
+        raise Unprovable(f"record {event_id} uses the unknown algorithm {algorithm}")
+    if algorithm != UNKEYED and not keys:
+        raise Unprovable("there is no commitment key: give --commitment-key-file, or set COUNTERFOIL_COMMITMENT_KEY")
+    if algorithm == SALTED and event_id not in salts:
+        raise Unprovable(f"record {event_id} is salted: give the --salt-sidecar that holds its salt")
+    tried: list[str | None] = [None] if algorithm == UNKEYED else [*keys]
+    return {
+        part: next(
+            filter(None, (matching(each, record.get(HASHES[part]), key, salts.get(event_id)) for key in tried)), None
+        )
+        for part, each in forms.items()
+    }
+
+
+def _result(record: Record, matches: dict[str, Form | None], scanner: Scanner) -> dict[str, Any]:
+    metadata = record["event_metadata"] if isinstance(record.get("event_metadata"), dict) else {}
+    result = {name: record.get(name) for name in ("event_id", "seq", "event_type", "policy_tag", "commitment_alg")}
+    result["match"] = all(matches.values())
+    result["recorded"] = {name: metadata.get(name) for name in ("decision", "policy_rules", "ruleset_version")}
+    result["ruleset_version"] = RULESET_VERSION
+    result["same_ruleset"] = metadata["ruleset_hash"] == ruleset_hash() if "ruleset_hash" in metadata else None
+    for part, form in matches.items():
+        result[part] = {"match": False}
+        if form:
+            result[part] = {"match": True, "form": form.name, "rules": _rules(part, form.value, record, scanner)}
+    return result
+
+
+def _rules(part: str, value: Any, record: Record, scanner: Scanner) -> list[str]:
+    tag = str(record.get("policy_tag"))
+    if part == "prompt":
+        return list(scanner.prompt(prompt_text(value), tag).rules)
+    streamed = isinstance(value, list) and record.get("event_type") not in ("interaction", "response_blocked")
+    return list(scanner.answer(stream_text(value) if streamed else answer_text(value), tag).rules)
+
+
+def _print(results: list[dict[str, Any]], searched: int) -> None:
+    for result in results:
+        say("Record {event_id}: seq {seq}, {event_type}, policy {policy_tag}, {commitment_alg}".format_map(result))
+        for part in [part for part in HASHES if part in result]:
+            if result[part]["match"]:
+                say(f"  {part}: MATCH, as {result[part]['form']}")
+                say(f"    rules that it hits: {', '.join(result[part]['rules']) or 'none'}")
+            else:
+                say(f"  {part}: NO MATCH. The text differs, or the record was made with another key")
+        recorded = result["recorded"]
+        if recorded["decision"] or recorded["policy_rules"]:
+            rules = recorded["policy_rules"]
+            listed = ", ".join(map(str, rules)) if isinstance(rules, list) else rules
+            say(f"  recorded: {recorded['decision'] or 'no decision'}, with rules: {listed or 'none'}")
+        if result["same_ruleset"] is False:
+            say(f"  The record's ruleset ({recorded['ruleset_version']}) is not the one used here ({RULESET_VERSION}).")
+    if results:
+        say("The chain was not checked: `counterfoil verify` does that.")
+    else:
+        say(f"NO MATCH among {searched:,} records. The text differs, or its record was made with another key.")

@@ -1,0 +1,1 @@
+"""From a record to its receipt. Nothing here ever holds a prompt or an answer."""

@@ -1,0 +1,170 @@
+"""Each setting comes from its argument, or else from COUNTERFOIL_<NAME>, or else from its default."""
+
+import ipaddress
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TypedDict
+from urllib.parse import urlsplit
+
+from counterfoil_sdk import fields
+from counterfoil_sdk.errors import log
+
+Mode = Literal["observe", "redact", "block"]
+Scan = Literal["off", "observe", "block"]
+Classifier = Callable[[str], bool]
+MODES = ("observe", "redact", "block")
+INGEST_PATH = "/v1/logs/batch"
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of a client."""
+
+    backend_url: str | None
+    allow_insecure: bool | None
+    mode: Mode | None
+    response_scan: Scan | None
+    org_policy: bool | None
+    org_policy_ttl: float | None
+    injection_classifier: str | Classifier | None
+    presidio_model: str | None
+    audit_required: bool | None
+    receipt_timeout: float | None
+    exit_timeout: float | None
+    client_id: str | None
+    system_id: str | None
+    commitment_key: str | None
+    commitment_key_file: str | Path | None
+    salt_sidecar: str | Path | None
+    spool_path: str | Path | None
+    spool_max_rows: int | None
+    spool_receipt_ttl: float | None
+    desktop_ping: bool | None
+    udp_port: int | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    spool_path: Path
+    commitment_key_file: Path
+    api_key: str | None = field(default=None, repr=False)
+    backend_url: str = "http://127.0.0.1:8780"
+    allow_insecure: bool = False
+    mode: Mode | None = None
+    response_scan: Scan = "observe"
+    org_policy: bool = True
+    org_policy_ttl: float = 300
+    injection_classifier: str | Classifier | None = None
+    presidio_model: str | None = None
+    audit_required: bool = False
+    receipt_timeout: float = 10
+    exit_timeout: float = 5
+    client_id: str | None = None
+    system_id: str | None = None
+    commitment_key: str | None = field(default=None, repr=False)
+    salt_sidecar: Path | None = None
+    spool_max_rows: int = 100_000
+    spool_receipt_ttl: float = 7 * 24 * 3600
+    desktop_ping: bool = True
+    udp_port: int = 9999
+
+
+def load_settings(options: Mapping[str, Any]) -> Settings:
+    """Raises ValueError, naming the argument or the variable that is wrong."""
+    names = ["api_key", *Options.__annotations__]
+    if unknown := options.keys() - names:
+        raise TypeError(f"unknown settings: {', '.join(sorted(unknown))}")
+    values: dict[str, Any] = {}
+    for name in names:
+        source, value = name, options.get(name)
+        if value is None:
+            source = f"COUNTERFOIL_{name.upper()}"
+            value = os.environ.get(source)
+        if value is None or (value == "" and source != "client_id"):
+            continue
+        try:
+            values[name] = _parse(name, value)
+        except (TypeError, ValueError) as error:
+            if source not in ("COUNTERFOIL_CLIENT_ID", "COUNTERFOIL_SYSTEM_ID"):
+                raise ValueError(f"{source}: {error}") from None
+            log.error("counterfoil: %s is not used: %s", source, error)
+    spool = values.setdefault("spool_path", _path("~/.counterfoil-sdk/spool.sqlite3"))
+    values.setdefault("commitment_key_file", spool.with_name("commitment.key"))
+    settings = Settings(**values)
+    if settings.backend_url.startswith("http:") and not (settings.allow_insecure or is_loopback(settings.backend_url)):
+        raise ValueError(
+            "plain http would show the API key to the network: use an https backend URL, "
+            "or set COUNTERFOIL_ALLOW_INSECURE=on"
+        )
+    return settings
+
+
+def is_loopback(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def one_of(choices: tuple[str, ...], value: object) -> Any:
+    if (word := str(value).strip().lower()) not in choices:
+        raise ValueError(f"{value!r} is not one of {', '.join(choices)}")
+    return word
+
+
+def _parse(name: str, value: Any) -> object:
+    match name:
+        case "api_key":
+            if not re.fullmatch(r"[!-~]+", key := str(value).strip()):
+                raise ValueError("a key is printable ASCII without spaces")
+            return key
+        case "backend_url":
+            return _base_url(str(value).strip())
+        case "mode":
+            return one_of(MODES, value)
+        case "response_scan":
+            return one_of(("off", "observe", "block"), value)
+        case "allow_insecure" | "org_policy" | "audit_required" | "desktop_ping":
+            yes = ("on", "true", "yes", "1")
+            return one_of((*yes, "off", "false", "no", "0"), value) in yes
+        case "org_policy_ttl":
+            return _between(0.05, float(value), 1e6)
+        case "receipt_timeout" | "exit_timeout":
+            return _between(0, float(value), 1e6)
+        case "spool_receipt_ttl":
+            return _between(0, float(value), 1e10)
+        case "spool_max_rows":
+            return _between(1, int(value), 1e12)
+        case "udp_port":
+            return _between(1, int(value), 65535)
+        case "client_id":
+            return fields.checked(name, value)
+        case "system_id":
+            return fields.system_id(value)
+        case "spool_path" | "commitment_key_file" | "salt_sidecar":
+            return _path(value)
+    return value
+
+
+def _between(low: float, number: float, high: float) -> float:
+    if not low <= number <= high:
+        raise ValueError(f"{number} is not between {low} and {high:,.0f}")
+    return number
+
+
+def _path(value: str | Path) -> Path:
+    # Path.expanduser raises for a user without a home, as in many containers.
+    return Path(os.path.expanduser(value)).absolute()  # noqa: PTH111
+
+
+def _base_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or re.search(r"[^!-~]", url):
+        raise ValueError("expected an address such as https://counterfoil.example.com")
+    if "@" in parts.netloc or parts.query or parts.fragment:
+        raise ValueError("the address may not hold a user, a password, a query or a fragment")
+    path = parts.path.rstrip("/").removesuffix(INGEST_PATH).removesuffix("/v1")
+    return f"{parts.scheme}://{parts.netloc.lower()}{path}"
