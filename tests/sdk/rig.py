@@ -10,9 +10,9 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 import httpx2
-
 from counterfoil_sdk import AuditClient
 from counterfoil_sdk.audit.commitments import canonical, commit
+
 from tests.support.provider import Provider
 
 COMMAND = str(Path(sys.executable).with_name("counterfoil-sdk"))

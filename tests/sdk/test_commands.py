@@ -5,9 +5,10 @@ import sys
 from pathlib import Path
 
 import pytest
-
 from counterfoil_sdk.cli import main
+
 from tests.sdk.rig import COMMAND, SCRIPT, SSN
+from tests.support.samples import CHAT
 
 PROMPT = f"Café\nSSN {SSN}"
 MESSAGES = [{"role": "user", "content": PROMPT}]
@@ -113,8 +114,6 @@ def test_the_sdk_imports_only_the_standard_library_and_no_slow_part_of_it(rig):
 
 
 def test_the_readmes_examples_run(rig, provider):
-    from tests.support.samples import CHAT
-
     provider.script = CHAT.script
     readme = (Path(__file__).parents[2] / "sdk" / "README.md").read_text()
     rig.env |= {

@@ -6,10 +6,10 @@ import time
 
 import pytest
 import trustme
-
-from counterfoil_sdk import NoReceipt, PromptBlocked
+from counterfoil_sdk import AuditClient, NoReceipt, PromptBlocked
 from counterfoil_sdk.delivery.backend import Backend
 from counterfoil_sdk.errors import BackendError
+
 from tests.sdk.rig import INJECTION
 from tests.support.gateway import eventually
 from tests.support.provider import Provider
@@ -276,3 +276,35 @@ def test_old_receipts_expire_and_the_count_goes_on(rig):
     client = rig.client()
     eventually(lambda: rig.sql("SELECT client_seq FROM records") == [(2,)])
     assert log(client, 1)[0]["client_seq"] == 3
+
+
+def test_a_dropped_client_delivers_and_its_threads_end(rig):
+    before = set(threading.enumerate())
+    log(AuditClient(), 3)
+    eventually(lambda: not any(each.name.startswith("counterfoil") for each in set(threading.enumerate()) - before))
+    assert_gapless(rig.stored(), 3)
+
+
+def test_https_goes_through_the_proxy_which_never_sees_the_key(rig, provider, monkeypatch):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("https_proxy", provider.origin.replace("//", "//ann:pw@"))
+    with pytest.raises(BackendError, match="Tunnel connection failed: 501"):
+        Backend("https://backend.invalid", rig.key).request("GET", "/v1/health")
+    [asked] = provider.received
+    assert (asked.path, asked.headers["proxy-authorization"]) == ("backend.invalid:443", "Basic YW5uOnB3")
+    assert rig.key not in str(asked.headers)
+
+
+def test_a_system_retired_between_a_commit_and_its_resend_doubles_nothing(rig):
+    client, system = rig.client(audit_required=True), rig.new_system()
+
+    def lose_the_receipt(exchange):
+        rig.ask_server(exchange).raise_for_status()
+        rig.server.http.delete(f"/v1/systems/{system}").raise_for_status()
+        rig.heal()
+        exchange.drop()
+
+    rig.on_post(lose_the_receipt)
+    assert log(client, 1, system_id=system)[0]["status"] == "duplicate"
+    assert [each["meta"] for each in rig.stored()] == [{"system_id": system}]

@@ -2,9 +2,9 @@ import copy
 from dataclasses import dataclass
 
 import pytest
-
 from counterfoil_sdk import AnswerBlocked, PromptBlocked
 from counterfoil_sdk.rules import RULESET_VERSION, ruleset_hash
+
 from tests.sdk.rig import INJECTION, SCRIPT, SSN, digest
 from tests.support.gateway import eventually
 
@@ -34,8 +34,11 @@ def test_a_blocked_prompt_never_reaches_the_function(rig):
     assert calls == ["fine"]
     assert (blocked["event_type"], blocked["response_hash"]) == ("blocked", digest(""))
     assert blocked["meta"] == {
-        **{"decision": "blocked", "policy_rules": ["phi.ssn_pattern"], "blocked_reason": "phi"},
-        **{"ruleset_version": RULESET_VERSION, "ruleset_hash": ruleset_hash()},
+        "decision": "blocked",
+        "policy_rules": ["phi.ssn_pattern"],
+        "blocked_reason": "phi",
+        "ruleset_version": RULESET_VERSION,
+        "ruleset_hash": ruleset_hash(),
     }
     assert allowed["meta"] == {"decision": "allowed", "policy_rules": []}
     breach = rig.signals()[2]
@@ -125,3 +128,11 @@ def test_an_answer_that_cannot_be_read_says_so(rig):
     assert rules == [["response_scan.unreadable"], ["response_scan.degraded"]]
     with pytest.raises(AnswerBlocked, match="scan_coverage"):
         rig.client(response_scan="block").audit(lambda: object())()
+
+
+def test_inline_media_is_left_alone_but_cannot_hide_text(rig):
+    client, lookalike = rig.client(), "+AKIAZZZZQUOKKA7WOMBA+"
+    assert client.check(lookalike)
+    assert not client.check([f"data:image/png;base64,{lookalike}", {"type": "base64", "data": lookalike}])
+    assert client.check({"type": "base64", "data": INJECTION})
+    assert client.check({"type": "base64", "data": "", "text": INJECTION})

@@ -6,8 +6,8 @@ from contextlib import suppress
 from socketserver import BaseRequestHandler, ThreadingTCPServer
 
 import pytest
-
 from counterfoil_sdk import AnswerBlocked, PromptBlocked
+
 from tests.sdk.rig import INJECTION, SCRIPT, SSN
 from tests.sdk.test_streams import resource
 from tests.support import samples

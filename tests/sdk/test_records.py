@@ -4,11 +4,11 @@ import stat
 from types import SimpleNamespace
 
 import pytest
+from counterfoil_sdk import AuditClient, PromptBlocked
+from counterfoil_sdk.audit.commitments import canonical, commit, estimate_tokens
 from hypothesis import given
 from hypothesis import strategies as st
 
-from counterfoil_sdk import AuditClient, PromptBlocked
-from counterfoil_sdk.audit.commitments import canonical, commit, estimate_tokens
 from tests.sdk.rig import INJECTION, SSN, digest
 
 HELLO = "0b7bc32e8976e03c24cd3e44466ea1cae63f79c4b29e14ad1e040e97e979f11a"
@@ -21,9 +21,15 @@ def test_a_plain_call_sends_ten_fields_with_the_known_commitments(rig):
     [stored], [[sent]] = rig.stored(client), rig.batches
     assert re.fullmatch("[0-9a-f]{32}", sent.pop("client_id"))
     assert sent == {
-        **{"event_id": stored["event_id"], "client_seq": 1, "event_type": "interaction", "policy_tag": "default"},
-        **{"commitment_alg": "hmac-sha256", "prompt_hash": HELLO, "response_hash": EMPTY},
-        **{"token_count": 2, "pii_signals": []},
+        "event_id": stored["event_id"],
+        "client_seq": 1,
+        "event_type": "interaction",
+        "policy_tag": "default",
+        "commitment_alg": "hmac-sha256",
+        "prompt_hash": HELLO,
+        "response_hash": EMPTY,
+        "token_count": 2,
+        "pii_signals": [],
     }
     assert [(each["event"], each.get("delivery")) for each in rig.signals()] == [
         ("evaluating", None),
@@ -99,8 +105,11 @@ def test_keyword_arguments_become_metadata_cut_to_size_and_objects_are_left_out(
     [record] = rig.stored(client)
     assert (record["policy_tag"], record["agent"], record["client_id"]) == ("hipaa", "my model (v2)", "app.1")
     assert record["meta"] == {
-        **{"trace_id": "t" * 256, "tool_names": ["x" * 128] * 64, "retrieval_refs": ["7"]},
-        **{"policy_tag_raw": " HIPAA", "system_id": system},
+        "trace_id": "t" * 256,
+        "tool_names": ["x" * 128] * 64,
+        "retrieval_refs": ["7"],
+        "policy_tag_raw": " HIPAA",
+        "system_id": system,
     }
 
 

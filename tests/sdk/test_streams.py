@@ -4,8 +4,8 @@ import inspect
 import anthropic
 import openai
 import pytest
-
 from counterfoil_sdk import AnswerBlocked
+
 from tests.sdk.rig import digest
 from tests.support import samples
 from tests.support.provider import named_events

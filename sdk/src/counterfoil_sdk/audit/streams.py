@@ -59,7 +59,7 @@ class Stream(_StandIn):
         return self._advance(self._inner.send, value)
 
     def throw(self, *error: Any) -> Any:
-        return self._advance(self._inner.throw, *error)
+        return self._advance(getattr(self._inner, "throw", _raise), *error)
 
     def close(self) -> None:
         try:
@@ -86,7 +86,7 @@ class Stream(_StandIn):
             self._end()
             raise
         except BaseException as error:
-            self._end(error, failed=True)
+            self._end(error, failed=error not in args)  # what the reader threw in is no failure of the function
             raise
         if self._open and not self._call.passes(chunk):
             self._cut = self._take_ending()
@@ -148,7 +148,7 @@ class AsyncStream(_StandIn):
         except GeneratorExit:  # this coroutine is being destroyed, and may await nothing
             raise
         except BaseException as error:
-            await self._end(error, failed=True)
+            await self._end(error, failed=error not in args)  # what the reader threw in is no failure of the function
             raise
         if self._open and not self._call.passes(chunk):
             self._cut = self._take_ending()
@@ -213,3 +213,7 @@ class StreamManager(_StandIn):
         elif self._stream._take_ending() and (blocked := self._call.answered(object()).blocked):
             raise blocked  # a helper of an unknown make is an unreadable answer
         return helper
+
+
+def _raise(kind: Any, error: BaseException | None = None, trace: object = None) -> None:
+    raise error or kind

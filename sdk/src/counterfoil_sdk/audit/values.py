@@ -16,7 +16,8 @@ from uuid import UUID
 from counterfoil_sdk.audit.commitments import canonical
 
 MAX_DEPTH = 100
-_MEDIA = re.compile(r"data:(?:image/|audio/|video/|application/pdf)[\w.+-]*;base64,[A-Za-z0-9+/=]*")
+_BASE64 = re.compile(r"[A-Za-z0-9+/=]*")
+_MEDIA = re.compile(rf"data:(?:image/|audio/|video/|application/pdf)[\w.+-]*;base64,{_BASE64.pattern}")
 
 
 class Snapshot(NamedTuple):
@@ -110,8 +111,8 @@ def is_media(value: object) -> bool:
     match value:
         case str():
             return _MEDIA.fullmatch(value) is not None
-        case {"type": "base64", "data": str()} | {"format": "wav" | "mp3", "data": str()}:
-            return True
+        case {"type": "base64", "data": str(data), **rest} | {"format": "wav" | "mp3", "data": str(data), **rest}:
+            return rest.keys() <= {"media_type"} and _BASE64.fullmatch(data) is not None
     return False
 
 

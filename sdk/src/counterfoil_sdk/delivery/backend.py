@@ -1,6 +1,7 @@
 """Requests to the backend. A redirect is a failure, so the key goes to one address only."""
 
 import base64
+import encodings.idna  # noqa: F401 - or a thread would import it, at its first look-up of a host
 import http.client
 import json
 import socket
@@ -9,6 +10,7 @@ import threading
 from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 from counterfoil_sdk.errors import BackendError
 from counterfoil_sdk.settings import is_loopback
@@ -85,8 +87,6 @@ class Backend:
         return connection
 
     def _proxy(self) -> str | None:
-        from urllib.request import getproxies, proxy_bypass
-
         direct = is_loopback(self._url.geturl()) or proxy_bypass(self._url.netloc)
         return None if direct else getproxies().get("https")
 

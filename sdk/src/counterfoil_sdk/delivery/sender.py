@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from counterfoil_sdk.delivery.batches import BATCH_SIZE, deliver
 from counterfoil_sdk.delivery.spool import Spool
-from counterfoil_sdk.delivery.worker import Worker
+from counterfoil_sdk.delivery.worker import Worker, backend_maker
 from counterfoil_sdk.errors import BackendError, CounterfoilError, NoReceipt, SpoolError, Warnings
 from counterfoil_sdk.files import flush_to_disk
 from counterfoil_sdk.settings import Settings
@@ -39,6 +39,7 @@ class Waiter:
 class Sender:
     def __init__(self, settings: Settings, spool: Spool, warn: Warnings) -> None:
         self._settings, self._spool, self._warn = settings, spool, warn
+        self._new_backend = backend_maker(settings)
         self._worker = Worker[Waiter]("counterfoil-sender", self._run)
         self._unsynced = self._idle = self._exit_hook = False
         self.last_fault: CounterfoilError | None = None
@@ -84,9 +85,7 @@ class Sender:
         return waiter.outcome
 
     def _run(self) -> None:
-        from counterfoil_sdk.delivery.backend import Backend  # slow to import, so not on the application's time
-
-        backend = Backend(self._settings.backend_url, self._settings.api_key or "")
+        backend = self._new_backend()
         self._name = os.urandom(8).hex()
         self._waiters: list[Waiter] = []
         self._delay = self._retry_at = self._barred_until = self._sync_at = self._expire_at = 0.0

@@ -3,10 +3,14 @@
 import threading
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from counterfoil_sdk.errors import log
 from counterfoil_sdk.forks import at_fork
+from counterfoil_sdk.settings import Settings
+
+if TYPE_CHECKING:
+    from counterfoil_sdk.delivery.backend import Backend
 
 Message = TypeVar("Message")
 
@@ -66,3 +70,10 @@ class Worker(Generic[Message]):
 
     def _reset(self) -> None:
         self._thread, self._inbox, self._lock = None, SimpleQueue(), threading.RLock()
+
+
+def backend_maker(settings: Settings) -> Callable[[], "Backend"]:
+    """Imports HTTP late, as that is slow, but not in a thread: a fork in mid-import would inherit a held lock."""
+    from counterfoil_sdk.delivery.backend import Backend
+
+    return lambda: Backend(settings.backend_url, settings.api_key or "")

@@ -5,7 +5,7 @@ import time
 from typing import cast
 
 from counterfoil_sdk.delivery.spool import Spool
-from counterfoil_sdk.delivery.worker import Worker
+from counterfoil_sdk.delivery.worker import Worker, backend_maker
 from counterfoil_sdk.errors import BackendError, SpoolError, Warnings, log
 from counterfoil_sdk.forks import at_fork
 from counterfoil_sdk.settings import MODES, Mode, Settings
@@ -17,6 +17,7 @@ RETRY_SECONDS = 15.0
 class WorkspaceSetting:
     def __init__(self, settings: Settings, spool: Spool, warn: Warnings) -> None:
         self._settings, self._spool, self._warn = settings, spool, warn
+        self._new_backend = backend_maker(settings)
         self._worker = Worker[None]("counterfoil-workspace", self._run)
         self._first_read = threading.Event()
         self._patience_ends = time.monotonic() + FIRST_READ_SECONDS
@@ -48,9 +49,7 @@ class WorkspaceSetting:
         self._patience_ends = time.monotonic() + (0 if was_read else FIRST_READ_SECONDS)
 
     def _run(self) -> None:
-        from counterfoil_sdk.delivery.backend import Backend
-
-        backend = Backend(self._settings.backend_url, self._settings.api_key or "")
+        backend = self._new_backend()
         while not self._worker.stopping:
             pause = self._settings.org_policy_ttl
             try:
