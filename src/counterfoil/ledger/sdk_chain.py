@@ -24,7 +24,8 @@ def digest(value: object) -> str:
 
 
 def chain_hash(link: Mapping[str, object], previous: str) -> str:
-    return sha256(canonical({name: link.get(name) for name in HASHED_FIELDS}) + previous.encode()).hexdigest()
+    event = dict(zip(HASHED_FIELDS, map(link.get, HASHED_FIELDS), strict=True))
+    return sha256(canonical(event) + previous.encode()).hexdigest()
 
 
 class Broken(Tampered):

@@ -35,6 +35,7 @@ _SQLITE_PRAGMAS = (
     "foreign_keys = ON",
     "secure_delete = ON",  # what is erased or expired must not linger in free space
     "journal_size_limit = 16777216",
+    "temp_store = MEMORY",  # or each INSERT of many rows writes its undo log to a file
 )
 _WAIT_SECONDS = 5
 _VACUUM_PAGES = 1000
@@ -205,7 +206,9 @@ def _checked_url(url: str) -> URL:
 
 
 def _sqlite_engine(url: URL, read_only: bool) -> Engine:
-    engine = create_engine(url, connect_args={"timeout": _WAIT_SECONDS, "isolation_level": None}, hide_parameters=True)
+    # A connection loses its cache when another writes, so the one that was used last is used next.
+    options = {"timeout": _WAIT_SECONDS, "isolation_level": None}
+    engine = create_engine(url, connect_args=options, hide_parameters=True, pool_use_lifo=True)
 
     @event.listens_for(engine, "connect")
     def configure(connection: sqlite3.Connection, _: object) -> None:

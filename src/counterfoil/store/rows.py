@@ -40,14 +40,17 @@ def insert_rows(connection: Connection, table: TableClause, rows: Sequence[Row],
     """Goes to the driver directly: SQLAlchemy's handling of each value would cost more than the insert."""
     if not rows:
         return
-    width = len(table.columns)
-    start = f"INSERT INTO {table.name} ({', '.join(table.columns.keys())}) VALUES"
+    # A null is the slowest value to hand over, so a column of nothing else is left out.
+    columns = zip(table.columns.keys(), zip(*rows, strict=True), strict=True)
+    filled = {name: values for name, values in columns if values.count(None) < len(rows)}
+    width, trimmed = len(filled), zip(*filled.values(), strict=True)
+    start = f"INSERT INTO {table.name} ({', '.join(filled)}) VALUES"
     if connection.dialect.name == "postgresql":
-        connection.exec_driver_sql(f"{start} ({', '.join(['%s'] * width)}) {ending}", list(rows))
+        connection.exec_driver_sql(f"{start} ({', '.join(['%s'] * width)}) {ending}", list(trimmed))
         return
     # sqlite3's executemany gives up the GIL for every row, and then waits for the event loop to yield it.
     places = f"({','.join('?' * width)})"
-    for some in in_lots(rows, _MAX_SQLITE_VALUES // width):
+    for some in in_lots(trimmed, _MAX_SQLITE_VALUES // width):
         connection.exec_driver_sql(
             f"{start} {','.join([places] * len(some))} {ending}", tuple(chain.from_iterable(some))
         )
