@@ -1,3 +1,4 @@
+import gc
 from contextlib import ExitStack
 
 import pytest
@@ -12,6 +13,22 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 DATABASES = ("sqlite", "postgresql")
+
+# These go first, so that no worker begins one when the others are nearly done.
+LONGEST = (
+    "tests/access/test_rejection_rows.py",
+    "tests/store/test_disk.py",
+    "tests/clients/",
+    "tests/bench/",
+    "tests/store/test_lost_records.py",
+    "tests/store/test_totals.py",
+)
+
+gc.set_threshold(50_000)  # the official SDKs fill the heap with objects that would be scanned again and again
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [not item.nodeid.startswith(path) for path in LONGEST])
 
 
 @pytest.fixture(scope="session")
@@ -55,7 +72,7 @@ def postgres():
 def _new_database(request, folder):
     if request.param == "sqlite":
         return f"sqlite:///{folder}/test.db"
-    return request.getfixturevalue("postgres").new_database()
+    return request.getfixturevalue("postgres").new_database(migrated="database" in request.fixturenames)
 
 
 @pytest.fixture(params=DATABASES)

@@ -1,8 +1,6 @@
 import json
 import re
-import socket
 import sys
-import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,6 +10,7 @@ import pytest
 from counterfoil.gateway.rejections import MAX_STRANGERS, WINDOW_SECONDS, Rejections
 from counterfoil.records.record import Caller
 from tests.support.budgets import MODELS, dime, unique
+from tests.support.flood import flood
 from tests.support.records import record
 from tests.support.samples import CHAT
 
@@ -39,14 +38,6 @@ def test_the_next_row_counts_those_left_out_and_addresses_cannot_multiply_rows()
     for number in range(5000):
         rejections.note(record("stranger", status_code=401, caller=Caller(), client_ip=f"10.0.{number}"))
     assert len(rows) == 3 + MAX_STRANGERS + 1
-
-
-def flood(gateway, requests):
-    """Sends them down one connection without waiting, and reads every answer."""
-    with socket.create_connection(("127.0.0.1", gateway.port), timeout=60) as connection:
-        threading.Thread(target=connection.sendall, args=(b"".join(requests),)).start()
-        heads = filter(None, (re.search(rb"HTTP/1.1 (\d+)", line) for line in connection.makefile("rb")))
-        return [int(next(heads)[1]) for _ in requests]
 
 
 def resident_mb(gateway):

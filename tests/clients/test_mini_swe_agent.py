@@ -10,7 +10,6 @@ OFFLINE = {
     "MSWEA_CONFIGURED": "1",
     "MSWEA_COST_TRACKING": "ignore_errors",
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
-    "PYTHONPYCACHEPREFIX": "/home/agent/.pyc",
 }
 COMMANDS = ["echo 42-counted | tee answer.txt", "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"]
 
@@ -28,6 +27,8 @@ def script(exchange):
 
 def test_mini_swe_agent_leaves_the_same_files_under_record_and_replay(tmp_path):
     command = [
+        # The agent is installed without bytecode. Its replay finds what its first run compiled.
+        *("env", "PYTHONPYCACHEPREFIX=/home/agent/.pyc"),
         installed("mini-swe-agent/bin/mini"),
         "-y",
         "--exit-immediately",

@@ -8,9 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from counterfoil.clock import DAY_US, now_us
-from counterfoil.records.record import Caller
+from counterfoil.config import LoggingSettings
+from counterfoil.records.gate import Gate
+from counterfoil.records.record import Bodies, Caller
 from counterfoil.services.retention import RetentionService
 from counterfoil.store.database import open_database
+from tests.support.flood import flood, on_the_wire
 from tests.support.gateway import eventually
 from tests.support.records import bodies, operator, prose, record, write
 from tests.support.samples import CHAT, CONVERSATIONS, MESSAGES, RESPONSES
@@ -26,8 +29,9 @@ def at_rest(gateway):
 def test_a_row_without_bodies_takes_about_a_kilobyte(start, provider):
     gateway = start(bodies=False)
     provider.replies(CHAT.reply, headers={"x-request-id": f"req_{'5e' * 16}", "openai-processing-ms": 412})
-    with ThreadPoolExecutor(4) as pool:
-        assert all(pool.map(lambda _: CHAT.call(gateway).is_success, range(10_000)))
+    calls = [on_the_wire(gateway, CHAT.path, CHAT.request)] * 1250
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(lambda _: flood(gateway, calls), range(8))) == [[200] * 1250] * 8
     gateway.rows(10_000)
     assert at_rest(gateway) / 10_000 < 1024
 
@@ -75,7 +79,9 @@ def test_workspaces_share_no_content(database):
 
 def fill_and_sweep(database, cycle):
     old, turns = now_us() - 31 * DAY_US, [{"role": "user", "content": prose(2000, f"{cycle} {n}")} for n in range(300)]
-    contents = [bodies({"messages": turns[n // 30 * 30 : n + 1]}, turns[n]) for n in range(300)]
+    gate = Gate.under(LoggingSettings(max_logged_body_bytes=0))  # one for all, so that it masks each turn once
+    sides = [({"messages": turns[n // 30 * 30 : n + 1]}, turns[n]) for n in range(300)]
+    contents = [Bodies(*(gate.body(json.dumps(side).encode()) for side in pair)) for pair in sides]
     write(database, [record(f"{cycle}-{n}", timestamp_us=old + n, bodies=contents[n]) for n in range(300)])
     return lambda: RetentionService(operator(database), pause=lambda _: None).sweep()
 

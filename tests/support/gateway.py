@@ -20,10 +20,11 @@ NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # a client would load
 
 def eventually(check, timeout=20):
     """The first true result of `check`."""
-    deadline = time.monotonic() + timeout
+    deadline, pause = time.monotonic() + timeout, 0.02
     while not (result := check()):
         assert time.monotonic() < deadline, f"still false after {timeout} s: {check}"
-        time.sleep(0.02)
+        time.sleep(pause)
+        pause = min(1.25 * pause, 0.1)  # asking takes time from whatever is awaited
     return result
 
 

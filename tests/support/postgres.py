@@ -7,10 +7,12 @@ import shutil
 import socket
 import subprocess
 import tempfile
+from functools import cached_property
 from pathlib import Path
 
 import psycopg
 
+from counterfoil.store.database import open_database
 from tests.support.programs import TOOLS, missing
 
 
@@ -41,6 +43,7 @@ class Postgres:
 
     def start(self):
         settings = f"-p {self.port} -c listen_addresses=127.0.0.1 -c unix_socket_directories= -c fsync=off"
+        settings += " -c full_page_writes=off -c wal_level=minimal -c max_wal_senders=0"
         self.run("pg_ctl", "start", "--wait", "-l", self.folder / "log", "-o", settings)
         return self
 
@@ -50,11 +53,18 @@ class Postgres:
     def url(self, database):
         return f"postgresql://tester@127.0.0.1:{self.port}/{database}"
 
-    def new_database(self):
-        name = f"test_{next(self.numbers)}"
+    def new_database(self, migrated=False):
+        """Empty, or a copy of one that has the schema, which is quicker than migrating."""
+        template, name = self._migrated if migrated else "template1", f"test_{next(self.numbers)}"
         with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
+            connection.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
         return self.url(name)
+
+    @cached_property
+    def _migrated(self):
+        url = self.new_database()
+        open_database(self.folder, url, create=True).close()
+        return url.rpartition("/")[2]
 
     __enter__ = start
 

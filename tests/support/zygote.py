@@ -16,7 +16,7 @@ from counterfoil.cli import main
 
 # What the product imports only once it is running.
 LIBRARIES = (
-    "alembic.command",
+    "alembic.config",
     "anyio._backends._asyncio",
     "psycopg",
     "rich.progress",
@@ -26,17 +26,26 @@ LIBRARIES = (
 
 
 def preload():
+    gc.disable()
     ours = (module.name for module in pkgutil.walk_packages(counterfoil.__path__, "counterfoil."))
     for name in (*LIBRARIES, *ours):
         if not name.endswith(("__main__", "migrations.env")):  # importing these runs them
             with suppress(Exception):  # a command that needs a broken module imports it again, and fails alone
                 importlib.import_module(name)
     gc.freeze()  # or each fork would copy all memory at its first collection
+    gc.enable()
+
+
+def reap(*_):
+    """Ignoring the signal would do, but `time` would then leave the forks out."""
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
 
 
 def await_fork(orders):
     """Returns only in a new process, with its line to the test and its three streams."""
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    signal.signal(signal.SIGCHLD, reap)
     while descriptors := socket.recv_fds(orders, 1, 4)[1]:
         if os.fork() == 0:
             orders.close()

@@ -7,12 +7,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
 from counterfoil.errors import ConfigError
 from counterfoil.files import written_whole
 
 VARIABLE = "COUNTERFOIL_SECRET"
 FILE = "secret"
 SAFE_LENGTH = 32
+_SEAL_VERSION = b"\x01"
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,17 @@ class InstallSecret:
     def fingerprint(self, text: str) -> str:
         """Tells texts apart, and gives whoever has the database nothing to guess from."""
         return hmac.digest(self.derive("fingerprints"), os.fsencode(text), "sha256")[:16].hex()
+
+    def seal(self, purpose: str, plain: bytes) -> bytes:
+        """For what the database must keep and its readers must not see: a version, a nonce, then AES-GCM."""
+        nonce = secrets.token_bytes(12)
+        return _SEAL_VERSION + nonce + AESGCM(self.derive(purpose)).encrypt(nonce, plain, None)
+
+    def unseal(self, purpose: str, sealed: bytes) -> bytes:
+        try:
+            return AESGCM(self.derive(purpose)).decrypt(sealed[1:13], sealed[13:], None)
+        except InvalidTag:
+            raise ConfigError(f"What is stored for {purpose} was sealed under another install secret.") from None
 
 
 def find_secret(data_dir: Path, env: Mapping[str, str]) -> InstallSecret | None:

@@ -1,0 +1,1 @@
+"""Spans and metrics for other systems to collect."""
