@@ -10,6 +10,7 @@ from counterfoil.config import LoggingSettings
 from counterfoil.errors import StoreUnavailable
 from counterfoil.store.database import Database, counter_value
 from counterfoil.store.directory import read_directory
+from counterfoil.store.member_tracing import MemberTracing, read_tracing
 from counterfoil.store.settings import read_logging
 
 logger = logging.getLogger(__name__)
@@ -20,6 +21,7 @@ REFRESH_SECONDS = 0.25
 class Keyring:
     grants: Grants
     logging: LoggingSettings
+    tracing: dict[int, MemberTracing]
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -38,6 +40,7 @@ class Keyring:
             if (version := counter_value(connection, "access")) == self._version:
                 return
             self.logging = read_logging(connection)
+            self.tracing = read_tracing(connection)
             self.grants, self._version = Grants(read_directory(connection)), version
             for on_change in self._watchers:
                 on_change()

@@ -27,6 +27,7 @@ from counterfoil.config.types import (
     SecuritySettings,
     Target,
     Timeouts,
+    TracingSettings,
 )
 from counterfoil.errors import ConfigError
 
@@ -34,7 +35,7 @@ Implied = Callable[[Mapping[str, str]], Config]
 _Url = Annotated[str, Meta(description="a URL in quotes")]
 _UrlVariable = Annotated[str, Meta(description="the name of the environment variable that holds the URL")]
 
-_SECTIONS = ("providers", "models", "logging", "timeouts", "security", "budgets", "ledger")
+_SECTIONS = ("providers", "models", "logging", "timeouts", "security", "budgets", "ledger", "tracing")
 _RESERVED_SECTIONS = ("resilience", "mcp_servers", "runs")
 
 
@@ -124,6 +125,7 @@ def _read(document: dict[str, Any], folder: Path, env: Mapping[str, str], implie
         _url(read_table(document.get("budgets", {}), _BudgetsTable, ("budgets",)), "budgets", "webhook_url", env),
         _ledger(document.get("ledger", {}), folder, env),
         tuple(f"[{name}] has no effect in this version." for name in _RESERVED_SECTIONS if name in document),
+        tracing=read_table(document.get("tracing", {}), TracingSettings, ("tracing",)),
     )
 
 

@@ -48,10 +48,21 @@ class SecuritySettings(Struct, frozen=True):
     trusted_proxies: Annotated[
         tuple[str, ...], Meta(description='a list of addresses or networks, such as ["127.0.0.1", "10.0.0.0/8"]')
     ] = ()
+    allow_origins: Annotated[
+        tuple[Annotated[str, Meta(pattern=r"\Ahttps?://[a-z0-9.:\[\]-]+\Z")], ...],
+        Meta(description='a list of origins in lower case and with no path, such as ["https://app.example.com"]'),
+    ] = ()
     max_bad_keys: Count = 10
     max_bad_logins: Count = 5
     lockout_seconds: Seconds = 300
     allow_key_reveal: Annotated[bool, Meta(description="true or false, without quotes")] = False
+
+
+class TracingSettings(Struct, frozen=True):
+    allow_hosts: Annotated[
+        tuple[Annotated[str, Meta(pattern=r"\A[\w.:\[\]-]+(/\d+)?\Z")], ...],
+        Meta(description='a list of names, addresses or networks, such as ["langfuse.internal", "10.0.0.0/8"]'),
+    ] = ()
 
 
 @dataclass(frozen=True)
@@ -103,6 +114,7 @@ class Config:
     budget_webhook: str | None = field(default=None, repr=False)
     ledger: LedgerSettings = field(default_factory=LedgerSettings)
     warnings: tuple[str, ...] = ()
+    tracing: TracingSettings = field(default_factory=TracingSettings, kw_only=True)
 
     @classmethod
     def of(cls, *providers: Provider) -> "Config":

@@ -39,6 +39,7 @@ class Visit:
     credential: str | None = None  # the one that was accepted
     route: str | None = None  # if it is no model call: the path, with placeholders for its names
     budget_headers: RawHeaders = field(default_factory=list)
+    otel_trace_id: str | None = None  # the trace of its HTTP server span, if it has one
 
     @property
     def speaks_anthropic(self) -> bool:

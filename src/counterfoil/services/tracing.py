@@ -1,0 +1,55 @@
+"""Sets tracing up for a process, and keeps it in step with what members choose."""
+
+import logging
+from collections.abc import Mapping
+from functools import partial
+
+from counterfoil.access.addresses import guarded_session
+from counterfoil.access.install_secret import InstallSecret
+from counterfoil.access.keyring import Keyring
+from counterfoil.access.secrets import ADMIN_KEY
+from counterfoil.config import Config, LoggingSettings
+from counterfoil.config.providers import key_from
+from counterfoil.errors import ConfigError
+from counterfoil.records.gate import Gate
+from counterfoil.store.member_tracing import MemberTracing
+from counterfoil.tracing.destinations import langfuse_at, secrets_in
+from counterfoil.tracing.tracer import Tracing
+
+logger = logging.getLogger(__name__)
+
+
+def start_tracing(keyring: Keyring, secret: InstallSecret, config: Config, env: Mapping[str, str]) -> Tracing:
+    """A member's change holds from the keyring's next refresh. The caller closes what this returns."""
+    gate = Gate.under(LoggingSettings(), server_secrets(secret, config, env))
+    tracing = Tracing(env, gate, partial(guarded_session, config.tracing.allow_hosts))
+    followed: Mapping[int, MemberTracing] = {}
+
+    def follow() -> None:
+        nonlocal followed
+        if keyring.tracing == followed:
+            return
+        followed, destinations = keyring.tracing, {}
+        for member_id, chosen in followed.items():
+            name = f"the Langfuse of member {member_id}"
+            try:
+                if chosen.enabled:
+                    secret_key = secret.unseal(sealing_purpose(member_id), chosen.sealed_secret_key).decode()
+                    destinations[member_id] = langfuse_at(chosen.host, chosen.public_key, secret_key, name, member_id)
+            except ConfigError as error:
+                logger.warning("%s Nothing is sent there until its secret key is set again.", error)
+        tracing.follow(destinations)
+
+    keyring.watch(follow)
+    follow()
+    return tracing
+
+
+def server_secrets(secret: InstallSecret, config: Config, env: Mapping[str, str]) -> list[str | None]:
+    """What the privacy gate hides wherever it turns up."""
+    provider_keys = (provider.api_key for provider in config.providers)
+    return [key_from(env, ADMIN_KEY), secret.text, *provider_keys, *secrets_in(env)]
+
+
+def sealing_purpose(member_id: int) -> str:
+    return f"the Langfuse of member {member_id}"

@@ -1,0 +1,130 @@
+"""Where spans go, and what the environment says about that."""
+
+import logging
+import ssl
+from base64 import b64encode
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from urllib.parse import unquote
+
+from counterfoil import __version__
+from counterfoil.config.providers import is_http_url, key_from
+from counterfoil.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+_OTLP = "OTEL_EXPORTER_OTLP_"
+_LANGFUSE_KEYS = ("LANGFUSE_PUBLIC_KEY", "LANGFUSE_SECRET_KEY")
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Two are equal if they lead to the same account."""
+
+    url: str = field(repr=False)
+    headers: tuple[tuple[str, str], ...] = field(repr=False)
+    name: str = field(compare=False)  # for the server's log
+    member_id: int | None = field(default=None, compare=False)  # of whoever chose it, if not the operator
+    timeout_seconds: float = field(default=10, compare=False)
+    gzip: bool = field(default=False, compare=False)
+    tls: ssl.SSLContext | None = field(default=None, compare=False)
+
+
+def langfuse_at(host: str, public_key: str, secret_key: str, name: str, member_id: int | None = None) -> Destination:
+    headers = (("authorization", f"Basic {_login(public_key, secret_key)}"), ("x-langfuse-ingestion-version", "4"))
+    return Destination(f"{host.rstrip('/')}/api/public/otel/v1/traces", headers, name, member_id)
+
+
+def platform_langfuse(env: Mapping[str, str]) -> Destination | None:
+    public_key, secret_key = (key_from(env, name) for name in _LANGFUSE_KEYS)
+    if not (public_key or secret_key):
+        return None
+    variable = "LANGFUSE_HOST" if _text(env, "LANGFUSE_HOST") else "LANGFUSE_BASE_URL"
+    if not (public_key and secret_key and _text(env, variable)):
+        # The Langfuse SDK would fall back on a hosted service. Prompts go only where someone has sent them.
+        logger.warning("Nothing is sent to Langfuse: that needs LANGFUSE_HOST, %s and %s.", *_LANGFUSE_KEYS)
+        return None
+    return langfuse_at(_url(env, variable), public_key, secret_key, "LANGFUSE_HOST")
+
+
+def otlp_backend(env: Mapping[str, str]) -> Destination | None:
+    """By OpenTelemetry's specification of the OTLP exporter, except that there is no default endpoint."""
+    endpoint = _variable(env, "ENDPOINT")
+    is_off = _text(env, "OTEL_SDK_DISABLED").lower() == "true" or _text(env, "OTEL_TRACES_EXPORTER").lower() == "none"
+    if is_off or not _text(env, endpoint):
+        return None
+    if _text(env, protocol := _variable(env, "PROTOCOL")) not in ("", "http/protobuf"):
+        logger.warning("Nothing is sent to %s: %s must be http/protobuf.", endpoint, protocol)
+        return None
+    url = _url(env, endpoint) if "TRACES" in endpoint else f"{_url(env, endpoint).rstrip('/')}/v1/traces"
+    headers = tuple((name.lower(), value) for name, value in _pairs(env, _variable(env, "HEADERS")))
+    gzip = _text(env, _variable(env, "COMPRESSION")).lower() == "gzip"
+    return Destination(url, headers, endpoint, None, _timeout(env), gzip, _tls(env))
+
+
+def resource_of(env: Mapping[str, str]) -> dict[str, str]:
+    resource = {"service.name": "counterfoil", "service.version": __version__}
+    resource |= _pairs(env, "OTEL_RESOURCE_ATTRIBUTES")
+    return resource | {"service.name": _text(env, "OTEL_SERVICE_NAME") or resource["service.name"]}
+
+
+def secrets_in(env: Mapping[str, str]) -> Iterator[str]:
+    """For the privacy gate, also while their destination is off."""
+    public_key, secret_key = (_text(env, name) for name in _LANGFUSE_KEYS)
+    if secret_key:
+        yield from (secret_key, _login(public_key, secret_key))
+    for variable in (f"{_OTLP}HEADERS", f"{_OTLP}TRACES_HEADERS"):
+        for entry in _text(env, variable).split(","):
+            name, _, value = entry.lower().partition("=")
+            # Other headers name a dataset or a tenant, with a word that prompts may hold too.
+            if any(word in name for word in ("auth", "key", "token", "secret")) or len(value) >= 20:
+                yield from unquote(entry.partition("=")[2]).split()[-1:]
+
+
+def _login(public_key: str, secret_key: str) -> str:
+    return b64encode(f"{public_key}:{secret_key}".encode(errors="replace")).decode()
+
+
+def _text(env: Mapping[str, str], variable: str) -> str:
+    return env.get(variable, "").strip()
+
+
+def _variable(env: Mapping[str, str], setting: str) -> str:
+    """The one for traces wins over the one for all signals."""
+    return f"{_OTLP}TRACES_{setting}" if _text(env, f"{_OTLP}TRACES_{setting}") else f"{_OTLP}{setting}"
+
+
+def _url(env: Mapping[str, str], variable: str) -> str:
+    if not is_http_url(url := _text(env, variable)):
+        raise ConfigError(f"{variable}: must be an http or https URL")
+    return url
+
+
+def _pairs(env: Mapping[str, str], variable: str) -> Iterator[tuple[str, str]]:
+    for entry in filter(str.strip, _text(env, variable).split(",")):
+        name, equals, value = (unquote(part).strip() for part in entry.partition("="))
+        if not (name and equals and (name + value).isprintable()):
+            raise ConfigError(f"{variable}: must be a list such as name=value,other=value")
+        yield name, value
+
+
+def _timeout(env: Mapping[str, str]) -> float:
+    milliseconds = _text(env, variable := _variable(env, "TIMEOUT")) or "10000"
+    if not (milliseconds.isdecimal() and 0 < float(milliseconds) < 1e9):
+        raise ConfigError(f"{variable}: must be a number of milliseconds, such as 10000")
+    return int(milliseconds) / 1000
+
+
+def _tls(env: Mapping[str, str]) -> ssl.SSLContext | None:
+    variables = [_variable(env, setting) for setting in ("CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY")]
+    authority, certificate, key = (_text(env, variable) or None for variable in variables)
+    if not (authority or certificate):
+        return None
+    try:
+        context = ssl.create_default_context(cafile=authority)
+        if certificate:
+            context.load_cert_chain(certificate, key)
+    except OSError as error:
+        given = ", ".join(variable for variable in variables if _text(env, variable))
+        raise ConfigError(f"{given}: cannot be loaded: {error.strerror}") from None
+    return context

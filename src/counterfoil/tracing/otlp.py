@@ -1,0 +1,67 @@
+"""Spans as the body of an OTLP/HTTP request."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from opentelemetry.proto.trace.v1 import trace_pb2
+
+from counterfoil import __version__
+from counterfoil.tracing.spans import Span, Value
+
+_KINDS = {
+    "internal": trace_pb2.Span.SPAN_KIND_INTERNAL,
+    "server": trace_pb2.Span.SPAN_KIND_SERVER,
+    "client": trace_pb2.Span.SPAN_KIND_CLIENT,
+}
+
+
+class Export:
+    """`TracesData` has the same bytes as the collector's `ExportTraceServiceRequest`."""
+
+    def __init__(self, resource: Mapping[str, str]) -> None:
+        self._message = trace_pb2.TracesData()
+        of_resource = self._message.resource_spans.add()
+        _fill(of_resource.resource.attributes, resource)
+        self._spans = of_resource.scope_spans.add(scope={"name": "counterfoil", "version": __version__}).spans
+
+    def add(self, spans: Iterable[Span]) -> None:
+        for span in spans:
+            added = self._spans.add(
+                name=_utf8(span.name),
+                trace_id=bytes.fromhex(span.trace_id),
+                span_id=bytes.fromhex(span.span_id),
+                parent_span_id=bytes.fromhex(span.parent_id or ""),
+                kind=_KINDS[span.kind],
+                start_time_unix_nano=span.started_us * 1000,
+                end_time_unix_nano=span.finished_us * 1000,
+            )
+            _fill(added.attributes, span.attributes)
+            if span.error is not None:
+                added.status.code, added.status.message = trace_pb2.Status.STATUS_CODE_ERROR, _utf8(span.error)
+
+    def body(self) -> bytes:
+        return self._message.SerializeToString()
+
+
+def _fill(pairs: Any, attributes: Mapping[str, Value]) -> None:
+    for name, value in attributes.items():
+        if value is None:
+            continue
+        pair = pairs.add()
+        pair.key = name
+        if isinstance(value, str):
+            pair.value.string_value = _utf8(value)
+        elif isinstance(value, bool):
+            pair.value.bool_value = value
+        elif isinstance(value, int):
+            pair.value.int_value = value
+        elif isinstance(value, float):
+            pair.value.double_value = value
+        else:
+            for text in value:
+                pair.value.array_value.values.add(string_value=_utf8(text))
+
+
+def _utf8(text: str) -> str:
+    """JSON can hold half a surrogate pair, and protobuf cannot."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
