@@ -96,7 +96,7 @@ def in_a_new_process(name: str, mode: str, calls: int, folder: str | None) -> di
         arguments = (name, mode, f"http://127.0.0.1:{backend.server_port}", calls)
         code = f"import json, bench.decorator; print(json.dumps(bench.decorator.measure{arguments!r}))"
         env = {"HOME": home, "FOXY_SPOOL_PATH": f"{home}/spool.sqlite3", "PYTHONPATH": str(ROOT)}
-        env |= {"FOXY_COMMITMENT_KEY": "made-up", "COUNTERFOIL_COMMITMENT_KEY": "made-up"}
+        env |= dict.fromkeys(("FOXY_COMMITMENT_KEY", "COUNTERFOIL_COMMITMENT_KEY"), "not-the-api-key")
         try:
             return json.loads(subprocess.check_output([sys.executable, "-c", code], env=env, cwd=home))
         finally:

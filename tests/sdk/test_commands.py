@@ -47,6 +47,7 @@ def test_explain_proves_a_text_as_editors_save_it_and_says_which_form_matched(ex
         (PROMPT, "exactly as it is"),
         (PROMPT + "\n", "text without its final newline"),
         ("\ufeff" + PROMPT.replace("\n", "\r\n") + "\r\n", "byte order mark, with CRLF read as LF, without its final"),
+        (PROMPT + "\n\n  \n", "without the blank lines at its end, without its final newline"),
         (PROMPT.encode("utf-16"), "exactly as it is"),
     ):
         status, output = explain(content, "--salt-sidecar", "salts")
@@ -70,6 +71,17 @@ def test_explain_tells_a_different_text_from_a_missing_salt_key_or_record(explai
     assert explain(PROMPT, "--salt-sidecar", "salts")[0] == 1
     Path("key").write_bytes(b"\xef\xbb\xbfck\r\n")
     assert explain(PROMPT, "--salt-sidecar", "salts", "--commitment-key-file", "key")[0] == 0
+
+
+def test_explain_names_a_wrong_encoding_a_key_that_is_no_text_and_a_later_page(explain, rig):
+    status, output = explain(PROMPT.encode("cp1252"), "--salt-sidecar", "salts")
+    assert (status, "saved is not UTF-8" in output) == (1, True)
+    status, output = explain(b"\x80\x81", "--commitment-key-file", "saved")
+    assert (status, "saved is not text" in output) == (2, True)
+    first_page = rig.server.http.get("/v1/logs/export", params={"after_seq": rig.skipped, "limit": 1})
+    Path("export.json").write_bytes(first_page.content)
+    status, output = explain("other", "--salt-sidecar", "salts", named=False)
+    assert (status, "more follow" in output) == (2, True)
 
 
 def test_doctor_passes_with_a_record_in_the_chain_and_fails_on_a_bad_key(rig, command, monkeypatch):

@@ -107,6 +107,12 @@ def test_a_script_ends_in_good_order_when_the_backend_hangs(rig):
     assert (process.returncode, rig.sql("SELECT state FROM records")) == (0, [("waiting",)])
 
 
+def test_delivery_at_exit_needs_no_new_thread_which_early_python_3_12_would_refuse(rig):
+    no_threads = "import threading\nclient = AuditClient()\nthreading.Thread.start = None\n"
+    process = rig.python(no_threads + "client.log_interaction('a', '')")
+    assert (process.communicate(timeout=9)[1], len(rig.stored())) == ("", 1)
+
+
 def test_a_retired_system_costs_a_record_only_its_attribution(rig):
     client, live, retired = rig.client(), rig.new_system(), rig.new_system()
     rig.server.http.delete(f"/v1/systems/{retired}").raise_for_status()

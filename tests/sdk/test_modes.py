@@ -4,6 +4,7 @@ from dataclasses import dataclass
 import pytest
 from counterfoil_sdk import AnswerBlocked, PromptBlocked
 from counterfoil_sdk.rules import RULESET_VERSION, ruleset_hash
+from pydantic import BaseModel
 
 from tests.sdk.rig import INJECTION, SCRIPT, SSN, digest
 from tests.support.gateway import eventually
@@ -43,6 +44,26 @@ def test_a_blocked_prompt_never_reaches_the_function(rig):
     assert allowed["meta"] == {"decision": "allowed", "policy_rules": []}
     breach = rig.signals()[2]
     assert (breach["event"], breach["reason"], breach["rules"]) == ("policy_breach", "phi", ["phi.ssn_pattern"])
+
+
+def test_a_prompt_in_a_request_object_bytes_a_default_or_behind_an_empty_one_is_checked(rig, caplog):
+    class Request(BaseModel):
+        question: str
+
+    client = rig.client(mode="block")
+    audit = client.audit("hipaa")
+    for call in (
+        lambda: audit(lambda request: "")(Request(question=SSN)),
+        lambda: audit(lambda self, request: "")(Message("the agent"), Message(SSN)),
+        lambda: audit(lambda body: "")(SSN.encode()),
+        lambda: audit(lambda prompt, messages: "")("", [SSN]),
+        lambda: client.audit("hipaa", prompt_arg="question")(lambda question=SSN: "")(),
+    ):
+        with pytest.raises(PromptBlocked, match="phi"):
+            call()
+    assert "set prompt_arg" not in caplog.text
+    audit(lambda ticket: "")(object())
+    assert "set prompt_arg" in caplog.text
 
 
 def test_redaction_reaches_inside_structures_and_leaves_the_callers_objects_alone(rig):

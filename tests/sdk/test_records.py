@@ -74,6 +74,17 @@ def test_the_key_file_is_made_once_and_every_file_is_private_and_free_of_the_api
     assert rig.key not in caplog.text + repr(client.settings)
 
 
+def test_a_key_gives_the_same_hashes_however_it_was_saved(rig, monkeypatch):
+    monkeypatch.delenv("COUNTERFOIL_COMMITMENT_KEY")
+    (saved := rig.folder / "key").write_text("ck\r\n", "utf-16")
+    clients = rig.client(commitment_key_file=saved), rig.client(commitment_key="ck\n")
+    for client in clients:
+        client.log_interaction("hello", "")
+    assert [each["prompt_hash"] for each in rig.stored(*clients)] == [HELLO, HELLO]
+    with pytest.raises(ValueError, match="commitment_key: expected text"):
+        AuditClient(commitment_key=b"ck")
+
+
 def test_the_api_key_stands_in_for_an_unusable_key_file_with_a_warning(rig, monkeypatch, caplog):
     monkeypatch.delenv("COUNTERFOIL_COMMITMENT_KEY")
     client = rig.client(commitment_key_file=rig.folder)

@@ -1,5 +1,6 @@
-"""Files that only their owner can read."""
+"""Files that only their owner can read, and files that users save."""
 
+import codecs
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -24,6 +25,14 @@ def create_once(path: Path, content: bytes) -> None:
             os.link(draft, path)
     finally:
         draft.unlink()
+
+
+def read_saved(path: Path, errors: str = "strict") -> str:
+    """UTF-8, or the UTF-16 that PowerShell's `>` writes."""
+    content = path.read_bytes()
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16", "replace")
+    return content.decode(errors=errors)
 
 
 def flush_to_disk(path: Path) -> None:

@@ -121,6 +121,10 @@ def _parse(name: str, value: Any) -> object:
             if not re.fullmatch(r"[!-~]+", key := str(value).strip()):
                 raise ValueError("a key is printable ASCII without spaces")
             return key
+        case "commitment_key":
+            if not isinstance(value, str):
+                raise TypeError("expected text")
+            return value.strip()  # as a key file is, so that one key gives the same hashes from either place
         case "backend_url":
             return _base_url(str(value).strip())
         case "mode":

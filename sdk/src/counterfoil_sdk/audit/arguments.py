@@ -1,5 +1,6 @@
 """Finding the prompt and the metadata among a function's arguments."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,6 +13,8 @@ PROMPT_NAMES = ("prompt", "user_prompt", "message", "messages", "contents", "tex
 TEXT_METADATA = ("request_id", "trace_id", "session_id", "provider", "model")
 LIST_METADATA = ("tool_names", "retrieval_refs")
 
+Place = tuple[Any, int | str]
+
 
 class PromptFinder:
     def __init__(self, function: Callable[..., object], name: str | None) -> None:
@@ -23,26 +26,30 @@ class PromptFinder:
             raise ValueError(f"prompt_arg: the function has no parameter named {name!r}")
         self._positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
         self._name = name
-
-    def find(self, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, int | str] | None:
-        """The container that holds the prompt, and the prompt's place in it."""
-        named: dict[str, tuple[Any, int | str]] = {
-            name: (args, n) for n, name in enumerate(self._positional[: len(args)])
+        self._defaults = {
+            each.name: each.default
+            for each in parameters
+            if each.name == name and each.default is not each.empty and each.kind is not each.POSITIONAL_ONLY
         }
+
+    def find(self, args: list[Any], kwargs: dict[str, Any]) -> Place | None:
+        """The container that holds the prompt, and the prompt's place in it."""
+        named: dict[str, Place] = {name: (args, n) for n, name in enumerate(self._positional[: len(args)])}
+        for name in self._defaults.keys() - named.keys():
+            kwargs.setdefault(name, self._defaults[name])
         named |= {name: (kwargs, name) for name in kwargs}
         if self._name:
             return named.get(self._name)
-        for name in PROMPT_NAMES:
-            if (found := named.get(name)) and found[0][found[1]] is not None:
-                return found
-        others = [found for name, found in named.items() if name not in (*TEXT_METADATA, *LIST_METADATA)]
+        if usual := [named[name] for name in PROMPT_NAMES if name in named and _at(named[name]) is not None]:
+            return min(usual, key=_is_empty_text)
+        others = [place for name, place in named.items() if name not in (*TEXT_METADATA, *LIST_METADATA)]
         others += [(args, n) for n in range(len(self._positional), len(args))]
-        others.sort(key=lambda found: found[0] is kwargs)
+        others.sort(key=lambda place: place[0] is kwargs)
         for kind in (str, list | tuple | dict):
-            for container, place in others:
-                if isinstance(container[place], kind):
-                    return container, place
-        return None
+            for place in others:
+                if isinstance(_at(place), kind):
+                    return place
+        return next((place for place in others if place is not named.get("self") and _is_request(_at(place))), None)
 
 
 def argument_metadata(kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -54,6 +61,18 @@ def argument_metadata(kwargs: Mapping[str, Any]) -> dict[str, Any]:
         elif _is_id(value):
             found[name] = str(value)[:MAX_VALUE]
     return found
+
+
+def _at(place: Place) -> object:
+    return place[0][place[1]]
+
+
+def _is_empty_text(place: Place) -> bool:
+    return isinstance(value := _at(place), str) and not value
+
+
+def _is_request(value: object) -> bool:
+    return isinstance(value, bytes) or dataclasses.is_dataclass(type(value)) or hasattr(type(value), "model_dump")
 
 
 def _is_id(value: object) -> bool:

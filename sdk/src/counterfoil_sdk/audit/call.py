@@ -57,6 +57,8 @@ class Call:
         self.auditor, self._labels, self._tag = auditor, labels, labels.tag
         self.args, self.kwargs = list(args), kwargs
         self._place = finder.find(self.args, kwargs)
+        if self._place is None and (args or kwargs):
+            auditor.warn("no argument of a call looks like a prompt, so none is checked or hashed: set prompt_arg")
         # Taken now, because the function may append to the list of messages.
         self._prompt = snapshot(self._place[0][self._place[1]] if self._place else "")
         self._metadata = argument_metadata(kwargs)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from counterfoil_sdk.errors import log
-from counterfoil_sdk.files import create_once, private
+from counterfoil_sdk.files import create_once, private, read_saved
 from counterfoil_sdk.settings import Settings
 
 PLAIN, SALTED = "hmac-sha256", "hmac-sha256-salted"
@@ -30,7 +30,11 @@ def estimate_tokens(written: str) -> int:
 
 
 def read_key(path: Path) -> str:
-    if not (key := path.read_text("utf-8-sig").strip()):
+    try:
+        key = read_saved(path).removeprefix("\ufeff").strip()
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not text: a key file holds one line, such as 64 hex digits") from None
+    if not key:
         raise ValueError(f"{path} is empty")
     return key
 

@@ -1,6 +1,7 @@
 """`counterfoil-sdk explain`. It works offline, and never prints the text."""
 
 import json
+import re
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ def run(arguments: Namespace) -> int:
     if not forms:
         raise ValueError("give --prompt-file, --answer-file or both")
     settings = load_settings({"salt_sidecar": arguments.salt_sidecar})
-    records = _records(arguments.export, arguments.event_id)
+    records, has_more = _records(arguments.export, arguments.event_id)
     keys, scanner = _keys(settings, arguments.commitment_key_file), scanner_for(settings)
     salted = {str(record.get("event_id")) for record in records if record.get("commitment_alg") == SALTED}
     salts = read_salts(settings.salt_sidecar, salted) if salted and settings.salt_sidecar else {}
@@ -44,15 +45,21 @@ def run(arguments: Namespace) -> int:
             results.append(_result(record, matches, scanner))
     if obstacles and not results:
         raise obstacles[0]
+    if has_more and not results:
+        raise Unprovable(f"no record of {arguments.export} matches, but more follow: try the export at its `page.next`")
     proved = bool(results) and all(result["match"] for result in results)
     if arguments.json:
         print(json.dumps({"version": 1, "match": proved, "records": results}, indent=2))
     else:
         _print(results, len(records))
+        for part in forms:
+            if not proved and re.search("[\udc80-\udcff]", forms[part][0].value):
+                say(f"{files[part]} is not UTF-8. If it holds text, save it as UTF-8 and try again.")
     return 0 if proved else 1
 
 
-def _records(path: Path, event_id: str | None) -> list[Record]:
+def _records(path: Path, event_id: str | None) -> tuple[list[Record], bool]:
+    """The records to try, and whether others that could match are on a later page."""
     try:
         export = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -61,10 +68,10 @@ def _records(path: Path, event_id: str | None) -> list[Record]:
     if not isinstance(logs, list) or not all(isinstance(record, dict) for record in logs):
         raise ValueError(f"{path} is not an export: it has no list of records under `logs`")
     if event_id is None:
-        return logs
+        return logs, isinstance(page := export.get("page"), dict) and page.get("complete") is False
     if not (found := [record for record in logs if str(record.get("event_id")).lower() == event_id.strip().lower()]):
         raise ValueError(f"{path} has no record {event_id}: it may be on another page of the export")
-    return found
+    return found, False
 
 
 def _keys(settings: Settings, chosen: Path | None) -> list[str]:
@@ -138,4 +145,4 @@ def _print(results: list[dict[str, Any]], searched: int) -> None:
     if results:
         say("The chain was not checked: `counterfoil verify` does that.")
     else:
-        say(f"NO MATCH among {searched:,} records. The text differs, or its record was made with another key.")
+        say(f"NO MATCH among {searched:,} records. The text differs, if only by a space, or the key does.")

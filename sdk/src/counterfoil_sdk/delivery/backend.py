@@ -3,12 +3,13 @@
 import base64
 import encodings.idna  # noqa: F401 - or a thread would import it, at its first look-up of a host
 import http.client
+import io
 import json
 import socket
 import ssl
-import threading
-from contextlib import suppress
-from typing import Any
+import time
+from functools import partial
+from typing import Any, cast
 from urllib.parse import unquote, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
@@ -58,18 +59,12 @@ class Backend:
             headers["Content-Type"] = "application/json"
             payload = json.dumps(body, separators=(",", ":")).encode()
         connection = self._connection = self._connection or self._new_connection()
-        # A socket's timeout restarts with each byte, so a backend that drips its reply needs a timer.
-        sockets = [connection.sock]
-        timer = threading.Timer(self._timeout, lambda: _cut(connection.sock or sockets[0]))
-        timer.daemon = True
-        timer.start()
-        try:
-            connection.request(method, self._url.path + path, payload, headers)
-            sockets[0] = connection.sock
-            with connection.getresponse() as reply:
-                return reply, reply.read(MAX_REPLY)
-        finally:
-            timer.cancel()
+        connection.response_class = cast(Any, partial(_reply, time.monotonic() + self._timeout))
+        if connection.sock:
+            connection.sock.settimeout(self._timeout)
+        connection.request(method, self._url.path + path, payload, headers)
+        with connection.getresponse() as reply:
+            return reply, reply.read(MAX_REPLY)
 
     def _new_connection(self) -> http.client.HTTPConnection:
         if self._url.scheme == "http":
@@ -106,7 +101,31 @@ def _detail(status: int, answer: object, content: bytes) -> str:
     return content.decode(errors="replace")
 
 
-def _cut(connection: socket.socket | None) -> None:
-    with suppress(OSError):  # it has just been closed
-        if connection:
-            connection.shutdown(socket.SHUT_RDWR)
+class _Hurried(io.RawIOBase):
+    """A socket's reading side with one deadline, since its own timeout restarts with each byte.
+
+    A timer would need a thread, and Python 3.12.0 to 3.12.2 start none while a program exits.
+    """
+
+    def __init__(self, sock: socket.socket, deadline: float) -> None:
+        self._sock, self._file, self._deadline = sock, sock.makefile("rb", buffering=0), deadline
+
+    def makefile(self, mode: str) -> io.BufferedReader:
+        return io.BufferedReader(self)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int | None:
+        if (left := self._deadline - time.monotonic()) <= 0:
+            raise TimeoutError("timed out")
+        self._sock.settimeout(left)
+        return self._file.readinto(buffer)
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+
+def _reply(deadline: float, sock: socket.socket, *args: Any, **kwargs: Any) -> http.client.HTTPResponse:
+    return http.client.HTTPResponse(cast(socket.socket, _Hurried(sock, deadline)), *args, **kwargs)
