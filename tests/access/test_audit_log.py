@@ -38,7 +38,7 @@ def changes_in(row):
 
 
 def test_every_route_that_changes_something_commits_its_row_before_it_answers(start):
-    gateway = start(extra="[security]\nallow_key_reveal = true")
+    gateway = start(extra="[tracing]\nallow_hosts = ['127.0.0.1']\n[security]\nallow_key_reveal = true")
     login = logged_in(gateway, "dana")
     steps = {
         "POST /api/auth/login": ("member.log_in", "dana", {"name": "dana", "password": PASSWORD}),
@@ -54,6 +54,12 @@ def test_every_route_that_changes_something_commits_its_row_before_it_answers(st
         "POST /api/members": ("member.create", "x", {"name": "x"}),
         "PATCH /api/members/{name}": ("member.update", "x", {"role": "auditor"}),
         "POST /api/members/{name}/budget/reset": ("member.reset_budget", "x", None),
+        "PUT /api/members/{name}/tracing": (
+            "tracing.update",
+            "x",
+            {"host": "http://127.0.0.1:9", "public_key": "pk", "secret_key": "sk", "enabled": False},
+        ),
+        "DELETE /api/members/{name}/tracing": ("tracing.revoke", "x", None),
         "POST /api/api-keys": ("key.create", "x", {"name": "x"}),
         "PATCH /api/api-keys/{name}": ("key.update", "x", {"tags": ["a"]}),
         "POST /api/api-keys/{name}/rotate": ("key.rotate", "x", None),

@@ -3,16 +3,38 @@
 from fastapi import FastAPI
 
 from counterfoil import __version__
-from counterfoil.api import auth, health, keys, ledger, logs, members, runs, sdk, settings, workspaces
+from counterfoil.api import (
+    auth,
+    health,
+    keys,
+    ledger,
+    logs,
+    member_tracing,
+    members,
+    metrics,
+    runs,
+    sdk,
+    settings,
+    workspaces,
+)
 from counterfoil.api.context import Backend
 from counterfoil.api.errors import explain_errors
 
 
 def build_api(backend: Backend) -> FastAPI:
     # FastAPI's own pages would have no rule, and load their scripts from another host.
-    app = FastAPI(title="Counterfoil", version=__version__, openapi_url=None, redirect_slashes=False)
+    app = FastAPI(
+        title="Counterfoil",
+        version=__version__,
+        openapi_url=None,
+        redirect_slashes=False,
+        # Its own telemetry would not pass the privacy gate.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
     app.state.backend = backend
     explain_errors(app)
     for routes in (sdk, health, auth, keys, members, workspaces, runs, logs, ledger, settings):  # the busiest first
+        app.include_router(routes.router)
+    for routes in (metrics, member_tracing):
         app.include_router(routes.router)
     return app

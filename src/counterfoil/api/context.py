@@ -10,6 +10,7 @@ from fastapi import Depends, Request, Response
 from counterfoil.access.audit import Scribe
 from counterfoil.access.budgets import Budgets
 from counterfoil.access.door import Door
+from counterfoil.access.install_secret import InstallSecret
 from counterfoil.access.refusals import Refusals
 from counterfoil.config import Config
 from counterfoil.gateway.visit import Visit
@@ -18,6 +19,7 @@ from counterfoil.records.record import Caller
 from counterfoil.services.desk import Desk
 from counterfoil.services.notary import Notary
 from counterfoil.services.sdk.intake import Intake
+from counterfoil.tracing.metrics import Metrics
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Backend:
     intake: Intake
     check_room: Callable[[], None]
     is_behind: Callable[[], bool]
+    secret: InstallSecret
+    metrics: Metrics
 
 
 async def _backend(request: Request) -> Backend:

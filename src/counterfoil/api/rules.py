@@ -19,6 +19,8 @@ class Rule(Enum):
     ADMIN = "an admin"
 
     def admits(self, caller: Caller) -> bool:
+        if caller.auth_method == "lease":
+            return False  # a trial's key calls models, and does nothing else
         match self:
             case Rule.ANYONE | Rule.OWN:
                 return True
@@ -38,6 +40,7 @@ RULES = MappingProxyType(
     {
         "GET /api/health": Rule.ANYONE,
         "GET /openapi.json": Rule.ANYONE,
+        "GET /metrics": Rule.OVERSEER,
         "POST /api/auth/login": Rule.ANYONE,
         "POST /api/auth/logout": Rule.LOGIN,
         "POST /api/auth/password": Rule.LOGIN,
@@ -76,6 +79,9 @@ RULES = MappingProxyType(
         "POST /api/members": Rule.ADMIN,
         "PATCH /api/members/{name}": Rule.ADMIN,
         "POST /api/members/{name}/budget/reset": Rule.ADMIN,
+        "GET /api/members/{name}/tracing": Rule.OWN,
+        "PUT /api/members/{name}/tracing": Rule.KEY_OWNER,
+        "DELETE /api/members/{name}/tracing": Rule.KEY_OWNER,
         "GET /api/workspaces": Rule.OVERSEER,
         "GET /api/workspaces/spend/summary": Rule.OVERSEER,
         "GET /api/workspaces/{name}": Rule.OVERSEER,

@@ -4,7 +4,7 @@ import os
 import time
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
 
 import typer
 
@@ -46,6 +46,17 @@ Upstream = Annotated[
 ]
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, metavar="PORT", help="0 takes any free port.")]
+LogFormat = Annotated[
+    Literal["text", "json"], typer.Option(envvar="COUNTERFOIL_LOG_FORMAT", help="Of the lines on standard error.")
+]
+LogLevel = Annotated[
+    Literal["debug", "info", "warning", "error"] | None,
+    typer.Option(
+        envvar="COUNTERFOIL_LOG_LEVEL",
+        help="`info` adds a line for each request.",
+        show_default="warnings, and the progress of runs",
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

@@ -3,7 +3,17 @@
 import gc
 import os
 
-from counterfoil.cli.options import ConfigFile, DatabaseUrl, DataDir, Host, Port, Upstream, data_folder
+from counterfoil.cli.options import (
+    ConfigFile,
+    DatabaseUrl,
+    DataDir,
+    Host,
+    LogFormat,
+    LogLevel,
+    Port,
+    Upstream,
+    data_folder,
+)
 
 
 def serve(
@@ -13,6 +23,8 @@ def serve(
     host: Host = "127.0.0.1",
     port: Port = 8780,
     upstream: Upstream = None,
+    log_format: LogFormat = "text",
+    log_level: LogLevel = None,
 ) -> None:
     """Run the gateway."""
     gc.disable()  # until the server is ready: imports make many objects and no garbage
@@ -24,4 +36,4 @@ def serve(
     from counterfoil.server.serve import Options
     from counterfoil.server.serve import serve as run
 
-    run(Options(loaded, data_folder(data_dir), database_url, host, port, os.environ))
+    run(Options(loaded, data_folder(data_dir), database_url, host, port, os.environ, log_format, log_level))

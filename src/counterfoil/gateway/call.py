@@ -24,6 +24,7 @@ class Call:
     meter: Meter
     started: float = field(default_factory=time.monotonic)
     parent_request_id: str | None = None
+    member_secrets: Sequence[str] = ()
 
     request: ModelRequest | None = None
     target: Target | None = None
@@ -66,7 +67,7 @@ class Call:
     def secrets(self) -> Sequence[str | None]:
         """The caller's own, which no record may hold."""
         passes_login = self.target is not None and self.target.provider.auth == "client"
-        return self.visit.credentials() if passes_login else (self.visit.credential,)
+        return *(self.visit.credentials() if passes_login else (self.visit.credential,)), *self.member_secrets
 
     @property
     def lowered_limit(self) -> int | None:

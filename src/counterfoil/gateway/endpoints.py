@@ -35,6 +35,7 @@ _POSTS = MappingProxyType(
         "/v1/images/variations": Endpoint(IMAGES, needs_model=False, takes_forms=True),
     }
 )
+BILLED_PATHS = frozenset(path for path, endpoint in _POSTS.items() if endpoint.billed)
 # The id may not hold anything that would lead to another path at the provider.
 _STORED = re.compile(r"/v1/responses/(\w[\w.:=+-]{0,1023})(|/cancel|/input_items)", re.ASCII)
 _STORED_METHODS = MappingProxyType({"": ("GET", "DELETE"), "/cancel": ("POST",), "/input_items": ("GET",)})
@@ -59,6 +60,15 @@ def find_endpoint(method: str, path: str) -> Endpoint:
         raise HttpError(426, "websocket_unsupported", "WebSockets are not served. POST to this route instead.")
     allowed = ", ".join(methods)
     raise HttpError(405, "method_not_allowed", f"This route takes {allowed}.", headers={"allow": allowed})
+
+
+def route_of(path: str) -> str | None:
+    """A model route's path, with a placeholder for whatever the caller chose."""
+    if path in _POSTS or path == "/v1/models":
+        return path
+    if stored := _STORED.fullmatch(path):
+        return f"/v1/responses/{{response_id}}{stored[2]}"
+    return "/v1/models/{model}" if path.startswith("/v1/models/") else None
 
 
 def stored_response_id(path: str) -> str:

@@ -41,6 +41,7 @@ _NOT_TO_CLIENT = frozenset(
         *("x-correlation-id", _REMAINING, _CLAMPED),
         # These speak for the provider's host, and a browser would apply them to ours.
         *("set-cookie", "alt-svc", "strict-transport-security", "access-control-allow-origin"),
+        *("access-control-allow-credentials", "access-control-expose-headers"),
     )
 )
 _FIRST_BEARER_VERSION = "2026-10-21"

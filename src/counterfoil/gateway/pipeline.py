@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from counterfoil.config import Config, Target
@@ -40,7 +41,9 @@ class Pipeline:
         sink: Sink,
         rejections: Rejections | None,
         owners: Owners = lambda _: {},
+        member_secrets: Callable[[int | None], Sequence[str]] = lambda _: (),
     ) -> None:
+        self._member_secrets = member_secrets
         self._timeouts = config.timeouts
         self._admission = admission
         self._upstream = upstream
@@ -58,6 +61,7 @@ class Pipeline:
         try:
             caller = await self._admission.identify(visit)
             call = Call.open(visit, caller, endpoints.find_endpoint(visit.method, visit.path))
+            call.member_secrets = self._member_secrets(caller.member_id)
             self._recorder.check_room()
         except HttpError as refusal:
             return await client.refuse(refusal)

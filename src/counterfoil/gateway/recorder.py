@@ -161,6 +161,8 @@ def _metadata(call: Call, error: HttpError | None) -> dict[str, Any]:
             metadata["unreadable_events"] = call.tap.unreadable_events
     if call.edits:
         metadata["edits"] = call.edits.copy()
+    if call.visit.otel_trace_id:
+        metadata["otel_trace_id"] = call.visit.otel_trace_id
     if call.is_notional:
         metadata["notional"] = True
     if call.billed_later:

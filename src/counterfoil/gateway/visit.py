@@ -37,6 +37,7 @@ class Visit:
     reply_headers: RawHeaders  # ours, for whatever reply it gets
     fault: HttpError | None = None
     credential: str | None = None  # the one that was accepted
+    lease: str | None = None  # its hash, if that credential was a trial's
     route: str | None = None  # if it is no model call: the path, with placeholders for its names
     budget_headers: RawHeaders = field(default_factory=list)
     otel_trace_id: str | None = None  # the trace of its HTTP server span, if it has one
@@ -46,6 +47,15 @@ class Visit:
         return self.path.startswith("/v1/messages") or (
             "anthropic-version" in self.headers and self.path.startswith("/v1/models")
         )
+
+    def join_trial(self, lease: str, correlation_id: str, job_id: str, trial_id: str) -> None:
+        """A trial's key settles which run the call belongs to, whatever its agent says."""
+        agent_id = f"{trial_id}/{self.labels.agent_id}" if self.labels.agent_id else trial_id
+        self.labels = Labels(correlation_id, trace_id_for(correlation_id), job_id, agent_id)
+        self.lease, self.run_id = lease, correlation_id
+        trace_id = self.labels.trace_id.encode()
+        ours = {b"x-correlation-id": correlation_id.encode(), **{name.encode(): trace_id for name in TRACE_HEADERS}}
+        self.reply_headers[:] = [(name, ours.get(name, value)) for name, value in self.reply_headers]
 
     def logins(self) -> dict[str, str]:
         """The headers with a credential that is not for us."""
@@ -78,7 +88,7 @@ def read_visit(scope: Scope, trusted_proxies: Networks) -> Visit:
     trace_id = (_first(headers, TRACE_HEADERS) or "").lower()
     if not _TRACE_ID.fullmatch(trace_id):
         trace_id = trace_id_for(correlation_id)
-    reply_headers.append((b"x-trace-id", trace_id.encode()))
+    reply_headers += (b"x-trace-id", trace_id.encode()), (b"x-langfuse-trace-id", trace_id.encode())
     return Visit(
         request_id,
         now_us(),

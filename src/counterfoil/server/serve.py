@@ -19,7 +19,7 @@ from counterfoil.access.alerts import Alerts
 from counterfoil.access.audit import Scribe
 from counterfoil.access.budgets import Budgets
 from counterfoil.access.door import Door
-from counterfoil.access.install_secret import SAFE_LENGTH
+from counterfoil.access.install_secret import SAFE_LENGTH, InstallSecret
 from counterfoil.access.keyring import Keyring
 from counterfoil.access.model_rule import ModelRule
 from counterfoil.access.refusals import Refusals
@@ -44,6 +44,7 @@ from counterfoil.server.output import start_logging
 from counterfoil.server.publisher import Publisher
 from counterfoil.server.sweeper import Sweeper
 from counterfoil.server.welcome import welcome
+from counterfoil.server.witness import Witness
 from counterfoil.services.config_loads import take_up
 from counterfoil.services.desk import Desk
 from counterfoil.services.keys import KeyService
@@ -51,11 +52,16 @@ from counterfoil.services.notary import Notary
 from counterfoil.services.scope import OPERATOR
 from counterfoil.services.sdk.intake import Intake
 from counterfoil.services.signing_key import secret_of, signer_of
+from counterfoil.services.tracing import server_secrets, start_tracing
 from counterfoil.store.database import Database, open_database
 from counterfoil.store.journal import JOURNAL, Journal
+from counterfoil.store.journal_size import bytes_waiting
 from counterfoil.store.spend import find_spend
 from counterfoil.store.stored_objects import find_owners
 from counterfoil.store.writer import Writer
+from counterfoil.tracing.metrics import Metrics
+from counterfoil.tracing.sink import WatchedSink
+from counterfoil.tracing.tracer import Tracing
 
 logger = logging.getLogger(__name__)
 
@@ -68,10 +74,12 @@ class Options:
     host: str
     port: int
     env: Mapping[str, str]
+    log_format: str = "text"
+    log_level: str | None = None
 
 
 def serve(options: Options) -> None:
-    start_logging()
+    start_logging(options.log_format, options.log_level)
     with ExitStack() as stack:
         listener = stack.enter_context(listen(options.host, options.port))
         refuse_loops(options.config, listener)
@@ -84,6 +92,7 @@ def serve(options: Options) -> None:
         stack.callback(database.close)
         writer = Writer(journal, database)
         install = _set_up(options, database, writer)
+        stack.callback(install.tracing.close)
         publisher = Publisher(install.notary, options.config.ledger, options.env)
         publisher.start()
         stack.callback(publisher.stop)  # after the writer, so that the last checkpoint covers every call
@@ -99,6 +108,8 @@ class _Install(NamedTuple):
     keyring: Keyring
     gate: LiveGate
     notary: Notary
+    secret: InstallSecret
+    tracing: Tracing
 
 
 def _set_up(options: Options, database: Database, writer: Writer) -> _Install:
@@ -108,32 +119,41 @@ def _set_up(options: Options, database: Database, writer: Writer) -> _Install:
             "%s has under %d characters. Whoever guesses it can sign the ledger.", secret.source, SAFE_LENGTH
         )
     keyring = Keyring(database)
-    provider_keys = (provider.api_key for provider in config.providers)
-    gate = LiveGate(keyring.logging, [key_from(options.env, ADMIN_KEY), secret.text, *provider_keys])
+    gate = LiveGate(keyring.logging, server_secrets(secret, config, options.env))
     keyring.watch(lambda: gate.follow(keyring.logging))
     desk = Desk(database, OPERATOR, Scribe(gate.current), keyring.refresh, writer.catch_up)
     notary = Notary(database, signer_of(desk, secret))
     take_up(desk, config, secret)
-    return _Install(desk, keyring, gate, notary)
+    return _Install(desk, keyring, gate, notary, secret, start_tracing(keyring, secret, config, options.env))
 
 
 async def _run(options: Options, listener: socket.socket, install: _Install, journal: Journal, writer: Writer) -> None:
-    desk, keyring, gate, notary = install
+    desk, keyring, gate, notary, secret, tracing = install
     config, database = options.config, desk.database
     sweeper = Sweeper(desk, keyring.logging)
     keyring.watch(lambda: sweeper.follow(keyring.logging))
-    rejections, refusals = Rejections(journal), Refusals(gate, journal)
+    metrics = Metrics()
+    metrics.gauge("journal_backlog_bytes", "Records that wait for the database.", partial(bytes_waiting, journal))
+    sink = WatchedSink(journal, tracing, metrics)
+    rejections, refusals = Rejections(sink), Refusals(gate, journal)
     door = Door(config.security, keyring, refusals)
     webhook = Webhook(config.budget_webhook, options.env) if config.budget_webhook else None
     accounts = Accounts(partial(find_spend, database), lambda: writer.written_until)
     budgets = Budgets(accounts, Alerts(webhook.send if webhook else None), config.timeouts.budget_wait_seconds)
     warden = Warden(door, keyring, ModelRule(Router(config)), budgets, gate)
     upstream = HttpUpstream(config, options.env)
-    pipeline = Pipeline(config, gate, warden, upstream, journal, rejections, partial(find_owners, database))
+    pipeline = Pipeline(
+        config, gate, warden, upstream, sink, rejections, partial(find_owners, database), tracing.secrets_of
+    )
     keyring.watch(partial(asyncio.get_running_loop().call_soon_threadsafe, pipeline.cut_stopped_calls))
     intake, is_behind = Intake(database, keyring, gate), lambda: writer.breaker_is_open
-    api = build_api(Backend(config, desk, gate, door, refusals, budgets, notary, intake, journal.check_room, is_behind))
-    front = Front(pipeline, api, [ip_network(proxy, strict=False) for proxy in config.security.trusted_proxies])
+    api = build_api(
+        Backend(
+            config, desk, gate, door, refusals, budgets, notary, intake, journal.check_room, is_behind, secret, metrics
+        )
+    )
+    proxies = [ip_network(proxy, strict=False) for proxy in config.security.trusted_proxies]
+    front = Front(pipeline, api, proxies, config.security.allow_origins, Witness(gate, tracing))
 
     # The key is made last: after a failure in between, nobody would ever have seen it.
     new_key = KeyService(desk).create_first(key_from(options.env, ADMIN_KEY))

@@ -31,10 +31,10 @@ def start_tracing(keyring: Keyring, secret: InstallSecret, config: Config, env: 
             return
         followed, destinations = keyring.tracing, {}
         for member_id, chosen in followed.items():
-            name = f"the Langfuse of member {member_id}"
+            name = langfuse_of(member_id)
             try:
                 if chosen.enabled:
-                    secret_key = secret.unseal(sealing_purpose(member_id), chosen.sealed_secret_key).decode()
+                    secret_key = secret.unseal(name, chosen.sealed_secret_key).decode()
                     destinations[member_id] = langfuse_at(chosen.host, chosen.public_key, secret_key, name, member_id)
             except ConfigError as error:
                 logger.warning("%s Nothing is sent there until its secret key is set again.", error)
@@ -51,5 +51,6 @@ def server_secrets(secret: InstallSecret, config: Config, env: Mapping[str, str]
     return [key_from(env, ADMIN_KEY), secret.text, *provider_keys, *secrets_in(env)]
 
 
-def sealing_purpose(member_id: int) -> str:
+def langfuse_of(member_id: int) -> str:
+    """Its name in the log, and the purpose that its secret key is sealed for. So the words must stay as they are."""
     return f"the Langfuse of member {member_id}"

@@ -28,11 +28,12 @@ class Destination:
     timeout_seconds: float = field(default=10, compare=False)
     gzip: bool = field(default=False, compare=False)
     tls: ssl.SSLContext | None = field(default=None, compare=False)
+    secret: str = field(default="", compare=False, repr=False)
 
 
 def langfuse_at(host: str, public_key: str, secret_key: str, name: str, member_id: int | None = None) -> Destination:
     headers = (("authorization", f"Basic {_login(public_key, secret_key)}"), ("x-langfuse-ingestion-version", "4"))
-    return Destination(f"{host.rstrip('/')}/api/public/otel/v1/traces", headers, name, member_id)
+    return Destination(f"{host.rstrip('/')}/api/public/otel/v1/traces", headers, name, member_id, secret=secret_key)
 
 
 def platform_langfuse(env: Mapping[str, str]) -> Destination | None:

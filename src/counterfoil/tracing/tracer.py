@@ -5,14 +5,24 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 import aiohttp
+from msgspec.structs import replace
 
-from counterfoil.records.gate import Gate
+from counterfoil.records.gate import Gate, may_be_real
+from counterfoil.records.pieces import Piece
+from counterfoil.records.record import Bodies, Record
 from counterfoil.tracing.backlog import Backlog, Parcel
 from counterfoil.tracing.courier import Courier
 from counterfoil.tracing.destinations import Destination, otlp_backend, platform_langfuse, resource_of
+from counterfoil.tracing.generations import call_spans
+from counterfoil.tracing.requests import Parent, Served, request_spans
 from counterfoil.tracing.trials import TrialTrace, trial_spans
 
-_SMALL_PARCEL = 2 << 10
+MAX_BODY = 2 << 20  # whatever the log keeps: a backend refuses a whole batch that is too large
+
+# About what each keeps in memory while it waits, without a call's headers and bodies.
+_REQUEST_BYTES = 1 << 10
+_TRIAL_BYTES = 2 << 10
+_CALL_BYTES = 4 << 10
 
 
 class Tracing:
@@ -21,9 +31,12 @@ class Tracing:
     def __init__(self, env: Mapping[str, str], gate: Gate, guarded_session: Callable[[], aiohttp.ClientSession]):
         self.backlog = Backlog()
         self._gate = gate
-        self._otlp = otlp_backend(env)
-        self._for_everyone = tuple(dict.fromkeys(filter(None, (self._otlp, platform_langfuse(env)))))
+        otlp = otlp_backend(env)
+        self.has_server_spans = otlp is not None
+        self._for_requests = (otlp,) if otlp else ()
+        self._for_everyone = tuple(dict.fromkeys(filter(None, (otlp, platform_langfuse(env)))))
         self._by_member: dict[int | None, tuple[Destination, ...]] = {}
+        self._secrets: dict[int | None, tuple[str, ...]] = {}
         resource = resource_of(env if self._for_everyone else {})
         self._new_courier = partial(Courier, self.backlog, env, resource, guarded_session)
         self._courier: Courier | None = None  # until there is something to send
@@ -32,14 +45,29 @@ class Tracing:
 
     def follow(self, members: Mapping[int, Destination]) -> None:
         """What still waits for a destination that its member has given up is not sent."""
-        self._by_member = {
-            member_id: tuple(dict.fromkeys((*self._for_everyone, own))) for member_id, own in members.items()
-        }
+        self._by_member = {member: tuple(dict.fromkeys((*self._for_everyone, own))) for member, own in members.items()}
+        self._secrets = {member: (own.secret,) for member, own in members.items() if may_be_real(own.secret)}
         self.backlog.keep_only({*self._for_everyone, *members.values()}.__contains__)
+
+    def secrets_of(self, member_id: int | None) -> tuple[str, ...]:
+        """To hide in this member's calls only, or a member could choose a word to blot out of everyone's."""
+        return self._secrets.get(member_id, ())
+
+    def call(self, record: Record) -> None:
+        if not (destinations := self._by_member.get(record.caller.member_id, self._for_everyone)):
+            return
+        size = _CALL_BYTES + sum(map(len, (*record.request_headers.values(), *record.response_headers.values())))
+        if (bodies := record.bodies) and bodies.pieces:
+            bodies = Bodies(_within_limit(bodies.request), _within_limit(bodies.response))
+            size += sum(piece.size for piece in bodies.pieces)
+        self._send(destinations, Parcel(partial(call_spans, replace(record, bodies=bodies)), size))
+
+    def request(self, served: Served, parent: Parent) -> None:
+        self._send(self._for_requests, Parcel(partial(request_spans, served, parent), _REQUEST_BYTES))
 
     def trial(self, trace: TrialTrace) -> None:
         destinations = self._by_member.get(trace.member_id, self._for_everyone)
-        self._send(destinations, Parcel(partial(trial_spans, trace, self._gate.label), _SMALL_PARCEL))
+        self._send(destinations, Parcel(partial(trial_spans, trace, self._gate.label), _TRIAL_BYTES))
 
     def close(self) -> None:
         """Sends what is waiting, for two seconds at most."""
@@ -55,3 +83,7 @@ class Tracing:
                     if not self._is_closed:
                         self._courier = self._courier or self._new_courier()
                         self._courier.serve(lane)
+
+
+def _within_limit(body: Piece | None) -> Piece | None:
+    return Piece.of(b'{"_truncated":true,"size":%d}' % body.size) if body and body.size > MAX_BODY else body
