@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1 import trace_pb2
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.gateway import eventually
 from tests.support.provider import Provider
@@ -81,6 +82,13 @@ class Receiver(Provider):
     def everything(self):
         """All the bytes that were sent, to look for a canary in."""
         return b"".join(map(_body_of, self.received))
+
+
+def metric(gateway, name, **labels):
+    """The sum of the samples at /metrics that have this name, less its prefix, and these labels."""
+    families = text_string_to_metric_families(gateway.http.get("/metrics").raise_for_status().text)
+    samples = (sample for family in families for sample in family.samples if sample.name == f"counterfoil_{name}")
+    return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
 
 def _body_of(request):

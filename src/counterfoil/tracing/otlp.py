@@ -40,7 +40,8 @@ class Export:
                 added.status.code, added.status.message = trace_pb2.Status.STATUS_CODE_ERROR, _utf8(span.error)
 
     def body(self) -> bytes:
-        return self._message.SerializeToString()
+        body: bytes = self._message.SerializeToString()
+        return body
 
 
 def _fill(pairs: Any, attributes: Mapping[str, Value]) -> None:

@@ -1,0 +1,126 @@
+import ssl
+import subprocess
+import sys
+import threading
+
+import pytest
+import trustme
+
+from counterfoil.config import LoggingSettings
+from counterfoil.errors import ConfigError
+from counterfoil.records.gate import Gate
+from counterfoil.tracing.backlog import MAX_BYTES, Backlog, Parcel
+from counterfoil.tracing.destinations import Destination, otlp_backend, platform_langfuse
+from counterfoil.tracing.tracer import Tracing
+from tests.support.flood import flood, on_the_wire
+from tests.support.gateway import eventually
+from tests.support.otlp import Receiver, metric
+from tests.support.records import record
+from tests.support.samples import CHAT
+
+OTLP = "OTEL_EXPORTER_OTLP_"
+HERE = {f"{OTLP}ENDPOINT": "http://127.0.0.1:9/base/"}
+
+
+def tracing_with(env):
+    return Tracing(env, Gate.under(LoggingSettings()), guarded_session=None)
+
+
+def test_a_backend_that_stalls_for_1500_calls_costs_no_row_and_bounded_memory(start, provider, receiver):
+    go_on = receiver.stall()
+    gateway = start(env=receiver.langfuse_env)
+    provider.script = CHAT.script
+    request = on_the_wire(gateway, CHAT.path, CHAT.request | {"messages": [{"content": "word " * 5000}]})
+    assert flood(gateway, [request] * 1500) == [200] * 1500
+    gateway.rows(1500, log_type="endpoint")
+    assert MAX_BYTES / 2 < metric(gateway, "trace_backlog_bytes") <= MAX_BYTES
+    assert metric(gateway, "traces_dropped_total", reason="overflow") > 300
+    assert gateway.output.count("are being dropped") == 1
+
+    go_on.set()
+    eventually(lambda: metric(gateway, "trace_backlog_bytes") == 0)
+    assert metric(gateway, "traces_sent_total") + metric(gateway, "traces_dropped_total") == 1500
+    last = CHAT.call(gateway)
+    assert gateway.stop() == 0
+    assert last.headers["x-request-id"].encode() in receiver.received[-1].body
+
+
+def test_the_longest_lane_gives_way():
+    backlog, (dead, live) = Backlog(max_bytes=100), (Destination(name, (), name) for name in ("dead", "live"))
+    dead_lane, *_ = [backlog.add(dead, Parcel(number, 10)) for number in range(50)]
+    live_lane, *_ = [backlog.add(live, Parcel(number, 10)) for number in range(4)]
+    assert (backlog.size, backlog.dropped) == (100, {"overflow": 44})
+    assert [parcel.build for parcel in dead_lane.parcels] == list(range(44, 50))
+    backlog.keep_only(lambda destination: destination == live)
+    assert (backlog.size, backlog.next_batch(dead_lane), len(backlog.next_batch(live_lane))) == (40, [], 4)
+
+
+def test_a_passing_failure_is_tried_again(receiver):
+    statuses = iter((503, 200))
+    receiver.script = lambda exchange: exchange.reply(b"", next(statuses))
+    tracing = tracing_with(receiver.otlp_env)
+    tracing.call(record("one"))
+    eventually(lambda: tracing.backlog.sent)
+    tracing.close()
+    assert (receiver.received[0].body, tracing.backlog.dropped) == (receiver.received[1].body, {})
+
+
+@pytest.mark.parametrize("status", [401, 307])
+def test_a_refusal_is_counted_and_warned_of_once(receiver, caplog, status):
+    receiver.replies(b"hidden", status=status, headers={"location": f"{receiver.origin}/elsewhere"})
+    tracing = tracing_with(receiver.langfuse_env)
+    tracing.call(record("one"))
+    eventually(lambda: tracing.backlog.dropped)
+    tracing.call(record("two"))
+    tracing.close()
+    assert (len(receiver.received), tracing.backlog.dropped) == (2, {"undelivered": 2})
+    assert caplog.messages == [
+        f"Spans for LANGFUSE_HOST are being dropped: it answered with status {status}. Calls and their rows go on."
+    ]
+
+
+def test_a_backend_is_trusted_only_with_its_certificate(tmp_path):
+    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    with Receiver(tls) as receiver:
+        for env, sent in (({}, 0), ({f"{OTLP}CERTIFICATE": str(tmp_path / "ca.pem")}, 1)):
+            tracing = tracing_with(receiver.otlp_env | env)
+            tracing.call(record("one"))
+            tracing.close()
+            assert len(receiver.spans()) == sent
+
+
+def test_with_no_keys_nothing_is_started_or_loaded():
+    threads, tracing = set(threading.enumerate()), tracing_with({})
+    tracing.call(record("one"))
+    assert (tracing.backlog.size, set(threading.enumerate()) - threads) == (0, set())
+    code = "import sys, counterfoil.tracing.sink; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True, env={}).split()
+    assert [name for name in loaded if name.startswith(("opentelemetry", "google", "prometheus"))] == []
+
+
+def test_the_variables_for_traces_win():
+    assert otlp_backend(HERE).url == "http://127.0.0.1:9/base/v1/traces"
+    own = {
+        "TRACES_ENDPOINT": "http://127.0.0.1:9/own",
+        "HEADERS": "a=1",
+        "TRACES_HEADERS": " B = x%3D ,",
+        "TIMEOUT": "500",
+    }
+    backend = otlp_backend(HERE | {OTLP + name: value for name, value in own.items()})
+    assert (backend.url, backend.headers, backend.timeout_seconds) == ("http://127.0.0.1:9/own", (("b", "x="),), 0.5)
+
+
+def test_no_destination_is_guessed(caplog):
+    assert platform_langfuse({"LANGFUSE_PUBLIC_KEY": "pk", "LANGFUSE_SECRET_KEY": "sk"}) is None
+    assert otlp_backend({f"{OTLP}HEADERS": "a=1"}) is None
+    for off in ({"OTEL_SDK_DISABLED": "TRUE"}, {"OTEL_TRACES_EXPORTER": "none"}, {f"{OTLP}PROTOCOL": "grpc"}):
+        assert otlp_backend(HERE | off) is None
+    assert ("needs LANGFUSE_HOST" in caplog.text, "must be http/protobuf" in caplog.text) == (True, True)
+
+
+@pytest.mark.parametrize("setting", ["ENDPOINT", "HEADERS", "TIMEOUT", "CERTIFICATE"])
+def test_a_bad_variable_is_named_and_not_quoted(setting):
+    with pytest.raises(ConfigError, match=f"^{OTLP}{setting}: (?!.*hidden)"):
+        otlp_backend(HERE | {OTLP + setting: "hidden"})
