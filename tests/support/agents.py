@@ -3,7 +3,6 @@
 import json
 import shutil
 import subprocess
-import sys
 
 from tests.support.gateway import COMMAND, PROVIDER_KEY, config_for
 from tests.support.jail import PORT_INSIDE, installed
@@ -11,10 +10,8 @@ from tests.support.provider import Provider
 
 
 def validated(path):
-    env = {"PYTHONPATH": str(installed("harbor-validator")), "HARBOR_TELEMETRY": "0"}
-    done = subprocess.run(
-        [sys.executable, "-m", "harbor.utils.trajectory_validator", path], env=env, capture_output=True, text=True
-    )
+    command = [installed("harbor/bin/python"), "-m", "harbor.utils.trajectory_validator", path]
+    done = subprocess.run(command, env={"HARBOR_TELEMETRY": "0"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return json.loads(path.read_text())
 

@@ -1,0 +1,1 @@
+"""Runs one trial through the Harbor CLI, in a sandbox."""

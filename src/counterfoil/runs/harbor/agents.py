@@ -1,0 +1,103 @@
+"""The agents that a trial can have, and how each is pointed at the gateway."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from counterfoil.config.sandbox import SandboxSettings
+from counterfoil.runs.errors import RunError
+from counterfoil.runs.harbor.places import on_path
+
+# Harbor's name for each protocol, the prefix that it wants before a model, and what follows the gateway's address.
+_PROTOCOLS = {
+    "chat": ("openai_chat_completions", "openai", "/v1"),
+    "responses": ("openai_responses", "openai", "/v1"),
+    "messages": ("anthropic_messages", "anthropic", ""),
+}
+
+
+@dataclass(frozen=True)
+class Agent:
+    command: str | None = None  # that the sandbox must have
+    protocols: Sequence[str] = ()  # the best first
+    options: Mapping[str, object] = field(default_factory=dict)
+    env: Mapping[str, str] = field(default_factory=dict)
+    calls_from_harbor: bool = False
+
+
+_CODEX_FEATURES = "apps daemon_auto_start daemon_updates plugins remote_plugin unbounded_connection_retries"
+_CODEX = {
+    # A provider of its own keeps Codex from trying a WebSocket first.
+    "model_provider": "gateway",
+    "model_providers": {"gateway": {"name": "gateway", "wire_api": "responses", "env_key": "OPENAI_API_KEY"}},
+    "check_for_update_on_startup": False,
+    "web_search": "disabled",
+    "analytics": {"enabled": False},
+    "feedback": {"enabled": False},
+    "features": dict.fromkeys(_CODEX_FEATURES.split(), False),
+}
+_LENT = {"skip_install": True}
+
+AGENTS: Mapping[str, Agent] = {
+    "oracle": Agent(),
+    "nop": Agent(),
+    "terminus-2": Agent("tmux", tuple(_PROTOCOLS), {"record_terminal_session": False}, calls_from_harbor=True),
+    "codex": Agent("codex", ["responses"], _LENT | {"config": _CODEX}),
+    "claude-code": Agent(
+        "claude",
+        ["messages"],
+        _LENT,
+        dict.fromkeys(["DISABLE_AUTOUPDATER", "DISABLE_ERROR_REPORTING", "DISABLE_TELEMETRY"], "1"),
+    ),
+    "mini-swe-agent": Agent(
+        "mini-swe-agent",
+        tuple(_PROTOCOLS),
+        _LENT,
+        # The gateway retries a provider's failures. The agent would wait minutes for a spent budget.
+        {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "MSWEA_MODEL_RETRY_STOP_AFTER_ATTEMPT": "1"},
+    ),
+}
+
+
+def agent_named(name: str, settings: SandboxSettings) -> Agent:
+    if name in AGENTS:
+        return AGENTS[name]
+    if name in settings.agents:
+        return Agent(settings.agents[name].name, tuple(_PROTOCOLS), _LENT)
+    choices = ", ".join({**AGENTS, **settings.agents})
+    raise RunError(
+        "AgentNotInstalledError",
+        f"The agent {name} is not installed here. The choices are {choices}, "
+        "and others of Harbor's once the operator names their programs under [runs.sandbox.agents].",
+    )
+
+
+def program_of(name: str, command: str, settings: SandboxSettings, env: Mapping[str, str]) -> Path:
+    program = settings.agents.get(name) or on_path(command, env)
+    if program and program.is_file() and os.access(program, os.X_OK):
+        return program
+    reason = "the path under [runs.sandbox.agents] is no program" if program else f"`{command}` is not on the PATH"
+    raise RunError(
+        "AgentNotInstalledError",
+        f"The agent {name} is not installed here: {reason}. A sandbox cannot download it, so the operator has to "
+        f"install `{command}`, or name its path under [runs.sandbox.agents].",
+    )
+
+
+def connection(name: str, agent: Agent, model: str | None, offered: Sequence[str], gateway: str) -> dict[str, str]:
+    """The fields of Harbor's agent config that say which model to call, and where."""
+    if not agent.protocols:
+        return {}
+    if not model:
+        raise RunError("ModelRequiredError", f"The agent {name} needs a model.")
+    protocol = next((protocol for protocol in agent.protocols if protocol in offered or not offered), None)
+    if protocol is None:
+        raise RunError(
+            "ProtocolMismatchError",
+            f"The agent {name} speaks {' or '.join(agent.protocols)}, "
+            f"but the providers of {model} take only {', '.join(offered)}. Choose another agent or model.",
+        )
+    api_format, prefix, suffix = _PROTOCOLS[protocol]
+    fields = {"model_name": f"{prefix}/{model}", "base_url": gateway + suffix}
+    return fields | ({"model_api_format": api_format} if name in AGENTS else {})

@@ -1,0 +1,143 @@
+"""`counterfoil runs setup`."""
+
+import fcntl
+import hashlib
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from counterfoil.config.sandbox import SandboxSettings
+from counterfoil.errors import ConfigError
+from counterfoil.runs.errors import RunError
+from counterfoil.runs.harbor import places
+from counterfoil.runs.harbor.agents import AGENTS, agent_named, program_of
+from counterfoil.runs.harbor.job import OFFLINE
+from counterfoil.runs.harbor.places import HARBOR_VERSION, UNFINISHED, on_path
+from counterfoil.runs.harbor.pythons import find_python, output_of
+from counterfoil.runs.harbor.trial import Harbor
+
+Say = Callable[[str], None]
+
+_PINS = Path(__file__).with_name("requirements.txt")
+_STAMP = "counterfoil-pins"
+_UV = "uv==0.13.15"
+_BUBBLEWRAP = "bubblewrap=0.11.1"
+
+
+def install(env: Mapping[str, str], say: Say, settings: SandboxSettings | None = None) -> Path:
+    """Gives Harbor's folder. Raises if trials still cannot run."""
+    settings, folder = settings or SandboxSettings(), places.harbor_folder(env)
+    try:
+        with _alone(folder, say):
+            _install_harbor(folder, env, say)
+            say(f"Harbor {HARBOR_VERSION} is in {folder}.")
+            engine = _engine(settings, env, say)
+    except OSError as error:
+        raise ConfigError(f"Harbor cannot be installed in {folder}: {error.strerror}.") from None
+    say(f"Sandbox: {engine}.")
+    for name in {**AGENTS, **settings.agents}:
+        agent = agent_named(name, settings)
+        if agent.command and not (agent.calls_from_harbor and engine == "docker"):
+            try:
+                say(f"Agent {name}: lent {program_of(name, agent.command, settings, env)}.")
+            except RunError:
+                say(f"Agent {name}: missing. Install `{agent.command}`, or name it under [runs.sandbox.agents].")
+    return folder
+
+
+@contextmanager
+def _alone(folder: Path, say: Say) -> Iterator[None]:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with folder.with_name(f".{folder.name}.lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            say("Waiting for another setup to finish...")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _install_harbor(folder: Path, env: Mapping[str, str], say: Say) -> None:
+    pins, stamp, mark = hashlib.sha256(_PINS.read_bytes()).hexdigest(), folder / _STAMP, folder / UNFINISHED
+    if places.has_harbor(folder) and (not stamp.exists() or stamp.read_text() == pins):
+        return
+    if folder.exists() and any(folder.iterdir()) and not (stamp.exists() or mark.exists()):
+        raise ConfigError(
+            f"{folder} holds something other than Harbor {HARBOR_VERSION}, and is left as it is. "
+            "Set COUNTERFOIL_HARBOR to a new folder, or to a virtual environment with that version."
+        )
+    python = find_python(env) or _fetch_python(env, say)
+    say(f"Installing Harbor {HARBOR_VERSION} with {python} (about 400 MB)...")
+    # A virtual environment cannot be moved into place, so a mark tells that it is not whole yet.
+    folder.mkdir(exist_ok=True)
+    mark.touch()
+    for entry in set(folder.iterdir()) - {mark}:
+        shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
+    _run([python, "-m", "venv", "--without-pip", folder], env)
+    _install_packages(folder, env)
+    # Compiling what trials import takes a fraction of the time that compiling everything would.
+    _run([folder / "bin/python", "-I", places.PLUGIN / "warm_up.py"], {"HOME": str(folder / "scratch"), **OFFLINE})
+    shutil.rmtree(folder / "scratch")
+    stamp.write_text(pins)
+    mark.unlink()
+
+
+def _install_packages(folder: Path, env: Mapping[str, str]) -> None:
+    scratch = folder / "scratch"
+    scratch.mkdir()
+    if not (uv := on_path("uv", env)):
+        # Fetching uv first is several times faster than leaving it all to pip. It is told of pip's mirror, if any.
+        pip: list[Path | str] = [sys.executable, "-m", "pip"]
+        _run([*pip, "install", "--quiet", "--disable-pip-version-check", "--target", scratch, _UV], env)
+        uv = scratch / "bin/uv"
+        mirror = env.get("PIP_INDEX_URL") or output_of([*pip, "config", "get", "global.index-url"], env)
+        env = {"UV_DEFAULT_INDEX": mirror, **env} if mirror else env
+    options = ["--quiet", "--no-deps", "--system-certs", "--cache-dir", str(scratch / "cache")]
+    _run([uv, "pip", "install", *options, "--python", folder / "bin/python", "--requirement", _PINS], env)
+
+
+def _fetch_python(env: Mapping[str, str], say: Say) -> Path:
+    if on_path("micromamba", env):
+        return _from_conda_forge("python", "python=3.13", env, say) / "bin/python3.13"
+    if uv := on_path("uv", env):
+        say("Installing Python 3.13 with uv...")
+        _run([uv, "python", "install", "3.13"], env)
+    if python := find_python(env):
+        return python
+    raise ConfigError(
+        "Harbor needs Python 3.12, 3.13 or 3.14, and none was found. "
+        "Put one on the PATH, or install uv or micromamba, which can fetch one. Then run this again."
+    )
+
+
+def _engine(settings: SandboxSettings, env: Mapping[str, str], say: Say) -> str:
+    try:
+        return Harbor(settings, env).engine.name
+    except RunError:
+        is_chosen = settings.engine == "docker" or settings.bwrap or env.get("COUNTERFOIL_BWRAP")
+        if is_chosen or sys.platform != "linux" or not on_path("micromamba", env):
+            raise
+    _from_conda_forge("bubblewrap", _BUBBLEWRAP, env, say)
+    return Harbor(settings, env).engine.name
+
+
+def _from_conda_forge(name: str, package: str, env: Mapping[str, str], say: Say) -> Path:
+    cache = places.cache_folder(env)
+    prefix, done = cache / name, cache / name / _STAMP
+    if not done.exists():
+        say(f"Installing {package} from conda-forge...")
+        shutil.rmtree(prefix, ignore_errors=True)
+        options = ["--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]
+        _run(["micromamba", "create", *options, "--prefix", prefix, package], env)
+        done.write_text(package)
+    return prefix
+
+
+def _run(command: Sequence[Path | str], env: Mapping[str, str]) -> None:
+    done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    if done.returncode:
+        said = "\n".join(done.stdout.decode(errors="replace").strip().splitlines()[-15:])
+        raise ConfigError(f"{Path(command[0]).name} failed. Once the cause is put right, run this again.\n{said}")

@@ -1,0 +1,87 @@
+"""What Harbor is told and given by both of our environments."""
+
+import asyncio
+import os
+import tarfile
+from abc import abstractmethod
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from harbor.environments.base import BaseEnvironment
+from harbor.environments.capabilities import EnvironmentCapabilities
+
+from .commands import SandboxError
+from .unpack import NOTE, Allowance
+
+DEFAULT_WORKDIR = "/app"
+
+
+class Confined(BaseEnvironment):
+    def __init__(self, *args: Any, artifacts_mb: int, output_mb: int, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._most_output = output_mb << 20
+        # An agent that fills its allowance must not keep the reward from coming out.
+        notes = self.trial_paths.trial_dir / NOTE
+        self._for_agent, self._for_verifier = (Allowance(artifacts_mb << 20, notes) for _ in range(2))
+
+    @property
+    def capabilities(self) -> EnvironmentCapabilities:
+        # Whatever network a task asks for, it gets the gateway and no more.
+        kinds = [name for name in EnvironmentCapabilities.model_fields if name.startswith("network_allowlist")]
+        return EnvironmentCapabilities(disable_internet=True, dynamic_network_policy=True, **dict.fromkeys(kinds, True))
+
+    async def _apply_network_policy(self, network_policy: object) -> None:
+        """Every policy is met already."""
+
+    def _validate_definition(self) -> None:
+        """Counterfoil has checked the task, which need not name an image."""
+
+    async def service_download_file(
+        self, source_path: str, target_path: Path | str, *, service: str | None = None
+    ) -> None:
+        path = PurePosixPath(source_path)
+        what = ["-h", "--no-recursion", "-C", str(path.parent), "--", path.name]
+        await self._fetch(what, source_path, Path(target_path), (), service)
+
+    async def download_file(self, source_path: str, target_path: Path | str) -> None:
+        await self.service_download_file(source_path, target_path)
+
+    async def service_download_dir(
+        self, source_dir: str, target_dir: Path | str, *, service: str | None = None
+    ) -> None:
+        await self._download_dir_with_exclusions_impl(source_dir, target_dir, (), service)
+
+    async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
+        await self.service_download_dir(source_dir, target_dir)
+
+    async def _download_dir_with_exclusions_impl(
+        self, source_dir: str, target_dir: Path | str, exclude: Sequence[str], service: str | None
+    ) -> None:
+        await self._fetch(["-C", source_dir, "."], source_dir, Path(target_dir), exclude, service)
+
+    async def _fetch(
+        self, what: Sequence[str], source: str, target: Path, exclude: Sequence[str], service: str | None
+    ) -> None:
+        def unpack() -> None:
+            with os.fdopen(outlet, "rb") as pipe:
+                allowance.unpack(pipe, source, target, exclude)
+
+        allowance = self._for_verifier if target.is_relative_to(self.trial_paths.verifier_dir) else self._for_agent
+        outlet, inlet = os.pipe()
+        packing = asyncio.create_task(self._tar(["-c", "-f", "-", *what], inlet, service))
+        try:
+            await asyncio.to_thread(unpack)
+            complaint = (await packing)[:2000].strip()
+        except tarfile.TarError as error:
+            raise SandboxError(f"{source} could not be copied out: {(await packing)[:2000] or error}") from None
+        finally:
+            packing.cancel()
+        if not target.exists():
+            raise FileNotFoundError(f"{source} could not be copied out: {complaint or f'see {NOTE}'}")
+        if complaint:
+            self.logger.warning("While copying %s out: %s", source, complaint)
+
+    @abstractmethod
+    async def _tar(self, arguments: Sequence[str], stdout: int, service: str | None) -> str:
+        """Runs tar inside, where links may lead where they like, and gives its complaints. Closes `stdout`."""

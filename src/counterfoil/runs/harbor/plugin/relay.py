@@ -1,0 +1,53 @@
+"""Carries bytes between a sandbox and the gateway, unbuffered. As a program, it is a Docker trial's gateway."""
+
+import asyncio
+import contextlib
+import socket
+import sys
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from .door import GATEWAY_PORT
+
+Connect = Callable[[], Awaitable[tuple[asyncio.StreamReader, asyncio.StreamWriter]]]
+
+# Further connections wait in the listener's queue, where they cost this process no descriptors.
+MOST_CONNECTIONS = 64
+
+
+async def relay(listener: socket.socket, connect: Connect) -> None:
+    """Until it is cancelled, which also ends the calls under way."""
+    room = asyncio.Semaphore(MOST_CONNECTIONS)
+    with listener:
+        listener.setblocking(False)
+        async with asyncio.TaskGroup() as calls:
+            while await room.acquire():
+                client, _ = await asyncio.get_running_loop().sock_accept(listener)
+                calls.create_task(_carry(client, connect)).add_done_callback(lambda _: room.release())
+
+
+async def _carry(client: socket.socket, connect: Connect) -> None:
+    # Either end may hang up at any time. The other learns of it when its own connection closes.
+    with contextlib.ExitStack() as ends, contextlib.suppress(OSError):
+        ends.enter_context(client)
+        requests, to_client = await asyncio.open_connection(sock=client)
+        ends.callback(to_client.transport.abort)
+        replies, to_gateway = await connect()
+        ends.callback(to_gateway.transport.abort)
+        ends.callback(asyncio.create_task(_copy(requests, to_gateway)).cancel)
+        await _copy(replies, to_client)
+        to_client.close()
+        await to_client.wait_closed()
+
+
+async def _copy(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
+    with contextlib.suppress(OSError):
+        while piece := await source.read(1 << 16):
+            sink.write(piece)
+            await sink.drain()
+    with contextlib.suppress(OSError):
+        sink.write_eof()
+
+
+if __name__ == "__main__":
+    asyncio.run(relay(socket.create_server(("", GATEWAY_PORT)), partial(asyncio.open_unix_connection, sys.argv[1])))

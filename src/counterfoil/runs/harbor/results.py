@@ -1,0 +1,127 @@
+"""Reads what Harbor left in a job directory, and makes that directory safe to publish."""
+
+import mmap
+import os
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from counterfoil.runs.harbor.job import Job
+from counterfoil.runs.harbor.plugin.door import OUT_OF_DISK, OUT_OF_MEMORY
+from counterfoil.runs.harbor.process import Ending
+from counterfoil.runs.harbor.types import Outcome
+
+PHASES = ("environment_setup", "agent_setup", "agent_execution", "verifier")
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_LARGEST_RESULT = 32 << 20
+_LONGEST_ERROR = 2000
+_MOST_REWARDS = 100
+_PLAINER = {
+    "RewardFileNotFoundError": "The tests wrote neither /logs/verifier/reward.txt nor reward.json. "
+    "Their output is in the artifacts, as verifier/test-stdout.txt.",
+}
+
+
+class _Span(Struct):
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+
+
+class _Failure(Struct):
+    exception_type: str
+    exception_message: str
+
+
+class _Verdict(Struct):
+    rewards: dict[str, float] | None = None
+
+
+class _Result(Struct):
+    exception_info: _Failure | None = None
+    verifier_result: _Verdict | None = None
+    environment_setup: _Span | None = None
+    agent_setup: _Span | None = None
+    agent_execution: _Span | None = None
+    verifier: _Span | None = None
+    step_results: "list[_Result] | None" = None
+
+
+def mask_key(folder: Path, key: str) -> None:
+    """An agent may have printed it or saved it."""
+    secret = key.encode()
+    for parent, _, names in os.walk(folder):
+        for path in (Path(parent, name) for name in names):
+            if path.is_symlink() or path.stat().st_size < len(secret):
+                continue
+            with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as content:
+                place = 0
+                while (place := content.find(secret, place)) >= 0:
+                    content[place : place + len(secret)] = b"*" * len(secret)
+                    place += len(secret)
+
+
+def outcome_of(job: Job, ending: Ending, sandbox: str) -> Outcome:
+    result = _read(job.trial.folder)
+    parts = [result, *(result.step_results or [])] if result else []
+    rewards = (result and result.verifier_result and result.verifier_result.rewards) or {}
+    reward = rewards.get("reward", next(iter(rewards.values())) if len(rewards) == 1 else None)
+    failure = next((part.exception_info for part in parts if part.exception_info), None)
+    error_type, error = _error(job, ending, failure, has_result=result is not None)
+    if error and job.trial.key:
+        error = error.replace(job.trial.key, "***")
+    kept = {name[:200]: rewards[name] for name in list(rewards)[:_MOST_REWARDS]}
+    return Outcome(reward, kept, error_type, error and _shortened(error), _phases(parts), sandbox)
+
+
+def _read(folder: Path) -> _Result | None:
+    for path in folder.glob("*/result.json"):
+        with path.open("rb") as file:
+            try:
+                return msgspec.json.decode(file.read(_LARGEST_RESULT), type=_Result)
+            except msgspec.DecodeError as error:
+                return _Result(_Failure("HarborError", f"The trial's result.json cannot be read: {error}"))
+    return None
+
+
+def _error(job: Job, ending: Ending, failure: _Failure | None, has_result: bool) -> tuple[str | None, str | None]:
+    settings = job.settings
+    if ending.stopped and (failure or not has_result):
+        return "CancelledError", "The trial was stopped."
+    if ending.overdue:
+        return "TrialTimeoutError", f"The trial took longer than trial_seconds allows ({settings.trial_seconds:g} s)."
+    if OUT_OF_MEMORY in ending.news:
+        return "MemoryLimitError", f"The sandbox used more than {job.memory_mb} MB, so its processes were killed."
+    if failure and OUT_OF_DISK in ending.news:
+        return "DiskLimitError", f"The sandbox's files filled the {settings.disk_mb} MB that disk_mb allows."
+    unkeyed = "No model key was leased for this trial. " if job.agent.protocols and not job.trial.key else ""
+    if failure:
+        return failure.exception_type, unkeyed + _PLAINER.get(failure.exception_type, failure.exception_message)
+    if not has_result:
+        return "HarborError", f"{unkeyed}Harbor did not run the task: {_complaint(ending.last_words)}"
+    return None, None
+
+
+def _complaint(output: str) -> str:
+    """What follows the traceback, which Harbor draws in a box."""
+    return output.rpartition("╯")[2].strip() or "it ended without a word."
+
+
+def _shortened(error: str) -> str:
+    half = _LONGEST_ERROR // 2
+    return error if len(error) <= _LONGEST_ERROR else f"{error[: half // 2]} […] {error[-half * 3 // 2 :]}"
+
+
+def _phases(parts: list[_Result]) -> dict[str, tuple[int, int]]:
+    """In a task of several steps, a phase lasts from its first start to its last end."""
+    phases = {}
+    for name in PHASES:
+        spans = [span for part in parts if (span := getattr(part, name)) and span.started_at and span.finished_at]
+        if spans:
+            phases[name] = _microseconds(spans[0].started_at), _microseconds(spans[-1].finished_at)
+    return phases
+
+
+def _microseconds(moment: datetime) -> int:
+    return (moment - _EPOCH) // timedelta(microseconds=1)

@@ -1,0 +1,139 @@
+"""Makes a task from an instruction, and checks one that a member supplied."""
+
+import codecs
+import os
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from counterfoil.runs.errors import RunError
+
+DEFAULT_AGENT = "terminus-2"
+COMPOSE_FILE = "docker-compose.yaml"
+
+_MOST_BYTES = 1 << 20  # of a file that is parsed
+_MOST_STEPS = 32
+_FROM_INSTRUCTION = """\
+schema_version = "1.4"
+artifacts = [{ source = "/app", destination = "workspace" }]
+
+[environment]
+workdir = "/app"
+"""
+
+
+class _Environment(Struct):
+    docker_image: str | None = None
+    memory_mb: Annotated[int, Meta(gt=0)] | None = None
+    os: str = "linux"
+    gpus: int = 0
+
+
+class _Agent(Struct):
+    timeout_sec: Annotated[float, Meta(gt=0)] | None = None
+
+
+class _Verifier(Struct):
+    environment: _Environment | None = None
+
+
+class _Step(Struct):
+    agent: _Agent = msgspec.field(default_factory=_Agent)
+    verifier: _Verifier = msgspec.field(default_factory=_Verifier)
+
+
+class _TaskFile(_Step):
+    environment: _Environment = msgspec.field(default_factory=_Environment)
+    steps: Annotated[list[_Step], Meta(max_length=_MOST_STEPS)] = []
+
+
+@dataclass(frozen=True)
+class Needs:
+    image: str | None  # what in the task asks for one
+    compose_files: list[Path]
+    memory_mb: int | None
+    has_timeout: bool
+
+
+def task_from_instruction(instruction: str, folder: Path) -> None:
+    """What the agent leaves in its working folder is saved as the trial's artifacts/workspace."""
+    (folder / "environment").mkdir(parents=True, exist_ok=True)
+    (folder / "task.toml").write_text(_FROM_INSTRUCTION)
+    (folder / "instruction.md").write_text(instruction, encoding="utf-8", errors="replace")
+
+
+def invalid(problem: str) -> RunError:
+    return RunError("InvalidTaskError", problem)
+
+
+def read_task(task: Path) -> Needs:
+    """Also undoes, in place, what an editor on Windows does to the files that Harbor and the shell would trip on."""
+    task = task.resolve()
+    for path in _files(task):
+        if path.name in ("task.toml", "instruction.md", "Dockerfile", COMPOSE_FILE, "solve.sh", "test.sh"):
+            _tidy(path, path.relative_to(task))
+    config = _task_file(task / "task.toml")
+    if not config.steps and not (task / "instruction.md").is_file():
+        raise invalid("The task has no instruction.md.")
+    steps = [config, *config.steps]
+    environments = [config.environment, *filter(None, (step.verifier.environment for step in steps))]
+    if any(environment.gpus or environment.os.lower() != "linux" for environment in environments):
+        raise RunError("UnsupportedTaskError", "The task asks for a GPU or for Windows, and a sandbox has neither.")
+    contexts = [task / "environment", task / "tests", *task.glob("steps/*/tests")]
+    files = [path for folder in contexts for name in ("Dockerfile", COMPOSE_FILE) if (path := folder / name).exists()]
+    images = [str(path.relative_to(task)) for path in files]
+    images += ["docker_image in task.toml" for environment in environments if environment.docker_image]
+    return Needs(
+        next(iter(images), None),
+        [path for path in files if path.name == COMPOSE_FILE],
+        config.environment.memory_mb,
+        any(step.agent.timeout_sec for step in steps),
+    )
+
+
+def _files(task: Path) -> Iterator[Path]:
+    for folder, folders, files in os.walk(task):
+        for path in (Path(folder, name) for name in folders + files):
+            name = path.relative_to(task)
+            if path.is_symlink() and (
+                path.readlink().is_absolute() or not Path(os.path.realpath(path)).is_relative_to(task)
+            ):
+                raise invalid(f"{name} is a link that leads out of the task.")
+            if path.is_file():
+                yield path
+            elif not (path.is_dir() or path.is_symlink()):
+                raise invalid(f"{name} is neither a file nor a folder.")
+
+
+def _tidy(path: Path, name: Path) -> None:
+    is_harbors = len(name.parts) <= 2 or (name.parts[0] == "steps" and len(name.parts) <= 4)
+    if not is_harbors or (path.suffix == ".sh" and path.stat().st_size > _MOST_BYTES):
+        return
+    if path.stat().st_size > _MOST_BYTES:
+        raise invalid(f"{name} is larger than {_MOST_BYTES >> 20} MB.")
+    saved = path.read_bytes()
+    clean = saved.removeprefix(codecs.BOM_UTF8)
+    if saved.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        clean = saved.decode("utf-16", errors="replace").encode()
+    if clean.partition(b"\n")[0].endswith(b"\r"):
+        clean = clean.replace(b"\r\n", b"\n")
+    if path.suffix in (".toml", ".md") and clean.decode(errors="ignore").encode() != clean:
+        raise invalid(f"{name} is not UTF-8. Save it as UTF-8.")
+    if clean != saved:
+        path.write_bytes(clean)
+
+
+def _task_file(path: Path) -> _TaskFile:
+    if not path.is_file():
+        raise invalid("The task has no task.toml.")
+    try:
+        return msgspec.convert(tomllib.loads(path.read_text(encoding="utf-8")), _TaskFile, strict=False)
+    except (ValueError, msgspec.ValidationError) as error:
+        raise invalid(f"task.toml is not valid: {error}") from None
+    except RecursionError:
+        raise invalid("task.toml is nested too deeply.") from None

@@ -1,0 +1,90 @@
+"""One trial is one `harbor run`."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from counterfoil.config.sandbox import SandboxSettings
+from counterfoil.errors import HttpError
+from counterfoil.runs.errors import RunError
+from counterfoil.runs.harbor.agents import agent_named, program_of
+from counterfoil.runs.harbor.bubblewrap import Bubblewrap
+from counterfoil.runs.harbor.docker import Docker
+from counterfoil.runs.harbor.job import Job
+from counterfoil.runs.harbor.lending import Loan
+from counterfoil.runs.harbor.places import HARBOR_VERSION, find_bwrap, harbor_folder, has_harbor
+from counterfoil.runs.harbor.process import supervise
+from counterfoil.runs.harbor.results import mask_key, outcome_of
+from counterfoil.runs.harbor.tasks import read_task
+from counterfoil.runs.harbor.types import Outcome, Trial
+
+__all__ = ["Harbor", "Outcome", "Trial"]
+
+
+class Harbor:
+    def __init__(self, settings: SandboxSettings, env: Mapping[str, str], hidden: Sequence[Path] = ()) -> None:
+        """No sandbox is shown the `hidden` files and folders, even where they lie inside one that is lent."""
+        self._settings, self._env = settings, env
+        self._hidden = [path.resolve() for path in hidden]
+        self._folder = harbor_folder(env)
+
+    def check_installed(self) -> None:
+        if not has_harbor(self._folder):
+            message = f"Runs need Harbor {HARBOR_VERSION}, which is not installed. Run `counterfoil runs setup`."
+            raise HttpError(503, "harbor_not_installed", message)
+
+    @cached_property
+    def engine(self) -> Docker | Bubblewrap:
+        """The first that works. While none does, each use looks again."""
+        if not has_harbor(self._folder):
+            raise RunError("HarborNotInstalledError", "Harbor is not installed. Run `counterfoil runs setup`.")
+        problems = []
+        if self._settings.engine != "bubblewrap":
+            docker = Docker(self._env, self._folder, self._hidden)
+            if not (problem := docker.problem()):
+                return docker
+            problems.append(f"Docker: {problem}.")
+        if self._settings.engine != "docker":
+            problem = "it is not installed"
+            if program := find_bwrap(self._settings.bwrap, self._env):
+                bubblewrap = Bubblewrap(program, self._folder, self._hidden)
+                if not (problem := bubblewrap.problem()):
+                    return bubblewrap
+            problems.append(f"bubblewrap: {problem.rstrip('.')}.")
+        raise RunError(
+            "NoSandboxError",
+            f"There is no sandbox, and nothing runs without one. {' '.join(problems)} "
+            "Start Docker, or install bubblewrap 0.8 or newer (`apt install bubblewrap`, `dnf install bubblewrap`).",
+        )
+
+    def check_task(self, task: Path, accept_host_tools: bool) -> None:
+        needs = read_task(task)
+        self.engine.check(needs, accept_host_tools)
+
+    def run(self, trial: Trial, stop: threading.Event) -> Outcome:
+        """Blocks until the trial has ended. Once `stop` is set, it ends the trial and keeps what was written."""
+        trial.folder.mkdir(parents=True, exist_ok=True)
+        sandbox = "none"
+        try:
+            engine = self.engine
+            sandbox = engine.name
+            job = self._job(trial)
+            engine.check(job.needs, trial.accept_host_tools)
+            with engine.launch(job) as launch:
+                ending = supervise(launch, trial.gateway_url, stop, self._settings.trial_seconds)
+        except RunError as error:
+            return Outcome(None, {}, error.error_type, str(error), {}, sandbox)
+        except OSError as error:
+            return Outcome(None, {}, "HarborError", f"Harbor could not be started: {error}", {}, sandbox)
+        if trial.key:
+            mask_key(trial.folder, trial.key)
+        return outcome_of(job, ending, sandbox)
+
+    def _job(self, trial: Trial) -> Job:
+        agent, loan = agent_named(trial.harbor_agent, self._settings), Loan([*self._settings.folders])
+        # The host's tmux would not find its libraries in an image.
+        if agent.command and not (agent.calls_from_harbor and isinstance(self.engine, Docker)):
+            program = program_of(trial.harbor_agent, agent.command, self._settings, self._env)
+            loan.add_command(agent.command, program, self._env)
+        return Job(trial, agent, read_task(trial.task), loan, self._settings)

@@ -1,0 +1,43 @@
+"""Real Harbor and a real sandbox, from .tools."""
+
+import json
+import shutil
+
+from tests.support.jail import installed
+from tests.support.programs import TOOLS
+
+PROGRAMS = {
+    "codex": "codex/node_modules/@openai/codex-*/vendor/*/bin/codex",
+    "claude-code": "claude-code/node_modules/@anthropic-ai/claude-code-*/claude",
+    "mini-swe-agent": "mini-swe-agent/bin/mini-swe-agent",
+}
+SOLVE = "echo 42 > answer.txt"
+TEST = 'if [ "$(cat answer.txt)" = 42 ]; then echo 1; else echo 0; fi > /logs/verifier/reward.txt'
+
+
+def harbor_env():
+    return {
+        "COUNTERFOIL_HARBOR": str(installed("harbor/installed").parent),
+        "COUNTERFOIL_BWRAP": str(shutil.which("bwrap") or installed("bubblewrap/bin/bwrap")),
+        "DOCKER_HOST": f"unix://{TOOLS}/no-engine",  # so that no test finds the machine's own
+    }
+
+
+def lent(*agents):
+    """A table of the config file."""
+    lines = [f"{name} = {json.dumps(str(installed(PROGRAMS[name])))}\n" for name in agents]
+    return "\n[runs.sandbox.agents]\n" + "".join(lines)
+
+
+def write_task(folder, solve=SOLVE, test=TEST, instruction="Write 42 into answer.txt.", toml="", files=None):
+    """A task without an image. Both scripts run in /app."""
+    contents = {
+        "task.toml": f'schema_version = "1.4"\n{toml}\n',
+        "instruction.md": instruction,
+        "solution/solve.sh": f"#!/bin/bash\n{solve}\n",
+        "tests/test.sh": f"#!/bin/bash\n{test}\n",
+    }
+    for name, text in (contents | (files or {})).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return folder
