@@ -4,6 +4,7 @@ import json
 import random
 import string
 from functools import cache
+from pathlib import Path
 
 from counterfoil.access.audit import Scribe
 from counterfoil.config import LoggingSettings
@@ -41,9 +42,8 @@ def write(database, records):
 
 
 def operator(database):
-    return Desk(
-        database, OPERATOR, Scribe(Gate.under(LoggingSettings())), on_change=lambda: None, await_records=lambda: None
-    )
+    scribe, no_folder = Scribe(Gate.under(LoggingSettings())), Path("/nonexistent")
+    return Desk(database, OPERATOR, scribe, on_change=lambda: None, await_records=lambda: None, data_dir=no_folder)
 
 
 def prose(size, seed):

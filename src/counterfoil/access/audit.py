@@ -16,7 +16,7 @@ from counterfoil.records.record import Caller, Event, Labels, Record
 
 Verb = Literal[
     "create", "update", "rotate", "reset_budget", "stop", "resume", "revoke", "log_in", "log_out", "change_password",
-    "reveal_key", "export", "sweep", "clean_up", "erase", "purge", "load", "retire",
+    "reveal_key", "export", "sweep", "clean_up", "erase", "purge", "load", "retire", "submit", "cancel", "publish",
 ]  # fmt: skip
 
 _EVENTS = MappingProxyType(
@@ -28,6 +28,8 @@ _EVENTS = MappingProxyType(
         "change_password": Event("authentication", "update"),
         **dict.fromkeys(("reveal_key", "export"), Event("data_access", "read")),
         **dict.fromkeys(("sweep", "clean_up", "erase", "purge"), Event("data_modification", "delete")),
+        **dict.fromkeys(("submit", "cancel"), Event("data_modification", "execute")),
+        "publish": Event("system_event", "create"),
         "load": Event("system_event", "update"),
     }
 )

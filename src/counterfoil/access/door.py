@@ -36,6 +36,8 @@ class Door:
         for credential in credentials:
             if grant := self._keyring.grants.by_hash.get(hash_of(credential)):
                 visit.credential = credential
+                if isinstance(grant, KeyGrant) and (lease := grant.lease):
+                    visit.join_trial(lease.token_hash, lease.correlation_id, lease.job_id, lease.trial_id)
                 if refusal := _lapse(grant):
                     raise self._refusals.of_key(visit, grant.caller, refusal)
                 return grant.caller
@@ -69,6 +71,8 @@ def _lapse(grant: KeyGrant | LoginGrant) -> Rejection | None:
     if isinstance(grant, LoginGrant):
         has_ended = grant.expires_us <= now_us()
         return Rejection(401, "login_expired", "This login has expired. Log in again.") if has_ended else None
+    if grant.lease and grant.lease.expires_us <= now_us():
+        return Rejection(401, "key_expired", "This trial's key has expired.")
     if not grant.key.is_active:
         return key_disabled()
     if grant.key.expires_us is not None and grant.key.expires_us <= now_us():

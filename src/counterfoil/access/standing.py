@@ -35,6 +35,8 @@ class Standing(NamedTuple):
     def title(self) -> str:
         """Such as "daily budget of $5.00 for key `ci`"."""
         cap, amount = self.cap, money.digits(self.amount)
+        if cap.kind in ("job", "trial"):
+            return f"budget of ${amount} for {cap.kind} `{cap.name}`"
         if cap.kind != "run":
             return f"{cap.budget.period} budget of ${amount} for {cap.kind} `{cap.name}`"
         return f"budget of ${amount} for " + (f"run `{cap.name}`" if cap.name else "calls that name no run")

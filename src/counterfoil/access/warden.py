@@ -57,13 +57,17 @@ class Warden:
         return await self._budgets.hold(lambda: self._caps(self._grant(call), call), quote)
 
     def remaining(self, call: Call) -> int | None:
-        grant = self._keyring.grants.by_key_id.get(call.caller.key_id)
+        grant = self._find_grant(call)
         return self._budgets.remaining(self._caps(grant, call)) if grant else None
 
     def _grant(self, call: Call) -> KeyGrant:
-        if (grant := self._keyring.grants.by_key_id.get(call.caller.key_id)) is None:
+        if (grant := self._find_grant(call)) is None:
             raise Rejection(401, "key_revoked", "This key has been revoked.")
         return grant
+
+    def _find_grant(self, call: Call) -> KeyGrant | None:
+        grants, lease = self._keyring.grants, call.visit.lease
+        return grants.by_lease.get(lease) if lease else grants.by_key_id.get(call.caller.key_id)
 
     def _caps(self, grant: KeyGrant, call: Call) -> Sequence[Cap]:
         key, run_id = grant.key, call.visit.run_id

@@ -12,7 +12,9 @@ from counterfoil.api import (
     member_tracing,
     members,
     metrics,
+    openapi,
     runs,
+    sandbox,
     sdk,
     settings,
     workspaces,
@@ -33,8 +35,7 @@ def build_api(backend: Backend) -> FastAPI:
     )
     app.state.backend = backend
     explain_errors(app)
-    for routes in (sdk, health, auth, keys, members, workspaces, runs, logs, ledger, settings):  # the busiest first
-        app.include_router(routes.router)
-    for routes in (metrics, member_tracing):
+    busiest = sdk, health, sandbox, logs
+    for routes in (*busiest, auth, keys, members, workspaces, runs, ledger, settings, metrics, member_tracing, openapi):
         app.include_router(routes.router)
     return app

@@ -16,6 +16,7 @@ from counterfoil.config import Config
 from counterfoil.gateway.visit import Visit
 from counterfoil.records.gate import LiveGate
 from counterfoil.records.record import Caller
+from counterfoil.runs.service import Runs
 from counterfoil.services.desk import Desk
 from counterfoil.services.notary import Notary
 from counterfoil.services.sdk.intake import Intake
@@ -36,6 +37,7 @@ class Backend:
     is_behind: Callable[[], bool]
     secret: InstallSecret
     metrics: Metrics
+    runs: Runs
 
 
 async def _backend(request: Request) -> Backend:

@@ -41,7 +41,7 @@ def as_http_error(raised: Exception, path: str) -> HttpError:
         case HTTPException(status_code=404):
             hint = (
                 ""
-                if path.startswith(("/api/", "/v1/"))
+                if path.startswith(("/api/", "/v1/", "/sandbox/"))
                 else " Model routes are under /v1: check the client's base URL."
             )
             return HttpError(404, "unknown_route", f"There is no such route.{hint}")

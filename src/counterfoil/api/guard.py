@@ -14,7 +14,7 @@ from counterfoil.records.record import Caller
 
 
 class GuardedRoute(APIRoute):
-    max_body = 1 << 20
+    max_body: int | None = 1 << 20  # None for a route that reads its body as a stream
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
@@ -28,7 +28,7 @@ class GuardedRoute(APIRoute):
             try:
                 if not rule.admits(caller):
                     raise HttpError(403, "permission_denied", f"This needs {rule.value}.")
-                return await handle(await _with_limited_body(request, self.max_body))
+                return await handle(await _with_limited_body(request, self.max_body) if self.max_body else request)
             except Rejection:
                 raise  # the door has recorded it
             except Exception as raised:

@@ -1,6 +1,6 @@
-"""Routes that need no key."""
+"""/api/health, which needs no key."""
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter
 
 from counterfoil import __version__
 from counterfoil.api.context import Json, TheBackend
@@ -14,8 +14,3 @@ async def health(backend: TheBackend) -> Json:
     """200 while calls can be served, which they also can while the database is down."""
     backend.check_room()
     return Json({"status": "ok", "version": __version__, "database": "unavailable" if backend.is_behind() else "ok"})
-
-
-@router.get("/openapi.json", include_in_schema=False)
-def describe_routes(request: Request) -> Json:
-    return Json(request.app.openapi())

@@ -4,6 +4,7 @@ from enum import Enum
 from types import MappingProxyType
 
 from counterfoil.records.record import Caller
+from counterfoil.services.jobs.views import PREFIXES
 from counterfoil.services.scope import sees_everything
 
 
@@ -13,6 +14,7 @@ class Rule(Enum):
     ANYONE = "nothing"
     OWN = "a key or a login"  # services/scope.py then narrows the answer to what is the caller's own
     WRITER = "a key that is not an auditor's"
+    DOER = "a key or a login that is not an auditor's"
     LOGIN = "a login with a password"
     KEY_OWNER = "an admin, or a member's login"  # never a plain key: an agent must not lift its own limits
     OVERSEER = "an admin or an auditor"
@@ -26,6 +28,8 @@ class Rule(Enum):
                 return True
             case Rule.WRITER:
                 return bool(caller.key_id) and caller.role != "auditor"
+            case Rule.DOER:
+                return caller.role != "auditor"
             case Rule.LOGIN:
                 return caller.auth_method == "password"
             case Rule.KEY_OWNER:
@@ -36,10 +40,22 @@ class Rule(Enum):
                 return caller.is_admin
 
 
+_OF_JOBS = (
+    ("GET JOBS", Rule.OWN),
+    ("GET JOBS/{job_id}", Rule.OWN),
+    ("GET JOBS/{job_id}/events", Rule.OWN),
+    ("GET JOBS/{job_id}/artifacts", Rule.OWN),
+    ("GET JOBS/{job_id}/artifacts.tar.gz", Rule.OWN),
+    ("GET JOBS/{job_id}/artifacts/{path}", Rule.OWN),
+    ("POST JOBS/{job_id}/cancel", Rule.DOER),
+    ("POST JOBS/{job_id}/rerun", Rule.WRITER),
+)
+
 RULES = MappingProxyType(
     {
         "GET /api/health": Rule.ANYONE,
         "GET /openapi.json": Rule.ANYONE,
+        "GET /openapi.yaml": Rule.ANYONE,
         "GET /metrics": Rule.OVERSEER,
         "POST /api/auth/login": Rule.ANYONE,
         "POST /api/auth/logout": Rule.LOGIN,
@@ -91,6 +107,11 @@ RULES = MappingProxyType(
         "GET /api/runs/stopped": Rule.OVERSEER,
         "POST /api/runs/{run_id}/stop": Rule.ADMIN,
         "DELETE /api/runs/{run_id}/stop": Rule.ADMIN,
+        "POST /sandbox/agent/v1/runs": Rule.WRITER,
+        "POST /sandbox/harbor/v2/jobs/execute-tasks": Rule.WRITER,
+        "POST /sandbox/harbor/v2/archives": Rule.WRITER,
+        "GET /sandbox/v1/jobs": Rule.OWN,
+        **{route.replace("JOBS", prefix): rule for prefix in PREFIXES.values() for route, rule in _OF_JOBS},
         "POST /v1/logs/batch": Rule.WRITER,
         "GET /v1/logs": Rule.OWN,
         "GET /v1/logs/export": Rule.OWN,

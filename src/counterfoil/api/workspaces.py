@@ -2,7 +2,7 @@
 
 from counterfoil.api.context import Json, TheDesk
 from counterfoil.api.holders import holder_router
-from counterfoil.services.shapes import BudgetChange, NewWorkspace
+from counterfoil.services.shapes import NewWorkspace, WorkspaceChange
 from counterfoil.services.workspaces import WorkspaceService
 
 router = holder_router("/api/workspaces", WorkspaceService)
@@ -14,5 +14,5 @@ def create_workspace(new: NewWorkspace, desk: TheDesk) -> Json:
 
 
 @router.patch("/{name}")
-def change_workspace(name: str, wanted: BudgetChange, desk: TheDesk) -> Json:
+def change_workspace(name: str, wanted: WorkspaceChange, desk: TheDesk) -> Json:
     return Json(WorkspaceService(desk).update(name, wanted))

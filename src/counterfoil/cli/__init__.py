@@ -19,6 +19,7 @@ from counterfoil.cli import (
     sidecar,
     usage,
     verify,
+    worker,
     workspaces,
 )
 from counterfoil.cli.terminal import printable
@@ -42,6 +43,7 @@ def main() -> None:
     app = typer.Typer(callback=_options, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     for command in (
         serve.serve,
+        worker.worker,
         sidecar.sidecar,
         record.record,
         record.replay,

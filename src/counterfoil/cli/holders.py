@@ -29,8 +29,11 @@ def fields_given(context: typer.Context) -> dict[str, object]:
     """The options that were given, by the names of the API's fields. `none` takes a limit away."""
     others = ("name", "as_json", "data_dir", "database_url")
     given = {field: value for field, value in context.params.items() if value is not None and field not in others}
-    limits = ("budget_usd", "run_budget_usd", "rate_limit_rpm", "expires_at")
-    return {field: None if field in limits and value == "none" else value for field, value in given.items()}
+    limits = ("budget_usd", "run_budget_usd", "rate_limit_rpm", "expires_at", "run_quota")
+    counts = {
+        name: int(given[name][:20]) for name in ("rate_limit_rpm", "run_quota") if given.get(name, "").isdecimal()
+    }
+    return {field: None if field in limits and value == "none" else value for field, value in given.items()} | counts
 
 
 @dataclass(frozen=True)

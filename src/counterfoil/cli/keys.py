@@ -80,8 +80,6 @@ def create_or_update(
         fields["tags"] = _listed(tags)
     if allowed_models is not None:
         fields["allowed_models"] = {"all": None, "none": []}.get(allowed_models, _listed(allowed_models))
-    if rate_limit_rpm is not None and rate_limit_rpm.isdecimal():
-        fields["rate_limit_rpm"] = int(rate_limit_rpm[:20])
     service = _service(operator_desk(data_dir, database_url))
     if context.info_name == "create":
         return _print_secret(service.create(checked(context, NewKey, name=name, **fields)), as_json)

@@ -86,7 +86,8 @@ def operator_desk(data_dir: Path | None, database_url: str | None) -> "Desk":
     database = existing_database(data_dir, database_url)
     secrets = [value for name, value in os.environ.items() if name.endswith(("_KEY", "_SECRET"))]
     scribe = Scribe(Gate.under(LoggingSettings(), secrets))
-    return Desk(database, OPERATOR, scribe, on_change, Drain(database, data_folder(data_dir) / JOURNAL).all_that_ended)
+    folder = data_folder(data_dir)
+    return Desk(database, OPERATOR, scribe, on_change, Drain(database, folder / JOURNAL).all_that_ended, folder)
 
 
 def notary_of(desk: "Desk", data_dir: Path | None) -> "Notary":

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, operator_desk
+from counterfoil.cli.runs_setup import setup
 from counterfoil.cli.terminal import Table, print_json
 
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ RunId = Annotated[str, typer.Argument(help="A correlation id, or the session id 
 
 def commands() -> typer.Typer:
     runs = typer.Typer(help="Stop and resume runs.", no_args_is_help=True)
-    for command in (stop, resume, stopped):
+    for command in (setup, stop, resume, stopped):
         runs.command()(command)
     return runs
 

@@ -26,7 +26,9 @@ def verify(
     context: typer.Context,
     export: Annotated[
         Path | None,
-        typer.Argument(help="An evidence bundle, or an export of SDK records.", show_default="the database"),
+        typer.Argument(
+            help="An evidence bundle, an export of SDK records, or a job's folder.", show_default="the database"
+        ),
     ] = None,
     checkpoint: Annotated[Path | None, typer.Option(help="A checkpoint that you kept earlier.")] = None,
     key: Annotated[str | None, typer.Option(metavar="VKEY", help="The verifier key, or a file that holds it.")] = None,
@@ -59,10 +61,13 @@ def _is_typed(context: typer.Context, name: str) -> bool:
 
 def _check_file(path: Path, trust: "Trust") -> "Report":
     from counterfoil.formats.bundle_check import check_bundle
+    from counterfoil.formats.job_folder import RECEIPT, check_job_folder
     from counterfoil.formats.sdk_export import is_export
     from counterfoil.formats.sdk_export_check import check_export
 
     try:
+        if (path / RECEIPT).exists():
+            return check_job_folder(path, trust)
         with (
             path.open("rb", buffering=1 << 20) as file,
             progress_bar("Verifying", lambda: path.stat().st_size) as advance,

@@ -1,11 +1,11 @@
 """`counterfoil workspaces`."""
 
 from operator import itemgetter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from counterfoil.cli.holders import Budget, HolderCommands, Mode, Period, ResetDay, fields_given
+from counterfoil.cli.holders import Budget, HolderCommands, Mode, Period, ResetDay, fields_given, limit_option
 from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, checked, operator_desk
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ _WORKSPACES = HolderCommands(_service, {"MEMBERS": itemgetter("members")})
 def commands() -> typer.Typer:
     workspaces = _WORKSPACES.group("Add workspaces, and set their budgets.")
     workspaces.command("create", help="Add a workspace.")(create_or_update)
-    workspaces.command("update", help="Change a workspace's budget.")(create_or_update)
+    workspaces.command("update", help="Change a workspace's limits.")(create_or_update)
     return workspaces
 
 
@@ -36,13 +36,14 @@ def create_or_update(
     budget_period: Period = None,
     budget_reset_day: ResetDay = None,
     budget_mode: Mode = None,
+    run_quota: Annotated[str | None, limit_option("--run-quota", "N", "Jobs at once, or `none`.")] = None,
     as_json: AsJson = False,
     data_dir: DataDir = None,
     database_url: DatabaseUrl = None,
 ) -> None:
-    from counterfoil.services.shapes import BudgetChange, NewWorkspace
+    from counterfoil.services.shapes import NewWorkspace, WorkspaceChange
 
     service, fields = _service(operator_desk(data_dir, database_url)), fields_given(context)
     if context.info_name == "create":
         return _WORKSPACES.show(service.create(checked(context, NewWorkspace, name=name, **fields)), as_json)
-    return _WORKSPACES.show(service.update(name, checked(context, BudgetChange, **fields)), as_json)
+    return _WORKSPACES.show(service.update(name, checked(context, WorkspaceChange, **fields)), as_json)

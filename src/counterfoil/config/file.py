@@ -2,7 +2,8 @@
 
 import ipaddress
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +12,7 @@ from msgspec import Meta, Struct
 
 from counterfoil.config.logging_settings import LoggingSettings
 from counterfoil.config.providers import checked_url, is_http_url, key_from
+from counterfoil.config.runs import read_runs
 from counterfoil.config.syntax import parse
 from counterfoil.config.tables import KeyPath, Mistake, as_table, read_changes, read_table, spell, suggest
 from counterfoil.config.types import (
@@ -35,8 +37,8 @@ Implied = Callable[[Mapping[str, str]], Config]
 _Url = Annotated[str, Meta(description="a URL in quotes")]
 _UrlVariable = Annotated[str, Meta(description="the name of the environment variable that holds the URL")]
 
-_SECTIONS = ("providers", "models", "logging", "timeouts", "security", "budgets", "ledger", "tracing")
-_RESERVED_SECTIONS = ("resilience", "mcp_servers", "runs")
+_SECTIONS = ("providers", "models", "logging", "timeouts", "security", "budgets", "ledger", "tracing", "runs")
+_RESERVED_SECTIONS = ("resilience", "mcp_servers")
 
 
 class _ProviderTable(Struct):
@@ -86,10 +88,12 @@ class _TargetTable(_PricedTable, frozen=True, kw_only=True):
     model: Annotated[str | None, Meta(description="the model's name at that provider, in quotes")] = None
 
 
-def read_config_file(path: Path, env: Mapping[str, str], implied: Implied) -> Config:
+def read_config_file(path: Path, env: Mapping[str, str], implied: Implied, unread: Collection[str] = ()) -> Config:
     """The file's config. Where it declares no providers, those of `implied` serve."""
     try:
-        return _read(parse(path.read_text(encoding="utf-8-sig")), path.parent, env, implied)
+        document = parse(path.read_text(encoding="utf-8-sig"))
+        wanted = {name: table for name, table in document.items() if name not in unread}
+        return replace(_read(wanted, path.parent, env, implied), file=path.absolute())
     except OSError as error:
         raise ConfigError(f"{path}: cannot be read: {error.strerror}") from None
     except UnicodeDecodeError:
@@ -125,6 +129,7 @@ def _read(document: dict[str, Any], folder: Path, env: Mapping[str, str], implie
         _url(read_table(document.get("budgets", {}), _BudgetsTable, ("budgets",)), "budgets", "webhook_url", env),
         _ledger(document.get("ledger", {}), folder, env),
         tuple(f"[{name}] has no effect in this version." for name in _RESERVED_SECTIONS if name in document),
+        runs=read_runs(document.get("runs", {}), folder),
         tracing=read_table(document.get("tracing", {}), TracingSettings, ("tracing",)),
     )
 

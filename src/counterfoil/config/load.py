@@ -27,3 +27,10 @@ def load_config(path: Path | None, upstream: str | None, env: Mapping[str, str])
     if provider in config.providers:
         return config
     return replace(config, providers=config.providers + local.providers, routes=config.routes + local.routes)
+
+
+def load_worker_config(path: Path | None) -> Config:
+    """Leaves out what names variables, since a worker calls no provider and so holds no keys."""
+    if path is None and not DEFAULT_FILE.exists():
+        return Config()
+    return read_config_file(path or DEFAULT_FILE, {}, lambda _: Config(), ("providers", "models", "budgets", "ledger"))

@@ -8,6 +8,8 @@ from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, Struct
 
+from counterfoil.config.runs import RunSettings
+
 ProtocolName = Literal["chat", "responses", "messages", "embeddings", "images"]
 PROTOCOL_NAMES: tuple[ProtocolName, ...] = get_args(ProtocolName)
 AuthStyle = Literal["auto", "bearer", "x-api-key", "client"]
@@ -114,6 +116,8 @@ class Config:
     budget_webhook: str | None = field(default=None, repr=False)
     ledger: LedgerSettings = field(default_factory=LedgerSettings)
     warnings: tuple[str, ...] = ()
+    file: Path | None = field(default=None, kw_only=True, compare=False)
+    runs: RunSettings = field(default_factory=RunSettings, kw_only=True)
     tracing: TracingSettings = field(default_factory=TracingSettings, kw_only=True)
 
     @classmethod

@@ -34,7 +34,7 @@ class Rejections:
 
     def note(self, record: Record, own_rows: int = 1) -> None:
         now = self._clock()
-        name = record.caller.key_id or self._stranger(record, now), record.status_code
+        name = _trial_of(record) or record.caller.key_id or self._stranger(record, now), record.status_code
         window = self._windows.get(name)
         if window is not None and now < window.ends_at:
             if window.written < own_rows:
@@ -72,3 +72,10 @@ class Rejections:
     def _write(self, record: Record, suppressed: int) -> None:
         record.metadata |= {"rejected": True, "suppressed_since_last": suppressed}
         self._sink.end(record)
+
+
+def _trial_of(record: Record) -> str | None:
+    """Trials share their submitter's key id, and each needs a row to show that a cap stopped it."""
+    if record.caller.auth_method != "lease":
+        return None
+    return f"{record.labels.session_id}/{(record.labels.agent_id or '').partition('/')[0]}"

@@ -5,6 +5,8 @@ from collections.abc import Iterable, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec.structs import replace
+
 from counterfoil.clock import now_us
 from counterfoil.errors import HttpError
 from counterfoil.gateway.address import Networks, client_address
@@ -51,10 +53,19 @@ class Visit:
     def join_trial(self, lease: str, correlation_id: str, job_id: str, trial_id: str) -> None:
         """A trial's key settles which run the call belongs to, whatever its agent says."""
         agent_id = f"{trial_id}/{self.labels.agent_id}" if self.labels.agent_id else trial_id
-        self.labels = Labels(correlation_id, trace_id_for(correlation_id), job_id, agent_id)
-        self.lease, self.run_id = lease, correlation_id
-        trace_id = self.labels.trace_id.encode()
-        ours = {b"x-correlation-id": correlation_id.encode(), **{name.encode(): trace_id for name in TRACE_HEADERS}}
+        self.lease, self.labels = lease, replace(self.labels, session_id=job_id, agent_id=agent_id)
+        self.correlate(correlation_id)
+
+    def correlate(self, correlation_id: str) -> None:
+        """Puts it under the id of a run that it continues."""
+        trace_id = trace_id_for(correlation_id)
+        self.run_id, self.labels = (
+            correlation_id,
+            replace(self.labels, correlation_id=correlation_id, trace_id=trace_id),
+        )
+        ours = {b"x-correlation-id": correlation_id.encode()} | {
+            name.encode(): trace_id.encode() for name in TRACE_HEADERS
+        }
         self.reply_headers[:] = [(name, ours.get(name, value)) for name, value in self.reply_headers]
 
     def logins(self) -> dict[str, str]:

@@ -29,7 +29,7 @@ class Caller(Struct, frozen=True, omit_defaults=True):
     key_id: int = 0  # 0 if no key was used
     key_name: str | None = None
     role: Role = "key"
-    auth_method: Literal["api_key", "password", "local"] = "api_key"
+    auth_method: Literal["api_key", "password", "local", "lease"] = "api_key"
     tags: tuple[str, ...] = ()
 
     @property

@@ -1,6 +1,8 @@
 """Why a job or a trial failed."""
 
-from counterfoil.errors import CounterfoilError
+from counterfoil.errors import CounterfoilError, stack_trace
+
+WORKER_LOST = "WorkerLost"
 
 
 class RunError(CounterfoilError):
@@ -9,3 +11,18 @@ class RunError(CounterfoilError):
     def __init__(self, error_type: str, message: str) -> None:
         super().__init__(message)
         self.error_type = error_type
+
+
+class Handover(Exception):
+    """This worker is stopping, or has lost the job to another. The job itself has not failed."""
+
+
+def as_run_error(raised: Exception) -> RunError:
+    match raised:
+        case RunError():
+            return raised
+        case CounterfoilError():
+            return RunError(type(raised).__name__, str(raised))
+        case OSError(strerror=str(reason)):
+            return RunError("WorkerError", f"The worker's file system failed: {reason}.")
+    return RunError("InternalError", f"Counterfoil failed on this job:\n{stack_trace(raised)}")

@@ -44,6 +44,11 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
+def local_url_of(listener: socket.socket) -> str:
+    """For a client on this machine."""
+    return url_of(listener).replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+
+
 def refuse_loops(config: Config, listener: socket.socket) -> None:
     """A shell that points its clients at the gateway would point the gateway at itself."""
     host, port = listener.getsockname()[:2]
@@ -56,13 +61,20 @@ def refuse_loops(config: Config, listener: socket.socket) -> None:
             )
 
 
-async def serve_until_signal(front: App, listener: socket.socket, greeting: str) -> None:
+async def greet_and_await_signal(greeting: str) -> None:
+    stopping = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    print(greeting, flush=True)
+    await stopping.wait()
+
+
+async def serve_until_signal(
+    front: App, listener: socket.socket, greeting: str, on_signal: Callable[[], None] = lambda: None
+) -> None:
     async def greet_and_wait() -> None:
-        stopping = asyncio.Event()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-        print(greeting, flush=True)
-        await stopping.wait()
+        await greet_and_await_signal(greeting)
+        on_signal()
 
     _allow_more_files()
     await serve_during(front, listener, greet_and_wait)

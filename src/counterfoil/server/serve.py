@@ -10,17 +10,13 @@ from dataclasses import dataclass
 from functools import partial
 from ipaddress import ip_network
 from pathlib import Path
-from typing import NamedTuple
 
 import uvloop
 
 from counterfoil.access.accounts import Accounts
 from counterfoil.access.alerts import Alerts
-from counterfoil.access.audit import Scribe
 from counterfoil.access.budgets import Budgets
 from counterfoil.access.door import Door
-from counterfoil.access.install_secret import SAFE_LENGTH, InstallSecret
-from counterfoil.access.keyring import Keyring
 from counterfoil.access.model_rule import ModelRule
 from counterfoil.access.refusals import Refusals
 from counterfoil.access.secrets import ADMIN_KEY
@@ -36,32 +32,28 @@ from counterfoil.gateway.pipeline import Pipeline
 from counterfoil.gateway.rejections import Rejections
 from counterfoil.gateway.routing import Router
 from counterfoil.pricing import catalog  # noqa: F401 - a server loads the price list before its first call
-from counterfoil.records.gate import LiveGate
+from counterfoil.runs.service import Runs
 from counterfoil.server.data_folder import claimed
 from counterfoil.server.front import Front
-from counterfoil.server.listener import listen, refuse_loops, serve_until_signal, url_of
+from counterfoil.server.install import Install
+from counterfoil.server.listener import listen, local_url_of, refuse_loops, serve_until_signal, url_of
 from counterfoil.server.output import start_logging
 from counterfoil.server.publisher import Publisher
 from counterfoil.server.sweeper import Sweeper
 from counterfoil.server.welcome import welcome
 from counterfoil.server.witness import Witness
 from counterfoil.services.config_loads import take_up
-from counterfoil.services.desk import Desk
 from counterfoil.services.keys import KeyService
-from counterfoil.services.notary import Notary
-from counterfoil.services.scope import OPERATOR
 from counterfoil.services.sdk.intake import Intake
-from counterfoil.services.signing_key import secret_of, signer_of
-from counterfoil.services.tracing import server_secrets, start_tracing
-from counterfoil.store.database import Database, open_database
+from counterfoil.store.database import open_database
 from counterfoil.store.journal import JOURNAL, Journal
 from counterfoil.store.journal_size import bytes_waiting
+from counterfoil.store.settings import write_gateway_url
 from counterfoil.store.spend import find_spend
 from counterfoil.store.stored_objects import find_owners
 from counterfoil.store.writer import Writer
 from counterfoil.tracing.metrics import Metrics
 from counterfoil.tracing.sink import WatchedSink
-from counterfoil.tracing.tracer import Tracing
 
 logger = logging.getLogger(__name__)
 
@@ -91,8 +83,11 @@ def serve(options: Options) -> None:
             raise ConfigError(f"{options.data_dir}: cannot be the data folder: {error.strerror}") from None
         stack.callback(database.close)
         writer = Writer(journal, database)
-        install = _set_up(options, database, writer)
+        install = Install.open(database, options.data_dir, options.config, options.env, writer.catch_up)
         stack.callback(install.tracing.close)
+        take_up(install.desk, options.config, install.secret)
+        with database.write() as connection:
+            write_gateway_url(connection, local_url_of(listener))
         publisher = Publisher(install.notary, options.config.ledger, options.env)
         publisher.start()
         stack.callback(publisher.stop)  # after the writer, so that the last checkpoint covers every call
@@ -103,32 +98,8 @@ def serve(options: Options) -> None:
         uvloop.run(_run(options, listener, install, journal, writer))
 
 
-class _Install(NamedTuple):
-    desk: Desk
-    keyring: Keyring
-    gate: LiveGate
-    notary: Notary
-    secret: InstallSecret
-    tracing: Tracing
-
-
-def _set_up(options: Options, database: Database, writer: Writer) -> _Install:
-    config, secret = options.config, secret_of(database, options.data_dir, options.env)
-    if len(secret.text) < SAFE_LENGTH:
-        logger.warning(
-            "%s has under %d characters. Whoever guesses it can sign the ledger.", secret.source, SAFE_LENGTH
-        )
-    keyring = Keyring(database)
-    gate = LiveGate(keyring.logging, server_secrets(secret, config, options.env))
-    keyring.watch(lambda: gate.follow(keyring.logging))
-    desk = Desk(database, OPERATOR, Scribe(gate.current), keyring.refresh, writer.catch_up)
-    notary = Notary(database, signer_of(desk, secret))
-    take_up(desk, config, secret)
-    return _Install(desk, keyring, gate, notary, secret, start_tracing(keyring, secret, config, options.env))
-
-
-async def _run(options: Options, listener: socket.socket, install: _Install, journal: Journal, writer: Writer) -> None:
-    desk, keyring, gate, notary, secret, tracing = install
+async def _run(options: Options, listener: socket.socket, install: Install, journal: Journal, writer: Writer) -> None:
+    desk, keyring, gate, tracing = install.desk, install.keyring, install.gate, install.tracing
     config, database = options.config, desk.database
     sweeper = Sweeper(desk, keyring.logging)
     keyring.watch(lambda: sweeper.follow(keyring.logging))
@@ -147,11 +118,24 @@ async def _run(options: Options, listener: socket.socket, install: _Install, jou
     )
     keyring.watch(partial(asyncio.get_running_loop().call_soon_threadsafe, pipeline.cut_stopped_calls))
     intake, is_behind = Intake(database, keyring, gate), lambda: writer.breaker_is_open
-    api = build_api(
-        Backend(
-            config, desk, gate, door, refusals, budgets, notary, intake, journal.check_room, is_behind, secret, metrics
-        )
+    runs = Runs(install.workshop(config, options.env, partial(local_url_of, listener)), config)
+    metrics.gauge("jobs", "Jobs that are on record.", runs.count_by_status, label="status")
+    backend = Backend(
+        config=config,
+        desk=desk,
+        gate=gate,
+        door=door,
+        refusals=refusals,
+        budgets=budgets,
+        notary=install.notary,
+        intake=intake,
+        check_room=journal.check_room,
+        is_behind=is_behind,
+        secret=install.secret,
+        metrics=metrics,
+        runs=runs,
     )
+    api = build_api(backend)
     proxies = [ip_network(proxy, strict=False) for proxy in config.security.trusted_proxies]
     front = Front(pipeline, api, proxies, config.security.allow_origins, Witness(gate, tracing))
 
@@ -160,12 +144,14 @@ async def _run(options: Options, listener: socket.socket, install: _Install, jou
     greeting = welcome(url_of(listener), config, database.location or "", new_key)
 
     sweeper.start()
+    runs.dispatcher.start()
     chores = [asyncio.create_task(keyring.keep_fresh())]
     if webhook:
         chores.append(asyncio.create_task(webhook.keep_posting()))
     try:
-        await serve_until_signal(front, listener, greeting)
+        await serve_until_signal(front, listener, greeting, runs.leave)
     finally:
+        await asyncio.to_thread(runs.dispatcher.close)
         for chore in chores:
             chore.cancel()
         pipeline.close()

@@ -9,6 +9,7 @@ from counterfoil.config import LoggingSettings
 from counterfoil.errors import StoreUnavailable, stack_trace
 from counterfoil.services.desk import Desk
 from counterfoil.services.retention import RetentionService
+from counterfoil.store.jobs.shelf import ShelfUnavailable
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ class Sweeper:
                 rest = _DAY_SECONDS
             except _Stopping:
                 return
-            except StoreUnavailable as error:
+            except (StoreUnavailable, ShelfUnavailable) as error:
                 logger.warning("%s. The sweep is tried again in %d s.", error, rest)
             except Exception as bug:  # noqa: BLE001 - if this thread ended, nothing would expire any more
                 logger.error("The sweep failed, and is tried again in %d s:\n%s", rest, stack_trace(bug))

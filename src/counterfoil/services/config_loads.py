@@ -18,7 +18,9 @@ from counterfoil.store.settings import pin_logging, read_layers, write_layer
 
 _SECTION = "config"
 # Any other text is withheld, so a setting that is added later is safe without a thought.
-_PLAIN_TEXT = frozenset({"provider", "model", "protocols", "auth", "trusted_proxies", "publish_folder"})
+_PLAIN_TEXT = frozenset(
+    {"provider", "model", "protocols", "auth", "trusted_proxies", "publish_folder", "engine", "allow_archive_hosts"}
+)
 
 
 def take_up(desk: Desk, config: Config, secret: InstallSecret) -> None:
@@ -45,7 +47,9 @@ def _outline(desk: Desk, config: Config, secret: InstallSecret) -> dict[str, lis
         "logging": config.pinned_logging,
     }
     others = {
-        name: value for name, value in vars(config).items() if name not in ("routes", "pinned_logging", "warnings")
+        name: value
+        for name, value in vars(config).items()
+        if name not in ("routes", "pinned_logging", "warnings", "file")
     }
     # When this changes, so does every hash. The row then shows why.
     outline: dict[str, list[Any]] = {"install_secret": [HIDDEN, secret.fingerprint("")]}
@@ -54,7 +58,7 @@ def _outline(desk: Desk, config: Config, secret: InstallSecret) -> dict[str, lis
         if isinstance(value, int | float | Decimal):
             outline[scrubbed(".".join(path))] = [float(value) if isinstance(value, Decimal) else value]
         else:
-            text = ", ".join(value) if isinstance(value, tuple) else str(value)
+            text = ", ".join(map(str, value)) if isinstance(value, tuple) else str(value)
             shown = scrubbed(text if path[-1] in _PLAIN_TEXT else _host_of(text) if is_http_url(text) else HIDDEN)
             outline[scrubbed(".".join(path))] = [shown] if shown == text else [shown, secret.fingerprint(text)]
     return outline

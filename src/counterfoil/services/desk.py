@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from counterfoil.access.audit import Scribe, Verb
 from counterfoil.clock import now_us
@@ -22,6 +23,7 @@ class Desk:
     scribe: Scribe
     on_change: Callable[[], None]
     await_records: Callable[[], None]  # returns once the calls that have ended are in the database
+    data_dir: Path
 
     def read(self) -> Directory:
         with self.database.read() as connection:

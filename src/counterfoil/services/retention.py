@@ -17,9 +17,12 @@ from counterfoil.records.record import KEPT_FOR_GOOD, LOG_TYPES, Record
 from counterfoil.services.desk import Desk
 from counterfoil.services.logs import LogService
 from counterfoil.services.members import MemberService
+from counterfoil.store.jobs.removal import JobRemoval
 from counterfoil.store.removal import Removal
 from counterfoil.store.settings import read_logging
 from counterfoil.wire.jsontext import JsonObject
+
+ARCHIVE_DAYS = 7  # after an uploaded archive's last use
 
 Named = Annotated[str, Field(min_length=1, max_length=1024, pattern=r"^[^\x00]*$")]
 
@@ -44,6 +47,7 @@ class RetentionService:
     def __init__(self, desk: Desk, pause: Callable[[float], None] = time.sleep) -> None:
         self._desk = desk
         self._removal = Removal(desk.database, self._record_of, pause)
+        self._jobs = JobRemoval(desk.database, desk.data_dir)
 
     def sweep(self) -> JsonObject:
         self._desk.announce("logs", "sweep")
@@ -66,8 +70,18 @@ class RetentionService:
             swept["bodies"] = removal.expire_content(_ago(settings.body_retention_days))
         if settings.totals_retention_days:
             swept["totals"] = removal.delete_totals(_ago(settings.totals_retention_days))
-        removal.give_space_back()
-        return swept
+        try:
+            return swept | self._expire_jobs(settings)
+        finally:
+            removal.give_space_back()
+
+    def _expire_jobs(self, settings: LoggingSettings) -> dict[str, int]:
+        """A job goes with the rows of its calls, and its artifacts with their bodies."""
+        jobs, row_days, body_days = self._jobs, settings.retention_days("endpoint"), settings.body_retention_days
+        jobs.carry_out()
+        artifacts = jobs.expire_content(_ago(body_days)) if body_days else 0
+        jobs.expire_archives(_ago(min(filter(None, (row_days, body_days, ARCHIVE_DAYS)))))
+        return {"jobs": jobs.expire(_ago(row_days)) if row_days else 0, "job_artifacts": artifacts}
 
     def clean_up(self, cleanup: Cleanup) -> JsonObject:
         """Usage records, audit rows and SDK records stay."""
@@ -79,6 +93,7 @@ class RetentionService:
         self._desk.await_records()
         self._desk.announce("logs", "clean_up", older_than_days=days)
         deleted = self._removal.clean_up(tuple(kind for kind in LOG_TYPES if kind not in KEPT_FOR_GOOD), before_us)
+        self._jobs.expire_content(before_us)
         self._removal.give_space_back()
         return {"deleted": deleted}
 
@@ -90,8 +105,12 @@ class RetentionService:
             LogService(desk.database, desk.caller).find(erasure.request_id)
         ((resource, name),) = erasure.model_dump(exclude_none=True).items()
         desk.announce("call" if erasure.request_id else resource, "erase", name)
-        dropped = self._removal.erase_content(erasure.request_id, erasure.run, member.id if member else None)
-        notes = []
+        chosen = erasure.request_id, erasure.run, member.id if member else None
+        dropped, notes = self._removal.erase_content(*chosen), []
+        if jobs := self._jobs.erase(*chosen):
+            notes.append(
+                f"The artifacts of {jobs:,} job{'s' * (jobs > 1)} go too: at once, or when a running one ends."
+            )
         if dropped.shared_pieces:
             notes.append("Other calls hold some of the same content, and keep it.")
         if not self._removal.give_space_back():

@@ -17,8 +17,14 @@ def sees_everything(caller: Caller) -> bool:
 def visible_rows(caller: Caller, wanted: LogFilter) -> LogFilter:
     if sees_everything(caller):
         return wanted
-    own = {"member_id": caller.member_id} if caller.role == "member" else {"key_id": caller.key_id}
-    return replace(wanted, equal={**wanted.equal, **own}, with_audit=False)
+    return replace(wanted, equal={**wanted.equal, **own(caller)}, with_audit=False)
+
+
+def own(caller: Caller) -> dict[str, object]:
+    """The columns that a call, a job or an archive must match for the caller to see it."""
+    if sees_everything(caller):
+        return {}
+    return {"member_id": caller.member_id} if caller.role == "member" else {"key_id": caller.key_id}
 
 
 def sees(caller: Caller, holder: Holder) -> bool:

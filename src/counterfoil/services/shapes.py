@@ -53,7 +53,13 @@ class BudgetChange(BaseModel, extra="forbid"):
         return dict(_stored(name, getattr(self, name)) for name in self.model_fields_set.difference(but))
 
 
-class NewWorkspace(BudgetChange):
+class WorkspaceChange(BudgetChange):
+    run_quota: Annotated[
+        StrictInt | None, Field(ge=0, le=10_000, description="Jobs at once. Null means that of the config file.")
+    ] = None
+
+
+class NewWorkspace(WorkspaceChange):
     name: Name
 
 

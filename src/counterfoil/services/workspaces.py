@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from counterfoil.services.holders import HolderService
-from counterfoil.services.shapes import BudgetChange, NewWorkspace
+from counterfoil.services.shapes import NewWorkspace, WorkspaceChange
 from counterfoil.store.directory import Directory, Workspace, add, change
 from counterfoil.wire.jsontext import JsonObject
 
@@ -16,7 +16,7 @@ class WorkspaceService(HolderService[Workspace]):
             self._check_unused(directory, new.name)
             return self._view(add(connection, Workspace, **new.columns()), directory)
 
-    def update(self, name: str, wanted: BudgetChange) -> JsonObject:
+    def update(self, name: str, wanted: WorkspaceChange) -> JsonObject:
         with self._desk.change("workspace", "update", name) as (connection, directory):
             return self._view(change(connection, self.find(directory, name), **wanted.columns()), directory)
 
@@ -25,4 +25,5 @@ class WorkspaceService(HolderService[Workspace]):
 
     def _details(self, holder: Workspace, directory: Directory) -> JsonObject:
         members = directory.members.values()
-        return {"members": sum(member.is_active and member.workspace_id == holder.id for member in members)}
+        active = sum(member.is_active and member.workspace_id == holder.id for member in members)
+        return {"members": active, "run_quota": holder.run_quota}

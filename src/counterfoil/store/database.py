@@ -54,6 +54,14 @@ class Database:
         self._engine = _sqlite_engine(url, read_only) if url.drivername == "sqlite" else _postgres_engine(url)
         self._turn = threading.Lock() if url.drivername == "sqlite" else None
 
+    @property
+    def queue_url(self) -> str:
+        """For the job queue, which has a schema of its own in PostgreSQL, and a file of its own beside SQLite's."""
+        url = self._engine.url
+        if url.drivername == "sqlite":
+            return f"sqlite:///{Path(url.database or '').with_suffix('.queue.db')}"
+        return url.render_as_string(hide_password=False)
+
     @contextmanager
     def read(self) -> Iterator[Connection]:
         with _explained(), self._engine.connect() as connection:

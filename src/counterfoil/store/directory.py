@@ -8,6 +8,7 @@ from sqlalchemy import ColumnElement, Connection, Table, delete, insert, select,
 from counterfoil.budget import AccountId, Budget, Mode, Period
 from counterfoil.clock import now_us
 from counterfoil.records.record import MemberRole
+from counterfoil.store.jobs.leases import Lease, read_leases
 from counterfoil.store.schema import api_keys, logins, members, stopped_runs, workspaces
 
 
@@ -40,6 +41,8 @@ class Holder:
 class Workspace(Holder):
     kind = "workspace"
     table = workspaces
+
+    run_quota: int | None  # jobs at once
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,7 @@ class Directory:
     members: dict[int, Member]
     workspaces: dict[int, Workspace]
     stopped_runs: dict[str, int]
+    leases: list[Lease]
 
 
 AnyHolder = TypeVar("AnyHolder", bound=Holder)
@@ -102,7 +106,15 @@ def read_directory(connection: Connection) -> Directory:
         _read(connection, Member),
         _read(connection, Workspace),
         {run.run_id: run.stopped_us for run in connection.execute(select(stopped_runs))},
+        read_leases(connection),
     )
+
+
+def read_quotas(connection: Connection, default: int) -> dict[int, int]:
+    """How many jobs each workspace may run at once."""
+    return {
+        each.id: default if each.run_quota is None else each.run_quota for each in _read(connection, Workspace).values()
+    }
 
 
 def has_had_keys(connection: Connection) -> bool:

@@ -61,6 +61,7 @@ workspaces = Table(
     Column("id", Integer, primary_key=True),
     Column("name", Text, nullable=False, unique=True),
     *_holder_columns(),
+    Column("run_quota", Integer),
 )
 
 members = Table(

@@ -48,3 +48,12 @@ def read_policy(connection: Connection, workspace_id: int) -> Policy:
 
 def write_policy(connection: Connection, workspace_id: int, policy: Policy) -> None:
     write_layer(connection, f"policy:{workspace_id}", "api", msgspec.structs.asdict(policy))
+
+
+def read_gateway_url(connection: Connection) -> str | None:
+    """Where the server last listened, for a worker on the same machine."""
+    return read_layers(connection, "gateway").file.get("url")
+
+
+def write_gateway_url(connection: Connection, url: str) -> None:
+    write_layer(connection, "gateway", "file", {"url": url})

@@ -1,0 +1,138 @@
+"""/sandbox: agent runs and Harbor jobs."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Header, Query, Request
+from fastapi.responses import StreamingResponse
+
+from counterfoil.api.context import Json, TheBackend, TheDesk, TheVisit
+from counterfoil.api.guard import GuardedRoute
+from counterfoil.runs.submission import Submission
+from counterfoil.runs.uploads import take_upload
+from counterfoil.services.jobs.artifacts import Artifacts
+from counterfoil.services.jobs.jobs import JobService
+from counterfoil.services.jobs.shapes import AgentRun, ExecuteTasks, JobQuery, Rerun
+from counterfoil.services.jobs.views import PREFIXES
+from counterfoil.wire.jsontext import JsonObject
+
+_BYTES = {"schema": {"type": "string", "format": "binary"}}
+_IDEMPOTENT: dict[str, Any] = {
+    "status_code": 202,
+    "openapi_extra": {"parameters": [{"$ref": "#/components/parameters/IdempotencyKey"}]},
+}
+# An agent wrote these files, so no browser may take one for a page.
+_DOWNLOAD = {"x-content-type-options": "nosniff", "content-disposition": "attachment"}
+
+
+class _UploadRoute(GuardedRoute):
+    max_body = None
+
+
+async def _submission(backend: TheBackend, desk: TheDesk, visit: TheVisit) -> Submission:
+    return Submission(backend.runs.shop, backend.runs.models, desk, visit)
+
+
+TheSubmission = Annotated[Submission, Depends(_submission)]
+Wanted = Annotated[JobQuery, Query()]
+
+router = APIRouter(tags=["sandbox"], route_class=GuardedRoute)
+
+
+def _accepted(backend: TheBackend, ticket: JsonObject) -> Json:
+    backend.runs.dispatcher.wake()
+    return Json(ticket, 202, {"location": ticket["status_url"]})
+
+
+@router.post(PREFIXES["agent"], **_IDEMPOTENT)
+def submit_agent_run(run: AgentRun, submission: TheSubmission, backend: TheBackend) -> Json:
+    """Has an agent carry out an instruction, in an empty workspace."""
+    return _accepted(backend, submission.agent_run(run))
+
+
+@router.post(f"{PREFIXES['harbor']}/execute-tasks", **_IDEMPOTENT)
+def execute_tasks(wanted: ExecuteTasks, submission: TheSubmission, backend: TheBackend) -> Json:
+    """Runs each agent on a Harbor task, or on every task of a dataset."""
+    return _accepted(backend, submission.execute_tasks(wanted))
+
+
+async def upload_archive(request: Request, desk: TheDesk, backend: TheBackend) -> Json:
+    """The body is a tar.gz or a zip. The reply has its `task_archive_url`."""
+    return Json(await take_upload(backend.runs.shop, desk, request.stream()), 201)
+
+
+router.add_api_route(
+    "/sandbox/harbor/v2/archives",
+    upload_archive,
+    methods=["POST"],
+    status_code=201,
+    route_class_override=_UploadRoute,
+    openapi_extra={"requestBody": {"required": True, "content": {"application/octet-stream": _BYTES}}},
+)
+
+
+@router.get("/sandbox/v1/jobs")
+def list_all_jobs(query: Wanted, desk: TheDesk) -> Json:
+    """Of both kinds, newest first."""
+    return Json(JobService(desk).listing(query))
+
+
+@router.get(PREFIXES["agent"])
+def list_agent_runs(query: Wanted, desk: TheDesk) -> Json:
+    return Json(JobService(desk).listing(query, "agent"))
+
+
+@router.get(PREFIXES["harbor"])
+def list_harbor_jobs(query: Wanted, desk: TheDesk) -> Json:
+    return Json(JobService(desk).listing(query, "harbor"))
+
+
+def read_status(job_id: str, desk: TheDesk) -> Json:
+    return Json(JobService(desk).status(job_id))
+
+
+def watch_events(
+    job_id: str, desk: TheDesk, backend: TheBackend, last_event_id: Annotated[int | None, Header(ge=0)] = None
+) -> StreamingResponse:
+    """Server-sent events: `meta`, a `phase` for each transition, then `done`."""
+    job = JobService(desk).find(job_id)
+    if last_event_id is not None and last_event_id > job.last_event:
+        last_event_id = job.last_event - 1  # it is no id of this job's, and the client still needs `done`
+    headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+    return StreamingResponse(backend.runs.feeds.watch(job.id, last_event_id), 200, headers, "text/event-stream")
+
+
+def cancel(job_id: str, desk: TheDesk, backend: TheBackend) -> Json:
+    """A running job saves its artifacts first, so its status changes a moment later."""
+    status = JobService(desk).cancel(job_id)
+    backend.runs.dispatcher.wake()
+    return Json(status)
+
+
+def rerun(job_id: str, submission: TheSubmission, backend: TheBackend, wanted: Rerun | None = None) -> Json:
+    """Submits the trials that failed or scored 0 as a new job."""
+    return _accepted(backend, submission.rerun(job_id, wanted or Rerun()))
+
+
+def list_artifacts(job_id: str, desk: TheDesk) -> Json:
+    return Json(Artifacts(desk, job_id).listing())
+
+
+def download_artifacts(job_id: str, desk: TheDesk) -> StreamingResponse:
+    archive = Artifacts(desk, job_id).as_tar_gz()
+    headers = _DOWNLOAD | {"content-disposition": f'attachment; filename="{job_id}.tar.gz"'}
+    return StreamingResponse(archive, 200, headers, "application/gzip")
+
+
+def download_artifact(job_id: str, path: str, desk: TheDesk) -> StreamingResponse:
+    return StreamingResponse(Artifacts(desk, job_id).one(path), 200, _DOWNLOAD, "application/octet-stream")
+
+
+# Either prefix finds a job of either kind.
+for _job in (f"{prefix}/{{job_id}}" for prefix in PREFIXES.values()):
+    router.get(_job)(read_status)
+    router.get(f"{_job}/events")(watch_events)
+    router.post(f"{_job}/cancel")(cancel)
+    router.post(f"{_job}/rerun", **_IDEMPOTENT)(rerun)
+    router.get(f"{_job}/artifacts")(list_artifacts)
+    router.get(f"{_job}/artifacts.tar.gz")(download_artifacts)
+    router.get(f"{_job}/artifacts/{{path:path}}")(download_artifact)

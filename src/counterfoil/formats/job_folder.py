@@ -1,0 +1,88 @@
+"""A job's artifacts: a manifest names every file's hash, and a ledger receipt names the manifest's."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from counterfoil.formats.bundle_check import signed_checkpoint
+from counterfoil.ledger.checker import Report, Trust
+from counterfoil.ledger.errors import Tampered, Uncheckable
+from counterfoil.ledger.leaf import Leaf, digest_of
+from counterfoil.ledger.merkle import proves_inclusion
+from counterfoil.wire.jsontext import as_object
+
+STATUS = "job.json"
+MANIFEST = "manifest.json"
+RECEIPT = "ledger_receipt.json"
+_VERSION = 1
+
+
+class _Manifest(Struct):
+    version: int
+    job_id: str
+    sha256: dict[str, str]
+
+
+class _Receipt(Struct):
+    index: int
+    leaf: bytes
+    proof: list[bytes]
+    checkpoint: str
+    key: str
+    parts: dict[str, str | None]
+
+
+def manifest_of(job_id: str, digests: Mapping[str, str]) -> bytes:
+    covered = {path: digest for path, digest in digests.items() if path not in (MANIFEST, RECEIPT)}
+    return json.dumps(msgspec.to_builtins(_Manifest(_VERSION, job_id, covered)), indent=2).encode()
+
+
+def check_job_folder(folder: Path, trust: Trust) -> Report:
+    if trust.kept:
+        raise Uncheckable("A job's receipt has no proof for a kept checkpoint. An evidence bundle of the run does.")
+    text = (folder / MANIFEST).read_bytes()
+    try:
+        receipt = msgspec.json.decode((folder / RECEIPT).read_text(encoding="utf-8-sig"), type=_Receipt)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise Uncheckable(f"{RECEIPT} is damaged.") from None
+    size = _check_receipt(receipt, hashlib.sha256(text).hexdigest(), trust)
+    manifest = msgspec.json.decode(text, type=_Manifest)
+    if manifest.version != _VERSION:
+        raise Uncheckable(f"Its manifest has version {manifest.version}. Upgrade Counterfoil.")
+    for path, digest in manifest.sha256.items():
+        _check_file(folder, path, digest)
+    report = Report(size, 1, None)
+    report.established.append(f"{len(manifest.sha256):,} files are as the ledger has them for {manifest.job_id}.")
+    if trust.key:
+        report.established.append("Its checkpoint is signed by the given key.")
+    present = {os.path.relpath(Path(parent, name), folder) for parent, _, names in os.walk(folder) for name in names}
+    if added := sorted(present - manifest.sha256.keys() - {MANIFEST, RECEIPT}):
+        report.not_established.append(f"Files that the job did not leave: {', '.join(added[:10])}.")
+    report.not_established += trust.caveats(size)
+    return report
+
+
+def _check_receipt(receipt: _Receipt, manifest_digest: str, trust: Trust) -> int:
+    """Gives the size of its ledger."""
+    checkpoint, leaf = signed_checkpoint(receipt.key, receipt.checkpoint, trust), Leaf.decode(receipt.leaf)
+    row = (receipt.parts.get("row") or "").encode()
+    is_logged = proves_inclusion(receipt.proof, receipt.leaf, receipt.index, checkpoint.size, checkpoint.root)
+    if not (is_logged and leaf and leaf.log_type == "audit" and leaf.row == digest_of(row)):
+        raise Tampered("Its receipt does not fit its checkpoint.")
+    logged = as_object(as_object(as_object(msgspec.json.decode(row)).get("details")).get("metadata"))
+    if (logged.get("operation"), logged.get("manifest")) != ("job.publish", manifest_digest):
+        raise Tampered(f"{MANIFEST} is not the one that the ledger holds.")
+    return checkpoint.size
+
+
+def _check_file(folder: Path, path: str, digest: str) -> None:
+    if not (folder / path).is_file():
+        raise Tampered(f"{path} is missing.")
+    with (folder / path).open("rb") as file:
+        if hashlib.file_digest(file, "sha256").hexdigest() != digest:
+            raise Tampered(f"{path} was changed.")

@@ -1,0 +1,116 @@
+"""The way of a job, from its admission: credentials, materialize, agent, artifacts."""
+
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from counterfoil.clock import now_us
+from counterfoil.runs.claim import Claim
+from counterfoil.runs.errors import WORKER_LOST, Handover, RunError, as_run_error
+from counterfoil.runs.materialize import materialize
+from counterfoil.runs.order import Order
+from counterfoil.runs.publishing import Publishing
+from counterfoil.runs.trials import Trials
+from counterfoil.runs.workshop import Workshop, logger_of
+from counterfoil.services.jobs import history
+from counterfoil.store.jobs.events import events_of
+from counterfoil.store.jobs.removal import JobRemoval
+from counterfoil.store.jobs.rows import Status
+
+MAX_LOST_WORKERS = 3
+
+
+class JobRun:
+    """A job that another worker began goes on from where its events and its trials say that it stood."""
+
+    def __init__(self, shop: Workshop, claim: Claim) -> None:
+        self._shop = shop
+        self._claim = claim
+        self._folder = shop.folder / claim.job.id
+        self._publishing = Publishing(shop, claim, self._folder / "job")
+        self._trials = Trials(shop, claim, self._publishing)
+        self._log = logger_of(claim.job)
+        events = claim.write(lambda connection: events_of(connection, claim.job.id))
+        self._states = {event.data["phase"]: event.data["state"] for event in events}
+
+    def run(self) -> None:
+        self._log.info("The job starts." if len(self._states) == 1 else "The job resumes.")
+        failure = self._failure_of_work()
+        self._trials.call_off_the_rest()
+        try:
+            self._publish(failure)
+            shutil.rmtree(self._folder)
+        except RunError as error:
+            self._log.warning("The artifacts were not saved, and stay in %s.", self._folder)
+            failure = RunError(error.error_type, f"{failure or ''} The artifacts were not saved. {error}".strip())
+        job = self._claim.write(
+            lambda connection: history.finish(connection, self._claim.job.id, *self._ending(failure))
+        )
+        self._log.info("The job has ended: %s.", job.status)
+        if job.absence:
+            JobRemoval(self._shop.desk.database, self._shop.desk.data_dir).carry_out()
+
+    def _failure_of_work(self) -> RunError | None:
+        try:
+            self._take_stock()
+            with self._phase("credentials") as findings:
+                order = self._order()
+                findings["model_key_leased"] = any(agent.protocols for agent in order.agents)
+            with self._phase("materialize"):
+                tasks = materialize(self._shop, self._claim, order, self._folder / f"tasks-{self._claim.job.delivery}")
+                self._trials.plan(order, list(tasks))
+            self._trials.run(order, tasks)
+        except Handover:
+            raise
+        except Exception as raised:  # noqa: BLE001 - whatever ends a job, it gets its artifacts and its `done`
+            return as_run_error(raised)
+        return None
+
+    def _take_stock(self) -> None:
+        for phase, state in self._states.items():
+            if state == "started" and phase != "agent":
+                self._claim.tell(phase, "failed", error_type=WORKER_LOST)
+        self._trials.recover()
+        if self._claim.job.lost_workers >= MAX_LOST_WORKERS:
+            raise RunError(WORKER_LOST, f"{MAX_LOST_WORKERS} workers were lost while they ran this job.")
+
+    def _order(self) -> Order:
+        """If its submitter may still have it run."""
+        job, keyring = self._claim.job, self._shop.keyring
+        self._claim.check()
+        self._claim.patiently(keyring.refresh)
+        grant = keyring.grants.by_key_id.get(job.key_id)
+        if not grant or not grant.key.is_active or (grant.key.expires_us or 2**62) <= now_us():
+            raise RunError("KeyLapsed", "The key that submitted this job was revoked or stopped, or has expired.")
+        assert job.sealed_order is not None  # it is kept until the job has ended
+        return Order.unsealed(job.sealed_order, self._shop.secret)
+
+    def _publish(self, failure: RunError | None) -> None:
+        with self._phase("artifacts", after_failure=failure is not None):
+            status, error = self._ending(failure)
+            self._publishing.finish(replace(self._claim.job, status=status, error=error, finished_us=now_us()))
+
+    def _ending(self, failure: RunError | None) -> tuple[Status, str | None]:
+        if self._claim.job.cancelled_us:
+            return "cancelled", None
+        return ("failed", self._shop.storable(str(failure))) if failure else ("succeeded", None)
+
+    @contextmanager
+    def _phase(self, name: str, **details: object) -> Iterator[dict[str, object]]:
+        """What is put in the dictionary is told at its end. A phase that is done over is not told again."""
+        is_news, began = self._states.get(name) != "finished", time.monotonic()
+        if is_news:
+            self._claim.tell(name, "started", **details)
+        try:
+            yield details
+        except Handover:
+            raise
+        except Exception as raised:
+            error = as_run_error(raised)
+            self._log.info("The phase %s failed: %s.", name, error.error_type)
+            self._claim.tell(name, "failed", **details, error_type=error.error_type)
+            raise error from raised
+        if is_news:
+            self._claim.tell(name, "finished", **details, duration_ms=round((time.monotonic() - began) * 1000))

@@ -1,0 +1,62 @@
+"""A trial's key, and what the trial did with it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from counterfoil.access.secrets import hash_of, new_key
+from counterfoil.clock import now_us
+from counterfoil.runs.claim import LEASE_US, Claim
+from counterfoil.runs.workshop import Workshop
+from counterfoil.store.database import Connection
+from counterfoil.store.jobs.calls import calls_of
+from counterfoil.store.jobs.leases import Lease, add_lease, end_leases
+
+
+@dataclass
+class Spending:
+    has_called: bool = False
+    was_clamped: bool = False
+    refusal: str | None = None  # by a cap, if no call got through after it
+
+
+@contextmanager
+def leased_key(
+    shop: Workshop, claim: Claim, trial_id: str, budget: int | None, *, is_wanted: bool
+) -> Iterator[str | None]:
+    if not is_wanted:
+        yield None
+        return
+    job, key = claim.job, new_key()
+    lease = Lease(
+        hash_of(key), job.key_id, job.id, trial_id, job.correlation_id, job.budget, budget, now_us() + LEASE_US
+    )
+
+    def grant(connection: Connection) -> None:
+        claim.check()  # under the lock that a cancellation takes, so that no key outlives one
+        add_lease(connection, lease)
+
+    claim.write(grant)
+    try:
+        claim.patiently(shop.desk.on_change)
+        yield key
+    finally:
+        claim.write(lambda connection: end_leases(connection, job.id, trial_id))
+        claim.patiently(shop.desk.on_change)
+
+
+def spending_of(shop: Workshop, claim: Claim, trial_id: str) -> Spending:
+    """Ask once its lease has ended."""
+
+    def read() -> Spending:
+        shop.desk.await_records()
+        spending = Spending()
+        for _, call in calls_of(shop.desk.database, claim.job, trial_id):
+            if call.attempts:
+                spending.has_called, spending.refusal = True, None
+                spending.was_clamped |= "clamped_max_tokens" in call.metadata.get("budget", ())
+            elif call.metadata.get("error_code") == "budget_exceeded":
+                spending.refusal = call.error_message
+        return spending
+
+    return claim.patiently(read)

@@ -1,0 +1,36 @@
+"""Which model an agent gets, and whether any provider can serve it."""
+
+from urllib.parse import urlsplit
+
+from msgspec.structs import replace
+
+from counterfoil.config import Config
+from counterfoil.gateway.routing import Router
+from counterfoil.runs.order import AgentOrder
+
+_HARBORS_PREFIXES = ("openai", "anthropic")
+
+
+class Models:
+    def __init__(self, config: Config) -> None:
+        self._providers = config.providers
+        self.router = Router(config)
+
+    def resolved(self, agent: AgentOrder) -> AgentOrder:
+        """An agent that names no model may still call any."""
+        model, providers = agent.model and self._at_the_gateway(agent.model), self._providers
+        if model:
+            route = self.router.route_for(model)
+            providers = tuple(target.provider for target in route.targets) if route else ()
+        protocols = dict.fromkeys(protocol for provider in providers for protocol in provider.protocols)
+        return replace(agent, gateway_model=model, protocols=tuple(protocols))
+
+    def _at_the_gateway(self, model: str) -> str:
+        """Harbor's users write `anthropic/claude-x` for what Anthropic calls `claude-x`, and OpenRouter does not."""
+        vendor, _, bare = model.partition("/")
+        if vendor not in _HARBORS_PREFIXES or not bare or self.router.route_for(bare) is None:
+            return model
+        if (route := self.router.route_for(model)) is None:
+            return bare
+        is_openrouter = urlsplit(route.targets[0].provider.base_url).hostname == "openrouter.ai"
+        return model if is_openrouter or route.pattern not in ("*", "*/*") else bare

@@ -1,0 +1,71 @@
+"""The durable queue, on DBOS. It carries nothing but a job's id and the number of its delivery."""
+
+import logging
+import uuid
+from collections.abc import Callable, Iterable
+
+from dbos import DBOS, DBOSPortableJSONSerializer, SetWorkflowID
+
+from counterfoil.store.jobs.rows import Job
+
+_NAME = "jobs"
+_POLL_SECONDS = 0.5
+
+
+class Queue:
+    """A process can have only one."""
+
+    def __init__(self, url: str, work: Callable[[str, int], None], jobs_per_worker: int, *, is_worker: bool) -> None:
+        @DBOS.workflow(name="run_job")
+        def run_job(job_id: str, delivery: int) -> None:
+            work(job_id, delivery)
+
+        self._run_job = run_job
+        logging.getLogger("dbos").addHandler(logging.NullHandler())  # or it prints by itself, in a format of its own
+        try:
+            DBOS(
+                config={
+                    "name": "counterfoil",
+                    "system_database_url": url,
+                    "application_version": "1",  # a worker takes only what was queued under its own
+                    "executor_id": str(uuid.uuid4()),  # the dispatcher recovers jobs, whichever worker had them
+                    "serializer": DBOSPortableJSONSerializer(),
+                    "log_level": "ERROR",
+                    "use_listen_notify": False,
+                    "enable_otlp": False,
+                    "sys_db_pool_size": 4,
+                }
+            )
+            DBOS.listen_queues([_NAME] if is_worker else [])
+            DBOS.launch()
+            DBOS.register_queue(_NAME, worker_concurrency=jobs_per_worker, polling_interval_sec=_POLL_SECONDS)
+        except BaseException:
+            self.close()
+            raise
+        self._is_worker = is_worker
+
+    def put(self, job: Job) -> None:
+        with SetWorkflowID(_workflow_id(job)):
+            DBOS.enqueue_workflow(_NAME, self._run_job, job.id, job.delivery)
+        if self._is_worker:
+            DBOS.wake_queue(_NAME)
+
+    def not_waiting(self, jobs: Iterable[Job]) -> list[Job]:
+        """Those that a worker has taken, or that never got here."""
+        waiting = {workflow.workflow_id for workflow in DBOS.list_workflows(status="ENQUEUED", load_input=False)}
+        return [job for job in jobs if _workflow_id(job) not in waiting]
+
+    def forget(self, lost: Iterable[Job] = ()) -> None:
+        """These deliveries, and all that have ended."""
+        ended = [
+            workflow.workflow_id for workflow in DBOS.list_workflows(status=["SUCCESS", "ERROR"], load_input=False)
+        ]
+        if ids := [*ended, *map(_workflow_id, lost)]:
+            DBOS.delete_workflows(ids)
+
+    def close(self) -> None:
+        DBOS.destroy(destroy_registry=True)
+
+
+def _workflow_id(job: Job) -> str:
+    return f"{job.id}.{job.delivery}"

@@ -1,0 +1,181 @@
+"""The trials of a job: every attempt of every agent at every task."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+
+from counterfoil.clock import now_us
+from counterfoil.runs.claim import Claim
+from counterfoil.runs.errors import WORKER_LOST, Handover, RunError, as_run_error
+from counterfoil.runs.harbor.trial import Outcome, Trial
+from counterfoil.runs.leasing import leased_key, spending_of
+from counterfoil.runs.order import Order
+from counterfoil.runs.publishing import Publishing
+from counterfoil.runs.workshop import Workshop
+from counterfoil.services.jobs import history
+from counterfoil.services.jobs.shapes import MAX_TRIALS
+from counterfoil.store.database import Connection
+from counterfoil.store.jobs.rows import TrialRow, add_trials, save_trial, trials_of
+from counterfoil.tracing.trials import TrialTrace
+
+_INTERRUPTED = "Its worker stopped after it had called a model, so it was not run again. A rerun of the job does that."
+
+
+class Trials:
+    def __init__(self, shop: Workshop, claim: Claim, publishing: Publishing) -> None:
+        self._shop = shop
+        self._claim = claim
+        self._publishing = publishing
+        self._count = len(self._rows())
+
+    def plan(self, order: Order, tasks: Sequence[str]) -> None:
+        if self._count:
+            return
+        if (wanted := len(order.only) or len(tasks) * len(order.agents) * order.attempts) > MAX_TRIALS:
+            raise RunError("TooManyTrials", f"It would have {wanted:,} trials, and a job may have {MAX_TRIALS:,}.")
+        # Agents take turns, so that a total cap which runs out has treated them alike.
+        agents, rounds = {agent.name: agent for agent in order.agents}, range(1, order.attempts + 1)
+        places = order.only or [(task, name, attempt) for attempt, task, name in product(rounds, tasks, agents)]
+        rows = [
+            TrialRow(self._claim.job.id, number, name, agents[name].harbor_agent, agents[name].model, task, attempt)
+            for number, (task, name, attempt) in enumerate(places, 1)
+        ]
+        self._claim.write(lambda connection: add_trials(connection, rows))
+        self._count = len(rows)
+
+    def recover(self) -> None:
+        """Of those that an earlier worker left running, only one that has spent nothing is run again."""
+        for row in self._rows("running"):
+            if spending_of(self._shop, self._claim, row.id).has_called:
+                self._publishing.shelve(row)
+                self._save(_failed(row, RunError(WORKER_LOST, _INTERRUPTED)), "failed", error_type=WORKER_LOST)
+            else:
+                self._publishing.discard(row)
+                self._save(replace(row, status="queued", started_us=None), "failed", error_type=WORKER_LOST)
+
+    def run(self, order: Order, tasks: Mapping[str, Path]) -> None:
+        """Raises if any has failed."""
+        with ThreadPoolExecutor(min(order.concurrency, self._shop.settings.max_concurrent_trials)) as pool:
+            for _ in pool.map(lambda row: self._run(row, order, tasks), self._rows("queued")):
+                pass
+        self._claim.check()
+        if failed := self._rows("failed"):
+            first = failed[0]
+            tally = f"{len(failed):,} of {self._count:,} trials failed. The first was {first.id}, of {first.name}. "
+            raise RunError(first.error_type or "", f"{tally if self._count > 1 else ''}{first.error}")
+
+    def call_off_the_rest(self) -> None:
+        def call_off(connection: Connection) -> None:
+            for row in trials_of(connection, self._claim.job.id):
+                if row.finished_us is None:
+                    save_trial(connection, replace(row, status="cancelled"))
+
+        self._claim.write(call_off)
+
+    def _run(self, row: TrialRow, order: Order, tasks: Mapping[str, Path]) -> None:
+        self._claim.check()
+        row = replace(row, status="running", started_us=now_us())
+        self._save(row, "started")
+        try:
+            row, phases = self._attempt(row, order, tasks)
+        except Handover:
+            raise
+        except Exception as raised:  # noqa: BLE001 - it is this trial's ending, and the others go on
+            row, phases = _failed(row, as_run_error(raised)), {}
+        finally:
+            self._publishing.shelve(row)
+        assert row.started_us and row.finished_us
+        ending: dict[str, object] = {"duration_ms": (row.finished_us - row.started_us) // 1000}
+        if row.error_type:
+            self._save(row, "failed", **ending, error_type=row.error_type)
+        else:
+            self._save(row, "finished", **ending, reward=row.reward)
+        self._trace(row, phases)
+
+    def _attempt(
+        self, row: TrialRow, order: Order, tasks: Mapping[str, Path]
+    ) -> tuple[TrialRow, Mapping[str, tuple[int, int]]]:
+        shop, claim, agent = self._shop, self._claim, next(each for each in order.agents if each.name == row.name)
+        if row.task not in tasks:
+            raise RunError("TaskNotFound", f"The archive no longer holds the task `{row.task}`.")
+        with leased_key(shop, claim, row.id, order.trial_budget, is_wanted=bool(agent.protocols)) as key:
+            trial = Trial(
+                task=tasks[row.task],
+                folder=self._publishing.folder_of(row),
+                harbor_agent=agent.harbor_agent,
+                model=agent.gateway_model,
+                protocols=agent.protocols,
+                key=key,
+                gateway_url=claim.patiently(shop.gateway_url),
+                correlation_id=claim.job.correlation_id,
+                job_id=claim.job.id,
+                timeout_sec=order.timeout_sec,
+                accept_host_tools=order.accept_host_tools,
+                verify=order.instruction is None,
+            )
+            outcome = shop.harbor.run(trial, claim.stop)
+        if outcome.error_type:
+            claim.check_held()
+        return self._judged(row, outcome, key), outcome.phases
+
+    def _judged(self, row: TrialRow, outcome: Outcome, key: str | None) -> TrialRow:
+        rewards = dict(outcome.rewards) or None
+        row = replace(row, reward=outcome.reward, rewards=rewards, sandbox=outcome.sandbox)
+        row, failure = replace(row, status="succeeded", finished_us=now_us()), None
+        if outcome.error_type:
+            hint = "" if key or not row.model else f"No provider serves `{row.model}`, so the agent had no key. "
+            failure = RunError(outcome.error_type, self._shop.storable(hint + (outcome.error or ""), key))
+        if key:
+            spending = spending_of(self._shop, self._claim, row.id)
+            row = replace(row, stopped_by_budget=bool(spending.refusal), clamped=spending.was_clamped)
+            if spending.refusal and (failure or not row.reward):
+                failure = RunError("BudgetExceeded", spending.refusal)
+        if failure and self._claim.job.cancelled_us:
+            return replace(row, status="cancelled", error_type=history.CANCELLED)
+        return _failed(row, failure) if failure else row
+
+    def _save(self, row: TrialRow, state: str, **details: object) -> None:
+        """With its event, so that the two never disagree."""
+        job = self._claim.job
+        about: dict[str, object] = {"model": row.model} if row.model else {}
+        if job.kind == "harbor":
+            about |= {"agent": row.name, "task": row.task, "attempt": row.attempt}
+            about |= {"index": row.number, "of": self._count}
+
+        def save(connection: Connection) -> None:
+            save_trial(connection, replace(row, error=row.error and self._shop.storable(row.error)))
+            history.tell(connection, job.id, "agent", state, **about, **details)
+
+        self._claim.write(save)
+
+    def _trace(self, row: TrialRow, phases: Mapping[str, tuple[int, int]]) -> None:
+        job = self._claim.job
+        grant = self._shop.keyring.grants.by_key_id.get(job.key_id)
+        assert row.started_us and row.finished_us
+        trace = TrialTrace(
+            job_id=job.id,
+            correlation_id=job.correlation_id,
+            member_id=job.member_id,
+            member_name=(grant and grant.caller.member_name) or "",
+            otel_trace_id=job.otel_trace_id,
+            trial_id=row.id,
+            agent=row.name,
+            task=row.task,
+            model=row.model,
+            started_us=row.started_us,
+            finished_us=row.finished_us,
+            phases=phases,
+            reward=row.reward,
+            error_type=row.error_type,
+        )
+        self._shop.trace(trace)
+
+    def _rows(self, status: str | None = None) -> list[TrialRow]:
+        rows = self._claim.write(lambda connection: trials_of(connection, self._claim.job.id))
+        return [row for row in rows if status in (None, row.status)]
+
+
+def _failed(row: TrialRow, error: RunError) -> TrialRow:
+    return replace(row, status="failed", finished_us=now_us(), error_type=error.error_type, error=str(error))

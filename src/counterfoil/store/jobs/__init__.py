@@ -1,0 +1,1 @@
+"""Jobs, with their trials, events, leases and files."""
