@@ -28,18 +28,21 @@ def tracing_with(env):
 
 def test_a_backend_that_stalls_for_1500_calls_costs_no_row_and_bounded_memory(start, provider, receiver):
     go_on = receiver.stall()
-    gateway = start(env=receiver.langfuse_env)
+    gateway = start(env=receiver.otlp_env | {f"{OTLP}TIMEOUT": "60000"})
     provider.script = CHAT.script
+    gateway.http.headers["x-correlation-id"] = "my run"
     request = on_the_wire(gateway, CHAT.path, CHAT.request | {"messages": [{"content": "word " * 5000}]})
     assert flood(gateway, [request] * 1500) == [200] * 1500
     gateway.rows(1500, log_type="endpoint")
     assert MAX_BYTES / 2 < metric(gateway, "trace_backlog_bytes") <= MAX_BYTES
     assert metric(gateway, "traces_dropped_total", reason="overflow") > 300
-    assert gateway.output.count("are being dropped") == 1
+    (warning,) = [line for line in gateway.output.splitlines() if "correlation_id=" in line]
+    assert ("are being dropped" in warning, ' correlation_id="my run" request_id=' in warning) == (True, True)
 
     go_on.set()
     eventually(lambda: metric(gateway, "trace_backlog_bytes") == 0)
-    assert metric(gateway, "traces_sent_total") + metric(gateway, "traces_dropped_total") == 1500
+    arrived = receiver.everything().count(b"langfuse.observation.usage_details")
+    assert 1500 - metric(gateway, "traces_dropped_total") <= arrived < 1500
     last = CHAT.call(gateway)
     assert gateway.stop() == 0
     assert last.headers["x-request-id"].encode() in receiver.received[-1].body

@@ -61,16 +61,6 @@ def test_each_request_has_a_json_line(traced):
     assert {name: line[name] for name in wanted} == wanted
 
 
-def test_a_warning_during_a_request_carries_its_id_and_nothing_else_is_printed(gateway, provider):
-    provider.script = CHAT.script
-    key = gateway.new_key("warned-in-text", budget_usd=0.00003, budget_mode="soft")
-    quiet = gateway.http.get("/api/members")
-    CHAT.call(gateway, key, {"x-correlation-id": "my run"})
-    line = eventually(lambda: next((line for line in gateway.output.splitlines() if "warned-in-text" in line), None))
-    assert ' correlation_id="my run" request_id=' in line
-    assert quiet.headers["x-request-id"] not in gateway.output
-
-
 LOGGING = """
 import logging, sys
 from counterfoil.server.output import start_logging
@@ -111,7 +101,5 @@ def test_only_a_named_origin_may_read_the_exposed_headers(traced, provider, orig
 
 
 def test_no_origin_is_allowed_by_default(gateway):
-    assert (
-        "access-control-allow-origin"
-        not in gateway.http.get("/api/health", headers={"origin": "http://app.test"}).headers
-    )
+    reply = gateway.http.get("/api/health", headers={"origin": "http://app.test"})
+    assert "access-control-allow-origin" not in reply.headers

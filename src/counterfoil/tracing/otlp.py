@@ -63,6 +63,6 @@ def _fill(pairs: Any, attributes: Mapping[str, Value]) -> None:
                 pair.value.array_value.values.add(string_value=_utf8(text))
 
 
-def _utf8(text: str) -> str:
+def _utf8(text: str) -> bytes:
     """JSON can hold half a surrogate pair, and protobuf cannot."""
-    return text if text.isascii() else text.encode(errors="replace").decode()
+    return text.encode(errors="replace")
