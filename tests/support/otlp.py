@@ -14,6 +14,7 @@ from tests.support.provider import Provider
 
 PUBLIC_KEY = "pk-lf-made-up"
 SECRET_KEY = "made-up-langfuse-secret-7c1e"
+_AT_ONCE = {"OTEL_BSP_SCHEDULE_DELAY": "10"}
 
 
 @dataclass
@@ -52,11 +53,12 @@ class Receiver(Provider):
 
     @property
     def otlp_env(self):
-        return {"OTEL_EXPORTER_OTLP_ENDPOINT": self.origin}
+        return {"OTEL_EXPORTER_OTLP_ENDPOINT": self.origin, **_AT_ONCE}
 
     @property
     def langfuse_env(self):
-        return {"LANGFUSE_HOST": self.origin, "LANGFUSE_PUBLIC_KEY": PUBLIC_KEY, "LANGFUSE_SECRET_KEY": SECRET_KEY}
+        keys = {"LANGFUSE_PUBLIC_KEY": PUBLIC_KEY, "LANGFUSE_SECRET_KEY": SECRET_KEY}
+        return {"LANGFUSE_HOST": self.origin, **keys, **_AT_ONCE}
 
     def stall(self):
         """Answers nothing until the event that it returns is set."""

@@ -52,6 +52,12 @@ def test_a_bad_traceparent_is_ignored(header):
     assert (parent.span_id, len(parent.trace_id), parent.trace_id in header) == (None, 32, False)
 
 
+@pytest.mark.parametrize("given", ["x" * 257, "a\x00b", "a\x1bb", "a\x7fb"])
+def test_a_correlation_id_that_is_too_long_or_no_header_value_is_refused(traced, provider, given):
+    with traced.send_raw(CHAT.path, CHAT.request, {"x-correlation-id": given}) as connection:
+        assert (connection.recv(12), provider.received) == (b"HTTP/1.1 400", [])
+
+
 def test_each_request_has_a_json_line(traced):
     given = 'größe" job_id=x \u2028!'
     reply = traced.http.get("/api/members/nobody", headers={"x-correlation-id": given.encode()})

@@ -18,7 +18,6 @@ from counterfoil.tracing.destinations import Destination, resource_of
 
 logger = logging.getLogger(__name__)
 
-_GATHER_SECONDS = 0.2
 _PAUSES_SECONDS = (1, 4)  # before the second and the third try
 _FLUSH_SECONDS = 2
 _WORTH_ANOTHER_TRY = (429, 502, 503, 504)  # by the OTLP specification
@@ -71,7 +70,7 @@ class Courier:
         # A session each, so that no destination waits for another's connections, or gets its cookies.
         is_members = lane.destination.member_id is not None
         async with self._guarded_session() if is_members else aiohttp.ClientSession() as session:
-            await self._pause(_GATHER_SECONDS)
+            await self._pause(lane.destination.gather_seconds)
             while batch := self._backlog.next_batch(lane):
                 try:
                     failure = await self._deliver(session, lane.destination, self._encode(lane.destination, batch))
@@ -81,7 +80,7 @@ class Courier:
                     failure = stack_trace(bug)
                 self._backlog.settle(lane, batch, failure)
                 if lane.size < BATCH_BYTES:
-                    await self._pause(_GATHER_SECONDS)
+                    await self._pause(lane.destination.gather_seconds)
 
     def _encode(self, destination: Destination, batch: list[Parcel]) -> bytes:
         from counterfoil.tracing.otlp import Export  # protobuf takes a while to load, so it loads on this thread

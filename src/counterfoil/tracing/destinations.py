@@ -4,7 +4,7 @@ import logging
 import ssl
 from base64 import b64encode
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from urllib.parse import unquote
 
 from counterfoil import __version__
@@ -14,6 +14,7 @@ from counterfoil.errors import ConfigError
 logger = logging.getLogger(__name__)
 
 _OTLP = "OTEL_EXPORTER_OTLP_"
+_GATHER_MS = 200
 _LANGFUSE_KEYS = ("LANGFUSE_PUBLIC_KEY", "LANGFUSE_SECRET_KEY")
 
 
@@ -26,6 +27,7 @@ class Destination:
     name: str = field(compare=False)  # for the server's log
     member_id: int | None = field(default=None, compare=False)  # of whoever chose it, if not the operator
     timeout_seconds: float = field(default=10, compare=False)
+    gather_seconds: float = field(default=_GATHER_MS / 1000, compare=False)  # how long spans wait for more
     gzip: bool = field(default=False, compare=False)
     tls: ssl.SSLContext | None = field(default=None, compare=False)
     secret: str = field(default="", compare=False, repr=False)
@@ -45,7 +47,8 @@ def platform_langfuse(env: Mapping[str, str]) -> Destination | None:
         # The Langfuse SDK would fall back on a hosted service. Prompts go only where someone has sent them.
         logger.warning("Nothing is sent to Langfuse: that needs LANGFUSE_HOST, %s and %s.", *_LANGFUSE_KEYS)
         return None
-    return langfuse_at(_url(env, variable), public_key, secret_key, "LANGFUSE_HOST")
+    langfuse = langfuse_at(_url(env, variable), public_key, secret_key, "LANGFUSE_HOST")
+    return replace(langfuse, gather_seconds=_gather_seconds(env))
 
 
 def otlp_backend(env: Mapping[str, str]) -> Destination | None:
@@ -60,7 +63,8 @@ def otlp_backend(env: Mapping[str, str]) -> Destination | None:
     url = _url(env, endpoint) if "TRACES" in endpoint else f"{_url(env, endpoint).rstrip('/')}/v1/traces"
     headers = tuple((name.lower(), value) for name, value in _pairs(env, _variable(env, "HEADERS")))
     gzip = _text(env, _variable(env, "COMPRESSION")).lower() == "gzip"
-    return Destination(url, headers, endpoint, None, _timeout(env), gzip, _tls(env))
+    timeout = _seconds(env, _variable(env, "TIMEOUT"), 10_000)
+    return Destination(url, headers, endpoint, None, timeout, _gather_seconds(env), gzip, _tls(env))
 
 
 def resource_of(env: Mapping[str, str]) -> dict[str, str]:
@@ -109,10 +113,14 @@ def _pairs(env: Mapping[str, str], variable: str) -> Iterator[tuple[str, str]]:
         yield name, value
 
 
-def _timeout(env: Mapping[str, str]) -> float:
-    milliseconds = _text(env, variable := _variable(env, "TIMEOUT")) or "10000"
+def _gather_seconds(env: Mapping[str, str]) -> float:
+    return _seconds(env, "OTEL_BSP_SCHEDULE_DELAY", _GATHER_MS)
+
+
+def _seconds(env: Mapping[str, str], variable: str, default_ms: int) -> float:
+    milliseconds = _text(env, variable) or str(default_ms)
     if not (milliseconds.isdecimal() and 0 < float(milliseconds) < 1e9):
-        raise ConfigError(f"{variable}: must be a number of milliseconds, such as 10000")
+        raise ConfigError(f"{variable}: must be a number of milliseconds, such as {default_ms}")
     return int(milliseconds) / 1000
 
 
