@@ -82,7 +82,8 @@ def test_every_route_that_changes_something_commits_its_row_before_it_answers(st
         "GET /v1/logs/export": ("sdk_records.export", "default", None),
     }
     system_id = gateway.http.post("/v1/systems", json={"name": "x"}).json()["id"]
-    assert {route for route in RULES if not route.startswith("GET ")} - steps.keys() == {"POST /v1/logs/batch"}
+    elsewhere = ("GET ", "POST /v1/logs/batch", "POST /sandbox/")  # the last are in tests/runs/test_queue.py
+    assert {route for route in RULES if not route.startswith(elsewhere)} <= steps.keys()
     for route, (operation, name, body) in steps.items():
         method, path = route.format(name=name, run_id=name, system_id=system_id).split()
         reply = gateway.http.request(method, path, json=body, headers=login if name == "dana" else None)

@@ -1,15 +1,15 @@
 """The real Codex CLI, through a real gateway, against a scripted provider."""
 
 import json
-import uuid
 
 import pytest
 
 from tests.clients.manual import example
 from tests.support.agents import observations, recorded_and_replayed
+from tests.support.codex import calls, says, tool_results, turn
 from tests.support.gateway import PROVIDER_KEY, Gateway, config_for
 from tests.support.jail import Jail, installed
-from tests.support.provider import Provider, named_events
+from tests.support.provider import Provider
 
 PRICES = """
 [models.scripted]
@@ -75,38 +75,6 @@ def codex(program, jail, gateway):
         return done.returncode, [json.loads(line) for line in done.stdout.splitlines()]
 
     return run
-
-
-def says(text):
-    return {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text}]}
-
-
-def calls(name, namespace=None, **arguments):
-    call = {"type": "function_call", "call_id": f"call_{name}", "name": name, "arguments": json.dumps(arguments)}
-    return call | ({"namespace": namespace} if namespace else {})
-
-
-def turn(item, prompt=100, cached=0, output=10, reasoning=0):
-    response = {"id": f"resp_{uuid.uuid4().hex}", "object": "response", "model": "scripted"}
-    usage = {
-        "input_tokens": prompt,
-        "input_tokens_details": {"cached_tokens": cached},
-        "output_tokens": output,
-        "output_tokens_details": {"reasoning_tokens": reasoning},
-        "total_tokens": prompt + output,
-    }
-    return named_events(
-        {"type": "response.created", "response": response | {"status": "in_progress", "output": []}},
-        {"type": "response.output_item.done", "output_index": 0, "item": item},
-        {
-            "type": "response.completed",
-            "response": response | {"status": "completed", "output": [item], "usage": usage},
-        },
-    )
-
-
-def tool_results(request):
-    return [item["output"] for item in request.json["input"] if item["type"] == "function_call_output"]
 
 
 def last_message(events):

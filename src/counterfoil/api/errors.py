@@ -35,7 +35,8 @@ def as_http_error(raised: Exception, path: str) -> HttpError:
             problem = raised.errors()[0]
             if problem["type"] == "json_invalid":
                 return HttpError(400, "invalid_json", "The request body is not valid JSON.")
-            field = str(problem["loc"][:2][-1]).encode(errors="replace").decode()[:100]
+            place = problem["loc"][1:] if path.startswith("/sandbox/") else problem["loc"][1:2]  # only those nest
+            field = ".".join(map(str, place or problem["loc"])).encode(errors="replace").decode()[:100]
             reason = problem["msg"].removeprefix("Value error, ")
             return HttpError(422, "invalid_request", f"`{field}`: {reason}.", param=field)
         case HTTPException(status_code=404):

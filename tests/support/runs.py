@@ -1,0 +1,85 @@
+"""Submitting and watching jobs over plain HTTP."""
+
+import io
+import json
+import tarfile
+from typing import NamedTuple
+
+AGENT_RUNS = "/sandbox/agent/v1/runs"
+JOBS = "/sandbox/harbor/v2/jobs"
+ARCHIVES = "/sandbox/harbor/v2/archives"
+ORACLE, NOP = {"name": "a", "harbor_agent": "oracle"}, {"name": "b", "harbor_agent": "nop"}
+
+
+class Frame(NamedTuple):
+    id: int | None
+    event: str
+    data: dict
+
+    @property
+    def step(self):
+        return f"{self.data['phase']} {self.data['state']}" if self.event == "phase" else self.event
+
+
+def packed(folder, top="."):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w:gz") as tar:
+        tar.add(folder, top)
+    return buffer.getvalue()
+
+
+def upload(gateway, content, headers=None):
+    return gateway.http.post(ARCHIVES, content=content, headers=headers).raise_for_status().json()["task_archive_url"]
+
+
+def request_for(url, *agents, **fields):
+    return {"task_slug": "my-task", "metadata": {"task_archive_url": url}, "agents": list(agents or [ORACLE]), **fields}
+
+
+def submit(gateway, url, *agents, headers=None, **fields):
+    reply = gateway.http.post(f"{JOBS}/execute-tasks", json=request_for(url, *agents, **fields), headers=headers)
+    assert reply.status_code == 202, reply.text
+    return reply.json()
+
+
+def frames(gateway, job, last_id=None):
+    """As they come, until the server ends the stream."""
+    headers = {} if last_id is None else {"last-event-id": str(last_id)}
+    with gateway.http.stream("GET", job["events_url"], headers=headers) as reply:
+        assert reply.headers["content-type"].startswith("text/event-stream"), reply.read()
+        fields = {}
+        for line in reply.iter_lines():
+            if line and not line.startswith(":"):
+                fields.update([line.split(": ", 1)])
+            elif fields:
+                yield Frame(int(fields["id"]) if "id" in fields else None, fields["event"], json.loads(fields["data"]))
+                fields = {}
+
+
+def frames_until(stream, step):
+    seen = []
+    for frame in stream:
+        seen.append(frame)
+        if frame.step == step:
+            return seen
+    raise AssertionError(f"no {step} in {seen}")
+
+
+def status(gateway, job):
+    return gateway.http.get(job["status_url"]).raise_for_status().json()
+
+
+def ended(gateway, job):
+    frames_until(frames(gateway, job), "done")
+    return status(gateway, job)
+
+
+def downloaded(gateway, job, folder):
+    reply = gateway.http.get(f"{job['status_url']}/artifacts.tar.gz").raise_for_status()
+    with tarfile.open(fileobj=io.BytesIO(reply.content)) as tar:
+        tar.extractall(folder, filter="data")
+    return folder / job["job_id"]
+
+
+def lines_of(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
