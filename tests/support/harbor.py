@@ -2,7 +2,10 @@
 
 import json
 import shutil
+import threading
 
+from counterfoil.config.sandbox import SandboxSettings
+from counterfoil.runs.harbor.trial import Harbor, Trial
 from tests.support.jail import installed
 from tests.support.programs import TOOLS
 
@@ -41,3 +44,21 @@ def write_task(folder, solve=SOLVE, test=TEST, instruction="Write 42 into answer
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
     return folder
+
+
+def trial_in(folder, agent="oracle", **changes):
+    """Of the task in folder/task."""
+    fields = {"model": None, "protocols": (), "key": None, "gateway_url": "http://127.0.0.1:0", "timeout_sec": None}
+    fields |= {"correlation_id": "run-42", "job_id": "job-1", "accept_host_tools": False, "verify": True}
+    return Trial(folder / "task", folder / "job", agent, **fields | changes)
+
+
+def run_trial(trial, stop=None, hidden=(), env=None, **settings):
+    harbor = Harbor(SandboxSettings(**settings), harbor_env() | (env or {}), hidden)
+    return harbor.run(trial, stop or threading.Event())
+
+
+def saved(trial, name):
+    """A file of the one trial in a job directory."""
+    [result] = trial.folder.glob("*/config.json")
+    return result.parent / name

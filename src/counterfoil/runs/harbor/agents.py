@@ -24,6 +24,7 @@ class Agent:
     options: Mapping[str, object] = field(default_factory=dict)
     env: Mapping[str, str] = field(default_factory=dict)
     calls_from_harbor: bool = False
+    takes_bare_model: bool = False  # then Harbor need not load LiteLLM, which takes seconds
 
 
 _CODEX_FEATURES = "apps daemon_auto_start daemon_updates plugins remote_plugin unbounded_connection_retries"
@@ -43,12 +44,13 @@ AGENTS: Mapping[str, Agent] = {
     "oracle": Agent(),
     "nop": Agent(),
     "terminus-2": Agent("tmux", tuple(_PROTOCOLS), {"record_terminal_session": False}, calls_from_harbor=True),
-    "codex": Agent("codex", ["responses"], _LENT | {"config": _CODEX}),
+    "codex": Agent("codex", ["responses"], _LENT | {"config": _CODEX}, takes_bare_model=True),
     "claude-code": Agent(
         "claude",
         ["messages"],
         _LENT,
         dict.fromkeys(["DISABLE_AUTOUPDATER", "DISABLE_ERROR_REPORTING", "DISABLE_TELEMETRY"], "1"),
+        takes_bare_model=True,
     ),
     "mini-swe-agent": Agent(
         "mini-swe-agent",
@@ -85,7 +87,7 @@ def program_of(name: str, command: str, settings: SandboxSettings, env: Mapping[
     )
 
 
-def connection(name: str, agent: Agent, model: str | None, offered: Sequence[str], gateway: str) -> dict[str, str]:
+def connection(name: str, agent: Agent, model: str | None, offered: Sequence[str], gateway: str) -> dict[str, object]:
     """The fields of Harbor's agent config that say which model to call, and where."""
     if not agent.protocols:
         return {}
@@ -99,5 +101,9 @@ def connection(name: str, agent: Agent, model: str | None, offered: Sequence[str
             f"but the providers of {model} take only {', '.join(offered)}. Choose another agent or model.",
         )
     api_format, prefix, suffix = _PROTOCOLS[protocol]
-    fields = {"model_name": f"{prefix}/{model}", "base_url": gateway + suffix}
-    return fields | ({"model_api_format": api_format} if name in AGENTS else {})
+    return {
+        "model_name": model if agent.takes_bare_model else f"{prefix}/{model}",
+        "skip_model_parsing": agent.takes_bare_model,
+        "model_api_format": api_format if name in AGENTS else None,
+        "base_url": gateway + suffix,
+    }

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from counterfoil.runs.harbor.compose import GATEWAY_SERVICE, services_of
 from counterfoil.runs.harbor.job import Job
-from counterfoil.runs.harbor.places import PLUGIN, on_path
+from counterfoil.runs.harbor.places import PLUGIN, home_folder, on_path
 from counterfoil.runs.harbor.plugin.door import GATEWAY_PORT
 from counterfoil.runs.harbor.process import Launch
 from counterfoil.runs.harbor.tasks import Needs
@@ -30,7 +30,7 @@ class Docker:
 
     def __init__(self, env: Mapping[str, str], harbor: Path, hidden: Sequence[Path]) -> None:
         self._program, self._python, self._hidden = on_path("docker", env), harbor / "bin/python", hidden
-        self._env = {"DOCKER_CONFIG": str(Path(env.get("HOME") or Path.home(), ".docker"))}
+        self._env = {"DOCKER_CONFIG": str(home_folder(env) / ".docker")}
         self._env |= {name: env[name] for name in _CLIENT_VARIABLES if name in env}
 
     def problem(self) -> str | None:
@@ -113,13 +113,12 @@ class Docker:
         for path in loan.showing(self._hidden):
             yield _bind(scratch / "empty" if path.is_dir() else Path("/dev/null"), path)
         for name, program in loan.commands.items():
-            command = scratch / f"command-{name}"
-            command.write_text(f'#!/bin/sh\nexec {shlex.quote(str(program))} "$@"\n')
-            command.chmod(0o755)
-            if program.parent == Path("/usr/bin"):
-                yield _bind(program, Path("/usr/local/sbin", name))
-            else:
-                yield _bind(command, Path("/usr/local/sbin", name))
+            command = program
+            if program.parent != Path("/usr/bin"):
+                command = scratch / f"command-{name}"
+                command.write_text(f'#!/bin/sh\nexec {shlex.quote(str(program))} "$@"\n')
+                command.chmod(0o755)
+            yield _bind(command, Path("/usr/local/sbin", name))
 
     def _ask(self, *arguments: str) -> str | None:
         """None if Docker fails."""

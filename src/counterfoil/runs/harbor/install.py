@@ -31,12 +31,13 @@ def install(env: Mapping[str, str], say: Say, settings: SandboxSettings | None =
     """Gives Harbor's folder. Raises if trials still cannot run."""
     settings, folder = settings or SandboxSettings(), places.harbor_folder(env)
     try:
-        with _alone(folder, say):
-            _install_harbor(folder, env, say)
-            say(f"Harbor {HARBOR_VERSION} is in {folder}.")
-            engine = _engine(settings, env, say)
+        if not _is_current(folder):
+            with _alone(folder, say):
+                _install_harbor(folder, env, say)
+        say(f"Harbor {HARBOR_VERSION} is in {folder}.")
+        engine = _engine(settings, env, say)
     except OSError as error:
-        raise ConfigError(f"Harbor cannot be installed in {folder}: {error.strerror}.") from None
+        raise ConfigError(f"Setup cannot use {error.filename or folder}: {error.strerror}.") from None
     say(f"Sandbox: {engine}.")
     for name in {**AGENTS, **settings.agents}:
         agent = agent_named(name, settings)
@@ -60,9 +61,19 @@ def _alone(folder: Path, say: Say) -> Iterator[None]:
         yield
 
 
+def _pins() -> str:
+    return hashlib.sha256(_PINS.read_bytes()).hexdigest()
+
+
+def _is_current(folder: Path) -> bool:
+    """One without our stamp is the operator's own."""
+    stamp = folder / _STAMP
+    return places.has_harbor(folder) and (not stamp.exists() or stamp.read_text() == _pins())
+
+
 def _install_harbor(folder: Path, env: Mapping[str, str], say: Say) -> None:
-    pins, stamp, mark = hashlib.sha256(_PINS.read_bytes()).hexdigest(), folder / _STAMP, folder / UNFINISHED
-    if places.has_harbor(folder) and (not stamp.exists() or stamp.read_text() == pins):
+    stamp, mark = folder / _STAMP, folder / UNFINISHED
+    if _is_current(folder):
         return
     if folder.exists() and any(folder.iterdir()) and not (stamp.exists() or mark.exists()):
         raise ConfigError(
@@ -81,7 +92,7 @@ def _install_harbor(folder: Path, env: Mapping[str, str], say: Say) -> None:
     # Compiling what trials import takes a fraction of the time that compiling everything would.
     _run([folder / "bin/python", "-I", places.PLUGIN / "warm_up.py"], {"HOME": str(folder / "scratch"), **OFFLINE})
     shutil.rmtree(folder / "scratch")
-    stamp.write_text(pins)
+    stamp.write_text(_pins())
     mark.unlink()
 
 
@@ -125,14 +136,14 @@ def _engine(settings: SandboxSettings, env: Mapping[str, str], say: Say) -> str:
 
 
 def _from_conda_forge(name: str, package: str, env: Mapping[str, str], say: Say) -> Path:
-    cache = places.cache_folder(env)
-    prefix, done = cache / name, cache / name / _STAMP
-    if not done.exists():
-        say(f"Installing {package} from conda-forge...")
-        shutil.rmtree(prefix, ignore_errors=True)
-        options = ["--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]
-        _run(["micromamba", "create", *options, "--prefix", prefix, package], env)
-        done.write_text(package)
+    prefix = places.cache_folder(env) / name
+    with _alone(prefix, say):
+        if not (prefix / _STAMP).exists():
+            say(f"Installing {package} from conda-forge...")
+            shutil.rmtree(prefix, ignore_errors=True)
+            options = ["--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]
+            _run(["micromamba", "create", *options, "--prefix", prefix, package], env)
+            (prefix / _STAMP).write_text(package)
     return prefix
 
 

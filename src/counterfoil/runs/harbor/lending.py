@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from counterfoil.runs.harbor.places import on_path
+from counterfoil.runs.harbor.places import home_folder, on_path
 
 # Any of these marks the folder above `bin` as one installation. Without one it could be a home folder.
 _MARKS = ("pyvenv.cfg", "conda-meta", "codex-package.json", "lib/python3*/os.py")
@@ -65,7 +65,7 @@ def installation_of(program: Path) -> Path | None:
         return packages[-1]
     prefix = program.parent.parent
     is_marked = program.parent.name == "bin" and any(any(prefix.glob(mark)) for mark in _MARKS)
-    return prefix if is_marked and prefix not in (Path("/"), Path.home()) else None
+    return prefix if is_marked and prefix not in (Path("/"), home_folder(os.environ)) else None
 
 
 def within(path: Path, folders: Iterable[Path]) -> bool:

@@ -10,9 +10,12 @@ PLUGIN = Path(__file__).with_name("plugin")
 UNFINISHED = "unfinished"  # a file in an installation that was interrupted, or is under way
 
 
+def home_folder(env: Mapping[str, str]) -> Path:
+    return Path(env.get("HOME") or os.path.expanduser("~"))  # noqa: PTH111 - Path's own raises for a user with no name
+
+
 def cache_folder(env: Mapping[str, str]) -> Path:
-    home = Path(env.get("HOME") or Path.home())
-    return Path(env.get("XDG_CACHE_HOME") or home / ".cache", "counterfoil").absolute()
+    return Path(env.get("XDG_CACHE_HOME") or home_folder(env) / ".cache", "counterfoil").absolute()
 
 
 def harbor_folder(env: Mapping[str, str]) -> Path:

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import re
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from counterfoil.runs.harbor.job import Job
-from counterfoil.runs.harbor.plugin.door import OUT_OF_DISK, OUT_OF_MEMORY
+from counterfoil.runs.harbor.plugin.door import COMPLAINT, OUT_OF_DISK, OUT_OF_MEMORY
 from counterfoil.runs.harbor.process import Ending
 from counterfoil.runs.harbor.types import Outcome
 
@@ -18,9 +19,9 @@ _EPOCH = datetime.fromtimestamp(0, UTC)
 _LARGEST_RESULT = 32 << 20
 _LONGEST_ERROR = 2000
 _MOST_REWARDS = 100
-_PLAINER = {
-    "RewardFileNotFoundError": "The tests wrote neither /logs/verifier/reward.txt nor reward.json. "
-    "Their output is in the artifacts, as verifier/test-stdout.txt.",
+_CAUSES = {
+    "RateLimitError": "A model call was refused with status 429, by a budget or a rate limit. ",
+    "AuthenticationError": "A model call was refused for its key. ",
 }
 
 
@@ -97,20 +98,30 @@ def _error(job: Job, ending: Ending, failure: _Failure | None, has_result: bool)
         return "DiskLimitError", f"The sandbox's files filled the {settings.disk_mb} MB that disk_mb allows."
     unkeyed = "No model key was leased for this trial. " if job.agent.protocols and not job.trial.key else ""
     if failure:
-        return failure.exception_type, unkeyed + _PLAINER.get(failure.exception_type, failure.exception_message)
+        return failure.exception_type, unkeyed + _in_plain_words(failure)
     if not has_result:
-        return "HarborError", f"{unkeyed}Harbor did not run the task: {_complaint(ending.last_words)}"
+        reason = ending.last_words.rpartition(COMPLAINT)[2] or "it ended without a word."
+        return "HarborError", f"{unkeyed}Harbor did not run the task: {reason}"
     return None, None
 
 
-def _complaint(output: str) -> str:
-    """What follows the traceback, which Harbor draws in a box."""
-    return output.rpartition("╯")[2].strip() or "it ended without a word."
+def _in_plain_words(failure: _Failure) -> str:
+    """Harbor's own would quote the instruction, the agent's output or the provider's text."""
+    kind, message = failure.exception_type, failure.exception_message
+    cause = next((cause for ending, cause in _CAUSES.items() if kind.endswith(ending)), "")
+    if kind == "RewardFileNotFoundError":
+        return "The tests wrote no /logs/verifier/reward.txt or reward.json. See test-stdout.txt in the artifacts."
+    if failed := re.search(r"Command failed \(exit (-?\d+)\)", message):
+        return f"{cause}The agent ended with status {failed[1]}. See exception.txt and agent/ in the artifacts."
+    if message.startswith("litellm."):
+        return f"{cause or 'A model call failed. '}See the run's calls in the log, and exception.txt in the artifacts."
+    return message
 
 
 def _shortened(error: str) -> str:
-    half = _LONGEST_ERROR // 2
-    return error if len(error) <= _LONGEST_ERROR else f"{error[: half // 2]} […] {error[-half * 3 // 2 :]}"
+    return (
+        error if len(error) <= _LONGEST_ERROR else f"{error[: _LONGEST_ERROR // 2]} … {error[-_LONGEST_ERROR // 2 :]}"
+    )
 
 
 def _phases(parts: list[_Result]) -> dict[str, tuple[int, int]]:

@@ -9,6 +9,7 @@ SANDBOX = b"S"  # start a sandbox that takes its commands from this socket
 OUT_OF_MEMORY = b"M"
 OUT_OF_DISK = b"D"
 
+COMPLAINT = "Harbor gave up: "  # in its output, before the reason
 READY = b"\0"  # a sandbox's first word to Harbor. Anything else is bubblewrap saying why there is none
 
 

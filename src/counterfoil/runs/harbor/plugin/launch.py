@@ -10,7 +10,7 @@ import threading
 import time
 from pathlib import Path
 
-from .door import hand_out_listener
+from .door import COMPLAINT, hand_out_listener
 
 CLEAN_UP_SECONDS = 30
 
@@ -36,14 +36,30 @@ def main() -> None:
     gc.disable()  # importing makes many objects and no garbage
     from harbor.cli.main import app
 
-    if job["agents"][0]["name"] == "terminus-2":
-        from .terminus import give_up_on_a_spent_budget
+    # Typer would build some hundred commands in order to run this one.
+    app.registered_groups = []
+    app.registered_commands = [command for command in app.registered_commands if command.name == "run"]
+    [agent] = job["agents"]
+    if agent["name"] == "terminus-2":
+        from .terminus import give_up_on_a_lost_cause
 
-        give_up_on_a_spent_budget()
+        give_up_on_a_lost_cause()
+    elif agent.get("skip_model_parsing"):
+        # Such an adapter would spend seconds importing it only to guess a cost, and does without if it is absent.
+        sys.modules["litellm"] = None  # type: ignore[assignment]
     gc.freeze()
     gc.enable()
     sys.argv = ["harbor", "run", "--config", "job.json", "--yes", "--quiet"]
-    app()
+    try:
+        app()
+    finally:
+        sys.excepthook = _complain  # in place of Typer's
+
+
+def _complain(kind: type[BaseException], error: BaseException, traceback: object) -> None:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    print(f"{COMPLAINT}{error}", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,17 @@
 """Terminus 2 tries a refused call nine times over half a minute, and has no setting for it."""
 
+import os
+
 from harbor.agents.terminus_2.terminus_2 import Terminus2
 from harbor.llms.lite_llm import LiteLLM
 from tenacity import retry_if_exception
 
 
-def give_up_on_a_spent_budget() -> None:
+def give_up_on_a_lost_cause() -> None:
     for method in LiteLLM.call, Terminus2._query_llm:
         method.retry.retry &= retry_if_exception(_may_pass)
 
 
 def _may_pass(error: BaseException) -> bool:
-    return getattr(error, "litellm_response_headers", {}).get("x-should-retry") != "false"
+    headers = getattr(error, "litellm_response_headers", None) or {}
+    return headers.get("x-should-retry") != "false" and "OPENAI_API_KEY" in os.environ
