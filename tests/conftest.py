@@ -18,6 +18,7 @@ DATABASES = ("sqlite", "postgresql")
 LONGEST = (
     "tests/access/test_rejection_rows.py",
     "tests/store/test_disk.py",
+    "tests/runs/",
     "tests/clients/",
     "tests/bench/",
     "tests/store/test_lost_records.py",
@@ -89,8 +90,8 @@ def database(database_url, tmp_path):
 
 @pytest.fixture(scope="module", params=DATABASES)
 def any_gateway(request, provider_server, tmp_path_factory):
-    """One gateway for a module's tests, on each database in turn."""
+    """One gateway for a module's tests, on each database in turn. The module's `gateway_env()` may add variables."""
     folder = tmp_path_factory.mktemp(request.param)
-    env = {"COUNTERFOIL_DATABASE_URL": _new_database(request, folder)}
+    env = {"COUNTERFOIL_DATABASE_URL": _new_database(request, folder), **getattr(request.module, "gateway_env", dict)()}
     with Gateway(folder, config_for(provider_server.url), env=env) as running:
         yield running

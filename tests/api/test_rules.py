@@ -10,7 +10,9 @@ from fastapi.routing import iter_route_contexts
 from counterfoil.api.app import build_api
 from counterfoil.api.guard import GuardedRoute
 from counterfoil.api.rules import RULES, Rule
+from tests.support.harbor import harbor_env
 from tests.support.people import add_member, bearer, logged_in
+from tests.support.runs import ended, submit, upload
 from tests.support.samples import CHAT
 from tests.support.sdk_records import sent
 
@@ -18,11 +20,13 @@ SECRET = "of-someone-else"
 ADMITTED = {
     Rule.OWN: {"plain key", "member's key", "member", "auditor's key", "auditor"},
     Rule.WRITER: {"plain key", "member's key"},
+    Rule.DOER: {"plain key", "member's key", "member"},
     Rule.LOGIN: {"member", "auditor"},
     Rule.KEY_OWNER: {"member"},
     Rule.OVERSEER: {"auditor's key", "auditor"},
     Rule.ADMIN: set(),
 }
+gateway_env = harbor_env
 
 
 def routes_with(*rules):
@@ -44,7 +48,9 @@ def world(any_gateway, provider_server):
 
     system = gateway.http.post("/v1/systems", json={"name": SECRET}, params={"workspace": SECRET}).json()
     gateway.http.post("/v1/logs/batch", json=[sent(agent=SECRET)], headers=bearer(key))
+    job = ended(gateway, submit(gateway, upload(gateway, b"PK", bearer(key)), headers=bearer(key), task_slug=SECRET))
     names = {"request_id": theirs["request_id"], "system_id": system["id"], "seq": "1"}
+    names |= {"job_id": job["job_id"], "path": "job.json"}
 
     client = httpx2.Client(base_url=gateway.url, trust_env=False)
 
@@ -78,7 +84,7 @@ def test_a_route_refuses_all_whom_its_rule_does_not_name(world):
 def test_no_route_shows_or_changes_what_is_someone_elses(world):
     filters = [{}, {"user": SECRET}, {"correlation_id": SECRET}, {"log_type": "audit"}, {"search": SECRET, "limit": 9}]
     filters += [{"workspace": SECRET}, {"log_type": "sdk"}]
-    for route in routes_with(Rule.OWN, Rule.KEY_OWNER):
+    for route in routes_with(Rule.OWN, Rule.DOER, Rule.KEY_OWNER):
         for kind in ADMITTED[RULES[route]] - {"auditor", "auditor's key"}:
             for params in filters:
                 reply = world.ask(route, world.callers[kind], **params)

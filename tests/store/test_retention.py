@@ -97,7 +97,7 @@ def test_the_server_sweeps_at_its_start_and_when_the_retention_changes(start):
     eventually(lambda: gateway.http.get("/api/logs/stats").json()["total"] == 2)
     gateway.set_logging(log_retention_days=5)
     eventually(lambda: gateway.http.get("/api/logs/stats").json()["total"] == 1)
-    assert gateway.run("sweep").stdout == "Deleted: 0 logs, 0 usage records, 0 bodies, 0 totals\n"
+    assert gateway.run("sweep").stdout == "Deleted: 0 logs, 0 usage records, 0 bodies, 0 totals, 0 jobs, 0 job artifacts\n"
 
 
 def test_a_clean_up_keeps_usage_and_audit_rows(start, provider):

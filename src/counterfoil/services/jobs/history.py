@@ -27,8 +27,10 @@ def finish(connection: Connection, job_id: str, status: Status, error: str | Non
 
 
 def audit(desk: Desk, connection: Connection, job: Job, verb: Verb, /, **details: object) -> str:
-    """Gives the row's id. The row stands apart from the run, so that the run's rows are its calls alone."""
-    record = desk.scribe.done(desk.caller, "job", verb, job.id, {"correlation_id": job.correlation_id, **details})
+    """Gives the row's id. `details` are not masked, so they hold no user's text."""
+    record = desk.scribe.done(desk.caller, "job", verb, job.id, {"correlation_id": job.correlation_id})
+    record.metadata |= details
+    # It stands apart from the run, so that the run's rows are its calls alone.
     record.labels = Labels(record.request_id, trace_id_for(record.request_id))
     append(connection, [record])
     return record.request_id
