@@ -30,6 +30,8 @@ def services_of(path: Path) -> dict[str, dict[str, Any]]:
     if not isinstance(services, dict) or len(services) > _MOST_SERVICES or GATEWAY_SERVICE in services:
         raise _refused(f"anything but a table of up to {_MOST_SERVICES} services, none named {GATEWAY_SERVICE}")
     for name, service in services.items():
+        if not isinstance(name, str):
+            raise _refused(f"a service whose name reads as {name}. Put it in quotes")
         if "build" in _table(service, _SERVICE, f"the service {name}"):
             _check_build(service, name, path.parent.resolve())
         # What is built would take that name, and stand in for the real image in other members' trials.
