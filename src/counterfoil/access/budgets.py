@@ -30,6 +30,12 @@ class Hold:
     def overshoot(self, cost: int) -> int:
         return max(0, cost - max(min(map(Standing.left, self.standings)), 0))
 
+    def book(self, cost: int | None) -> None:
+        for account in self.accounts:
+            account.hold(self.charge.day, 0)  # so that a run's account is kept until the call is on record
+        self.settle(cost)
+        self.amount, self.standings = 0, ()
+
     def settle(self, cost: int | None) -> None:
         for account in self.accounts:
             account.settle(self.charge.day, self.amount, cost or 0)
@@ -68,6 +74,16 @@ class Budgets:
             with suppress(TimeoutError):  # the next round decides without waiting
                 async with asyncio.timeout(deadline - time.monotonic()):
                     await fit.next_settlement()
+
+    async def check_left(self, caps: Sequence[Cap]) -> None:
+        """For work that costs nothing, and so holds nothing, but stops when a budget is used up."""
+        capped = [cap for cap in caps if cap.budget.amount is not None]
+        for cap in capped:
+            if not self._accounts.find(cap.account):
+                await self._accounts.load(cap.account)
+        for standing in self._standings(capped, self._accounts.today()):
+            if standing.left() <= 0:
+                raise standing.refusal()
 
     def remaining(self, caps: Sequence[Cap]) -> int | None:
         standings = self._standings(caps, self._accounts.today())

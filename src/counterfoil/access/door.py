@@ -38,7 +38,7 @@ class Door:
                 visit.credential = credential
                 if isinstance(grant, KeyGrant) and (lease := grant.lease):
                     visit.join_trial(lease.token_hash, lease.correlation_id, lease.job_id, lease.trial_id)
-                if refusal := _lapse(grant):
+                if refusal := lapse_of(grant):
                     raise self._refusals.of_key(visit, grant.caller, refusal)
                 return grant.caller
         try:
@@ -67,7 +67,7 @@ def key_disabled() -> Rejection:
     return Rejection(401, "key_disabled", "This key has been stopped.")
 
 
-def _lapse(grant: KeyGrant | LoginGrant) -> Rejection | None:
+def lapse_of(grant: KeyGrant | LoginGrant) -> Rejection | None:
     if isinstance(grant, LoginGrant):
         has_ended = grant.expires_us <= now_us()
         return Rejection(401, "login_expired", "This login has expired. Log in again.") if has_ended else None

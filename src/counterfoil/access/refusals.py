@@ -27,6 +27,8 @@ class Refusals:
         record = record_of(visit, caller, self._gate_for(visit))
         record.status_code, record.outcome, record.error_message = refusal.status, "failure", refusal.message
         record.metadata = {"error_code": refusal.code}
+        if visit.path.startswith("/servers/"):
+            record.log_type = "mcp"
         self._by_kind["lapsed keys"].note(record)
         return refusal
 

@@ -10,11 +10,12 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from counterfoil.config.logging_settings import LoggingSettings
+from counterfoil.config.mcp import read_mcp_servers
 from counterfoil.config.providers import checked_url, is_http_url, key_from
 from counterfoil.config.runs import read_runs
 from counterfoil.config.syntax import parse
 from counterfoil.config.tables import KeyPath, Mistake, as_table, read_changes, read_table, spell, suggest
+from counterfoil.config.tuning import LIVE_SECTIONS
 from counterfoil.config.types import (
     PROTOCOL_NAMES,
     AuthStyle,
@@ -37,8 +38,8 @@ Implied = Callable[[Mapping[str, str]], Config]
 _Url = Annotated[str, Meta(description="a URL in quotes")]
 _UrlVariable = Annotated[str, Meta(description="the name of the environment variable that holds the URL")]
 
-_SECTIONS = ("providers", "models", "logging", "timeouts", "security", "budgets", "ledger", "tracing", "runs")
-_RESERVED_SECTIONS = ("resilience", "mcp_servers")
+_SECTIONS = ("providers", "models", *LIVE_SECTIONS, "timeouts", "security", "budgets", "ledger", "tracing", "runs")
+_RESERVED_SECTIONS = ("mcp_servers",)
 
 
 class _ProviderTable(Struct):
@@ -123,12 +124,13 @@ def _read(document: dict[str, Any], folder: Path, env: Mapping[str, str], implie
     return Config(
         tuple(providers.values()),
         routes,
-        read_changes(document.get("logging", {}), LoggingSettings, ("logging",)),
+        {name: read_changes(document.get(name, {}), shape, (name,)) for name, shape in LIVE_SECTIONS.items()},
         read_table(document.get("timeouts", {}), Timeouts, ("timeouts",)),
         _security(document.get("security", {})),
         _url(read_table(document.get("budgets", {}), _BudgetsTable, ("budgets",)), "budgets", "webhook_url", env),
         _ledger(document.get("ledger", {}), folder, env),
         tuple(f"[{name}] has no effect in this version." for name in _RESERVED_SECTIONS if name in document),
+        mcp_servers=read_mcp_servers(document.get("mcp_servers", {}), folder, env),
         runs=read_runs(document.get("runs", {}), folder),
         tracing=read_table(document.get("tracing", {}), TracingSettings, ("tracing",)),
     )

@@ -33,4 +33,5 @@ def load_worker_config(path: Path | None) -> Config:
     """Leaves out what names variables, since a worker calls no provider and so holds no keys."""
     if path is None and not DEFAULT_FILE.exists():
         return Config()
-    return read_config_file(path or DEFAULT_FILE, {}, lambda _: Config(), ("providers", "models", "budgets", "ledger"))
+    unread = ("providers", "models", "budgets", "ledger", "mcp_servers")
+    return read_config_file(path or DEFAULT_FILE, {}, lambda _: Config(), unread)

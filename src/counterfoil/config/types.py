@@ -83,6 +83,7 @@ class Provider:
     auth: AuthStyle = "auto"
     reports_cost: bool = False
     is_notional: bool = False  # its callers pay by a subscription of their own
+    kind: str = field(default="custom", kw_only=True)  # the name of its preset
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,6 +101,7 @@ class Target:
 class ModelRoute:
     pattern: str
     targets: tuple[Target, ...]
+    falls_back: bool = True  # or else only the first target that can take a call gets it
 
     @property
     def is_glob(self) -> bool:
@@ -107,16 +109,35 @@ class ModelRoute:
 
 
 @dataclass(frozen=True)
+class McpServer:
+    """It has a `url` or a `command`."""
+
+    name: str
+    url: str | None = field(default=None, repr=False)
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    command: tuple[str, ...] = field(default=(), repr=False)
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    cwd: Path | None = None
+    secrets: tuple[str, ...] = field(default=(), repr=False)
+    timeout_seconds: float = 30
+    max_message_bytes: int = 16 << 20
+    max_processes: int = 16
+    idle_seconds: float = 600
+
+
+@dataclass(frozen=True)
 class Config:
     providers: tuple[Provider, ...] = ()
     routes: tuple[ModelRoute, ...] = ()
-    pinned_logging: Mapping[str, object] = field(default_factory=dict)
+    pinned: Mapping[str, Mapping[str, object]] = field(default_factory=dict)  # by section, what the API may not change
     timeouts: Timeouts = field(default_factory=Timeouts)
     security: SecuritySettings = field(default_factory=SecuritySettings)
     budget_webhook: str | None = field(default=None, repr=False)
     ledger: LedgerSettings = field(default_factory=LedgerSettings)
     warnings: tuple[str, ...] = ()
+    is_verbatim: bool = field(default=False, kw_only=True)  # each call goes out once, in its own protocol
     file: Path | None = field(default=None, kw_only=True, compare=False)
+    mcp_servers: tuple[McpServer, ...] = field(default=(), kw_only=True)
     runs: RunSettings = field(default_factory=RunSettings, kw_only=True)
     tracing: TracingSettings = field(default_factory=TracingSettings, kw_only=True)
 

@@ -14,7 +14,7 @@ from counterfoil.config.providers import is_http_url
 from counterfoil.records.masking import HIDDEN
 from counterfoil.services.changes import Withheld, differences
 from counterfoil.services.desk import Desk
-from counterfoil.store.settings import pin_logging, read_layers, write_layer
+from counterfoil.store.settings import pin, read_layers, write_layer
 
 _SECTION = "config"
 # Any other text is withheld, so a setting that is added later is safe without a thought.
@@ -27,7 +27,7 @@ def take_up(desk: Desk, config: Config, secret: InstallSecret) -> None:
     loaded = _outline(desk, config, secret)
     with desk.locked() as connection:
         previous = read_layers(connection, _SECTION).file or _outline(desk, Config(), secret)
-        pin_logging(connection, config.pinned_logging)
+        pin(connection, config.pinned)
         write_layer(connection, _SECTION, "file", loaded)
         if changes := differences(_compared(previous), _compared(loaded)):
             desk.audit(connection, "config", "load", None, changes=changes)
@@ -44,12 +44,13 @@ def _outline(desk: Desk, config: Config, secret: InstallSecret) -> dict[str, lis
             }
             for route in reversed(config.routes)
         },
-        "logging": config.pinned_logging,
+        "mcp_servers": {server.name: vars(server) | {"name": None, "secrets": None} for server in config.mcp_servers},
+        **config.pinned,
     }
     others = {
         name: value
         for name, value in vars(config).items()
-        if name not in ("routes", "pinned_logging", "warnings", "file")
+        if name not in ("routes", "pinned", "warnings", "file", "is_verbatim")
     }
     # When this changes, so does every hash. The row then shows why.
     outline: dict[str, list[Any]] = {"install_secret": [HIDDEN, secret.fingerprint("")]}

@@ -9,6 +9,7 @@ import msgspec
 from counterfoil import money
 from counterfoil.pricing.cost import Cost
 from counterfoil.records.record import KEPT_FOR_GOOD, Attempt
+from counterfoil.services.tool_content import as_metadata, as_raw, texts_of
 from counterfoil.store.content import Absence, Content
 from counterfoil.store.details import Details
 from counterfoil.wire import jsontext
@@ -47,8 +48,10 @@ def list_item(row: StoredRow, details: Details) -> JsonObject:
 
 
 def whole_row(row: StoredRow, details: Details, content: Content | Absence) -> JsonObject:
+    item = list_item(row, details)
     return {
-        **list_item(row, details),
+        **item,
+        "log_metadata": item["log_metadata"] | as_metadata(row["log_type"], content),
         "user_agent": details.request_headers.get("user-agent"),
         "request_headers": details.request_headers,
         "response_headers": details.response_headers,
@@ -62,9 +65,7 @@ def whole_row(row: StoredRow, details: Details, content: Content | Absence) -> J
 
 
 def shown_bodies(content: Content | Absence) -> JsonObject:
-    """They stay JSON text, so no depth or number in them can fail to come back."""
-    texts = content if isinstance(content, Content) else [jsontext.dumps({f"_{content}": True})] * 2
-    request, response = (msgspec.Raw(text.decode(errors="replace")) for text in texts)
+    request, response = map(as_raw, texts_of(content))
     return {"request_body": request, "response_body": response}
 
 

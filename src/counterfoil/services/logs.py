@@ -6,6 +6,7 @@ from counterfoil.services.cache_misses import cache_miss
 from counterfoil.services.log_query import LogQuery, read_cursor, write_cursor
 from counterfoil.services.log_rows import StoredRow, list_item, whole_row
 from counterfoil.services.scope import visible_rows
+from counterfoil.services.tool_content import SHOWN_AS, as_metadata
 from counterfoil.store import logs
 from counterfoil.store.content import read_content
 from counterfoil.store.database import Database, counter_value
@@ -44,6 +45,7 @@ class LogService:
             rows.reverse()
         codec = DetailsCodec()
         items = [list_item(row, codec.details(row["details"])) for row in rows]
+        self._add_tool_content([item for item in items if item["log_type"] in SHOWN_AS])
         return {
             "items": items,
             "total": total,
@@ -81,6 +83,14 @@ class LogService:
     def last_id(self) -> int:
         with self._database.read() as connection:
             return counter_value(connection, "records")
+
+    def _add_tool_content(self, items: list[JsonObject]) -> None:
+        if not items:
+            return
+        with self._database.read() as connection:
+            for item in items:
+                content = read_content(connection, item["id"])
+                item["log_metadata"] |= as_metadata(item["log_type"], content, listed=True)
 
     def _scoped(self, wanted: LogFilter) -> LogFilter:
         return visible_rows(self._reader, wanted)

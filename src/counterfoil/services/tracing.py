@@ -48,7 +48,8 @@ def start_tracing(keyring: Keyring, secret: InstallSecret, config: Config, env: 
 def server_secrets(secret: InstallSecret, config: Config, env: Mapping[str, str]) -> list[str | None]:
     """What the privacy gate hides wherever it turns up."""
     provider_keys = (provider.api_key for provider in config.providers)
-    return [key_from(env, ADMIN_KEY), secret.text, *provider_keys, *secrets_in(env)]
+    mcp_secrets = (each for server in config.mcp_servers for each in server.secrets)
+    return [key_from(env, ADMIN_KEY), secret.text, *mcp_secrets, *provider_keys, *secrets_in(env)]
 
 
 def langfuse_of(member_id: int) -> str:

@@ -1,0 +1,103 @@
+"""Reads [mcp_servers.NAME]."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from msgspec import Meta, Struct
+
+from counterfoil.config.providers import is_http_url, key_from
+from counterfoil.config.tables import KeyPath, Mistake, as_table, read_table
+from counterfoil.config.types import Count, McpServer, Seconds
+
+_NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,63}", re.ASCII)
+_Variable = Annotated[str, Meta(pattern=r"\A[A-Za-z_][A-Za-z0-9_]{0,127}\Z")]
+_Header = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_-]+\Z")]
+_Text = Annotated[str, Meta(pattern=r"\A[^\x00]*\Z")]
+_ONLY_WITH = {
+    "url": ("api_key_env", "headers", "headers_env"),
+    "command": ("env", "env_from", "cwd", "max_processes", "idle_seconds"),
+}
+
+
+class _ServerTable(Struct):
+    url: Annotated[str, Meta(description='a URL in quotes, such as "http://127.0.0.1:9000/mcp"')] = ""
+    api_key_env: Annotated[_Variable, Meta(description="the name of the environment variable that holds the key")] = ""
+    headers: Annotated[
+        dict[_Header, Annotated[str, Meta(pattern=r"\A[ -~]*\Z")]],
+        Meta(description='a table of headers in plain ASCII, such as { X-Team = "evals" }'),
+    ] = {}
+    headers_env: Annotated[
+        dict[_Header, _Variable], Meta(description='a table of headers and variables, such as { X-Key = "DOCS_KEY" }')
+    ] = {}
+    command: Annotated[
+        tuple[_Text, ...],
+        Meta(min_length=1, description='a list of a program and its arguments, such as ["uvx", "mcp-server-time"]'),
+    ] = ()
+    env: Annotated[
+        dict[_Variable, _Text], Meta(description='a table of variables with values in quotes, such as { TZ = "UTC" }')
+    ] = {}
+    env_from: Annotated[
+        dict[_Variable, _Variable],
+        Meta(description='a table of its variables and the gateway\'s, such as { TOKEN = "GITHUB_TOKEN" }'),
+    ] = {}
+    cwd: Annotated[_Text, Meta(description="the path of a folder, in quotes")] = ""
+    timeout_seconds: Seconds = McpServer.timeout_seconds
+    max_message_bytes: Count = McpServer.max_message_bytes
+    max_processes: Count = McpServer.max_processes
+    idle_seconds: Seconds = McpServer.idle_seconds
+
+
+def read_mcp_servers(value: object, folder: Path, env: Mapping[str, str]) -> tuple[McpServer, ...]:
+    return tuple(_server(name, table, folder, env) for name, table in as_table(value, ("mcp_servers",)).items())
+
+
+def _server(name: str, value: object, folder: Path, env: Mapping[str, str]) -> McpServer:
+    path = ("mcp_servers", name)
+    if not _NAME.fullmatch(name):
+        raise Mistake(path, "a name goes into a URL, so it must be up to 64 letters, digits, dots, dashes and _")
+    if "args" in as_table(value, path):
+        raise Mistake((*path, "args"), 'arguments go into the command, as in command = ["uvx", "mcp-server-time"]')
+    table = read_table(value, _ServerTable, path)
+    if bool(table.url) == bool(table.command):
+        raise Mistake(path, "needs either a url or a command")
+    other = "command" if table.url else "url"
+    for key in _ONLY_WITH[other]:
+        if key in as_table(value, path):
+            raise Mistake((*path, key), f"is only for a server with a {other}")
+    url = table.url.strip()
+    if table.url and (not is_http_url(url) or "@" in urlsplit(url).netloc):
+        raise Mistake((*path, "url"), "must be an http or https URL with no password. A key goes in api_key_env")
+    if table.command and not table.command[0]:
+        raise Mistake((*path, "command"), "must start with a program")
+
+    secret_headers = {key: _secret(env, name, (*path, "headers_env", key)) for key, name in table.headers_env.items()}
+    if table.api_key_env:
+        secret_headers["authorization"] = f"Bearer {_secret(env, table.api_key_env, (*path, 'api_key_env'))}"
+    secret_env = {key: _secret(env, name, (*path, "env_from", key)) for key, name in table.env_from.items()}
+    cwd = Path(os.path.expanduser(table.cwd))  # noqa: PTH111 - Path's own raises for an unknown user
+    return McpServer(
+        name,
+        url=url or None,
+        headers={key.lower(): text for key, text in (table.headers | secret_headers).items()},
+        command=table.command,
+        env=table.env | secret_env,
+        cwd=(folder / cwd).absolute() if table.command else None,
+        # A header's secret also turns up without its scheme.
+        secrets=(*(text.split(maxsplit=1)[-1] for text in secret_headers.values()), *secret_env.values()),
+        timeout_seconds=table.timeout_seconds,
+        max_message_bytes=table.max_message_bytes,
+        max_processes=table.max_processes,
+        idle_seconds=table.idle_seconds,
+    )
+
+
+def _secret(env: Mapping[str, str], variable: str, path: KeyPath) -> str:
+    # A header takes one line of ASCII. A process takes anything, such as a private key.
+    if not (secret := env.get(variable, "").strip() if "env_from" in path[2:3] else key_from(env, variable)):
+        # A real key can look like a variable's name, but seldom like one in capitals.
+        raise Mistake(path, f"the variable {variable if variable.isupper() else 'that it names'} is not set")
+    return secret
