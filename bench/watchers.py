@@ -82,7 +82,9 @@ async def run(rounds: int, seconds: float) -> None:
         ):
             await one_round(server, session, 1, 2)  # the first job loads the queue
             print(
-                "| Jobs watched | CPU a call | Time of a call | Event: median, ms | p99 | Longest |\n|---|---|---|---|---|---|"
+                "| Jobs watched | CPU a call | Time of a call | Event: median, ms | p99 | Longest |",
+                "|---" * 6 + "|",
+                sep="\n",
             )
             longest = 0.0
             for jobs in (1, JOBS):
@@ -97,9 +99,7 @@ async def run(rounds: int, seconds: float) -> None:
                     f"| {jobs} | {median(figures['cpu']):.2f} | {median(figures['time']):.2f} | {median(delays):.0f} "
                     f"| {quantiles(delays, n=100)[98]:.0f} | {max(delays):.0f} |"
                 )
-    print(
-        f"\nCalls are set against those with no watchers. Target, events within {TARGET_MS} ms: {verdict(longest < TARGET_MS)}."
-    )
+    print(f"\nCalls are against unwatched ones. Target, events in {TARGET_MS} ms: {verdict(longest < TARGET_MS)}.")
 
 
 if __name__ == "__main__":

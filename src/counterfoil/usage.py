@@ -1,5 +1,6 @@
 """What a call used, in the same terms for every protocol."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
@@ -21,6 +22,12 @@ Bucket = Literal[
 ]
 
 
+def known_sum(counts: Iterable[int | None]) -> int | None:
+    """None if none of them is known."""
+    known = [count for count in counts if count is not None]
+    return sum(known) if known else None
+
+
 class Usage(msgspec.Struct, omit_defaults=True):
     """Two totals and their parts, as the provider reported them. None means that it did not say."""
 
@@ -38,6 +45,13 @@ class Usage(msgspec.Struct, omit_defaults=True):
 
     web_searches: int | None = None
     images: int | None = None
+
+    @classmethod
+    def total(cls, usages: "list[Usage]") -> "Usage | None":
+        if not usages:
+            return None
+        columns = zip(*map(msgspec.structs.astuple, usages), strict=True)
+        return cls(*(known_sum(column) for column in columns))
 
     def buckets(self) -> dict[Bucket, int]:
         """The same usage in buckets that do not overlap. Empty ones are left out.

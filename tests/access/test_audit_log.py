@@ -5,8 +5,9 @@ import pytest
 
 from counterfoil.api.rules import RULES
 from counterfoil.clock import DAY_US, now_us
+from counterfoil.config.tuning import LIVE_SECTIONS
 from counterfoil.services.retention import RetentionService
-from counterfoil.services.settings import LoggingService
+from counterfoil.services.settings import SettingsService
 from counterfoil.store.audit_check import AuditCheck
 from counterfoil.store.database import is_sqlite
 from tests.support.gateway import ADMIN_KEY, PROVIDER_KEY, config_for
@@ -68,7 +69,7 @@ def test_every_route_that_changes_something_commits_its_row_before_it_answers(st
         "DELETE /api/api-keys/{name}": ("key.revoke", "x", None),
         "POST /api/runs/{run_id}/stop": ("run.stop", "x", None),
         "DELETE /api/runs/{run_id}/stop": ("run.resume", "x", None),
-        "PUT /api/config/server/logging": ("settings.update", "logging", {"sampling_rate": 0.5}),
+        **{f"PUT /api/config/server/{name.replace('_', '-')}": ("settings.update", name, {}) for name in LIVE_SECTIONS},
         "POST /api/config/providers/{name}/reveal-key": ("provider.reveal_key", "mock", None),
         "POST /api/logs/sweep": ("logs.sweep", None, None),
         "DELETE /api/logs/cleanup": ("logs.clean_up", None, None),
@@ -184,7 +185,7 @@ def test_a_cut_tail_is_found_though_the_head_was_moved_too(database):
 
 def test_rows_that_the_audit_retention_took_are_no_cut(database):
     write(database, [record(str(days), log_type="audit", timestamp_us=now_us() - days * DAY_US) for days in (9, 8, 1)])
-    LoggingService(operator(database)).update({"audit_retention_days": 5})
+    SettingsService(operator(database)).update({"audit_retention_days": 5})
     assert RetentionService(operator(database), lambda _: None).enforce()["logs"] == 2
     assert faults(database) == (3, [])
 

@@ -17,7 +17,7 @@ from counterfoil.ledger.leaf import Leaf
 from counterfoil.ledger.merkle import inclusion_path
 from counterfoil.records.record import Labels
 from counterfoil.services.retention import Cleanup, Erasure, RetentionService
-from counterfoil.services.settings import LoggingService
+from counterfoil.services.settings import SettingsService
 from counterfoil.store import entries, schema
 from counterfoil.store.codec import Codec
 from counterfoil.store.database import open_database
@@ -172,7 +172,7 @@ def test_a_purge_that_a_later_one_covers_cannot_be_left_off_the_list(ledger):
 
 
 def expire_bodies(database):
-    LoggingService(operator(database)).update({"log_retention_days": 0, "body_retention_days": 5})
+    SettingsService(operator(database)).update({"log_retention_days": 0, "body_retention_days": 5})
     retention(database).enforce()
 
 
@@ -215,7 +215,7 @@ def test_a_purge_verifies_and_the_same_deletion_by_hand_does_not(ledger, name):
 
 def test_a_purge_outlives_the_audit_retention_and_cannot_be_hidden_or_made_up(ledger, monkeypatch):
     retention(ledger).enforce()
-    LoggingService(operator(ledger)).update({"audit_retention_days": 1, "log_retention_days": 0})
+    SettingsService(operator(ledger)).update({"audit_retention_days": 1, "log_retention_days": 0})
     monkeypatch.setattr("counterfoil.services.retention.now_us", lambda: now_us() + 9 * DAY_US)
     assert retention(ledger).enforce()["logs"] == 2
     assert [each.position for each in verified(ledger).purges] == [21, 23]

@@ -7,7 +7,7 @@ from counterfoil.services.log_query import LogQuery
 from counterfoil.services.logs import LogService
 from counterfoil.services.retention import RetentionService
 from counterfoil.services.scope import OPERATOR
-from counterfoil.services.settings import LoggingService
+from counterfoil.services.settings import SettingsService
 from counterfoil.services.usage import UsageQuery, UsageService
 from tests.support.gateway import eventually
 from tests.support.records import bodies, operator, record, write
@@ -23,7 +23,7 @@ def aged(days, log_type="endpoint", name=""):
 
 
 def swept(database, pause=lambda _: None, **settings):
-    LoggingService(operator(database)).update(settings)
+    SettingsService(operator(database)).update(settings)
     return RetentionService(operator(database), pause).sweep()
 
 
@@ -97,7 +97,9 @@ def test_the_server_sweeps_at_its_start_and_when_the_retention_changes(start):
     eventually(lambda: gateway.http.get("/api/logs/stats").json()["total"] == 2)
     gateway.set_logging(log_retention_days=5)
     eventually(lambda: gateway.http.get("/api/logs/stats").json()["total"] == 1)
-    assert gateway.run("sweep").stdout == "Deleted: 0 logs, 0 usage records, 0 bodies, 0 totals, 0 jobs, 0 job artifacts\n"
+    assert (
+        gateway.run("sweep").stdout == "Deleted: 0 logs, 0 usage records, 0 bodies, 0 totals, 0 jobs, 0 job artifacts\n"
+    )
 
 
 def test_a_clean_up_keeps_usage_and_audit_rows(start, provider):

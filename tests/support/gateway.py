@@ -29,7 +29,12 @@ def eventually(check, timeout=20):
 
 
 def config_for(provider_url, extra="", bodies=True):
-    """Sends every model to one provider, named `mock`. With None for `bodies`, the API decides."""
+    """Sends every model to one provider, named `mock`. It is asked once, unless `extra` says otherwise.
+
+    With None for `bodies`, the API decides.
+    """
+    if "[resilience]" not in extra:
+        extra += "\n[resilience]\nmax_retries = 0\nbreaker_failures = 0\n"
     pinned = "" if bodies is None else f"log_input_output = {str(bodies).lower()}"
     return f"""
 [providers.mock]

@@ -7,11 +7,12 @@ from collections.abc import Callable
 
 from counterfoil.access.grants import Grants
 from counterfoil.config import LoggingSettings
+from counterfoil.config.tuning import Tuning
 from counterfoil.errors import StoreUnavailable
 from counterfoil.store.database import Database, counter_value
 from counterfoil.store.directory import read_directory
 from counterfoil.store.member_tracing import MemberTracing, read_tracing
-from counterfoil.store.settings import read_logging
+from counterfoil.store.settings import read_logging, read_tuning
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +22,7 @@ REFRESH_SECONDS = 0.25
 class Keyring:
     grants: Grants
     logging: LoggingSettings
+    tuning: Tuning
     tracing: dict[int, MemberTracing]
 
     def __init__(self, database: Database) -> None:
@@ -39,7 +41,7 @@ class Keyring:
         with self._loading, self._database.read() as connection:
             if (version := counter_value(connection, "access")) == self._version:
                 return
-            self.logging = read_logging(connection)
+            self.logging, self.tuning = read_logging(connection), read_tuning(connection)
             self.tracing = read_tracing(connection)
             self.grants, self._version = Grants(read_directory(connection)), version
             for on_change in self._watchers:

@@ -3,6 +3,7 @@
 from enum import Enum
 from types import MappingProxyType
 
+from counterfoil.config.tuning import LIVE_SECTIONS
 from counterfoil.records.record import Caller
 from counterfoil.services.jobs.views import PREFIXES
 from counterfoil.services.scope import sees_everything
@@ -77,8 +78,12 @@ RULES = MappingProxyType(
         "GET /api/ledger/consistency": Rule.OWN,
         "GET /api/ledger/bundle": Rule.OVERSEER,
         "POST /api/config/providers/{name}/reveal-key": Rule.ADMIN,
-        "GET /api/config/server/logging": Rule.ADMIN,
-        "PUT /api/config/server/logging": Rule.ADMIN,
+        **{
+            f"{method} /api/config/server/{section.replace('_', '-')}": Rule.ADMIN
+            for section in LIVE_SECTIONS
+            for method in ("GET", "PUT")
+        },
+        "GET /api/mcp/servers": Rule.OWN,
         "GET /api/api-keys": Rule.OWN,
         "GET /api/api-keys/{name}/usage": Rule.OWN,
         "GET /api/api-keys/spend/summary": Rule.OWN,

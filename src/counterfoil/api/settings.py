@@ -6,22 +6,29 @@ from fastapi import APIRouter
 
 from counterfoil.api.context import Json, TheBackend, TheDesk
 from counterfoil.api.guard import GuardedRoute
+from counterfoil.config.tuning import LIVE_SECTIONS
 from counterfoil.services.providers import reveal_key
-from counterfoil.services.settings import LoggingService
+from counterfoil.services.settings import SettingsService
 
 router = APIRouter(prefix="/api/config", tags=["settings"], route_class=GuardedRoute)
 
 
-@router.get("/server/logging")
-def read_logging(desk: TheDesk) -> Json:
-    """`pinned` lists those that the config file sets."""
-    return Json(LoggingService(desk).read())
+def _serve(section: str) -> None:
+    path = f"/server/{section.replace('_', '-')}"
+
+    @router.get(path, name=f"read_{section}")
+    def read(desk: TheDesk) -> Json:
+        """`pinned` lists those that the config file sets."""
+        return Json(SettingsService(desk, section).read())
+
+    @router.put(path, name=f"change_{section}")
+    def change(changes: dict[str, Any], desk: TheDesk) -> Json:
+        """Changes only the settings that are named. They hold from the next call."""
+        return Json(SettingsService(desk, section).update(changes))
 
 
-@router.put("/server/logging")
-def change_logging(changes: dict[str, Any], desk: TheDesk) -> Json:
-    """Changes only the settings that are named. They hold from the next call."""
-    return Json(LoggingService(desk).update(changes))
+for _section in LIVE_SECTIONS:
+    _serve(_section)
 
 
 @router.post("/providers/{name:path}/reveal-key")

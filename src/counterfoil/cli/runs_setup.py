@@ -8,9 +8,7 @@ from counterfoil.cli.terminal import printable
 
 def setup(config: ConfigFile = None) -> None:
     """Install Harbor, and say which sandbox and agents runs will have."""
-    from counterfoil.config.load import DEFAULT_FILE
-    from counterfoil.config.sandbox import SandboxSettings, sandbox_of_file
+    from counterfoil.config.load import load_worker_config
     from counterfoil.runs.harbor.install import install
 
-    settings = sandbox_of_file(config or DEFAULT_FILE) if config or DEFAULT_FILE.exists() else SandboxSettings()
-    install(os.environ, lambda line: print(printable(line), flush=True), settings)
+    install(os.environ, lambda line: print(printable(line), flush=True), load_worker_config(config).runs.sandbox)

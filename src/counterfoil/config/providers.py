@@ -47,7 +47,8 @@ def upstream_provider(url: str, env: Mapping[str, str]) -> Provider:
 def config_from_environment(env: Mapping[str, str]) -> Config:
     """Claude models go to Anthropic, `vendor/model` names to OpenRouter, and the rest to OpenAI.
 
-    Where that provider is absent or lacks the protocol, the next one in the route takes the call.
+    Where that provider is absent or cannot take the protocol, the next one in the route takes the call. It does not
+    take one that has failed: nobody asked for their prompts to go to a second company.
     """
 
     def base_url(variable: str, default: str) -> str:
@@ -76,7 +77,7 @@ def config_from_environment(env: Mapping[str, str]) -> Config:
         "*": ("openai", "anthropic", "openrouter"),
     }
     routes = tuple(
-        ModelRoute(pattern, tuple(Target(found[name]) for name in order if name in found))
+        ModelRoute(pattern, tuple(Target(found[name]) for name in order if name in found), falls_back=False)
         for pattern, order in orders.items()
     )
     return Config(tuple(found.values()), routes if found else ())

@@ -9,9 +9,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from counterfoil.config.syntax import parse
-from counterfoil.config.tables import Mistake, as_table, read_table
-from counterfoil.errors import ConfigError
+from counterfoil.config.tables import Mistake, read_table
 
 _TABLE = ("runs", "sandbox")
 _Path = Annotated[str, Meta(pattern=r"\A[^\x00]+\Z")]
@@ -65,16 +63,3 @@ def read_sandbox(value: object, folder: Path) -> SandboxSettings:
     if Path("/") in paths["folders"]:
         raise Mistake((*_TABLE, "folders"), "cannot hold the root folder. Name the folders that tasks need")
     return SandboxSettings(**msgspec.structs.asdict(table) | paths)
-
-
-def sandbox_of_file(path: Path) -> SandboxSettings:
-    """Reads this table alone, so that the providers' keys need not be set."""
-    try:
-        runs = as_table(parse(path.read_text(encoding="utf-8-sig")).get("runs", {}), ("runs",))
-        return read_sandbox(runs.get("sandbox", {}), path.parent)
-    except OSError as error:
-        raise ConfigError(f"{path}: cannot be read: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise ConfigError(f"{path}: is not UTF-8. Save it as UTF-8") from None
-    except ConfigError as error:
-        raise ConfigError(f"{path}: {error}") from None

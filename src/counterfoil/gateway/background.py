@@ -42,7 +42,7 @@ class Background:
             parent.target,
             f"/v1/responses/{quote(response_id, '', errors='replace')}",
         )
-        call.request, call.hold = parent.request, parent.hold
+        call.request, call.asked, call.sent, call.hold = parent.request, parent.asked, parent.sent, parent.hold
         assert call.outbound is not None
         call.outbound.left = True
         try:

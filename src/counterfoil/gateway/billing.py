@@ -36,9 +36,9 @@ def bill(call: Call, target: Target, pricer: Pricer) -> tuple[Usage | None, Cost
 
 def estimate(call: Call, target: Target, pricer: Pricer) -> tuple[Usage | None, Cost]:
     """For a call that the provider worked on and never finished counting."""
-    if not call.endpoint.billed or call.request is None:
+    if not call.endpoint.billed or call.sent is None:
         return None, FREE
-    usage = call.meter.estimate(call.request.estimated_tokens())
+    usage = call.meter.estimate(call.sent.estimated_tokens())
     cost = (
         UNKNOWN if usage is None else pricer.cost(_tariff(call, target), usage, call.meter.side_usage, estimated=True)
     )
@@ -47,7 +47,7 @@ def estimate(call: Call, target: Target, pricer: Pricer) -> tuple[Usage | None, 
 
 def may_run_on(call: Call) -> bool:
     """Whether we stopped waiting for a reply that is no stream. Its provider may finish it, and bill it."""
-    return call.provider_status is None and call.request is not None and call.request.get("stream") is not True
+    return call.provider_status is None and call.sent is not None and call.sent.get("stream") is not True
 
 
 def at_worst(call: Call, cost: Cost) -> Cost:

@@ -3,17 +3,20 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from counterfoil.config import Target
 from counterfoil.gateway.capture import Capture
 from counterfoil.gateway.endpoints import Endpoint
 from counterfoil.gateway.known_inputs import Outline
-from counterfoil.gateway.ports import Hold, Outbound
+from counterfoil.gateway.ports import Hold, Outbound, Searching
 from counterfoil.gateway.visit import RawHeaders, Visit
-from counterfoil.records.record import Caller, Record
+from counterfoil.records.record import Attempt, Caller, Record
 from counterfoil.wire.meter import Meter
+from counterfoil.wire.protocols import Protocol
 from counterfoil.wire.request import ModelRequest
 from counterfoil.wire.tap import Tap
+from counterfoil.wire.translate import Translation
 
 
 @dataclass(slots=True, eq=False)
@@ -21,26 +24,37 @@ class Call:
     visit: Visit
     caller: Caller
     endpoint: Endpoint
+    protocol: Protocol  # the provider's
     meter: Meter
     started: float = field(default_factory=time.monotonic)
     parent_request_id: str | None = None
     member_secrets: Sequence[str] = ()
 
-    request: ModelRequest | None = None
+    request: ModelRequest | None = None  # as the client sent it
+    asked: ModelRequest | None = None  # the same, with the model that smart routing chose
+    targets: Sequence[Target] = ()
+    capture: Capture | None = None
+    search: Searching | None = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+    edits: list[str] = field(default_factory=list)
+    opening: Record | None = None  # what stands if the process dies
+    earlier: tuple[Attempt, ...] = ()
+    booked: tuple[Hold, ...] = ()  # theirs
+
+    # Of the present attempt.
     target: Target | None = None
+    sent: ModelRequest | None = None  # in the provider's protocol
+    translation: Translation | None = None
     outline: Outline | None = None
     hold: Hold | None = None
     outbound: Outbound | None = None
-    edits: list[str] = field(default_factory=list)
-    capture: Capture | None = None
-    opening: Record | None = None  # what stands if the process dies
-
     provider_status: int | None = None
     reply_headers: RawHeaders = field(default_factory=list)
     reply_body: bytes = b""
     tap: Tap | None = None
-    first_output_at: float | None = None
 
+    shown: Tap | None = None  # on the client's stream, where that is not the provider's
+    first_output_at: float | None = None
     billed_later: bool = False
     stored_ids: tuple[str, ...] = ()
     is_recorded: bool = False
@@ -48,12 +62,12 @@ class Call:
 
     @classmethod
     def open(cls, visit: Visit, caller: Caller, endpoint: Endpoint) -> "Call":
-        return cls(visit, caller, endpoint, endpoint.protocol.new_meter())
+        return cls(visit, caller, endpoint, endpoint.protocol, endpoint.protocol.new_meter())
 
     @property
     def model(self) -> str | None:
-        """As the client named it."""
-        return self.request.model if self.request else None
+        """By its name at the gateway."""
+        return self.asked.model if self.asked else None
 
     @property
     def provider_model(self) -> str | None:
@@ -66,13 +80,24 @@ class Call:
     @property
     def secrets(self) -> Sequence[str | None]:
         """The caller's own, which no record may hold."""
-        passes_login = self.target is not None and self.target.provider.auth == "client"
-        return *(self.visit.credentials() if passes_login else (self.visit.credential,)), *self.member_secrets
+        for target in self.targets:
+            if target.provider.auth == "client":
+                return *self.visit.credentials(), *self.member_secrets
+        return self.visit.credential, *self.member_secrets
 
     @property
     def lowered_limit(self) -> int | None:
         return self.hold.output_limit if self.hold else None
 
+    @property
+    def reply(self) -> Tap | bytes:
+        """What the client gets."""
+        return self.shown or self.tap or self.reply_body
+
     def note_edit(self, edit: str) -> None:
         if edit not in self.edits:
             self.edits.append(edit)
+
+    def forget_attempt(self) -> None:
+        self.outline = self.hold = self.outbound = self.provider_status = self.tap = None
+        self.meter, self.reply_headers, self.reply_body = self.protocol.new_meter(), [], b""

@@ -15,19 +15,20 @@ class Endpoint:
     needs_model: bool = True
     takes_forms: bool = False
     takes_output_limit: bool = True
+    is_conversation: bool = False  # and so open to translation, smart routing and web search
 
 
-CREATE_RESPONSE = Endpoint(RESPONSES, needs_model=False)
+CREATE_RESPONSE = Endpoint(RESPONSES, needs_model=False, is_conversation=True)
 STORED_RESPONSE = Endpoint(RESPONSES, billed=False)
 LIST_MODELS = Endpoint(CHAT, billed=False)
 
 _POSTS = MappingProxyType(
     {
-        "/v1/chat/completions": Endpoint(CHAT),
+        "/v1/chat/completions": Endpoint(CHAT, is_conversation=True),
         "/v1/responses": CREATE_RESPONSE,
         "/v1/responses/compact": Endpoint(RESPONSES, takes_output_limit=False),
         "/v1/responses/input_tokens": Endpoint(RESPONSES, billed=False, needs_model=False),
-        "/v1/messages": Endpoint(MESSAGES),
+        "/v1/messages": Endpoint(MESSAGES, is_conversation=True),
         "/v1/messages/count_tokens": Endpoint(MESSAGES, billed=False),
         "/v1/embeddings": Endpoint(EMBEDDINGS),
         "/v1/images/generations": Endpoint(IMAGES, needs_model=False),

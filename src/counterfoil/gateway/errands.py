@@ -26,7 +26,7 @@ def errand(parent: Call, suffix: str, endpoint: Endpoint, target: Target, path: 
     )
     call = Call.open(visit, parent.caller, endpoint)
     call.parent_request_id, call.target = parent.visit.request_id, target
-    call.member_secrets = parent.member_secrets
+    call.member_secrets, call.targets = parent.member_secrets, (target,)
     address(call)
     return call
 

@@ -64,6 +64,12 @@ def to_provider(visit: Visit, provider: Provider, *, anthropic: bool) -> dict[st
     return headers
 
 
+def translated(headers: dict[str, str], *, anthropic: bool) -> dict[str, str]:
+    """Those of the client's protocol would mean nothing in the provider's."""
+    kept = {name: value for name, value in headers.items() if not name.startswith(("anthropic-", "openai-"))}
+    return kept | {"anthropic-version": "2023-06-01"} if anthropic else kept
+
+
 def to_client(headers: Iterable[tuple[bytes, bytes]]) -> RawHeaders:
     return [
         (b"x-provider-request-id" if name == b"x-request-id" else name, value)

@@ -2,59 +2,79 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import dataclass
 
-from counterfoil.config import Config, Target
+from counterfoil.config import Target
+from counterfoil.config.tuning import Resilience, Tuning
 from counterfoil.errors import HttpError, stack_trace
-from counterfoil.gateway import endpoints, headers, relay
+from counterfoil.gateway import endpoints
 from counterfoil.gateway.admission import Admission
+from counterfoil.gateway.attempts import Attempts
 from counterfoil.gateway.background import Background
 from counterfoil.gateway.call import Call
 from counterfoil.gateway.client import JSON, Client
 from counterfoil.gateway.intake import read_request
+from counterfoil.gateway.legs import Searches
 from counterfoil.gateway.models import ModelList
-from counterfoil.gateway.outbound import address
 from counterfoil.gateway.ports import Owners, Sink, Upstream
 from counterfoil.gateway.quoter import Quoter
 from counterfoil.gateway.recorder import INTERRUPTED, Recorder
 from counterfoil.gateway.rejections import Rejections
 from counterfoil.gateway.routing import Router, missing_model
 from counterfoil.gateway.stored import StoredObjects
-from counterfoil.gateway.watch import Watch
 from counterfoil.pricing.pricer import Pricer
 from counterfoil.records.gate import LiveGate
 from counterfoil.wire.protocols import RESPONSES
-from counterfoil.wire.tap import Tap
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class OfAServer:
+    """What the gateway of a single run does without."""
+
+    rejections: Rejections | None = None
+    owners: Owners = lambda _: {}
+    member_secrets: Callable[[int | None], Sequence[str]] = lambda _: ()
+    tuning: Callable[[], Tuning] | None = None
+    searches: Searches | None = None
 
 
 class Pipeline:
     def __init__(
         self,
-        config: Config,
+        router: Router,
         gate: LiveGate,
         admission: Admission,
         upstream: Upstream,
         sink: Sink,
-        rejections: Rejections | None,
-        owners: Owners = lambda _: {},
-        member_secrets: Callable[[int | None], Sequence[str]] = lambda _: (),
+        server: OfAServer = OfAServer(),
     ) -> None:
-        self._member_secrets = member_secrets
-        self._timeouts = config.timeouts
+        config, pricer = router.config, Pricer(router.target_at)
+        fixed = (
+            Tuning(Resilience(max_retries=0, breaker_failures=0)) if config.is_verbatim else Tuning.of(config.pinned)
+        )
+        self._router = router
         self._admission = admission
-        self._upstream = upstream
-        self._router = Router(config)
-        pricer = Pricer(self._router.target_at)
-        self._quoter = Quoter(pricer, self._router)
-        self._recorder = Recorder(gate, pricer, sink, rejections)
-        self._stored = StoredObjects(owners)
+        self._member_secrets = server.member_secrets
+        self._quoter = Quoter(pricer, router)
+        self._recorder = Recorder(gate, pricer, sink, server.rejections)
+        self._stored = StoredObjects(server.owners)
         self._background = Background(upstream, self._recorder, self._stored)
-        self._models = ModelList(self._router, upstream, self._recorder)
-        self._under_way: dict[Call, Watch] = {}
+        self._models = ModelList(router, upstream, self._recorder)
+        self._attempts = Attempts(
+            admission=admission,
+            upstream=upstream,
+            quoter=self._quoter,
+            recorder=self._recorder,
+            stored=self._stored,
+            timeouts=config.timeouts,
+            tuning=server.tuning or (lambda: fixed),
+            searches=server.searches,
+            finish=self._finish,
+        )
+        self.breakers = self._attempts.breakers
 
     async def serve(self, client: Client) -> None:
         visit = client.visit
@@ -73,8 +93,12 @@ class Pipeline:
             self._admission.admit(call)
             if call.endpoint is endpoints.LIST_MODELS:
                 return await client.reply(200, [JSON], await self._models.answer(call, self._admission.may_use))
-            call.target = await self._route(client, call)
-            return await self._relay(client, call)
+            call.targets = await self._route(client, call)
+            rest = await self._attempts.answer(client, call)
+            await self._finish(call)
+            if call.tap is None:
+                return await client.reply(call.provider_status or 200, call.reply_headers, call.reply_body)
+            return await client.write(rest, more=False)
         except HttpError as known:
             error = known
         except asyncio.CancelledError:
@@ -91,10 +115,12 @@ class Pipeline:
             await self._finish(call, INTERRUPTED)
         if ended_well and client.has_head and error.status == 502:
             return await client.write(b"", more=False)  # only the connection broke, after the closing event
+        if call.search and call.shown and call.tap is None and error.status != 499:
+            return await client.write(call.search.failure(error), more=False)  # a later round never began
         return await client.refuse(error)
 
     def cut_stopped_calls(self) -> None:
-        for call, watch in self._under_way.items():
+        for call, watch in self._attempts.under_way.items():
             try:
                 self._admission.check_open(call)
             except HttpError as verdict:
@@ -103,57 +129,21 @@ class Pipeline:
     def close(self) -> None:
         self._background.close()
 
-    async def _route(self, client: Client, call: Call) -> Target:
-        if call.endpoint is endpoints.STORED_RESPONSE:
+    async def _route(self, client: Client, call: Call) -> Sequence[Target]:
+        endpoint = call.endpoint
+        if endpoint is endpoints.STORED_RESPONSE:
             name = await self._stored.provider_of(endpoints.stored_response_id(call.visit.path), call.caller.key_id)
             if (provider := self._router.provider(name)) is None:
                 raise HttpError(404, "response_not_found", f"Its provider, `{name}`, is no longer set up.")
-            return Target(provider)
-        call.request = request = await read_request(client, call)
-        if request.model is None and call.endpoint.needs_model:
+            return (Target(provider),)
+        call.request = call.asked = request = await read_request(client, call)
+        if request.model is None and endpoint.needs_model:
             raise missing_model()
-        target = self._router.target(request.model, call.endpoint.protocol.name)
-        if call.endpoint.protocol is RESPONSES:
-            await self._stored.check_references(call, request)
-        return target
-
-    async def _relay(self, client: Client, call: Call) -> None:
-        self._admission.check_open(call)  # its body may have been slow to come
-        self._admission.check_models(call)
-        with Watch(client, call, self._timeouts) as watch:
-            self._under_way[call] = watch
-            try:
-                if call.endpoint.billed:
-                    call.hold = await self._admission.hold(call, partial(self._quoter.quote, call))
-                rest = await self._exchange(client, call, watch)
-            finally:
-                del self._under_way[call]
-        await self._finish(call)
-        if call.tap is None:
-            await client.reply(call.provider_status or 200, call.reply_headers, call.reply_body)
-        else:
-            await client.write(rest, more=False)
-
-    async def _exchange(self, client: Client, call: Call, watch: Watch) -> bytes:
-        """Returns what is left of a stream after its last event."""
-        outbound = address(call)
-        self._recorder.begin(call)
-        if call.endpoint is endpoints.CREATE_RESPONSE:
-            self._stored.expect(call)
-        watch.heard_at = time.monotonic()
-        reply = await self._upstream.send(outbound)
-        try:
-            if not relay.take_head(call, reply):
-                await relay.take_body(call, reply, watch)
-                return b""
-            if call.capture and call.capture.is_sampled:
-                call.tap = Tap(call.meter, call.endpoint.protocol.new_rebuilder(), call.capture.raw_limit)
-            else:
-                call.tap = Tap(call.meter)
-            self._tell_budget(call)
-            return await relay.relay_stream(call, reply, client, watch, call.tap, self._finish)
-        finally:
-            reply.close()
+        targets = self._router.targets(call.model, endpoint.protocol.name, endpoint.is_conversation)
+        if endpoint.protocol is RESPONSES and (keepers := await self._stored.check_references(call, request)):
+            # No other provider would know what it refers to.
+            return [target for target in targets if target.provider.name in keepers] or targets
+        return targets
 
     async def _finish(self, call: Call, error: HttpError | None = None) -> None:
         """The one exit of every call. It runs before the client has its last byte."""
@@ -161,8 +151,10 @@ class Pipeline:
             return
         if call.tap is not None:
             call.tap.catch_up()
+        if call.shown is not None:
+            call.shown.catch_up()
         if call.capture is not None and error is not INTERRUPTED:
-            await call.capture.prepare(call.request, call.tap or call.reply_body)
+            await call.capture.prepare(call.request, call.reply)
         call.is_recorded = True
         if call.endpoint is endpoints.STORED_RESPONSE:
             self._background.take_result(call)
@@ -171,7 +163,4 @@ class Pipeline:
         self._stored.claim(call)
         self._recorder.end(call, error)
         self._quoter.learn(call)
-        self._tell_budget(call)
-
-    def _tell_budget(self, call: Call) -> None:
-        call.visit.budget_headers = headers.about_budget(self._admission.remaining(call), call.lowered_limit)
+        self._attempts.tell_budget(call)

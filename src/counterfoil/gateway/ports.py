@@ -6,7 +6,9 @@ from typing import Protocol
 
 from counterfoil.budget import Charge
 from counterfoil.config import Provider
+from counterfoil.errors import HttpError
 from counterfoil.records.record import Record
+from counterfoil.wire.request import ModelRequest
 
 
 class Hold(Protocol):
@@ -23,6 +25,9 @@ class Hold(Protocol):
     def overshoot(self, cost: int) -> int:
         """How far this cost takes the spend past a cap."""
 
+    def book(self, cost: int | None) -> None:
+        """For an attempt that another follows. It frees the money, and must still be settled."""
+
     def settle(self, cost: int | None) -> None:
         """Books the cost and frees the hold, once the call's record is in the sink."""
 
@@ -37,6 +42,7 @@ class Outbound:
     headers: dict[str, str]
     body: bytes
     request_id: str
+    hides_usage: bool = False  # it asks for a stream's usage, which the client did not
     left: bool = False  # set once the provider may have received it, and so may bill it
 
 
@@ -70,3 +76,25 @@ class Sink(Protocol):
 class Owners(Protocol):
     def __call__(self, ids: Sequence[str], /) -> Mapping[str, Mapping[int, str]]:
         """For each id on record: the keys that were given it, each with the provider that keeps it. May block."""
+
+
+class Searching(Protocol):
+    """One call's web searches, which the gateway runs between rounds. All of it is in the client's protocol."""
+
+    request: ModelRequest  # of the next round
+    wants_more: bool  # known once a round's reply has been read
+
+    def reply(self, body: bytes) -> bytes:
+        """Reads a round's whole reply. Gives the answer of all rounds so far."""
+
+    def events(self, events: bytes) -> bytes:
+        """Reads whole events of a round's stream, and gives those for the client."""
+
+    def end(self) -> bytes:
+        """After the last of them."""
+
+    async def search(self) -> bytes:
+        """Runs what the model asked for, and prepares the next round. Gives events for the client, if it streams."""
+
+    def failure(self, error: HttpError) -> bytes:
+        """The event that ends the client's stream when a later round fails."""

@@ -41,7 +41,7 @@ class Quoter:
 
     def quote(self, call: Call, room: int) -> Quote | None:
         """None for a model with no price whose provider will say what it cost. Others with none are refused."""
-        request, target, model = call.request, call.target, call.provider_model or ""
+        request, target, model = call.sent, call.target, call.provider_model or ""
         assert request is not None
         assert target is not None
         request.check_one_reading()
@@ -97,7 +97,7 @@ def _quote(
             highest = max(highest, found)
         return highest
 
-    protocol, answers = call.endpoint.protocol, output_limit.answers_wanted(request)
+    protocol, answers = call.protocol, output_limit.answers_wanted(request)
     if protocol is IMAGES and (per_image := rate("image")) is not None:
         return Quote(cost_of(answers, per_image))
     if (input_rate := rate(*inputs)) is None:
@@ -121,7 +121,7 @@ def _with_output(call: Call, request: ModelRequest, fixed: int, rate: int) -> Qu
     most = call.target.max_output_tokens or model_limits.max_output(call.provider_model or "")
     if not call.endpoint.takes_output_limit:
         return Quote(fixed + cost_of(most or model_limits.ASSUMED_OUTPUT, rate))
-    known = output_limit.stated_limit(request, call.endpoint.protocol.name) or most
+    known = output_limit.stated_limit(request, call.protocol.name) or most
     highest = known or model_limits.WIDELY_TAKEN_LIMIT
     return Quote(
         fixed, rate, known or model_limits.ASSUMED_OUTPUT, output_limit.fewest_useful(request, highest), highest
@@ -130,7 +130,7 @@ def _with_output(call: Call, request: ModelRequest, fixed: int, rate: int) -> Qu
 
 def _conversation(call: Call) -> Hashable:
     labels = call.visit.labels
-    return call.caller.key_id, labels.session_id, labels.agent_id, call.visit.path, call.model
+    return call.caller.key_id, labels.session_id, labels.agent_id, call.visit.path, call.model, call.target
 
 
 def _not_priced(model: str | None) -> Rejection:

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from counterfoil import money
+from counterfoil.budget import Charge
 from counterfoil.errors import HttpError, Rejection, stack_trace
 from counterfoil.gateway import billing
 from counterfoil.gateway.call import Call
@@ -13,6 +14,7 @@ from counterfoil.gateway.capture import Capture
 from counterfoil.gateway.ports import Hold, Sink
 from counterfoil.gateway.rejections import MISTAKES_PER_WINDOW, Rejections
 from counterfoil.gateway.visit import Visit, decode_headers
+from counterfoil.pricing.cost import FREE
 from counterfoil.pricing.pricer import Pricer
 from counterfoil.records.gate import Gate, LiveGate
 from counterfoil.records.record import Attempt, Bodies, Caller, Labels, Outcome, Record
@@ -39,16 +41,28 @@ class Recorder:
         gate = self._gate.current.knowing(*call.secrets)
         usage, cost = billing.estimate(call, call.target, self._pricer)
         opening = _opening(call, gate)
-        opening.charge = call.hold.charge if call.hold else None
+        opening.charge, opening.metadata = _charge(call, call.hold), call.metadata.copy()
         cost = billing.as_billed(call, billing.at_worst(call, cost))
-        opening.attempts = (Attempt(call.target.provider.name, gate.label(call.provider_model), cost, usage=usage),)
+        attempt = Attempt(call.target.provider.name, gate.label(call.provider_model), cost, usage=usage)
+        opening.attempts = *call.earlier, attempt
         room = _ROOM_WITHOUT_BODIES
         if gate.settings.log_input_output:
-            call.capture = Capture(gate, call.visit.headers)
+            call.capture = call.capture or Capture(gate, call.visit.headers)
             if call.capture.is_sampled and call.request is not None:
                 room += len(call.request.body) + min(gate.settings.max_logged_body_bytes, _ROOM_FOR_A_REPLY)
         self._sink.begin(opening, room)
         call.opening = opening
+
+    def close_attempt(self, call: Call) -> None:
+        """Another follows. What this one cost counts against the budget from now."""
+        if call.tap is not None:
+            call.tap.catch_up()
+        gate = self._gate.current.knowing(*call.secrets)
+        attempt = self._attempt(call, gate, gate.headers(decode_headers(call.reply_headers)), is_interrupted=False)
+        call.earlier += (attempt,)
+        if call.hold:
+            call.hold.book(attempt.cost.worth)
+            call.booked += (call.hold,)
 
     def end(self, call: Call, error: HttpError | None) -> Record:
         gate = self._gate.current.knowing(*call.secrets)
@@ -60,7 +74,7 @@ class Recorder:
         record.response_time_ms = _ms(time.monotonic() - call.started)
         if call.first_output_at is not None:
             record.ttft_ms = _ms(call.first_output_at - call.started)
-        record.metadata = _metadata(call, error)
+        record.metadata = _metadata(call, gate, error)
         if call.opening is not None:
             self._add_exchange(record, call, gate)
         elif self._rejections is None:
@@ -70,21 +84,36 @@ class Recorder:
             self._rejections.note(record, own_rows=1 if isinstance(error, Rejection) else MISTAKES_PER_WINDOW)
             return record
         hold = None if call.billed_later else call.hold
-        record.charge = hold.charge if hold else None
+        record.charge = _charge(call, hold)
+        cost = record.attempts[-1].cost if len(record.attempts) > len(call.earlier) else FREE
         if hold and hold.is_capped:
-            record.metadata["budget"] = _budget_metadata(hold, record.cost.amount or 0)
+            record.metadata["budget"] = _budget_metadata(hold, cost.amount or 0)
         self._sink.end(record)
         if hold:
-            hold.settle(record.cost.worth)
+            hold.settle(cost.worth)
+        for booked in call.booked:
+            booked.settle(0)
         return record
 
     def _add_exchange(self, record: Record, call: Call, gate: Gate) -> None:
-        assert call.target is not None
         headers = record.response_headers = gate.headers(decode_headers(call.reply_headers))
+        record.attempts = call.earlier
+        if call.outbound is not None:
+            record.attempts += (self._attempt(call, gate, headers, is_interrupted=record.outcome == "interrupted"),)
+        record.stored_ids = call.stored_ids
+        record.bodies = None
+        # Switching bodies off holds for the calls that are under way too.
+        if call.capture is not None and gate.settings.log_input_output:
+            record.bodies = call.capture.bodies(call.request, call.reply)
+            if call.capture.withheld_raw:
+                record.metadata["raw_stream_withheld"] = True
+
+    def _attempt(self, call: Call, gate: Gate, headers: dict[str, str], *, is_interrupted: bool) -> Attempt:
+        assert call.target is not None
         usage, cost = billing.bill(call, call.target, self._pricer)
-        if record.outcome == "interrupted" or billing.may_run_on(call):
+        if is_interrupted or billing.may_run_on(call):
             cost = billing.at_worst(call, cost)
-        attempt = Attempt(
+        return Attempt(
             call.target.provider.name,
             gate.label(call.provider_model),
             billing.as_billed(call, cost),
@@ -95,14 +124,6 @@ class Recorder:
             gate.label(headers.get("x-provider-request-id") or headers.get("request-id")),
             gate.label(call.meter.response_id),
         )
-        record.attempts = (attempt,)
-        record.stored_ids = call.stored_ids
-        record.bodies = None
-        # Switching bodies off holds for the calls that are under way too.
-        if call.capture is not None and gate.settings.log_input_output:
-            record.bodies = call.capture.bodies(call.request, call.tap or call.reply_body)
-            if call.capture.withheld_raw:
-                record.metadata["raw_stream_withheld"] = True
 
 
 def record_of(visit: Visit, caller: Caller, gate: Gate) -> Record:
@@ -153,12 +174,18 @@ def _ending(call: Call, error: HttpError | None) -> tuple[int, Outcome, str | No
     return status, "success", None
 
 
-def _metadata(call: Call, error: HttpError | None) -> dict[str, Any]:
-    metadata: dict[str, Any] = {}
-    if call.tap is not None:
+def _charge(call: Call, hold: Hold | None) -> Charge | None:
+    return hold.charge if hold else call.booked[-1].charge if call.booked else None
+
+
+def _metadata(call: Call, gate: Gate, error: HttpError | None) -> dict[str, Any]:
+    metadata = call.metadata.copy()
+    if call.tap or call.shown:
         metadata["streaming"] = True
-        if call.tap.unreadable_events:
-            metadata["unreadable_events"] = call.tap.unreadable_events
+    if call.tap and call.tap.unreadable_events:
+        metadata["unreadable_events"] = call.tap.unreadable_events
+    if call.translation:
+        metadata["translation"] = {"to": call.protocol.name, "notes": list(map(gate.label, call.translation.notes))}
     if call.edits:
         metadata["edits"] = call.edits.copy()
     if call.visit.otel_trace_id:

@@ -4,16 +4,16 @@ import time
 from collections.abc import Awaitable, Callable
 
 from counterfoil.errors import HttpError
-from counterfoil.gateway import headers
+from counterfoil.gateway import headers, reshaping
 from counterfoil.gateway.call import Call
 from counterfoil.gateway.client import Client
-from counterfoil.gateway.outbound import USAGE_REQUESTED
 from counterfoil.gateway.ports import Reply
 from counterfoil.gateway.watch import Watch
 from counterfoil.records.gate import MIN_SECRET
 from counterfoil.records.masking import mask
 from counterfoil.wire import chat, sse
 from counterfoil.wire.jsontext import BadJson
+from counterfoil.wire.meter import Meter
 from counterfoil.wire.tap import Tap
 
 MAX_REPLY = 256 << 20  # for a whole reply, or for one event of a stream
@@ -29,7 +29,7 @@ def take_head(call: Call, reply: Reply) -> bool:
         # Following a redirect would hand our key to whichever host it names.
         raise HttpError(502, "provider_bad_reply", f"The provider answered with status {status}. Check its base URL.")
     if (content_type := dict(call.reply_headers).get(b"content-type")) is None:  # as ChatGPT's streams come
-        return status < 300 and call.request is not None and call.request.get("stream") is True
+        return status < 300 and call.sent is not None and call.sent.get("stream") is True
     return status < 300 and content_type.lower().startswith(b"text/event-stream")
 
 
@@ -52,26 +52,29 @@ async def take_body(call: Call, reply: Reply, watch: Watch | None = None) -> Non
     if call.meter.is_nonsense and reply.status < 400 and call.endpoint.billed:
         raise HttpError(502, "provider_bad_reply", "The provider's reply is JSON, but no answer. Check its base URL.")
     call.reply_body = _without_key(call, body)
+    if call.translation or call.search:
+        reshaping.reshape_body(call, reply.status)
 
 
 async def relay_stream(
-    call: Call, reply: Reply, client: Client, watch: Watch, tap: Tap, finish: Callable[[Call], Awaitable[None]]
+    call: Call, reply: Reply, client: Client, watch: Watch, finish: Callable[[Call], Awaitable[None]]
 ) -> bytes:
     """Passes on whole events as they come, and returns the bytes after the last one.
 
     `finish` is called before the closing event leaves, since a client takes that for its last byte.
     """
-    meter, framer = call.meter, sse.Framer()
-    hide_usage = USAGE_REQUESTED in call.edits
+    meter, framer, (tap, shown) = call.meter, sse.Framer(), _taps(call)
+    hide_usage = call.outbound is not None and call.outbound.hides_usage
     watch.start()
-    await client.send_head(reply.status, call.reply_headers)
+    if not client.has_head:
+        await client.send_head(reply.status, call.reply_headers)
     while True:
         try:
             piece = await reply.read()
         except HttpError:
             if rest := framer.flush():
                 tap.feed(rest)
-                await client.write(_without_key(call, rest))
+                await client.write(b"" if shown else _without_key(call, rest))
             raise
         if not piece:
             break
@@ -84,13 +87,31 @@ async def relay_stream(
         if call.first_output_at is None and meter.output_deltas:
             call.first_output_at = now
         events = _without_key(call, chat.without_usage_chunk(events) if hide_usage else events)
-        if meter.ended:
+        if shown:
+            events = reshaping.reshaped_events(call, shown, events)
+        if (shown or tap).meter.ended:
             await finish(call)
         if events:
             await client.write(events)
             watch.wrote_at = now
     tap.feed(rest := framer.flush())
-    return _without_key(call, chat.without_usage_chunk(rest) if hide_usage else rest)
+    rest = _without_key(call, chat.without_usage_chunk(rest) if hide_usage else rest)
+    return reshaping.reshaped_end(call, shown, rest) if shown else rest
+
+
+def _taps(call: Call) -> tuple[Tap, Tap | None]:
+    """On the provider's stream, and on the client's if that is another. Content is kept as the client gets it."""
+
+    def keeping(meter: Meter) -> Tap:
+        if call.capture and call.capture.is_sampled:
+            return Tap(meter, call.endpoint.protocol.new_rebuilder(), call.capture.raw_limit)
+        return Tap(meter)
+
+    if call.translation or call.search:
+        call.tap, call.shown = Tap(call.meter), call.shown or keeping(call.endpoint.protocol.new_meter())
+    else:
+        call.tap = keeping(call.meter)
+    return call.tap, call.shown
 
 
 def _without_key(call: Call, data: bytes, *, is_header: bool = False) -> bytes:

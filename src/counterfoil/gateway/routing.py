@@ -1,12 +1,13 @@
-"""Chooses the provider for a model."""
+"""Finds the providers of a model."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
 from counterfoil.config import Config, ModelRoute, Provider, Target
 from counterfoil.config.types import ProtocolName
 from counterfoil.errors import HttpError
+from counterfoil.wire.translate import carrier_for
 
 NO_PROVIDER = (
     "No provider is set up. Start Counterfoil with OPENAI_API_KEY, ANTHROPIC_API_KEY or OPENROUTER_API_KEY set, "
@@ -18,28 +19,40 @@ class Router:
     """A name wins over a glob, and a longer glob over a shorter one."""
 
     def __init__(self, config: Config) -> None:
-        self.routes = sorted(config.routes, key=lambda route: (route.is_glob, -len(route.pattern)))
-        self._providers = config.providers
-        self.route_for = lru_cache(1024)(self._find_route)
+        self.load(config)
 
-    def target(self, model: str | None, protocol: ProtocolName) -> Target:
-        for target in self._candidates(model):
-            if protocol in target.provider.protocols:
-                return target
-        message = f"No provider of this model takes the {protocol} protocol."
-        raise HttpError(400, "protocol_not_supported", message, param="model")
+    def load(self, config: Config) -> None:
+        """Calls that are under way keep the targets that they have."""
+        self.config = config
+        self.routes = sorted(config.routes, key=lambda route: (route.is_glob, -len(route.pattern)))
+        self.route_for = lru_cache(1024)(self._find_route)
+        self.targets = lru_cache(1024)(self._find_targets)
 
     def target_at(self, provider: Provider, model: str) -> Target:
         """The operator's entry for a model at one provider, or a bare one."""
         route = self.route_for(model)
         targets = route.targets if route else ()
-        return next((target for target in targets if target.provider is provider), None) or Target(provider)
+        return next((target for target in targets if target.provider.name == provider.name), None) or Target(provider)
 
     def provider(self, name: str) -> Provider | None:
-        return next((provider for provider in self._providers if provider.name == name), None)
+        return next((provider for provider in self.config.providers if provider.name == name), None)
 
-    def _candidates(self, model: str | None) -> Iterator[Target]:
-        if not self._providers:
+    def _find_targets(self, model: str | None, protocol: ProtocolName, may_translate: bool) -> Sequence[Target]:
+        """In the order in which they are to be tried."""
+        route, is_verbatim = self._route(model), self.config.is_verbatim
+        targets = [
+            target
+            for target in route.targets
+            if protocol in (offered := target.provider.protocols)
+            or (may_translate and not is_verbatim and carrier_for(protocol, offered))
+        ]
+        if not targets:
+            message = f"No provider of this model takes the {protocol} protocol."
+            raise HttpError(400, "protocol_not_supported", message, param="model")
+        return targets if route.falls_back and not is_verbatim else targets[:1]
+
+    def _route(self, model: str | None) -> ModelRoute:
+        if not self.config.providers:
             raise HttpError(404, "model_not_found", NO_PROVIDER, param="model")
         # The provider's default could be any model, so only a route for every model takes a call that names none.
         route = self.route_for(model or "")
@@ -48,7 +61,7 @@ class Router:
         if route is None:
             message = f"The model `{model}` is not set up on this gateway. GET /v1/models lists those that are."
             raise HttpError(404, "model_not_found", message, param="model")
-        return iter(route.targets)
+        return route
 
     def _find_route(self, model: str) -> ModelRoute | None:
         return next((route for route in self.routes if matches(route.pattern, model)), None)

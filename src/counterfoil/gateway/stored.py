@@ -27,16 +27,18 @@ class StoredObjects:
             raise _not_found()
         return owners[response_id][key_id]
 
-    async def check_references(self, call: Call, request: ModelRequest) -> None:
-        """An id that this gateway never saw belongs to the provider account, and so to the admin."""
+    async def check_references(self, call: Call, request: ModelRequest) -> set[str]:
+        """Gives the providers that keep them. An id that this gateway never saw is the admin's, as the account is."""
         references = responses.references(request)
         if not references:
-            return
+            return set()
         owners = await self._owners([reference.id for reference in references], call.caller.key_id)
         for reference in references:
             known = owners.get(reference.id)
             if call.caller.key_id not in known if known else reference.must_be_own and not call.caller.is_admin:
                 raise _not_found()
+        needed = (owners.get(reference.id, {}) for reference in references if reference.must_be_own)
+        return {provider for keepers in needed for provider in keepers.values()}
 
     def expect(self, call: Call) -> None:
         """A stream names its response long before it ends, and the client may ask for it at once."""
@@ -48,7 +50,7 @@ class StoredObjects:
             return
         self._open.remove(call)
         request, meter = call.request, call.meter
-        if not (request and call.target and meter.response_id):
+        if not (request and call.target and meter.response_id) or call.translation:
             return
         ids = [responses.conversation_of(request)]
         if request.get("store") is not False or request.get("background") is True:

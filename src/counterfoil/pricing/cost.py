@@ -1,10 +1,12 @@
 """A cost, with the arithmetic behind it."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
 
-from counterfoil.usage import Bucket
+from counterfoil.money import MAX_AMOUNT
+from counterfoil.usage import Bucket, known_sum
 
 CostSource = Literal["reported", "computed", "estimated", "unknown"]
 
@@ -38,3 +40,22 @@ class Cost(Struct, frozen=True, omit_defaults=True):
 
 FREE = Cost(0, "computed")
 UNKNOWN = Cost(None, "unknown")
+
+
+def total_cost(costs: Sequence[Cost]) -> Cost:
+    """As sure as its least sure part. Beside known parts, an unknown one makes the sum an estimate."""
+    billed = [cost for cost in costs if cost != FREE]
+    if len(billed) <= 1:
+        return billed[0] if billed else FREE
+    if (amount := known_sum(cost.amount for cost in billed)) is None:
+        return UNKNOWN
+    sources = {cost.source for cost in billed}
+    is_guessed = not sources.isdisjoint(("unknown", "estimated"))
+    return Cost(
+        min(amount, MAX_AMOUNT),
+        "estimated" if is_guessed else "computed" if "computed" in sources else "reported",
+        billed[-1].prices,
+        tuple(line for cost in billed for line in cost.lines),
+        known_sum(cost.cache_savings for cost in billed),
+        known_sum(cost.notional for cost in billed),
+    )

@@ -5,7 +5,7 @@ from typing import Any, Literal, get_args
 from msgspec import Struct
 
 from counterfoil.budget import Charge
-from counterfoil.pricing.cost import FREE, Cost
+from counterfoil.pricing.cost import Cost, total_cost
 from counterfoil.records.pieces import Piece
 from counterfoil.usage import SideUsage, Usage
 
@@ -117,8 +117,13 @@ class Record(Struct, kw_only=True, omit_defaults=True):
 
     @property
     def usage(self) -> Usage | None:
-        return self.attempts[-1].usage if self.attempts else None
+        """Of all its attempts."""
+        if len(self.attempts) == 1:
+            return self.attempts[0].usage
+        return Usage.total([attempt.usage for attempt in self.attempts if attempt.usage])
 
     @property
     def cost(self) -> Cost:
-        return self.attempts[-1].cost if self.attempts else FREE
+        if len(self.attempts) == 1:
+            return self.attempts[0].cost
+        return total_cost([attempt.cost for attempt in self.attempts])

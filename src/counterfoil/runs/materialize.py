@@ -1,6 +1,5 @@
 """Turns an order into task folders on this worker."""
 
-import codecs
 import os
 import re
 from collections.abc import Iterator
@@ -17,8 +16,6 @@ from counterfoil.store.jobs.archives import find_archive
 from counterfoil.store.jobs.shelf import Shelf
 
 _INSTRUCTION = "instruction"  # the name of an agent run's one task
-_TYPED_BY_HAND = ("task.toml", "instruction.md", "tests/test.sh", "solution/solve.sh")
-_MAX_TYPED_BYTES = 4 << 20
 
 
 def materialize(shop: Workshop, claim: Claim, order: Order, folder: Path) -> dict[str, Path]:
@@ -37,7 +34,6 @@ def materialize(shop: Workshop, claim: Claim, order: Order, folder: Path) -> dic
     for name, task in tasks.items():
         claim.check()
         try:
-            _save_as_unix_text(task)
             shop.harbor.check_task(task, order.accept_host_tools)
         except RunError as error:
             raise RunError(error.error_type, f"Task `{name}`: {error}") from None
@@ -81,11 +77,3 @@ def _chosen(tasks: dict[str, Path], slug: str, order: Order) -> dict[str, Path]:
             held = ", ".join(list(tasks)[:10]) + ", ..." * (len(tasks) > 10)
             raise RunError("TaskNotFound", f"The archive has no task `{name}`. It holds: {held}.")
     return {name: tasks[name] for name in wanted}
-
-
-def _save_as_unix_text(task: Path) -> None:
-    """As Windows saves them, no shell would run the scripts."""
-    for path in filter(Path.is_file, map(task.joinpath, _TYPED_BY_HAND)):
-        if path.stat().st_size > _MAX_TYPED_BYTES:
-            raise RunError("InvalidTask", f"{path.name} is over the limit of {_MAX_TYPED_BYTES >> 20} MiB.")
-        path.write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n"))

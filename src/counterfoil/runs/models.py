@@ -4,26 +4,27 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from counterfoil.config import Config
+from counterfoil.config.types import PROTOCOL_NAMES
 from counterfoil.gateway.routing import Router
 from counterfoil.runs.order import AgentOrder
+from counterfoil.wire.translate import carrier_for
 
 _HARBORS_PREFIXES = ("openai", "anthropic")
 
 
 class Models:
-    def __init__(self, config: Config) -> None:
-        self._providers = config.providers
-        self.router = Router(config)
+    def __init__(self, router: Router) -> None:
+        self.router = router
 
     def resolved(self, agent: AgentOrder) -> AgentOrder:
         """An agent that names no model may still call any."""
-        model, providers = agent.model and self._at_the_gateway(agent.model), self._providers
+        model, providers = agent.model and self._at_the_gateway(agent.model), self.router.config.providers
         if model:
             route = self.router.route_for(model)
             providers = tuple(target.provider for target in route.targets) if route else ()
-        protocols = dict.fromkeys(protocol for provider in providers for protocol in provider.protocols)
-        return replace(agent, gateway_model=model, protocols=tuple(protocols))
+        native = [protocol for provider in providers for protocol in provider.protocols]
+        translated = [protocol for protocol in PROTOCOL_NAMES if carrier_for(protocol, native)]
+        return replace(agent, gateway_model=model, protocols=tuple(dict.fromkeys(native + translated)))
 
     def _at_the_gateway(self, model: str) -> str:
         """Harbor's users write `anthropic/claude-x` for what Anthropic calls `claude-x`, and OpenRouter does not."""

@@ -2,7 +2,7 @@
 
 from typing import get_args
 
-from counterfoil.config import Config
+from counterfoil.gateway.routing import Router
 from counterfoil.runs.dispatcher import Dispatcher
 from counterfoil.runs.feeds import Feeds
 from counterfoil.runs.models import Models
@@ -11,11 +11,11 @@ from counterfoil.store.jobs.rows import Status, count_by_status
 
 
 class Runs:
-    def __init__(self, shop: Workshop, config: Config) -> None:
+    def __init__(self, shop: Workshop, router: Router) -> None:
         self.shop = shop
-        self.models = Models(config)
+        self.models = Models(router)
         self.dispatcher = Dispatcher(shop, is_worker=shop.settings.serve_runs_jobs)
-        self.feeds = Feeds(shop.desk.database, config.timeouts.keepalive_seconds)
+        self.feeds = Feeds(shop.desk.database, router.config.timeouts.keepalive_seconds)
 
     def leave(self) -> None:
         """Before the gateway stops, or running agents would fail for want of it."""

@@ -125,8 +125,7 @@ class Trials:
         row = replace(row, reward=outcome.reward, rewards=rewards, sandbox=outcome.sandbox)
         row, failure = replace(row, status="succeeded", finished_us=now_us()), None
         if outcome.error_type:
-            hint = "" if key or not row.model else f"No provider serves `{row.model}`, so the agent had no key. "
-            failure = RunError(outcome.error_type, self._shop.storable(hint + (outcome.error or ""), key))
+            failure = RunError(outcome.error_type, self._shop.storable(outcome.error or "", key))
         if key:
             spending = spending_of(self._shop, self._claim, row.id)
             row = replace(row, stopped_by_budget=bool(spending.refusal), clamped=spending.was_clamped)

@@ -1,5 +1,6 @@
 """A gateway that lives as long as one command: `counterfoil record` and `counterfoil replay`."""
 
+import dataclasses
 import gc
 import socket
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +15,7 @@ from counterfoil.config import Config
 from counterfoil.gateway.client import Client, Receive, Send
 from counterfoil.gateway.http_upstream import HttpUpstream
 from counterfoil.gateway.pipeline import Pipeline
+from counterfoil.gateway.routing import Router
 from counterfoil.gateway.visit import Scope, read_visit
 from counterfoil.records.gate import EXACT, LiveGate
 from counterfoil.records.kept import KeptRun
@@ -70,14 +72,16 @@ def run_privately(plan: Plan) -> Outcome:
 
 
 async def _run(plan: Plan, listener: socket.socket, tape: Tape) -> Outcome:
-    config, replay, player = plan.config, plan.replay, None
+    replay, player = plan.replay, None
+    # A recording holds what the client got, which must not be retried or translated again.
+    config = dataclasses.replace(plan.config, is_verbatim=replay is not None)
     admission, upstream = OneRun(config, Path(plan.command[0]).name, plan.budget), HttpUpstream(config, plan.env)
     keys = real_keys(plan.env, config)
     gate = LiveGate(replace(EXACT, mask_sensitive_data=bool(replay and replay.run.is_masked)), [admission.key, *keys])
     if replay:
         live = Live(admission, upstream) if replay.may_go_live else None
         player = Player(replay.run, replay.volatile, gate.current, live, tape, replay.report)
-    pipeline = Pipeline(config, gate, player or admission, player or upstream, player or tape, None)
+    pipeline = Pipeline(Router(config), gate, player or admission, player or upstream, player or tape)
 
     async def front(scope: Scope, receive: Receive, send: Send) -> None:
         # A sidecar's agent has OpenRouter's paths.

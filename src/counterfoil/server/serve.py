@@ -28,7 +28,7 @@ from counterfoil.config import Config
 from counterfoil.config.providers import key_from
 from counterfoil.errors import ConfigError
 from counterfoil.gateway.http_upstream import HttpUpstream
-from counterfoil.gateway.pipeline import Pipeline
+from counterfoil.gateway.pipeline import OfAServer, Pipeline
 from counterfoil.gateway.rejections import Rejections
 from counterfoil.gateway.routing import Router
 from counterfoil.pricing import catalog  # noqa: F401 - a server loads the price list before its first call
@@ -52,6 +52,7 @@ from counterfoil.store.settings import write_gateway_url
 from counterfoil.store.spend import find_spend
 from counterfoil.store.stored_objects import find_owners
 from counterfoil.store.writer import Writer
+from counterfoil.tools.mcp.proxy import McpProxy
 from counterfoil.tracing.metrics import Metrics
 from counterfoil.tracing.sink import WatchedSink
 
@@ -111,14 +112,16 @@ async def _run(options: Options, listener: socket.socket, install: Install, jour
     webhook = Webhook(config.budget_webhook, options.env) if config.budget_webhook else None
     accounts = Accounts(partial(find_spend, database), lambda: writer.written_until)
     budgets = Budgets(accounts, Alerts(webhook.send if webhook else None), config.timeouts.budget_wait_seconds)
-    warden = Warden(door, keyring, ModelRule(Router(config)), budgets, gate)
+    router = Router(config)
+    warden = Warden(door, keyring, ModelRule(router), budgets, gate)
     upstream = HttpUpstream(config, options.env)
-    pipeline = Pipeline(
-        config, gate, warden, upstream, sink, rejections, partial(find_owners, database), tracing.secrets_of
-    )
+    of_a_server = OfAServer(rejections, partial(find_owners, database), tracing.secrets_of, lambda: keyring.tuning)
+    pipeline = Pipeline(router, gate, warden, upstream, sink, of_a_server)
     keyring.watch(partial(asyncio.get_running_loop().call_soon_threadsafe, pipeline.cut_stopped_calls))
+    mcp = McpProxy(config, options.env, gate, warden, journal, install.secret.fingerprint)
+    keyring.watch(partial(asyncio.get_running_loop().call_soon_threadsafe, mcp.cut_stopped_operations))
     intake, is_behind = Intake(database, keyring, gate), lambda: writer.breaker_is_open
-    runs = Runs(install.workshop(config, options.env, partial(local_url_of, listener)), config)
+    runs = Runs(install.workshop(config, options.env, partial(local_url_of, listener)), router)
     metrics.gauge("jobs", "Jobs that are on record.", runs.count_by_status, label="status")
     backend = Backend(
         config=config,
@@ -134,10 +137,11 @@ async def _run(options: Options, listener: socket.socket, install: Install, jour
         secret=install.secret,
         metrics=metrics,
         runs=runs,
+        mcp=mcp,
     )
     api = build_api(backend)
     proxies = [ip_network(proxy, strict=False) for proxy in config.security.trusted_proxies]
-    front = Front(pipeline, api, proxies, config.security.allow_origins, Witness(gate, tracing))
+    front = Front(pipeline, mcp, api, proxies, config.security.allow_origins, Witness(gate, tracing))
 
     # The key is made last: after a failure in between, nobody would ever have seen it.
     new_key = KeyService(desk).create_first(key_from(options.env, ADMIN_KEY))
@@ -148,9 +152,15 @@ async def _run(options: Options, listener: socket.socket, install: Install, jour
     chores = [asyncio.create_task(keyring.keep_fresh())]
     if webhook:
         chores.append(asyncio.create_task(webhook.keep_posting()))
+
+    def leave() -> None:
+        runs.leave()
+        mcp.leave()
+
     try:
-        await serve_until_signal(front, listener, greeting, runs.leave)
+        await serve_until_signal(front, listener, greeting, leave)
     finally:
+        await mcp.close()
         await asyncio.to_thread(runs.dispatcher.close)
         for chore in chores:
             chore.cancel()

@@ -15,6 +15,7 @@ from counterfoil.formats.sidecar_files import SidecarFiles
 from counterfoil.gateway.client import JSON, Client, Receive, Send
 from counterfoil.gateway.http_upstream import HttpUpstream
 from counterfoil.gateway.pipeline import Pipeline
+from counterfoil.gateway.routing import Router
 from counterfoil.gateway.visit import Scope, read_visit
 from counterfoil.records.gate import LiveGate
 from counterfoil.records.record import Record
@@ -49,7 +50,7 @@ def serve_sidecar(settings: Settings, host: str, port: int, env: Mapping[str, st
     start_logging()
     for warning in settings.warnings:
         logger.warning(warning)
-    config = replace(Config.of(settings.provider), timeouts=_TIMEOUTS)
+    config = replace(Config.of(settings.provider), timeouts=_TIMEOUTS, is_verbatim=True)
     with listen(host, port) as listener:
         refuse_loops(config, listener)
         try:
@@ -74,7 +75,7 @@ async def _run(
 ) -> None:
     gate, upstream = LiveGate(LoggingSettings(), ()), HttpUpstream(config, env)
     turnstile = Turnstile(tally, settings.is_cap_chosen)
-    pipeline = Pipeline(config, gate, turnstile, upstream, _NoSink(), None)
+    pipeline = Pipeline(Router(config), gate, turnstile, upstream, _NoSink())
     proxy = Proxy(settings, gate.current, pipeline, turnstile, tally, files)
 
     async def front(scope: Scope, receive: Receive, send: Send) -> None:

@@ -4,39 +4,51 @@ from collections.abc import Mapping
 
 import msgspec
 
-from counterfoil.config import LoggingSettings
 from counterfoil.config.tables import Mistake, read_changes
+from counterfoil.config.tuning import LIVE_SECTIONS
 from counterfoil.errors import HttpError
 from counterfoil.services.changes import Withheld, differences
 from counterfoil.services.desk import Desk
 from counterfoil.store.database import Connection
-from counterfoil.store.settings import read_layers, read_logging, write_layer
+from counterfoil.store.settings import read_layers, write_layer
 from counterfoil.wire.jsontext import JsonObject
 
-_SECTION = "logging"
 
-
-class LoggingService:
-    def __init__(self, desk: Desk) -> None:
+class SettingsService:
+    def __init__(self, desk: Desk, section: str = "logging") -> None:
         self._desk = desk
+        self._section = section
 
     def read(self) -> JsonObject:
         with self._desk.database.read() as connection:
-            return _view(connection)
+            return self._view(connection)
 
     def update(self, given: Mapping[str, object]) -> JsonObject:
         """What `read` gave may be sent back whole."""
-        changes = checked_changes({name: given[name] for name in given if name != "pinned"}, LoggingSettings)
+        section = self._section
+        changes = checked_changes({name: given[name] for name in given if name != "pinned"}, LIVE_SECTIONS[section])
         with self._desk.locked() as connection:
-            layers, before = read_layers(connection, _SECTION), _audited(connection)
+            layers, before = read_layers(connection, section), self._audited(connection)
             for name, pinned in layers.file.items():
                 if changes.pop(name, pinned) != pinned:
                     message = f"`{name}` is pinned by the config file. Change it there, or remove it from there."
                     raise HttpError(409, "setting_pinned", message, param=name)
-            write_layer(connection, _SECTION, "api", {**layers.api, **changes})
-            changed = differences(before, _audited(connection), f"{_SECTION}.")
-            self._desk.audit(connection, "settings", "update", _SECTION, changes=changed)
-            return _view(connection)
+            write_layer(connection, section, "api", {**layers.api, **changes})
+            changed = differences(before, self._audited(connection), f"{section}.")
+            self._desk.audit(connection, "settings", "update", section, changes=changed)
+            return self._view(connection)
+
+    def _values(self, connection: Connection) -> dict[str, object]:
+        merged = read_layers(connection, self._section).merged
+        return msgspec.structs.asdict(msgspec.convert(merged, LIVE_SECTIONS[self._section]))
+
+    def _audited(self, connection: Connection) -> dict[str, object]:
+        values = self._values(connection)
+        # People put the secret itself there, in place of its field's name.
+        return {name: Withheld(value) if name == "sensitive_keys" else value for name, value in values.items()}
+
+    def _view(self, connection: Connection) -> JsonObject:
+        return self._values(connection) | {"pinned": sorted(read_layers(connection, self._section).file)}
 
 
 def checked_changes(given: Mapping[str, object], shape: type[msgspec.Struct]) -> dict[str, object]:
@@ -45,14 +57,3 @@ def checked_changes(given: Mapping[str, object], shape: type[msgspec.Struct]) ->
     except Mistake as mistake:
         message, field = (text.encode(errors="replace").decode() for text in (str(mistake), mistake.path[0]))
         raise HttpError(422, "invalid_request", f"{message[-500:].rstrip('.')}.", param=field[:100]) from None
-
-
-def _audited(connection: Connection) -> dict[str, object]:
-    settings = read_logging(connection)
-    # People put the secret itself there, in place of its field's name.
-    return msgspec.structs.asdict(settings) | {"sensitive_keys": Withheld(settings.sensitive_keys)}
-
-
-def _view(connection: Connection) -> JsonObject:
-    pinned = sorted(read_layers(connection, _SECTION).file)
-    return msgspec.structs.asdict(read_logging(connection)) | {"pinned": pinned}

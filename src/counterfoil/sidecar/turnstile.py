@@ -25,6 +25,9 @@ class _Pass:
     def overshoot(self, cost: int) -> int:
         return 0
 
+    def book(self, cost: int | None) -> None:
+        """A sidecar's call has only one attempt."""
+
     def settle(self, cost: int | None) -> None:
         pass
 

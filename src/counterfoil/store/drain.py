@@ -4,6 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from counterfoil.ids import new_ulid
@@ -73,11 +74,23 @@ class Drain:
         paths = segments_in(folder)
         # Every end goes in before any start, so a start is only written for a call that has no end.
         problems = [self._write_from(path, Kind.END) for path in paths]
+        self._write_latest_attempts(paths)
         for path in paths:
             self._write_from(path, Kind.START)
         for path, problem in zip(paths, problems, strict=True):
             self._retire(path, problem)
         folder.rmdir()
+
+    def _write_latest_attempts(self, paths: list[Path]) -> None:
+        """A call has a start for each attempt, and only the last holds what the others cost."""
+        latest = {}
+        for path in paths:
+            with suppress(Unreadable):  # which reading its ends has reported
+                for record in segment.read_records(path, Kind.START):
+                    if len(record.attempts) > 1:
+                        latest[record.request_id] = record
+        for batch in _batches(iter(latest.values())):
+            self.write(batch)
 
     def _write_from(self, path: Path, kind: Kind) -> Unreadable | None:
         problems: list[Unreadable] = []

@@ -55,6 +55,7 @@ class Journal:
         with self._lock:
             if not self._append(start):
                 raise _full()
+            self._close_call(record)  # each attempt of a call begins it anew
             self._open_calls[record.request_id] = start, room
             self._reserved += room
 

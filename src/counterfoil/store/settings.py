@@ -8,6 +8,7 @@ import msgspec
 from sqlalchemy import Connection, bindparam, delete, insert, select
 
 from counterfoil.config import LoggingSettings
+from counterfoil.config.tuning import LIVE_SECTIONS, TUNING_SECTIONS, Tuning
 from counterfoil.records.sdk_policy import Policy
 from counterfoil.store.schema import settings
 
@@ -21,6 +22,10 @@ class Layers:
     api: Mapping[str, Any]
     file: Mapping[str, Any]
 
+    @property
+    def merged(self) -> dict[str, Any]:
+        return {**self.api, **self.file}
+
 
 def read_layers(connection: Connection, section: str) -> Layers:
     found = dict(connection.execute(_LAYERS, {"section": section}).all())
@@ -32,14 +37,18 @@ def write_layer(connection: Connection, section: str, source: Source, chosen: Ma
     connection.execute(insert(settings).values(section=section, source=source, chosen=chosen))
 
 
-def pin_logging(connection: Connection, from_file: Mapping[str, object]) -> None:
+def pin(connection: Connection, from_file: Mapping[str, Mapping[str, object]]) -> None:
     """Kept in the database, so that commands go by the same settings as the server."""
-    write_layer(connection, "logging", "file", from_file)
+    for section in LIVE_SECTIONS:
+        write_layer(connection, section, "file", from_file.get(section, {}))
 
 
 def read_logging(connection: Connection) -> LoggingSettings:
-    layers = read_layers(connection, "logging")
-    return msgspec.convert({**layers.api, **layers.file}, LoggingSettings)
+    return msgspec.convert(read_layers(connection, "logging").merged, LoggingSettings)
+
+
+def read_tuning(connection: Connection) -> Tuning:
+    return Tuning.of({section: read_layers(connection, section).merged for section in TUNING_SECTIONS})
 
 
 def read_policy(connection: Connection, workspace_id: int) -> Policy:

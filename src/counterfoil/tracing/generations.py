@@ -82,8 +82,9 @@ def _for_langfuse(record: Record, content: Content) -> Attributes:
 
 def _metadata(record: Record) -> dict[str, object]:
     attempts, bodies = record.attempts, record.bodies
-    fallbacks = max(len({attempt.provider for attempt in attempts}) - 1, 0)
     return {
+        "fallback_count": 0,
+        "retry_count": 0,
         **record.metadata,
         "request_id": record.request_id,
         "parent_request_id": record.parent_request_id,
@@ -100,8 +101,6 @@ def _metadata(record: Record) -> dict[str, object]:
         "cost_source": record.cost.source,
         "cache_savings_usd": money.to_usd(record.cost.cache_savings),
         "notional_cost_usd": money.to_usd(record.cost.notional),
-        "fallback_count": fallbacks,
-        "retry_count": max(len(attempts) - 1 - fallbacks, 0),
         "bodies": "disabled" if bodies is None else "sampled_out" if bodies.sampled_out else None,
         "side_usage": (attempts and attempts[-1].side_usage) or None,
         **{name: getattr(record.usage, name, None) or None for name in _NOT_IN_A_BUCKET},

@@ -21,7 +21,7 @@ class Tap:
     """
 
     def __init__(self, meter: Meter, rebuilder: Rebuilder | None = None, raw_limit: int | None = None) -> None:
-        self._meter = meter
+        self.meter = meter
         self._rebuilder = rebuilder
         self._unread: list[bytes] = []
         self._raw_limit = raw_limit
@@ -32,7 +32,7 @@ class Tap:
     def feed(self, events: bytes) -> None:
         self._unread.append(events)
         self.size += len(events)
-        meter = self._meter
+        meter = self.meter
         if not meter.output_deltas or self.size - self._bytes_read > _BATCH_BYTES or meter.urgent.search(events):
             self.catch_up()
 
@@ -46,14 +46,14 @@ class Tap:
             self._rebuilder = None
         for data in sse.event_data(events):
             if data.startswith(b"[DONE]"):
-                self._meter.read_done()
+                self.meter.read_done()
                 continue
             try:
                 event = jsontext.load_object(data)
             except BadJson:
                 self.unreadable_events += 1
                 continue
-            self._meter.read_event(event)
+            self.meter.read_event(event)
             if self._rebuilder is not None:
                 try:
                     self._rebuilder.add(event)

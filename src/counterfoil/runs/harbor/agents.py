@@ -20,7 +20,7 @@ _PROTOCOLS = {
 @dataclass(frozen=True)
 class Agent:
     command: str | None = None  # that the sandbox must have
-    protocols: Sequence[str] = ()  # the best first
+    protocols: Sequence[str] = ()
     options: Mapping[str, object] = field(default_factory=dict)
     env: Mapping[str, str] = field(default_factory=dict)
     calls_from_harbor: bool = False
@@ -93,7 +93,7 @@ def connection(name: str, agent: Agent, model: str | None, offered: Sequence[str
         return {}
     if not model:
         raise RunError("ModelRequiredError", f"The agent {name} needs a model.")
-    protocol = next((protocol for protocol in agent.protocols if protocol in offered or not offered), None)
+    protocol = next((protocol for protocol in offered or agent.protocols if protocol in agent.protocols), None)
     if protocol is None:
         raise RunError(
             "ProtocolMismatchError",

@@ -96,7 +96,9 @@ def _error(job: Job, ending: Ending, failure: _Failure | None, has_result: bool)
         return "MemoryLimitError", f"The sandbox used more than {job.memory_mb} MB, so its processes were killed."
     if failure and OUT_OF_DISK in ending.news:
         return "DiskLimitError", f"The sandbox's files filled the {settings.disk_mb} MB that disk_mb allows."
-    unkeyed = "No model key was leased for this trial. " if job.agent.protocols and not job.trial.key else ""
+    unkeyed = (
+        "No provider serves its model, so no key was leased. " if job.agent.protocols and not job.trial.key else ""
+    )
     if failure:
         return failure.exception_type, unkeyed + _in_plain_words(failure)
     if not has_result:

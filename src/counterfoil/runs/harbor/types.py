@@ -11,7 +11,7 @@ class Trial:
     folder: Path  # becomes Harbor's job directory
     harbor_agent: str
     model: str | None  # as the gateway must receive it
-    protocols: tuple[str, ...]  # that the model's providers take
+    protocols: tuple[str, ...]  # in which the gateway serves the model, the best first
     key: str | None = field(repr=False)
     gateway_url: str  # as this host reaches it, without /v1
     correlation_id: str

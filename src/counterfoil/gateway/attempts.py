@@ -1,0 +1,120 @@
+"""Gets a call its answer: attempt after attempt while they fail, and round after round while the model searches."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from counterfoil.config import Timeouts
+from counterfoil.config.tuning import Tuning
+from counterfoil.errors import HttpError
+from counterfoil.gateway import endpoints, headers, relay
+from counterfoil.gateway.admission import Admission
+from counterfoil.gateway.breakers import Breakers
+from counterfoil.gateway.call import Call
+from counterfoil.gateway.client import Client
+from counterfoil.gateway.failures import failure_of
+from counterfoil.gateway.itinerary import Itinerary
+from counterfoil.gateway.legs import Leg, Searches
+from counterfoil.gateway.outbound import address
+from counterfoil.gateway.ports import Searching, Upstream
+from counterfoil.gateway.quoter import Quoter
+from counterfoil.gateway.recorder import Recorder
+from counterfoil.gateway.stored import StoredObjects
+from counterfoil.gateway.watch import Watch
+
+Finish = Callable[[Call], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class Attempts:
+    admission: Admission
+    upstream: Upstream
+    quoter: Quoter
+    recorder: Recorder
+    stored: StoredObjects
+    timeouts: Timeouts
+    tuning: Callable[[], Tuning]
+    searches: Searches | None
+    finish: Finish
+    breakers: Breakers = field(default_factory=Breakers)
+    under_way: dict[Call, Watch] = field(default_factory=dict)
+
+    async def answer(self, client: Client, call: Call) -> bytes:
+        """Returns what is left of a stream after its last event."""
+        settings, pause = self.tuning().resilience, 0.0
+        itinerary = Itinerary(call, settings, self.breakers, self.searches)
+        itinerary.first().take(call)
+        while True:
+            rest, error = b"", None
+            try:
+                rest = await self._attempt(client, call, pause)
+            except HttpError as raised:
+                if not raised.code.startswith("provider_"):
+                    raise  # it is the client's doing, or ours
+                error = raised
+            assert call.target is not None
+            failure = failure_of(call, error)
+            self.breakers.note(call.target.provider, failure, settings)
+            if failure is None and call.search and call.search.wants_more:
+                await self._search(client, call, call.search, rest)
+                leg, pause = itinerary.next_round(), 0
+            elif failure and not client.has_head and (step := itinerary.after(failure)):
+                leg, pause = step
+            elif error:
+                raise error
+            else:
+                return rest
+            self._move_on(call, leg)
+
+    def tell_budget(self, call: Call) -> None:
+        call.visit.budget_headers = headers.about_budget(self.admission.remaining(call), call.lowered_limit)
+
+    async def _attempt(self, client: Client, call: Call, pause: float) -> bytes:
+        self.admission.check_open(call)  # its body may have been slow to come
+        self.admission.check_models(call)
+        with Watch(client, call, self.timeouts) as watch:
+            self.under_way[call] = watch
+            try:
+                if pause:
+                    watch.heard_at += pause
+                    await asyncio.sleep(pause)
+                if call.endpoint.billed:
+                    call.hold = await self.admission.hold(call, partial(self.quoter.quote, call))
+                return await self._exchange(client, call, watch)
+            finally:
+                del self.under_way[call]
+
+    async def _exchange(self, client: Client, call: Call, watch: Watch) -> bytes:
+        outbound = address(call)
+        self.recorder.begin(call)
+        if call.endpoint is endpoints.CREATE_RESPONSE and call.translation is None:
+            self.stored.expect(call)
+        watch.heard_at = time.monotonic()
+        reply = await self.upstream.send(outbound)
+        try:
+            if not relay.take_head(call, reply):
+                await relay.take_body(call, reply, watch)
+                return b""
+            self.tell_budget(call)
+            return await relay.relay_stream(call, reply, client, watch, self.finish)
+        finally:
+            reply.close()
+
+    async def _search(self, client: Client, call: Call, search: Searching, rest: bytes) -> None:
+        with Watch(client, call, self.timeouts) as watch:
+            self.under_way[call] = watch
+            try:
+                if call.shown:
+                    await client.write(rest)
+                if (events := await search.search()) and call.shown:
+                    call.shown.feed(events)
+                    await client.write(events)
+            finally:
+                del self.under_way[call]
+
+    def _move_on(self, call: Call, leg: Leg) -> None:
+        self.recorder.close_attempt(call)
+        call.forget_attempt()
+        leg.take(call)

@@ -1,0 +1,43 @@
+"""Turns the provider's reply into the client's, where translation or web search stands between them."""
+
+from counterfoil.errors import HttpError
+from counterfoil.gateway.call import Call
+from counterfoil.gateway.client import JSON
+from counterfoil.wire.tap import Tap
+
+
+def reshape_body(call: Call, status: int) -> None:
+    if call.shown:
+        # An earlier round has begun a stream, so all that can follow is an event.
+        reason = f"status {status}" if status >= 400 else "no stream"
+        raise HttpError(
+            status if status >= 400 else 502,
+            "provider_bad_reply",
+            f"After a search, the provider answered with {reason}.",
+        )
+    if translation := call.translation:
+        body = call.reply_body
+        call.reply_body = translation.reply(body) if status < 400 else translation.error(status, body)
+        call.reply_headers = [*(header for header in call.reply_headers if header[0] != JSON[0]), JSON]
+    if call.search and status < 400 and not call.meter.failed:
+        call.reply_body = call.search.reply(call.reply_body)
+
+
+def reshaped_events(call: Call, shown: Tap, events: bytes) -> bytes:
+    if call.translation:
+        events = call.translation.events(events)
+    if call.search:
+        events = call.search.events(events)
+    shown.feed(events)
+    return events
+
+
+def reshaped_end(call: Call, shown: Tap, rest: bytes) -> bytes:
+    """`rest` is what followed the provider's last whole event."""
+    events = rest and rest + b"\n\n"
+    if call.translation:
+        events = call.translation.events(events) + call.translation.end()
+    if call.search:
+        events = call.search.events(events) + call.search.end()
+    shown.feed(events)
+    return events
