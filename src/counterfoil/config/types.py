@@ -84,6 +84,7 @@ class Provider:
     reports_cost: bool = False
     is_notional: bool = False  # its callers pay by a subscription of their own
     kind: str = field(default="custom", kw_only=True)  # the name of its preset
+    searches_itself: bool = field(default=False, kw_only=True)  # it runs a request's web search tool
 
 
 @dataclass(frozen=True, eq=False)
