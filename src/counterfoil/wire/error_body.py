@@ -17,9 +17,12 @@ _TYPES = MappingProxyType(
 )
 
 
+def error_type(status: int) -> str:
+    return _TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
+
+
 def error_body(error: HttpError, request_id: str, *, anthropic: bool) -> bytes:
-    kind = _TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
-    detail = {"type": kind, "message": error.message, "code": error.code}
+    detail = {"type": error_type(error.status), "message": error.message, "code": error.code}
     if anthropic:
         return jsontext.dumps({"type": "error", "error": detail, "request_id": request_id})
     return jsontext.dumps({"error": detail | {"param": error.param, "error_id": request_id}})

@@ -5,11 +5,27 @@ from types import MappingProxyType
 
 from counterfoil.config.types import ProtocolName
 from counterfoil.errors import HttpError
+from counterfoil.wire import jsontext
+from counterfoil.wire.protocols import CHAT, MESSAGES, RESPONSES
 from counterfoil.wire.request import ModelRequest
+from counterfoil.wire.translate.notes import Notes
+from counterfoil.wire.translate.replies.base import Reader, Writer
+from counterfoil.wire.translate.replies.from_chat import ChatReader
+from counterfoil.wire.translate.replies.messages_to_chat import MessagesReader
+from counterfoil.wire.translate.replies.to_messages import MessagesWriter
+from counterfoil.wire.translate.replies.to_responses import ResponsesWriter
+from counterfoil.wire.translate.requests import chat_to_messages, messages_to_chat, responses_to_chat
+from counterfoil.wire.translate.requests.chat_body import ChatBody
+from counterfoil.wire.translate.requests.fields import Fields
+from counterfoil.wire.translate.target import Target
+from counterfoil.wire.translate.translation import Translation
+
+__all__ = ["Translation", "carrier_for", "translate"]
 
 _CARRIERS: MappingProxyType[ProtocolName, ProtocolName] = MappingProxyType(
     {"messages": "chat", "responses": "chat", "chat": "messages"}
 )
+_CLIENTS = MappingProxyType({protocol.name: protocol for protocol in (CHAT, MESSAGES, RESPONSES)})
 
 
 def carrier_for(client: ProtocolName, offered: Sequence[ProtocolName]) -> ProtocolName | None:
@@ -18,24 +34,34 @@ def carrier_for(client: ProtocolName, offered: Sequence[ProtocolName]) -> Protoc
     return carrier if carrier in offered else None
 
 
-class Translation:
-    body: bytes
-    notes: list[str]
-
-    def reply(self, body: bytes) -> bytes:
-        raise NotImplementedError
-
-    def error(self, status: int, body: bytes) -> bytes:
-        raise NotImplementedError
-
-    def events(self, events: bytes) -> bytes:
-        raise NotImplementedError
-
-    def end(self) -> bytes:
-        raise NotImplementedError
-
-
 def translate(
     request: ModelRequest, client: ProtocolName, *, model: str, max_output_tokens: int, is_openai: bool
 ) -> Translation:
-    raise HttpError(400, "untranslatable", f"This provider does not speak the {client} protocol.")
+    """Raises a 400 that names what is malformed or cannot be carried.
+
+    `max_output_tokens` is for a Messages provider, where the client states no limit.
+    """
+    fields = Fields({name: request.get(name) for name in request.members}, Notes())
+    fields.ignore("model")
+    try:
+        body, reader = _prepare(fields, client, Target(model, max_output_tokens, is_openai))
+        fields.note_unread()
+        return Translation(jsontext.dumps(body), fields.notes, _CLIENTS[client], reader, request.estimated_tokens)
+    except RecursionError:
+        raise HttpError(400, "invalid_json", "The request body is nested too deeply.") from None
+
+
+def _prepare(request: Fields, client: ProtocolName, target: Target) -> tuple[jsontext.JsonObject, Reader]:
+    if client == "chat":
+        wants_usage = bool(request.child("stream_options").flag("include_usage"))
+        reader = MessagesReader(target.model, request.notes, wants_usage=wants_usage)
+        return chat_to_messages.body_for(request, target), reader
+    chat = ChatBody(request, target)
+    writer: Writer
+    if client == "messages":
+        messages_to_chat.fill(chat)
+        writer = MessagesWriter(chat.toolbox, request.texts("stop_sequences"), request.notes)
+    else:
+        responses_to_chat.fill(chat)
+        writer = ResponsesWriter(chat.toolbox, request.raw, request.notes)
+    return chat.finished(), ChatReader(writer, target.model, request.notes)

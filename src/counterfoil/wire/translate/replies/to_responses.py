@@ -1,0 +1,181 @@
+"""Writes an answer as the events of the Responses API."""
+
+import time
+from dataclasses import dataclass, field
+from types import MappingProxyType
+
+from counterfoil.usage import Usage
+from counterfoil.wire.jsontext import JsonObject, as_object
+from counterfoil.wire.translate.notes import Notes, label
+from counterfoil.wire.translate.replies.base import Ending, Writer, new_id
+from counterfoil.wire.translate.replies.failure import Failure
+from counterfoil.wire.translate.toolbox import Toolbox, parsed_object
+
+_ECHOED = ("instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p")
+_OF_TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
+_INCOMPLETE = MappingProxyType({"length": "max_output_tokens", "content_filter": "content_filter"})
+
+
+@dataclass(slots=True)
+class _Item:
+    fields: JsonObject
+    index: int
+    pieces: list[str] = field(default_factory=list)
+
+
+class ResponsesWriter(Writer):
+    def __init__(self, toolbox: Toolbox, request: JsonObject, notes: Notes) -> None:
+        super().__init__()
+        self._toolbox = toolbox
+        self._notes = notes
+        self._response: JsonObject = {"id": new_id("resp"), "object": "response", "created_at": int(time.time())}
+        self._response |= {"model": request.get("model"), "store": False, "error": None, "incomplete_details": None}
+        self._response |= {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "usage": None}
+        self._response |= {name: request[name] for name in _ECHOED + _OF_TOOLS if request.get(name) is not None}
+        self._output: list[JsonObject] = []
+        self._sequence = 0
+        self._message: _Item | None = None
+        self._thought: _Item | None = None
+        self._call = _Item({}, 0)
+        self._part: JsonObject = {}
+
+    def begin(self, model: str) -> None:
+        self._response["model"] = model
+        for kind in ("created", "in_progress"):
+            self._emit(kind, response=self._response | {"status": "in_progress", "output": []})
+
+    def text(self, text: str) -> None:
+        self._say({"type": "output_text", "text": "", "annotations": []}, text, logprobs=[])
+
+    def refusal(self, text: str) -> None:
+        self._say({"type": "refusal", "refusal": ""}, text)
+
+    def cite(self, annotation: JsonObject) -> None:
+        citation = as_object(annotation.get("url_citation"))
+        if not (citation and self._message and "annotations" in self._part):
+            self._notes.left_out(f"reply.message.annotations[] of type {label(annotation.get('type'))}")
+            return
+        cited = citation | {"type": "url_citation"}
+        place = {"content_index": 0, "annotation_index": len(self._part["annotations"])}
+        self._part["annotations"].append(cited)
+        self._emit_of(self._message, "output_text.annotation.added", annotation=cited, **place)
+
+    def think(self, text: str) -> None:
+        thought = self._open_thought()
+        if not thought.pieces:
+            part = {"type": "summary_text", "text": ""}
+            self._emit_of(thought, "reasoning_summary_part.added", summary_index=0, part=part)
+        thought.pieces.append(text)
+        self._emit_of(thought, "reasoning_summary_text.delta", summary_index=0, delta=text)
+
+    def end_thought(self, sealed: str) -> None:
+        thought, self._thought = self._open_thought(), None
+        part = {"type": "summary_text", "text": "".join(thought.pieces)}
+        if thought.pieces:
+            self._emit_of(thought, "reasoning_summary_text.done", summary_index=0, text=part["text"])
+            self._emit_of(thought, "reasoning_summary_part.done", summary_index=0, part=part)
+        self._done(thought, summary=[part] if thought.pieces else [], encrypted_content=sealed)
+
+    def begin_call(self, call_id: str, name: str) -> None:
+        tool = self._toolbox.tool_named(name)
+        call = {"call_id": call_id, "status": "in_progress"}
+        names = {"name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
+        # The other kinds are taken out of the function's arguments, which have to be whole first.
+        self.is_holding = tool.kind != "function"
+        if tool.kind == "function":
+            self._call = self._add("fc", type="function_call", arguments="", **call, **names)
+        elif tool.kind == "custom":
+            self._call = self._add("ctc", type="custom_tool_call", input="", **call, **names)
+        else:
+            self._call = self._add("tsc", type="tool_search_call", execution="client", arguments={}, **call)
+
+    def arguments(self, text: str) -> None:
+        if not self.is_holding:
+            self._emit_of(self._call, "function_call_arguments.delta", delta=text)
+
+    def end_call(self, arguments: str) -> None:
+        call, self.is_holding = self._call, False
+        if call.fields["type"] == "function_call":
+            self._emit_of(call, "function_call_arguments.done", arguments=arguments, name=call.fields["name"])
+            self._done(call, arguments=arguments, status="completed")
+        elif call.fields["type"] == "custom_tool_call":
+            text = _raw_input(arguments)
+            self._emit_of(call, "custom_tool_call_input.delta", delta=text)
+            self._emit_of(call, "custom_tool_call_input.done", input=text)
+            self._done(call, input=text, status="completed")
+        else:
+            parsed = parsed_object(arguments)
+            self._done(call, arguments=arguments if parsed is None else parsed, status="completed")
+
+    def finish(self, ending: Ending, stop_sequence: str, usage: Usage) -> None:
+        status = "incomplete" if ending in _INCOMPLETE else "completed"
+        self._end_message(status)
+        details = {"reason": _INCOMPLETE[ending]} if ending in _INCOMPLETE else None
+        self._close(status, usage, incomplete_details=details)
+
+    def fail(self, failure: Failure, usage: Usage | None) -> None:
+        self._end_message("incomplete")
+        error = failure.for_openai()["error"]
+        self._close("failed", usage, error=error | {"code": str(error["code"] or failure.type)})
+
+    def _close(self, status: str, usage: Usage | None, **fields: object) -> None:
+        ended = {"status": status, "output": self._output, "usage": usage and _usage(usage)}
+        self._emit(status, response=self._response | ended | fields)
+
+    def _say(self, part: JsonObject, text: str, **extras: object) -> None:
+        if self._message is None or self._part["type"] != part["type"]:
+            self._end_message()
+            self._message = self._add("msg", type="message", role="assistant", status="in_progress", content=[])
+            self._part = part | ({"annotations": []} if "annotations" in part else {})
+            self._emit_of(self._message, "content_part.added", content_index=0, part=part)
+        self._message.pieces.append(text)
+        self._emit_of(self._message, f"{part['type']}.delta", content_index=0, delta=text, **extras)
+
+    def _end_message(self, status: str = "completed") -> None:
+        if message := self._message:
+            self._message, kind, text = None, self._part["type"], "".join(message.pieces)
+            said: JsonObject = {"refusal": text} if kind == "refusal" else {"text": text, "logprobs": []}
+            self._emit_of(message, f"{kind}.done", content_index=0, **said)
+            self._emit_of(message, "content_part.done", content_index=0, part=self._part | said)
+            self._done(message, content=[self._part | said], status=status)
+
+    def _open_thought(self) -> _Item:
+        self._thought = self._thought or self._add("rs", type="reasoning", summary=[])
+        return self._thought
+
+    def _add(self, prefix: str, **fields: object) -> _Item:
+        self._end_message()
+        item = _Item({"id": new_id(prefix), **fields}, len(self._output))
+        self._output.append(item.fields)
+        self._emit("output_item.added", output_index=item.index, item=item.fields)
+        return item
+
+    def _done(self, item: _Item, **fields: object) -> None:
+        self._output[item.index] = item.fields | fields
+        self._emit("output_item.done", output_index=item.index, item=self._output[item.index])
+
+    def _emit_of(self, item: _Item, kind: str, **fields: object) -> None:
+        self._emit(kind, item_id=item.fields["id"], output_index=item.index, **fields)
+
+    def _emit(self, kind: str, **fields: object) -> None:
+        self.out.append({"type": f"response.{kind}", "sequence_number": self._sequence, **fields})
+        self._sequence += 1
+
+
+def _raw_input(arguments: str) -> str:
+    """Models also give the one argument another name, or write the text with no JSON around it."""
+    parsed = parsed_object(arguments) or {}
+    values = [parsed["input"]] if "input" in parsed else list(parsed.values())
+    return values[0] if len(values) == 1 and isinstance(values[0], str) else arguments
+
+
+def _usage(usage: Usage) -> JsonObject:
+    prompt, completion = usage.prompt_tokens or 0, usage.completion_tokens or 0
+    cache = {"cached_tokens": usage.cache_read_tokens or 0, "cache_write_tokens": usage.cache_write_tokens or 0}
+    return {
+        "input_tokens": prompt,
+        "input_tokens_details": cache,
+        "output_tokens": completion,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens or 0},
+        "total_tokens": prompt + completion,
+    }

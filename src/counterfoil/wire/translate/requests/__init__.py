@@ -1,0 +1,1 @@
+"""A client's request, written again for the provider."""

@@ -1,0 +1,145 @@
+"""A Chat request for a Messages provider."""
+
+from types import MappingProxyType
+
+from counterfoil.wire.jsontext import JsonObject
+from counterfoil.wire.translate.requests.chat_turns import cache_marker, read_turns
+from counterfoil.wire.translate.requests.fields import Fields
+from counterfoil.wire.translate.target import Target
+from counterfoil.wire.translate.toolbox import object_schema
+
+_LEAST_THINKING = 1024
+_THINKING_BUDGETS = MappingProxyType(
+    {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384, "xhigh": 32768, "max": 32768}
+)
+_CHOICES = MappingProxyType({"": "auto", "auto": "auto", "none": "none", "required": "any"})
+_JSON_ONLY = "Answer with one JSON object and nothing else, without a code fence."
+
+
+def body_for(request: Fields, target: Target) -> JsonObject:
+    _refuse_what_cannot_be_answered(request)
+    system, messages = read_turns(request)
+    limits = [request.count("max_completion_tokens"), request.count("max_tokens"), target.max_output_tokens]
+    body: JsonObject = {"model": target.model, "max_tokens": next(filter(None, limits), 1), "messages": messages}
+    body |= request.copy("cache_control") | _tools(request)
+    if request.flag("stream"):
+        body["stream"] = True
+    if stops := request.texts("stop"):
+        body["stop_sequences"] = [stop for stop in stops if stop.strip()]
+        if body["stop_sequences"] != stops:
+            request.notes.left_out("stop sequences of white space")
+    if user := request.text("safety_identifier") or request.text("user"):
+        body["metadata"] = {"user_id": user}
+
+    form = request.child("response_format")
+    if form.type == "json_schema":
+        (schema := form.child("json_schema")).ignore("name", "strict")
+        body["output_config"] = {"format": {"type": "json_schema", "schema": schema.mapping("schema")}}
+    elif form.type == "json_object":
+        request.notes.changed("response_format json_object became an instruction")
+        system.append({"type": "text", "text": _JSON_ONLY})
+    elif form.type not in ("", "text"):
+        raise form.untranslatable_type()
+    if system:
+        body["system"] = system
+
+    _set_thinking(request, target, body)
+    if target.takes_sampling and body.get("thinking", {}).get("type") in (None, "disabled"):
+        body |= _sampling(request)
+    return body
+
+
+def _refuse_what_cannot_be_answered(request: Fields) -> None:
+    request.refuse_any("audio", "functions", "function_call", "logprobs", "top_logprobs", "moderation")
+    if request.take("web_search_options") is not None:
+        raise request.untranslatable("web_search_options")
+    if (request.count("n") or 1) > 1:
+        raise request.untranslatable("n", "more than one answer")
+    if set(request.texts("modalities")) - {"text"}:
+        raise request.untranslatable("modalities", "output other than text")
+
+
+def _tools(request: Fields) -> JsonObject:
+    tools = [_tool(tool) for tool in request.children("tools")]
+    is_object = isinstance(request.raw.get("tool_choice"), dict)
+    given = request.child("tool_choice") if is_object else None
+    choice: JsonObject
+    if given is None:
+        choice = _mode(request, "tool_choice")
+    elif given.type == "allowed_tools":
+        allowed = given.child("allowed_tools")
+        names = {tool.child("function").text("name") for tool in allowed.children("tools") if tool.type}
+        tools, choice = [tool for tool in tools if tool["name"] in names], _mode(allowed, "mode")
+    elif given.type == "function":
+        choice = {"type": "tool", "name": given.child("function").needed("name")}
+    else:
+        raise given.untranslatable_type()
+    if request.flag("parallel_tool_calls") is False and choice["type"] != "none":
+        choice["disable_parallel_tool_use"] = True
+    if not tools and choice["type"] in ("any", "tool"):
+        raise request.malformed("tools", "given where `tool_choice` asks for a call")
+    return {"tools": tools, "tool_choice": choice} if tools else {}
+
+
+def _mode(holder: Fields, name: str) -> JsonObject:
+    if holder.text(name) not in _CHOICES:
+        raise holder.malformed(name, "auto, none or required")
+    return {"type": _CHOICES[holder.text(name)]}
+
+
+def _tool(tool: Fields) -> JsonObject:
+    if tool.type not in ("", "function"):
+        raise tool.untranslatable_type()
+    function = tool.child("function")
+    made = {"name": function.needed("name"), "input_schema": object_schema(function.mapping("parameters"))}
+    strict = {"strict": True} if function.flag("strict") else {}
+    return made | function.copy("description") | strict | cache_marker(tool)
+
+
+def _set_thinking(request: Fields, target: Target, body: JsonObject) -> None:
+    if thinking := request.mapping("thinking"):
+        body["thinking"] = thinking
+        return
+    effort = request.text("reasoning_effort") or request.child("reasoning").text("effort")
+    if effort == "none":
+        body["thinking"] = {"type": "disabled"}
+    elif not effort:
+        return
+    elif effort not in _THINKING_BUDGETS:
+        raise request.untranslatable("reasoning_effort", "an unknown level")
+    elif obstacle := _obstacle_to_thinking(target, body):
+        request.notes.left_out(f"reasoning_effort, because of {obstacle}")
+    elif target.thinks_adaptively:
+        body["thinking"] = {"type": "adaptive", "display": "summarized"}
+        body.setdefault("output_config", {})["effort"] = "low" if effort == "minimal" else effort
+    else:
+        budget = max(min(_THINKING_BUDGETS[effort], body["max_tokens"] // 2), _LEAST_THINKING)
+        body["thinking"] = {"type": "enabled", "budget_tokens": budget}
+
+
+def _obstacle_to_thinking(target: Target, body: JsonObject) -> str:
+    if body.get("tool_choice", {}).get("type") in ("any", "tool"):
+        return "a forced tool call"
+    if target.thinks_adaptively:
+        return ""
+    if body["max_tokens"] <= _LEAST_THINKING:
+        return "a low output limit"
+    # A turn that is under way must have begun with signed thinking, which most Chat clients do not send back.
+    opening = None
+    for message in reversed(body["messages"]):
+        if message["role"] == "assistant":
+            opening = message["content"][0]["type"]
+        elif message["content"][0]["type"] != "tool_result":
+            break
+    return "" if opening in (None, "thinking", "redacted_thinking") else "a turn without its reasoning_details"
+
+
+def _sampling(request: Fields) -> JsonObject:
+    """Claude takes a temperature up to 1, and not together with `top_p`."""
+    sampling = request.copy("temperature", "top_k")
+    if (temperature := sampling.get("temperature")) is None:
+        return sampling | request.copy("top_p")
+    if isinstance(temperature, int | float) and temperature > 1:
+        request.notes.changed("temperature was lowered to 1")
+        sampling["temperature"] = 1
+    return sampling

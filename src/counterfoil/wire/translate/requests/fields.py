@@ -1,0 +1,130 @@
+"""Reads a request with its types checked, and remembers what nobody read, so that nothing is lost in silence."""
+
+import re
+from typing import Any
+
+from counterfoil.errors import HttpError
+from counterfoil.wire.jsontext import JsonObject, as_count
+from counterfoil.wire.translate.notes import Notes, label
+
+_INDEX = re.compile(r"\[\d+\]")
+
+
+class Fields:
+    """One object of a request. A null field is the same as an absent one."""
+
+    __slots__ = ("_children", "_path", "_unread", "notes", "raw")
+
+    def __init__(self, raw: JsonObject, notes: Notes, path: str = "") -> None:
+        self.raw = raw
+        self.notes = notes
+        self._path = path
+        self._unread = dict(raw)
+        self._children: list[Fields] = []
+
+    def __bool__(self) -> bool:
+        return bool(self.raw)
+
+    @property
+    def type(self) -> str:
+        return self.text("type")
+
+    def take(self, name: str) -> Any:
+        self._unread.pop(name, None)
+        return self.raw.get(name)
+
+    def copy(self, *names: str) -> JsonObject:
+        """Fields that mean the same to the provider, which is left to check them."""
+        return {name: value for name in names if (value := self.take(name)) is not None}
+
+    def text(self, name: str) -> str:
+        text: str = self._typed(name, str, "a string") or ""
+        return text
+
+    def needed(self, name: str) -> str:
+        if not (text := self.text(name)):
+            raise self.malformed(name, "given")
+        return text
+
+    def flag(self, name: str) -> bool | None:
+        flag: bool | None = self._typed(name, bool, "true or false")
+        return flag
+
+    def count(self, name: str) -> int | None:
+        if (value := self.take(name)) is not None and as_count(value) is None:
+            raise self.malformed(name, "a whole number")
+        return as_count(value)
+
+    def mapping(self, name: str) -> JsonObject:
+        """An object of the user's own, such as a schema."""
+        return self._typed(name, dict, "an object") or {}
+
+    def texts(self, name: str) -> list[str]:
+        value = self.take(name)
+        texts = [] if value is None else value if isinstance(value, list) else [value]
+        if not all(isinstance(text, str) for text in texts):
+            raise self.malformed(name, "a list of strings")
+        return texts
+
+    def child(self, name: str) -> "Fields":
+        return self._adopt(self.mapping(name), name)
+
+    def children(self, name: str) -> list["Fields"]:
+        items = self._typed(name, list, "a list") or []
+        if not all(isinstance(item, dict) for item in items):
+            raise self.malformed(name, "a list of objects")
+        return [self._adopt(item, f"{name}[{index}]") for index, item in enumerate(items)]
+
+    def parts(self, name: str) -> list["Fields"]:
+        """Content, where a string stands for one part of text."""
+        if isinstance(self.raw.get(name), str):
+            return [self._adopt({"type": "text", "text": self.take(name)}, name)]
+        return self.children(name)
+
+    def ignore(self, *names: str) -> None:
+        """For labels that mean nothing to the model."""
+        for name in names:
+            self.take(name)
+
+    def taken_whole(self) -> JsonObject:
+        self._unread.clear()
+        return self.raw
+
+    def leave_out(self) -> None:
+        self.notes.left_out(f"{_INDEX.sub('[]', self._path)} of type {label(self.taken_whole().get('type'))}")
+
+    def note_unread(self) -> None:
+        for name, value in self._unread.items():
+            if value not in (None, "", [], {}):
+                self.notes.left_out(_INDEX.sub("[]", self._place(label(name))))
+        for child in self._children:
+            child.note_unread()
+
+    def refuse_any(self, *names: str) -> None:
+        for name in names:
+            if self.take(name):
+                raise self.untranslatable(name)
+
+    def untranslatable(self, name: str, what: str = "") -> HttpError:
+        place = self._place(name)
+        subject = f"`{place}` ({what})" if what else f"`{place}`"
+        message = f"This model's provider speaks another protocol, and {subject} cannot be translated into it."
+        return HttpError(400, "untranslatable", message, param=place)
+
+    def untranslatable_type(self) -> HttpError:
+        return self.untranslatable("type", label(self.type))
+
+    def malformed(self, name: str, expected: str) -> HttpError:
+        return HttpError(400, "invalid_request", f"`{self._place(name)}` must be {expected}.", param=self._place(name))
+
+    def _typed(self, name: str, kind: Any, expected: str) -> Any:
+        if (value := self.take(name)) is not None and not isinstance(value, kind):
+            raise self.malformed(name, expected)
+        return value
+
+    def _adopt(self, raw: JsonObject, name: str) -> "Fields":
+        self._children.append(child := Fields(raw, self.notes, self._place(name)))
+        return child
+
+    def _place(self, name: str) -> str:
+        return f"{self._path}.{name}" if self._path else name

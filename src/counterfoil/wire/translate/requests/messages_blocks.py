@@ -1,0 +1,133 @@
+"""Anthropic's content blocks and tools, in Chat's terms."""
+
+from counterfoil.wire.jsontext import JsonObject
+from counterfoil.wire.translate.requests.chat_body import ChatBody
+from counterfoil.wire.translate.requests.conversation import Parts, text_part
+from counterfoil.wire.translate.requests.fields import Fields
+from counterfoil.wire.translate.toolbox import Tool, as_json
+
+# The client runs these, but only Claude knows their schemas.
+_BUILT_IN_CLIENT_TOOLS = ("bash_", "text_editor_", "computer_", "memory_", "browser_")
+# Claude Code's first system block. It can change with every call, which would defeat the provider's cache.
+_BILLING_LINE = "x-anthropic-billing-header:"
+
+
+def offer_tool(chat: ChatBody, tool: Fields) -> None:
+    if tool.type.startswith(_BUILT_IN_CLIENT_TOOLS):
+        raise tool.untranslatable_type()
+    if tool.type not in ("", "custom"):
+        tool.leave_out()
+        return
+    description = tool.text("description")
+    if examples := tool.take("input_examples"):
+        description += f"\n\nExamples of input: {as_json(examples)}"
+    schema = tool.mapping("input_schema")
+    offered = chat.toolbox.offer(Tool(tool.needed("name")), description, schema, strict=tool.flag("strict"))
+    offered |= _cache_marker(chat, tool)
+
+
+def add_blocks(chat: ChatBody, role: str, blocks: list[Fields]) -> None:
+    said: Parts = []
+    for block in blocks:
+        kind = block.type
+        if kind.endswith(("thinking", "tool_use", "tool_result")):
+            chat.conversation.say(role, said)
+            said = []
+            _add_step(chat, block)
+        elif role == "system" and _is_billing_line(block.text("text")):
+            chat.notes.left_out("Claude Code's billing line")
+        else:
+            said += _parts(chat, [block])
+    chat.conversation.say(role, said)
+
+
+def _is_billing_line(text: str) -> bool:
+    return text.startswith(_BILLING_LINE) and "\n" not in text.rstrip()
+
+
+def _add_step(chat: ChatBody, block: Fields) -> None:
+    """What a provider's own tool did becomes an ordinary call and its result."""
+    conversation = chat.conversation
+    block.ignore("caller")
+    if block.type.endswith("thinking"):
+        conversation.think(block.text("thinking"), block.text("signature") or block.text("data"))
+    elif block.type.endswith("tool_use"):
+        name = chat.toolbox.name_of(Tool(block.needed("name")))
+        conversation.call(block.needed("id"), name, as_json(block.mapping("input")))
+    else:
+        if isinstance(block.raw.get("content"), dict):
+            parts = [text_part(as_json(block.take("content")))]
+        else:
+            parts = _parts(chat, block.parts("content"))
+        if block.flag("is_error"):
+            parts.insert(0, text_part("The tool call failed."))
+        if parts:
+            parts[-1] |= _cache_marker(chat, block)
+        conversation.result(block.needed("tool_use_id"), parts)
+
+
+def _parts(chat: ChatBody, blocks: list[Fields]) -> Parts:
+    parts: Parts = []
+    for block in blocks:
+        if made := _parts_of(chat, block):
+            made[-1] |= _cache_marker(chat, block)
+            parts += made
+    return parts
+
+
+def _parts_of(chat: ChatBody, block: Fields) -> Parts:
+    match block.type:
+        case "text":
+            return [text_part(block.text("text"))]
+        case "image":
+            source = block.child("source")
+            url = source.needed("url") if source.type == "url" else _data_url(source)
+            return [{"type": "image_url", "image_url": {"url": url}}]
+        case "document":
+            return _heading(block, "title", "context") + _document(chat, block.child("source"))
+        case "search_result":
+            return _heading(block, "title", "source") + _parts(chat, block.parts("content"))
+        case "web_search_result":
+            return _heading(block, "title", "url", "page_age")
+        case "compaction":
+            return _heading(block, "content")
+        case "tool_reference":
+            return [text_part(f"The tool {chat.toolbox.name_of(Tool(block.needed('tool_name')))} can now be called.")]
+        case "tool_addition":
+            # A tool that is only referred to is in `tools`, and so on offer already.
+            if definition := (tool := block.child("tool")).child("definition"):
+                offer_tool(chat, definition)
+            tool.ignore("type", "name")
+        case "tool_removal":
+            (tool := block.child("tool")).ignore("type")
+            chat.toolbox.offered.pop(chat.toolbox.name_of(Tool(tool.text("name"))), None)
+        case "container_upload":
+            raise block.untranslatable_type()
+        case _:
+            block.leave_out()
+    return []
+
+
+def _document(chat: ChatBody, source: Fields) -> Parts:
+    if source.type == "text":
+        source.ignore("media_type")
+        return [text_part(source.text("data"))]
+    if source.type == "content":
+        return _parts(chat, source.parts("content"))
+    return [{"type": "file", "file": {"filename": "document.pdf", "file_data": _data_url(source)}}]
+
+
+def _data_url(source: Fields) -> str:
+    if source.type != "base64":
+        raise source.untranslatable_type()
+    return f"data:{source.needed('media_type')};base64,{source.needed('data')}"
+
+
+def _heading(block: Fields, *names: str) -> Parts:
+    lines = "\n".join(filter(None, map(block.text, names)))
+    return [text_part(lines)] if lines else []
+
+
+def _cache_marker(chat: ChatBody, block: Fields) -> JsonObject:
+    """Hosts of Claude take the marker in Chat too. Other models cache by themselves, and may refuse it."""
+    return block.copy("cache_control") if chat.target.is_claude else {}

@@ -1,0 +1,110 @@
+"""The input items of a Responses request, in Chat's terms."""
+
+from counterfoil.wire.jsontext import JsonObject
+from counterfoil.wire.translate.requests.chat_body import ChatBody
+from counterfoil.wire.translate.requests.conversation import Parts, text_part
+from counterfoil.wire.translate.requests.fields import Fields
+from counterfoil.wire.translate.requests.responses_tools import TOOL_SEARCH, named, offer_tools
+from counterfoil.wire.translate.toolbox import Tool, as_json
+
+# Codex labels a message between agents as encrypted even where it is plain text. OpenAI's ciphertext starts so.
+_CIPHERTEXT = "gAAAAA"
+
+
+def add_item(chat: ChatBody, item: Fields) -> None:
+    conversation = chat.conversation
+    item.ignore("id", "status")
+    match item.type or ("message" if "role" in item.raw else "item_reference"):
+        case "message":
+            if (role := item.text("role")) not in ("user", "assistant", "system", "developer"):
+                raise item.malformed("role", "user, assistant, system or developer")
+            conversation.say("system" if role == "developer" else role, _parts(chat, item, "content"))
+        case "agent_message":
+            conversation.say("user", _parts(chat, item, "content"))
+        case "reasoning":
+            parts = [part for name in ("summary", "content") for part in item.children(name) if part.type]
+            conversation.think("".join(part.text("text") for part in parts), item.text("encrypted_content"))
+        case "function_call":
+            _call(chat, item.needed("call_id"), named(item), item.text("arguments") or "{}")
+        case "custom_tool_call":
+            _call(chat, item.needed("call_id"), named(item), as_json({"input": item.text("input")}))
+        case "function_call_output" | "custom_tool_call_output":
+            conversation.result(item.text("call_id"), _parts(chat, item, "output"))
+        case "tool_search_call" if item.text("execution") != "server":
+            _call(chat, item.needed("call_id"), TOOL_SEARCH, as_json(item.take("arguments")))
+        case "tool_search_output":
+            names = ", ".join(offer_tools(chat, item.children("tools"))) or "none"
+            if item.text("execution") != "server":
+                conversation.result(item.text("call_id"), [text_part(f"Tools that can now be called: {names}")])
+        case "additional_tools":
+            item.ignore("role")
+            offer_tools(chat, item.children("tools"))
+        case "web_search_call":
+            _add_search(chat, item)
+        case "configuration_update":
+            chat.set_effort(item.child("reasoning").text("effort"))
+            set_format(chat, item.child("text").child("format"))
+        case "item_reference":
+            raise item.untranslatable("id", "it refers to a stored item")
+        case "compaction" | "compaction_trigger":
+            raise item.untranslatable_type()
+        case _:
+            item.leave_out()
+
+
+def set_format(chat: ChatBody, form: Fields) -> None:
+    if form.type == "json_schema":
+        schema = form.copy("name", "description", "schema", "strict")
+        chat.settings["response_format"] = {"type": "json_schema", "json_schema": schema}
+    elif form.type == "json_object":
+        chat.settings["response_format"] = {"type": "json_object"}
+    elif form.type == "text":
+        chat.settings.pop("response_format", None)
+    elif form:
+        raise form.untranslatable_type()
+
+
+def _call(chat: ChatBody, call_id: str, tool: Tool, arguments: str) -> None:
+    chat.conversation.call(call_id, chat.toolbox.name_of(tool), arguments)
+
+
+def _add_search(chat: ChatBody, item: Fields) -> None:
+    action = dict(item.mapping("action"))
+    sources = action.pop("sources", None)
+    found = item.take("results") or sources
+    call_id = item.text("id") or "web_search"
+    _call(chat, call_id, Tool("web_search"), as_json(action))
+    chat.conversation.result(call_id, [text_part(as_json(found) if found else "The results are no longer at hand.")])
+
+
+def _parts(chat: ChatBody, item: Fields, name: str) -> Parts:
+    parts = []
+    for part in item.parts(name):
+        if made := _part(part):
+            parts.append(made | part.copy("prompt_cache_breakpoint") if chat.target.is_openai else made)
+    return parts
+
+
+def _part(part: Fields) -> JsonObject | None:
+    match part.type:
+        case "text" | "input_text" | "output_text":
+            return text_part(part.text("text"))
+        case "refusal":
+            return text_part(part.text("refusal"))
+        case "encrypted_content" if not part.text("encrypted_content").startswith(_CIPHERTEXT):
+            return text_part(part.text("encrypted_content"))
+        case "input_image":
+            part.refuse_any("file_id")
+            image = {"url": part.needed("image_url")}
+            if (detail := part.text("detail")) == "original":
+                part.notes.changed("image detail original became high")
+                detail = "high"
+            return {"type": "image_url", "image_url": image | {"detail": detail} if detail else image}
+        case "input_file":
+            part.refuse_any("file_id", "file_url")
+            file = {"filename": part.text("filename") or "document.pdf", "file_data": part.needed("file_data")}
+            return {"type": "file", "file": file}
+        case "input_audio" | "input_video" | "encrypted_content":
+            raise part.untranslatable_type()
+    part.leave_out()
+    return None
