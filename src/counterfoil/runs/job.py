@@ -41,7 +41,7 @@ class JobRun:
         self._trials.call_off_the_rest()
         try:
             self._publish(failure)
-            shutil.rmtree(self._folder)
+            shutil.rmtree(self._folder, onerror=lambda _, path, __: self._log.warning("%r cannot be removed.", path))
         except RunError as error:
             self._log.warning("The artifacts were not saved, and stay in %s.", self._folder)
             failure = RunError(error.error_type, f"{failure or ''} The artifacts were not saved. {error}".strip())
@@ -89,6 +89,8 @@ class JobRun:
 
     def _publish(self, failure: RunError | None) -> None:
         with self._phase("artifacts", after_failure=failure is not None):
+            if self._claim.job.lost_workers > MAX_LOST_WORKERS:
+                raise RunError(WORKER_LOST, "A worker was lost while it saved them.")
             status, error = self._ending(failure)
             self._publishing.finish(replace(self._claim.job, status=status, error=error, finished_us=now_us()))
 

@@ -30,7 +30,8 @@ def materialize(shop: Workshop, claim: Claim, order: Order, folder: Path) -> dic
     top = folder / file_name(slug)
     unpack(archive, top, shop.settings.max_unpacked_mb, claim.check)
     archive.unlink()
-    tasks = _chosen(_named(sorted(_task_folders(top)), slug), slug, order)
+    held = _named(sorted(_task_folders(top)), slug)
+    tasks = _chosen({shop.gate.current.label(name) or "": task for name, task in held.items()}, slug, order)
     for name, task in tasks.items():
         claim.check()
         try:
