@@ -9,6 +9,7 @@ from counterfoil.api import (
     keys,
     ledger,
     logs,
+    mcp,
     member_tracing,
     members,
     metrics,
@@ -36,6 +37,7 @@ def build_api(backend: Backend) -> FastAPI:
     app.state.backend = backend
     explain_errors(app)
     busiest = sdk, health, sandbox, logs
-    for routes in (*busiest, auth, keys, members, workspaces, runs, ledger, settings, metrics, member_tracing, openapi):
+    others = auth, keys, members, workspaces, runs, ledger, settings, metrics, member_tracing, mcp, openapi
+    for routes in (*busiest, *others):
         app.include_router(routes.router)
     return app

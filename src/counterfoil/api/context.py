@@ -20,6 +20,7 @@ from counterfoil.runs.service import Runs
 from counterfoil.services.desk import Desk
 from counterfoil.services.notary import Notary
 from counterfoil.services.sdk.intake import Intake
+from counterfoil.tools.mcp.proxy import McpProxy
 from counterfoil.tracing.metrics import Metrics
 
 
@@ -38,6 +39,7 @@ class Backend:
     secret: InstallSecret
     metrics: Metrics
     runs: Runs
+    mcp: McpProxy
 
 
 async def _backend(request: Request) -> Backend:

@@ -1,12 +1,13 @@
 """Log rows for people to read."""
 
+import json
 import textwrap
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from counterfoil.cli.terminal import Table, dollars, duration, printable
 from counterfoil.wire import jsontext, transcript
-from counterfoil.wire.jsontext import JsonObject, as_object
+from counterfoil.wire.jsontext import JsonObject, as_object, as_objects
 
 _MARKERS = {
     "_bodies_disabled": "was not kept: bodies were off. Set log_input_output = true under [logging] to keep them",
@@ -24,16 +25,20 @@ _MISSES = {
     "unchanged": "It continues {}, so the cache expired or was not in use",
     "bodies_not_kept": "Without the bodies, it cannot be compared with {}",
 }
+_TOOL_SPEAKERS = {"mcp": ("arguments", "result"), "web_search": ("query", "results")}
 
 
-def call_table() -> Table:
+def call_table(log_type: str | None = None) -> Table:
+    if log_type == "mcp":
+        return Table("TIME (UTC)", "REQUEST", "KEY", "OPERATION", "STATUS", "TOOK", numeric=("TOOK",))
     headings = ("TIME (UTC)", "REQUEST", "KEY", "MODEL", "STATUS", "IN", "OUT", "COST", "TTFT", "TOOK")
     return Table(*headings, numeric=headings[5:])
 
 
-def table_row(row: JsonObject) -> tuple[object, ...]:
+def table_row(row: JsonObject, log_type: str | None = None) -> tuple[object, ...]:
+    """`log_type` is the one that the table was made for."""
     failed_inside = row["status_code"] < 400 and row["error_message"]
-    return (
+    cells = (
         _time(row),
         row["request_id"],
         row["api_key_name"] or row["user_identity"],
@@ -45,6 +50,7 @@ def table_row(row: JsonObject) -> tuple[object, ...]:
         duration(row["ttft_ms"]),
         duration(row["response_time_ms"]),
     )
+    return (*cells[:5], cells[-1]) if log_type == "mcp" else cells
 
 
 def describe(row: JsonObject) -> str:
@@ -55,6 +61,7 @@ def describe(row: JsonObject) -> str:
 def _facts(row: JsonObject) -> Iterator[tuple[str, object]]:
     yield "Request", f"{row['request_id']}, {row['method']} {row['endpoint']}, {_time(row)} UTC"
     yield "Operation", _operation(row)
+    yield "Reason", not row["error_message"] and row["log_metadata"].get("mcp_reason")
     for change in row["log_metadata"].get("changes", ()):
         before, after = (jsontext.dumps(change[side]).decode() for side in ("from", "to"))
         yield "", f"{change['field']}: {before} -> {after}"
@@ -75,7 +82,7 @@ def _facts(row: JsonObject) -> Iterator[tuple[str, object]]:
         yield "SDK record", f"{link['seq']:,}, {link['event_type']} under {link['policy_tag']}"
         yield "Verdict", "{decision}. {reason}".format_map(link["local_verdict"])
         yield from (("Prompt hash", link["prompt_hash"]), ("Answer hash", link["response_hash"]))
-    elif row["log_type"] != "audit":
+    elif row["log_type"] not in ("audit", "mcp"):
         yield "Cost", _cost(row) + ("" if row["log_metadata"].get("notional") else f" ({row['cost_source']})")
     for attempt in row["log_metadata"].get("attempts", ()):
         for line in attempt["cost"]["lines"]:
@@ -104,13 +111,27 @@ def _conversation(row: JsonObject) -> Iterator[str]:
         body = jsontext.loads(row[f"{side}_body"] or b"null")
         if marker := next((text for name, text in _MARKERS.items() if name in as_object(body)), None):
             yield f"\nThe {side} {marker}."
+        elif body is not None and row["log_type"] in _TOOL_SPEAKERS:
+            speaker = _TOOL_SPEAKERS[row["log_type"]][side == "response"]
+            yield f"\n[{speaker}]\n{textwrap.indent(_tool_text(body), '  ')}"
         elif body is not None:
             for turn in read_turns(body):
                 # Indented, so that no text can pass for the start of another turn.
                 yield f"\n[{' '.join(turn.speaker.split())}]\n{textwrap.indent(turn.text, '  ')}"
 
 
+def _tool_text(body: object) -> str:
+    """An MCP result that is all text is shown as that text."""
+    blocks = as_objects(as_object(body).get("content"))
+    if blocks and all(isinstance(block.get("text"), str) for block in blocks):
+        return "\n".join(block["text"] for block in blocks)
+    return json.dumps(body, indent=2, ensure_ascii=False)
+
+
 def _operation(row: JsonObject) -> str:
+    if server := (metadata := row["log_metadata"]).get("mcp_server"):
+        name = metadata["mcp_resource_type"] != "server" and metadata["mcp_resource_name"]
+        return f"{server}: {metadata['mcp_operation']} {name or ''}".strip()
     return " ".join(filter(None, (row["log_metadata"].get("operation"), row["resource_id"])))
 
 

@@ -73,7 +73,9 @@ def logs(
     rows = service.newest(query, limit)
     if as_json:
         return print_json(rows)
-    return call_table().print(map(table_row, reversed(rows))) if rows else print("No calls found.", file=sys.stderr)
+    if not rows:
+        return print("No calls found.", file=sys.stderr)
+    return call_table(query.log_type).print(table_row(row, query.log_type) for row in reversed(rows))
 
 
 def _read_subjects(subjects: list[str]) -> tuple[Path | None, str | None]:
@@ -91,14 +93,14 @@ def _read_subjects(subjects: list[str]) -> tuple[Path | None, str | None]:
 
 
 def _follow(service: "LogService", query: "LogQuery", limit: int, as_json: bool) -> None:
-    last_id, table = service.last_id(), call_table()
+    last_id, table = service.last_id(), call_table(query.log_type)
     rows = [row for row in reversed(service.newest(query, limit)) if row["id"] <= last_id]
     while True:
         if as_json:
             for row in rows:
                 print_json(row, one_line=True)
         else:
-            table.print(map(table_row, rows))
+            table.print(table_row(row, query.log_type) for row in rows)
         if not rows:
             time.sleep(_FOLLOW_SECONDS)
         rows = service.listing(query.model_copy(update={"after_id": last_id, "limit": 200}))["items"]

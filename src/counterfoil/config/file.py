@@ -38,8 +38,10 @@ Implied = Callable[[Mapping[str, str]], Config]
 _Url = Annotated[str, Meta(description="a URL in quotes")]
 _UrlVariable = Annotated[str, Meta(description="the name of the environment variable that holds the URL")]
 
-_SECTIONS = ("providers", "models", *LIVE_SECTIONS, "timeouts", "security", "budgets", "ledger", "tracing", "runs")
-_RESERVED_SECTIONS = ("mcp_servers",)
+_SECTIONS = (
+    *("providers", "models", "mcp_servers", *LIVE_SECTIONS),
+    *("timeouts", "security", "budgets", "ledger", "tracing", "runs"),
+)
 
 
 class _ProviderTable(Struct):
@@ -105,7 +107,7 @@ def read_config_file(path: Path, env: Mapping[str, str], implied: Implied, unrea
 
 def _read(document: dict[str, Any], folder: Path, env: Mapping[str, str], implied: Implied) -> Config:
     for section in document:
-        if section not in _SECTIONS + _RESERVED_SECTIONS:
+        if section not in _SECTIONS:
             raise Mistake((section,), f"unknown section. {suggest(section, _SECTIONS)}")
     declared = {
         name: _provider(name, table, env)
@@ -129,7 +131,6 @@ def _read(document: dict[str, Any], folder: Path, env: Mapping[str, str], implie
         _security(document.get("security", {})),
         _url(read_table(document.get("budgets", {}), _BudgetsTable, ("budgets",)), "budgets", "webhook_url", env),
         _ledger(document.get("ledger", {}), folder, env),
-        tuple(f"[{name}] has no effect in this version." for name in _RESERVED_SECTIONS if name in document),
         mcp_servers=read_mcp_servers(document.get("mcp_servers", {}), folder, env),
         runs=read_runs(document.get("runs", {}), folder),
         tracing=read_table(document.get("tracing", {}), TracingSettings, ("tracing",)),

@@ -1,4 +1,4 @@
-"""The front door. Model routes go straight to the pipeline, and the rest to FastAPI."""
+"""The front door. Model routes go straight to the pipeline, MCP to its proxy, and the rest to FastAPI."""
 
 from collections.abc import Collection
 from functools import partial
@@ -12,15 +12,23 @@ from counterfoil.gateway.pipeline import Pipeline
 from counterfoil.gateway.visit import Scope, Visit, read_visit
 from counterfoil.server.cors import cors_headers, preflight_headers
 from counterfoil.server.witness import Witness
+from counterfoil.tools.mcp.proxy import McpProxy
 
 
 class Front:
     def __init__(
-        self, pipeline: Pipeline, api: FastAPI, trusted_proxies: Networks, origins: Collection[str], witness: Witness
+        self,
+        pipeline: Pipeline,
+        mcp: McpProxy,
+        api: FastAPI,
+        trusted_proxies: Networks,
+        origins: Collection[str],
+        witness: Witness,
     ) -> None:
         self._origins = origins
         self._witness = witness
         self._pipeline = pipeline
+        self._mcp = mcp
         self._api = api
         self._trusted_proxies = trusted_proxies
 
@@ -37,6 +45,8 @@ class Front:
             return await Client(visit, receive, send).refuse(visit.fault)
         if visit.path.startswith("/v1/") and not visit.path.startswith(sdk.PREFIXES):
             return await self._pipeline.serve(Client(visit, receive, send))
+        if visit.path.startswith("/servers/"):
+            return await self._mcp.serve(Client(visit, receive, send))
 
         async def send_labelled(message: Message) -> None:
             if message["type"] == "http.response.start":
