@@ -40,10 +40,12 @@ def call(request_id, name, arguments, meta):
             result = {"env": dict(os.environ), "cwd": os.getcwd()}  # noqa: PTH109
         case "announce":
             say(id=request_id, result={})
-            return say(method="notifications/tools/list_changed")
+            say(method="notifications/tools/list_changed")
+            return
+        case "breed":
+            result["children"] = [subprocess.Popen(["sleep", "60"], start_new_session=new).pid for new in (False, True)]
         case "dig in":
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            result["children"] = [subprocess.Popen(["sleep", "60"], start_new_session=new).pid for new in (False, True)]
             threading.Timer(60, print).start()  # so that the end of its input does not end it
         case "picture":
             result = {"content": [{"type": "image", "data": "QUJD" * 100}, {"type": "text", "text": "A cat"}]}

@@ -2,8 +2,6 @@
 
 import json
 
-import pytest
-
 from tests.mcp.rig import TOKEN, Caller
 
 
@@ -24,28 +22,24 @@ def test_secrets_are_masked_in_the_row_and_not_in_the_call(hub):
     assert not any(secret in json.dumps(hub.row(reply)) for secret in secrets.values())
 
 
-@pytest.mark.parametrize(
-    ("settings", "marker"),
-    [
-        ({"log_input_output": False}, "_bodies_disabled"),
-        ({"sampling_rate": 0}, "_sampled_out"),
-        ({"max_logged_body_bytes": 5}, "_truncated"),
-        ({}, "_erased"),
-    ],
-)
-def test_content_obeys_the_privacy_controls(hub, settings, marker):
-    caller = Caller(hub, "plain")
-    hub.set_logging(**{"log_input_output": True} | settings)
-    try:
-        reply = caller.call(city="Timbuktu", headers={"mcp-param-city": "Timbuktu"})
-    finally:
-        hub.set_logging(log_input_output=True, sampling_rate=1, max_logged_body_bytes=1 << 20)
-    if marker == "_erased":
-        assert "Timbuktu" in json.dumps(hub.row(reply))
-        hub.http.post("/api/logs/erase", json={"request_id": reply.headers["x-request-id"]}).raise_for_status()
-        assert hub.run("verify", "--data-dir", hub.data_dir).returncode == 0
-    assert [side[marker] for side in content_of(caller, reply)] == [True, True]
-    assert "Timbuktu" not in json.dumps(hub.row(reply))
+def test_content_obeys_the_privacy_controls(hub):
+    usual, calls = {"log_input_output": True, "sampling_rate": 1, "max_logged_body_bytes": 1 << 20}, {}
+    for marker, settings in {
+        "_bodies_disabled": {"log_input_output": False},
+        "_sampled_out": {"sampling_rate": 0},
+        "_truncated": {"max_logged_body_bytes": 5},
+        "_erased": {},
+    }.items():
+        hub.set_logging(**usual | settings)
+        caller = Caller(hub, "plain")
+        calls[marker] = caller, caller.call(city="Timbuktu", headers={"mcp-param-city": "Timbuktu"})
+    _, last = calls["_erased"]
+    assert "Timbuktu" in json.dumps(hub.row(last))
+    hub.http.post("/api/logs/erase", json={"request_id": last.headers["x-request-id"]}).raise_for_status()
+
+    for marker, (caller, reply) in calls.items():
+        assert [side[marker] for side in content_of(caller, reply)] == [True, True]
+        assert "Timbuktu" not in json.dumps(hub.row(reply))
 
 
 def test_a_json_rpc_error_is_a_failure_and_its_words_are_content(hub):

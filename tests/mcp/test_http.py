@@ -1,8 +1,6 @@
 import json
 import threading
 
-import pytest
-
 from tests.mcp.rig import TOKEN, Caller, messages, refusal
 from tests.support.gateway import eventually
 
@@ -86,9 +84,8 @@ def test_a_timeout_inside_a_stream_is_told_to_the_client_and_to_the_server(hub, 
     assert json.loads(eventually(lambda: scripted.seen[2:])[0].body)["params"] == {"requestId": 1}
 
 
-@pytest.mark.parametrize(
-    ("script", "code"),
-    [
+def test_a_broken_reply_is_an_error_with_its_cause(hub, scripted):
+    cases = [
         (lambda seen: seen.reply(b"", 307, headers={"location": "/elsewhere"}), "mcp_redirected"),
         (lambda seen: seen.reply(b"<html>", kind="text/html"), "mcp_bad_reply"),
         (lambda seen: seen.reply(b" " * 100_001), "mcp_reply_too_large"),
@@ -96,14 +93,13 @@ def test_a_timeout_inside_a_stream_is_told_to_the_client_and_to_the_server(hub, 
         (lambda seen: seen.events(PROGRESS), "mcp_broke_off"),
         (lambda seen: seen.reply(b"{", headers={"content-length": "9"}), "mcp_broke_off"),
         (lambda seen: None, "mcp_unreachable"),
-    ],
-)
-def test_a_broken_reply_is_an_error_with_its_cause(hub, scripted, script, code):
-    scripted.script = script
-    reply = Caller(hub, "scripted").call()
-    assert f'"code":"{code}"' in reply.text
-    row = hub.row(reply)
-    assert (row["status_code"], row["log_metadata"]["error_code"]) == (502, code)
+    ]
+    caller = Caller(hub, "scripted")
+    for script, code in cases:
+        scripted.script = script
+        assert f'"code":"{code}"' in caller.call().text
+    endings = [(row["status_code"], row["log_metadata"]["error_code"]) for row in caller.rows(len(cases))]
+    assert endings == [(502, code) for _, code in cases]
 
 
 def test_a_servers_refusal_gives_away_neither_our_key_nor_its_login_page(hub, scripted):

@@ -85,9 +85,8 @@ def test_only_an_allowed_origin_is_served(hub):
     assert reply.is_success and "mcp-session-id" in reply.headers["access-control-expose-headers"]
 
 
-@pytest.mark.parametrize(
-    ("body", "cause"),
-    [
+def test_a_bad_message_is_refused_with_its_cause(hub):
+    cases = [
         (b"", "not valid JSON"),
         (b"7", "must be a JSON object"),
         (b"{}", "must be a JSON-RPC message"),
@@ -99,10 +98,8 @@ def test_only_an_allowed_origin_is_served(hub):
         (b'{"id":1,"method":"a","params":' + b"[" * 90_000, "nested too deeply"),
         (b'{"id":"\\ud800","method":"\\u0000\\ud800","params":[]}', "Mcp-Session-Id"),
         (b'{"id":1,"method":"tools/call","params":{"name":"\\u0000\\ud800"}}', "Mcp-Session-Id"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_a_bad_message_is_refused_with_its_cause(hub, body, cause):
-    reply = hub.http.post("/servers/plain/mcp", content=body)
-    assert reply.status_code == 400 and cause in reply.json()["error"]["message"]
-    assert cause in hub.row(reply)["error_message"]
+    ]
+    caller = Caller(hub, "plain")
+    replies = [hub.http.post(caller.path, content=body, headers=caller.headers) for body, _ in cases]
+    for (_, cause), reply, row in zip(cases, replies, caller.rows(len(cases)), strict=True):
+        assert reply.status_code == 400 and cause in reply.json()["error"]["message"] == row["error_message"]

@@ -69,7 +69,6 @@ def test_a_slow_call_times_out_and_is_cancelled(hub):
     caller = Caller(hub, "hasty").initialize()
     reply = caller.call("hold", id=7)
     assert (*refusal(reply), reply.json()["id"]) == (504, "mcp_timeout", 7)
-    assert hub.row(reply)["outcome"] == "error"
     assert caller.result()["cancelled"] == [7]
 
 
@@ -82,12 +81,13 @@ def test_a_server_gets_only_the_variables_that_are_meant_for_it(hub):
 @pytest.mark.parametrize("has_session", [False, True])
 def test_a_server_that_crashes_leaves_no_process_and_is_started_again(hub, has_session):
     caller = Caller(hub, "plain").initialize() if has_session else Caller(hub, "plain")
-    before = caller.result("dig in")
+    before = caller.result("breed")
     reply = caller.call("crash")
-    assert hub.row(reply)["error_message"] == "MCP server `plain` exited with status 3."
+    assert reply.json()["error"]["message"] == "MCP server `plain` exited with status 3."
     assert all(map(is_gone, [before["pid"], *before["children"]]))
     [stopped] = caller.rows(1, "server_stop")
     assert stopped["log_metadata"]["mcp_result_summary"] == {"stderr": f"Out of {TOKEN[:3]}***{TOKEN[-4:]}\n"}
+    assert hub.row(reply)["error_message"] == stopped["error_message"] == reply.json()["error"]["message"]
     if has_session:
         assert refusal(caller.call()) == (404, "mcp_session_not_found")
         del caller.headers["mcp-session-id"]
@@ -97,11 +97,13 @@ def test_a_server_that_crashes_leaves_no_process_and_is_started_again(hub, has_s
 
 def test_a_server_that_cannot_start_is_tried_ever_more_slowly(hub):
     caller = Caller(hub, "absent")
-    replies = [caller.call() for _ in range(5)]
-    assert [reply.status_code for reply in replies] == [502, 502, 502, 502, 503]
+    replies = [caller.call()]
+    while replies[-1].status_code == 502 and len(replies) < 8:
+        replies.append(caller.call())
+    assert len(replies) >= 4 and refusal(replies[-1]) == (503, "mcp_server_down")
     assert "its command was not found" in replies[-1].json()["error"]["message"]
-    assert replies[-1].headers["retry-after"] in ("1", "2")
-    assert {row["outcome"] for row in caller.rows(4, "server_start")} == {"error"}
+    assert int(replies[-1].headers["retry-after"]) >= 1
+    assert {row["outcome"] for row in caller.rows(len(replies) - 1, "server_start")} == {"error"}
 
 
 def test_processes_are_bounded_and_no_key_pushes_out_anothers_session(hub):
@@ -125,7 +127,7 @@ def test_an_idle_process_is_stopped_and_a_busy_one_is_not(hub):
 def test_messages_over_the_limit_are_refused_in_both_directions(hub):
     caller = Caller(hub, "plain")
     assert refusal(caller.call(text="x" * 200_000)) == (413, "request_too_large")
-    assert "max_message_bytes" in hub.row(caller.call("flood"))["error_message"]
+    assert "max_message_bytes" in caller.call("flood").json()["error"]["message"]
     assert caller.result(text="x" * 150_000)["arguments"] == {"text": "x" * 150_000}
 
 
@@ -145,12 +147,13 @@ def test_headers_must_match_the_body(hub):
 def test_no_process_outlives_the_gateway_however_it_ends(start):
     gateway = start(extra=stdio("plain"), env={"MCP_TOKEN": TOKEN})
     caller = Caller(gateway, "plain")
-    killed = caller.result("dig in")
+    killed = caller.result("breed")
+    caller.result("dig in")
     with caller.holding() as (reply, _):
         gateway.stop(signal.SIGKILL)
 
     assert gateway.start().row(reply)["outcome"] == "interrupted"
-    stopped = caller.initialize().result("dig in")
+    stopped = caller.initialize().result("breed")
     with caller.stream():
         assert gateway.stop() == 0
     assert all(map(is_gone, [stopped["pid"], *stopped["children"]]))

@@ -22,7 +22,7 @@ from counterfoil.wire.jsonrpc import Message
 
 _FIRST_PAUSE_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 30
-_LONGEST_WAIT_SECONDS = 1  # a request sits out a pause up to this long, and is refused during a longer one
+_LONGEST_WAIT_SECONDS = 0.5  # a request sits out a pause up to this long, and is refused during a longer one
 
 
 class StdioServer:
