@@ -23,7 +23,7 @@ class Rule(Enum):
 
     def admits(self, caller: Caller) -> bool:
         if caller.auth_method == "lease":
-            return False  # a trial's key calls models, and does nothing else
+            return False  # a trial's key is for models and MCP servers alone
         match self:
             case Rule.ANYONE | Rule.OWN:
                 return True

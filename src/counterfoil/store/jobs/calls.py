@@ -1,4 +1,4 @@
-"""The calls that a job's trials made. Their session is the job, and their agent id starts with the trial's."""
+"""The model calls that a job's trials made. Their session is the job, and their agent id starts with the trial's."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -56,4 +56,4 @@ def calls_of(database: Database, job: Job, trial_id: str | None = None) -> Itera
 
 def _made_by(job: Job) -> tuple[ColumnElement[bool], ...]:
     # Anyone can name a session, so the key must be the submitter's too.
-    return _usage.session_id == job.id, _usage.key_id == job.key_id, _usage.log_type != "audit"
+    return _usage.session_id == job.id, _usage.key_id == job.key_id, _usage.log_type.in_(("endpoint", "judge"))
