@@ -1,7 +1,30 @@
-"""Content-blind audit records for model calls."""
+"""Content-blind audit records for model calls, and a client for agent runs."""
+
+from typing import TYPE_CHECKING
 
 from counterfoil_sdk.audit.client import AuditClient
-from counterfoil_sdk.errors import AnswerBlocked, Blocked, CounterfoilError, NoReceipt, PromptBlocked
+from counterfoil_sdk.errors import AnswerBlocked, BackendError, Blocked, CounterfoilError, NoReceipt, PromptBlocked
 
 __version__ = "0.1.0"
-__all__ = ["AnswerBlocked", "AuditClient", "Blocked", "CounterfoilError", "NoReceipt", "PromptBlocked"]
+__all__ = [
+    "AnswerBlocked",
+    "AuditClient",
+    "BackendError",
+    "Blocked",
+    "CounterfoilError",
+    "NoReceipt",
+    "PromptBlocked",
+    "SandboxClient",
+]
+
+if TYPE_CHECKING:
+    from counterfoil_sdk.sandbox.client import SandboxClient
+else:
+
+    def __getattr__(name: str) -> object:
+        """asyncio and ssl are slow to import, so only those who ask for SandboxClient pay for them."""
+        if name != "SandboxClient":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from counterfoil_sdk.sandbox.client import SandboxClient
+
+        return SandboxClient

@@ -40,11 +40,11 @@ class SpoolError(CounterfoilError):
 
 
 class BackendError(CounterfoilError):
-    """A request failed. `status` is None if nothing answered."""
+    """A request failed. `status` is None if nothing answered, and `code` is the server's name for the error."""
 
-    def __init__(self, detail: str, status: int | None = None, retry_after: float = 0) -> None:
+    def __init__(self, detail: str, status: int | None = None, retry_after: float = 0, code: str | None = None) -> None:
         super().__init__(detail if status is None else f"HTTP {status}: {detail}")
-        self.detail, self.status, self.retry_after = detail, status, retry_after
+        self.detail, self.status, self.retry_after, self.code = detail, status, retry_after, code
 
 
 class Warnings:

@@ -16,6 +16,7 @@ Mode = Literal["observe", "redact", "block"]
 Scan = Literal["off", "observe", "block"]
 Classifier = Callable[[str], bool]
 MODES = ("observe", "redact", "block")
+DEFAULT_URL = "http://127.0.0.1:8780"
 INGEST_PATH = "/v1/logs/batch"
 
 
@@ -50,7 +51,7 @@ class Settings:
     spool_path: Path
     commitment_key_file: Path
     api_key: str | None = field(default=None, repr=False)
-    backend_url: str = "http://127.0.0.1:8780"
+    backend_url: str = DEFAULT_URL
     allow_insecure: bool = False
     mode: Mode | None = None
     response_scan: Scan = "observe"
@@ -85,7 +86,7 @@ def load_settings(options: Mapping[str, Any]) -> Settings:
         if value is None or (value == "" and source != "client_id"):
             continue
         try:
-            values[name] = _parse(name, value)
+            values[name] = parse_setting(name, value)
         except (TypeError, ValueError) as error:
             if source not in ("COUNTERFOIL_CLIENT_ID", "COUNTERFOIL_SYSTEM_ID"):
                 raise ValueError(f"{source}: {error}") from None
@@ -93,12 +94,16 @@ def load_settings(options: Mapping[str, Any]) -> Settings:
     spool = values.setdefault("spool_path", _path("~/.counterfoil-sdk/spool.sqlite3"))
     values.setdefault("commitment_key_file", spool.with_name("commitment.key"))
     settings = Settings(**values)
-    if settings.backend_url.startswith("http:") and not (settings.allow_insecure or is_loopback(settings.backend_url)):
+    refuse_plain_http(settings.backend_url, settings.allow_insecure)
+    return settings
+
+
+def refuse_plain_http(url: str, allow_insecure: bool) -> None:
+    if url.startswith("http:") and not (allow_insecure or is_loopback(url)):
         raise ValueError(
             "plain http would show the API key to the network: use an https backend URL, "
             "or set COUNTERFOIL_ALLOW_INSECURE=on"
         )
-    return settings
 
 
 def is_loopback(url: str) -> bool:
@@ -115,7 +120,7 @@ def one_of(choices: tuple[str, ...], value: object) -> Any:
     return word
 
 
-def _parse(name: str, value: Any) -> object:
+def parse_setting(name: str, value: Any) -> object:
     match name:
         case "api_key":
             if not re.fullmatch(r"[!-~]+", key := str(value).strip()):

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from counterfoil.cli.jobs.manage import cancel, download, list_jobs, watch
+from counterfoil.cli.jobs.submit import submit
 from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, operator_desk
 from counterfoil.cli.runs_setup import setup
 from counterfoil.cli.terminal import Table, print_json
@@ -16,9 +18,9 @@ RunId = Annotated[str, typer.Argument(help="A correlation id, or the session id 
 
 
 def commands() -> typer.Typer:
-    runs = typer.Typer(help="Stop and resume runs.", no_args_is_help=True)
-    for command in (setup, stop, resume, stopped):
-        runs.command()(command)
+    runs = typer.Typer(help="Submit, watch and cancel jobs. Stop and resume runs.", no_args_is_help=True)
+    for command in (setup, submit, watch, list_jobs, cancel, download, stop, resume, stopped):
+        runs.command(command.__name__.removesuffix("_jobs"))(command)
     return runs
 
 

@@ -1,0 +1,1 @@
+"""The async client for agent runs and Harbor jobs."""

@@ -1,0 +1,1 @@
+"""The commands of `counterfoil runs` that reach a server over HTTP."""
