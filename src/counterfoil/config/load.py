@@ -24,9 +24,9 @@ def load_config(path: Path | None, upstream: str | None, env: Mapping[str, str])
     provider = upstream_provider(upstream, env)
     local = Config.of(provider)
     config = read_config_file(path, env, lambda _: local) if path else local
-    if provider in config.providers:
-        return config
-    return replace(config, providers=config.providers + local.providers, routes=config.routes + local.routes)
+    if provider not in config.providers:
+        config = replace(config, providers=config.providers + local.providers, routes=config.routes + local.routes)
+    return replace(config, upstream=upstream)
 
 
 def load_worker_config(path: Path | None) -> Config:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from urllib.parse import urlsplit
 
+from counterfoil.config.presets import host_searches
 from counterfoil.config.types import Config, ModelRoute, Provider, Target
 from counterfoil.errors import ConfigError
 
@@ -41,7 +42,8 @@ def key_from(env: Mapping[str, str], variable: str) -> str | None:
 
 def upstream_provider(url: str, env: Mapping[str, str]) -> Provider:
     url = checked_url(url, "--upstream")
-    return Provider("upstream", url if urlsplit(url).path else f"{url}/v1", key_from(env, "COUNTERFOIL_UPSTREAM_KEY"))
+    url = url if urlsplit(url).path else f"{url}/v1"
+    return Provider("upstream", url, key_from(env, "COUNTERFOIL_UPSTREAM_KEY"), searches_itself=host_searches(url))
 
 
 def config_from_environment(env: Mapping[str, str]) -> Config:
@@ -70,6 +72,7 @@ def config_from_environment(env: Mapping[str, str]) -> Config:
     if key := key_from(env, "OPENROUTER_API_KEY"):
         url = base_url("OPENROUTER_BASE_URL", "https://openrouter.ai/api/v1")
         found["openrouter"] = Provider("openrouter", url, key, auth="bearer")
+    found = {name: replace(each, searches_itself=host_searches(each.base_url)) for name, each in found.items()}
 
     orders = {
         "claude-*": ("anthropic", "openrouter", "openai"),
@@ -94,4 +97,4 @@ def subscriptions(upstream: str | None) -> Config:
                 "openai", "https://chatgpt.com/backend-api/codex", None, ("responses",), "client", is_notional=True
             ),
         )
-    return Config.of(*found)
+    return Config.of(*(replace(each, searches_itself=each.searches_itself or not upstream) for each in found))

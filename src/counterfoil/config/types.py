@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal, get_args
+from urllib.parse import quote
 
 from msgspec import Meta, Struct
 
@@ -12,7 +14,8 @@ from counterfoil.config.runs import RunSettings
 
 ProtocolName = Literal["chat", "responses", "messages", "embeddings", "images"]
 PROTOCOL_NAMES: tuple[ProtocolName, ...] = get_args(ProtocolName)
-AuthStyle = Literal["auto", "bearer", "x-api-key", "client"]
+AuthStyle = Literal["auto", "bearer", "x-api-key", "by-protocol", "client"]
+QualityTier = Literal["economy", "balanced", "premium"]
 
 Price = Annotated[Decimal | None, Meta(description="a number of US dollars, such as 0.15")]
 Seconds = Annotated[float, Meta(gt=0, le=86_400, description="a number of seconds, above 0 and up to 86400")]
@@ -74,6 +77,14 @@ class LedgerSettings:
     publish_seconds: float = 300
 
 
+@dataclass(frozen=True)
+class KeyCommand:
+    argv: tuple[str, ...] = field(repr=False)
+    folder: Path
+    refresh_seconds: float = 300
+    timeout_seconds: float = 20
+
+
 @dataclass(frozen=True, eq=False)
 class Provider:
     name: str
@@ -85,6 +96,21 @@ class Provider:
     is_notional: bool = False  # its callers pay by a subscription of their own
     kind: str = field(default="custom", kw_only=True)  # the name of its preset
     searches_itself: bool = field(default=False, kw_only=True)  # it runs a request's web search tool
+    messages_url: str | None = field(default=None, kw_only=True)  # the base URL of Messages, if that is another
+    key_command: KeyCommand | None = field(default=None, kw_only=True)
+    auth_header: str | None = field(default=None, kw_only=True)  # if set, it stands in for `auth`
+    auth_prefix: str | None = field(default=None, kw_only=True)
+    headers: Mapping[str, str] = field(default_factory=dict, kw_only=True, repr=False)
+    query: Mapping[str, str] = field(default_factory=dict, kw_only=True, repr=False)
+    other_secrets: tuple[str, ...] = field(default=(), kw_only=True, repr=False)  # among those headers and that query
+    is_free: bool = field(default=False, kw_only=True)
+    discount_percent: Decimal | None = field(default=None, kw_only=True)
+
+    @cached_property
+    def secrets(self) -> tuple[str, ...]:
+        """In each form that may be echoed. The longest come first, since one may hold another."""
+        forms = {self.api_key or "", *self.other_secrets, *(quote(each, safe="") for each in self.other_secrets)}
+        return tuple(sorted(forms - {""}, key=len, reverse=True))
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,6 +122,7 @@ class Target:
     prices: Prices = field(default_factory=Prices)
     long_context: LongContext | None = None
     max_output_tokens: int | None = None
+    price_as: str | None = field(default=None, kw_only=True)  # the well-known model behind a deployment's name
 
 
 @dataclass(frozen=True)
@@ -103,6 +130,8 @@ class ModelRoute:
     pattern: str
     targets: tuple[Target, ...]
     falls_back: bool = True  # or else only the first target that can take a call gets it
+    quality_tier: QualityTier | None = field(default=None, kw_only=True)
+    auto_eligible: bool = field(default=False, kw_only=True)  # for smart routing
 
     @property
     def is_glob(self) -> bool:
@@ -138,6 +167,8 @@ class Config:
     warnings: tuple[str, ...] = ()
     is_verbatim: bool = field(default=False, kw_only=True)  # each call goes out once, in its own protocol
     file: Path | None = field(default=None, kw_only=True, compare=False)
+    text: str = field(default="", kw_only=True, compare=False, repr=False)  # of that file
+    upstream: str | None = field(default=None, kw_only=True, compare=False)  # as `--upstream` gave it
     mcp_servers: tuple[McpServer, ...] = field(default=(), kw_only=True)
     runs: RunSettings = field(default_factory=RunSettings, kw_only=True)
     tracing: TracingSettings = field(default_factory=TracingSettings, kw_only=True)

@@ -74,6 +74,12 @@ class Call:
         return (self.target.model if self.target else None) or self.model
 
     @property
+    def known_model(self) -> str:
+        """By the name that its limits are known under."""
+        target = self.target
+        return (target and (target.price_as or target.model)) or self.model or ""
+
+    @property
     def is_notional(self) -> bool:
         return self.target is not None and self.target.provider.is_notional
 

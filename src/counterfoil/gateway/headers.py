@@ -1,6 +1,6 @@
 """Which headers cross the gateway. All do but those named here, so that a provider's next feature just works."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from counterfoil import money
 from counterfoil.config import Provider
@@ -56,12 +56,28 @@ def to_provider(visit: Visit, provider: Provider, *, anthropic: bool) -> dict[st
     if provider.auth == "client":
         headers |= visit.logins()
     elif provider.api_key:
-        older_anthropic = anthropic and headers.get("anthropic-version", "") < _FIRST_BEARER_VERSION
-        if provider.auth == "x-api-key" or (provider.auth == "auto" and older_anthropic):
-            headers["x-api-key"] = provider.api_key
-        else:
-            headers["authorization"] = f"Bearer {provider.api_key}"
+        add_key(headers, provider, provider.api_key, anthropic=anthropic)
     return headers
+
+
+def add_key(headers: dict[str, str], provider: Provider, key: str, *, anthropic: bool) -> None:
+    auth = provider.auth
+    if auth == "auto" and anthropic and headers.get("anthropic-version", "") < _FIRST_BEARER_VERSION:
+        auth = "x-api-key"
+    if provider.auth_header:
+        headers[provider.auth_header] = f"{provider.auth_prefix} {key}" if provider.auth_prefix else key
+    elif auth == "x-api-key" or (auth == "by-protocol" and anthropic):
+        headers["x-api-key"] = key
+    else:
+        headers["authorization"] = f"Bearer {key}"
+
+
+def with_operators(headers: dict[str, str], operators: Mapping[str, str]) -> dict[str, str]:
+    """The operator's win, but for the list of betas: an agent's request is invalid without its own."""
+    merged = headers | dict(operators)
+    if "anthropic-beta" in headers and "anthropic-beta" in operators:
+        merged["anthropic-beta"] += f",{headers['anthropic-beta']}"
+    return merged
 
 
 def translated(headers: dict[str, str], *, anthropic: bool) -> dict[str, str]:

@@ -1,13 +1,17 @@
 """Reaches providers over HTTP."""
 
+import asyncio
 import ssl
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import quote
 from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
+from weakref import WeakKeyDictionary
 
 import aiohttp
 from aiohttp.connector import Connection
@@ -15,6 +19,8 @@ from yarl import URL
 
 from counterfoil.config import Config, Provider
 from counterfoil.errors import ConfigError, HttpError
+from counterfoil.gateway.headers import add_key
+from counterfoil.gateway.key_commands import FetchedKey
 from counterfoil.gateway.ports import Outbound
 
 _IDLE_CONNECTION_SECONDS = 30
@@ -23,8 +29,15 @@ _MAX_HEADER_LINE = 64 << 10
 
 
 class HttpUpstream:
-    def __init__(self, config: Config, env: Mapping[str, str]) -> None:
-        self._proxies = {provider: proxy_for(provider.base_url, env) for provider in config.providers}
+    def __init__(
+        self, config: Config, env: Mapping[str, str], hide: Callable[[str, str], None] = lambda provider, key: None
+    ) -> None:
+        """`hide` is told each key that a command gives, before it is used."""
+        check_proxies(config, env)
+        self._env = env
+        self._hide = hide
+        self._proxy_for = lru_cache(1024)(partial(proxy_for, env=env))
+        self._keys: WeakKeyDictionary[Provider, FetchedKey] = WeakKeyDictionary()
         self._connector = _Connector()
         self._session = aiohttp.ClientSession(
             connector=self._connector,
@@ -36,11 +49,42 @@ class HttpUpstream:
         )
 
     async def close(self) -> None:
+        commands = [key.running for key in self._keys.values() if key.running]
+        for command in commands:
+            command.cancel()
+        await asyncio.gather(*commands, return_exceptions=True)
         await self._session.close()
 
-    async def send(self, outbound: Outbound) -> "HttpReply":
+    def key_trouble(self, provider: Provider) -> str | None:
+        return self._keys[provider].trouble if provider in self._keys else None
+
+    def send(self, outbound: Outbound) -> Coroutine[None, None, "HttpReply"]:
+        return self._send_with_fetched_key(outbound) if outbound.provider.key_command else self._send(outbound)
+
+    async def _send_with_fetched_key(self, outbound: Outbound) -> "HttpReply":
         provider = outbound.provider
-        url = URL(provider.base_url + quote(outbound.path, safe="%/?&=:+,;@[]!$'()*"), encoded=True)
+        assert provider.key_command is not None
+        if (source := self._keys.get(provider)) is None:
+            hide = partial(self._hide, provider.name)
+            source = self._keys[provider] = FetchedKey(provider.name, provider.key_command, self._env, hide)
+        reply = await self._send(_signed(outbound, key := await source.get()))
+        if reply.status != 401:
+            return reply
+        outbound.left = False  # should the call end while it waits, nothing was billed
+        with ExitStack() as unless_it_stands:
+            unless_it_stands.callback(reply.close)
+            if (newer := await source.replacement_for(key)) is None:
+                unless_it_stands.pop_all()
+                return reply
+        reply = await self._send(_signed(outbound, newer))
+        if reply.status == 401:
+            source.pause()
+        return reply
+
+    async def _send(self, outbound: Outbound) -> "HttpReply":
+        provider = outbound.provider
+        base_url = (outbound.is_messages and provider.messages_url) or provider.base_url
+        url = URL(base_url + quote(outbound.path, safe="%/?&=:+,;@[]!$'()*"), encoded=True)
         for may_retry in (True, False):
             self._connector.dial.set(dial := _Dial(outbound, time.monotonic()))
             try:
@@ -49,7 +93,7 @@ class HttpUpstream:
                     url,
                     data=outbound.body or None,
                     headers=outbound.headers,
-                    proxy=self._proxies[provider],
+                    proxy=self._proxy_for(base_url),
                     allow_redirects=False,
                 )
                 break
@@ -115,6 +159,19 @@ class _Connector(aiohttp.TCPConnector):
         for idle in self._conns.values():
             for connection, _ in idle:
                 connection.close()
+
+
+def _signed(outbound: Outbound, key: str) -> Outbound:
+    add_key(outbound.headers, outbound.provider, key, anthropic=outbound.is_messages)
+    outbound.secrets = key, *outbound.secrets
+    return outbound
+
+
+def check_proxies(config: Config, env: Mapping[str, str]) -> None:
+    """Raises `ConfigError` now for a bad proxy variable that a call would meet later."""
+    urls = [url for provider in config.providers for url in (provider.base_url, provider.messages_url)]
+    for url in filter(None, (*urls, *(server.url for server in config.mcp_servers))):
+        proxy_for(url, env)
 
 
 def proxy_for(address: str, env: Mapping[str, str]) -> URL | None:

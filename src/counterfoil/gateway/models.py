@@ -3,8 +3,10 @@
 import asyncio
 import time
 from collections.abc import Callable
+from weakref import WeakKeyDictionary
 
 from counterfoil.config import Provider, Target
+from counterfoil.config.smart_routing import MODES
 from counterfoil.errors import HttpError
 from counterfoil.gateway.call import Call
 from counterfoil.gateway.endpoints import Endpoint
@@ -26,7 +28,7 @@ class ModelList:
         self._router = router
         self._upstream = upstream
         self._recorder = recorder
-        self._offers: dict[Provider, tuple[float, list[JsonObject]]] = {}
+        self._offers: WeakKeyDictionary[Provider, tuple[float, list[JsonObject]]] = WeakKeyDictionary()
         self._refreshing = asyncio.Lock()
 
     async def answer(self, call: Call, may_use: Callable[[Call, str], bool]) -> bytes:
@@ -43,7 +45,9 @@ class ModelList:
     async def _models(self, call: Call) -> dict[str, JsonObject]:
         routes = self._router.routes
         models = {
-            route.pattern: _entry(route.pattern, route.targets[0].provider, {}) for route in routes if not route.is_glob
+            route.pattern: _entry(route.pattern, route.targets[0].provider.name, {})
+            for route in routes
+            if not route.is_glob
         }
         providers = list(
             dict.fromkeys(target.provider for route in routes if route.is_glob for target in route.targets)
@@ -55,7 +59,9 @@ class ModelList:
                 name = as_text(offer.get("id"))
                 route = self._router.route_for(name) if name else None
                 if route and any(target.provider is provider for target in route.targets):
-                    models.setdefault(name, _entry(name, provider, offer))
+                    models.setdefault(name, _entry(name, provider.name, offer))
+        if self._router.pool:
+            models |= {mode: _entry(mode, "counterfoil", {}) for mode in MODES if self._router.is_virtual(mode)}
         return dict(sorted(models.items()))
 
     async def _refresh(self, parent: Call, provider: Provider, place: int) -> None:
@@ -82,7 +88,7 @@ class ModelList:
             self._offers[provider] = time.monotonic() + _KEEP_FAILURE_SECONDS, offers
 
 
-def _entry(name: str, provider: Provider, offer: JsonObject) -> JsonObject:
-    for_openai = {"id": name, "object": "model", "created": 0, "owned_by": provider.name}
+def _entry(name: str, owner: str, offer: JsonObject) -> JsonObject:
+    for_openai = {"id": name, "object": "model", "created": 0, "owned_by": owner}
     for_anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
     return for_openai | for_anthropic | offer

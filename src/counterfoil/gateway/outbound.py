@@ -1,6 +1,8 @@
 """Builds the request that the provider gets: the client's own, with the few edits that the record names."""
 
+from collections.abc import Mapping
 from types import MappingProxyType
+from urllib.parse import quote, unquote_plus, urlencode
 
 from counterfoil.gateway import headers
 from counterfoil.gateway.call import Call
@@ -15,12 +17,16 @@ _PATHS = MappingProxyType({"chat": "/chat/completions", "messages": "/messages"}
 def address(call: Call) -> Outbound:
     visit, request, target, protocol = call.visit, call.sent, call.target, call.protocol
     assert target is not None
-    hides_usage = False
-    sent_headers = headers.to_provider(visit, target.provider, anthropic=protocol is MESSAGES)
+    provider, is_messages, hides_usage = target.provider, protocol is MESSAGES, False
+    sent_headers = headers.to_provider(visit, provider, anthropic=is_messages)
     path, body = visit.path.removeprefix("/v1") + (f"?{visit.query}" if visit.query else ""), b""
     if call.translation:
-        path, sent_headers = _PATHS[protocol.name], headers.translated(sent_headers, anthropic=protocol is MESSAGES)
+        path, sent_headers = _PATHS[protocol.name], headers.translated(sent_headers, anthropic=is_messages)
         call.note_edit("translated")
+    if provider.headers:
+        sent_headers = headers.with_operators(sent_headers, provider.headers)
+    if provider.query:
+        path = _with_query(path, provider.query)
     if call.search:
         call.note_edit("web_search_intercepted")
     if request is not None:
@@ -32,12 +38,18 @@ def address(call: Call) -> Outbound:
             body, hides_usage = asking, True
             call.note_edit("stream_usage_requested")
         if (limit := call.lowered_limit) is not None:
-            body = output_limit.lowered(
-                request, body, protocol.name, limit, is_openai=is_openai(call.provider_model or "")
-            )
+            body = output_limit.lowered(request, body, protocol.name, limit, is_openai=is_openai(call.known_model))
             call.note_edit("budget_clamped")
         # `curl -d` calls every body a form.
         if request.boundary is None and "json" not in sent_headers.get("content-type", ""):
             sent_headers["content-type"] = "application/json"
-    call.outbound = Outbound(target.provider, visit.method, path, sent_headers, body, visit.request_id, hides_usage)
-    return call.outbound
+    outbound = call.outbound = Outbound(provider, visit.method, path, sent_headers, body, visit.request_id, hides_usage)
+    outbound.is_messages, outbound.secrets = is_messages, provider.secrets
+    return outbound
+
+
+def _with_query(path: str, operators: Mapping[str, str]) -> str:
+    """The client's other parameters stay as it wrote them."""
+    path, _, query = path.partition("?")
+    kept = [pair for pair in query.split("&") if pair and unquote_plus(pair.partition("=")[0]) not in operators]
+    return f"{path}?{'&'.join([*kept, urlencode(operators, quote_via=quote)])}"

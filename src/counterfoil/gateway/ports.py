@@ -44,6 +44,8 @@ class Outbound:
     request_id: str
     hides_usage: bool = False  # it asks for a stream's usage, which the client did not
     left: bool = False  # set once the provider may have received it, and so may bill it
+    is_messages: bool = False  # which some providers take at another address, or with another header
+    secrets: tuple[str, ...] = ()  # that it carries, and a reply may echo
 
 
 class Reply(Protocol):

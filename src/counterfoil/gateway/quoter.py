@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Hashable, Sequence
+from weakref import WeakSet
 
 from counterfoil.config import Provider, Target
 from counterfoil.errors import Rejection
@@ -12,7 +13,7 @@ from counterfoil.pricing import model_limits
 from counterfoil.pricing.pricer import Pricer, Tariff
 from counterfoil.pricing.quote import Quote, cost_of
 from counterfoil.pricing.sheet import Buckets, PriceSheet
-from counterfoil.usage import Bucket
+from counterfoil.usage import Bucket, Usage
 from counterfoil.wire import output_limit
 from counterfoil.wire.input_bound import TOOL_PROMPT_TOKENS, token_bound
 from counterfoil.wire.jsontext import as_text
@@ -37,7 +38,7 @@ class Quoter:
         self._pricer = pricer
         self._router = router
         self._known_inputs = KnownInputs()
-        self._seen_reporting: set[Provider] = set()
+        self._seen_reporting: WeakSet[Provider] = WeakSet()
 
     def quote(self, call: Call, room: int) -> Quote | None:
         """None for a model with no price whose provider will say what it cost. Others with none are refused."""
@@ -46,7 +47,7 @@ class Quoter:
         assert target is not None
         request.check_one_reading()
         sheets = self._sheets(request, target, model)
-        image_tokens = model_limits.image_tokens(model)
+        image_tokens = model_limits.image_tokens(call.known_model)
         tokens = _input_bound(request, image_tokens)
         quote = _quote(call, request, sheets, tokens, _ANY_INPUT) if sheets else None
         if quote is None and not self._reports_cost(target.provider):
@@ -56,6 +57,16 @@ class Quoter:
         call.outline, closer = self._known_inputs.bound(_conversation(call), request, image_tokens)
         buckets = tuple(bucket for bucket, sign in _INPUT_SIGNS if sign in request.body)
         return _quote(call, request, sheets, min(tokens, closer or tokens), buckets)
+
+    def can_price(self, target: Target, model: str) -> bool:
+        """Whether a cap could be kept on its calls."""
+        provider = target.provider
+        return self.guess(target, model, 1, 1) is not None or provider.is_notional or self._reports_cost(provider)
+
+    def guess(self, target: Target, model: str, tokens_in: int, tokens_out: int) -> int | None:
+        """What so many tokens cost, with no cache."""
+        usage = Usage(prompt_tokens=tokens_in, completion_tokens=tokens_out)
+        return self._pricer.cost(Tariff(target, target.model or model), usage).amount
 
     def learn(self, call: Call) -> None:
         """From a call that has ended."""
@@ -72,6 +83,9 @@ class Quoter:
         tier, speed = as_text(request.get("service_tier"))[:32], as_text(request.get("speed"))[:32]
         if tier or speed:
             tariffs += [tariff._replace(service_tier=tier, speed=speed) for tariff in tariffs]
+        if target.provider.discount_percent and self._reports_cost(target.provider):
+            # What it reports will be booked as it stands.
+            tariffs = [tariff._replace(is_discounted=False) for tariff in tariffs]
         sheets = [sheet for tariff in tariffs if (sheet := self._pricer.sheet(tariff))]
         return sheets if len(sheets) == len(tariffs) else []
 
@@ -118,7 +132,7 @@ def _quote(
 
 def _with_output(call: Call, request: ModelRequest, fixed: int, rate: int) -> Quote:
     assert call.target is not None
-    most = call.target.max_output_tokens or model_limits.max_output(call.provider_model or "")
+    most = call.target.max_output_tokens or model_limits.max_output(call.known_model)
     if not call.endpoint.takes_output_limit:
         return Quote(fixed + cost_of(most or model_limits.ASSUMED_OUTPUT, rate))
     known = output_limit.stated_limit(request, call.protocol.name) or most

@@ -65,6 +65,8 @@ async def relay_stream(
     """
     meter, framer, (tap, shown) = call.meter, sse.Framer(), _taps(call)
     hide_usage = call.outbound is not None and call.outbound.hides_usage
+    # The gate that keeps this call's content may be older than a key that was fetched for it.
+    feed = (lambda events: tap.feed(_without_key(call, events))) if _has_fetched_key(call) else tap.feed
     watch.start()
     if not client.has_head:
         await client.send_head(reply.status, call.reply_headers)
@@ -73,7 +75,7 @@ async def relay_stream(
             piece = await reply.read()
         except HttpError:
             if rest := framer.flush():
-                tap.feed(rest)
+                feed(rest)
                 await client.write(b"" if shown else _without_key(call, rest))
             raise
         if not piece:
@@ -83,7 +85,7 @@ async def relay_stream(
             if framer.held > MAX_REPLY:
                 raise _too_large()
             continue
-        tap.feed(events)
+        feed(events)
         if call.first_output_at is None and meter.output_deltas:
             call.first_output_at = now
         events = _without_key(call, chat.without_usage_chunk(events) if hide_usage else events)
@@ -94,7 +96,7 @@ async def relay_stream(
         if events:
             await client.write(events)
             watch.wrote_at = now
-    tap.feed(rest := framer.flush())
+    feed(rest := framer.flush())
     rest = _without_key(call, chat.without_usage_chunk(rest) if hide_usage else rest)
     return reshaping.reshaped_end(call, shown, rest) if shown else rest
 
@@ -115,14 +117,17 @@ def _taps(call: Call) -> tuple[Tap, Tap | None]:
 
 
 def _without_key(call: Call, data: bytes, *, is_header: bool = False) -> bytes:
-    key = call.outbound.provider.api_key if call.outbound else None
-    if key is None or key.encode() not in data:
-        return data
-    by_model = not (is_header or call.meter.failed or (call.provider_status or 0) >= 400)
-    if len(key) < (_UNMISTAKABLE_SECRET if by_model else MIN_SECRET):
-        return data
-    call.note_edit("provider_key_masked")
-    return data.replace(key.encode(), mask(key).encode())
+    for key in call.outbound.secrets if call.outbound else ():
+        if key.encode() in data:
+            by_model = not (is_header or call.meter.failed or (call.provider_status or 0) >= 400)
+            if len(key) >= (_UNMISTAKABLE_SECRET if by_model and not _has_fetched_key(call) else MIN_SECRET):
+                call.note_edit("provider_key_masked")
+                data = data.replace(key.encode(), mask(key).encode())
+    return data
+
+
+def _has_fetched_key(call: Call) -> bool:
+    return call.outbound is not None and call.outbound.provider.key_command is not None
 
 
 def _too_large() -> HttpError:

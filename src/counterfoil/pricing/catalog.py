@@ -16,7 +16,7 @@ from genai_prices.data import providers as listed_providers
 from genai_prices.types import ModelInfo, TieredPrices
 from genai_prices.types import Provider as ListedProvider
 
-from counterfoil.config import Provider
+from counterfoil.config import Provider, Target
 from counterfoil.pricing.sheet import PriceSheet, Rates, rate_of
 from counterfoil.usage import Bucket
 
@@ -36,6 +36,17 @@ _UNITS: MappingProxyType[str, tuple[Bucket, int]] = MappingProxyType(
         "requests_kcount": ("request", 1_000),
     }
 )
+# The presets that the list knows by another name.
+_LISTED_AS = MappingProxyType(
+    {
+        "azure-anthropic": "azure",
+        "bedrock": "aws",
+        "bedrock-mantle": "aws",
+        "gemini": "google",
+        "moonshot": "moonshotai",
+        "xai": "x-ai",
+    }
+)
 
 
 class Catalog:
@@ -43,22 +54,28 @@ class Catalog:
         self._find = lru_cache(1024)(find_listing)
 
     def sheet(
-        self, provider: Provider, models: Iterable[str], when: datetime, service_tier: str, speed: str
+        self, target: Target, models: Iterable[str], when: datetime, service_tier: str, speed: str
     ) -> PriceSheet | None:
-        """Of the first of these models that is listed."""
-        listing = next(filter(None, (self._find(provider, model) for model in models)), None)
+        """Of the model that the target is priced as, or else of the first of these that is listed."""
+        provider = target.provider
+        listing = self._find(provider, target.price_as, or_at_its_maker=True) if target.price_as else None
+        listing = listing or next(filter(None, (self._find(provider, model) for model in models)), None)
         return listing and listed_sheet(*listing, when, service_tier, speed)
 
 
-def find_listing(provider: Provider, model: str) -> tuple[ListedProvider, ModelInfo] | None:
+def find_listing(
+    provider: Provider, model: str, *, or_at_its_maker: bool = False
+) -> tuple[ListedProvider, ModelInfo] | None:
     """The model as the provider at that address lists it.
 
-    An address that is not listed, such as a company's proxy, is taken for the provider that it is named after,
-    or else for the model's maker.
+    An address that is not listed, such as a company's proxy, is taken for its preset, for the provider that it is
+    named after, or else for the model's maker.
     """
     model = model.lower()
     is_local = ":" in model and not model.startswith("ft:")  # Ollama's tags, as in deepseek-r1:7b
-    hosts = [listed for listed in listed_providers if re.match(listed.api_pattern, provider.base_url)] or [
+    hosts = [listed for listed in listed_providers if re.match(listed.api_pattern, provider.base_url)]
+    guesses = [
+        *(listed for listed in listed_providers if listed.id == _LISTED_AS.get(provider.kind, provider.kind)),
         *(listed for listed in listed_providers if listed.id == provider.name),
         *(
             listed
@@ -68,7 +85,7 @@ def find_listing(provider: Provider, model: str) -> tuple[ListedProvider, ModelI
         # The list does not know OpenAI's embedding models by their names.
         *(listed for listed in listed_providers if listed.id == "openai" and model.startswith("text-embedding-")),
     ]
-    for host in hosts:
+    for host in hosts + guesses if or_at_its_maker else hosts or guesses:
         if info := host.find_model(model, all_providers=listed_providers):
             return host, info
     return None

@@ -32,6 +32,7 @@ _SETTINGS: MappingProxyType[str, tuple[Bucket, int]] = MappingProxyType(
     }
 )
 _CACHE_SIZE = 1024
+_FREE_RATES: tuple[Bucket, ...] = ("input", "output", "web_search", "image")
 
 
 class Tariff(NamedTuple):
@@ -42,6 +43,7 @@ class Tariff(NamedTuple):
     served_model: str = ""
     service_tier: str = ""
     speed: str = ""
+    is_discounted: bool = True  # if its provider gives a discount
 
 
 class Pricer:
@@ -65,7 +67,7 @@ class Pricer:
     ) -> Cost:
         sheet = self.sheet(tariff)
         savings = None if sheet is None else sheet.cache_savings(usage)
-        if reported is not None:
+        if reported is not None and not tariff.target.provider.is_free:
             return Cost(reported, "reported", cache_savings=savings)
         if sheet is None or (lines := sheet.lines(usage)) is None:
             return UNKNOWN
@@ -91,9 +93,18 @@ class Pricer:
         return Catalog()
 
     def _build_sheet(self, tariff: Tariff, minute: int) -> PriceSheet | None:
+        provider = tariff.target.provider
+        if provider.is_free:
+            return PriceSheet("free", dict.fromkeys(_FREE_RATES, 0))
+        sheet = self._undiscounted(tariff, minute)
+        if sheet and provider.discount_percent and tariff.is_discounted:
+            return sheet.less(provider.discount_percent)
+        return sheet
+
+    def _undiscounted(self, tariff: Tariff, minute: int) -> PriceSheet | None:
         target, when = tariff.target, datetime.fromtimestamp(minute * 60, UTC)
         models = filter(None, (tariff.served_model, tariff.model))
-        listed = self._catalog.sheet(target.provider, models, when, tariff.service_tier, tariff.speed)
+        listed = self._catalog.sheet(target, models, when, tariff.service_tier, tariff.speed)
         own = _rates(target.prices)
         cliffs = ((target.long_context.above_tokens, _rates(target.long_context)),) if target.long_context else ()
         if not own and not cliffs:

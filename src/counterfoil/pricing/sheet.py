@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
+from fractions import Fraction
 from types import MappingProxyType
 
 from counterfoil import money
@@ -43,6 +44,15 @@ class PriceSheet:
     rates: Rates
     cliffs: tuple[tuple[int, Rates], ...] = ()
     _highest: dict[tuple[Buckets, int], int | None] = field(default_factory=dict, init=False, compare=False, repr=False)
+
+    def less(self, percent: Decimal) -> "PriceSheet":
+        share = 1 - Fraction(percent) / 100
+
+        def lowered(rates: Rates) -> Rates:
+            return {bucket: round(rate * share) for bucket, rate in rates.items()}
+
+        cliffs = tuple((size, lowered(rates)) for size, rates in self.cliffs)
+        return PriceSheet(f"{self.origin}, less {percent.normalize():f}%", lowered(self.rates), cliffs)
 
     def rates_at(self, prompt_tokens: int) -> Rates:
         rates = self.rates

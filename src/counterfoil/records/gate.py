@@ -1,10 +1,11 @@
 """The privacy gate. Text from a client or a provider enters a record through here and nowhere else."""
 
 import re
+import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from hashlib import sha256
-from itertools import accumulate
+from itertools import accumulate, chain
 
 from counterfoil.config import LoggingSettings
 from counterfoil.records.masking import Masker, mask, mask_as, without_scraps
@@ -21,6 +22,7 @@ EXACT = LoggingSettings(log_input_output=True, log_raw_stream=True, max_logged_b
 
 MIN_SECRET = 8  # a shorter key is a placeholder, such as "ollama", and would match ordinary words
 _OWN_SECRET = re.compile(r"[0-9a-f]{64,}")  # what our keys and tokens end in, whatever stands before it
+_FETCHED_KEYS_KEPT = 4
 _MAX_LABEL = 256
 _MAX_HEADER = 2048
 _MAX_ALL_HEADERS = 16 << 10
@@ -138,12 +140,32 @@ class LiveGate:
     """The gate under the settings of the moment."""
 
     def __init__(self, settings: LoggingSettings, secrets: Iterable[str | None]) -> None:
-        self._secrets = tuple(secrets)
-        self.current = Gate.under(settings, self._secrets)
+        self._lasting = tuple(secrets)
+        self._fetched: dict[str, tuple[str, ...]] = {}
+        self._changing = threading.Lock()
+        self.current = Gate.under(settings, self._lasting)
 
     def follow(self, settings: LoggingSettings) -> None:
-        if settings != self.current.settings:
-            self.current = Gate.under(settings, self._secrets)
+        with self._changing:
+            if settings != self.current.settings:
+                self._rebuild(settings)
+
+    def hide(self, secrets: Iterable[str | None]) -> None:
+        """For good: a key that the config file no longer names still works. The environment holds only so many."""
+        with self._changing:
+            if added := [secret for secret in dict.fromkeys(secrets) if secret not in self._lasting]:
+                self._lasting += tuple(added)
+                self._rebuild(self.current.settings)
+
+    def hide_fetched(self, provider: str, key: str) -> None:
+        """These never stop coming, so only each provider's latest are kept."""
+        with self._changing:
+            if key not in (earlier := self._fetched.get(provider, ())):
+                self._fetched[provider] = (key, *earlier)[:_FETCHED_KEYS_KEPT]
+                self._rebuild(self.current.settings)
+
+    def _rebuild(self, settings: LoggingSettings) -> None:
+        self.current = Gate.under(settings, chain(self._lasting, *self._fetched.values()))
 
 
 def may_be_real(key: str) -> bool:

@@ -1,7 +1,7 @@
 """Takes a loaded config into use, and audits how it differs from the one before."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import is_dataclass
+from dataclasses import fields, is_dataclass
 from decimal import Decimal
 from typing import Any
 from urllib.parse import urlsplit
@@ -18,9 +18,12 @@ from counterfoil.store.settings import pin, read_layers, write_layer
 
 _SECTION = "config"
 # Any other text is withheld, so a setting that is added later is safe without a thought.
-_PLAIN_TEXT = frozenset(
+_OF_SMART_ROUTING = frozenset({"tier", "judge.model", "judge.modes", "judge.complexity_between"})
+_PLAIN_TEXT = _OF_SMART_ROUTING | frozenset(
     {"provider", "model", "protocols", "auth", "trusted_proxies", "publish_folder", "engine", "allow_archive_hosts"}
+    | {"kind", "auth_header", "price_as"}
 )
+_NAMED_BY_THE_OPERATOR = ("headers", "query", "env")
 
 
 def take_up(desk: Desk, config: Config, secret: InstallSecret) -> None:
@@ -35,8 +38,11 @@ def take_up(desk: Desk, config: Config, secret: InstallSecret) -> None:
 
 def _outline(desk: Desk, config: Config, secret: InstallSecret) -> dict[str, list[Any]]:
     """Each setting with what may be shown of it, and a keyed hash that tells when the rest of it changes."""
+    pool = [route for route in config.routes if route.auto_eligible]
     sections = {
-        "providers": {provider.name: vars(provider) | {"name": None} for provider in config.providers},
+        "providers": {
+            provider.name: _fields(provider) | {"name": None, "other_secrets": None} for provider in config.providers
+        },
         "models": {
             route.pattern: {
                 str(place): vars(target) | {"provider": target.provider.name}
@@ -45,12 +51,13 @@ def _outline(desk: Desk, config: Config, secret: InstallSecret) -> dict[str, lis
             for route in reversed(config.routes)
         },
         "mcp_servers": {server.name: vars(server) | {"name": None, "secrets": None} for server in config.mcp_servers},
+        "smart_routing_pool": {route.pattern: {"tier": route.quality_tier} for route in pool},
         **config.pinned,
     }
     others = {
         name: value
         for name, value in vars(config).items()
-        if name not in ("routes", "pinned", "warnings", "file", "is_verbatim")
+        if name not in ("routes", "pinned", "warnings", "file", "text", "upstream", "is_verbatim")
     }
     # When this changes, so does every hash. The row then shows why.
     outline: dict[str, list[Any]] = {"install_secret": [HIDDEN, secret.fingerprint("")]}
@@ -60,7 +67,8 @@ def _outline(desk: Desk, config: Config, secret: InstallSecret) -> dict[str, lis
             outline[scrubbed(".".join(path))] = [float(value) if isinstance(value, Decimal) else value]
         else:
             text = ", ".join(map(str, value)) if isinstance(value, tuple) else str(value)
-            shown = scrubbed(text if path[-1] in _PLAIN_TEXT else _host_of(text) if is_http_url(text) else HIDDEN)
+            is_plain = path[-1] in _PLAIN_TEXT and not (len(path) > 3 and path[-2] in _NAMED_BY_THE_OPERATOR)
+            shown = scrubbed(text if is_plain else _host_of(text) if is_http_url(text) else HIDDEN)
             outline[scrubbed(".".join(path))] = [shown] if shown == text else [shown, secret.fingerprint(text)]
     return outline
 
@@ -75,6 +83,11 @@ def _settings(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ..
             yield from _settings(each, (*path, name))
     elif value is not None:
         yield path, value
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    """Without what it has cached."""
+    return {field.name: getattr(value, field.name) for field in fields(value)}
 
 
 def _host_of(url: str) -> str:
