@@ -46,7 +46,7 @@ def translate(
     try:
         body, reader = _prepare(fields, client, Target(model, max_output_tokens, is_openai))
         fields.note_unread()
-        return Translation(jsontext.dumps(body), fields.notes, _CLIENTS[client], reader, request.estimated_tokens)
+        return Translation(jsontext.dumps(body), fields.notes, _CLIENTS[client], reader)
     except RecursionError:
         raise HttpError(400, "invalid_json", "The request body is nested too deeply.") from None
 

@@ -1,11 +1,10 @@
 """One attempt at a translated call: the request for the provider, and the way back for its reply."""
 
-from collections.abc import Callable
-
 from counterfoil.usage import Usage
 from counterfoil.wire import jsontext, sse
 from counterfoil.wire.jsontext import BadJson, JsonObject, as_objects
 from counterfoil.wire.protocols import CHAT, MESSAGES, Protocol
+from counterfoil.wire.request import ModelRequest
 from counterfoil.wire.translate.notes import Notes
 from counterfoil.wire.translate.replies import failure
 from counterfoil.wire.translate.replies.base import Reader
@@ -15,14 +14,11 @@ from counterfoil.wire.translate.replies.failure import Failure
 class Translation:
     """`notes` grows while the reply is read."""
 
-    def __init__(
-        self, body: bytes, notes: Notes, client: Protocol, reader: Reader, estimated_input: Callable[[], int]
-    ) -> None:
+    def __init__(self, body: bytes, notes: Notes, client: Protocol, reader: Reader) -> None:
         self.body = body
         self.notes = notes
         self._client = client
         self._reader = reader
-        self._estimated_input = estimated_input
         # The kind of meter that fills the row, so that the client sees the same counts.
         self._meter = (MESSAGES if client is CHAT else CHAT).new_meter()
         self._is_over = False
@@ -94,7 +90,7 @@ class Translation:
         usage = self._meter.usage
         if not self._meter.usage_is_final:
             self.notes.changed("usage is an estimate, since the provider gave none")
-            usage = self._meter.estimate(self._estimated_input())
+            usage = self._meter.estimate(ModelRequest(self.body, None, {}).estimated_tokens())
         self._is_over = True
         self._reader.finish(usage or Usage())
 
@@ -123,5 +119,5 @@ def _failure_in(reply: JsonObject) -> Failure:
     holder = next((each for each in (reply, *choices) if each.get("error")), None)
     if holder is None:
         return failure.from_object({} if "choices" in reply else reply)
-    beside = {name: holder[name] for name in ("error", "code", "request_id") if name in holder}
+    beside: JsonObject = {name: holder[name] for name in ("error", "code", "request_id") if name in holder}
     return failure.from_object(beside)

@@ -1,0 +1,47 @@
+import anthropic
+import openai
+import pytest
+
+from tests.support.gateway import ADMIN_KEY, Gateway
+
+CONFIG = """
+[providers.chat_only]
+base_url = "{url}"
+api_key_env = "MOCK_KEY"
+protocols = ["chat"]
+
+[providers.messages_only]
+base_url = "{url}"
+api_key_env = "MOCK_KEY"
+protocols = ["messages"]
+
+[models."*"]
+providers = ["chat_only"]
+
+[models."claude-*"]
+providers = ["messages_only"]
+
+[resilience]
+max_retries = 0
+
+[logging]
+log_input_output = true
+"""
+
+
+@pytest.fixture(scope="session")
+def translator(provider_server, tmp_path_factory):
+    """Models named claude-* are at a provider of Messages alone, and all others at one of Chat alone."""
+    with Gateway(tmp_path_factory.mktemp("translator"), CONFIG.format(url=provider_server.url)) as gateway:
+        yield gateway
+
+
+@pytest.fixture(scope="session")
+def clients(translator):
+    """The official SDKs, which here refuse any reply that their types do not allow."""
+    options = {"api_key": ADMIN_KEY, "max_retries": 0, "_strict_response_validation": True}
+    with (
+        openai.OpenAI(base_url=f"{translator.url}/v1", **options) as of_openai,
+        anthropic.Anthropic(base_url=translator.url, **options) as of_anthropic,
+    ):
+        yield {"messages": of_anthropic.messages, "responses": of_openai.responses, "chat": of_openai.chat.completions}

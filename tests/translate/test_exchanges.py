@@ -1,0 +1,62 @@
+"""Recorded exchanges with real providers, each read through the official SDK of another protocol."""
+
+import json
+
+import pytest
+
+from counterfoil.errors import HttpError
+from tests.gateway.test_exchanges import FILES, in_random_pieces
+from tests.translate.scripts import REQUESTS, ask, counts_in, sent
+
+EXCHANGES = [json.loads(file.read_text()) for file in FILES]
+CLIENTS = {"chat": ("messages", "responses"), "anthropic": ("chat",)}
+CASES = [
+    pytest.param(exchange, client, id=f"{client}-from-{exchange['name']}")
+    for exchange in EXCHANGES
+    for client in CLIENTS.get(exchange["protocol"], ())
+    if not exchange["expect"]["error"]
+]
+
+
+@pytest.fixture(scope="module")
+def answers(clients, provider_server):
+    """All are asked before any row is awaited, so that they share the writer's batches."""
+    answers = {}
+    for exchange, client in (case.values for case in CASES):
+        body, streamed = exchange["response"].encode(), "event-stream" in exchange["content_type"]
+        if streamed:
+            provider_server.streams(in_random_pieces(body, exchange["name"]))
+        else:
+            provider_server.replies(body)
+        answers[exchange["name"], client] = ask(clients, client, streamed)
+    return answers
+
+
+@pytest.mark.parametrize(("exchange", "client"), CASES)
+def test_a_recorded_reply_says_the_same_in_another_protocol(translator, answers, exchange, client):
+    answer, expect = answers[exchange["name"], client], exchange["expect"]
+    row = translator.row(answer.request_id)
+
+    assert (row["status_code"], row["error_message"]) == (200, None)
+    assert answer.text == expect["text"]
+    assert answer.calls == [(call["name"], call["arguments"]) for call in expect["tool_calls"]]
+    for name, count in (expect["usage"] or {}).items():
+        assert count is None or answer.counts[name] == count or f"usage.{name}" in expect["skip"], name
+    counts = counts_in(row)
+    if client == "messages":
+        # Anthropic's counts are added up, so they cannot show a cache that is larger than the input.
+        counts["input_total"] = max(counts["input_total"], counts["cache_read"] + counts["cache_write"])
+    assert answer.counts == counts
+
+
+@pytest.mark.skipif(not FILES, reason="no recorded exchanges lie beside the project")
+def test_a_recorded_request_is_carried_or_refused_by_name():
+    for exchange in EXCHANGES:
+        client = exchange["protocol"].replace("anthropic", "messages")
+        if client in REQUESTS and not exchange["expect"]["error"]:
+            try:
+                body, _ = sent(client, **exchange["request"])
+            except HttpError as error:
+                assert (error.code, f"`{error.param}`" in error.message) == ("untranslatable", True), error.message
+            else:
+                assert body["messages"], exchange["name"]
