@@ -18,6 +18,14 @@ CASES = [
 ]
 
 
+def expected_calls(exchange):
+    """`expect` does not list a call in the old `function_call` field."""
+    if exchange["request"].get("functions") and "json" in exchange["content_type"]:
+        old = json.loads(exchange["response"])["choices"][0]["message"]["function_call"]
+        return [(old["name"], json.loads(old["arguments"]))]
+    return [(call["name"], call["arguments"]) for call in exchange["expect"]["tool_calls"]]
+
+
 @pytest.fixture(scope="module")
 def answers(clients, provider_server):
     """All are asked before any row is awaited, so that they share the writer's batches."""
@@ -39,7 +47,7 @@ def test_a_recorded_reply_says_the_same_in_another_protocol(translator, answers,
 
     assert (row["status_code"], row["error_message"]) == (200, None)
     assert answer.text == expect["text"]
-    assert answer.calls == [(call["name"], call["arguments"]) for call in expect["tool_calls"]]
+    assert answer.calls == expected_calls(exchange)
     for name, count in (expect["usage"] or {}).items():
         assert count is None or answer.counts[name] == count or f"usage.{name}" in expect["skip"], name
     counts = counts_in(row)

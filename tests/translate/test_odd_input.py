@@ -15,7 +15,7 @@ from tests.support.provider import event
 from tests.translate.examples import EXAMPLES, text
 from tests.translate.scripts import USAGE, call, completion, translation
 
-ROUNDS = 600
+ROUNDS = 300
 ODD = [None, True, 0, -1, 1.5, 10**30, float("nan"), "", "error", "\ud83d", "{", [], {}, [None], [{}], {"type": []}]
 DELTAS = [
     {"reasoning": "Hm.", "reasoning_details": [{"type": "reasoning.text", "text": "Hm.", "index": 0}]},

@@ -29,8 +29,9 @@ class Reasoning:
             if text := as_text(message.get(field)):
                 self.think(field, text)
                 return
-        for detail in details:
-            self.think("reasoning_details", as_text(detail.get("text") or detail.get("summary")))
+        if self._state.get("field") not in thoughts.TEXT_FIELDS:
+            for detail in details:
+                self.think("reasoning_details", as_text(detail.get("text") or detail.get("summary")))
 
     def think(self, field: str, text: str) -> None:
         if text:
