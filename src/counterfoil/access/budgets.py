@@ -77,13 +77,15 @@ class Budgets:
 
     async def check_left(self, caps: Sequence[Cap]) -> None:
         """For work that costs nothing, and so holds nothing, but stops when a budget is used up."""
-        capped = [cap for cap in caps if cap.budget.amount is not None]
-        for cap in capped:
-            if not self._accounts.find(cap.account):
-                await self._accounts.load(cap.account)
-        for standing in self._standings(capped, self._accounts.today()):
+        await self.load(caps)
+        for standing in self._standings(caps, self._accounts.today()):
             if standing.left() <= 0:
                 raise standing.refusal()
+
+    async def load(self, caps: Sequence[Cap]) -> None:
+        for cap in caps:
+            if cap.budget.amount is not None and not self._accounts.find(cap.account):
+                await self._accounts.load(cap.account)
 
     def remaining(self, caps: Sequence[Cap]) -> int | None:
         standings = self._standings(caps, self._accounts.today())

@@ -12,6 +12,11 @@ class ModelRule:
         self._router = router
 
     def allows(self, allowed: Sequence[str], model: str) -> bool:
+        """A virtual model is open to a key that may use any model of the pool."""
+        names = self._router.pool if self._router.is_virtual(model) else (model,)
+        return any(self._allows_as_named(allowed, name) for name in names)
+
+    def _allows_as_named(self, allowed: Sequence[str], model: str) -> bool:
         """An alias that the list names is meant. One that only fits a glob must lead to allowed models too."""
         if model in allowed:
             return True
@@ -23,7 +28,7 @@ class ModelRule:
         request.check_one_reading()
         if request.model is None:
             raise _refusal("This key is kept to certain models, so the request must name its `model`.", "model")
-        if not self.allows(allowed, request.model):
+        if not self._allows_as_named(allowed, request.model):
             raise _not_allowed(request.model, "model")
         # These go to the provider as they are, so no alias applies.
         for param, names in (("models", request.stand_in_models()), ("tools", request.tool_models())):

@@ -88,6 +88,10 @@ class Warden:
         grant = self._find_grant(call)
         return self._budgets.remaining(self._caps(grant, call)) if grant else None
 
+    async def left(self, call: Call) -> int | None:
+        await self._budgets.load(self._caps(self._grant(call), call))
+        return self.remaining(call)
+
     def _grant(self, call: Visitor) -> KeyGrant:
         if (grant := self._find_grant(call)) is None:
             raise Rejection(401, "key_revoked", "This key has been revoked.")

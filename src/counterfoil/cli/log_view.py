@@ -71,6 +71,10 @@ def _facts(row: JsonObject) -> Iterator[tuple[str, object]]:
     yield "Session", row["session_id"]
     yield "Sub-agent", row["agent_id"]
     yield "Model", row["provider"] and f"{row['model'] or 'default'} at {row['provider']}"
+    if routing := row["log_metadata"].get("routing"):
+        yield from _routing(routing)
+    if row["log_type"] == "judge":
+        yield "Judged", f"{row['parent_request_id']}: {_verdict(row['log_metadata'])}"
     took = duration(row["response_time_ms"])
     first = duration(row["ttft_ms"])
     yield "Status", f"{row['status_code']} {row['outcome']}" + (f" in {took}" if took else "")
@@ -92,6 +96,20 @@ def _facts(row: JsonObject) -> Iterator[tuple[str, object]]:
     yield "Cache saved", row["cache_savings_usd"] and dollars(row["cache_savings_usd"])
     if miss := row["cache_miss"]:
         yield from _cache_miss(miss)
+
+
+def _routing(routing: JsonObject) -> Iterator[tuple[str, object]]:
+    choice = "{requested_model} -> {resolved_model}, {tier} (complexity {complexity}, confidence {confidence})"
+    yield "Routing", choice.format_map(routing)
+    yield "", routing["reasoning"]
+    if judge := routing["judge"]:
+        yield "Judge", f"{judge['model']}, in {judge['request_id']}: {_verdict(judge)}. {judge['error'] or ''}"
+    for each in routing.get("candidates", ()):
+        yield "Candidate", "{model}, {quality_tier}, score {score}".format_map(each) + ", resting" * each["resting"]
+
+
+def _verdict(judge: JsonObject) -> str:
+    return f"{judge['verdict'] or 'no verdict'} (gate: {judge['gate']}{', shadow' * judge['shadow']})"
 
 
 def _cache_miss(miss: JsonObject) -> Iterator[tuple[str, object]]:

@@ -16,9 +16,9 @@ OwnDays = Annotated[Days | None, Meta(description=_DAYS)]  # None follows log_re
 class LoggingSettings(Struct, frozen=True):
     log_input_output: Switch = False
     sampling_rate: Rate = 1.0
-    # Clients of this API send these two. They change nothing.
+    # Clients of this API send this. It changes nothing.
     audit_sampling_rate: Annotated[Rate | None, Meta(description="a number from 0 to 1")] = None
-    verbose_routing_logs: Switch = False
+    verbose_routing_logs: Switch = False  # adds smart routing's signals and candidates to a row
     log_raw_stream: Switch = False
     max_logged_body_bytes: Annotated[int, Meta(ge=0, le=2**40, description="a number of bytes, or 0 for no limit")] = (
         1 << 20

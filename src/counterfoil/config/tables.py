@@ -3,9 +3,9 @@
 import difflib
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from decimal import Decimal
-from typing import TypeVar, get_args
+from typing import Any, TypeVar, get_args
 
 import msgspec
 
@@ -52,10 +52,12 @@ def read_table(value: object, shape: type[Shape], path: KeyPath) -> Shape:
             quoted = spell((path[0], f"{path[1]}.{key}"))
             raise Mistake((*path, key), f"unknown key. A name with a dot needs quotes: [{quoted}]")
         raise Mistake((*path, key), f"unknown key. {suggest(key, fields)}")
-    values = {}
+    values: dict[str, object] = {}
     for name, field in fields.items():
         expected = get_args(field.type)[1].description
-        if name in table:
+        if name in table and isinstance(field.default, msgspec.Struct):
+            values[name] = read_table(table[name], type(field.default), (*path, name))
+        elif name in table:
             values[name] = _convert(table[name], field.type, (*path, name), expected)
         elif field.required:
             raise Mistake((*path, name), f"is missing. It must be {expected}")
@@ -63,9 +65,32 @@ def read_table(value: object, shape: type[Shape], path: KeyPath) -> Shape:
 
 
 def read_changes(value: object, shape: type[Shape], path: KeyPath) -> dict[str, object]:
-    """Only the fields that the table names."""
-    checked = read_table(value, shape, path)
-    return {name: getattr(checked, name) for name in as_table(value, path)}
+    """Only the fields that the table names. Those of a table within it get names such as `judge.model`."""
+    checked = dotted(msgspec.structs.asdict(read_table(value, shape, path)))
+    named = as_table(value, path)
+    return {name: each for name, each in checked.items() if _is_named(named, *name.split("."))}
+
+
+def dotted(values: Mapping[str, object]) -> dict[str, object]:
+    flat: dict[str, object] = {}
+    for name, value in values.items():
+        if isinstance(value, msgspec.Struct):
+            flat |= {f"{name}.{inner}": each for inner, each in msgspec.structs.asdict(value).items()}
+        else:
+            flat[name] = value
+    return flat
+
+
+def from_dotted(values: Mapping[str, object], shape: type[Shape]) -> Shape:
+    nested: dict[str, Any] = {}
+    for name, value in values.items():
+        outer, _, inner = name.rpartition(".")
+        (nested.setdefault(outer, {}) if outer else nested)[inner] = value
+    return msgspec.convert(nested, shape)
+
+
+def _is_named(table: Mapping[str, Any], name: str, *inner: str) -> bool:
+    return name in table and all(each in table[name] for each in inner)
 
 
 def _convert(value: object, kind: object, path: KeyPath, expected: str) -> object:

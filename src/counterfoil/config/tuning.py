@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Annotated, Any, get_type_hints
 
-import msgspec
 from msgspec import Meta, Struct
 
 from counterfoil.config.logging_settings import LoggingSettings
+from counterfoil.config.smart_routing import SmartRouting
+from counterfoil.config.tables import from_dotted
 
 _Seconds = Annotated[float, Meta(ge=0, le=3600, description="a number of seconds from 0 to 3600")]
 
@@ -24,10 +25,13 @@ class Tuning(Struct, frozen=True):
     """Each field is a table of the file, and a route under /api/config/server."""
 
     resilience: Resilience = Resilience()
+    smart_routing: SmartRouting = SmartRouting()
 
     @classmethod
     def of(cls, sections: Mapping[str, Mapping[str, Any]]) -> "Tuning":
-        return msgspec.convert(sections, cls)
+        shapes = TUNING_SECTIONS.items()
+        tables: dict[str, Any] = {name: from_dotted(sections.get(name, {}), shape) for name, shape in shapes}
+        return cls(**tables)
 
 
 TUNING_SECTIONS: Mapping[str, type[Struct]] = MappingProxyType(get_type_hints(Tuning))

@@ -32,6 +32,9 @@ class Admission(Protocol):
     def remaining(self, call: Call) -> int | None:
         """Of the caller's tightest budget."""
 
+    async def left(self, call: Call) -> int | None:
+        """The same, before the call has a hold. None if no cap applies."""
+
 
 class Unguarded:
     """Admits everything. The admissions of a single run start from this."""
@@ -56,3 +59,6 @@ class Unguarded:
 
     def remaining(self, call: Call) -> int | None:
         return None
+
+    async def left(self, call: Call) -> int | None:
+        return self.remaining(call)

@@ -32,6 +32,10 @@ class Breakers:
     def is_open(self, provider: Provider) -> bool:
         return (trouble := self.trouble_of(provider)) is not None and trouble.rests_until is not None
 
+    def is_resting(self, provider: Provider) -> bool:
+        """Its breaker is open, and it is not yet time to find out whether it answers again."""
+        return (trouble := self.trouble_of(provider)) is not None and self._clock() < (trouble.rests_until or 0)
+
     def lets_through(self, provider: Provider, settings: Resilience) -> bool:
         """After each rest, one call gets through to find out."""
         trouble = self.trouble_of(provider)

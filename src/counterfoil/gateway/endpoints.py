@@ -21,6 +21,8 @@ class Endpoint:
 CREATE_RESPONSE = Endpoint(RESPONSES, needs_model=False, is_conversation=True)
 STORED_RESPONSE = Endpoint(RESPONSES, billed=False)
 LIST_MODELS = Endpoint(CHAT, billed=False)
+JUDGE = Endpoint(CHAT)
+JUDGE_PATH = "/internal/routing-judge"  # in its row; nothing is served there
 
 _POSTS = MappingProxyType(
     {

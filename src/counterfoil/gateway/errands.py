@@ -14,19 +14,25 @@ from counterfoil.gateway.ports import Upstream
 _KEPT_HEADERS = ("anthropic-version", "user-agent", "authorization", "x-api-key", "chatgpt-account-id")
 
 
-def errand(parent: Call, suffix: str, endpoint: Endpoint, target: Target, path: str, query: str = "") -> Call:
-    """A GET whose request id is the parent's, then a colon and `suffix`."""
+def child_of(parent: Call, suffix: str, endpoint: Endpoint, method: str, path: str, query: str = "") -> Call:
+    """Its request id is the parent's, then a colon and `suffix`."""
     visit = replace(
         parent.visit,
         request_id=f"{parent.visit.request_id}:{suffix}",
-        method="GET",
+        method=method,
         path=path,
         query=query,
         headers={name: value for name, value in parent.visit.headers.items() if name in _KEPT_HEADERS},
     )
     call = Call.open(visit, parent.caller, endpoint)
-    call.parent_request_id, call.target = parent.visit.request_id, target
-    call.member_secrets, call.targets = parent.member_secrets, (target,)
+    call.parent_request_id, call.member_secrets = parent.visit.request_id, parent.member_secrets
+    return call
+
+
+def errand(parent: Call, suffix: str, endpoint: Endpoint, target: Target, path: str, query: str = "") -> Call:
+    """A GET that is ready to leave."""
+    call = child_of(parent, suffix, endpoint, "GET", path, query)
+    call.target, call.targets = target, (target,)
     address(call)
     return call
 

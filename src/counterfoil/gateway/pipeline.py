@@ -22,10 +22,14 @@ from counterfoil.gateway.quoter import Quoter
 from counterfoil.gateway.recorder import INTERRUPTED, Recorder
 from counterfoil.gateway.rejections import Rejections
 from counterfoil.gateway.routing import Router, missing_model
+from counterfoil.gateway.smart.chooser import Chooser
+from counterfoil.gateway.smart.conversations import Conversations, OnRecord
+from counterfoil.gateway.smart.judge import Judge
+from counterfoil.gateway.smart.pool import Pool
 from counterfoil.gateway.stored import StoredObjects
 from counterfoil.pricing.pricer import Pricer
 from counterfoil.records.gate import LiveGate
-from counterfoil.wire.protocols import RESPONSES
+from counterfoil.wire.protocols import CHAT, MESSAGES, RESPONSES
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +43,7 @@ class OfAServer:
     member_secrets: Callable[[int | None], Sequence[str]] = lambda _: ()
     tuning: Callable[[], Tuning] | None = None
     searches: Searches | None = None
+    past_routing: OnRecord | None = None
 
 
 class Pipeline:
@@ -75,6 +80,12 @@ class Pipeline:
             finish=self._finish,
         )
         self.breakers = self._attempts.breakers
+        self._chooser = Chooser(
+            Pool(router, admission, self._quoter, self.breakers, server.searches),
+            Judge(router, admission, upstream, self._quoter, self._recorder, self.breakers),
+            Conversations(server.past_routing),
+            gate,
+        )
 
     async def serve(self, client: Client) -> None:
         visit = client.visit
@@ -139,8 +150,11 @@ class Pipeline:
         call.request = call.asked = request = await read_request(client, call)
         if request.model is None and endpoint.needs_model:
             raise missing_model()
+        keepers = await self._stored.check_references(call, request) if endpoint.protocol is RESPONSES else ()
+        if self._router.is_virtual(request.model) and endpoint.protocol in (CHAT, MESSAGES, RESPONSES):
+            await self._chooser.choose(call, keepers)
         targets = self._router.targets(call.model, endpoint.protocol.name, endpoint.is_conversation)
-        if endpoint.protocol is RESPONSES and (keepers := await self._stored.check_references(call, request)):
+        if keepers:
             # No other provider would know what it refers to.
             return [target for target in targets if target.provider.name in keepers] or targets
         return targets
@@ -161,6 +175,7 @@ class Pipeline:
         elif call.meter.in_background and error is not INTERRUPTED:
             self._background.follow(call)
         self._stored.claim(call)
+        self._chooser.learn(call)
         self._recorder.end(call, error)
         self._quoter.learn(call)
         self._attempts.tell_budget(call)

@@ -11,6 +11,7 @@ from counterfoil.errors import HttpError, Rejection, stack_trace
 from counterfoil.gateway import billing
 from counterfoil.gateway.call import Call
 from counterfoil.gateway.capture import Capture
+from counterfoil.gateway.endpoints import JUDGE, JUDGE_PATH
 from counterfoil.gateway.ports import Hold, Sink
 from counterfoil.gateway.rejections import MISTAKES_PER_WINDOW, Rejections
 from counterfoil.gateway.visit import Visit, decode_headers
@@ -46,7 +47,7 @@ class Recorder:
         attempt = Attempt(call.target.provider.name, gate.label(call.provider_model), cost, usage=usage)
         opening.attempts = *call.earlier, attempt
         room = _ROOM_WITHOUT_BODIES
-        if gate.settings.log_input_output:
+        if gate.settings.log_input_output and call.endpoint is not JUDGE:
             call.capture = call.capture or Capture(gate, call.visit.headers)
             if call.capture.is_sampled and call.request is not None:
                 room += len(call.request.body) + min(gate.settings.max_logged_body_bytes, _ROOM_FOR_A_REPLY)
@@ -77,7 +78,7 @@ class Recorder:
         record.metadata = _metadata(call, gate, error)
         if call.opening is not None:
             self._add_exchange(record, call, gate)
-        elif self._rejections is None:
+        elif self._rejections is None or call.endpoint is JUDGE:
             record.metadata["rejected"] = True
             record.bodies = record.bodies and Capture(gate, {}).bodies(call.request, b"")
         elif error is not None:
@@ -154,6 +155,8 @@ def record_of(visit: Visit, caller: Caller, gate: Gate) -> Record:
 def _opening(call: Call, gate: Gate) -> Record:
     record = record_of(call.visit, call.caller, gate)
     record.parent_request_id, record.model = call.parent_request_id, gate.label(call.model)
+    if call.endpoint is JUDGE:
+        record.log_type, record.endpoint, record.bodies = "judge", JUDGE_PATH, None
     return record
 
 

@@ -1,10 +1,12 @@
 """Finds the providers of a model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
 from counterfoil.config import Config, ModelRoute, Provider, Target
+from counterfoil.config.smart_routing import MODES, SmartRouting
+from counterfoil.config.tuning import Tuning
 from counterfoil.config.types import ProtocolName
 from counterfoil.errors import HttpError
 from counterfoil.wire.translate import carrier_for
@@ -18,15 +20,27 @@ NO_PROVIDER = (
 class Router:
     """A name wins over a glob, and a longer glob over a shorter one."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, tuning: Callable[[], Tuning] | None = None) -> None:
+        self._tuning = tuning or (lambda: Tuning.of(self.config.pinned))
         self.load(config)
 
     def load(self, config: Config) -> None:
         """Calls that are under way keep the targets that they have."""
         self.config = config
         self.routes = sorted(config.routes, key=lambda route: (route.is_glob, -len(route.pattern)))
+        self.pool = {
+            each.pattern: each.quality_tier for each in config.routes if each.auto_eligible and each.quality_tier
+        }
         self.route_for = lru_cache(1024)(self._find_route)
         self.targets = lru_cache(1024)(self._find_targets)
+
+    @property
+    def smart_routing(self) -> SmartRouting:
+        return self._tuning().smart_routing
+
+    def is_virtual(self, model: str | None) -> bool:
+        """Whether smart routing chooses a model of the pool for this name."""
+        return model in MODES and not self.config.is_verbatim and self.smart_routing.enabled
 
     def target_at(self, provider: Provider, model: str) -> Target:
         """The operator's entry for a model at one provider, or a bare one."""

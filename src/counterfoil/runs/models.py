@@ -20,8 +20,8 @@ class Models:
         """An agent that names no model may still call any."""
         model, providers = agent.model and self._at_the_gateway(agent.model), self.router.config.providers
         if model:
-            route = self.router.route_for(model)
-            providers = tuple(target.provider for target in route.targets) if route else ()
+            routes = map(self.router.route_for, self.router.pool if self.router.is_virtual(model) else [model])
+            providers = tuple(target.provider for route in routes if route for target in route.targets)
         native = [protocol for provider in providers for protocol in provider.protocols]
         translated = [protocol for protocol in PROTOCOL_NAMES if carrier_for(protocol, native)]
         return replace(agent, gateway_model=model, protocols=tuple(dict.fromkeys(native + translated)))
@@ -29,6 +29,8 @@ class Models:
     def _at_the_gateway(self, model: str) -> str:
         """Harbor's users write `anthropic/claude-x` for what Anthropic calls `claude-x`, and OpenRouter does not."""
         vendor, _, bare = model.partition("/")
+        if vendor in _HARBORS_PREFIXES and self.router.is_virtual(bare):
+            return bare
         if vendor not in _HARBORS_PREFIXES or not bare or self.router.route_for(bare) is None:
             return model
         if (route := self.router.route_for(model)) is None:

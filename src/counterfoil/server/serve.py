@@ -44,6 +44,7 @@ from counterfoil.server.welcome import welcome
 from counterfoil.server.witness import Witness
 from counterfoil.services.config_loads import take_up
 from counterfoil.services.keys import KeyService
+from counterfoil.services.past_routing import past_routing
 from counterfoil.services.sdk.intake import Intake
 from counterfoil.store.database import open_database
 from counterfoil.store.journal import JOURNAL, Journal
@@ -112,10 +113,16 @@ async def _run(options: Options, listener: socket.socket, install: Install, jour
     webhook = Webhook(config.budget_webhook, options.env) if config.budget_webhook else None
     accounts = Accounts(partial(find_spend, database), lambda: writer.written_until)
     budgets = Budgets(accounts, Alerts(webhook.send if webhook else None), config.timeouts.budget_wait_seconds)
-    router = Router(config)
+    router = Router(config, lambda: keyring.tuning)
     warden = Warden(door, keyring, ModelRule(router), budgets, gate)
     upstream = HttpUpstream(config, options.env)
-    of_a_server = OfAServer(rejections, partial(find_owners, database), tracing.secrets_of, lambda: keyring.tuning)
+    of_a_server = OfAServer(
+        rejections,
+        partial(find_owners, database),
+        tracing.secrets_of,
+        lambda: keyring.tuning,
+        past_routing=partial(past_routing, database),
+    )
     pipeline = Pipeline(router, gate, warden, upstream, sink, of_a_server)
     keyring.watch(partial(asyncio.get_running_loop().call_soon_threadsafe, pipeline.cut_stopped_calls))
     mcp = McpProxy(config, options.env, gate, warden, journal, install.secret.fingerprint)

@@ -16,7 +16,7 @@ _SLACK_TOKENS = 256  # providers cache in blocks, and so leave the last few toke
 
 def cache_miss(connection: Connection, row: StoredRow, content: Content | Absence) -> JsonObject | None:
     read = row["cache_read_input_tokens"]
-    if not row["prompt_tokens"] or not (previous := _previous(connection, row)):
+    if row["log_type"] == "judge" or not row["prompt_tokens"] or not (previous := _previous(connection, row)):
         return None
     shortfall = min(previous["prompt_tokens"], row["prompt_tokens"]) - (read or 0)
     if read and shortfall <= max(_SLACK_TOKENS, read // 20):

@@ -55,7 +55,7 @@ def whole_row(row: StoredRow, details: Details, content: Content | Absence) -> J
         "user_agent": details.request_headers.get("user-agent"),
         "request_headers": details.request_headers,
         "response_headers": details.response_headers,
-        **(_NO_BODIES if row["log_type"] in KEPT_FOR_GOOD else shown_bodies(content)),
+        **(_NO_BODIES if row["log_type"] in (*KEPT_FOR_GOOD, "judge") else shown_bodies(content)),
         "error_stack_trace": details.error_stack_trace,
         "server_hostname": details.server_hostname,
         "service_name": "counterfoil",

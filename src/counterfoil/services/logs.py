@@ -74,7 +74,7 @@ class LogService:
         raise no_such_row()
 
     def stats(self) -> JsonObject:
-        everything = self._scoped(LogFilter(with_audit=False, with_sdk=False))
+        everything = self._scoped(LogFilter({"log_type": ("endpoint", "mcp", "web_search")}))
         with self._database.read() as connection:
             latest = logs.newest(connection, everything, 1)
             total = logs.count(connection, everything)

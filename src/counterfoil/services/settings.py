@@ -4,13 +4,15 @@ from collections.abc import Mapping
 
 import msgspec
 
-from counterfoil.config.tables import Mistake, read_changes
+from counterfoil.config.smart_routing import SmartRouting
+from counterfoil.config.tables import Mistake, dotted, from_dotted, read_changes
 from counterfoil.config.tuning import LIVE_SECTIONS
 from counterfoil.errors import HttpError
 from counterfoil.services.changes import Withheld, differences
 from counterfoil.services.desk import Desk
 from counterfoil.store.database import Connection
 from counterfoil.store.settings import read_layers, write_layer
+from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import JsonObject
 
 
@@ -30,9 +32,10 @@ class SettingsService:
         with self._desk.locked() as connection:
             layers, before = read_layers(connection, section), self._audited(connection)
             for name, pinned in layers.file.items():
-                if changes.pop(name, pinned) != pinned:
+                if jsontext.loads(jsontext.dumps(changes.pop(name, pinned))) != pinned:  # as stored, with no tuples
                     message = f"`{name}` is pinned by the config file. Change it there, or remove it from there."
                     raise HttpError(409, "setting_pinned", message, param=name)
+            _check_together(from_dotted({**layers.merged, **changes}, LIVE_SECTIONS[section]))
             write_layer(connection, section, "api", {**layers.api, **changes})
             changed = differences(before, self._audited(connection), f"{section}.")
             self._desk.audit(connection, "settings", "update", section, changes=changed)
@@ -40,20 +43,33 @@ class SettingsService:
 
     def _values(self, connection: Connection) -> dict[str, object]:
         merged = read_layers(connection, self._section).merged
-        return msgspec.structs.asdict(msgspec.convert(merged, LIVE_SECTIONS[self._section]))
+        return msgspec.structs.asdict(from_dotted(merged, LIVE_SECTIONS[self._section]))
 
     def _audited(self, connection: Connection) -> dict[str, object]:
-        values = self._values(connection)
+        values = dotted(self._values(connection))
         # People put the secret itself there, in place of its field's name.
         return {name: Withheld(value) if name == "sensitive_keys" else value for name, value in values.items()}
 
     def _view(self, connection: Connection) -> JsonObject:
-        return self._values(connection) | {"pinned": sorted(read_layers(connection, self._section).file)}
+        values: JsonObject = msgspec.to_builtins(self._values(connection))
+        return values | {"pinned": sorted(read_layers(connection, self._section).file)}
 
 
 def checked_changes(given: Mapping[str, object], shape: type[msgspec.Struct]) -> dict[str, object]:
     try:
         return read_changes(given, shape, ())
     except Mistake as mistake:
-        message, field = (text.encode(errors="replace").decode() for text in (str(mistake), mistake.path[0]))
-        raise HttpError(422, "invalid_request", f"{message[-500:].rstrip('.')}.", param=field[:100]) from None
+        raise _invalid(mistake) from None
+
+
+def _check_together(settings: msgspec.Struct) -> None:
+    try:
+        if isinstance(settings, SmartRouting):
+            settings.check()
+    except Mistake as mistake:
+        raise _invalid(mistake) from None
+
+
+def _invalid(mistake: Mistake) -> HttpError:
+    message, field = (text.encode(errors="replace").decode() for text in (str(mistake), ".".join(mistake.path)))
+    return HttpError(422, "invalid_request", f"{message[-500:].rstrip('.')}.", param=field[:100])

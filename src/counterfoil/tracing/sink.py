@@ -1,5 +1,8 @@
 """Shows each model call to the metrics and the tracer, once its record is safe."""
 
+from collections import Counter
+
+from counterfoil import money
 from counterfoil.gateway.endpoints import BILLED_PATHS
 from counterfoil.gateway.ports import Sink
 from counterfoil.records.record import Record
@@ -13,11 +16,17 @@ class WatchedSink:
         self._tracing = tracing
         self._metrics = metrics
         self._open: set[str] = set()
+        self._judge_calls: Counter[str] = Counter()
+        self._judge_cost = 0
         backlog = tracing.backlog
         metrics.gauge("open_calls", "Calls that a provider is working on.", self._open.__len__)
         metrics.gauge("trace_backlog_bytes", "Memory held for spans that are not yet sent.", lambda: backlog.size)
         metrics.counter("traces_sent", "Calls, requests and trials whose spans a backend took.", lambda: backlog.sent)
         metrics.counter("traces_dropped", "Those whose spans were given up.", backlog.dropped.copy, label="reason")
+        metrics.counter("judge_calls", "Calls to smart routing's judge.", self._judge_calls.copy, label="outcome")
+        metrics.counter(
+            "judge_cost_usd", "Their cost, where it is known.", lambda: self._judge_cost / money.PICO_PER_USD
+        )
 
     def check_room(self) -> None:
         self._sink.check_room()
@@ -32,4 +41,8 @@ class WatchedSink:
         # Listing models, counting tokens and fetching a stored response generate nothing.
         if record.endpoint in BILLED_PATHS or record.request_id.endswith(":background"):
             self._metrics.count(record)
+            self._tracing.call(record)
+        elif record.log_type == "judge":  # it costs money, but is no request of a client's
+            self._judge_calls[record.outcome] += 1
+            self._judge_cost += record.cost.amount or 0
             self._tracing.call(record)
