@@ -71,6 +71,7 @@ def test_every_route_that_changes_something_commits_its_row_before_it_answers(st
         "DELETE /api/runs/{run_id}/stop": ("run.resume", "x", None),
         **{f"PUT /api/config/server/{name.replace('_', '-')}": ("settings.update", name, {}) for name in LIVE_SECTIONS},
         "POST /api/config/providers/{name}/reveal-key": ("provider.reveal_key", "mock", None),
+        "POST /api/config/reload": ("config.load", None, None),
         "POST /api/logs/sweep": ("logs.sweep", None, None),
         "DELETE /api/logs/cleanup": ("logs.clean_up", None, None),
         "POST /api/logs/erase": ("run.erase", "x", {"run": "x"}),
@@ -240,17 +241,15 @@ def test_a_changed_config_is_audited_as_a_masked_diff(start, provider):
     def loads():
         return [changes_in(row) for row in audit_rows(gateway) if row["resource_type"] == "config"]
 
-    def restart():
-        gateway.stop()
-        gateway.start()
-
-    restart()
+    gateway.stop()
+    gateway.start()
     (first,) = loads()
     assert (first["models.*.1.provider"], first["providers.mock.api_key"]) == ((None, "mock"), (None, "***"))
     extra = '[budgets]\nwebhook_url = "http://me:pw@127.0.0.1:9/T0/hidden?x=1"\n[security]\nmax_bad_keys = 3'
+    gateway.stop()
     (gateway.folder / "counterfoil.toml").write_text(config_for(f"{provider.origin}/hidden/v1", extra, bodies=False))
     gateway.env["MOCK_KEY"] = "another-made-up-key"
-    restart()
+    gateway.start()
     assert loads()[1:] == [
         {
             "providers.mock.base_url": (f"{provider.origin}/***",) * 2,

@@ -19,6 +19,8 @@ from counterfoil.records.record import Caller
 from counterfoil.runs.service import Runs
 from counterfoil.services.desk import Desk
 from counterfoil.services.notary import Notary
+from counterfoil.services.providers import Health
+from counterfoil.services.reloads import Reloads
 from counterfoil.services.sdk.intake import Intake
 from counterfoil.tools.mcp.proxy import McpProxy
 from counterfoil.tracing.metrics import Metrics
@@ -26,7 +28,8 @@ from counterfoil.tracing.metrics import Metrics
 
 @dataclass(frozen=True)
 class Backend:
-    config: Config
+    reloads: Reloads
+    health: Health
     desk: Desk  # the operator's
     gate: LiveGate
     door: Door
@@ -40,6 +43,10 @@ class Backend:
     metrics: Metrics
     runs: Runs
     mcp: McpProxy
+
+    @property
+    def config(self) -> Config:
+        return self.reloads.config
 
 
 async def _backend(request: Request) -> Backend:

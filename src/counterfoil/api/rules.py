@@ -77,6 +77,9 @@ RULES = MappingProxyType(
         "GET /api/ledger/checkpoint": Rule.OWN,
         "GET /api/ledger/consistency": Rule.OWN,
         "GET /api/ledger/bundle": Rule.OVERSEER,
+        "GET /api/config/status": Rule.OVERSEER,
+        "POST /api/config/reload": Rule.ADMIN,
+        "GET /api/config/providers": Rule.OVERSEER,
         "POST /api/config/providers/{name}/reveal-key": Rule.ADMIN,
         **{
             f"{method} /api/config/server/{section.replace('_', '-')}": Rule.ADMIN

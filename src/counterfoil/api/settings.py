@@ -7,7 +7,7 @@ from fastapi import APIRouter
 from counterfoil.api.context import Json, TheBackend, TheDesk
 from counterfoil.api.guard import GuardedRoute
 from counterfoil.config.tuning import LIVE_SECTIONS
-from counterfoil.services.providers import reveal_key
+from counterfoil.services.providers import list_providers, reveal_key
 from counterfoil.services.settings import SettingsService
 
 router = APIRouter(prefix="/api/config", tags=["settings"], route_class=GuardedRoute)
@@ -29,6 +29,25 @@ def _serve(section: str) -> None:
 
 for _section in LIVE_SECTIONS:
     _serve(_section)
+
+
+@router.get("/status")
+async def read_config_status(backend: TheBackend) -> Json:
+    """When this node last took up its config file, why it refused a later one, and what needs a restart."""
+    return Json(backend.reloads.status())
+
+
+@router.post("/reload")
+async def reload_config(desk: TheDesk, backend: TheBackend) -> Json:
+    """Has this node read its config file again. A file with a mistake gives 422, and changes nothing."""
+    await backend.reloads.reload(desk)
+    return Json(backend.reloads.status())
+
+
+@router.get("/providers")
+async def list_configured_providers(backend: TheBackend) -> Json:
+    """Their health is what this node last saw of them."""
+    return Json(list_providers(backend.config, backend.health))
 
 
 @router.post("/providers/{name:path}/reveal-key")

@@ -31,12 +31,13 @@ from counterfoil.gateway.http_upstream import HttpUpstream
 from counterfoil.gateway.pipeline import OfAServer, Pipeline
 from counterfoil.gateway.rejections import Rejections
 from counterfoil.gateway.routing import Router
-from counterfoil.pricing import catalog  # noqa: F401 - a server loads the price list before its first call
 from counterfoil.runs.service import Runs
+from counterfoil.server.config_checks import check_config
+from counterfoil.server.config_watch import ConfigWatch
 from counterfoil.server.data_folder import claimed
 from counterfoil.server.front import Front
 from counterfoil.server.install import Install
-from counterfoil.server.listener import listen, local_url_of, refuse_loops, serve_until_signal, url_of
+from counterfoil.server.listener import listen, local_url_of, serve_until_signal, url_of
 from counterfoil.server.output import start_logging
 from counterfoil.server.publisher import Publisher
 from counterfoil.server.sweeper import Sweeper
@@ -45,6 +46,8 @@ from counterfoil.server.witness import Witness
 from counterfoil.services.config_loads import take_up
 from counterfoil.services.keys import KeyService
 from counterfoil.services.past_routing import past_routing
+from counterfoil.services.providers import Health
+from counterfoil.services.reloads import Reloads
 from counterfoil.services.sdk.intake import Intake
 from counterfoil.store.database import open_database
 from counterfoil.store.journal import JOURNAL, Journal
@@ -76,7 +79,7 @@ def serve(options: Options) -> None:
     start_logging(options.log_format, options.log_level)
     with ExitStack() as stack:
         listener = stack.enter_context(listen(options.host, options.port))
-        refuse_loops(options.config, listener)
+        check_config(listener, options.env, options.config)
         try:
             stack.enter_context(claimed(options.data_dir))
             database = open_database(options.data_dir, options.database_url, create=True)
@@ -115,7 +118,7 @@ async def _run(options: Options, listener: socket.socket, install: Install, jour
     budgets = Budgets(accounts, Alerts(webhook.send if webhook else None), config.timeouts.budget_wait_seconds)
     router = Router(config, lambda: keyring.tuning)
     warden = Warden(door, keyring, ModelRule(router), budgets, gate)
-    upstream = HttpUpstream(config, options.env)
+    upstream = HttpUpstream(config, options.env, gate.hide_fetched)
     of_a_server = OfAServer(
         rejections,
         partial(find_owners, database),
@@ -130,8 +133,11 @@ async def _run(options: Options, listener: socket.socket, install: Install, jour
     intake, is_behind = Intake(database, keyring, gate), lambda: writer.breaker_is_open
     runs = Runs(install.workshop(config, options.env, partial(local_url_of, listener)), router)
     metrics.gauge("jobs", "Jobs that are on record.", runs.count_by_status, label="status")
+    check = partial(check_config, listener, options.env)
+    reloads = Reloads(config, options.env, gate, install.secret, check, followers=(mcp.load, router.load))
     backend = Backend(
-        config=config,
+        reloads=reloads,
+        health=Health(pipeline.breakers, upstream.key_trouble),
         desk=desk,
         gate=gate,
         door=door,
@@ -156,11 +162,13 @@ async def _run(options: Options, listener: socket.socket, install: Install, jour
 
     sweeper.start()
     runs.dispatcher.start()
-    chores = [asyncio.create_task(keyring.keep_fresh())]
+    watching = asyncio.create_task(ConfigWatch(reloads, desk).keep_watching())
+    chores = [asyncio.create_task(keyring.keep_fresh()), watching]
     if webhook:
         chores.append(asyncio.create_task(webhook.keep_posting()))
 
     def leave() -> None:
+        watching.cancel()
         runs.leave()
         mcp.leave()
 

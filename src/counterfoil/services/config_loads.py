@@ -1,15 +1,13 @@
 """Takes a loaded config into use, and audits how it differs from the one before."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import fields, is_dataclass
+from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 from urllib.parse import urlsplit
 
-import msgspec
-
 from counterfoil.access.install_secret import InstallSecret
 from counterfoil.config import Config
+from counterfoil.config.changes import fields_of, leaves
 from counterfoil.config.providers import is_http_url
 from counterfoil.records.masking import HIDDEN
 from counterfoil.services.changes import Withheld, differences
@@ -32,7 +30,8 @@ def take_up(desk: Desk, config: Config, secret: InstallSecret) -> None:
         previous = read_layers(connection, _SECTION).file or _outline(desk, Config(), secret)
         pin(connection, config.pinned)
         write_layer(connection, _SECTION, "file", loaded)
-        if changes := differences(_compared(previous), _compared(loaded)):
+        changes = differences(_compared(previous), _compared(loaded))
+        if changes or desk.scribe.visit:  # a request has its row in any case
             desk.audit(connection, "config", "load", None, changes=changes)
 
 
@@ -41,7 +40,7 @@ def _outline(desk: Desk, config: Config, secret: InstallSecret) -> dict[str, lis
     pool = [route for route in config.routes if route.auto_eligible]
     sections = {
         "providers": {
-            provider.name: _fields(provider) | {"name": None, "other_secrets": None} for provider in config.providers
+            provider.name: fields_of(provider) | {"name": None, "other_secrets": None} for provider in config.providers
         },
         "models": {
             route.pattern: {
@@ -62,7 +61,7 @@ def _outline(desk: Desk, config: Config, secret: InstallSecret) -> dict[str, lis
     # When this changes, so does every hash. The row then shows why.
     outline: dict[str, list[Any]] = {"install_secret": [HIDDEN, secret.fingerprint("")]}
     scrubbed = desk.scribe.gate.scrubbed
-    for path, value in _settings(others | sections, ()):
+    for path, value in leaves(others | sections):
         if isinstance(value, int | float | Decimal):
             outline[scrubbed(".".join(path))] = [float(value) if isinstance(value, Decimal) else value]
         else:
@@ -71,23 +70,6 @@ def _outline(desk: Desk, config: Config, secret: InstallSecret) -> dict[str, lis
             shown = scrubbed(text if is_plain else _host_of(text) if is_http_url(text) else HIDDEN)
             outline[scrubbed(".".join(path))] = [shown] if shown == text else [shown, secret.fingerprint(text)]
     return outline
-
-
-def _settings(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
-    if isinstance(value, msgspec.Struct):
-        value = msgspec.structs.asdict(value)
-    elif is_dataclass(value):
-        value = vars(value)
-    if isinstance(value, Mapping):
-        for name, each in value.items():
-            yield from _settings(each, (*path, name))
-    elif value is not None:
-        yield path, value
-
-
-def _fields(value: Any) -> dict[str, Any]:
-    """Without what it has cached."""
-    return {field.name: getattr(value, field.name) for field in fields(value)}
 
 
 def _host_of(url: str) -> str:
