@@ -9,7 +9,8 @@ from counterfoil.gateway.routing import Router
 from counterfoil.runs.models import Models
 from counterfoil.runs.order import AgentOrder
 from tests.routing.smart_rig import EASY, HARD, ROUTINE, SETTINGS, Rig, model_table, pool_config
-from tests.support.samples import CHAT, CONVERSATIONS, EMBEDDINGS, MESSAGES, RESPONSES, message
+from tests.support.recording import Studio, asks
+from tests.support.samples import CHAT, CONVERSATIONS, EMBEDDINGS, MESSAGES, RESPONSES, completion, message
 
 FIELDS = {"complexity", "confidence", "reasoning", "cost_estimate", "savings", "tier", "judge"}
 TOOLS = [{"type": "function", "function": {"name": "run", "parameters": {"type": "object"}}}]
@@ -326,6 +327,19 @@ def test_no_judge_is_asked_for_a_call_that_will_be_refused(rig):
     assert rig.ask(HARD, key=rig.key_for(["tiny"]), n=2).status_code == 400
     assert rig.ask(HARD, key=rig.key_for(budget_usd=0.002)).status_code == 429
     assert rig.provider.received == []
+
+
+def test_a_judged_call_is_recorded_and_replayed(provider, tmp_path):
+    judge = 'judge = { enabled = true, model = "referee", shadow = false, deadline_s = 2 }'
+    pool = model_table("small", "mock", 1, "economy") + model_table("large", "mock", 9, "premium")
+    studio, calls = (
+        Studio(tmp_path, provider, f"{pool}[smart_routing]\nenabled = true\n{judge}"),
+        [asks(CHAT, model="auto")],
+    )
+    provider.replies(completion(text="COMPLEX"))
+    recorded, replayed = studio.record(calls), studio.replay(calls)
+    assert (recorded.statuses, replayed.replies) == ([200], recorded.replies)
+    assert [each.json["model"] for each in provider.received] == ["referee", "large"]
 
 
 # Settings
