@@ -1,5 +1,8 @@
 """One request of each protocol that uses most of what can be carried."""
 
+from counterfoil.wire.search.messages_dialogue import EXTRACT_MARK
+
+FOUND = {"type": "web_search_result", "title": "Owls", "url": "https://owls.example"}
 SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"], "additionalProperties": False}
 PNG = "data:image/png;base64,cG5n"
 PDF = "data:application/pdf;base64,cGRm"
@@ -33,7 +36,7 @@ MESSAGES = {
             {
                 "type": "web_search_tool_result",
                 "tool_use_id": "s",
-                "content": [{"type": "web_search_result", "title": "Owls", "url": "https://owls.example"}],
+                "content": [FOUND | {"encrypted_content": f"{EXTRACT_MARK}They hoot."}],
             },
             {"type": "tool_use", "id": "a", "name": "look", "input": {}},
             {"type": "tool_use", "id": "b", "name": "look", "input": {}},

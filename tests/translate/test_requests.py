@@ -21,7 +21,7 @@ def test_messages_become_chat():
         {"role": "system", "content": "Be brief."},
         says("user", text("Look."), PDF_PART),
         {"role": "assistant", "content": None, "tool_calls": [chat_call("s", "web_search")]},
-        {"role": "tool", "tool_call_id": "s", "content": "Owls\nhttps://owls.example"},
+        {"role": "tool", "tool_call_id": "s", "content": "Owls\nhttps://owls.example\n\nThey hoot."},
         {"role": "assistant", "content": None, "tool_calls": [chat_call("a", "look"), chat_call("b", "look")]},
         {"role": "tool", "tool_call_id": "a", "content": "The attachments follow in the next user message."},
         {"role": "tool", "tool_call_id": "b", "content": "The tool call failed.\n\nNo file."},

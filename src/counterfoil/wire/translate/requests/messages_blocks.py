@@ -1,6 +1,6 @@
 """Anthropic's content blocks and tools, in Chat's terms."""
 
-from counterfoil.wire.jsontext import JsonObject
+from counterfoil.wire.jsontext import JsonObject, as_text
 from counterfoil.wire.translate.requests.chat_body import ChatBody
 from counterfoil.wire.translate.requests.conversation import Parts, text_part
 from counterfoil.wire.translate.requests.fields import Fields
@@ -10,6 +10,7 @@ from counterfoil.wire.translate.toolbox import Tool, as_json
 _BUILT_IN_CLIENT_TOOLS = ("bash_", "text_editor_", "computer_", "memory_", "browser_")
 # Claude Code's first system block. It can change with every call, which would defeat the provider's cache.
 _BILLING_LINE = "x-anthropic-billing-header:"
+_OWN_EXTRACT = "counterfoil-1:"  # as wire.search writes it
 
 
 def offer_tool(chat: ChatBody, tool: Fields) -> None:
@@ -88,7 +89,7 @@ def _parts_of(chat: ChatBody, block: Fields) -> Parts:
         case "search_result":
             return _heading(block, "title", "source") + _parts(chat, block.parts("content"))
         case "web_search_result":
-            return _heading(block, "title", "url", "page_age")
+            return _heading(block, "title", "url", "page_age") + _extract(block)
         case "compaction":
             return _heading(block, "content")
         case "tool_reference":
@@ -106,6 +107,13 @@ def _parts_of(chat: ChatBody, block: Fields) -> Parts:
         case _:
             block.leave_out()
     return []
+
+
+def _extract(result: Fields) -> Parts:
+    """That of the gateway's own search can be read. Anthropic's is encrypted."""
+    if not as_text(result.raw.get("encrypted_content")).startswith(_OWN_EXTRACT):
+        return []
+    return [text_part(result.text("encrypted_content").removeprefix(_OWN_EXTRACT))]
 
 
 def _document(chat: ChatBody, source: Fields) -> Parts:
