@@ -14,7 +14,10 @@ def use(server, provider, tmp_path):
     def use(script, *lines):
         """In the script, $n counts its runs."""
         (tmp_path / "key.sh").write_text(f"cd {tmp_path}; echo >> runs; n=$(grep -c '' runs); {script}")
-        server.use(table("p", provider.url, f'api_key_command = ["sh", "{tmp_path}/key.sh"]', *lines))
+        # A breaker outlasts a reload, so each test's provider has an address of its own.
+        server.use(
+            table("p", f"{provider.origin}/{tmp_path.name}", f'api_key_command = ["sh", "{tmp_path}/key.sh"]', *lines)
+        )
 
     return use
 

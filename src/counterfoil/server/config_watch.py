@@ -29,7 +29,8 @@ class ConfigWatch:
     async def keep_watching(self) -> None:
         """A file is read once it has stood still from one look to the next, so that a save is not read half done."""
         file = self._reloads.config.file
-        file = file if file and await asyncio.to_thread(file.is_file) else None  # a pipe can be read only once
+        if file and not file.is_file():
+            file = None  # a pipe can be read only once
         seen: _Stamp | None = None
         handled: _Stamp | None = None
         while True:
