@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from counterfoil.config.logging_settings import LoggingSettings
 from counterfoil.config.smart_routing import SmartRouting
 from counterfoil.config.tables import from_dotted
+from counterfoil.config.web_search import WebSearch
 
 _Seconds = Annotated[float, Meta(ge=0, le=3600, description="a number of seconds from 0 to 3600")]
 
@@ -25,6 +26,7 @@ class Tuning(Struct, frozen=True):
     """Each field is a table of the file, and a route under /api/config/server."""
 
     resilience: Resilience = Resilience()
+    web_search: WebSearch = WebSearch()
     smart_routing: SmartRouting = SmartRouting()
 
     @classmethod

@@ -9,7 +9,7 @@ from functools import partial
 from counterfoil.config import Timeouts
 from counterfoil.config.tuning import Tuning
 from counterfoil.errors import HttpError
-from counterfoil.gateway import endpoints, headers, relay
+from counterfoil.gateway import endpoints, headers, relay, reshaping
 from counterfoil.gateway.admission import Admission
 from counterfoil.gateway.breakers import Breakers
 from counterfoil.gateway.call import Call
@@ -53,7 +53,8 @@ class Attempts:
             except HttpError as raised:
                 if not raised.code.startswith("provider_"):
                     raise  # it is the client's doing, or ours
-                error = raised
+                if not (call.search and call.search.wants_more):  # or else only the connection broke, after a round
+                    error = raised
             assert call.target is not None
             failure = failure_of(call, error)
             self.breakers.note(call.target.provider, failure, settings)
@@ -64,6 +65,8 @@ class Attempts:
                 leg, pause = step
             elif error:
                 raise error
+            elif call.shown and call.tap is None:
+                raise reshaping.lost_round(call.provider_status or 200)
             else:
                 return rest
             self._move_on(call, leg)

@@ -126,7 +126,7 @@ class Pipeline:
             await self._finish(call, INTERRUPTED)
         if ended_well and client.has_head and error.status == 502:
             return await client.write(b"", more=False)  # only the connection broke, after the closing event
-        if call.search and call.shown and call.tap is None and error.status != 499:
+        if call.search and call.shown and (call.tap is None or call.search.wants_more) and error.status != 499:
             return await client.write(call.search.failure(error), more=False)  # a later round never began
         return await client.refuse(error)
 

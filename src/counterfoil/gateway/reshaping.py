@@ -8,19 +8,20 @@ from counterfoil.wire.tap import Tap
 
 def reshape_body(call: Call, status: int) -> None:
     if call.shown:
-        # An earlier round has begun a stream, so all that can follow is an event.
-        reason = f"status {status}" if status >= 400 else "no stream"
-        raise HttpError(
-            status if status >= 400 else 502,
-            "provider_bad_reply",
-            f"After a search, the provider answered with {reason}.",
-        )
+        return  # an earlier round has begun a stream, so all that can follow is an event
     if translation := call.translation:
         body = call.reply_body
         call.reply_body = translation.reply(body) if status < 400 else translation.error(status, body)
         call.reply_headers = [*(header for header in call.reply_headers if header[0] != JSON[0]), JSON]
     if call.search and status < 400 and not call.meter.failed:
         call.reply_body = call.search.reply(call.reply_body)
+
+
+def lost_round(status: int) -> HttpError:
+    """For a later round of a stream that was answered with a whole reply."""
+    if status >= 400:
+        return HttpError(status, "provider_error", f"After a search, the provider answered with status {status}.")
+    return HttpError(502, "provider_bad_reply", "After a search, the provider answered with no stream.")
 
 
 def reshaped_events(call: Call, shown: Tap, events: bytes) -> bytes:

@@ -22,7 +22,6 @@ from counterfoil.access.refusals import Refusals
 from counterfoil.access.secrets import ADMIN_KEY
 from counterfoil.access.warden import Warden
 from counterfoil.access.webhook import Webhook
-from counterfoil.api.app import build_api
 from counterfoil.api.context import Backend
 from counterfoil.config import Config
 from counterfoil.config.providers import key_from
@@ -44,6 +43,7 @@ from counterfoil.server.sweeper import Sweeper
 from counterfoil.server.welcome import welcome
 from counterfoil.server.witness import Witness
 from counterfoil.services.config_loads import take_up
+from counterfoil.services.first_link import FirstLink
 from counterfoil.services.keys import KeyService
 from counterfoil.services.past_routing import past_routing
 from counterfoil.services.providers import Health
@@ -124,6 +124,7 @@ async def _run(options: Options, listener: socket.socket, install: Install, jour
         partial(find_owners, database),
         tracing.secrets_of,
         lambda: keyring.tuning,
+        Interceptor(lambda: keyring.tuning.web_search, Backends(lambda: router.config, options.env), gate, sink),
         past_routing=partial(past_routing, database),
     )
     pipeline = Pipeline(router, gate, warden, upstream, sink, of_a_server)
@@ -150,15 +151,16 @@ async def _run(options: Options, listener: socket.socket, install: Install, jour
         secret=install.secret,
         metrics=metrics,
         runs=runs,
+        keyring=keyring,
+        first_link=FirstLink(desk),
         mcp=mcp,
     )
-    api = build_api(backend)
     proxies = [ip_network(proxy, strict=False) for proxy in config.security.trusted_proxies]
-    front = Front(pipeline, mcp, api, proxies, config.security.allow_origins, Witness(gate, tracing))
+    front = Front(pipeline, mcp, backend, proxies, config.security.allow_origins, Witness(gate, tracing))
 
     # The key is made last: after a failure in between, nobody would ever have seen it.
     new_key = KeyService(desk).create_first(key_from(options.env, ADMIN_KEY))
-    greeting = welcome(url_of(listener), config, database.location or "", new_key)
+    greeting = welcome(url_of(listener), config, database.location or "", new_key, backend.first_link.token)
 
     sweeper.start()
     runs.dispatcher.start()

@@ -10,6 +10,7 @@ from counterfoil.access.keyring import Keyring
 from counterfoil.access.secrets import ADMIN_KEY
 from counterfoil.config import Config, LoggingSettings
 from counterfoil.config.providers import key_from
+from counterfoil.config.web_search import search_keys
 from counterfoil.errors import ConfigError
 from counterfoil.records.gate import Gate
 from counterfoil.store.member_tracing import MemberTracing
@@ -49,7 +50,14 @@ def server_secrets(secret: InstallSecret, config: Config, env: Mapping[str, str]
     """What the privacy gate hides wherever it turns up."""
     provider_keys = (provider.api_key for provider in config.providers)
     mcp_secrets = (each for server in config.mcp_servers for each in server.secrets)
-    return [key_from(env, ADMIN_KEY), secret.text, *mcp_secrets, *provider_keys, *secrets_in(env)]
+    return [
+        key_from(env, ADMIN_KEY),
+        secret.text,
+        *mcp_secrets,
+        *provider_keys,
+        *secrets_in(env),
+        *search_keys(env).values(),
+    ]
 
 
 def langfuse_of(member_id: int) -> str:

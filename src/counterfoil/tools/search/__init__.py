@@ -1,0 +1,1 @@
+"""Web search for providers that have none."""

@@ -1,0 +1,1 @@
+"""A provider's web search tool, played by a function that the gateway answers."""

@@ -1,0 +1,114 @@
+"""Rounds as one response, with `web_search_call` items."""
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+
+from counterfoil.errors import HttpError
+from counterfoil.wire.jsontext import JsonObject, as_count, as_object, as_objects, as_text
+from counterfoil.wire.protocols import RESPONSES
+from counterfoil.wire.restream import responses as restream
+from counterfoil.wire.search.lookup import Lookup
+from counterfoil.wire.search.parts import PartsSplice
+from counterfoil.wire.search.splice import Events
+
+_CLOSING = ("response.completed", "response.incomplete", "response.failed", "response.cancelled")
+
+
+class ResponsesSplice(PartsSplice):
+    protocol = RESPONSES
+    parts_field = "output"
+    _opening_id: object = None
+    _next_number = 0
+
+    def failure(self, error: HttpError) -> bytes:
+        """The SDKs raise on the first event, and Codex reads the second. It would retry a code that it does not know."""
+        detail = {"code": error.code, "message": error.message, "param": error.param}
+        code = "insufficient_quota" if error.code.endswith("budget_exceeded") else error.code
+        failed = self._answer() | {"status": "failed", "error": {"code": code, "message": error.message}}
+        return self._written(
+            [{"type": "error", **detail, "error": detail}, {"type": "response.failed", "response": failed}]
+        )
+
+    def _is_call(self, part: JsonObject) -> bool:
+        return part.get("type") == "function_call" or "call_id" in part
+
+    def _searches(self) -> Mapping[int, object]:
+        if self.round.get("status") not in ("completed", None) or self.round.get("error"):
+            return {}
+        items = enumerate(as_objects(self.round.get("output")))
+        return {place: item.get("arguments") for place, item in items if self._is_search(item)}
+
+    def _announcement(self, lookup: Lookup) -> JsonObject:
+        action = {"type": "search", "query": lookup.query, "queries": [lookup.query]}
+        return {"type": "web_search_call", "id": f"ws_{lookup.id}", "status": "in_progress", "action": action}
+
+    def _answer(self) -> JsonObject:
+        answer = self._as_asked(self.round) | {"output": self._parts, "usage": self._usage or None}
+        answer.pop("output_text", None)
+        # Only the last round's response holds the whole exchange, so that is the one to continue from.
+        is_stored = not self._is_translated and self._request.get("store") is not False
+        return answer if is_stored or not self._opening_id else answer | {"id": self._opening_id}
+
+    def _as_asked(self, response: JsonObject) -> JsonObject:
+        asked = {"tools": self._request.get("tools"), "tool_choice": self._request.get("tool_choice") or "auto"}
+        return response | {name: value for name, value in asked.items() if name in response}
+
+    def _passed(self, event: JsonObject) -> Events:
+        if event.get("type") in _CLOSING:
+            self._end_round(self._rebuilder.result() or {})
+            self._indexes.clear()
+            for place in range(self._first_unsent, len(self._parts)):
+                yield from (each | {"output_index": place} for each in _events_of(self._parts[place]))
+            if not self.lookups:
+                yield event | {"response": self._answer()}
+        elif isinstance(response := event.get("response"), dict):
+            if not self._past:
+                self._opening_id = response.get("id")
+                yield event | {"response": self._as_asked(response)}
+        elif (index := self._index_of(event)) is None:
+            yield event
+        elif (shown_at := self._place_of(index, as_object(event.get("item")))) is not None:
+            yield event | {"output_index": shown_at}
+
+    @cached_property
+    def _indexes(self) -> dict[str, int]:
+        """Of this round's items, by id, for servers that send no `output_index`."""
+        return {}
+
+    def _index_of(self, event: JsonObject) -> int | None:
+        item = as_object(event.get("item"))
+        if "output_index" in event or not (item or "item_id" in event):
+            return as_count(event.get("output_index"))
+        item_id = as_text(event.get("item_id") or item.get("id") or item.get("call_id"))
+        return self._indexes.setdefault(item_id, len(self._indexes))
+
+    def _found(self) -> Events:
+        findings = {f"ws_{lookup.id}": lookup.finding for lookup in self.lookups.values()}
+        for place, item in enumerate(self._parts):
+            if (finding := findings.get(as_text(item.get("id")))) is None:
+                continue
+            item["status"] = "failed" if finding.fault else "completed"
+            item["action"]["sources"] = [{"type": "url", "url": result.url} for result in finding.results]
+            item["results"] = [
+                {"type": "text_result", "title": result.title, "url": result.url, "snippet": result.snippet}
+                for result in finding.results
+            ]
+            if not finding.fault:
+                yield {"type": "response.web_search_call.completed", "item_id": item["id"], "output_index": place}
+            yield {"type": "response.output_item.done", "item": item, "output_index": place}
+
+    def _written(self, events: Iterable[JsonObject]) -> bytes:
+        return super()._written(map(self._numbered, events))
+
+    def _numbered(self, event: JsonObject) -> JsonObject:
+        self._next_number += 1
+        return event | {"sequence_number": self._next_number - 1}
+
+
+def _events_of(item: JsonObject) -> Events:
+    if item.get("type") == "web_search_call" and item.get("status") == "in_progress":
+        yield {"type": "response.output_item.added", "item": item}
+        for stage in ("in_progress", "searching"):
+            yield {"type": f"response.web_search_call.{stage}", "item_id": item.get("id")}
+    else:
+        yield from (event for event in restream.events({"output": [item]}) if "output_index" in event)

@@ -1,0 +1,119 @@
+"""Joins the replies of a call's rounds into one.
+
+A stream's text goes out as it comes. Calls wait for the end of their round: only then is it known whether one of them
+is a search. If so, the client's calls are not passed on, and the model makes them again once it has the results.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, ClassVar
+
+from counterfoil.errors import HttpError
+from counterfoil.wire import jsontext, sse
+from counterfoil.wire.jsontext import BadJson, JsonObject, as_object, as_text
+from counterfoil.wire.protocols import Protocol
+from counterfoil.wire.request import ModelRequest
+from counterfoil.wire.search.lookup import Lookup, query_in
+
+Events = Iterator[JsonObject]
+
+
+class Splice(ABC):
+    protocol: ClassVar[Protocol]
+
+    def __init__(self, request: ModelRequest, function: str, request_id: str, *, is_translated: bool) -> None:
+        self._request = request
+        self._function = function
+        self._request_id = request_id
+        self._is_translated = is_translated
+        self._rebuilder = self.protocol.new_rebuilder()
+        self._usage: JsonObject = {}
+        self._past: list[Lookup] = []
+        self._is_round_over = False
+        self.may_search = True
+        self.round: JsonObject = {}  # the last whole reply
+        self.lookups: dict[int, Lookup] = {}  # that it asks for, by the place of their calls
+
+    def reply(self, body: bytes) -> bytes:
+        self._end_round(jsontext.load_object(body))
+        return jsontext.dumps(self._answer())
+
+    def events(self, events: bytes) -> bytes:
+        return b"".join(map(self._event, sse.split_events(events)))
+
+    def end(self) -> bytes:
+        return b""
+
+    def resume(self) -> bytes:
+        """Once each lookup has its finding. Gives the events that show them."""
+        events = self._written(self._found())
+        self._past += self.lookups.values()
+        self._rebuilder, self.lookups, self._is_round_over = self.protocol.new_rebuilder(), {}, False
+        return events
+
+    def _event(self, raw: bytes) -> bytes:
+        if (data := next(sse.event_data(raw), None)) is None:
+            return raw
+        if data.startswith(b"[DONE]"):
+            return self._done(raw)
+        try:
+            event = jsontext.load_object(data)
+        except BadJson:
+            return raw
+        if self._is_round_over:
+            return b""
+        self._rebuilder.add(event)
+        return self._written(self._passed(event))
+
+    def _done(self, raw: bytes) -> bytes:
+        return b"" if self.lookups else raw
+
+    def _end_round(self, reply: JsonObject) -> None:
+        self.round, self._is_round_over = reply, True
+        self._usage = _summed(self._usage, as_object(reply.get("usage")))
+        for place, arguments in self._searches().items() if self.may_search else ():
+            number = len(self._past) + len(self.lookups) + 1
+            self.lookups[place] = Lookup(f"{self._request_id}_{number}", query_in(arguments))
+        self._take_round()
+
+    def _written(self, events: Iterable[JsonObject]) -> bytes:
+        return b"".join(sse.event(jsontext.dumps(event), _name_of(event)) for event in events)
+
+    @property
+    def _search_count(self) -> int:
+        return sum(lookup.finding.fault is None for lookup in self._past)
+
+    @abstractmethod
+    def failure(self, error: HttpError) -> bytes: ...
+
+    @abstractmethod
+    def _searches(self) -> Mapping[int, object]:
+        """The arguments of the round's searches, by place. A round that was cut short has none."""
+
+    @abstractmethod
+    def _take_round(self) -> None:
+        """Adds the round to the answer."""
+
+    @abstractmethod
+    def _answer(self) -> JsonObject: ...
+
+    @abstractmethod
+    def _passed(self, event: JsonObject) -> Events:
+        """What the client gets for one of the provider's events."""
+
+    @abstractmethod
+    def _found(self) -> Events:
+        """Adds the findings to the answer."""
+
+
+def _name_of(event: JsonObject) -> str:
+    kind = as_text(event.get("type"))
+    return kind if kind.isprintable() else ""
+
+
+def _summed(earlier: Any, later: Any) -> Any:
+    if isinstance(earlier, dict) and isinstance(later, dict):
+        return earlier | {name: _summed(earlier.get(name), value) for name, value in later.items()}
+    if {type(earlier), type(later)} <= {int, float} or type(earlier) is type(later) is list:
+        return earlier + later
+    return earlier if later is None else later

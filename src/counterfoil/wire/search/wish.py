@@ -1,0 +1,69 @@
+"""What a request's search tool asks for. The three protocols use much the same words."""
+
+from collections.abc import Collection
+from itertools import count
+from typing import NamedTuple
+
+from counterfoil.errors import HttpError
+from counterfoil.wire.jsontext import JsonObject, as_count, as_object, as_text
+from counterfoil.wire.search.domains import Domains, Site
+
+FUNCTION = "web_search"
+_MAX_SITES = 500
+_MAX_SITE_LENGTH = 255
+
+
+class Wish(NamedTuple):
+    max_uses: int | None
+    domains: Domains
+    location: str
+
+    @classmethod
+    def of(cls, tool: JsonObject) -> "Wish":
+        options = tool | as_object(tool.get("filters"))
+        most = as_count(options.get("max_uses"))
+        if most is None and options.get("max_uses") is not None:
+            raise _invalid("max_uses", "a whole number, 0 or more")
+        place = as_object(options.get("user_location"))
+        place = as_object(place.get("approximate")) or place
+        location = ", ".join(filter(None, (as_text(place.get(name)) for name in ("city", "region", "country"))))
+        return cls(most, Domains(_sites(options, "allowed_domains"), _sites(options, "blocked_domains")), location)
+
+    def function(self, name: str, schema_field: str = "parameters") -> JsonObject:
+        description = "Searches the web. Gives the title, URL and an extract of each page found. Cite the URLs you use."
+        if self.location:
+            description += f" The user is in or near {self.location}."
+        query = {"type": "string", "description": "What to type into a search engine."}
+        schema = {"type": "object", "properties": {"query": query}, "required": ["query"]}
+        return {"name": name, "description": description, schema_field: schema}
+
+
+def is_search_tool(tool: object) -> bool:
+    """Of any version, such as `web_search_20250305` or `web_search_preview`."""
+    return as_text(as_object(tool).get("type")).startswith(FUNCTION)
+
+
+def free_name(taken: Collection[str]) -> str:
+    """A client may have a `web_search` of its own."""
+    names = (f"{FUNCTION}_{number}" if number > 1 else FUNCTION for number in count(1))
+    return next(name for name in names if name not in taken)
+
+
+def unsupported(param: str, what: str) -> HttpError:
+    message = f"The gateway runs web searches for this provider, and cannot do so {what}."
+    return HttpError(400, "web_search_unsupported", message, param=param)
+
+
+def _sites(options: JsonObject, name: str) -> list[Site]:
+    entries = options.get(name) or []
+    if isinstance(entries, list) and len(entries) <= _MAX_SITES:
+        sites = [
+            Site.named(entry if len(as_text(entry)) in range(1, _MAX_SITE_LENGTH + 1) else "") for entry in entries
+        ]
+        if all(site.host and "*" not in site.host for site in sites):
+            return sites
+    raise _invalid(name, f'a list of up to {_MAX_SITES} domains, such as ["example.com", "example.org/blog"]')
+
+
+def _invalid(name: str, expected: str) -> HttpError:
+    return HttpError(400, "invalid_web_search", f"The web search tool's `{name}` must be {expected}.", param=name)
