@@ -36,7 +36,7 @@ _NEEDS = {
 
 
 class _ProviderTable(Struct):
-    preset: Annotated[str, Meta(description='the name of a preset in quotes, such as "azure"')] = ""
+    preset: Annotated[str, Meta(min_length=1, description='the name of a preset in quotes, such as "azure"')] = ""
     base_url: _Url = ""
     messages_base_url: _Url = ""
     region: Annotated[str, Meta(pattern=r"\A[a-z0-9-]{1,32}\Z", description='a region, such as "us-east-1"')] = ""
