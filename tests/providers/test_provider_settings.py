@@ -92,7 +92,8 @@ def test_the_operators_headers_and_query_win_and_their_secrets_are_masked(server
     auth = 'api_key_env = "GROQ_API_KEY"\nauth_header = "X-Auth"\nauth_prefix = "Key"'
     headers = 'headers = { X-Team = "evals", anthropic-beta = "ours" }\nheaders_env.X-Login = "PROXY_LOGIN"'
     server.use(table("proxy", provider.url, auth, headers, 'query.v = "1 2"\nquery_env.code = "PROXY_CODE"'))
-    provider.script = lambda got: got.reply({"error": f"{got.path} {got.headers['x-login']} {QUERY_SECRET}"}, 400)
+    echo = {"x-echo": HEADER_SECRET}
+    provider.script = lambda got: got.reply({"error": f"{got.path} {got.headers['x-login']} {QUERY_SECRET}"}, 400, echo)
     theirs, body = {"x-team": "x", "x-auth": "x", "anthropic-beta": "theirs"}, MESSAGES.request
     reply = server.http.post("/v1/messages?beta=true&%76=9", json=body | {"system": HEADER_SECRET}, headers=theirs)
     (got,) = provider.received
@@ -100,6 +101,7 @@ def test_the_operators_headers_and_query_win_and_their_secrets_are_masked(server
     sent = [got.headers.get_all(name) for name in (*theirs, "x-login", "x-api-key")]
     assert sent == [["evals"], ["Key made-up-GROQ_API_KEY"], ["ours,theirs"], [ENV["PROXY_LOGIN"]], None]
     assert reply.json()["error"].endswith("code=mad***90ab Token mad***31c7 mad***90ab")
+    assert reply.headers["x-echo"] == "mad***31c7"
     server.row(reply)
     assert re.findall(rb"secret-(?:31c7|90ab)", everything_kept(server)) == []
 

@@ -23,8 +23,9 @@ _UNMISTAKABLE_SECRET = 20  # a model may well write a shorter "key", such as sk-
 def take_head(call: Call, reply: Reply) -> bool:
     """Notes the reply's status and headers, and tells whether a stream follows."""
     call.provider_status = status = reply.status
-    passed = headers.to_client(reply.headers)
-    call.reply_headers = [(name, _without_key(call, value, is_header=True)) for name, value in passed]
+    call.reply_headers = passed = headers.to_client(reply.headers)
+    if (values := b"\n".join([value for _, value in passed])) != _without_key(call, values, is_header=True):
+        call.reply_headers = [(name, _without_key(call, value, is_header=True)) for name, value in passed]
     if not (200 <= status < 300 or 400 <= status < 600):
         # Following a redirect would hand our key to whichever host it names.
         raise HttpError(502, "provider_bad_reply", f"The provider answered with status {status}. Check its base URL.")
