@@ -57,6 +57,8 @@ from counterfoil.store.spend import find_spend
 from counterfoil.store.stored_objects import find_owners
 from counterfoil.store.writer import Writer
 from counterfoil.tools.mcp.proxy import McpProxy
+from counterfoil.tools.search.backends import Backends
+from counterfoil.tools.search.interceptor import Interceptor
 from counterfoil.tracing.metrics import Metrics
 from counterfoil.tracing.sink import WatchedSink
 
