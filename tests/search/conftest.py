@@ -15,7 +15,7 @@ protocols = ["messages"]
 
 [providers.native]
 base_url = "{url}"
-searches_itself = true
+web_search = true
 
 [models]
 m = {{ providers = ["mock"], input_cost_per_1m = 0, output_cost_per_1m = 5000, web_search_cost_per_1k = 10 }}

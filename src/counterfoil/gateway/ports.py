@@ -84,7 +84,10 @@ class Searching(Protocol):
     """One call's web searches, which the gateway runs between rounds. All of it is in the client's protocol."""
 
     request: ModelRequest  # of the next round
-    wants_more: bool  # known once a round's reply has been read
+
+    @property
+    def wants_more(self) -> bool:
+        """Known once a round's reply has been read."""
 
     def reply(self, body: bytes) -> bytes:
         """Reads a round's whole reply. Gives the answer of all rounds so far."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Literal, NamedTuple
 
@@ -47,7 +47,7 @@ class Finding(NamedTuple):
 class Lookup:
     id: str  # the client's. Some providers number their calls from 0 in every round
     query: str  # empty if the model gave none
-    finding: Finding = Finding()
+    finding: Finding = field(default_factory=Finding)
 
     @property
     def arguments(self) -> str:

@@ -21,7 +21,7 @@ class ResponsesSplice(PartsSplice):
     _next_number = 0
 
     def failure(self, error: HttpError) -> bytes:
-        """The SDKs raise on the first event, and Codex reads the second. It would retry a code that it does not know."""
+        """The SDKs raise on the first event, and Codex reads the second. It retries a code that it does not know."""
         detail = {"code": error.code, "message": error.message, "param": error.param}
         code = "insufficient_quota" if error.code.endswith("budget_exceeded") else error.code
         failed = self._answer() | {"status": "failed", "error": {"code": code, "message": error.message}}
