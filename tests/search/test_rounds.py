@@ -85,8 +85,12 @@ def test_a_response_shows_its_searches_and_can_come_back(gateway, provider, stre
 def test_a_stored_response_continues_from_its_last_round(gateway, provider, streams):
     plays(provider, *TWO_ROUNDS)
     client = Responses(gateway, streams, gateway.new_key(unique("stored")))
-    client.ask(previous_response_id=client.ask()["id"])
+    shown = client.ask()["id"]
+    client.ask(previous_response_id=shown)
     assert provider.received[-1].json["previous_response_id"] == "resp_2"
+    provider.replies({"id": "resp_2"})
+    client.api.responses.delete(shown)
+    assert provider.received[-1].path == "/v1/responses/resp_2"
 
 
 def test_a_completion_cites_the_results_that_it_names(gateway, provider, streams):

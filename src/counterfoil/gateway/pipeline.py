@@ -143,6 +143,7 @@ class Pipeline:
     async def _route(self, client: Client, call: Call) -> Sequence[Target]:
         endpoint = call.endpoint
         if endpoint is endpoints.STORED_RESPONSE:
+            self._stored.follow_rounds(call)
             name = await self._stored.provider_of(endpoints.stored_response_id(call.visit.path), call.caller.key_id)
             if (provider := self._router.provider(name)) is None:
                 raise HttpError(404, "response_not_found", f"Its provider, `{name}`, is no longer set up.")
@@ -150,7 +151,9 @@ class Pipeline:
         call.request = call.asked = request = await read_request(client, call)
         if request.model is None and endpoint.needs_model:
             raise missing_model()
-        keepers = await self._stored.check_references(call, request) if endpoint.protocol is RESPONSES else ()
+        if endpoint.protocol is RESPONSES:
+            self._stored.follow_rounds(call)
+        keepers = await self._stored.check_references(call, call.asked) if endpoint.protocol is RESPONSES else ()
         if self._router.is_virtual(request.model) and endpoint.protocol in (CHAT, MESSAGES, RESPONSES):
             await self._chooser.choose(call, keepers)
         targets = self._router.targets(call.model, endpoint.protocol.name, endpoint.is_conversation)

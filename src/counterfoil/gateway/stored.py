@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 
 from counterfoil.errors import HttpError
 from counterfoil.gateway.call import Call
+from counterfoil.gateway.endpoints import stored_response_id
 from counterfoil.gateway.ports import Owners
-from counterfoil.wire import responses
-from counterfoil.wire.request import ModelRequest
+from counterfoil.wire import jsontext, responses
+from counterfoil.wire.request import ModelRequest, read_json_request
 
 _MAX_ID = 1024
 _MAX_IDS_PER_CALL = 1000
@@ -20,6 +21,21 @@ class StoredObjects:
         self._owners_on_record = owners
         self._recent: OrderedDict[str, dict[int, str]] = OrderedDict()
         self._open: set[Call] = set()
+        self._last_rounds: OrderedDict[tuple[int, str], str] = OrderedDict()  # by key, and the id of the first
+
+    def follow_rounds(self, call: Call) -> None:
+        """A stream that searched has the id of its first round, but only its last holds the whole exchange."""
+        if not self._last_rounds:
+            return
+        asked, field = call.asked, "previous_response_id"
+        named = jsontext.as_text(asked.get(field)) if asked else stored_response_id(call.visit.path)
+        if (last := self._last_rounds.get((call.caller.key_id, named))) is None:
+            return
+        if asked:
+            call.asked = read_json_request(jsontext.replace_member(asked.body, field, last))
+        else:
+            call.visit.path = call.visit.path.replace(f"/responses/{named}", f"/responses/{last}")
+        call.note_edit("web_search_intercepted")
 
     async def provider_of(self, response_id: str, key_id: int) -> str:
         owners = await self._owners([response_id], key_id)
@@ -60,6 +76,11 @@ class StoredObjects:
             self._recent.setdefault(object_id, {})[call.caller.key_id] = call.target.provider.name
         while len(self._recent) > _RECENT_IDS:
             self._recent.popitem(last=False)
+        shown_id = call.shown.meter.response_id if call.shown else ""
+        if _is_usable(shown_id) and shown_id != meter.response_id and meter.response_id in call.stored_ids:
+            self._last_rounds[call.caller.key_id, shown_id] = meter.response_id
+            if len(self._last_rounds) > _RECENT_IDS:
+                self._last_rounds.popitem(last=False)
 
     async def _owners(self, ids: Sequence[str], key_id: int) -> Mapping[str, Mapping[int, str]]:
         found = {object_id: dict(self._recent.get(object_id, {})) for object_id in ids}

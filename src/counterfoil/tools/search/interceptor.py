@@ -39,6 +39,6 @@ class Interceptor:
             raise HttpError(400, "invalid_json", "The request body is nested too deeply.") from None
         if request is None or dialogue.wish is None:
             return Retold(request) if request else None
-        splice = new_splice(asked, dialogue.function, call.visit.request_id, is_translated=is_translated)
+        splice = new_splice(asked, dialogue.function, call.visit.request_id)
         open_row = partial(Row, self.gate, self.sink, call, settings.provider)
         return Rounds(request, dialogue.wish, dialogue, splice, settings, self.backends, open_row)

@@ -45,9 +45,8 @@ class ResponsesSplice(PartsSplice):
     def _answer(self) -> JsonObject:
         answer = self._as_asked(self.round) | {"output": self._parts, "usage": self._usage or None}
         answer.pop("output_text", None)
-        # Only the last round's response holds the whole exchange, so that is the one to continue from.
-        is_stored = not self._is_translated and self._request.get("store") is not False
-        return answer if is_stored or not self._opening_id else answer | {"id": self._opening_id}
+        # OpenAI's SDK refuses a stream whose id changes.
+        return answer | {"id": self._opening_id} if self._opening_id else answer
 
     def _as_asked(self, response: JsonObject) -> JsonObject:
         asked = {"tools": self._request.get("tools"), "tool_choice": self._request.get("tool_choice") or "auto"}

@@ -21,11 +21,10 @@ Events = Iterator[JsonObject]
 class Splice(ABC):
     protocol: ClassVar[Protocol]
 
-    def __init__(self, request: ModelRequest, function: str, request_id: str, *, is_translated: bool) -> None:
+    def __init__(self, request: ModelRequest, function: str, request_id: str) -> None:
         self._request = request
         self._function = function
         self._request_id = request_id
-        self._is_translated = is_translated
         self._rebuilder = self.protocol.new_rebuilder()
         self._usage: JsonObject = {}
         self._past: list[Lookup] = []
