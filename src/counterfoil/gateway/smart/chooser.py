@@ -38,7 +38,7 @@ class Chooser:
         self._under_way: dict[Call, Decision] = {}
 
     async def choose(self, call: Call, keepers: Collection[str]) -> None:
-        request, mode = call.request, call.model
+        request, mode = call.asked, call.model
         assert request is not None
         assert mode is not None
         left = await self._pool.admission.left(call) if call.endpoint.billed else None
