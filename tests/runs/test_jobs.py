@@ -225,6 +225,11 @@ def test_an_agent_run_keeps_what_the_agent_wrote_with_bodies_off_until_it_is_era
     assert status(gateway, job)["usage"] == done["usage"]
 
 
+def test_oracle_says_that_an_instruction_has_no_solution(world):
+    job = world.gateway.http.post(AGENT_RUNS, json={"instruction": "x", "model": "m", "harbor_agent": "oracle"}).json()
+    assert "an instruction has none" in ended(world.gateway, job)["error"]
+
+
 def test_a_cancelled_trial_ends_with_its_workspace_saved(world, tmp_path):
     gateway, asked = world.gateway, []
     world.provider.script = lambda exchange: asked.append(exchange) or asked.append(exchange.wait_for_hang_up())

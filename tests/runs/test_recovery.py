@@ -3,9 +3,16 @@
 import signal
 import threading
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import psutil
+import pytest
 
+from counterfoil.runs.admission import take_back
+from counterfoil.runs.claim import Claim
+from counterfoil.runs.errors import Handover
+from counterfoil.runs.publishing import Publishing
+from counterfoil.store.jobs.rows import TrialRow, add_job
 from tests.support import launcher
 from tests.support.codex import calls, tool_results, turn
 from tests.support.gateway import eventually
@@ -45,11 +52,19 @@ def test_a_killed_workers_job_goes_on_elsewhere_and_spends_nothing_twice(start, 
     assert children
     eventually(lambda: not any(map(is_alive, children)))
 
-    with worker(gateway) as second:
-        steps = [(frame.step, frame.data.get("error_type")) for frame in frames(gateway, job)]
-        second.terminate()
-        assert second.wait(20) == 0
+    stream = frames(gateway, job)
+    with worker(gateway):
+        seen = frames_until(stream, "artifacts started")
+    # Only the saving is left, which needs no archive and which a cancellation is too late for.
+    next((gateway.data_dir / "artifacts").glob("archive-*")).unlink()
+    with worker(gateway) as last:
+        seen += frames_until(stream, "artifacts started")
+        gateway.http.post(f"{job['status_url']}/cancel")
+        seen += stream
+        last.terminate()
+        assert last.wait(20) == 0
 
+    steps = [(frame.step, frame.data.get("error_type")) for frame in seen]
     assert [step for step in steps if step[0].startswith(("materialize", "agent"))] == [
         *[("materialize started", None), ("materialize finished", None), ("agent started", None)],
         *[("agent failed", "WorkerLost"), ("agent started", None), ("agent finished", None)],
@@ -61,6 +76,22 @@ def test_a_killed_workers_job_goes_on_elsewhere_and_spends_nothing_twice(start, 
     ]
     assert (done["status"], done["usage"]["requests"], len(provider.received)) == ("failed", 2, 2)
     assert len(list(downloaded(gateway, job, tmp_path).glob("trial-*/config.json"))) == 2
+
+
+def test_a_worker_that_wakes_too_late_leaves_its_successors_files_alone(database, tmp_path):
+    fields = {"workspace_id": 1, "member_id": 1, "key_id": 1, "correlation_id": "", "fingerprint": "", "shelf": ""}
+    with database.write() as connection:
+        job = add_job(connection, id="job", kind="agent", status="running", created_us=1, delivery=1, **fields)
+    shop = SimpleNamespace(desk=SimpleNamespace(database=database, data_dir=tmp_path))
+    publishing = Publishing(shop, Claim(shop, job, threading.Event()), tmp_path / "work")
+    trial = TrialRow(job.id, 1, "a", "oracle", None, "task", 1)
+    successors = write_task(publishing.folder_of(trial))
+    take_back(database, job)
+
+    with pytest.raises(Handover):
+        publishing.shelve(trial)
+
+    assert (successors.exists(), (tmp_path / "artifacts").exists()) == (True, False)
 
 
 def is_alive(process):

@@ -52,6 +52,13 @@ def test_files_and_inner_links_arrive_and_litter_does_not(pack, tmp_path):
     assert ((top / "t/go").read_text(), stat.S_IMODE((top / "t/go").stat().st_mode)) == ("true", 0o755)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp437"])
+def test_a_zip_that_does_not_name_its_encoding_keeps_its_names(encoding, tmp_path):
+    name = "größe".encode(encoding)
+    archive = as_zip(("Z" * len(name), "file", "x")).replace(b"Z" * len(name), name)
+    assert [path.name for path in unpacked(tmp_path, archive).iterdir()] == ["größe"]
+
+
 def test_a_zip_from_powershell_has_folders(tmp_path):
     assert (unpacked(tmp_path, as_zip(("t\\tests\\test.sh", "file", "x"))) / "t/tests/test.sh").read_text() == "x"
 

@@ -5,6 +5,7 @@ import stat
 import tarfile
 import zipfile
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from io import BufferedIOBase
 from pathlib import Path
@@ -16,6 +17,7 @@ Kind = Literal["file", "folder", "symlink", "hardlink", "special"]
 
 _MAX_HEADER_BYTES = 16 << 20  # a zip's whole directory, or one extended header of a tar
 _MAX_LINK_BYTES = 4096
+_UTF8_FLAG = 0x800
 
 
 class Entry(NamedTuple):
@@ -72,9 +74,17 @@ def _from_tar(tar: tarfile.TarFile, member: tarfile.TarInfo) -> Entry:
 def _from_zip(zipped: zipfile.ZipFile, member: zipfile.ZipInfo) -> Entry:
     if member.flag_bits & 1 or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise RunError("InvalidArchive", "The zip is encrypted, or not compressed with deflate.")
-    name, mode = member.filename.replace("\\", "/"), member.external_attr >> 16  # as PowerShell writes them
+    name, mode = _name_of(member).replace("\\", "/"), member.external_attr >> 16  # as PowerShell writes them
     entry = Entry(name, "file", member.file_size, bool(mode & stat.S_IXUSR), partial(zipped.open, member))
     if stat.S_ISLNK(mode):
         with zipped.open(member) as link:
             return entry._replace(kind="symlink", target=link.read(_MAX_LINK_BYTES).decode(errors="replace"))
     return entry._replace(kind="folder") if name.endswith("/") else entry
+
+
+def _name_of(member: zipfile.ZipInfo) -> str:
+    """Some programs write UTF-8 without saying so, and zipfile then reads it as code page 437."""
+    if not member.flag_bits & _UTF8_FLAG:
+        with suppress(UnicodeError):
+            return member.filename.encode("cp437").decode()
+    return member.filename

@@ -64,6 +64,10 @@ class Claim:
         if self._is_lost or self._leaving.is_set():
             raise Handover
 
+    def confirm(self) -> None:
+        """Raises if another worker has the job. It asks the database, since the last heartbeat may be long ago."""
+        self.write(lambda _: None)
+
     def write(self, act: Callable[[Connection], Result]) -> Result:
         return self.patiently(lambda: self._write(act))
 

@@ -39,15 +39,15 @@ class JobRun:
         self._log.info("The job starts." if len(self._states) == 1 else "The job resumes.")
         failure = self._failure_of_work()
         self._trials.call_off_the_rest()
+        status, error = self._ending(failure)  # the ledger will vouch for it, so a cancellation after this is too late
         try:
-            self._publish(failure)
+            self._publish(status, error)
             shutil.rmtree(self._folder, onerror=lambda _, path, __: self._log.warning("%r cannot be removed.", path))
-        except RunError as error:
+        except RunError as unsaved:
             self._log.warning("The artifacts were not saved, and stay in %s.", self._folder)
-            failure = RunError(error.error_type, f"{failure or ''} The artifacts were not saved. {error}".strip())
-        job = self._claim.write(
-            lambda connection: history.finish(connection, self._claim.job.id, *self._ending(failure))
-        )
+            status = "cancelled" if status == "cancelled" else "failed"
+            error = self._shop.storable(f"{error or ''} The artifacts were not saved. {unsaved}".strip())
+        job = self._claim.write(lambda connection: history.finish(connection, self._claim.job.id, status, error))
         self._log.info("The job has ended: %s.", job.status)
         if job.absence:
             JobRemoval(self._shop.desk.database, self._shop.desk.data_dir).carry_out()
@@ -55,18 +55,23 @@ class JobRun:
     def _failure_of_work(self) -> RunError | None:
         try:
             self._take_stock()
-            with self._phase("credentials") as findings:
-                order = self._order()
-                findings["model_key_leased"] = any(agent.protocols for agent in order.agents)
-            with self._phase("materialize"):
-                tasks = materialize(self._shop, self._claim, order, self._folder / f"tasks-{self._claim.job.delivery}")
-                self._trials.plan(order, list(tasks))
-            self._trials.run(order, tasks)
+            if not self._trials.have_all_ended():  # else it needs no key and no archive, which may both have lapsed
+                self._work()
+            self._trials.raise_for_failures()
         except Handover:
             raise
         except Exception as raised:  # noqa: BLE001 - whatever ends a job, it gets its artifacts and its `done`
             return as_run_error(raised)
         return None
+
+    def _work(self) -> None:
+        with self._phase("credentials") as findings:
+            order = self._order()
+            findings["model_key_leased"] = any(agent.protocols for agent in order.agents)
+        with self._phase("materialize"):
+            tasks = materialize(self._shop, self._claim, order, self._folder / f"tasks-{self._claim.job.delivery}")
+            self._trials.plan(order, list(tasks))
+        self._trials.run(order, tasks)
 
     def _take_stock(self) -> None:
         for phase, state in self._states.items():
@@ -87,11 +92,10 @@ class JobRun:
         assert job.sealed_order is not None  # it is kept until the job has ended
         return Order.unsealed(job.sealed_order, self._shop.secret)
 
-    def _publish(self, failure: RunError | None) -> None:
-        with self._phase("artifacts", after_failure=failure is not None):
+    def _publish(self, status: Status, error: str | None) -> None:
+        with self._phase("artifacts", after_failure=status != "succeeded"):
             if self._claim.job.lost_workers > MAX_LOST_WORKERS:
                 raise RunError(WORKER_LOST, "A worker was lost while it saved them.")
-            status, error = self._ending(failure)
             self._publishing.finish(replace(self._claim.job, status=status, error=error, finished_us=now_us()))
 
     def _ending(self, failure: RunError | None) -> tuple[Status, str | None]:

@@ -35,6 +35,7 @@ class Publishing:
 
     def shelve(self, trial: TrialRow) -> None:
         """At once, since the job may end on another worker. What fails here is tried again by `finish`."""
+        self._claim.confirm()  # the folder of a worker that woke too late may be its successor's by now
         try:
             self._move(self.folder_of(trial))
         except (ShelfUnavailable, ConfigError) as error:

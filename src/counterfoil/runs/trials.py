@@ -56,10 +56,14 @@ class Trials:
                 self._save(replace(row, status="queued", started_us=None), "failed", error_type=WORKER_LOST)
 
     def run(self, order: Order, tasks: Mapping[str, Path]) -> None:
-        """Raises if any has failed."""
         with ThreadPoolExecutor(min(order.concurrency, self._shop.settings.max_concurrent_trials)) as pool:
             for _ in pool.map(lambda row: self._run(row, order, tasks), self._rows("queued")):
                 pass
+
+    def have_all_ended(self) -> bool:
+        return bool(self._count) and not self._rows("queued")
+
+    def raise_for_failures(self) -> None:
         self._claim.check()
         if failed := self._rows("failed"):
             first = failed[0]
@@ -100,6 +104,8 @@ class Trials:
         shop, claim, agent = self._shop, self._claim, next(each for each in order.agents if each.name == row.name)
         if row.task not in tasks:
             raise RunError("TaskNotFound", f"The archive no longer holds the task `{row.task}`.")
+        if agent.harbor_agent == "oracle" and order.instruction is not None:
+            raise RunError("NoSolution", "`oracle` runs a task's own solution, and an instruction has none.")
         with leased_key(shop, claim, row.id, order.trial_budget, is_wanted=bool(agent.protocols)) as key:
             trial = Trial(
                 task=tasks[row.task],
