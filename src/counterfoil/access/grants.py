@@ -31,6 +31,7 @@ class LoginGrant:
 class Grants:
     def __init__(self, directory: Directory) -> None:
         self.stopped_runs = directory.stopped_runs
+        self.without_password = {each.id for each in directory.members.values() if each.password_hash is None}
         self.by_key_id = {key.id: _key_grant(key, directory) for key in directory.keys.values()}
         self.by_hash: dict[str, KeyGrant | LoginGrant] = {
             grant.key.key_hash: grant for grant in self.by_key_id.values()

@@ -24,7 +24,7 @@ from counterfoil.api.context import Backend
 from counterfoil.api.errors import explain_errors
 
 
-def build_api(backend: Backend) -> FastAPI:
+def bare_app(backend: Backend) -> FastAPI:
     # FastAPI's own pages would have no rule, and load their scripts from another host.
     app = FastAPI(
         title="Counterfoil",
@@ -35,6 +35,11 @@ def build_api(backend: Backend) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.backend = backend
+    return app
+
+
+def build_api(backend: Backend) -> FastAPI:
+    app = bare_app(backend)
     explain_errors(app)
     busiest = sdk, health, sandbox, logs
     others = auth, keys, members, workspaces, runs, ledger, settings, metrics, member_tracing, mcp, openapi

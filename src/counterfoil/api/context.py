@@ -11,6 +11,7 @@ from counterfoil.access.audit import Scribe
 from counterfoil.access.budgets import Budgets
 from counterfoil.access.door import Door
 from counterfoil.access.install_secret import InstallSecret
+from counterfoil.access.keyring import Keyring
 from counterfoil.access.refusals import Refusals
 from counterfoil.config import Config
 from counterfoil.gateway.visit import Visit
@@ -18,6 +19,7 @@ from counterfoil.records.gate import LiveGate
 from counterfoil.records.record import Caller
 from counterfoil.runs.service import Runs
 from counterfoil.services.desk import Desk
+from counterfoil.services.first_link import FirstLink
 from counterfoil.services.notary import Notary
 from counterfoil.services.providers import Health
 from counterfoil.services.reloads import Reloads
@@ -42,6 +44,8 @@ class Backend:
     secret: InstallSecret
     metrics: Metrics
     runs: Runs
+    keyring: Keyring
+    first_link: FirstLink
     mcp: McpProxy
 
     @property

@@ -1,5 +1,7 @@
 """Every error of the API, in the one shape that the model routes use too."""
 
+from collections.abc import Awaitable, Callable
+
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
@@ -13,17 +15,17 @@ from counterfoil.wire.error_body import error_body
 from counterfoil.wire.jsontext import add_member
 
 
-def explain_errors(app: FastAPI) -> None:
-    for kind in (HttpError, Tampered, Refused, RequestValidationError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _answer)
-
-
 async def _answer(request: Request, raised: Exception) -> Response:
     error = as_http_error(raised, request.url.path)
     body = error_body(error, request.state.visit.request_id, anthropic=False)
     if not request.url.path.startswith("/api/"):
         body = add_member(body, "detail", error.message)  # where clients of the other routes look
     return Response(body, error.status, error.headers, media_type="application/json")
+
+
+def explain_errors(app: FastAPI, answer: Callable[[Request, Exception], Awaitable[Response]] = _answer) -> None:
+    for kind in (HttpError, Tampered, Refused, RequestValidationError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, answer)
 
 
 def as_http_error(raised: Exception, path: str) -> HttpError:

@@ -40,15 +40,20 @@ class GuardedRoute(APIRoute):
         return guarded
 
 
-async def _with_limited_body(request: Request, limit: int) -> Request:
+async def limited_body(request: Request, limit: int) -> bytes:
     body = bytearray()
     async for piece in request.stream():
         body += piece
         if len(body) > limit:
             raise HttpError(413, "request_too_large", f"The request body is over the limit of {limit >> 20} MiB.")
+    return bytes(body)
+
+
+async def _with_limited_body(request: Request, limit: int) -> Request:
+    body = await limited_body(request, limit)
 
     async def receive() -> Message:
-        return {"type": "http.request", "body": bytes(body)}
+        return {"type": "http.request", "body": body}
 
     # Every body here is JSON, also when `curl -d` calls it a form.
     headers = [header for header in request.scope["headers"] if header[0] != b"content-type"]

@@ -1,11 +1,15 @@
 """The front door. Model routes go straight to the pipeline, MCP to its proxy, and the rest to FastAPI."""
 
+import asyncio
 from collections.abc import Collection
-from functools import partial
+from functools import cache, partial
 
-from fastapi import FastAPI
+from starlette.types import ASGIApp
 
 from counterfoil.api import sdk
+from counterfoil.api.app import build_api
+from counterfoil.api.context import Backend
+from counterfoil.console.paths import is_page
 from counterfoil.gateway.address import Networks
 from counterfoil.gateway.client import Client, Message, Receive, Send
 from counterfoil.gateway.pipeline import Pipeline
@@ -20,7 +24,7 @@ class Front:
         self,
         pipeline: Pipeline,
         mcp: McpProxy,
-        api: FastAPI,
+        backend: Backend,
         trusted_proxies: Networks,
         origins: Collection[str],
         witness: Witness,
@@ -29,7 +33,8 @@ class Front:
         self._witness = witness
         self._pipeline = pipeline
         self._mcp = mcp
-        self._api = api
+        self._api = build_api(backend)
+        self._console = cache(partial(_console, backend))
         self._trusted_proxies = trusted_proxies
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -54,4 +59,12 @@ class Front:
             await send(message)
 
         scope["state"] = {"visit": visit}
-        return await self._api(scope, receive, send_labelled)
+        app = await asyncio.to_thread(self._console) if is_page(visit.path) else self._api
+        return await app(scope, receive, send_labelled)
+
+
+def _console(backend: Backend) -> ASGIApp:
+    """Many a server is never looked at, so the pages are loaded when the first is asked for."""
+    from counterfoil.console.app import build_console
+
+    return build_console(backend)

@@ -5,10 +5,10 @@ from dataclasses import replace
 from counterfoil.access.grants import logged_in
 from counterfoil.access.secrets import hash_of, hash_password, is_password, new_login_token
 from counterfoil.clock import DAY_US, iso, now_us
-from counterfoil.errors import Rejection
+from counterfoil.errors import HttpError, Rejection
 from counterfoil.records.record import Caller
 from counterfoil.services.desk import Desk
-from counterfoil.services.shapes import Credentials, PasswordChange
+from counterfoil.services.shapes import Credentials, FirstPassword, PasswordChange
 from counterfoil.store.database import Connection
 from counterfoil.store.directory import Directory, Login, Member, add_login, change, end_login, end_logins_of
 from counterfoil.wire.jsontext import JsonObject
@@ -21,7 +21,10 @@ class LoginService:
         self._desk = desk
 
     def log_in(self, given: Credentials) -> JsonObject:
-        member = self._verified(given.name, given.password)
+        return self.admit(self._verified(given.name, given.password))
+
+    def admit(self, member: Member) -> JsonObject:
+        """For a member who has shown who they are."""
         with replace(self._desk, caller=logged_in(member)).change("member", "log_in", member.name) as (
             connection,
             directory,
@@ -31,7 +34,17 @@ class LoginService:
     def change_password(self, given: PasswordChange) -> JsonObject:
         """Ends every login of the member, and gives a new one."""
         member = self._verified(self._desk.caller.member_name, given.current_password)
-        password_hash = hash_password(given.new_password)
+        return self._set_password(member, given.new_password)
+
+    def set_first_password(self, given: FirstPassword) -> JsonObject:
+        """For the admin who came in by the printed link."""
+        member = self._desk.read().members[self._desk.caller.member_id or 0]
+        if member.password_hash is not None:
+            raise HttpError(409, "password_is_set", "You have a password already. Give it to set a new one.")
+        return self._set_password(member, given.new_password)
+
+    def _set_password(self, member: Member, password: str) -> JsonObject:
+        password_hash = hash_password(password)
         with self._desk.change("member", "change_password", member.name) as (connection, directory):
             end_logins_of(connection, member)
             change(connection, member, password_hash=password_hash)

@@ -102,9 +102,12 @@ class Credentials(BaseModel, extra="forbid"):
     password: AnyPassword
 
 
-class PasswordChange(BaseModel, extra="forbid"):
-    current_password: AnyPassword
+class FirstPassword(BaseModel, extra="forbid"):
     new_password: Password
+
+
+class PasswordChange(FirstPassword):
+    current_password: AnyPassword
 
 
 def _stored(field: str, value: Any) -> tuple[str, Any]:

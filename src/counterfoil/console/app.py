@@ -1,0 +1,76 @@
+"""Puts the pages together, under headers that let no text act as script or reach another host."""
+
+from pathlib import Path
+
+from fastapi import FastAPI, Request, Response
+from fastapi.staticfiles import StaticFiles
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from counterfoil.api.app import bare_app
+from counterfoil.api.context import Backend
+from counterfoil.api.errors import as_http_error, explain_errors
+from counterfoil.console import sign_in, wording
+from counterfoil.console.page import Page
+from counterfoil.errors import HttpError
+
+_SECTIONS = (sign_in,)
+_POLICY = (
+    b"default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    b"form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+)
+_HEADERS = (
+    (b"content-security-policy", _POLICY),
+    (b"x-content-type-options", b"nosniff"),
+    (b"x-frame-options", b"DENY"),
+    (b"referrer-policy", b"same-origin"),
+    (b"cross-origin-resource-policy", b"same-origin"),
+)
+
+
+def build_pages(backend: Backend) -> FastAPI:
+    app = bare_app(backend)
+    app.state.templates = _templates()
+    explain_errors(app, _explain)
+    for section in _SECTIONS:
+        for router in section.ROUTERS:
+            app.include_router(router)
+    app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
+    return app
+
+
+def build_console(backend: Backend) -> ASGIApp:
+    pages = build_pages(backend)
+
+    async def console(scope: Scope, receive: Receive, send: Send) -> None:
+        caching = b"no-cache" if scope["path"].startswith("/static/") else b"no-store"
+
+        async def send_guarded(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], *_HEADERS, (b"cache-control", caching)]
+            await send(message)
+
+        await pages(scope, receive, send_guarded)
+
+    return console
+
+
+def _templates() -> Environment:
+    templates = Environment(
+        loader=PackageLoader("counterfoil.console"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    templates.filters.update({each.__name__: each for each in wording.FILTERS})
+    templates.globals.update(link=wording.link, nothing=wording.NOTHING)
+    return templates
+
+
+async def _explain(request: Request, raised: Exception) -> Response:
+    if isinstance(raised, HTTPException) and raised.status_code == 404:
+        raised = HttpError(404, "unknown_page", "There is no such page.")
+    return Page(request).refuse(as_http_error(raised, request.scope["path"]))

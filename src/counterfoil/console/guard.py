@@ -1,0 +1,61 @@
+"""Applies a page's rule, and reads its form. A change that is refused leaves an audit row."""
+
+from collections.abc import Callable, Coroutine
+from typing import Any
+from urllib.parse import parse_qsl
+
+from fastapi import APIRouter, Request, Response
+from fastapi.routing import APIRoute
+
+from counterfoil.api.errors import as_http_error
+from counterfoil.api.guard import limited_body
+from counterfoil.api.rules import Rule
+from counterfoil.console.page import Page
+from counterfoil.console.wording import link
+from counterfoil.errors import HttpError, Rejection
+from counterfoil.records.record import Caller
+
+_MAX_FORM_BYTES = 1 << 20
+
+
+class PageRoute(APIRoute):
+    rule: Rule
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def guarded(request: Request) -> Response:
+            page, state = Page(request), request.state
+            state.visit.route, state.usual_status = self.path_format, 200
+            if (caller := page.caller) is None and self.rule is not Rule.ANYONE:
+                return page.go(link("/login", next=page.here() if request.method == "GET" else None))
+            state.caller, state.visit.credential = caller or Caller(), page.session.token or None
+            try:
+                if request.method != "GET":
+                    state.form = await self._form(request, page)
+                if not self.rule.admits(state.caller):
+                    raise HttpError(403, "permission_denied", f"This needs {self.rule.value}.")
+                return await handle(request)
+            except Rejection:
+                raise  # the door has recorded it
+            except Exception as raised:
+                error = as_http_error(raised, state.visit.path)
+                if caller and (error.status == 403 or request.method != "GET"):
+                    page.backend.refusals.of_operation(state.visit, caller, error)
+                raise
+
+        return guarded
+
+    async def _form(self, request: Request, page: Page) -> dict[str, str]:
+        page.session.check_origin()
+        body = await limited_body(request, _MAX_FORM_BYTES)
+        form = dict(parse_qsl(body.decode(errors="replace"), keep_blank_values=True))
+        given = form.pop("form_token", "")
+        if self.rule is not Rule.ANYONE:
+            page.session.check_form_token(given)
+        return form
+
+
+def pages_for(rule: Rule) -> APIRouter:
+    """Anything but a GET is a form, which must carry the session's token."""
+    return APIRouter(route_class=type("PageRoute", (PageRoute,), {"rule": rule}))

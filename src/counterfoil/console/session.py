@@ -1,0 +1,61 @@
+"""The login's cookie, and the proof that a form came from one of our pages."""
+
+import hmac
+
+from fastapi import Request, Response
+
+from counterfoil.access.grants import LoginGrant
+from counterfoil.access.secrets import hash_of
+from counterfoil.api.context import Backend
+from counterfoil.clock import now_us
+from counterfoil.errors import HttpError
+from counterfoil.records.record import Caller
+
+_LOGIN_SECONDS = 12 * 3600
+
+
+class Session:
+    """Only pages accept the cookie. The API and the model routes never do, so a foreign page gains nothing there."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._backend: Backend = request.app.state.backend
+        # Cookies ignore ports, and two installs may share a host.
+        self._cookie = f"counterfoil_{self._backend.secret.fingerprint('cookie')[:8]}"
+        self.token = request.cookies.get(self._cookie, "")
+
+    def caller(self) -> Caller | None:
+        grant = self._backend.keyring.grants.by_hash.get(hash_of(self.token))
+        return grant.caller if isinstance(grant, LoginGrant) and grant.expires_us > now_us() else None
+
+    @property
+    def form_token(self) -> str:
+        return self._backend.secret.fingerprint(f"forms {self.token}")
+
+    def check_origin(self) -> None:
+        headers = self._request.headers
+        if site := headers.get("sec-fetch-site"):
+            is_ours = site in ("same-origin", "none")
+        else:  # browsers send that header only over HTTPS and to loopback
+            is_ours = "origin" not in headers or headers["origin"].partition("://")[2] == headers.get("host")
+        if not is_ours:
+            raise HttpError(403, "foreign_form", "This form was sent from another site.")
+
+    def check_form_token(self, given: str) -> None:
+        if not hmac.compare_digest(given.encode(errors="replace"), self.form_token.encode()):
+            raise HttpError(403, "stale_form", "This page is from another login. Reload it, and try again.")
+
+    def begin(self, response: Response, token: str) -> Response:
+        response.set_cookie(self._cookie, token, _LOGIN_SECONDS, secure=self._is_https, httponly=True, samesite="lax")
+        return response
+
+    def end(self, response: Response) -> Response:
+        response.delete_cookie(self._cookie, secure=self._is_https, httponly=True, samesite="lax")
+        return response
+
+    @property
+    def _is_https(self) -> bool:
+        """Anyone can send these headers, and gains only a stricter cookie by it."""
+        request = self._request
+        origin = request.headers.get("origin", "").partition(":")[0]
+        return "https" in (request.scope["scheme"], request.headers.get("x-forwarded-proto"), origin)

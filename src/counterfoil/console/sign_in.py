@@ -1,0 +1,68 @@
+"""Signing in and out, and one's own password."""
+
+import asyncio
+import re
+
+from fastapi import Response
+
+from counterfoil.api.context import TheDesk, TheVisit
+from counterfoil.api.rules import Rule
+from counterfoil.console.guard import pages_for
+from counterfoil.console.page import ThePage
+from counterfoil.errors import HttpError, Rejection
+from counterfoil.services.logins import LoginService
+from counterfoil.services.shapes import Credentials, FirstPassword, PasswordChange
+
+anyone, signed_in = ROUTERS = pages_for(Rule.ANYONE), pages_for(Rule.LOGIN)
+
+_OUR_PATH = re.compile(r"/(?![/\\])[!-~]*")
+
+
+@anyone.get("/login")
+async def sign_in_page(page: ThePage, desk: TheDesk, visit: TheVisit) -> Response:
+    door, first_link, problem = page.backend.door, page.backend.first_link, None
+    if (token := page.query.get("token")) and not page.caller:
+        try:
+            login = await door.with_password(visit, "", lambda: first_link.use(desk, token))
+            return page.session.begin(page.go("/"), login["token"])
+        except Rejection as refusal:
+            problem = refusal.message
+    if page.caller:
+        return page.go(_ours(page.query.get("next", "")))
+    return page.render("login.html", problem=problem)
+
+
+@anyone.post("/login")
+async def sign_in(page: ThePage, desk: TheDesk, visit: TheVisit) -> Response:
+    onward = _ours(page.form.pop("next", ""))
+    given = page.checked(Credentials, page.form)
+    login = await page.backend.door.with_password(visit, given.name, lambda: LoginService(desk).log_in(given))
+    return page.session.begin(page.go(onward), login["token"])
+
+
+@signed_in.post("/logout")
+def sign_out(page: ThePage, desk: TheDesk) -> Response:
+    LoginService(desk).log_out(page.session.token)
+    return page.session.end(page.go("/login"))
+
+
+@signed_in.get("/account")
+def account(page: ThePage, desk: TheDesk) -> Response:
+    return page.render("account.html", me=LoginService(desk).whoami())
+
+
+@signed_in.post("/account/password")
+async def set_password(page: ThePage, desk: TheDesk, visit: TheVisit) -> Response:
+    if page.form.pop("repeated_password", None) != page.form.get("new_password"):
+        raise HttpError(422, "invalid_request", "The two new passwords differ.", param="repeated_password")
+    logins, name = LoginService(desk), desk.caller.member_name or ""
+    if page.lacks_password:
+        login = await asyncio.to_thread(logins.set_first_password, page.checked(FirstPassword, page.form))
+    else:
+        given = page.checked(PasswordChange, page.form)
+        login = await page.backend.door.with_password(visit, name, lambda: logins.change_password(given))
+    return page.session.begin(page.go("/account?saved=1"), login["token"])
+
+
+def _ours(address: str) -> str:
+    return address if _OUR_PATH.fullmatch(address) else "/"
