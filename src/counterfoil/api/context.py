@@ -46,6 +46,7 @@ class Backend:
     runs: Runs
     keyring: Keyring
     first_link: FirstLink
+    is_sample: bool
     mcp: McpProxy
 
     @property

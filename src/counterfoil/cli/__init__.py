@@ -7,6 +7,7 @@ import typer
 
 from counterfoil import __version__
 from counterfoil.cli import (
+    demo,
     export,
     keys,
     ledger,
@@ -43,6 +44,7 @@ def main() -> None:
     app = typer.Typer(callback=_options, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     for command in (
         serve.serve,
+        demo.demo,
         worker.worker,
         sidecar.sidecar,
         record.record,

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from ipaddress import ip_network
 from pathlib import Path
+from typing import Protocol
 
 import uvloop
 
@@ -28,6 +29,7 @@ from counterfoil.config.providers import key_from
 from counterfoil.errors import ConfigError
 from counterfoil.gateway.http_upstream import HttpUpstream
 from counterfoil.gateway.pipeline import OfAServer, Pipeline
+from counterfoil.gateway.ports import Sink
 from counterfoil.gateway.rejections import Rejections
 from counterfoil.gateway.routing import Router
 from counterfoil.runs.service import Runs
@@ -43,6 +45,7 @@ from counterfoil.server.sweeper import Sweeper
 from counterfoil.server.welcome import welcome
 from counterfoil.server.witness import Witness
 from counterfoil.services.config_loads import take_up
+from counterfoil.services.desk import Desk
 from counterfoil.services.first_link import FirstLink
 from counterfoil.services.keys import KeyService
 from counterfoil.services.past_routing import past_routing
@@ -65,6 +68,14 @@ from counterfoil.tracing.sink import WatchedSink
 logger = logging.getLogger(__name__)
 
 
+class Sample(Protocol):
+    """What `counterfoil demo` adds to a server."""
+
+    def sink(self, sink: Sink) -> Sink: ...
+
+    async def run(self, desk: Desk, url: str, link: str) -> None: ...
+
+
 @dataclass(frozen=True)
 class Options:
     config: Config
@@ -75,6 +86,7 @@ class Options:
     env: Mapping[str, str]
     log_format: str = "text"
     log_level: str | None = None
+    sample: Sample | None = None
 
 
 def serve(options: Options) -> None:
@@ -112,7 +124,7 @@ async def _run(options: Options, listener: socket.socket, install: Install, jour
     keyring.watch(lambda: sweeper.follow(keyring.logging))
     metrics = Metrics()
     metrics.gauge("journal_backlog_bytes", "Records that wait for the database.", partial(bytes_waiting, journal))
-    sink = WatchedSink(journal, tracing, metrics)
+    sink = WatchedSink(options.sample.sink(journal) if options.sample else journal, tracing, metrics)
     rejections, refusals = Rejections(sink), Refusals(gate, journal)
     door = Door(config.security, keyring, refusals)
     webhook = Webhook(config.budget_webhook, options.env) if config.budget_webhook else None
@@ -155,6 +167,7 @@ async def _run(options: Options, listener: socket.socket, install: Install, jour
         runs=runs,
         keyring=keyring,
         first_link=FirstLink(desk),
+        is_sample=options.sample is not None,
         mcp=mcp,
     )
     proxies = [ip_network(proxy, strict=False) for proxy in config.security.trusted_proxies]
@@ -166,13 +179,17 @@ async def _run(options: Options, listener: socket.socket, install: Install, jour
 
     sweeper.start()
     runs.dispatcher.start()
-    watching = asyncio.create_task(ConfigWatch(reloads, desk).keep_watching())
-    chores = [asyncio.create_task(keyring.keep_fresh()), watching]
+    chores = [asyncio.create_task(keyring.keep_fresh())]
+    until_the_signal = [asyncio.create_task(ConfigWatch(reloads, desk).keep_watching())]
+    if options.sample:
+        link = f"{url_of(listener)}/login?token={backend.first_link.token}"
+        until_the_signal.append(asyncio.create_task(options.sample.run(desk, url_of(listener), link)))
     if webhook:
         chores.append(asyncio.create_task(webhook.keep_posting()))
 
     def leave() -> None:
-        watching.cancel()
+        for task in until_the_signal:
+            task.cancel()
         runs.leave()
         mcp.leave()
 
@@ -181,7 +198,7 @@ async def _run(options: Options, listener: socket.socket, install: Install, jour
     finally:
         await mcp.close()
         await asyncio.to_thread(runs.dispatcher.close)
-        for chore in chores:
+        for chore in chores + until_the_signal:
             chore.cancel()
         pipeline.close()
         sweeper.stop()

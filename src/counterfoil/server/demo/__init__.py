@@ -1,0 +1,1 @@
+"""`counterfoil demo`: a throwaway install with sample traffic."""

@@ -1,0 +1,105 @@
+"""Sets the throwaway install up, and removes it afterwards."""
+
+import asyncio
+import socket
+import tempfile
+import webbrowser
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import aiohttp
+from aiohttp import web
+from msgspec.structs import replace
+
+from counterfoil.access.secrets import ADMIN_KEY
+from counterfoil.config import load_config
+from counterfoil.gateway.ports import Sink
+from counterfoil.records.record import Record
+from counterfoil.server.demo import provider
+from counterfoil.server.demo.traffic import AGE_HEADER, Traffic
+from counterfoil.server.listener import listen, url_of
+from counterfoil.server.serve import Options, serve
+from counterfoil.services.desk import Desk
+
+_CONFIG = """
+[providers.sample-main]
+base_url = "{url}/flaky/v1"
+protocols = ["chat"]
+
+[providers.sample-spare]
+base_url = "{url}/v1"
+protocols = ["chat"]
+
+[models.sample-small]
+providers = ["sample-main", "sample-spare"]
+input_cost_per_1m = 0.8
+cached_read_cost_per_1m = 0.08
+output_cost_per_1m = 4
+
+[models.sample-large]
+providers = ["sample-spare"]
+input_cost_per_1m = 5
+cached_read_cost_per_1m = 0.5
+output_cost_per_1m = 25
+
+[models.sample-unpriced]
+providers = ["sample-main"]
+
+[logging]
+log_input_output = true
+
+[resilience]
+max_retries = 0
+"""
+
+
+def run_demo(port: int, env: Mapping[str, str], *, opens_browser: bool) -> None:
+    """Of the environment it takes only the admin key, so it can reach no provider and no trace backend."""
+    with tempfile.TemporaryDirectory(prefix="counterfoil-demo-") as name, listen("127.0.0.1", 0) as listener:
+        file = Path(name, "counterfoil.toml")
+        file.write_text(_CONFIG.format(url=url_of(listener)))
+        own_env, sample = {ADMIN_KEY: env.get(ADMIN_KEY, "")}, _Sample(listener, opens_browser)
+        serve(Options(load_config(file, None, {}), Path(name, "data"), None, "127.0.0.1", port, own_env, sample=sample))
+
+
+@dataclass(frozen=True)
+class _Sample:
+    listener: socket.socket
+    opens_browser: bool
+
+    def sink(self, sink: Sink) -> Sink:
+        return _Backdating(sink)
+
+    async def run(self, desk: Desk, url: str, link: str) -> None:
+        runner = web.ServerRunner(web.Server(provider.answer, access_log=None), shutdown_timeout=0.1)
+        await runner.setup()
+        await web.SockSite(runner, self.listener).start()
+        try:
+            async with aiohttp.ClientSession(url) as session:
+                traffic = await asyncio.to_thread(Traffic, desk, session)
+                await traffic.send_the_past()
+                await asyncio.to_thread(desk.await_records)
+                print(f"The sample traffic is in. Ctrl-C deletes it all.\nOpen {link}", flush=True)
+                if self.opens_browser:
+                    await asyncio.to_thread(webbrowser.open, link)
+                await traffic.keep_sending()
+        finally:
+            await runner.cleanup()
+
+
+class _Backdating:
+    """Spreads the samples over a week, so that the charts have something to show."""
+
+    def __init__(self, sink: Sink) -> None:
+        self._sink = sink
+
+    def check_room(self) -> None:
+        self._sink.check_room()
+
+    def begin(self, record: Record, room: int) -> None:
+        self._sink.begin(record, room)
+
+    def end(self, record: Record) -> None:
+        age = record.request_headers.get(AGE_HEADER, "")[:7]
+        self._sink.end(replace(record, timestamp_us=record.timestamp_us - (int(age) if age.isdecimal() else 0) * 10**6))
