@@ -46,7 +46,7 @@ def watched_page(browser, gateway, **options):
         page.on("pageerror", lambda error: problems.append(str(error)))
         page.on("request", lambda request: request.url.startswith(gateway.url) or problems.append(request.url))
         yield page
-        assert problems == []
+        assert not problems, problems
 
 
 def printed_link(gateway):
