@@ -43,7 +43,7 @@ def test_a_worker_needs_no_variable_of_a_server(tmp_path):
     (path := tmp_path / "counterfoil.toml").write_text(stdio("a"))
     assert load_worker_config(path).mcp_servers == ()
     config = load_config(path, None, {"MCP_TOKEN": "made-up"})
-    assert config.warnings == () and "made-up" not in repr(config)
+    assert "made-up" not in repr(config)
 
 
 def test_a_reload_keeps_unchanged_servers_and_lets_open_operations_finish():

@@ -73,6 +73,17 @@ def test_the_command_gets_our_address_and_never_a_real_key(studio):
     assert (env["NO_PROXY"], "no call came through" in done.stderr) == ("127.0.0.1", True)
 
 
+def test_the_secrets_of_a_providers_headers_and_query_reach_neither_the_command_nor_the_recording(provider, tmp_path):
+    secrets = {"TEAM": "made-up-header-71b0", "CODE": "made-up/query+93c4"}
+    table = f'[providers.own]\nbase_url = "{provider.url}"\n'
+    studio = Studio(tmp_path, provider, table + 'headers_env = { X-Team = "TEAM" }\nquery_env = { code = "CODE" }')
+    studio.env |= secrets
+    provider.replies(CHAT.reply)
+    assert studio.record([asks(CHAT, " ".join(secrets.values()))]).statuses == [200]
+    seen = (studio.folder / "run.cfr").read_text() + studio.run("record", "-o", "env.cfr", "--", "env").stdout
+    assert "CODE=" in seen and [secret for secret in secrets.values() if secret in seen] == []
+
+
 def test_a_replay_withholds_the_keys_that_it_has_no_use_for(studio):
     studio.run("record", "-o", "run.cfr", "--", "true")
     done = studio.run("replay", "run.cfr", "--", "env", env={"OPENAI_API_KEY": LOGIN, "COPY": LOGIN})

@@ -21,6 +21,17 @@ providers = ["chat_only"]
 [models."claude-*"]
 providers = ["messages_only"]
 
+[models.deployed]
+providers = [{{ name = "chat_only", model = "prod-eu", price_as = "gpt-4o-mini" }}]
+
+[models.deployed-claude]
+providers = [{{ name = "messages_only", model = "prod-us", price_as = "claude-opus-4-7" }}]
+
+[models.house]
+providers = [{{ name = "chat_only", takes_reasoning_effort = false }}]
+max_output_tokens = 8192
+takes_reasoning_effort = true
+
 [resilience]
 max_retries = 0
 

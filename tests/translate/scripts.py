@@ -4,7 +4,7 @@ import json
 from typing import NamedTuple
 
 from counterfoil.wire.request import read_json_request
-from counterfoil.wire.translate import translate
+from counterfoil.wire.translate import Target, translate
 from tests.support.provider import event
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -48,7 +48,7 @@ def translation(client, **fields):
     request = REQUESTS[client] | fields
     model = request["model"]
     parsed = read_json_request(json.dumps(request).encode())
-    return translate(parsed, client, model=model, max_output_tokens=8192, is_openai=model.startswith("gpt-"))
+    return translate(parsed, client, Target(model, model, model.startswith("gpt-"), 8192))
 
 
 def sent(client, **fields):

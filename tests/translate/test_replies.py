@@ -268,3 +268,23 @@ def test_what_is_left_out_is_in_the_row_and_what_is_refused_reaches_no_provider(
     notes = ["left out: tools[] of type file_search", "left out: reply.message.audio"]
     assert translator.row(served)["log_metadata"]["translation"] == {"to": "chat", "notes": notes}
     assert (refused.status_code, refused.json()["error"]["param"], len(provider.received)) == (400, "n", 1)
+
+
+def test_a_request_is_fitted_to_the_model_behind_its_name(translator, provider):
+    def fitted(path, **fields):
+        reply = translator.http.post(path, json={"messages": HELLO, "max_tokens": 200_000} | fields)
+        settings = {name: value for name, value in provider.received[-1].json.items() if name != "messages"}
+        return settings, translator.row(reply)["log_metadata"]["translation"]["notes"]
+
+    model_says(provider, False, {"content": "Hi"})
+    thinks = {"thinking": {"type": "enabled", "budget_tokens": 2000}}
+    assert fitted("/v1/messages", model="deployed", **thinks)[0] == {"model": "prod-eu", "max_completion_tokens": 16384}
+    assert fitted("/v1/messages", model="unknown", **thinks)[0].items() >= {"max_tokens": 200_000}.items()
+    assert "reasoning_effort" in provider.received[-1].json
+    settings, notes = fitted("/v1/messages", model="house", **thinks)
+    assert settings == {"model": "house", "max_tokens": 8192}
+    assert {"left out: reasoning effort", "changed: the output limit became the model's maximum, 8192"} <= set(notes)
+
+    claude_says(provider, False, [])
+    settings, _ = fitted("/v1/chat/completions", model="deployed-claude", temperature=0.5)
+    assert settings == {"model": "prod-us", "max_tokens": 128_000}

@@ -11,7 +11,7 @@ from counterfoil.config.types import Config, Provider, Target
 _Part = TypeVar("_Part", Provider, Target)
 
 # A field that is added later needs a restart until it is listed here.
-_RELOADED = ("providers", "routes", "mcp_servers", "pinned", "warnings", "text")
+_RELOADED = ("providers", "routes", "mcp_servers", "pinned", "text")
 _AS_IN_THE_FILE = {"budget_webhook": "budgets.webhook_url", "runs.jobs": "runs"}
 
 

@@ -26,6 +26,7 @@ class _PricedTable(Prices, frozen=True, kw_only=True):
     price_as: Annotated[
         str, Meta(pattern=r"\A[!-~]{1,200}\Z", description='the name of a well-known model, such as "gpt-4o-mini"')
     ] = ""
+    takes_reasoning_effort: Annotated[bool | None, Meta(description="true or false, without quotes")] = None
 
 
 class _ModelTable(_PricedTable, frozen=True, kw_only=True):
@@ -56,11 +57,22 @@ def _route(pattern: str, value: object, providers: Mapping[str, Provider]) -> Mo
                 (*path, "providers"),
                 f"there is no [{spell(('providers', target.name))}]. {suggest(target.name, providers)}",
             )
-        long_context = _long_context(target, (*path, "providers")) or _long_context(model, path)
-        most = target.max_output_tokens or model.max_output_tokens or None
-        prices, price_as = _overlay(model, target), target.price_as or model.price_as or None
-        targets.append(Target(providers[target.name], target.model, prices, long_context, most, price_as=price_as))
+        targets.append(_target(providers[target.name], target, model, path))
     return ModelRoute(pattern, tuple(targets), quality_tier=model.quality_tier, auto_eligible=model.auto_eligible)
+
+
+def _target(provider: Provider, own: _TargetTable, model: _ModelTable, path: KeyPath) -> Target:
+    """What a provider's entry sets beats the model's."""
+    takes_effort = own.takes_reasoning_effort
+    return Target(
+        provider,
+        own.model,
+        _overlay(model, own),
+        _long_context(own, (*path, "providers")) or _long_context(model, path),
+        own.max_output_tokens or model.max_output_tokens or None,
+        price_as=own.price_as or model.price_as or None,
+        takes_reasoning_effort=model.takes_reasoning_effort if takes_effort is None else takes_effort,
+    )
 
 
 def _long_context(table: _PricedTable, path: KeyPath) -> LongContext | None:

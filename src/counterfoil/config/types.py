@@ -123,6 +123,7 @@ class Target:
     long_context: LongContext | None = None
     max_output_tokens: int | None = None
     price_as: str | None = field(default=None, kw_only=True)  # the well-known model behind a deployment's name
+    takes_reasoning_effort: bool | None = field(default=None, kw_only=True)  # in a translated call. None: by its name
 
 
 @dataclass(frozen=True)
@@ -164,7 +165,6 @@ class Config:
     security: SecuritySettings = field(default_factory=SecuritySettings)
     budget_webhook: str | None = field(default=None, repr=False)
     ledger: LedgerSettings = field(default_factory=LedgerSettings)
-    warnings: tuple[str, ...] = ()
     is_verbatim: bool = field(default=False, kw_only=True)  # each call goes out once, in its own protocol
     file: Path | None = field(default=None, kw_only=True, compare=False)
     text: str = field(default="", kw_only=True, compare=False, repr=False)  # of that file

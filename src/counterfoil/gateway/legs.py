@@ -9,6 +9,7 @@ from counterfoil.gateway.ports import Searching
 from counterfoil.pricing import model_limits
 from counterfoil.wire.protocols import CHAT, MESSAGES, Protocol
 from counterfoil.wire.request import ModelRequest, read_json_request
+from counterfoil.wire.translate import Target as TargetModel
 from counterfoil.wire.translate import Translation, carrier_for, translate
 
 Searches = Callable[[Call, Target], Searching | None]  # None where the gateway does not search for this call
@@ -33,10 +34,13 @@ def leg_to(call: Call, target: Target, search: Searching | None = None) -> Leg:
     request = search.request if search else call.asked
     if protocol.name in offered or request is None:
         return Leg(target, protocol, request, None, search)
-    model = target.model or request.model or ""
-    most = target.max_output_tokens or model_limits.max_output(model) or model_limits.WIDELY_TAKEN_LIMIT
-    translation = translate(
-        request, protocol.name, model=model, max_output_tokens=most, is_openai=model_limits.is_openai(model)
-    )
+    translation = translate(request, protocol.name, _model_at(target, target.model or request.model or ""))
     carrier = CHAT if carrier_for(protocol.name, offered) == CHAT.name else MESSAGES
     return Leg(target, carrier, read_json_request(translation.body), translation, search)
+
+
+def _model_at(target: Target, name: str) -> TargetModel:
+    known_as = target.price_as or name
+    most = target.max_output_tokens or model_limits.max_output(known_as)
+    usual = most or model_limits.WIDELY_TAKEN_LIMIT
+    return TargetModel(name, known_as, model_limits.is_openai(known_as), usual, most, target.takes_reasoning_effort)

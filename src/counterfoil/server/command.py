@@ -32,7 +32,8 @@ def real_keys(env: Mapping[str, str], config: Config) -> list[str]:
     providers = config.providers
     with suppress(ConfigError):  # a replay needs no config, and so must not fail for one
         providers += load_config(None, None, env).providers
-    found = [*(env.get(name, "").strip() for name in _OURS_ALONE), *(provider.api_key or "" for provider in providers)]
+    found = [env.get(name, "").strip() for name in _OURS_ALONE]
+    found += [secret for provider in providers for secret in provider.secrets]
     return list(filter(may_be_real, found))
 
 

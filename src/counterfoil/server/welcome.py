@@ -19,7 +19,6 @@ def welcome(url: str, config: Config, database: str, new_key: str | None, link_t
     local_url = url.replace("0.0.0.0", "127.0.0.1")
     lines += [f"  Console    {local_url}/" + (f"login?token={link_token}" if link_token else "")]
     lines += [f"  Provider   {provider.name}: {provider.base_url}" for provider in config.providers]
-    lines += [f"  Note       {warning}" for warning in config.warnings]
     if new_key:
         lines += ["", "Admin key (shown only now):", f"  {new_key}"]
     if config.providers:

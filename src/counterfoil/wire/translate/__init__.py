@@ -20,7 +20,7 @@ from counterfoil.wire.translate.requests.fields import Fields
 from counterfoil.wire.translate.target import Target
 from counterfoil.wire.translate.translation import Translation
 
-__all__ = ["Translation", "carrier_for", "translate"]
+__all__ = ["Target", "Translation", "carrier_for", "translate"]
 
 _CARRIERS: MappingProxyType[ProtocolName, ProtocolName] = MappingProxyType(
     {"messages": "chat", "responses": "chat", "chat": "messages"}
@@ -34,17 +34,12 @@ def carrier_for(client: ProtocolName, offered: Sequence[ProtocolName]) -> Protoc
     return carrier if carrier in offered else None
 
 
-def translate(
-    request: ModelRequest, client: ProtocolName, *, model: str, max_output_tokens: int, is_openai: bool
-) -> Translation:
-    """Raises a 400 that names what is malformed or cannot be carried.
-
-    `max_output_tokens` is for a Messages provider, where the client states no limit.
-    """
+def translate(request: ModelRequest, client: ProtocolName, target: Target) -> Translation:
+    """Raises a 400 that names what is malformed or cannot be carried."""
     fields = Fields({name: request.get(name) for name in request.members}, Notes())
     fields.ignore("model")
     try:
-        body, reader = _prepare(fields, client, Target(model, max_output_tokens, is_openai))
+        body, reader = _prepare(fields, client, target)
         fields.note_unread()
         return Translation(jsontext.dumps(body), fields.notes, _CLIENTS[client], reader)
     except RecursionError:

@@ -22,7 +22,8 @@ class ChatBody:
 
     def limit_output(self, name: str) -> None:
         if (limit := self.request.count(name)) is not None:
-            self.settings["max_completion_tokens" if self.target.is_openai else "max_tokens"] = limit
+            field = "max_completion_tokens" if self.target.is_openai else "max_tokens"
+            self.settings[field] = self.target.fitted(limit, self.notes)
 
     def set_effort(self, effort: str) -> None:
         if not effort:

@@ -19,8 +19,9 @@ _JSON_ONLY = "Answer with one JSON object and nothing else, without a code fence
 def body_for(request: Fields, target: Target) -> JsonObject:
     _refuse_what_cannot_be_answered(request)
     system, messages = read_turns(request)
-    limits = [request.count("max_completion_tokens"), request.count("max_tokens"), target.max_output_tokens]
-    body: JsonObject = {"model": target.model, "max_tokens": next(filter(None, limits), 1), "messages": messages}
+    limits = [request.count("max_completion_tokens"), request.count("max_tokens"), target.usual_limit]
+    limit = target.fitted(next(filter(None, limits), 1), request.notes)
+    body: JsonObject = {"model": target.model, "max_tokens": limit, "messages": messages}
     body |= request.copy("cache_control") | _tools(request)
     if request.flag("stream"):
         body["stream"] = True
