@@ -1,0 +1,85 @@
+"""Checking the chains, and taking records away."""
+
+from fastapi import Response
+
+from counterfoil.api.context import TheDesk
+from counterfoil.api.ledger import evidence_bundle
+from counterfoil.api.logs import export_calls
+from counterfoil.api.rules import Rule
+from counterfoil.console.guard import pages_for
+from counterfoil.console.page import ThePage
+from counterfoil.errors import HttpError
+from counterfoil.ledger.errors import Tampered
+from counterfoil.services.evidence import BundleQuery
+from counterfoil.services.export import ExportQuery
+from counterfoil.services.log_query import CallQuery
+from counterfoil.services.proofs import ProofService, SequenceRange
+from counterfoil.services.sdk.names import InWorkspace
+from counterfoil.services.sdk.records import SdkRecordService
+from counterfoil.services.workspaces import WorkspaceService
+
+readers, overseers = ROUTERS = pages_for(Rule.OWN), pages_for(Rule.OVERSEER)
+
+# Filters of the log that an export cannot apply. Dropping one in silence would give more rows than were asked for.
+_OF_THE_LOG_ALONE = ("search", "content", "endpoint", "trace_id")
+
+
+@readers.get("/evidence")
+def show_evidence(page: ThePage, desk: TheDesk) -> Response:
+    try:
+        signed, fault = page.backend.notary.checkpoint(), None
+    except Tampered as error:  # which is when this page is needed most
+        signed, fault = None, str(error)
+    return page.render(
+        "evidence/index.html",
+        signed=signed,
+        fault=fault,
+        workspaces=[(each["name"], each["name"]) for each in WorkspaceService(desk).listing()],
+        own_workspace=InWorkspace().chosen(desk).name,
+        filters=_filters(page.query),
+        left_out=[name for name in _OF_THE_LOG_ALONE if name in page.query],
+    )
+
+
+@overseers.post("/evidence/verify")
+def verify_audit_chain(page: ThePage, desk: TheDesk) -> Response:
+    wanted = page.checked(SequenceRange, {name: value for name, value in page.form.items() if value})
+    return page.show("evidence/audit.html", found=ProofService(desk, page.backend.notary).audit_integrity(wanted))
+
+
+@readers.post("/evidence/verify-sdk")
+def verify_sdk_chain(page: ThePage, desk: TheDesk) -> Response:
+    return page.show("evidence/sdk.html", found=SdkRecordService(desk, page.checked(InWorkspace, page.form)).verify())
+
+
+@readers.get("/evidence/checkpoint")
+def download_checkpoint(page: ThePage, desk: TheDesk) -> Response:
+    return _text_file("checkpoint.txt", ProofService(desk, page.backend.notary).checkpoint())
+
+
+@readers.get("/evidence/key")
+def download_verifier_key(page: ThePage) -> Response:
+    return _text_file("ledger.key", str(page.backend.notary.key))
+
+
+@readers.get("/evidence/export")
+def export_rows(page: ThePage, desk: TheDesk) -> Response:
+    for name in _OF_THE_LOG_ALONE:
+        if name in page.query:
+            raise HttpError(422, "invalid_request", f"An export cannot filter by `{name}`.", param=name)
+    file_format, _, bodies = page.query.get("format", "csv").partition("-with-")
+    wanted = _filters(page.query) | {"format": file_format, "bodies": bodies == "bodies"}
+    return export_calls(page.checked(ExportQuery, wanted), desk)
+
+
+@overseers.get("/evidence/bundle")
+def download_bundle(page: ThePage, desk: TheDesk) -> Response:
+    return evidence_bundle(page.checked(BundleQuery, page.query), desk, page.backend)
+
+
+def _filters(query: dict[str, str]) -> dict[str, object]:
+    return {name: value for name, value in query.items() if name in CallQuery.model_fields}
+
+
+def _text_file(name: str, text: str) -> Response:
+    return Response(text, media_type="text/plain", headers={"content-disposition": f'attachment; filename="{name}"'})

@@ -1,0 +1,28 @@
+"""Providers, MCP servers and the config file that names them."""
+
+from fastapi import Response
+
+from counterfoil.api.context import TheCaller, TheDesk
+from counterfoil.api.rules import Rule
+from counterfoil.console.guard import pages_for
+from counterfoil.console.page import ThePage
+from counterfoil.services.providers import list_providers
+
+overseers, admins = ROUTERS = pages_for(Rule.OVERSEER), pages_for(Rule.ADMIN)
+
+
+@overseers.get("/providers")
+async def show_providers(page: ThePage, caller: TheCaller) -> Response:
+    backend = page.backend
+    return page.render(
+        "providers/list.html",
+        providers=list_providers(backend.config, backend.health),
+        servers=backend.mcp.listing(caller),
+        config=backend.reloads.status(),
+    )
+
+
+@admins.post("/providers/reload")
+async def reload_config(page: ThePage, desk: TheDesk) -> Response:
+    await page.backend.reloads.reload(desk)
+    return page.go("/providers?saved=1")
