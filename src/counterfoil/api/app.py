@@ -44,5 +44,5 @@ def build_api(backend: Backend) -> FastAPI:
     busiest = sdk, health, sandbox, logs
     others = auth, keys, members, workspaces, runs, ledger, settings, metrics, member_tracing, mcp, openapi
     for routes in (*busiest, *others):
-        app.include_router(routes.router)
+        app.router.routes += routes.router.routes  # `include_router` would build each again, during the first calls
     return app

@@ -1,6 +1,7 @@
 """The `counterfoil` command. Each command imports what is heavy only when it runs."""
 
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -39,27 +40,40 @@ def _options(
     """A gateway that meters, records and proves every model call."""
 
 
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "serve": serve.serve,
+    "demo": demo.demo,
+    "worker": worker.worker,
+    "sidecar": sidecar.sidecar,
+    "record": record.record,
+    "replay": record.replay,
+    "logs": logs.logs,
+    "usage": usage.usage,
+    "export": export.export,
+    "verify": verify.verify,
+    "erase": retention.erase,
+    "sweep": retention.sweep,
+    "recover-admin": keys.recover_admin,
+}
+_GROUPS = {
+    "keys": keys.commands,
+    "members": members.commands,
+    "workspaces": workspaces.commands,
+    "runs": runs.commands,
+    "ledger": ledger.commands,
+}
+
+
 def main() -> None:
     # Typer's tracebacks would print local variables, and so keys.
     app = typer.Typer(callback=_options, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-    for command in (
-        serve.serve,
-        demo.demo,
-        worker.worker,
-        sidecar.sidecar,
-        record.record,
-        record.replay,
-        logs.logs,
-        usage.usage,
-        export.export,
-        verify.verify,
-        retention.erase,
-        retention.sweep,
-    ):
-        app.command()(command)
-    for group in (keys, members, workspaces, runs, ledger):
-        app.add_typer(group.commands(), name=group.__name__.rpartition(".")[2])
-    app.command()(keys.recover_admin)
+    # Building every command takes a tenth of a second. Only the help and a mistyped name need them all.
+    names = [*_COMMANDS, *_GROUPS]
+    for name in [name for name in sys.argv[1:2] if name in names] or names:
+        if name in _COMMANDS:
+            app.command(name)(_COMMANDS[name])
+        else:
+            app.add_typer(_GROUPS[name](), name=name)
     try:
         app(prog_name="counterfoil")
     except CounterfoilError as error:
