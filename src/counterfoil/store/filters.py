@@ -7,7 +7,7 @@ from sqlalchemy import Column, ColumnElement, Connection, Select, func, or_, sel
 
 from counterfoil.store.database import is_sqlite
 from counterfoil.store.kinds import CALLER_COLUMNS
-from counterfoil.store.schema import call_kinds, request_logs, usage_records, workspaces
+from counterfoil.store.schema import call_kinds, request_logs, sdk_records, usage_records, workspaces
 from counterfoil.store.search import calls_holding
 from counterfoil.wire import jsontext
 
@@ -32,8 +32,10 @@ class LogFilter:
     run_id: str | None = None
     search: str | None = None
     search_bodies: bool = False
+    scans_after_id: int | None = None  # `search` reads no earlier row, and finds those by a whole id
     named: str | None = None  # text in one of the names that a kind has
     content: str | None = None
+    of_sdk_record: dict[str, str] = field(default_factory=dict)  # by the columns of `sdk_records`
     after_id: int | None = None
     with_audit: bool = True
     with_sdk: bool = True
@@ -93,6 +95,9 @@ class LogFilter:
             yield (_usage.correlation_id == self.run_id) | (_usage.session_id == self.run_id)
         if self.content:
             yield _usage.id.in_(calls_holding(connection, self.content))
+        if self.of_sdk_record:
+            fields = (sdk_records.c[name] == value for name, value in self.of_sdk_record.items())
+            yield select(sdk_records.c.id).where(sdk_records.c.id == _log.id, *fields).exists()
         if self.after_id is not None:
             yield _usage.id > self.after_id
         if self.search:
@@ -100,14 +105,18 @@ class LogFilter:
 
     def _found(self, connection: Connection, text: str) -> Iterator[Select[int]]:
         """One query for each index, since scanning an index is many times quicker than scanning the rows."""
+        last_unread = max(self.after_id or 0, self.scans_after_id or 0)
 
         def holding(*columns: Column[str]) -> Select[int]:
             call_id = columns[0].table.c.id
             # SQLite's LIKE ignores case by itself, and ten times faster than with lower().
             tests = [each.contains if is_sqlite(connection) else each.icontains for each in columns]
             query = select(call_id).where(or_(*(test(text, autoescape=True) for test in tests))).correlate(None)
-            return query if self.after_id is None else query.where(call_id > self.after_id)
+            return query.where(call_id > last_unread) if last_unread else query
 
+        if self.scans_after_id:
+            for whole in (*_usage["request_id", "correlation_id", "session_id"], _log.trace_id):
+                yield select(whole.table.c.id).where(whole == text).correlate(None)
         yield holding(_usage.request_id)
         yield holding(_usage.correlation_id)
         yield holding(_usage.session_id).where(_usage.session_id.is_not(None))

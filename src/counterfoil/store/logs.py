@@ -64,7 +64,7 @@ def _count(connection: Connection, wanted: LogFilter) -> int:
     def counted(calls: Select[int, int]) -> int:
         return connection.execute(calls.with_only_columns(func.count())).scalar_one()
 
-    if wanted.names_calls:
+    if wanted.names_calls or wanted.of_sdk_record:
         return counted(_positions(connection, wanted))
     total, kinds = 0, wanted.kind_ids()
     if wanted.endpoint_prefix:

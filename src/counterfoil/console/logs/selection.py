@@ -1,0 +1,106 @@
+"""The tab and the filters that the address names."""
+
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import NamedTuple, Self
+
+from counterfoil.api.rules import Rule
+from counterfoil.clock import DAY_US, HOUR_US, now_us, to_datetime
+from counterfoil.console.page import Page
+from counterfoil.console.wording import link
+from counterfoil.errors import HttpError
+from counterfoil.records.record import LogType
+from counterfoil.services.log_browsing import SDK_FILTERS
+
+LABELS = MappingProxyType(
+    {
+        "search": "Search",
+        "start_date": "From",
+        "end_date": "To",
+        "outcome": "Outcome",
+        "status_code": "Status",
+        "status_code_from": "Status from",
+        "status_code_to": "Status up to",
+        "model": "Model",
+        "provider": "Provider",
+        "verdict": "Verdict",
+        "policy_tag": "Policy tag",
+        "agent": "Agent",
+        "api_key": "Key",
+        "user": "Member",
+        "workspace": "Workspace",
+        "tag": "Key tag",
+        "endpoint": "Path starts with",
+        "run": "Run",
+        "correlation_id": "Correlation id",
+        "session_id": "Session id",
+        "agent_id": "Sub-agent",
+        "trace_id": "Trace id",
+        "content": "Words in bodies",
+    }
+)
+_PERIODS = (("Last hour", HOUR_US), ("24 hours", DAY_US), ("7 days", 7 * DAY_US), ("30 days", 30 * DAY_US))
+_OF_ANY_TAB = ("search", "start_date", "end_date", "api_key", "user", "workspace", "run")
+_STATUS = ("outcome", "status_code", "status_code_from", "status_code_to")
+_IDS = ("correlation_id", "session_id", "agent_id", "trace_id")
+
+
+class Tab(NamedTuple):
+    name: str
+    title: str
+    log_type: LogType
+    own_filters: tuple[str, ...]
+    rule: Rule = Rule.OWN
+
+    @property
+    def filters(self) -> tuple[str, ...]:
+        return *_OF_ANY_TAB, *self.own_filters
+
+
+TABS = (
+    Tab("proxy", "Proxy", "endpoint", (*_STATUS, "model", "provider", "tag", "endpoint", "content")),
+    Tab("audit", "Audit", "audit", (*_STATUS, "endpoint"), Rule.OVERSEER),
+    Tab("mcp", "MCP Calls", "mcp", (*_STATUS, "tag", "endpoint", "content")),
+    Tab("search", "Web Search", "web_search", (*_STATUS, "tag", "content")),
+    Tab("judge", "Judge Calls", "judge", (*_STATUS, "model", "provider", "tag")),
+    Tab("sdk", "SDK records", "sdk", SDK_FILTERS),
+)
+
+
+def tab_of(log_type: str) -> Tab:
+    return next(tab for tab in TABS if tab.log_type == log_type)
+
+
+@dataclass(frozen=True)
+class Selection:
+    tab: Tab
+    filters: dict[str, str]
+
+    @classmethod
+    def of(cls, page: Page) -> Self:
+        """The API's `log_type` names a tab too."""
+        named = page.query.get("tab") or page.query.get("log_type", "proxy")
+        if (tab := next((each for each in TABS if named in (each.name, each.log_type)), None)) is None:
+            raise HttpError(404, "unknown_page", "The log has no such tab.")
+        if not page.may(tab.rule.name):
+            raise HttpError(403, "permission_denied", f"This needs {tab.rule.value}.")
+        return cls(tab, {name: text for name in LABELS if (text := page.query.get(name, "")).strip()})
+
+    @property
+    def parameters(self) -> dict[str, str]:
+        """As the API takes them."""
+        return {"log_type": self.tab.log_type, **self.filters}
+
+    def address(self, path: str = "/logs", /, **changes: object) -> str:
+        """Of its newest rows. None takes a filter away."""
+        return link(path, **{"tab": self.tab.name, **self.filters} | changes)
+
+    def address_in(self, tab: Tab) -> str:
+        """With those of its filters that mean something there."""
+        return link(
+            "/logs", tab=tab.name, **{k: text for k, text in self.filters.items() if k in (*tab.filters, *_IDS)}
+        )
+
+    def periods(self) -> list[tuple[str, str]]:
+        starts = ((label, to_datetime(now_us() - length)) for label, length in _PERIODS)
+        return [(label, self.address(start_date=f"{at:%Y-%m-%dT%H:%MZ}", end_date=None)) for label, at in starts]
