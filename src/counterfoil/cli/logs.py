@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from counterfoil.services.logs import LogService
 
 _FOLLOW_SECONDS = 0.25
+_ROWS_OF_ONE_CALL = 64  # those of its judge and its searches are newer than its own
 _SUBJECTS = "A recording or a sidecar's folder, in place of the server's log. A call, to show it whole."
 
 
@@ -63,8 +64,8 @@ def logs(
     query = filters.query_of(context, LogQuery, "limit")
     service = FileLog(kept_run(path)) if path else LogService(existing_database(data_dir, database_url), OPERATOR)
     if request_id is not None:
-        if request_id == "last" and (newest := service.newest(query, 1)):
-            request_id = newest[0]["request_id"]
+        if request_id == "last" and (newest := service.newest(query, _ROWS_OF_ONE_CALL)):
+            request_id = next((row for row in newest if not row["parent_request_id"]), newest[0])["request_id"]
         row = service.row(request_id)
         return print_json(row) if as_json else print(describe(row))
 

@@ -165,7 +165,6 @@ class Config:
     security: SecuritySettings = field(default_factory=SecuritySettings)
     budget_webhook: str | None = field(default=None, repr=False)
     ledger: LedgerSettings = field(default_factory=LedgerSettings)
-    is_verbatim: bool = field(default=False, kw_only=True)  # each call goes out once, in its own protocol
     file: Path | None = field(default=None, kw_only=True, compare=False)
     text: str = field(default="", kw_only=True, compare=False, repr=False)  # of that file
     upstream: str | None = field(default=None, kw_only=True, compare=False)  # as `--upstream` gave it

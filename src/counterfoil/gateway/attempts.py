@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from counterfoil.config import Timeouts
-from counterfoil.config.tuning import Tuning
+from counterfoil.config.tuning import Resilience, Tuning
 from counterfoil.errors import HttpError
 from counterfoil.gateway import endpoints, headers, relay, reshaping
 from counterfoil.gateway.admission import Admission
@@ -26,6 +26,8 @@ from counterfoil.gateway.watch import Watch
 
 Finish = Callable[[Call], Awaitable[None]]
 
+_ONCE = Resilience(max_retries=0, breaker_failures=0)
+
 
 @dataclass(frozen=True)
 class Attempts:
@@ -43,8 +45,8 @@ class Attempts:
 
     async def answer(self, client: Client, call: Call) -> bytes:
         """Returns what is left of a stream after its last event."""
-        settings, pause = self.tuning().resilience, 0.0
-        itinerary = Itinerary(call, settings, self.breakers, self.searches)
+        settings, searches = (_ONCE, None) if call.is_verbatim else (self.tuning().resilience, self.searches)
+        itinerary, pause = Itinerary(call, settings, self.breakers, searches), 0.0
         itinerary.first().take(call)
         while True:
             rest, error = b"", None
@@ -57,7 +59,8 @@ class Attempts:
                     error = raised
             assert call.target is not None
             failure = failure_of(call, error)
-            self.breakers.note(call.target.provider, failure, settings)
+            if not call.is_verbatim:
+                self.breakers.note(call.target.provider, failure, settings)
             if failure is None and call.search and call.search.wants_more:
                 await self._search(client, call, call.search, rest)
                 leg, pause = itinerary.next_round(), 0

@@ -29,6 +29,7 @@ class Call:
     started: float = field(default_factory=time.monotonic)
     parent_request_id: str | None = None
     member_secrets: Sequence[str] = ()
+    is_verbatim: bool = False  # it goes out once, in its own protocol, and the gateway does not search for it
 
     request: ModelRequest | None = None  # as the client sent it
     asked: ModelRequest | None = None  # the same, with the model that smart routing chose

@@ -32,7 +32,7 @@ def leg_to(call: Call, target: Target, search: Searching | None = None) -> Leg:
     """Raises `HttpError` if the request holds what this provider's protocol cannot carry."""
     protocol, offered = call.endpoint.protocol, target.provider.protocols
     request = search.request if search else call.asked
-    if protocol.name in offered or request is None:
+    if protocol.name in offered or request is None or call.is_verbatim:
         return Leg(target, protocol, request, None, search)
     translation = translate(request, protocol.name, _model_at(target, target.model or request.model or ""))
     carrier = CHAT if carrier_for(protocol.name, offered) == CHAT.name else MESSAGES

@@ -6,9 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from counterfoil.config import Target
-from counterfoil.config.tuning import Resilience, Tuning
 from counterfoil.errors import HttpError, stack_trace
-from counterfoil.gateway import endpoints
+from counterfoil.gateway import endpoints, reshaping
 from counterfoil.gateway.admission import Admission
 from counterfoil.gateway.attempts import Attempts
 from counterfoil.gateway.background import Background
@@ -35,15 +34,15 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class OfAServer:
-    """What the gateway of a single run does without."""
+class Extras:
+    """What only some gateways have."""
 
     rejections: Rejections | None = None
     owners: Owners = lambda _: {}
     member_secrets: Callable[[int | None], Sequence[str]] = lambda _: ()
-    tuning: Callable[[], Tuning] | None = None
     searches: Searches | None = None
     past_routing: OnRecord | None = None
+    recorded_at: Callable[[Call], Target | None] | None = None  # in a replay, for a call that has its answer
 
 
 class Pipeline:
@@ -54,18 +53,16 @@ class Pipeline:
         admission: Admission,
         upstream: Upstream,
         sink: Sink,
-        server: OfAServer = OfAServer(),
+        extras: Extras = Extras(),
     ) -> None:
         config, pricer = router.config, Pricer(router.target_at)
-        fixed = (
-            Tuning(Resilience(max_retries=0, breaker_failures=0)) if config.is_verbatim else Tuning.of(config.pinned)
-        )
         self._router = router
         self._admission = admission
-        self._member_secrets = server.member_secrets
+        self._member_secrets = extras.member_secrets
+        self._recorded_at = extras.recorded_at
         self._quoter = Quoter(pricer, router)
-        self._recorder = Recorder(gate, pricer, sink, server.rejections)
-        self._stored = StoredObjects(server.owners)
+        self._recorder = Recorder(gate, pricer, sink, extras.rejections)
+        self._stored = StoredObjects(extras.owners)
         self._background = Background(upstream, self._recorder, self._stored)
         self._models = ModelList(router, upstream, self._recorder)
         self._attempts = Attempts(
@@ -75,15 +72,15 @@ class Pipeline:
             recorder=self._recorder,
             stored=self._stored,
             timeouts=config.timeouts,
-            tuning=server.tuning or (lambda: fixed),
-            searches=server.searches,
+            tuning=router.tuning,
+            searches=extras.searches,
             finish=self._finish,
         )
         self.breakers = self._attempts.breakers
         self._chooser = Chooser(
-            Pool(router, admission, self._quoter, self.breakers, server.searches),
+            Pool(router, admission, self._quoter, self.breakers, extras.searches),
             Judge(router, admission, upstream, self._quoter, self._recorder, self.breakers),
-            Conversations(server.past_routing),
+            Conversations(extras.past_routing),
             gate,
         )
 
@@ -119,15 +116,15 @@ class Pipeline:
             logger.error("Call %s failed unexpectedly:\n%s", call.visit.request_id, stack_trace(bug))
             error = HttpError(500, "internal_error", "Counterfoil failed on this call. Its log row says where.")
             error.__cause__ = bug
-        ended_well = call.is_recorded
+        ended_well, last_event = call.is_recorded, reshaping.failure_between_rounds(call, error)
         try:
             await self._finish(call, error)
         except asyncio.CancelledError:
             await self._finish(call, INTERRUPTED)
         if ended_well and client.has_head and error.status == 502:
             return await client.write(b"", more=False)  # only the connection broke, after the closing event
-        if call.search and call.shown and (call.tap is None or call.search.wants_more) and error.status != 499:
-            return await client.write(call.search.failure(error), more=False)  # a later round never began
+        if last_event:
+            return await client.write(last_event, more=False)
         return await client.refuse(error)
 
     def cut_stopped_calls(self) -> None:
@@ -142,18 +139,24 @@ class Pipeline:
 
     async def _route(self, client: Client, call: Call) -> Sequence[Target]:
         endpoint = call.endpoint
-        if endpoint is endpoints.STORED_RESPONSE:
+        request = None if endpoint is endpoints.STORED_RESPONSE else await read_request(client, call)
+        call.request = call.asked = request
+        if self._recorded_at and (target := self._recorded_at(call)):
+            call.is_verbatim = True  # a recording holds what the client got
+            return (target,)
+        if request is None:
             self._stored.follow_rounds(call)
             name = await self._stored.provider_of(endpoints.stored_response_id(call.visit.path), call.caller.key_id)
             if (provider := self._router.provider(name)) is None:
                 raise HttpError(404, "response_not_found", f"Its provider, `{name}`, is no longer set up.")
             return (Target(provider),)
-        call.request = call.asked = request = await read_request(client, call)
         if request.model is None and endpoint.needs_model:
             raise missing_model()
         if endpoint.protocol is RESPONSES:
             self._stored.follow_rounds(call)
-        keepers = await self._stored.check_references(call, call.asked) if endpoint.protocol is RESPONSES else ()
+        keepers = (
+            await self._stored.check_references(call, call.asked or request) if endpoint.protocol is RESPONSES else ()
+        )
         if self._router.is_virtual(request.model) and endpoint.protocol in (CHAT, MESSAGES, RESPONSES):
             await self._chooser.choose(call, keepers)
         targets = self._router.targets(call.model, endpoint.protocol.name, endpoint.is_conversation)

@@ -24,6 +24,14 @@ def lost_round(status: int) -> HttpError:
     return HttpError(502, "provider_bad_reply", "After a search, the provider answered with no stream.")
 
 
+def failure_between_rounds(call: Call, error: HttpError) -> bytes:
+    """The event that ends a stream whose next round never began."""
+    if not (call.search and call.shown and (call.tap is None or call.search.wants_more)) or error.status == 499:
+        return b""
+    call.shown.feed(event := call.search.failure(error))
+    return event
+
+
 def reshaped_events(call: Call, shown: Tap, events: bytes) -> bytes:
     if call.translation:
         events = call.translation.events(events)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from counterfoil.config import Config, ModelRoute, Provider, Target
 from counterfoil.config.smart_routing import MODES, SmartRouting
@@ -21,7 +21,7 @@ class Router:
     """A name wins over a glob, and a longer glob over a shorter one."""
 
     def __init__(self, config: Config, tuning: Callable[[], Tuning] | None = None) -> None:
-        self._tuning = tuning or (lambda: Tuning.of(self.config.pinned))
+        self.tuning = tuning or cache(lambda: Tuning.of(config.pinned))
         self.load(config)
 
     def load(self, config: Config) -> None:
@@ -36,11 +36,11 @@ class Router:
 
     @property
     def smart_routing(self) -> SmartRouting:
-        return self._tuning().smart_routing
+        return self.tuning().smart_routing
 
     def is_virtual(self, model: str | None) -> bool:
         """Whether smart routing chooses a model of the pool for this name."""
-        return model in MODES and not self.config.is_verbatim and self.smart_routing.enabled
+        return model in MODES and self.smart_routing.enabled
 
     def target_at(self, provider: Provider, model: str) -> Target:
         """The operator's entry for a model at one provider, or a bare one."""
@@ -53,17 +53,16 @@ class Router:
 
     def _find_targets(self, model: str | None, protocol: ProtocolName, may_translate: bool) -> Sequence[Target]:
         """In the order in which they are to be tried."""
-        route, is_verbatim = self._route(model), self.config.is_verbatim
+        route = self._route(model)
         targets = [
             target
             for target in route.targets
-            if protocol in (offered := target.provider.protocols)
-            or (may_translate and not is_verbatim and carrier_for(protocol, offered))
+            if protocol in (offered := target.provider.protocols) or (may_translate and carrier_for(protocol, offered))
         ]
         if not targets:
             message = f"No provider of this model takes the {protocol} protocol."
             raise HttpError(400, "protocol_not_supported", message, param="model")
-        return targets if route.falls_back and not is_verbatim else targets[:1]
+        return targets if route.falls_back else targets[:1]
 
     def _route(self, model: str | None) -> ModelRoute:
         if not self.config.providers:

@@ -1,18 +1,18 @@
 """The admission and the upstream of a replay. A request is looked up before any budget is asked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from counterfoil.config import Config, Provider
+from counterfoil.config import Config, Provider, Target
 from counterfoil.errors import HttpError
 from counterfoil.gateway.admission import Admission, Unguarded
 from counterfoil.gateway.call import Call
 from counterfoil.gateway.ports import Hold, Outbound, Reply, Sink, Upstream
 from counterfoil.gateway.visit import Visit
 from counterfoil.pricing.quote import Quote
-from counterfoil.records.gate import Gate
+from counterfoil.records.gate import Gate, may_be_real
 from counterfoil.records.kept import KeptCall, KeptRun
 from counterfoil.records.record import Caller, Record
 from counterfoil.replay.answer import Answer, answer_of, lack_in
@@ -29,13 +29,21 @@ class Live(NamedTuple):
 
 class Player(Unguarded):
     def __init__(
-        self, run: KeptRun, volatile: Volatile, gate: Gate, live: Live | None, sink: Sink, report: Callable[[str], None]
+        self,
+        run: KeptRun,
+        volatile: Volatile,
+        gate: Gate,
+        providers: Sequence[Provider],
+        live: Live | None,
+        sink: Sink,
+        report: Callable[[str], None],
     ) -> None:
         """`gate` must mask a request as the recorded ones were masked."""
         self.script = Script(run.calls, volatile)
         self.misses = 0
         self._errands = {call.record.endpoint: call for call in run.calls if call.record.method == "GET"}
         self._gate = gate
+        self._providers = providers
         self._live = live
         self._sink = sink
         self._report = report
@@ -49,19 +57,25 @@ class Player(Unguarded):
     async def identify(self, visit: Visit) -> Caller:
         return await (self._live.admission.identify(visit) if self._live else super().identify(visit))
 
-    def check_models(self, call: Call) -> None:
-        """The first question that is asked with the body at hand."""
+    def recorded_at(self, call: Call) -> Target | None:
+        """Cues the call's answer, and names the provider that gave it. None for a call that goes live."""
         if not self._gone_live and (found := self._look_up(call)):
             self._cued[call.visit.request_id] = found
-        elif self._live:
-            self._live.admission.check_models(call)
-        else:
+            namesakes = (each for each in self._providers if each.name == found.record.provider)
+            return Target(next(namesakes, self._providers[0]))
+        if self._live is None:
             message = "This request is not in the recording. The output of `counterfoil replay` shows how it differs."
             raise HttpError(400, "replay_miss", message, headers={"x-should-retry": "false"})
+        return None
+
+    def check_models(self, call: Call) -> None:
+        self._admission_for(call).check_models(call)
 
     async def hold(self, call: Call, quote: Callable[[int], Quote | None]) -> Hold | None:
-        is_replayed = call.visit.request_id in self._cued
-        return None if is_replayed or self._live is None else await self._live.admission.hold(call, quote)
+        return await self._admission_for(call).hold(call, quote)
+
+    def remaining(self, call: Call) -> int | None:
+        return self._admission_for(call).remaining(call)
 
     async def send(self, outbound: Outbound) -> Reply:
         if found := self._cued.get(outbound.request_id):
@@ -93,9 +107,12 @@ class Player(Unguarded):
             record.metadata["replayed"] = True
         self._sink.end(record)
 
+    def _admission_for(self, call: Call) -> Admission:
+        return self._live.admission if self._live and not call.is_verbatim else Unguarded()
+
     def _look_up(self, call: Call) -> KeptCall | None:
         route, request = (call.visit.method, call.visit.path), call.request
-        gate = self._gate.knowing(*call.secrets)
+        gate = self._gate.knowing(*filter(may_be_real, call.visit.credentials()))
         piece = request and gate.request(request)
         body = piece.whole() if piece else b"null"
         found = self.script.take(route, body)

@@ -5,11 +5,13 @@ import os
 import shutil
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from counterfoil.config import Config, load_config
+from counterfoil.config.tuning import Tuning
+from counterfoil.config.web_search import search_keys
 from counterfoil.errors import ConfigError
 from counterfoil.records.gate import may_be_real
 
@@ -29,11 +31,9 @@ def check_runnable(command: Sequence[str]) -> None:
 
 def real_keys(env: Mapping[str, str], config: Config) -> list[str]:
     """Also those that this run has no use for."""
-    providers = config.providers
+    found = [*(env.get(name, "").strip() for name in _OURS_ALONE), *_secrets_of(config, env)]
     with suppress(ConfigError):  # a replay needs no config, and so must not fail for one
-        providers += load_config(None, None, env).providers
-    found = [env.get(name, "").strip() for name in _OURS_ALONE]
-    found += [secret for provider in providers for secret in provider.secrets]
+        found += _secrets_of(load_config(None, None, env), env)
     return list(filter(may_be_real, found))
 
 
@@ -91,6 +91,13 @@ async def run_to_its_end(command: Sequence[str], env: Mapping[str, str]) -> int:
         raise ConfigError(f"{command[0]}: cannot be run: {error.strerror}") from None
     status = await asyncio.to_thread(process.wait)
     return 128 - status if status < 0 else status
+
+
+def _secrets_of(config: Config, env: Mapping[str, str]) -> Iterator[str]:
+    for provider in config.providers:
+        yield from provider.secrets
+    if (search := Tuning.of(config.pinned).web_search).enabled:
+        yield search_keys(env)[search.provider] or ""
 
 
 def _with_key(headers: str | None, key: str) -> str:

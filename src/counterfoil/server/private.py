@@ -1,6 +1,5 @@
 """A gateway that lives as long as one command: `counterfoil record` and `counterfoil replay`."""
 
-import dataclasses
 import gc
 import socket
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +13,7 @@ from counterfoil.access.one_run import OneRun
 from counterfoil.config import Config
 from counterfoil.gateway.client import Client, Receive, Send
 from counterfoil.gateway.http_upstream import HttpUpstream
-from counterfoil.gateway.pipeline import Pipeline
+from counterfoil.gateway.pipeline import Extras, Pipeline
 from counterfoil.gateway.routing import Router
 from counterfoil.gateway.visit import Scope, read_visit
 from counterfoil.records.gate import EXACT, LiveGate
@@ -26,6 +25,8 @@ from counterfoil.replay.volatile import Volatile
 from counterfoil.server.command import check_runnable, environment, pointed_at, real_keys, run_to_its_end
 from counterfoil.server.listener import listen, serve_during, url_of
 from counterfoil.server.output import start_logging
+from counterfoil.tools.search.backends import Backends
+from counterfoil.tools.search.interceptor import Interceptor
 
 
 @dataclass(frozen=True)
@@ -72,16 +73,19 @@ def run_privately(plan: Plan) -> Outcome:
 
 
 async def _run(plan: Plan, listener: socket.socket, tape: Tape) -> Outcome:
-    replay, player = plan.replay, None
-    # A recording holds what the client got, which must not be retried or translated again.
-    config = dataclasses.replace(plan.config, is_verbatim=replay is not None)
-    admission, upstream = OneRun(config, Path(plan.command[0]).name, plan.budget), HttpUpstream(config, plan.env)
-    keys = real_keys(plan.env, config)
+    config, replay, player = plan.config, plan.replay, None
+    router, keys = Router(config), real_keys(plan.env, config)
+    admission = OneRun(config, Path(plan.command[0]).name, plan.budget)
     gate = LiveGate(replace(EXACT, mask_sensitive_data=bool(replay and replay.run.is_masked)), [admission.key, *keys])
+    upstream = HttpUpstream(config, plan.env, gate.hide_fetched)
     if replay:
         live = Live(admission, upstream) if replay.may_go_live else None
-        player = Player(replay.run, replay.volatile, gate.current, live, tape, replay.report)
-    pipeline = Pipeline(Router(config), gate, player or admission, player or upstream, player or tape)
+        player = Player(replay.run, replay.volatile, gate.current, config.providers, live, tape, replay.report)
+    extras = Extras(
+        searches=Interceptor(lambda: router.tuning().web_search, Backends(lambda: config, plan.env), gate, tape),
+        recorded_at=player.recorded_at if player else None,
+    )
+    pipeline = Pipeline(router, gate, player or admission, player or upstream, player or tape, extras)
 
     async def front(scope: Scope, receive: Receive, send: Send) -> None:
         # A sidecar's agent has OpenRouter's paths.

@@ -28,7 +28,7 @@ from counterfoil.config import Config
 from counterfoil.config.providers import key_from
 from counterfoil.errors import ConfigError
 from counterfoil.gateway.http_upstream import HttpUpstream
-from counterfoil.gateway.pipeline import OfAServer, Pipeline
+from counterfoil.gateway.pipeline import Extras, Pipeline
 from counterfoil.gateway.ports import Sink
 from counterfoil.gateway.rejections import Rejections
 from counterfoil.gateway.routing import Router
@@ -133,15 +133,14 @@ async def _run(options: Options, listener: socket.socket, install: Install, jour
     router = Router(config, lambda: keyring.tuning)
     warden = Warden(door, keyring, ModelRule(router), budgets, gate)
     upstream = HttpUpstream(config, options.env, gate.hide_fetched)
-    of_a_server = OfAServer(
+    extras = Extras(
         rejections,
         partial(find_owners, database),
         tracing.secrets_of,
-        lambda: keyring.tuning,
         Interceptor(lambda: keyring.tuning.web_search, Backends(lambda: router.config, options.env), gate, sink),
         past_routing=partial(past_routing, database),
     )
-    pipeline = Pipeline(router, gate, warden, upstream, sink, of_a_server)
+    pipeline = Pipeline(router, gate, warden, upstream, sink, extras)
     keyring.watch(partial(asyncio.get_running_loop().call_soon_threadsafe, pipeline.cut_stopped_calls))
     mcp = McpProxy(config, options.env, gate, warden, journal, install.secret.fingerprint)
     keyring.watch(partial(asyncio.get_running_loop().call_soon_threadsafe, mcp.cut_stopped_operations))

@@ -50,7 +50,7 @@ def serve_sidecar(settings: Settings, host: str, port: int, env: Mapping[str, st
     start_logging()
     for warning in settings.warnings:
         logger.warning(warning)
-    config = replace(Config.of(settings.provider), timeouts=_TIMEOUTS, is_verbatim=True)
+    config = replace(Config.of(settings.provider), timeouts=_TIMEOUTS)
     with listen(host, port) as listener:
         refuse_loops(config, listener)
         try:

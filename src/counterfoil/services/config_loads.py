@@ -56,7 +56,7 @@ def _outline(desk: Desk, config: Config, secret: InstallSecret) -> dict[str, lis
     others = {
         name: value
         for name, value in vars(config).items()
-        if name not in ("routes", "pinned", "file", "text", "upstream", "is_verbatim")
+        if name not in ("routes", "pinned", "file", "text", "upstream")
     }
     # When this changes, so does every hash. The row then shows why.
     outline: dict[str, list[Any]] = {"install_secret": [HIDDEN, secret.fingerprint("")]}

@@ -69,7 +69,7 @@ class FileLog:
         facts: list[Callable[[Record], Any]] = [_FACTS.get(name, lambda _: None) for name in by]
         groups: defaultdict[tuple[CostSource, tuple[Any, ...]], list[Record]] = defaultdict(list)
         for call in self._calls:
-            if _matches(wanted, call):
+            if call.record.log_type != "web_search" and _matches(wanted, call):
                 groups[call.record.cost.source, tuple([fact(call.record) for fact in facts])].append(call.record)
         for (source, group), records in groups.items():
             sums = dict(zip(SUMS, map(sum, zip(*map(sums_of, records), strict=True)), strict=True))

@@ -91,6 +91,7 @@ class Proxy:
         headers = {"authorization": visit.headers["authorization"], "content-type": "application/json"}
         inner = replace(visit, path=visit.path.removeprefix("/api"), query="", headers=headers)
         call = Call.open(inner, Caller(), find_endpoint("POST", inner.path))
+        call.is_verbatim = True
         try:
             body = jsontext.dumps(rewritten(policy, request, is_chat=inference.is_chat))
             await self._pipeline.carry(_stand_in(client, call, body), call)
