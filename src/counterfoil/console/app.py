@@ -11,11 +11,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from counterfoil.api.app import bare_app
 from counterfoil.api.context import Backend
 from counterfoil.api.errors import as_http_error, explain_errors
-from counterfoil.console import evidence, keys, logs, members, providers, settings, sign_in, usage, wording
+from counterfoil.console import evidence, keys, logs, members, providers, runs, settings, sign_in, usage, wording
 from counterfoil.console.page import Page
 from counterfoil.errors import HttpError
 
-_SECTIONS = (sign_in, usage, logs, evidence, keys, members, providers, settings)
+_SECTIONS = (sign_in, usage, logs, runs, evidence, keys, members, providers, settings)
 _POLICY = (
     b"default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
     b"form-action 'self'; base-uri 'none'; frame-ancestors 'none'"

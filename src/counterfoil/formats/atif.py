@@ -1,6 +1,5 @@
 """A run as a trajectory in Harbor's Agent Trajectory Interchange Format."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import groupby
@@ -13,13 +12,11 @@ from counterfoil.records.kept import KeptCall, KeptRun
 from counterfoil.usage import Usage
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import BadJson, JsonObject, as_object, as_objects
-from counterfoil.wire.transcript import Turn, reply_turns, request_turns
+from counterfoil.wire.transcript import BILLING_HEADER, OF_THE_AGENT, Turn, reply_turns, request_turns
 
 SCHEMA_VERSION = "ATIF-v1.7"
 
 _CONVERSATIONS = ("/v1/chat/completions", "/v1/responses", "/v1/messages")
-_OF_THE_AGENT = ("assistant", "reasoning", "tool call", "refusal")
-_BILLING_HEADER = re.compile(r"^x-anthropic-billing-header:.*")  # Claude Code's, which is new in each call
 _TOTALS = ("prompt_tokens", "completion_tokens", "cached_tokens", "cost_usd")
 
 
@@ -89,7 +86,7 @@ class _Steps:
                 self._add_result(call_id, alike)
             elif speaker in ("system", "user"):
                 for turn in alike:
-                    counts[key := (speaker, _BILLING_HEADER.sub("", turn.text))] += 1
+                    counts[key := (speaker, BILLING_HEADER.sub("", turn.text))] += 1
                     if key[1] and (counts[key] > self._seen[key] or (speaker == "user" and place > history_ends)):
                         self._add({"source": speaker, "message": turn.text, "timestamp": _time(call)})
         self._seen |= counts
@@ -146,7 +143,7 @@ def _author(turn: Turn) -> tuple[str, str]:
             return turn.speaker, turn.call_id
         case "system" | "developer":
             return "system", ""
-    return "agent" if turn.speaker in _OF_THE_AGENT else "tools" if turn.speaker == "tools" else "user", ""
+    return "agent" if turn.speaker in OF_THE_AGENT else "tools" if turn.speaker == "tools" else "user", ""
 
 
 def _arguments(turn: Turn) -> JsonObject:

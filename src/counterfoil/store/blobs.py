@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterable, Sequence
 
 from sqlalchemy import Connection, delete, exists, select, tuple_
 
-from counterfoil.records.pieces import Piece, fill
+from counterfoil.records.pieces import Piece
+from counterfoil.records.trees import Trees
 from counterfoil.store import search
 from counterfoil.store.codec import Codec
 from counterfoil.store.database import advance
@@ -39,19 +40,20 @@ def store(connection: Connection, workspace_id: int, roots: Iterable[Piece]) -> 
 
 def read(connection: Connection, root_id: int) -> bytes | None:
     """None if it is being deleted."""
-    found: dict[int, tuple[bytes, list[int]]] = {}
-    level = {root_id}
-    while level:
-        found |= texts_of(connection, level)
-        if not level <= found.keys():
-            return None
-        level = {child for blob_id in level for child in found[blob_id][1]} - found.keys()
+    trees = Trees()
+    return trees.whole(root_id) if load(connection, trees, [root_id]) else None
 
-    def whole(blob_id: int) -> bytes:
-        text, children = found[blob_id]
-        return fill(text, map(whole, children))
 
-    return whole(root_id)
+def load(connection: Connection, trees: Trees, root_ids: Iterable[int]) -> bool:
+    """Adds the pieces that `trees` lacks. False if one is being deleted."""
+    level = set(root_ids)
+    while level := {blob_id for blob_id in level if blob_id not in trees.pieces}:
+        found = texts_of(connection, level)
+        if len(found) < len(level):
+            return False
+        trees.pieces |= found
+        level = {child for _, children in found.values() for child in children}
+    return True
 
 
 def release(connection: Connection, root_ids: Iterable[int]) -> set[int]:

@@ -9,7 +9,9 @@ from sqlalchemy import Connection, delete, select, update
 
 from counterfoil.records.pieces import Piece
 from counterfoil.records.record import Record
+from counterfoil.records.trees import Trees
 from counterfoil.store import blobs
+from counterfoil.store.codec import Damaged
 from counterfoil.store.parts import content_part
 from counterfoil.store.rows import Row, insert_rows
 from counterfoil.store.schema import bodies, erasures
@@ -24,6 +26,13 @@ class Content(NamedTuple):
 
     request: bytes
     response: bytes
+
+
+class Roots(NamedTuple):
+    """The ids of two pieces."""
+
+    request: int | None
+    response: int | None
 
 
 def add_content(connection: Connection, numbered: Iterable[tuple[int, Record]]) -> dict[int, bytes]:
@@ -76,6 +85,16 @@ def read_content(connection: Connection, call_id: int) -> Content | Absence:
         blobs.read(connection, side) if side else b"null" for side in (row.request_blob, row.response_blob)
     )
     return "erased" if request is None or response is None else Content(request, response)
+
+
+def load_content(connection: Connection, trees: Trees, call_ids: Sequence[int]) -> dict[int, Roots | Absence]:
+    """Of many calls, with each piece read once. The connection must be a snapshot."""
+    found: dict[int, Roots | Absence] = dict.fromkeys(call_ids, "bodies_disabled")
+    rows = connection.execute(select(bodies).where(bodies.c.id.in_(call_ids))).all()
+    sides = [side for row in rows for side in (row.request_blob, row.response_blob) if side]
+    if not blobs.load(connection, trees, sides):
+        raise Damaged("A piece of a stored body is missing.")
+    return found | {row.id: row.absence or Roots(row.request_blob, row.response_blob) for row in rows}
 
 
 def drop_content(connection: Connection, call_ids: Sequence[int], reason: Absence | None) -> set[int]:

@@ -37,12 +37,17 @@ def first_difference(before: JsonObject, after: JsonObject) -> Difference | None
 
 
 def _compare(old: object, new: object, path: str, depth: int) -> Difference | None:
+    if old is new:  # as what two stored requests share may be
+        return None
     if depth < _MAX_DEPTH and isinstance(old, dict) and isinstance(new, dict):
         # A cache marker moves on with every turn, and is no part of the prompt.
         names = [name for name in old | new if name != "cache_control"]
         pairs = [(f"{path}.{name}", old.get(name, _ABSENT), new.get(name, _ABSENT)) for name in names]
     elif depth < _MAX_DEPTH and isinstance(old, list) and isinstance(new, list):
-        pairs = [(f"{path}[{place}]", *pair) for place, pair in enumerate(zip_longest(old, new, fillvalue=_ABSENT))]
+        places = enumerate(zip_longest(old, new, fillvalue=_ABSENT))
+        pairs = [
+            (f"{path}[{place}]", one, other) for place, (one, other) in places if one is not other and one != other
+        ]
     elif path.endswith(("content", "system")) and {type(old), type(new)} == {str, list}:
         return _compare(_as_blocks(old), _as_blocks(new), path, depth)
     else:

@@ -1,10 +1,14 @@
 """A request and its reply as the turns of a conversation, in any protocol."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from counterfoil.wire.jsontext import JsonObject, as_object, as_objects, as_text
+
+OF_THE_AGENT = ("assistant", "reasoning", "tool call", "refusal")
+BILLING_HEADER = re.compile(r"^x-anthropic-billing-header:.*")  # Claude Code's, which is new in each call
 
 _MAX_DEPTH = 8
 _MAX_OTHER = 300  # characters of a part that is not understood

@@ -26,8 +26,8 @@ class JobService:
         with self._desk.database.snapshot() as connection:
             return status_of(connection, self._find(connection, job_id))
 
-    def listing(self, query: JobQuery, kind: Kind | None = None) -> JsonObject:
-        wanted = {"kind": kind, "status": query.status, "correlation_id": query.correlation_id}
+    def listing(self, query: JobQuery, kind: Kind | None = None, job_id: str | None = None) -> JsonObject:
+        wanted = {"id": job_id, "kind": kind, "status": query.status, "correlation_id": query.correlation_id}
         equal = {name: value for name, value in wanted.items() if value} | scope.own(self._desk.caller)
         with self._desk.database.snapshot() as connection:
             jobs, total = newest_jobs(connection, query.page_size, (query.page - 1) * query.page_size, **equal)

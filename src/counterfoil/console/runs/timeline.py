@@ -1,0 +1,77 @@
+"""One run, or two side by side."""
+
+from typing import Annotated
+
+from fastapi import Response
+from pydantic import BaseModel, Field
+
+from counterfoil.api.context import Json, TheDesk
+from counterfoil.api.rules import Rule
+from counterfoil.console.guard import pages_for
+from counterfoil.console.page import ThePage
+from counterfoil.console.runs.downloads import attachment
+from counterfoil.console.runs.jobs import files_of
+from counterfoil.console.runs.listing import Choices, listed
+from counterfoil.formats.recording import recording_of
+from counterfoil.services.kept_runs import kept_run_of
+from counterfoil.services.log_query import Text
+from counterfoil.services.timelines import steps
+from counterfoil.services.timelines.comparison import compare
+from counterfoil.services.timelines.runs import read_run
+
+readers = pages_for(Rule.OWN)
+
+Start = Annotated[int, Field(ge=0, le=10**9)]  # so many are left out
+
+
+class Shown(BaseModel):
+    id: Text
+    agent: Text | None = None
+    start: Start = 0
+    trials_start: Start = 0
+    state: Text | None = None  # of the run, as a page that is open has it
+
+
+class Compared(BaseModel):
+    a: Text
+    b: Text | None = None
+    a_agent: Text | None = None
+    b_agent: Text | None = None
+    a_start: Start = 0
+    b_start: Start = 0
+
+
+@readers.get("/runs/view")
+def show_run(page: ThePage, desk: TheDesk) -> Response:
+    shown = page.checked(Shown, page.query)
+    run = read_run(desk, shown.id, shown.agent, shown.start)
+    return page.render("runs/view.html", run=run, shown=shown, files=files_of(desk, run), page_size=steps.PAGE)
+
+
+@readers.get("/runs/news")
+def show_news(page: ThePage, desk: TheDesk) -> Response:
+    """For static/runs.js."""
+    shown = page.checked(Shown, page.query)
+    run = read_run(desk, shown.id, shown.agent, shown.start, shown.state)
+    if run.state == shown.state:
+        return Json({"is_over": not run.is_live})
+    return page.show("runs/news.html", run=run, shown=shown, files=files_of(desk, run))
+
+
+@readers.get("/runs/recording")
+def download_recording(page: ThePage, desk: TheDesk) -> Response:
+    run_id = page.checked(Shown, page.query).id
+    return attachment(f"{run_id}.cfr", recording_of(kept_run_of(desk, run_id)))
+
+
+@readers.get("/runs/compare")
+def compare_runs(page: ThePage, desk: TheDesk) -> Response:
+    chosen = page.checked(Compared, page.query)
+    if chosen.b is None:
+        run = read_run(desk, chosen.a, chosen.a_agent, None)
+        return page.render("runs/choose.html", 200, run=run, **listed(desk, page.checked(Choices, page.query)))
+    runs = (
+        read_run(desk, chosen.a, chosen.a_agent, chosen.a_start),
+        read_run(desk, chosen.b, chosen.b_agent, chosen.b_start),
+    )
+    return page.render("runs/compare.html", runs=runs, found=compare(*runs), chosen=chosen)

@@ -1,0 +1,75 @@
+"""One run that a caller may see: a job, or the calls that share a correlation id or a session."""
+
+from dataclasses import dataclass, replace
+
+from counterfoil.clock import now_us
+from counterfoil.errors import HttpError
+from counterfoil.services import scope
+from counterfoil.services.desk import Desk
+from counterfoil.services.jobs.phases import Phase, phases_of
+from counterfoil.services.jobs.views import status_of
+from counterfoil.services.timelines.steps import Step, steps_from
+from counterfoil.store.database import Connection
+from counterfoil.store.jobs.events import events_of
+from counterfoil.store.jobs.rows import find_job, newest_jobs
+from counterfoil.store.run_calls import RunFilter, Totals, totals, totals_by_agent
+from counterfoil.wire.jsontext import JsonObject
+
+_MAX_AGENTS = 50
+_MAX_JOBS = 20
+_QUIET_US = 600_000_000  # nothing says that a run of calls is over, but this much silence
+
+
+@dataclass(frozen=True)
+class Run:
+    id: str
+    agent_id: str | None  # the one that the totals and the steps are narrowed to
+    totals: Totals
+    agents: dict[str | None, Totals]
+    job: JsonObject | None  # its status
+    phases: list[Phase]
+    is_cancelled: bool
+    job_ids: list[str]  # of the jobs that have its id for their correlation id
+    state: str  # differs once there is something new to show
+    steps: list[Step]
+
+    @property
+    def is_live(self) -> bool:
+        return self.job["finished_at"] is None if self.job else now_us() - self.totals.ended_us < _QUIET_US
+
+    @property
+    def has_more_agents(self) -> bool:
+        return len(self.agents) == _MAX_AGENTS
+
+    @property
+    def next_start(self) -> int | None:
+        """Of the page after these steps."""
+        shown = self.steps[-1].so_far.calls if self.steps else self.totals.calls
+        return shown if shown < self.totals.calls else None
+
+
+def read_run(desk: Desk, run_id: str, agent_id: str | None, start: int | None, known_state: str | None = None) -> Run:
+    """It has no steps without a `start`, or if it is still in the known state."""
+    with desk.database.snapshot() as connection:
+        run, wanted = _outline(connection, RunFilter(run_id, scope.own(desk.caller), agent_id))
+        if start is None or run.state == known_state:
+            return run
+        return replace(run, steps=steps_from(connection, wanted, start))
+
+
+def _outline(connection: Connection, wanted: RunFilter) -> tuple[Run, RunFilter]:
+    jobs, _ = newest_jobs(connection, _MAX_JOBS, 0, correlation_id=wanted.run_id, **wanted.owner)
+    status, phases = None, []
+    if job := find_job(connection, id=wanted.run_id, **wanted.owner):
+        # Anyone can name a session, so the key must be the submitter's too.
+        wanted = replace(wanted, owner={"key_id": job.key_id})
+        status = status_of(connection, job)
+        phases = phases_of(status, events_of(connection, job.id))
+    agents = totals_by_agent(connection, replace(wanted, agent_id=None), _MAX_AGENTS)
+    if not (job or jobs or agents):
+        raise HttpError(404, "run_not_found", "No job has that id, and no call that correlation id or session id.")
+    total = totals(connection, wanted)
+    is_cancelled = bool(job and job.cancelled_us)
+    state = f"{total.calls}.{job.last_event if job else 0}.{is_cancelled:d}"
+    job_ids = [each.id for each in jobs]
+    return Run(wanted.run_id, wanted.agent_id, total, agents, status, phases, is_cancelled, job_ids, state, []), wanted
