@@ -196,7 +196,7 @@ def fits(page):
 
 
 def test_each_tab_has_its_columns_and_keeps_the_filters(visit, install):
-    page = visit(install, "root", "admin", viewport={"width": 390, "height": 800})
+    page = visit(install, "root", "admin")
 
     def rows_of(tab):
         page.get_by_role("link", name=tab, exact=True).click()
@@ -210,6 +210,8 @@ def test_each_tab_has_its_columns_and_keeps_the_filters(visit, install):
     assert routed["Model"] == "small via auto"
     figures = {"Model": "sturdy fell back", "In": "2,000", "Cached": "400", "Out": "20", "Cost": "$0.0036"}
     assert missed.items() >= figures.items()
+    page.set_viewport_size({"width": 390, "height": 800})
+    assert fits(page)
     [tool] = [row for row in rows_of("MCP Calls") if row["Operation"] == "tool_call"]
     assert (tool["Server"], tool["Resource"], json.loads(tool["Arguments"])) == (
         "plain",

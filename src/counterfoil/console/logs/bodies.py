@@ -25,7 +25,7 @@ class Gap(NamedTuple):
 _GAPS = MappingProxyType(
     {
         "_bodies_disabled": Gap("Bodies off", "Bodies were not being kept at the time."),
-        "_sampled_out": Gap("Sampled out", "The sampling rate left it out. `x-log-full: true` keeps a call's bodies."),
+        "_sampled_out": Gap("Sampled out", "Sampling left it out. The header x-log-full: true keeps a call's bodies."),
         "_truncated": Gap("Too large", "At {size}, it was over the limit for a logged body."),
         "_erased": Gap("Erased", "An admin erased it. The row and its receipt remain."),
         "_expired": Gap("Expired", "It was past its retention."),

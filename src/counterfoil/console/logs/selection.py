@@ -1,5 +1,6 @@
 """The tab and the filters that the address names."""
 
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import NamedTuple, Self
@@ -75,6 +76,8 @@ def tab_of(log_type: str) -> Tab:
 class Selection:
     tab: Tab
     filters: dict[str, str]
+    is_paged: bool
+    is_live: bool
 
     @classmethod
     def of(cls, page: Page) -> Self:
@@ -84,7 +87,9 @@ class Selection:
             raise HttpError(404, "unknown_page", "The log has no such tab.")
         if not page.may(tab.rule.name):
             raise HttpError(403, "permission_denied", f"This needs {tab.rule.value}.")
-        return cls(tab, {name: text for name in LABELS if (text := page.query.get(name, "")).strip()})
+        filters = {name: text for name in LABELS if (text := page.query.get(name, "")).strip()}
+        is_paged = "cursor" in page.query or "before_cursor" in page.query
+        return cls(tab, filters, is_paged, is_live="live" in page.query and not is_paged)
 
     @property
     def parameters(self) -> dict[str, str]:
@@ -93,14 +98,23 @@ class Selection:
 
     def address(self, path: str = "/logs", /, **changes: object) -> str:
         """Of its newest rows. None takes a filter away."""
-        return link(path, **{"tab": self.tab.name, **self.filters} | changes)
+        return link(path, **{"tab": self.tab.name, **self.filters, "live": 1 if self.is_live else None} | changes)
+
+    def keeping(self, names: Collection[str], **changes: object) -> str:
+        """Its address with no filters but these."""
+        return self.address(**{name: None for name in self.filters if name not in names} | changes)
 
     def address_in(self, tab: Tab) -> str:
-        """With those of its filters that mean something there."""
-        return link(
-            "/logs", tab=tab.name, **{k: text for k, text in self.filters.items() if k in (*tab.filters, *_IDS)}
-        )
+        return self.keeping((*tab.filters, *_IDS), tab=tab.name)
 
-    def periods(self) -> list[tuple[str, str]]:
-        starts = ((label, to_datetime(now_us() - length)) for label, length in _PERIODS)
-        return [(label, self.address(start_date=f"{at:%Y-%m-%dT%H:%MZ}", end_date=None)) for label, at in starts]
+    def periods(self) -> Iterator[tuple[str, str, bool]]:
+        """The address holds a time and no length, so a period counts as chosen until its start has aged a little."""
+        start, is_open = self.filters.get("start_date", ""), "end_date" not in self.filters
+        yield "All time", self.address(start_date=None, end_date=None), is_open and not start
+        for label, length in _PERIODS:
+            is_chosen = is_open and _ago(length + length // 10) <= start <= _ago(length)
+            yield label, self.address(start_date=_ago(length), end_date=None), is_chosen
+
+
+def _ago(microseconds: int) -> str:
+    return f"{to_datetime(now_us() - microseconds):%Y-%m-%dT%H:%MZ}"

@@ -12,11 +12,11 @@ function say(text) {
   state.textContent = text ?? "";
 }
 
-function take({ html, error }) {
-  if (error) return say(error);
+function take({ html = "", error }) {
   const template = document.createElement("template");
   template.innerHTML = html;
   const news = template.content.querySelector("table");
+  if (!news) return say(error ?? "The server gave no rows. Trying again.");
   const skips = "skips" in news.dataset;
   const body = table.tBodies[0];
   say(skips ? "Rows come faster than they can be shown, so some were skipped." : null);
