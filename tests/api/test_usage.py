@@ -71,7 +71,7 @@ def test_a_key_sees_only_its_own_usage(any_gateway, key):
         ("usage-stats", "end_date", "2026-02-30"),
         ("usage-stats/hourly", "start_date", "soon"),
         ("export", "format", "xlsx"),
-        ("export", "content", "word"),
+        ("export", "colour", "red"),
         ("export", "bodies", "true"),
         ("export", "start_date", "1/2/2026"),
     ],
@@ -79,6 +79,16 @@ def test_a_key_sees_only_its_own_usage(any_gateway, key):
 def test_a_bad_value_is_named(any_gateway, route, field, value):
     reply = any_gateway.http.get(f"/api/logs/{route}", params={field: value})
     assert (reply.status_code, reply.json()["error"]["param"]) == (422, field)
+
+
+def test_an_export_finds_what_the_log_finds(any_gateway, key):
+    both_halves = {"search": "app", "content": "hi"}  # a key's name, and a word of the replies
+    cases = (({"search": "checkout"}, 1), ({"search": "SUM"}, 1), (both_halves, 2), ({"endpoint": "/v1/messages"}, 1))
+    for filters, count in cases:
+        lines = any_gateway.http.get("/api/logs/export", params={"format": "jsonl", **filters}).text.splitlines()
+        rows = reversed(any_gateway.rows(count, **filters))
+        assert [json.loads(line)["request_id"] for line in lines] == [row["request_id"] for row in rows]
+    assert any_gateway.http.get("/api/logs/export?format=jsonl&search=SUM", headers=bearer(key)).text == ""
 
 
 def test_the_command_prints_usage(any_gateway, key):

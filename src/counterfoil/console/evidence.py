@@ -8,20 +8,16 @@ from counterfoil.api.logs import export_calls
 from counterfoil.api.rules import Rule
 from counterfoil.console.guard import pages_for
 from counterfoil.console.page import ThePage
-from counterfoil.errors import HttpError
 from counterfoil.ledger.errors import Tampered
 from counterfoil.services.evidence import BundleQuery
 from counterfoil.services.export import ExportQuery
-from counterfoil.services.log_query import CallQuery
+from counterfoil.services.log_query import RowQuery
 from counterfoil.services.proofs import ProofService, SequenceRange
 from counterfoil.services.sdk.names import InWorkspace
 from counterfoil.services.sdk.records import SdkRecordService
 from counterfoil.services.workspaces import WorkspaceService
 
 readers, overseers = ROUTERS = pages_for(Rule.OWN), pages_for(Rule.OVERSEER)
-
-# Filters of the log that an export cannot apply. Dropping one in silence would give more rows than were asked for.
-_OF_THE_LOG_ALONE = ("search", "content", "endpoint", "trace_id")
 
 
 @readers.get("/evidence")
@@ -37,7 +33,6 @@ def show_evidence(page: ThePage, desk: TheDesk) -> Response:
         workspaces=[(each["name"], each["name"]) for each in WorkspaceService(desk).listing()],
         own_workspace=InWorkspace().chosen(desk).name,
         filters=_filters(page.query),
-        left_out=[name for name in _OF_THE_LOG_ALONE if name in page.query],
     )
 
 
@@ -64,9 +59,7 @@ def download_verifier_key(page: ThePage) -> Response:
 
 @readers.get("/evidence/export")
 def export_rows(page: ThePage, desk: TheDesk) -> Response:
-    for name in _OF_THE_LOG_ALONE:
-        if name in page.query:
-            raise HttpError(422, "invalid_request", f"An export cannot filter by `{name}`.", param=name)
+    page.session.check_origin()  # it leaves an audit row, which another site's link may not cause
     file_format, _, bodies = page.query.get("format", "csv").partition("-with-")
     wanted = _filters(page.query) | {"format": file_format, "bodies": bodies == "bodies"}
     return export_calls(page.checked(ExportQuery, wanted), desk)
@@ -74,11 +67,12 @@ def export_rows(page: ThePage, desk: TheDesk) -> Response:
 
 @overseers.get("/evidence/bundle")
 def download_bundle(page: ThePage, desk: TheDesk) -> Response:
+    page.session.check_origin()
     return evidence_bundle(page.checked(BundleQuery, page.query), desk, page.backend)
 
 
 def _filters(query: dict[str, str]) -> dict[str, object]:
-    return {name: value for name, value in query.items() if name in CallQuery.model_fields}
+    return {name: value for name, value in query.items() if name in RowQuery.model_fields}
 
 
 def _text_file(name: str, text: str) -> Response:

@@ -24,8 +24,16 @@ _LIMITS = (
     Field("rate_limit_rpm", "Calls a minute", "whole", blank="No limit"),
     Field("expires_at", "Expires (UTC)", "time"),
     Field("tags", "Tags", "lines", "One on each line."),
-    Field("allowed_models", "Allowed models", "allowed", "A name or a glob on each line, or - for none.", "All"),
-    Field("allowed_mcp_servers", "Allowed MCP servers", "allowed", "One on each line, or - for none.", "All"),
+    Field(
+        "allowed_models",
+        "Allowed models",
+        "allowed",
+        "A name or a glob on each line. A lone hyphen allows none.",
+        "All",
+    ),
+    Field(
+        "allowed_mcp_servers", "Allowed MCP servers", "allowed", "One on each line. A lone hyphen allows none.", "All"
+    ),
 )
 
 

@@ -6,7 +6,7 @@ from counterfoil.api.context import TheCaller, TheDesk
 from counterfoil.api.rules import Rule
 from counterfoil.console.guard import pages_for
 from counterfoil.console.page import ThePage
-from counterfoil.services.providers import list_providers
+from counterfoil.services.providers import list_providers, reveal_key
 
 overseers, admins = ROUTERS = pages_for(Rule.OVERSEER), pages_for(Rule.ADMIN)
 
@@ -20,6 +20,11 @@ async def show_providers(page: ThePage, caller: TheCaller) -> Response:
         servers=backend.mcp.listing(caller),
         config=backend.reloads.status(),
     )
+
+
+@admins.post("/providers/reveal-key")
+def reveal_provider_key(name: str, page: ThePage, desk: TheDesk) -> Response:
+    return page.show("providers/key.html", revealed=reveal_key(desk, page.backend.config, name))
 
 
 @admins.post("/providers/reload")

@@ -10,7 +10,7 @@ from counterfoil.console.page import ThePage
 from counterfoil.console.settings_fields import BODIES, POLICY, POLICY_NOTES, RETENTION, TRACING
 from counterfoil.console.wording import link
 from counterfoil.services.member_tracing import TracingChange, TracingService
-from counterfoil.services.retention import Erasure, RetentionService
+from counterfoil.services.retention import Cleanup, Erasure, RetentionService
 from counterfoil.services.sdk.names import InWorkspace
 from counterfoil.services.sdk.policies import PolicyService
 from counterfoil.services.settings import SettingsService
@@ -22,7 +22,7 @@ readers, owners, admins = ROUTERS = pages_for(Rule.OWN), pages_for(Rule.KEY_OWNE
 @readers.get("/settings")
 def show_logging(page: ThePage, desk: TheDesk) -> Response:
     if not page.may("ADMIN"):
-        return page.go("/settings/tracing")
+        return page.go("/settings/tracing" if page.may("KEY_OWNER") else "/settings/policy")
     return page.render("settings/logging.html", values=SettingsService(desk).read(), bodies=BODIES, retention=RETENTION)
 
 
@@ -38,13 +38,19 @@ def sweep(page: ThePage, desk: TheDesk) -> Response:
     return page.show("settings/swept.html", swept=RetentionService(desk).sweep())
 
 
+@admins.post("/settings/clean-up")
+def clean_up(page: ThePage, desk: TheDesk) -> Response:
+    cleanup = page.checked(Cleanup, {"older_than_days": page.form.get("older_than_days") or None})
+    return page.show("settings/cleaned.html", done=RetentionService(desk).clean_up(cleanup))
+
+
 @admins.post("/settings/erase")
 def erase(page: ThePage, desk: TheDesk) -> Response:
     erasure = page.checked(Erasure, {page.form.get("kind", ""): page.form.get("which", "").strip()})
     return page.show("settings/erased.html", done=RetentionService(desk).erase(erasure))
 
 
-@readers.get("/settings/tracing")
+@owners.get("/settings/tracing")
 def show_tracing(page: ThePage, desk: TheDesk) -> Response:
     tracing = TracingService(desk).read(desk.caller.member_name or "")
     return page.render("settings/tracing.html", tracing=tracing, fields=TRACING)

@@ -10,8 +10,9 @@ from counterfoil import money
 from counterfoil.clock import to_datetime
 from counterfoil.errors import HttpError
 from counterfoil.formats.spreadsheet import csv_lines, inert
+from counterfoil.records.masking import HIDDEN
 from counterfoil.services.desk import Desk
-from counterfoil.services.log_query import CallQuery
+from counterfoil.services.log_query import RowQuery
 from counterfoil.services.log_rows import shown_bodies
 from counterfoil.services.scope import sees_everything, visible_rows
 from counterfoil.store import usage_export
@@ -22,7 +23,7 @@ from counterfoil.wire import jsontext
 _HEADINGS = ("timestamp", "cost_usd", "cache_savings_usd", "notional_cost_usd", "tags", *FIELDS)
 
 
-class ExportQuery(CallQuery, extra="forbid"):
+class ExportQuery(RowQuery, extra="forbid"):
     format: Literal["csv", "jsonl"] = "csv"
     bodies: Annotated[bool, Field(description="Adds the request and the reply to JSON Lines.")] = False
 
@@ -40,7 +41,9 @@ class Export:
         self._query = query
         self._wanted = visible_rows(desk.caller, query.as_filter())
         if sees_everything(desk.caller):
-            desk.announce("logs", "export", **query.model_dump(exclude_none=True))
+            asked = query.model_dump(exclude_none=True)
+            # Those are words of prompts, and an audit row cannot be erased.
+            desk.announce("logs", "export", **asked | dict.fromkeys(asked.keys() & {"search", "content"}, HIDDEN))
 
     def count(self) -> int:
         return usage_export.count(self._database, self._wanted)

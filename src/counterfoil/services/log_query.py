@@ -67,18 +67,28 @@ class CallQuery(BaseModel):
         )
 
 
-class LogQuery(CallQuery):
+class RowQuery(CallQuery):
+    """With the filters that no total can answer."""
+
+    search: Text | None = None
+    content: Annotated[Text | None, Field(description="Words in the stored bodies.")] = None
+    endpoint: Annotated[Text | None, Field(description="The start of the path.")] = None
+    trace_id: Text | None = None
+
+    def as_filter(self) -> LogFilter:
+        wide = super().as_filter()
+        return replace(
+            wide, endpoint_prefix=self.endpoint, search=self.search, search_bodies=True, content=self.content
+        )
+
+
+class LogQuery(RowQuery):
     page: Annotated[int, Field(ge=1, le=10**9)] | None = None
     page_size: PageSize | None = None
     cursor: Annotated[Text | None, Field(description="Rows older than this. Leave it empty to start.")] = None
     before_cursor: Annotated[Text | None, Field(description="Rows newer than this.")] = None
     after_id: Annotated[int | None, Field(ge=0, lt=2**63, description="Rows written since, oldest first.")] = None
     limit: PageSize | None = None
-
-    search: Text | None = None
-    content: Annotated[Text | None, Field(description="Words in the stored bodies.")] = None
-    endpoint: Annotated[Text | None, Field(description="The start of the path.")] = None
-    trace_id: Text | None = None
 
     @property
     def is_paged(self) -> bool:
@@ -93,10 +103,7 @@ class LogQuery(CallQuery):
     def as_filter(self) -> LogFilter:
         return replace(
             super().as_filter(),
-            endpoint_prefix=self.endpoint,
-            search=self.search,
             search_bodies=self.is_paged or self.after_id is not None,
-            content=self.content,
             with_audit=bool(self.log_type or self.correlation_id or (self.status_code or 0) >= 400),
         )
 

@@ -1,9 +1,10 @@
 """Usage records in the order of time, with what their log rows add if those are still there."""
 
+from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Select, func, select
+from sqlalchemy import Connection, Row, Select, and_, func, or_, select, true
 
 from counterfoil.store.database import Database, counter_value
 from counterfoil.store.filters import LogFilter
@@ -33,6 +34,7 @@ _COLUMNS = (
     _log.id.is_not(None),
     *_FIELDS,
 )
+_EVERYTHING = select(*_COLUMNS).select_from(_JOINED)
 
 
 class ExportRow(NamedTuple):
@@ -55,10 +57,22 @@ def batches(database: Database, wanted: LogFilter) -> Iterator[list[ExportRow]]:
     """Of what was written before the first."""
     with database.read() as connection:
         query = _query(connection, wanted).where(_usage.id + 0 <= counter_value(connection, "records"))
-    for rows in database.in_order(query, _ROWS_AT_ONCE):
+    for rows in _found(database, query) if wanted.search or wanted.content else database.in_order(query, _ROWS_AT_ONCE):
         yield [ExportRow._make((*row[:7], row[7:])) for row in rows]
 
 
+def _found(database: Database, query: Select[*tuple[Any, ...]]) -> Iterator[Sequence[Row[*tuple[Any, ...]]]]:
+    """Searches once, and not again for each lot."""
+    order = _usage.timestamp_us, _usage.id
+    with database.read() as connection:
+        ids = array("q", connection.scalars(query.with_only_columns(_usage.id).order_by(*order)))
+    for start in range(0, len(ids), _ROWS_AT_ONCE):
+        is_in_lot = _usage.id.in_(list(ids[start : start + _ROWS_AT_ONCE]))
+        with database.read() as connection:
+            rows = connection.execute(_EVERYTHING.where(is_in_lot).order_by(*order)).all()
+        yield rows
+
+
 def _query(connection: Connection, wanted: LogFilter) -> Select[*tuple[Any, ...]]:
-    conditions = *wanted.kinds(), *wanted.during(_usage.timestamp_us), *wanted.calls(connection)
-    return select(*_COLUMNS).select_from(_JOINED).where(*conditions)
+    halves = (and_(true(), *half.kinds(), *half.calls(connection)) for half in wanted.halves())
+    return _EVERYTHING.where(or_(*halves), *wanted.during(_usage.timestamp_us))
