@@ -40,10 +40,11 @@ def install(provider_server, tmp_path_factory):
     with Gateway(tmp_path_factory.mktemp("usage"), config_for(provider_server.url, MODELS)) as gateway:
         provider_server.reset()
         provider_server.script = uses_its_limit
-        add_member(gateway, "ada", password=PASSWORD, budget_usd=5)
+        add_member(gateway, "ada", password=PASSWORD)
         key = gateway.new_key(HOSTILE_NAME, member="ada", budget_usd=0.2)
         gateway.new_key("not-hers", budget_usd=1)
         assert dime(gateway, gateway.new_key("spare", member="ada"), model=HOSTILE).is_success
+        assert gateway.http.patch("/api/members/ada", json={"budget_usd": 5}).is_success
         assert all(dime(gateway, key, run=HOSTILE_NAME).is_success for _ in range(2))
         spend_of(gateway, HOSTILE_NAME, 2)
         priced = Cost(2 * DOLLAR, "computed", cache_savings=DOLLAR // 2)
@@ -80,11 +81,15 @@ def rows_behind(gateway, link):
 def test_the_figures_add_up_and_lead_to_their_rows(visit, install):
     page = visit(install, "audrey", "auditor")
     page.goto("/?provider=past")
-    expect(stat(page, "Cost")).to_contain_text("~$3.00 $1.00 of it is estimated 1 call of unknown cost")
+    assert stat(page, "Cost").inner_text().splitlines()[1:] == [
+        "~$3.00",
+        "$1.00 of it is estimated",
+        "1 call of unknown cost",
+    ]
     assert stat(page, "Calls").inner_text().splitlines() == ["Calls", "4", "75% succeeded"]
     expect(stat(page, "Tokens")).to_contain_text("4,000 in, 400 out")
     expect(stat(page, "Cache savings")).to_contain_text("$0.50 1,600 tokens read")
-    expect(stat(page, "Latency")).to_contain_text("1.0 s p95 8.7 s")
+    expect(stat(page, "Latency")).to_contain_text("987 ms p95 8.5 s")  # as near as a histogram tells
     expect(stat(page, "First token")).to_contain_text("p99 5")
     assert table(page, "model") == [["large", "3", "3,300", "~$3.00 + 1 unknown"], ["small", "1", "1,100", "$0.00"]]
     for noun, name in {"provider": "past", "key": "old-key", "run": "nightly"}.items():
