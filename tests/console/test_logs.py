@@ -225,6 +225,9 @@ def test_each_tab_has_its_columns_and_keeps_the_filters(visit, install):
     assert [(row["No."], row["Verdict"]) for row in rows_of("SDK records")] == [("2", "breach"), ("1", "clean")]
     page.goto("/logs?log_type=sdk&verdict=breach&policy_tag=billing&agent=clerk")
     assert listed(page) == [install.ids.sdk]
+    export = parameters(page.get_by_role("link", name="Export").get_attribute("href"))
+    exported = page.request.get("/evidence/export", params=export | {"format": "jsonl"})
+    assert exported.json()["request_id"] == install.rows(1, **export)[0]["request_id"] == install.ids.sdk
     assert ("key.create", f"{HOSTILE_NAME} key") in [(row["Operation"], row["Resource"]) for row in rows_of("Audit")]
 
 
@@ -282,6 +285,7 @@ def test_a_search_reads_only_the_newest_rows_but_finds_any_whole_id(install, mon
     assert found("still here") == (["pretender"], True)
     assert found("ulk-119") == ([], True)
     assert found("ulk-119", scans_all=True) == (["bulk-119"], False)
+    assert LogBrowser(database, OPERATOR).written_since(BrowseQuery(search="ulk-119"), 0) is None
     database.close()
 
 

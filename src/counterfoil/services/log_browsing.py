@@ -4,8 +4,7 @@ from dataclasses import dataclass, replace
 
 from counterfoil.clock import HOUR_US
 from counterfoil.records.record import Caller
-from counterfoil.records.sdk_policy import Decision
-from counterfoil.services.log_query import LogQuery, PageSize, Text, write_cursor
+from counterfoil.services.log_query import LogQuery, PageSize, write_cursor
 from counterfoil.services.log_rows import list_item
 from counterfoil.services.logs import LogService
 from counterfoil.services.scope import visible_rows
@@ -16,22 +15,15 @@ from counterfoil.store.filters import LogFilter
 from counterfoil.wire.jsontext import JsonObject
 
 ROWS_SCANNED = 20_000
-SDK_FILTERS = ("policy_tag", "agent", "verdict")
 _MAX_CHILDREN = 100
 
 
 class BrowseQuery(LogQuery):
     limit: PageSize | None = 50
-    policy_tag: Text | None = None
-    agent: Text | None = None
-    verdict: Decision | None = None
     scans_after_id: int | None = None
 
     def as_filter(self) -> LogFilter:
-        of_sdk_record = self.model_dump(include={*SDK_FILTERS}, exclude_none=True)
-        return replace(
-            super().as_filter(), search_bodies=True, scans_after_id=self.scans_after_id, of_sdk_record=of_sdk_record
-        )
+        return replace(super().as_filter(), search_bodies=True, scans_after_id=self.scans_after_id)
 
 
 @dataclass(frozen=True)
@@ -62,9 +54,11 @@ class LogBrowser:
         return Sheet(rows, last_id, newer, older, is_partly_searched=unread > 0)
 
     def written_since(self, query: BrowseQuery, seen_id: int) -> Sheet | None:
-        """None if there are more than a sheet holds."""
+        """None if there are more than a sheet holds, or too many to look through."""
         if (last_id := self._log.last_id()) == seen_id:
             return Sheet([], last_id)
+        if last_id - seen_id > ROWS_SCANNED:
+            return None
         found = self._log.listing(query.model_copy(update={"after_id": seen_id}))
         return None if found["has_more"] else Sheet(found["items"][::-1], last_id)
 

@@ -11,10 +11,12 @@ from pydantic import AfterValidator, BaseModel, Field
 from counterfoil.clock import to_us
 from counterfoil.errors import HttpError
 from counterfoil.records.record import LogType, Outcome
+from counterfoil.records.sdk_policy import Decision
 from counterfoil.store.filters import LogFilter
 from counterfoil.store.logs import Position
 
 MAX_PAGE = 200
+SDK_FILTERS = ("policy_tag", "agent", "verdict")
 _COLUMNS = {"user": "user_identity", "api_key": "api_key_name"}
 _EXACT = (*_COLUMNS, "model", "provider", "log_type", "outcome", "correlation_id", "trace_id", "session_id", "agent_id")
 _CURSOR = re.compile(rb"(\d{1,12})(?:\.(\d{1,6}))?:(\d{1,18})")
@@ -27,6 +29,7 @@ def _storable(text: str) -> str:
 
 
 Text = Annotated[str, Field(max_length=1024), AfterValidator(_storable)]
+OfSdkRecord = Annotated[Text | None, Field(description="Of an SDK record.")]
 Status = Annotated[int, Field(ge=100, le=599)]
 PageSize = Annotated[int, Field(ge=1, le=MAX_PAGE)]
 
@@ -74,11 +77,18 @@ class RowQuery(CallQuery):
     content: Annotated[Text | None, Field(description="Words in the stored bodies.")] = None
     endpoint: Annotated[Text | None, Field(description="The start of the path.")] = None
     trace_id: Text | None = None
+    policy_tag: OfSdkRecord = None
+    agent: OfSdkRecord = None
+    verdict: Annotated[Decision | Literal[""] | None, Field(description="Of an SDK record.")] = None
 
     def as_filter(self) -> LogFilter:
-        wide = super().as_filter()
         return replace(
-            wide, endpoint_prefix=self.endpoint, search=self.search, search_bodies=True, content=self.content
+            super().as_filter(),
+            endpoint_prefix=self.endpoint,
+            search=self.search,
+            search_bodies=True,
+            content=self.content,
+            of_sdk_record={name: value for name in SDK_FILTERS if (value := getattr(self, name))},
         )
 
 

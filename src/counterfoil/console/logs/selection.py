@@ -11,7 +11,7 @@ from counterfoil.console.page import Page
 from counterfoil.console.wording import link
 from counterfoil.errors import HttpError
 from counterfoil.records.record import LogType
-from counterfoil.services.log_browsing import SDK_FILTERS
+from counterfoil.services.log_query import SDK_FILTERS
 
 LABELS = MappingProxyType(
     {

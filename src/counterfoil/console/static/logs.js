@@ -19,7 +19,7 @@ function take({ html = "", error }) {
   if (!news) return say(error ?? "The server gave no rows. Trying again.");
   const skips = "skips" in news.dataset;
   const body = table.tBodies[0];
-  say(skips ? "Rows come faster than they can be shown, so some were skipped." : null);
+  say(skips ? "Too many rows came in to follow, so some were skipped." : null);
   if (skips) body.replaceChildren();
   const rows = [...news.tBodies[0].rows].filter((row) => !document.getElementById(row.id));
   for (const row of rows) row.classList.add("fresh");
