@@ -29,13 +29,15 @@ MAX_SECONDS_PER_MILLION = 60
 SAMPLES = 200
 
 
-async def added_cpu(rounds: int, load_core: int, gateway_core: int) -> str:
+async def added_cpu(rounds: int, seconds: float, load_core: int, gateway_core: int) -> str:
     async with serve(recipes.mock(), load_core) as mock:
         whole, control = (recipes.counterfoil(mock.recipe.port, bodies=False) for _ in range(2))
         command = [sys.executable, "-m", "bench.no_ledger", *control.command[1:]]
         control = replace(control, command=command, env=control.env | {"PYTHONPATH": str(ROOT)})
         async with serve(whole, gateway_core) as first, serve(control, gateway_core) as second:
-            pairs = [(await cpu_per_call(first), await cpu_per_call(second)) for _ in range(rounds + 1)][1:]
+            pairs = [
+                (await cpu_per_call(first, seconds), await cpu_per_call(second, seconds)) for _ in range(rounds + 1)
+            ][1:]
     # The machine's speed drifts, so each round is compared with its neighbour.
     low, added, high = quantiles([ours / other - 1 for ours, other in pairs], method="inclusive")
     with_it, without = (1e6 * median(each) for each in zip(*pairs, strict=True))
@@ -46,9 +48,9 @@ async def added_cpu(rounds: int, load_core: int, gateway_core: int) -> str:
     )
 
 
-async def cpu_per_call(server: Server) -> float:
+async def cpu_per_call(server: Server, seconds: float) -> float:
     before = server.process.cpu_seconds()
-    calls = len(await server.run(small(), seconds=1))
+    calls = len(await server.run(small(), seconds))
     return (server.process.cpu_seconds() - before) / calls
 
 
@@ -88,10 +90,10 @@ def verdict(met: bool) -> str:
     return "met" if met else "missed"
 
 
-async def run(records: int, rounds: int) -> None:
+async def run(records: int, rounds: int, seconds: float) -> None:
     load_core, gateway_core = choose_cores()
     os.sched_setaffinity(0, {load_core})
-    print(await added_cpu(rounds, load_core, gateway_core), end="\n\n", flush=True)
+    print(await added_cpu(rounds, seconds, load_core, gateway_core), end="\n\n", flush=True)
     few, many = figures_at(records // 100), figures_at(records)
     print(f"| Figure | {records // 100:,} records | {records:,} records | Ratio |\n|---|---|---|---|")
     for name in few:
@@ -106,7 +108,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="bench/ledger", description=__doc__)
     parser.add_argument("--records", type=int, default=1_000_000, help="of the large ledger (default: 1000000)")
     parser.add_argument("--rounds", type=int, default=25, help="of calls with and without it (default: 25)")
+    parser.add_argument("--seconds", type=float, default=1, help="of calls in each round (default: 1)")
     options = parser.parse_args()
     if options.records < 1000 or options.rounds < 2:
         parser.error("--records must be 1000 or more, and --rounds 2 or more")
-    launch(run(options.records, options.rounds))
+    launch(run(options.records, options.rounds, options.seconds))

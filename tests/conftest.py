@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from counterfoil.store.database import open_database
+from tests.support import sqlite
 from tests.support.gateway import Gateway, config_for
 from tests.support.postgres import Postgres
 from tests.support.provider import Provider
@@ -16,11 +17,15 @@ DATABASES = ("sqlite", "postgresql")
 
 # These go first, so that no worker begins one when the others are nearly done.
 LONGEST = (
-    "tests/access/test_rejection_rows.py",
-    "tests/store/test_disk.py",
-    "tests/runs/",
     "tests/clients/",
+    "tests/runs/",
+    "tests/console/",
+    "tests/store/test_disk.py",
     "tests/bench/",
+    "tests/access/",
+    "tests/api/test_rules.py",
+    "tests/ledger/",
+    "tests/routing/",
     "tests/store/test_lost_records.py",
     "tests/store/test_totals.py",
 )
@@ -44,9 +49,10 @@ def provider(provider_server):
     return provider_server
 
 
-@pytest.fixture(scope="session")
+# No gateway is kept for the session: half a minute of idling costs as much as a start.
+@pytest.fixture(scope="module")
 def gateway(provider_server, tmp_path_factory):
-    """Shared by the tests that need no settings of their own. It keeps bodies."""
+    """Shared by a module's tests that need no settings of their own. It keeps bodies."""
     with Gateway(tmp_path_factory.mktemp("shared"), config_for(provider_server.url)) as running:
         yield running
 
@@ -71,9 +77,10 @@ def postgres():
 
 
 def _new_database(request, folder):
+    migrated = "database" in request.fixturenames
     if request.param == "sqlite":
-        return f"sqlite:///{folder}/test.db"
-    return request.getfixturevalue("postgres").new_database(migrated="database" in request.fixturenames)
+        return sqlite.new_database(folder, "test.db") if migrated else f"sqlite:///{folder}/test.db"
+    return request.getfixturevalue("postgres").new_database(migrated)
 
 
 @pytest.fixture(params=DATABASES)

@@ -27,6 +27,7 @@ from counterfoil.store.drain import Drain
 from counterfoil.store.journal import Journal
 from counterfoil.store.spend import find_spend
 from tests.support.records import record
+from tests.support.sqlite import new_database
 
 
 def cap(kind, name, amount, period="lifetime"):
@@ -43,7 +44,7 @@ class BudgetMachine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.folder = Path(tempfile.mkdtemp())
-        self.database = open_database(self.folder, None, create=True)
+        self.database = open_database(self.folder, new_database(self.folder), create=False)
         self.loop = asyncio.new_event_loop()
         self.today = 20_480
         self.ids = count()

@@ -16,6 +16,7 @@ from tests.support.gateway import eventually
 from tests.support.people import add_member, bearer, code_of
 from tests.support.postgres import Postgres
 from tests.support.samples import CHAT, HELLO, MESSAGES, RESPONSES, chunk, completion, message, response
+from tests.support.sizes import size
 
 
 def slowly(exchange):
@@ -40,7 +41,7 @@ def test_one_of_eight_first_calls_fits_a_new_run(priced, provider):
     assert len(provider.received) == 1
 
 
-def test_a_thousand_mixed_endings_leave_no_hold_and_the_sum_of_their_rows(priced, provider):
+def test_many_mixed_endings_leave_no_hold_and_the_sum_of_their_rows(priced, provider):
     def script(exchange):
         match exchange.json["user"]:
             case "success":
@@ -62,16 +63,16 @@ def test_a_thousand_mixed_endings_leave_no_hold_and_the_sum_of_their_rows(priced
             return connection.recv(1)
 
     provider.script = script
-    key = priced.new_key("mixed", budget_usd=1000)
+    key, count = priced.new_key("mixed", budget_usd=1000), size(200, full=1000)
     with ThreadPoolExecutor(16) as pool:
-        list(pool.map(call, random.Random(3).choices(["success", "error", "drop", "abort"], k=1000)))
-    spend = spend_of(priced, "mixed", 1000)
+        list(pool.map(call, random.Random(3).choices(["success", "error", "drop", "abort"], k=count)))
+    spend = spend_of(priced, "mixed", count)
     pages = [priced.http.get(f"/api/logs?api_key=mixed&page_size=200&page={page}").json() for page in range(1, 6)]
     rows = [row for page in pages for row in page["items"]]
     assert {row["status_code"] for row in rows} == {200, 499, 500, 502}
-    assert (len(rows), spend["held_usd"]) == (1000, 0)
+    assert (len(rows), spend["held_usd"]) == (count, 0)
     total = sum(Decimal(str(row["cost_usd"])) for row in rows)
-    assert Decimal(str(spend["total_spend_usd"])) == total > 20
+    assert Decimal(str(spend["total_spend_usd"])) == total > count / 50
     provider.script = uses_its_limit
     assert Decimal(dime(priced, key).headers["x-budget-remaining-usd"]) == 1000 - total - Decimal("0.1")
 

@@ -13,6 +13,9 @@ from tests.support.budgets import MODELS, dime, unique
 from tests.support.flood import flood
 from tests.support.records import record
 from tests.support.samples import CHAT
+from tests.support.sizes import size
+
+REFUSALS = size(10_000, full=100_000)
 
 
 @pytest.mark.parametrize(("limit", "status"), [({"budget_usd": 0}, 429), ({"allowed_models": []}, 403)])
@@ -45,7 +48,7 @@ def resident_mb(gateway):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="memory is read from /proc")
-def test_100000_refusals_add_few_rows_and_no_memory(start):
+def test_thousands_of_refusals_add_few_rows_and_no_memory(start):
     def request(number):
         key = keys[number % 4] or f"sk-made-up-{number}"
         head = f"POST {CHAT.path} HTTP/1.1\r\nx-api-key: {key}\r\nx-correlation-id: run-{number}\r\n"
@@ -55,18 +58,18 @@ def test_100000_refusals_add_few_rows_and_no_memory(start):
     limits = [{"budget_usd": 0}, {"allowed_models": []}, {"allowed_models": [], "rate_limit_rpm": 1}]
     keys = [*(gateway.new_key(unique("key"), **limit) for limit in limits), None]
     began, memory = time.monotonic(), []
-    for first in range(0, 100_000, 1000):
+    for first in range(0, REFUSALS, 1000):
         assert set(flood(gateway, [request(number) for number in range(first, first + 1000)])) <= {401, 403, 429}
         memory.append(resident_mb(gateway))
     windows = (time.monotonic() - began) // WINDOW_SECONDS + 2
-    assert memory[-1] - memory[10] < 5
+    assert memory[-1] - memory[len(memory) // 10] < size(1, full=5)
 
     gateway.stop()
     gateway.start()
     pages = [gateway.http.get(f"/api/logs?page_size=200&log_type={kind}").json() for kind in ("endpoint", "audit")]
     rows = [row for page in pages for row in page["items"] if row["log_metadata"].get("rejected")]
     assert len(rows) <= 6 * windows
-    assert sum(1 + row["log_metadata"]["suppressed_since_last"] for row in rows) == 100_000
+    assert sum(1 + row["log_metadata"]["suppressed_since_last"] for row in rows) == REFUSALS
 
 
 def test_a_loop_of_mistakes_leaves_a_bounded_number_of_rows():

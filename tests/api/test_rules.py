@@ -15,6 +15,7 @@ from tests.support.people import add_member, bearer, logged_in
 from tests.support.runs import ended, submit, upload
 from tests.support.samples import CHAT
 from tests.support.sdk_records import sent
+from tests.support.sizes import size
 
 SECRET = "of-someone-else"
 ADMITTED = {
@@ -86,7 +87,8 @@ def test_no_route_shows_or_changes_what_is_someone_elses(world):
     filters += [{"workspace": SECRET}, {"log_type": "sdk"}]
     for route in routes_with(Rule.OWN, Rule.DOER, Rule.KEY_OWNER):
         for kind in ADMITTED[RULES[route]] - {"auditor", "auditor's key"}:
-            for params in filters:
+            # A route that names one thing is not a search, and only the workspace could widen it.
+            for params in size([{}, {"workspace": SECRET}], full=filters) if "{" in route else filters:
                 reply = world.ask(route, world.callers[kind], **params)
                 assert SECRET not in reply.text, (route, kind, params)
                 assert "{" not in route or reply.status_code == 404, (route, kind)

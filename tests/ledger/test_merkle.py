@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from counterfoil.ledger.checkpoint import Checkpoint, Signer, VerifierKey
 from counterfoil.ledger.errors import Tampered, Uncheckable
 from counterfoil.ledger.merkle import Frontier, consistency_path, cover, inclusion_path, leaf_hash, proves_inclusion
+from tests.support import sizes
 from tests.support.ledger import each_flipped, proves_consistency
 
-LEAVES = [b'{"seq":%d}' % number for number in range(100)]
+LEAVES = [b'{"seq":%d}' % number for number in range(sizes.size(40, full=100))]
 KEY = "example.org/ledger+5f5b716d+AQOhB7/zzhC+HXDdGOdLwJln5NYwm6UNXx3chmQSVTG4"
 NOTE = """\
 example.org/ledger

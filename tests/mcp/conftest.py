@@ -12,7 +12,7 @@ from tests.support.gateway import Gateway, config_for
 SDK_SERVER = [sys.executable, "-P", str(HERE / "sdk_server.py")]
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def scripted_server():
     with Scripted() as server:
         yield server
@@ -25,13 +25,13 @@ def scripted(scripted_server):
     return scripted_server
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def sdk_listener():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         yield listener
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def sdk_over_http(sdk_listener):
     descriptor = sdk_listener.fileno()
     with subprocess.Popen([*SDK_SERVER, str(descriptor)], env={}, pass_fds=[descriptor]) as process:
@@ -39,7 +39,7 @@ def sdk_over_http(sdk_listener):
         process.kill()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def hub(provider_server, scripted_server, sdk_listener, tmp_path_factory):
     """A gateway with every kind of server. None is started before it is called."""
     folder = tmp_path_factory.mktemp("mcp")

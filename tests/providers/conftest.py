@@ -4,7 +4,7 @@ from tests.providers.rig import ENV, Reloadable
 from tests.support.gateway import config_for
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def reloadable(provider_server, tmp_path_factory):
     with Reloadable(tmp_path_factory.mktemp("providers"), config_for(provider_server.url), env=ENV) as running:
         yield running

@@ -22,6 +22,7 @@ from tests.support.gateway import Gateway, eventually
 from tests.support.people import code_of
 from tests.support.provider import Provider, event
 from tests.support.samples import CHAT, RESPONSES, completion
+from tests.support.sizes import size
 
 CONFIG = """
 [providers.first]
@@ -245,7 +246,7 @@ def test_a_call_never_goes_to_a_second_company_that_only_the_environment_names(s
     assert (CHAT.call(start("", env=env)).status_code, len(provider.received)) == (400, 1)
 
 
-def test_with_the_first_provider_failing_half_its_calls_a_thousand_succeed_and_the_rows_add_up(world):
+def test_with_the_first_provider_failing_half_its_calls_all_succeed_and_the_rows_add_up(world):
     gateway, dice, lock, answered = world.gateway, random.Random(9), threading.Lock(), Counter()
     tune(gateway, max_retries=1, breaker_failures=12)
 
@@ -254,19 +255,19 @@ def test_with_the_first_provider_failing_half_its_calls_a_thousand_succeed_and_t
             answered[is_up := dice.random() < 0.5] += 1
         (answers if is_up else fails(503))(exchange)
 
-    world.first.script, model = half_the_time, unique("model")
-    calls = [on_the_wire(gateway, CHAT.path, CHAT.request | {"model": model})] * 125
+    world.first.script, model, count = half_the_time, unique("model"), size(200, full=1000)
+    calls = [on_the_wire(gateway, CHAT.path, CHAT.request | {"model": model})] * (count // 8)
     with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(lambda _: flood(gateway, calls), range(8))) == [[200] * 125] * 8
+        assert list(pool.map(lambda _: flood(gateway, calls), range(8))) == [[200] * len(calls)] * 8
 
-    gateway.rows(1000, model=model)
+    gateway.rows(count, model=model)
     pages = (gateway.http.get("/api/logs", params={"model": model, "page_size": 200, "page": n}) for n in range(1, 6))
     rows, at_second = [row for page in pages for row in page.json()["items"]], asked(world)[1]
     assert Counter(row["provider"] for row in rows) == {"first": answered[True], "second": at_second}
     assert sum(len(row["log_metadata"]["attempts"]) for row in rows) == sum(asked(world))
-    assert sum(row["log_metadata"]["fallback_count"] for row in rows) == at_second > 100
+    assert sum(row["log_metadata"]["fallback_count"] for row in rows) == at_second > count / 10
     summary = gateway.http.get("/api/logs/usage-stats", params={"model": model}).json()["summary"]
-    assert (summary["total_requests"], summary["total_output_tokens"]) == (1000, 1_000_000)
+    assert (summary["total_requests"], summary["total_output_tokens"]) == (count, 1000 * count)
     assert summary["total_cost"] == (answered[True] + 2 * at_second) / 10
 
 

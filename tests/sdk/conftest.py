@@ -7,7 +7,7 @@ from tests.sdk.rig import Rig
 from tests.support.gateway import Gateway, config_for
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def sdk_server(provider_server, tmp_path_factory):
     """Not the shared gateway, because these tests change the workspace's setting."""
     with Gateway(tmp_path_factory.mktemp("sdk"), config_for(provider_server.url)) as running:

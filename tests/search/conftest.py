@@ -28,7 +28,7 @@ url = "{engine}"
 """
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def engine_server():
     with Provider() as server:
         yield server
@@ -41,7 +41,7 @@ def engine(engine_server):
     return engine_server
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def searching_gateway(provider_server, engine_server, tmp_path_factory):
     extra = CONFIG.format(url=provider_server.url, engine=engine_server.origin)
     config = config_for(provider_server.url, extra, bodies=None)

@@ -18,6 +18,7 @@ from tests.support.gateway import eventually
 from tests.support.records import bodies, operator, prose, record, write
 from tests.support.samples import CHAT, CONVERSATIONS, MESSAGES, RESPONSES
 from tests.support.sinks import blob_texts, bytes_on_disk, database_of, indexed_words, query
+from tests.support.sizes import size
 
 
 def at_rest(gateway):
@@ -29,11 +30,13 @@ def at_rest(gateway):
 def test_a_row_without_bodies_takes_about_a_kilobyte(start, provider):
     gateway = start(bodies=False)
     provider.replies(CHAT.reply, headers={"x-request-id": f"req_{'5e' * 16}", "openai-processing-ms": 412})
-    calls = [on_the_wire(gateway, CHAT.path, CHAT.request)] * 1250
+    count, empty = size(2000, full=10_000), at_rest(gateway)
+    calls = [on_the_wire(gateway, CHAT.path, CHAT.request)] * (count // 8)
     with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(lambda _: flood(gateway, calls), range(8))) == [[200] * 1250] * 8
-    gateway.rows(10_000)
-    assert at_rest(gateway) / 10_000 < 1024
+        assert list(pool.map(lambda _: flood(gateway, calls), range(8))) == [[200] * len(calls)] * 8
+    gateway.rows(count)
+    each = (at_rest(gateway) - empty) / count
+    assert each + empty / 10_000 < 1024  # the empty tables are spread over 10,000 calls, whatever the count
 
 
 @pytest.mark.parametrize("sample", CONVERSATIONS, ids=str)

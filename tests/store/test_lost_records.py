@@ -11,6 +11,7 @@ import pytest
 from tests.support.gateway import eventually
 from tests.support.postgres import Postgres
 from tests.support.samples import CHAT, completion
+from tests.support.sizes import size
 
 
 def call_many(gateway, count, **fields):
@@ -62,13 +63,13 @@ def test_a_stalled_database_costs_no_row_and_no_memory(start, provider):
     provider.replies(completion(text="y" * 30_000))
     call_many(gateway, 100)
     gateway.rows(100)
-    before = server.memory_info().rss
+    before, count = server.memory_info().rss, size(500, full=1500)
     with closing(sqlite3.connect(gateway.data_dir / "counterfoil.db")) as database:
         database.execute("BEGIN IMMEDIATE")
-        call_many(gateway, 1500, padding="x" * 30_000)
+        call_many(gateway, count, padding="x" * 30_000)
         assert gateway.http.get("/api/logs").json()["total"] == 100
-        assert server.memory_info().rss - before < 45e6  # the bodies are 90 MB
-    gateway.rows(1600)
+        assert server.memory_info().rss - before < count * 30_000  # half of the bodies
+    gateway.rows(100 + count)
     eventually(lambda: sum(path.stat().st_size for path in journal_files(gateway)) < 100)
 
 

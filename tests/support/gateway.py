@@ -10,7 +10,7 @@ from pathlib import Path
 
 import httpx2
 
-from tests.support import launcher
+from tests.support import launcher, sqlite
 
 ADMIN_KEY = "made-up-admin-key-5f1d7c90b2"
 PROVIDER_KEY = "made-up-provider-key-8e44a1c3d6"
@@ -54,7 +54,8 @@ providers = ["mock"]
 class Gateway:
     """Lives in `folder`, and may be stopped and started again. A value of None in `env` unsets the variable.
 
-    With `fresh`, each process is the installed command and no fork: see tests/support/launcher.py.
+    With `fresh`, each process is the installed command and no fork (see tests/support/launcher.py), and the
+    first one makes its own database.
     """
 
     command = "serve"
@@ -77,6 +78,10 @@ class Gateway:
         self.env = {name: value for name, value in env.items() if value is not None}
 
     def start(self):
+        is_usual = self.command == "serve" and not (self.fresh or self.args or "COUNTERFOIL_DATABASE_URL" in self.env)
+        if is_usual and not self.data_dir.exists():
+            self.data_dir.mkdir(mode=0o700)
+            sqlite.new_database(self.data_dir)
         with (self.folder / "output.log").open("wb") as output:
             args = [self.command, "--port", "0", *self.args]
             self.process = launcher.launch(args, self.folder, self.env, output, self.fresh)

@@ -47,8 +47,8 @@ class Postgres:
         self.run("pg_ctl", "start", "--wait", "-l", self.folder / "log", "-o", settings)
         return self
 
-    def stop(self):
-        self.run("pg_ctl", "stop", "--wait", "--mode=fast")
+    def stop(self, mode="fast"):
+        self.run("pg_ctl", "stop", "--wait", f"--mode={mode}")
 
     def url(self, database):
         return f"postgresql://tester@127.0.0.1:{self.port}/{database}"
@@ -69,5 +69,5 @@ class Postgres:
     __enter__ = start
 
     def __exit__(self, *exception):
-        self.stop()
+        self.stop("immediate")  # nothing need be saved
         shutil.rmtree(self.folder)

@@ -100,12 +100,21 @@ class Provider(ThreadingHTTPServer):
         self.script = lambda exchange: exchange.stream(pieces, **options)
 
     def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+        self._is_open, self._thread = True, threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
         return self
 
+    def _serve(self):
+        """`serve_forever` would poll, which adds up over a session."""
+        while self._is_open:
+            self.handle_request()
+
     def __exit__(self, *exception):
-        self.shutdown()
-        self.server_close()
+        if self._is_open:
+            self._is_open = False
+            socket.create_connection(self.server_address).close()  # which wakes the thread
+            self._thread.join()
+            self.server_close()
 
 
 def event(data, name=None):

@@ -19,13 +19,13 @@ allow_origins = ["http://app.test"]
 """
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def otlp():
     with Receiver() as receiver:
         yield receiver
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def langfuse():
     with Receiver() as receiver:
         yield receiver
@@ -37,7 +37,7 @@ def receiver():
         yield receiver
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def traced(provider_server, otlp, langfuse, tmp_path_factory):
     """Keeps bodies, sends to both of the operator's backends, and logs each request as JSON."""
     env = otlp.otlp_env | langfuse.langfuse_env

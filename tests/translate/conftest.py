@@ -40,14 +40,14 @@ log_input_output = true
 """
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def translator(provider_server, tmp_path_factory):
     """Models named claude-* are at a provider of Messages alone, and all others at one of Chat alone."""
     with Gateway(tmp_path_factory.mktemp("translator"), CONFIG.format(url=provider_server.url)) as gateway:
         yield gateway
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def clients(translator):
     """The official SDKs, which here refuse any reply that their types do not allow."""
     options = {"api_key": ADMIN_KEY, "max_retries": 0, "_strict_response_validation": True}
