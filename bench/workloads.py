@@ -85,16 +85,16 @@ def _short_chat() -> dict[str, Any]:
 
 
 def _tool_history() -> Iterator[dict[str, Any]]:
-    reads = enumerate(_source_files())
+    reads = enumerate(source_files())
     # Three turns read two files at once, which brings the conversation to 100 messages.
     for files_in_turn in [2] * 3 + [1] * (AGENT_TOOL_CALLS - 6):
         turn = [(f"call_{number:024}", *file) for number, file in islice(reads, files_in_turn)]
-        yield {"role": "assistant", "content": None, "tool_calls": [_tool_call(id_, path) for id_, path, _ in turn]}
+        yield {"role": "assistant", "content": None, "tool_calls": [tool_call(id_, path) for id_, path, _ in turn]}
         for id_, _, source in turn:
             yield {"role": "tool", "tool_call_id": id_, "content": source}
 
 
-def _source_files() -> Iterator[tuple[str, str]]:
+def source_files() -> Iterator[tuple[str, str]]:
     """Real code from the standard library. Its quotes and newlines make it slower to parse than prose."""
     for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")):
         source = path.read_text(encoding="utf-8")
@@ -103,7 +103,7 @@ def _source_files() -> Iterator[tuple[str, str]]:
             yield path.name, source[middle : middle + AGENT_RESULT_CHARS]
 
 
-def _tool_call(id_: str, path: str) -> dict[str, Any]:
+def tool_call(id_: str, path: str) -> dict[str, Any]:
     arguments = msgspec.json.encode({"path": path}).decode()
     return {"id": id_, "type": "function", "function": {"name": "tool_0", "arguments": arguments}}
 
