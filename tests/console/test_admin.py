@@ -1,8 +1,10 @@
 """Each form is sent in the browser, and its like to the API of a twin. The two audit logs must then agree."""
 
 import csv
+import json
 import re
 from dataclasses import dataclass
+from urllib.parse import urlencode
 
 import pytest
 from playwright.sync_api import expect
@@ -45,11 +47,10 @@ class Twins:
 
     def agree(self, who, route, body=None, **params):
         """Once the API has done this too, the newest audit rows are alike."""
-        assert (reply := self.ask(who, route, body, **params)).is_success, reply.text
+        self.ask(who, route, body, **params).raise_for_status()
         by_form, by_api = map(newest_deed, self)
         assert by_form == by_api
         assert by_form["user_identity"] == who
-        return reply
 
 
 def newest_deed(gateway):
@@ -121,7 +122,7 @@ def dialog_of(page, button):
 def download(page, place, **fields):
     fill(page.locator(place), **fields)
     with page.expect_download() as downloading:
-        page.locator(place).locator("button:has(svg), a").click()
+        page.locator(f"{place} :is(button, a):has(svg)").click()
     return downloading.value.path().read_bytes()
 
 
@@ -240,14 +241,18 @@ def test_a_member_exports_their_own_and_sets_their_tracing(twins, visit, provide
 
 
 def test_an_auditor_takes_evidence_away(twins, visit):
-    filters = {"search": "hers", "run": HOSTILE_NAME}
-    page = opened(visit, twins, "otto", str(twins.shown.http.base_url.copy_with(path="/evidence", params=filters)))
+    filters = {"log_type": "endpoint", "search": "hers", "run": HOSTILE_NAME}
+    page = opened(visit, twins, "otto", f"/logs?{urlencode(filters)}")
+    page.get_by_role("link", name="Export").click()
     [line] = download(page, "#export", format=["jsonl-with-bodies"]).splitlines()
     assert b"Hi there" in line
     twins.agree("otto", "GET /api/logs/export", format="jsonl", bodies=True, **filters)
     assert "hers" not in newest_deed(twins.shown)["details"]
     verified_bundle(bundle := download(page, "#bundle", bodies=True))
     twins.agree("otto", "GET /api/ledger/bundle", run=HOSTILE_NAME, bodies=True)
+    press(page.locator("#sdk"), "Verify Integrity")
+    assert json.loads(download(page, "#sdk"))["count"] == 1
+    twins.agree("otto", "GET /v1/logs/export", workspace="default")
     key = download(page, "#verifier-key")
     assert key in bundle
     assert download(page, "#checkpoint").startswith(key.partition(b"+")[0])
@@ -284,6 +289,7 @@ def test_each_role_is_offered_and_allowed_only_its_own(twins, visit):
     assert statuses(member, [*of_admins, "evidence/verify"]) == {403}
     assert statuses(member, of_owners[2:]) == {404}
     assert {member.request.get(path).status for path in [*overseen, "/evidence/bundle"]} == {403}
+    assert len(member.request.get("/evidence/export?log_type=audit").text().splitlines()) == 1
     assert member.request.get("/keys/view?name=not-hers").status == 404
 
     auditor = opened(visit, twins, "otto", "/settings")

@@ -1,4 +1,4 @@
-"""Checking the chains, and taking records away."""
+"""Checking the chains, and taking records away. An export leaves an audit row, so no other site may link to one."""
 
 from fastapi import Response
 
@@ -6,13 +6,17 @@ from counterfoil.api.context import TheDesk
 from counterfoil.api.ledger import evidence_bundle
 from counterfoil.api.logs import export_calls
 from counterfoil.api.rules import Rule
+from counterfoil.api.sdk import export_records
 from counterfoil.console.guard import pages_for
+from counterfoil.console.logs.selection import LABELS, TABS
 from counterfoil.console.page import ThePage
+from counterfoil.formats.sdk_export import MAX_ROWS
 from counterfoil.ledger.errors import Tampered
 from counterfoil.services.evidence import BundleQuery
 from counterfoil.services.export import ExportQuery
 from counterfoil.services.log_query import RowQuery
 from counterfoil.services.proofs import ProofService, SequenceRange
+from counterfoil.services.sdk.export import ChainExportQuery
 from counterfoil.services.sdk.names import InWorkspace
 from counterfoil.services.sdk.records import SdkRecordService
 from counterfoil.services.workspaces import WorkspaceService
@@ -33,6 +37,8 @@ def show_evidence(page: ThePage, desk: TheDesk) -> Response:
         workspaces=[(each["name"], each["name"]) for each in WorkspaceService(desk).listing()],
         own_workspace=InWorkspace().chosen(desk).name,
         filters=_filters(page.query),
+        labels=LABELS,
+        logs=[(tab.log_type, tab.title) for tab in TABS if page.may(tab.rule.name)],
     )
 
 
@@ -44,7 +50,15 @@ def verify_audit_chain(page: ThePage, desk: TheDesk) -> Response:
 
 @readers.post("/evidence/verify-sdk")
 def verify_sdk_chain(page: ThePage, desk: TheDesk) -> Response:
-    return page.show("evidence/sdk.html", found=SdkRecordService(desk, page.checked(InWorkspace, page.form)).verify())
+    where = page.checked(InWorkspace, page.form)
+    found = SdkRecordService(desk, where).verify()
+    return page.show("evidence/sdk.html", found=found, workspace=where.workspace, in_a_file=MAX_ROWS)
+
+
+@readers.get("/evidence/sdk-records")
+def download_sdk_chain(page: ThePage, desk: TheDesk) -> Response:
+    page.session.check_origin()
+    return export_records(page.checked(ChainExportQuery, page.query), desk, page.backend)
 
 
 @readers.get("/evidence/checkpoint")
@@ -59,7 +73,7 @@ def download_verifier_key(page: ThePage) -> Response:
 
 @readers.get("/evidence/export")
 def export_rows(page: ThePage, desk: TheDesk) -> Response:
-    page.session.check_origin()  # it leaves an audit row, which another site's link may not cause
+    page.session.check_origin()
     file_format, _, bodies = page.query.get("format", "csv").partition("-with-")
     wanted = _filters(page.query) | {"format": file_format, "bodies": bodies == "bodies"}
     return export_calls(page.checked(ExportQuery, wanted), desk)
