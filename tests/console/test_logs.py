@@ -71,7 +71,13 @@ def play(exchange):
 
 def config(provider):
     pool = model_table("small", "mock", 1, "economy") + model_table("large", "mock", 9, "premium")
-    more = CONFIG.format(origin=provider.origin) + pool + model_table("referee", "mock", 1) + mcp.stdio("plain")
+    more = (
+        "verbose_routing_logs = true\n"
+        + CONFIG.format(origin=provider.origin)
+        + pool
+        + model_table("referee", "mock", 1)
+        + mcp.stdio("plain")
+    )
     return config_for(provider.url, more)
 
 
@@ -126,7 +132,15 @@ def stored(text):
 def odd_rows():
     guess = Cost(5_000_000, "estimated", "config", (CostLine("input", 5, 10**12), CostLine("web_search", 1, None)))
     turns = [{"role": "user", "content": f"turn-{number} " + "long " * 4000} for number in range(1, 101)]
+    retried = {"provider": HOSTILE, "attempt": 1, "total": 2, "error_type": "timeout", "error_message": HOSTILE}
+    eventful = {
+        "retry_attempts": [retried | {"retried": True}],
+        "budget": {"held_usd": 0.5, "clamped_max_tokens": 100, "overshoot_usd": 0.25},
+        "translation": {"to": "messages", "notes": [HOSTILE]},
+        "notional": True,
+    }
     return [
+        past("eventful", metadata=eventful, attempts=(Attempt("past", "m", guess.as_notional(), 200),)),
         past("off"),
         past("sampled", bodies=Bodies(sampled_out=True)),
         past("too-large", bodies=stored(b'{"_truncated":true,"size":2500000}')),
@@ -273,20 +287,20 @@ def test_filters_search_and_pages_live_in_the_address(visit, install):
     assert page.request.get("/logs?tab=other").status == 404
 
 
-def test_a_search_reads_only_the_newest_rows_but_finds_any_whole_id(install, monkeypatch):
+def test_a_search_reads_only_the_newest_rows_but_finds_any_whole_id(database, monkeypatch):
     monkeypatch.setattr(log_browsing, "ROWS_SCANNED", 5)
-    database = open_database(install.data_dir, None, create=False)
+    write(database, [past("bulk-119"), past("worded", bodies=bodies("Still here")), *map(past, "abcde")])
 
     def found(text, **options):
         sheet = LogBrowser(database, OPERATOR).sheet(BrowseQuery(search=text), **options)
         return [row["request_id"] for row in sheet.rows], sheet.is_partly_searched
 
     assert found("bulk-119") == found("run-of-bulk-119") == (["bulk-119"], True)
-    assert found("still here") == (["pretender"], True)
+    assert found("still here") == (["worded"], True)
     assert found("ulk-119") == ([], True)
     assert found("ulk-119", scans_all=True) == (["bulk-119"], False)
     assert LogBrowser(database, OPERATOR).written_since(BrowseQuery(search="ulk-119"), 0) is None
-    database.close()
+    assert LogBrowser(database, OPERATOR).sheet(BrowseQuery(search="bulk-119", verdict="clean")).rows == []
 
 
 def test_the_live_tail_adds_the_rows_that_match(visit, install):
@@ -342,6 +356,7 @@ def test_rows_of_other_kinds_and_their_relatives(visit, install):
     page, ids = visit(install, "iris", "auditor"), install.ids
     page.goto(call(ids.routed))
     expect(page.locator("#routing")).to_contain_text("auto went to small")
+    expect(page.locator("#routing tr", has_text="chosen")).to_contain_text("economy")
     expect(page.locator("#related a")).to_have_text(["judge", "search-1"])
     expect(page.get_by_role("link", name="Open run")).to_have_count(0)
     page.get_by_role("link", name="search-1").click()
@@ -372,11 +387,12 @@ def test_odd_rows_say_what_they_lack(visit, install):
         "crashed": "cut off before",
         "silent": "no answer",
         "guessed": "~$0.000005",
+        "eventful": "The budget held $0.50. It limited the output to 100 tokens. The call went $0.25 over.",
         ids.refused: "A refused call keeps no bodies.",
     }
     for request_id, words in expected.items():
         assert words in page.request.get(call(request_id)).text(), request_id
-    odd = ("off", "deep", "nested", "malformed", "crashed", "silent", "huge")
+    odd = ("eventful", "deep", "nested", "malformed", "crashed", "silent", "huge")
     for request_id in (*odd, ids.judge, ids.search, ids.mcp, ids.sdk, ids.audit):
         for view in VIEWS:
             reply = page.request.get(call(request_id, view=view))
