@@ -38,6 +38,8 @@ input_cost_per_1m = 0
 output_cost_per_1m = 100
 [models.alone]
 providers = ["first"]
+[models.patchy]
+providers = [{{ name = "first", input_cost_per_1m = 0, output_cost_per_1m = 100 }}, "second"]
 [models.unreachable]
 providers = ["dead", "second"]
 
@@ -198,6 +200,13 @@ def test_each_billed_attempt_counts_in_the_row_and_against_the_cap(world):
     assert (code_of(refused), gateway.row(refused)["cost_usd"], asked(world)) == ((429, "budget_exceeded"), 0.1, (2, 1))
     spend = spend_of(gateway, name, 2)
     assert (spend["total_spend_usd"], spend["held_usd"]) == (0.4, 0)
+
+
+def test_under_a_cap_a_fallback_with_no_price_is_passed_over(world):
+    world.first.script, key = fails(503), world.gateway.new_key(unique("capped"), budget_usd=1)
+    reply = CHAT.call(world.gateway, key, model="patchy", max_tokens=1000)
+    assert (reply.status_code, reply.json()["error"]["message"], asked(world)) == (503, "made-up trouble", (3, 0))
+    assert CHAT.call(world.gateway, model="patchy").status_code == 200
 
 
 def test_a_crash_in_a_later_attempt_keeps_what_the_earlier_one_cost(start, provider):

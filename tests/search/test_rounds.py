@@ -8,7 +8,7 @@ import pytest
 
 from tests.search.rig import ANSWER, PAGES, Chat, Messages, Responses, plays, search
 from tests.support.budgets import spend_of, unique
-from tests.support.samples import CONVERSATIONS, HELLO
+from tests.support.samples import CHAT, CONVERSATIONS, HELLO
 
 ERRORS = (openai.APIError, anthropic.APIError)
 TWO_ROUNDS = ("Looking.", search(), search("moon")), (ANSWER,)
@@ -186,3 +186,11 @@ def test_what_cannot_be_honoured_is_refused(gateway, provider, tool, fields, cau
     with pytest.raises(openai.BadRequestError, match=cause):
         Chat(gateway, False).ask(tool=tool, **fields)
     assert provider.received == []
+
+
+def test_a_round_that_outran_its_lowered_limit_is_on_record_though_the_next_is_refused(gateway, provider):
+    plays(provider, ("", search()))  # with 20 tokens, whatever the limit
+    key = gateway.new_key("outrun", budget_usd=0.09)
+    row = gateway.row(CHAT.call(gateway, key, model="m", max_tokens=20, web_search_options={}))
+    assert (row["status_code"], row["cost_usd"]) == (429, 0.1)
+    assert row["log_metadata"]["budget"] == {"held_usd": 0.09, "clamped_max_tokens": 18, "overshoot_usd": 0.01}

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from counterfoil.config import Timeouts
+from counterfoil.config import Target, Timeouts
 from counterfoil.config.tuning import Resilience, Tuning
 from counterfoil.errors import HttpError
 from counterfoil.gateway import endpoints, headers, relay, reshaping
@@ -46,7 +46,7 @@ class Attempts:
     async def answer(self, client: Client, call: Call) -> bytes:
         """Returns what is left of a stream after its last event."""
         settings, searches = (_ONCE, None) if call.is_verbatim else (self.tuning().resilience, self.searches)
-        itinerary, pause = Itinerary(call, settings, self.breakers, searches), 0.0
+        itinerary, pause = Itinerary(call, settings, self.breakers, searches, self._lacks_a_price), 0.0
         itinerary.first().take(call)
         while True:
             rest, error = b"", None
@@ -119,6 +119,10 @@ class Attempts:
                     await client.write(events)
             finally:
                 del self.under_way[call]
+
+    def _lacks_a_price(self, call: Call, target: Target) -> bool:
+        is_capped = call.endpoint.billed and self.admission.remaining(call) is not None
+        return is_capped and not self.quoter.can_price(target, call.model or "")
 
     def _move_on(self, call: Call, leg: Leg) -> None:
         self.recorder.close_attempt(call)

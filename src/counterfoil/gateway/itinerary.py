@@ -1,6 +1,7 @@
 """Which provider a call tries next, and when. It keeps the row's account of retries and fallbacks."""
 
 import random
+from collections.abc import Callable
 
 from counterfoil.config import Target
 from counterfoil.config.tuning import Resilience
@@ -12,14 +13,23 @@ from counterfoil.gateway.legs import Leg, Searches, leg_to
 
 MAX_PROVIDERS = 10
 _RESTING = Failure("circuit_open", "It was not asked, since its breaker is open.")
+_UNPRICED = Failure("model_not_priced", "It was not asked: a budget applies, and the model has no price there.")
 
 
 class Itinerary:
-    def __init__(self, call: Call, settings: Resilience, breakers: Breakers, searches: Searches | None) -> None:
+    def __init__(
+        self,
+        call: Call,
+        settings: Resilience,
+        breakers: Breakers,
+        searches: Searches | None,
+        lacks_a_price: Callable[[Call, Target], bool] = lambda call, target: False,
+    ) -> None:
         self._call = call
         self._settings = settings
         self._breakers = breakers
         self._searches = searches
+        self._lacks_a_price = lacks_a_price
         self._place = -1  # of the present target
         self._tries = 1  # of that one
         self._has_searched = False
@@ -59,6 +69,9 @@ class Itinerary:
         targets = self._call.targets
         for place in range(self._place + 1, min(len(targets), MAX_PROVIDERS)):
             target = targets[place]
+            if place and self._lacks_a_price(self._call, target):
+                passed.append((target, _UNPRICED))
+                continue
             if spares and not self._breakers.lets_through(target.provider, self._settings):
                 passed.append((target, _RESTING))
                 continue

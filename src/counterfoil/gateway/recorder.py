@@ -15,7 +15,7 @@ from counterfoil.gateway.endpoints import JUDGE, JUDGE_PATH
 from counterfoil.gateway.ports import Hold, Sink
 from counterfoil.gateway.rejections import MISTAKES_PER_WINDOW, Rejections
 from counterfoil.gateway.visit import Visit, decode_headers
-from counterfoil.pricing.cost import FREE
+from counterfoil.pricing.cost import FREE, Cost
 from counterfoil.pricing.pricer import Pricer
 from counterfoil.records.gate import Gate, LiveGate
 from counterfoil.records.record import Attempt, Bodies, Caller, Labels, Outcome, Record
@@ -62,6 +62,7 @@ class Recorder:
         attempt = self._attempt(call, gate, gate.headers(decode_headers(call.reply_headers)), is_interrupted=False)
         call.earlier += (attempt,)
         if call.hold:
+            _note_budget(call.metadata, call.hold, attempt.cost)
             call.hold.book(attempt.cost.worth)
             call.booked += (call.hold,)
 
@@ -87,8 +88,8 @@ class Recorder:
         hold = None if call.billed_later else call.hold
         record.charge = _charge(call, hold)
         cost = record.attempts[-1].cost if len(record.attempts) > len(call.earlier) else FREE
-        if hold and hold.is_capped:
-            record.metadata["budget"] = _budget_metadata(hold, cost.amount or 0)
+        if hold:
+            _note_budget(record.metadata, hold, cost)
         self._sink.end(record)
         if hold:
             hold.settle(cost.worth)
@@ -202,13 +203,15 @@ def _metadata(call: Call, gate: Gate, error: HttpError | None) -> dict[str, Any]
     return metadata
 
 
-def _budget_metadata(hold: Hold, cost: int) -> dict[str, Any]:
-    metadata: dict[str, Any] = {"held_usd": money.to_usd(hold.amount)}
+def _note_budget(metadata: dict[str, Any], hold: Hold, cost: Cost) -> None:
+    """What a cap did to an earlier attempt stays on record."""
+    if not hold.is_capped:
+        return
+    budget = metadata["budget"] = metadata.get("budget", {}) | {"held_usd": money.to_usd(hold.amount)}
     if hold.output_limit is not None:
-        metadata["clamped_max_tokens"] = hold.output_limit
-    if overshoot := hold.overshoot(cost):
-        metadata["overshoot_usd"] = money.to_usd(overshoot)
-    return metadata
+        budget["clamped_max_tokens"] = hold.output_limit
+    if overshoot := hold.overshoot(cost.amount or 0):
+        budget["overshoot_usd"] = money.to_usd(overshoot)
 
 
 def _ms(seconds: float) -> float:
