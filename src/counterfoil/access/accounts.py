@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from counterfoil.budget import LONGEST_WINDOW_DAYS, RUN_PREFIX, AccountId, Spent
 from counterfoil.clock import DAY_US, now_us
@@ -20,13 +20,24 @@ ReadSpend = Callable[[int, str | None], list[Spent]]  # today, and a run's accou
 class Account:
     """Amounts are kept by the day of admission, so a call that outlasts its window stays in it."""
 
-    __slots__ = ("_held", "_settled", "_spent", "_window", "_window_spent", "last_warning", "open_calls", "settled_at")
+    __slots__ = (
+        "_held",
+        "_settled",
+        "_spent",
+        "_window",
+        "_window_spent",
+        "elsewhere",
+        "last_warning",
+        "open_calls",
+        "settled_at",
+    )
 
     def __init__(self) -> None:
         self._spent: dict[int, int] = {}
         self._window = self._window_spent = 0  # the last sum that was asked for, by its first day
         self._held: dict[int, int] = {}
         self._settled: asyncio.Event | None = None
+        self.elsewhere = 0  # claimed by other nodes
         self.open_calls = 0
         self.settled_at = 0.0
         self.last_warning: object = None
@@ -60,6 +71,17 @@ class Account:
         self.settled_at = time.monotonic()
         if amount and (rest := self._held.pop(day) - amount):
             self._held[day] = rest
+        self._wake()
+
+    def catch_up(self, today: int, on_record: Iterable[Spent], elsewhere: int) -> None:
+        """The database has the other nodes' spend, and lacks this one's latest. The larger sum is the nearer."""
+        self.book(today, 0)  # so that old days are folded as they are there
+        for spent in on_record:
+            self.book(spent.day, max(spent.amount - self._spent.get(spent.day, 0), 0))
+        self.elsewhere = elsewhere
+        self._wake()
+
+    def _wake(self) -> None:
         if self._settled is not None:
             self._settled.set()
             self._settled = None
@@ -101,8 +123,7 @@ class Accounts:
             self._loading[run] = asyncio.create_task(self._load(run))
         # The first calls of a run share one read, which must outlive any of them.
         if not await asyncio.shield(self._loading[run]):
-            message = "The spend of this run cannot be read just now, so its budget cannot be kept. Try again shortly."
-            raise Rejection(503, "budget_check_unavailable", message)
+            raise unchecked()
 
     async def _load(self, run: AccountId) -> bool:
         try:
@@ -117,7 +138,7 @@ class Accounts:
         self._is_unreadable = False
         self._make_room()
         account = self._runs[run] = Account()
-        account.book(0, sum(spent.amount for spent in history if spent.account == run))
+        account.catch_up(self.today(), (spent for spent in history if spent.account == run), elsewhere=0)
         return True
 
     def _read(self, name: str | None) -> list[Spent]:
@@ -129,3 +150,8 @@ class Accounts:
             run, account = self._runs.popitem(last=False)
             if account.open_calls or account.settled_at >= self._written_until():
                 self._runs[run] = account
+
+
+def unchecked() -> Rejection:
+    message = "The spend cannot be read just now, so the budget cannot be kept. Try again shortly."
+    return Rejection(503, "budget_check_unavailable", message)

@@ -6,12 +6,17 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from counterfoil.access.accounts import Account, Accounts
+from counterfoil.access.accounts import Account, Accounts, unchecked
 from counterfoil.access.alerts import Alerts
+from counterfoil.access.share import Share
+from counterfoil.access.shares import Shares
 from counterfoil.access.standing import Standing
 from counterfoil.budget import Cap, Charge
 from counterfoil.money import MAX_AMOUNT
 from counterfoil.pricing.quote import UNPRICED_HOLD, Quote
+
+_YIELD_SECONDS = 1  # for other nodes to give up what they claim and do not use
+_AGREE_SECONDS = 5  # for the spend in memory and on record to meet
 
 
 @dataclass(slots=True)
@@ -22,6 +27,8 @@ class Hold:
     accounts: Sequence[Account]
     standings: Sequence[Standing]
     alerts: Alerts
+    shares: Sequence[Share] = ()
+    cost: int = 0
 
     @property
     def is_capped(self) -> bool:
@@ -33,18 +40,28 @@ class Hold:
     def book(self, cost: int | None) -> None:
         for account in self.accounts:
             account.hold(self.charge.day, 0)  # so that a run's account is kept until the call is on record
-        self.settle(cost)
+        self._charge(cost or 0)
         self.amount, self.standings = 0, ()
 
     def settle(self, cost: int | None) -> None:
+        self._charge(cost or 0)
+        for share in self.shares:
+            share.close(self.cost)
+
+    def _charge(self, cost: int) -> None:
+        self.cost += cost
         for account in self.accounts:
-            account.settle(self.charge.day, self.amount, cost or 0)
+            account.settle(self.charge.day, self.amount, cost)
+        for share in self.shares:
+            share.draw(cost - self.amount)
         for standing in self.standings:
-            self.alerts.after_spending(standing, cost or 0)
+            self.alerts.after_spending(standing, cost)
 
 
 class Budgets:
-    def __init__(self, accounts: Accounts, alerts: Alerts, wait_seconds: float) -> None:
+    def __init__(self, accounts: Accounts, alerts: Alerts, wait_seconds: float, shares: Shares | None = None) -> None:
+        """With `shares`, other nodes spend from the same caps."""
+        self._shares = shares
         self._accounts = accounts
         self._alerts = alerts
         self._wait_seconds = wait_seconds
@@ -60,20 +77,42 @@ class Budgets:
                 await self._accounts.load(next(cap.account for cap in caps if not self._accounts.find(cap.account)))
                 continue
             standings = self._standings(caps, today)
-            strict = [standing for standing in standings if standing.cap.budget.mode == "strict"]
+            strict = [standing for standing in standings if standing.is_strict]
+            shares = [self._shares.of(standing, today) for standing in standings] if self._shares else []
+            patience = deadline + _YIELD_SECONDS * any(standing.account.elsewhere for standing in strict)
             fit: tuple[int, int | None] | Account = 0, None
             if standings:
                 room = min(map(Standing.room, strict), default=MAX_AMOUNT)
                 quotes = quotes or [quote(room)]
-                fit = self._fit(quotes[0], standings, strict, room, may_wait=time.monotonic() < deadline)
-            if not isinstance(fit, Account):
+                fit = self._fit(quotes[0], standings, strict, room, may_wait=time.monotonic() < patience)
+            if isinstance(fit, Account):
+                for share in shares:
+                    share.is_waiting |= share.standing.account is fit
+                with suppress(TimeoutError):  # the next round decides without waiting
+                    async with asyncio.timeout(patience - time.monotonic()):
+                        await fit.next_settlement()
+            elif not shares or await self._is_covered(shares, fit[0], patience + _AGREE_SECONDS):
+                drawn = [share for share in shares if share.standing.is_strict]
+                for share in drawn:
+                    share.draw(fit[0])
                 for account in accounts:
                     account.hold(today, fit[0])
                 charge = Charge(today, tuple(cap.account for cap in caps))
-                return Hold(charge, *fit, accounts, standings, self._alerts)
-            with suppress(TimeoutError):  # the next round decides without waiting
-                async with asyncio.timeout(deadline - time.monotonic()):
-                    await fit.next_settlement()
+                return Hold(charge, *fit, accounts, standings, self._alerts, drawn)
+
+    async def _is_covered(self, shares: Sequence[Share], amount: int, deadline: float) -> bool:
+        """True comes without a pause. False comes once more has been asked for, and all must be checked again."""
+        assert self._shares is not None
+        drawn = [share for share in shares if share.standing.is_strict] if amount else []
+        if all(share.slack >= amount for share in drawn):
+            if self._shares.is_cut_off or all(share.is_known for share in shares):
+                return True
+        elif self._shares.is_cut_off or time.monotonic() > deadline:
+            raise unchecked()
+        for share in drawn:
+            share.wants.append(amount)
+        await self._shares.next_round()
+        return False
 
     async def check_left(self, caps: Sequence[Cap]) -> None:
         """For work that costs nothing, and so holds nothing, but stops when a budget is used up."""
@@ -86,6 +125,9 @@ class Budgets:
         for cap in caps:
             if cap.budget.amount is not None and not self._accounts.find(cap.account):
                 await self._accounts.load(cap.account)
+        if self._shares:
+            today = self._accounts.today()
+            await self._is_covered([self._shares.of(each, today) for each in self._standings(caps, today)], 0, 0)
 
     def remaining(self, caps: Sequence[Cap]) -> int | None:
         standings = self._standings(caps, self._accounts.today())

@@ -1,4 +1,4 @@
-"""Calls per key in any sixty seconds."""
+"""Calls per key in any sixty seconds, on one node."""
 
 import math
 import time
@@ -21,7 +21,11 @@ class RateLimiter:
         while admitted and admitted[0] <= now - _WINDOW_SECONDS:
             admitted.popleft()
         if len(admitted) >= per_minute:
-            seconds = max(1, math.ceil(admitted[-per_minute] + _WINDOW_SECONDS - now))
-            message = f"This key may make {per_minute:,} calls a minute. Try again in {seconds} s."
-            raise Rejection(429, "rate_limit_exceeded", message, headers={"retry-after": str(seconds)})
+            raise too_many(per_minute, admitted[-per_minute] + _WINDOW_SECONDS - now)
         admitted.append(now)
+
+
+def too_many(per_minute: int, wait_seconds: float) -> Rejection:
+    seconds = max(1, math.ceil(wait_seconds))
+    message = f"This key may make {per_minute:,} calls a minute. Try again in {seconds} s."
+    return Rejection(429, "rate_limit_exceeded", message, headers={"retry-after": str(seconds)})

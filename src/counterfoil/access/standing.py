@@ -19,7 +19,11 @@ class Standing(NamedTuple):
         return self.account.spent_since(self.window.first_day)
 
     def held(self) -> int:
-        return self.account.held_since(self.window.first_day)
+        return self.account.held_since(self.window.first_day) + self.account.elsewhere
+
+    @property
+    def is_strict(self) -> bool:
+        return self.cap.budget.mode == "strict"
 
     def left(self) -> int:
         return self.amount - self.account.spent_since(self.window.first_day)

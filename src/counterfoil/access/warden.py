@@ -8,7 +8,7 @@ from counterfoil.access.door import Door, key_disabled, lapse_of
 from counterfoil.access.grants import KeyGrant
 from counterfoil.access.keyring import Keyring
 from counterfoil.access.model_rule import ModelRule
-from counterfoil.access.rate_limit import RateLimiter
+from counterfoil.access.rates import Rates
 from counterfoil.access.secrets import hash_of
 from counterfoil.budget import RUN_PREFIX, AccountId, Budget, Cap
 from counterfoil.errors import Rejection
@@ -27,19 +27,21 @@ class Visitor(Protocol):
 
 
 class Warden:
-    def __init__(self, door: Door, keyring: Keyring, models: ModelRule, budgets: Budgets, gate: LiveGate) -> None:
+    def __init__(
+        self, door: Door, keyring: Keyring, models: ModelRule, budgets: Budgets, rates: Rates, gate: LiveGate
+    ) -> None:
         self.identify = door.identify
         self._keyring = keyring
         self._models = models
         self._budgets = budgets
         self._gate = gate
-        self._rates = RateLimiter()
+        self._rates = rates
 
-    def admit(self, call: Visitor) -> None:
+    async def admit(self, call: Visitor) -> None:
         self.check_open(call)
         key = self._grant(call).key
         if key.rate_limit_rpm is not None:
-            self._rates.admit(key.id, key.rate_limit_rpm)
+            await self._rates.admit(key.id, key.rate_limit_rpm)
 
     def check_open(self, call: Visitor) -> None:
         if not call.caller.key_id:

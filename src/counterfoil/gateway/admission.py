@@ -14,7 +14,7 @@ class Admission(Protocol):
     async def identify(self, visit: Visit) -> Caller:
         """Who is calling."""
 
-    def admit(self, call: Call) -> None:
+    async def admit(self, call: Call) -> None:
         """Applies the limits that need no body."""
 
     def check_open(self, call: Call) -> None:
@@ -42,7 +42,7 @@ class Unguarded:
     async def identify(self, visit: Visit) -> Caller:
         return Caller(key_id=1, role="admin", auth_method="local")
 
-    def admit(self, call: Call) -> None:
+    async def admit(self, call: Call) -> None:
         pass
 
     def check_open(self, call: Call) -> None:

@@ -98,7 +98,7 @@ class Pipeline:
     async def carry(self, client: Client, call: Call) -> None:
         """Takes a call whose caller is known to its end."""
         try:
-            self._admission.admit(call)
+            await self._admission.admit(call)
             if call.endpoint is endpoints.LIST_MODELS:
                 return await client.reply(200, [JSON], await self._models.answer(call, self._admission.may_use))
             call.targets = await self._route(client, call)

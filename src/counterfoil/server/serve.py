@@ -19,8 +19,10 @@ from counterfoil.access.alerts import Alerts
 from counterfoil.access.budgets import Budgets
 from counterfoil.access.door import Door
 from counterfoil.access.model_rule import ModelRule
+from counterfoil.access.rates import Rates
 from counterfoil.access.refusals import Refusals
 from counterfoil.access.secrets import ADMIN_KEY
+from counterfoil.access.shares import Shares
 from counterfoil.access.warden import Warden
 from counterfoil.access.webhook import Webhook
 from counterfoil.api.context import Backend
@@ -52,7 +54,7 @@ from counterfoil.services.past_routing import past_routing
 from counterfoil.services.providers import Health
 from counterfoil.services.reloads import Reloads
 from counterfoil.services.sdk.intake import Intake
-from counterfoil.store.database import open_database
+from counterfoil.store.database import is_shared, open_database
 from counterfoil.store.journal import JOURNAL, Journal
 from counterfoil.store.journal_size import bytes_waiting
 from counterfoil.store.settings import write_gateway_url
@@ -95,7 +97,7 @@ def serve(options: Options) -> None:
         listener = stack.enter_context(listen(options.host, options.port))
         check_config(listener, options.env, options.config)
         try:
-            stack.enter_context(claimed(options.data_dir))
+            stack.enter_context(claimed(options.data_dir, is_shared=is_shared(options.database_url)))
             database = open_database(options.data_dir, options.database_url, create=True)
             journal = Journal(options.data_dir / JOURNAL)
         except OSError as error:
@@ -129,9 +131,12 @@ async def _run(options: Options, listener: socket.socket, install: Install, jour
     door = Door(config.security, keyring, refusals)
     webhook = Webhook(config.budget_webhook, options.env) if config.budget_webhook else None
     accounts = Accounts(partial(find_spend, database), lambda: writer.written_until)
-    budgets = Budgets(accounts, Alerts(webhook.send if webhook else None), config.timeouts.budget_wait_seconds)
+    alerts = Alerts(webhook.send if webhook else None)
+    shares = Shares(database, journal.folder.name, alerts, lambda: writer.written_until, accounts.today)
+    budgets = Budgets(accounts, alerts, config.timeouts.budget_wait_seconds, shares if database.is_shared else None)
+    call_rates, batch_rates = Rates(database, "calls"), Rates(database, "batches")
     router = Router(config, lambda: keyring.tuning)
-    warden = Warden(door, keyring, ModelRule(router), budgets, gate)
+    warden = Warden(door, keyring, ModelRule(router), budgets, call_rates, gate)
     upstream = HttpUpstream(config, options.env, gate.hide_fetched)
     extras = Extras(
         rejections,
@@ -144,7 +149,7 @@ async def _run(options: Options, listener: socket.socket, install: Install, jour
     keyring.watch(partial(asyncio.get_running_loop().call_soon_threadsafe, pipeline.cut_stopped_calls))
     mcp = McpProxy(config, options.env, gate, warden, journal, install.secret.fingerprint)
     keyring.watch(partial(asyncio.get_running_loop().call_soon_threadsafe, mcp.cut_stopped_operations))
-    intake, is_behind = Intake(database, keyring, gate), lambda: writer.breaker_is_open
+    intake, is_behind = Intake(database, keyring, batch_rates, gate), lambda: writer.breaker_is_open
     runs = Runs(install.workshop(config, options.env, partial(local_url_of, listener)), router)
     metrics.gauge("jobs", "Jobs that are on record.", runs.count_by_status, label="status")
     check = partial(check_config, listener, options.env)
@@ -178,7 +183,8 @@ async def _run(options: Options, listener: socket.socket, install: Install, jour
 
     sweeper.start()
     runs.dispatcher.start()
-    chores = [asyncio.create_task(keyring.keep_fresh())]
+    upkeep = keyring.keep_fresh, shares.keep_in_step, call_rates.keep_giving_back, batch_rates.keep_giving_back
+    chores = [asyncio.create_task(chore()) for chore in upkeep]
     until_the_signal = [asyncio.create_task(ConfigWatch(reloads, desk).keep_watching())]
     if options.sample:
         link = f"{url_of(listener)}/login?token={backend.first_link.token}"

@@ -20,6 +20,7 @@ __all__ = [
     "Refused",
     "advance",
     "counter_value",
+    "is_shared",
     "is_sqlite",
     "lock_records",
     "open_database",
@@ -52,7 +53,8 @@ class Database:
     def __init__(self, url: URL, *, read_only: bool = False) -> None:
         self.location = url.database if url.drivername == "sqlite" else url.set(query={}).render_as_string()
         self._engine = _sqlite_engine(url, read_only) if url.drivername == "sqlite" else _postgres_engine(url)
-        self._turn = threading.Lock() if url.drivername == "sqlite" else None
+        self.is_shared = url.drivername != "sqlite"  # other servers may be using it
+        self._turn = None if self.is_shared else threading.Lock()
 
     @property
     def queue_url(self) -> str:
@@ -83,6 +85,9 @@ class Database:
             if is_sqlite(connection):
                 # A transaction that starts as a reader fails, without waiting, if another has written since.
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
+            else:
+                # A node that froze with a lock would stop all the others.
+                connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '30s'")
             yield connection
 
     def in_order(self, query: Select[*tuple[Any, ...]], size: int) -> Iterator[Sequence[Row[*tuple[Any, ...]]]]:
@@ -149,6 +154,10 @@ class Database:
 
     def close(self) -> None:
         self._engine.dispose()
+
+
+def is_shared(url: str | None) -> bool:
+    return bool(url and _checked_url(url).drivername != "sqlite")
 
 
 def open_untouched(data_dir: Path, url: str | None) -> Database:

@@ -15,6 +15,7 @@ from counterfoil.store.database import Database, Refused
 from counterfoil.store.journal import segments_in
 from counterfoil.store.locks import try_lock
 from counterfoil.store.segment import Kind, Unreadable
+from counterfoil.store.shares import state_shares
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +60,12 @@ class Drain:
             if self._write_from(path, Kind.END) is None:
                 path.unlink(missing_ok=True)
 
+    def release(self, folder: Path) -> None:
+        """All that this journal's node spent is on record, so it needs no share of any cap."""
+        if self._database.is_shared:
+            with self._database.write() as connection:
+                state_shares(connection, folder.name, [])
+
     def write(self, records: Sequence[Record]) -> None:
         try:
             with self._database.write() as connection:
@@ -77,6 +84,7 @@ class Drain:
         self._write_latest_attempts(paths)
         for path in paths:
             self._write_from(path, Kind.START)
+        self.release(folder)
         for path, problem in zip(paths, problems, strict=True):
             self._retire(path, problem)
         folder.rmdir()

@@ -105,10 +105,13 @@ class Journal:
                 os.close(fd)
         self._free = shutil.disk_usage(self.root).free
 
+    def is_empty(self) -> bool:
+        return not (self._has_ends or self._open_calls or self.sealed())
+
     def close(self) -> None:
         """Leaves the folder for the next start if it still holds anything."""
         self.sync()
-        if not (self._has_ends or self._open_calls or self.sealed()):
+        if self.is_empty():
             shutil.rmtree(self.folder)
         os.close(self._fd)
         os.close(self._folder_fd)

@@ -125,6 +125,28 @@ spend = Table(
     sqlite_with_rowid=False,
 )
 
+shares = Table(
+    "shares",
+    metadata,
+    Column("node", Text, primary_key=True),
+    Column("account", Text, primary_key=True),
+    Column("reset_us", BigInteger, primary_key=True, autoincrement=False),
+    Column("day", Integer, primary_key=True, autoincrement=False),
+    Column("amount", BigInteger, nullable=False),
+    Column("is_waiting", Boolean, nullable=False),
+    Column("host", Text, nullable=False),
+    Column("stated_us", BigInteger, nullable=False),
+)
+
+permits = Table(
+    "permits",
+    metadata,
+    Column("rate", Text, primary_key=True),
+    Column("id", BigInteger, primary_key=True, autoincrement=False),
+    Column("calls", BigInteger, nullable=False),
+    Column("expires_us", BigInteger, nullable=False),
+)
+
 usage_records = Table(
     "usage_records",
     metadata,

@@ -29,13 +29,13 @@ def add_spend(connection: Connection, records: Sequence[Record]) -> None:
     add_to_rows(connection, spend, rows)
 
 
-def read_spend(connection: Connection, today: int, name: str | None = None) -> list[Spent]:
-    """Of the accounts with that name, or else of every workspace, member and key."""
+def read_spend(connection: Connection, today: int, *names: str) -> list[Spent]:
+    """Of the accounts with those names, or else of every workspace, member and key."""
     day = case((spend.c.day > today - LONGEST_WINDOW_DAYS, spend.c.day), else_=0).label("since")
     totals = (*split_sum(spend.c.amount), func.sum(spend.c.calls), func.sum(spend.c.unpriced_calls))
     query = (
         select(spend.c.account, spend.c.reset_us, day, *totals)
-        .where(~spend.c.account.startswith(RUN_PREFIX) if name is None else spend.c.account == name)
+        .where(spend.c.account.in_(names) if names else ~spend.c.account.startswith(RUN_PREFIX))
         .group_by(spend.c.account, spend.c.reset_us, "since")
     )
     return [
@@ -46,4 +46,4 @@ def read_spend(connection: Connection, today: int, name: str | None = None) -> l
 
 def find_spend(database: Database, today: int, name: str | None) -> list[Spent]:
     with database.read() as connection:
-        return read_spend(connection, today, name)
+        return read_spend(connection, today, *[name] if name else [])

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections.abc import Callable
 
 from counterfoil.errors import StoreUnavailable
 from counterfoil.store.database import Database
@@ -69,15 +70,15 @@ class Writer:
 
     def _keep_draining(self) -> None:
         while not self._stopping.wait(self._pause()):
-            self._try_draining()
-        self._try_draining()
+            self._try(self._drain_once)
+        self._try(self._drain_for_good)
 
     def _pause(self) -> float:
         return _OPEN_SECONDS if self.breaker_is_open else _DRAIN_SECONDS * 2.0 ** max(self._failures - 1, 0)
 
-    def _try_draining(self) -> None:
+    def _try(self, drain: Callable[[], None]) -> None:
         try:
-            self._drain_once()
+            drain()
         except (StoreUnavailable, OSError) as error:
             self._note_failure(str(error))
         except Exception as bug:  # noqa: BLE001 - if this thread ended, so would all recording
@@ -101,9 +102,16 @@ class Writer:
             self._wrote_at = began
         if not journal.stranded():
             self.written_until = began
+        if self._database.is_shared:
+            self._drain.dead_journals()  # of nodes that shared this folder
         is_idle = self._wrote_at is not None and began - self._wrote_at > _IDLE_SECONDS
         if is_idle and self._database.shrink():
             self._wrote_at = None
+
+    def _drain_for_good(self) -> None:
+        self._drain_once()
+        if self._journal.is_empty():
+            self._drain.release(self._journal.folder)
 
     def _note_failure(self, reason: str) -> None:
         self._failures += 1

@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 
 from counterfoil.access.keyring import Keyring
-from counterfoil.access.rate_limit import RateLimiter
+from counterfoil.access.rates import Rates
 from counterfoil.errors import HttpError
 from counterfoil.gateway.visit import Visit
 from counterfoil.records.gate import LiveGate
@@ -24,11 +24,11 @@ _LARGE_BODY = 64 << 10
 
 
 class Intake:
-    def __init__(self, database: Database, keyring: Keyring, gate: LiveGate) -> None:
+    def __init__(self, database: Database, keyring: Keyring, rates: Rates, gate: LiveGate) -> None:
         self._database = database
         self._keyring = keyring
         self._gate = gate
-        self._rates = RateLimiter()  # apart from that of model calls, so that neither crowds out the other
+        self._rates = rates  # apart from that of model calls, so that neither crowds out the other
         self._waiting: deque[tuple[Batch, asyncio.Future[Answer]]] = deque()
         self._committing: asyncio.Task[None] | None = None
         self._senders = 0  # that were at work during the last commit
@@ -37,7 +37,7 @@ class Intake:
         """Returns after the commit."""
         grant = self._keyring.grants.by_key_id.get(caller.key_id)
         if grant and grant.key.rate_limit_rpm:
-            self._rates.admit(caller.key_id, grant.key.rate_limit_rpm)
+            await self._rates.admit(caller.key_id, grant.key.rate_limit_rpm)
         gate = self._gate.current.knowing(*visit.credentials())
         body = gate.without_secrets(body)
         records = await asyncio.to_thread(read_batch, body) if len(body) > _LARGE_BODY else read_batch(body)

@@ -19,7 +19,7 @@ class Admission(Protocol):
     def check_server(self, operation: Operation, name: str, /) -> None:
         """Asked again and again while the operation lasts."""
 
-    def admit(self, operation: Operation, /) -> None:
+    async def admit(self, operation: Operation, /) -> None:
         """Counts it against the key's rate limit."""
 
     async def check_budget(self, operation: Operation, /) -> None: ...

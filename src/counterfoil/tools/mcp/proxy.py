@@ -124,7 +124,7 @@ class McpProxy:
         operation.message = await intake.read_message(client, self._fleet.server_for(operation).settings)
         if operation.is_limited:
             await self._admission.check_budget(operation)
-            self._admission.admit(operation)
+            await self._admission.admit(operation)
         # Both the key and the servers may have changed while the body came.
         self._admission.check_server(operation, name)
         server = self._fleet.server_for(operation)
