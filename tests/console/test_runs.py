@@ -186,7 +186,7 @@ def test_bodies_that_were_not_kept_say_why(world, visit):
     gateway.rows(5, run="gaps")
     pages = visit(gateway, "ann").request
     html = pages.get("/runs/view?id=gaps").text()
-    assert all(text in html for text in ("too large", "sampled out", "Bodies were off", "<pre>From frames.</pre>"))
+    assert all(text in html for text in ("too large", "sampled out", "bodies off", "<pre>From frames.</pre>"))
     assert "cannot be compared" in pages.get("/runs/compare?a=gaps&b=gaps").text()
     assert pages.get("/runs/recording?id=gaps").status == 409
     for odd in ("/view", "/view?id=%00", "/view?id=gaps&start=-1", "?before=x", "?find=%00", "/compare?b=gaps"):

@@ -27,14 +27,11 @@ class Trees:
         return fill(text, map(self.whole, children)) if children else text
 
     def value(self, root: int) -> object:
-        """None if it cannot be read. Nobody may change it."""
+        """Nobody may change it."""
         text, children = self.pieces[root]
-        try:
-            if children and text.lstrip().startswith(b"{"):
-                return _parsed(text.replace(HOLE, _MARK), map(self._member, children))
-            return self._member(root)
-        except (ValueError, RecursionError):
-            return None
+        if children and text.lstrip().startswith(b"{"):
+            return _parsed(text.replace(HOLE, _MARK), map(self._member, children))
+        return self._member(root)
 
     def _member(self, piece: int) -> object:
         if piece not in self._values:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, FromClause, case, exists, func, select
+from sqlalchemy import ColumnElement, Connection, FromClause, Text, case, cast, exists, func, select
 
 from counterfoil import money
 from counterfoil.ids import ULID_LENGTH
@@ -14,6 +14,7 @@ from counterfoil.store.rows import joined_sum, split_sum
 from counterfoil.store.schema import request_logs, usage_records
 
 _LOG_TYPES = ("endpoint", "mcp", "web_search", "judge")
+_PADDING = 10**15  # gives counts one length, so that they sort as text
 _call, _log = usage_records.c, request_logs.c
 
 Owner = Mapping[str, object]  # the columns that a call must match
@@ -45,7 +46,7 @@ class Totals(NamedTuple):
     first_us: int = 0
     last_us: int = 0  # when the last call began
     ended_us: int = 0
-    model: str | None = None  # one of them
+    model: str | None = None  # that of the longest prompt
     model_count: int = 0
     member_id: int | None = None
 
@@ -101,8 +102,8 @@ def newest_runs(
 ) -> tuple[list[Found], int | None]:
     """Those whose last call is among so many before that time. With the time of the next call, if there is one."""
     kinds = LogFilter({"log_type": _LOG_TYPES, **owner}).kind_ids()
-    # The sum keeps the database on the index of time, where it can stop early.
-    newest = select(_log.id).where((_log.kind_id + 0).in_(kinds), _log.timestamp_us < before_us)
+    # The sum keeps the database on the index of time, where it can stop early. One member's calls may be far apart.
+    newest = select(_log.id).where((_log.kind_id if owner else _log.kind_id + 0).in_(kinds), _log.timestamp_us < before_us)
     newest = newest.order_by(_log.timestamp_us.desc(), _log.id.desc())
     is_alone = _is_alone(usage_records)
     runs = (
@@ -154,10 +155,11 @@ def _is_of_a_job(calls: FromClause) -> Condition:
 def _sums(calls: FromClause) -> list[ColumnElement[Any]]:
     call = calls.c
     is_turn = call.log_type == "endpoint"
+    by_size = cast(func.coalesce(call.prompt_tokens, 0) + _PADDING, Text) + call.model
     counted = is_turn, call.outcome != "success", call.cost.is_(None), call.cost_source == "estimated"
     return [
         *split_sum(call.cost),
-        func.max(case((is_turn, call.model))),
+        func.substr(func.max(case((is_turn, by_size))), len(str(_PADDING)) + 1),
         func.count(case((is_turn, call.model)).distinct()),
         func.min(call.member_id),
         func.count(),

@@ -1,9 +1,9 @@
 """What each request of one agent adds to those before it, which it mostly repeats."""
 
 from collections.abc import Hashable, Iterable
-from itertools import takewhile
 
 from counterfoil.wire.jsontext import JsonObject
+from counterfoil.wire.prompt_diff import shared_items
 from counterfoil.wire.transcript import BILLING_HEADER, OF_THE_AGENT, Turn, request_turns
 
 _SETTING = ("system", "instructions", "tools")
@@ -17,24 +17,21 @@ class Additions:
     def __init__(self) -> None:
         self._read: dict[int, tuple[object, list[Turn]]] = {}  # by identity. Holding an object keeps its id its own
         self._seen: set[Hashable] = set()
+        self._latest: list[object] = []
 
     def of_request(self, request: JsonObject) -> list[Turn]:
-        added = []
-        for name in _SETTING:
-            if id(request.get(name)) not in self._read:
-                added += self._unseen(self._turns(name, request.get(name)))
-        for name in _SAID:
-            said = request.get(name)
-            messages = said if isinstance(said, list) and said and not isinstance(said[0], int) else [said]
-            is_continued = request.get("previous_response_id") or request.get("conversation")
-            unread = [place for place, message in enumerate(messages) if id(message) not in self._read]
-            history_ends = 0 if is_continued else self._end_of_history(messages)
-            for place in takewhile(history_ends.__gt__, unread):
-                added += self._unseen(self._turns("input", messages[place]))
-            # What answers the agent is news even if it was said before, such as "Go on."
-            for message in messages[history_ends:]:
-                added += (turns := self._turns("input", message))
-                self.note(turns)
+        added = [turn for name in _SETTING for turn in self._unread(name, request.get(name))]
+        said = next(filter(None, map(request.get, _SAID)), None)
+        messages = said if isinstance(said, list) and not isinstance(said[0], int) else [said]
+        is_continued = request.get("previous_response_id") or request.get("conversation")
+        history_ends = 0 if is_continued else self._end_of_history(messages)
+        for message in messages[shared_items(self._latest, messages) : history_ends]:
+            added += self._unread("input", message)
+        # What answers the agent is news even if it was said before, such as "Go on."
+        for message in messages[history_ends:]:
+            added += (turns := self._turns("input", message))
+            self.note(turns)
+        self._latest = messages
         return added
 
     def note(self, turns: Iterable[Turn]) -> None:
@@ -53,8 +50,8 @@ class Additions:
             self._read[id(part)] = part, [turn for turn in turns if not BILLING_HEADER.fullmatch(turn.text)]
         return self._read[id(part)][1]
 
-    def _unseen(self, turns: list[Turn]) -> list[Turn]:
-        unseen = [turn for turn in turns if _identity(turn) not in self._seen]
+    def _unread(self, name: str, part: object) -> list[Turn]:
+        unseen = [turn for turn in self._turns(name, part) if _identity(turn) not in self._seen]
         self.note(unseen)
         return unseen
 

@@ -1,7 +1,8 @@
 """Where one request stops being a continuation of another, which is where a prompt cache stops helping."""
 
 import json
-from itertools import zip_longest
+from itertools import compress, count, zip_longest
+from operator import is_not
 from typing import NamedTuple
 
 from counterfoil.texts import shared_start
@@ -36,18 +37,22 @@ def first_difference(before: JsonObject, after: JsonObject) -> Difference | None
     return None
 
 
+def shared_items(one: list[object], other: list[object]) -> int:
+    """How many at their start are equal. Those that are one and the same object cost next to nothing."""
+    both = min(len(one), len(other))
+    start = next(compress(count(), map(is_not, one, other)), both)
+    return next((place for place in range(start, both) if one[place] != other[place]), both)
+
+
 def _compare(old: object, new: object, path: str, depth: int) -> Difference | None:
-    if old is new:  # as what two stored requests share may be
-        return None
     if depth < _MAX_DEPTH and isinstance(old, dict) and isinstance(new, dict):
         # A cache marker moves on with every turn, and is no part of the prompt.
         names = [name for name in old | new if name != "cache_control"]
         pairs = [(f"{path}.{name}", old.get(name, _ABSENT), new.get(name, _ABSENT)) for name in names]
     elif depth < _MAX_DEPTH and isinstance(old, list) and isinstance(new, list):
-        places = enumerate(zip_longest(old, new, fillvalue=_ABSENT))
-        pairs = [
-            (f"{path}[{place}]", one, other) for place, (one, other) in places if one is not other and one != other
-        ]
+        start = shared_items(old, new)
+        places = enumerate(zip_longest(old[start:], new[start:], fillvalue=_ABSENT), start)
+        pairs = [(f"{path}[{place}]", *pair) for place, pair in places]
     elif path.endswith(("content", "system")) and {type(old), type(new)} == {str, list}:
         return _compare(_as_blocks(old), _as_blocks(new), path, depth)
     else:

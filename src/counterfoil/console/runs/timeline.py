@@ -30,6 +30,7 @@ class Shown(BaseModel):
     start: Start = 0
     trials_start: Start = 0
     state: Text | None = None  # of the run, as a page that is open has it
+    is_full: bool = False  # that page, which so needs no more steps
 
 
 class Compared(BaseModel):
@@ -52,7 +53,7 @@ def show_run(page: ThePage, desk: TheDesk) -> Response:
 def show_news(page: ThePage, desk: TheDesk) -> Response:
     """For static/runs.js."""
     shown = page.checked(Shown, page.query)
-    run = read_run(desk, shown.id, shown.agent, shown.start, shown.state)
+    run = read_run(desk, shown.id, shown.agent, None if shown.is_full else shown.start, shown.state)
     if run.state == shown.state:
         return Json({"is_over": not run.is_live})
     return page.show("runs/news.html", run=run, shown=shown, files=files_of(desk, run))

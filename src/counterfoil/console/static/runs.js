@@ -9,6 +9,7 @@ function addressOfNews() {
   const query = new URLSearchParams(location.search);
   query.set("start", Number(steps.dataset.start) + Math.max(steps.children.length - OVERLAP, 0));
   query.set("state", steps.dataset.state);
+  query.set("is_full", steps.children.length >= steps.dataset.most);
   return `/runs/news?${query}`;
 }
 

@@ -8,7 +8,7 @@ from counterfoil.store.directory import read_directory
 from counterfoil.store.run_calls import Found, Totals, newest_runs, newest_totals, runs_starting
 
 PAGE = 25
-CALLS_SEARCHED = 20_000  # for one page
+CALLS_SEARCHED = 5_000  # for one page
 CALLS_SUMMED = 2_000  # of each run
 _END_OF_TIME = 2**62
 

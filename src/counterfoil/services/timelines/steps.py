@@ -1,6 +1,7 @@
 """A run's calls as steps, each with only what it added."""
 
 from collections import defaultdict, deque
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from types import MappingProxyType
 
@@ -74,16 +75,22 @@ class _Reader:
     def __init__(self) -> None:
         self.trees = Trees()
         self._codec = DetailsCodec()
-        self._agents = defaultdict[str | None, Additions](Additions)
-        self._sent: set[tuple[str | None, int]] = set()
+        self._agents = defaultdict[Hashable, Additions](Additions)
+        self._sent: set[Hashable] = set()
         self._requests: dict[int, object] = {}
-        self._peers = defaultdict[tuple[object, ...], deque[StoredRow]](lambda: deque(maxlen=CALLS_BACK))
+        self._peers = defaultdict[Hashable, deque[StoredRow]](lambda: deque(maxlen=CALLS_BACK))
 
     def steps(self, connection: Connection, rows: list[JsonObject]) -> list[Step]:
         content = load_content(connection, self.trees, [row["id"] for row in rows])
         return [self._step(row, content[row["id"]]) for row in rows]
 
     def _step(self, row: StoredRow, content: Roots | Absence) -> Step:
+        try:
+            return self._read(row, content)
+        except (ValueError, RecursionError):  # such as a number of 5,000 digits
+            return Step(row, missing="unreadable")
+
+    def _read(self, row: StoredRow, content: Roots | Absence) -> Step:
         step, is_turn = Step(row), row["log_type"] == "endpoint"
         if not is_turn:
             step.metadata = self._codec.details(row["details"]).metadata
@@ -99,12 +106,12 @@ class _Reader:
         return step
 
     def _read_turn(self, step: Step, roots: Roots) -> None:
-        agent_id = step.row["agent_id"]
-        additions = self._agents[agent_id]
+        agent = step.row["session_id"], step.row["agent_id"]
+        additions = self._agents[agent]
         request = self._requests[step.row["id"]] = self._body(step, roots.request)
         if roots.request and request is not None:
-            step.is_repeat = (agent_id, roots.request) in self._sent
-            self._sent.add((agent_id, roots.request))
+            step.is_repeat = (agent, roots.request) in self._sent
+            self._sent.add((agent, roots.request))
             step.turns = [] if step.is_repeat else additions.of_request(as_object(request))
         reply = self._body(step, roots.response)
         if roots.response and isinstance(reply, str):
