@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.mcp.rig import HERE, PLAIN, TOKEN, Scripted, stdio
+from tests.mcp.rig import HERE, LOGIN, PLAIN, TOKEN, Scripted, stdio
 from tests.support.budgets import MODELS
 from tests.support.gateway import Gateway, config_for
 
@@ -67,6 +67,7 @@ timeout_seconds = 0.4
 max_message_bytes = 200_000
 max_processes = 50
 env.MODE = "test"
+env_from.LOGIN = "MCP_LOGIN"
 cwd = "home"
 {stdio("old", [*PLAIN, "old"])}
 {stdio("hasty", extra="timeout_seconds = 1")}
@@ -75,6 +76,6 @@ cwd = "home"
 {stdio("absent", ["no-such-program"])}
 """
         config = config_for(provider_server.url, servers, bodies=None)
-        with Gateway(folder, config, env={"MCP_TOKEN": TOKEN}) as running:
+        with Gateway(folder, config, env={"MCP_TOKEN": TOKEN, "MCP_LOGIN": LOGIN}) as running:
             running.set_logging(log_input_output=True)
             yield running

@@ -15,6 +15,7 @@ from tests.support.people import bearer
 HERE = Path(__file__).parent
 PLAIN = [sys.executable, "-IS", str(HERE / "plain_server.py")]
 TOKEN = "made-up-mcp-token-77c1e0d2"
+LOGIN = f"{TOKEN}\nand a second line, 41d9"
 VERSION = "io.modelcontextprotocol/protocolVersion"
 
 

@@ -2,7 +2,7 @@
 
 import json
 
-from tests.mcp.rig import TOKEN, Caller
+from tests.mcp.rig import LOGIN, TOKEN, Caller
 
 
 def content_of(caller, reply):
@@ -20,6 +20,11 @@ def test_secrets_are_masked_in_the_row_and_not_in_the_call(hub):
     arguments, result = content_of(caller, reply)
     assert arguments["city"] == result["arguments"]["city"] == "Oslo"
     assert not any(secret in json.dumps(hub.row(reply)) for secret in secrets.values())
+
+
+def test_a_variable_of_many_lines_is_masked_whole_also_inside_a_text_that_is_json(hub):
+    reply = Caller(hub, "plain").call(plain=LOGIN, text=json.dumps({"read": LOGIN}))
+    assert "second line" in reply.text and "second line" not in json.dumps(hub.row(reply))
 
 
 def test_content_obeys_the_privacy_controls(hub):

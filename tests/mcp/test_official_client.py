@@ -72,7 +72,10 @@ def visits(hub, sdk_over_http):
         return tasks
 
     callers = {(server, mode): Caller(hub, server) for server in SERVERS for mode in VERSIONS}
-    return asyncio.run(visit_all()), callers
+    with pytest.MonkeyPatch.context() as patch:
+        # On a busy machine the client would take a server that is slow to start for an old one.
+        patch.setattr("mcp.client.session.DISCOVER_TIMEOUT_SECONDS", 60)
+        return asyncio.run(visit_all()), callers
 
 
 @pytest.mark.parametrize("mode", VERSIONS)

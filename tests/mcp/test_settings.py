@@ -60,7 +60,7 @@ def test_a_reload_keeps_unchanged_servers_and_lets_open_operations_finish():
         identify=lambda _: asyncio.sleep(0, Caller(key_id=1)),
         check_budget=lambda _: asyncio.sleep(0),
         check_server=nothing,
-        admit=nothing,
+        admit=lambda _: asyncio.sleep(0),
     )
     sink = SimpleNamespace(check_room=nothing, begin=nothing, end=records.append)
     proxy = McpProxy(config(same="", changed="", removed=""), {}, LiveGate(LoggingSettings(), ()), anyone, sink, len)

@@ -74,7 +74,7 @@ def test_a_slow_call_times_out_and_is_cancelled(hub):
 
 def test_a_server_gets_only_the_variables_that_are_meant_for_it(hub):
     seen = Caller(hub, "plain").result("environment")
-    assert set(seen["env"]) - {"LC_CTYPE"} == {"HOME", "PATH", "MODE", "TOKEN"}
+    assert set(seen["env"]) - {"LC_CTYPE"} == {"HOME", "PATH", "MODE", "TOKEN", "LOGIN"}
     assert (seen["env"]["TOKEN"], seen["cwd"]) == (TOKEN, str(hub.folder / "home"))
 
 

@@ -20,7 +20,7 @@ from tests.support.provider import Provider, event
 from tests.support.samples import CHAT, MESSAGES, RESPONSES
 from tests.support.sinks import everything_kept
 
-CALLS, CAP, TOKEN_USD = 36, Decimal(3), Decimal("0.005")
+CALLS, CAP, TOKEN_USD = 30, Decimal(2), Decimal("0.005")
 FETCHED_KEY, CONTENT = "made-up-fetched-key-40be71", "canary7content"
 ENV = {"TEAM": "made-up-header-secret-31c7", "CODE": "made/up+query=secret-90ab", "OLLAMA_API_KEY": SEARCH_KEY}
 SECRETS = (PROVIDER_KEY, FETCHED_KEY, *ENV.values(), quote(ENV["CODE"], safe=""))

@@ -1,8 +1,9 @@
 """Reads [mcp_servers.NAME]."""
 
+import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import urlsplit
@@ -86,13 +87,19 @@ def _server(name: str, value: object, folder: Path, env: Mapping[str, str]) -> M
         command=table.command,
         env=table.env | secret_env,
         cwd=(folder / cwd).absolute() if table.command else None,
-        # A header's secret also turns up without its scheme.
-        secrets=(*(text.split(maxsplit=1)[-1] for text in secret_headers.values()), *secret_env.values()),
+        secrets=_as_they_turn_up(secret_headers.values(), secret_env.values()),
         timeout_seconds=table.timeout_seconds,
         max_message_bytes=table.max_message_bytes,
         max_processes=table.max_processes,
         idle_seconds=table.idle_seconds,
     )
+
+
+def _as_they_turn_up(headers: Iterable[str], variables: Iterable[str]) -> tuple[str, ...]:
+    """A header's also comes without its scheme. A tool's text is often JSON, in which line ends are escaped."""
+    secrets = *(text.split(maxsplit=1)[-1] for text in headers), *variables
+    forms = dict.fromkeys(form for secret in secrets for form in (json.dumps(secret)[1:-1], secret))
+    return tuple(sorted(forms, key=len, reverse=True))  # one may hold another
 
 
 def _secret(env: Mapping[str, str], variable: str, path: KeyPath) -> str:

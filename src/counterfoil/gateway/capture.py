@@ -14,8 +14,8 @@ from counterfoil.wire.tap import Tap
 
 logger = logging.getLogger(__name__)
 
-_FAILED = Piece.of(b'{"_capture_failed":true}')
-_OFF_THE_LOOP_FROM = 32 << 10  # bytes
+CAPTURE_FAILED = Piece.of(b'{"_capture_failed":true}')
+OFF_THE_LOOP_FROM = 32 << 10  # bytes
 
 Reply = bytes | Tap
 
@@ -41,7 +41,7 @@ class Capture:
         if self._bodies is not None:
             return
         effort = self._gate.effort(request.body, request.members) if request else 0
-        if effort + (reply.size if isinstance(reply, Tap) else len(reply)) >= _OFF_THE_LOOP_FROM:
+        if effort + (reply.size if isinstance(reply, Tap) else len(reply)) >= OFF_THE_LOOP_FROM:
             await asyncio.to_thread(self.bodies, request, reply)
 
     def bodies(self, request: ModelRequest | None, reply: Reply) -> Bodies:
@@ -53,7 +53,7 @@ class Capture:
                 )
             except Exception as bug:  # noqa: BLE001 - the call keeps its reply and its record
                 logger.error("The bodies of a call could not be kept:\n%s", stack_trace(bug))
-                self._bodies = Bodies(_FAILED, _FAILED)
+                self._bodies = Bodies(CAPTURE_FAILED, CAPTURE_FAILED)
         return self._bodies
 
     def _stream(self, tap: Tap) -> Piece | None:

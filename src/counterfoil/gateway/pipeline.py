@@ -1,12 +1,11 @@
 """The way of a call: admit, route, hold, relay, record."""
 
 import asyncio
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from counterfoil.config import Target
-from counterfoil.errors import HttpError, stack_trace
+from counterfoil.errors import HttpError
 from counterfoil.gateway import endpoints, reshaping
 from counterfoil.gateway.admission import Admission
 from counterfoil.gateway.attempts import Attempts
@@ -18,7 +17,7 @@ from counterfoil.gateway.legs import Searches
 from counterfoil.gateway.models import ModelList
 from counterfoil.gateway.ports import Owners, Sink, Upstream
 from counterfoil.gateway.quoter import Quoter
-from counterfoil.gateway.recorder import INTERRUPTED, Recorder
+from counterfoil.gateway.recorder import INTERRUPTED, Recorder, internal_error
 from counterfoil.gateway.rejections import Rejections
 from counterfoil.gateway.routing import Router, missing_model
 from counterfoil.gateway.smart.chooser import Chooser
@@ -29,8 +28,6 @@ from counterfoil.gateway.stored import StoredObjects
 from counterfoil.pricing.pricer import Pricer
 from counterfoil.records.gate import LiveGate
 from counterfoil.wire.protocols import CHAT, MESSAGES, RESPONSES
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -113,9 +110,7 @@ class Pipeline:
             # Only a shutdown cancels a call, and it waits for this exit.
             error = INTERRUPTED
         except Exception as bug:  # noqa: BLE001 - whatever ends a call, it leaves a record
-            logger.error("Call %s failed unexpectedly:\n%s", call.visit.request_id, stack_trace(bug))
-            error = HttpError(500, "internal_error", "Counterfoil failed on this call. Its log row says where.")
-            error.__cause__ = bug
+            error = internal_error(call.visit, bug)
         ended_well, last_event = call.is_recorded, reshaping.failure_between_rounds(call, error)
         try:
             await self._finish(call, error)

@@ -1,5 +1,6 @@
 """Turns a call into its record, through the gate and into the sink."""
 
+import logging
 import time
 from typing import Any
 
@@ -20,8 +21,10 @@ from counterfoil.pricing.pricer import Pricer
 from counterfoil.records.gate import Gate, LiveGate
 from counterfoil.records.record import Attempt, Bodies, Caller, Labels, Outcome, Record
 
+logger = logging.getLogger(__name__)
+
 INTERRUPTED = HttpError(503, "interrupted", "The call was interrupted: the gateway stopped before it ended.")
-_ROOM_WITHOUT_BODIES = 8 << 10
+ROOM_WITHOUT_BODIES = 8 << 10
 _ROOM_FOR_A_REPLY = 1 << 20
 
 
@@ -46,7 +49,7 @@ class Recorder:
         cost = billing.as_billed(call, billing.at_worst(call, cost))
         attempt = Attempt(call.target.provider.name, gate.label(call.provider_model), cost, usage=usage)
         opening.attempts = *call.earlier, attempt
-        room = _ROOM_WITHOUT_BODIES
+        room = ROOM_WITHOUT_BODIES
         if gate.settings.log_input_output and call.endpoint is not JUDGE:
             call.capture = call.capture or Capture(gate, call.visit.headers)
             if call.capture.is_sampled and call.request is not None:
@@ -151,6 +154,13 @@ def record_of(visit: Visit, caller: Caller, gate: Gate) -> Record:
         # Empty, and a refusal's stay so: it is cheap to provoke, and must not be a way to fill the disk.
         bodies=Bodies() if gate.settings.log_input_output else None,
     )
+
+
+def internal_error(visit: Visit, bug: Exception) -> HttpError:
+    logger.error("Call %s failed unexpectedly:\n%s", visit.request_id, stack_trace(bug))
+    error = HttpError(500, "internal_error", "Counterfoil failed on this call. Its log row says where.")
+    error.__cause__ = bug
+    return error
 
 
 def _opening(call: Call, gate: Gate) -> Record:

@@ -41,7 +41,8 @@ class Gate:
     @classmethod
     def under(cls, settings: LoggingSettings, secrets: Iterable[str | None] = ()) -> "Gate":
         """These secrets are masked wherever they turn up, whatever the settings."""
-        masker, known = Masker(SecretNames(settings.sensitive_keys)), _long_enough(secrets)
+        masker = Masker(SecretNames(settings.sensitive_keys))
+        known = tuple(sorted(_long_enough(secrets), key=len, reverse=True))  # one may hold another
         if settings.mask_sensitive_data:
             splitter = Splitter(lambda json: masker.json(_without(known, json)), masker.needs_its_name)
         else:

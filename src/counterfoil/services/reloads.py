@@ -43,7 +43,6 @@ class Reloads:
         self._error: str | None = None
         self._failed_us: int | None = None
         self._awaiting_restart: Sequence[str] = ()
-        self._hide_secrets(config)
 
     def status(self) -> JsonObject:
         return {
@@ -81,7 +80,7 @@ class Reloads:
 
     async def _take_up(self, desk: Desk, read: Config) -> None:
         config, waiting = reloaded(self.config, read), awaiting_restart(self.config, read)
-        self._hide_secrets(config)
+        self._gate.hide(server_secrets(self._secret, config, self._env))
         visit = desk.scribe.visit
         scribe = replace(desk.scribe, gate=self._gate.current.knowing(*visit.credentials() if visit else ()))
         await asyncio.to_thread(take_up, replace(desk, scribe=scribe), config, self._secret)
@@ -91,10 +90,6 @@ class Reloads:
             logger.warning("These settings have changed, and need a restart: %s.", ", ".join(waiting))
         logger.log(logging.WARNING if self._error else logging.INFO, "The config file has been reloaded.")
         self.config, self._loaded_us, self._awaiting_restart = config, now_us(), waiting
-
-    def _hide_secrets(self, config: Config) -> None:
-        of_providers = (secret for provider in config.providers for secret in provider.secrets)
-        self._gate.hide([*server_secrets(self._secret, config, self._env), *of_providers])
 
     def _noted(self, error: HttpError) -> HttpError:
         error.message = self._gate.current.text(error.message).encode(errors="replace").decode()

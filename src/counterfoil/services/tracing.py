@@ -48,7 +48,7 @@ def start_tracing(keyring: Keyring, secret: InstallSecret, config: Config, env: 
 
 def server_secrets(secret: InstallSecret, config: Config, env: Mapping[str, str]) -> list[str | None]:
     """What the privacy gate hides wherever it turns up."""
-    provider_keys = (provider.api_key for provider in config.providers)
+    provider_keys = (each for provider in config.providers for each in provider.secrets)
     mcp_secrets = (each for server in config.mcp_servers for each in server.secrets)
     return [
         key_from(env, ADMIN_KEY),

@@ -1,12 +1,11 @@
 """Asks a model how hard a request is. That is a call of its own, held, billed and recorded like any other."""
 
 import asyncio
-import logging
 from dataclasses import dataclass
 from functools import partial
 
 from counterfoil.config.smart_routing import JudgeSettings
-from counterfoil.errors import HttpError, stack_trace
+from counterfoil.errors import HttpError
 from counterfoil.gateway.admission import Admission
 from counterfoil.gateway.breakers import Breakers
 from counterfoil.gateway.call import Call
@@ -17,14 +16,12 @@ from counterfoil.gateway.legs import leg_to
 from counterfoil.gateway.outbound import address
 from counterfoil.gateway.ports import Upstream
 from counterfoil.gateway.quoter import Quoter
-from counterfoil.gateway.recorder import INTERRUPTED, Recorder
+from counterfoil.gateway.recorder import INTERRUPTED, Recorder, internal_error
 from counterfoil.gateway.routing import Router
 from counterfoil.gateway.smart.opening import Opening
 from counterfoil.gateway.smart.question import MAX_ANSWER_TOKENS, question, verdict_in
 from counterfoil.pricing.model_limits import is_openai
 from counterfoil.wire.jsontext import JsonObject
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -54,9 +51,7 @@ class Judge:
             self._end(call, INTERRUPTED)
             raise
         except Exception as bug:  # noqa: BLE001 - the caller's own call goes on
-            logger.error("Call %s failed unexpectedly:\n%s", call.visit.request_id, stack_trace(bug))
-            error = HttpError(500, "internal_error", "Counterfoil failed on this call. Its log row says where.")
-            error.__cause__ = bug
+            error = internal_error(call.visit, bug)
         self._end(call, error)
         return {"request_id": call.visit.request_id, "model": settings.model, **call.metadata}
 

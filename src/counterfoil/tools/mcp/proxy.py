@@ -1,15 +1,15 @@
 """The way of an operation at /servers/{name}/mcp: admit, relay, record."""
 
 import asyncio
-import logging
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
 
 from counterfoil.config import Config
-from counterfoil.errors import HttpError, stack_trace
+from counterfoil.errors import HttpError
 from counterfoil.gateway.client import Client, headers_of
 from counterfoil.gateway.ports import Sink
+from counterfoil.gateway.recorder import internal_error
 from counterfoil.records.gate import LiveGate
 from counterfoil.records.record import Caller
 from counterfoil.tools.mcp import errors, intake
@@ -23,8 +23,6 @@ from counterfoil.tools.mcp.sessions import SessionIds
 from counterfoil.tools.mcp.watch import Watch
 from counterfoil.wire import jsonrpc, sse
 from counterfoil.wire.jsontext import JsonObject
-
-logger = logging.getLogger(__name__)
 
 _PATH = re.compile(r"/servers/([^/]+)/mcp/?")
 _INTERRUPTED = HttpError(503, "interrupted", "The operation was interrupted: the gateway stopped before it ended.")
@@ -67,9 +65,7 @@ class McpProxy:
         except asyncio.CancelledError:
             error = _INTERRUPTED  # only a shutdown cancels an operation, and it waits for this exit
         except Exception as bug:  # noqa: BLE001 - whatever ends an operation, it leaves a record
-            logger.error("MCP operation %s failed unexpectedly:\n%s", visit.request_id, stack_trace(bug))
-            error = HttpError(500, "internal_error", "Counterfoil failed on this operation. Its log row says where.")
-            error.__cause__ = bug
+            error = internal_error(visit, bug)
         owes_an_answer = operation.request_id is not None and (operation.is_standing or not operation.is_recorded)
         await self._rows.end(operation, error)
         body = errors.as_json_rpc(error, operation)

@@ -8,13 +8,12 @@ from msgspec.structs import replace
 
 from counterfoil.clock import now_us
 from counterfoil.errors import HttpError, Rejection, stack_trace
-from counterfoil.gateway.capture import Capture
+from counterfoil.gateway.capture import CAPTURE_FAILED, OFF_THE_LOOP_FROM, Capture
 from counterfoil.gateway.ports import Sink
-from counterfoil.gateway.recorder import record_of
+from counterfoil.gateway.recorder import ROOM_WITHOUT_BODIES, record_of
 from counterfoil.gateway.rejections import MISTAKES_PER_WINDOW, Rejections
 from counterfoil.ids import new_ulid
 from counterfoil.records.gate import Gate, LiveGate
-from counterfoil.records.pieces import Piece
 from counterfoil.records.record import Bodies, Outcome, Record
 from counterfoil.tools.mcp import summary
 from counterfoil.tools.mcp.operation import Operation
@@ -23,10 +22,7 @@ from counterfoil.wire.jsonrpc import Message
 
 logger = logging.getLogger(__name__)
 
-_FAILED = Piece.of(b'{"_capture_failed":true}')
-_ROOM_WITHOUT_BODIES = 8 << 10
 _ROOM_FOR_A_RESULT = 1 << 20
-_OFF_THE_LOOP_FROM = 32 << 10  # bytes
 
 
 class Rows:
@@ -47,7 +43,7 @@ class Rows:
             return
         opening = self._record(operation)
         room = len(operation.message.text) + _ROOM_FOR_A_RESULT if opening.bodies else 0
-        self._sink.begin(opening, _ROOM_WITHOUT_BODIES + room)
+        self._sink.begin(opening, ROOM_WITHOUT_BODIES + room)
         operation.opening = opening
 
     async def end(self, operation: Operation, error: HttpError | None = None) -> None:
@@ -114,7 +110,7 @@ class Rows:
             return None
         if not Capture(gate, operation.headers).is_sampled:
             return Bodies(sampled_out=True)
-        if len(request.text) + len(answer.text if answer else b"") < _OFF_THE_LOOP_FROM:
+        if len(request.text) + len(answer.text if answer else b"") < OFF_THE_LOOP_FROM:
             return _masked(gate, request, answer)
         return await asyncio.to_thread(_masked, gate, request, answer)
 
@@ -125,7 +121,7 @@ def _masked(gate: Gate, request: Message, answer: Message | None) -> Bodies:
         return Bodies(gate.body(summary.arguments(request)), result)
     except Exception as bug:  # noqa: BLE001 - the operation keeps its reply and its record
         logger.error("The content of an MCP operation could not be kept:\n%s", stack_trace(bug))
-        return Bodies(_FAILED, _FAILED)
+        return Bodies(CAPTURE_FAILED, CAPTURE_FAILED)
 
 
 def _metadata(server: str, name: str, resource_type: str | None, resource: str | None) -> dict[str, str | None]:

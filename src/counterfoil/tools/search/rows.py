@@ -9,13 +9,12 @@ from counterfoil.clock import now_us
 from counterfoil.errors import HttpError
 from counterfoil.gateway.call import Call
 from counterfoil.gateway.ports import Sink
-from counterfoil.gateway.recorder import record_of
+from counterfoil.gateway.recorder import ROOM_WITHOUT_BODIES, record_of
 from counterfoil.records.gate import Gate, LiveGate
 from counterfoil.records.record import Bodies
 from counterfoil.wire import jsontext
 from counterfoil.wire.search.lookup import Result
 
-_ROOM_WITHOUT_BODIES = 8 << 10
 _ROOM_FOR_RESULTS = 1 << 20
 
 
@@ -43,7 +42,7 @@ class Row:
                 "web_search_current_use": use,
             },
         )
-        sink.begin(self._opening, _ROOM_WITHOUT_BODIES + (_ROOM_FOR_RESULTS if self._opening.bodies else 0))
+        sink.begin(self._opening, ROOM_WITHOUT_BODIES + (_ROOM_FOR_RESULTS if self._opening.bodies else 0))
 
     def end(self, query: str, results: Sequence[Result], error: HttpError | None) -> None:
         record = replace(self._opening, status_code=200, outcome="success", error_message=None)
