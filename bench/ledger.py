@@ -9,6 +9,7 @@ import time
 import timeit
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median, quantiles
 from tempfile import TemporaryDirectory
@@ -35,9 +36,8 @@ async def added_cpu(rounds: int, seconds: float, load_core: int, gateway_core: i
         command = [sys.executable, "-m", "bench.no_ledger", *control.command[1:]]
         control = replace(control, command=command, env=control.env | {"PYTHONPATH": str(ROOT)})
         async with serve(whole, gateway_core) as first, serve(control, gateway_core) as second:
-            pairs = [
-                (await cpu_per_call(first, seconds), await cpu_per_call(second, seconds)) for _ in range(rounds + 1)
-            ][1:]
+            cpu = partial(cpu_per_call, seconds=seconds)
+            pairs = [(await cpu(first), await cpu(second)) for _ in range(rounds + 1)][1:]
     # The machine's speed drifts, so each round is compared with its neighbour.
     low, added, high = quantiles([ours / other - 1 for ours, other in pairs], method="inclusive")
     with_it, without = (1e6 * median(each) for each in zip(*pairs, strict=True))

@@ -22,8 +22,6 @@ def llama_url(tmp_path_factory):
     command += ["--host", "127.0.0.1", "--port", "0", "--offline", "--no-ui", "--embeddings", "--pooling", "mean"]
     # With one slot and no sampling, a repeated question meets the cache and gets the same answer.
     command += ["--parallel", "1", "--temp", "0", "--threads", "1", "--ctx-size", "512"]
-    # A batch of 32 tokens or more would go to BLAS, which converts every weight first and spins on all cores.
-    command += ["--batch-size", "16", "--ubatch-size", "16", "--no-warmup"]
     home = tmp_path_factory.mktemp("llama")
     log = home / "output.log"
 
