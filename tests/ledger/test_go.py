@@ -9,10 +9,13 @@ import msgspec
 import pytest
 
 from counterfoil.services.proofs import Growth, ProofService
+from tests.support import sizes
 from tests.support.ledger import flipped, notary_of
 from tests.support.programs import TOOLS, missing
 from tests.support.records import operator, record, write
 from tests.support.samples import CHAT
+
+LARGEST = sizes.size(35, full=100)
 
 
 @pytest.fixture(scope="module")
@@ -61,13 +64,13 @@ def test_go_accepts_checkpoints_receipts_and_consistency_proofs_and_no_forgery(g
     assert go_accepts(key, forgeries) == [False] * 4
 
 
-def test_go_accepts_the_stored_trees_of_up_to_100_leaves(go_accepts, database):
+def test_go_accepts_the_stored_trees_of_every_size(go_accepts, database):
     notary, claims, notes = notary_of(database), [], {}
     proofs = ProofService(operator(database), notary)
-    for size in range(2, 101):
+    for size in range(2, LARGEST + 1):
         write(database, [record(str(size))])
         notes[size] = proofs.checkpoint()
-        for earlier in range(2, size + 1) if size in (16, 17, 100) else {2, size // 2 + 1, size}:
+        for earlier in range(2, size + 1) if size in (16, 17, LARGEST) else {2, size // 2 + 1, size}:
             claims.append(proofs.receipt(str(earlier)))
             claims.append(proofs.consistency(Growth(**{"from": earlier})) | {"earlier": notes[earlier]})
     assert go_accepts(str(notary.key), claims) == [True] * len(claims)
