@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import os
-import time
 from collections.abc import Iterator
 from itertools import cycle, islice
 from pathlib import Path
@@ -18,7 +17,7 @@ from bench import load, recipes
 from bench.errors import BenchError
 from bench.launch import choose_cores, launch
 from bench.mock import ANSWER
-from bench.server import serve
+from bench.server import Server, serve
 from bench.workloads import agent, source_files, tool_call
 from tests.support.browser import chromium
 
@@ -26,6 +25,7 @@ TARGET_MS = 1000
 REPEATS = 5
 RESULT_CHARS = 1000
 READER = {"name": "reader", "password": "made-up pass phrase"}
+ANSWERED = "performance.getEntriesByType('navigation')[0].responseEnd"
 PAINTED = "new Promise((done) => requestAnimationFrame(() => setTimeout(() => done(performance.now()))))"
 
 
@@ -54,33 +54,35 @@ async def send_run(session: aiohttp.ClientSession, run_id: str, turns: int) -> i
         await asyncio.sleep(0.1)
 
 
-def opened(page: Page, path: str, steps: int) -> tuple[float, float]:
-    """Milliseconds until the server's last byte, and until the loaded page is painted."""
+def opened(server: Server, page: Page, path: str, steps: int) -> tuple[float, float, float]:
+    """In milliseconds: the server's CPU, the wait for its last byte, and that until the loaded page is painted."""
     page.goto("about:blank")
+    before = server.process.cpu_seconds()
     page.goto(path)
+    cpu = server.process.cpu_seconds() - before
     painted = page.evaluate(PAINTED)
     if (shown := page.locator(".step").count()) != steps:
         raise BenchError(f"{path} shows {shown} turns, and not {steps}")
-    started = time.perf_counter()
-    page.request.get(path).body()
-    return (time.perf_counter() - started) * 1000, painted
+    answered = page.evaluate(ANSWERED)
+    return cpu * 1000, answered, painted
 
 
-def measure(url: str, turns: int) -> None:
+def measure(server: Server, turns: int) -> None:
     pages = [
         (f"A run of {turns // 2} turns", "/runs/view?id=half", turns // 2, None),
         (f"A run of {turns} turns", "/runs/view?id=whole", turns, TARGET_MS),
         ("Both, side by side", "/runs/compare?a=whole&b=half", turns + turns // 2, None),
     ]
     with TemporaryDirectory(prefix="bench-browser-") as home, chromium(Path(home)) as browser:
-        page = browser.new_page(base_url=url)
+        page = browser.new_page(base_url=server.url)
         page.request.post("/login", form=READER)
-        print("| Page | The server answers, ms | Chromium has painted it, ms | Target, ms | Verdict |")
-        print("|---|---|---|---|---|")
+        print("| Page | Server CPU, ms | Answered, ms | Painted in Chromium, ms | Target, ms | Verdict |")
+        print("|---|---|---|---|---|---|")
         for name, path, steps, target in pages:
-            answered, painted = map(median, zip(*(opened(page, path, steps) for _ in range(REPEATS)), strict=True))
+            rounds = [opened(server, page, path, steps) for _ in range(REPEATS)]
+            cpu, answered, painted = map(median, zip(*rounds, strict=True))
             verdict = "" if target is None else "met" if painted < target else "missed"
-            print(f"| {name} | {answered:,.0f} | {painted:,.0f} | {target or ''} | {verdict} |")
+            print(f"| {name} | {cpu:,.0f} | {answered:,.0f} | {painted:,.0f} | {target or ''} | {verdict} |")
 
 
 async def run(turns: int) -> None:
@@ -94,7 +96,7 @@ async def run(turns: int) -> None:
         await session.post("/api/members", json=READER | {"role": "auditor"}, raise_for_status=True)
         await send_run(session, "half", turns // 2)
         print(f"The last request has {await send_run(session, 'whole', turns) / 1000:,.0f} KB.\n")
-        await asyncio.to_thread(measure, server.url, turns)
+        await asyncio.to_thread(measure, server, turns)
 
 
 if __name__ == "__main__":

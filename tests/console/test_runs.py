@@ -239,6 +239,7 @@ def test_a_job_has_its_trials_reward_and_artifacts(world, visit):
     with tarfile.open(downloaded(page, "Download all").path()) as archive:
         [zeros] = [name.partition("/")[2] for name in archive.getnames() if name.endswith("/zeros")]
     assert "not text" in page.request.get(link("/runs/artifact", id=job_id, path=zeros)).text()
+    assert "{\n  &#34;job_id" in page.request.get(link("/runs/artifact", id=job_id, path="job.json")).text()
     assert page.request.get(link("/runs/artifact", id=job_id, path="../../counterfoil.db")).status == 404
 
     page.get_by_role("link", name="Files", exact=True).click()

@@ -103,7 +103,9 @@ def newest_runs(
     """Those whose last call is among so many before that time. With the time of the next call, if there is one."""
     kinds = LogFilter({"log_type": _LOG_TYPES, **owner}).kind_ids()
     # The sum keeps the database on the index of time, where it can stop early. One member's calls may be far apart.
-    newest = select(_log.id).where((_log.kind_id if owner else _log.kind_id + 0).in_(kinds), _log.timestamp_us < before_us)
+    newest = select(_log.id).where(
+        (_log.kind_id if owner else _log.kind_id + 0).in_(kinds), _log.timestamp_us < before_us
+    )
     newest = newest.order_by(_log.timestamp_us.desc(), _log.id.desc())
     is_alone = _is_alone(usage_records)
     runs = (

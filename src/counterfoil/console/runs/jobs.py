@@ -2,6 +2,7 @@
 
 from typing import Annotated
 
+import msgspec
 from fastapi import Response
 from pydantic import BaseModel, Field
 
@@ -9,6 +10,7 @@ from counterfoil.api.context import TheDesk
 from counterfoil.api.rules import Rule
 from counterfoil.api.sandbox import cancel, download_artifacts
 from counterfoil.console.guard import pages_for
+from counterfoil.console.logs.bodies import Excerpt, laid_out
 from counterfoil.console.page import ThePage
 from counterfoil.console.runs.downloads import attachment
 from counterfoil.console.wording import link
@@ -69,9 +71,11 @@ def download_all_artifacts(page: ThePage, desk: TheDesk) -> Response:
 def show_artifact(page: ThePage, desk: TheDesk) -> Response:
     wanted = page.checked(File, page.query)
     start = next(Artifacts(desk, wanted.id).one(wanted.path), b"")
-    text = None if b"\0" in start else start[:_SHOWN_BYTES].decode(errors="replace")
-    cut_at = _SHOWN_BYTES if len(start) > _SHOWN_BYTES else None
-    return page.render("runs/artifact.html", wanted=wanted, text=text, cut_at=cut_at)
+    if wanted.path.endswith(".json"):
+        shown = laid_out(msgspec.Raw(start))
+    else:
+        shown = Excerpt(start[:_SHOWN_BYTES].decode(errors="replace"), len(start) > _SHOWN_BYTES)
+    return page.render("runs/artifact.html", wanted=wanted, shown=shown, is_text=b"\0" not in start)
 
 
 @readers.get("/runs/artifact/download")
