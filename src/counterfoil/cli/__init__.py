@@ -64,17 +64,21 @@ _GROUPS = {
 }
 
 
-def main() -> None:
+def application(*asked: str) -> typer.Typer:
     # Typer's tracebacks would print local variables, and so keys.
     app = typer.Typer(callback=_options, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     # Building every command takes a tenth of a second. Only the help and a mistyped name need them all.
     names = [*_COMMANDS, *_GROUPS]
-    for name in [name for name in sys.argv[1:2] if name in names] or names:
+    for name in [name for name in asked if name in names] or names:
         if name in _COMMANDS:
             app.command(name)(_COMMANDS[name])
         else:
             app.add_typer(_GROUPS[name](), name=name)
+    return app
+
+
+def main() -> None:
     try:
-        app(prog_name="counterfoil")
+        application(*sys.argv[1:2])(prog_name="counterfoil")
     except CounterfoilError as error:
         sys.exit(f"counterfoil: {printable(str(error))}")

@@ -54,7 +54,7 @@ def read_table(value: object, shape: type[Shape], path: KeyPath) -> Shape:
         raise Mistake((*path, key), f"unknown key. {suggest(key, fields)}")
     values: dict[str, object] = {}
     for name, field in fields.items():
-        expected = get_args(field.type)[1].description
+        expected = get_args(field.type)[-1].description
         if name in table and isinstance(field.default, msgspec.Struct):
             values[name] = read_table(table[name], type(field.default), (*path, name))
         elif name in table:
