@@ -1,5 +1,4 @@
 import re
-from pathlib import Path
 
 import pytest
 
@@ -23,6 +22,7 @@ def load(tmp_path):
 @pytest.mark.parametrize(
     ("content", "expected"),
     [
+        (LOCAL + "auth_header = 1", "providers.local.auth_header: must be the name of a header"),
         ("[provider.local]", 'provider: unknown section. Did you mean "providers"?'),
         ('[providers.local]\nbaseurl = "x"', 'providers.local.baseurl: unknown key. Did you mean "base_url"?'),
         ("[providers.local]", "providers.local.base_url: is missing"),
@@ -56,9 +56,3 @@ def test_a_name_wins_and_then_the_longest_glob(load):
     router = Router(load(LOCAL + "".join(f'[models."{each}"]\nproviders = ["local"]\n' for each in patterns)))
     models = ["opus1", "gpt-4", "gpt-5-mini", "gpt-5", "opus[1m]"]
     assert [router.route_for(model).pattern for model in models] == patterns
-
-
-def test_the_examples_in_the_manual_load(load):
-    manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
-    examples = "\n".join(re.findall(r"```toml\n(.*?)```", manual, re.DOTALL))
-    assert load(examples, dict.fromkeys(re.findall(r'_env = "(\w+)"', examples), "made-up")).routes

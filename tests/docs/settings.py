@@ -1,0 +1,62 @@
+"""Writes the settings reference from the shapes that read the file: python -m tests.docs.settings"""
+
+import json
+from decimal import Decimal
+from pathlib import Path
+from typing import get_args
+
+import msgspec
+
+from counterfoil.config import file, mcp, model_tables, provider_tables, runs, sandbox, tuning, types
+
+PAGE = Path(__file__).parents[2] / "docs/settings.md"
+_PAGES = {"logging": "privacy.md#settings", "smart_routing": "smart-routing.md", "web_search": "web-search.md"}
+TABLES = {
+    "providers.NAME": (provider_tables._ProviderTable, "providers.md"),
+    "models.NAME": (model_tables._ModelTable, "configuration.md#models"),
+    "mcp_servers.NAME": (mcp._ServerTable, "mcp.md"),
+    **{name: (shape, _PAGES.get(name, f"{name}.md")) for name, shape in tuning.LIVE_SECTIONS.items()},
+    "timeouts": (types.Timeouts, "configuration.md#timeouts"),
+    "security": (types.SecuritySettings, "access.md#lockout"),
+    "budgets": (file._BudgetsTable, "budgets.md#warnings"),
+    "ledger": (file._LedgerTable, "ledger.md#publishing-checkpoints"),
+    "tracing": (types.TracingSettings, "configuration.md#tracing-and-browsers"),
+    "runs": (runs.JobSettings, "runs.md#settings"),
+    "runs.sandbox": (sandbox._Table, "sandbox.md"),
+}
+_OPENING = """# Settings
+
+Every key of `counterfoil.toml`. A table's heading leads to the page that explains it. [Configuration](configuration.md)
+has the options and variables, and says which changes need a restart.
+"""
+
+
+def keys(shape, prefix=""):
+    """Each with what it takes and its default."""
+    for field in msgspec.structs.fields(shape):
+        if isinstance(field.default, msgspec.Struct):
+            yield from keys(type(field.default), f"{field.name}.")
+        else:
+            yield prefix + field.name, get_args(field.type)[-1].description, _default(field)
+
+
+def _default(field):
+    if field.required:
+        return "Required"
+    value = None if field.default is msgspec.NODEFAULT else field.default
+    if value in (None, "", ()):
+        return ""
+    return f"`{value if isinstance(value, Decimal) else json.dumps(value).removesuffix('.0')}`"
+
+
+def reference():
+    lines = [_OPENING]
+    for name, (shape, page) in TABLES.items():
+        lines += [f"## [`[{name}]`]({page})", "", "| Key | Takes | Default |", "|---|---|---|"]
+        lines += [f"| `{key}` | {takes} | {default} |" for key, takes, default in keys(shape)]
+        lines += [""]
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(reference())
