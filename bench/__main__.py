@@ -4,6 +4,7 @@ import argparse
 import math
 import os
 import sys
+from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
 
@@ -15,33 +16,41 @@ from bench.profiling import profile
 from bench.server import serve
 from bench.workloads import WORKLOADS
 
+USUAL = ("everything", "tls", "counterfoil", "litellm", "smg", "nginx")
+
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="bench/run", description=__doc__)
     add = parser.add_argument
-    add("--only", nargs="+", choices=report.TITLES, default=list(report.TITLES), help="gateways (default: all)")
+    add("--only", nargs="+", choices=report.TITLES, default=USUAL, help=f"gateways (default: {' '.join(USUAL)})")
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="workloads (default: all)")
     add("--rounds", type=int, default=5, help="rounds to take the median of (default: 5)")
-    add("--seconds", type=float, default=2.0, help="load per gateway, workload and round (default: 2)")
-    add("--bodies", action="store_true", help="have Counterfoil log request and reply bodies")
+    add("--seconds", type=float, default=1.5, help="load per gateway, workload and round (default: 1.5)")
+    add("--bodies", action="store_true", help="have counterfoil and capped log bodies too")
     add("--json", action="store_true", help="print JSON, with every round")
     add(
         "--profile",
         type=Path,
         metavar="FILE",
-        help="only profile Counterfoil on one workload: a flame graph if FILE ends in .svg, else folded stacks",
+        help="only profile the first gateway on one workload: a flame graph if FILE ends in .svg, else folded stacks",
     )
     options = parser.parse_args()
     if options.rounds < 1 or not 0 < options.seconds < math.inf:
         parser.error("--rounds and --seconds must be above zero")
     if options.profile and len(options.workloads) > 1:
         parser.error("--profile takes one workload, such as --workloads small")
+    if options.profile:
+        options.only = options.only[:1]
     return options
 
 
-def chosen_recipes(options: argparse.Namespace, mock_port: int) -> tuple[list[recipes.Recipe], dict[str, str]]:
+def chosen_recipes(
+    options: argparse.Namespace, mock_port: int, tls_mock: recipes.Recipe
+) -> tuple[list[recipes.Recipe], dict[str, str]]:
     """The gateways that can run, and why each of the others cannot."""
     makers = {
+        "everything": recipes.everything,
+        "tls": lambda _: recipes.over_tls(tls_mock),
         "counterfoil": partial(recipes.counterfoil, bodies=options.bodies),
         "capped": partial(recipes.capped, bodies=options.bodies),
         "bodies": recipes.with_bodies,
@@ -64,14 +73,16 @@ async def run(options: argparse.Namespace) -> None:
     os.sched_setaffinity(0, {load_core})
     workloads = [WORKLOADS[name]() for name in dict.fromkeys(options.workloads)]
     plan = Plan(workloads, options.rounds, options.seconds, gateway_core)
-    async with serve(recipes.mock(), load_core) as mock:
-        if options.profile:
-            recipe = recipes.capped if options.only == ["capped"] else recipes.counterfoil
-            await profile(recipe(mock.recipe.port, bodies=options.bodies), plan, options.profile)
-            return
-        gateways, left_out = chosen_recipes(options, mock.recipe.port)
+    async with serve(recipes.mock(), load_core) as mock, AsyncExitStack() as running:
+        tls_mock = recipes.tls_mock()
+        if "tls" in options.only:
+            await running.enter_async_context(serve(tls_mock, load_core))
+        gateways, left_out = chosen_recipes(options, mock.recipe.port, tls_mock)
         if not gateways:
             raise BenchError("no gateway to measure")
+        if options.profile:
+            await profile(gateways[0], plan, options.profile)
+            return
         results = await measure(mock, gateways, plan)
     show = report.print_json if options.json else report.print_tables
     show(results, left_out, {"rounds": options.rounds, "seconds": options.seconds, "bodies": options.bodies})

@@ -1,6 +1,7 @@
 """Sends a workload to a server, and checks every reply."""
 
 import asyncio
+import ssl
 import time
 
 import aiohttp
@@ -24,12 +25,15 @@ class Completion(msgspec.Struct):
     choices: list[Choice]
 
 
-def client(url: str, key: str) -> aiohttp.ClientSession:
+def client(url: str, key: str, tls: ssl.SSLContext | None = None) -> aiohttp.ClientSession:
     headers = {"authorization": f"Bearer {key}", "content-type": "application/json"}
-    return aiohttp.ClientSession(url, headers=headers, timeout=aiohttp.ClientTimeout(total=60))
+    connector = aiohttp.TCPConnector(ssl=tls) if tls else None
+    return aiohttp.ClientSession(url, connector=connector, headers=headers, timeout=aiohttp.ClientTimeout(total=60))
 
 
-async def send(url: str, key: str, workload: Workload, seconds: float) -> list[float]:
+async def send(
+    url: str, key: str, workload: Workload, seconds: float, tls: ssl.SSLContext | None = None
+) -> list[float]:
     """Keeps every connection busy for `seconds`, and for one call at least. Gives the latency of each call."""
     bodies = workload.bodies()
     latencies: list[float] = []
@@ -42,7 +46,7 @@ async def send(url: str, key: str, workload: Workload, seconds: float) -> list[f
                 return
 
     try:
-        async with client(url, key) as session, asyncio.TaskGroup() as callers:
+        async with client(url, key, tls) as session, asyncio.TaskGroup() as callers:
             for _ in range(workload.connections):
                 callers.create_task(keep_calling(session))
     except* (BenchError, aiohttp.ClientError, TimeoutError) as failures:

@@ -1,6 +1,7 @@
-"""A provider that answers chat completions at almost no cost: `python -m bench.mock PORT`."""
+"""A provider that answers chat completions at almost no cost: `python -m bench.mock PORT [CERTIFICATE KEY]`."""
 
 import asyncio
+import ssl
 import sys
 from itertools import cycle, islice
 from typing import Any
@@ -72,7 +73,14 @@ async def list_models(_: web.Request) -> web.Response:
     return web.json_response({"object": "list", "data": [{"id": MODEL, "object": "model", "owned_by": "bench"}]})
 
 
+def tls_context(certificate: str, key: str) -> ssl.SSLContext:
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.load_cert_chain(certificate, key)
+    return context
+
+
 if __name__ == "__main__":
+    port, tls = int(sys.argv[1]), tls_context(*sys.argv[2:]) if sys.argv[2:] else None
     app = web.Application()
     app.add_routes([web.post("/v1/chat/completions", complete), web.get("/v1/models", list_models)])
-    web.run_app(app, host="127.0.0.1", port=int(sys.argv[1]), access_log=None, loop=uvloop.new_event_loop())
+    web.run_app(app, host="127.0.0.1", port=port, ssl_context=tls, access_log=None, loop=uvloop.new_event_loop())

@@ -10,11 +10,14 @@ from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 
+import trustme
+
 from bench.tools import LITELLM, ROOT, SMG, nginx_command
 from bench.workloads import MODEL
 
 ADMIN_KEY = "sk-made-up-bench-key-3c9e51a07d"
 PROVIDER_KEY = "made-up-provider-key-71b6d0f4"
+LIMITS = {"budget_usd": 1000, "budget_period": "monthly", "rate_limit_rpm": 10**6}
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,11 @@ class Recipe:
     env: dict[str, str] = field(default_factory=dict)
     has_api: bool = False  # Counterfoil's, which issues keys and counts rows.
     key_limits: dict[str, object] = field(default_factory=dict)
+    authority: str | None = None  # Set if it serves TLS: the certificate that its clients must trust.
+
+    @property
+    def url(self) -> str:
+        return f"{'https' if self.authority else 'http'}://127.0.0.1:{self.port}"
 
 
 def free_port() -> int:
@@ -43,11 +51,15 @@ def mock() -> Recipe:
     return Recipe("mock", "", port, command, "/v1/models", env={"PYTHONPATH": str(ROOT)})
 
 
-def counterfoil(mock_port: int, *, bodies: bool) -> Recipe:
+def tls_mock() -> Recipe:
+    return _serving_tls(mock(), "cert.pem", "key.pem")
+
+
+def counterfoil(mock_port: int, *, bodies: bool, scheme: str = "http") -> Recipe:
     port = free_port()
     config = f"""
         [providers.mock]
-        base_url = "http://127.0.0.1:{mock_port}/v1"
+        base_url = "{scheme}://127.0.0.1:{mock_port}/v1"
         api_key_env = "MOCK_KEY"
 
         [models."{MODEL}"]
@@ -80,8 +92,32 @@ def with_bodies(mock_port: int) -> Recipe:
 
 def capped(mock_port: int, *, bodies: bool) -> Recipe:
     """Counterfoil, with a key whose limits are checked on every call and never reached."""
-    limits = {"budget_usd": 1000, "budget_period": "monthly", "rate_limit_rpm": 10**6}
-    return replace(counterfoil(mock_port, bodies=bodies), name="capped", key_limits=limits)
+    return replace(counterfoil(mock_port, bodies=bodies), name="capped", key_limits=LIMITS)
+
+
+def everything(mock_port: int, scheme: str = "http") -> Recipe:
+    return replace(counterfoil(mock_port, bodies=True, scheme=scheme), name="everything", key_limits=LIMITS)
+
+
+def over_tls(provider: Recipe) -> Recipe:
+    """Everything on, with TLS towards the client and towards the provider."""
+    assert provider.authority is not None
+    plain = everything(provider.port, "https")
+    files, env = plain.files | {"trusted.pem": provider.authority}, plain.env | {"SSL_CERT_FILE": "trusted.pem"}
+    return replace(plain, name="tls", files=files, env=env)
+
+
+def _serving_tls(recipe: Recipe, *arguments: str) -> Recipe:
+    """`arguments` tell its command to use cert.pem and key.pem."""
+    authority = trustme.CA()
+    issued = authority.issue_cert("127.0.0.1")
+    pems = {"cert.pem": issued.cert_chain_pems[0], "key.pem": issued.private_key_pem}
+    return replace(
+        recipe,
+        command=[*recipe.command, *arguments],
+        files=recipe.files | {name: pem.bytes().decode() for name, pem in pems.items()},
+        authority=authority.cert_pem.bytes().decode(),
+    )
 
 
 def litellm(mock_port: int) -> Recipe:

@@ -13,7 +13,9 @@ from rich.table import Column, Table
 from bench.results import GatewayResult, fraction, ratios_to_litellm, targets
 
 TITLES = {
-    "counterfoil": "Counterfoil",
+    "everything": "Everything on",
+    "tls": "Over TLS",
+    "counterfoil": "Plain",
     "capped": "Capped",
     "bodies": "Bodies on",
     "litellm": "LiteLLM",
@@ -47,15 +49,17 @@ def print_tables(results: dict[str, GatewayResult], left_out: dict[str, str], se
     # A fixed width, because a table that is folded to fit the terminal is no longer Markdown.
     console = Console(width=160, highlight=False)
     console.print(f"{_machine()}.")
-    bodies = "logged" if settings["bodies"] else "not logged"
-    console.print(f"Rounds: {settings['rounds']}, with {settings['seconds']:g} s of load each. Bodies: {bodies}.")
+    bodies = " Bodies are logged in Plain and Capped too." if settings["bodies"] else ""
+    console.print(f"Rounds: {settings['rounds']}, with {settings['seconds']:g} s of load each.{bodies}")
     for name, reason in left_out.items():
         console.print(f"{TITLES[name]} was left out: {reason}.")
     _print_table(console, _figures_table(results))
     if "litellm" in results:
         console.print("In brackets: the ratio to LiteLLM's CPU.")
-    if ours := results.get("counterfoil"):
-        console.print(f"Counterfoil wrote {ours.rows:,} rows for {ours.calls:,} calls.")
+    if ours := [result for result in results.values() if result.rows is not None]:
+        rows, calls = sum(result.rows for result in ours), sum(result.calls for result in ours)
+        console.print(f"Counterfoil wrote {rows:,} rows for {calls:,} calls.")
+    if "everything" in results:
         _print_table(console, _targets_table(results))
 
 

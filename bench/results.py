@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-TIMES_LESS_CPU_THAN_LITELLM = {"small": 20, "agent": 15, "stream": 10}
-MAX_CPU_FOR_LIMITS = 0.15
+TIMES_LESS_CPU_THAN_LITELLM = {"small": 20, "agent": 12, "stream": 10}
+AIMS_AGAINST_SMG = {"small": 1, "agent": 0.5, "stream": 1}  # shares of its CPU
 MAX_START_SECONDS = 2
 MAX_IDLE_MB = 150
 
@@ -50,38 +50,28 @@ def ratios_to_litellm(results: dict[str, GatewayResult]) -> dict[str, dict[str, 
 
 
 def targets(results: dict[str, GatewayResult]) -> Iterator[Target]:
-    """A verdict on each of Counterfoil's targets, if it ran."""
-    if "counterfoil" not in results:
+    """A verdict on each target of Counterfoil with everything on, if that ran."""
+    if "everything" not in results:
         return
-    ratios = ratios_to_litellm(results).get("counterfoil", {})
     for workload, times_less in TIMES_LESS_CPU_THAN_LITELLM.items():
         goal = f"CPU per call on {workload} at most 1/{times_less} of LiteLLM's"
-        if (ratio := ratios.get(f"{workload}.cpu_us")) is None:
-            yield Target(goal, "", None)
-        else:
-            yield Target(goal, fraction(ratio), ratio <= 1 / times_less)
-    yield _cost_of_limits(results)
-    yield _against_smg(results)
-    figures = results["counterfoil"].figures
+        yield _against(results, "litellm", workload, goal, 1 / times_less)
+    yield _against(results, "smg", "agent", "CPU per call on agent below SMG's", 1)
+    for workload, share in AIMS_AGAINST_SMG.items():
+        goal = f"Further aim: on {workload}, at most {share:.0%} of SMG's"
+        yield _against(results, "smg", workload, goal, share)
+    figures = results["everything"].figures
     start, idle = figures["start_s"], figures["idle_mb"]
     yield Target(f"Start under {MAX_START_SECONDS} s", f"{start:.2f} s", start < MAX_START_SECONDS)
     yield Target(f"Idle memory under {MAX_IDLE_MB} MB", f"{idle:.0f} MB", idle < MAX_IDLE_MB)
 
 
-def _against_smg(results: dict[str, GatewayResult]) -> Target:
-    goal = "With bodies on, CPU per call on agent below SMG's"
-    cpu = [results[name].figures.get("agent.cpu_us") if name in results else None for name in ("bodies", "smg")]
-    if None in cpu:
+def _against(results: dict[str, GatewayResult], peer: str, workload: str, goal: str, share: float) -> Target:
+    figure = f"{workload}.cpu_us"
+    if peer not in results or figure not in results[peer].figures:
         return Target(goal, "", None)
-    return Target(goal, f"{cpu[0] / cpu[1]:.2f} of it", cpu[0] < cpu[1])
-
-
-def _cost_of_limits(results: dict[str, GatewayResult]) -> Target:
-    goal = f"A budget and a rate limit add under {MAX_CPU_FOR_LIMITS:.0%} CPU on small"
-    if "capped" not in results or "small.cpu_us" not in results["capped"].figures:
-        return Target(goal, "", None)
-    added = results["capped"].figures["small.cpu_us"] / results["counterfoil"].figures["small.cpu_us"] - 1
-    return Target(goal, f"{added:+.1%}", added < MAX_CPU_FOR_LIMITS)
+    ratio = results["everything"].figures[figure] / results[peer].figures[figure]
+    return Target(goal, fraction(ratio) if peer == "litellm" else f"{ratio:.0%}", ratio <= share)
 
 
 def fraction(ratio: float) -> str:

@@ -1,6 +1,7 @@
 """A running gateway or mock: starting it, calling it, and knowing when it has finished its work."""
 
 import asyncio
+import ssl
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -27,7 +28,8 @@ class Server:
     def __init__(self, recipe: Recipe, process: PinnedProcess) -> None:
         self.recipe = recipe
         self.process = process
-        self.url = f"http://127.0.0.1:{recipe.port}"
+        self.url = recipe.url
+        self.tls = ssl.create_default_context(cadata=recipe.authority) if recipe.authority else None
         self.key = ADMIN_KEY
         self.calls = 0
         self.rows: int | None = None
@@ -35,7 +37,7 @@ class Server:
 
     async def wait_until_ready(self) -> None:
         deadline = time.monotonic() + START_TIMEOUT
-        async with load.client(self.url, ADMIN_KEY) as session:
+        async with load.client(self.url, ADMIN_KEY, self.tls) as session:
             while not await self._is_ready(session):
                 if not self.process.running or time.monotonic() > deadline:
                     raise self._failure("did not start")
@@ -49,7 +51,7 @@ class Server:
     async def run(self, workload: Workload, seconds: float) -> list[float]:
         """Gives the latency of each call, once the server has also done the work that it put off."""
         try:
-            latencies = await load.send(self.url, self.key, workload, seconds)
+            latencies = await load.send(self.url, self.key, workload, seconds, self.tls)
         except BenchError as error:
             raise self._failure(str(error)) from error
         self.calls += len(latencies)
@@ -88,7 +90,10 @@ class Server:
 
     async def _ask(self, method: str, path: str, body: dict[str, str] | None = None) -> dict[str, Any]:
         try:
-            async with load.client(self.url, ADMIN_KEY) as session, session.request(method, path, json=body) as reply:
+            async with (
+                load.client(self.url, ADMIN_KEY, self.tls) as session,
+                session.request(method, path, json=body) as reply,
+            ):
                 if not reply.ok:
                     raise self._failure(f"{method} {path} gave {reply.status}: {await reply.text()}")
                 return await reply.json()

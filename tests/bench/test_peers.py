@@ -30,11 +30,11 @@ def test_a_missing_peer_is_reported_and_the_rest_go_on(monkeypatch, capsys):
         raise NotInstalledError("no wheel")
 
     monkeypatch.setattr(recipes, "litellm", missing)
-    gateways, left_out = chosen_recipes(Namespace(only=["litellm", "counterfoil"], bodies=False), mock_port=1)
-    assert [recipe.name for recipe in gateways] == ["counterfoil"]
+    gateways, left_out = chosen_recipes(Namespace(only=["litellm", "everything"], bodies=False), 1, recipes.mock())
+    assert [recipe.name for recipe in gateways] == ["everything"]
 
     ours = GatewayResult("1", calls=1, rows=1, figures={"start_s": 1, "idle_mb": 90}, rounds={})
-    report.print_tables({"counterfoil": ours}, left_out, {"rounds": 1, "seconds": 2, "bodies": False})
+    report.print_tables({"everything": ours}, left_out, {"rounds": 1, "seconds": 2, "bodies": False})
     output = capsys.readouterr().out
     assert "LiteLLM was left out: no wheel." in output
-    assert output.count("not measured") == 5
+    assert output.count("not measured") == 7

@@ -34,16 +34,17 @@ def test_targets_are_met_or_missed():
         figures = {"small.cpu_us": small, "agent.cpu_us": agent, "start_s": start, "idle_mb": idle}
         return GatewayResult("1", calls=0, rows=None, figures=figures, rounds={})
 
-    results = {"counterfoil": result(100, 200, 2.5, 90), "litellm": result(2000, 2000, 10, 300)}
-    results["capped"] = result(110, 200, 2.5, 90)
-    results |= {"bodies": result(150, 300, 2.5, 90), "smg": result(50, 400, 0.1, 50)}
+    results = {"everything": result(100, 200, 2.5, 90), "litellm": result(2000, 2000, 10, 300)}
+    results |= {"counterfoil": result(10, 10, 1, 200), "smg": result(50, 250, 0.1, 50)}
     verdicts = [(target.measured, target.met) for target in targets(results)]
     assert verdicts == [
         ("1/20.0", True),
         ("1/10.0", False),
         ("", None),
-        ("+10.0%", True),
-        ("0.75 of it", True),
+        ("80%", True),
+        ("200%", False),
+        ("80%", False),
+        ("", None),
         ("2.50 s", False),
         ("90 MB", True),
     ]
