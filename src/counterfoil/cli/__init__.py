@@ -8,6 +8,7 @@ import typer
 
 from counterfoil import __version__
 from counterfoil.cli import (
+    backup,
     demo,
     export,
     keys,
@@ -51,6 +52,9 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "usage": usage.usage,
     "export": export.export,
     "verify": verify.verify,
+    "backup": backup.backup,
+    "restore": backup.restore,
+    "move": backup.move,
     "erase": retention.erase,
     "sweep": retention.sweep,
     "recover-admin": keys.recover_admin,
@@ -66,7 +70,7 @@ _GROUPS = {
 
 def application(*asked: str) -> typer.Typer:
     # Typer's tracebacks would print local variables, and so keys.
-    app = typer.Typer(callback=_options, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app = typer.Typer(callback=_options, no_args_is_help=True, pretty_exceptions_enable=False)
     # Building every command takes a tenth of a second. Only the help and a mistyped name need them all.
     names = [*_COMMANDS, *_GROUPS]
     for name in [name for name in asked if name in names] or names:

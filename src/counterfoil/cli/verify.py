@@ -1,6 +1,7 @@
 """`counterfoil verify`."""
 
 import sys
+from collections.abc import Callable
 from io import BufferedReader
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, cast
@@ -38,13 +39,20 @@ def verify(
     """Check that nothing was changed or removed. Exits with 0 if intact, 1 if tampered with, 2 if it cannot tell."""
     from counterfoil.ledger.checker import Trust
 
-    try:
+    def check() -> "Report":
         typed = [name for name in ("export", "data_dir", "database_url") if _is_typed(context, name)]
         if export and len(typed) > 1:
             raise Uncheckable("Give either a file or a database.")
         trust = Trust(None if key is None else kept_key(key), kept_checkpoint(checkpoint) if checkpoint else None)
         url = None if typed == ["data_dir"] else database_url
-        _print(_check_file(export, trust) if export else _check_database(data_folder(data_dir), url, trust))
+        return _check_file(export, trust) if export else check_stored(data_folder(data_dir), url, trust)
+
+    give_verdict(check)
+
+
+def give_verdict(check: Callable[[], "Report"]) -> None:
+    try:
+        _print(check())
     except Tampered as error:
         print(f"TAMPERED. {printable(str(error))}")
         sys.exit(_TAMPERED)
@@ -83,7 +91,7 @@ def _check_file(path: Path, trust: "Trust") -> "Report":
         raise Uncheckable(f"{path}: {error}") from None
 
 
-def _check_database(data_dir: Path, url: str | None, trust: "Trust") -> "Report":
+def check_stored(data_dir: Path, url: str | None, trust: "Trust") -> "Report":
     from counterfoil.store.database import open_untouched
     from counterfoil.store.ledger_check import check_database, steps
 

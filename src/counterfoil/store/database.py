@@ -20,11 +20,14 @@ __all__ = [
     "Refused",
     "advance",
     "counter_value",
+    "explained",
     "is_shared",
     "is_sqlite",
+    "located",
     "lock_records",
     "open_database",
     "open_untouched",
+    "sqlite_file",
 ]
 
 SQLITE_FILE = "counterfoil.db"
@@ -66,7 +69,7 @@ class Database:
 
     @contextmanager
     def read(self) -> Iterator[Connection]:
-        with _explained(), self._engine.connect() as connection:
+        with explained(), self._engine.connect() as connection:
             yield connection
 
     @contextmanager
@@ -81,7 +84,7 @@ class Database:
 
     @contextmanager
     def write(self) -> Iterator[Connection]:
-        with self._in_turn(), _explained(), self._engine.begin() as connection:
+        with self._in_turn(), explained(), self._engine.begin() as connection:
             if is_sqlite(connection):
                 # A transaction that starts as a reader fails, without waiting, if another has written since.
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
@@ -160,15 +163,19 @@ def is_shared(url: str | None) -> bool:
     return bool(url and _checked_url(url).drivername != "sqlite")
 
 
+def sqlite_file(data_dir: Path, url: str | None) -> Path | None:
+    return None if is_shared(url) else Path(located(data_dir, url, must_exist=False).database or "")
+
+
 def open_untouched(data_dir: Path, url: str | None) -> Database:
     """For checking: nothing is written or migrated."""
-    database = Database(_located(data_dir, url, must_exist=True), read_only=True)
+    database = Database(located(data_dir, url, must_exist=True), read_only=True)
     with database.read() as connection:
         migrations.check_readable(connection)
     return database
 
 
-def _located(data_dir: Path, url: str | None, *, must_exist: bool) -> URL:
+def located(data_dir: Path, url: str | None, *, must_exist: bool) -> URL:
     parsed = _checked_url(url) if url else URL.create("sqlite", database=str(data_dir / SQLITE_FILE))
     if must_exist and parsed.drivername == "sqlite" and not Path(parsed.database or "").exists():
         raise ConfigError(
@@ -178,7 +185,7 @@ def _located(data_dir: Path, url: str | None, *, must_exist: bool) -> URL:
 
 
 def open_database(data_dir: Path, url: str | None, *, create: bool) -> Database:
-    parsed = _located(data_dir, url, must_exist=not create)
+    parsed = located(data_dir, url, must_exist=not create)
     if parsed.drivername == "sqlite":
         path = Path(parsed.database or "")
         try:
@@ -249,7 +256,7 @@ def _postgres_engine(url: URL) -> Engine:
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def explained() -> Iterator[None]:
     try:
         yield
     except exc.DBAPIError as error:

@@ -7,6 +7,7 @@ from typing import BinaryIO
 
 from counterfoil.errors import ConfigError, HttpError
 
+ARTIFACTS = "artifacts"  # in the data folder
 IN_DATA_FOLDER = ""  # so that the data folder can be moved
 
 
@@ -24,7 +25,7 @@ class Shelf:
 
         self.location = location
         try:
-            self._files, self._root = url_to_fs(location or str(data_dir / "artifacts"))
+            self._files, self._root = url_to_fs(location or str(data_dir / ARTIFACTS))
         except (ImportError, ValueError) as error:
             raise ConfigError(f"runs.artifacts: {error}") from None
 

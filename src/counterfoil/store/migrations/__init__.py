@@ -16,26 +16,37 @@ def is_current(connection: Connection) -> bool:
 
 def check_readable(connection: Connection) -> None:
     if (revision := _revision(connection)) is None:
-        raise ConfigError("It is empty, or no database of Counterfoil's.")
+        raise ConfigError("What was given is empty, or no database of Counterfoil's.")
     if revision != HEAD:
-        raise ConfigError(f"It has schema {revision}, and this version reads {HEAD}. Use the version that serves it.")
+        raise ConfigError(
+            f"The database has schema {revision}, and this version reads {HEAD}. Use the version that serves it."
+        )
 
 
-def upgrade(connection: Connection) -> None:
+def is_known(revision: str) -> bool:
+    return revision in (f"{number:04}" for number in range(1, int(HEAD) + 1))
+
+
+def lock(connection: Connection) -> None:
+    """Until the commit, nobody else makes or changes tables. On SQLite, a write transaction sees to that."""
+    if connection.dialect.name == "postgresql":
+        connection.execute(text("SELECT pg_advisory_xact_lock(:lock)"), {"lock": _POSTGRES_LOCK})
+
+
+def upgrade(connection: Connection, to: str = HEAD) -> None:
     """Call in a write transaction. Of several processes that start together, one migrates and the others wait."""
     # Importing Alembic takes a tenth of a second, which most starts can spare.
     from alembic import command
     from alembic.config import Config
 
-    if connection.dialect.name == "postgresql":
-        connection.execute(text("SELECT pg_advisory_xact_lock(:lock)"), {"lock": _POSTGRES_LOCK})
-    if (revision := _revision(connection)) and revision > HEAD:
+    lock(connection)
+    if (revision := _revision(connection)) and not is_known(revision):
         raise ConfigError(
             f"The database has schema {revision}, and this version knows up to {HEAD}. Upgrade Counterfoil."
         )
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", str(Path(__file__).parent).replace("%", "%%"))
-    command.upgrade(config, HEAD)
+    command.upgrade(config, to)
 
 
 def _revision(connection: Connection) -> str | None:

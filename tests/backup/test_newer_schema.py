@@ -1,0 +1,53 @@
+"""After a downgrade, no command may touch what the newer version wrote."""
+
+from contextlib import closing
+
+import pytest
+import typer
+
+from counterfoil import cli
+from counterfoil.errors import ConfigError
+from counterfoil.store.database import open_database, open_untouched
+from tests.support import sqlite
+from tests.support.gateway import Gateway
+from tests.support.ledger import by_hand
+
+FROM_THE_FUTURE = "UPDATE alembic_version SET version_num = '9999'"
+ARGUMENTS = {
+    "serve": ["--port", "0"],
+    "erase": ["--run", "a"],
+    "keys update": ["a", "--budget", "1"],
+    "members update": ["a", "--budget", "1"],
+    "workspaces update": ["a", "--budget", "1"],
+}
+
+
+def on_a_database(command, *path):
+    for name, inner in getattr(command, "commands", {}).items():
+        yield from on_a_database(inner, *path, name)
+    if any(parameter.name == "database_url" for parameter in command.params):
+        yield " ".join(path), ["a" for parameter in command.params if parameter.required]
+
+
+def test_every_command_refuses_a_newer_schema(tmp_path, postgres):
+    install = Gateway(tmp_path)
+    install.data_dir.mkdir()
+    with closing(open_database(tmp_path, sqlite.new_database(install.data_dir), create=False)) as database:
+        by_hand(database, FROM_THE_FUTURE)
+    before = (install.data_dir / "counterfoil.db").read_bytes()
+    commands = dict(on_a_database(typer.main.get_command(cli.application()))) | ARGUMENTS
+    commands["move"] = ["--to", postgres.new_database()]
+    del commands["restore"]  # which refuses any database that has tables
+    assert len(commands) > 30
+
+    results = {name: install.run(*name.split(), *arguments) for name, arguments in commands.items()}
+
+    assert {name: done.stderr for name, done in results.items() if "has schema 9999" not in done.stderr} == {}
+    assert all(done.returncode and "Traceback" not in done.stderr for done in results.values())
+    assert {path.name: path.read_bytes() for path in install.data_dir.iterdir()} == {"counterfoil.db": before}
+
+
+def test_a_newer_schema_is_not_read_either(database, database_url, tmp_path):
+    by_hand(database, FROM_THE_FUTURE)
+    with pytest.raises(ConfigError, match="has schema 9999"):
+        open_untouched(tmp_path, database_url)
