@@ -197,6 +197,14 @@ def test_what_no_hold_could_foresee_is_recorded_as_an_overshoot(priced, provider
     assert dime(priced, key).status_code == 429
 
 
+def test_an_estimate_of_long_tokens_stays_within_the_output_limit(priced, provider):
+    provider.replies(completion(None, "dime", text="internationalization " * 500))
+    key = priced.new_key(unique("key"), budget_usd=0.35)
+    rows = [priced.row(dime(priced, key, n=answers)) for answers in (1, 2, 1)]  # the last has its limit lowered
+    assert [(row["completion_tokens"], row["cost_usd"]) for row in rows] == [(1000, 0.1), (2000, 0.2), (500, 0.05)]
+    assert {row["cost_source"] for row in rows} == {"estimated"}
+
+
 def test_the_sdks_take_a_refusal_as_final(priced):
     key = priced.new_key("final", budget_usd=0.1, budget_period="daily")
     dime(priced, key)
@@ -228,7 +236,8 @@ def test_members_and_workspaces_cap_all_their_keys(priced):
     add_member(priced, "uncapped", workspace="evals")
     one, two, other = (priced.new_key(unique("key"), member=name) for name in ("capped", "capped", "uncapped"))
     assert [dime(priced, key).status_code for key in (one, two)] == [200, 200]
-    assert "for member `capped` is used up" in dime(priced, one).text
+    refusal = dime(priced, one)
+    assert (code_of(refusal), "for member `capped` is used up" in refusal.text) == ((429, "user_budget_exceeded"), True)
     assert dime(priced, other).status_code == 200
     assert "for workspace `evals` is used up" in dime(priced, other).text
     assert spend_of(priced, "evals", 3, "workspaces")["period_spend_usd"] == 0.3

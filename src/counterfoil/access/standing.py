@@ -54,4 +54,5 @@ class Standing(NamedTuple):
                 facts += f", ${money.digits(held)} is held for calls under way"
             message = f"The {self.title} has no room for this call: {facts}, and it needs ${money.digits(needed)}."
         reset = f"It resets at {self.resets_at}." if self.resets_at else "It does not reset by itself."
-        return Rejection(429, "budget_exceeded", f"{message} {reset}", headers={"x-should-retry": "false"})
+        code = "user_budget_exceeded" if self.cap.kind == "member" else "budget_exceeded"
+        return Rejection(429, code, f"{message} {reset}", headers={"x-should-retry": "false"})

@@ -5,10 +5,12 @@ from msgspec.structs import replace
 from counterfoil.config import Target
 from counterfoil.gateway.call import Call
 from counterfoil.money import MAX_AMOUNT, PICO_PER_USD
+from counterfoil.pricing import model_limits
 from counterfoil.pricing.cost import FREE, UNKNOWN, Cost
 from counterfoil.pricing.pricer import Pricer, Tariff
 from counterfoil.pricing.quote import cost_of
 from counterfoil.usage import Usage
+from counterfoil.wire import output_limit
 
 # Under a cap, a call with no cost on record counts at the prices of a dear model: $15 and $75 a million tokens.
 _STAND_IN_INPUT_RATE = 15 * PICO_PER_USD
@@ -38,7 +40,7 @@ def estimate(call: Call, target: Target, pricer: Pricer) -> tuple[Usage | None, 
     """For a call that the provider worked on and never finished counting."""
     if not call.endpoint.billed or call.sent is None:
         return None, FREE
-    usage = call.meter.estimate(call.sent.estimated_tokens())
+    usage = call.meter.estimate(call.sent.estimated_tokens(), _most_output(call, target))
     cost = (
         UNKNOWN if usage is None else pricer.cost(_tariff(call, target), usage, call.meter.side_usage, estimated=True)
     )
@@ -60,6 +62,15 @@ def at_worst(call: Call, cost: Cost) -> Cost:
 
 def as_billed(call: Call, cost: Cost) -> Cost:
     return cost.as_notional() if call.is_notional else cost
+
+
+def _most_output(call: Call, target: Target) -> int | None:
+    """What a budget held for. Tokens can be long, so a guess from the size of the text may pass it."""
+    if not (call.meter.output_chars and call.endpoint.is_conversation and call.sent):
+        return None
+    asked = call.lowered_limit or output_limit.stated_limit(call.sent, call.protocol.name)
+    limit = asked or target.max_output_tokens or model_limits.max_output(call.known_model)
+    return limit and limit * output_limit.answers_wanted(call.sent)
 
 
 def _countable(call: Call, usage: Usage | None, cost: Cost) -> Cost:

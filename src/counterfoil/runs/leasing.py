@@ -55,7 +55,7 @@ def spending_of(shop: Workshop, claim: Claim, trial_id: str) -> Spending:
             if call.attempts:
                 spending.has_called, spending.refusal = True, None
                 spending.was_clamped |= "clamped_max_tokens" in call.metadata.get("budget", ())
-            elif call.metadata.get("error_code") == "budget_exceeded":
+            elif call.metadata.get("error_code", "").endswith("budget_exceeded"):
                 spending.refusal = call.error_message
         return spending
 

@@ -17,5 +17,5 @@ class EmbeddingsMeter(ChatMeter):
             self.usage.completion_tokens = self.usage.completion_tokens or None  # an embedding has no output to count
             self.usage_is_final = True
 
-    def estimate(self, prompt_tokens: int) -> Usage:
+    def estimate(self, prompt_tokens: int, most_output: int | None = None) -> Usage:
         return Usage(prompt_tokens=prompt_tokens)

@@ -24,7 +24,7 @@ class ImagesMeter(Meter):
         else:
             self._count_output(1)
 
-    def estimate(self, prompt_tokens: int) -> None:
+    def estimate(self, prompt_tokens: int, most_output: int | None = None) -> None:
         """Nothing that passes by tells what an unfinished image costs."""
 
     def _read(self, reply: JsonObject, images: int) -> None:

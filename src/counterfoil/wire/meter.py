@@ -58,10 +58,10 @@ class Meter(ABC):
     def read_done(self) -> None:  # noqa: B027 - only Chat gives `[DONE]` a meaning
         """Reads `data: [DONE]`."""
 
-    def estimate(self, prompt_tokens: int) -> Usage | None:
-        """Fills in what the provider never counted. A delta is at least one token."""
-        usage = self.usage or Usage()
-        seen = max(self.output_deltas, -(-self.output_chars // BYTES_PER_TOKEN))
+    def estimate(self, prompt_tokens: int, most_output: int | None = None) -> Usage | None:
+        """Fills in what the provider never counted. A delta is at least one token, whatever the limit."""
+        usage, by_size = self.usage or Usage(), -(-self.output_chars // BYTES_PER_TOKEN)
+        seen = max(self.output_deltas, min(by_size, most_output or by_size))
         return replace(
             usage,
             prompt_tokens=usage.prompt_tokens or prompt_tokens,
