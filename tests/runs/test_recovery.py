@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from counterfoil.access.secrets import new_key
 from counterfoil.runs.admission import take_back
 from counterfoil.runs.claim import Claim
 from counterfoil.runs.errors import Handover
@@ -51,6 +52,7 @@ def test_a_killed_workers_job_goes_on_elsewhere_and_spends_nothing_twice(start, 
         children = psutil.Process(first.pid).children(recursive=True)
     assert children
     eventually(lambda: not any(map(is_alive, children)))
+    (next(gateway.data_dir.rglob("trial-1-*")) / "printed.txt").write_text(f"KEY={new_key()}\n")
 
     stream = frames(gateway, job)
     with worker(gateway):
@@ -75,7 +77,9 @@ def test_a_killed_workers_job_goes_on_elsewhere_and_spends_nothing_twice(start, 
         ("succeeded", 1),
     ]
     assert (done["status"], done["usage"]["requests"], len(provider.received)) == ("failed", 2, 2)
-    assert len(list(downloaded(gateway, job, tmp_path).glob("trial-*/config.json"))) == 2
+    saved = downloaded(gateway, job, tmp_path)
+    assert len(list(saved.glob("trial-*/config.json"))) == 2
+    assert next(saved.glob("trial-1-*/printed.txt")).read_text() == f"KEY={'*' * len(new_key())}\n"
 
 
 def test_a_worker_that_wakes_too_late_leaves_its_successors_files_alone(database, tmp_path):

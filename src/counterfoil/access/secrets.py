@@ -1,6 +1,7 @@
 """How keys, login tokens and passwords are made and recognised."""
 
 import hashlib
+import re
 import secrets
 import unicodedata
 
@@ -8,6 +9,7 @@ from argon2 import PasswordHasher
 from argon2.exceptions import VerifyMismatchError
 
 ADMIN_KEY = "COUNTERFOIL_ADMIN_KEY"  # the variable that sets the first one
+ANY_KEY = re.compile(rb"sk-[0-9a-f]{64}")  # that `new_key` makes
 
 _ARGON2 = PasswordHasher(time_cost=2, memory_cost=19 << 10, parallelism=1)
 

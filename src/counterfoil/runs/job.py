@@ -74,6 +74,7 @@ class JobRun:
         self._trials.run(order, tasks)
 
     def _take_stock(self) -> None:
+        self._publishing.mask_leftovers()
         for phase, state in self._states.items():
             if state == "started" and phase != "agent":
                 self._claim.tell(phase, "failed", error_type=WORKER_LOST)

@@ -6,9 +6,11 @@ import shutil
 from functools import cached_property
 from pathlib import Path
 
+from counterfoil.access.secrets import ANY_KEY
 from counterfoil.errors import ConfigError
 from counterfoil.formats.job_folder import MANIFEST, RECEIPT, STATUS, manifest_of
 from counterfoil.runs.claim import Claim
+from counterfoil.runs.harbor.results import mask_keys
 from counterfoil.runs.materialize import file_name
 from counterfoil.runs.proxy_files import write_proxy_files
 from counterfoil.runs.workshop import Workshop, logger_of
@@ -32,6 +34,10 @@ class Publishing:
 
     def folder_of(self, trial: TrialRow) -> Path:
         return self._folder / f"{trial.id}-{file_name(trial.name)}-{file_name(trial.task)}"
+
+    def mask_leftovers(self) -> None:
+        """A worker that was killed masked nothing, and only it knew its trials' keys."""
+        mask_keys(self._folder, ANY_KEY)
 
     def shelve(self, trial: TrialRow) -> None:
         """At once, since the job may end on another worker. What fails here is tried again by `finish`."""

@@ -49,18 +49,15 @@ class _Result(Struct):
     step_results: "list[_Result] | None" = None
 
 
-def mask_key(folder: Path, key: str) -> None:
-    """An agent may have printed it or saved it."""
-    secret = key.encode()
+def mask_keys(folder: Path, keys: re.Pattern[bytes]) -> None:
+    """An agent may have printed its key or saved it."""
     for parent, _, names in os.walk(folder):
         for path in (Path(parent, name) for name in names):
-            if path.is_symlink() or path.stat().st_size < len(secret):
+            if path.is_symlink() or not path.stat().st_size:
                 continue
             with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as content:
-                place = 0
-                while (place := content.find(secret, place)) >= 0:
-                    content[place : place + len(secret)] = b"*" * len(secret)
-                    place += len(secret)
+                for start, end in map(re.Match.span, keys.finditer(content)):
+                    content[start:end] = b"*" * (end - start)
 
 
 def outcome_of(job: Job, ending: Ending, sandbox: str) -> Outcome:

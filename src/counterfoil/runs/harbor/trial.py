@@ -1,5 +1,6 @@
 """One trial is one `harbor run`."""
 
+import re
 import threading
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -15,7 +16,7 @@ from counterfoil.runs.harbor.job import Job
 from counterfoil.runs.harbor.lending import Loan
 from counterfoil.runs.harbor.places import HARBOR_VERSION, find_bwrap, harbor_folder, has_harbor
 from counterfoil.runs.harbor.process import supervise
-from counterfoil.runs.harbor.results import mask_key, outcome_of
+from counterfoil.runs.harbor.results import mask_keys, outcome_of
 from counterfoil.runs.harbor.tasks import read_task
 from counterfoil.runs.harbor.types import Outcome, Trial
 
@@ -77,8 +78,9 @@ class Harbor:
             return Outcome(None, {}, error.error_type, str(error), {}, sandbox)
         except OSError as error:
             return Outcome(None, {}, "HarborError", f"Harbor could not be started: {error}", {}, sandbox)
-        if trial.key:
-            mask_key(trial.folder, trial.key)
+        finally:
+            if trial.key:
+                mask_keys(trial.folder, re.compile(re.escape(trial.key.encode())))
         return outcome_of(job, ending, sandbox)
 
     def _job(self, trial: Trial) -> Job:
