@@ -1,3 +1,4 @@
+import csv
 import json
 from hashlib import sha256
 
@@ -117,6 +118,16 @@ def test_a_row_says_what_changed(start):
     assert (rows[-1]["method"], rows[-1]["auth_method"]) == ("LOCAL", "local")
     assert "member.update dana" in gateway.run("logs", "--log-type", "audit").stdout
     assert "keys.ci.budget_usd: 5.0 -> 50.0" in gateway.run("logs", rows[0]["request_id"]).stdout
+
+    wanted = {"log_type": "audit", "correlation_id": rows[0]["correlation_id"]}
+    line = gateway.http.get("/api/logs/export", params=wanted | {"format": "jsonl"}).json()
+    [cells] = csv.DictReader(gateway.http.get("/api/logs/export", params=wanted).text.splitlines())
+    for exported in (line, cells | {"changes": json.loads(cells["changes"])}):
+        assert (exported["operation"], exported["resource_id"]) == ("key.update", "ci")
+        assert (exported["changes"], exported["content_hash"]) == (
+            rows[0]["log_metadata"]["changes"],
+            rows[0]["content_hash"],
+        )
 
 
 def test_a_change_whose_row_cannot_be_written_does_not_happen(start, database_url):

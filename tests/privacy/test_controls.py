@@ -40,6 +40,15 @@ def sides(gateway, reply):
     return row["request_body"], row["response_body"]
 
 
+def test_a_providers_error_is_content(gateway, provider):
+    assert "error_details" not in gateway.row(CHAT.call(gateway))["log_metadata"]
+    provider.replies(complaint := {"error": {"message": "The prompt `Hello` is too short."}}, status=400)
+    for is_kept, shown in ((True, complaint), (False, {"_bodies_disabled": True})):
+        gateway.set_logging(log_input_output=is_kept)
+        details = gateway.row(CHAT.call(gateway))["log_metadata"]["error_details"]
+        assert details == {"status_code": 400, "response_body": shown}
+
+
 def test_bodies_off_beats_sampling_and_the_header(gateway):
     gateway.set_logging(log_input_output=False, sampling_rate=0)
     assert sides(gateway, CHAT.call(gateway, headers=FULL)) == ({"_bodies_disabled": True},) * 2

@@ -114,6 +114,7 @@ def test_calls_are_refused_while_the_journal_cannot_grow(start, provider):
     server.rlimit(psutil.RLIMIT_FSIZE, (100, usual[1]))
     assert CHAT.call(gateway).json()["error"]["code"] == "cannot_record"
     assert not provider.received
+    assert [gateway.http.get(f"/api/health/{probe}").status_code for probe in ("ready", "live")] == [503, 200]
     server.rlimit(psutil.RLIMIT_FSIZE, usual)
     eventually(lambda: CHAT.call(gateway).is_success)
     assert [row["cost_usd"] for row in gateway.rows(1, outcome="success")] == [CHAT.cost_usd]

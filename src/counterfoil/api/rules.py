@@ -55,6 +55,8 @@ _OF_JOBS = (
 RULES = MappingProxyType(
     {
         "GET /api/health": Rule.ANYONE,
+        "GET /api/health/ready": Rule.ANYONE,
+        "GET /api/health/live": Rule.ANYONE,
         "GET /openapi.json": Rule.ANYONE,
         "GET /openapi.yaml": Rule.ANYONE,
         "GET /metrics": Rule.OVERSEER,

@@ -15,7 +15,7 @@ from counterfoil.tracing.tracer import Tracing
 
 logger = logging.getLogger("counterfoil.requests")
 
-_POLLED = ("/api/health", "/metrics")
+_POLLED = ("/api/health", "/api/health/ready", "/api/health/live", "/metrics")
 
 
 class Witness:

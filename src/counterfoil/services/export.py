@@ -13,14 +13,20 @@ from counterfoil.formats.spreadsheet import csv_lines, inert
 from counterfoil.records.masking import HIDDEN
 from counterfoil.services.desk import Desk
 from counterfoil.services.log_query import RowQuery
-from counterfoil.services.log_rows import shown_bodies
+from counterfoil.services.log_rows import list_item, shown_bodies
 from counterfoil.services.scope import sees_everything, visible_rows
-from counterfoil.store import usage_export
+from counterfoil.store import logs, usage_export
 from counterfoil.store.content import read_content
+from counterfoil.store.details import DetailsCodec
 from counterfoil.store.usage_export import FIELDS, ExportRow
 from counterfoil.wire import jsontext
+from counterfoil.wire.jsontext import JsonObject
 
 _HEADINGS = ("timestamp", "cost_usd", "cache_savings_usd", "notional_cost_usd", "tags", *FIELDS)
+_OF_AUDIT_ROWS = (
+    *("operation", "resource_type", "resource_id", "changes", "event_type", "action_category", "method", "client_ip"),
+    *("sequence_number", "content_hash", "previous_hash", "log_metadata"),
+)
 
 
 class ExportQuery(RowQuery, extra="forbid"):
@@ -39,6 +45,7 @@ class Export:
             raise HttpError(422, "invalid_request", "Bodies need the format `jsonl`.", param="bodies")
         self._database = desk.database
         self._query = query
+        self._extras = _OF_AUDIT_ROWS if query.log_type == "audit" else ()
         self._wanted = visible_rows(desk.caller, query.as_filter())
         if sees_everything(desk.caller):
             asked = query.model_dump(exclude_none=True)
@@ -51,14 +58,26 @@ class Export:
     def chunks(self) -> Iterator[Chunk]:
         is_csv = self._query.format == "csv"
         if is_csv:
-            yield Chunk(0, csv_lines([_HEADINGS]))
+            yield Chunk(0, csv_lines([_HEADINGS + self._extras]))
         for rows in usage_export.batches(self._database, self._wanted):
+            events = self._events(rows) if self._extras else {}
             if is_csv:
-                yield Chunk(len(rows), csv_lines(map(_cells, rows)))
-            elif self._query.bodies:
+                yield Chunk(len(rows), csv_lines(_cells(row, events.get(row.id)) for row in rows))
+            elif self._query.bodies and not self._extras:
                 yield from (Chunk(1, self._line_with_bodies(row)) for row in rows)
             else:
-                yield Chunk(len(rows), b"".join([jsontext.dumps(_object(row)) + b"\n" for row in rows]))
+                lines = [jsontext.dumps(_object(row) | events.get(row.id, {})) + b"\n" for row in rows]
+                yield Chunk(len(rows), b"".join(lines))
+
+    def _events(self, rows: list[ExportRow]) -> dict[int, JsonObject]:
+        """What was done, by the id of its audit row."""
+        with self._database.read() as connection:
+            stored = logs.with_ids(connection, [row.id for row in rows])
+        codec, events = DetailsCodec(), {row.id: dict.fromkeys(_OF_AUDIT_ROWS) for row in rows}
+        for item in (list_item(row, codec.details(row["details"])) for row in stored):
+            item |= {name: item["log_metadata"].pop(name, None) for name in ("operation", "changes")}
+            events[item["id"]] = {name: item[name] for name in _OF_AUDIT_ROWS}
+        return events
 
     def _line_with_bodies(self, row: ExportRow) -> bytes:
         with self._database.read() as connection:
@@ -81,7 +100,9 @@ def _object(row: ExportRow) -> dict[str, Any]:
     return dict(zip(_HEADINGS, values, strict=True))
 
 
-def _cells(row: ExportRow) -> list[Any]:
+def _cells(row: ExportRow, event: JsonObject | None) -> list[Any]:
     values = _values(row)
+    if event:
+        values += [jsontext.dumps(each).decode() if isinstance(each, list | dict) else each for each in event.values()]
     values[4:] = [inert(value) if type(value) is str else value for value in (",".join(values[4]), *values[5:])]
     return values

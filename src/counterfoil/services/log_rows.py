@@ -49,13 +49,20 @@ def list_item(row: StoredRow, details: Details) -> JsonObject:
 
 def whole_row(row: StoredRow, details: Details, content: Content | Absence) -> JsonObject:
     item = list_item(row, details)
+    bodies = _NO_BODIES if row["log_type"] in (*KEPT_FOR_GOOD, "judge") else shown_bodies(content)
+    metadata = item["log_metadata"] | as_metadata(row["log_type"], content)
+    if _is_providers_error(row, details):
+        metadata["error_details"] = {
+            "status_code": details.attempts[-1].status_code,
+            "response_body": bodies["response_body"],
+        }
     return {
         **item,
-        "log_metadata": item["log_metadata"] | as_metadata(row["log_type"], content),
+        "log_metadata": metadata,
         "user_agent": details.request_headers.get("user-agent"),
         "request_headers": details.request_headers,
         "response_headers": details.response_headers,
-        **(_NO_BODIES if row["log_type"] in (*KEPT_FOR_GOOD, "judge") else shown_bodies(content)),
+        **bodies,
         "error_stack_trace": details.error_stack_trace,
         "server_hostname": details.server_hostname,
         "service_name": "counterfoil",
@@ -67,6 +74,12 @@ def whole_row(row: StoredRow, details: Details, content: Content | Absence) -> J
 def shown_bodies(content: Content | Absence) -> JsonObject:
     request, response = map(as_raw, texts_of(content))
     return {"request_body": request, "response_body": response}
+
+
+def _is_providers_error(row: StoredRow, details: Details) -> bool:
+    """Ours have a code."""
+    was_answered = row["log_type"] == "endpoint" and details.attempts and details.attempts[-1].status_code
+    return bool(was_answered and row["error_message"]) and "error_code" not in details.metadata
 
 
 def _call_metadata(details: Details) -> JsonObject:
