@@ -16,7 +16,6 @@ from counterfoil.services.sdk.systems import NewSystem, SystemChange, SystemServ
 
 PREFIXES = ("/v1/logs", "/v1/policies", "/v1/systems", "/v1/stats", "/v1/verify", "/v1/health")
 _MEDIA_TYPES = {"json": "application/json", "csv": "text/csv"}
-_A_LIST = {"requestBody": {"content": {"application/json": {"schema": {"type": "array", "items": {"type": "object"}}}}}}
 
 
 class _BatchRoute(GuardedRoute):
@@ -34,14 +33,7 @@ async def take_batch(request: Request) -> Json:
     return Json(await intake.take(state.visit, state.caller, await request.body()), 202)
 
 
-router.add_api_route(
-    "/logs/batch",
-    take_batch,
-    methods=["POST"],
-    status_code=202,
-    route_class_override=_BatchRoute,
-    openapi_extra=_A_LIST,
-)
+router.add_api_route("/logs/batch", take_batch, methods=["POST"], status_code=202, route_class_override=_BatchRoute)
 
 
 @router.get("/logs")

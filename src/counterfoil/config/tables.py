@@ -96,7 +96,7 @@ def _is_named(table: Mapping[str, Any], name: str, *inner: str) -> bool:
 def _convert(value: object, kind: object, path: KeyPath, expected: str) -> object:
     try:
         converted: object = msgspec.convert(value, kind)
-    except msgspec.ValidationError:
+    except (msgspec.ValidationError, UnicodeEncodeError):  # JSON can hold half a surrogate pair
         raise Mistake(path, f"must be {expected}") from None
     if isinstance(converted, Decimal):
         highest = _HIGHEST_PRICES.get(path[-1], _HIGHEST_TOKEN_PRICE)
