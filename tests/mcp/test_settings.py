@@ -101,6 +101,6 @@ def test_a_reload_keeps_unchanged_servers_and_lets_open_operations_finish():
         await proxy.close()
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        uvloop.run(serve_during(app, listener, use))
+        uvloop.run(serve_during(app, {listener: None}, use))
     stops = [record.metadata["mcp_reason"] for record in records if record.endpoint.endswith("server_stop")]
     assert ["settings changed" in reason for reason in stops].count(True) == 2 and len(stops) == 4

@@ -72,6 +72,7 @@ class Gateway:
             "HOME": str(self.folder / "home"),
             "COUNTERFOIL_DATA_DIR": str(self.data_dir),
             "COUNTERFOIL_ADMIN_KEY": ADMIN_KEY,
+            "COUNTERFOIL_GRACE_SECONDS": "3",
             "MOCK_KEY": PROVIDER_KEY,
             **(env or {}),
         }
@@ -95,7 +96,7 @@ class Gateway:
 
     def _address(self):
         assert self.process.poll() is None, self.output
-        found = re.search(r"listening on (http://\S+)\n", self.output)
+        found = re.search(r"listening on (https?://\S+)\n", self.output)
         return found and found[1]
 
     def stop(self, how=signal.SIGTERM):

@@ -33,6 +33,19 @@ class Door:
         if not (credentials := visit.credentials()):
             message = "Send a Counterfoil key as `Authorization: Bearer`, `x-api-key` or `x-counterfoil-key`."
             raise HttpError(401, "missing_api_key", message)
+        if caller := self._known(visit, credentials):
+            return caller
+        self._check_lockout(visit)
+        await self._keyring.catch_up()  # another node may have made the key a moment ago
+        if caller := self._known(visit, credentials):
+            return caller
+        self._check_lockout(visit)
+        self._bad_keys.strike(visit.client_ip)
+        await asyncio.sleep(_BAD_KEY_DELAY_SECONDS)
+        message = "This is no valid Counterfoil key. A provider's own key does not work here."
+        raise self._refusals.of_key(visit, Caller(), Rejection(401, "invalid_api_key", message))
+
+    def _known(self, visit: Visit, credentials: list[str]) -> Caller | None:
         for credential in credentials:
             if grant := self._keyring.grants.by_hash.get(hash_of(credential)):
                 visit.credential = credential
@@ -41,14 +54,13 @@ class Door:
                 if refusal := lapse_of(grant):
                     raise self._refusals.of_key(visit, grant.caller, refusal)
                 return grant.caller
+        return None
+
+    def _check_lockout(self, visit: Visit) -> None:
         try:
             self._bad_keys.check(visit.client_ip)
         except Rejection as lockout:
             raise self._refusals.of_key(visit, Caller(), lockout) from None
-        self._bad_keys.strike(visit.client_ip)
-        await asyncio.sleep(_BAD_KEY_DELAY_SECONDS)
-        message = "This is no valid Counterfoil key. A provider's own key does not work here."
-        raise self._refusals.of_key(visit, Caller(), Rejection(401, "invalid_api_key", message))
 
     async def with_password(self, visit: Visit, name: str, act: Callable[[], Result]) -> Result:
         """Runs `act`, which checks this member's password and raises a `Rejection` if it is wrong."""

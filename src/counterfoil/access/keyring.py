@@ -4,6 +4,7 @@ import asyncio
 import logging
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 
 from counterfoil.access.grants import Grants
 from counterfoil.config import LoggingSettings
@@ -17,6 +18,7 @@ from counterfoil.store.settings import read_logging, read_tuning
 logger = logging.getLogger(__name__)
 
 REFRESH_SECONDS = 0.25
+_CATCH_UP_SECONDS = 2
 
 
 class Keyring:
@@ -30,6 +32,8 @@ class Keyring:
         self._version = -1
         self._loading = threading.Lock()
         self._watchers: list[Callable[[], object]] = []
+        self._next_round = asyncio.Event()
+        self._is_stale = False
         self.refresh()
 
     def watch(self, on_change: Callable[[], object]) -> None:
@@ -47,14 +51,21 @@ class Keyring:
             for on_change in self._watchers:
                 on_change()
 
+    async def catch_up(self) -> None:
+        """Waits for what another node has just changed. It asks nothing, so a flood of callers costs no query."""
+        if self._database.is_shared and not self._is_stale:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._next_round.wait(), _CATCH_UP_SECONDS)
+
     async def keep_fresh(self) -> None:
-        is_stale = False
         while True:
             await asyncio.sleep(REFRESH_SECONDS)
+            this_round, self._next_round = self._next_round, asyncio.Event()
             try:
                 await asyncio.to_thread(self.refresh)
-                is_stale = False
+                self._is_stale = False
             except StoreUnavailable as error:
-                if not is_stale:
+                if not self._is_stale:
                     logger.warning("%s. Known keys keep working.", error)
-                is_stale = True
+                self._is_stale = True
+            this_round.set()

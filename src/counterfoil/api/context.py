@@ -19,7 +19,6 @@ from counterfoil.records.gate import LiveGate
 from counterfoil.records.record import Caller
 from counterfoil.runs.service import Runs
 from counterfoil.services.desk import Desk
-from counterfoil.services.first_link import FirstLink
 from counterfoil.services.notary import Notary
 from counterfoil.services.providers import Health
 from counterfoil.services.reloads import Reloads
@@ -45,7 +44,7 @@ class Backend:
     metrics: Metrics
     runs: Runs
     keyring: Keyring
-    first_link: FirstLink
+    public_url: str | None
     is_sample: bool
     mcp: McpProxy
 

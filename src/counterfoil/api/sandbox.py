@@ -40,6 +40,7 @@ router = APIRouter(tags=["sandbox"], route_class=GuardedRoute)
 
 def _accepted(backend: TheBackend, ticket: JsonObject) -> Json:
     backend.runs.dispatcher.wake()
+    ticket |= {name: f"{backend.public_url or ''}{ticket[name]}" for name in ("status_url", "events_url")}
     return Json(ticket, 202, {"location": ticket["status_url"]})
 
 

@@ -4,13 +4,13 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 from urllib.parse import parse_qsl
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 from fastapi.routing import APIRoute
 
 from counterfoil.api.errors import as_http_error
 from counterfoil.api.guard import limited_body
 from counterfoil.api.rules import Rule
-from counterfoil.console.page import Page
+from counterfoil.console.page import Page, ThePage
 from counterfoil.console.wording import link
 from counterfoil.errors import HttpError, Rejection
 from counterfoil.records.record import Caller
@@ -27,6 +27,7 @@ class PageRoute(APIRoute):
         async def guarded(request: Request) -> Response:
             page, state = Page(request), request.state
             state.visit.route, state.usual_status = self.path_format, 200
+            await page.session.catch_up()
             if (caller := page.caller) is None and self.rule is not Rule.ANYONE:
                 return page.go(link("/login", next=page.here() if request.method == "GET" else None))
             state.caller, state.visit.credential = caller or Caller(), page.session.token or None
@@ -54,6 +55,14 @@ class PageRoute(APIRoute):
         if self.rule is not Rule.ANYONE:
             page.session.check_form_token(given)
         return form
+
+
+async def _check_origin(page: ThePage) -> None:
+    page.session.check_origin()
+
+
+# For a GET that leaves an audit row, which another site could otherwise put in the reader's name.
+NOT_BY_FOREIGN_LINK = (Depends(_check_origin),)
 
 
 def pages_for(rule: Rule) -> APIRouter:

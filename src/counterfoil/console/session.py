@@ -28,6 +28,11 @@ class Session:
         grant = self._backend.keyring.grants.by_hash.get(hash_of(self.token))
         return grant.caller if isinstance(grant, LoginGrant) and grant.expires_us > now_us() else None
 
+    async def catch_up(self) -> None:
+        """The login may have begun on another node a moment ago."""
+        if self.token and self.caller() is None:
+            await self._backend.keyring.catch_up()
+
     @property
     def form_token(self) -> str:
         return self._backend.secret.fingerprint(f"forms {self.token}")
@@ -38,8 +43,9 @@ class Session:
             is_ours = site in ("same-origin", "none")
         else:  # browsers send that header only over HTTPS and to loopback
             is_ours = "origin" not in headers or headers["origin"].partition("://")[2] == headers.get("host")
+            is_ours = is_ours or headers["origin"] == self._backend.public_url
         if not is_ours:
-            raise HttpError(403, "foreign_form", "This form was sent from another site.")
+            raise HttpError(403, "foreign_form", "Another site sent you here. Do this from the console itself.")
 
     def check_form_token(self, given: str) -> None:
         if not hmac.compare_digest(given.encode(errors="replace"), self.form_token.encode()):
@@ -58,4 +64,5 @@ class Session:
         """Anyone can send these headers, and gains only a stricter cookie by it."""
         request = self._request
         origin = request.headers.get("origin", "").partition(":")[0]
-        return "https" in (request.scope["scheme"], request.headers.get("x-forwarded-proto"), origin)
+        public = (self._backend.public_url or "").partition(":")[0]
+        return "https" in (request.scope["scheme"], request.headers.get("x-forwarded-proto"), origin, public)

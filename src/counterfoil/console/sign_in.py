@@ -10,6 +10,7 @@ from counterfoil.api.rules import Rule
 from counterfoil.console.guard import pages_for
 from counterfoil.console.page import ThePage
 from counterfoil.errors import HttpError, Rejection
+from counterfoil.services.first_link import use_link
 from counterfoil.services.logins import LoginService
 from counterfoil.services.shapes import Credentials, FirstPassword, PasswordChange
 
@@ -20,10 +21,10 @@ _OUR_PATH = re.compile(r"/(?![/\\])[!-~]*")
 
 @anyone.get("/login")
 async def sign_in_page(page: ThePage, desk: TheDesk, visit: TheVisit) -> Response:
-    door, first_link, problem = page.backend.door, page.backend.first_link, None
+    door, secret, problem = page.backend.door, page.backend.secret, None
     if (token := page.query.get("token")) and not page.caller:
         try:
-            login = await door.with_password(visit, "", lambda: first_link.use(desk, token))
+            login = await door.with_password(visit, "", lambda: use_link(desk, secret, token))
             return page.session.begin(page.go("/"), login["token"])
         except Rejection as refusal:
             problem = refusal.message

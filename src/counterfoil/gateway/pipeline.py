@@ -40,6 +40,7 @@ class Extras:
     searches: Searches | None = None
     past_routing: OnRecord | None = None
     recorded_at: Callable[[Call], Target | None] | None = None  # in a replay, for a call that has its answer
+    record_lag_seconds: float = 0  # of other nodes
 
 
 class Pipeline:
@@ -59,7 +60,7 @@ class Pipeline:
         self._recorded_at = extras.recorded_at
         self._quoter = Quoter(pricer, router)
         self._recorder = Recorder(gate, pricer, sink, extras.rejections)
-        self._stored = StoredObjects(extras.owners)
+        self._stored = StoredObjects(extras.owners, extras.record_lag_seconds)
         self._background = Background(upstream, self._recorder, self._stored)
         self._models = ModelList(router, upstream, self._recorder)
         self._attempts = Attempts(

@@ -1,6 +1,7 @@
 """Keeps each key's stored responses to itself. To the provider, every key of ours is the same customer."""
 
 import asyncio
+import time
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 
@@ -14,10 +15,12 @@ from counterfoil.wire.request import ModelRequest, read_json_request
 _MAX_ID = 1024
 _MAX_IDS_PER_CALL = 1000
 _RECENT_IDS = 20_000  # enough to cover those whose records are still in the journal
+_POLL_SECONDS = 0.1
 
 
 class StoredObjects:
-    def __init__(self, owners: Owners) -> None:
+    def __init__(self, owners: Owners, lag_seconds: float = 0) -> None:
+        self._lag_seconds = lag_seconds
         self._owners_on_record = owners
         self._recent: OrderedDict[str, dict[int, str]] = OrderedDict()
         self._open: set[Call] = set()
@@ -38,7 +41,7 @@ class StoredObjects:
         call.note_edit("web_search_intercepted")
 
     async def provider_of(self, response_id: str, key_id: int) -> str:
-        owners = await self._owners([response_id], key_id)
+        owners = await self._awaited_owners([response_id], [response_id], key_id)
         if key_id not in owners.get(response_id, {}):
             raise _not_found()
         return owners[response_id][key_id]
@@ -48,13 +51,13 @@ class StoredObjects:
         references = responses.references(request)
         if not references:
             return set()
-        owners = await self._owners([reference.id for reference in references], call.caller.key_id)
+        own = [reference.id for reference in references if reference.must_be_own]
+        owners = await self._awaited_owners([reference.id for reference in references], own, call.caller.key_id)
         for reference in references:
             known = owners.get(reference.id)
             if call.caller.key_id not in known if known else reference.must_be_own and not call.caller.is_admin:
                 raise _not_found()
-        needed = (owners.get(reference.id, {}) for reference in references if reference.must_be_own)
-        return {provider for keepers in needed for provider in keepers.values()}
+        return {provider for object_id in own for provider in owners[object_id].values()}
 
     def expect(self, call: Call) -> None:
         """A stream names its response long before it ends, and the client may ask for it at once."""
@@ -81,6 +84,16 @@ class StoredObjects:
             self._last_rounds[call.caller.key_id, shown_id] = meter.response_id
             if len(self._last_rounds) > _RECENT_IDS:
                 self._last_rounds.popitem(last=False)
+
+    async def _awaited_owners(
+        self, ids: Sequence[str], own: Sequence[str], key_id: int
+    ) -> Mapping[str, Mapping[int, str]]:
+        """The record that names one of the key's `own` may still be in another node's journal."""
+        deadline, owners = time.monotonic() + self._lag_seconds, await self._owners(ids, key_id)
+        while time.monotonic() < deadline and (unknown := [each for each in own if not owners[each]]):
+            await asyncio.sleep(_POLL_SECONDS)
+            owners = {**owners, **await self._owners(unknown, key_id)}
+        return owners
 
     async def _owners(self, ids: Sequence[str], key_id: int) -> Mapping[str, Mapping[int, str]]:
         found = {object_id: dict(self._recent.get(object_id, {})) for object_id in ids}

@@ -1,28 +1,36 @@
 """The listening socket, and uvicorn on it."""
 
 import asyncio
-import contextlib
 import errno
+import logging
 import re
 import resource
-import signal
 import socket
-from collections.abc import Awaitable, Callable, Iterator
-from typing import Generic, TypeVar
+import ssl
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from typing import TypeVar
 from urllib.parse import urlsplit
 
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.server import ServerState
 
 from counterfoil.config import Config
 from counterfoil.errors import ConfigError
 from counterfoil.gateway.client import Receive, Send
 from counterfoil.gateway.visit import Scope
+from counterfoil.server.stopping import Stopping
+
+logger = logging.getLogger(__name__)
 
 App = Callable[[Scope, Receive, Send], Awaitable[None]]
+Listeners = Mapping[socket.socket, ssl.SSLContext | None]
 Result = TypeVar("Result")
 
-_GRACE_SECONDS = 3
+_POLL_SECONDS = 0.02
+_FAREWELL_SECONDS = 1
 _IDLE_SECONDS = 120  # longer than clients keep a connection, so that they are the ones to close it
 _BACKLOG = 2048
 _H2C_OFFER = re.compile(rb"\r\nupgrade: *h2c(?=\r\n|$)", re.IGNORECASE)
@@ -39,9 +47,9 @@ def listen(host: str, port: int) -> socket.socket:
         raise ConfigError(f"Cannot listen on {host}, port {port}: {error.strerror}. Check --host and --port.") from None
 
 
-def url_of(listener: socket.socket) -> str:
+def url_of(listener: socket.socket, scheme: str = "http") -> str:
     host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 def local_url_of(listener: socket.socket) -> str:
@@ -61,27 +69,11 @@ def refuse_loops(config: Config, listener: socket.socket) -> None:
             )
 
 
-async def greet_and_await_signal(greeting: str) -> None:
-    stopping = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-    print(greeting, flush=True)
-    await stopping.wait()
-
-
-async def serve_until_signal(
-    front: App, listener: socket.socket, greeting: str, on_signal: Callable[[], None] = lambda: None
-) -> None:
-    async def greet_and_wait() -> None:
-        await greet_and_await_signal(greeting)
-        on_signal()
-
+async def serve_during(
+    front: App, listeners: Listeners, work: Callable[[], Awaitable[Result]], stopping: Stopping | None = None
+) -> Result:
+    """Open calls then get their grace. The rest are cancelled, and have been recorded when this returns."""
     _allow_more_files()
-    await serve_during(front, listener, greet_and_wait)
-
-
-async def serve_during(front: App, listener: socket.socket, work: Callable[[], Awaitable[Result]]) -> Result:
-    """Open calls then get a moment to end. The rest are cancelled, and have been recorded when this returns."""
     config = uvicorn.Config(
         front,
         http=_Http1,
@@ -93,18 +85,37 @@ async def serve_during(front: App, listener: socket.socket, work: Callable[[], A
         proxy_headers=False,
         server_header=False,
         date_header=False,
-        backlog=_BACKLOG,
         timeout_keep_alive=_IDLE_SECONDS,
-        timeout_graceful_shutdown=_GRACE_SECONDS,
     )
-    server = _Server(config, work)
-    await server.serve([listener])
-    if cancelled := server.server_state.tasks:
+    config.load()
+    loop, state = asyncio.get_running_loop(), ServerState()
+    servers = [
+        await loop.create_server(partial(_Http1, config, state, {}), sock=listener, ssl=tls, backlog=_BACKLOG)
+        for listener, tls in listeners.items()
+    ]
+    try:
+        return await work()
+    finally:
+        for server, listener in zip(servers, listeners, strict=True):
+            server.close()
+            listener.close()
+        await _wind_down(state, stopping or Stopping())
+
+
+async def _wind_down(state: ServerState, stopping: Stopping) -> None:
+    deadline = time.monotonic() + stopping.grace_seconds
+    while state.tasks or state.connections:
+        for connection in list(state.connections):
+            if isinstance(connection, _Http1):
+                connection.close_when_idle()
+        if stopping.is_hurried or time.monotonic() > deadline:
+            break
+        await asyncio.sleep(_POLL_SECONDS)
+    if cancelled := state.tasks:
+        logger.warning("The server stops, and cuts off %d open requests.", len(cancelled))
         for call in cancelled:
-            if not call.cancelling():
-                call.cancel()
+            call.cancel()
         await asyncio.wait(cancelled, timeout=1)
-    return server.result
 
 
 class _Http1(HttpToolsProtocol):
@@ -118,21 +129,12 @@ class _Http1(HttpToolsProtocol):
                 data = _H2C_OFFER.sub(b"", head) + data[len(head) :]
         super().data_received(data)
 
-
-class _Server(uvicorn.Server, Generic[Result]):
-    result: Result
-
-    def __init__(self, config: uvicorn.Config, work: Callable[[], Awaitable[Result]]) -> None:
-        super().__init__(config)
-        self._work = work
-
-    async def main_loop(self) -> None:
-        self.result = await self._work()
-
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """uvicorn's own would raise the signal again on the way out, before the journal has drained."""
-        yield
+    def close_when_idle(self) -> None:
+        if not self.transport.is_closing():
+            self.shutdown()
+        elif self.scheme == "https" and not self.flow.write_paused:
+            # An idle client does not read, and so would never answer TLS's farewell.
+            self.loop.call_later(_FAREWELL_SECONDS, self.transport.abort)
 
 
 def _allow_more_files() -> None:

@@ -95,7 +95,7 @@ async def _run(plan: Plan, listener: socket.socket, tape: Tape) -> Outcome:
     url = url_of(listener)
     command, env = pointed_at(plan.command, url), environment(plan.env, config, keys, url, admission.key)
     try:
-        exit_status = await serve_during(front, listener, lambda: run_to_its_end(command, env))
+        exit_status = await serve_during(front, {listener: None}, lambda: run_to_its_end(command, env))
     finally:
         pipeline.close()
         await upstream.close()

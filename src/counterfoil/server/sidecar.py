@@ -19,8 +19,9 @@ from counterfoil.gateway.routing import Router
 from counterfoil.gateway.visit import Scope, read_visit
 from counterfoil.records.gate import LiveGate
 from counterfoil.records.record import Record
-from counterfoil.server.listener import listen, refuse_loops, serve_until_signal, url_of
+from counterfoil.server.listener import listen, refuse_loops, serve_during, url_of
 from counterfoil.server.output import start_logging
+from counterfoil.server.stopping import Stopping
 from counterfoil.sidecar.answers import refusal
 from counterfoil.sidecar.proxy import Proxy
 from counterfoil.sidecar.settings import Settings
@@ -98,7 +99,8 @@ async def _run(
         f"  Spent      ${money.digits(tally.spent)} of ${money.digits(tally.cap)}\n"
         f"  Files      {settings.folder or 'none'}"
     )
+    stopping = Stopping()
     try:
-        await serve_until_signal(front, listener, greeting)
+        await serve_during(front, {listener: None}, lambda: stopping.greet_and_wait(greeting), stopping)
     finally:
         await upstream.close()

@@ -5,6 +5,7 @@ import shlex
 
 from counterfoil import __version__
 from counterfoil.config import Config
+from counterfoil.server.options import Options
 
 _HOW_TO_ADD_A_PROVIDER = """\
 No provider is set up, so no model can be called yet. Do one of these and start again:
@@ -14,15 +15,16 @@ No provider is set up, so no model can be called yet. Do one of these and start 
 _EXAMPLE_MODELS = {"openai": "gpt-4o-mini", "anthropic": "claude-haiku-4-5", "openrouter": "openai/gpt-4o-mini"}
 
 
-def welcome(url: str, config: Config, database: str, new_key: str | None, link_token: str | None) -> str:
+def welcome(url: str, options: Options, database: str, new_key: str | None, link_token: str | None) -> str:
     lines = [f"Counterfoil {__version__} is listening on {url}", f"  Records    {database}"]
-    local_url = url.replace("0.0.0.0", "127.0.0.1")
-    lines += [f"  Console    {local_url}/" + (f"login?token={link_token}" if link_token else "")]
+    lines += [f"  Workers    {options.workers}"] if options.workers > 1 else []
+    config, reached_at = options.config, options.public_url or url.replace("0.0.0.0", "127.0.0.1")
+    lines += [f"  Console    {reached_at}/" + (f"login?token={link_token}" if link_token else "")]
     lines += [f"  Provider   {provider.name}: {provider.base_url}" for provider in config.providers]
     if new_key:
         lines += ["", "Admin key (shown only now):", f"  {new_key}"]
     if config.providers:
-        lines += ["", *_first_call(local_url, config, new_key)]
+        lines += ["", *_first_call(reached_at, config, new_key)]
     else:
         lines += ["", _HOW_TO_ADD_A_PROVIDER]
     return "\n".join(lines) + "\n"

@@ -1,20 +1,24 @@
 """`counterfoil worker`: runs jobs beside a server, which still carries their model calls."""
 
 import asyncio
+import socket
 import time
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from counterfoil.access.keyring import REFRESH_SECONDS, Keyring
 from counterfoil.config import Config
 from counterfoil.errors import ConfigError
+from counterfoil.gateway.address import parse_address
 from counterfoil.runs.dispatcher import Dispatcher
 from counterfoil.server.install import Install
-from counterfoil.server.listener import greet_and_await_signal
+from counterfoil.server.stopping import Stopping
 from counterfoil.store.database import Database
+from counterfoil.store.nodes import await_nodes, read_nodes
 from counterfoil.store.settings import read_gateway_url
 
 _RECORD_SECONDS = 1  # within which the server has written a call that ended
@@ -22,12 +26,13 @@ _RECORD_SECONDS = 1  # within which the server has written a call that ended
 
 def work(database: Database, data_dir: Path, config: Config, env: Mapping[str, str], gateway_url: str | None) -> None:
     if gateway_url is None:
-        _last_gateway(database)
-    install = Install.open(database, data_dir, config, env, partial(time.sleep, _RECORD_SECONDS))
+        _find_gateway(database)
+    await_records = partial(await_nodes, database) if database.is_shared else partial(time.sleep, _RECORD_SECONDS)
+    install = Install.open(database, data_dir, config, env, await_records)
     with closing(database), closing(install.tracing):
         # It is the server that has to learn of a trial's key.
         desk = replace(install.desk, on_change=partial(time.sleep, 2 * REFRESH_SECONDS))
-        shop = replace(install, desk=desk).workshop(config, env, lambda: gateway_url or _last_gateway(database))
+        shop = replace(install, desk=desk).workshop(config, env, lambda: gateway_url or _find_gateway(database))
         shop.harbor.check_installed()
         dispatcher = Dispatcher(shop, is_worker=True)
         dispatcher.open_queue()
@@ -39,12 +44,21 @@ def work(database: Database, data_dir: Path, config: Config, env: Mapping[str, s
 
 async def _until_signal(keyring: Keyring, greeting: str) -> None:
     refreshing = asyncio.create_task(keyring.keep_fresh())
-    await greet_and_await_signal(greeting)
+    await Stopping().greet_and_wait(greeting)
     refreshing.cancel()
 
 
-def _last_gateway(database: Database) -> str:
+def _find_gateway(database: Database) -> str:
+    """For each trial anew: a living node on this machine, else one that others can reach, else the last to start."""
     with database.read() as connection:
-        if url := read_gateway_url(connection):
-            return url
-    raise ConfigError("No server has used this database. Start `counterfoil serve` first.")
+        living, last = [node for node in read_nodes(connection) if node.is_alive], read_gateway_url(connection)
+    if last is None:
+        raise ConfigError("No server has used this database. Start `counterfoil serve` first.")
+    living.sort(key=lambda node: node.seen_us, reverse=True)
+    here = [node.local_url for node in living if node.host == socket.gethostname()]
+    return next(iter(here or [node.url for node in living if _leads_off_the_machine(node.url)]), last)
+
+
+def _leads_off_the_machine(url: str) -> bool:
+    address = parse_address(urlsplit(url).hostname)
+    return address is None or not (address.is_loopback or address.is_unspecified)

@@ -1,32 +1,43 @@
-"""The way into a new install: a link that the server prints at each start, until an admin has a password."""
+"""The way into a new install: a link that a server prints at each start, until an admin has a password.
+
+Its token derives from a stored nonce and the install's secret, so every node knows it, and the database does not.
+"""
 
 import secrets
-import threading
 
+from counterfoil.access.install_secret import InstallSecret
 from counterfoil.errors import Rejection
 from counterfoil.services.desk import Desk
 from counterfoil.services.logins import LoginService
-from counterfoil.store.directory import Directory, Member
+from counterfoil.store.directory import Directory, Member, read_directory
+from counterfoil.store.settings import read_link_nonce, write_link_nonce
 from counterfoil.wire.jsontext import JsonObject
 
 _STALE = "This link has been used, or is of an earlier start. Until an admin has a password, each start prints one."
 
 
-class FirstLink:
-    """Its token is only ever in memory, so a restart ends it."""
+def issue_link(desk: Desk, secret: InstallSecret) -> str | None:
+    """The token. A restart ends the last one, unless other nodes may have printed it too."""
+    if not _admin_to_admit(desk.read()):
+        return None
+    with desk.locked() as connection:
+        nonce = (desk.database.is_shared and read_link_nonce(connection)) or secrets.token_hex(16)
+        write_link_nonce(connection, nonce)
+    return _token(secret, nonce)
 
-    def __init__(self, desk: Desk) -> None:
-        self.token = secrets.token_urlsafe(32) if _admin_to_admit(desk.read()) else None
-        self._using = threading.Lock()
 
-    def use(self, desk: Desk, given: str) -> JsonObject:
-        with self._using:
-            is_right = self.token and secrets.compare_digest(self.token.encode(), given.encode(errors="replace"))
-            if not (is_right and (admin := _admin_to_admit(desk.read()))):
-                raise Rejection(401, "invalid_link", _STALE)
-            login = LoginService(desk).admit(admin)
-            self.token = None
-            return login
+def use_link(desk: Desk, secret: InstallSecret, given: str) -> JsonObject:
+    with desk.locked() as connection:
+        nonce = read_link_nonce(connection)
+        is_right = nonce and secrets.compare_digest(_token(secret, nonce).encode(), given.encode(errors="replace"))
+        if not (is_right and (admin := _admin_to_admit(read_directory(connection)))):
+            raise Rejection(401, "invalid_link", _STALE)
+        write_link_nonce(connection, None)
+    return LoginService(desk).admit(admin)
+
+
+def _token(secret: InstallSecret, nonce: str) -> str:
+    return secret.derive(f"first link {nonce}").hex()
 
 
 def _admin_to_admit(directory: Directory) -> Member | None:

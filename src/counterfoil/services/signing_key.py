@@ -23,12 +23,14 @@ def secret_of(database: Database, data_dir: Path, env: Mapping[str, str]) -> Ins
     """Makes one only for a ledger that was never signed."""
     if secret := find_secret(data_dir, env):
         return secret
-    with database.read() as connection:
+    with database.write() as connection:
+        lock_records(connection)  # of nodes that start together in one folder, one makes it
+        if secret := find_secret(data_dir, env):
+            return secret
         if current_key(connection):
-            raise ConfigError(
-                f"The signing key is missing: {VARIABLE} is not set, and {data_dir / FILE} is gone. {_HOW_TO_GO_ON}"
-            )
-    return make_secret(data_dir)
+            missing = f"The signing key is missing: {VARIABLE} is not set, and {data_dir / FILE} is gone."
+            raise ConfigError(f"{missing} {_advice(database)}")
+        return make_secret(data_dir)
 
 
 def signer_of(desk: Desk, secret: InstallSecret) -> Signer:
@@ -40,7 +42,7 @@ def signer_of(desk: Desk, secret: InstallSecret) -> Signer:
             if (current := current_key(connection)) is None:
                 return _adopt(desk, connection, secret, None)
     if not _is_current(secret, current):
-        raise ConfigError(f"{secret.source}: does not give this ledger's signing key. {_HOW_TO_GO_ON}")
+        raise ConfigError(f"{secret.source}: does not give this ledger's signing key. {_advice(desk.database)}")
     return _signer(secret, current)
 
 
@@ -55,6 +57,10 @@ def rotate(desk: Desk, data_dir: Path, env: Mapping[str, str]) -> tuple[Verifier
                 raise ConfigError(f"{VARIABLE}: gives the key that is in use. Set it to the new secret first.")
             secret = make_secret(data_dir)
         return _adopt(desk, connection, secret, current).key, secret
+
+
+def _advice(database: Database) -> str:
+    return f"Every node needs the same secret, in {VARIABLE}. " * database.is_shared + _HOW_TO_GO_ON
 
 
 def _adopt(desk: Desk, connection: Connection, secret: InstallSecret, previous: SigningKey | None) -> Signer:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from counterfoil.files import written_whole
 from counterfoil.ids import new_ulid
 from counterfoil.records.record import Record
 from counterfoil.store import segment
@@ -14,8 +15,8 @@ from counterfoil.store.append import append
 from counterfoil.store.database import Database, Refused
 from counterfoil.store.journal import segments_in
 from counterfoil.store.locks import try_lock
+from counterfoil.store.nodes import await_nodes, forget_node
 from counterfoil.store.segment import Kind, Unreadable
-from counterfoil.store.shares import state_shares
 
 logger = logging.getLogger(__name__)
 
@@ -51,20 +52,28 @@ class Drain:
     def all_that_ended(self) -> None:
         """For a command beside the server, which may be running or may have crashed."""
         self.dead_journals()
-        if any(self._root.glob("[0-9]*")):
+        if self._database.is_shared:
+            await_nodes(self._database)
+        elif any(self._root.glob("[0-9]*")):
             time.sleep(_LIVE_WRITER_SECONDS)
 
     def set_aside_again(self) -> None:
-        """Offers the database once more what it refused."""
-        for path in segments_in(self._aside):
-            if self._write_from(path, Kind.END) is None:
-                path.unlink(missing_ok=True)
+        """Offers the database once more what it refused. Of nodes that start together, one does."""
+        if not self._aside.exists():
+            return
+        fd = os.open(self._aside, os.O_RDONLY)
+        try:
+            for path in segments_in(self._aside) if try_lock(fd) else []:
+                if self._write_from(path, Kind.END) is None:
+                    path.unlink()
+        finally:
+            os.close(fd)
 
     def release(self, folder: Path) -> None:
         """All that this journal's node spent is on record, so it needs no share of any cap."""
         if self._database.is_shared:
             with self._database.write() as connection:
-                state_shares(connection, folder.name, [])
+                forget_node(connection, folder.name)
 
     def write(self, records: Sequence[Record]) -> None:
         try:
@@ -124,10 +133,8 @@ class Drain:
     def _set_aside(self, record: Record, refusal: Exception) -> None:
         self._aside.mkdir(mode=0o700, exist_ok=True)
         path = self._aside / f"{new_ulid()}{segment.SUFFIX}"
-        with path.open("wb") as file:
+        with written_whole(path) as file:
             file.write(segment.HEADER + segment.frame(Kind.END, record))
-            file.flush()
-            os.fsync(file.fileno())
         logger.error(
             "The database refused the record of %s: %s. It is kept as %s, and offered again at each start.",
             *(record.request_id, refusal, path),

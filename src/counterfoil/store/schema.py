@@ -125,6 +125,18 @@ spend = Table(
     sqlite_with_rowid=False,
 )
 
+nodes = Table(
+    "nodes",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("host", Text, nullable=False),
+    Column("pid", Integer, nullable=False),
+    Column("url", Text, nullable=False),
+    Column("local_url", Text, nullable=False),
+    Column("seen_us", BigInteger, nullable=False),
+    Column("catch_ups", BigInteger, nullable=False),
+)
+
 shares = Table(
     "shares",
     metadata,

@@ -59,6 +59,14 @@ def write_policy(connection: Connection, workspace_id: int, policy: Policy) -> N
     write_layer(connection, f"policy:{workspace_id}", "api", msgspec.structs.asdict(policy))
 
 
+def read_link_nonce(connection: Connection) -> str | None:
+    return read_layers(connection, "first_link").file.get("nonce")
+
+
+def write_link_nonce(connection: Connection, nonce: str | None) -> None:
+    write_layer(connection, "first_link", "file", {"nonce": nonce})
+
+
 def read_gateway_url(connection: Connection) -> str | None:
     """Where the server last listened, for a worker on the same machine."""
     return read_layers(connection, "gateway").file.get("url")

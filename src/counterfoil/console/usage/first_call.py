@@ -14,9 +14,9 @@ class Client(NamedTuple):
 
 
 def clients(request: Request) -> list[Client]:
-    """With the address that the reader's browser used, since that one is known to work."""
+    """With the public URL, or else the address that the reader's browser used, since that one is known to work."""
     scheme = "https" if request.headers.get("x-forwarded-proto") == "https" else request.url.scheme
-    url = f"{scheme}://{request.url.netloc}"
+    url = request.app.state.backend.public_url or f"{scheme}://{request.url.netloc}"
 
     def exports(url_variable: str, address: str, key_variable: str) -> str:
         return f"export {url_variable}={shlex.quote(address)}\nexport {key_variable}=$COUNTERFOIL_KEY"

@@ -16,10 +16,11 @@ from counterfoil.access.secrets import ADMIN_KEY
 from counterfoil.config import load_config
 from counterfoil.gateway.ports import Sink
 from counterfoil.records.record import Record
-from counterfoil.server.demo import provider
+from counterfoil.server.demo.provider import Provider
 from counterfoil.server.demo.traffic import AGE_HEADER, Traffic
 from counterfoil.server.listener import listen, url_of
-from counterfoil.server.serve import Options, serve
+from counterfoil.server.options import Options
+from counterfoil.server.serve import serve
 from counterfoil.services.desk import Desk
 
 _CONFIG = """
@@ -36,21 +37,43 @@ providers = ["sample-main", "sample-spare"]
 input_cost_per_1m = 0.8
 cached_read_cost_per_1m = 0.08
 output_cost_per_1m = 4
+quality_tier = "economy"
+auto_eligible = true
 
 [models.sample-large]
 providers = ["sample-spare"]
 input_cost_per_1m = 5
 cached_read_cost_per_1m = 0.5
 output_cost_per_1m = 25
+quality_tier = "premium"
+auto_eligible = true
+
+[models.sample-judge]
+providers = ["sample-spare"]
+input_cost_per_1m = 0.1
+output_cost_per_1m = 0.4
 
 [models.sample-unpriced]
 providers = ["sample-main"]
 
+[mcp_servers.sample-docs]
+url = "{url}/mcp"
+
+[web_search]
+enabled = true
+url = "{url}"
+
+[smart_routing]
+enabled = true
+judge = {{ enabled = true, model = "sample-judge", shadow = false, deadline_s = 2 }}
+
 [logging]
 log_input_output = true
+verbose_routing_logs = true
 
 [resilience]
 max_retries = 0
+breaker_failures = 0
 """
 
 
@@ -72,7 +95,7 @@ class _Sample:
         return _Backdating(sink)
 
     async def run(self, desk: Desk, url: str, link: str) -> None:
-        runner = web.ServerRunner(web.Server(provider.answer, access_log=None), shutdown_timeout=0.1)
+        runner = web.ServerRunner(web.Server(Provider().answer, access_log=None), shutdown_timeout=0.1)
         await runner.setup()
         await web.SockSite(runner, self.listener).start()
         try:

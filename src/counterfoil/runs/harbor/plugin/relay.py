@@ -46,7 +46,7 @@ async def _copy(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> Non
             sink.write(piece)
             await sink.drain()
     with contextlib.suppress(OSError):
-        sink.write_eof()
+        sink.write_eof() if sink.can_write_eof() else sink.close()  # TLS cannot close by halves
 
 
 if __name__ == "__main__":
