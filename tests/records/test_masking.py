@@ -149,6 +149,19 @@ def test_headers_are_masked_by_name_and_by_shape():
     assert Gate.under(LoggingSettings(mask_sensitive_data=False)).headers(given) == given | {"cookie": "***"}
 
 
+def test_headers_that_were_seen_before_hide_no_secret():
+    gate, usual = Gate.under(LoggingSettings()), {"accept": "*/*", "x-note": "a-callers-own-1234"}
+    assert gate.headers(usual) == usual
+    assert gate.knowing("a-callers-own-1234").headers(usual) == usual | {"x-note": "a-c***1234"}
+    for _ in range(2):
+        assert gate.headers(usual | {"x-more": f"sk-{TAIL}"}) == usual | {"x-more": "sk-***WxYz"}
+
+
+def test_an_escape_hides_no_key_in_json_that_is_looked_into():
+    body = b'{"note":"the password is elsewhere","text":"\\u0073k-%b"}' % TAIL.encode()
+    assert json.loads(Gate.under(LoggingSettings()).body(body).whole())["text"] == "sk-***WxYz"
+
+
 SCRAPS = st.sampled_from(
     [
         "password",

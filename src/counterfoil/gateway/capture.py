@@ -40,8 +40,10 @@ class Capture:
         """Does the work of `bodies` in a thread, if there is enough of it to hold up other calls."""
         if self._bodies is not None:
             return
-        effort = self._gate.effort(request.body, request.members) if request else 0
-        if effort + (reply.size if isinstance(reply, Tap) else len(reply)) >= OFF_THE_LOOP_FROM:
+        effort = reply.size if isinstance(reply, Tap) else len(reply)
+        if request and effort + len(request.body) >= OFF_THE_LOOP_FROM:
+            effort += self._gate.effort(request.body, request.members)
+        if effort >= OFF_THE_LOOP_FROM:
             await asyncio.to_thread(self.bodies, request, reply)
 
     def bodies(self, request: ModelRequest | None, reply: Reply) -> Bodies:

@@ -37,13 +37,13 @@ class HttpUpstream:
         self._env = env
         self._hide = hide
         self._proxy_for = lru_cache(1024)(partial(proxy_for, env=env))
+        self._url_of = lru_cache(64)(_url_of)
         self._keys: WeakKeyDictionary[Provider, FetchedKey] = WeakKeyDictionary()
         self._connector = _Connector()
         self._session = aiohttp.ClientSession(
             connector=self._connector,
             timeout=aiohttp.ClientTimeout(connect=config.timeouts.connect_seconds),
             cookie_jar=aiohttp.DummyCookieJar(),
-            skip_auto_headers=("content-type",),
             max_line_size=_MAX_HEADER_LINE,
             max_field_size=_MAX_HEADER_LINE,
         )
@@ -84,7 +84,7 @@ class HttpUpstream:
     async def _send(self, outbound: Outbound) -> "HttpReply":
         provider = outbound.provider
         base_url = (outbound.is_messages and provider.messages_url) or provider.base_url
-        url = URL(base_url + quote(outbound.path, safe="%/?&=:+,;@[]!$'()*"), encoded=True)
+        url = self._url_of(base_url, outbound.path)
         for may_retry in (True, False):
             self._connector.dial.set(dial := _Dial(outbound, time.monotonic()))
             try:
@@ -93,6 +93,7 @@ class HttpUpstream:
                     url,
                     data=outbound.body or None,
                     headers=outbound.headers,
+                    skip_auto_headers=None if "content-type" in outbound.headers else ("content-type",),
                     proxy=self._proxy_for(base_url),
                     allow_redirects=False,
                 )
@@ -159,6 +160,10 @@ class _Connector(aiohttp.TCPConnector):
         for idle in self._conns.values():
             for connection, _ in idle:
                 connection.close()
+
+
+def _url_of(base_url: str, path: str) -> URL:
+    return URL(base_url + quote(path, safe="%/?&=:+,;@[]!$'()*"), encoded=True)
 
 
 def _signed(outbound: Outbound, key: str) -> Outbound:

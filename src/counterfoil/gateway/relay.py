@@ -119,7 +119,7 @@ def _taps(call: Call) -> tuple[Tap, Tap | None]:
 
 def _without_key(call: Call, data: bytes, *, is_header: bool = False) -> bytes:
     for key in call.outbound.secrets if call.outbound else ():
-        if key.encode() in data:
+        if data.find(key.encode()) >= 0:  # `in` first tries it as a number, which costs more than the search
             by_model = not (is_header or call.meter.failed or (call.provider_status or 0) >= 400)
             if len(key) >= (_UNMISTAKABLE_SECRET if by_model and not _has_fetched_key(call) else MIN_SECRET):
                 call.note_edit("provider_key_masked")

@@ -38,8 +38,8 @@ _IDENTIFIER = re.compile(rb"[A-Za-z_]*+[)\]}:]*$")
 _LAST_WORD = re.compile(rb"[A-Za-z]+(?:[ \t]{0,40}(?:[\r\n]|\\n|$)|[;&<\"'`])")
 
 
-def assigned_secrets(names: SecretNames, data: bytes, lowered: str) -> Iterator[Found]:
-    for hint in names.hints_in(lowered):
+def assigned_secrets(names: SecretNames, hints: list[str], data: bytes, lowered: str) -> Iterator[Found]:
+    for hint in hints:
         position = 0
         while (found := lowered.find(hint, position)) >= 0:
             position = found + len(hint)

@@ -3,9 +3,10 @@
 import re
 import threading
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from hashlib import sha256
 from itertools import accumulate, chain
+
+from msgspec import Struct
 
 from counterfoil.config import LoggingSettings
 from counterfoil.records.masking import Masker, mask, mask_as, without_scraps
@@ -30,8 +31,7 @@ _MAX_ALL_HEADERS = 16 << 10
 _ALWAYS_MASKED = ("authorization", "x-api-key", "x-counterfoil-key", "cookie", "set-cookie", "proxy-authorization")
 
 
-@dataclass(frozen=True, slots=True)
-class Gate:
+class Gate(Struct, frozen=True, eq=False):
     settings: LoggingSettings
     _masker: Masker
     _splitter: Splitter
@@ -59,7 +59,8 @@ class Gate:
 
     def text(self, text: str) -> str:
         for secret in self._secrets + self._callers_secrets:
-            text = text.replace(secret, mask(secret))
+            if secret in text:
+                text = text.replace(secret, mask(secret))
         return text
 
     def label(self, text: str | None) -> str | None:
@@ -75,10 +76,14 @@ class Gate:
         return self.label(_OWN_SECRET.sub(lambda found: mask(found[0]), self._masker.text(self.text(text)))) or ""
 
     def headers(self, headers: Mapping[str, str]) -> dict[str, str]:
-        secrecy_of = self._masker.names.of_header if self.settings.mask_sensitive_data else self._secrecy_unmasked
-        masked = {name: mask_as(secrecy_of(name), value) for name, value in headers.items()}
-        names, values = "".join(masked), "\n".join(masked.values())
-        if len(names) + len(values) <= _MAX_HEADER and self.text(names) == names and self._prose(values) == values:
+        masks = self.settings.mask_sensitive_data
+        secrecy_of = self._masker.names.of_header if masks else self._secrecy_unmasked
+        masked = {
+            name: mask_as(secrecy, value) if (secrecy := secrecy_of(name)) else value for name, value in headers.items()
+        }
+        whole = "".join(masked) + "\n".join(masked.values())
+        is_plain = len(whole) <= _MAX_HEADER and self.text(whole) == whole
+        if is_plain and (not masks or self._masker.leaves_alone(masked.values())):
             return masked
         pairs = [(self.text(name)[:_MAX_LABEL], self._prose(value)[:_MAX_HEADER]) for name, value in masked.items()]
         sizes = accumulate(len(name) + len(value) for name, value in pairs)
@@ -88,7 +93,7 @@ class Gate:
         """The body as masked JSON, or a marker that says why it is not kept. A large one takes a while."""
         if not body:
             return None
-        if binary or b"\0" in body:
+        if binary or 0 in body:
             return Piece.of(b'{"$binary":true,"size":%d}' % len(body))
         if marker := self.truncated(len(body)):
             return marker
@@ -175,12 +180,13 @@ def may_be_real(key: str) -> bool:
 
 
 def _long_enough(secrets: Iterable[str | None]) -> tuple[str, ...]:
-    return tuple(secret for secret in secrets if secret and len(secret) >= MIN_SECRET)
+    return tuple([secret for secret in secrets if secret and len(secret) >= MIN_SECRET])
 
 
 def _without(secrets: Iterable[str], json: bytes) -> bytes:
     for secret in secrets:
-        json = json.replace(_in_json(secret), _in_json(mask(secret)))
+        if json.find(spelled := _in_json(secret)) >= 0:
+            json = json.replace(spelled, _in_json(mask(secret)))
     return json
 
 

@@ -1,7 +1,7 @@
 """Hides credentials in text and in JSON, and changes no other byte."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from counterfoil.records.assignments import VERSION, Found, assigned_secrets
 from counterfoil.records.secret_names import Secrecy, SecretNames
@@ -15,8 +15,10 @@ Edit = tuple[int, int, bytes]  # from, to, and what stands there instead
 
 _LONG = 12
 _MAX_NESTING = 3  # of JSON inside a JSON string
+_HARMLESS_LINES = 1024
 # Some encoders escape a slash or an equals sign.
 _SHAPE_HINTS = (*(shape.start for shape in SHAPES), ":\\/", "sig\\u")
+_HIDING_ESCAPE = re.compile(rb"\\[u/]")
 _TOKEN = re.compile(rb"(" + STRING + rb")(\s*:)?|(-?\d[\d.eE+-]*)|([\[{])|([\]}])|\"[^\0]*")
 _SCHEMA = re.compile(
     rb"\{(?:" + STRING + rb'|[^{}"]){0,200}?"(?:type"\s*:\s*(?:\[|"(?:string|number|integer|boolean|object|array)")'
@@ -45,31 +47,53 @@ def without_scraps(reply: bytes) -> bytes:
 class Masker:
     def __init__(self, names: SecretNames) -> None:
         self.names = names
+        self._harmless: set[str] = set()
 
-    def text(self, text: str, nesting: int = 0) -> str:
+    def text(self, text: str, nesting: int = 0, shapes: Sequence[str] = _SHAPE_HINTS) -> str:
+        """`shapes` are the hints of those that it may hold."""
         data = original = text.encode(errors="surrogatepass")
-        if not self._may_hold_secrets(lowered := _lowered(data)):
+        lowered = _lowered(data)
+        hints, shapes = self._hints_in(lowered, shapes)
+        if not (hints or shapes):
             return text
         if nesting < _MAX_NESTING and data[:64].lstrip().startswith((b"{", b"[")):
-            lowered = _lowered(data := _edited(data, self._in_json(data, nesting + 1)))
-        found = [*assigned_secrets(self.names, data, lowered), *_shaped(data, lowered)]
+            data = _edited(data, self._in_json(data, nesting + 1, shapes))
+            if data is not original:
+                hints, shapes = self._hints_in(lowered := _lowered(data), _SHAPE_HINTS)
+        found = [*assigned_secrets(self.names, hints, data, lowered), *_shaped(shapes, data, lowered)]
         data = _edited(data, sorted((edit for each in found for edit in _hidden(data, *each)), key=_longest_first))
         return text if data is original else data.decode(errors="surrogatepass")
 
     def json(self, data: bytes) -> bytes:
         """`data` may be any stretch of JSON that cuts no string in two."""
-        if jsontext.is_inline_file(data) or not self._may_hold_secrets(_lowered(data)):
+        if jsontext.is_inline_file(data):
             return data
-        return _edited(data, self._in_json(data, 0))
+        hints, shapes = self._hints_in(_lowered(data), _SHAPE_HINTS)
+        return _edited(data, self._in_json(data, 0, shapes)) if hints or shapes else data
+
+    def leaves_alone(self, lines: Collection[str]) -> bool:
+        """For short texts that keep coming back, such as the values of headers. Only new ones are looked at."""
+        if new := [line for line in lines if line not in self._harmless]:
+            if any(line.lstrip().startswith(("{", "[")) and self.text(line) != line for line in new):
+                return False
+            if self.text(joined := "\n".join(new)) != joined:
+                return False
+            if len(self._harmless) > _HARMLESS_LINES:
+                self._harmless.clear()
+            self._harmless.update(new)
+        return True
 
     def needs_its_name(self, name: str) -> bool:
         """Whether the value of this member can be judged only where it stands."""
         return name.lower() == "value" or bool(self.names.of_field(name))
 
-    def _may_hold_secrets(self, lowered: str) -> bool:
-        return bool(self.names.hints_in(lowered)) or any(map(lowered.__contains__, _SHAPE_HINTS))
+    def _hints_in(self, lowered: str, shapes: Sequence[str]) -> tuple[list[str], list[str]]:
+        """Of names, and of these shapes."""
+        return self.names.hints_in(lowered), [hint for hint in shapes if hint in lowered]
 
-    def _in_json(self, data: bytes, nesting: int) -> Iterator[Edit]:
+    def _in_json(self, data: bytes, nesting: int, shapes: Sequence[str]) -> Iterator[Edit]:
+        if _HIDING_ESCAPE.search(data):  # or else a string has no hint that the whole lacks
+            shapes = _SHAPE_HINTS
         has_logprobs = b'logprob"' in data
         inherited = [Secrecy.NONE]  # by the members of each open list or object
         named = paired = Secrecy.NONE
@@ -87,7 +111,7 @@ class Masker:
                     paired = self.names.of_field(text)
                 masked = text if is_name or VERSION.match(quoted, 1) else mask_as(secrecy, text)
                 if masked is text and len(text) > 8:
-                    masked = self.text(text, nesting)
+                    masked = self.text(text, nesting, shapes)
                 if masked != text:
                     yield token.start(), token.end(1), jsontext.dumps(masked)
             elif number and secrecy >= Secrecy.LISTED:
@@ -105,8 +129,8 @@ def _lowered(data: bytes) -> str:
     return data.lower().decode("latin-1")
 
 
-def _shaped(data: bytes, lowered: str) -> Iterator[Found]:
-    for shape in SHAPES:
+def _shaped(hints: Sequence[str], data: bytes, lowered: str) -> Iterator[Found]:
+    for shape in [shape for shape in SHAPES if shape.start in hints] if hints else ():
         position = 0
         while (found := lowered.find(shape.start, position)) >= 0:
             position = found + 1

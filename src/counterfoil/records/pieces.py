@@ -21,6 +21,8 @@ class Piece(Struct, frozen=True, array_like=True, eq=False, gc=False):
 
     @classmethod
     def of(cls, text: bytes, children: Sequence["Piece"] = ()) -> "Piece":
+        if not children:
+            return cls(digest_of_piece(text, ()), text, (), len(text))
         size = len(text) + sum(child.size - 1 for child in children)
         return cls(digest_of_piece(text, [child.digest for child in children]), text, tuple(children), size)
 

@@ -43,7 +43,7 @@ class SecretNames:
     def hints_in(self, lowered: str) -> list[str]:
         """Parts of secrets' names that this text has. Most text has none, and needs no closer look."""
         hints = list(filter(lowered.__contains__, self._hints))
-        return [*hints, "token"] if lowered.count("token") > lowered.count("tokens") else hints
+        return [*hints, "token"] if (count := lowered.count("token")) and count > lowered.count("tokens") else hints
 
     def of_field(self, name: str) -> Secrecy:
         return self._of_field(name[-_LONGEST_NAME:])

@@ -9,8 +9,10 @@ from counterfoil.records.trees import Trees
 from counterfoil.store import search
 from counterfoil.store.codec import Codec
 from counterfoil.store.database import advance
-from counterfoil.store.rows import in_lots, insert_rows
+from counterfoil.store.rows import fetch_among, in_lots, insert_rows
 from counterfoil.store.schema import blob_links, blobs, bodies
+
+_KNOWN = "SELECT digest, id FROM blobs WHERE workspace_id = ? AND digest IN"
 
 
 def store(connection: Connection, workspace_id: int, roots: Iterable[Piece]) -> dict[bytes, int]:
@@ -19,9 +21,7 @@ def store(connection: Connection, workspace_id: int, roots: Iterable[Piece]) -> 
     new: dict[bytes, Piece] = {}
     level = {piece.digest: piece for piece in roots}
     while level:
-        for digests in in_lots(level):
-            known = blobs.c.workspace_id == workspace_id, blobs.c.digest.in_(digests)
-            ids.update(connection.execute(select(blobs.c.digest, blobs.c.id).where(*known)).all())
+        ids.update(fetch_among(connection, _KNOWN, level, workspace_id))
         missing = [piece for digest, piece in level.items() if digest not in ids]
         new |= {piece.digest: piece for piece in missing}
         level = {

@@ -13,12 +13,13 @@ from counterfoil.records.trees import Trees
 from counterfoil.store import blobs
 from counterfoil.store.codec import Damaged
 from counterfoil.store.parts import content_part
-from counterfoil.store.rows import Row, insert_rows
-from counterfoil.store.schema import bodies, erasures
+from counterfoil.store.rows import Row, fetch, insert_rows
+from counterfoil.store.schema import bodies
 
 Absence = Literal["bodies_disabled", "sampled_out", "erased", "expired"]
 
 _SALT_BYTES = 16
+_LATER_ERASURES = "SELECT before_us, request_id, run_id, member_id FROM erasures WHERE before_us > ?"
 
 
 class Content(NamedTuple):
@@ -41,13 +42,13 @@ def add_content(connection: Connection, numbered: Iterable[tuple[int, Record]]) 
         return {}
     # An erasure also covers the calls that were still open, or in a journal.
     earliest = min(record.timestamp_us for _, record, _ in calls)
-    later_erasures = connection.execute(select(erasures).where(erasures.c.before_us > earliest)).all()
+    later_erasures = fetch(connection, _LATER_ERASURES, earliest)
     absences: dict[int, Absence] = {}
     roots: defaultdict[int, list[Piece]] = defaultdict(list)
     for number, record, kept in calls:
         if kept.sampled_out:
             absences[number] = "sampled_out"
-        elif any(_covers(record, *erasure) for erasure in later_erasures):
+        elif later_erasures and any(_covers(record, *erasure) for erasure in later_erasures):
             absences[number] = "erased"
         else:
             roots[record.caller.workspace_id] += kept.pieces

@@ -7,12 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Connection, Engine, Row, Select, create_engine, event, exc, make_url, select, tuple_
+from sqlalchemy import URL, Connection, Engine, Row, Select, create_engine, event, exc, make_url, tuple_
 
 from counterfoil.errors import ConfigError, CounterfoilError, StoreUnavailable
 from counterfoil.store import migrations
 from counterfoil.store.rows import fetch
-from counterfoil.store.schema import counters
 
 __all__ = [
     "Connection",
@@ -213,7 +212,7 @@ def is_sqlite(connection: Connection) -> bool:
 
 
 def counter_value(connection: Connection, counter: str) -> int:
-    return connection.execute(select(counters.c.value).where(counters.c.name == counter)).scalar_one()  # type: ignore[no-any-return]
+    return int(fetch(connection, "SELECT value FROM counters WHERE name = ?", counter)[0][0])
 
 
 def _checked_url(url: str) -> URL:

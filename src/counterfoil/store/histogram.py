@@ -11,10 +11,16 @@ _STEP = math.log(1.09)
 _SHORTEST_MS = 0.1
 
 
-def with_durations(histogram: str, durations: Iterable[float]) -> str:
+def in_steps(durations: Iterable[float | None]) -> Counter[float]:
+    """How many there are of each, once they are rounded."""
+    steps = Counter([round(math.log(max(ms, _SHORTEST_MS)) / _STEP) for ms in durations if ms])
+    return Counter({float(f"{math.exp(step * _STEP):.3g}"): count for step, count in steps.items()})
+
+
+def with_steps(histogram: str, added: Iterable[Counter[float]]) -> str:
     counts = _counts(histogram)
-    for step, count in Counter(round(math.log(max(ms, _SHORTEST_MS)) / _STEP) for ms in durations).items():
-        counts[float(f"{math.exp(step * _STEP):.3g}")] += count
+    for steps in added:
+        counts.update(steps)
     return " ".join(f"{ms:g}:{count}" for ms, count in sorted(counts.items()))
 
 

@@ -1,17 +1,17 @@
 """Usage by kind of call, for each hour and each day. It is written with the records, and outlives them."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from sqlalchemy import BigInteger, ColumnElement, Connection, case, cast, func, literal, select
+from sqlalchemy import BigInteger, ColumnElement, Connection, case, cast, func, literal
 
 from counterfoil.clock import DAY_US, HOUR_US
 from counterfoil.money import MAX_AMOUNT
 from counterfoil.records.record import KEPT_FOR_GOOD, Record
-from counterfoil.store.histogram import with_durations
+from counterfoil.store.histogram import in_steps, with_steps
 from counterfoil.store.kinds import Kind
-from counterfoil.store.rows import Row, replace_rows
+from counterfoil.store.rows import Row, fetch_among, replace_rows
 from counterfoil.store.schema import SUMS, usage_records, usage_totals
 from counterfoil.usage import Usage
 
@@ -21,51 +21,69 @@ HOUR, DAY, WORKSPACE_DAY = GRAINS = ("hour", "day", "workspace_day")
 Place = tuple[str, int, int]  # the key of a row of totals
 
 
+class _Part(NamedTuple):
+    """What some calls add to a row."""
+
+    sums: list[int]
+    response_times: Counter[float]
+    ttfts: Counter[float]
+
+    @classmethod
+    def of(cls, records: list[Record]) -> "_Part":
+        timed = [record for record in records if record.outcome == "success"]
+        return cls(
+            [sum(column) for column in zip(*map(sums_of, records), strict=True)],
+            in_steps(record.response_time_ms for record in timed),
+            in_steps(record.ttft_ms for record in timed),
+        )
+
+
 def add_totals(connection: Connection, calls: Iterable[tuple[Record, Kind]], id_of: Mapping[Kind, int]) -> None:
     by_hour: defaultdict[tuple[int, Kind], list[Record]] = defaultdict(list)
     for record, kind in calls:
         if record.log_type not in KEPT_FOR_GOOD:
             by_hour[record.timestamp_us // HOUR_US * HOUR_US, kind].append(record)
-    added: defaultdict[Place, list[tuple[list[int], list[Record]]]] = defaultdict(list)
+    added: defaultdict[Place, list[_Part]] = defaultdict(list)
     for (hour, kind), alike in by_hour.items():
-        sums = [sum(column) for column in zip(*map(sums_of, alike), strict=True)]
-        day = hour // DAY_US * DAY_US
-        for place in (
-            (HOUR, hour, id_of[kind]),
-            (DAY, day, id_of[kind]),
-            (WORKSPACE_DAY, day, id_of[kind.by_anyone()]),
-        ):
-            added[place].append((sums, alike))
+        part, day = _Part.of(alike), hour // DAY_US * DAY_US
+        added[HOUR, hour, id_of[kind]].append(part)
+        added[DAY, day, id_of[kind]].append(part)
+        added[WORKSPACE_DAY, day, id_of[kind.by_anyone()]].append(part)
 
-    key = usage_totals.primary_key.columns
-    nearby = [column.in_(set(values)) for column, values in zip(key, zip(*added, strict=True), strict=False)]
-    before = (
-        {tuple(row[:3]): row[3:] for row in connection.execute(select(usage_totals).where(*nearby))} if added else {}
-    )
+    before = _totals_near(connection, added)
     rows: list[Row] = []
     for place, parts in added.items():
         *old_sums, response_times, ttfts = before.get(place, (*[0] * len(SUMS), "", ""))
-        columns = zip(old_sums, *(sums for sums, _ in parts), strict=True)
-        timed = [record for _, alike in parts for record in alike if record.outcome == "success"]
+        columns = zip(old_sums, *(part.sums for part in parts), strict=True)
         rows.append(
             (
                 *place,
                 *(min(sum(column), MAX_AMOUNT) for column in columns),
-                with_durations(response_times, filter(None, (record.response_time_ms for record in timed))),
-                with_durations(ttfts, filter(None, (record.ttft_ms for record in timed))),
+                with_steps(response_times, (part.response_times for part in parts)),
+                with_steps(ttfts, (part.ttfts for part in parts)),
             )
         )
     replace_rows(connection, usage_totals, rows)
 
 
+def _totals_near(connection: Connection, places: Collection[Place]) -> dict[Place, Sequence[Any]]:
+    """Those at these places, and perhaps a few more."""
+    starts, kind_ids = {start for _, start, _ in places}, {kind_id for *_, kind_id in places}
+    query = (
+        f"SELECT {', '.join(usage_totals.c.keys())} FROM usage_totals"
+        f" WHERE grain IN (?,?,?) AND start_us IN ({','.join('?' * len(starts))}) AND kind_id IN"
+    )
+    return {row[:3]: row[3:] for row in fetch_among(connection, query, kind_ids, *GRAINS, *starts)}
+
+
 def sums_of(record: Record) -> tuple[int, ...]:
     """In the order of `SUMS`. `of_one_call` says the same in SQL."""
     usage, took, ttft = record.usage or Usage(), record.response_time_ms or 0, record.ttft_ms or 0
-    output = usage.completion_tokens or 0
+    output, cost = usage.completion_tokens or 0, record.cost
     return (
         1,
-        record.cost.amount or 0,
-        record.cost.cache_savings or 0,
+        cost.amount or 0,
+        cost.cache_savings or 0,
         usage.prompt_tokens or 0,
         output,
         usage.cache_read_tokens or 0,
@@ -77,7 +95,7 @@ def sums_of(record: Record) -> tuple[int, ...]:
         round(ttft * 1000),
         took > 0 and output > 0,
         round(output * 1e6 / took) if took else 0,
-        record.cost.notional or 0,
+        cost.notional or 0,
     )
 
 

@@ -20,7 +20,8 @@ _WINDOW = 32 << 10  # other threads get the processor between windows
 _STRING_OR_NAME = re.compile(rb"(" + STRING + rb")(?!\s*:)|" + STRING)
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"  # Thai, Japanese, Chinese and Korean
 _WORD = re.compile(rf"([{_UNSPACED}]+)|([^\W_{_UNSPACED}]+)")
-_BASE64 = re.compile(r"[A-Za-z0-9+/=_-]{200,}")
+_SHORTEST_FILE = 200
+_BASE64 = re.compile(rf"[A-Za-z0-9+/=_-]{{{_SHORTEST_FILE},}}")
 _ASCII_WORDS = bytes(ord(chr(code).lower()) if code < 128 and chr(code).isalnum() else 32 for code in range(256))
 
 
@@ -31,8 +32,7 @@ def words_of_piece(text: bytes) -> str:
         start = 0
         while start < len(string) and len(words) < MAX_WORDS:
             end = max(string.find(" ", start + _WINDOW, start + 2 * _WINDOW), start + _WINDOW)
-            unrepeated = " ".join(dict.fromkeys(string[start:end].split()))
-            words |= dict.fromkeys(words_of(_BASE64.sub(" ", unrepeated)))
+            words |= dict.fromkeys(words_of(_worth_reading(string[start:end])))
             start = end
     return " ".join(words).encode()[:_MAX_BYTES].decode(errors="ignore")
 
@@ -54,6 +54,12 @@ def search_terms(text: str) -> list[tuple[str, bool]]:
     words = words_of(text)
     terms = [word for before, word in pairwise(["", *words]) if not (_is_unspaced(word) and before[1:] == word)]
     return [(term, place == len(terms) or _is_unspaced(term)) for place, term in enumerate(terms, 1)]
+
+
+def _worth_reading(text: str) -> str:
+    """Without repeats and inline files."""
+    stretches = dict.fromkeys(text.split())
+    return " ".join([each if len(each) < _SHORTEST_FILE else _BASE64.sub(" ", each) for each in stretches])
 
 
 def _is_unspaced(word: str) -> bool:

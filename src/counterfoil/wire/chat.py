@@ -12,7 +12,7 @@ _HAS_USAGE = re.compile(rb'"usage"\s*:\s*\{')
 
 
 class ChatMeter(Meter):
-    urgent = re.compile(rb'\[DONE\]|"error"')
+    urgent = (b"[DONE]", b'"error"')
 
     def read_object(self, reply: JsonObject) -> None:
         self._read(reply, "message")
@@ -23,6 +23,17 @@ class ChatMeter(Meter):
     def read_done(self) -> None:
         self.complete = self.ended = True
         self.usage_is_final = self.usage is not None
+
+    def find_text(self, event: JsonObject) -> tuple[JsonObject, str] | None:
+        event.pop("obfuscation", None)  # OpenAI's padding, which differs in each chunk
+        match event.get("choices"):
+            case [{"delta": dict(delta)} as choice] if len(delta) == 1 and not choice.get("logprobs"):
+                if "content" in delta:
+                    return delta, "content"
+                match delta.get("tool_calls"):
+                    case [{"function": dict(function), "index": int()} as call] if (len(call), len(function)) == (2, 1):
+                        return function, "arguments"
+        return None
 
     def _read(self, reply: JsonObject, content: str) -> None:
         choices = as_objects(reply.get("choices"))

@@ -1,7 +1,5 @@
 """OpenAI's image generation and editing."""
 
-import re
-
 from counterfoil.usage import Usage
 from counterfoil.wire.jsontext import JsonObject, as_object, as_objects, as_text
 from counterfoil.wire.meter import Meter
@@ -9,7 +7,7 @@ from counterfoil.wire.openai_usage import read_cost, read_usage
 
 
 class ImagesMeter(Meter):
-    urgent = re.compile(rb'\.completed"|"error"')
+    urgent = (b'.completed"', b'"error"')
 
     def read_object(self, reply: JsonObject) -> None:
         self._read(reply, images=len(as_objects(reply.get("data"))))

@@ -1,6 +1,6 @@
 """Anthropic's Messages."""
 
-import re
+from types import MappingProxyType
 
 from counterfoil.usage import SideUsage, Usage
 from counterfoil.wire.jsontext import MAX_COUNT, JsonObject, as_count, as_object, as_objects, as_text
@@ -9,10 +9,11 @@ from counterfoil.wire.openai_usage import read_cost
 
 # Iterations of these kinds are billed, but are not in the top-level counts.
 _SIDE_ITERATIONS = ("compaction", "advisor_message")
+_TEXT_NAMES = MappingProxyType({"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"})
 
 
 class MessagesMeter(Meter):
-    urgent = re.compile(rb'"(?:message_stop|error)"')
+    urgent = (b'"message_stop"', b'"error"')
 
     def __init__(self) -> None:
         self._reported: JsonObject = {}
@@ -42,6 +43,13 @@ class MessagesMeter(Meter):
                 self.complete = self.ended = True
             case kind if kind == "error" or event.get("error"):
                 self.failed = True
+
+    def find_text(self, event: JsonObject) -> tuple[JsonObject, str] | None:
+        delta = as_object(event.get("delta"))
+        if event.get("type") == "content_block_delta" and len(delta) == 2:
+            name = _TEXT_NAMES.get(as_text(delta.get("type")))
+            return (delta, name) if name else None
+        return None
 
     def _read_usage(self, latest: object) -> None:
         reported = self._reported

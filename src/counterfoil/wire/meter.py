@@ -1,6 +1,5 @@
 """What every protocol's meter learns from a reply, streamed or not."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
@@ -18,8 +17,8 @@ _REPLY_FIELDS = frozenset({"id", "object", "type", "usage", "error", "choices", 
 class Meter(ABC):
     """Reads one reply. It keeps counts and ids, and no content."""
 
-    # Matches every event that can end or fail the stream. Other events may be read later, in bulk.
-    urgent: ClassVar[re.Pattern[bytes]]
+    # Every event that can end or fail the stream holds one of these. Other events may be read later, in bulk.
+    urgent: ClassVar[tuple[bytes, ...]]
 
     response_id: str = ""
     model: str = ""
@@ -57,6 +56,9 @@ class Meter(ABC):
 
     def read_done(self) -> None:  # noqa: B027 - only Chat gives `[DONE]` a meaning
         """Reads `data: [DONE]`."""
+
+    def find_text(self, event: JsonObject) -> tuple[JsonObject, str] | None:  # noqa: B027 - not every protocol has such
+        """Where its text stands, if an event like it would add nothing else: the object, and the name in it."""
 
     def estimate(self, prompt_tokens: int, most_output: int | None = None) -> Usage | None:
         """Fills in what the provider never counted. A delta is at least one token, whatever the limit."""

@@ -1,6 +1,5 @@
 """OpenAI's Responses."""
 
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,11 +11,11 @@ from counterfoil.wire.meter import Meter, text_size
 from counterfoil.wire.openai_usage import read_cost, read_usage
 from counterfoil.wire.request import ModelRequest, read_value
 
-_CLOSING_EVENTS = ("response.completed", "response.incomplete", "response.failed", "response.cancelled")
+CLOSING_EVENTS = ("response.completed", "response.incomplete", "response.failed", "response.cancelled")
 
 
 class ResponsesMeter(Meter):
-    urgent = re.compile(rb'"(?:response\.(?:completed|incomplete|failed|cancelled)|error)"')
+    urgent = (b'"error"', *(f'"{kind}"'.encode() for kind in CLOSING_EVENTS))
 
     def read_object(self, reply: JsonObject) -> None:
         self._read_response(reply)
@@ -34,7 +33,7 @@ class ResponsesMeter(Meter):
             self.failed = True
         elif "response" in event:
             self._read_response(as_object(event["response"]))
-        if kind in _CLOSING_EVENTS:
+        if kind in CLOSING_EVENTS:
             self.complete = self.ended = True
             self.in_background = False
             self.usage_is_final = self.usage is not None

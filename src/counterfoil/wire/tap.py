@@ -1,16 +1,19 @@
 """Watches a stream go by."""
 
 import logging
+from collections.abc import Iterator
 
 from counterfoil.wire import jsontext, sse
-from counterfoil.wire.jsontext import BadJson
+from counterfoil.wire.jsontext import BadJson, JsonObject
 from counterfoil.wire.meter import Meter
 from counterfoil.wire.rebuild.base import Rebuilder
+from counterfoil.wire.text_runs import joined
 
 logger = logging.getLogger(__name__)
 
 MAX_REBUILT_STREAM = 64 << 20
 _BATCH_BYTES = 32 << 10
+_DONE: JsonObject = {}  # stands for `data: [DONE]`
 
 
 class Tap:
@@ -32,9 +35,12 @@ class Tap:
     def feed(self, events: bytes) -> None:
         self._unread.append(events)
         self.size += len(events)
-        meter = self.meter
-        if not meter.output_deltas or self.size - self._bytes_read > _BATCH_BYTES or meter.urgent.search(events):
-            self.catch_up()
+        if not self.meter.output_deltas or self.size - self._bytes_read > _BATCH_BYTES:
+            return self.catch_up()
+        for sign in self.meter.urgent:
+            if events.find(sign) >= 0:
+                return self.catch_up()
+        return None
 
     def catch_up(self) -> None:
         events = b"".join(self._unread)
@@ -44,16 +50,12 @@ class Tap:
             self.raw.append(events)
         if self.size > MAX_REBUILT_STREAM:
             self._rebuilder = None
-        for data in sse.event_data(events):
-            if data.startswith(b"[DONE]"):
+        for event, count in joined(self._parsed(events), self.meter.find_text):
+            if event is _DONE:
                 self.meter.read_done()
                 continue
-            try:
-                event = jsontext.load_object(data)
-            except BadJson:
-                self.unreadable_events += 1
-                continue
             self.meter.read_event(event)
+            self.meter.output_deltas += count - 1
             if self._rebuilder is not None:
                 try:
                     self._rebuilder.add(event)
@@ -68,6 +70,13 @@ class Tap:
         except RecursionError:
             self._give_up_rebuilding()
             return None
+
+    def _parsed(self, events: bytes) -> Iterator[JsonObject]:
+        for data in sse.event_data(events):
+            try:
+                yield _DONE if data.startswith(b"[DONE]") else jsontext.load_object(data)
+            except BadJson:
+                self.unreadable_events += 1
 
     def _give_up_rebuilding(self) -> None:
         logger.warning("A stream is nested too deeply to rebuild. It is still relayed and metered.")
