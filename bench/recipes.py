@@ -104,7 +104,8 @@ def over_tls(provider: Recipe) -> Recipe:
     assert provider.authority is not None
     plain = everything(provider.port, "https")
     files, env = plain.files | {"trusted.pem": provider.authority}, plain.env | {"SSL_CERT_FILE": "trusted.pem"}
-    return replace(plain, name="tls", files=files, env=env)
+    trusting = replace(plain, name="tls", files=files, env=env)
+    return _serving_tls(trusting, "--tls-cert", "cert.pem", "--tls-key", "key.pem")
 
 
 def _serving_tls(recipe: Recipe, *arguments: str) -> Recipe:
