@@ -3,6 +3,7 @@ import json
 from counterfoil.services.log_query import LogQuery
 from counterfoil.services.logs import LogService
 from counterfoil.services.scope import OPERATOR
+from counterfoil.store import logs, search
 from tests.support.records import bodies, prose, record, write
 
 SAID = {
@@ -61,3 +62,26 @@ def test_search_finds_words_in_any_turn(database):
     assert {text: found(content=text) for text in FOUND} == FOUND
     assert {text: found(search=text) for text in FOUND} == FOUND
     assert found(content="opening", limit=2) == "ed"
+
+
+def test_a_common_word_gives_the_same_pages_whether_or_not_the_nearest_calls_fill_them(database, monkeypatch):
+    monkeypatch.setattr(search, "COMMON_PIECES", 2)
+    monkeypatch.setattr(logs, "NEAR_CALLS", 4)
+    has_it = [number < 9 or number % 5 == 0 or number > 24 for number in range(30)]
+    # They are written out of order, and three at a time share a moment.
+    for number in sorted(range(30), key=lambda number: (number // 3 * 7 % 10, number)):
+        content = bodies(f"{'often' if has_it[number] else 'seldom'} {number}")
+        write(database, [record(str(number), bodies=content, timestamp_us=number // 3)])
+    expected, service = [str(number) for number in range(29, -1, -1) if has_it[number]], LogService(database, OPERATOR)
+
+    def found(**query):
+        return [row["request_id"] for row in service.listing(LogQuery(**query))["items"]]
+
+    for field in ("content", "search"):
+        assert [each for page in range(1, 10) for each in found(**{field: "often"}, page=page, page_size=2)] == expected
+    for place in range(2, len(expected) - 1):
+        cursor = service.listing(LogQuery(content="often", limit=place + 1))["next_cursor"]
+        assert found(content="often", cursor=cursor, limit=2) == expected[place + 1 : place + 3]
+        assert found(content="often", before_cursor=cursor, limit=2) == expected[place - 2 : place]
+    write(database, [record("late", bodies=bodies("often"))])
+    assert found(content="often", after_id=28) == ["late"]

@@ -37,6 +37,7 @@ class LogFilter:
     content: str | None = None
     of_sdk_record: dict[str, str] = field(default_factory=dict)  # by the columns of `sdk_records`
     after_id: int | None = None
+    among_ids: tuple[int, int] | None = None  # the lowest and highest of the few calls in which words are looked for
     with_audit: bool = True
     with_sdk: bool = True
 
@@ -48,6 +49,11 @@ class LogFilter:
     @property
     def names_callers(self) -> bool:
         return bool(self.tag or self.equal.keys() & CALLER_COLUMNS)
+
+    @property
+    def words(self) -> list[str]:
+        """What it looks for in bodies."""
+        return [text for text in (self.content, self.search if self.search_bodies else None) if text]
 
     def halves(self) -> list["LogFilter"]:
         """Filters with no call in common, which together find its calls. A `search` itself leaves names out."""
@@ -94,7 +100,7 @@ class LogFilter:
         if self.run_id:
             yield (_usage.correlation_id == self.run_id) | (_usage.session_id == self.run_id)
         if self.content:
-            yield _usage.id.in_(calls_holding(connection, self.content))
+            yield _usage.id.in_(calls_holding(connection, self.content, self.among_ids))
         if self.of_sdk_record:
             fields = (sdk_records.c[name] == value for name, value in self.of_sdk_record.items())
             yield select(sdk_records.c.id).where(sdk_records.c.id == _log.id, *fields).exists()
@@ -123,7 +129,7 @@ class LogFilter:
         odd_kinds = select(_kind.id).where(_kind.route.is_(None) | (_kind.outcome != "success")).correlate(None)
         yield holding(_log.endpoint, _log.error_message).where(_log.kind_id.in_(odd_kinds))
         if self.search_bodies:
-            yield calls_holding(connection, text)
+            yield calls_holding(connection, text, self.among_ids)
 
     def has_path(self, path: ColumnElement[str]) -> Condition:
         return func.substr(path, 1, len(self.endpoint_prefix or "")) == self.endpoint_prefix

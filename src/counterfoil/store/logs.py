@@ -1,6 +1,6 @@
 """Finds log rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from operator import itemgetter
 
@@ -11,8 +11,12 @@ from counterfoil.store.database import counter_value
 from counterfoil.store.filters import Condition, LogFilter
 from counterfoil.store.rows import in_lots
 from counterfoil.store.schema import call_kinds, log_counts, request_logs, usage_records
+from counterfoil.store.search import is_common
 
 Position = tuple[int, int]  # a row's timestamp and id
+Positions = Select[int, int]
+
+NEAR_CALLS = 5000
 
 _DEEP = 200  # from this offset on, walking through time beats merging the newest rows of each kind
 _usage, _log, _kind = usage_records.c, request_logs.c, call_kinds.c
@@ -29,39 +33,75 @@ def count(connection: Connection, wanted: LogFilter) -> int:
 def newest(
     connection: Connection, wanted: LogFilter, limit: int, *, offset: int = 0, before: Position | None = None
 ) -> list[RowMapping]:
-    found: list[Position] = []
-    for half in wanted.halves():
-        query = _positions(connection, half, by_time=offset >= _DEEP)
+    def in_order(query: Positions) -> Positions:
         order = query.selected_columns
         if before is not None:
             query = query.where(tuple_(*order) < before)
-        query = query.order_by(*(column.desc() for column in order))
-        skipped = 0 if wanted.search else offset
-        found += connection.execute(query.limit(limit + offset - skipped).offset(skipped))
+        return query.order_by(*(column.desc() for column in order))
+
+    found: list[Position] = []
+    skipped = 0 if wanted.search else offset
+    for half in wanted.halves():
+        found += _first(connection, half, in_order, limit + offset - skipped, skipped, by_time=offset >= _DEEP)
     return _rows(connection, sorted(found, reverse=True)[offset - skipped :][:limit])
 
 
 def oldest(connection: Connection, wanted: LogFilter, limit: int, *, after: Position) -> list[RowMapping]:
-    found: list[Position] = []
-    for half in wanted.halves():
-        query = _positions(connection, half)
+    def in_order(query: Positions) -> Positions:
         order = query.selected_columns
-        found += connection.execute(query.where(tuple_(*order) > after).order_by(*order).limit(limit))
+        return query.where(tuple_(*order) > after).order_by(*order)
+
+    found = [position for half in wanted.halves() for position in _first(connection, half, in_order, limit)]
     return _rows(connection, sorted(found)[:limit])
 
 
 def written_after(connection: Connection, wanted: LogFilter, limit: int, *, last_id: int) -> list[RowMapping]:
     """In the order of writing. A long call is written after later ones, so following by time would miss it."""
     # Without this bound, a row that is written between the two halves' queries could hide an earlier one.
-    is_written = _usage.id <= counter_value(connection, "records")
+    newest_id = counter_value(connection, "records")
+    is_written = _usage.id <= newest_id
+    if newest_id - last_id <= NEAR_CALLS:
+        wanted = replace(wanted, among_ids=(last_id, newest_id))
     found: list[Position] = []
     for half in replace(wanted, after_id=last_id).halves():
         found += connection.execute(_named(connection, half).where(is_written).order_by(_usage.id).limit(limit))
     return _rows(connection, sorted(found, key=itemgetter(1))[:limit])
 
 
+def _first(
+    connection: Connection,
+    wanted: LogFilter,
+    in_order: Callable[[Positions], Positions],
+    limit: int,
+    offset: int = 0,
+    *,
+    by_time: bool = False,
+) -> list[Position]:
+    found: list[Position] = []
+    for reach in (*_nearby(connection, wanted, in_order), wanted):
+        query = in_order(_positions(connection, reach, by_time=by_time)).limit(limit).offset(offset)
+        if len(found := list(connection.execute(query))) == limit:
+            break
+    return found
+
+
+def _nearby(
+    connection: Connection, wanted: LogFilter, in_order: Callable[[Positions], Positions]
+) -> Iterator[LogFilter]:
+    """The calls that come first mostly fill a page of a common word, which spares sorting all that have it."""
+    wordless = replace(wanted, content=None, search=None)
+    if wordless.names_calls or not any(is_common(connection, words) for words in wanted.words):
+        return
+    near = in_order(_positions(connection, wordless)).limit(NEAR_CALLS).subquery()
+    moment, call_id = near.c
+    ends = select(func.min(moment), func.max(moment), func.min(call_id), func.max(call_id))
+    start_us, end_us, lowest_id, highest_id = connection.execute(ends).one()
+    if start_us is not None:
+        yield replace(wanted, start_us=start_us, end_us=end_us, among_ids=(lowest_id, highest_id))
+
+
 def _count(connection: Connection, wanted: LogFilter) -> int:
-    def counted(calls: Select[int, int]) -> int:
+    def counted(calls: Positions) -> int:
         return connection.execute(calls.with_only_columns(func.count())).scalar_one()
 
     if wanted.names_calls or wanted.of_sdk_record:
@@ -78,9 +118,7 @@ def _count(connection: Connection, wanted: LogFilter) -> int:
     return total
 
 
-def _positions(
-    connection: Connection, wanted: LogFilter, *of_kind: Condition, by_time: bool = False
-) -> Select[int, int]:
+def _positions(connection: Connection, wanted: LogFilter, *of_kind: Condition, by_time: bool = False) -> Positions:
     if wanted.names_calls:
         return _named(connection, wanted)
     is_of_kind = (_log.kind_id + 0 if by_time else _log.kind_id).in_(wanted.kind_ids(*of_kind))
@@ -88,13 +126,16 @@ def _positions(
     return select(_log.timestamp_us, _log.id).where(*conditions)
 
 
-def _named(connection: Connection, wanted: LogFilter) -> Select[int, int]:
+def _named(connection: Connection, wanted: LogFilter) -> Positions:
     conditions = *wanted.kinds(), *wanted.during(_usage.timestamp_us), *wanted.calls(connection)
     return select(_usage.timestamp_us, _usage.id).select_from(_ROWS_WITH_KINDS).where(*conditions)
 
 
 def _rows(connection: Connection, positions: Sequence[Position]) -> list[RowMapping]:
-    ids = [row_id for _, row_id in positions]
+    return with_ids(connection, [row_id for _, row_id in positions])
+
+
+def with_ids(connection: Connection, ids: Sequence[int]) -> list[RowMapping]:
     query = select(*_COLUMNS).select_from(_ROWS)
     by_id = {
         row["id"]: row for lot in in_lots(ids) for row in connection.execute(query.where(_usage.id.in_(lot))).mappings()

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 
 from sqlalchemy import (
+    CTE,
+    ColumnElement,
     Connection,
     Select,
     cast,
@@ -10,6 +12,7 @@ from sqlalchemy import (
     delete,
     false,
     literal,
+    or_,
     select,
     table,
     text,
@@ -21,6 +24,8 @@ from counterfoil.store.database import advance, counter_value, is_sqlite
 from counterfoil.store.rows import insert_rows
 from counterfoil.store.schema import blob_links, bodies
 from counterfoil.store.words import search_terms, words_of_piece
+
+COMMON_PIECES = 1000
 
 _INDEX = table("blob_words", column("rowid"), column("words"))
 _COMMANDS = table("blob_words", column("blob_words"), column("rowid"), column("words"))
@@ -56,19 +61,33 @@ def purge_step(connection: Connection, since: int | None) -> int | None:
     return None
 
 
-def calls_holding(connection: Connection, wanted: str) -> Select[int]:
+def calls_holding(connection: Connection, wanted: str, among_ids: tuple[int, int] | None = None) -> Select[int]:
     """The ids of calls with a piece that has all these words. The last may be the start of a word."""
+    holders = select(_holders(connection, wanted).c.id)
+    sides = (bodies.c.request_blob, bodies.c.response_blob)
+    if among_ids:
+        # The sum has the database go through these few calls, and not through every holder.
+        holds = or_(*((side + 0).in_(holders) for side in sides))
+        return select(bodies.c.id).where(bodies.c.id.between(*among_ids), holds)
+    return select(union(*(select(bodies.c.id).where(side.in_(holders)) for side in sides)).subquery())
+
+
+def is_common(connection: Connection, wanted: str) -> bool:
+    return connection.scalar(select(_holders(connection, wanted)).offset(COMMON_PIECES).limit(1)) is not None
+
+
+def _holders(connection: Connection, wanted: str) -> CTE:
+    """The pieces that have the words, and all that those are part of."""
+    matches: ColumnElement[bool]
     if not (terms := search_terms(wanted)):
-        return select(bodies.c.id).where(false())
-    if is_sqlite(connection):
+        matches = false()
+    elif is_sqlite(connection):
         matches = column("blob_words").op("MATCH")(" ".join(f'"{word}"{"*" * is_start}' for word, is_start in terms))
     else:
         query = " & ".join(f"'{word}'{':*' * is_start}" for word, is_start in terms)
         matches = _INDEX.c.words.op("@@")(cast(literal(query), TSQUERY))
     holders = select(_INDEX.c.rowid.label("id")).where(matches).cte(recursive=True)
-    holders = holders.union(select(blob_links.c.parent_id).join(holders, blob_links.c.child_id == holders.c.id))
-    sides = (bodies.c.request_blob, bodies.c.response_blob)
-    return select(union(*(select(bodies.c.id).where(side.in_(select(holders.c.id))) for side in sides)).subquery())
+    return holders.union(select(blob_links.c.parent_id).join(holders, blob_links.c.child_id == holders.c.id))
 
 
 def _words(texts: Mapping[int, bytes]) -> list[tuple[int, str]]:
