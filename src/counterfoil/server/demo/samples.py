@@ -13,8 +13,24 @@ QUESTIONS = MappingProxyType(
         "Write a commit message for: rename fetch_all to fetch_page.": "Rename fetch_all, which fetches one page",
     }
 )
+FAILURES = MappingProxyType(
+    {
+        "Sum up every ticket of this year.": (400, "This sample prompt is too long for the model."),
+        "Translate the catalogue into French.": (503, "A sample overload."),
+    }
+)
+SEARCHES = MappingProxyType(
+    {
+        "Is the post running on Monday?": ("postal holidays", "There is no delivery on Monday, a public holiday."),
+        "How heavy may a small parcel be?": ("small parcel weight limit", "A small parcel may weigh up to 2 kg."),
+    }
+)
 HANDBOOK = "You work for a small online shop. Answer briefly, and say so when you do not know. " * 40
 TASK = "The test of `total` in cart.py fails. Find out why, and fix it."
+SIDE_TASK = "Who else calls `total`?"
+SIDE_ANSWER = "Only checkout.py, which expects whole cents."
+LOOKUP: JsonObject = {"name": "search_docs", "arguments": {"query": "rounding of prices"}}
+LOOKED_UP = "Prices are rounded to the nearest cent, once, after adding up."
 SHELL: JsonObject = {
     "type": "function",
     "function": {"name": "shell", "parameters": {"type": "object", "properties": {"command": {"type": "string"}}}},

@@ -1,8 +1,9 @@
 """Sample callers. They use the gateway over HTTP, as any client does."""
 
 import asyncio
-import itertools
+import hmac
 import random
+import secrets
 from decimal import Decimal
 
 import aiohttp
@@ -10,28 +11,44 @@ import aiohttp
 from counterfoil.server.demo import samples
 from counterfoil.services.desk import Desk
 from counterfoil.services.keys import KeyService
-from counterfoil.services.shapes import NewKey
+from counterfoil.services.members import MemberService
+from counterfoil.services.shapes import NewKey, NewMember
 from counterfoil.wire.jsontext import JsonObject
 
 AGE_HEADER = "x-sample-age-seconds"
 _WEEK_SECONDS = 7 * 86_400
 _PAST_CALLS = 400
 _LIVE_SECONDS = 3
-_BUDGETS = {"sample-support-bot": Decimal("0.50"), "sample-evals": Decimal(2), "sample-notebook": None}
+_FAILING_SHARE = 0.03
+_STEP_OF_THE_MISS = 3
+_MEMBER = "sample-team"
+_BOT, _EVALS, _NOTEBOOK = "sample-bot", "sample-evals", "sample-notebook"
 
 
 class Traffic:
     def __init__(self, desk: Desk, session: aiohttp.ClientSession) -> None:
         self._session = session
         self._dice = random.Random(1)
-        self._keys = {
-            name: KeyService(desk).create(NewKey(name=name, budget_usd=budget, tags=["sample"]))["key"]
-            for name, budget in _BUDGETS.items()
-        }
+        MemberService(desk).create(NewMember(name=_MEMBER, budget_usd=Decimal(5), budget_period="monthly"))
+        keys = (
+            NewKey(name=_BOT, tags=["sample"], budget_usd=Decimal("0.50"), member=_MEMBER),
+            NewKey(name=_EVALS, tags=["sample"], budget_usd=Decimal(2)),
+            NewKey(name=_NOTEBOOK, tags=["sample"]),
+        )
+        self._keys = {key.name: KeyService(desk).create(key)["key"] for key in keys}
 
     async def send_the_past(self) -> None:
         ages = [self._dice.triangular(0, _WEEK_SECONDS, 0) for _ in range(_PAST_CALLS)]
         await asyncio.gather(*map(self._agent_run, samples.STEPS), *map(self._question, ages))
+        # These come after the crowd, which would have the judge miss its deadline.
+        await asyncio.gather(
+            *(self._chat(_BOT, _request("auto", question)) for question in samples.QUESTIONS),
+            *(self._chat(_BOT, _request("auto", each) | {"web_search_options": {}}) for each in samples.SEARCHES),
+            self._chat(_NOTEBOOK, _request("sample-misspelt", samples.TASK)),
+            self._mcp("tools/list", {}, {}),
+            self._mcp("tools/call", samples.LOOKUP | {"arguments": {"query": "refunds"}}, {}),
+            self._post(_BOT, "/v1/logs/batch", _sdk_records(), {}),
+        )
 
     async def keep_sending(self) -> None:
         while True:
@@ -40,26 +57,56 @@ class Traffic:
 
     async def _question(self, age_seconds: float) -> None:
         dice = self._dice
-        key = dice.choices(list(self._keys), (6, 2, 1))[0]
-        model = dice.choices(("sample-small", "sample-large", "sample-unpriced"), (20, 8, 3 * (not _BUDGETS[key])))[0]
-        request = _request(model, dice.choice(list(samples.QUESTIONS))) | {"stream": dice.random() < 0.6}
-        await self._call(key, request, {AGE_HEADER: f"{age_seconds:.0f}"})
+        key = dice.choices((_BOT, _EVALS, _NOTEBOOK), (6, 2, 1))[0]
+        model = dice.choices(("sample-small", "sample-large", "sample-unpriced"), (20, 8, 3 * (key == _NOTEBOOK)))[0]
+        question = dice.choice(list(samples.FAILURES if dice.random() < _FAILING_SHARE else samples.QUESTIONS))
+        request = _request(model, question) | {"stream": dice.random() < 0.6}
+        await self._chat(key, request, {AGE_HEADER: f"{age_seconds:.0f}"})
 
     async def _agent_run(self, model: str) -> None:
         request = _request(model, samples.TASK) | {"tools": [samples.SHELL]}
-        for step in itertools.chain(samples.STEPS[model], [None]):
-            reply = await self._call("sample-evals", request, {"x-correlation-id": f"fix-cart-with-{model}"})
-            if step:
-                message = (await reply.json())["choices"][0]["message"]
-                result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": step[2]}
-                request["messages"] += [message, result]
+        run = {"x-correlation-id": f"fix-cart-with-{model}"}
+        for number, (*_, printed) in enumerate(samples.STEPS[model], 1):
+            message = (await (await self._chat(_EVALS, request, run)).json())["choices"][0]["message"]
+            result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": printed}
+            request["messages"] += [message, result]
+            if number == _STEP_OF_THE_MISS:
+                await self._mcp("tools/call", samples.LOOKUP, run)
+                side_task = _request("sample-small", samples.SIDE_TASK)
+                await self._chat(_EVALS, side_task, run | {"x-claude-code-agent-id": "sample-explorer"})
+                # A common way to lose the cache: the start of the prompt changes.
+                request["messages"][0]["content"] = f"You are {model}, on step {number + 1}. {samples.HANDBOOK}"
+        await self._chat(_EVALS, request, run)
 
-    async def _call(self, key: str, request: JsonObject, headers: dict[str, str]) -> aiohttp.ClientResponse:
-        reply = await self._session.post(
-            "/v1/chat/completions", json=request, headers={"x-api-key": self._keys[key], **headers}
-        )
+    async def _mcp(self, method: str, params: JsonObject, headers: dict[str, str]) -> None:
+        message = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+        await self._post(_EVALS, "/servers/sample-docs/mcp", message, headers)
+
+    async def _chat(
+        self, key: str, request: JsonObject, headers: dict[str, str] | None = None
+    ) -> aiohttp.ClientResponse:
+        return await self._post(key, "/v1/chat/completions", request, headers or {})
+
+    async def _post(self, key: str, path: str, body: object, headers: dict[str, str]) -> aiohttp.ClientResponse:
+        reply = await self._session.post(path, json=body, headers={"x-api-key": self._keys[key], **headers})
         await reply.read()
         return reply
+
+
+def _sdk_records() -> list[JsonObject]:
+    key = secrets.token_bytes()
+    return [
+        {
+            "prompt_hash": hmac.digest(key, question.encode(), "sha256").hex(),
+            "response_hash": hmac.digest(key, answer.encode(), "sha256").hex(),
+            "commitment_alg": "hmac-sha256",
+            "token_count": len(f"{question} {answer}".split()),
+            "policy_tag": "sample",
+            "agent": "sample-intake",
+            "pii_signals": ["address"] * ("address" in question),
+        }
+        for question, answer in samples.QUESTIONS.items()
+    ]
 
 
 def _request(model: str, question: str) -> JsonObject:
