@@ -284,6 +284,7 @@ def test_filters_search_and_pages_live_in_the_address(visit, install):
     for name, value in (("start_date", "soon"), ("status_code", "9"), ("cursor", "x"), ("model", "\0")):
         reply = page.request.get("/logs", params={name: value})
         assert (reply.status, 'role="alert"' in reply.text(), 'role="search"' in reply.text()) == (422, True, True)
+    assert "“From” must be an ISO date" in page.request.get("/logs?start_date=soon").text()
     assert page.request.get("/logs?tab=other").status == 404
 
 

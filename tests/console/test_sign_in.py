@@ -12,6 +12,11 @@ from tests.support.browser import HOSTILE, printed_link
 from tests.support.gateway import Gateway, eventually
 from tests.support.people import PASSWORD
 
+AUDITED_LINKS = (
+    *(f"/evidence/{name}" for name in ("export", "bundle", "sdk-records")),
+    *(f"/runs/{name}" for name in ("recording", "artifact", "artifact/download", "artifacts/all")),
+)
+
 
 def routes():
     return [route for route in iter_route_contexts(build_pages(backend=None).routes) if route.methods]
@@ -67,6 +72,8 @@ def test_every_page_needs_a_login_and_every_form_its_token_and_origin(gateway, v
                 assert method == "GET" or client.post(path, data=token, headers=cookie | foreign).status_code == 403, (
                     path
                 )
+        for path in AUDITED_LINKS:
+            assert client.get(path, headers=cookie | {"sec-fetch-site": "cross-site"}).status_code == 403, path
         assert client.get("/api/logs", headers=cookie).status_code == 401
         for onward in ("//example.invalid", "/\\example.invalid", "https://example.invalid"):
             assert client.get("/login", params={"next": onward}, headers=cookie).headers["location"] == "/"
@@ -91,7 +98,11 @@ def test_the_demo_has_marked_traffic_in_its_ledger_and_leaves_nothing(tmp_path, 
         expect(page.locator("main")).to_contain_text("This is sample traffic")
         stats = demo.http.get("/api/logs/usage-stats", params={"tag": "sample"}).json()
         assert stats["summary"]["total_requests"] >= 400 and len(stats["daily_usage"]) > 5
-        assert {each["provider"] for each in stats["by_provider"]} == {"sample-main", "sample-spare"}
+        assert {each["provider"] for each in stats["by_provider"]} >= {"sample-main", "sample-spare"}
+        for rows in ("tab=mcp", "tab=search", "tab=judge", "tab=sdk&verdict=breach", "outcome=error"):
+            assert "data-row" in page.request.get(f"/logs?{rows}").text(), rows
+        run = page.request.get("/runs/view?id=fix-cart-with-sample-large").text()
+        assert (run.count("Cache miss of"), "sample-explorer" in run, "search_docs" in run) == (1, True, True)
         assert demo.run("verify", "--data-dir", str(folder)).returncode == 0
         page.close()
         assert (demo.stop(), folder.parent.exists(), demo.data_dir.exists()) == (0, False, False)

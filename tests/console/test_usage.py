@@ -69,7 +69,7 @@ def stat(page, label):
 
 def table(page, noun):
     rows = page.get_by_role("region", name=f"By {noun}").locator("tbody tr")
-    return [row.strip().split("\t") for row in rows.all_inner_texts()]
+    return [row.strip().replace("\n", " ").split("\t") for row in rows.all_inner_texts()]
 
 
 def rows_behind(gateway, link):
@@ -149,8 +149,8 @@ def test_a_member_sees_their_own_and_their_text_stays_text(visit, install):
     assert [page.locator(f"[name={name}]").input_value() for name in fields] == [HOSTILE] * len(fields)
 
     for query, reason in {
-        "range=year": "Range: ",
-        "start_date=soon": "Start date: ",
+        "range=year": "“Range” must be",
+        "start_date=soon": "“Start date” must be",
         "start_date=2026-02-02&end_date=2026-02-01": "runs forwards",
         "start_date=2001-01-01": "366 days",
         "model=%00": "NUL",

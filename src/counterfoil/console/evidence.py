@@ -1,4 +1,4 @@
-"""Checking the chains, and taking records away. An export leaves an audit row, so no other site may link to one."""
+"""Checking the chains, and taking records away."""
 
 from fastapi import Response
 
@@ -7,7 +7,8 @@ from counterfoil.api.ledger import evidence_bundle
 from counterfoil.api.logs import export_calls
 from counterfoil.api.rules import Rule
 from counterfoil.api.sdk import export_records
-from counterfoil.console.guard import pages_for
+from counterfoil.console.downloads import attachment
+from counterfoil.console.guard import NOT_BY_FOREIGN_LINK, pages_for
 from counterfoil.console.logs.selection import LABELS, TABS
 from counterfoil.console.page import ThePage
 from counterfoil.formats.sdk_export import MAX_ROWS
@@ -55,39 +56,32 @@ def verify_sdk_chain(page: ThePage, desk: TheDesk) -> Response:
     return page.show("evidence/sdk.html", found=found, workspace=where.workspace, in_a_file=MAX_ROWS)
 
 
-@readers.get("/evidence/sdk-records")
+@readers.get("/evidence/sdk-records", dependencies=NOT_BY_FOREIGN_LINK)
 def download_sdk_chain(page: ThePage, desk: TheDesk) -> Response:
-    page.session.check_origin()
     return export_records(page.checked(ChainExportQuery, page.query), desk, page.backend)
 
 
 @readers.get("/evidence/checkpoint")
 def download_checkpoint(page: ThePage, desk: TheDesk) -> Response:
-    return _text_file("checkpoint.txt", ProofService(desk, page.backend.notary).checkpoint())
+    return attachment("checkpoint.txt", [ProofService(desk, page.backend.notary).checkpoint().encode()])
 
 
 @readers.get("/evidence/key")
 def download_verifier_key(page: ThePage) -> Response:
-    return _text_file("ledger.key", str(page.backend.notary.key))
+    return attachment("ledger.key", [str(page.backend.notary.key).encode()])
 
 
-@readers.get("/evidence/export")
+@readers.get("/evidence/export", dependencies=NOT_BY_FOREIGN_LINK)
 def export_rows(page: ThePage, desk: TheDesk) -> Response:
-    page.session.check_origin()
     file_format, _, bodies = page.query.get("format", "csv").partition("-with-")
     wanted = _filters(page.query) | {"format": file_format, "bodies": bodies == "bodies"}
     return export_calls(page.checked(ExportQuery, wanted), desk)
 
 
-@overseers.get("/evidence/bundle")
+@overseers.get("/evidence/bundle", dependencies=NOT_BY_FOREIGN_LINK)
 def download_bundle(page: ThePage, desk: TheDesk) -> Response:
-    page.session.check_origin()
     return evidence_bundle(page.checked(BundleQuery, page.query), desk, page.backend)
 
 
 def _filters(query: dict[str, str]) -> dict[str, object]:
     return {name: value for name, value in query.items() if name in RowQuery.model_fields}
-
-
-def _text_file(name: str, text: str) -> Response:
-    return Response(text, media_type="text/plain", headers={"content-disposition": f'attachment; filename="{name}"'})

@@ -1,11 +1,15 @@
-"""What the pages of keys, members and workspaces have alike: a budget, and the spend against it."""
+"""What the pages of keys, members and workspaces have alike: a list, a budget, and the spend against it."""
 
-from typing import Any
+from typing import Annotated, Any, NamedTuple
+
+import pydantic
 
 from counterfoil.console.editing import Field, choice
 from counterfoil.console.page import Page
 from counterfoil.services.holders import HolderService
 from counterfoil.wire.jsontext import JsonObject
+
+_PAGE = 50
 
 BUDGET = (
     Field("budget_usd", "Budget in dollars", "decimal", blank="No limit"),
@@ -15,11 +19,31 @@ BUDGET = (
 )
 
 
-def with_spend(service: HolderService[Any], page: Page) -> list[JsonObject]:
-    holders = {holder["name"]: holder for holder in service.listing()}
-    spends = service.spend(page.backend.budgets.held)
-    return [holders[spend["name"]] | spend for spend in spends if spend["name"] in holders]
+class Listed(pydantic.BaseModel):
+    find: str = ""
+    start: Annotated[int, pydantic.Field(ge=0)] = 0
+    workspaces_start: Annotated[int, pydantic.Field(ge=0)] = 0
+
+
+class Sheet(NamedTuple):
+    rows: list[JsonObject]
+    start: int
+    total: int
+    size: int = _PAGE
+
+
+def sheet_of(service: HolderService[Any], page: Page, find: str, start: int) -> Sheet:
+    """Past the end it is the last one, since the list may have shrunk."""
+    found = [each for each in _with_spend(service, page) if find.strip().casefold() in each["name"].casefold()]
+    start = min(start, max(len(found) - 1, 0) // _PAGE * _PAGE)
+    return Sheet(found[start : start + _PAGE], start, len(found))
 
 
 def one_with_spend(service: HolderService[Any], page: Page, name: str) -> JsonObject:
-    return next((each for each in with_spend(service, page) if each["name"] == name), None) or service.one(name)
+    return next((each for each in _with_spend(service, page) if each["name"] == name), None) or service.one(name)
+
+
+def _with_spend(service: HolderService[Any], page: Page) -> list[JsonObject]:
+    holders = {holder["name"]: holder for holder in service.listing()}
+    spends = service.spend(page.backend.budgets.held)
+    return [holders[spend["name"]] | spend for spend in spends if spend["name"] in holders]

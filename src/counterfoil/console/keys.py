@@ -7,7 +7,7 @@ from counterfoil.api.rules import Rule
 from counterfoil.clock import iso, now_us
 from counterfoil.console.editing import Field, altered, choice
 from counterfoil.console.guard import pages_for
-from counterfoil.console.holders import BUDGET, one_with_spend, with_spend
+from counterfoil.console.holders import BUDGET, Listed, one_with_spend, sheet_of
 from counterfoil.console.page import ThePage
 from counterfoil.console.wording import link
 from counterfoil.services.desk import Desk
@@ -39,7 +39,8 @@ _LIMITS = (
 
 @readers.get("/keys")
 def list_keys(page: ThePage, desk: TheDesk) -> Response:
-    keys = with_spend(KeyService(desk), page)
+    listed = page.checked(Listed, page.query)
+    keys = sheet_of(KeyService(desk), page, listed.find, listed.start)
     return page.render("keys/list.html", keys=keys, now=iso(now_us()), own=_new(desk), budget=BUDGET, limits=_LIMITS)
 
 

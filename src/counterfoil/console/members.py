@@ -6,7 +6,7 @@ from counterfoil.api.context import TheDesk
 from counterfoil.api.rules import Rule
 from counterfoil.console.editing import Field, altered, choice
 from counterfoil.console.guard import pages_for
-from counterfoil.console.holders import BUDGET, one_with_spend, with_spend
+from counterfoil.console.holders import BUDGET, Listed, one_with_spend, sheet_of
 from counterfoil.console.page import ThePage
 from counterfoil.console.wording import link
 from counterfoil.services.desk import Desk
@@ -22,10 +22,11 @@ _QUOTA = (Field("run_quota", "Jobs at once", "whole", blank="As in the config fi
 
 @overseers.get("/members")
 def list_members(page: ThePage, desk: TheDesk) -> Response:
+    listed = page.checked(Listed, page.query)
     return page.render(
         "members/list.html",
-        members=with_spend(MemberService(desk), page),
-        workspaces=with_spend(WorkspaceService(desk), page),
+        members=sheet_of(MemberService(desk), page, listed.find, listed.start),
+        workspaces=sheet_of(WorkspaceService(desk), page, listed.find, listed.workspaces_start),
         of_member=_NAME + _standing(desk),
         of_workspace=_NAME + _QUOTA,
         budget=BUDGET,

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from counterfoil.api.context import Backend, Json
 from counterfoil.api.rules import Rule
 from counterfoil.console.session import Session
-from counterfoil.console.wording import link
+from counterfoil.console.wording import link, predicate, said_of_field
 from counterfoil.errors import HttpError
 from counterfoil.records.record import Caller
 
@@ -64,8 +64,8 @@ class Page:
             return shape.model_validate(fields)
         except ValidationError as error:
             problem = error.errors()[0]  # its value is left out: it may be a password
-            field, reason = "".join(map(str, problem["loc"][:1])), problem["msg"].removeprefix("Value error, ")
-            named = f"{field.replace('_', ' ').capitalize()}: {reason}." if field else f"This {reason}."
+            field, reason = "".join(map(str, problem["loc"][:1])), predicate(problem["type"], problem["msg"])
+            named = f"`{field}` {reason}." if field else f"This {reason}."
             raise HttpError(422, "invalid_request", named, param=field or None) from None
 
     def render(self, template: str, /, status: int = 200, **values: object) -> Response:
@@ -83,7 +83,7 @@ class Page:
     def refuse(self, error: HttpError) -> Response:
         """A form stays as it was typed, and shows the reason."""
         if self._is_scripted:
-            return Json({"error": error.message, "field": error.param})
+            return Json({"error": error.message, "field": error.param, "of_field": said_of_field(error)})
         return self.render("error.html", error.status, error=error)
 
     @property

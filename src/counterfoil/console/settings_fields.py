@@ -25,7 +25,9 @@ RETENTION = (
 TRACING = (
     Field("host", "Address", hint="With https:// in front. A new one needs the secret key again."),
     Field("public_key", "Public key", blank="pk-lf-…"),
-    Field("secret_key", "Secret key", "password", "It is stored encrypted, and never shown. Leave it blank to keep it."),
+    Field(
+        "secret_key", "Secret key", "password", "It is stored encrypted, and never shown. Leave it blank to keep it."
+    ),
     Field("enabled", "Send traces", "switch"),
 )
 POLICY = (

@@ -1,10 +1,13 @@
-"""Figures, times and addresses as the pages write them."""
+"""Figures, times, addresses and mistakes as the pages write them."""
 
 import json
 import math
+import re
 from datetime import UTC, datetime
 from decimal import Decimal
 from urllib.parse import quote, urlencode
+
+from counterfoil.errors import HttpError
 
 NOTHING = "\N{EN DASH}"
 
@@ -70,4 +73,22 @@ def pretty(value: object) -> str:
     return json.dumps(value, indent=2, ensure_ascii=False)
 
 
-FILTERS = (usd, exact_usd, number, compact, counted, duration, size, moment, pretty)
+def predicate(kind: str, complaint: str) -> str:
+    """One of pydantic's complaints, to follow the name of the field."""
+    match kind:
+        case "missing":
+            return "is needed"
+        case "decimal_parsing" | "float_parsing" | "finite_number":
+            return "must be a number"
+        case "int_parsing" | "int_type":
+            return "must be a whole number"
+    return re.sub(r"^\w+ should ", "must ", complaint.removeprefix("Value error, "))
+
+
+def said_of_field(error: HttpError) -> str | None:
+    """The rest of a message that starts with its field's name in the API, for a form to put its label in front."""
+    name, _, rest = error.message.partition(" ")
+    return rest if name.strip("`:") == error.param else None
+
+
+FILTERS = (said_of_field, usd, exact_usd, number, compact, counted, duration, size, moment, pretty)

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 
 from counterfoil.api.context import TheDesk
 from counterfoil.api.rules import Rule
+from counterfoil.console.downloads import attachment
 from counterfoil.console.guard import pages_for
 from counterfoil.console.logs import bodies, talk
 from counterfoil.console.logs.selection import tab_of
@@ -52,7 +53,7 @@ def show_row(page: ThePage, desk: TheDesk) -> Response:
             shown["response"] = talk.passage(row, "response", look.response_end)
             shown["children"] = LogBrowser(desk.database, desk.caller).children(row)
         case "raw":
-            content = SHOWN_AS.get(row["log_type"], ())
+            content = SHOWN_AS.get(row["log_type"], ("error_details",))
             metadata = {name: value for name, value in row["log_metadata"].items() if name not in content}
             shown = {"bodies": bodies, "metadata": msgspec.Raw(jsontext.dumps(metadata))}
         case "receipt":
@@ -69,8 +70,7 @@ def download(page: ThePage, desk: TheDesk) -> Response:
     else:
         row = LogService(desk.database, desk.caller).row(wanted.id)
         found = row if wanted.part == "row" else row[f"{wanted.part}_body"]
-    headers = {"content-disposition": f'attachment; filename="{wanted.part}.json"'}
-    return Response(jsontext.dumps(found), headers=headers, media_type="application/json")
+    return attachment(f"{wanted.part}.json", [jsontext.dumps(found)])
 
 
 def _receipt_or_fault(page: Page, desk: Desk, request_id: str) -> JsonObject:

@@ -9,10 +9,10 @@ from pydantic import BaseModel, Field
 from counterfoil.api.context import TheDesk
 from counterfoil.api.rules import Rule
 from counterfoil.api.sandbox import cancel, download_artifacts
-from counterfoil.console.guard import pages_for
+from counterfoil.console.downloads import attachment
+from counterfoil.console.guard import NOT_BY_FOREIGN_LINK, pages_for
 from counterfoil.console.logs.bodies import Excerpt, laid_out
 from counterfoil.console.page import ThePage
-from counterfoil.console.runs.downloads import attachment
 from counterfoil.console.wording import link
 from counterfoil.errors import HttpError
 from counterfoil.services.desk import Desk
@@ -62,12 +62,12 @@ def list_artifacts(page: ThePage, desk: TheDesk) -> Response:
     return page.render("runs/artifacts.html", wanted=wanted, files=files, is_complete=listing["is_complete"])
 
 
-@readers.get("/runs/artifacts/all")
+@readers.get("/runs/artifacts/all", dependencies=NOT_BY_FOREIGN_LINK)
 def download_all_artifacts(page: ThePage, desk: TheDesk) -> Response:
     return download_artifacts(page.checked(OfJob, page.query).id, desk)
 
 
-@readers.get("/runs/artifact")
+@readers.get("/runs/artifact", dependencies=NOT_BY_FOREIGN_LINK)
 def show_artifact(page: ThePage, desk: TheDesk) -> Response:
     wanted = page.checked(File, page.query)
     start = next(Artifacts(desk, wanted.id).one(wanted.path), b"")
@@ -78,7 +78,7 @@ def show_artifact(page: ThePage, desk: TheDesk) -> Response:
     return page.render("runs/artifact.html", wanted=wanted, shown=shown, is_text=b"\0" not in start)
 
 
-@readers.get("/runs/artifact/download")
+@readers.get("/runs/artifact/download", dependencies=NOT_BY_FOREIGN_LINK)
 def download_artifact(page: ThePage, desk: TheDesk) -> Response:
     wanted = page.checked(File, page.query)
     return attachment(wanted.path.rpartition("/")[2], Artifacts(desk, wanted.id).one(wanted.path))

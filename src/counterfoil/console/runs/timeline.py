@@ -7,9 +7,9 @@ from pydantic import BaseModel, Field
 
 from counterfoil.api.context import Json, TheDesk
 from counterfoil.api.rules import Rule
-from counterfoil.console.guard import pages_for
+from counterfoil.console.downloads import attachment
+from counterfoil.console.guard import NOT_BY_FOREIGN_LINK, pages_for
 from counterfoil.console.page import ThePage
-from counterfoil.console.runs.downloads import attachment
 from counterfoil.console.runs.jobs import files_of
 from counterfoil.console.runs.listing import Choices, listed
 from counterfoil.formats.recording import recording_of
@@ -59,7 +59,7 @@ def show_news(page: ThePage, desk: TheDesk) -> Response:
     return page.show("runs/news.html", run=run, shown=shown, files=files_of(desk, run))
 
 
-@readers.get("/runs/recording")
+@readers.get("/runs/recording", dependencies=NOT_BY_FOREIGN_LINK)
 def download_recording(page: ThePage, desk: TheDesk) -> Response:
     run_id = page.checked(Shown, page.query).id
     return attachment(f"{run_id}.cfr", recording_of(kept_run_of(desk, run_id)))

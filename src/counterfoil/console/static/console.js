@@ -37,7 +37,11 @@ async function send(form, button) {
   problem.textContent = answer.error ?? "";
   for (const input of form.querySelectorAll("[name]")) {
     input.ariaInvalid = input.name === answer.field ? "true" : null;
-    if (input.ariaInvalid) input.focus();
+    if (!input.ariaInvalid) continue;
+    const label = input.labels?.[0]?.querySelector("span").firstChild.textContent.trim();
+    if (label && answer.of_field) problem.textContent = `“${label}” ${answer.of_field}`;
+    input.closest("details")?.setAttribute("open", "");
+    input.focus();
   }
   if (answer.html) showResult(form, answer.html);
 }
