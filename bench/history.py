@@ -14,11 +14,13 @@ from counterfoil.records.gate import Gate
 from counterfoil.records.record import Attempt, Bodies, Caller, Labels, Record
 from counterfoil.store.append import append
 from counterfoil.store.database import open_database
+from counterfoil.store.directory import Member, add
 from counterfoil.store.rows import in_lots
 from counterfoil.usage import Usage
 
 DAYS = 29.9  # just inside the default retention
 CALLERS = [Caller(1, 100 + n // 4, f"member-{n // 4}", 100 + n, f"key-{n}", tags=(f"team-{n % 3}",)) for n in range(20)]
+MEMBER = "member-0"  # the first caller's
 MODELS = [f"model-{n}" for n in range(8)]
 STATUSES = {200: 96, 429: 2, 500: 1, 400: 1}  # in percent
 CALLS_IN_A_RUN = 50
@@ -32,6 +34,14 @@ def fill(data_dir: Path, rows: int) -> None:
     for records in in_lots(calls(range(rows), rows), 5000):
         with database.write() as connection:
             append(connection, records)
+    database.close()
+
+
+def admit_member(data_dir: Path) -> None:
+    """The callers are only names in rows. This makes one a member, who can sign in and see those rows."""
+    database = open_database(data_dir, None, create=False)
+    with database.write() as connection:
+        add(connection, Member, id=CALLERS[0].member_id, name=MEMBER, workspace_id=1, role="member", is_active=True)
     database.close()
 
 

@@ -1,8 +1,9 @@
-"""Measures pages, usage, an export and a sweep on a large SQLite log."""
+"""Measures queries, the console's pages, an export and a sweep on a large SQLite log."""
 
 import argparse
 import asyncio
 import os
+import shutil
 import sys
 import time
 from collections.abc import AsyncIterator, Awaitable
@@ -15,6 +16,7 @@ from tempfile import TemporaryDirectory
 import aiohttp
 
 from bench import history, load, recipes
+from bench.console_pages import time_pages
 from bench.errors import BenchError
 from bench.launch import choose_cores, launch
 from bench.server import Server, serve
@@ -99,30 +101,58 @@ async def sweep_half(session: aiohttp.ClientSession, data_dir: Path) -> None:
     await ask(session, "POST", "/api/logs/sweep")
 
 
-async def run(rows: int) -> None:
+def prepare(data_dir: Path, rows: int, kept: Path | None) -> None:
+    """A kept log is copied, since a server changes what it runs on."""
+    if not (original := kept or data_dir).exists():
+        print(f"Writing {rows:,} rows...", file=sys.stderr)
+        history.fill(original, rows)
+        print(f"{rows:,} rows take {(original / 'counterfoil.db').stat().st_size / 1e6:,.0f} MB.\n")
+    elif not (original / "counterfoil.db").is_file():
+        raise BenchError(f"{original} holds no counterfoil.db. Name a folder that does, or one that does not exist")
+    if kept:
+        shutil.copytree(kept, data_dir)
+    history.admit_member(data_dir)
+
+
+def recipe_for(mock: Server, data_dir: Path, *, may_sweep: bool) -> recipes.Recipe:
+    recipe = recipes.counterfoil(mock.recipe.port, bodies=False)
+    config = recipe.files["counterfoil.toml"]
+    if not may_sweep:  # a kept log grows older than the default retention
+        config = config.replace("[logging]", "[logging]\nlog_retention_days = 0")
+    return replace(recipe, command=[*recipe.command, "--data-dir", str(data_dir)], files={"counterfoil.toml": config})
+
+
+async def run(rows: int, kept: Path | None) -> None:
     load_core, gateway_core = choose_cores()
     os.sched_setaffinity(0, {load_core})
     with TemporaryDirectory(prefix="bench-log-") as folder:
-        data_dir = Path(folder, "data")
-        print(f"Writing {rows:,} rows...", file=sys.stderr)
-        history.fill(data_dir, rows)
-        print(f"{rows:,} rows take {(data_dir / 'counterfoil.db').stat().st_size / 1e6:,.0f} MB.\n")
-        async with serve(recipes.mock(), load_core) as mock:
-            recipe = recipes.counterfoil(mock.recipe.port, bodies=False)
-            recipe = replace(recipe, command=[*recipe.command, "--data-dir", str(data_dir)])
-            async with serve(recipe, gateway_core) as server, load.client(server.url, recipes.ADMIN_KEY) as session:
-                async for line in time_queries(session):
+        prepare(data_dir := Path(folder, "data"), rows, kept)
+        async with (
+            serve(recipes.mock(), load_core) as mock,
+            serve(recipe_for(mock, data_dir, may_sweep=not kept), gateway_core) as server,
+            load.client(server.url, recipes.ADMIN_KEY) as session,
+        ):
+            for table in (time_queries(session), time_pages(server, session)):
+                async for line in table:
                     print(line, flush=True)
-                print("\n| Calls during | Took, s | p50, ms | p99, ms | Slowest, ms | Longest wait for a row, s |")
-                print("|---|---|---|---|---|---|")
-                print(await calls_during("Nothing else", asyncio.sleep(rows / 50_000 + 1), server, session))
-                print(await calls_during("An export", ask(session, "GET", "/api/logs/export"), server, session))
-                print(await calls_during("A sweep of half", sweep_half(session, data_dir), server, session))
+                print()
+            if kept:
+                return
+            print("| Calls during | Took, s | p50, ms | p99, ms | Slowest, ms | Longest wait for a row, s |")
+            print("|---|---|---|---|---|---|")
+            print(await calls_during("Nothing else", asyncio.sleep(rows / 50_000 + 1), server, session))
+            print(await calls_during("An export", ask(session, "GET", "/api/logs/export"), server, session))
+            print(await calls_during("A sweep of half", sweep_half(session, data_dir), server, session))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="bench/large-log", description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000, help="how many calls the log holds (default: 1000000)")
-    if (rows := parser.parse_args().rows) < 10_000:
+    parser.add_argument(
+        "--data-dir",
+        type=Path,
+        help="time only queries and pages, on a copy of the log in this folder. If it is missing, it is written first",
+    )
+    if (options := parser.parse_args()).rows < 10_000:
         parser.error("--rows must be 10000 or more")
-    launch(run(rows))
+    launch(run(options.rows, options.data_dir))
