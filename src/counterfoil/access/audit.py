@@ -17,13 +17,14 @@ from counterfoil.records.record import Caller, Event, Labels, Record
 Verb = Literal[
     "create", "update", "rotate", "reset_budget", "stop", "resume", "revoke", "log_in", "log_out", "change_password",
     "reveal_key", "export", "sweep", "clean_up", "erase", "purge", "load", "retire", "submit", "cancel", "publish",
+    "release",
 ]  # fmt: skip
 
 _EVENTS = MappingProxyType(
     {
         "create": Event("admin_operation", "create"),
         **dict.fromkeys(("update", "rotate", "reset_budget", "stop", "resume"), Event("admin_operation", "update")),
-        **dict.fromkeys(("revoke", "retire"), Event("admin_operation", "delete")),
+        **dict.fromkeys(("revoke", "retire", "release"), Event("admin_operation", "delete")),
         **dict.fromkeys(("log_in", "log_out"), Event("authentication", "execute")),
         "change_password": Event("authentication", "update"),
         **dict.fromkeys(("reveal_key", "export"), Event("data_access", "read")),

@@ -15,6 +15,7 @@ from counterfoil.cli import (
     ledger,
     logs,
     members,
+    nodes,
     record,
     retention,
     runs,
@@ -65,6 +66,7 @@ _GROUPS = {
     "workspaces": workspaces.commands,
     "runs": runs.commands,
     "ledger": ledger.commands,
+    "nodes": nodes.commands,
 }
 
 

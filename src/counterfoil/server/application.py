@@ -55,6 +55,7 @@ class Application:
         self._options, self._install, self._journal, self._writer = options, install, journal, writer
         self._database = install.desk.database
         self._chores: list[Callable[[], Coroutine[None, None, None]]] = [keyring.keep_fresh]
+        self._leaving = asyncio.Event()
         self._metrics, self._router = Metrics(), Router(config, lambda: keyring.tuning)
 
         self._refusals = Refusals(gate, journal)
@@ -79,11 +80,13 @@ class Application:
         self._sweeper.start()
         self._runs.dispatcher.start()
         chores = [asyncio.create_task(chore()) for chore in self._chores]
+        handover = asyncio.create_task(self._hand_jobs_over())
         try:
             yield
         finally:
+            self._leaving.set()
             await self._mcp.close()
-            await asyncio.to_thread(self._runs.dispatcher.close)
+            await handover
             for chore in chores:
                 chore.cancel()
             self._pipeline.close()
@@ -96,6 +99,12 @@ class Application:
         """Ends what would never end by itself."""
         self._runs.leave()
         self._mcp.leave()
+        self._leaving.set()
+
+    async def _hand_jobs_over(self) -> None:
+        """While open calls end. Until its queue is closed, this node would take jobs and drop them."""
+        await self._leaving.wait()
+        await asyncio.to_thread(self._runs.dispatcher.close)
 
     def _new_budgets(self) -> Budgets:
         config, database, writer = self._options.config, self._database, self._writer

@@ -74,6 +74,7 @@ async def _run(
 ) -> None:
     app, stopping = build(), Stopping(options.grace_seconds)
     backend, desk = app.backend, app.backend.desk
+    stopping.heed_signals(is_supervised=options.workers > 1)
     # The key is made last: after a failure in between, nobody would ever have seen it.
     link = issue_link(desk, backend.secret) if role.greets else None
     new_key = KeyService(desk).create_first(key_from(options.env, ADMIN_KEY)) if role.greets else None
@@ -82,7 +83,6 @@ async def _run(
         chores = [asyncio.create_task(ConfigWatch(backend.reloads, desk).keep_watching())]
         if options.sample:
             chores.append(asyncio.create_task(options.sample.run(desk, ports.url, f"{ports.url}/login?token={link}")))
-        stopping.heed_signals(is_supervised=options.workers > 1)
         if role.greets:
             print(welcome(ports.url, options, desk.database.location or "", new_key, link), flush=True)
         role.on_ready()

@@ -26,13 +26,13 @@ _RECORD_SECONDS = 1  # within which the server has written a call that ended
 
 def work(database: Database, data_dir: Path, config: Config, env: Mapping[str, str], gateway_url: str | None) -> None:
     if gateway_url is None:
-        _find_gateway(database)
+        find_gateway(database)
     await_records = partial(await_nodes, database) if database.is_shared else partial(time.sleep, _RECORD_SECONDS)
     install = Install.open(database, data_dir, config, env, await_records)
     with closing(database), closing(install.tracing):
         # It is the server that has to learn of a trial's key.
         desk = replace(install.desk, on_change=partial(time.sleep, 2 * REFRESH_SECONDS))
-        shop = replace(install, desk=desk).workshop(config, env, lambda: gateway_url or _find_gateway(database))
+        shop = replace(install, desk=desk).workshop(config, env, lambda: gateway_url or find_gateway(database))
         shop.harbor.check_installed()
         dispatcher = Dispatcher(shop, is_worker=True)
         dispatcher.open_queue()
@@ -48,7 +48,7 @@ async def _until_signal(keyring: Keyring, greeting: str) -> None:
     refreshing.cancel()
 
 
-def _find_gateway(database: Database) -> str:
+def find_gateway(database: Database) -> str:
     """For each trial anew: a living node on this machine, else one that others can reach, else the last to start."""
     with database.read() as connection:
         living, last = [node for node in read_nodes(connection) if node.is_alive], read_gateway_url(connection)

@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 import time
+from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from multiprocessing.context import ForkProcess
@@ -114,7 +115,8 @@ class Supervisor:
     def _signal_all(self, number: int) -> None:
         for worker in self._workers:
             if worker.pid and worker.is_alive():
-                os.kill(worker.pid, number)
+                with suppress(ProcessLookupError):  # the signal came just as this process was collecting it
+                    os.kill(worker.pid, number)
 
     def _work(self, report: Connection, greets: bool) -> None:
         """In the new process."""
