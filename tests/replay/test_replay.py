@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from counterfoil.errors import ConfigError
-from counterfoil.formats.frames import folded, unfolded
+from counterfoil.formats.frames import folded, unfolded, unfolded_size
 from counterfoil.formats.recording import read_recording, recording_of
 from counterfoil.records.gate import EXACT, Gate
 from counterfoil.records.kept import KeptCall, KeptRun
@@ -177,7 +177,8 @@ def test_a_miss_in_a_long_line_shows_the_place():
     st.lists(st.sampled_from(["data: {", '"the same long start"', "\n\n", "\r\n", "\n", "\u00e9", "x"])).map("".join)
 )
 def test_a_stream_unfolds_to_what_it_was(stream):
-    assert unfolded(json.loads(json.dumps(folded(stream))), 10**6) == stream
+    frames = json.loads(json.dumps(folded(stream)))
+    assert (unfolded(frames), unfolded_size(frames)) == (stream, len(stream))
 
 
 @pytest.fixture(scope="module")

@@ -50,8 +50,7 @@ def test_they_replay_as_they_came_and_go_live_as_they_were_recorded(provider, tm
         recorded = studio.record([first, streamed], "--budget", "0.3")  # each round costs $0.10
         assert recorded.statuses == [200, 200] and "$0.30 of $0.30 used" in recorded.stderr
         assert "sea.example" in recorded.replies[0][1] and "budget_exceeded" in recorded.replies[1][1]
-        again = studio.replay([first, streamed]).replies
-        assert [[status, text.removesuffix("<cut>")] for status, text in again] == recorded.replies
+        assert studio.replay([first, streamed]).replies == recorded.replies
         assert json.loads(studio.run("usage", "run.cfr", "--json").stdout)["summary"]["total_requests"] == 2
         assert "/v1/messages" in studio.run("logs", "run.cfr", "last").stdout
 
@@ -60,3 +59,16 @@ def test_they_replay_as_they_came_and_go_live_as_they_were_recorded(provider, tm
     assert live.statuses == [200] * 3 and "Later." in live.replies[2][1]
     kept = (tmp_path / "run.cfr").read_text()
     assert (FETCHED_KEY in kept, SEARCH_KEY in kept) == (False, False)
+
+
+def test_a_stream_whose_second_round_failed_replays_with_its_own_status(provider, tmp_path):
+    asked = asks(MESSAGES, model="house", tools=[{"type": "web_search_20250305", "name": "web_search"}], stream=True)
+    with Provider() as engine:
+        engine.script = lambda each: each.reply({"results": PAGES}, status=400 if "down" in each.path else 200)
+        studio = Studio(tmp_path, provider, CONFIG.format(url=provider.url, engine=engine.origin, key=FETCHED_KEY))
+        plays(provider, ("", search()))
+        searches = provider.script
+        provider.script = lambda each: searches(each) if len(provider.received) == 1 else each.reply({}, status=400)
+        recorded = studio.record([asked])
+    assert recorded.statuses == [200] and "provider_error" in recorded.replies[0][1]
+    assert studio.replay([asked]).replies == recorded.replies

@@ -1,11 +1,15 @@
 """A stream in short. Each event mostly repeats the one before, so only its middle is written."""
 
 import re
+from typing import Annotated
+
+from msgspec import Meta
 
 from counterfoil.texts import shared_start
 
+_Length = Annotated[int, Meta(ge=0)]
 # Whole, or the lengths of the start and the end that it shares with the one before, around the rest.
-Frame = str | tuple[int, str, int]
+Frame = str | tuple[_Length, str, _Length]
 
 _AFTER_AN_EVENT = re.compile(r"(?<=\n\n)|(?<=\n\r\n)")
 _WORTH_FOLDING = 16  # characters
@@ -22,13 +26,16 @@ def folded(stream: str) -> list[Frame]:
     return frames
 
 
-def unfolded(frames: list[Frame], limit: int) -> str:
-    events, size = [""], 0
+def unfolded_size(frames: list[Frame]) -> int:
+    """The most characters that they can come to."""
+    return sum(len(frame) if isinstance(frame, str) else frame[0] + len(frame[1]) + frame[2] for frame in frames)
+
+
+def unfolded(frames: list[Frame]) -> str:
+    events = [""]
     for frame in frames:
         if not isinstance(frame, str):
             (start, middle, end), previous = frame, events[-1]
             frame = previous[:start] + middle + previous[len(previous) - end :]
-        if (size := size + len(frame)) > limit:
-            raise ValueError("the stream is too long")
         events.append(frame)
     return "".join(events)

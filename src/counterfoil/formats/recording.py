@@ -2,7 +2,7 @@
 
 import codecs
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from counterfoil.errors import ConfigError
-from counterfoil.formats.frames import Frame, folded, unfolded
+from counterfoil.formats.frames import Frame, folded, unfolded, unfolded_size
 from counterfoil.records.gate import EXACT, Gate
 from counterfoil.records.kept import KeptCall, KeptRun
 from counterfoil.records.pieces import HOLE, Piece
@@ -116,11 +116,8 @@ def read_recording(path: Path) -> KeptRun:
             try:
                 pieces.add(line.pieces)
                 if line.call:
-                    response = (
-                        partial(_as_string, line.frames) if line.frames is not None else pieces.reader(line.response)
-                    )
+                    response = pieces.reader(line.response) if line.frames is None else _stream_reader(line.frames)
                     run.calls.append(KeptCall(line.call, pieces.reader(line.request), response))
-                    unfolded(line.frames or [], _MAX_BODY)
             except (IndexError, ValueError):
                 raise _damaged(path, number) from None
             has_ended = line.end
@@ -180,8 +177,10 @@ class _Pieces:
         return b"".join([self._joined(self._parts[part]) if isinstance(part, int) else part for part in parts])
 
 
-def _as_string(frames: list[Frame]) -> bytes:
-    return jsontext.dumps(unfolded(frames, _MAX_BODY))
+def _stream_reader(frames: list[Frame]) -> Callable[[], bytes]:
+    if unfolded_size(frames) > _MAX_BODY:
+        raise ValueError
+    return lambda: jsontext.dumps(unfolded(frames))
 
 
 def _damaged(path: Path, number: int) -> ConfigError:

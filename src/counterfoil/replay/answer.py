@@ -5,6 +5,7 @@ from types import MappingProxyType
 
 from counterfoil.errors import HttpError
 from counterfoil.records.kept import KeptCall
+from counterfoil.records.record import Record
 from counterfoil.wire import jsontext, sse
 from counterfoil.wire.jsontext import JsonObject, as_object, as_objects
 from counterfoil.wire.protocols import EMBEDDINGS, IMAGES, protocol_at
@@ -43,34 +44,30 @@ def lack_in(call: KeptCall) -> str | None:
 
 def answer_of(call: KeptCall, request: JsonObject) -> Answer:
     """Raises the gateway's own error, if that is what the command got."""
-    record, protocol = call.record, protocol_at(call.record.endpoint)
-    status = record.attempts[-1].status_code if record.attempts else None
-    body, failure = call.response(), None
-    if (
-        "error_code" in record.metadata
-        or status != record.status_code
-        or (body == b"null" and not record.response_headers)
-    ):
-        headers = {"x-should-retry": "false"} if record.status_code == 429 else {}
-        code = record.metadata.get("error_code", "recorded_error")
-        failure = HttpError(record.status_code, code, record.error_message or "", headers=headers)
-    headers = {"content-type": "application/json", **record.response_headers}
+    record, protocol, body = call.record, protocol_at(call.record.endpoint), call.response()
     if call.has_frames:
-        frames = list(sse.split_events(jsontext.loads(body).encode(errors="replace")))
-        return Answer(
-            status or 200,
-            _STREAM | record.response_headers,
-            frames,
-            failure if "error_code" in record.metadata else None,
-        )
-    if failure and (record.error_message or status is None):
-        raise failure
-    reply = jsontext.loads(body)
+        return _stream(record, jsontext.loads(body))
+    status = record.attempts[-1].status_code if record.attempts else None
+    has_no_reply = body == b"null" and not record.response_headers
+    is_our_error = "error_code" in record.metadata or status != record.status_code or has_no_reply
+    if is_our_error and (record.error_message or status is None):
+        raise _error_of(record)
+    reply, headers = jsontext.loads(body), {"content-type": "application/json", **record.response_headers}
     if record.status_code < 300 and request.get("stream") is True and protocol not in (EMBEDDINGS, IMAGES):
-        return Answer(
-            record.status_code,
-            headers | _STREAM,
-            stream_of(protocol, as_object(reply), request),
-        )
+        return Answer(record.status_code, headers | _STREAM, stream_of(protocol, as_object(reply), request))
     text = reply.encode(errors="replace") if isinstance(reply, str) else b"" if reply is None else body
     return Answer(record.status_code, headers, [text])
+
+
+def _stream(record: Record, text: str) -> Answer:
+    """The record's status and headers may be those of a later round of search, which the command never saw."""
+    frames = list(sse.split_events(text.encode(errors="replace")))
+    tells_its_error = bool(frames) and b'"message":' + jsontext.dumps(record.error_message) in frames[-1]
+    is_cut = "error_code" in record.metadata and not tells_its_error
+    return Answer(200, record.response_headers | _STREAM, frames, _error_of(record) if is_cut else None)
+
+
+def _error_of(record: Record) -> HttpError:
+    code = record.metadata.get("error_code", "recorded_error")
+    headers = {"x-should-retry": "false"} if record.status_code == 429 else {}
+    return HttpError(record.status_code, code, record.error_message or "", headers=headers)

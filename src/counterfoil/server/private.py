@@ -11,15 +11,19 @@ from msgspec.structs import replace
 
 from counterfoil.access.one_run import OneRun
 from counterfoil.config import Config
+from counterfoil.gateway.admission import Admission, Unguarded
 from counterfoil.gateway.client import Client, Receive, Send
 from counterfoil.gateway.http_upstream import HttpUpstream
 from counterfoil.gateway.pipeline import Extras, Pipeline
+from counterfoil.gateway.ports import Sink
 from counterfoil.gateway.routing import Router
 from counterfoil.gateway.visit import Scope, read_visit
 from counterfoil.records.gate import EXACT, LiveGate
 from counterfoil.records.kept import KeptRun
 from counterfoil.records.record import Record
-from counterfoil.replay.player import Live, Player
+from counterfoil.replay.live import OnlyLiveCalls
+from counterfoil.replay.player import Player
+from counterfoil.replay.sink import ReplaySink
 from counterfoil.replay.tape import Tape
 from counterfoil.replay.volatile import Volatile
 from counterfoil.server.command import check_runnable, environment, pointed_at, real_keys, run_to_its_end
@@ -75,17 +79,20 @@ def run_privately(plan: Plan) -> Outcome:
 async def _run(plan: Plan, listener: socket.socket, tape: Tape) -> Outcome:
     config, replay, player = plan.config, plan.replay, None
     router, keys = Router(config), real_keys(plan.env, config)
-    admission = OneRun(config, Path(plan.command[0]).name, plan.budget)
-    gate = LiveGate(replace(EXACT, mask_sensitive_data=bool(replay and replay.run.is_masked)), [admission.key, *keys])
+    one_run = OneRun(config, Path(plan.command[0]).name, plan.budget)
+    gate = LiveGate(replace(EXACT, mask_sensitive_data=bool(replay and replay.run.is_masked)), [one_run.key, *keys])
     upstream = HttpUpstream(config, plan.env, gate.hide_fetched)
+    admission: Admission = one_run
+    sink: Sink = tape
     if replay:
-        live = Live(admission, upstream) if replay.may_go_live else None
-        player = Player(replay.run, replay.volatile, gate.current, config.providers, live, tape, replay.report)
+        live = upstream if replay.may_go_live else None
+        player = Player(replay.run, replay.volatile, gate.current, config.providers, live, replay.report)
+        admission, sink = OnlyLiveCalls(one_run) if live else Unguarded(), ReplaySink(tape, player)
     extras = Extras(
         searches=Interceptor(lambda: router.tuning().web_search, Backends(lambda: config, plan.env), gate, tape),
         recorded_at=player.recorded_at if player else None,
     )
-    pipeline = Pipeline(router, gate, player or admission, player or upstream, player or tape, extras)
+    pipeline = Pipeline(router, gate, admission, player or upstream, sink, extras)
 
     async def front(scope: Scope, receive: Receive, send: Send) -> None:
         # A sidecar's agent has OpenRouter's paths.
@@ -93,7 +100,7 @@ async def _run(plan: Plan, listener: socket.socket, tape: Tape) -> Outcome:
         await pipeline.serve(Client(read_visit(scope, ()), receive, send))
 
     url = url_of(listener)
-    command, env = pointed_at(plan.command, url), environment(plan.env, config, keys, url, admission.key)
+    command, env = pointed_at(plan.command, url), environment(plan.env, config, keys, url, one_run.key)
     try:
         exit_status = await serve_during(front, {listener: None}, lambda: run_to_its_end(command, env))
     finally:

@@ -1,6 +1,7 @@
 """A run on a server, with all of its content."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import lru_cache, partial
 
 from counterfoil.errors import HttpError
 from counterfoil.records.kept import KeptCall, KeptRun
@@ -46,18 +47,19 @@ def kept_run_of(desk: Desk, run_id: str) -> KeptRun:
             usage = jsontext.loads(next(entries.at(connection, [min(cleaned)])).entry.usage or b"{}")
             raise _not_kept(usage.get("request_id", ""), "a clean-up has deleted its row")
     calls, codec = [], DetailsCodec()
+    content_of = lru_cache(1)(partial(_content, desk.database))  # a request and its response are read together
     for row in rows:
         if (record := record_from(row, codec.details(row["details"]))).attempts:
-            read = partial(_body, desk.database, row["id"], record.request_id)
-            calls.append(KeptCall(record, partial(read, "request"), partial(read, "response")))
-            _content(desk.database, row["id"], record.request_id)  # so that it fails before anything is written
+            read = partial(content_of, row["id"], record.request_id)
+            calls.append(KeptCall(record, partial(_body, read, "request"), partial(_body, read, "response")))
+            read()  # so that it fails before anything is written
     if sees_everything(desk.caller):
         desk.announce("run", "export", run_id)
     return KeptRun(calls, is_masked=True)
 
 
-def _body(database: Database, call_id: int, request_id: str, side: str) -> bytes:
-    body: bytes = getattr(_content(database, call_id, request_id), side)
+def _body(read: Callable[[], Content], side: str) -> bytes:
+    body: bytes = getattr(read(), side)
     return body
 
 
