@@ -1,4 +1,4 @@
-"""Writing a file so that nobody ever sees half of it."""
+"""Paths that users give, and files that nobody ever sees half of."""
 
 import os
 from collections.abc import Iterator
@@ -25,3 +25,8 @@ def written_whole(path: Path, mode: int = 0o600) -> Iterator[BinaryIO]:
         os.fsync(folder)
     finally:
         os.close(folder)
+
+
+def located(path: str | Path, folder: Path = Path()) -> Path:
+    """Where a path that a user wrote leads from `folder`. Its links stay as named."""
+    return (folder / os.path.expanduser(path)).absolute()  # noqa: PTH111 - Path's own raises for an unknown user

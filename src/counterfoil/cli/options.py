@@ -10,6 +10,7 @@ import typer
 
 from counterfoil.cli.terminal import say
 from counterfoil.errors import ConfigError
+from counterfoil.files import located
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -62,7 +63,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 def data_folder(given: Path | None) -> Path:
     default = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share", "counterfoil")
-    return (given or default).expanduser().absolute()
+    return located(given or default)
 
 
 def existing_database(data_dir: Path | None, database_url: str | None) -> "Database":

@@ -1,7 +1,6 @@
 """Reads counterfoil.toml."""
 
 import ipaddress
-import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -22,13 +21,14 @@ from counterfoil.config.types import (
     Config,
     LedgerSettings,
     ModelRoute,
-    Seconds,
     SecuritySettings,
     Target,
     Timeouts,
     TracingSettings,
 )
+from counterfoil.config.values import Seconds, Text
 from counterfoil.errors import ConfigError
+from counterfoil.files import located
 
 Implied = Callable[[Mapping[str, str]], Config]
 _Url = Annotated[str, Meta(description="a URL in quotes")]
@@ -46,7 +46,7 @@ class _BudgetsTable(Struct):
 
 
 class _LedgerTable(Struct):
-    publish_folder: Annotated[str, Meta(pattern=r"\A[^\x00]*\Z", description="the path of a folder, in quotes")] = ""
+    publish_folder: Annotated[Text, Meta(description="the path of a folder, in quotes")] = ""
     publish_url: _Url = ""
     publish_url_env: _UrlVariable = ""
     publish_seconds: Seconds = LedgerSettings.publish_seconds
@@ -108,8 +108,7 @@ def _security(value: object) -> SecuritySettings:
 
 def _ledger(value: object, folder: Path, env: Mapping[str, str]) -> LedgerSettings:
     table = read_table(value, _LedgerTable, ("ledger",))
-    given = Path(os.path.expanduser(table.publish_folder))  # noqa: PTH111 - Path's own raises for an unknown user
-    publish_folder = (folder / given).absolute() if table.publish_folder else None
+    publish_folder = located(table.publish_folder, folder) if table.publish_folder else None
     return LedgerSettings(publish_folder, _url(table, "ledger", "publish_url", env), table.publish_seconds)
 
 

@@ -4,11 +4,11 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from counterfoil.config.values import OptionalRate, Rate, Switch
+
 MAX_DAYS = 36_500
 _DAYS = f"a whole number of days up to {MAX_DAYS}, or 0 for ever"
 
-Switch = Annotated[bool, Meta(description="true or false, without quotes")]
-Rate = Annotated[float, Meta(ge=0, le=1, description="a number from 0 to 1")]
 Days = Annotated[int, Meta(ge=0, le=MAX_DAYS, description=_DAYS)]
 OwnDays = Annotated[Days | None, Meta(description=_DAYS)]  # None follows log_retention_days
 
@@ -17,7 +17,7 @@ class LoggingSettings(Struct, frozen=True):
     log_input_output: Switch = False
     sampling_rate: Rate = 1.0
     # Clients of this API send this. It changes nothing.
-    audit_sampling_rate: Annotated[Rate | None, Meta(description="a number from 0 to 1")] = None
+    audit_sampling_rate: OptionalRate = None
     verbose_routing_logs: Switch = False  # adds smart routing's signals and candidates to a row
     log_raw_stream: Switch = False
     max_logged_body_bytes: Annotated[int, Meta(ge=0, le=2**40, description="a number of bytes, or 0 for no limit")] = (

@@ -1,7 +1,6 @@
 """Reads [mcp_servers.NAME]."""
 
 import json
-import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -10,14 +9,15 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct
 
-from counterfoil.config.providers import is_http_url, key_from
-from counterfoil.config.tables import KeyPath, Mistake, as_table, read_table
-from counterfoil.config.types import Count, McpServer, Seconds
+from counterfoil.config.providers import is_http_url, required_key
+from counterfoil.config.tables import Mistake, as_table, read_table, required_secret
+from counterfoil.config.types import McpServer
+from counterfoil.config.values import Ascii, Count, Seconds, Text
+from counterfoil.files import located
 
 _NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,63}", re.ASCII)
 _Variable = Annotated[str, Meta(pattern=r"\A[A-Za-z_][A-Za-z0-9_]{0,127}\Z")]
 _Header = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_-]+\Z")]
-_Text = Annotated[str, Meta(pattern=r"\A[^\x00]*\Z")]
 _ONLY_WITH = {
     "url": ("api_key_env", "headers", "headers_env"),
     "command": ("env", "env_from", "cwd", "max_processes", "idle_seconds"),
@@ -28,24 +28,24 @@ class _ServerTable(Struct):
     url: Annotated[str, Meta(description='a URL in quotes, such as "http://127.0.0.1:9000/mcp"')] = ""
     api_key_env: Annotated[_Variable, Meta(description="the name of the environment variable that holds the key")] = ""
     headers: Annotated[
-        dict[_Header, Annotated[str, Meta(pattern=r"\A[ -~]*\Z")]],
+        dict[_Header, Ascii],
         Meta(description='a table of headers in plain ASCII, such as { X-Team = "evals" }'),
     ] = {}
     headers_env: Annotated[
         dict[_Header, _Variable], Meta(description='a table of headers and variables, such as { X-Key = "DOCS_KEY" }')
     ] = {}
     command: Annotated[
-        tuple[_Text, ...],
+        tuple[Text, ...],
         Meta(min_length=1, description='a list of a program and its arguments, such as ["uvx", "mcp-server-time"]'),
     ] = ()
     env: Annotated[
-        dict[_Variable, _Text], Meta(description='a table of variables with values in quotes, such as { TZ = "UTC" }')
+        dict[_Variable, Text], Meta(description='a table of variables with values in quotes, such as { TZ = "UTC" }')
     ] = {}
     env_from: Annotated[
         dict[_Variable, _Variable],
         Meta(description='a table of its variables and the gateway\'s, such as { TOKEN = "GITHUB_TOKEN" }'),
     ] = {}
-    cwd: Annotated[_Text, Meta(description="the path of a folder, in quotes")] = ""
+    cwd: Annotated[Text, Meta(description="the path of a folder, in quotes")] = ""
     timeout_seconds: Seconds = McpServer.timeout_seconds
     max_message_bytes: Count = McpServer.max_message_bytes
     max_processes: Count = McpServer.max_processes
@@ -75,18 +75,23 @@ def _server(name: str, value: object, folder: Path, env: Mapping[str, str]) -> M
     if table.command and not table.command[0]:
         raise Mistake((*path, "command"), "must start with a program")
 
-    secret_headers = {key: _secret(env, name, (*path, "headers_env", key)) for key, name in table.headers_env.items()}
+    secret_headers = {
+        key: required_key(env, name, (*path, "headers_env", key)) for key, name in table.headers_env.items()
+    }
     if table.api_key_env:
-        secret_headers["authorization"] = f"Bearer {_secret(env, table.api_key_env, (*path, 'api_key_env'))}"
-    secret_env = {key: _secret(env, name, (*path, "env_from", key)) for key, name in table.env_from.items()}
-    cwd = Path(os.path.expanduser(table.cwd))  # noqa: PTH111 - Path's own raises for an unknown user
+        secret_headers["authorization"] = f"Bearer {required_key(env, table.api_key_env, (*path, 'api_key_env'))}"
+    # A header takes one line of ASCII. A process takes anything, such as a private key.
+    secret_env = {
+        key: required_secret(env.get(name, "").strip(), name, (*path, "env_from", key))
+        for key, name in table.env_from.items()
+    }
     return McpServer(
         name,
         url=url or None,
         headers={key.lower(): text for key, text in (table.headers | secret_headers).items()},
         command=table.command,
         env=table.env | secret_env,
-        cwd=(folder / cwd).absolute() if table.command else None,
+        cwd=located(table.cwd, folder) if table.command else None,
         secrets=_as_they_turn_up(secret_headers.values(), secret_env.values()),
         timeout_seconds=table.timeout_seconds,
         max_message_bytes=table.max_message_bytes,
@@ -100,11 +105,3 @@ def _as_they_turn_up(headers: Iterable[str], variables: Iterable[str]) -> tuple[
     secrets = *(text.split(maxsplit=1)[-1] for text in headers), *variables
     forms = dict.fromkeys(form for secret in secrets for form in (json.dumps(secret)[1:-1], secret))
     return tuple(sorted(forms, key=len, reverse=True))  # one may hold another
-
-
-def _secret(env: Mapping[str, str], variable: str, path: KeyPath) -> str:
-    # A header takes one line of ASCII. A process takes anything, such as a private key.
-    if not (secret := env.get(variable, "").strip() if "env_from" in path[2:3] else key_from(env, variable)):
-        # A real key can look like a variable's name, but seldom like one in capitals.
-        raise Mistake(path, f"the variable {variable if variable.isupper() else 'that it names'} is not set")
-    return secret

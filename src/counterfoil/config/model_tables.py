@@ -6,7 +6,6 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from counterfoil.config.logging_settings import Switch
 from counterfoil.config.smart_routing import TierSetting
 from counterfoil.config.tables import KeyPath, Mistake, as_table, read_table, spell, suggest
 from counterfoil.config.types import (
@@ -16,6 +15,7 @@ from counterfoil.config.types import (
     Provider,
     Target,
 )
+from counterfoil.config.values import OptionalSwitch, Switch
 
 
 class _PricedTable(Prices, frozen=True, kw_only=True):
@@ -26,7 +26,7 @@ class _PricedTable(Prices, frozen=True, kw_only=True):
     price_as: Annotated[
         str, Meta(pattern=r"\A[!-~]{1,200}\Z", description='the name of a well-known model, such as "gpt-4o-mini"')
     ] = ""
-    takes_reasoning_effort: Annotated[bool | None, Meta(description="true or false, without quotes")] = None
+    takes_reasoning_effort: OptionalSwitch = None
 
 
 class _ModelTable(_PricedTable, frozen=True, kw_only=True):

@@ -8,15 +8,14 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from counterfoil.config.presets import CUSTOM, PRESETS, Preset, host_searches
-from counterfoil.config.providers import checked_url, key_from
+from counterfoil.config.providers import checked_url, key_from, required_key
 from counterfoil.config.tables import KeyPath, Mistake, as_table, read_table, spell, suggest
-from counterfoil.config.types import PROTOCOL_NAMES, AuthStyle, KeyCommand, ProtocolName, Provider, Seconds
+from counterfoil.config.types import PROTOCOL_NAMES, AuthStyle, KeyCommand, ProtocolName, Provider
+from counterfoil.config.values import Ascii, OptionalSwitch, Seconds, Text
 
-_Switch = Annotated[bool | None, Meta(description="true or false, without quotes")]
 _Url = Annotated[str, Meta(description='a URL in quotes, such as "http://127.0.0.1:11434/v1"')]
 _Variable = Annotated[str, Meta(pattern=r"\A[A-Za-z_][A-Za-z0-9_]{0,63}\Z")]
 _Header = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_.-]+\Z")]
-_Ascii = Annotated[str, Meta(pattern=r"\A[ -~]*\Z")]
 _Parameter = Annotated[str, Meta(min_length=1)]
 
 _OUR_OWN_HEADERS = frozenset(
@@ -52,7 +51,7 @@ class _ProviderTable(Struct):
         ),
     ] = ""
     api_key_command: Annotated[
-        tuple[Annotated[str, Meta(pattern=r"\A[^\x00]*\Z")], ...],
+        tuple[Text, ...],
         Meta(min_length=1, description='a list of a program and its arguments, such as ["cat", "/run/secrets/key"]'),
     ] = ()
     api_key_refresh_seconds: Seconds = KeyCommand.refresh_seconds
@@ -61,9 +60,9 @@ class _ProviderTable(Struct):
         None
     )
     auth_header: Annotated[_Header, Meta(description='the name of a header, such as "api-key"')] = ""
-    auth_prefix: Annotated[_Ascii, Meta(description='a word in plain ASCII, such as "Bearer"')] = ""
+    auth_prefix: Annotated[Ascii, Meta(description='a word in plain ASCII, such as "Bearer"')] = ""
     headers: Annotated[
-        dict[_Header, _Ascii], Meta(description='a table of headers in plain ASCII, such as { X-Team = "evals" }')
+        dict[_Header, Ascii], Meta(description='a table of headers in plain ASCII, such as { X-Team = "evals" }')
     ] = {}
     headers_env: Annotated[
         dict[_Header, _Variable], Meta(description='a table of headers and variables, such as { X-Key = "PROXY_KEY" }')
@@ -74,10 +73,10 @@ class _ProviderTable(Struct):
     query_env: Annotated[
         dict[_Parameter, _Variable], Meta(description='a table of names and variables, such as { code = "PROXY_CODE" }')
     ] = {}
-    free: _Switch = None
+    free: OptionalSwitch = None
     discount_percent: Annotated[float, Meta(ge=0, lt=100, description="a number from 0 to under 100, such as 15")] = 0
-    reports_cost: _Switch = None
-    web_search: _Switch = None
+    reports_cost: OptionalSwitch = None
+    web_search: OptionalSwitch = None
 
 
 def read_providers(value: object, folder: Path, env: Mapping[str, str]) -> dict[str, Provider]:
@@ -97,8 +96,10 @@ def _provider(name: str, value: object, folder: Path, env: Mapping[str, str]) ->
     base_url, messages_url = preset.urls_at(_url(table, preset, path))
     if table.messages_base_url:
         messages_url = checked_url(table.messages_base_url, spell((*path, "messages_base_url")))
-    secret_headers = {key: _secret(env, each, (*path, "headers_env", key)) for key, each in table.headers_env.items()}
-    secret_query = {key: _secret(env, each, (*path, "query_env", key)) for key, each in table.query_env.items()}
+    secret_headers = {
+        key: required_key(env, each, (*path, "headers_env", key)) for key, each in table.headers_env.items()
+    }
+    secret_query = {key: required_key(env, each, (*path, "query_env", key)) for key, each in table.query_env.items()}
     command = KeyCommand(table.api_key_command, folder, table.api_key_refresh_seconds, table.api_key_timeout_seconds)
     usual_header = None if table.auth or table.api_key_command else preset.key_header
     searches = preset.searches_itself or host_searches(base_url)
@@ -159,7 +160,7 @@ def _url(table: _ProviderTable, preset: Preset, path: KeyPath) -> str:
 
 
 def _key(table: _ProviderTable, env: Mapping[str, str], path: KeyPath) -> str | None:
-    return _secret(env, table.api_key_env, (*path, "api_key_env")) if table.api_key_env else None
+    return required_key(env, table.api_key_env, (*path, "api_key_env")) if table.api_key_env else None
 
 
 def _usual_key(table: _ProviderTable, preset: Preset, env: Mapping[str, str], path: KeyPath) -> str | None:
@@ -169,11 +170,3 @@ def _usual_key(table: _ProviderTable, preset: Preset, env: Mapping[str, str], pa
         fix = 'Export it, name another in api_key_env, or write api_key_env = "" for no key'
         raise Mistake(path, f"the variable {preset.key_variable} is not set. {fix}")
     return key
-
-
-def _secret(env: Mapping[str, str], variable: str, path: KeyPath) -> str:
-    if (secret := key_from(env, variable)) is None:
-        # A real key can look like a variable's name, but seldom like one in capitals.
-        shown = variable if variable.isupper() else "that it names"
-        raise Mistake(path, f"the variable {shown} is not set. Export it, or remove this line")
-    return secret

@@ -5,6 +5,7 @@ from dataclasses import replace
 from urllib.parse import urlsplit
 
 from counterfoil.config.presets import host_searches
+from counterfoil.config.tables import KeyPath, required_secret
 from counterfoil.config.types import Config, ModelRoute, Provider, Target
 from counterfoil.errors import ConfigError
 
@@ -38,6 +39,10 @@ def key_from(env: Mapping[str, str], variable: str) -> str | None:
     if not (key.isascii() and key.isprintable()):
         raise ConfigError(f"{variable}: holds a character that cannot be part of a key. Copy the key again")
     return key or None
+
+
+def required_key(env: Mapping[str, str], variable: str, path: KeyPath) -> str:
+    return required_secret(key_from(env, variable), variable, path)
 
 
 def upstream_provider(url: str, env: Mapping[str, str]) -> Provider:

@@ -1,6 +1,5 @@
 """The table [runs]."""
 
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
@@ -11,6 +10,8 @@ from msgspec.structs import replace
 
 from counterfoil.config.sandbox import SandboxSettings, read_sandbox
 from counterfoil.config.tables import Mistake, as_table, read_table
+from counterfoil.config.values import Switch, Text
+from counterfoil.files import located
 
 _Count = Annotated[int, Meta(ge=1, le=10_000, description="a whole number from 1 to 10000")]
 _Megabytes = Annotated[int, Meta(ge=1, le=1 << 20, description="a whole number of MiB, 1 or more")]
@@ -20,11 +21,9 @@ class JobSettings(Struct, frozen=True):
     workspace_quota: _Count = 4
     jobs_per_worker: _Count = 4
     max_concurrent_trials: _Count = 4
-    serve_runs_jobs: Annotated[bool, Meta(description="true or false, without quotes")] = True
+    serve_runs_jobs: Switch = True
     worker_timeout_seconds: Annotated[float, Meta(ge=1, le=3600, description="1 to 3600 seconds")] = 15
-    artifacts: Annotated[
-        str, Meta(pattern=r"\A[^\x00]*\Z", description='a folder or a URL in quotes, such as "s3://bucket/runs"')
-    ] = ""
+    artifacts: Annotated[Text, Meta(description='a folder or a URL in quotes, such as "s3://bucket/runs"')] = ""
     allow_archive_hosts: Annotated[
         tuple[str, ...], Meta(description='a list of names, addresses or networks, such as ["127.0.0.1"]')
     ] = ()
@@ -47,7 +46,7 @@ def read_runs(value: object, folder: Path) -> RunSettings:
 
 def _location(given: str, folder: Path) -> str:
     if "://" not in given:
-        return given and str((folder / os.path.expanduser(given)).absolute())  # noqa: PTH111 - Path's own may raise
+        return given and str(located(given, folder))
     if "?" in given or urlsplit(given.replace("[", "").replace("]", "")).password:
         problem = "is stored with each job, so it must hold no password or query. Use the store's own variables"
         raise Mistake(("runs", "artifacts"), problem)

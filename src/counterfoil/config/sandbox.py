@@ -10,6 +10,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from counterfoil.config.tables import Mistake, read_table
+from counterfoil.config.values import Switch
+from counterfoil.files import located
 
 _TABLE = ("runs", "sandbox")
 _Path = Annotated[str, Meta(pattern=r"\A[^\x00]+\Z")]
@@ -30,7 +32,7 @@ class _Plain(Struct, frozen=True, kw_only=True):
     engine: Annotated[Literal["auto", "docker", "bubblewrap"], Meta(description='"auto", "docker" or "bubblewrap"')] = (
         "auto"
     )
-    docker_network: Annotated[bool, Meta(description="true or false, without quotes")] = False
+    docker_network: Switch = False
 
 
 class SandboxSettings(_Plain, frozen=True, kw_only=True):
@@ -48,17 +50,17 @@ class _Table(_Plain, frozen=True, kw_only=True):
 def read_sandbox(value: object, folder: Path) -> SandboxSettings:
     """Relative paths start at `folder`."""
 
-    def located(path: str) -> Path:
-        return Path(os.path.abspath(folder / os.path.expanduser(path)))  # noqa: PTH100, PTH111 - links stay as named
+    def tidied(path: str) -> Path:
+        return Path(os.path.normpath(located(path, folder)))
 
     table = read_table(value, _Table, _TABLE)
     for name in table.agents:
         if not re.fullmatch(r"[a-z][a-z0-9-]*", name):
             raise Mistake((*_TABLE, "agents", name), 'must be Harbor\'s name for an agent, such as "claude-code"')
     paths: dict[str, Any] = {
-        "bwrap": located(table.bwrap) if table.bwrap else None,
-        "agents": {name: located(path) for name, path in table.agents.items()},
-        "folders": tuple(map(located, table.folders)),
+        "bwrap": tidied(table.bwrap) if table.bwrap else None,
+        "agents": {name: tidied(path) for name, path in table.agents.items()},
+        "folders": tuple(map(tidied, table.folders)),
     }
     if Path("/") in paths["folders"]:
         raise Mistake((*_TABLE, "folders"), "cannot hold the root folder. Name the folders that tasks need")

@@ -6,9 +6,9 @@ from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, Struct
 
-from counterfoil.config.logging_settings import Rate, Switch
 from counterfoil.config.tables import Mistake
 from counterfoil.config.types import ModelRoute, QualityTier
+from counterfoil.config.values import OptionalRate, Rate, Switch
 
 Mode = Literal["fast", "auto", "best"]
 MODES: tuple[Mode, ...] = get_args(Mode)
@@ -33,7 +33,7 @@ class JudgeSettings(Struct, frozen=True):
     ] = None
     modes: Annotated[tuple[Mode, ...], Meta(description='a list out of "fast", "auto" and "best"')] = ("auto", "best")
     deadline_s: Annotated[float, Meta(gt=0, le=2, description="a number of seconds, above 0 and up to 2")] = 0.5
-    confidence_below: Annotated[Rate | None, Meta(description="a number from 0 to 1")] = None
+    confidence_below: OptionalRate = None
     complexity_between: Annotated[tuple[Rate, Rate] | None, Meta(description=_RANGE)] = None
     shadow: Switch = True
     shadow_sample_rate: Rate = 0.05

@@ -1,4 +1,4 @@
-"""The loaded configuration. A field's description completes the sentence "it must be ..." in error messages."""
+"""The loaded configuration."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,6 +11,7 @@ from urllib.parse import quote
 from msgspec import Meta, Struct
 
 from counterfoil.config.runs import RunSettings
+from counterfoil.config.values import Count, Seconds, Switch
 
 ProtocolName = Literal["chat", "responses", "messages", "embeddings", "images"]
 PROTOCOL_NAMES: tuple[ProtocolName, ...] = get_args(ProtocolName)
@@ -18,8 +19,6 @@ AuthStyle = Literal["auto", "bearer", "x-api-key", "by-protocol", "client"]
 QualityTier = Literal["economy", "balanced", "premium"]
 
 Price = Annotated[Decimal | None, Meta(description="a number of US dollars, such as 0.15")]
-Seconds = Annotated[float, Meta(gt=0, le=86_400, description="a number of seconds, above 0 and up to 86400")]
-Count = Annotated[int, Meta(ge=1, description="a whole number, 1 or more")]
 
 
 class Prices(Struct, frozen=True, kw_only=True):
@@ -60,7 +59,7 @@ class SecuritySettings(Struct, frozen=True):
     max_bad_keys: Count = 10
     max_bad_logins: Count = 5
     lockout_seconds: Seconds = 300
-    allow_key_reveal: Annotated[bool, Meta(description="true or false, without quotes")] = False
+    allow_key_reveal: Switch = False
 
 
 class TracingSettings(Struct, frozen=True):

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from counterfoil.config.providers import key_from
+from counterfoil.config.values import Switch
 
 BackendName = Literal["searxng", "ollama"]
 
@@ -14,7 +15,7 @@ _KEY_VARIABLES: Mapping[BackendName, str] = MappingProxyType({"searxng": "SEARXN
 
 
 class WebSearch(Struct, frozen=True):
-    enabled: Annotated[bool, Meta(description="true or false, without quotes")] = False
+    enabled: Switch = False
     provider: Annotated[BackendName, Meta(description='"searxng" or "ollama"')] = "searxng"
     url: Annotated[
         str,

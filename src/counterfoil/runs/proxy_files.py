@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from counterfoil import money
-from counterfoil.clock import to_datetime
 from counterfoil.formats.sidecar_files import PAYLOADS, STATS, SidecarFiles
 from counterfoil.records.kept import KeptCall
 from counterfoil.records.record import Record
 from counterfoil.sidecar.inference import Inference
+from counterfoil.sidecar.settings import DEFAULT_CAP_USD, DEFAULT_PAYLOAD_BYTES
 from counterfoil.sidecar.tally import Tally
 from counterfoil.store.content import Content, read_content
 from counterfoil.store.database import Database
@@ -17,30 +17,23 @@ from counterfoil.usage import Usage
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import JsonObject, as_object
 
-_MAX_PAYLOAD_BYTES = 64 << 20
-_NO_CAP = 9999 * money.PICO_PER_USD  # as the sidecar writes it
-
 
 def write_proxy_files(database: Database, job: Job, folder: Path) -> None:
     for name in (STATS, PAYLOADS):
         (folder / name).unlink(missing_ok=True)
-    files, tally = (
-        SidecarFiles(folder, _MAX_PAYLOAD_BYTES),
-        Tally(job.id, _NO_CAP if job.budget is None else job.budget, None),
-    )
+    files = SidecarFiles(folder, DEFAULT_PAYLOAD_BYTES)
+    tally = Tally(job.id, DEFAULT_CAP_USD * money.PICO_PER_USD if job.budget is None else job.budget, None)
     for number, (call_id, record) in enumerate(calls_of(database, job), 1):
         inference = _inference(f"{job.id[-8:]}-{number}", record)
         with database.read() as connection:
             content = read_content(connection, call_id)
         if isinstance(content, Content):
             reply = KeptCall(record, content.request.__bytes__, content.response.__bytes__).reply()
-            inference.received, inference.response = (
-                jsontext.loads(content.request),
-                as_object(jsontext.loads(reply)) or None,
-            )
+            inference.received = jsontext.loads(content.request)
+            inference.response = as_object(jsontext.loads(reply)) or None
         is_answered = record.outcome == "success"
         tally.book(inference.cost or 0, inference.usage, record.model if is_answered else None)
-        head = inference.head() | _head(record)
+        head = inference.head(record.timestamp_us) | _head(record)
         files.add_stats(head | inference.stats(tally.snapshot()) | _stats(record))
         absence = {} if isinstance(content, Content) else {"content_absence": content}
         files.add_payload(head | absence, inference.received, None, inference.logged_response())
@@ -62,7 +55,6 @@ def _inference(seq: str, record: Record) -> Inference:
 
 def _head(record: Record) -> JsonObject:
     return {
-        "timestamp": to_datetime(record.timestamp_us).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
         "generation_id": record.attempts[-1].response_id if record.attempts else None,
         "request_id": record.request_id,
         "trial_id": (record.labels.agent_id or "").partition("/")[0],
