@@ -8,6 +8,7 @@ from typing import Any
 MAX_TOKENS = 10_000_000
 MAX_VALUE = 256
 MAX_ITEMS = 64
+MAX_ITEM = 128  # characters kept of a name in a list
 USAGE_KEYS = ("prompt_tokens", "completion_tokens", "total_tokens", "input_tokens", "output_tokens")
 DECISIONS = (
     "allowed",
@@ -49,10 +50,13 @@ def system_id(value: object) -> str:
     return checked("system_id", str(value).strip().lower())
 
 
-def policy_tag(written: object) -> str:
+def tidy_tag(written: str) -> str:
     """The tag as it is sent: ` Hipaa-Basic` is `hipaa_basic`."""
-    text = written.strip().lower() if isinstance(written, str) else ""
-    return checked("policy", text.replace(" ", "_").replace("-", "_"))
+    return written.strip().lower().replace(" ", "_").replace("-", "_")
+
+
+def policy_tag(written: object) -> str:
+    return checked("policy", tidy_tag(written) if isinstance(written, str) else "")
 
 
 def sendable(metadata: Mapping[str, Any], tag: str, warn: Callable[[str], None]) -> dict[str, Any]:
@@ -84,7 +88,7 @@ def _means_what_its_key_says(key: str, value: Any, tag: str) -> bool:
         case "system_id":
             return fits(key, value)
         case "policy_tag_raw":
-            return fits(key, value) and re.sub("[ -]", "_", value.strip().lower()) == tag
+            return fits(key, value) and tidy_tag(value) == tag
         case "decision":
             return value in DECISIONS
         case "policy_rules":

@@ -98,6 +98,11 @@ def load_settings(options: Mapping[str, Any]) -> Settings:
     return settings
 
 
+def mode_in_force(local: Mode | None, workspace: Mode | None) -> Mode:
+    """A workspace that blocks has the last word. Its other modes are only defaults."""
+    return "block" if workspace == "block" else local or workspace or "observe"
+
+
 def refuse_plain_http(url: str, allow_insecure: bool) -> None:
     if url.startswith("http:") and not (allow_insecure or is_loopback(url)):
         raise ValueError(

@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 from uuid import UUID
 
-from counterfoil_sdk.audit.answers import MAX_ITEM
-from counterfoil_sdk.fields import MAX_ITEMS, MAX_VALUE
+from counterfoil_sdk.fields import MAX_ITEM, MAX_ITEMS, MAX_VALUE
 
 PROMPT_NAMES = ("prompt", "user_prompt", "message", "messages", "contents", "text", "input", "query")
 TEXT_METADATA = ("request_id", "trace_id", "session_id", "provider", "model")

@@ -4,16 +4,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from counterfoil_sdk.audit.answers import AnswerFacts, answer_text, placed_texts, stream_text
+from counterfoil_sdk.audit.answers import answer_text, placed_texts, stream_text
 from counterfoil_sdk.audit.arguments import PromptFinder, argument_metadata
+from counterfoil_sdk.audit.facts import AnswerFacts
 from counterfoil_sdk.audit.recorder import Labels, Recorder, Saved
 from counterfoil_sdk.audit.values import Snapshot, prompt_text, rewritten, snapshot
 from counterfoil_sdk.delivery.desktop import MAX_RULES, signal
 from counterfoil_sdk.delivery.workspace import WorkspaceSetting
 from counterfoil_sdk.errors import AnswerBlocked, Blocked, PromptBlocked, Warnings
-from counterfoil_sdk.rules import DEGRADED, RULESET_VERSION, UNREADABLE, Findings, Scanner, ruleset_hash
+from counterfoil_sdk.rules import DEGRADED, RULESET_VERSION, UNREADABLE, Findings, Scanner, StreamScan, ruleset_hash
 from counterfoil_sdk.rules.findings import NOTHING
-from counterfoil_sdk.settings import Mode, Settings
+from counterfoil_sdk.settings import Mode, Settings, mode_in_force
 
 T = TypeVar("T")
 
@@ -66,14 +67,14 @@ class Call:
         self._decision: str | None = None
         self._found = self._prompt_findings = NOTHING
         self._chunks: list[Any] = []
-        self._scans: dict[str, Any] = {}
+        self._scans: dict[str, StreamScan] = {}
         self._only_bytes = True
         self._coverage = NOTHING
 
     def admit(self, local: Mode | None) -> Ending | None:
         """Checks the prompt, and may redact it in the arguments. An ending means that the function must not run."""
         workspace = self.auditor.workspace.mode() if self.auditor.workspace else None
-        mode = "block" if workspace == "block" else local or workspace or "observe"
+        mode = mode_in_force(local, workspace)
         if mode == "observe":
             return None
         self._found = self._prompt_findings = self.auditor.check(self._prompt, self._tag)

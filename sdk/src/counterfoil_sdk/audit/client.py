@@ -5,11 +5,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, Self, TypeVar, Unpack, overload
 
 from counterfoil_sdk import fields
-from counterfoil_sdk.audit.answers import AnswerFacts, answer_text
+from counterfoil_sdk.audit.answers import answer_text
 from counterfoil_sdk.audit.arguments import PromptFinder
 from counterfoil_sdk.audit.call import Auditor, Call
 from counterfoil_sdk.audit.decorator import audited
 from counterfoil_sdk.audit.endings import off_loop
+from counterfoil_sdk.audit.facts import AnswerFacts
 from counterfoil_sdk.audit.recorder import Labels, Recorder, Saved
 from counterfoil_sdk.audit.values import snapshot
 from counterfoil_sdk.delivery.workspace import WorkspaceSetting

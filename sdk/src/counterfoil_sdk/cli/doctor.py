@@ -4,6 +4,7 @@ import logging
 import os
 from argparse import Namespace
 from collections.abc import Iterator
+from typing import Any
 
 from counterfoil_sdk.audit.client import AuditClient, scanner_for
 from counterfoil_sdk.audit.commitments import commitment_key
@@ -13,7 +14,7 @@ from counterfoil_sdk.delivery.database import FORMAT
 from counterfoil_sdk.delivery.spool import Spool
 from counterfoil_sdk.errors import BackendError, CounterfoilError, log
 from counterfoil_sdk.rules import RULESET_VERSION, ruleset_hash
-from counterfoil_sdk.settings import Settings, load_settings
+from counterfoil_sdk.settings import Settings, load_settings, mode_in_force
 
 OK, WARN, FAIL = "ok", "warn", "FAIL"
 MAX_LISTED = 20
@@ -44,7 +45,7 @@ def _guarded(results: Results) -> Results:
         yield FAIL, str(error)
 
 
-def _get(settings: Settings, path: str) -> dict[str, object]:
+def _get(settings: Settings, path: str) -> dict[str, Any]:
     backend = Backend(settings.backend_url, settings.api_key or "")
     try:
         return backend.request("GET", path)
@@ -86,7 +87,7 @@ def _backend(settings: Settings) -> Results:
 
 def _mode(settings: Settings) -> Results:
     workspace = _get(settings, "/v1/policies").get("sdk_enforcement") if settings.org_policy else None
-    mode = "block" if workspace == "block" else settings.mode or workspace or "observe"
+    mode = mode_in_force(settings.mode, workspace)
     theirs = (workspace or "unset") if settings.org_policy else "not read"
     yield OK, f"{mode} (local: {settings.mode or 'unset'}, workspace: {theirs}); answer scan: {settings.response_scan}"
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 from functools import cache
 
+from counterfoil_sdk.fields import tidy_tag
 from counterfoil_sdk.rules.answers import MARKUP, SQL, URL
 from counterfoil_sdk.rules.credentials import CREDENTIALS, PLACEHOLDER
 from counterfoil_sdk.rules.family import Family
@@ -23,18 +24,18 @@ ANSWER_FAMILIES = {"response_secret": CREDENTIALS, "response_markup": MARKUP, "r
 
 def is_known_tag(tag: str) -> bool:
     """An unknown tag runs the same rules as `default`."""
-    return _tidy(tag) in TAGS
+    return tidy_tag(tag) in TAGS
 
 
 def prompt_families(tag: str) -> dict[str, Family]:
     """What runs on a prompt, by the prefix of its rules' names."""
-    personal = TAGS.get(_tidy(tag))
+    personal = TAGS.get(tidy_tag(tag))
     return PROMPT_FAMILIES | {personal: PERSONAL} if personal else PROMPT_FAMILIES
 
 
 def answer_families(tag: str) -> dict[str, Family]:
     """What runs on an answer, by the prefix of its rules' names."""
-    personal = TAGS.get(_tidy(tag))
+    personal = TAGS.get(tidy_tag(tag))
     return ANSWER_FAMILIES | {f"response_{personal}": PERSONAL} if personal else ANSWER_FAMILIES
 
 
@@ -52,7 +53,3 @@ def ruleset_hash() -> str:
         "cards": list(CARD_LENGTHS.items()),
     }
     return hashlib.sha256(json.dumps(definitions, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
-
-
-def _tidy(tag: str) -> str:
-    return tag.strip().lower().replace(" ", "_").replace("-", "_")
