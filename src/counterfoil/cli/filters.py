@@ -21,7 +21,7 @@ User = Annotated[str | None, option("The member's name.", "--user", "--member")]
 Key = Annotated[str | None, option("The key's name.", "--key")]
 Tag = Annotated[str | None, option("A tag of the key.")]
 Run = Annotated[str | None, option("A correlation id, or the session of a coding agent.")]
-LogType = Annotated[str | None, option("endpoint for model calls, audit or sdk.")]
+LogType = Annotated[str | None, option("endpoint for model calls; mcp, web_search, judge, audit or sdk.")]
 
 
 def query_of(context: typer.Context, shape: type[Shape], *but: str) -> Shape:

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from counterfoil.cli.terminal import Table, dollars, duration, printable
 from counterfoil.wire import jsontext, transcript
-from counterfoil.wire.jsontext import JsonObject, as_object, as_objects
+from counterfoil.wire.jsontext import JsonObject, as_json, as_object, as_objects
 
 _MARKERS = {
     "_bodies_disabled": "was not kept: bodies were off. Set log_input_output = true under [logging] to keep them",
@@ -63,7 +63,7 @@ def _facts(row: JsonObject) -> Iterator[tuple[str, object]]:
     yield "Operation", _operation(row)
     yield "Reason", not row["error_message"] and row["log_metadata"].get("mcp_reason")
     for change in row["log_metadata"].get("changes", ()):
-        before, after = (jsontext.dumps(change[side]).decode() for side in ("from", "to"))
+        before, after = (as_json(change[side]) for side in ("from", "to"))
         yield "", f"{change['field']}: {before} -> {after}"
     yield "Member", row["user_identity"]
     yield "Key", row["api_key_name"]

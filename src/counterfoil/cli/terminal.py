@@ -39,6 +39,11 @@ def dollars(usd: float) -> str:
     return f"${exact:,.2f}" if exact == round(exact, 2) else f"${exact:,f}"
 
 
+def about_dollars(usd: float, digits: int) -> str:
+    """To the cent, or to so many significant digits below a dollar."""
+    return dollars(round(usd, 2) if usd >= 1 else float(f"{usd:.{digits}g}"))
+
+
 def duration(ms: float | None) -> str | None:
     if ms is None:
         return None

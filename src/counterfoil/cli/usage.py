@@ -8,7 +8,7 @@ import typer
 
 from counterfoil.cli import filters
 from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, kept_run, operator_desk
-from counterfoil.cli.terminal import Table, dollars, duration, print_json
+from counterfoil.cli.terminal import Table, about_dollars, counted, dollars, duration, print_json
 from counterfoil.wire.jsontext import JsonObject
 
 _FIGURES = ("CALLS", "COST", "UNPRICED", "IN", "CACHED", "OUT", "OK", "P50", "P95", "P99")
@@ -63,7 +63,7 @@ def usage(
 def _summary(total: JsonObject) -> str:
     sources = [f"{dollars(usd)} {source}" for source, usd in total["cost_by_source"].items() if usd]
     if unpriced := total["unpriced_requests"]:
-        sources.append(f"{unpriced:,} unpriced call{'s' * (unpriced > 1)} not counted")
+        sources.append(f"{counted(unpriced, 'unpriced call')} not counted")
     facts = {
         "Cost": _cost(total["total_cost"]) + (f" ({', '.join(sources)})" if sources else ""),
         "Notional": total["notional_cost_usd"] and f"{_cost(total['notional_cost_usd'])}, which subscriptions paid for",
@@ -93,6 +93,4 @@ def _figures(group: JsonObject) -> tuple[object, ...]:
 
 
 def _cost(usd: float | None) -> str:
-    if usd is None:
-        return "unknown"
-    return dollars(round(usd, 2) if usd >= 1 else float(f"{usd:.4g}"))
+    return "unknown" if usd is None else about_dollars(usd, 4)

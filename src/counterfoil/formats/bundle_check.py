@@ -21,8 +21,7 @@ from counterfoil.formats.bundle import (
     PurgeLine,
     SubtreeLine,
 )
-from counterfoil.ledger.checker import Checker, Report, Trust, bad
-from counterfoil.ledger.checkpoint import Checkpoint, VerifierKey
+from counterfoil.ledger.checker import Checker, Report, Trust, bad, signed_checkpoint
 from counterfoil.ledger.errors import Tampered, Uncheckable
 from counterfoil.ledger.leaf import PART_NAMES, Entry, Leaf
 from counterfoil.ledger.purges import Declared, Purges
@@ -170,20 +169,6 @@ def _header(line: bytes) -> Header:
         if FORMAT.encode() in line[:40]:
             raise Uncheckable("Its first line is cut short or damaged.") from None
     raise Uncheckable("It is no evidence bundle, and no export of SDK records.")
-
-
-def signed_checkpoint(verifier_key: str, note: str, trust: Trust) -> Checkpoint:
-    try:
-        checkpoint, key = Checkpoint.parse(note), VerifierKey.parse(verifier_key)
-    except Uncheckable:
-        raise Tampered("Its checkpoint or its key is damaged.") from None
-    if not checkpoint.is_signed_by(key):
-        raise Tampered("Its checkpoint is not signed by its own key.")
-    if trust.key and not checkpoint.is_signed_by(trust.key):
-        raise Tampered(
-            f"Its checkpoint is not signed by the given key. If that was rotated, confirm the new one: {key}"
-        )
-    return checkpoint
 
 
 def _lines(file: BinaryIO, advance: Callable[[int], None]) -> Iterator[Line]:

@@ -9,8 +9,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from counterfoil.formats.bundle_check import signed_checkpoint
-from counterfoil.ledger.checker import Report, Trust
+from counterfoil.ledger.checker import Report, Trust, signed_checkpoint
 from counterfoil.ledger.errors import Tampered, Uncheckable
 from counterfoil.ledger.leaf import Leaf, digest_of
 from counterfoil.ledger.merkle import proves_inclusion

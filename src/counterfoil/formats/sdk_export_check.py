@@ -2,9 +2,8 @@
 
 import msgspec
 
-from counterfoil.formats.bundle_check import signed_checkpoint
 from counterfoil.formats.sdk_export import Export, Seal, read_export
-from counterfoil.ledger.checker import Report, Trust
+from counterfoil.ledger.checker import Report, Trust, signed_checkpoint
 from counterfoil.ledger.checkpoint import Checkpoint
 from counterfoil.ledger.errors import Tampered, Uncheckable
 from counterfoil.ledger.leaf import Leaf, digest_of

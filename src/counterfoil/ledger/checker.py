@@ -134,6 +134,20 @@ class Checker:
         return "the kept checkpoint" if checkpoint is self._trust.kept else "its own checkpoint"
 
 
+def signed_checkpoint(verifier_key: str, note: str, trust: Trust) -> Checkpoint:
+    try:
+        checkpoint, key = Checkpoint.parse(note), VerifierKey.parse(verifier_key)
+    except Uncheckable:
+        raise Tampered("Its checkpoint or its key is damaged.") from None
+    if not checkpoint.is_signed_by(key):
+        raise Tampered("Its checkpoint is not signed by its own key.")
+    if trust.key and not checkpoint.is_signed_by(trust.key):
+        raise Tampered(
+            f"Its checkpoint is not signed by the given key. If that was rotated, confirm the new one: {key}"
+        )
+    return checkpoint
+
+
 def bad(entry: Entry, problem: str) -> Tampered:
     found = _REQUEST_ID.search(entry.usage or b"")
     name = f" (request {found[1].decode(errors='replace')})" if found else ""

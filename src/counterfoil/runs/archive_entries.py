@@ -4,6 +4,7 @@ import gzip
 import stat
 import tarfile
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -15,6 +16,8 @@ from counterfoil.runs.errors import RunError
 
 Kind = Literal["file", "folder", "symlink", "hardlink", "special"]
 
+# What reading a damaged archive raises.
+DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, gzip.BadGzipFile, EOFError, ValueError, NotImplementedError)
 _MAX_HEADER_BYTES = 16 << 20  # a zip's whole directory, or one extended header of a tar
 _MAX_LINK_BYTES = 4096
 _UTF8_FLAG = 0x800

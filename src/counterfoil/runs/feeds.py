@@ -9,12 +9,11 @@ from dataclasses import dataclass, field
 from counterfoil.errors import StoreUnavailable
 from counterfoil.store.database import Database
 from counterfoil.store.jobs.events import JobEvent, news
-from counterfoil.wire import jsontext
+from counterfoil.wire import jsontext, sse
 
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.08
-_KEEPALIVE = b": keep-alive\n\n"
 
 
 @dataclass
@@ -54,7 +53,7 @@ class Feeds:
                 else:
                     await feed.stirred.wait()
                     if len(feed.frames) <= sent and not feed.is_done:
-                        yield _KEEPALIVE
+                        yield sse.KEEP_ALIVE
         finally:
             feed.watchers -= 1
             if not feed.watchers:
@@ -90,5 +89,4 @@ class Feeds:
 
 
 def _frame(number: int | None, name: str, data: Mapping[str, object]) -> bytes:
-    head = f"event: {name}\n" if number is None else f"id: {number}\nevent: {name}\n"
-    return b"%bdata: %b\n\n" % (head.encode(), jsontext.dumps(data))
+    return (b"" if number is None else b"id: %d\n" % number) + sse.event(jsontext.dumps(data), name)

@@ -3,19 +3,14 @@
 import errno
 import os
 import shutil
-import tarfile
-import zipfile
-import zlib
 from collections.abc import Callable
-from gzip import BadGzipFile
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
-from counterfoil.runs.archive_entries import Entry, entries_of
+from counterfoil.runs.archive_entries import DAMAGE, Entry, entries_of
 from counterfoil.runs.errors import RunError
 
 MAX_ENTRIES = 100_000
 MAX_DEPTH = 64
-_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, BadGzipFile, EOFError, ValueError, NotImplementedError)
 _CLASHES = (errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENOENT, errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL)
 
 
@@ -24,7 +19,7 @@ def unpack(archive: Path, top: Path, limit_mb: int, check: Callable[[], None]) -
     top.mkdir()
     try:
         _Unpacking(top.resolve(), limit_mb, check).take(archive)
-    except (*_DAMAGE, RecursionError):
+    except (*DAMAGE, RecursionError):
         raise RunError("InvalidArchive", "The archive is damaged, or is neither a tar.gz nor a zip.") from None
     except OSError as error:
         if error.errno not in _CLASHES:

@@ -6,7 +6,7 @@ from counterfoil.gateway.client import JSON, headers_of
 from counterfoil.gateway.visit import RawHeaders
 from counterfoil.records.gate import Gate
 from counterfoil.sidecar.inference import Inference
-from counterfoil.wire import jsontext
+from counterfoil.wire import jsontext, sse
 from counterfoil.wire.jsontext import BadJson, JsonObject, as_object, as_objects, as_text
 from counterfoil.wire.protocols import CHAT
 from counterfoil.wire.restream import stream_of
@@ -14,7 +14,6 @@ from counterfoil.wire.restream import stream_of
 Answer = tuple[int, RawHeaders, bytes]
 
 _MAX_RAW_TEXT = 4096
-_STREAM = (b"content-type", b"text/event-stream")
 
 
 def read_reply(call: Call, inference: Inference, gate: Gate) -> HttpError | None:
@@ -53,7 +52,11 @@ def passed_on(call: Call, request: JsonObject) -> Answer:
     headers = [header for header in call.reply_headers if header[0] != b"content-type"]
     if status >= 400 or call.endpoint.protocol is not CHAT or request.get("stream") is not True:
         return status, [*headers, JSON], call.reply_body
-    return status, [*headers, _STREAM], b"".join(stream_of(CHAT, jsontext.load_object(call.reply_body), request))
+    return (
+        status,
+        [*headers, sse.CONTENT_TYPE],
+        b"".join(stream_of(CHAT, jsontext.load_object(call.reply_body), request)),
+    )
 
 
 def as_raw_text(gate: Gate, body: bytes) -> JsonObject:

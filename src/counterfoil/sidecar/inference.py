@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 
 from counterfoil import money
-from counterfoil.clock import now_us, to_datetime
+from counterfoil.clock import to_datetime
 from counterfoil.usage import Usage
 from counterfoil.wire.jsontext import JsonObject, as_object, as_objects, as_text
 
@@ -37,11 +37,11 @@ class Inference:
     def routed_model(self) -> str | None:
         return _name(as_object(self.response).get("model"))
 
-    def head(self) -> JsonObject:
+    def head(self, moment_us: int) -> JsonObject:
         """What both lines have."""
         return {
             "seq": self.seq,
-            "timestamp": to_datetime(now_us()).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+            "timestamp": to_datetime(moment_us).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
             "endpoint": "chat" if self.is_chat else "embedding",
             "status_code": self.status,
             **({} if self.returned_status == self.status else {"returned_status_code": self.returned_status}),

@@ -7,6 +7,7 @@ from dataclasses import replace
 from hashlib import sha256
 from itertools import count
 
+from counterfoil.clock import now_us
 from counterfoil.errors import HttpError
 from counterfoil.formats.sidecar_files import SidecarFiles
 from counterfoil.gateway.call import Call
@@ -116,7 +117,7 @@ class Proxy:
 
     def _log(self, inference: Inference) -> None:
         if self._files:
-            head = inference.head()
+            head = inference.head(now_us())
             try:
                 self._files.add_stats(head | inference.stats(self._tally.snapshot()))
                 self._files.add_payload(head, inference.received, inference.sent, inference.logged_response())

@@ -11,9 +11,11 @@ from counterfoil.config import Provider
 from counterfoil.config.providers import checked_url
 from counterfoil.errors import ConfigError
 
+DEFAULT_CAP_USD = 9999
+DEFAULT_PAYLOAD_BYTES = 64 << 20
+
 _NOT_HONOURED = ("OPENROUTER_MANAGEMENT_KEY", "OPENROUTER_WORKSPACE_ID")
 _VERSIONED_PATH = re.compile(r"/v\d\w*(/|$)")
-_DEFAULT_CAP = "9999"
 _SEEDS = range(2**31)
 
 
@@ -49,7 +51,7 @@ def read_settings(environment: Mapping[str, str]) -> Settings:
         raise ConfigError("OPENROUTER_EXPECTED_API_KEY_SHA256: must be 64 hex digits, the SHA-256 of the key")
     provider, seed = _provider(env), _whole_number(env.get("INFERENCE_SEED", ""))
     seed = seed if seed is not None and seed in _SEEDS else None
-    if (max_payload_bytes := _whole_number(env.get("MAX_PAYLOAD_LOG_BYTES", str(64 << 20)))) is None:
+    if (max_payload_bytes := _whole_number(env.get("MAX_PAYLOAD_LOG_BYTES", str(DEFAULT_PAYLOAD_BYTES)))) is None:
         raise ConfigError("MAX_PAYLOAD_LOG_BYTES: must be a whole number of bytes, such as 67108864")
     folder = environment.get("PROXY_DATA_DIR", "/proxy-data").strip()
     restricted = frozenset(name.lower() for name in _listed(env, "RESTRICTED_MODELS"))
@@ -58,7 +60,7 @@ def read_settings(environment: Mapping[str, str]) -> Settings:
         provider,
         Policy(restricted, _preferences(env, provider), seed),
         env.get("EVALUATION_RUN_ID", "unknown-eval-run").encode(errors="replace").decode(),
-        money.parsed(env.get("MAX_COST_USD", _DEFAULT_CAP), "MAX_COST_USD"),
+        money.parsed(env.get("MAX_COST_USD", str(DEFAULT_CAP_USD)), "MAX_COST_USD"),
         "MAX_COST_USD" in env,
         Path(folder) if folder else None,
         max_payload_bytes,

@@ -4,9 +4,8 @@ from dataclasses import dataclass, field
 
 from counterfoil.records.kept import KeptCall
 from counterfoil.records.record import Record
-from counterfoil.tracing.spans import as_json
 from counterfoil.wire import jsontext
-from counterfoil.wire.jsontext import JsonObject, as_object, as_objects, as_text
+from counterfoil.wire.jsontext import JsonObject, as_json, as_object, as_objects, as_text
 from counterfoil.wire.transcript import Turn, reply_turns
 
 _NO_PARAMETERS = frozenset({"model", "messages", "input", "prompt", "system", "instructions", "tools"})

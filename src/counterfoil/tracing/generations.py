@@ -4,8 +4,9 @@ from counterfoil import money
 from counterfoil.clock import to_datetime
 from counterfoil.records.record import Record
 from counterfoil.tracing.content import Content, arguments_of, content_of, is_conversation
-from counterfoil.tracing.spans import Attributes, Span, as_json, as_root, observation, of_the_trace, span_id_for
+from counterfoil.tracing.spans import Attributes, Span, as_root, observation, of_the_trace, span_id_for
 from counterfoil.usage import Usage
+from counterfoil.wire.jsontext import as_json
 from counterfoil.wire.transcript import Turn
 
 # Langfuse adds these up, so no token may be in two.

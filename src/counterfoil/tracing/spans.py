@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from counterfoil.wire import jsontext
+from counterfoil.wire.jsontext import as_json
 
 Value = str | bool | int | float | tuple[str, ...] | None  # None is left out
 Attributes = dict[str, Value]
@@ -57,7 +57,3 @@ def observation(kind: str, metadata: Mapping[str, object], error: str | None = N
 
 def as_root() -> Attributes:
     return {"langfuse.internal.as_root": True, "langfuse.internal.is_app_root": True}
-
-
-def as_json(value: object) -> str:
-    return jsontext.dumps(value).decode()

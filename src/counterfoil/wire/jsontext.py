@@ -68,6 +68,10 @@ def dumps(value: object) -> bytes:
         return json.dumps(value, separators=(",", ":")).encode()
 
 
+def as_json(value: object) -> str:
+    return dumps(value).decode()
+
+
 def strict(data: bytes) -> bytes:
     """The same bytes if they are valid JSON, or else the same value written again."""
     try:
@@ -101,6 +105,10 @@ def load_members(data: bytes) -> Members:
         return _decode_members(data)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return {name: msgspec.Raw(dumps(value)) for name, value in load_object(data).items()}
+
+
+def without(fields: JsonObject, *names: str) -> JsonObject:
+    return {name: value for name, value in fields.items() if name not in names}
 
 
 def member(members: Members, name: str) -> Any:

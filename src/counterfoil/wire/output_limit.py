@@ -17,7 +17,7 @@ _FIELDS: MappingProxyType[ProtocolName, tuple[str, ...]] = MappingProxyType(
 )
 _USEFUL_TOKENS = 256
 _LEAST_LIMIT = 16  # that the Responses API takes
-_LEAST_THINKING = 1024  # that Anthropic takes
+LEAST_THINKING = 1024  # that Anthropic takes
 
 
 def stated_limit(request: ModelRequest, protocol: ProtocolName) -> int | None:
@@ -37,7 +37,7 @@ def answers_wanted(request: ModelRequest) -> int:
 
 
 def fewest_useful(request: ModelRequest, limit: int) -> int:
-    thinking = _LEAST_THINKING if _thinking_budget(request) else 0
+    thinking = LEAST_THINKING if _thinking_budget(request) else 0
     return min(limit, max(thinking + min(_USEFUL_TOKENS, limit // 2), _LEAST_LIMIT))
 
 
@@ -50,7 +50,7 @@ def lowered(request: ModelRequest, body: bytes, protocol: ProtocolName, limit: i
         edit = jsontext.replace_member if name in request.members else jsontext.add_member
         body = edit(body, name, min(limit, as_count(request.get(name)) or limit))
     if _thinking_budget(request) >= limit:
-        thinking = request.get("thinking") | {"budget_tokens": max(limit // 2, _LEAST_THINKING)}
+        thinking = request.get("thinking") | {"budget_tokens": max(limit // 2, LEAST_THINKING)}
         body = jsontext.replace_member(body, "thinking", thinking)
     return body
 

@@ -105,5 +105,9 @@ def _ambiguous(rule: str) -> HttpError:
     return HttpError(400, "ambiguous_request", f"This key has limits, so {rule}.")
 
 
+def nested_too_deeply() -> HttpError:
+    return _bad_body(BadJson("is nested too deeply"))
+
+
 def _bad_body(error: BadJson) -> HttpError:
     return HttpError(400, "invalid_json", f"The request body {error}.")

@@ -6,6 +6,7 @@ Text would go wrong twice: a piece can end inside a character, and U+2028 is no 
 import re
 from collections.abc import Iterator
 
+CONTENT_TYPE = (b"content-type", b"text/event-stream")
 KEEP_ALIVE = b": keep-alive\n\n"
 
 _BLANK_LINE = re.compile(rb"(?>\r\n|\n|\r){2}")

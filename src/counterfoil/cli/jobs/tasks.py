@@ -2,13 +2,9 @@
 
 import os
 import re
-import tarfile
-import zipfile
-import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from gzip import BadGzipFile
 from itertools import islice
 from pathlib import Path, PurePath
 from urllib.parse import urlsplit
@@ -16,10 +12,8 @@ from urllib.parse import urlsplit
 from counterfoil.cli.jobs.packing import contents_of, pack
 from counterfoil.config.providers import is_http_url
 from counterfoil.errors import ConfigError
-from counterfoil.runs.archive_entries import entries_of
+from counterfoil.runs.archive_entries import DAMAGE, entries_of
 from counterfoil.runs.unpack import MAX_ENTRIES
-
-_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, BadGzipFile, EOFError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -68,7 +62,7 @@ def _listed(archive: Path) -> list[Path]:
         raise ConfigError(f"{archive}: give the folder that holds it.")
     try:
         return [Path(entry.name) for entry in islice(entries_of(archive, lambda size: None), MAX_ENTRIES + 1)]
-    except _DAMAGE:
+    except DAMAGE:
         raise ConfigError(f"{archive}: is damaged, or is neither a tar.gz nor a zip.") from None
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from counterfoil.cli.terminal import dollars, duration, printable
+from counterfoil.cli.terminal import about_dollars, duration, printable
 from counterfoil.wire.jsontext import JsonObject
 
 
@@ -10,7 +10,7 @@ def cost(usage: JsonObject) -> str:
     """With ~ if a part is estimated, and with + if a part is unknown."""
     if (usd := usage["cost_usd"]) is None or (usage["unpriced_requests"] and not usd):
         return "unknown"
-    amount = dollars(round(usd, 2) if usd >= 1 else float(f"{usd:.3g}"))
+    amount = about_dollars(usd, 3)
     return f"{'~' * bool(usage['estimated_requests'])}{amount}{'+' * bool(usage['unpriced_requests'])}"
 
 

@@ -3,19 +3,19 @@
 import mmap
 import os
 import re
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
+from counterfoil.clock import to_us
 from counterfoil.runs.harbor.job import Job
 from counterfoil.runs.harbor.plugin.door import COMPLAINT, OUT_OF_DISK, OUT_OF_MEMORY
 from counterfoil.runs.harbor.process import Ending
 from counterfoil.runs.harbor.types import Outcome
 
 PHASES = ("environment_setup", "agent_setup", "agent_execution", "verifier")
-_EPOCH = datetime.fromtimestamp(0, UTC)
 _LARGEST_RESULT = 32 << 20
 _LONGEST_ERROR = 2000
 _MOST_REWARDS = 100
@@ -129,9 +129,5 @@ def _phases(parts: list[_Result]) -> dict[str, tuple[int, int]]:
     for name in PHASES:
         spans = [span for part in parts if (span := getattr(part, name)) and span.started_at and span.finished_at]
         if spans:
-            phases[name] = _microseconds(spans[0].started_at), _microseconds(spans[-1].finished_at)
+            phases[name] = to_us(spans[0].started_at), to_us(spans[-1].finished_at)
     return phases
-
-
-def _microseconds(moment: datetime) -> int:
-    return (moment - _EPOCH) // timedelta(microseconds=1)

@@ -6,13 +6,13 @@ from functools import partial
 
 from counterfoil.config import Target
 from counterfoil.config.web_search import WebSearch
-from counterfoil.errors import HttpError
 from counterfoil.gateway.call import Call
 from counterfoil.gateway.ports import Searching, Sink
 from counterfoil.records.gate import LiveGate
 from counterfoil.tools.search.backends import Backends
 from counterfoil.tools.search.rounds import Retold, Rounds
 from counterfoil.tools.search.rows import Row
+from counterfoil.wire.request import nested_too_deeply
 from counterfoil.wire.search.dialects import DIALECTS
 
 
@@ -36,7 +36,7 @@ class Interceptor:
             dialogue = new_dialogue(asked)
             request = dialogue.first()
         except RecursionError:
-            raise HttpError(400, "invalid_json", "The request body is nested too deeply.") from None
+            raise nested_too_deeply() from None
         if request is None or dialogue.wish is None:
             return Retold(request) if request else None
         splice = new_splice(asked, dialogue.function, call.visit.request_id)

@@ -1,6 +1,6 @@
 """Chat chunks to a chat completion."""
 
-from counterfoil.wire.jsontext import JsonObject, as_count, as_object, as_objects
+from counterfoil.wire.jsontext import JsonObject, as_count, as_object, as_objects, without
 from counterfoil.wire.rebuild.base import GrowingText, append_items, append_text, settled
 
 _PADDING = ("obfuscation", "p")
@@ -84,7 +84,7 @@ class _Choice:
         if call is None or (delta.get("id") and call.get("id") and delta["id"] != call["id"]):
             call = self._tool_call_at[index] = {}
             self._tool_calls.append(call)
-        _merge(call, {name: value for name, value in delta.items() if name != "index"})
+        _merge(call, without(delta, "index"))
 
     def _add_parts(self, content: object) -> None:
         """Mistral's content switches between a list of parts and a string."""

@@ -1,6 +1,6 @@
 """Image events to an images response. Partial images are previews, and are left out."""
 
-from counterfoil.wire.jsontext import JsonObject, as_text
+from counterfoil.wire.jsontext import JsonObject, as_text, without
 
 
 class ImagesRebuilder:
@@ -9,7 +9,7 @@ class ImagesRebuilder:
 
     def add(self, event: JsonObject) -> None:
         if as_text(event.get("type")).endswith(".completed"):
-            rest = {name: value for name, value in event.items() if name not in ("type", "created_at", "b64_json")}
+            rest = without(event, "type", "created_at", "b64_json")
             self._reply = {"created": event.get("created_at"), "data": [{"b64_json": event.get("b64_json")}], **rest}
         elif event.get("error"):
             self._reply = {"error": event["error"]}

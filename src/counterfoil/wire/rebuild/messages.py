@@ -1,7 +1,7 @@
 """Anthropic's events to a message."""
 
 from counterfoil.wire import jsontext
-from counterfoil.wire.jsontext import BadJson, JsonObject, as_count, as_object
+from counterfoil.wire.jsontext import BadJson, JsonObject, as_count, as_object, without
 from counterfoil.wire.messages import update_usage
 from counterfoil.wire.rebuild.base import append_items, append_text, settled
 
@@ -30,7 +30,7 @@ class MessagesRebuilder:
                 self._message |= as_object(event.get("message"))
                 update_usage(self._usage, self._message.get("usage"))
             case "message_delta":
-                beside = {name: value for name, value in event.items() if name not in ("type", "delta", "usage")}
+                beside = without(event, "type", "delta", "usage")
                 self._message |= as_object(event.get("delta")) | beside
                 update_usage(self._usage, event.get("usage"))
             case "error":

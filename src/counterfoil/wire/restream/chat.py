@@ -1,10 +1,10 @@
 """A chat completion as chunks."""
 
-from counterfoil.wire.jsontext import JsonObject, as_object, as_objects
+from counterfoil.wire.jsontext import JsonObject, as_object, as_objects, without
 
 
 def chunks(reply: JsonObject, wants_usage: bool) -> list[JsonObject]:
-    head = _but(reply, "choices", "usage", "error") | {"object": "chat.completion.chunk"}
+    head = without(reply, "choices", "usage", "error") | {"object": "chat.completion.chunk"}
     found = []
     for place, choice in enumerate(as_objects(reply.get("choices"))):
         delta = {"role": "assistant"} | as_object(choice.get("message"))
@@ -12,13 +12,9 @@ def chunks(reply: JsonObject, wants_usage: bool) -> list[JsonObject]:
             delta["tool_calls"] = [call | {"index": index} for index, call in enumerate(calls)]
         start = {"index": choice.get("index", place), "logprobs": choice.get("logprobs"), "finish_reason": None}
         found.append(head | {"choices": [start | {"delta": delta}]})
-        found.append(head | {"choices": [start | _but(choice, "message") | {"delta": {}, "logprobs": None}]})
+        found.append(head | {"choices": [start | without(choice, "message") | {"delta": {}, "logprobs": None}]})
     # A client that has not asked for usage expects a choice in every chunk.
     if not found or (wants_usage and reply.get("usage")):
         found.append(head | {"choices": []})
     found[-1] |= {name: reply[name] for name in ("usage", "error") if reply.get(name)}
     return found
-
-
-def _but(fields: JsonObject, *names: str) -> JsonObject:
-    return {name: value for name, value in fields.items() if name not in names}

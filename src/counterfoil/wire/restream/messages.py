@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 
-from counterfoil.wire import jsontext
-from counterfoil.wire.jsontext import JsonObject, as_objects
+from counterfoil.wire.jsontext import JsonObject, as_json, as_objects, without
 
 _ENDING = ("stop_reason", "stop_sequence")
 
 
 def events(reply: JsonObject) -> Iterator[JsonObject]:
-    start = {name: value for name, value in reply.items() if name != "error"} | dict.fromkeys(_ENDING)
+    start = without(reply, "error") | dict.fromkeys(_ENDING)
     yield {"type": "message_start", "message": start | {"content": []}}
     for index, block in enumerate(as_objects(reply.get("content"))):
         emptied, deltas = _taken_apart(block)
@@ -31,7 +30,7 @@ def _taken_apart(block: JsonObject) -> tuple[JsonObject, list[JsonObject]]:
             emptied[name] = ""
             deltas.append({"type": f"{name}_delta", name: block[name]})
     if "input" in block:
-        arguments = emptied.pop("partial_json", None) or jsontext.dumps(block["input"]).decode()
+        arguments = emptied.pop("partial_json", None) or as_json(block["input"])
         emptied["input"] = {}
         deltas.append({"type": "input_json_delta", "partial_json": arguments})
     return emptied, deltas

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from counterfoil.wire.jsontext import JsonObject, as_object, as_objects
+from counterfoil.wire.jsontext import JsonObject, as_object, as_objects, without
 from counterfoil.wire.output_limit import answers_wanted
 from counterfoil.wire.search import openai_choice
 from counterfoil.wire.search.dialogue import Dialogue, Lookups
@@ -57,4 +57,4 @@ def choice_in(reply: JsonObject) -> JsonObject:
 
 def _without_citations(message: JsonObject) -> JsonObject:
     """A strict provider refuses a field that it does not know."""
-    return {name: value for name, value in message.items() if name != "annotations"}
+    return without(message, "annotations")

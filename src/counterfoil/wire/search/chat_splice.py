@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from counterfoil.errors import HttpError
 from counterfoil.wire import sse
 from counterfoil.wire.error_body import error_body
-from counterfoil.wire.jsontext import JsonObject, as_object, as_objects, as_text
+from counterfoil.wire.jsontext import JsonObject, as_object, as_objects, as_text, without
 from counterfoil.wire.protocols import CHAT
 from counterfoil.wire.search.chat_dialogue import choice_in
 from counterfoil.wire.search.splice import Events, Splice
@@ -85,7 +85,7 @@ class ChatSplice(Splice):
             self._has_failed = True
             yield event
             return
-        delta = {name: value for name, value in as_object(choice.get("delta")).items() if name != "tool_calls"}
+        delta = without(as_object(choice.get("delta")), "tool_calls")
         if self._past:
             delta.pop("role", None)
         if as_text(delta.get("content")) and not self._has_spoken:
@@ -93,7 +93,7 @@ class ChatSplice(Splice):
             if as_text((self._message or {}).get("content")):
                 delta["content"] = _BETWEEN_ROUNDS + delta["content"]
         if any(delta.values()):
-            chunk = {name: value for name, value in event.items() if name != "usage"} | (self._head or {})
+            chunk = without(event, "usage") | (self._head or {})
             yield chunk | {"choices": [choice | {"delta": delta, "finish_reason": None}]}
 
     def _done(self, raw: bytes) -> bytes:

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from counterfoil.wire import jsontext
-from counterfoil.wire.jsontext import BadJson, as_object, as_text
+from counterfoil.wire.jsontext import BadJson, as_json, as_object, as_text
 
 MAX_QUERY = 1000  # characters
 
@@ -40,7 +40,7 @@ class Finding(NamedTuple):
     fault: Fault | None = None
 
     def for_the_model(self) -> str:
-        return explained(self.fault) if self.fault else jsontext.dumps({"results": self.results}).decode()
+        return explained(self.fault) if self.fault else as_json({"results": self.results})
 
 
 @dataclass(slots=True)
@@ -59,7 +59,7 @@ def explained(fault: str) -> str:
 
 
 def arguments_for(query: str) -> str:
-    return jsontext.dumps({"query": query}).decode()
+    return as_json({"query": query})
 
 
 def query_in(arguments: object) -> str:

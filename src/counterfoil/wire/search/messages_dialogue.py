@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from counterfoil.wire.jsontext import JsonObject, as_object, as_objects, as_text
+from counterfoil.wire.jsontext import JsonObject, as_object, as_objects, as_text, without
 from counterfoil.wire.search.dialogue import Dialogue, Lookups
 from counterfoil.wire.search.lookup import NOT_KEPT, NOT_RUN, Finding, Result, explained
 from counterfoil.wire.search.wish import FUNCTION, Wish
@@ -30,7 +30,7 @@ class MessagesDialogue(Dialogue):
     def _later_choice(self, *, may_search: bool) -> object:
         choice = as_object(self._first_choice())
         if choice.get("type") == "any" or choice.get("name") == self.function:
-            return {name: value for name, value in choice.items() if name != "name"} | {"type": "auto"}
+            return without(choice, "name") | {"type": "auto"}
         return choice or None
 
     def _retold(self, history: list[Any]) -> list[Any]:
@@ -107,7 +107,7 @@ def _result(entry: JsonObject) -> Result:
 
 def _without_search_citations(block: JsonObject) -> JsonObject:
     if any(citation.get("type") == "web_search_result_location" for citation in as_objects(block.get("citations"))):
-        return {name: value for name, value in block.items() if name != "citations"}
+        return without(block, "citations")
     return block
 
 

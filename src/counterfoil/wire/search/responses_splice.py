@@ -6,12 +6,11 @@ from functools import cached_property
 from counterfoil.errors import HttpError
 from counterfoil.wire.jsontext import JsonObject, as_count, as_object, as_objects, as_text
 from counterfoil.wire.protocols import RESPONSES
+from counterfoil.wire.responses import CLOSING_EVENTS
 from counterfoil.wire.restream import responses as restream
 from counterfoil.wire.search.lookup import Lookup
 from counterfoil.wire.search.parts import PartsSplice
 from counterfoil.wire.search.splice import Events
-
-_CLOSING = ("response.completed", "response.incomplete", "response.failed", "response.cancelled")
 
 
 class ResponsesSplice(PartsSplice):
@@ -53,7 +52,7 @@ class ResponsesSplice(PartsSplice):
         return response | {name: value for name, value in asked.items() if name in response}
 
     def _passed(self, event: JsonObject) -> Events:
-        if event.get("type") in _CLOSING:
+        if event.get("type") in CLOSING_EVENTS:
             self._end_round(self._rebuilder.result() or {})
             self._indexes.clear()
             for place in range(self._first_unsent, len(self._parts)):

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from types import MappingProxyType
 
 from counterfoil.config.types import ProtocolName
-from counterfoil.errors import HttpError
 from counterfoil.wire import jsontext
 from counterfoil.wire.protocols import CHAT, MESSAGES, RESPONSES
-from counterfoil.wire.request import ModelRequest
+from counterfoil.wire.request import ModelRequest, nested_too_deeply
 from counterfoil.wire.translate.notes import Notes
 from counterfoil.wire.translate.replies.base import Reader, Writer
 from counterfoil.wire.translate.replies.from_chat import ChatReader
@@ -43,7 +42,7 @@ def translate(request: ModelRequest, client: ProtocolName, target: Target) -> Tr
         fields.note_unread()
         return Translation(jsontext.dumps(body), fields.notes, _CLIENTS[client], reader)
     except RecursionError:
-        raise HttpError(400, "invalid_json", "The request body is nested too deeply.") from None
+        raise nested_too_deeply() from None
 
 
 def _prepare(request: Fields, client: ProtocolName, target: Target) -> tuple[jsontext.JsonObject, Reader]:

@@ -4,8 +4,8 @@ Providers want their reasoning back in a tool conversation, each in its own fiel
 `signature`, or a reasoning item's `encrypted_content`. That is plain JSON, so the privacy gate can mask what is in it.
 """
 
-from counterfoil.wire.jsontext import JsonObject, as_object, as_objects, as_text
-from counterfoil.wire.translate.toolbox import as_json, parsed_object
+from counterfoil.wire.jsontext import JsonObject, as_json, as_object, as_objects, as_text
+from counterfoil.wire.translate.toolbox import parsed_object
 
 TEXT_FIELDS = ("reasoning_content", "reasoning")
 SIGNATURE_FIELDS = ("extra_content", "thought_signature")  # Gemini's, on a message or on a tool call

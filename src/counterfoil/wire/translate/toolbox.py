@@ -54,10 +54,6 @@ def plain(name: str, limit: int) -> str:
     return f"{_NOT_PLAIN.sub('_', name[: limit - 9])}_{hashlib.sha256(jsontext.dumps(name)).hexdigest()[:8]}"
 
 
-def as_json(value: object) -> str:
-    return jsontext.dumps(value).decode()
-
-
 def parsed_object(text: str) -> JsonObject | None:
     try:
         return jsontext.load_object(text.encode(errors="backslashreplace"))

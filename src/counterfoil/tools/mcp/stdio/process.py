@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from counterfoil.config.types import McpServer
+from counterfoil.tools.mcp.stdio.keeper import NOT_FOUND, NOT_RUNNABLE, SIGNALLED
 from counterfoil.wire import jsonrpc
 from counterfoil.wire.jsonrpc import Message
 from counterfoil.wire.jsontext import BadJson
@@ -117,9 +118,10 @@ class Process:
 
 
 def _in_words(status: int) -> str:
-    """The keeper reports as a shell would."""
-    if status == 127:
+    if status == NOT_FOUND:
         return "could not be started: its command was not found"
-    if status == 126:
+    if status == NOT_RUNNABLE:
         return "could not be started: its command is not a program that may be run"
-    return f"exited with status {status}" if 0 <= status <= 128 else f"was ended by signal {abs(status) % 128}"
+    return (
+        f"exited with status {status}" if 0 <= status <= SIGNALLED else f"was ended by signal {abs(status) % SIGNALLED}"
+    )

@@ -11,7 +11,7 @@ from counterfoil.tools.mcp.operation import SESSION_HEADER, Operation
 from counterfoil.wire import jsonrpc, sse
 from counterfoil.wire.jsonrpc import Message
 
-_STREAM = (b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")
+_STREAM = sse.CONTENT_TYPE, (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")
 _KEEP_ALIVE_SECONDS = 15
 
 

@@ -6,12 +6,12 @@ A call streams as it comes. One that starts while another is unfinished waits fo
 from collections import deque
 from dataclasses import dataclass, field
 
-from counterfoil.wire.jsontext import JsonObject, as_count, as_object, as_text
+from counterfoil.wire.jsontext import JsonObject, as_count, as_json, as_object, as_text
 from counterfoil.wire.translate import thoughts
 from counterfoil.wire.translate.notes import Notes
 from counterfoil.wire.translate.replies.base import Writer, new_id
 from counterfoil.wire.translate.replies.chat_reasoning import Reasoning
-from counterfoil.wire.translate.toolbox import as_json, parsed_object
+from counterfoil.wire.translate.toolbox import parsed_object
 
 
 @dataclass(slots=True)

@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 from counterfoil.wire import jsontext
 from counterfoil.wire.error_body import error_type
-from counterfoil.wire.jsontext import BadJson, JsonObject, as_count, as_object, as_objects, as_text
-from counterfoil.wire.translate.toolbox import as_json
+from counterfoil.wire.jsontext import BadJson, JsonObject, as_count, as_json, as_object, as_objects, as_text, without
 
 _MAX_PLAIN_MESSAGE = 4000
 
@@ -43,5 +42,5 @@ def from_object(reply: JsonObject, status: int | None = None) -> Failure:
     kind = as_text(error.pop("type", None))
     code = as_count(error.get("code")) or 0
     fallback = error_type(status or (code if 400 <= code < 600 else 502))
-    extras = {name: value for name, value in error.items() if name not in ("object", "choices", "usage")}
+    extras = without(error, "object", "choices", "usage")
     return Failure(message, fallback if kind in ("", "error") else kind, extras)

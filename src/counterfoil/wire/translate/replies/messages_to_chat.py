@@ -5,13 +5,12 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 
 from counterfoil.usage import Usage
-from counterfoil.wire.jsontext import JsonObject, as_count, as_object, as_objects, as_text
+from counterfoil.wire.jsontext import JsonObject, as_count, as_json, as_object, as_objects, as_text
 from counterfoil.wire.restream import messages
 from counterfoil.wire.translate.notes import Notes, label
 from counterfoil.wire.translate.replies.base import new_id
 from counterfoil.wire.translate.replies.failure import Failure
 from counterfoil.wire.translate.requests.chat_turns import CLAUDE_FORMAT
-from counterfoil.wire.translate.toolbox import as_json
 
 _FINISH_REASONS = MappingProxyType(
     dict.fromkeys(("", "end_turn", "stop_sequence"), "stop")

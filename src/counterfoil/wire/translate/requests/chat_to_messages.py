@@ -3,12 +3,12 @@
 from types import MappingProxyType
 
 from counterfoil.wire.jsontext import JsonObject
+from counterfoil.wire.output_limit import LEAST_THINKING
 from counterfoil.wire.translate.requests.chat_turns import cache_marker, read_turns
 from counterfoil.wire.translate.requests.fields import Fields
 from counterfoil.wire.translate.target import Target
 from counterfoil.wire.translate.toolbox import object_schema
 
-_LEAST_THINKING = 1024
 _THINKING_BUDGETS = MappingProxyType(
     {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384, "xhigh": 32768, "max": 32768}
 )
@@ -114,7 +114,7 @@ def _set_thinking(request: Fields, target: Target, body: JsonObject) -> None:
         body["thinking"] = {"type": "adaptive", "display": "summarized"}
         body.setdefault("output_config", {})["effort"] = "low" if effort == "minimal" else effort
     else:
-        budget = max(min(_THINKING_BUDGETS[effort], body["max_tokens"] // 2), _LEAST_THINKING)
+        budget = max(min(_THINKING_BUDGETS[effort], body["max_tokens"] // 2), LEAST_THINKING)
         body["thinking"] = {"type": "enabled", "budget_tokens": budget}
 
 
@@ -123,7 +123,7 @@ def _obstacle_to_thinking(target: Target, body: JsonObject) -> str:
         return "a forced tool call"
     if target.thinks_adaptively:
         return ""
-    if body["max_tokens"] <= _LEAST_THINKING:
+    if body["max_tokens"] <= LEAST_THINKING:
         return "a low output limit"
     # A turn that is under way must have begun with signed thinking, which most Chat clients do not send back.
     opening = None

@@ -1,16 +1,16 @@
 """Anthropic's content blocks and tools, in Chat's terms."""
 
-from counterfoil.wire.jsontext import JsonObject, as_text
+from counterfoil.wire.jsontext import JsonObject, as_json, as_text
+from counterfoil.wire.search.messages_dialogue import EXTRACT_MARK
 from counterfoil.wire.translate.requests.chat_body import ChatBody
 from counterfoil.wire.translate.requests.conversation import Parts, text_part
 from counterfoil.wire.translate.requests.fields import Fields
-from counterfoil.wire.translate.toolbox import Tool, as_json
+from counterfoil.wire.translate.toolbox import Tool
 
 # The client runs these, but only Claude knows their schemas.
 _BUILT_IN_CLIENT_TOOLS = ("bash_", "text_editor_", "computer_", "memory_", "browser_")
 # Claude Code's first system block. It can change with every call, which would defeat the provider's cache.
 _BILLING_LINE = "x-anthropic-billing-header:"
-_OWN_EXTRACT = "counterfoil-1:"  # as wire.search writes it
 
 
 def offer_tool(chat: ChatBody, tool: Fields) -> None:
@@ -111,9 +111,9 @@ def _parts_of(chat: ChatBody, block: Fields) -> Parts:
 
 def _extract(result: Fields) -> Parts:
     """That of the gateway's own search can be read. Anthropic's is encrypted."""
-    if not as_text(result.raw.get("encrypted_content")).startswith(_OWN_EXTRACT):
+    if not as_text(result.raw.get("encrypted_content")).startswith(EXTRACT_MARK):
         return []
-    return [text_part(result.text("encrypted_content").removeprefix(_OWN_EXTRACT))]
+    return [text_part(result.text("encrypted_content").removeprefix(EXTRACT_MARK))]
 
 
 def _document(chat: ChatBody, source: Fields) -> Parts:

@@ -1,11 +1,11 @@
 """The input items of a Responses request, in Chat's terms."""
 
-from counterfoil.wire.jsontext import JsonObject
+from counterfoil.wire.jsontext import JsonObject, as_json
 from counterfoil.wire.translate.requests.chat_body import ChatBody
 from counterfoil.wire.translate.requests.conversation import Parts, text_part
 from counterfoil.wire.translate.requests.fields import Fields
 from counterfoil.wire.translate.requests.responses_tools import TOOL_SEARCH, named, offer_tools
-from counterfoil.wire.translate.toolbox import Tool, as_json
+from counterfoil.wire.translate.toolbox import Tool
 
 # Codex labels a message between agents as encrypted even where it is plain text. OpenAI's ciphertext starts so.
 _CIPHERTEXT = "gAAAAA"
