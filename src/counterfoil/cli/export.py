@@ -11,7 +11,8 @@ import typer
 
 from counterfoil.cli import filters
 from counterfoil.cli.kept import kept_checkpoint
-from counterfoil.cli.options import DatabaseUrl, DataDir, kept_run, notary_of, operator_desk
+from counterfoil.cli.opening import kept_run, notary_of, operator_desk
+from counterfoil.cli.options import DatabaseUrl, DataDir
 from counterfoil.cli.terminal import counted, printable, progress_bar
 from counterfoil.errors import ConfigError
 from counterfoil.files import written_whole
@@ -82,9 +83,7 @@ def export(
     if narrowed:
         raise ConfigError("A bundle leaves nothing out, so its only filters are --run, or --since and --until.")
     context.params["kept_size"] = kept_checkpoint(checkpoint).size if checkpoint else None
-    return _export_records(
-        Bundle(desk, notary_of(desk, data_dir), filters.query_of(context, BundleQuery)), "record", out
-    )
+    return _export_records(Bundle(desk, notary_of(desk), filters.query_of(context, BundleQuery)), "record", out)
 
 
 def _export_records(records: "Bundle | Export", noun: str, out: Path | None) -> None:

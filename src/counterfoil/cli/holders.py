@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, operator_desk
+from counterfoil.cli.opening import operator_desk
+from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir
 from counterfoil.cli.terminal import Table, dollars, print_json
 from counterfoil.wire.jsontext import JsonObject
 

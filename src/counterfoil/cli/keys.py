@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from counterfoil.cli.holders import Budget, HolderCommands, Mode, Period, ResetDay, fields_given, limit_option
-from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, checked, operator_desk
+from counterfoil.cli.opening import operator_desk
+from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, checked
 from counterfoil.cli.terminal import print_json
 from counterfoil.clock import iso, now_us
 from counterfoil.errors import ConfigError

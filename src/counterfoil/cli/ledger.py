@@ -5,7 +5,8 @@ import sys
 
 import typer
 
-from counterfoil.cli.options import DatabaseUrl, DataDir, data_folder, notary_of, operator_desk
+from counterfoil.cli.opening import notary_of, operator_desk
+from counterfoil.cli.options import DatabaseUrl, DataDir, data_folder
 from counterfoil.cli.terminal import printable
 
 
@@ -18,14 +19,14 @@ def commands() -> typer.Typer:
 
 def key(data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
     """Print the verifier key. It is public."""
-    print(printable(str(notary_of(operator_desk(data_dir, database_url), data_dir).key)))
+    print(printable(str(notary_of(operator_desk(data_dir, database_url)).key)))
 
 
 def checkpoint(data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
     """Print a signed checkpoint of everything written so far."""
     desk = operator_desk(data_dir, database_url)
     desk.await_records()
-    sys.stdout.buffer.write(notary_of(desk, data_dir).checkpoint().note.encode())
+    sys.stdout.buffer.write(notary_of(desk).checkpoint().note.encode())
 
 
 def rotate_key(data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:

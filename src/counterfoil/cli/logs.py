@@ -11,7 +11,8 @@ import typer
 
 from counterfoil.cli import filters
 from counterfoil.cli.log_view import call_table, describe, table_row
-from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, existing_database, kept_run
+from counterfoil.cli.opening import existing_database, kept_run
+from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir
 from counterfoil.cli.terminal import print_json
 from counterfoil.errors import ConfigError
 

@@ -4,8 +4,11 @@ from typing import Annotated
 
 import typer
 
-from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, operator_desk
+from counterfoil.cli.opening import operator_desk
+from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir
 from counterfoil.cli.terminal import Table, counted, dollars, print_json, say
+
+_NO_CLAIM = ("-", "-", "-")
 
 
 def commands() -> typer.Typer:
@@ -27,7 +30,7 @@ def show(
         return print_json(nodes)
     if not nodes:
         return say("No node is running. Only servers on PostgreSQL are listed.")
-    rows: list[tuple[object, ...]] = []
+    rows = []
     for node in nodes:
         about = (
             node["id"],
@@ -36,7 +39,7 @@ def show(
             "alive" if node["is_alive"] else f"silent since {node['seen_at']}",
         )
         claims = [(claim["cap"], claim["day"], dollars(claim["amount_usd"])) for claim in node["claims"]]
-        rows += [(*about, *claim) for claim in claims] or [(*about, None, None, None)]
+        rows += [(*about, *claim) for claim in claims or [_NO_CLAIM]]
     return Table("NODE", "HOST", "PID", "STATE", "CAP", "DAY", "CLAIMED", numeric=["PID", "CLAIMED"]).print(rows)
 
 

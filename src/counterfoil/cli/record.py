@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from counterfoil import money
-from counterfoil.cli.options import ConfigFile, Upstream, kept_run
+from counterfoil.cli.opening import kept_run
+from counterfoil.cli.options import ConfigFile, Upstream
 from counterfoil.cli.receipt import print_receipt
 from counterfoil.cli.terminal import counted, say
 from counterfoil.errors import ConfigError

@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, checked, operator_desk
+from counterfoil.cli.opening import operator_desk
+from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, checked
 from counterfoil.cli.terminal import counted, print_json
 from counterfoil.errors import ConfigError
 

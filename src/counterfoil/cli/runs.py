@@ -7,7 +7,8 @@ import typer
 
 from counterfoil.cli.jobs.manage import cancel, download, list_jobs, watch
 from counterfoil.cli.jobs.submit import submit
-from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, operator_desk
+from counterfoil.cli.opening import operator_desk
+from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir
 from counterfoil.cli.runs_setup import setup
 from counterfoil.cli.terminal import Table, print_json
 

@@ -101,7 +101,7 @@ def serve(
 
 
 def _origin(public_url: str) -> str:
-    from counterfoil.config.providers import is_http_url
+    from counterfoil.config.checks import is_http_url
 
     url = public_url.strip().rstrip("/").lower()
     if not (is_http_url(url) and re.fullmatch(r"https?://[\w.:\[\]-]+", url, re.ASCII)):

@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from counterfoil.cli import filters
-from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, kept_run, operator_desk
+from counterfoil.cli.opening import kept_run, operator_desk
+from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir
 from counterfoil.cli.terminal import Table, about_dollars, counted, dollars, duration, print_json
 from counterfoil.wire.jsontext import JsonObject
 

@@ -5,15 +5,8 @@ from typing import Annotated
 
 import typer
 
-from counterfoil.cli.options import (
-    ConfigFile,
-    DatabaseUrl,
-    DataDir,
-    LogFormat,
-    LogLevel,
-    data_folder,
-    existing_database,
-)
+from counterfoil.cli.opening import existing_database
+from counterfoil.cli.options import ConfigFile, DatabaseUrl, DataDir, LogFormat, LogLevel, data_folder
 
 
 def worker(
@@ -30,8 +23,8 @@ def worker(
     log_level: LogLevel = None,
 ) -> None:
     """Run a server's queued jobs, to add capacity."""
+    from counterfoil.config.checks import checked_url
     from counterfoil.config.load import load_worker_config
-    from counterfoil.config.providers import checked_url
     from counterfoil.server.output import start_logging
     from counterfoil.server.worker import work
 

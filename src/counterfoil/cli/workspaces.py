@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from counterfoil.cli.holders import Budget, HolderCommands, Mode, Period, ResetDay, fields_given, limit_option
-from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, checked, operator_desk
+from counterfoil.cli.opening import operator_desk
+from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, checked
 
 if TYPE_CHECKING:
     from counterfoil.services.desk import Desk

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from counterfoil.config.checks import is_http_url
 from counterfoil.config.mcp import read_mcp_servers
 from counterfoil.config.model_tables import read_routes
 from counterfoil.config.provider_tables import read_providers
-from counterfoil.config.providers import is_http_url
 from counterfoil.config.runs import read_runs
 from counterfoil.config.smart_routing import SmartRouting, check_smart_routing
 from counterfoil.config.syntax import parse

@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct
 
-from counterfoil.config.providers import is_http_url, required_key
-from counterfoil.config.tables import Mistake, as_table, read_table, required_secret
+from counterfoil.config.checks import is_http_url, required_key, required_secret
+from counterfoil.config.tables import Mistake, as_table, read_table
 from counterfoil.config.types import McpServer
 from counterfoil.config.values import Ascii, Count, Seconds, Text
 from counterfoil.files import located

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from counterfoil.config.checks import checked_url, key_from, required_key
 from counterfoil.config.presets import CUSTOM, PRESETS, Preset, host_searches
-from counterfoil.config.providers import checked_url, key_from, required_key
 from counterfoil.config.tables import KeyPath, Mistake, as_table, read_table, spell, suggest
 from counterfoil.config.types import PROTOCOL_NAMES, AuthStyle, KeyCommand, ProtocolName, Provider
 from counterfoil.config.values import Ascii, OptionalSwitch, Seconds, Text

@@ -36,14 +36,6 @@ def suggest(word: str, choices: Collection[str]) -> str:
     return f'Did you mean "{close[0]}"?' if close else f"The choices are: {', '.join(choices) or 'none yet'}."
 
 
-def required_secret(secret: str | None, variable: str, path: KeyPath) -> str:
-    if not secret:
-        # A real key can look like a variable's name, but seldom like one in capitals.
-        shown = variable if variable.isupper() else "that it names"
-        raise Mistake(path, f"the variable {shown} is not set. Export it, or remove this line")
-    return secret
-
-
 def as_table(value: object, path: KeyPath) -> dict[str, object]:
     if not isinstance(value, dict):
         raise Mistake(path, f"must be a table. Start it with the line [{spell(path)}]")

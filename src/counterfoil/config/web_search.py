@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from counterfoil.config.providers import key_from
+from counterfoil.config.checks import key_from
 from counterfoil.config.values import Switch
 
 BackendName = Literal["searxng", "ollama"]

@@ -10,7 +10,7 @@ from functools import partial
 import uvloop
 
 from counterfoil.access.secrets import ADMIN_KEY
-from counterfoil.config.providers import key_from
+from counterfoil.config.checks import key_from
 from counterfoil.errors import ConfigError
 from counterfoil.server.application import Application
 from counterfoil.server.config_watch import ConfigWatch
@@ -30,6 +30,8 @@ from counterfoil.store.database import open_database, sqlite_file
 from counterfoil.store.journal import JOURNAL, Journal
 from counterfoil.store.settings import write_gateway_url
 from counterfoil.store.writer import Writer
+
+_YOUNG_OBJECTS = 20_000  # More than the open calls usually hold, so that a call ends before it is ever scanned.
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ def run_node(options: Options, ports: Ports, role: Role) -> None:
         publisher.start()
         stack.callback(publisher.stop)  # after the writer, so that the last checkpoint covers every call
         gc.freeze()  # what is loaded by now stays for good, and need not be scanned again
+        gc.set_threshold(_YOUNG_OBJECTS)
         gc.enable()
         writer.start()
         stack.callback(writer.stop)

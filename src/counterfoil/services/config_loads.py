@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from counterfoil.access.install_secret import InstallSecret
 from counterfoil.config import Config
 from counterfoil.config.changes import fields_of, leaves
-from counterfoil.config.providers import is_http_url
+from counterfoil.config.checks import is_http_url
 from counterfoil.records.masking import HIDDEN
 from counterfoil.services.changes import Withheld, differences
 from counterfoil.services.desk import Desk

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BaseModel, Field, StrictBool
 
 from counterfoil.access.addresses import AddressRule, PrivateAddress
 from counterfoil.access.install_secret import InstallSecret
-from counterfoil.config.providers import is_http_url
+from counterfoil.config.checks import is_http_url
 from counterfoil.errors import HttpError
 from counterfoil.services.changes import Withheld, differences
 from counterfoil.services.desk import Desk

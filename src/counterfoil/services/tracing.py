@@ -9,7 +9,7 @@ from counterfoil.access.install_secret import InstallSecret
 from counterfoil.access.keyring import Keyring
 from counterfoil.access.secrets import ADMIN_KEY
 from counterfoil.config import Config, LoggingSettings
-from counterfoil.config.providers import key_from
+from counterfoil.config.checks import key_from
 from counterfoil.config.web_search import search_keys
 from counterfoil.errors import ConfigError
 from counterfoil.records.gate import Gate

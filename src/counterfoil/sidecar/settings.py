@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from counterfoil import money
 from counterfoil.config import Provider
-from counterfoil.config.providers import checked_url
+from counterfoil.config.checks import checked_url
 from counterfoil.errors import ConfigError
 
 DEFAULT_CAP_USD = 9999

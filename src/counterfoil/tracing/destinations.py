@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from urllib.parse import unquote
 
 from counterfoil import __version__
-from counterfoil.config.providers import is_http_url, key_from
+from counterfoil.config.checks import is_http_url, key_from
 from counterfoil.errors import ConfigError
 
 logger = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ import aiohttp
 
 from counterfoil.cli.jobs.options import DEFAULT_URL
 from counterfoil.cli.terminal import say
-from counterfoil.config.providers import is_http_url
+from counterfoil.config.checks import is_http_url
 from counterfoil.errors import ConfigError, CounterfoilError
 from counterfoil.wire.jsontext import JsonObject
 

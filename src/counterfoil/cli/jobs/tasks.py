@@ -10,7 +10,7 @@ from pathlib import Path, PurePath
 from urllib.parse import urlsplit
 
 from counterfoil.cli.jobs.packing import contents_of, pack
-from counterfoil.config.providers import is_http_url
+from counterfoil.config.checks import is_http_url
 from counterfoil.errors import ConfigError
 from counterfoil.runs.archive_entries import DAMAGE, entries_of
 from counterfoil.runs.unpack import MAX_ENTRIES

@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, BaseModel, Field, StrictBool, StrictInt, model_validator
 
-from counterfoil.config.providers import is_http_url
+from counterfoil.config.checks import is_http_url
 from counterfoil.services.shapes import Label, Usd
 from counterfoil.store.jobs.rows import Status
 

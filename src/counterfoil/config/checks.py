@@ -1,0 +1,50 @@
+"""Checks the addresses and keys that an operator gives. No error quotes one."""
+
+from collections.abc import Mapping
+from urllib.parse import urlsplit
+
+from counterfoil.config.tables import KeyPath, Mistake
+from counterfoil.errors import ConfigError
+
+_ENDPOINT_PATHS = ("/chat/completions", "/responses", "/messages", "/embeddings")
+
+
+def is_http_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        return False
+    return bool(usable) and url.isascii() and url.isprintable() and " " not in url
+
+
+def checked_url(url: str, origin: str) -> str:
+    """`url` as a base URL. `origin` says where the user wrote it."""
+    url = url.strip().rstrip("/")
+    if not is_http_url(url):
+        raise ConfigError(f'{origin}: must be an http or https URL, such as "http://127.0.0.1:11434/v1"')
+    if "@" in urlsplit(url).netloc or "?" in url or "#" in url:
+        raise ConfigError(f"{origin}: must hold no password, query or fragment. A key goes in an environment variable")
+    for path in _ENDPOINT_PATHS:
+        if url.endswith(path):
+            raise ConfigError(f'{origin}: must end before "{path}". Take that part off')
+    return url
+
+
+def key_from(env: Mapping[str, str], variable: str) -> str | None:
+    key = env.get(variable, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise ConfigError(f"{variable}: holds a character that cannot be part of a key. Copy the key again")
+    return key or None
+
+
+def required_key(env: Mapping[str, str], variable: str, path: KeyPath) -> str:
+    return required_secret(key_from(env, variable), variable, path)
+
+
+def required_secret(secret: str | None, variable: str, path: KeyPath) -> str:
+    if not secret:
+        # A real key can look like a variable's name, but seldom like one in capitals.
+        shown = variable if variable.isupper() else "that it names"
+        raise Mistake(path, f"the variable {shown} is not set. Export it, or remove this line")
+    return secret
