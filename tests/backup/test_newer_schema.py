@@ -44,7 +44,8 @@ def test_every_command_refuses_a_newer_schema(tmp_path, postgres):
 
     assert {name: done.stderr for name, done in results.items() if "has schema 9999" not in done.stderr} == {}
     assert all(done.returncode and "Traceback" not in done.stderr for done in results.values())
-    assert {path.name: path.read_bytes() for path in install.data_dir.iterdir()} == {"counterfoil.db": before}
+    left = {path.name: path.read_bytes() for path in install.data_dir.iterdir()}
+    assert left == {"counterfoil.db": before, "counterfoil.db.lock": b""}
 
 
 def test_a_newer_schema_is_not_read_either(database, database_url, tmp_path):
