@@ -116,6 +116,7 @@ def test_a_move_waits_for_no_server_takes_the_journal_along_and_changes_nothing(
     assert "--to: must look like" in old.run("move", "--to", "sqlite:///other.db").stderr
     assert files() == before
     assert calls_of(old) == {written: "success"}
+    assert "has no journal" in old.run("backup", "bare.backup", "--database-url", to, "--data-dir", "elsewhere").stderr
 
     restored, moved = Gateway(tmp_path / "restored"), Gateway(tmp_path, env={"COUNTERFOIL_DATABASE_URL": to})
     succeeds(restored, "restore", tmp_path / "locked.backup")

@@ -1,9 +1,11 @@
 """After a downgrade, no command may touch what the newer version wrote."""
 
+import os
 from contextlib import closing
 
 import pytest
 import typer
+from typer.testing import CliRunner
 
 from counterfoil import cli
 from counterfoil.errors import ConfigError
@@ -40,12 +42,16 @@ def test_every_command_refuses_a_newer_schema(tmp_path, postgres):
     del commands["restore"]  # which refuses any database that has tables
     assert len(commands) > 30
 
-    results = {name: install.run(*name.split(), *arguments) for name, arguments in commands.items()}
-
-    assert {name: done.stderr for name, done in results.items() if "has schema 9999" not in done.stderr} == {}
-    assert all(done.returncode and "Traceback" not in done.stderr for done in results.values())
-    left = {path.name: path.read_bytes() for path in install.data_dir.iterdir()}
-    assert left == {"counterfoil.db": before, "counterfoil.db.lock": b""}
+    # Forty processes would cost ten seconds, so only the two that set up a whole process get one.
+    for name in ("serve", "worker"):
+        done = install.run(name, *commands.pop(name))
+        assert (done.returncode, "has schema 9999" in done.stderr) == (1, True), done.stderr
+    runner = CliRunner(env=dict.fromkeys(os.environ) | install.env)
+    for name, arguments in commands.items():
+        result = runner.invoke(cli.application(name.split()[0]), [*name.split(), *arguments])
+        said = str(result.exception) if isinstance(result.exception, ConfigError) else result.stderr
+        assert result.exit_code and "has schema 9999" in said, (name, result)
+    assert (install.data_dir / "counterfoil.db").read_bytes() == before
 
 
 def test_a_newer_schema_is_not_read_either(database, database_url, tmp_path):

@@ -20,9 +20,12 @@ def backup(
     """Write the database, the journal and the jobs' artifacts to one file. The server may be running."""
     from counterfoil.services.backups import transfers
 
-    elsewhere = transfers.back_up(data_folder(data_dir), database_url, file)
+    folder = data_folder(data_dir)
+    elsewhere = transfers.back_up(folder, database_url, file)
     _print(f"Backed up to {file} ({file.stat().st_size:,} bytes).")
     _print("The install's secret and the config file are not in it. Keep a copy of each, the secret in another place.")
+    if not folder.is_dir():
+        say(f"There is no {folder}, so the backup has no journal and no artifacts. Pass the server's --data-dir.")
     if elsewhere:
         say(
             f"Also left out: the files of {elsewhere:,} of the jobs and uploads, which are where `runs.artifacts` says."

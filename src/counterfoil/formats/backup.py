@@ -1,5 +1,6 @@
 """A backup: a line that names its version, then parts in checksummed frames. docs/backup.md has the layout."""
 
+import re
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
@@ -66,9 +67,9 @@ def read_backup(file: BinaryIO) -> tuple[Opening, Iterator[Part]]:
     if (header := file.read(len(HEADER))) != HEADER:
         if HEADER.startswith(header):
             raise BadBackup("is cut short" if header else "is empty")
-        if header.startswith(NAME) and header[len(NAME) :].strip().isdigit():
+        if re.fullmatch(NAME + rb"\d[\d\n]", header):
             raise BadBackup("is in a newer format of backup. Upgrade Counterfoil")
-        raise BadBackup("is no backup of Counterfoil's")
+        raise BadBackup("is damaged at its start" if header.startswith(NAME) else "is no backup of Counterfoil's")
     frames = _frames(file)
     if not isinstance(opening := next(frames), Opening):
         raise BadBackup("is damaged at its start")

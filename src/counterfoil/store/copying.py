@@ -11,11 +11,12 @@ from counterfoil.store import migrations, search
 from counterfoil.store.codec import Codec, Damaged
 from counterfoil.store.database import Database, explained, is_sqlite
 from counterfoil.store.jobs.schema import archives, jobs
-from counterfoil.store.rows import Row, insert_rows
-from counterfoil.store.schema import blobs, counters, metadata, permits, shares
+from counterfoil.store.rows import Row, in_lots, insert_rows
+from counterfoil.store.schema import blobs, counters, metadata, nodes, permits, shares
 
-_TRANSIENT = (shares, permits)
+_TRANSIENT = (nodes, shares, permits)
 _LOT_BYTES = 1 << 20
+_INSERTED_ROWS = 200  # sqlite3 keeps its last statements, and a long one takes megabytes
 _FETCHED_ROWS = 500
 _FETCHED_BLOBS = 8  # one may be as large as a request
 
@@ -57,7 +58,8 @@ class Filler:
         table = self._tables[name]
         places = [columns.index(column.name) for column in table.c]
         with explained():
-            insert_rows(self._connection, table, [tuple(map(row.__getitem__, places)) for row in rows])
+            for lot in in_lots(rows, _INSERTED_ROWS):
+                insert_rows(self._connection, table, [tuple(map(row.__getitem__, places)) for row in lot])
 
     def finish(self) -> None:
         connection = self._connection

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from counterfoil.errors import ConfigError, StoreUnavailable
 from counterfoil.store import migrations
-from counterfoil.store.database import Database, located
+from counterfoil.store.database import Database, located, sqlite_file
 
 
 @contextmanager
@@ -28,17 +28,16 @@ def open_alone(data_dir: Path, url: str | None) -> Iterator[Database]:
 @contextmanager
 def open_new(data_dir: Path, url: str | None) -> Iterator[Database]:
     """A file that is made here is removed again if a failure leaves it without tables."""
-    parsed = located(data_dir, url, must_exist=False)
-    path = Path(parsed.database or "")
-    if is_made := parsed.drivername == "sqlite" and not path.exists():
-        path.touch(mode=0o600, exist_ok=False)
-    database = Database(parsed)
+    path = sqlite_file(data_dir, url)
+    if made := None if path is None or path.exists() else path:
+        made.touch(mode=0o600, exist_ok=False)
+    database = Database(located(data_dir, url, must_exist=False))
     try:
         yield database
     except BaseException:
-        if is_made and not _is_filled(database):
+        if made and not _is_filled(database):
             database.close()
-            path.unlink()
+            made.unlink()
         raise
     finally:
         database.close()
