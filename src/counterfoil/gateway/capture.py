@@ -40,7 +40,7 @@ class Capture:
         """Does the work of `bodies` in a thread, if there is enough of it to hold up other calls."""
         if self._bodies is not None:
             return
-        effort = reply.size if isinstance(reply, Tap) else len(reply)
+        effort = len(reply) if not isinstance(reply, Tap) else reply.size if self._wants_raw else reply.content_size
         if request and effort + len(request.body) >= OFF_THE_LOOP_FROM:
             effort += self._gate.effort(request.body, request.members)
         if effort >= OFF_THE_LOOP_FROM:

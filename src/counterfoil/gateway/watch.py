@@ -53,9 +53,13 @@ class Watch:
         client, timeouts = self._client, self._timeouts
         while (patience := self.heard_at + timeouts.silence_seconds - time.monotonic()) > 0:
             try:
-                async with asyncio.timeout(patience):
-                    if await self._hangs_up_within(await self._keep_alive()):
-                        return self.stop(hung_up())
+                if (due := self.wrote_at + timeouts.keepalive_seconds - time.monotonic()) <= 0:
+                    async with asyncio.timeout(patience):
+                        await self._keep_alive()
+                    due = timeouts.keepalive_seconds
+                async with asyncio.timeout(min(patience, due)):
+                    await client.wait_for_hang_up()
+                return self.stop(hung_up())
             except TimeoutError:
                 continue
         seconds = f"{timeouts.silence_seconds:g} s"
@@ -63,21 +67,8 @@ class Watch:
             return self.stop(HttpError(499, "client_stalled", f"The client read nothing for {seconds}."))
         return self.stop(HttpError(504, "provider_timeout", f"The provider sent nothing for {seconds}."))
 
-    async def _keep_alive(self) -> float:
-        """Sends a comment if one is due, and gives the seconds until the next may be."""
-        interval = self._timeouts.keepalive_seconds
-        if (due := self.wrote_at + interval - time.monotonic()) > 0:
-            return due
+    async def _keep_alive(self) -> None:
         if self._client.has_head and not self._client.is_writing:
             self._call.note_edit("keep_alive_sent")
             await self._client.write(sse.KEEP_ALIVE)
         self.wrote_at = time.monotonic()
-        return interval
-
-    async def _hangs_up_within(self, seconds: float) -> bool:
-        try:
-            async with asyncio.timeout(seconds):
-                await self._client.wait_for_hang_up()
-        except TimeoutError:
-            return False
-        return True

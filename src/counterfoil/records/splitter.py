@@ -20,10 +20,19 @@ _GENERATION_BYTES = 8 << 20
 Entry = tuple[bytes, Piece]  # a piece, and the punctuation before it
 
 
+class _Group(NamedTuple):
+    piece: Piece
+    end: int  # the number of entries in it and before it
+
+
 class _List(NamedTuple):
     text: bytes
     entries: list[Entry]
     ends: list[int]
+    groups: list[_Group]  # of its entries
+
+
+_NO_LIST = _List(b"", [], [], [])
 
 
 class Splitter:
@@ -52,12 +61,13 @@ class Splitter:
 
     def known_bytes(self, members: Members) -> int:
         """At least this much of an object has been masked before. Finding that out is quick."""
-        return sum(max(self._known_start(memoryview(value))[1], default=0) for value in members.values())
+        starts = (self._known_start(memoryview(value)) for value in members.values())
+        return sum(earlier.ends[count - 1] for earlier, count in starts if count)
 
-    def _known_start(self, value: memoryview) -> tuple[list[Entry], list[int]]:
-        """The elements at the start of a list that an earlier list had too, and where they end."""
+    def _known_start(self, value: memoryview) -> tuple[_List, int]:
+        """An earlier list, and how many of its first elements this one has too."""
         if len(value) < _SPLIT_FROM or not (earlier := self._lists.get(bytes(value[:_TELLING_BYTES]))):
-            return [], []
+            return _NO_LIST, 0
 
         def differs_by(end: int) -> bool:
             # With the byte after it, or a number could go on.
@@ -66,7 +76,7 @@ class Splitter:
         count = max(len(earlier.ends) - 1, 0)  # after the last one, a list that has grown differs
         if count and differs_by(earlier.ends[count - 1]):
             count = bisect_left(earlier.ends, True, hi=count, key=differs_by)
-        return earlier.entries[:count], earlier.ends[:count]
+        return earlier, count
 
     def _remembered(self, value: bytes, depth: int) -> Piece:
         key = depth, value
@@ -85,16 +95,28 @@ class Splitter:
 
     def _list(self, value: bytes, depth: int) -> Piece:
         is_outermost = depth == 1  # such as the messages and the tools
-        entries, ends = self._known_start(memoryview(value)) if is_outermost else ([], [])
+        earlier, known = self._known_start(memoryview(value)) if is_outermost else (_NO_LIST, 0)
+        entries, ends = earlier.entries[:known], earlier.ends[:known]
         copied = ends[-1] if ends else 0
         for start, end in jsontext.element_spans(value, after=copied):
             entries.append((value[copied:start], self._remembered(value[start:end], depth + 1)))
             ends.append(copied := end)
+        groups = self._grouped(entries, [group for group in earlier.groups if group.end <= known])
         if is_outermost:
-            self._lists.keep(value[:_TELLING_BYTES], _List(value, entries, ends), len(value) + 100 * len(ends))
-        while len(entries) > _USUAL_GROUP:
-            entries = [(b"", self._group(group)) for group in _groups(entries)]
+            self._lists.keep(value[:_TELLING_BYTES], _List(value, entries, ends, groups), len(value) + 100 * len(ends))
+        while groups:
+            entries = [(b"", group.piece) for group in groups]
+            groups = self._grouped(entries, [])
         return _joined(entries, self._mask(value[copied:]))
+
+    def _grouped(self, entries: list[Entry], first: list[_Group]) -> list[_Group]:
+        """Goes on from the `first` groups. A short list has none."""
+        if len(entries) <= _USUAL_GROUP:
+            return []
+        groups, end = first.copy(), first[-1].end if first else 0
+        for group in _groups(entries[end:]):
+            groups.append(_Group(self._group(group), end := end + len(group)))
+        return groups
 
     def _group(self, entries: list[Entry]) -> Piece:
         key = tuple(entries)

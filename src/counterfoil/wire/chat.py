@@ -26,14 +26,13 @@ class ChatMeter(Meter):
 
     def find_text(self, event: JsonObject) -> tuple[JsonObject, str] | None:
         event.pop("obfuscation", None)  # OpenAI's padding, which differs in each chunk
-        match event.get("choices"):
-            case [{"delta": dict(delta)} as choice] if len(delta) == 1 and not choice.get("logprobs"):
-                if "content" in delta:
-                    return delta, "content"
-                match delta.get("tool_calls"):
-                    case [{"function": dict(function), "index": int()} as call] if (len(call), len(function)) == (2, 1):
-                        return function, "arguments"
-        return None
+        choices = event.get("choices")
+        choice = choices[0] if type(choices) is list and len(choices) == 1 else None
+        if type(choice) is not dict or choice.get("logprobs"):
+            return None
+        if type(delta := choice.get("delta")) is not dict or len(delta) != 1:
+            return None
+        return (delta, "content") if "content" in delta else _find_arguments(delta)
 
     def _read(self, reply: JsonObject, content: str) -> None:
         choices = as_objects(reply.get("choices"))
@@ -55,6 +54,13 @@ class ChatMeter(Meter):
             self.usage_is_final = self.usage is not None and (self.complete or self.failed or not choices)
         elif choices and not self.complete:
             self.usage_is_final = False  # some streams open with a count of zero
+
+
+def _find_arguments(delta: JsonObject) -> tuple[JsonObject, str] | None:
+    match delta.get("tool_calls"):
+        case [{"function": dict(function), "index": int()} as call] if len(call) == 2 and len(function) == 1:
+            return function, "arguments"
+    return None
 
 
 def ask_for_usage(request: ModelRequest, body: bytes) -> bytes | None:

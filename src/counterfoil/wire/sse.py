@@ -65,8 +65,8 @@ def event_data(events: bytes) -> Iterator[bytes]:
     """The data of each event that has any."""
     lines: list[bytes] = []
     for line in events.removeprefix(b"\xef\xbb\xbf").splitlines():
-        if line.startswith(b"data:"):
-            lines.append(line[6:] if line.startswith(b"data: ") else line[5:])
+        if line[:5] == b"data:":
+            lines.append(line[5:].removeprefix(b" "))
         elif lines and not line:
             yield b"\n".join(lines)
             lines = []

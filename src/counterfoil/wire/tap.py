@@ -30,7 +30,12 @@ class Tap:
         self._raw_limit = raw_limit
         self.raw: list[bytes] = []  # all of the stream, if it is within the limit. 0 is no limit
         self.size = self._bytes_read = 0
-        self.unreadable_events = 0
+        self.unreadable_events = self._events = self._runs = 0
+
+    @property
+    def content_size(self) -> int:
+        """Roughly that of the rebuilt reply, which has what a run of events repeats only once."""
+        return self.meter.output_chars + self.size * self._runs // max(self._events, 1)
 
     def feed(self, events: bytes) -> None:
         self._unread.append(events)
@@ -56,6 +61,7 @@ class Tap:
                 continue
             self.meter.read_event(event)
             self.meter.output_deltas += count - 1
+            self._events, self._runs = self._events + count, self._runs + 1
             if self._rebuilder is not None:
                 try:
                     self._rebuilder.add(event)
