@@ -42,8 +42,8 @@ def test_every_command_refuses_a_newer_schema(tmp_path, postgres):
     del commands["restore"]  # which refuses any database that has tables
     assert len(commands) > 30
 
-    # Forty processes would cost ten seconds, so only the two that set up a whole process get one.
-    for name in ("serve", "worker"):
+    # Forty processes would cost ten seconds, so only those get one that cannot share this one.
+    for name in ("serve", "worker", "move"):
         done = install.run(name, *commands.pop(name))
         assert (done.returncode, "has schema 9999" in done.stderr) == (1, True), done.stderr
     runner = CliRunner(env=dict.fromkeys(os.environ) | install.env)
