@@ -67,3 +67,8 @@ def test_admin_access_is_regained_on_the_server(start):
     assert gateway.http.get("/api/members").status_code == 401
     key = gateway.run("recover-admin").stdout.strip()
     assert gateway.http.get("/api/auth/me", headers=bearer(key)).json()["role"] == "admin"
+
+
+def test_an_option_before_its_subcommand_is_not_ignored(gateway):
+    done = gateway.run("keys", "--data-dir", "elsewhere", "create", "misplaced")
+    assert (done.returncode, done.stderr) == (1, "counterfoil: --data-dir: must come after `create`.\n")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from counterfoil.cli.opening import operator_desk
-from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir
+from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, has_subcommand
 from counterfoil.cli.terminal import Table, dollars, print_json
 from counterfoil.wire.jsontext import JsonObject
 
@@ -82,7 +82,7 @@ class HolderCommands:
         data_dir: DataDir = None,
         database_url: DatabaseUrl = None,
     ) -> None:
-        if context.invoked_subcommand is None:
+        if not has_subcommand(context):
             self.list_all(as_json, data_dir, database_url)
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from counterfoil.cli.opening import operator_desk
-from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir
+from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, has_subcommand
 from counterfoil.cli.terminal import Table, counted, dollars, print_json, say
 
 _NO_CLAIM = ("-", "-", "-")
@@ -21,7 +21,7 @@ def show(
     context: typer.Context, as_json: AsJson = False, data_dir: DataDir = None, database_url: DatabaseUrl = None
 ) -> None:
     """The servers on a PostgreSQL database, and what each has claimed of the caps."""
-    if context.invoked_subcommand:
+    if has_subcommand(context):
         return None
     from counterfoil.services.nodes import list_nodes
 

@@ -69,3 +69,13 @@ def checked(context: typer.Context, shape: type[Shape], **fields: object) -> Sha
         problem = error.errors()[0]
         option = next(param.opts[0] for param in context.command.params if param.name == problem["loc"][0])
         raise ConfigError(f"{option}: {problem['msg'].removeprefix('Value error, ')}") from None
+
+
+def has_subcommand(context: typer.Context) -> bool:
+    """For a group that is a command too. Its own options would be lost, and another install changed."""
+    if context.invoked_subcommand is None:
+        return False
+    for option in context.command.params:
+        if (source := context.get_parameter_source(option.name or "")) and source.name == "COMMANDLINE":
+            raise ConfigError(f"{option.opts[0]}: must come after `{context.invoked_subcommand}`.")
+    return True
