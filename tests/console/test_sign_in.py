@@ -80,6 +80,8 @@ def test_every_page_needs_a_login_and_every_form_its_token_and_origin(gateway, v
         missing = client.get("/logs/nothing/here", headers=cookie)
         assert (missing.status_code, "There is no such page" in missing.text) == (404, True)
         assert "default-src 'none'" in missing.headers["content-security-policy"]
+        style = client.get(re.search(r'href="(/static/\S+css)"', missing.text)[1])
+        assert [each.headers["cache-control"] for each in (missing, style)] == ["no-store", "max-age=31536000"]
         secure = client.post(
             "/login", data={"name": "console-admin", "password": PASSWORD}, headers={"x-forwarded-proto": "https"}
         )

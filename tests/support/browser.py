@@ -14,6 +14,7 @@ from tests.support.people import PASSWORD, add_member
 HOSTILE = "\"'><script>alert(1)</script><img src=http://127.0.0.1:9/x onerror=alert(2)>{{7*7}}"
 HOSTILE_NAME = "\"'><img src=x onerror=alert(3)>{{7*7}}&a=#b"  # names may have no slash
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-gpu", "--disable-quic"]
+_FRUGAL = ["--in-process-gpu", "--disable-software-rasterizer", "--enable-features=NetworkServiceInProcess2"]
 _LOOPBACK_ONLY = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 
 
@@ -25,7 +26,7 @@ def chromium(home):
         lib = program.parents[1]
         env["LD_LIBRARY_PATH"] = os.pathsep.join(map(str, [*lib.glob("*-gnu"), *lib.glob("*-gnu/pulseaudio")]))
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=[*_QUIET, _LOOPBACK_ONLY], env=env)
+        yield playwright.chromium.launch(executable_path=program, args=[*_QUIET, *_FRUGAL, _LOOPBACK_ONLY], env=env)
 
 
 @contextmanager

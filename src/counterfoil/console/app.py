@@ -1,5 +1,6 @@
 """Puts the pages together, under headers that let no text act as script or reach another host."""
 
+import hashlib
 from pathlib import Path
 
 from fastapi import FastAPI, Request, Response
@@ -16,6 +17,7 @@ from counterfoil.console.page import Page
 from counterfoil.errors import HttpError
 
 _SECTIONS = (sign_in, usage, logs, runs, evidence, keys, members, providers, settings)
+_STATIC = Path(__file__).with_name("static")
 _POLICY = (
     b"default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
     b"form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
@@ -31,12 +33,13 @@ _HEADERS = (
 
 def build_pages(backend: Backend) -> FastAPI:
     app = bare_app(backend)
-    app.state.templates = _templates()
+    app.state.static = _address_of_static_files()
+    app.state.templates = _templates(app.state.static)
     explain_errors(app, _explain)
     for section in _SECTIONS:
         for router in section.ROUTERS:
             app.include_router(router)
-    app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
+    app.mount("/static/{digest}", StaticFiles(directory=_STATIC))  # any, since another node may have made the page
     return app
 
 
@@ -44,7 +47,7 @@ def build_console(backend: Backend) -> ASGIApp:
     pages = build_pages(backend)
 
     async def console(scope: Scope, receive: Receive, send: Send) -> None:
-        caching = b"no-cache" if scope["path"].startswith("/static/") else b"no-store"
+        caching = b"max-age=31536000" if scope["path"].startswith(f"{pages.state.static}/") else b"no-store"
 
         async def send_guarded(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -56,7 +59,13 @@ def build_console(backend: Backend) -> ASGIApp:
     return console
 
 
-def _templates() -> Environment:
+def _address_of_static_files() -> str:
+    """It changes when they do, so a browser may keep them."""
+    digest = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(_STATIC.iterdir())))
+    return f"/static/{digest.hexdigest()[:12]}"
+
+
+def _templates(static: str) -> Environment:
     templates = Environment(
         loader=PackageLoader("counterfoil.console"),
         autoescape=True,
@@ -66,7 +75,7 @@ def _templates() -> Environment:
         auto_reload=False,
     )
     templates.filters.update({each.__name__: each for each in wording.FILTERS})
-    templates.globals.update(link=wording.link, nothing=wording.NOTHING)
+    templates.globals.update(link=wording.link, nothing=wording.NOTHING, static=static)
     return templates
 
 
