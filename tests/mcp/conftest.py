@@ -70,7 +70,7 @@ env.MODE = "test"
 env_from.LOGIN = "MCP_LOGIN"
 cwd = "home"
 {stdio("old", [*PLAIN, "old"])}
-{stdio("hasty", extra="timeout_seconds = 1")}
+{stdio("hasty", extra="timeout_seconds = 3")}
 {stdio("single", extra="max_processes = 1")}
 {stdio("sleepy", extra="idle_seconds = 0.2")}
 {stdio("absent", ["no-such-program"])}

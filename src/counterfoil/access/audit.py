@@ -12,7 +12,7 @@ from counterfoil.gateway.visit import KEY_HEADERS, Visit
 from counterfoil.ids import new_ulid, trace_id_for
 from counterfoil.records.gate import Gate
 from counterfoil.records.masking import HIDDEN
-from counterfoil.records.record import Caller, Event, Labels, Record
+from counterfoil.records.record import Caller, Event, Labels, Record, failed_outcome
 
 Verb = Literal[
     "create", "update", "rotate", "reset_budget", "stop", "resume", "revoke", "log_in", "log_out", "change_password",
@@ -59,7 +59,7 @@ class Scribe:
         """Gives the route in place of the path: who gets a name wrong may have put a key there."""
         assert self.visit is not None
         record = self._record(caller, event, self.visit.route or self.visit.path)
-        record.status_code, record.outcome = error.status, "failure" if error.status < 500 else "error"
+        record.status_code, record.outcome = error.status, failed_outcome(error.status)
         record.error_message, record.metadata = message, {"error_code": error.code}
         return record
 

@@ -19,7 +19,7 @@ from counterfoil.gateway.visit import Visit, decode_headers
 from counterfoil.pricing.cost import FREE, Cost
 from counterfoil.pricing.pricer import Pricer
 from counterfoil.records.gate import Gate, LiveGate
-from counterfoil.records.record import Attempt, Bodies, Caller, Labels, Outcome, Record
+from counterfoil.records.record import Attempt, Bodies, Caller, Labels, Outcome, Record, failed_outcome
 
 logger = logging.getLogger(__name__)
 
@@ -180,9 +180,9 @@ def _ending(call: Call, error: HttpError | None) -> tuple[int, Outcome, str | No
     if error is INTERRUPTED:
         return error.status, "interrupted", error.message
     if error is not None:
-        return error.status, "failure" if error.status < 500 else "error", error.message
+        return error.status, failed_outcome(error.status), error.message
     if status >= 400:
-        return status, "failure" if status < 500 else "error", f"The provider answered with status {status}."
+        return status, failed_outcome(status), f"The provider answered with status {status}."
     if call.tap is not None and not meter.complete:
         return 502, "error", "The provider's stream ended before its closing event."
     return status, "success", None

@@ -127,3 +127,7 @@ class Record(Struct, kw_only=True, omit_defaults=True):
         if len(self.attempts) == 1:
             return self.attempts[0].cost
         return total_cost([attempt.cost for attempt in self.attempts])
+
+
+def failed_outcome(status: int) -> Outcome:
+    return "failure" if status < 500 else "error"

@@ -103,6 +103,6 @@ def _object(row: ExportRow) -> dict[str, Any]:
 def _cells(row: ExportRow, event: JsonObject | None) -> list[Any]:
     values = _values(row)
     if event:
-        values += [jsontext.dumps(each).decode() if isinstance(each, list | dict) else each for each in event.values()]
+        values += [jsontext.as_json(each) if isinstance(each, list | dict) else each for each in event.values()]
     values[4:] = [inert(value) if type(value) is str else value for value in (",".join(values[4]), *values[5:])]
     return values

@@ -103,5 +103,5 @@ def _is_named(record: Record, text: str) -> bool:
 
 
 def _holds(call: KeptCall, words: str) -> bool:
-    text = jsontext.dumps([jsontext.loads(call.request()), jsontext.loads(call.reply())]).decode().lower()
+    text = jsontext.as_json([jsontext.loads(call.request()), jsontext.loads(call.reply())]).lower()
     return all(word in text for word in words.lower().split())

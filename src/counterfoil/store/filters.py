@@ -79,7 +79,7 @@ class LogFilter:
         if self.tag:
             # With commas for its brackets, a list has each tag between two commas.
             between_commas = "," + func.substr(_kind.tags, 2, func.length(_kind.tags) - 2, type_=_kind.tags.type) + ","
-            yield func.replace(between_commas, f",{jsontext.dumps(self.tag).decode()},", "") != between_commas
+            yield func.replace(between_commas, f",{jsontext.as_json(self.tag)},", "") != between_commas
         if self.named:
             yield _has_name(self.named)
         if self.search:

@@ -44,7 +44,7 @@ class Kind(NamedTuple):
             caller.key_id or None,
             caller.member_name,
             caller.key_name,
-            jsontext.dumps(caller.tags).decode() if caller.tags else None,
+            jsontext.as_json(caller.tags) if caller.tags else None,
             record.endpoint if has_fixed_path else None,
             record.model,
             record.provider,

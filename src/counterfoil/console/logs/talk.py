@@ -48,7 +48,7 @@ def passage(row: JsonObject, side: str, end: int | None) -> Passage:
 
 
 def _as_text(body: object) -> str:
-    return body if isinstance(body, str) else jsontext.dumps(body).decode()
+    return body if isinstance(body, str) else jsontext.as_json(body)
 
 
 def _request(body: object) -> list[Turn]:

@@ -46,7 +46,7 @@ def question(settings: JudgeSettings, opening: Opening, *, is_openai: bool) -> M
     }
     messages = [
         {"role": "system", "content": _INSTRUCTIONS},
-        {"role": "user", "content": jsontext.dumps(excerpt).decode()},
+        {"role": "user", "content": jsontext.as_json(excerpt)},
     ]
     limit = "max_completion_tokens" if is_openai else "max_tokens"
     return read_json_request(jsontext.dumps({"model": settings.model, "messages": messages, limit: MAX_ANSWER_TOKENS}))

@@ -14,7 +14,7 @@ from counterfoil.gateway.recorder import ROOM_WITHOUT_BODIES, record_of
 from counterfoil.gateway.rejections import MISTAKES_PER_WINDOW, Rejections
 from counterfoil.ids import new_ulid
 from counterfoil.records.gate import Gate, LiveGate
-from counterfoil.records.record import Bodies, Outcome, Record
+from counterfoil.records.record import Bodies, Outcome, Record, failed_outcome
 from counterfoil.tools.mcp import summary
 from counterfoil.tools.mcp.operation import Operation
 from counterfoil.wire import jsontext
@@ -137,9 +137,9 @@ def _ending(operation: Operation, error: HttpError | None) -> tuple[int, Outcome
     """The status, the outcome and our own diagnosis. The server's words are content."""
     status, answer = operation.status or 200, operation.answer
     if error is not None and answer is None:
-        outcome: Outcome = "failure" if error.status < 500 else "error"
+        outcome = failed_outcome(error.status)
         return error.status, "interrupted" if error.code == "interrupted" else outcome, error.message
-    outcome = "failure" if status < 500 else "error"
+    outcome = failed_outcome(status)
     if answer and answer.is_error:
         return status, outcome, f"The server answered with JSON-RPC error {answer.error_code or 'of no known code'}."
     if status >= 400:

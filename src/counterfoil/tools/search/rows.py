@@ -11,7 +11,7 @@ from counterfoil.gateway.call import Call
 from counterfoil.gateway.ports import Sink
 from counterfoil.gateway.recorder import ROOM_WITHOUT_BODIES, record_of
 from counterfoil.records.gate import Gate, LiveGate
-from counterfoil.records.record import Bodies
+from counterfoil.records.record import Bodies, failed_outcome
 from counterfoil.wire import jsontext
 from counterfoil.wire.search.lookup import Result
 
@@ -52,7 +52,7 @@ class Row:
         }
         if error is not None:
             record.status_code, record.error_message = error.status, self._gate.text(error.message)
-            record.outcome = "failure" if error.status < 500 else "error"
+            record.outcome = failed_outcome(error.status)
             record.metadata["error_code"] = error.code
         record.response_time_ms = round((time.monotonic() - self._started) * 1000, 2)
         record.bodies = self._bodies(query, results)
