@@ -87,7 +87,7 @@ def of_ledger(cluster: Cluster) -> Finding:
     node = cluster.nodes[0]
     command, env = [node.recipe.command[0], "verify"], node.recipe.env | {"COUNTERFOIL_DATA_DIR": str(node.data)}
     done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
-    return Finding("`counterfoil verify`", " ".join((done.stdout + done.stderr).split()), done.returncode == 0)
+    return Finding("`counterfoil verify`", (done.stdout + done.stderr).partition("\n")[0], done.returncode == 0)
 
 
 def _most_in_a_minute(calls: Sequence[Outcome]) -> int:

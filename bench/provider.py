@@ -1,6 +1,7 @@
 """A mock provider that keeps its own bill, and can stall. It runs in the benchmark's process."""
 
 import asyncio
+import random
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -14,6 +15,7 @@ from bench import mock
 from bench.recipes import free_port
 
 INPUT_USD, OUTPUT_USD = Decimal("0.15e-6"), Decimal("0.60e-6")  # a token, as the gateway is told
+CLOSING_SHARE = 0.1  # of calls end their connection. Otherwise a pool would keep the size of its worst burst
 
 
 class Order(mock.ChatRequest):
@@ -38,6 +40,8 @@ class Provider:
         await self.is_answering.wait()
         if not order.stream:
             response = await mock.complete(request)
+            if random.random() < CLOSING_SHARE:
+                response.force_close()
             self.billed[order.user] += msgspec.json.decode(response.body)["usage"]["completion_tokens"] * OUTPUT_USD
             return response
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})

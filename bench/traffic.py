@@ -14,6 +14,7 @@ import msgspec
 
 from bench import ingest, load, workloads
 from bench.errors import BenchError
+from bench.provider import CLOSING_SHARE
 
 ANSWERED, HUNG_UP, BROKEN, UNREACHABLE = "answered", "hung up", "broken off", "unreachable"
 TURNS = 8
@@ -117,6 +118,8 @@ class Traffic:
     async def _send(self, url: str, key: str, call: Call) -> tuple[str, list[str]]:
         path = "/v1/logs/batch" if call.is_batch else "/v1/chat/completions"
         headers = {"x-api-key": key, "x-correlation-id": call.run or uuid4().hex, "content-type": "application/json"}
+        if random.random() < CLOSING_SHARE:
+            headers["connection"] = "close"
         async with self._session.post(url + path, data=call.body, headers=headers) as response:
             if response.ok and call.hangs_up:
                 await response.content.readany()
