@@ -5,6 +5,8 @@ from counterfoil.store.drain import Drain
 from counterfoil.store.filters import LogFilter
 from counterfoil.store.journal import Journal
 from counterfoil.store.segment import Kind
+from counterfoil.store.writer import Writer
+from tests.support.gateway import eventually
 from tests.support.records import record
 
 
@@ -54,3 +56,17 @@ def test_writers_that_overlap_write_each_record_once_with_no_gap_in_the_ids(data
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(Drain(database, tmp_path).write, batches))
     assert [row["id"] for row in written(database)] == list(range(1, 241))
+
+
+def test_a_journal_that_cannot_start_a_file_is_not_blamed_on_the_database(database, tmp_path, caplog):
+    journal = Journal(tmp_path / "journal")
+    journal.end(record("waiting"))
+    writer, away = Writer(journal, database), journal.folder.rename(tmp_path / "away")
+    before = writer.written_until
+    writer.start()
+    eventually(lambda: "cannot start a file" in caplog.text)
+    assert (written(database), writer.written_until) == ([], before)
+    away.rename(journal.folder)
+    eventually(lambda: written(database))
+    writer.stop()
+    assert "database" not in caplog.text

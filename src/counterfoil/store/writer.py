@@ -32,6 +32,7 @@ class Writer:
         self._drain = Drain(database, journal.root)
         self._database = database
         self._failures = 0
+        self._can_seal = True
         self._wrote_at: float | None = 0.0  # None once the files have been shrunk since
         self.written_until = time.monotonic()  # every call that ended before this is in the database
         self._stopping = threading.Event()
@@ -96,17 +97,28 @@ class Writer:
         # A backlog goes first, so that an outage makes one long segment and not thousands.
         for path in journal.sealed():
             self._drain.segment(path)
-        journal.seal()
+        is_sealed = self._seal()
         for path in journal.sealed():
             self._drain.segment(path)
             self._wrote_at = began
-        if not journal.stranded():
+        if is_sealed and not journal.stranded():
             self.written_until = began
         if self._database.is_shared:
             self._drain.dead_journals()  # of nodes that shared this folder
         is_idle = self._wrote_at is not None and began - self._wrote_at > _IDLE_SECONDS
         if is_idle and self._database.shrink():
             self._wrote_at = None
+
+    def _seal(self) -> bool:
+        """A full disk is no fault of the database, and must not open its breaker."""
+        try:
+            self._journal.seal()
+            self._can_seal = True
+        except OSError as error:
+            if self._can_seal:
+                logger.warning("The journal cannot start a file: %s. Records wait in the last one.", error.strerror)
+            self._can_seal = False
+        return self._can_seal
 
     def _drain_for_good(self) -> None:
         self._drain_once()
