@@ -63,7 +63,7 @@ class Rates:
     async def _use_permit(self, key_id: int, permits: _Permits, per_minute: int) -> None:
         async with permits.turn:
             if (now := time.monotonic()) < self._alone_until:
-                return None
+                return
             is_used_up = permits.lot.calls and not permits.left
             if is_used_up or now > permits.lapses_at or per_minute != permits.per_minute:
                 try:
