@@ -69,15 +69,17 @@ async def one_round(server: Server, clients: int, size: int, seconds: float) -> 
 async def run(rounds: int, seconds: float) -> None:
     load_core, gateway_core = choose_cores()
     os.sched_setaffinity(0, {load_core})
-    async with serve(recipes.mock(), load_core) as mock:
-        async with serve(recipes.counterfoil(mock.recipe.port, bodies=False), gateway_core) as server:
-            results, calls = {shape: [] for shape in SHAPES}, []
-            for _ in range(rounds):
-                calls.append(await cpu_per_call(server))
-                for shape in SHAPES:
-                    results[shape].append(await one_round(server, *shape, seconds))
-            async with load.client(server.url, server.key) as session, session.get("/v1/verify") as reply:
-                chain = await reply.json()
+    async with (
+        serve(recipes.mock(), load_core) as mock,
+        serve(recipes.counterfoil(mock.recipe.port, bodies=False), gateway_core) as server,
+    ):
+        results, calls = {shape: [] for shape in SHAPES}, []
+        for _ in range(rounds):
+            calls.append(await cpu_per_call(server))
+            for shape in SHAPES:
+                results[shape].append(await one_round(server, *shape, seconds))
+        async with load.client(server.url, server.key) as session, session.get("/v1/verify") as reply:
+            chain = await reply.json()
     if not chain["ok"] or chain["count"] != sum(records for each in results.values() for records, _, _ in each):
         raise BenchError(f"the chain does not hold what was sent: {chain}")
     print("| Clients | Batch | Records a second | CPU a record, µs | Of a small model call |\n|---|---|---|---|---|")
