@@ -9,8 +9,9 @@ from tests.support import sqlite
 from tests.support.gateway import Gateway, config_for
 from tests.support.postgres import Postgres
 from tests.support.provider import Provider
+from tests.support.sizes import size
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=size(40, full=100))
 settings.load_profile("seeded")
 
 DATABASES = ("sqlite", "postgresql")
@@ -22,6 +23,9 @@ LONGEST = (
     "tests/console/",
     "tests/store/test_disk.py",
     "tests/bench/",
+    "tests/nodes/",
+    "tests/backup/",
+    "tests/packaging/",
     "tests/access/",
     "tests/api/test_rules.py",
     "tests/ledger/",
@@ -34,6 +38,7 @@ gc.set_threshold(50_000)  # the official SDKs fill the heap with objects that wo
 
 
 def pytest_collection_modifyitems(items):
+    items[:] = size([item for item in items if not item.get_closest_marker("full_size")], full=items)
     items.sort(key=lambda item: [not item.nodeid.startswith(path) for path in LONGEST])
 
 

@@ -27,6 +27,7 @@ from counterfoil.store.drain import Drain
 from counterfoil.store.journal import Journal
 from counterfoil.store.spend import find_spend
 from tests.support.records import record
+from tests.support.sizes import size
 from tests.support.sqlite import new_database
 
 
@@ -147,7 +148,7 @@ class BudgetMachine(RuleBasedStateMachine):
 
 def test_no_order_of_events_overspends_or_leaks_a_hold(monkeypatch):
     monkeypatch.setattr(accounts, "_MAX_RUNS", 1)  # so that runs are forgotten and read again
-    run_state_machine_as_test(BudgetMachine, settings=settings(max_examples=60, stateful_step_count=40))
+    run_state_machine_as_test(BudgetMachine, settings=settings(max_examples=size(25, full=60), stateful_step_count=40))
 
 
 @given(st.sampled_from(["daily", "weekly", "monthly"]), st.integers(1, 31), st.integers(19_000, 23_000))

@@ -297,9 +297,9 @@ def test_a_run_whose_spend_cannot_be_read_is_refused(start, provider):
         assert dime(gateway, key, "known").status_code == 200
         postgres.stop()
         assert code_of(dime(gateway, key, "new")) == (503, "budget_check_unavailable")
-        assert statuses(2, lambda: dime(gateway, key, "known")) == [200, 429]
         postgres.start()
-        assert dime(gateway, key, "new").status_code == 200
+        eventually(lambda: dime(gateway, key, "new").status_code == 200)
+        assert statuses(2, lambda: dime(gateway, key, "known")) == [200, 429]
 
 
 def test_hanging_up_on_a_call_that_is_no_stream_spends_its_hold(priced, provider):

@@ -16,6 +16,7 @@ from counterfoil.services.retention import Erasure, RetentionService
 from counterfoil.store.database import open_database
 from tests.support.ledger import bundle_of, kept_from, notary_of, verified_bundle
 from tests.support.records import bodies, operator, prose, record, write
+from tests.support.sizes import size
 
 
 class History:
@@ -137,7 +138,7 @@ def test_a_bundle_can_be_made_to_fit_a_kept_checkpoint(history):
 
 
 @given(st.data())
-@settings(max_examples=150)
+@settings(max_examples=size(60, full=150))
 def test_a_bundle_that_is_cut_short_cannot_be_checked(history, data):
     line_ends = [place + 1 for place, byte in enumerate(history.period[:-1]) if byte == 10]
     size = data.draw(st.integers(0, len(history.period) - 2) | st.sampled_from(line_ends))
@@ -146,7 +147,7 @@ def test_a_bundle_that_is_cut_short_cannot_be_checked(history, data):
 
 
 @given(st.data())
-@settings(max_examples=400)
+@settings(max_examples=size(120, full=400))
 def test_no_changed_byte_after_the_header_passes(history, data):
     changed = bytearray(history.period)
     changed[data.draw(st.integers(changed.index(b"\n"), len(changed) - 2))] ^= data.draw(st.integers(1, 255))

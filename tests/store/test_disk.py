@@ -39,7 +39,7 @@ def test_a_row_without_bodies_takes_about_a_kilobyte(start, provider):
     assert each + empty / 10_000 < 1024  # the empty tables are spread over 10,000 calls, whatever the count
 
 
-@pytest.mark.parametrize("sample", CONVERSATIONS, ids=str)
+@pytest.mark.parametrize("sample", size(CONVERSATIONS[:1], full=CONVERSATIONS), ids=str)
 def test_200_turns_take_a_thirtieth_of_what_was_sent(start, provider, sample):
     gateway, provider.script = start(), sample.script
     turns, replies = [], []

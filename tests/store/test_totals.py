@@ -19,6 +19,7 @@ from counterfoil.services.usage import UsageQuery, UsageService
 from counterfoil.usage import Usage
 from tests.support.records import operator, record, write
 from tests.support.sinks import query
+from tests.support.sizes import size
 
 START = 1_801_267_200_000_000  # 2027-01-30
 CALLERS = [
@@ -94,7 +95,7 @@ def check(shown, calls):
 
 def test_any_period_adds_up(database, calls):
     dice = random.Random(5)
-    for _ in range(25):
+    for _ in range(size(8, full=25)):
         start, end = (
             START + offset + dice.randrange(2 * DAY_US) // (grain := dice.choice([1, HOUR_US, DAY_US])) * grain
             for offset in (-HOUR_US * 24, 2 * DAY_US)

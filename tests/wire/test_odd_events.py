@@ -11,6 +11,7 @@ from counterfoil.wire.protocols import CHAT, MESSAGES, RESPONSES
 from counterfoil.wire.tap import Tap
 from tests.support import samples
 from tests.support.provider import event
+from tests.support.sizes import size
 from tests.support.strategies import json_values
 
 NAMES = ["type", "index", "delta", "content", "text", "tool_calls", "function", "arguments", "usage", "partial_json"]
@@ -27,7 +28,7 @@ def places(value):
 @pytest.mark.parametrize(
     ("protocol", "sample"), [(CHAT, samples.CHAT), (MESSAGES, samples.MESSAGES), (RESPONSES, samples.RESPONSES)]
 )
-@settings(max_examples=150)
+@settings(max_examples=size(50, full=150))
 @given(st.lists(st.tuples(st.integers(0, 999), json_values(NAMES, WORDS)), min_size=1, max_size=4))
 def test_a_mangled_stream_is_still_metered_and_rebuilt(protocol, sample, changes):
     events = [json.loads(data) for data in sse.event_data(b"".join(sample.events)) if data != b"[DONE]"]

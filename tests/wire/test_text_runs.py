@@ -10,6 +10,7 @@ from counterfoil.wire.protocols import CHAT, MESSAGES
 from counterfoil.wire.tap import Tap
 from counterfoil.wire.text_runs import joined
 from tests.support.provider import event
+from tests.support.sizes import size
 
 
 def chunk(delta, **choice):
@@ -51,7 +52,7 @@ def observed(protocol, pieces):
 
 
 @pytest.mark.parametrize(("protocol", "makers"), [(CHAT, CHAT_EVENTS), (MESSAGES, MESSAGES_EVENTS)])
-@settings(max_examples=100)
+@settings(max_examples=size(40, full=100))
 @given(RUNS)
 def test_a_batch_is_read_like_its_events(protocol, makers, runs):
     events = [event(json.dumps(makers[kind % len(makers)](text))) for kind, texts in runs for text in texts]
