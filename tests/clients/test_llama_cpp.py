@@ -91,7 +91,7 @@ def message_tokens(usage):
 
 
 def test_a_chat_completion_is_metered_as_the_sdk_saw_it(gateway, openai_sdk):
-    reply = openai_sdk.chat.completions.create(model=MODEL, messages=QUESTION, max_tokens=4)
+    reply = openai_sdk.chat.completions.create(model=MODEL, messages=QUESTION, max_tokens=16)
     completion = reply.parse()
 
     assert "Paris" in completion.choices[0].message.content
@@ -100,7 +100,7 @@ def test_a_chat_completion_is_metered_as_the_sdk_saw_it(gateway, openai_sdk):
 
 def test_a_chat_stream_is_metered_as_the_sdk_saw_it(gateway, openai_sdk):
     reply = openai_sdk.chat.completions.create(
-        model=MODEL, messages=QUESTION, max_tokens=4, stream=True, stream_options={"include_usage": True}
+        model=MODEL, messages=QUESTION, max_tokens=16, stream=True, stream_options={"include_usage": True}
     )
     chunks = list(reply.parse())
 
@@ -109,7 +109,7 @@ def test_a_chat_stream_is_metered_as_the_sdk_saw_it(gateway, openai_sdk):
 
 
 def test_a_chat_stream_that_asks_for_no_usage_sees_none_and_is_still_metered(gateway, openai_sdk):
-    request = {"model": MODEL, "messages": QUESTION, "max_tokens": 4}
+    request = {"model": MODEL, "messages": QUESTION, "max_tokens": 16}
     unstreamed = openai_sdk.chat.completions.create(**request).parse().usage
     reply = openai_sdk.chat.completions.create(**request, stream=True)
 
@@ -119,7 +119,7 @@ def test_a_chat_stream_that_asks_for_no_usage_sees_none_and_is_still_metered(gat
 
 
 def test_a_response_is_metered_as_the_sdk_saw_it(gateway, openai_sdk):
-    reply = openai_sdk.responses.create(model=MODEL, input=QUESTION, max_output_tokens=4)
+    reply = openai_sdk.responses.create(model=MODEL, input=QUESTION, max_output_tokens=16)
     response = reply.parse()
 
     assert "Paris" in response.output_text
@@ -127,7 +127,7 @@ def test_a_response_is_metered_as_the_sdk_saw_it(gateway, openai_sdk):
 
 
 def test_a_response_stream_is_metered_as_the_sdk_saw_it(gateway, openai_sdk):
-    reply = openai_sdk.responses.create(model=MODEL, input=QUESTION, max_output_tokens=4, stream=True)
+    reply = openai_sdk.responses.create(model=MODEL, input=QUESTION, max_output_tokens=16, stream=True)
     events = list(reply.parse())
 
     assert "Paris" in "".join(event.delta for event in events if event.type == "response.output_text.delta")
@@ -136,7 +136,7 @@ def test_a_response_stream_is_metered_as_the_sdk_saw_it(gateway, openai_sdk):
 
 def test_a_message_is_metered_with_its_cached_input_included(gateway, anthropic_sdk):
     anthropic_sdk.messages.create(model=MODEL, messages=QUESTION, max_tokens=1)
-    reply = anthropic_sdk.messages.with_raw_response.create(model=MODEL, messages=QUESTION, max_tokens=4)
+    reply = anthropic_sdk.messages.with_raw_response.create(model=MODEL, messages=QUESTION, max_tokens=16)
     message = reply.parse()
 
     assert "Paris" in message.content[0].text
@@ -145,7 +145,7 @@ def test_a_message_is_metered_with_its_cached_input_included(gateway, anthropic_
 
 
 def test_a_message_stream_is_metered_as_the_sdk_saw_it(gateway, anthropic_sdk):
-    with anthropic_sdk.messages.stream(model=MODEL, messages=QUESTION, max_tokens=4) as stream:
+    with anthropic_sdk.messages.stream(model=MODEL, messages=QUESTION, max_tokens=16) as stream:
         message = stream.get_final_message()
 
     assert "Paris" in message.content[0].text
