@@ -131,37 +131,6 @@ def _ledger() -> None:
     )
 
 
-def _sdk_records() -> None:
-    op.create_table(
-        "sdk_records",
-        sa.Column("id", RecordId, primary_key=True, autoincrement=False),
-        sa.Column("workspace_id", sa.Integer(), nullable=False),
-        sa.Column("seq", sa.BigInteger(), nullable=False),
-        sa.Column("timestamp_us", sa.BigInteger(), nullable=False),
-        sa.Column("policy_tag", sa.Text(), nullable=False),
-        sa.Column("agent", sa.Text()),
-        sa.Column("verdict", sa.Text(), nullable=False),
-        sa.Column("token_count", sa.Integer(), nullable=False),
-    )
-    op.create_index("sdk_records_by_seq", "sdk_records", ["workspace_id", "seq"], unique=True)
-    op.create_table(
-        "sdk_clients",
-        sa.Column("workspace_id", sa.Integer(), primary_key=True, autoincrement=False),
-        sa.Column("client_id", sa.Text(), primary_key=True),
-        sa.Column("highest_seq", sa.BigInteger(), nullable=False),
-        sqlite_with_rowid=False,
-    )
-    op.create_table(
-        "systems",
-        sa.Column("id", sa.Text(), primary_key=True),
-        sa.Column("workspace_id", sa.Integer(), sa.ForeignKey("workspaces.id"), nullable=False),
-        sa.Column("name", sa.Text(), nullable=False),
-        sa.Column("description", sa.Text(), nullable=False),
-        sa.Column("created_us", sa.BigInteger(), nullable=False),
-        sa.Column("retired_us", sa.BigInteger()),
-    )
-
-
 def upgrade() -> None:
     _ledger()
     _content()
@@ -316,7 +285,6 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["member_id"], ["members.id"]),
         sa.PrimaryKeyConstraint("token_hash"),
     )
-    _sdk_records()
     op.execute(
         "INSERT INTO counters (name, value) VALUES ('records', 0), ('blobs', 0), ('access', 0), ('dead_words', 0)"
     )
