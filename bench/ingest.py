@@ -75,7 +75,7 @@ async def run(rounds: int, seconds: float) -> None:
     ):
         results, calls = {shape: [] for shape in SHAPES}, []
         for _ in range(rounds):
-            calls.append(await cpu_per_call(server))
+            calls.append(await cpu_per_call(server, seconds))
             for shape in SHAPES:
                 results[shape].append(await one_round(server, *shape, seconds))
         async with load.client(server.url, server.key) as session, session.get("/v1/verify") as reply:

@@ -1,0 +1,34 @@
+"""The benchmarks share helpers, so a change to one can break another."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from bench.tools import ROOT
+
+ONE_SHORT_ROUND = ("--rounds", "1", "--seconds", "0.05")
+
+
+def slow(name, *values):
+    return pytest.param(name, *values, marks=pytest.mark.full_size, id=name)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "reported"),
+    [
+        pytest.param("ingest", ONE_SHORT_ROUND, "are one chain", id="ingest"),
+        slow("decorator", ("--rounds", "1", "--calls", "5"), "| block | Time in the call |"),
+        slow("long_run", ("--turns", "10"), "| Both, side by side |"),
+        slow("one_run", ("--turns", "20"), "| The sidecar starts, s |"),
+        slow("tracing", ONE_SHORT_ROUND, "| agent | dead |"),
+        slow("watchers", ONE_SHORT_ROUND, "| 20 |"),
+    ],
+)
+def test_a_small_run_reaches_its_report(name, options, reported):
+    command = [sys.executable, "-m", f"bench.{name}", *options]
+    env = {"PATH": os.environ["PATH"]}
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert reported in done.stdout
