@@ -1,12 +1,10 @@
 """The benchmarks share helpers, so a change to one can break another."""
 
 import os
-import subprocess
-import sys
 
 import pytest
 
-from bench.tools import ROOT
+from tests.support.benchmarks import report_of
 
 ONE_SHORT_ROUND = ("--rounds", "1", "--seconds", "0.05")
 
@@ -27,8 +25,4 @@ def slow(name, *values):
     ],
 )
 def test_a_small_run_reaches_its_report(name, options, reported):
-    command = [sys.executable, "-m", f"bench.{name}", *options]
-    env = {"PATH": os.environ["PATH"]}
-    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    assert reported in done.stdout
+    assert reported in report_of(name, *options, PATH=os.environ["PATH"])
