@@ -68,7 +68,7 @@ def accuracy() -> None:
 def cost() -> None:
     texts = {
         "Prose": filled(PROSE, SIZE),
-        "Markdown": filled((ROOT / "docs/gateway.md").read_text(), SIZE),
+        "Markdown": filled((ROOT / "docs/reference/model-routes.md").read_text(), SIZE),
         "Python": filled((ROOT / "src/counterfoil/gateway/pipeline.py").read_text(), SIZE),
     }
     print("| 4 KB of | `pii_signals`, µs | Answer rules, µs | Prompt rules, µs |\n|---|---|---|---|")

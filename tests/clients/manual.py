@@ -1,9 +1,9 @@
-"""The examples of docs/clients.md, so that the tests run what users are told to write."""
+"""The examples of docs/how-to/clients.md, so that the tests run what users are told to write."""
 
 import re
 from pathlib import Path
 
-PAGE = Path(__file__).parents[2] / "docs" / "clients.md"
+PAGE = Path(__file__).parents[2] / "docs/how-to/clients.md"
 
 
 def example(heading):

@@ -163,7 +163,7 @@ def test_a_newcomer_gets_the_documented_settings_until_a_call_arrives(visit, ins
     page = visit(install, "newcomer")
     page.clock.install()
     page.goto("/")
-    documented = (Path(__file__).parents[2] / "docs/clients.md").read_text()
+    documented = (Path(__file__).parents[2] / "docs/how-to/clients.md").read_text()
     snippets = page.locator(".client pre").all_text_contents()
     assert len(snippets) == 4
     assert all(f"\n{each}\n```" in documented.replace("http://127.0.0.1:8780", install.url) for each in snippets)

@@ -9,17 +9,21 @@ import msgspec
 
 from counterfoil.config import file, mcp, model_tables, provider_tables, runs, sandbox, tuning, types
 
-PAGE = Path(__file__).parents[2] / "docs/settings.md"
-_PAGES = {"logging": "privacy.md#settings", "smart_routing": "smart-routing.md", "web_search": "web-search.md"}
+PAGE = Path(__file__).parents[2] / "docs/reference/settings.md"
+_PAGES = {
+    "logging": "../explanation/privacy.md#settings",
+    "smart_routing": "../explanation/smart-routing.md",
+    "web_search": "../how-to/web-search.md",
+}
 TABLES = {
     "providers.NAME": (provider_tables._ProviderTable, "providers.md"),
     "models.NAME": (model_tables._ModelTable, "configuration.md#models"),
-    "mcp_servers.NAME": (mcp._ServerTable, "mcp.md"),
+    "mcp_servers.NAME": (mcp._ServerTable, "../how-to/mcp.md"),
     **{name: (shape, _PAGES.get(name, f"{name}.md")) for name, shape in tuning.LIVE_SECTIONS.items()},
     "timeouts": (types.Timeouts, "configuration.md#timeouts"),
     "security": (types.SecuritySettings, "access.md#lockout"),
     "budgets": (file._BudgetsTable, "budgets.md#warnings"),
-    "ledger": (file._LedgerTable, "ledger.md#publishing-checkpoints"),
+    "ledger": (file._LedgerTable, "../how-to/ledger.md#publishing-checkpoints"),
     "tracing": (types.TracingSettings, "configuration.md#tracing-and-browsers"),
     "runs": (runs.JobSettings, "runs.md#settings"),
     "runs.sandbox": (sandbox._Table, "sandbox.md"),

@@ -11,7 +11,7 @@ from counterfoil.config import file, load_config
 from tests.docs import settings
 
 ROOT = Path(__file__).parents[2]
-PAGES = {page: page.read_text() for page in [ROOT / "README.md", ROOT / "sdk/README.md", *ROOT.glob("docs/*.md")]}
+PAGES = {page: page.read_text() for page in [ROOT / "README.md", ROOT / "sdk/README.md", *ROOT.glob("docs/**/*.md")]}
 SOURCE = "".join(path.read_text() for path in ROOT.glob("src/**/*.py"))
 PRESETS = (ROOT / "src/counterfoil/config/presets.py").read_text()
 OF_CODEX = re.compile("model_provider|bearer_token_env_var")
@@ -50,7 +50,9 @@ def test_every_link_leads_somewhere():
 
 
 def test_the_readme_lists_every_page():
-    assert [page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in PAGES[ROOT / "README.md"]] == []
+    assert [
+        page.name for page in ROOT.glob("docs/**/*.md") if str(page.relative_to(ROOT)) not in PAGES[ROOT / "README.md"]
+    ] == []
 
 
 def test_every_command_and_option_in_an_example_exists():

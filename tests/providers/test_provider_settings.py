@@ -11,7 +11,7 @@ from tests.support.people import code_of
 from tests.support.samples import CHAT, CHAT_USAGE, MESSAGES, completion
 from tests.support.sinks import everything_kept
 
-MANUAL = (Path(__file__).parents[2] / "docs/providers.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/reference/providers.md").read_text()
 
 
 @pytest.fixture

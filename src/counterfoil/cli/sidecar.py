@@ -7,7 +7,7 @@ from counterfoil.cli.options import Host, Port
 
 
 def sidecar(host: Host = "127.0.0.1", port: Port = 8780) -> None:
-    """Run a proxy for one run, with a cap and three log files. It is set up by its environment: see docs/sidecar.md."""
+    """Run a proxy for one run, with a cap and three log files. See docs/reference/sidecar.md for its variables."""
     gc.disable()  # until it is ready: imports make many objects and no garbage
 
     from counterfoil.server.sidecar import serve_sidecar

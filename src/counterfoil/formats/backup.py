@@ -1,4 +1,4 @@
-"""A backup: a line that names its version, then parts in checksummed frames. docs/backup.md has the layout."""
+"""A backup: a line that names its version, then parts in checksummed frames. See docs/reference/formats/backup.md."""
 
 import re
 import struct

@@ -1,4 +1,4 @@
-"""A recording: a header, a line for each call, and a last line. docs/record-and-replay.md has the layout."""
+"""A recording: a header, a line for each call, and a last line. See docs/reference/formats/recording.md."""
 
 import codecs
 import zlib

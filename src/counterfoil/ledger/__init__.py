@@ -1,1 +1,1 @@
-"""The formats and the arithmetic that make history provable. docs/ledger-formats.md describes them."""
+"""The formats and the arithmetic that make history provable. docs/reference/formats/ledger.md describes them."""

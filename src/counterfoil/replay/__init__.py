@@ -1,1 +1,1 @@
-"""Recording one command's calls, and answering them again. docs/record-and-replay.md describes it."""
+"""Recording one command's calls, and answering them again. docs/how-to/record-and-replay.md describes it."""

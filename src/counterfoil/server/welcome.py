@@ -11,7 +11,7 @@ _HOW_TO_ADD_A_PROVIDER = """\
 No provider is set up, so no model can be called yet. Do one of these and start again:
   export OPENAI_API_KEY=...               or ANTHROPIC_API_KEY, or OPENROUTER_API_KEY
   add --upstream http://127.0.0.1:11434   for Ollama, vLLM or llama.cpp
-  write a counterfoil.toml                see docs/configuration.md"""
+  write a counterfoil.toml                see docs/reference/configuration.md"""
 _EXAMPLE_MODELS = {"openai": "gpt-4o-mini", "anthropic": "claude-haiku-4-5", "openrouter": "openai/gpt-4o-mini"}
 
 

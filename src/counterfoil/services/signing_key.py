@@ -15,7 +15,7 @@ from counterfoil.store.tree import Head
 
 _HOW_TO_GO_ON = (
     "Restore the secret that the ledger was signed with. If it is lost, `counterfoil ledger rotate-key` starts a new"
-    " key (see docs/ledger.md)."
+    " key (see docs/how-to/ledger.md)."
 )
 
 

@@ -1,4 +1,4 @@
-"""The tables. Times are microseconds since 1970 in UTC, and money is picodollars. docs/storage.md explains them."""
+"""The tables (see docs/reference/formats/storage.md). Times are UTC microseconds, and money is picodollars."""
 
 from typing import Any
 

@@ -23,6 +23,6 @@ def test_every_family_keeps_its_precision_and_recall(part, precision, recall):
 
 
 def test_the_manual_names_every_rule():
-    named = set(re.findall(r"`(\w+)`", (Path(__file__).parents[3] / "docs/sdk-rules.md").read_text()))
+    named = set(re.findall(r"`(\w+)`", (Path(__file__).parents[3] / "docs/reference/sdk-rules.md").read_text()))
     families = prompt_families("hipaa") | answer_families("hipaa")
     assert {pattern.rule for family in families.values() for pattern in family.patterns} <= named

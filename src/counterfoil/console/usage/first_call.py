@@ -1,4 +1,4 @@
-"""How to point each client at this gateway. docs/clients.md gives the same settings."""
+"""How to point each client at this gateway. docs/how-to/clients.md gives the same settings."""
 
 import json
 import shlex
