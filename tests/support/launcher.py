@@ -18,6 +18,8 @@ COMMAND = str(Path(sys.executable).with_name("counterfoil"))
 # The interpreter and the libraries read these as they load, which is before the fork.
 READ_EARLY = ("PYTHON", "LANG", "LC_", "LD_", "TZ", "SSL_", "AIOHTTP_")
 
+COVERAGE = sys.modules.get("coverage_hook")  # loaded only under scripts/coverage
+
 
 @cache
 def _zygote():
@@ -30,6 +32,20 @@ def _zygote():
     atexit.register(process.wait)
     atexit.register(ours.close)
     return ours
+
+
+def _save_coverage_before(number, process):
+    """Under scripts/coverage, has a process that is about to be killed save its data and kill itself."""
+    if COVERAGE and number == signal.SIGKILL:
+        process.send_signal(COVERAGE.SAVE_AND_DIE)
+        with suppress(subprocess.TimeoutExpired):  # it is stopped or stuck
+            process.wait(10)
+
+
+class Fresh(subprocess.Popen):
+    def send_signal(self, number):
+        _save_coverage_before(number, self)
+        super().send_signal(number)
 
 
 class Forked:
@@ -62,6 +78,7 @@ class Forked:
         return self.returncode
 
     def send_signal(self, number):
+        _save_coverage_before(number, self)
         if self.poll() is None:
             with suppress(ProcessLookupError):  # it has ended, and its status is on the way
                 os.kill(self.pid, number)
@@ -82,7 +99,7 @@ def launch(args, cwd, env, output, fresh=False):
     with Path(os.devnull).open("rb") as nothing:
         if _can_fork(env, fresh):
             return Forked([COMMAND, *args], cwd, env, (nothing, output, output))
-        return subprocess.Popen([COMMAND, *args], cwd=cwd, env=env, stdin=nothing, stdout=output, stderr=output)
+        return Fresh([COMMAND, *args], cwd=cwd, env=env, stdin=nothing, stdout=output, stderr=output)
 
 
 def run(args, cwd, env, stdin="", fresh=False, timeout=60):

@@ -32,6 +32,8 @@ def preload():
         if not name.endswith(("__main__", "migrations.env")):  # importing these runs them
             with suppress(Exception):  # a command that needs a broken module imports it again, and fails alone
                 importlib.import_module(name)
+    if coverage := sys.modules.get("coverage_hook"):
+        coverage.save()  # or each fork would save the lines of these imports again
     gc.freeze()  # or each fork would copy all memory at its first collection
     gc.enable()
 
