@@ -12,8 +12,8 @@ from typing import NamedTuple
 from bench.cluster import Cluster
 from bench.drill_faults import Fault
 from bench.traffic import ANSWERED, Outcome
+from counterfoil.store.access.nodes import read_shares
 from counterfoil.store.database import open_database
-from counterfoil.store.shares import read_shares
 
 ALONE_SECONDS = 6  # for which a node may still keep a rate limit by itself, once the database is back
 RELEASE_SECONDS = 30

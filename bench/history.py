@@ -7,16 +7,16 @@ from pathlib import Path
 import msgspec
 
 from bench.workloads import VOCABULARY
-from counterfoil.clock import DAY_US, now_us
 from counterfoil.config import LoggingSettings
+from counterfoil.core.clock import DAY_US, now_us
+from counterfoil.core.usage import Usage
 from counterfoil.pricing.cost import FREE, Cost
-from counterfoil.records.gate import Gate
+from counterfoil.records.privacy import PrivacyFilter
 from counterfoil.records.record import Attempt, Bodies, Caller, Labels, Record
-from counterfoil.store.append import append
+from counterfoil.store.access.directory import Member, add
 from counterfoil.store.database import open_database
-from counterfoil.store.directory import Member, add
+from counterfoil.store.logs.append import append
 from counterfoil.store.rows import in_lots
-from counterfoil.usage import Usage
 
 DAYS = 29.9  # just inside the default retention
 CALLERS = [Caller(1, 100 + n // 4, f"member-{n // 4}", 100 + n, f"key-{n}", tags=(f"team-{n % 3}",)) for n in range(20)]
@@ -46,19 +46,19 @@ def admit_member(data_dir: Path) -> None:
 
 
 def calls(numbers: range, in_a_month: int) -> Iterator[Record]:
-    gate, dice = Gate.under(LoggingSettings()), random.Random(1)
+    privacy, dice = PrivacyFilter.under(LoggingSettings()), random.Random(1)
     first_us, step_us = now_us() - int(DAYS * DAY_US), int(DAYS * DAY_US) // in_a_month
-    return (_call(number, first_us + number * step_us, dice, gate) for number in numbers)
+    return (_call(number, first_us + number * step_us, dice, privacy) for number in numbers)
 
 
-def _call(number: int, timestamp_us: int, dice: random.Random, gate: Gate) -> Record:
+def _call(number: int, timestamp_us: int, dice: random.Random, privacy: PrivacyFilter) -> Record:
     (status,), model = dice.choices(list(STATUSES), list(STATUSES.values())), dice.choice(MODELS)
     usage = Usage(prompt_tokens=dice.randrange(50_000), completion_tokens=dice.randrange(2000))
     cost = Cost(usage.prompt_tokens * 10**6, "computed") if status == 200 else FREE
     bodies = None
     if number % BODIES_EVERY == 0:
         text = " ".join([*dice.choices(VOCABULARY.split(), k=60), f"ticket{number}"])
-        bodies = Bodies(gate.body(msgspec.json.encode({"messages": [{"role": "user", "content": text}]})))
+        bodies = Bodies(privacy.body(msgspec.json.encode({"messages": [{"role": "user", "content": text}]})))
     return Record(
         request_id=f"{number:026}",
         timestamp_us=timestamp_us,

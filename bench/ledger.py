@@ -21,9 +21,9 @@ from bench.server import Server, serve
 from bench.tools import ROOT
 from bench.workloads import small
 from counterfoil.ledger.merkle import inclusion_path
-from counterfoil.store.append import append
 from counterfoil.store.database import open_database
-from counterfoil.store.tree import proof
+from counterfoil.store.ledger.tree import proof
+from counterfoil.store.logs.append import append
 
 MAX_ADDED_CPU = 0.15
 MAX_SECONDS_PER_MILLION = 60

@@ -6,5 +6,5 @@ from counterfoil.cli import main
 
 if __name__ == "__main__":
     # The parts are worked out only as `add_leaves` takes them, so this leaves out their cost too.
-    with patch("counterfoil.store.append.add_leaves", lambda *_: None):
+    with patch("counterfoil.store.logs.append.add_leaves", lambda *_: None):
         main()

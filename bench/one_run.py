@@ -17,7 +17,7 @@ from bench.errors import BenchError
 from bench.launch import choose_cores, launch
 from bench.server import serve
 from bench.workloads import agent
-from counterfoil.formats.sidecar_files import PAYLOADS
+from counterfoil.formats.sidecar import PAYLOADS
 
 PROGRAM = str(Path(sys.executable).with_name("counterfoil"))
 REPEATS = 5

@@ -30,6 +30,7 @@ LONGEST = (
     "tests/api/test_rules.py",
     "tests/ledger/",
     "tests/routing/",
+    "tests/smart_routing/",
     "tests/store/test_lost_records.py",
     "tests/store/test_totals.py",
 )

@@ -4,13 +4,13 @@ from hashlib import sha256
 
 import pytest
 
-from counterfoil.api.rules import RULES
-from counterfoil.clock import DAY_US, now_us
-from counterfoil.config.tuning import LIVE_SECTIONS
-from counterfoil.services.retention import RetentionService
-from counterfoil.services.settings import SettingsService
-from counterfoil.store.audit_check import AuditCheck
+from counterfoil.admin.settings import SettingsService
+from counterfoil.api.permissions import RULES
+from counterfoil.config.runtime import LIVE_SECTIONS
+from counterfoil.core.clock import DAY_US, now_us
+from counterfoil.logs.retention import RetentionService
 from counterfoil.store.database import is_sqlite
+from counterfoil.store.ledger.audit import AuditCheck
 from tests.support.gateway import ADMIN_KEY, PROVIDER_KEY, config_for
 from tests.support.ledger import by_hand
 from tests.support.people import PASSWORD, add_member, bearer, code_of, log_in, logged_in

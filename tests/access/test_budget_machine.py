@@ -12,20 +12,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
-from counterfoil.access import accounts
-from counterfoil.access.accounts import Accounts
-from counterfoil.access.alerts import Alerts
-from counterfoil.access.budgets import Budgets
-from counterfoil.budget import LONGEST_WINDOW_DAYS, AccountId, Budget, Cap
-from counterfoil.clock import DAY_US
-from counterfoil.errors import Rejection
-from counterfoil.pricing.cost import Cost
-from counterfoil.pricing.quote import Quote
+from counterfoil.budgets import accounts
+from counterfoil.budgets.accounts import Accounts
+from counterfoil.budgets.budgets import Budgets
+from counterfoil.budgets.warnings import BudgetWarnings
+from counterfoil.core.budget import LONGEST_WINDOW_DAYS, AccountId, Budget, Cap
+from counterfoil.core.clock import DAY_US
+from counterfoil.core.errors import Rejection
+from counterfoil.pricing.cost import Cost, CostBound
 from counterfoil.records.record import Attempt
 from counterfoil.store.database import open_database
-from counterfoil.store.drain import Drain
-from counterfoil.store.journal import Journal
-from counterfoil.store.spend import find_spend
+from counterfoil.store.journal.drain import JournalDrainer
+from counterfoil.store.journal.files import Journal
+from counterfoil.store.usage.totals import find_spend
 from tests.support.records import record
 from tests.support.sizes import size
 from tests.support.sqlite import new_database
@@ -59,7 +58,7 @@ class BudgetMachine(RuleBasedStateMachine):
         self.accounts = Accounts(
             partial(find_spend, self.database), lambda: self.written_until, lambda: self.today * DAY_US
         )
-        self.budgets = Budgets(self.accounts, Alerts(None), wait_seconds=0)
+        self.budgets = Budgets(self.accounts, BudgetWarnings(None), wait_seconds=0)
         self.open = []
 
     def teardown(self):
@@ -70,7 +69,7 @@ class BudgetMachine(RuleBasedStateMachine):
 
     @rule(key=st.sampled_from(KEYS), run=st.sampled_from(RUNS), fixed=st.integers(0, 300), limit=st.integers(0, 900))
     def admit(self, key, run, fixed, limit):
-        caps, quote = [run, key, *ABOVE], Quote(fixed, PICO_PER_TOKEN, limit, min(limit, 50), limit)
+        caps, quote = [run, key, *ABOVE], CostBound(fixed, PICO_PER_TOKEN, limit, min(limit, 50), limit)
         room = min(each.budget.amount - self.committed(each) for each in caps if each.budget.amount is not None)
         try:
             hold = self.loop.run_until_complete(self.budgets.hold(lambda: caps, lambda _: quote))
@@ -97,7 +96,7 @@ class BudgetMachine(RuleBasedStateMachine):
     def drain(self):
         self.journal.seal()
         for path in self.journal.sealed():
-            Drain(self.database, self.root).segment(path)
+            JournalDrainer(self.database, self.root).segment(path)
         self.written_until = self.loop.time()
 
     @rule()
@@ -106,7 +105,7 @@ class BudgetMachine(RuleBasedStateMachine):
             self.booked.append((hold.charge.day, caps, hold.amount))
         left_behind = shutil.copytree(self.root, self.folder / f"dead-{next(self.ids)}")
         self.journal.close()
-        Drain(self.database, left_behind).dead_journals()
+        JournalDrainer(self.database, left_behind).dead_journals()
         self.boot()
 
     @rule(days=st.sampled_from([1, 1, 3, 7, 31, 70]))

@@ -2,8 +2,8 @@ import time
 
 import pytest
 
-from counterfoil.access.rate_limit import RateLimiter
-from counterfoil.errors import Rejection
+from counterfoil.budgets.rate_limits import RateLimiter
+from counterfoil.core.errors import Rejection
 from tests.support.budgets import dime, statuses, unique
 from tests.support.gateway import eventually
 from tests.support.people import add_member, bearer, code_of

@@ -2,8 +2,8 @@ from ipaddress import ip_network
 
 import pytest
 
-from counterfoil.access.lockout import Lockout
-from counterfoil.errors import Rejection
+from counterfoil.access.authenticator import Lockout
+from counterfoil.core.errors import Rejection
 from counterfoil.gateway.address import client_address
 from tests.support.budgets import at_once, statuses
 from tests.support.people import PASSWORD, add_member, code_of, log_in

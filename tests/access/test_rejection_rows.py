@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from counterfoil.gateway.rejections import MAX_STRANGERS, WINDOW_SECONDS, Rejections
+from counterfoil.gateway.rejections import MAX_STRANGERS, WINDOW_SECONDS, RejectionAggregator
 from counterfoil.records.record import Caller
 from tests.support.budgets import MODELS, dime, unique
 from tests.support.flood import flood
@@ -32,7 +32,7 @@ def test_a_rejection_row_has_masked_headers_and_no_body(priced, limit, status):
 
 def test_the_next_row_counts_those_left_out_and_addresses_cannot_multiply_rows():
     now, rows = 0, []
-    rejections = Rejections(SimpleNamespace(end=rows.append), lambda: now)
+    rejections = RejectionAggregator(SimpleNamespace(end=rows.append), lambda: now)
     for status in (429, 429, 403, 429):
         rejections.note(record("first", status_code=status))
     now = WINDOW_SECONDS
@@ -74,7 +74,7 @@ def test_thousands_of_refusals_add_few_rows_and_no_memory(start):
 
 def test_a_loop_of_mistakes_leaves_a_bounded_number_of_rows():
     rows = []
-    rejections = Rejections(SimpleNamespace(end=rows.append), lambda: 0)
+    rejections = RejectionAggregator(SimpleNamespace(end=rows.append), lambda: 0)
     for number in range(1000):
         rejections.note(record(str(number), status_code=404), own_rows=100)
     rejections.close()

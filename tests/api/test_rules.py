@@ -8,8 +8,7 @@ import pytest
 from fastapi.routing import iter_route_contexts
 
 from counterfoil.api.app import build_api
-from counterfoil.api.guard import GuardedRoute
-from counterfoil.api.rules import RULES, Rule
+from counterfoil.api.permissions import RULES, GuardedRoute, Rule
 from tests.support.harbor import harbor_env
 from tests.support.people import add_member, bearer, logged_in
 from tests.support.runs import ended, submit, upload

@@ -8,9 +8,9 @@ import pytest
 from msgspec.structs import replace
 from sqlalchemy import MetaData, select
 
-from counterfoil.errors import ConfigError, CounterfoilError
-from counterfoil.formats.backup import BadBackup, Chunk, Opening, Rows, read_backup, write_backup
-from counterfoil.services.backups.transfers import back_up, restore
+from counterfoil.admin.backup import back_up, restore
+from counterfoil.core.errors import ConfigError, CounterfoilError
+from counterfoil.formats.backup import BackupHeader, BadBackup, Chunk, Rows, read_backup, write_backup
 from counterfoil.store import migrations
 from counterfoil.store.database import Database, located, open_database
 from counterfoil.store.jobs.rows import add_job
@@ -33,8 +33,16 @@ def source(tmp_path_factory):
         database.kept = kept_from(database)
         fields = {"workspace_id": 1, "member_id": 1, "key_id": 1, "correlation_id": "", "fingerprint": ""}
         with database.write() as connection:
-            for name, shelf in {"job": "", "far": "s3://bucket"}.items():
-                add_job(connection, id=name, kind="agent", status="failed", created_us=1, shelf=shelf, **fields)
+            for name, artifact_store in {"job": "", "far": "s3://bucket"}.items():
+                add_job(
+                    connection,
+                    id=name,
+                    kind="agent",
+                    status="failed",
+                    created_us=1,
+                    shelf=artifact_store,
+                    **fields,
+                )
         by_hand(
             database,
             "INSERT INTO permits VALUES ('rate', 1, 1, 1)",
@@ -127,7 +135,7 @@ def test_a_backup_that_does_not_fit_is_refused(source, tmp_path, parts, opening,
 
 def test_every_cut_and_every_changed_byte_is_found():
     parts = [Chunk(b"journal/a", b"text"), Rows("a", ["b", "c"], [(1, b"x"), (None, 0.5)])]
-    write_backup(file := io.BytesIO(), Opening("0001", "1", 2), parts)
+    write_backup(file := io.BytesIO(), BackupHeader("0001", "1", 2), parts)
     whole = file.getvalue()
 
     def read(data):

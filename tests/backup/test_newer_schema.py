@@ -8,7 +8,7 @@ import typer
 from typer.testing import CliRunner
 
 from counterfoil import cli
-from counterfoil.errors import ConfigError
+from counterfoil.core.errors import ConfigError
 from counterfoil.store.database import open_database, open_untouched
 from tests.support import sqlite
 from tests.support.gateway import Gateway

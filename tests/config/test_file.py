@@ -3,8 +3,8 @@ import re
 import pytest
 
 from counterfoil.config import load_config
-from counterfoil.errors import ConfigError
-from counterfoil.gateway.routing import Router
+from counterfoil.core.errors import ConfigError
+from counterfoil.routing.router import Router
 
 LOCAL = '[providers.local]\nbase_url = "http://127.0.0.1:8080/v1"\n'
 MODEL = LOCAL + '[models.m]\nproviders = ["local"]\n'

@@ -54,8 +54,8 @@ def deed(gateway, who, operation):
     return {change["field"].rpartition(".")[2]: change["to"] for change in details.pop("changes", ())} | details
 
 
-def opened(visit, install, who, address):
-    page = visit(install, who, viewport={"width": 390, "height": 800})
+def opened(info, install, who, address):
+    page = info(install, who, viewport={"width": 390, "height": 800})
     page.goto(address)
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
     return page
@@ -102,8 +102,8 @@ def download(page, place, **fields):
     return downloading.value.path().read_bytes()
 
 
-def test_a_member_manages_their_own_keys(install, visit):
-    page = opened(visit, install, "ada", "/keys")
+def test_a_member_manages_their_own_keys(install, info):
+    page = opened(info, install, "ada", "/keys")
     expect(page.locator("tbody tr")).to_have_text([re.compile(r"hers\s+active.*\$0.10 of \$1.00 in all", re.DOTALL)])
     dialog = dialog_of(page, "New key")
     refused(dialog, "Create key", "“Budget in dollars” must be a number.", name=HOSTILE_NAME, budget_usd="ten")
@@ -145,8 +145,8 @@ def test_a_member_manages_their_own_keys(install, visit):
     expect(page.locator("[name=budget_usd]")).to_be_disabled()
 
 
-def test_an_admin_manages_workspaces_members_and_their_keys(install, visit):
-    page = opened(visit, install, "boss", "/members")
+def test_an_admin_manages_workspaces_members_and_their_keys(install, info):
+    page = opened(info, install, "boss", "/members")
     dialog_of(page, "New workspace")
     save(page, "Create workspace", "dialog[open]", name=HOSTILE_NAME, budget_usd="50")
     assert deed(install, "boss", "workspace.create").items() >= {"name": HOSTILE_NAME, "budget_usd": 50}.items()
@@ -196,8 +196,8 @@ def test_an_admin_manages_workspaces_members_and_their_keys(install, visit):
     expect(page.locator(".stats b")).to_contain_text(["1", "$0.10", "$1.00", "Never"])
 
 
-def test_a_member_exports_their_own_and_sets_their_tracing(install, visit, provider):
-    page = opened(visit, install, "ada", "/evidence")
+def test_a_member_exports_their_own_and_sets_their_tracing(install, info, provider):
+    page = opened(info, install, "ada", "/evidence")
     assert [row["api_key_name"] for row in csv.DictReader(download(page, "#export").decode().splitlines())] == ["hers"]
     press(page.locator("#sdk"), "Verify Integrity")
     expect(page.locator("#sdk .notice")).to_have_text("Intact. Checked 1 record.")
@@ -215,9 +215,9 @@ def test_a_member_exports_their_own_and_sets_their_tracing(install, visit, provi
     assert deed(install, "ada", "tracing.revoke") == dict.fromkeys(langfuse)
 
 
-def test_an_auditor_takes_evidence_away(install, visit):
+def test_an_auditor_takes_evidence_away(install, info):
     filters = {"log_type": "endpoint", "search": "hers", "run": HOSTILE_NAME}
-    page = opened(visit, install, "otto", f"/logs?{urlencode(filters)}")
+    page = opened(info, install, "otto", f"/logs?{urlencode(filters)}")
     page.get_by_role("link", name="Export").click()
     [line] = download(page, "#export", format=["jsonl-with-bodies"]).splitlines()
     assert b"Hi there" in line
@@ -243,7 +243,7 @@ def test_an_auditor_takes_evidence_away(install, visit):
     expect(audit).to_contain_text(re.compile(r"Broken\. Found 1 fault\.\s+Row 3"))
 
 
-def test_each_role_is_offered_and_allowed_only_its_own(install, visit):
+def test_each_role_is_offered_and_allowed_only_its_own(install, info):
     overseen = ["/members", "/members/view?name=ada", "/members/workspace?name=default", "/providers"]
     of_admins = ["keys/reset", "providers/reload", "providers/reveal-key"]
     of_admins += [
@@ -257,7 +257,7 @@ def test_each_role_is_offered_and_allowed_only_its_own(install, visit):
         token = {"form_token": page.locator("[name=form_token]").first.input_value()}
         return {page.request.post(f"/{path}?name=not-hers", form=token).status for path in paths}
 
-    member = opened(visit, install, "ada", "/settings/policy")
+    member = opened(info, install, "ada", "/settings/policy")
     expect(member.locator("main :is(button, input, select):enabled:visible")).to_have_count(0)
     assert statuses(member, [*of_admins, "evidence/verify"]) == {403}
     assert statuses(member, of_owners[2:]) == {404}
@@ -265,15 +265,15 @@ def test_each_role_is_offered_and_allowed_only_its_own(install, visit):
     assert len(member.request.get("/evidence/export?log_type=audit").text().splitlines()) == 1
     assert member.request.get("/keys/view?name=not-hers").status == 404
 
-    auditor = opened(visit, install, "otto", "/settings")
+    auditor = opened(info, install, "otto", "/settings")
     assert statuses(auditor, [*of_admins, *of_owners, "settings/tracing", "settings/tracing/forget"]) == {403}
     for path in [*overseen, "/keys", "/keys/view?name=not-hers", "/settings"]:
         reply = auditor.request.get(path)
         assert (reply.status, re.findall("<button class=", reply.text().partition("<main")[2])) == (200, []), path
 
 
-def test_an_admin_manages_the_log(install, visit):
-    page = opened(visit, install, "boss", "/settings")
+def test_an_admin_manages_the_log(install, info):
+    page = opened(info, install, "boss", "/settings")
     expect(page.get_by_label("Pinned by the config file")).to_have_attribute("name", "log_input_output")
     expect(page.locator("[name=log_input_output]")).to_be_disabled()
     refused(page, "Save", "“Share of bodies kept” must be a number from 0 to 1", sampling_rate="nan")
@@ -293,10 +293,10 @@ def test_an_admin_manages_the_log(install, visit):
     assert deed(install, "boss", "logs.clean_up") == {"older_than_days": 0}
 
 
-def test_providers_show_their_health_and_the_config_file_its_mistake(install, visit, provider):
+def test_providers_show_their_health_and_the_config_file_its_mistake(install, info, provider):
     provider.replies({"error": {"message": HOSTILE}}, status=503)
     assert dime(install, None).status_code == 503
-    page = opened(visit, install, "boss", "/providers")
+    page = opened(info, install, "boss", "/providers")
     expect(page.locator("main section").first).to_contain_text(re.compile(r"mock failing.*status 503", re.DOTALL))
     expect(page.locator("dl").first).to_contain_text(f"sent as {HOSTILE}")
     expect(page.locator("tbody tr")).to_contain_text(re.compile(r"docs\s+unknown"))
@@ -315,10 +315,10 @@ def test_providers_show_their_health_and_the_config_file_its_mistake(install, vi
     expect(page.locator(".notice.bad")).to_have_count(0)
 
 
-def test_long_lists_are_paged_and_searched(install, visit):
+def test_long_lists_are_paged_and_searched(install, info):
     for number in range(51):
         install.new_key(f"Bulk-{number}")
-    page = opened(visit, install, "otto", "/keys?find=bulk")
+    page = opened(info, install, "otto", "/keys?find=bulk")
     expect(page.locator("main footer")).to_contain_text("1 to 50 of 51")
     page.get_by_role("link", name="Next").click()
     expect(page.locator("[data-row]")).to_have_text(["Bulk-50"])

@@ -6,18 +6,17 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 import pytest
 from playwright.sync_api import expect
 
-from counterfoil.clock import DAY_US, now_us
+from counterfoil.access.scope import OPERATOR
+from counterfoil.core.clock import DAY_US, now_us
+from counterfoil.core.usage import Usage
+from counterfoil.logs import service
+from counterfoil.logs.service import BrowseQuery, LogBrowser
 from counterfoil.pricing.cost import UNKNOWN, Cost, CostLine
-from counterfoil.records.pieces import Piece
+from counterfoil.records.blobs import Blob
 from counterfoil.records.record import Attempt, Bodies, Caller, Labels
-from counterfoil.services import log_browsing
-from counterfoil.services.log_browsing import BrowseQuery, LogBrowser
-from counterfoil.services.scope import OPERATOR
 from counterfoil.store.database import open_database
-from counterfoil.usage import Usage
 from tests.mcp import rig as mcp
-from tests.routing.smart_rig import model_table
-from tests.search.rig import reply_of, search
+from tests.smart_routing.rig import model_table
 from tests.support.browser import HOSTILE, HOSTILE_NAME
 from tests.support.gateway import Gateway, config_for
 from tests.support.people import PASSWORD, add_member, bearer
@@ -25,6 +24,7 @@ from tests.support.provider import Provider
 from tests.support.records import bodies, record, write
 from tests.support.samples import CHAT, completion
 from tests.support.sdk_records import sent
+from tests.web_search.rig import reply_of, search
 
 VIEWS = ("overview", "raw", "headers", "receipt")
 CONFIG = """
@@ -126,7 +126,7 @@ def past(request_id, age=0, **fields):
 
 
 def stored(text):
-    return Bodies(Piece.of(text), Piece.of(text))
+    return Bodies(Blob.of(text), Blob.of(text))
 
 
 def odd_rows():
@@ -209,8 +209,8 @@ def fits(page):
     return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
-def test_each_tab_has_its_columns_and_keeps_the_filters(visit, install):
-    page = visit(install, "root", "admin")
+def test_each_tab_has_its_columns_and_keeps_the_filters(info, install):
+    page = info(install, "root", "admin")
 
     def rows_of(tab):
         page.get_by_role("link", name=tab, exact=True).click()
@@ -245,8 +245,8 @@ def test_each_tab_has_its_columns_and_keeps_the_filters(visit, install):
     assert ("key.create", f"{HOSTILE_NAME} key") in [(row["Operation"], row["Resource"]) for row in rows_of("Audit")]
 
 
-def test_filters_search_and_pages_live_in_the_address(visit, install):
-    page = visit(install, "root", "admin")
+def test_filters_search_and_pages_live_in_the_address(info, install):
+    page = info(install, "root", "admin")
     page.goto("/logs")
     page.get_by_text("Filters", exact=True).click()
     page.get_by_label("Model").fill("bulk")
@@ -289,7 +289,7 @@ def test_filters_search_and_pages_live_in_the_address(visit, install):
 
 
 def test_a_search_reads_only_the_newest_rows_but_finds_any_whole_id(database, monkeypatch):
-    monkeypatch.setattr(log_browsing, "ROWS_SCANNED", 5)
+    monkeypatch.setattr(service, "ROWS_SCANNED", 5)
     write(database, [past("bulk-119"), past("worded", bodies=bodies("Still here")), *map(past, "abcde")])
 
     def found(text, **options):
@@ -304,8 +304,8 @@ def test_a_search_reads_only_the_newest_rows_but_finds_any_whole_id(database, mo
     assert LogBrowser(database, OPERATOR).sheet(BrowseQuery(search="bulk-119", verdict="clean")).rows == []
 
 
-def test_the_live_tail_adds_the_rows_that_match(visit, install):
-    page = visit(install, "root", "admin")
+def test_the_live_tail_adds_the_rows_that_match(info, install):
+    page = info(install, "root", "admin")
     page.goto("/logs?model=tailed")
     with page.expect_navigation():
         page.get_by_role("link", name="Live tail").click()
@@ -318,8 +318,8 @@ def test_the_live_tail_adds_the_rows_that_match(visit, install):
     assert listed(page) == [f"burst-{n}" for n in range(59, 9, -1)]
 
 
-def test_a_call_shows_its_conversation_cost_attempts_and_proof(visit, install):
-    page, ids = visit(install, "ada", viewport={"width": 390, "height": 800}), install.ids
+def test_a_call_shows_its_conversation_cost_attempts_and_proof(info, install):
+    page, ids = info(install, "ada", viewport={"width": 390, "height": 800}), install.ids
     page.goto(call(ids.missed))
     assert turns(page, "request") == [("system", f"It is {HOSTILE}"), ("user", f"Weather? {HOSTILE}")]
     said = [("reasoning", "The weather needs a tool."), ("assistant", "Let me look.")]
@@ -353,8 +353,8 @@ def test_a_call_shows_its_conversation_cost_attempts_and_proof(visit, install):
     assert fits(page)
 
 
-def test_rows_of_other_kinds_and_their_relatives(visit, install):
-    page, ids = visit(install, "iris", "auditor"), install.ids
+def test_rows_of_other_kinds_and_their_relatives(info, install):
+    page, ids = info(install, "iris", "auditor"), install.ids
     page.goto(call(ids.routed))
     expect(page.locator("#routing")).to_contain_text("auto went to small")
     expect(page.locator("#routing tr", has_text="chosen")).to_contain_text("economy")
@@ -375,8 +375,8 @@ def test_rows_of_other_kinds_and_their_relatives(visit, install):
     expect(page.locator("#changes tr", has_text=f"keys.{HOSTILE_NAME}.member")).to_contain_text("ada")
 
 
-def test_odd_rows_say_what_they_lack(visit, install):
-    page, ids = visit(install, "root", "admin"), install.ids
+def test_odd_rows_say_what_they_lack(info, install):
+    page, ids = info(install, "root", "admin"), install.ids
     expected = {
         "off": "Bodies off.",
         "sampled": "Sampled out.",
@@ -408,8 +408,8 @@ def test_odd_rows_say_what_they_lack(visit, install):
     assert len(downloaded(page, "Download all of it")["messages"]) == 100
 
 
-def test_a_member_sees_only_their_own(visit, install):
-    page, ids = visit(install, "ada"), install.ids
+def test_a_member_sees_only_their_own(info, install):
+    page, ids = info(install, "ada"), install.ids
     page.goto("/logs")
     assert listed(page) == [ids.erased, ids.unpriced, ids.routed, ids.missed, ids.first]
     expect(page.locator(".tabs a")).to_have_text(["Proxy", "MCP Calls", "Web Search", "Judge Calls", "SDK records"])
@@ -422,5 +422,5 @@ def test_a_member_sees_only_their_own(visit, install):
         assert {page.request.get(call(request_id, view=view)).status for view in VIEWS} == {404}
         for part in ("row", "request", "receipt"):
             assert page.request.get("/logs/download", params={"id": request_id, "part": part}).status == 404
-    assert ids.not_hers in visit(install, "iris", "auditor").request.get("/logs").text()
-    assert urlsplit(visit(install).request.get(call(ids.first)).url).path == "/login"
+    assert ids.not_hers in info(install, "iris", "auditor").request.get("/logs").text()
+    assert urlsplit(info(install).request.get(call(ids.first)).url).path == "/login"

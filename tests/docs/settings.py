@@ -7,7 +7,7 @@ from typing import get_args
 
 import msgspec
 
-from counterfoil.config import file, mcp, model_tables, provider_tables, runs, sandbox, tuning, types
+from counterfoil.config import file, mcp, models, providers, runs, runtime, types
 
 PAGE = Path(__file__).parents[2] / "docs/reference/settings.md"
 _PAGES = {
@@ -16,17 +16,17 @@ _PAGES = {
     "web_search": "../how-to/web-search.md",
 }
 TABLES = {
-    "providers.NAME": (provider_tables._ProviderTable, "providers.md"),
-    "models.NAME": (model_tables._ModelTable, "configuration.md#models"),
+    "providers.NAME": (providers._ProviderTable, "providers.md"),
+    "models.NAME": (models._ModelTable, "configuration.md#models"),
     "mcp_servers.NAME": (mcp._ServerTable, "../how-to/mcp.md"),
-    **{name: (shape, _PAGES.get(name, f"{name}.md")) for name, shape in tuning.LIVE_SECTIONS.items()},
+    **{name: (shape, _PAGES.get(name, f"{name}.md")) for name, shape in runtime.LIVE_SECTIONS.items()},
     "timeouts": (types.Timeouts, "configuration.md#timeouts"),
     "security": (types.SecuritySettings, "access.md#lockout"),
     "budgets": (file._BudgetsTable, "budgets.md#warnings"),
     "ledger": (file._LedgerTable, "../how-to/ledger.md#publishing-checkpoints"),
     "tracing": (types.TracingSettings, "configuration.md#tracing-and-browsers"),
     "runs": (runs.JobSettings, "runs.md#settings"),
-    "runs.sandbox": (sandbox._Table, "sandbox.md"),
+    "runs.sandbox": (runs._SandboxTable, "sandbox.md"),
 }
 _OPENING = """# Settings
 

@@ -5,16 +5,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from counterfoil.clock import now_us, to_datetime
-from counterfoil.errors import HttpError
-from counterfoil.ledger.checker import Trust
+from counterfoil.core.clock import now_us, to_datetime
+from counterfoil.core.errors import HttpError
 from counterfoil.ledger.checkpoint import Signer
-from counterfoil.ledger.errors import Tampered, Uncheckable
+from counterfoil.ledger.errors import Tampered, Unverifiable
 from counterfoil.ledger.merkle import leaf_hash
+from counterfoil.ledger.verifier import TrustAnchors
+from counterfoil.logs.retention import Erasure, RetentionService
 from counterfoil.records.record import Labels
-from counterfoil.services.retention import Erasure, RetentionService
 from counterfoil.store.database import open_database
-from tests.support.ledger import bundle_of, kept_from, notary_of, verified_bundle
+from tests.support.ledger import bundle_of, kept_from, open_signer, verified_bundle
 from tests.support.records import bodies, operator, prose, record, write
 from tests.support.sizes import size
 
@@ -24,7 +24,7 @@ class History:
 
     def __init__(self, folder):
         self.database = open_database(folder, None, create=True)
-        self.trust, self.moments = Trust(notary_of(self.database).key), []
+        self.trust, self.moments = TrustAnchors(open_signer(self.database).key), []
         for batch in range(3):
             write(self.database, map(self.call, range(30 * batch, 30 * batch + 30)))
             self.moments.append(to_datetime(now_us()).isoformat())
@@ -126,12 +126,12 @@ def test_a_runs_bundle_must_hold_some_of_it(history):
 
 def test_another_keys_bundle_is_refused(history):
     with pytest.raises(Tampered, match="not signed by the given key"):
-        verified_bundle(history.period, Trust(Signer(history.trust.key.name, bytes(32)).key))
+        verified_bundle(history.period, TrustAnchors(Signer(history.trust.key.name, bytes(32)).key))
 
 
 def test_a_bundle_can_be_made_to_fit_a_kept_checkpoint(history):
     late = {"start_date": history.moments[2]}
-    with pytest.raises(Uncheckable, match="exported with that --checkpoint"):
+    with pytest.raises(Unverifiable, match="exported with that --checkpoint"):
         verified_bundle(bundle_of(history.database, **late), history.kept)
     report = verified_bundle(bundle_of(history.database, **late, kept_size=history.kept.kept.size), history.kept)
     assert report.established[0] == "The first 31 entries are those of the kept checkpoint."
@@ -142,7 +142,7 @@ def test_a_bundle_can_be_made_to_fit_a_kept_checkpoint(history):
 def test_a_bundle_that_is_cut_short_cannot_be_checked(history, data):
     line_ends = [place + 1 for place, byte in enumerate(history.period[:-1]) if byte == 10]
     size = data.draw(st.integers(0, len(history.period) - 2) | st.sampled_from(line_ends))
-    with pytest.raises(Uncheckable):
+    with pytest.raises(Unverifiable):
         verified_bundle(history.period[:size])
 
 
@@ -151,7 +151,7 @@ def test_a_bundle_that_is_cut_short_cannot_be_checked(history, data):
 def test_no_changed_byte_after_the_header_passes(history, data):
     changed = bytearray(history.period)
     changed[data.draw(st.integers(changed.index(b"\n"), len(changed) - 2))] ^= data.draw(st.integers(1, 255))
-    with pytest.raises((Tampered, Uncheckable)):
+    with pytest.raises((Tampered, Unverifiable)):
         verified_bundle(bytes(changed), history.trust)
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from counterfoil.services.proofs import Growth, ProofService
+from counterfoil.evidence.proofs import ConsistencyQuery, ProofService
 from tests.support import sizes
-from tests.support.ledger import flipped, notary_of
+from tests.support.ledger import flipped, open_signer
 from tests.support.programs import TOOLS, missing
 from tests.support.records import operator, record, write
 from tests.support.samples import CHAT
@@ -65,12 +65,12 @@ def test_go_accepts_checkpoints_receipts_and_consistency_proofs_and_no_forgery(g
 
 
 def test_go_accepts_the_stored_trees_of_every_size(go_accepts, database):
-    notary, claims, notes = notary_of(database), [], {}
-    proofs = ProofService(operator(database), notary)
+    checkpoints, claims, notes = open_signer(database), [], {}
+    proofs = ProofService(operator(database), checkpoints)
     for size in range(2, LARGEST + 1):
         write(database, [record(str(size))])
         notes[size] = proofs.checkpoint()
         for earlier in range(2, size + 1) if size in (16, 17, LARGEST) else {2, size // 2 + 1, size}:
             claims.append(proofs.receipt(str(earlier)))
-            claims.append(proofs.consistency(Growth(**{"from": earlier})) | {"earlier": notes[earlier]})
-    assert go_accepts(str(notary.key), claims) == [True] * len(claims)
+            claims.append(proofs.consistency(ConsistencyQuery(**{"from": earlier})) | {"earlier": notes[earlier]})
+    assert go_accepts(str(checkpoints.key), claims) == [True] * len(claims)

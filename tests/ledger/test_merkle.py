@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from counterfoil.ledger.checkpoint import Checkpoint, Signer, VerifierKey
-from counterfoil.ledger.errors import Tampered, Uncheckable
+from counterfoil.ledger.errors import Tampered, Unverifiable
 from counterfoil.ledger.merkle import Frontier, consistency_path, cover, inclusion_path, leaf_hash, proves_inclusion
 from tests.support import sizes
 from tests.support.ledger import each_flipped, proves_consistency
@@ -85,12 +85,12 @@ def test_no_change_to_a_note_passes_for_another_tree(place, character):
     try:
         changed = Checkpoint.parse(NOTE[:place] + character + NOTE[place + 1 :])
         is_accepted = changed.is_signed_by(VerifierKey.parse(KEY))
-    except (Tampered, Uncheckable):
+    except (Tampered, Unverifiable):
         return
     assert not is_accepted or changed == Checkpoint.parse(NOTE)
 
 
 @pytest.mark.parametrize("text", ["", "sk-a-key", KEY[:-1], KEY.replace("5f5b", "0000"), KEY.replace("+AQ", "+Ag")])
 def test_a_damaged_key_is_refused(text):
-    with pytest.raises(Uncheckable):
+    with pytest.raises(Unverifiable):
         VerifierKey.parse(text)

@@ -10,20 +10,21 @@ import pytest
 from sqlalchemy import delete, event, select, update
 
 from counterfoil import __version__
-from counterfoil.clock import DAY_US, now_us
-from counterfoil.ledger.checker import Trust
+from counterfoil.admin.settings import SettingsService
+from counterfoil.core.clock import DAY_US, now_us
 from counterfoil.ledger.errors import Tampered
 from counterfoil.ledger.leaf import Leaf
 from counterfoil.ledger.merkle import inclusion_path
+from counterfoil.ledger.verifier import TrustAnchors
+from counterfoil.logs.retention import Cleanup, Erasure, RetentionService
 from counterfoil.records.record import Labels
-from counterfoil.services.retention import Cleanup, Erasure, RetentionService
-from counterfoil.services.settings import SettingsService
-from counterfoil.store import entries, schema
+from counterfoil.store import schema
 from counterfoil.store.codec import Codec
 from counterfoil.store.database import open_database
-from counterfoil.store.ledger_check import check_database
-from counterfoil.store.tree import proof
-from tests.support.ledger import bundle_of, by_hand, flipped, kept_from, notary_of, verified, verified_bundle
+from counterfoil.store.ledger import entries
+from counterfoil.store.ledger.tree import proof
+from counterfoil.store.ledger.verify import check_database
+from tests.support.ledger import bundle_of, by_hand, flipped, kept_from, open_signer, verified, verified_bundle
 from tests.support.programs import TOOLS
 from tests.support.records import bodies, operator, prose, record, write
 from tests.support.sinks import query
@@ -38,7 +39,7 @@ def call(number, days=0, **fields):
 @pytest.fixture
 def ledger(database):
     """Entry 0 is the making of the key. Entry N is call N, and the first five are past their retention."""
-    notary_of(database)
+    open_signer(database)
     write(database, [call(number, days=40 * (number <= 5)) for number in range(1, 21)])
     return database
 
@@ -51,7 +52,7 @@ def verdict_after(database, change, trust=None):
     """The change is undone afterwards."""
     with pytest.raises(Tampered) as found, database.write() as connection:
         assert connection.execute(change).rowcount
-        check_database(connection, trust or Trust(), lambda _: None)
+        check_database(connection, trust or TrustAnchors(), lambda _: None)
     return str(found.value)
 
 
@@ -125,9 +126,9 @@ def test_a_cut_tail_is_found_by_its_head_and_a_rollback_only_by_a_kept_checkpoin
 
 def test_a_ledger_that_was_rewritten_and_signed_anew_fails_against_a_kept_checkpoint(ledger, tmp_path):
     kept, forged = kept_from(ledger), open_database(tmp_path, f"sqlite:///{tmp_path}/forged.db", create=True)
-    notary_of(forged)
+    open_signer(forged)
     write(forged, [call(number) for number in range(1, 30)])
-    assert verified(forged, Trust(kept.key)).size == 30
+    assert verified(forged, TrustAnchors(kept.key)).size == 30
     assert verified(ledger, kept).not_established == [
         "That the totals, the spend, the indexes and the keys agree with the records."
     ]
@@ -140,16 +141,18 @@ def test_a_ledger_that_was_rewritten_and_signed_anew_fails_against_a_kept_checkp
 
 
 def test_a_rewritten_ledger_is_not_signed_on_the_word_of_the_database(ledger):
-    note = notary_of(ledger).checkpoint().note
+    note = open_signer(ledger).checkpoint().note
     with ledger.write() as connection:
         signature = connection.scalar(select(schema.ledger_keys.c.checkpoint)).split("\n\n")[1]
         connection.execute(update(schema.ledger_keys).values(checkpoint=note.split("\n\n")[0] + "\n\n" + signature))
     with pytest.raises(Tampered, match="does not match its signature"):
-        notary_of(ledger).checkpoint()
+        open_signer(ledger).checkpoint()
 
 
 def test_it_says_how_much_the_key_has_not_signed(ledger):
-    assert "Who wrote the entries from 1 on" in "".join(verified(ledger, Trust(notary_of(ledger).key)).not_established)
+    assert "Who wrote the entries from 1 on" in "".join(
+        verified(ledger, TrustAnchors(open_signer(ledger).key)).not_established
+    )
 
 
 @pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
@@ -216,7 +219,7 @@ def test_a_purge_verifies_and_the_same_deletion_by_hand_does_not(ledger, name):
 def test_a_purge_outlives_the_audit_retention_and_cannot_be_hidden_or_made_up(ledger, monkeypatch):
     retention(ledger).enforce()
     SettingsService(operator(ledger)).update({"audit_retention_days": 1, "log_retention_days": 0})
-    monkeypatch.setattr("counterfoil.services.retention.now_us", lambda: now_us() + 9 * DAY_US)
+    monkeypatch.setattr("counterfoil.logs.retention.now_us", lambda: now_us() + 9 * DAY_US)
     assert retention(ledger).enforce()["logs"] == 2
     assert [each.position for each in verified(ledger).purges] == [21, 23]
     purges, logs = schema.ledger_purges, schema.request_logs

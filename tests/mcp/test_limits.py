@@ -1,10 +1,10 @@
 import pytest
 
 from counterfoil.access.secrets import hash_of
-from counterfoil.clock import DAY_US, now_us
+from counterfoil.core.clock import DAY_US, now_us
+from counterfoil.store.access.directory import read_directory
 from counterfoil.store.database import open_database
-from counterfoil.store.directory import read_directory
-from counterfoil.store.jobs.leases import Lease, add_lease
+from counterfoil.store.jobs.trial_keys import Lease, add_lease
 from tests.mcp.rig import Caller, messages, refusal
 from tests.support.budgets import dime, unique, uses_its_limit
 from tests.support.people import add_member, logged_in

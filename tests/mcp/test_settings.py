@@ -9,13 +9,13 @@ import uvloop
 from counterfoil.config import Config, LoggingSettings
 from counterfoil.config.load import load_config, load_worker_config
 from counterfoil.config.types import McpServer
-from counterfoil.errors import ConfigError
-from counterfoil.gateway.client import Client
-from counterfoil.gateway.visit import read_visit
-from counterfoil.records.gate import LiveGate
+from counterfoil.core.errors import ConfigError
+from counterfoil.gateway.client import ClientConnection
+from counterfoil.gateway.visit import read_request_info
+from counterfoil.mcp.proxy import McpProxy
+from counterfoil.records.privacy import LivePrivacyFilter
 from counterfoil.records.record import Caller
 from counterfoil.server.listener import serve_during, url_of
-from counterfoil.tools.mcp.proxy import McpProxy
 from tests.mcp.rig import PLAIN, is_gone, stdio
 
 
@@ -63,10 +63,12 @@ def test_a_reload_keeps_unchanged_servers_and_lets_open_operations_finish():
         admit=lambda _: asyncio.sleep(0),
     )
     sink = SimpleNamespace(check_room=nothing, begin=nothing, end=records.append)
-    proxy = McpProxy(config(same="", changed="", removed=""), {}, LiveGate(LoggingSettings(), ()), anyone, sink, len)
+    proxy = McpProxy(
+        config(same="", changed="", removed=""), {}, LivePrivacyFilter(LoggingSettings(), ()), anyone, sink, len
+    )
 
     async def app(scope, receive, send):
-        await proxy.serve(Client(read_visit(scope, ()), receive, send))
+        await proxy.serve(ClientConnection(read_request_info(scope, ()), receive, send))
 
     async def use():
         async with aiohttp.ClientSession(url_of(listener)) as http:

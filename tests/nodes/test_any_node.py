@@ -9,10 +9,10 @@ import threading
 import psycopg
 import pytest
 
-from counterfoil.clock import now_us
+from counterfoil.core.clock import now_us
 from counterfoil.server.worker import find_gateway
-from counterfoil.store.nodes import Node, state_node
-from counterfoil.store.settings import write_gateway_url
+from counterfoil.store.access.nodes import Node, state_node
+from counterfoil.store.access.settings import write_gateway_url
 from tests.support.budgets import MODELS, dime, uses_its_limit
 from tests.support.gateway import config_for, eventually
 from tests.support.harbor import harbor_env

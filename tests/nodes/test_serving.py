@@ -10,8 +10,8 @@ import pytest
 import trustme
 from cryptography.hazmat.primitives import serialization
 
-from counterfoil.errors import ConfigError
-from counterfoil.server.tls import tls_context
+from counterfoil.core.errors import ConfigError
+from counterfoil.server.listener import tls_context
 from tests.support.codex import calls, says, tool_results, turn
 from tests.support.gateway import ADMIN_KEY, Gateway, eventually
 from tests.support.harbor import SOLVE, harbor_env, lent, write_task

@@ -5,10 +5,9 @@ import time
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from counterfoil.access.accounts import Account
-from counterfoil.access.share import Share, divide
-from counterfoil.access.standing import Standing
-from counterfoil.budget import AccountId, Budget, Cap, Spent, Window
+from counterfoil.budgets.accounts import Account, BudgetStatus
+from counterfoil.budgets.allocation import Allocation, divide
+from counterfoil.core.budget import AccountId, Budget, Cap, Spent, Window
 
 CAP = Cap("key", "shared", AccountId("key:1", 0), Budget(1000))
 
@@ -16,7 +15,7 @@ CAP = Cap("key", "shared", AccountId("key:1", 0), Budget(1000))
 class Node:
     def __init__(self, claims, on_record):
         self.claims, self.on_record = claims, on_record
-        self.share = Share(Standing(CAP, 1000, Account(), Window(0, None)), day=1)
+        self.share = Allocation(BudgetStatus(CAP, 1000, Account(), Window(0, None)), day=1)
         self.holds, self.journal, self.written_until = [], [], 0.0
         self.request = self.answer = None
 
@@ -48,7 +47,7 @@ class Node:
             self.claims[self] = self.answer.claim
         else:
             if amount % 10:
-                self.share.take_up(self.request, self.answer)
+                self.share.apply(self.request, self.answer)
             self.request = self.answer = None
 
     def ask_and_call(self, amount):

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from counterfoil.config import Prices, Provider, Target
-from counterfoil.pricing.pricer import Pricer, Tariff
-from counterfoil.usage import Usage
+from counterfoil.core.usage import Usage
+from counterfoil.pricing.pricer import Pricer, RateKey
 from counterfoil.wire.openai_usage import read_cost
 
 INPUT_BUCKETS = ("input", "cache_read", "cache_write", "cache_write_1h", "audio_input", "image_input")
@@ -27,9 +27,9 @@ def test_every_token_falls_in_exactly_one_bucket(usage):
 @given(counts, counts, counts, prices, prices, prices)
 def test_cost_is_exact(fresh, cached, output, input_price, cache_price, output_price):
     own = Prices(input_cost_per_1m=input_price, cached_read_cost_per_1m=cache_price, output_cost_per_1m=output_price)
-    tariff = Tariff(Target(Provider("local", "http://127.0.0.1/v1"), prices=own), "unlisted")
+    rate_key = RateKey(Target(Provider("local", "http://127.0.0.1/v1"), prices=own), "unlisted")
     usage = Usage(prompt_tokens=fresh + cached, cache_read_tokens=cached, completion_tokens=output)
-    cost = Pricer(lambda provider, model: Target(provider)).cost(tariff, usage)
+    cost = Pricer(lambda provider, model: Target(provider)).cost(rate_key, usage)
     per_million = fresh * Fraction(input_price) + cached * Fraction(cache_price) + output * Fraction(output_price)
     assert cost.amount == per_million * 10**6
 

@@ -5,7 +5,7 @@ import pytest
 
 from counterfoil.config import load_config
 from counterfoil.config.presets import PRESETS
-from counterfoil.errors import ConfigError
+from counterfoil.core.errors import ConfigError
 from tests.providers.rig import ENV, HEADER_SECRET, QUERY_SECRET, table
 from tests.support.people import code_of
 from tests.support.samples import CHAT, CHAT_USAGE, MESSAGES, completion

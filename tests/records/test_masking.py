@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from counterfoil.config import LoggingSettings
-from counterfoil.records.gate import Gate
+from counterfoil.records.privacy import PrivacyFilter
 
 # Put together here, so that no scanner takes this file for a leak.
 TAIL = "Ab1Cd2Ef3Gh4Ij5Kl6Mn7Op8Qr9St0UvWxYz"
@@ -18,7 +18,7 @@ SHAPED = [
 
 
 def masked(value, **settings):
-    return json.loads(Gate.under(LoggingSettings(**settings)).body(json.dumps(value).encode()).whole())
+    return json.loads(PrivacyFilter.under(LoggingSettings(**settings)).body(json.dumps(value).encode()).whole())
 
 
 @pytest.mark.parametrize("secret", SHAPED)
@@ -132,34 +132,37 @@ def test_log_probabilities_do_not_spell_out_a_masked_secret():
     def kept(text):
         scraps = [{"token": text[at : at + 4], "logprob": 0, "bytes": [1]} for at in range(0, len(text), 4)]
         reply = json.dumps({"content": text, "logprobs": scraps}).encode()
-        return [scrap["token"] for scrap in json.loads(Gate.under(LoggingSettings()).reply(reply).whole())["logprobs"]]
+        return [
+            scrap["token"]
+            for scrap in json.loads(PrivacyFilter.under(LoggingSettings()).reply(reply).whole())["logprobs"]
+        ]
 
     assert (kept("Hello!"), set(kept(SHAPED[0]))) == (["Hell", "o!"], {"***"})
 
 
 def test_a_name_that_is_repeated_hides_no_secret():
     body = b'{"password": "first-secret", "pad": "%s", "password": "second"}' % (b"x" * 600)
-    assert Gate.under(LoggingSettings()).body(body).whole().count(b'"password": "***"') == 2
+    assert PrivacyFilter.under(LoggingSettings()).body(body).whole().count(b'"password": "***"') == 2
 
 
 def test_headers_are_masked_by_name_and_by_shape():
     given = {"cookie": "session=123456789", "x-team": "abcdefghij", "x-note": f"sk-{TAIL}", "x-auth-token": "short"}
     expected = {"cookie": "***", "x-team": "abc***ghij", "x-note": "sk-***WxYz", "x-auth-token": "***"}
-    assert Gate.under(LoggingSettings(sensitive_keys="team")).headers(given) == expected
-    assert Gate.under(LoggingSettings(mask_sensitive_data=False)).headers(given) == given | {"cookie": "***"}
+    assert PrivacyFilter.under(LoggingSettings(sensitive_keys="team")).headers(given) == expected
+    assert PrivacyFilter.under(LoggingSettings(mask_sensitive_data=False)).headers(given) == given | {"cookie": "***"}
 
 
 def test_headers_that_were_seen_before_hide_no_secret():
-    gate, usual = Gate.under(LoggingSettings()), {"accept": "*/*", "x-note": "a-callers-own-1234"}
-    assert gate.headers(usual) == usual
-    assert gate.knowing("a-callers-own-1234").headers(usual) == usual | {"x-note": "a-c***1234"}
+    privacy, usual = PrivacyFilter.under(LoggingSettings()), {"accept": "*/*", "x-note": "a-callers-own-1234"}
+    assert privacy.headers(usual) == usual
+    assert privacy.with_secrets("a-callers-own-1234").headers(usual) == usual | {"x-note": "a-c***1234"}
     for _ in range(2):
-        assert gate.headers(usual | {"x-more": f"sk-{TAIL}"}) == usual | {"x-more": "sk-***WxYz"}
+        assert privacy.headers(usual | {"x-more": f"sk-{TAIL}"}) == usual | {"x-more": "sk-***WxYz"}
 
 
 def test_an_escape_hides_no_key_in_json_that_is_looked_into():
     body = b'{"note":"the password is elsewhere","text":"\\u0073k-%b"}' % TAIL.encode()
-    assert json.loads(Gate.under(LoggingSettings()).body(body).whole())["text"] == "sk-***WxYz"
+    assert json.loads(PrivacyFilter.under(LoggingSettings()).body(body).whole())["text"] == "sk-***WxYz"
 
 
 SCRAPS = st.sampled_from(

@@ -3,7 +3,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from counterfoil.records.splitter import Splitter
+from counterfoil.records.blobs import BodySplitter
 from tests.support.records import prose
 
 LONG_TEXT = st.builds(lambda text, times: text * times, st.text(max_size=8) | st.just("\ud83d"), st.integers(1, 200))
@@ -25,7 +25,7 @@ def new_splitter(masked=None):
             masked.append(len(text))
         return text
 
-    return Splitter(mask, needs_its_name=lambda _: False)
+    return BodySplitter(mask, needs_its_name=lambda _: False)
 
 
 def all_pieces(piece):

@@ -5,15 +5,14 @@ import random
 
 import pytest
 
-from counterfoil.records.splitter import Splitter
-from counterfoil.records.trees import Trees
+from counterfoil.records.blobs import BodyReader, BodySplitter
 from counterfoil.wire.additions import Additions
 from counterfoil.wire.prompt_diff import first_difference
 
 
 class Store:
     def __init__(self):
-        self.trees, self._splitter = Trees(), Splitter(bytes, lambda _: False)
+        self.trees, self._splitter = BodyReader(), BodySplitter(bytes, lambda _: False)
 
     def read_back(self, value, **layout):
         return self.trees.value(self._add(self._splitter.split(json.dumps(value, **layout).encode())))

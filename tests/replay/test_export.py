@@ -4,7 +4,7 @@ import json
 import sys
 
 from counterfoil.formats.atif import trajectory_of
-from counterfoil.records.kept import KeptCall, KeptRun
+from counterfoil.records.captured import CapturedCall, CapturedRun
 from tests.support.agents import observations, validated
 from tests.support.recording import Studio
 from tests.support.records import record
@@ -85,8 +85,10 @@ def test_content_that_was_not_kept_is_named_with_its_setting(start, provider):
 
 
 def steps_of(*exchanges):
-    calls = [KeptCall(record(str(n)), *(json.dumps(side).encode for side in pair)) for n, pair in enumerate(exchanges)]
-    return trajectory_of(KeptRun(calls), "run")["steps"]
+    calls = [
+        CapturedCall(record(str(n)), *(json.dumps(side).encode for side in pair)) for n, pair in enumerate(exchanges)
+    ]
+    return trajectory_of(CapturedRun(calls), "run")["steps"]
 
 
 def test_a_tool_call_id_that_is_used_again_gets_its_own_result():

@@ -5,13 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from counterfoil.errors import ConfigError
-from counterfoil.formats.frames import folded, unfolded, unfolded_size
+from counterfoil.core.errors import ConfigError
 from counterfoil.formats.recording import read_recording, recording_of
-from counterfoil.records.gate import EXACT, Gate
-from counterfoil.records.kept import KeptCall, KeptRun
-from counterfoil.replay.script import Script
-from counterfoil.replay.volatile import Volatile
+from counterfoil.formats.stream_delta import folded, unfolded, unfolded_size
+from counterfoil.records.captured import CapturedCall, CapturedRun
+from counterfoil.records.privacy import EXACT, PrivacyFilter
+from counterfoil.replay.matching import MatchNormalizer, RequestMatcher
 from counterfoil.wire.request import ModelRequest
 from tests.support.recording import Studio, asks
 from tests.support.records import prose, record
@@ -122,13 +121,13 @@ def test_a_sidecars_folder_replays(studio, provider, tmp_path):
 
 def kept(*requests):
     return [
-        KeptCall(record(str(n)), lambda each=each: json.dumps(each).encode(), lambda: b"{}")
+        CapturedCall(record(str(n)), lambda each=each: json.dumps(each).encode(), lambda: b"{}")
         for n, each in enumerate(requests)
     ]
 
 
 def takes(recorded, asked, fields=(), with_usual=True):
-    script = Script(kept(recorded), Volatile.named(fields, (), with_usual=with_usual))
+    script = RequestMatcher(kept(recorded), MatchNormalizer.named(fields, (), with_usual=with_usual))
     return script.take(ROUTE, json.dumps(asked, indent=1).encode()) is not None
 
 
@@ -157,14 +156,14 @@ def test_an_items_id_is_ignored_unless_it_is_all_that_the_item_says():
 def test_forms_differ_by_their_content_and_not_by_their_boundary():
     def form(boundary, prompt):
         body = b"--%s\r\n\r\n%s\r\n--%s--" % (boundary, prompt, boundary)
-        return Gate.under(EXACT).request(ModelRequest(body, None, {}, boundary)).text
+        return PrivacyFilter.under(EXACT).request(ModelRequest(body, None, {}, boundary)).text
 
     assert form(b"first", b"a cat") == form(b"second", b"a cat") != form(b"first", b"a dog")
 
 
 def test_a_miss_in_a_long_line_shows_the_place():
     text = prose(5000, 1)
-    script = Script(kept({"messages": ["x"]}, {"messages": ["a", f"{text} before"]}), Volatile([], []))
+    script = RequestMatcher(kept({"messages": ["x"]}, {"messages": ["a", f"{text} before"]}), MatchNormalizer([], []))
     lines = list(script.explain(ROUTE, json.dumps({"messages": ["a", f"{text} after"]}).encode()))
     assert lines[:2] == ["The nearest is call 2 of 2.", "It first differs in messages[1]:"]
     assert [(line[:4], line.split()[-1], len(line) < 200) for line in lines[-2:]] == [
@@ -184,7 +183,11 @@ def test_a_stream_unfolds_to_what_it_was(stream):
 @pytest.fixture(scope="module")
 def recording(tmp_path_factory):
     requests = [{"messages": [prose(700, turn) for turn in range(turns)]} for turns in (1, 2, 3)]
-    return tmp_path_factory.mktemp("recording") / "run.cfr", b"".join(recording_of(KeptRun(kept(*requests)))), requests
+    return (
+        tmp_path_factory.mktemp("recording") / "run.cfr",
+        b"".join(recording_of(CapturedRun(kept(*requests)))),
+        requests,
+    )
 
 
 def test_a_recording_that_git_has_given_other_line_ends_reads_the_same(recording):

@@ -2,10 +2,10 @@
 
 import json
 
-from tests.search.rig import PAGES, SEARCH_KEY, plays, search
 from tests.support.provider import Provider
 from tests.support.recording import Studio, asks
 from tests.support.samples import MESSAGES, RESPONSES
+from tests.web_search.rig import PAGES, SEARCH_KEY, plays, search
 
 FETCHED_KEY = "made-up-fetched-key-40be"
 CONFIG = """

@@ -12,13 +12,13 @@ import pytest
 
 from counterfoil.wire.protocols import protocol_at
 from counterfoil.wire.restream import stream_of
-from tests.search.rig import PAGES, SEARCH_KEY, reply_of, search
 from tests.support.budgets import spend_of
 from tests.support.gateway import PROVIDER_KEY, eventually
 from tests.support.otlp import Receiver
 from tests.support.provider import Provider, event
 from tests.support.samples import CHAT, MESSAGES, RESPONSES
 from tests.support.sinks import everything_kept
+from tests.web_search.rig import PAGES, SEARCH_KEY, reply_of, search
 
 CALLS, CAP, TOKEN_USD = 30, Decimal(2), Decimal("0.005")
 FETCHED_KEY, CONTENT = "made-up-fetched-key-40be71", "canary7content"

@@ -12,13 +12,12 @@ import zipfile
 import pytest
 from rich.console import Console
 
-from counterfoil.cli.jobs.board import Board
-from counterfoil.cli.jobs.orders import order_of
-from counterfoil.cli.jobs.server import Server
-from counterfoil.cli.jobs.summary import print_summary
+from counterfoil.cli.runs.client import ApiClient
+from counterfoil.cli.runs.submit import order_of
+from counterfoil.cli.runs.watch import ProgressView, print_summary
+from counterfoil.runs.archives import unpack
 from counterfoil.runs.materialize import _chosen, _named, _task_folders
-from counterfoil.runs.order import Order
-from counterfoil.runs.unpack import unpack
+from counterfoil.runs.spec import JobSpec
 from tests.support import launcher
 from tests.support.gateway import ADMIN_KEY, Gateway, config_for, eventually
 from tests.support.harbor import harbor_env, write_task
@@ -148,7 +147,7 @@ def test_the_server_runs_the_tasks_that_the_command_means(tmp_path, folders, pat
     unpack(order.upload, tmp_path / "top", 1, lambda: None)
     slug, chosen = order.body["task_slug"], tuple(order.body["tasks"] or ())
     named = _named(sorted(_task_folders(tmp_path / "top")), slug)
-    assert list(_chosen(named, slug, Order(agents=(), tasks=chosen))) == expected
+    assert list(_chosen(named, slug, JobSpec(agents=(), tasks=chosen))) == expected
     assert is_zip or (tmp_path / "top/link").is_symlink()
 
 
@@ -240,7 +239,7 @@ def large_job():
 
 
 def test_the_summary_marks_doubtful_costs_and_capped_trials(large_job, capsys):
-    print_summary(Server(None, "", False), large_job)
+    print_summary(ApiClient(None, "", False), large_job)
     shown = capsys.readouterr().out
     assert re.search(r"\nfree .* unknown\nguessed .* ~\$0\.50\npartly .* \$1\.50\+\n", shown)
     assert "Failed:\n  trial-1, guessed on sums: BudgetExceeded: No\\x1b[2J\n" in shown
@@ -250,7 +249,7 @@ def test_the_summary_marks_doubtful_costs_and_capped_trials(large_job, capsys):
 
 
 def test_the_live_display_stays_small(large_job):
-    board, console = Board(large_job), Console(file=io.StringIO(), width=80)
+    board, console = ProgressView(large_job), Console(file=io.StringIO(), width=80)
     event = {"event": "phase", "phase": "agent", "agent": "codex", "task": "long " * 50, "attempt": 1, "of": 5000}
     for index in range(1, 5001):
         board.take(event | {"index": index, "state": "started"})

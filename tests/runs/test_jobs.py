@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from counterfoil.ids import trace_id_for
+from counterfoil.core.ids import trace_id_for
 from tests.support.codex import calls, says, tool_results, turn
 from tests.support.gateway import PROVIDER_KEY, Gateway, config_for, eventually
 from tests.support.harbor import SOLVE, harbor_env, lent, write_task

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from counterfoil.clock import DAY_US
+from counterfoil.core.clock import DAY_US
 from tests.conftest import DATABASES
 from tests.support.budgets import unique
 from tests.support.gateway import ADMIN_KEY, Gateway

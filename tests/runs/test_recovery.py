@@ -9,10 +9,10 @@ import psutil
 import pytest
 
 from counterfoil.access.secrets import new_key
-from counterfoil.runs.admission import take_back
-from counterfoil.runs.claim import Claim
-from counterfoil.runs.errors import Handover
-from counterfoil.runs.publishing import Publishing
+from counterfoil.runs.dispatcher import take_back
+from counterfoil.runs.errors import JobHandoff
+from counterfoil.runs.lease import JobLease
+from counterfoil.runs.publishing import ArtifactPublisher
 from counterfoil.store.jobs.rows import TrialRow, add_job
 from tests.support import launcher
 from tests.support.codex import calls, tool_results, turn
@@ -86,14 +86,14 @@ def test_a_worker_that_wakes_too_late_leaves_its_successors_files_alone(database
     fields = {"workspace_id": 1, "member_id": 1, "key_id": 1, "correlation_id": "", "fingerprint": "", "shelf": ""}
     with database.write() as connection:
         job = add_job(connection, id="job", kind="agent", status="running", created_us=1, delivery=1, **fields)
-    shop = SimpleNamespace(desk=SimpleNamespace(database=database, data_dir=tmp_path))
-    publishing = Publishing(shop, Claim(shop, job, threading.Event()), tmp_path / "work")
+    worker = SimpleNamespace(context=SimpleNamespace(database=database, data_dir=tmp_path))
+    publishing = ArtifactPublisher(worker, JobLease(worker, job, threading.Event()), tmp_path / "work")
     trial = TrialRow(job.id, 1, "a", "oracle", None, "task", 1)
     successors = write_task(publishing.folder_of(trial))
     take_back(database, job)
 
-    with pytest.raises(Handover):
-        publishing.shelve(trial)
+    with pytest.raises(JobHandoff):
+        publishing.upload(trial)
 
     assert (successors.exists(), (tmp_path / "artifacts").exists()) == (True, False)
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from counterfoil.runs.harbor.lending import Loan
-from counterfoil.runs.harbor.places import on_path
+from counterfoil.runs.harbor.mounts import HostMounts
+from counterfoil.runs.harbor.paths import on_path
 from counterfoil.runs.harbor.tasks import DEFAULT_AGENT, task_from_instruction
 from tests.clients.test_claude_code import calls, tool_results, turn
 from tests.support.harbor import PROGRAMS, run_trial, saved, trial_in, write_task
@@ -89,7 +89,7 @@ def test_a_program_brings_its_installation_and_interpreter_but_not_the_folder_ar
         (tmp_path / name).chmod(0o755)
     (tmp_path / "venv/bin/python").symlink_to(tmp_path / "python/bin/python3")
     (tmp_path / "home/bin/agent").symlink_to("../../lib/node_modules/agent/cli.js")
-    loan = Loan()
+    loan = HostMounts()
 
     for name in "home/bin/lone", "home/bin/agent", "venv/bin/tool":
         loan.add_command(name.rpartition("/")[2], tmp_path / name, {"PATH": str(tmp_path / "home/bin")})

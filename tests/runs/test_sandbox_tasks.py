@@ -5,12 +5,12 @@ import os
 
 import pytest
 
-from counterfoil.config.sandbox import SandboxSettings, read_sandbox
-from counterfoil.errors import ConfigError
+from counterfoil.config.runs import SandboxSettings, read_sandbox
+from counterfoil.core.errors import ConfigError
 from counterfoil.runs.errors import RunError
 from counterfoil.runs.harbor.compose import services_of
 from counterfoil.runs.harbor.plugin.commands import Output
-from counterfoil.runs.harbor.plugin.dockerfile import DockerfileError, Recipe, read_dockerfile
+from counterfoil.runs.harbor.plugin.dockerfile import DockerfileError, ParsedDockerfile, read_dockerfile
 from counterfoil.runs.harbor.trial import Harbor
 from tests.support.harbor import harbor_env, run_trial, trial_in, write_task
 
@@ -126,7 +126,7 @@ def test_the_last_stage_of_a_dockerfile_gives_its_folder_variables_and_files(tmp
     ]
     (tmp_path / "Dockerfile").write_text("\n".join(lines))
     (tmp_path / "a.txt").touch()
-    recipe = Recipe({"PATH": "/bin"})
+    recipe = ParsedDockerfile({"PATH": "/bin"})
 
     read_dockerfile(tmp_path / "Dockerfile", recipe)
 
@@ -142,7 +142,7 @@ def test_a_dockerfile_that_cannot_be_followed_names_its_line(tmp_path, text):
     (tmp_path / "environment/Dockerfile").write_text(text)
 
     with pytest.raises(DockerfileError, match=f"line `{text[:4]}"):
-        read_dockerfile(tmp_path / "environment/Dockerfile", Recipe({}))
+        read_dockerfile(tmp_path / "environment/Dockerfile", ParsedDockerfile({}))
 
 
 def test_of_a_long_output_the_start_and_the_end_are_kept():

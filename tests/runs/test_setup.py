@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from counterfoil.config.sandbox import SandboxSettings
-from counterfoil.errors import ConfigError, HttpError
+from counterfoil.config.runs import SandboxSettings
+from counterfoil.core.errors import ConfigError, HttpError
 from counterfoil.runs.errors import RunError
 from counterfoil.runs.harbor import install as installer
 from counterfoil.runs.harbor.install import install
-from counterfoil.runs.harbor.places import HARBOR_VERSION
+from counterfoil.runs.harbor.paths import HARBOR_VERSION
 from counterfoil.runs.harbor.trial import Harbor
 from tests.support.gateway import COMMAND
 from tests.support.harbor import harbor_env, lent

@@ -7,7 +7,7 @@ import httpx2
 from hypothesis import given
 from hypothesis import strategies as st
 
-from counterfoil.errors import HttpError
+from counterfoil.core.errors import HttpError
 from counterfoil.records.sdk_batch import METADATA_KEYS, Submitted, read_batch
 from tests.support.gateway import PROVIDER_KEY
 from tests.support.people import bearer

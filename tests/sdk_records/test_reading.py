@@ -6,17 +6,17 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from counterfoil.formats.sdk_export_check import check_export
-from counterfoil.ledger.checker import Trust
+from counterfoil.formats.sdk_export import check_export
 from counterfoil.ledger.checkpoint import Checkpoint, Signer, VerifierKey
-from counterfoil.ledger.errors import Tampered, Uncheckable
-from counterfoil.ledger.sdk_chain import HASHED_FIELDS, End
+from counterfoil.ledger.errors import Tampered, Unverifiable
+from counterfoil.ledger.sdk_chain import HASHED_FIELDS, ChainHead
+from counterfoil.ledger.verifier import TrustAnchors
 from tests.support.sdk_records import sent
 from tests.support.sinks import database_of
 
 
 def checked(export, **trust):
-    return check_export(json.dumps(export).encode(), Trust(**trust))
+    return check_export(json.dumps(export).encode(), TrustAnchors(**trust))
 
 
 def test_the_listing_is_filtered_and_paged(any_gateway, new_team):
@@ -90,7 +90,7 @@ def test_any_change_to_an_export_is_found(team):
 
 def test_a_chain_that_was_written_anew_fails_against_the_ledger(team):
     team.send(sent(), sent())
-    export, end = team.export(), End()
+    export, end = team.export(), ChainHead()
     key = VerifierKey.parse(team.http.get("/api/ledger/key").text)
     assert "signed by the given key" in " ".join(checked(export, key=key).established)
     with pytest.raises(Tampered, match="not signed by the given key"):
@@ -100,14 +100,14 @@ def test_a_chain_that_was_written_anew_fails_against_the_ledger(team):
         checked(export)
     del export["ledger"]
     assert "written anew" in checked(export).not_established[0]
-    with pytest.raises(Uncheckable):
+    with pytest.raises(Unverifiable):
         checked(export, key=key)
 
 
 def test_an_export_proves_that_the_ledger_grew_from_a_kept_checkpoint(team):
     kept = Checkpoint.parse(team.http.get("/api/ledger/checkpoint").text)
     team.send(sent())
-    with pytest.raises(Uncheckable, match=f"kept_size={kept.size}"):
+    with pytest.raises(Unverifiable, match=f"kept_size={kept.size}"):
         checked(team.export(), kept=kept)
     export = team.export(kept_size=kept.size)
     assert "kept checkpoint" in checked(export, kept=kept).established[-1]

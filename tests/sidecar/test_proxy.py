@@ -9,7 +9,7 @@ from hashlib import sha256
 import openai
 import pytest
 
-from counterfoil.errors import ConfigError
+from counterfoil.core.errors import ConfigError
 from counterfoil.sidecar.policy import rewritten
 from counterfoil.sidecar.settings import read_settings
 from tests.support.gateway import ADMIN_KEY, eventually

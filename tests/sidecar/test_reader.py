@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from counterfoil.errors import ConfigError
+from counterfoil.billing.usage import UsageQuery, usage_report
+from counterfoil.core.errors import ConfigError
 from counterfoil.formats.runs import read_run
-from counterfoil.services.file_log import FileLog
-from counterfoil.services.log_query import LogQuery
-from counterfoil.services.usage import UsageQuery, usage_report
+from counterfoil.logs.files import FileLog
+from counterfoil.logs.query import LogQuery
 from tests.support.sidecar import PAYLOADS, STATS, billed
 
 

@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from counterfoil.clock import DAY_US, now_us
 from counterfoil.config import LoggingSettings
-from counterfoil.records.gate import Gate
+from counterfoil.core.clock import DAY_US, now_us
+from counterfoil.logs.retention import RetentionService
+from counterfoil.records.privacy import PrivacyFilter
 from counterfoil.records.record import Bodies, Caller
-from counterfoil.services.retention import RetentionService
 from counterfoil.store.database import open_database
 from tests.support.flood import flood, on_the_wire
 from tests.support.gateway import eventually
@@ -82,9 +82,11 @@ def test_workspaces_share_no_content(database):
 
 def fill_and_sweep(database, cycle):
     old, turns = now_us() - 31 * DAY_US, [{"role": "user", "content": prose(2000, f"{cycle} {n}")} for n in range(300)]
-    gate = Gate.under(LoggingSettings(max_logged_body_bytes=0))  # one for all, so that it masks each turn once
+    privacy = PrivacyFilter.under(
+        LoggingSettings(max_logged_body_bytes=0)
+    )  # one for all, so that it masks each turn once
     sides = [({"messages": turns[n // 30 * 30 : n + 1]}, turns[n]) for n in range(300)]
-    contents = [Bodies(*(gate.body(json.dumps(side).encode()) for side in pair)) for pair in sides]
+    contents = [Bodies(*(privacy.body(json.dumps(side).encode()) for side in pair)) for pair in sides]
     write(database, [record(f"{cycle}-{n}", timestamp_us=old + n, bodies=contents[n]) for n in range(300)])
     return lambda: RetentionService(operator(database), pause=lambda _: None).sweep()
 

@@ -1,18 +1,18 @@
 from concurrent.futures import ThreadPoolExecutor
 
-from counterfoil.store import logs, segment
-from counterfoil.store.drain import Drain
-from counterfoil.store.filters import LogFilter
-from counterfoil.store.journal import Journal
-from counterfoil.store.segment import Kind
-from counterfoil.store.writer import Writer
+from counterfoil.store.journal import files
+from counterfoil.store.journal.drain import JournalDrainer
+from counterfoil.store.journal.files import FrameType, Journal
+from counterfoil.store.journal.writer import Writer
+from counterfoil.store.logs import queries
+from counterfoil.store.logs.filters import LogFilter
 from tests.support.gateway import eventually
 from tests.support.records import record
 
 
 def written(database):
     with database.read() as connection:
-        return logs.written_after(connection, LogFilter(), 10_000, last_id=0)
+        return queries.written_after(connection, LogFilter(), 10_000, last_id=0)
 
 
 def leave_journal(root, content):
@@ -23,18 +23,18 @@ def leave_journal(root, content):
 
 def test_a_journal_cut_at_any_byte_gives_its_whole_frames(database, tmp_path):
     root = tmp_path / "journal"
-    whole = len(segment.frame(Kind.END, record("0000-a")))
+    whole = len(files.frame(FrameType.END, record("0000-a")))
     for cut in range(0, 2 * whole + 1, 7):
-        frames = b"".join(segment.frame(Kind.END, record(f"{cut:04}-{name}")) for name in "ab")
-        leave_journal(root, segment.HEADER + frames[:cut])
-        Drain(database, root).dead_journals()
+        frames = b"".join(files.frame(FrameType.END, record(f"{cut:04}-{name}")) for name in "ab")
+        leave_journal(root, files.HEADER + frames[:cut])
+        JournalDrainer(database, root).dead_journals()
         assert sum(row["request_id"].startswith(f"{cut:04}") for row in written(database)) == cut // whole
 
 
 def test_a_damaged_journal_is_kept(database, tmp_path, caplog):
-    content = segment.HEADER + segment.frame(Kind.END, record("good")) + segment.frame(Kind.END, record("hurt"))
+    content = files.HEADER + files.frame(FrameType.END, record("good")) + files.frame(FrameType.END, record("hurt"))
     leave_journal(tmp_path / "journal", content := content.replace(b"hurt", b"hart"))
-    Drain(database, tmp_path / "journal").dead_journals()
+    JournalDrainer(database, tmp_path / "journal").dead_journals()
     assert [row["request_id"] for row in written(database)] == ["good"]
     assert [path.read_bytes() for path in tmp_path.rglob("*.damaged")] == [content]
     assert "could not be read" in caplog.text
@@ -43,7 +43,7 @@ def test_a_damaged_journal_is_kept(database, tmp_path, caplog):
 def test_the_journal_of_a_live_process_is_left_alone(database, tmp_path):
     journal = Journal(tmp_path / "journal")
     journal.begin(record("open"), room=0)
-    drain = Drain(database, journal.root)
+    drain = JournalDrainer(database, journal.root)
     drain.dead_journals()
     assert not written(database)
     journal.close()
@@ -54,7 +54,7 @@ def test_the_journal_of_a_live_process_is_left_alone(database, tmp_path):
 def test_writers_that_overlap_write_each_record_once_with_no_gap_in_the_ids(database, tmp_path):
     batches = [[record(str(number)) for number in range(first, first + 50)] for first in range(0, 200, 10)]
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(Drain(database, tmp_path).write, batches))
+        list(pool.map(JournalDrainer(database, tmp_path).write, batches))
     assert [row["id"] for row in written(database)] == list(range(1, 241))
 
 

@@ -2,7 +2,7 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from counterfoil.errors import ConfigError
+from counterfoil.core.errors import ConfigError
 from counterfoil.store.schema import metadata
 
 

@@ -2,13 +2,13 @@ import json
 
 import pytest
 
-from counterfoil.clock import DAY_US, now_us
-from counterfoil.services.log_query import LogQuery
-from counterfoil.services.logs import LogService
-from counterfoil.services.retention import RetentionService
-from counterfoil.services.scope import OPERATOR
-from counterfoil.services.settings import SettingsService
-from counterfoil.services.usage import UsageQuery, UsageService
+from counterfoil.access.scope import OPERATOR
+from counterfoil.admin.settings import SettingsService
+from counterfoil.billing.usage import UsageQuery, UsageService
+from counterfoil.core.clock import DAY_US, now_us
+from counterfoil.logs.query import LogQuery
+from counterfoil.logs.retention import RetentionService
+from counterfoil.logs.service import LogService
 from tests.support.gateway import eventually
 from tests.support.records import bodies, operator, record, write
 from tests.support.samples import CHAT

@@ -1,9 +1,10 @@
 import json
 
-from counterfoil.services.log_query import LogQuery
-from counterfoil.services.logs import LogService
-from counterfoil.services.scope import OPERATOR
-from counterfoil.store import logs, search
+from counterfoil.access.scope import OPERATOR
+from counterfoil.logs.query import LogQuery
+from counterfoil.logs.service import LogService
+from counterfoil.store.content import search
+from counterfoil.store.logs import queries
 from tests.support.records import bodies, prose, record, write
 
 SAID = {
@@ -66,7 +67,7 @@ def test_search_finds_words_in_any_turn(database):
 
 def test_a_common_word_gives_the_same_pages_whether_or_not_the_nearest_calls_fill_them(database, monkeypatch):
     monkeypatch.setattr(search, "COMMON_PIECES", 2)
-    monkeypatch.setattr(logs, "NEAR_CALLS", 4)
+    monkeypatch.setattr(queries, "NEAR_CALLS", 4)
     has_it = [number < 9 or number % 5 == 0 or number > 24 for number in range(30)]
     # They are written out of order, and three at a time share a moment.
     for number in sorted(range(30), key=lambda number: (number // 3 * 7 % 10, number)):

@@ -8,15 +8,15 @@ from statistics import mean
 
 import pytest
 
-from counterfoil.clock import DAY_US, HOUR_US, to_datetime
-from counterfoil.money import MAX_AMOUNT
+from counterfoil.access.scope import OPERATOR
+from counterfoil.billing.usage import UsageQuery, UsageService
+from counterfoil.core.clock import DAY_US, HOUR_US, to_datetime
+from counterfoil.core.money import MAX_AMOUNT
+from counterfoil.core.usage import Usage
+from counterfoil.logs.query import LogQuery
+from counterfoil.logs.service import LogService
 from counterfoil.pricing.cost import UNKNOWN, Cost
 from counterfoil.records.record import Attempt, Caller, Labels
-from counterfoil.services.log_query import LogQuery
-from counterfoil.services.logs import LogService
-from counterfoil.services.scope import OPERATOR
-from counterfoil.services.usage import UsageQuery, UsageService
-from counterfoil.usage import Usage
 from tests.support.records import operator, record, write
 from tests.support.sinks import query
 from tests.support.sizes import size

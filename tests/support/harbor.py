@@ -4,7 +4,7 @@ import json
 import shutil
 import threading
 
-from counterfoil.config.sandbox import SandboxSettings
+from counterfoil.config.runs import SandboxSettings
 from counterfoil.runs.harbor.trial import Harbor, Trial
 from tests.support.jail import installed
 from tests.support.programs import TOOLS

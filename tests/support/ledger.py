@@ -4,26 +4,25 @@ import io
 from hashlib import sha256
 
 from counterfoil.access.install_secret import InstallSecret
-from counterfoil.formats.bundle_check import check_bundle
-from counterfoil.ledger.checker import Trust
+from counterfoil.evidence.bundles import Bundle, BundleQuery
+from counterfoil.evidence.checkpoints import CheckpointSigner, signer_of
+from counterfoil.formats.bundle import check_bundle
 from counterfoil.ledger.checkpoint import Checkpoint
-from counterfoil.services.evidence import Bundle, BundleQuery
-from counterfoil.services.notary import Notary
-from counterfoil.services.signing_key import signer_of
-from counterfoil.store.ledger_check import check_database
+from counterfoil.ledger.verifier import TrustAnchors
+from counterfoil.store.ledger.verify import check_database
 from tests.support.records import operator
 
 SECRET = InstallSecret("made-up-install-secret-0f3c9a7715e2", "a test")
-NO_TRUST = Trust()
+NO_TRUST = TrustAnchors()
 
 
-def notary_of(database):
-    return Notary(database, signer_of(operator(database), SECRET))
+def open_signer(database):
+    return CheckpointSigner(database, signer_of(operator(database), SECRET))
 
 
 def kept_from(database):
-    notary = notary_of(database)
-    return Trust(notary.key, Checkpoint.parse(notary.checkpoint().note))
+    checkpoints = open_signer(database)
+    return TrustAnchors(checkpoints.key, Checkpoint.parse(checkpoints.checkpoint().note))
 
 
 def verified(database, trust=NO_TRUST):
@@ -33,7 +32,7 @@ def verified(database, trust=NO_TRUST):
 
 def bundle_of(database, **query):
     return b"".join(
-        chunk.data for chunk in Bundle(operator(database), notary_of(database), BundleQuery(**query)).chunks()
+        chunk.data for chunk in Bundle(operator(database), open_signer(database), BundleQuery(**query)).chunks()
     )
 
 

@@ -6,15 +6,15 @@ import string
 from functools import cache
 from pathlib import Path
 
-from counterfoil.access.audit import Scribe
+from counterfoil.access.audit import AuditRecordFactory
+from counterfoil.access.context import ServiceContext
+from counterfoil.access.scope import OPERATOR
 from counterfoil.config import LoggingSettings
+from counterfoil.core.usage import Usage
 from counterfoil.pricing.cost import Cost
-from counterfoil.records.gate import Gate
+from counterfoil.records.privacy import PrivacyFilter
 from counterfoil.records.record import Attempt, Bodies, Caller, Labels, Record
-from counterfoil.services.desk import Desk
-from counterfoil.services.scope import OPERATOR
-from counterfoil.store.append import append
-from counterfoil.usage import Usage
+from counterfoil.store.logs.append import append
 
 
 def record(request_id, **fields):
@@ -32,8 +32,8 @@ def record(request_id, **fields):
 
 
 def bodies(request, response=None):
-    gate = Gate.under(LoggingSettings(max_logged_body_bytes=0))
-    return Bodies(*(gate.body(json.dumps(side).encode()) for side in (request, response)))
+    privacy = PrivacyFilter.under(LoggingSettings(max_logged_body_bytes=0))
+    return Bodies(*(privacy.body(json.dumps(side).encode()) for side in (request, response)))
 
 
 def write(database, records):
@@ -42,8 +42,10 @@ def write(database, records):
 
 
 def operator(database):
-    scribe, no_folder = Scribe(Gate.under(LoggingSettings())), Path("/nonexistent")
-    return Desk(database, OPERATOR, scribe, on_change=lambda: None, await_records=lambda: None, data_dir=no_folder)
+    audit_records, no_folder = AuditRecordFactory(PrivacyFilter.under(LoggingSettings())), Path("/nonexistent")
+    return ServiceContext(
+        database, OPERATOR, audit_records, on_change=lambda: None, await_records=lambda: None, data_dir=no_folder
+    )
 
 
 def prose(size, seed):

@@ -3,7 +3,7 @@
 import zstandard
 
 from counterfoil.store.database import is_sqlite, open_database
-from counterfoil.store.details import DetailsCodec
+from counterfoil.store.logs.details import DetailsCodec
 from counterfoil.store.schema import metadata
 
 

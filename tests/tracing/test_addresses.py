@@ -4,7 +4,7 @@ from http.server import ThreadingHTTPServer
 
 import pytest
 
-from counterfoil.access.addresses import AddressRule, PrivateAddress, guarded_session
+from counterfoil.upstream.ssrf import PrivateAddress, SsrfGuard, guarded_session
 from tests.support.provider import Exchange
 
 NOT_PUBLIC = """
@@ -16,7 +16,7 @@ NOT_PUBLIC = """
 def passes(allowed, host, *addresses):
     """Only compares values."""
     try:
-        AddressRule(allowed).check(host, addresses)
+        SsrfGuard(allowed).check(host, addresses)
     except PrivateAddress:
         return False
     return True

@@ -7,10 +7,10 @@ import pytest
 import trustme
 
 from counterfoil.config import LoggingSettings
-from counterfoil.errors import ConfigError
-from counterfoil.records.gate import Gate
-from counterfoil.tracing.backlog import MAX_BYTES, Backlog, Parcel
+from counterfoil.core.errors import ConfigError
+from counterfoil.records.privacy import PrivacyFilter
 from counterfoil.tracing.destinations import Destination, otlp_backend, platform_langfuse
+from counterfoil.tracing.exporter import MAX_BYTES, ExportQueue, PendingSpans
 from counterfoil.tracing.tracer import Tracing
 from tests.support.flood import flood, on_the_wire
 from tests.support.gateway import eventually
@@ -23,7 +23,7 @@ HERE = {f"{OTLP}ENDPOINT": "http://127.0.0.1:9/base/"}
 
 
 def tracing_with(env):
-    return Tracing(env, Gate.under(LoggingSettings()), guarded_session=None)
+    return Tracing(env, PrivacyFilter.under(LoggingSettings()), guarded_session=None)
 
 
 def test_a_backend_that_stalls_for_1500_calls_costs_no_row_and_bounded_memory(start, provider, receiver):
@@ -49,9 +49,9 @@ def test_a_backend_that_stalls_for_1500_calls_costs_no_row_and_bounded_memory(st
 
 
 def test_the_longest_lane_gives_way():
-    backlog, (dead, live) = Backlog(max_bytes=100), (Destination(name, (), name) for name in ("dead", "live"))
-    dead_lane, *_ = [backlog.add(dead, Parcel(number, 10)) for number in range(50)]
-    live_lane, *_ = [backlog.add(live, Parcel(number, 10)) for number in range(4)]
+    backlog, (dead, live) = ExportQueue(max_bytes=100), (Destination(name, (), name) for name in ("dead", "live"))
+    dead_lane, *_ = [backlog.add(dead, PendingSpans(number, 10)) for number in range(50)]
+    live_lane, *_ = [backlog.add(live, PendingSpans(number, 10)) for number in range(4)]
     assert (backlog.size, backlog.dropped) == (100, {"overflow": 44})
     assert [parcel.build for parcel in dead_lane.parcels] == list(range(44, 50))
     backlog.keep_only(lambda destination: destination == live)

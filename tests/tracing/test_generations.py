@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from counterfoil.clock import to_us
+from counterfoil.core.clock import to_us
+from counterfoil.core.usage import Usage
 from counterfoil.tracing.generations import usage_details
-from counterfoil.usage import Usage
 from tests.support.otlp import PUBLIC_KEY, SECRET_KEY
 from tests.support.provider import event, named_events
 from tests.support.samples import (

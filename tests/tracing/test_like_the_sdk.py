@@ -4,7 +4,7 @@ import sys
 from datetime import datetime
 from pathlib import Path
 
-from counterfoil.clock import to_datetime
+from counterfoil.core.clock import to_datetime
 from tests.support.otlp import PUBLIC_KEY, SECRET_KEY
 from tests.support.provider import event
 from tests.support.samples import CHAT, HELLO, chunk

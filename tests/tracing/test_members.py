@@ -2,15 +2,14 @@ from base64 import b64decode
 
 import pytest
 
+from counterfoil.access.cache import AccessCache
 from counterfoil.access.install_secret import InstallSecret
-from counterfoil.access.keyring import Keyring
+from counterfoil.admin.members import MemberService
+from counterfoil.admin.schemas import NewMember
+from counterfoil.admin.tracing import TracingChange, TracingService, start_tracing
 from counterfoil.config import Config
 from counterfoil.config.types import TracingSettings
-from counterfoil.services.member_tracing import TracingChange, TracingService
-from counterfoil.services.members import MemberService
-from counterfoil.services.shapes import NewMember
-from counterfoil.services.tracing import start_tracing
-from counterfoil.tracing.trials import TrialTrace
+from counterfoil.tracing.spans import TrialTrace
 from tests.support.gateway import eventually
 from tests.support.otlp import Receiver
 from tests.support.people import add_member, bearer, code_of, logged_in
@@ -101,17 +100,17 @@ def trial_of(member_id):
 
 
 def member_with(database, name, host):
-    desk = operator(database)
-    MemberService(desk).create(NewMember(name=name))
-    TracingService(desk).update(name, TracingChange(**account_at(host)), SECRET, ["127.0.0.1"])
-    return max(desk.read().members)
+    context = operator(database)
+    MemberService(context).create(NewMember(name=name))
+    TracingService(context).update(name, TracingChange(**account_at(host)), SECRET, ["127.0.0.1"])
+    return max(context.read().members)
 
 
 def test_a_worker_sends_a_trial_with_its_phases_when_it_closes(database, receiver):
-    keyring = Keyring(database)
-    tracing = start_tracing(keyring, SECRET, LOOPBACK, {})
+    access_cache = AccessCache(database)
+    tracing = start_tracing(access_cache, SECRET, LOOPBACK, {})
     member_id = member_with(database, "rae", receiver.origin)
-    keyring.refresh()
+    access_cache.refresh()
     tracing.trial(trial_of(member_id))
     tracing.close()
     trial, *phases = receiver.spans(trace_id="c9f73b8348ca4fd85b1a429061944e16", **{"session.id": "job-1"})
@@ -132,7 +131,7 @@ def test_a_worker_sends_a_trial_with_its_phases_when_it_closes(database, receive
 )
 def test_what_was_saved_is_checked_again_when_it_is_used(database, receiver, caplog, secret, config, warning):
     member_id = member_with(database, "rae", receiver.origin)
-    tracing = start_tracing(Keyring(database), secret, config, {})
+    tracing = start_tracing(AccessCache(database), secret, config, {})
     tracing.trial(trial_of(member_id))
     tracing.close()
     assert (receiver.received, warning in caplog.text) == ([], True)
@@ -143,7 +142,7 @@ def test_a_stalled_host_holds_up_no_other_member(database, receiver):
     with Receiver() as stalled:
         go_on = stalled.stall()
         unlucky, lucky = member_with(database, "a", stalled.origin), member_with(database, "b", receiver.origin)
-        tracing = start_tracing(Keyring(database), SECRET, LOOPBACK, {})
+        tracing = start_tracing(AccessCache(database), SECRET, LOOPBACK, {})
         tracing.trial(trial_of(unlucky))
         eventually(lambda: stalled.received)
         tracing.trial(trial_of(lucky))

@@ -3,7 +3,7 @@ import threading
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from counterfoil.errors import StoreUnavailable
+from counterfoil.core.errors import StoreUnavailable
 from counterfoil.tracing.metrics import MAX_MODELS, Metrics
 from tests.support.gateway import eventually
 from tests.support.otlp import metric

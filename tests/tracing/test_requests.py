@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from counterfoil.tracing.requests import parent_from
+from counterfoil.tracing.spans import parent_from
 from tests.support.gateway import eventually
 from tests.support.samples import CHAT
 

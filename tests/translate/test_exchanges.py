@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from counterfoil.errors import HttpError
+from counterfoil.core.errors import HttpError
 from tests.gateway.test_exchanges import FILES, in_random_pieces
 from tests.translate.scripts import REQUESTS, ask, counts_in, sent
 

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from counterfoil.errors import HttpError
+from counterfoil.core.errors import HttpError
 from counterfoil.wire import sse
 from counterfoil.wire.request import read_json_request
 from counterfoil.wire.restream import messages

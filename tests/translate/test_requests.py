@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from counterfoil.errors import HttpError
+from counterfoil.core.errors import HttpError
 from counterfoil.wire.translate import carrier_for
 from tests.translate import examples
 from tests.translate.examples import IMAGE_BLOCK, IMAGE_PART, MARK, PDF_BLOCK, PDF_PART, SCHEMA, chat_call, says, text

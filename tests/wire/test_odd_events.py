@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from counterfoil.wire import sse, transcript
+from counterfoil.wire.observer import StreamObserver
 from counterfoil.wire.protocols import CHAT, MESSAGES, RESPONSES
-from counterfoil.wire.tap import Tap
 from tests.support import samples
 from tests.support.provider import event
 from tests.support.sizes import size
@@ -37,7 +37,7 @@ def test_a_mangled_stream_is_still_metered_and_rebuilt(protocol, sample, changes
         holder, key = candidates[choice % len(candidates)]
         holder[key] = json.loads(json.dumps(value))
     meter = protocol.new_meter()
-    tap = Tap(meter, protocol.new_rebuilder())
+    tap = StreamObserver(meter, protocol.new_rebuilder())
     tap.feed(b"".join(event(json.dumps(each)) for each in events))
     tap.catch_up()
     assert all(count > 0 for count in meter.estimate(prompt_tokens=1).buckets().values())

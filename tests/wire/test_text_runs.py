@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from counterfoil.wire.observer import StreamObserver
 from counterfoil.wire.protocols import CHAT, MESSAGES
-from counterfoil.wire.tap import Tap
 from counterfoil.wire.text_runs import joined
 from tests.support.provider import event
 from tests.support.sizes import size
@@ -44,7 +44,7 @@ RUNS = st.lists(st.tuples(st.integers(0, 17), st.lists(st.sampled_from(["", "a",
 
 
 def observed(protocol, pieces):
-    tap = Tap(protocol.new_meter(), protocol.new_rebuilder())
+    tap = StreamObserver(protocol.new_meter(), protocol.new_rebuilder())
     for piece in pieces:
         tap.feed(piece)
         tap.catch_up()

@@ -1,18 +1,25 @@
-"""Makes the records of the audit log. They are never erased, so they take only what is known to be harmless."""
+"""Makes the records of the audit log. They are never erased, so they take only what is known to be harmless.
 
-from dataclasses import dataclass
+What a change did, field by field, for its audit row.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from counterfoil.clock import now_us
-from counterfoil.errors import HttpError
-from counterfoil.gateway.visit import KEY_HEADERS, Visit
-from counterfoil.ids import new_ulid, trace_id_for
-from counterfoil.records.gate import Gate
+from counterfoil.core import money
+from counterfoil.core.clock import iso, now_us
+from counterfoil.core.errors import HttpError
+from counterfoil.core.ids import new_ulid, trace_id_for
+from counterfoil.gateway.visit import KEY_HEADERS, RequestInfo
 from counterfoil.records.masking import HIDDEN
-from counterfoil.records.record import Caller, Event, Labels, Record, failed_outcome
+from counterfoil.records.privacy import PrivacyFilter
+from counterfoil.records.record import AuditEvent, Caller, Labels, Record, failed_outcome
+from counterfoil.store.access.directory import AccessSnapshot, BudgetOwner
+from counterfoil.wire.jsontext import JsonObject
 
 Verb = Literal[
     "create", "update", "rotate", "reset_budget", "stop", "resume", "revoke", "log_in", "log_out", "change_password",
@@ -22,16 +29,18 @@ Verb = Literal[
 
 _EVENTS = MappingProxyType(
     {
-        "create": Event("admin_operation", "create"),
-        **dict.fromkeys(("update", "rotate", "reset_budget", "stop", "resume"), Event("admin_operation", "update")),
-        **dict.fromkeys(("revoke", "retire", "release"), Event("admin_operation", "delete")),
-        **dict.fromkeys(("log_in", "log_out"), Event("authentication", "execute")),
-        "change_password": Event("authentication", "update"),
-        **dict.fromkeys(("reveal_key", "export"), Event("data_access", "read")),
-        **dict.fromkeys(("sweep", "clean_up", "erase", "purge"), Event("data_modification", "delete")),
-        **dict.fromkeys(("submit", "cancel"), Event("data_modification", "execute")),
-        "publish": Event("system_event", "create"),
-        "load": Event("system_event", "update"),
+        "create": AuditEvent("admin_operation", "create"),
+        **dict.fromkeys(
+            ("update", "rotate", "reset_budget", "stop", "resume"), AuditEvent("admin_operation", "update")
+        ),
+        **dict.fromkeys(("revoke", "retire", "release"), AuditEvent("admin_operation", "delete")),
+        **dict.fromkeys(("log_in", "log_out"), AuditEvent("authentication", "execute")),
+        "change_password": AuditEvent("authentication", "update"),
+        **dict.fromkeys(("reveal_key", "export"), AuditEvent("data_access", "read")),
+        **dict.fromkeys(("sweep", "clean_up", "erase", "purge"), AuditEvent("data_modification", "delete")),
+        **dict.fromkeys(("submit", "cancel"), AuditEvent("data_modification", "execute")),
+        "publish": AuditEvent("system_event", "create"),
+        "load": AuditEvent("system_event", "update"),
     }
 )
 _SHOWN_HEADERS = frozenset(
@@ -41,59 +50,112 @@ _MAX_HEADERS = 40
 
 
 @dataclass(frozen=True)
-class Scribe:
+class AuditRecordFactory:
     """For one request, or with no visit for the server or a command."""
 
-    gate: Gate
-    visit: Visit | None = None
+    privacy: PrivacyFilter
+    info: RequestInfo | None = None
     status: int = 200  # that the request gets if it succeeds
 
     def done(self, caller: Caller, resource: str, verb: Verb, name: str | None, details: dict[str, Any]) -> Record:
         operation = f"{resource}.{verb}"
         event = replace(_EVENTS[verb], resource_type=resource, resource_id=self._scrubbed(name))
-        record = self._record(caller, event, self.visit.path if self.visit else operation)
+        record = self._record(caller, event, self.info.path if self.info else operation)
         record.metadata = {"operation": operation, **self._scrubbed(details)}
         return record
 
-    def refused(self, caller: Caller, event: Event, error: HttpError, message: str) -> Record:
+    def refused(self, caller: Caller, event: AuditEvent, error: HttpError, message: str) -> Record:
         """Gives the route in place of the path: who gets a name wrong may have put a key there."""
-        assert self.visit is not None
-        record = self._record(caller, event, self.visit.route or self.visit.path)
+        assert self.info is not None
+        record = self._record(caller, event, self.info.route or self.info.path)
         record.status_code, record.outcome = error.status, failed_outcome(error.status)
         record.error_message, record.metadata = message, {"error_code": error.code}
         return record
 
-    def _record(self, caller: Caller, event: Event, endpoint: str) -> Record:
-        visit, clean = self.visit, self._scrubbed
-        request_id = visit.request_id if visit else new_ulid()
-        labels = visit.labels if visit else Labels(request_id, trace_id_for(request_id))
+    def _record(self, caller: Caller, event: AuditEvent, endpoint: str) -> Record:
+        info, clean = self.info, self._scrubbed
+        request_id = info.request_id if info else new_ulid()
+        labels = info.labels if info else Labels(request_id, trace_id_for(request_id))
         return Record(
             request_id=request_id,
-            timestamp_us=visit.timestamp_us if visit else now_us(),
+            timestamp_us=info.timestamp_us if info else now_us(),
             log_type="audit",
             caller=replace(caller, member_name=clean(caller.member_name), key_name=clean(caller.key_name), tags=()),
             labels=Labels(clean(labels.correlation_id), labels.trace_id, clean(labels.session_id)),
-            method=visit.method if visit else "LOCAL",
+            method=info.method if info else "LOCAL",
             endpoint=clean(endpoint),
-            client_ip=visit.client_ip if visit else None,
+            client_ip=info.client_ip if info else None,
             status_code=self.status,
             outcome="success",
             event=event,
-            request_headers=self._headers(visit) if visit else {},
+            request_headers=self._headers(info) if info else {},
         )
 
-    def _headers(self, visit: Visit) -> dict[str, str]:
-        shown = self.gate.headers({name: value for name, value in visit.headers.items() if name in _SHOWN_HEADERS})
-        others = [name for name in visit.headers if name not in _SHOWN_HEADERS][:_MAX_HEADERS]
+    def _headers(self, info: RequestInfo) -> dict[str, str]:
+        shown = self.privacy.headers({name: value for name, value in info.headers.items() if name in _SHOWN_HEADERS})
+        others = [name for name in info.headers if name not in _SHOWN_HEADERS][:_MAX_HEADERS]
         headers: dict[str, str] = self._scrubbed(dict.fromkeys(others, HIDDEN) | shown)
         return headers
 
     def _scrubbed(self, value: Any) -> Any:
         match value:
             case str():
-                return self.gate.scrubbed(value)
+                return self.privacy.scrubbed(value)
             case dict():
                 return {self._scrubbed(name): self._scrubbed(each) for name, each in value.items()}
             case list() | tuple():
                 return list(map(self._scrubbed, value))
         return value
+
+
+@dataclass(frozen=True)
+class Redacted:
+    """A value that is compared and not shown."""
+
+    value: object = field(repr=False)
+    shown: str = field(default=HIDDEN, compare=False)
+
+
+def differences(before: Mapping[str, object], after: Mapping[str, object], prefix: str = "") -> list[JsonObject]:
+    pairs = {name: (before.get(name), after.get(name)) for name in {**before, **after}}
+    return [
+        {"field": prefix + name, "from": _shown(old), "to": _shown(new)}
+        for name, (old, new) in pairs.items()
+        if old != new
+    ]
+
+
+def directory_changes(before: AccessSnapshot, after: AccessSnapshot) -> Iterator[JsonObject]:
+    for group in ("workspaces", "members", "keys"):
+        old, new = getattr(before, group), getattr(after, group)
+        for holder_id, holder in {**old, **new}.items():
+            prefix = f"{group}.{holder.name}."
+            if holder_id not in new:
+                yield from differences({"is_revoked": False}, {"is_revoked": True}, prefix)
+            elif holder != old.get(holder_id):
+                yield from differences(_fields(old.get(holder_id), before), _fields(holder, after), prefix)
+
+
+def _fields(holder: BudgetOwner | None, directory: AccessSnapshot) -> dict[str, object]:
+    stored = vars(holder) if holder else {}
+    return dict(
+        _as_in_the_api(*item, directory) for item in stored.items() if item[0] not in ("id", "created_us", "key_hint")
+    )
+
+
+def _as_in_the_api(column: str, value: Any, directory: AccessSnapshot) -> tuple[str, object]:
+    name, _, ending = column.rpartition("_")
+    match ending:
+        case "hash":
+            return name, value and Redacted(value)
+        case "us":
+            return f"{name}_at", iso(value or None)
+        case "budget":
+            return f"{column}_usd", money.to_usd(value)
+        case "id":
+            return name, (directory.members if name == "member" else directory.workspaces)[value].name
+    return column, value
+
+
+def _shown(value: object) -> object:
+    return value.shown if isinstance(value, Redacted) else value

@@ -10,8 +10,8 @@ from pathlib import Path
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from counterfoil.errors import ConfigError
-from counterfoil.files import written_whole
+from counterfoil.core.errors import ConfigError
+from counterfoil.core.files import written_whole
 
 VARIABLE = "COUNTERFOIL_SECRET"
 FILE = "secret"

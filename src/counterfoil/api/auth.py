@@ -2,33 +2,37 @@
 
 from fastapi import APIRouter, Response
 
+from counterfoil.admin.logins import LoginService
+from counterfoil.admin.schemas import Credentials, PasswordChange
 from counterfoil.api.context import Json, TheBackend, TheDesk, TheVisit
-from counterfoil.api.guard import GuardedRoute
-from counterfoil.services.logins import LoginService
-from counterfoil.services.shapes import Credentials, PasswordChange
+from counterfoil.api.permissions import GuardedRoute
 
 router = APIRouter(prefix="/api/auth", tags=["logins"], route_class=GuardedRoute)
 
 
 @router.post("/login")
-async def log_in(given: Credentials, backend: TheBackend, desk: TheDesk, visit: TheVisit) -> Json:
+async def log_in(given: Credentials, backend: TheBackend, context: TheDesk, info: TheVisit) -> Json:
     """Gives a token for twelve hours."""
-    return Json(await backend.door.with_password(visit, given.name, lambda: LoginService(desk).log_in(given)))
+    return Json(
+        await backend.authenticator.with_password(info, given.name, lambda: LoginService(context).log_in(given))
+    )
 
 
 @router.post("/password")
-async def change_password(given: PasswordChange, backend: TheBackend, desk: TheDesk, visit: TheVisit) -> Json:
+async def change_password(given: PasswordChange, backend: TheBackend, context: TheDesk, info: TheVisit) -> Json:
     """Ends all of the member's logins, and gives a new token."""
-    name = desk.caller.member_name or ""
-    return Json(await backend.door.with_password(visit, name, lambda: LoginService(desk).change_password(given)))
+    name = context.caller.member_name or ""
+    return Json(
+        await backend.authenticator.with_password(info, name, lambda: LoginService(context).change_password(given))
+    )
 
 
 @router.post("/logout", status_code=204)
-def log_out(desk: TheDesk, visit: TheVisit) -> Response:
-    LoginService(desk).log_out(visit.credential or "")
+def log_out(context: TheDesk, info: TheVisit) -> Response:
+    LoginService(context).log_out(info.credential or "")
     return Response(status_code=204)
 
 
 @router.get("/me")
-def whoami(desk: TheDesk) -> Json:
-    return Json(LoginService(desk).whoami())
+def whoami(context: TheDesk) -> Json:
+    return Json(LoginService(context).whoami())

@@ -7,23 +7,22 @@ from typing import Annotated
 import msgspec
 from fastapi import Depends, Request, Response
 
-from counterfoil.access.audit import Scribe
-from counterfoil.access.budgets import Budgets
-from counterfoil.access.door import Door
+from counterfoil.access.audit import AuditRecordFactory
+from counterfoil.access.authenticator import Authenticator, AuthFailureLog
+from counterfoil.access.cache import AccessCache
+from counterfoil.access.context import ServiceContext
 from counterfoil.access.install_secret import InstallSecret
-from counterfoil.access.keyring import Keyring
-from counterfoil.access.refusals import Refusals
+from counterfoil.admin.providers import Health
+from counterfoil.admin.reload import Reloads
+from counterfoil.budgets.budgets import Budgets
 from counterfoil.config import Config
-from counterfoil.gateway.visit import Visit
-from counterfoil.records.gate import LiveGate
+from counterfoil.evidence.checkpoints import CheckpointSigner
+from counterfoil.gateway.visit import RequestInfo
+from counterfoil.mcp.proxy import McpProxy
+from counterfoil.records.privacy import LivePrivacyFilter
 from counterfoil.records.record import Caller
-from counterfoil.runs.service import Runs
-from counterfoil.services.desk import Desk
-from counterfoil.services.notary import Notary
-from counterfoil.services.providers import Health
-from counterfoil.services.reloads import Reloads
-from counterfoil.services.sdk.intake import Intake
-from counterfoil.tools.mcp.proxy import McpProxy
+from counterfoil.runs.components import Runs
+from counterfoil.sdk_records.ingest import BatchIngester
 from counterfoil.tracing.metrics import Metrics
 
 
@@ -31,19 +30,19 @@ from counterfoil.tracing.metrics import Metrics
 class Backend:
     reloads: Reloads
     health: Health
-    desk: Desk  # the operator's
-    gate: LiveGate
-    door: Door
-    refusals: Refusals
+    context: ServiceContext  # the operator's
+    privacy: LivePrivacyFilter
+    authenticator: Authenticator
+    refusals: AuthFailureLog
     budgets: Budgets
-    notary: Notary
-    intake: Intake
+    checkpoints: CheckpointSigner
+    intake: BatchIngester
     check_room: Callable[[], None]
     is_behind: Callable[[], bool]
     secret: InstallSecret
     metrics: Metrics
     runs: Runs
-    keyring: Keyring
+    access_cache: AccessCache
     public_url: str | None
     is_sample: bool
     mcp: McpProxy
@@ -63,22 +62,24 @@ async def _caller(request: Request) -> Caller:
     return caller
 
 
-async def _visit(request: Request) -> Visit:
-    visit: Visit = request.state.visit
-    return visit
+async def _info(request: Request) -> RequestInfo:
+    info: RequestInfo = request.state.info
+    return info
 
 
 TheBackend = Annotated[Backend, Depends(_backend)]
 TheCaller = Annotated[Caller, Depends(_caller)]
-TheVisit = Annotated[Visit, Depends(_visit)]
+TheVisit = Annotated[RequestInfo, Depends(_info)]
 
 
-async def _desk(request: Request, backend: TheBackend, caller: TheCaller, visit: TheVisit) -> Desk:
-    scribe = Scribe(backend.gate.current.knowing(*visit.credentials()), visit, request.state.usual_status)
-    return replace(backend.desk, caller=caller, scribe=scribe)
+async def _context(request: Request, backend: TheBackend, caller: TheCaller, info: TheVisit) -> ServiceContext:
+    audit_records = AuditRecordFactory(
+        backend.privacy.current.with_secrets(*info.credentials()), info, request.state.usual_status
+    )
+    return replace(backend.context, caller=caller, audit_records=audit_records)
 
 
-TheDesk = Annotated[Desk, Depends(_desk)]
+TheDesk = Annotated[ServiceContext, Depends(_context)]
 
 
 class Json(Response):

@@ -7,24 +7,24 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from counterfoil.errors import HttpError
+from counterfoil.core.errors import HttpError
 from counterfoil.gateway.client import hung_up
 from counterfoil.ledger.errors import Tampered
-from counterfoil.store.database import Refused
+from counterfoil.store.database import DataError
 from counterfoil.wire.error_body import error_body
 from counterfoil.wire.jsontext import add_member
 
 
 async def _answer(request: Request, raised: Exception) -> Response:
     error = as_http_error(raised, request.url.path)
-    body = error_body(error, request.state.visit.request_id, anthropic=False)
+    body = error_body(error, request.state.info.request_id, anthropic=False)
     if not request.url.path.startswith("/api/"):
         body = add_member(body, "detail", error.message)  # where clients of the other routes look
     return Response(body, error.status, error.headers, media_type="application/json")
 
 
 def explain_errors(app: FastAPI, answer: Callable[[Request, Exception], Awaitable[Response]] = _answer) -> None:
-    for kind in (HttpError, Tampered, Refused, RequestValidationError, HTTPException, ClientDisconnect, Exception):
+    for kind in (HttpError, Tampered, DataError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, answer)
 
 
@@ -52,7 +52,7 @@ def as_http_error(raised: Exception, path: str) -> HttpError:
             return HttpError(raised.status_code, "invalid_request", f"{raised.detail}.", headers=raised.headers)
         case Tampered():
             return HttpError(500, "ledger_broken", f"{raised} Run `counterfoil verify`.")
-        case Refused():
+        case DataError():
             return HttpError(500, "database_refused", "The database refused the change, so none of it was made.")
         case ClientDisconnect():
             return hung_up()

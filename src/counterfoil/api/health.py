@@ -4,7 +4,7 @@ from fastapi import APIRouter
 
 from counterfoil import __version__
 from counterfoil.api.context import Json, TheBackend
-from counterfoil.api.guard import GuardedRoute
+from counterfoil.api.permissions import GuardedRoute
 
 router = APIRouter(tags=["health"], route_class=GuardedRoute)
 

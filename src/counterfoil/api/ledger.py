@@ -10,51 +10,51 @@ from fastapi import APIRouter, Query
 from fastapi.responses import PlainTextResponse, StreamingResponse
 
 from counterfoil.api.context import Json, TheBackend, TheDesk
-from counterfoil.api.guard import GuardedRoute
-from counterfoil.services.evidence import Bundle, BundleQuery
-from counterfoil.services.proofs import Growth, ProofService, SequenceRange
+from counterfoil.api.permissions import GuardedRoute
+from counterfoil.evidence.bundles import Bundle, BundleQuery
+from counterfoil.evidence.proofs import ConsistencyQuery, ProofService, SequenceRange
 
 router = APIRouter(prefix="/api", tags=["ledger"], route_class=GuardedRoute)
 
 
 @router.get("/ledger/key", response_class=PlainTextResponse)
 def verifier_key(backend: TheBackend) -> str:
-    return str(backend.notary.key)
+    return str(backend.checkpoints.key)
 
 
 @router.get("/ledger/checkpoint", response_class=PlainTextResponse)
-def checkpoint(desk: TheDesk, backend: TheBackend) -> str:
+def checkpoint(context: TheDesk, backend: TheBackend) -> str:
     """A signed note that covers every call which has ended."""
-    return ProofService(desk, backend.notary).checkpoint()
+    return ProofService(context, backend.checkpoints).checkpoint()
 
 
 @router.get("/ledger/consistency")
-def consistency_proof(growth: Annotated[Growth, Query()], desk: TheDesk, backend: TheBackend) -> Json:
+def consistency_proof(growth: Annotated[ConsistencyQuery, Query()], context: TheDesk, backend: TheBackend) -> Json:
     """Proves that the ledger only grew between two sizes."""
-    return Json(ProofService(desk, backend.notary).consistency(growth))
+    return Json(ProofService(context, backend.checkpoints).consistency(growth))
 
 
 @router.get("/ledger/bundle")
-def evidence_bundle(query: Annotated[BundleQuery, Query()], desk: TheDesk, backend: TheBackend) -> StreamingResponse:
+def evidence_bundle(query: Annotated[BundleQuery, Query()], context: TheDesk, backend: TheBackend) -> StreamingResponse:
     """For `counterfoil verify`."""
     # Through a file, so that a slow download does not keep a snapshot of the database open.
     with ExitStack() as on_failure:
         file = on_failure.enter_context(TemporaryFile())
-        file.writelines(chunk.data for chunk in Bundle(desk, backend.notary, query).chunks())
+        file.writelines(chunk.data for chunk in Bundle(context, backend.checkpoints, query).chunks())
         on_failure.pop_all()
     headers = {"content-disposition": 'attachment; filename="evidence.bundle"', "content-length": str(file.tell())}
     return StreamingResponse(_read_and_close(file), headers=headers, media_type="application/jsonl")
 
 
 @router.get("/logs/audit/verify-integrity")
-def verify_audit_chain(wanted: Annotated[SequenceRange, Query()], desk: TheDesk, backend: TheBackend) -> Json:
-    return Json(ProofService(desk, backend.notary).audit_integrity(wanted))
+def verify_audit_chain(wanted: Annotated[SequenceRange, Query()], context: TheDesk, backend: TheBackend) -> Json:
+    return Json(ProofService(context, backend.checkpoints).audit_integrity(wanted))
 
 
 @router.get("/logs/{request_id}/receipt")
-def receipt(request_id: str, desk: TheDesk, backend: TheBackend) -> Json:
+def receipt(request_id: str, context: TheDesk, backend: TheBackend) -> Json:
     """Proves that this record is in the ledger."""
-    return Json(ProofService(desk, backend.notary).receipt(request_id))
+    return Json(ProofService(context, backend.checkpoints).receipt(request_id))
 
 
 def _read_and_close(file: BinaryIO) -> Iterator[bytes]:

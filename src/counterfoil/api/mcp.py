@@ -3,7 +3,7 @@
 from fastapi import APIRouter
 
 from counterfoil.api.context import Json, TheBackend, TheCaller
-from counterfoil.api.guard import GuardedRoute
+from counterfoil.api.permissions import GuardedRoute
 
 router = APIRouter(prefix="/api/mcp", tags=["mcp"], route_class=GuardedRoute)
 

@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Response
 
 from counterfoil.api.context import TheBackend
-from counterfoil.api.guard import GuardedRoute
+from counterfoil.api.permissions import GuardedRoute
 
 router = APIRouter(tags=["health"], route_class=GuardedRoute)
 

@@ -7,9 +7,8 @@ import msgspec
 from fastapi import APIRouter, FastAPI, Request, Response
 
 from counterfoil.api.context import Json
-from counterfoil.api.guard import GuardedRoute
-from counterfoil.api.rules import RULES, Rule
-from counterfoil.config.tuning import LIVE_SECTIONS
+from counterfoil.api.permissions import RULES, GuardedRoute, Rule
+from counterfoil.config.runtime import LIVE_SECTIONS
 from counterfoil.gateway.visit import MAX_LABEL
 from counterfoil.records.sdk_batch import Submitted
 from counterfoil.records.sdk_policy import Policy

@@ -2,26 +2,26 @@
 
 from fastapi import APIRouter, Response
 
+from counterfoil.admin.run_stops import RunStopService
 from counterfoil.api.context import Json, TheDesk
-from counterfoil.api.guard import GuardedRoute
-from counterfoil.services.run_stops import RunStopService
+from counterfoil.api.permissions import GuardedRoute
 
 router = APIRouter(prefix="/api/runs", tags=["runs"], route_class=GuardedRoute)
 
 
 @router.get("/stopped")
-def list_stopped_runs(desk: TheDesk) -> Json:
-    return Json(RunStopService(desk).listing())
+def list_stopped_runs(context: TheDesk) -> Json:
+    return Json(RunStopService(context).listing())
 
 
 @router.post("/{run_id:path}/stop", status_code=204)
-def stop_run(run_id: str, desk: TheDesk) -> Response:
+def stop_run(run_id: str, context: TheDesk) -> Response:
     """Cuts the open calls with this correlation id or session id, and refuses new ones."""
-    RunStopService(desk).stop(run_id)
+    RunStopService(context).stop(run_id)
     return Response(status_code=204)
 
 
 @router.delete("/{run_id:path}/stop", status_code=204)
-def resume_run(run_id: str, desk: TheDesk) -> Response:
-    RunStopService(desk).resume(run_id)
+def resume_run(run_id: str, context: TheDesk) -> Response:
+    RunStopService(context).resume(run_id)
     return Response(status_code=204)

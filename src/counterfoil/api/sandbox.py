@@ -6,13 +6,11 @@ from fastapi import APIRouter, Depends, Header, Query, Request
 from fastapi.responses import StreamingResponse
 
 from counterfoil.api.context import Json, TheBackend, TheDesk, TheVisit
-from counterfoil.api.guard import GuardedRoute
-from counterfoil.runs.submission import Submission
-from counterfoil.runs.uploads import take_upload
-from counterfoil.services.jobs.artifacts import Artifacts
-from counterfoil.services.jobs.jobs import JobService
-from counterfoil.services.jobs.shapes import AgentRun, ExecuteTasks, JobQuery, Rerun
-from counterfoil.services.jobs.views import PREFIXES
+from counterfoil.api.permissions import GuardedRoute
+from counterfoil.runs.schemas import AgentRun, ExecuteTasks, JobQuery, Rerun
+from counterfoil.runs.service import Artifacts, JobService
+from counterfoil.runs.status import PREFIXES
+from counterfoil.runs.submission import Submission, take_upload
 from counterfoil.wire.jsontext import JsonObject
 
 _BYTES = {"schema": {"type": "string", "format": "binary"}}
@@ -28,8 +26,8 @@ class _UploadRoute(GuardedRoute):
     max_body = None
 
 
-async def _submission(backend: TheBackend, desk: TheDesk, visit: TheVisit) -> Submission:
-    return Submission(backend.runs.shop, backend.runs.models, desk, visit)
+async def _submission(backend: TheBackend, context: TheDesk, info: TheVisit) -> Submission:
+    return Submission(backend.runs.worker, backend.runs.models, context, info)
 
 
 TheSubmission = Annotated[Submission, Depends(_submission)]
@@ -56,9 +54,9 @@ def execute_tasks(wanted: ExecuteTasks, submission: TheSubmission, backend: TheB
     return _accepted(backend, submission.execute_tasks(wanted))
 
 
-async def upload_archive(request: Request, desk: TheDesk, backend: TheBackend) -> Json:
+async def upload_archive(request: Request, context: TheDesk, backend: TheBackend) -> Json:
     """The body is a tar.gz or a zip. The reply has its `task_archive_url`."""
-    return Json(await take_upload(backend.runs.shop, desk, request.stream()), 201)
+    return Json(await take_upload(backend.runs.worker, context, request.stream()), 201)
 
 
 router.add_api_route(
@@ -72,39 +70,39 @@ router.add_api_route(
 
 
 @router.get("/sandbox/v1/jobs")
-def list_all_jobs(query: Wanted, desk: TheDesk) -> Json:
+def list_all_jobs(query: Wanted, context: TheDesk) -> Json:
     """Of both kinds, newest first."""
-    return Json(JobService(desk).listing(query))
+    return Json(JobService(context).listing(query))
 
 
 @router.get(PREFIXES["agent"])
-def list_agent_runs(query: Wanted, desk: TheDesk) -> Json:
-    return Json(JobService(desk).listing(query, "agent"))
+def list_agent_runs(query: Wanted, context: TheDesk) -> Json:
+    return Json(JobService(context).listing(query, "agent"))
 
 
 @router.get(PREFIXES["harbor"])
-def list_harbor_jobs(query: Wanted, desk: TheDesk) -> Json:
-    return Json(JobService(desk).listing(query, "harbor"))
+def list_harbor_jobs(query: Wanted, context: TheDesk) -> Json:
+    return Json(JobService(context).listing(query, "harbor"))
 
 
-def read_status(job_id: str, desk: TheDesk) -> Json:
-    return Json(JobService(desk).status(job_id))
+def read_status(job_id: str, context: TheDesk) -> Json:
+    return Json(JobService(context).status(job_id))
 
 
 def watch_events(
-    job_id: str, desk: TheDesk, backend: TheBackend, last_event_id: Annotated[int | None, Header(ge=0)] = None
+    job_id: str, context: TheDesk, backend: TheBackend, last_event_id: Annotated[int | None, Header(ge=0)] = None
 ) -> StreamingResponse:
     """Server-sent events: `meta`, a `phase` for each transition, then `done`."""
-    job = JobService(desk).find(job_id)
+    job = JobService(context).find(job_id)
     if last_event_id is not None and last_event_id > job.last_event:
         last_event_id = job.last_event - 1  # it is no id of this job's, and the client still needs `done`
     headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
     return StreamingResponse(backend.runs.feeds.watch(job.id, last_event_id), 200, headers, "text/event-stream")
 
 
-def cancel(job_id: str, desk: TheDesk, backend: TheBackend) -> Json:
+def cancel(job_id: str, context: TheDesk, backend: TheBackend) -> Json:
     """A running job saves its artifacts first, so its status changes a moment later."""
-    status = JobService(desk).cancel(job_id)
+    status = JobService(context).cancel(job_id)
     backend.runs.dispatcher.wake()
     return Json(status)
 
@@ -114,18 +112,18 @@ def rerun(job_id: str, submission: TheSubmission, backend: TheBackend, wanted: R
     return _accepted(backend, submission.rerun(job_id, wanted or Rerun()))
 
 
-def list_artifacts(job_id: str, desk: TheDesk) -> Json:
-    return Json(Artifacts(desk, job_id).listing())
+def list_artifacts(job_id: str, context: TheDesk) -> Json:
+    return Json(Artifacts(context, job_id).listing())
 
 
-def download_artifacts(job_id: str, desk: TheDesk) -> StreamingResponse:
-    archive = Artifacts(desk, job_id).as_tar_gz()
+def download_artifacts(job_id: str, context: TheDesk) -> StreamingResponse:
+    archive = Artifacts(context, job_id).as_tar_gz()
     headers = _DOWNLOAD | {"content-disposition": f'attachment; filename="{job_id}.tar.gz"'}
     return StreamingResponse(archive, 200, headers, "application/gzip")
 
 
-def download_artifact(job_id: str, path: str, desk: TheDesk) -> StreamingResponse:
-    return StreamingResponse(Artifacts(desk, job_id).one(path), 200, _DOWNLOAD, "application/octet-stream")
+def download_artifact(job_id: str, path: str, context: TheDesk) -> StreamingResponse:
+    return StreamingResponse(Artifacts(context, job_id).one(path), 200, _DOWNLOAD, "application/octet-stream")
 
 
 # Either prefix finds a job of either kind.

@@ -6,13 +6,18 @@ from fastapi import APIRouter, Query, Request
 from fastapi.responses import StreamingResponse
 
 from counterfoil.api.context import Json, TheBackend, TheDesk
-from counterfoil.api.guard import GuardedRoute
+from counterfoil.api.permissions import GuardedRoute
 from counterfoil.records.sdk_batch import MAX_BYTES
-from counterfoil.services.sdk.export import ChainExport, ChainExportQuery
-from counterfoil.services.sdk.names import InWorkspace
-from counterfoil.services.sdk.policies import PolicyService
-from counterfoil.services.sdk.records import RecordQuery, SdkRecordService
-from counterfoil.services.sdk.systems import NewSystem, SystemChange, SystemService
+from counterfoil.sdk_records.export import ChainExport, ChainExportQuery
+from counterfoil.sdk_records.service import (
+    InWorkspace,
+    NewSystem,
+    PolicyService,
+    RecordQuery,
+    SdkRecordService,
+    SystemChange,
+    SystemService,
+)
 
 PREFIXES = ("/v1/logs", "/v1/policies", "/v1/systems", "/v1/stats", "/v1/verify", "/v1/health")
 _MEDIA_TYPES = {"json": "application/json", "csv": "text/csv"}
@@ -30,24 +35,24 @@ Where = Annotated[InWorkspace, Query()]
 async def take_batch(request: Request) -> Json:
     """All of its records, or none. The receipts are sent after the commit."""
     intake, state = request.app.state.backend.intake, request.state
-    return Json(await intake.take(state.visit, state.caller, await request.body()), 202)
+    return Json(await intake.take(state.info, state.caller, await request.body()), 202)
 
 
 router.add_api_route("/logs/batch", take_batch, methods=["POST"], status_code=202, route_class_override=_BatchRoute)
 
 
 @router.get("/logs")
-def list_records(query: Annotated[RecordQuery, Query()], desk: TheDesk) -> Json:
+def list_records(query: Annotated[RecordQuery, Query()], context: TheDesk) -> Json:
     """Newest first."""
-    return Json(SdkRecordService(desk, query).listing(query))
+    return Json(SdkRecordService(context, query).listing(query))
 
 
 @router.get("/logs/export")
 def export_records(
-    query: Annotated[ChainExportQuery, Query()], desk: TheDesk, backend: TheBackend
+    query: Annotated[ChainExportQuery, Query()], context: TheDesk, backend: TheBackend
 ) -> StreamingResponse:
     """Oldest first. For `counterfoil verify` and the SDK's `explain`."""
-    export = ChainExport(desk, backend.notary, query)
+    export = ChainExport(context, backend.checkpoints, query)
     headers = {"content-disposition": f'attachment; filename="sdk-records.{query.format}"'}
     if export.page.next:
         headers["link"] = f'<{export.page.next}>; rel="next"'
@@ -55,59 +60,59 @@ def export_records(
 
 
 @router.get("/logs/{seq}")
-def read_record(seq: str, where: Where, desk: TheDesk) -> Json:
-    return Json(SdkRecordService(desk, where).one(seq))
+def read_record(seq: str, where: Where, context: TheDesk) -> Json:
+    return Json(SdkRecordService(context, where).one(seq))
 
 
 @router.get("/stats")
-def record_stats(where: Where, desk: TheDesk) -> Json:
-    return Json(SdkRecordService(desk, where).stats())
+def record_stats(where: Where, context: TheDesk) -> Json:
+    return Json(SdkRecordService(context, where).stats())
 
 
 @router.get("/verify")
-def verify_chain(where: Where, desk: TheDesk) -> Json:
+def verify_chain(where: Where, context: TheDesk) -> Json:
     """Works out every hash of the workspace's chain again."""
-    return Json(SdkRecordService(desk, where).verify())
+    return Json(SdkRecordService(context, where).verify())
 
 
 @router.get("/health")
-def check_key(where: Where, desk: TheDesk) -> Json:
+def check_key(where: Where, context: TheDesk) -> Json:
     """200 if the key is good and the database answers."""
-    return Json(SdkRecordService(desk, where).health())
+    return Json(SdkRecordService(context, where).health())
 
 
 @router.get("/policies")
-def read_policy(where: Where, desk: TheDesk) -> Json:
-    return Json(PolicyService(desk, where).read())
+def read_policy(where: Where, context: TheDesk) -> Json:
+    return Json(PolicyService(context, where).read())
 
 
 @router.put("/policies")
-def change_policy(changes: dict[str, Any], where: Where, desk: TheDesk) -> Json:
+def change_policy(changes: dict[str, Any], where: Where, context: TheDesk) -> Json:
     """Changes only the settings that are named."""
-    return Json(PolicyService(desk, where).update(changes))
+    return Json(PolicyService(context, where).update(changes))
 
 
 @router.get("/systems")
-def list_systems(where: Where, desk: TheDesk) -> Json:
-    return Json(SystemService(desk, where).listing())
+def list_systems(where: Where, context: TheDesk) -> Json:
+    return Json(SystemService(context, where).listing())
 
 
 @router.post("/systems", status_code=201)
-def create_system(new: NewSystem, where: Where, desk: TheDesk) -> Json:
-    return Json(SystemService(desk, where).create(new), 201)
+def create_system(new: NewSystem, where: Where, context: TheDesk) -> Json:
+    return Json(SystemService(context, where).create(new), 201)
 
 
 @router.get("/systems/{system_id}")
-def read_system(system_id: str, where: Where, desk: TheDesk) -> Json:
-    return Json(SystemService(desk, where).one(system_id))
+def read_system(system_id: str, where: Where, context: TheDesk) -> Json:
+    return Json(SystemService(context, where).one(system_id))
 
 
 @router.patch("/systems/{system_id}")
-def change_system(system_id: str, wanted: SystemChange, where: Where, desk: TheDesk) -> Json:
-    return Json(SystemService(desk, where).update(system_id, wanted))
+def change_system(system_id: str, wanted: SystemChange, where: Where, context: TheDesk) -> Json:
+    return Json(SystemService(context, where).update(system_id, wanted))
 
 
 @router.delete("/systems/{system_id}")
-def retire_system(system_id: str, where: Where, desk: TheDesk) -> Json:
+def retire_system(system_id: str, where: Where, context: TheDesk) -> Json:
     """New records may no longer name it."""
-    return Json(SystemService(desk, where).retire(system_id))
+    return Json(SystemService(context, where).retire(system_id))

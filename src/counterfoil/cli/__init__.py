@@ -27,7 +27,7 @@ from counterfoil.cli import (
     workspaces,
 )
 from counterfoil.cli.terminal import printable
-from counterfoil.errors import CounterfoilError
+from counterfoil.core.errors import CounterfoilError
 
 
 def _print_version(wanted: bool) -> None:

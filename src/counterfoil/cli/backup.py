@@ -9,7 +9,7 @@ import typer
 from counterfoil.cli.options import DatabaseUrl, DataDir, data_folder
 from counterfoil.cli.terminal import printable, say
 from counterfoil.cli.verify import check_stored, give_verdict
-from counterfoil.clock import iso
+from counterfoil.core.clock import iso
 
 
 def backup(
@@ -18,7 +18,7 @@ def backup(
     database_url: DatabaseUrl = None,
 ) -> None:
     """Write the database, the journal and the jobs' artifacts to one file. The server may be running."""
-    from counterfoil.services.backups import transfers
+    from counterfoil.admin import backup as transfers
 
     folder = data_folder(data_dir)
     elsewhere = transfers.back_up(folder, database_url, file)
@@ -39,7 +39,7 @@ def restore(
 ) -> None:
     """Fill a new data folder and an empty database from a backup, and verify the ledger."""
     from counterfoil.access.install_secret import FILE, VARIABLE
-    from counterfoil.services.backups import transfers
+    from counterfoil.admin import backup as transfers
 
     folder = data_folder(data_dir)
     opening = transfers.restore(file, folder, database_url)
@@ -54,7 +54,7 @@ def move(
     database_url: DatabaseUrl = None,
 ) -> None:
     """Copy a stopped install from SQLite to PostgreSQL, and verify the ledger there."""
-    from counterfoil.services.backups import transfers
+    from counterfoil.admin import backup as transfers
 
     folder = data_folder(data_dir)
     transfers.move(folder, database_url, to)
@@ -64,9 +64,9 @@ def move(
 
 
 def _verify(folder: Path, url: str | None) -> None:
-    from counterfoil.ledger.checker import Trust
+    from counterfoil.ledger.verifier import TrustAnchors
 
-    give_verdict(partial(check_stored, folder, url, Trust(None, None)))
+    give_verdict(partial(check_stored, folder, url, TrustAnchors(None, None)))
 
 
 def _print(line: str) -> None:

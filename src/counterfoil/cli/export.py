@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Annotated, BinaryIO
 
 import typer
 
-from counterfoil.cli import filters
-from counterfoil.cli.kept import kept_checkpoint
-from counterfoil.cli.opening import kept_run, notary_of, operator_desk
+from counterfoil.cli import options
 from counterfoil.cli.options import DatabaseUrl, DataDir
+from counterfoil.cli.sources import kept_run, open_signer, operator_context
 from counterfoil.cli.terminal import counted, printable, progress_bar
-from counterfoil.errors import ConfigError
-from counterfoil.files import written_whole
+from counterfoil.cli.trust import kept_checkpoint
+from counterfoil.core.errors import ConfigError
+from counterfoil.core.files import written_whole
 from counterfoil.wire import jsontext
 
 if TYPE_CHECKING:
-    from counterfoil.services.desk import Desk
-    from counterfoil.services.evidence import Bundle
-    from counterfoil.services.export import Export
+    from counterfoil.access.context import ServiceContext
+    from counterfoil.evidence.bundles import Bundle
+    from counterfoil.logs.export import Export
 
 _FORMATS = {
     ".csv": "csv",
@@ -45,22 +45,22 @@ def export(
     ] = None,
     bodies: Annotated[bool, typer.Option("--bodies", help="Add each request and reply. Not in csv.")] = False,
     checkpoint: Annotated[Path | None, typer.Option(help="One that the bundle will be verified against.")] = None,
-    start_date: filters.Since = None,
-    end_date: filters.Until = None,
-    log_type: filters.LogType = None,
-    model: filters.Model = None,
-    provider: filters.Provider = None,
-    workspace: filters.Workspace = None,
-    user: filters.User = None,
-    api_key: filters.Key = None,
-    tag: filters.Tag = None,
-    run: filters.Run = None,
+    start_date: options.Since = None,
+    end_date: options.Until = None,
+    log_type: options.LogType = None,
+    model: options.Model = None,
+    provider: options.Provider = None,
+    workspace: options.Workspace = None,
+    user: options.User = None,
+    api_key: options.Key = None,
+    tag: options.Tag = None,
+    run: options.Run = None,
     data_dir: DataDir = None,
     database_url: DatabaseUrl = None,
 ) -> None:
     """Write the calls as lines, a run or a period as evidence, or a run as a recording or a trajectory."""
-    from counterfoil.services.evidence import Bundle, BundleQuery
-    from counterfoil.services.export import Export, ExportQuery
+    from counterfoil.evidence.bundles import Bundle, BundleQuery
+    from counterfoil.logs.export import Export, ExportQuery
 
     by_name = _FORMATS.get(out.suffix.lower()) if out else None
     context.params["format"] = format = format or by_name or ("jsonl" if bodies else "csv")
@@ -74,16 +74,16 @@ def export(
             raise ConfigError(f"The format {format} is of one whole run. Give --run or a file, and no other filter.")
         if source and out and source.resolve() == out.resolve():
             raise ConfigError("--out: names the file that is to be read")
-        return _export_run(source, run or "", format, out, partial(operator_desk, data_dir, database_url))
+        return _export_run(source, run or "", format, out, partial(operator_context, data_dir, database_url))
     if source:
         raise ConfigError("A recording or a sidecar's folder can be exported only as recording or atif.")
-    desk = operator_desk(data_dir, database_url)
+    service = operator_context(data_dir, database_url)
     if format != "bundle":
-        return _export_records(Export(desk, filters.query_of(context, ExportQuery)), "call", out)
+        return _export_records(Export(service, options.query_of(context, ExportQuery)), "call", out)
     if narrowed:
         raise ConfigError("A bundle leaves nothing out, so its only filters are --run, or --since and --until.")
     context.params["kept_size"] = kept_checkpoint(checkpoint).size if checkpoint else None
-    return _export_records(Bundle(desk, notary_of(desk), filters.query_of(context, BundleQuery)), "record", out)
+    return _export_records(Bundle(service, open_signer(service), options.query_of(context, BundleQuery)), "record", out)
 
 
 def _export_records(records: "Bundle | Export", noun: str, out: Path | None) -> None:
@@ -96,12 +96,14 @@ def _export_records(records: "Bundle | Export", noun: str, out: Path | None) -> 
     _tell(written, noun, out)
 
 
-def _export_run(source: Path | None, run_id: str, format: str, out: Path | None, desk: Callable[[], "Desk"]) -> None:
+def _export_run(
+    source: Path | None, run_id: str, format: str, out: Path | None, context: Callable[[], "ServiceContext"]
+) -> None:
     from counterfoil.formats.atif import trajectory_of
     from counterfoil.formats.recording import recording_of
-    from counterfoil.services.kept_runs import kept_run_of
+    from counterfoil.logs.captured_runs import kept_run_of
 
-    run = kept_run(source) if source else kept_run_of(desk(), run_id)
+    run = kept_run(source) if source else kept_run_of(context(), run_id)
     with _opened(out) as file:
         if format == "atif":
             file.write(jsontext.dumps(trajectory_of(run, source.absolute().stem if source else run_id)) + b"\n")

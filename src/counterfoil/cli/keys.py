@@ -6,23 +6,23 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from counterfoil.cli.holders import Budget, HolderCommands, Mode, Period, ResetDay, fields_given, limit_option
-from counterfoil.cli.opening import operator_desk
 from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, checked
+from counterfoil.cli.owners import Budget, BudgetOwnerCommands, Mode, Period, ResetDay, fields_given, limit_option
+from counterfoil.cli.sources import operator_context
 from counterfoil.cli.terminal import print_json
-from counterfoil.clock import iso, now_us
-from counterfoil.errors import ConfigError
+from counterfoil.core.clock import iso, now_us
+from counterfoil.core.errors import ConfigError
 from counterfoil.wire.jsontext import JsonObject
 
 if TYPE_CHECKING:
-    from counterfoil.services.desk import Desk
-    from counterfoil.services.keys import KeyService
+    from counterfoil.access.context import ServiceContext
+    from counterfoil.admin.keys import KeyService
 
 
-def _service(desk: "Desk") -> "KeyService":
-    from counterfoil.services.keys import KeyService
+def _service(context: "ServiceContext") -> "KeyService":
+    from counterfoil.admin.keys import KeyService
 
-    return KeyService(desk)
+    return KeyService(context)
 
 
 def _state(key: JsonObject) -> str:
@@ -33,7 +33,7 @@ def _state(key: JsonObject) -> str:
     return "expired" if key["expires_at"] <= iso(now_us()) else f"until {key['expires_at']}"
 
 
-_KEYS = HolderCommands(
+_KEYS = BudgetOwnerCommands(
     _service,
     {
         "KEY": itemgetter("key_hint"),
@@ -74,14 +74,14 @@ def create_or_update(
     data_dir: DataDir = None,
     database_url: DatabaseUrl = None,
 ) -> None:
-    from counterfoil.services.shapes import KeyChange, NewKey
+    from counterfoil.admin.schemas import KeyChange, NewKey
 
     fields = fields_given(context)
     if tags is not None:
         fields["tags"] = _listed(tags)
     if allowed_models is not None:
         fields["allowed_models"] = {"all": None, "none": []}.get(allowed_models, _listed(allowed_models))
-    service = _service(operator_desk(data_dir, database_url))
+    service = _service(operator_context(data_dir, database_url))
     if context.info_name == "create":
         return _print_secret(service.create(checked(context, NewKey, name=name, **fields)), as_json)
     if member is not None:
@@ -91,29 +91,29 @@ def create_or_update(
 
 def rotate(name: str, as_json: AsJson = False, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
     """Give a key a new secret. Its limits, spend and rows stay."""
-    _print_secret(_service(operator_desk(data_dir, database_url)).rotate(name), as_json)
+    _print_secret(_service(operator_context(data_dir, database_url)).rotate(name), as_json)
 
 
 def stop(name: str, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
     """Cut a key's open calls, and refuse new ones."""
-    _service(operator_desk(data_dir, database_url)).stop(name)
+    _service(operator_context(data_dir, database_url)).stop(name)
 
 
 def resume(name: str, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
     """Let a stopped key call again."""
-    from counterfoil.services.shapes import KeyChange
+    from counterfoil.admin.schemas import KeyChange
 
-    _service(operator_desk(data_dir, database_url)).update(name, KeyChange(is_active=True))
+    _service(operator_context(data_dir, database_url)).update(name, KeyChange(is_active=True))
 
 
 def revoke(name: str, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
     """End a key for good. Its rows stay."""
-    _service(operator_desk(data_dir, database_url)).revoke(name)
+    _service(operator_context(data_dir, database_url)).revoke(name)
 
 
 def recover_admin(as_json: AsJson = False, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
     """Regain admin access: restore the member `admin`, and print a new admin key."""
-    _print_secret(_service(operator_desk(data_dir, database_url)).recover_admin(), as_json)
+    _print_secret(_service(operator_context(data_dir, database_url)).recover_admin(), as_json)
 
 
 def _listed(text: str) -> list[str]:

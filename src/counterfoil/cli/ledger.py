@@ -5,8 +5,8 @@ import sys
 
 import typer
 
-from counterfoil.cli.opening import notary_of, operator_desk
 from counterfoil.cli.options import DatabaseUrl, DataDir, data_folder
+from counterfoil.cli.sources import open_signer, operator_context
 from counterfoil.cli.terminal import printable
 
 
@@ -19,21 +19,21 @@ def commands() -> typer.Typer:
 
 def key(data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
     """Print the verifier key. It is public."""
-    print(printable(str(notary_of(operator_desk(data_dir, database_url)).key)))
+    print(printable(str(open_signer(operator_context(data_dir, database_url)).key)))
 
 
 def checkpoint(data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
     """Print a signed checkpoint of everything written so far."""
-    desk = operator_desk(data_dir, database_url)
-    desk.await_records()
-    sys.stdout.buffer.write(notary_of(desk).checkpoint().note.encode())
+    context = operator_context(data_dir, database_url)
+    context.await_records()
+    sys.stdout.buffer.write(open_signer(context).checkpoint().note.encode())
 
 
 def rotate_key(data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
     """Sign with a new key from now on, after a secret was lost or leaked. The ledger records this."""
-    from counterfoil.services.signing_key import rotate
+    from counterfoil.evidence.checkpoints import rotate
 
-    new_key, secret = rotate(operator_desk(data_dir, database_url), data_folder(data_dir), os.environ)
+    new_key, secret = rotate(operator_context(data_dir, database_url), data_folder(data_dir), os.environ)
     print(printable(str(new_key)))
     advice = f"The new secret is in {secret.source}. Back it up, restart the server, and give your auditors this key."
     print(printable(advice), file=sys.stderr)

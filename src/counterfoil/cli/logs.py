@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from counterfoil.cli import filters
+from counterfoil.cli import options
 from counterfoil.cli.log_view import call_table, describe, table_row
-from counterfoil.cli.opening import existing_database, kept_run
 from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir
+from counterfoil.cli.sources import existing_database, kept_run
 from counterfoil.cli.terminal import print_json
-from counterfoil.errors import ConfigError
+from counterfoil.core.errors import ConfigError
 
 if TYPE_CHECKING:
-    from counterfoil.services.log_query import LogQuery
-    from counterfoil.services.logs import LogService
+    from counterfoil.logs.query import LogQuery
+    from counterfoil.logs.service import LogService
 
 _FOLLOW_SECONDS = 0.25
 _ROWS_OF_ONE_CALL = 64  # those of its judge and its searches are newer than its own
@@ -33,36 +33,36 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing calls as they end.")] = False,
     limit: Annotated[int, typer.Option("--limit", "-n", min=1, metavar="N", help="How many calls to list.")] = 20,
     as_json: AsJson = False,
-    search: Annotated[str | None, filters.option("Text in the ids, names or error, or words in the bodies.")] = None,
-    content: Annotated[str | None, filters.option("Words in the bodies. Quicker than --search.")] = None,
-    start_date: filters.Since = None,
-    end_date: filters.Until = None,
-    status_code: Annotated[int | None, filters.option("The status code.", "--status")] = None,
-    outcome: Annotated[str | None, filters.option("success, failure, error or interrupted.")] = None,
-    log_type: filters.LogType = None,
-    model: filters.Model = None,
-    provider: filters.Provider = None,
-    workspace: filters.Workspace = None,
-    user: filters.User = None,
-    api_key: filters.Key = None,
-    tag: filters.Tag = None,
-    endpoint: Annotated[str | None, filters.option("The start of the path.")] = None,
-    run: filters.Run = None,
-    correlation_id: Annotated[str | None, filters.option("The x-correlation-id of the calls.")] = None,
-    session_id: Annotated[str | None, filters.option("The session of a coding agent.")] = None,
+    search: Annotated[str | None, options.option("Text in the ids, names or error, or words in the bodies.")] = None,
+    content: Annotated[str | None, options.option("Words in the bodies. Quicker than --search.")] = None,
+    start_date: options.Since = None,
+    end_date: options.Until = None,
+    status_code: Annotated[int | None, options.option("The status code.", "--status")] = None,
+    outcome: Annotated[str | None, options.option("success, failure, error or interrupted.")] = None,
+    log_type: options.LogType = None,
+    model: options.Model = None,
+    provider: options.Provider = None,
+    workspace: options.Workspace = None,
+    user: options.User = None,
+    api_key: options.Key = None,
+    tag: options.Tag = None,
+    endpoint: Annotated[str | None, options.option("The start of the path.")] = None,
+    run: options.Run = None,
+    correlation_id: Annotated[str | None, options.option("The x-correlation-id of the calls.")] = None,
+    session_id: Annotated[str | None, options.option("The session of a coding agent.")] = None,
     data_dir: DataDir = None,
     database_url: DatabaseUrl = None,
 ) -> None:
     """List the latest calls, or show one as a conversation."""
-    from counterfoil.services.file_log import FileLog
-    from counterfoil.services.log_query import LogQuery
-    from counterfoil.services.logs import LogService
-    from counterfoil.services.scope import OPERATOR
+    from counterfoil.access.scope import OPERATOR
+    from counterfoil.logs.files import FileLog
+    from counterfoil.logs.query import LogQuery
+    from counterfoil.logs.service import LogService
 
     path, request_id = _read_subjects(subjects or [])
     if path and follow:
         raise ConfigError("--follow works only on a server's log.")
-    query = filters.query_of(context, LogQuery, "limit")
+    query = options.query_of(context, LogQuery, "limit")
     service = FileLog(kept_run(path)) if path else LogService(existing_database(data_dir, database_url), OPERATOR)
     if request_id is not None:
         if request_id == "last" and (newest := service.newest(query, _ROWS_OF_ONE_CALL)):

@@ -6,22 +6,22 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from counterfoil.cli.holders import Budget, HolderCommands, Mode, Period, ResetDay, fields_given
-from counterfoil.cli.opening import operator_desk
 from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, checked
+from counterfoil.cli.owners import Budget, BudgetOwnerCommands, Mode, Period, ResetDay, fields_given
+from counterfoil.cli.sources import operator_context
 
 if TYPE_CHECKING:
-    from counterfoil.services.desk import Desk
-    from counterfoil.services.members import MemberService
+    from counterfoil.access.context import ServiceContext
+    from counterfoil.admin.members import MemberService
 
 
-def _service(desk: "Desk") -> "MemberService":
-    from counterfoil.services.members import MemberService
+def _service(context: "ServiceContext") -> "MemberService":
+    from counterfoil.admin.members import MemberService
 
-    return MemberService(desk)
+    return MemberService(context)
 
 
-_MEMBERS = HolderCommands(
+_MEMBERS = BudgetOwnerCommands(
     _service,
     {
         "ROLE": itemgetter("role"),
@@ -57,9 +57,9 @@ def create_or_update(
     data_dir: DataDir = None,
     database_url: DatabaseUrl = None,
 ) -> None:
-    from counterfoil.services.shapes import MemberChange, NewMember
+    from counterfoil.admin.schemas import MemberChange, NewMember
 
-    service = _service(operator_desk(data_dir, database_url))
+    service = _service(operator_context(data_dir, database_url))
     fields = fields_given(context) | ({"password": _read_password()} if password else {})
     if context.info_name == "create":
         return _MEMBERS.show(service.create(checked(context, NewMember, name=name, **fields)), as_json)
@@ -67,10 +67,10 @@ def create_or_update(
 
 
 def set_active(context: typer.Context, name: str, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
-    from counterfoil.services.shapes import MemberChange
+    from counterfoil.admin.schemas import MemberChange
 
     wanted = MemberChange(is_active=context.info_name == "activate")
-    _service(operator_desk(data_dir, database_url)).update(name, wanted)
+    _service(operator_context(data_dir, database_url)).update(name, wanted)
 
 
 def _read_password() -> str:

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from counterfoil.cli.opening import operator_desk
 from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, has_subcommand
+from counterfoil.cli.sources import operator_context
 from counterfoil.cli.terminal import Table, counted, dollars, print_json, say
 
 _NO_CLAIM = ("-", "-", "-")
@@ -23,9 +23,9 @@ def show(
     """The servers on a PostgreSQL database, and what each has claimed of the caps."""
     if has_subcommand(context):
         return None
-    from counterfoil.services.nodes import list_nodes
+    from counterfoil.admin.nodes import list_nodes
 
-    nodes = list_nodes(operator_desk(data_dir, database_url))
+    nodes = list_nodes(operator_context(data_dir, database_url))
     if as_json:
         return print_json(nodes)
     if not nodes:
@@ -47,7 +47,7 @@ def release(
     node: Annotated[str, typer.Argument(metavar="ID")], data_dir: DataDir = None, database_url: DatabaseUrl = None
 ) -> None:
     """Free the claims of a node whose disk is lost. The calls that it had not written are never counted."""
-    from counterfoil.services.nodes import release_node
+    from counterfoil.admin.nodes import release_node
 
-    claims = release_node(operator_desk(data_dir, database_url), node)
+    claims = release_node(operator_context(data_dir, database_url), node)
     say(f"Released {counted(len(claims), 'claim')}.")

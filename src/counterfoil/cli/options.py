@@ -1,4 +1,7 @@
-"""Options that several commands share."""
+"""Options that several commands share.
+
+The filters that `logs`, `usage` and `export` share. A parameter is named after its field in the API.
+"""
 
 import os
 from pathlib import Path
@@ -6,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
 
 import typer
 
-from counterfoil.errors import ConfigError
-from counterfoil.files import located
+from counterfoil.core.errors import ConfigError
+from counterfoil.core.files import located
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -79,3 +82,25 @@ def has_subcommand(context: typer.Context) -> bool:
         if (source := context.get_parameter_source(option.name or "")) and source.name == "COMMANDLINE":
             raise ConfigError(f"{option.opts[0]}: must come after `{context.invoked_subcommand}`.")
     return True
+
+
+def option(about: str, *flags: str) -> typer.models.OptionInfo:
+    info: typer.models.OptionInfo = typer.Option(*flags, help=about, rich_help_panel="Filters")
+    return info
+
+
+Since = Annotated[str | None, option("An ISO date or time, in UTC unless it says otherwise.", "--since")]
+Until = Annotated[str | None, option("Likewise. A date covers that whole day.", "--until")]
+Model = Annotated[str | None, option("The model, as the client named it.")]
+Provider = Annotated[str | None, option("The provider's name.")]
+Workspace = Annotated[str | None, option("The workspace's name.")]
+User = Annotated[str | None, option("The member's name.", "--user", "--member")]
+Key = Annotated[str | None, option("The key's name.", "--key")]
+Tag = Annotated[str | None, option("A tag of the key.")]
+Run = Annotated[str | None, option("A correlation id, or the session of a coding agent.")]
+LogType = Annotated[str | None, option("endpoint for model calls; mcp, web_search, judge, audit or sdk.")]
+
+
+def query_of(context: typer.Context, shape: type[Shape], *but: str) -> Shape:
+    given = {name: value for name, value in context.params.items() if name in shape.model_fields and name not in but}
+    return checked(context, shape, **given)

@@ -1,23 +1,73 @@
-"""`counterfoil record` and `counterfoil replay`."""
+"""What a recorded run used and cost, for the end of `record`.
+
+`counterfoil record` and `counterfoil replay`.
+"""
 
 import gc
 import os
 import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from counterfoil import money
-from counterfoil.cli.opening import kept_run
 from counterfoil.cli.options import ConfigFile, Upstream
-from counterfoil.cli.receipt import print_receipt
-from counterfoil.cli.terminal import counted, say
-from counterfoil.errors import ConfigError
+from counterfoil.cli.sources import kept_run
+from counterfoil.cli.terminal import Table, counted, printable, say
+from counterfoil.core import money
+from counterfoil.core.errors import ConfigError
+
+if TYPE_CHECKING:
+    from counterfoil.records.record import Record
+
+_FIGURES = ("CALLS", "IN", "CACHED", "OUT", "COST")
+
+
+def print_receipt(records: Sequence["Record"], budget: int | None) -> None:
+    by_model: defaultdict[str, list[Record]] = defaultdict(list)
+    for record in records:
+        if record.model and record.attempts:
+            by_model[record.model].append(record)
+    rows = [(model, *_figures(calls)) for model, calls in sorted(by_model.items())]
+    if len(rows) > 1:
+        rows.append(("Total", *_figures([call for calls in by_model.values() for call in calls])))
+    with redirect_stdout(sys.stderr):
+        Table("MODEL", *_FIGURES, numeric=_FIGURES).print(rows)
+        if budget is not None:
+            spent = sum(record.cost.worth or 0 for record in records)
+            print(f"Budget: ${money.digits(spent)} of ${money.digits(budget)} used.")
+        if refused := [record for record in records if record.metadata.get("rejected")]:
+            print(printable(f"{counted(len(refused), 'call')} refused. The last: {refused[-1].error_message}"))
+
+
+def _figures(calls: Sequence["Record"]) -> tuple[str, ...]:
+    usages = [call.usage for call in calls if call.usage]
+    sent, cached, received = (
+        sum(getattr(usage, name) or 0 for usage in usages)
+        for name in ("prompt_tokens", "cache_read_tokens", "completion_tokens")
+    )
+    return f"{len(calls):,}", f"{sent:,}", f"{cached / (sent or 1):.0%}", f"{received:,}", _cost(calls)
+
+
+def _cost(calls: Sequence["Record"]) -> str:
+    billed = [call.cost for call in calls if not call.metadata.get("notional")]
+    notional = [call.cost.notional for call in calls if call.metadata.get("notional")]
+    parts = []
+    if known := [cost.amount for cost in billed if cost.amount is not None]:
+        parts.append("~" * any(cost.source == "estimated" for cost in billed) + f"${money.digits(sum(known))}")
+    if worth := [amount for amount in notional if amount is not None]:
+        parts.append(f"${money.digits(sum(worth))} notional")
+    if unknown := len(calls) - len(known) - len(worth):
+        parts.append(f"{unknown:,} unknown" if parts else "unknown")
+    return " + ".join(parts)
+
 
 if TYPE_CHECKING:
     from counterfoil.config import Config
-    from counterfoil.server.private import Outcome
+    from counterfoil.server.ephemeral import Outcome
 
 Command = Annotated[
     list[str] | None, typer.Argument(metavar="-- CMD...", help="The command to run.", show_default=False)
@@ -38,9 +88,11 @@ def record(
     gc.disable()  # until it is ready: imports make many objects and no garbage
     cap = None if budget is None else money.parsed(budget, "--budget")
 
-    from counterfoil.server.private import Plan, run_privately
+    from counterfoil.server.ephemeral import CommandSpec, run_privately
 
-    outcome = run_privately(Plan(command or [], os.environ, _providers(config, upstream, subscription), cap, out))
+    outcome = run_privately(
+        CommandSpec(command or [], os.environ, _providers(config, upstream, subscription), cap, out)
+    )
     _print_outcome(outcome, cap, out)
     sys.exit(outcome.exit_status or int(outcome.failure is not None))
 
@@ -68,15 +120,15 @@ def replay(
         raise ConfigError("--out, --budget, --config, --upstream and --subscription need --live.")
     cap = None if budget is None else money.parsed(budget, "--budget")
 
-    from counterfoil.replay.player import nobody
-    from counterfoil.replay.volatile import Volatile
-    from counterfoil.server.private import Plan, Replay, run_privately
+    from counterfoil.replay.matching import MatchNormalizer
+    from counterfoil.replay.upstream import nobody
+    from counterfoil.server.ephemeral import CommandSpec, Replay, run_privately
 
     replaying = Replay(
-        kept_run(file), Volatile.named(ignore or [], ignore_pattern or [], with_usual=not exact), live, say
+        kept_run(file), MatchNormalizer.named(ignore or [], ignore_pattern or [], with_usual=not exact), live, say
     )
     providers = _providers(config, upstream, subscription) if live else nobody(replaying.run)
-    outcome = run_privately(Plan(command or [], os.environ, providers, cap, out, replaying))
+    outcome = run_privately(CommandSpec(command or [], os.environ, providers, cap, out, replaying))
     replayed = [each for each in outcome.records if each.metadata.get("replayed")]
     answered = sum(
         each.parent_request_id is None and each.metadata.get("error_code") != "replay_miss" for each in replayed

@@ -19,7 +19,7 @@ from counterfoil.cli.options import (
     Upstream,
     data_folder,
 )
-from counterfoil.errors import ConfigError
+from counterfoil.core.errors import ConfigError
 
 Workers = Annotated[
     int,

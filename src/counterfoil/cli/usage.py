@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from counterfoil.cli import filters
-from counterfoil.cli.opening import kept_run, operator_desk
+from counterfoil.cli import options
 from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir
+from counterfoil.cli.sources import kept_run, operator_context
 from counterfoil.cli.terminal import Table, about_dollars, counted, dollars, duration, print_json
 from counterfoil.wire.jsontext import JsonObject
 
@@ -26,28 +26,28 @@ def usage(
     ] = None,
     limit: Annotated[int, typer.Option("--limit", "-n", metavar="N", help="How many groups to list.")] = 1000,
     as_json: AsJson = False,
-    start_date: filters.Since = None,
-    end_date: filters.Until = None,
-    log_type: filters.LogType = None,
-    model: filters.Model = None,
-    provider: filters.Provider = None,
-    workspace: filters.Workspace = None,
-    user: filters.User = None,
-    api_key: filters.Key = None,
-    tag: filters.Tag = None,
-    run: filters.Run = None,
+    start_date: options.Since = None,
+    end_date: options.Until = None,
+    log_type: options.LogType = None,
+    model: options.Model = None,
+    provider: options.Provider = None,
+    workspace: options.Workspace = None,
+    user: options.User = None,
+    api_key: options.Key = None,
+    tag: options.Tag = None,
+    run: options.Run = None,
     data_dir: DataDir = None,
     database_url: DatabaseUrl = None,
 ) -> None:
     """Show where the money went."""
-    from counterfoil.services.file_log import FileLog
-    from counterfoil.services.usage import UsageQuery, UsageService, usage_report
+    from counterfoil.billing.usage import UsageQuery, UsageService, usage_report
+    from counterfoil.logs.files import FileLog
 
-    query = filters.query_of(context, UsageQuery)
+    query = options.query_of(context, UsageQuery)
     if source:
         report = usage_report(FileLog(kept_run(source)).parts, query, {})
     else:
-        report = UsageService(operator_desk(data_dir, database_url)).stats(query)
+        report = UsageService(operator_context(data_dir, database_url)).stats(query)
     if as_json:
         return print_json(report)
     if not (days := report["daily_usage"]):

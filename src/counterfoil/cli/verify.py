@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
-from counterfoil.cli.kept import kept_checkpoint, kept_key
 from counterfoil.cli.options import DatabaseUrl, DataDir, data_folder
 from counterfoil.cli.terminal import counted, printable, progress_bar
-from counterfoil.clock import iso
-from counterfoil.errors import CounterfoilError, stack_trace
-from counterfoil.ledger.errors import Tampered, Uncheckable
+from counterfoil.cli.trust import kept_checkpoint, kept_key
+from counterfoil.core.clock import iso
+from counterfoil.core.errors import CounterfoilError, stack_trace
+from counterfoil.ledger.errors import Tampered, Unverifiable
 
 if TYPE_CHECKING:
-    from counterfoil.ledger.checker import Report, Trust
-    from counterfoil.ledger.purges import Declared
+    from counterfoil.ledger.purges import DeclaredPurge
+    from counterfoil.ledger.verifier import Report, TrustAnchors
 
 _TAMPERED, _UNCHECKED = 1, 2
 _PURGED = {"usage": "", "row": "the log rows of ", "content": "the content of "}
@@ -37,13 +37,15 @@ def verify(
     database_url: DatabaseUrl = None,
 ) -> None:
     """Check that nothing was changed or removed. Exits with 0 if intact, 1 if tampered with, 2 if it cannot tell."""
-    from counterfoil.ledger.checker import Trust
+    from counterfoil.ledger.verifier import TrustAnchors
 
     def check() -> "Report":
         typed = [name for name in ("export", "data_dir", "database_url") if _is_typed(context, name)]
         if export and len(typed) > 1:
-            raise Uncheckable("Give either a file or a database.")
-        trust = Trust(None if key is None else kept_key(key), kept_checkpoint(checkpoint) if checkpoint else None)
+            raise Unverifiable("Give either a file or a database.")
+        trust = TrustAnchors(
+            None if key is None else kept_key(key), kept_checkpoint(checkpoint) if checkpoint else None
+        )
         url = None if typed == ["data_dir"] else database_url
         return _check_file(export, trust) if export else check_stored(data_folder(data_dir), url, trust)
 
@@ -67,11 +69,10 @@ def _is_typed(context: typer.Context, name: str) -> bool:
     return source is not None and source.name == "COMMANDLINE"
 
 
-def _check_file(path: Path, trust: "Trust") -> "Report":
-    from counterfoil.formats.bundle_check import check_bundle
+def _check_file(path: Path, trust: "TrustAnchors") -> "Report":
+    from counterfoil.formats.bundle import check_bundle
     from counterfoil.formats.job_folder import RECEIPT, check_job_folder
-    from counterfoil.formats.sdk_export import is_export
-    from counterfoil.formats.sdk_export_check import check_export
+    from counterfoil.formats.sdk_export import check_export, is_export
 
     try:
         if (path / RECEIPT).exists():
@@ -84,16 +85,16 @@ def _check_file(path: Path, trust: "Trust") -> "Report":
                 return check_export(file.read(), trust)
             return check_bundle(file, trust, advance)
     except IsADirectoryError:
-        raise Uncheckable(f"{path}: is a folder. For a data folder, pass --data-dir.") from None
+        raise Unverifiable(f"{path}: is a folder. For a data folder, pass --data-dir.") from None
     except OSError as error:
-        raise Uncheckable(f"{path}: cannot be read: {error.strerror}") from None
-    except Uncheckable as error:
-        raise Uncheckable(f"{path}: {error}") from None
+        raise Unverifiable(f"{path}: cannot be read: {error.strerror}") from None
+    except Unverifiable as error:
+        raise Unverifiable(f"{path}: {error}") from None
 
 
-def check_stored(data_dir: Path, url: str | None, trust: "Trust") -> "Report":
+def check_stored(data_dir: Path, url: str | None, trust: "TrustAnchors") -> "Report":
     from counterfoil.store.database import open_untouched
-    from counterfoil.store.ledger_check import check_database, steps
+    from counterfoil.store.ledger.verify import check_database, steps
 
     database = open_untouched(data_dir, url)
     with database.snapshot() as connection, progress_bar("Verifying", lambda: steps(connection)) as advance:
@@ -115,7 +116,7 @@ def _print(report: "Report") -> None:
             print(f"\n{heading}:", *(printable(line).replace("\n", " ") for line in lines), sep="\n  ")
 
 
-def _described(declared: "Declared") -> str:
+def _described(declared: "DeclaredPurge") -> str:
     purge = declared.purge
     if purge.log_types:
         which = f"from before {iso(purge.before_us)} ({', '.join(purge.log_types)})"

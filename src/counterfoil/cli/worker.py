@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from counterfoil.cli.opening import existing_database
 from counterfoil.cli.options import ConfigFile, DatabaseUrl, DataDir, LogFormat, LogLevel, data_folder
+from counterfoil.cli.sources import existing_database
 
 
 def worker(
@@ -25,7 +25,7 @@ def worker(
     """Run a server's queued jobs, to add capacity."""
     from counterfoil.config.checks import checked_url
     from counterfoil.config.load import load_worker_config
-    from counterfoil.server.output import start_logging
+    from counterfoil.server.logs import start_logging
     from counterfoil.server.worker import work
 
     loaded, gateway_url = load_worker_config(config), gateway and checked_url(gateway, "--gateway").removesuffix("/v1")

@@ -5,22 +5,22 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from counterfoil.cli.holders import Budget, HolderCommands, Mode, Period, ResetDay, fields_given, limit_option
-from counterfoil.cli.opening import operator_desk
 from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, checked
+from counterfoil.cli.owners import Budget, BudgetOwnerCommands, Mode, Period, ResetDay, fields_given, limit_option
+from counterfoil.cli.sources import operator_context
 
 if TYPE_CHECKING:
-    from counterfoil.services.desk import Desk
-    from counterfoil.services.workspaces import WorkspaceService
+    from counterfoil.access.context import ServiceContext
+    from counterfoil.admin.members import WorkspaceService
 
 
-def _service(desk: "Desk") -> "WorkspaceService":
-    from counterfoil.services.workspaces import WorkspaceService
+def _service(context: "ServiceContext") -> "WorkspaceService":
+    from counterfoil.admin.members import WorkspaceService
 
-    return WorkspaceService(desk)
+    return WorkspaceService(context)
 
 
-_WORKSPACES = HolderCommands(_service, {"MEMBERS": itemgetter("members")})
+_WORKSPACES = BudgetOwnerCommands(_service, {"MEMBERS": itemgetter("members")})
 
 
 def commands() -> typer.Typer:
@@ -42,9 +42,9 @@ def create_or_update(
     data_dir: DataDir = None,
     database_url: DatabaseUrl = None,
 ) -> None:
-    from counterfoil.services.shapes import NewWorkspace, WorkspaceChange
+    from counterfoil.admin.schemas import NewWorkspace, WorkspaceChange
 
-    service, fields = _service(operator_desk(data_dir, database_url)), fields_given(context)
+    service, fields = _service(operator_context(data_dir, database_url)), fields_given(context)
     if context.info_name == "create":
         return _WORKSPACES.show(service.create(checked(context, NewWorkspace, name=name, **fields)), as_json)
     return _WORKSPACES.show(service.update(name, checked(context, WorkspaceChange, **fields)), as_json)

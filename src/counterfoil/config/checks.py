@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
-from counterfoil.config.tables import KeyPath, Mistake
-from counterfoil.errors import ConfigError
+from counterfoil.config.toml import KeyPath, SettingError
+from counterfoil.core.errors import ConfigError
 
 _ENDPOINT_PATHS = ("/chat/completions", "/responses", "/messages", "/embeddings")
 
@@ -46,5 +46,5 @@ def required_secret(secret: str | None, variable: str, path: KeyPath) -> str:
     if not secret:
         # A real key can look like a variable's name, but seldom like one in capitals.
         shown = variable if variable.isupper() else "that it names"
-        raise Mistake(path, f"the variable {shown} is not set. Export it, or remove this line")
+        raise SettingError(path, f"the variable {shown} is not set. Export it, or remove this line")
     return secret

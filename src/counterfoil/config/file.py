@@ -10,13 +10,12 @@ from msgspec import Meta, Struct
 
 from counterfoil.config.checks import is_http_url
 from counterfoil.config.mcp import read_mcp_servers
-from counterfoil.config.model_tables import read_routes
-from counterfoil.config.provider_tables import read_providers
+from counterfoil.config.models import read_routes
+from counterfoil.config.providers import read_providers
 from counterfoil.config.runs import read_runs
+from counterfoil.config.runtime import LIVE_SECTIONS
 from counterfoil.config.smart_routing import SmartRouting, check_smart_routing
-from counterfoil.config.syntax import parse
-from counterfoil.config.tables import Mistake, read_changes, read_table, suggest
-from counterfoil.config.tuning import LIVE_SECTIONS
+from counterfoil.config.toml import Seconds, SettingError, Text, parse, read_changes, read_table, suggest
 from counterfoil.config.types import (
     Config,
     LedgerSettings,
@@ -26,9 +25,8 @@ from counterfoil.config.types import (
     Timeouts,
     TracingSettings,
 )
-from counterfoil.config.values import Seconds, Text
-from counterfoil.errors import ConfigError
-from counterfoil.files import located
+from counterfoil.core.errors import ConfigError
+from counterfoil.core.files import located
 
 Implied = Callable[[Mapping[str, str]], Config]
 _Url = Annotated[str, Meta(description="a URL in quotes")]
@@ -71,7 +69,7 @@ def read_config_file(path: Path, env: Mapping[str, str], implied: Implied, unrea
 def _read(document: dict[str, Any], folder: Path, env: Mapping[str, str], implied: Implied) -> Config:
     for section in document:
         if section not in _SECTIONS:
-            raise Mistake((section,), f"unknown section. {suggest(section, _SECTIONS)}")
+            raise SettingError((section,), f"unknown section. {suggest(section, _SECTIONS)}")
     declared = read_providers(document.get("providers", {}), folder.absolute(), env)
     fallback = Config() if declared else implied(env)
     providers = declared or {provider.name: provider for provider in fallback.providers}
@@ -102,7 +100,7 @@ def _security(value: object) -> SecuritySettings:
             ipaddress.ip_network(network, strict=False)
         except ValueError:
             problem = f'entry {place} must be an address or a network, such as "10.0.0.0/8"'
-            raise Mistake(("security", "trusted_proxies"), problem) from None
+            raise SettingError(("security", "trusted_proxies"), problem) from None
     return settings
 
 
@@ -116,7 +114,7 @@ def _url(table: Struct, section: str, key: str, env: Mapping[str, str]) -> str |
     """From `key`, or from the variable that `key_env` names."""
     if variable := getattr(table, f"{key}_env"):
         if not is_http_url(url := env.get(variable, "").strip()):
-            raise Mistake((section, f"{key}_env"), "the variable that it names must hold an http or https URL")
+            raise SettingError((section, f"{key}_env"), "the variable that it names must hold an http or https URL")
     elif (url := getattr(table, key)) and not is_http_url(url):
-        raise Mistake((section, key), "must be an http or https URL")
+        raise SettingError((section, key), "must be an http or https URL")
     return url or None

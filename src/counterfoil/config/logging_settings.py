@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from counterfoil.config.values import OptionalRate, Rate, Switch
+from counterfoil.config.toml import OptionalRate, Rate, Switch
 
 MAX_DAYS = 36_500
 _DAYS = f"a whole number of days up to {MAX_DAYS}, or 0 for ever"

@@ -10,10 +10,9 @@ from urllib.parse import urlsplit
 from msgspec import Meta, Struct
 
 from counterfoil.config.checks import is_http_url, required_key, required_secret
-from counterfoil.config.tables import Mistake, as_table, read_table
+from counterfoil.config.toml import Ascii, Count, Seconds, SettingError, Text, as_table, read_table
 from counterfoil.config.types import McpServer
-from counterfoil.config.values import Ascii, Count, Seconds, Text
-from counterfoil.files import located
+from counterfoil.core.files import located
 
 _NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,63}", re.ASCII)
 _Variable = Annotated[str, Meta(pattern=r"\A[A-Za-z_][A-Za-z0-9_]{0,127}\Z")]
@@ -59,21 +58,21 @@ def read_mcp_servers(value: object, folder: Path, env: Mapping[str, str]) -> tup
 def _server(name: str, value: object, folder: Path, env: Mapping[str, str]) -> McpServer:
     path = ("mcp_servers", name)
     if not _NAME.fullmatch(name):
-        raise Mistake(path, "a name goes into a URL, so it must be up to 64 letters, digits, dots, dashes and _")
+        raise SettingError(path, "a name goes into a URL, so it must be up to 64 letters, digits, dots, dashes and _")
     if "args" in as_table(value, path):
-        raise Mistake((*path, "args"), 'arguments go into the command, as in command = ["uvx", "mcp-server-time"]')
+        raise SettingError((*path, "args"), 'arguments go into the command, as in command = ["uvx", "mcp-server-time"]')
     table = read_table(value, _ServerTable, path)
     if bool(table.url) == bool(table.command):
-        raise Mistake(path, "needs either a url or a command")
+        raise SettingError(path, "needs either a url or a command")
     other = "command" if table.url else "url"
     for key in _ONLY_WITH[other]:
         if key in as_table(value, path):
-            raise Mistake((*path, key), f"is only for a server with a {other}")
+            raise SettingError((*path, key), f"is only for a server with a {other}")
     url = table.url.strip()
     if table.url and (not is_http_url(url) or "@" in urlsplit(url).netloc):
-        raise Mistake((*path, "url"), "must be an http or https URL with no password. A key goes in api_key_env")
+        raise SettingError((*path, "url"), "must be an http or https URL with no password. A key goes in api_key_env")
     if table.command and not table.command[0]:
-        raise Mistake((*path, "command"), "must start with a program")
+        raise SettingError((*path, "command"), "must start with a program")
 
     secret_headers = {
         key: required_key(env, name, (*path, "headers_env", key)) for key, name in table.headers_env.items()

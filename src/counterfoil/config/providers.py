@@ -1,12 +1,199 @@
-"""Providers that need no config file: those in the environment, and the one of `--upstream`."""
+"""Reads [providers.NAME].
+
+Providers that need no config file: those in the environment, and the one of `--upstream`.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-from counterfoil.config.checks import checked_url, key_from
-from counterfoil.config.presets import host_searches
-from counterfoil.config.types import Config, ModelRoute, Provider, Target
+from msgspec import Meta, Struct
+
+from counterfoil.config.checks import checked_url, key_from, required_key
+from counterfoil.config.presets import CUSTOM, PRESETS, Preset, host_searches
+from counterfoil.config.toml import (
+    Ascii,
+    KeyPath,
+    OptionalSwitch,
+    Seconds,
+    SettingError,
+    Text,
+    as_table,
+    read_table,
+    spell,
+    suggest,
+)
+from counterfoil.config.types import (
+    PROTOCOL_NAMES,
+    AuthStyle,
+    Config,
+    KeyCommand,
+    ModelRoute,
+    ProtocolName,
+    Provider,
+    Target,
+)
+
+_Url = Annotated[str, Meta(description='a URL in quotes, such as "http://127.0.0.1:11434/v1"')]
+_Variable = Annotated[str, Meta(pattern=r"\A[A-Za-z_][A-Za-z0-9_]{0,63}\Z")]
+_Header = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_.-]+\Z")]
+_Parameter = Annotated[str, Meta(min_length=1)]
+
+_OUR_OWN_HEADERS = frozenset(
+    {"host", "connection", "content-length", "content-type", "content-encoding", "transfer-encoding", "accept-encoding"}
+)
+_EXCLUSIVE = (
+    ("api_key_env", "api_key_command"),
+    ("auth", "auth_header"),
+    ("base_url", "region"),
+    ("free", "discount_percent"),
+)
+_NEEDS = {
+    "auth_prefix": "auth_header",
+    "api_key_refresh_seconds": "api_key_command",
+    "api_key_timeout_seconds": "api_key_command",
+}
+
+
+class _ProviderTable(Struct):
+    preset: Annotated[str, Meta(min_length=1, description='the name of a preset in quotes, such as "azure"')] = ""
+    base_url: _Url = ""
+    messages_base_url: _Url = ""
+    region: Annotated[str, Meta(pattern=r"\A[a-z0-9-]{1,32}\Z", description='a region, such as "us-east-1"')] = ""
+    protocols: Annotated[
+        tuple[ProtocolName, ...],
+        Meta(min_length=1, description=f'a list such as ["chat"], out of {", ".join(PROTOCOL_NAMES)}'),
+    ] = ()
+    api_key_env: Annotated[
+        str,
+        Meta(
+            pattern=r"\A([A-Za-z_]\w{0,63})?\Z",
+            description='the name of the environment variable that holds the key, such as "OPENAI_API_KEY"',
+        ),
+    ] = ""
+    api_key_command: Annotated[
+        tuple[Text, ...],
+        Meta(min_length=1, description='a list of a program and its arguments, such as ["cat", "/run/secrets/key"]'),
+    ] = ()
+    api_key_refresh_seconds: Seconds = KeyCommand.refresh_seconds
+    api_key_timeout_seconds: Seconds = KeyCommand.timeout_seconds
+    auth: Annotated[AuthStyle | None, Meta(description='"auto", "bearer", "x-api-key", "by-protocol" or "client"')] = (
+        None
+    )
+    auth_header: Annotated[_Header, Meta(description='the name of a header, such as "api-key"')] = ""
+    auth_prefix: Annotated[Ascii, Meta(description='a word in plain ASCII, such as "Bearer"')] = ""
+    headers: Annotated[
+        dict[_Header, Ascii], Meta(description='a table of headers in plain ASCII, such as { X-Team = "evals" }')
+    ] = {}
+    headers_env: Annotated[
+        dict[_Header, _Variable], Meta(description='a table of headers and variables, such as { X-Key = "PROXY_KEY" }')
+    ] = {}
+    query: Annotated[
+        dict[_Parameter, str], Meta(description='a table with values in quotes, such as { api-version = "2024-10-21" }')
+    ] = {}
+    query_env: Annotated[
+        dict[_Parameter, _Variable], Meta(description='a table of names and variables, such as { code = "PROXY_CODE" }')
+    ] = {}
+    free: OptionalSwitch = None
+    discount_percent: Annotated[float, Meta(ge=0, lt=100, description="a number from 0 to under 100, such as 15")] = 0
+    reports_cost: OptionalSwitch = None
+    web_search: OptionalSwitch = None
+
+
+def read_providers(value: object, folder: Path, env: Mapping[str, str]) -> dict[str, Provider]:
+    return {name: _provider(name, table, folder, env) for name, table in as_table(value, ("providers",)).items()}
+
+
+def _provider(name: str, value: object, folder: Path, env: Mapping[str, str]) -> Provider:
+    path = ("providers", name)
+    given = as_table(value, path)
+    if "api_key" in given:
+        raise SettingError((*path, "api_key"), "a key does not go in this file. Name its variable in api_key_env")
+    table = read_table(given, _ProviderTable, path)
+    _check_combination(given, path)
+    if table.preset and table.preset not in PRESETS:
+        raise SettingError((*path, "preset"), f"there is no such preset. {suggest(table.preset, PRESETS)}")
+    preset = PRESETS.get(table.preset, CUSTOM)
+    base_url, messages_url = preset.urls_at(_url(table, preset, path))
+    if table.messages_base_url:
+        messages_url = checked_url(table.messages_base_url, spell((*path, "messages_base_url")))
+    secret_headers = {
+        key: required_key(env, each, (*path, "headers_env", key)) for key, each in table.headers_env.items()
+    }
+    secret_query = {key: required_key(env, each, (*path, "query_env", key)) for key, each in table.query_env.items()}
+    command = KeyCommand(table.api_key_command, folder, table.api_key_refresh_seconds, table.api_key_timeout_seconds)
+    usual_header = None if table.auth or table.api_key_command else preset.key_header
+    searches = preset.searches_itself or host_searches(base_url)
+    return Provider(
+        name,
+        base_url,
+        _key(table, env, path) if "api_key_env" in given else _usual_key(table, preset, env, path),
+        table.protocols or preset.protocols,
+        table.auth or preset.auth,
+        preset.reports_cost if table.reports_cost is None else table.reports_cost,
+        table.auth == "client",
+        kind=table.preset or "custom",
+        searches_itself=searches if table.web_search is None else table.web_search,
+        messages_url=messages_url,
+        key_command=command if table.api_key_command else None,
+        auth_header=table.auth_header.lower() or usual_header,
+        auth_prefix=table.auth_prefix.strip() or None,
+        headers={key.lower(): text.strip() for key, text in (table.headers | secret_headers).items()},
+        query=table.query | secret_query,
+        # A header's secret also turns up without its scheme.
+        other_secrets=(*(text.split(maxsplit=1)[-1] for text in secret_headers.values()), *secret_query.values()),
+        is_free=bool(table.free),
+        discount_percent=Decimal(repr(table.discount_percent)) if table.discount_percent else None,
+    )
+
+
+def _check_combination(given: Mapping[str, Any], path: KeyPath) -> None:
+    for one, other in _EXCLUSIVE:
+        if given.get(one) and given.get(other):
+            raise SettingError((*path, other), f"cannot stand beside {one}. Remove one of them")
+    for key, needed in _NEEDS.items():
+        if key in given and needed not in given:
+            raise SettingError((*path, key), f"has no use without {needed}")
+    for key in ("api_key_env", "api_key_command"):
+        if given.get("auth") == "client" and given.get(key):
+            raise SettingError((*path, key), 'has no use with auth = "client", which passes on the caller\'s login')
+    named = [(key, header) for key in ("headers", "headers_env") for header in given.get(key, ())]
+    seen = set()
+    for key, header in (*named, ("auth_header", given.get("auth_header", ""))):
+        if header.lower() in _OUR_OWN_HEADERS:
+            raise SettingError((*path, key), f"cannot set {header}, which belongs to the gateway")
+        if header.lower() in seen:
+            raise SettingError((*path, key), f"names {header}, which is set already")
+        seen.add(header.lower())
+
+
+def _url(table: _ProviderTable, preset: Preset, path: KeyPath) -> str:
+    if table.base_url:
+        return checked_url(table.base_url, spell((*path, "base_url")))
+    if preset is CUSTOM or "*" in preset.origin:
+        example = preset.origin.replace("*", "YOUR-RESOURCE") or "http://127.0.0.1:11434/v1"
+        raise SettingError((*path, "base_url"), f'is missing. It must be a URL in quotes, such as "{example}"')
+    if "{region}" in preset.origin and not table.region:
+        raise SettingError((*path, "region"), 'is missing. It must be a region, such as "us-east-1"')
+    if table.region and "{region}" not in preset.origin:
+        raise SettingError((*path, "region"), "has no use with this preset. Set base_url for another address")
+    return preset.origin.format(region=table.region)
+
+
+def _key(table: _ProviderTable, env: Mapping[str, str], path: KeyPath) -> str | None:
+    return required_key(env, table.api_key_env, (*path, "api_key_env")) if table.api_key_env else None
+
+
+def _usual_key(table: _ProviderTable, preset: Preset, env: Mapping[str, str], path: KeyPath) -> str | None:
+    if table.api_key_command or table.auth == "client":
+        return None
+    if (key := key_from(env, preset.key_variable)) is None and preset.needs_a_key:
+        fix = 'Export it, name another in api_key_env, or write api_key_env = "" for no key'
+        raise SettingError(path, f"the variable {preset.key_variable} is not set. {fix}")
+    return key
 
 
 def upstream_provider(url: str, env: Mapping[str, str]) -> Provider:

@@ -1,20 +1,79 @@
-"""The table [runs]."""
+"""The table [runs.sandbox].
 
+The table [runs].
+"""
+
+import os
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
+import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from counterfoil.config.sandbox import SandboxSettings, read_sandbox
-from counterfoil.config.tables import Mistake, as_table, read_table
-from counterfoil.config.values import Switch, Text
-from counterfoil.files import located
+from counterfoil.config.toml import SettingError, Switch, Text, as_table, read_table
+from counterfoil.core.files import located
+
+_TABLE = ("runs", "sandbox")
+_Path = Annotated[str, Meta(pattern=r"\A[^\x00]+\Z")]
+_Megabytes = Annotated[int, Meta(ge=1, le=10**7, description="a whole number of megabytes, such as 2048")]
+_Seconds = Annotated[float, Meta(gt=0, le=10**7, description="a number of seconds above 0, such as 3600")]
+
+
+class _Plain(Struct, frozen=True, kw_only=True):
+    """The limits are those of one trial."""
+
+    agent_seconds: _Seconds = 3600
+    trial_seconds: _Seconds = 7200
+    memory_mb: _Megabytes = 4096
+    processes: Annotated[int, Meta(ge=8, le=10**6, description="a whole number of at least 8, such as 512")] = 512
+    disk_mb: _Megabytes = 2048
+    output_mb: _Megabytes = 16
+    artifacts_mb: _Megabytes = 512
+    engine: Annotated[Literal["auto", "docker", "bubblewrap"], Meta(description='"auto", "docker" or "bubblewrap"')] = (
+        "auto"
+    )
+    docker_network: Switch = False
+
+
+class SandboxSettings(_Plain, frozen=True, kw_only=True):
+    bwrap: Path | None = None
+    agents: Mapping[str, Path] = {}
+    folders: tuple[Path, ...] = ()
+
+
+class _SandboxTable(_Plain, frozen=True, kw_only=True):
+    bwrap: Annotated[_Path | None, Meta(description="the path of the program, in quotes")] = None
+    agents: Annotated[dict[str, _Path], Meta(description='a table such as { codex = "/opt/codex/bin/codex" }')] = {}
+    folders: Annotated[tuple[_Path, ...], Meta(description='a list of paths, such as ["/opt/node"]')] = ()
+
+
+def read_sandbox(value: object, folder: Path) -> SandboxSettings:
+    """Relative paths start at `folder`."""
+
+    def tidied(path: str) -> Path:
+        return Path(os.path.normpath(located(path, folder)))
+
+    table = read_table(value, _SandboxTable, _TABLE)
+    for name in table.agents:
+        if not re.fullmatch(r"[a-z][a-z0-9-]*", name):
+            raise SettingError((*_TABLE, "agents", name), 'must be Harbor\'s name for an agent, such as "claude-code"')
+    paths: dict[str, Any] = {
+        "bwrap": tidied(table.bwrap) if table.bwrap else None,
+        "agents": {name: tidied(path) for name, path in table.agents.items()},
+        "folders": tuple(map(tidied, table.folders)),
+    }
+    if Path("/") in paths["folders"]:
+        raise SettingError((*_TABLE, "folders"), "cannot hold the root folder. Name the folders that tasks need")
+    return SandboxSettings(**msgspec.structs.asdict(table) | paths)
+
 
 _Count = Annotated[int, Meta(ge=1, le=10_000, description="a whole number from 1 to 10000")]
-_Megabytes = Annotated[int, Meta(ge=1, le=1 << 20, description="a whole number of MiB, 1 or more")]
+_Mebibytes = Annotated[int, Meta(ge=1, le=1 << 20, description="a whole number of MiB, 1 or more")]
 
 
 class JobSettings(Struct, frozen=True):
@@ -27,8 +86,8 @@ class JobSettings(Struct, frozen=True):
     allow_archive_hosts: Annotated[
         tuple[str, ...], Meta(description='a list of names, addresses or networks, such as ["127.0.0.1"]')
     ] = ()
-    max_archive_mb: _Megabytes = 256
-    max_unpacked_mb: _Megabytes = 1024
+    max_archive_mb: _Mebibytes = 256
+    max_unpacked_mb: _Mebibytes = 1024
 
 
 @dataclass(frozen=True)
@@ -49,5 +108,5 @@ def _location(given: str, folder: Path) -> str:
         return given and str(located(given, folder))
     if "?" in given or urlsplit(given.replace("[", "").replace("]", "")).password:
         problem = "is stored with each job, so it must hold no password or query. Use the store's own variables"
-        raise Mistake(("runs", "artifacts"), problem)
+        raise SettingError(("runs", "artifacts"), problem)
     return given

@@ -6,9 +6,8 @@ from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, Struct
 
-from counterfoil.config.tables import Mistake
+from counterfoil.config.toml import OptionalRate, Rate, SettingError, Switch
 from counterfoil.config.types import ModelRoute, QualityTier
-from counterfoil.config.values import OptionalRate, Rate, Switch
 
 Mode = Literal["fast", "auto", "best"]
 MODES: tuple[Mode, ...] = get_args(Mode)
@@ -50,11 +49,11 @@ class SmartRouting(Struct, frozen=True):
         """The mistakes that take two values to make."""
         judge, path = self.judge, (*within, "judge")
         if judge.enabled and not judge.model:
-            raise Mistake((*path, "model"), "is missing. An enabled judge needs the name of a chat model")
+            raise SettingError((*path, "model"), "is missing. An enabled judge needs the name of a chat model")
         if judge.model in MODES:
-            raise Mistake((*path, "model"), "must be a real model, and not fast, auto or best")
+            raise SettingError((*path, "model"), "must be a real model, and not fast, auto or best")
         if judge.complexity_between and judge.complexity_between[0] > judge.complexity_between[1]:
-            raise Mistake((*path, "complexity_between"), f"must be {_RANGE}")
+            raise SettingError((*path, "complexity_between"), f"must be {_RANGE}")
 
 
 def check_smart_routing(settings: SmartRouting, routes: Sequence[ModelRoute]) -> None:
@@ -65,13 +64,13 @@ def check_smart_routing(settings: SmartRouting, routes: Sequence[ModelRoute]) ->
         path = ("models", route.pattern)
         if route.is_glob or route.pattern in MODES:
             problem = "needs a table that names one real model: no glob, and not fast, auto or best"
-            raise Mistake((*path, "auto_eligible"), problem)
+            raise SettingError((*path, "auto_eligible"), problem)
         if route.quality_tier is None:
             problem = 'is missing. With auto_eligible it must be "economy", "balanced" or "premium"'
-            raise Mistake((*path, "quality_tier"), problem)
+            raise SettingError((*path, "quality_tier"), problem)
     if settings.enabled and not pool:
         problem = "there is no model to choose. Give a [models.NAME] a quality_tier and auto_eligible = true"
-        raise Mistake(("smart_routing", "enabled"), problem)
+        raise SettingError(("smart_routing", "enabled"), problem)
     judge = settings.judge.model
     if judge and not any(judge == route.pattern or fnmatchcase(judge, route.pattern) for route in routes):
-        raise Mistake(("smart_routing", "judge", "model"), "must be one of the models under [models]")
+        raise SettingError(("smart_routing", "judge", "model"), "must be one of the models under [models]")

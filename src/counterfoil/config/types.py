@@ -11,7 +11,7 @@ from urllib.parse import quote
 from msgspec import Meta, Struct
 
 from counterfoil.config.runs import RunSettings
-from counterfoil.config.values import Count, Seconds, Switch
+from counterfoil.config.toml import Count, Seconds, Switch
 
 ProtocolName = Literal["chat", "responses", "messages", "embeddings", "images"]
 PROTOCOL_NAMES: tuple[ProtocolName, ...] = get_args(ProtocolName)

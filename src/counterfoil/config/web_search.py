@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from counterfoil.config.checks import key_from
-from counterfoil.config.values import Switch
+from counterfoil.config.toml import Switch
 
 BackendName = Literal["searxng", "ollama"]
 

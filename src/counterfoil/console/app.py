@@ -12,9 +12,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from counterfoil.api.app import bare_app
 from counterfoil.api.context import Backend
 from counterfoil.api.errors import as_http_error, explain_errors
-from counterfoil.console import evidence, keys, logs, members, providers, runs, settings, sign_in, usage, wording
+from counterfoil.console import evidence, formatting, keys, logs, members, providers, runs, settings, sign_in, usage
 from counterfoil.console.page import Page
-from counterfoil.errors import HttpError
+from counterfoil.core.errors import HttpError
 
 _SECTIONS = (sign_in, usage, logs, runs, evidence, keys, members, providers, settings)
 _STATIC = Path(__file__).with_name("static")
@@ -74,8 +74,8 @@ def _templates(static: str) -> Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    templates.filters.update({each.__name__: each for each in wording.FILTERS})
-    templates.globals.update(link=wording.link, nothing=wording.NOTHING, static=static)
+    templates.filters.update({each.__name__: each for each in formatting.FILTERS})
+    templates.globals.update(link=formatting.link, nothing=formatting.NOTHING, static=static)
     return templates
 
 

@@ -8,11 +8,10 @@ from fastapi import APIRouter, Depends, Request, Response
 from fastapi.routing import APIRoute
 
 from counterfoil.api.errors import as_http_error
-from counterfoil.api.guard import limited_body
-from counterfoil.api.rules import Rule
+from counterfoil.api.permissions import Rule, limited_body
+from counterfoil.console.formatting import link
 from counterfoil.console.page import Page, ThePage
-from counterfoil.console.wording import link
-from counterfoil.errors import HttpError, Rejection
+from counterfoil.core.errors import HttpError, Rejection
 from counterfoil.records.record import Caller
 
 _MAX_FORM_BYTES = 1 << 20
@@ -26,11 +25,11 @@ class PageRoute(APIRoute):
 
         async def guarded(request: Request) -> Response:
             page, state = Page(request), request.state
-            state.visit.route, state.usual_status = self.path_format, 200
+            state.info.route, state.usual_status = self.path_format, 200
             await page.session.catch_up()
             if (caller := page.caller) is None and self.rule is not Rule.ANYONE:
                 return page.go(link("/login", next=page.here() if request.method == "GET" else None))
-            state.caller, state.visit.credential = caller or Caller(), page.session.token or None
+            state.caller, state.info.credential = caller or Caller(), page.session.token or None
             try:
                 if request.method != "GET":
                     state.form = await self._form(request, page)
@@ -40,9 +39,9 @@ class PageRoute(APIRoute):
             except Rejection:
                 raise  # the door has recorded it
             except Exception as raised:
-                error = as_http_error(raised, state.visit.path)
+                error = as_http_error(raised, state.info.path)
                 if caller and (error.status == 403 or request.method != "GET"):
-                    page.backend.refusals.of_operation(state.visit, caller, error)
+                    page.backend.refusals.of_operation(state.info, caller, error)
                 raise
 
         return guarded

@@ -1,19 +1,23 @@
-"""What a page's route is given, and how it answers."""
+"""What a page's route is given, and how it answers.
 
-from collections.abc import Mapping
+Files, which no browser may take for a page whoever wrote and named them.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Annotated, TypeVar
 
 from fastapi import Depends, Request, Response
-from fastapi.responses import RedirectResponse
+from fastapi.responses import RedirectResponse, StreamingResponse
 from jinja2 import Environment
 from pydantic import BaseModel, ValidationError
 
 from counterfoil.api.context import Backend, Json
-from counterfoil.api.rules import Rule
+from counterfoil.api.permissions import Rule
+from counterfoil.console.formatting import link, predicate, said_of_field
 from counterfoil.console.session import Session
-from counterfoil.console.wording import link, predicate, said_of_field
-from counterfoil.errors import HttpError
+from counterfoil.core.errors import HttpError
 from counterfoil.records.record import Caller
 
 Shape = TypeVar("Shape", bound=BaseModel)
@@ -49,7 +53,9 @@ class Page:
 
     @property
     def lacks_password(self) -> bool:
-        return self.caller is not None and self.caller.member_id in self.backend.keyring.grants.without_password
+        return (
+            self.caller is not None and self.caller.member_id in self.backend.access_cache.principals.without_password
+        )
 
     def may(self, rule: str) -> bool:
         """By the name of a `Rule`, so that a page offers only what its reader can do."""
@@ -100,3 +106,11 @@ async def _page(request: Request) -> Page:
 
 
 ThePage = Annotated[Page, Depends(_page)]
+
+
+_UNSAFE = re.compile(r"[^A-Za-z0-9_.-]+")
+
+
+def attachment(name: str, chunks: Iterable[bytes]) -> StreamingResponse:
+    headers = {"content-disposition": f'attachment; filename="{_UNSAFE.sub("_", name)[-120:]}"'}
+    return StreamingResponse(chunks, 200, headers, "application/octet-stream")

@@ -2,11 +2,11 @@
 
 from fastapi import Response
 
+from counterfoil.admin.providers import list_providers, reveal_key
 from counterfoil.api.context import TheCaller, TheDesk
-from counterfoil.api.rules import Rule
+from counterfoil.api.permissions import Rule
 from counterfoil.console.guard import pages_for
 from counterfoil.console.page import ThePage
-from counterfoil.services.providers import list_providers, reveal_key
 
 overseers, admins = ROUTERS = pages_for(Rule.OVERSEER), pages_for(Rule.ADMIN)
 
@@ -23,11 +23,11 @@ async def show_providers(page: ThePage, caller: TheCaller) -> Response:
 
 
 @admins.post("/providers/reveal-key")
-def reveal_provider_key(name: str, page: ThePage, desk: TheDesk) -> Response:
-    return page.show("providers/key.html", revealed=reveal_key(desk, page.backend.config, name))
+def reveal_provider_key(name: str, page: ThePage, context: TheDesk) -> Response:
+    return page.show("providers/key.html", revealed=reveal_key(context, page.backend.config, name))
 
 
 @admins.post("/providers/reload")
-async def reload_config(page: ThePage, desk: TheDesk) -> Response:
-    await page.backend.reloads.reload(desk)
+async def reload_config(page: ThePage, context: TheDesk) -> Response:
+    await page.backend.reloads.reload(context)
     return page.go("/providers?saved=1")

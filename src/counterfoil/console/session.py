@@ -4,11 +4,11 @@ import hmac
 
 from fastapi import Request, Response
 
-from counterfoil.access.grants import LoginGrant
+from counterfoil.access.cache import LoginPrincipal
 from counterfoil.access.secrets import hash_of
 from counterfoil.api.context import Backend
-from counterfoil.clock import now_us
-from counterfoil.errors import HttpError
+from counterfoil.core.clock import now_us
+from counterfoil.core.errors import HttpError
 from counterfoil.records.record import Caller
 
 _LOGIN_SECONDS = 12 * 3600
@@ -25,13 +25,13 @@ class Session:
         self.token = request.cookies.get(self._cookie, "")
 
     def caller(self) -> Caller | None:
-        grant = self._backend.keyring.grants.by_hash.get(hash_of(self.token))
-        return grant.caller if isinstance(grant, LoginGrant) and grant.expires_us > now_us() else None
+        principal = self._backend.access_cache.principals.by_hash.get(hash_of(self.token))
+        return principal.caller if isinstance(principal, LoginPrincipal) and principal.expires_us > now_us() else None
 
     async def catch_up(self) -> None:
         """The login may have begun on another node a moment ago."""
         if self.token and self.caller() is None:
-            await self._backend.keyring.catch_up()
+            await self._backend.access_cache.catch_up()
 
     @property
     def form_token(self) -> str:

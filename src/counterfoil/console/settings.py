@@ -1,92 +1,137 @@
-"""Log management, one's own tracing, and a workspace's policy."""
+"""What the settings pages call each setting.
+
+Log management, one's own tracing, and a workspace's policy.
+"""
 
 from fastapi import Response
 
+from counterfoil.admin.members import WorkspaceService
+from counterfoil.admin.settings import SettingsService
+from counterfoil.admin.tracing import TracingChange, TracingService
 from counterfoil.api.context import TheDesk
-from counterfoil.api.rules import Rule
-from counterfoil.console.editing import altered
+from counterfoil.api.permissions import Rule
+from counterfoil.console.editing import Field, altered, choice
+from counterfoil.console.formatting import link
 from counterfoil.console.guard import pages_for
 from counterfoil.console.page import ThePage
-from counterfoil.console.settings_fields import BODIES, POLICY, POLICY_NOTES, RETENTION, TRACING
-from counterfoil.console.wording import link
-from counterfoil.services.member_tracing import TracingChange, TracingService
-from counterfoil.services.retention import Cleanup, Erasure, RetentionService
-from counterfoil.services.sdk.names import InWorkspace
-from counterfoil.services.sdk.policies import PolicyService
-from counterfoil.services.settings import SettingsService
-from counterfoil.services.workspaces import WorkspaceService
+from counterfoil.logs.retention import Cleanup, Erasure, RetentionService
+from counterfoil.sdk_records.service import InWorkspace, PolicyService
+
+_AS_ROWS = "As for rows"
+
+BODIES = (
+    Field("log_input_output", "Keep bodies", "switch", "Without them, a row still has its tokens, cost and headers."),
+    Field("mask_sensitive_data", "Mask sensitive data", "switch", "Hides credentials in headers, bodies and tools."),
+    Field("log_raw_stream", "Keep raw streams", "switch", "The events as they came, which take far more room."),
+    Field("verbose_routing_logs", "Explain smart routing", "switch", "Adds its signals and candidates to a row."),
+    Field("sampling_rate", "Share of bodies kept", "fraction", "From 0 to 1."),
+    Field("max_logged_body_bytes", "Largest body in bytes", "whole", "0 is no limit."),
+    Field("sensitive_keys", "More fields to mask", "long", "Their names, with commas between."),
+)
+RETENTION = (
+    Field("log_retention_days", "Rows", "whole"),
+    Field("body_retention_days", "Bodies", "whole", blank=_AS_ROWS),
+    Field("audit_retention_days", "Audit rows", "whole", blank=_AS_ROWS),
+    Field("mcp_retention_days", "MCP calls", "whole", blank=_AS_ROWS),
+    Field("web_search_retention_days", "Web searches", "whole", blank=_AS_ROWS),
+    Field("judge_retention_days", "Judge calls", "whole", blank=_AS_ROWS),
+    Field("totals_retention_days", "Usage totals", "whole"),
+)
+TRACING = (
+    Field("host", "Address", hint="With https:// in front. A new one needs the secret key again."),
+    Field("public_key", "Public key", blank="pk-lf-…"),
+    Field(
+        "secret_key", "Secret key", "password", "It is stored encrypted, and never shown. Leave it blank to keep it."
+    ),
+    Field("enabled", "Send traces", "switch"),
+)
+POLICY = (
+    choice("sdk_enforcement", "What the SDK does", ("observe", "redact", "block"), blank="as its own code says"),
+    Field("max_token_threshold", "Most tokens in a record", "whole", "A record with more is a breach."),
+    Field("pii_detection", "Signs of sensitive data are a breach", "switch"),
+)
+POLICY_NOTES = (
+    choice("enforcement_mode", "Enforcement mode", ("block", "flag", "monitor")),
+    choice("confidence_threshold", "Confidence threshold", ("high", "balanced", "low")),
+    choice("notify_on_breach", "Notify on breach", ("immediate", "digest", "none")),
+    Field("prompt_injection", "Prompt injection", "switch"),
+    Field("regulated_data_mode", "Regulated data mode", "switch"),
+)
+
 
 readers, owners, admins = ROUTERS = pages_for(Rule.OWN), pages_for(Rule.KEY_OWNER), pages_for(Rule.ADMIN)
 
 
 @readers.get("/settings")
-def show_logging(page: ThePage, desk: TheDesk) -> Response:
+def show_logging(page: ThePage, context: TheDesk) -> Response:
     if not page.may("ADMIN"):
         return page.go("/settings/tracing" if page.may("KEY_OWNER") else "/settings/policy")
-    return page.render("settings/logging.html", values=SettingsService(desk).read(), bodies=BODIES, retention=RETENTION)
+    return page.render(
+        "settings/logging.html", values=SettingsService(context).read(), bodies=BODIES, retention=RETENTION
+    )
 
 
 @admins.post("/settings/logging")
-def change_logging(page: ThePage, desk: TheDesk) -> Response:
+def change_logging(page: ThePage, context: TheDesk) -> Response:
     if changes := altered(page.form, BODIES, RETENTION):
-        SettingsService(desk).update(changes)
+        SettingsService(context).update(changes)
     return page.go("/settings?saved=1")
 
 
 @admins.post("/settings/sweep")
-def sweep(page: ThePage, desk: TheDesk) -> Response:
-    return page.show("settings/swept.html", swept=RetentionService(desk).sweep())
+def sweep(page: ThePage, context: TheDesk) -> Response:
+    return page.show("settings/swept.html", swept=RetentionService(context).sweep())
 
 
 @admins.post("/settings/clean-up")
-def clean_up(page: ThePage, desk: TheDesk) -> Response:
+def clean_up(page: ThePage, context: TheDesk) -> Response:
     cleanup = page.checked(Cleanup, {"older_than_days": page.form.get("older_than_days") or None})
-    return page.show("settings/cleaned.html", done=RetentionService(desk).clean_up(cleanup))
+    return page.show("settings/cleaned.html", done=RetentionService(context).clean_up(cleanup))
 
 
 @admins.post("/settings/erase")
-def erase(page: ThePage, desk: TheDesk) -> Response:
+def erase(page: ThePage, context: TheDesk) -> Response:
     erasure = page.checked(Erasure, {page.form.get("kind", ""): page.form.get("which", "").strip()})
-    return page.show("settings/erased.html", done=RetentionService(desk).erase(erasure))
+    return page.show("settings/erased.html", done=RetentionService(context).erase(erasure))
 
 
 @owners.get("/settings/tracing")
-def show_tracing(page: ThePage, desk: TheDesk) -> Response:
-    tracing = TracingService(desk).read(desk.caller.member_name or "")
+def show_tracing(page: ThePage, context: TheDesk) -> Response:
+    tracing = TracingService(context).read(context.caller.member_name or "")
     return page.render("settings/tracing.html", tracing=tracing, fields=TRACING)
 
 
 @owners.post("/settings/tracing")
-def change_tracing(page: ThePage, desk: TheDesk) -> Response:
+def change_tracing(page: ThePage, context: TheDesk) -> Response:
     if changes := altered(page.form, TRACING):
         wanted, backend = page.checked(TracingChange, changes), page.backend
-        name, allowed = desk.caller.member_name or "", backend.config.tracing.allow_hosts
-        TracingService(desk).update(name, wanted, backend.secret, allowed)
+        name, allowed = context.caller.member_name or "", backend.config.tracing.allow_hosts
+        TracingService(context).update(name, wanted, backend.secret, allowed)
     return page.go("/settings/tracing?saved=1")
 
 
 @owners.post("/settings/tracing/forget")
-def forget_tracing(page: ThePage, desk: TheDesk) -> Response:
-    TracingService(desk).forget(desk.caller.member_name or "")
+def forget_tracing(page: ThePage, context: TheDesk) -> Response:
+    TracingService(context).forget(context.caller.member_name or "")
     return page.go("/settings/tracing?saved=1")
 
 
 @readers.get("/settings/policy")
-def show_policy(page: ThePage, desk: TheDesk) -> Response:
+def show_policy(page: ThePage, context: TheDesk) -> Response:
     where = page.checked(InWorkspace, page.query)
     return page.render(
         "settings/policy.html",
-        policy=PolicyService(desk, where).read(),
-        workspace=where.chosen(desk).name,
-        workspaces=[(each["name"], each["name"]) for each in WorkspaceService(desk).listing()],
+        policy=PolicyService(context, where).read(),
+        workspace=where.chosen(context).name,
+        workspaces=[(each["name"], each["name"]) for each in WorkspaceService(context).listing()],
         rules=POLICY,
         notes=POLICY_NOTES,
     )
 
 
 @admins.post("/settings/policy")
-def change_policy(page: ThePage, desk: TheDesk) -> Response:
+def change_policy(page: ThePage, context: TheDesk) -> Response:
     where = page.checked(InWorkspace, page.query)
     if changes := altered(page.form, POLICY, POLICY_NOTES):
-        PolicyService(desk, where).update(changes)
+        PolicyService(context, where).update(changes)
     return page.go(link("/settings/policy", workspace=where.workspace, saved=1))

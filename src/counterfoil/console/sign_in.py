@@ -5,14 +5,13 @@ import re
 
 from fastapi import Response
 
+from counterfoil.admin.logins import LoginService, use_link
+from counterfoil.admin.schemas import Credentials, FirstPassword, PasswordChange
 from counterfoil.api.context import TheDesk, TheVisit
-from counterfoil.api.rules import Rule
+from counterfoil.api.permissions import Rule
 from counterfoil.console.guard import pages_for
 from counterfoil.console.page import ThePage
-from counterfoil.errors import HttpError, Rejection
-from counterfoil.services.first_link import use_link
-from counterfoil.services.logins import LoginService
-from counterfoil.services.shapes import Credentials, FirstPassword, PasswordChange
+from counterfoil.core.errors import HttpError, Rejection
 
 anyone, signed_in = ROUTERS = pages_for(Rule.ANYONE), pages_for(Rule.LOGIN)
 
@@ -20,11 +19,11 @@ _OUR_PATH = re.compile(r"/(?![/\\])[!-~]*")
 
 
 @anyone.get("/login")
-async def sign_in_page(page: ThePage, desk: TheDesk, visit: TheVisit) -> Response:
-    door, secret, problem = page.backend.door, page.backend.secret, None
+async def sign_in_page(page: ThePage, context: TheDesk, info: TheVisit) -> Response:
+    authenticator, secret, problem = page.backend.authenticator, page.backend.secret, None
     if (token := page.query.get("token")) and not page.caller:
         try:
-            login = await door.with_password(visit, "", lambda: use_link(desk, secret, token))
+            login = await authenticator.with_password(info, "", lambda: use_link(context, secret, token))
             return page.session.begin(page.go("/"), login["token"])
         except Rejection as refusal:
             problem = refusal.message
@@ -34,34 +33,36 @@ async def sign_in_page(page: ThePage, desk: TheDesk, visit: TheVisit) -> Respons
 
 
 @anyone.post("/login")
-async def sign_in(page: ThePage, desk: TheDesk, visit: TheVisit) -> Response:
+async def sign_in(page: ThePage, context: TheDesk, info: TheVisit) -> Response:
     onward = _ours(page.form.pop("next", ""))
     given = page.checked(Credentials, page.form)
-    login = await page.backend.door.with_password(visit, given.name, lambda: LoginService(desk).log_in(given))
+    login = await page.backend.authenticator.with_password(
+        info, given.name, lambda: LoginService(context).log_in(given)
+    )
     return page.session.begin(page.go(onward), login["token"])
 
 
 @signed_in.post("/logout")
-def sign_out(page: ThePage, desk: TheDesk) -> Response:
-    LoginService(desk).log_out(page.session.token)
+def sign_out(page: ThePage, context: TheDesk) -> Response:
+    LoginService(context).log_out(page.session.token)
     return page.session.end(page.go("/login"))
 
 
 @signed_in.get("/account")
-def account(page: ThePage, desk: TheDesk) -> Response:
-    return page.render("account.html", me=LoginService(desk).whoami())
+def account(page: ThePage, context: TheDesk) -> Response:
+    return page.render("account.html", me=LoginService(context).whoami())
 
 
 @signed_in.post("/account/password")
-async def set_password(page: ThePage, desk: TheDesk, visit: TheVisit) -> Response:
+async def set_password(page: ThePage, context: TheDesk, info: TheVisit) -> Response:
     if page.form.pop("repeated_password", None) != page.form.get("new_password"):
         raise HttpError(422, "invalid_request", "The two new passwords differ.", param="repeated_password")
-    logins, name = LoginService(desk), desk.caller.member_name or ""
+    logins, name = LoginService(context), context.caller.member_name or ""
     if page.lacks_password:
         login = await asyncio.to_thread(logins.set_first_password, page.checked(FirstPassword, page.form))
     else:
         given = page.checked(PasswordChange, page.form)
-        login = await page.backend.door.with_password(visit, name, lambda: logins.change_password(given))
+        login = await page.backend.authenticator.with_password(info, name, lambda: logins.change_password(given))
     return page.session.begin(page.go("/account?saved=1"), login["token"])
 
 

@@ -4,12 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import groupby
 
-from counterfoil import money
-from counterfoil.clock import to_datetime
-from counterfoil.errors import ConfigError
-from counterfoil.formats.sidecar_reader import NOT_KEPT
-from counterfoil.records.kept import KeptCall, KeptRun
-from counterfoil.usage import Usage
+from counterfoil.core import money
+from counterfoil.core.clock import to_datetime
+from counterfoil.core.errors import ConfigError
+from counterfoil.core.usage import Usage
+from counterfoil.formats.sidecar import NOT_KEPT
+from counterfoil.records.captured import CapturedCall, CapturedRun
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import BadJson, JsonObject, as_object, as_objects
 from counterfoil.wire.transcript import BILLING_HEADER, OF_THE_AGENT, Turn, reply_turns, request_turns
@@ -20,9 +20,9 @@ _CONVERSATIONS = ("/v1/chat/completions", "/v1/responses", "/v1/messages")
 _TOTALS = ("prompt_tokens", "completion_tokens", "cached_tokens", "cost_usd")
 
 
-def trajectory_of(run: KeptRun, name: str) -> JsonObject:
+def trajectory_of(run: CapturedRun, name: str) -> JsonObject:
     """Each sub-agent has a trajectory of its own inside it."""
-    by_agent: defaultdict[str | None, list[KeptCall]] = defaultdict(list)
+    by_agent: defaultdict[str | None, list[CapturedCall]] = defaultdict(list)
     for call in sorted(run.calls, key=lambda call: call.record.timestamp_us):
         record = call.record
         if record.endpoint in _CONVERSATIONS and record.attempts and (record.attempts[-1].status_code or 500) < 300:
@@ -34,7 +34,7 @@ def trajectory_of(run: KeptRun, name: str) -> JsonObject:
     return _trajectory(main, name, name) | ({"subagent_trajectories": others} if others else {})
 
 
-def _trajectory(calls: Sequence[KeptCall], session_id: str, trajectory_id: str) -> JsonObject:
+def _trajectory(calls: Sequence[CapturedCall], session_id: str, trajectory_id: str) -> JsonObject:
     steps, tools = _Steps(), list[JsonObject]()
     for call in calls:
         request = as_object(jsontext.loads(call.request()))
@@ -73,7 +73,7 @@ class _Steps:
         self._seen: Counter[tuple[str, str]] = Counter()
         self._awaiting: dict[str, JsonObject] = {}  # the steps of tool calls that have no result yet
 
-    def add_request(self, turns: list[Turn], call: KeptCall, *, is_continued: bool) -> None:
+    def add_request(self, turns: list[Turn], call: CapturedCall, *, is_continued: bool) -> None:
         """A continued request has no history: its provider holds that."""
         is_first, counts = not self.all, Counter[tuple[str, str]]()
         groups = [(author, list(alike)) for author, alike in groupby(turns, _author)]
@@ -91,7 +91,7 @@ class _Steps:
                         self._add({"source": speaker, "message": turn.text, "timestamp": _time(call)})
         self._seen |= counts
 
-    def add_reply(self, turns: list[Turn], call: KeptCall) -> None:
+    def add_reply(self, turns: list[Turn], call: CapturedCall) -> None:
         record = call.record
         usage = record.usage or Usage()
         figures = (
@@ -158,7 +158,7 @@ def _arguments(turn: Turn) -> JsonObject:
     return arguments if isinstance(arguments, dict) else {"input": turn.arguments}
 
 
-def _time(call: KeptCall) -> str:
+def _time(call: CapturedCall) -> str:
     return to_datetime(call.record.timestamp_us).isoformat()
 
 

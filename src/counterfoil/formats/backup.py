@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import msgspec
 import zstandard
 
-from counterfoil.errors import CounterfoilError
+from counterfoil.core.errors import CounterfoilError
 
 NAME = b"counterfoil-backup "
 HEADER = NAME + b"1\n"
@@ -23,7 +23,7 @@ class BadBackup(CounterfoilError):
     """The message follows the file's name."""
 
 
-class Opening(msgspec.Struct, tag="opening"):
+class BackupHeader(msgspec.Struct, tag="opening"):
     schema: str
     version: str
     created_us: int
@@ -53,7 +53,7 @@ class _End(msgspec.Struct, tag="end"):
 Part = Rows | Chunk
 
 
-def write_backup(file: BinaryIO, opening: Opening, parts: Iterable[Part]) -> None:
+def write_backup(file: BinaryIO, opening: BackupHeader, parts: Iterable[Part]) -> None:
     compress, checksum = zstandard.ZstdCompressor().compress, 0
     file.write(HEADER)
     for part in chain([opening], parts, [_End()]):
@@ -62,7 +62,7 @@ def write_backup(file: BinaryIO, opening: Opening, parts: Iterable[Part]) -> Non
         file.write(_FRAME.pack(len(payload), _crc_of(len(payload)), checksum) + payload)
 
 
-def read_backup(file: BinaryIO) -> tuple[Opening, Iterator[Part]]:
+def read_backup(file: BinaryIO) -> tuple[BackupHeader, Iterator[Part]]:
     """Only when the parts have run out without an error is the file known to be whole."""
     if (header := file.read(len(HEADER))) != HEADER:
         if HEADER.startswith(header):
@@ -71,21 +71,21 @@ def read_backup(file: BinaryIO) -> tuple[Opening, Iterator[Part]]:
             raise BadBackup("is in a newer format of backup. Upgrade Counterfoil")
         raise BadBackup("is damaged at its start" if header.startswith(NAME) else "is no backup of Counterfoil's")
     frames = _frames(file)
-    if not isinstance(opening := next(frames), Opening):
+    if not isinstance(opening := next(frames), BackupHeader):
         raise BadBackup("is damaged at its start")
     return opening, _parts(frames, file)
 
 
-def _parts(frames: Iterator[Opening | Part | _End], file: BinaryIO) -> Iterator[Part]:
+def _parts(frames: Iterator[BackupHeader | Part | _End], file: BinaryIO) -> Iterator[Part]:
     while isinstance(part := next(frames), Part):
         yield part
     if not isinstance(part, _End) or file.read(1):
         raise BadBackup("is damaged: something follows its end")
 
 
-def _frames(file: BinaryIO) -> Iterator[Opening | Part | _End]:
+def _frames(file: BinaryIO) -> Iterator[BackupHeader | Part | _End]:
     decompress = zstandard.ZstdDecompressor().decompress
-    decode = msgspec.msgpack.Decoder(Opening | Part | _End).decode
+    decode = msgspec.msgpack.Decoder(BackupHeader | Part | _End).decode
     position, checksum = len(HEADER), 0
     while True:
         damaged = BadBackup(f"is damaged at or after byte {position:,}")

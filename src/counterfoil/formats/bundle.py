@@ -1,11 +1,23 @@
-"""An evidence bundle, line by line. Its entries and subtrees, in order, make up the whole tree of its checkpoint."""
+"""An evidence bundle, line by line. Its entries and subtrees, in order, make up the whole tree of its checkpoint.
 
-from typing import Annotated
+Verifies an evidence bundle. It needs nothing but the file.
+"""
+
+import codecs
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain
+from typing import Annotated, BinaryIO
 
 import msgspec
 from msgspec import Meta, Struct
 
-from counterfoil.records.pieces import HOLE, digest_of_piece
+from counterfoil.core.clock import iso
+from counterfoil.ledger.errors import Tampered, Unverifiable
+from counterfoil.ledger.leaf import PART_NAMES, Entry, Leaf
+from counterfoil.ledger.purges import DeclaredPurge, Purges
+from counterfoil.ledger.verifier import LedgerVerifier, Report, TrustAnchors, bad, signed_checkpoint
+from counterfoil.records.blobs import HOLE, digest_of_piece
 
 FORMAT = "counterfoil-bundle"
 VERSION = 1
@@ -88,3 +100,167 @@ Line = PurgeLine | SubtreeLine | PieceLine | EntryLine | EndLine
 
 def encode(line: Header | Line) -> bytes:
     return msgspec.json.encode(line) + b"\n"
+
+
+MAX_LINE = 1 << 30
+_MAX_HEADER = 1 << 16
+
+
+class _Versioned(msgspec.Struct):
+    format: str
+    version: int
+
+
+class _Usage(msgspec.Struct):
+    correlation_id: str
+    session_id: str | None = None
+
+
+class _Content(msgspec.Struct):
+    request: bytes | None = None
+    response: bytes | None = None
+
+
+def check_bundle(file: BinaryIO, trust: TrustAnchors, advance: Callable[[int], None]) -> Report:
+    """`advance` is told of the bytes that are read."""
+    header = _header(first := file.readline(_MAX_HEADER))
+    advance(len(first))
+    checkpoint = signed_checkpoint(header.key, header.checkpoint, trust)
+    if trust.kept and trust.kept.size > checkpoint.size:
+        raise Tampered(
+            f"It has {checkpoint.size:,} entries, and the kept checkpoint has {trust.kept.size:,}. "
+            "The ledger was rolled back, unless the bundle is older than that checkpoint."
+        )
+    lines, purges = _lines(file, advance), []
+    while isinstance(line := next(lines), PurgeLine):
+        purges.append(DeclaredPurge.read(line.index, line.row.encode()))
+    walk = _Walk(header, LedgerVerifier(Purges(purges), [checkpoint], trust), {purge.position for purge in purges})
+    for each in chain([line], lines):
+        walk.take(each)
+    report = walk.finish()
+    if report.size != checkpoint.size:
+        raise Tampered(f"It has {report.size:,} entries, and its checkpoint has {checkpoint.size:,}.")
+    if trust.key:
+        report.established.append("Its checkpoint is signed by the given key.")
+    return report
+
+
+class _Walk:
+    def __init__(self, header: Header, checker: LedgerVerifier, purge_positions: set[int]) -> None:
+        self._header = header
+        self._checker = checker
+        self._purge_positions = purge_positions
+        self._pieces: set[bytes] = set()
+        self._unused: set[bytes | None] = set()  # pieces that nothing vouches for yet. None is a broken one
+        self._logged_us: int | None = None  # of the last entry shown
+        self._gap_from: int | None = None  # where leaves were skipped that may lie in the period
+
+    def take(self, line: Line) -> None:
+        match line:
+            case EntryLine():
+                self._entry(Entry(line.index, line.leaf, _utf8(line.usage), _utf8(line.row), _utf8(line.content)))
+            case SubtreeLine():
+                period = self._header.period
+                if period and self._gap_from is None and not self._is_past(period):
+                    self._gap_from = self._checker.tree.size
+                self._checker.skip(line.level, line.hash)
+            case PieceLine():
+                digest = line.digest() if self._pieces.issuperset(line.children) else None
+                self._pieces.update(filter(None, [digest]))
+                self._unused.difference_update(line.children)
+                self._unused.add(digest)
+            case PurgeLine():
+                raise Unverifiable("A purge stands after the first entry.")
+
+    def finish(self) -> Report:
+        self._close_gap(None)
+        report, header = self._checker.finish(), self._header
+        if self._unused:
+            raise Tampered("It holds a piece of content that belongs to none of its records.")
+        if period := header.period:
+            start, end = (
+                iso(period.start_us) or "the start",
+                period.end_us if self._is_past(period) else self._logged_us,
+            )
+            if period.starts_after(self._logged_us or 0):
+                report.not_established.append(f"Anything about its period, which starts after its last entry: {start}.")
+            else:
+                report.established.append(f"No entry written from {start} to {iso(end)} is left out.")
+        else:
+            if not report.records:
+                raise Tampered("It holds no record of the run that it names.")
+            report.established.append(f"Its records belong to the run {header.run}.")
+            report.not_established.append("That these are all of the run's records. A period's bundle shows that.")
+        if report.records < report.size:
+            report.not_established.append("That there were no other purges among the entries that it does not show.")
+        if not header.bodies:
+            report.not_established.append("Anything about requests and replies. It was exported without --bodies.")
+        return report
+
+    def _entry(self, entry: Entry) -> None:
+        header, leaf = self._header, self._checker.leaf_of(entry)
+        self._close_gap(leaf)
+        self._logged_us = leaf.logged_us
+        is_wanted = (
+            header.period.holds(leaf.logged_us) if header.period else entry.position not in self._purge_positions
+        )
+        self._checker.add(entry, leaf, (PART_NAMES if header.bodies else PART_NAMES[:2]) if is_wanted else ())
+        try:
+            if is_wanted and not header.period:
+                usage = msgspec.json.decode(entry.usage or b"", type=_Usage)
+                if header.run is None or header.run not in (usage.correlation_id, usage.session_id):
+                    raise bad(entry, "it is not of the run that the bundle names")
+            if entry.content:
+                content = msgspec.json.decode(entry.content, type=_Content)
+                bodies = set(filter(None, (content.request, content.response)))
+                if not bodies <= self._pieces:
+                    raise bad(entry, "its request or its reply was changed or left out")
+                self._unused -= bodies
+        except msgspec.DecodeError:
+            raise bad(entry, "it is no record") from None
+
+    def _is_past(self, period: Period) -> bool:
+        return self._logged_us is not None and period.ends_before(self._logged_us)
+
+    def _close_gap(self, following: Leaf | None) -> None:
+        period, gap_from, self._gap_from = self._header.period, self._gap_from, None
+        if period and gap_from is not None and not (following and period.starts_after(following.logged_us)):
+            raise Tampered(f"Entries from {gap_from} on are left out, and may belong to its period.")
+
+
+def _utf8(part: str | None) -> bytes | None:
+    return None if part is None else part.encode()
+
+
+def _header(line: bytes) -> Header:
+    if not (line := line.removeprefix(codecs.BOM_UTF8)).strip():
+        raise Unverifiable("It is empty.")
+    try:
+        versioned = msgspec.json.decode(line, type=_Versioned)
+        if versioned.format == FORMAT and versioned.version == VERSION:
+            return msgspec.json.decode(line, type=Header)
+        if versioned.format == FORMAT:
+            raise Unverifiable(f"It is a bundle of version {versioned.version}. Upgrade Counterfoil.")
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        if FORMAT.encode() in line[:40]:
+            raise Unverifiable("Its first line is cut short or damaged.") from None
+    raise Unverifiable("It is no evidence bundle, and no export of SDK records.")
+
+
+def _lines(file: BinaryIO, advance: Callable[[int], None]) -> Iterator[Line]:
+    """Up to and with the last."""
+    decode, has_ended = msgspec.json.Decoder(Line).decode, False
+    for number, text in enumerate(iter(partial(file.readline, MAX_LINE), b""), 2):
+        advance(len(text))
+        if text.isspace():
+            continue
+        if has_ended:
+            raise Unverifiable(f"Line {number} stands after its end.")
+        try:
+            line = decode(text)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            raise Unverifiable(f"Line {number} is cut short or damaged.") from None
+        has_ended = isinstance(line, EndLine)
+        yield line
+    if not has_ended:
+        raise Unverifiable("It is cut short: its last line is missing.")

@@ -9,10 +9,10 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from counterfoil.ledger.checker import Report, Trust, signed_checkpoint
-from counterfoil.ledger.errors import Tampered, Uncheckable
+from counterfoil.ledger.errors import Tampered, Unverifiable
 from counterfoil.ledger.leaf import Leaf, digest_of
 from counterfoil.ledger.merkle import proves_inclusion
+from counterfoil.ledger.verifier import Report, TrustAnchors, signed_checkpoint
 from counterfoil.wire.jsontext import as_object
 
 STATUS = "job.json"
@@ -41,18 +41,18 @@ def manifest_of(job_id: str, digests: Mapping[str, str]) -> bytes:
     return json.dumps(msgspec.to_builtins(_Manifest(_VERSION, job_id, covered)), indent=2).encode()
 
 
-def check_job_folder(folder: Path, trust: Trust) -> Report:
+def check_job_folder(folder: Path, trust: TrustAnchors) -> Report:
     if trust.kept:
-        raise Uncheckable("A job's receipt has no proof for a kept checkpoint. An evidence bundle of the run does.")
+        raise Unverifiable("A job's receipt has no proof for a kept checkpoint. An evidence bundle of the run does.")
     text = (folder / MANIFEST).read_bytes()
     try:
         receipt = msgspec.json.decode((folder / RECEIPT).read_text(encoding="utf-8-sig"), type=_Receipt)
     except (msgspec.DecodeError, UnicodeDecodeError):
-        raise Uncheckable(f"{RECEIPT} is damaged.") from None
+        raise Unverifiable(f"{RECEIPT} is damaged.") from None
     size = _check_receipt(receipt, hashlib.sha256(text).hexdigest(), trust)
     manifest = msgspec.json.decode(text, type=_Manifest)
     if manifest.version != _VERSION:
-        raise Uncheckable(f"Its manifest has version {manifest.version}. Upgrade Counterfoil.")
+        raise Unverifiable(f"Its manifest has version {manifest.version}. Upgrade Counterfoil.")
     for path, digest in manifest.sha256.items():
         _check_file(folder, path, digest)
     report = Report(size, 1, None)
@@ -66,7 +66,7 @@ def check_job_folder(folder: Path, trust: Trust) -> Report:
     return report
 
 
-def _check_receipt(receipt: _Receipt, manifest_digest: str, trust: Trust) -> int:
+def _check_receipt(receipt: _Receipt, manifest_digest: str, trust: TrustAnchors) -> int:
     """Gives the size of its ledger."""
     checkpoint, leaf = signed_checkpoint(receipt.key, receipt.checkpoint, trust), Leaf.decode(receipt.leaf)
     row = (receipt.parts.get("row") or "").encode()

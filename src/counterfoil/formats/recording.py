@@ -11,11 +11,11 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from counterfoil.errors import ConfigError
-from counterfoil.formats.frames import Frame, folded, unfolded, unfolded_size
-from counterfoil.records.gate import EXACT, Gate
-from counterfoil.records.kept import KeptCall, KeptRun
-from counterfoil.records.pieces import HOLE, Piece
+from counterfoil.core.errors import ConfigError
+from counterfoil.formats.stream_delta import Frame, folded, unfolded, unfolded_size
+from counterfoil.records.blobs import HOLE, Blob
+from counterfoil.records.captured import CapturedCall, CapturedRun
+from counterfoil.records.privacy import EXACT, PrivacyFilter
 from counterfoil.records.record import Bodies, Caller, Record
 from counterfoil.wire import jsontext
 
@@ -67,7 +67,7 @@ class RecordingWriter:
     def end(self) -> bytes:
         return self._checked(_Line(end=True))
 
-    def _number_of(self, piece: Piece, new: list[Parts]) -> int:
+    def _number_of(self, piece: Blob, new: list[Parts]) -> int:
         if piece.digest not in self._numbers:
             first, *rest = (text.decode(errors="replace") for text in piece.text.split(HOLE))
             parts: Parts = [first]
@@ -83,11 +83,13 @@ class RecordingWriter:
         return _CHECK % self._check + rest + b"\n"
 
 
-def recording_of(run: KeptRun) -> Iterator[bytes]:
-    writer, gate = RecordingWriter(is_masked=run.is_masked), Gate.under(EXACT)
+def recording_of(run: CapturedRun) -> Iterator[bytes]:
+    writer, privacy = RecordingWriter(is_masked=run.is_masked), PrivacyFilter.under(EXACT)
     yield writer.header
     for call in run.calls:
-        yield writer.call(replace(call.record, bodies=Bodies(gate.body(call.request()), gate.body(call.response()))))
+        yield writer.call(
+            replace(call.record, bodies=Bodies(privacy.body(call.request()), privacy.body(call.response())))
+        )
     yield writer.end()
 
 
@@ -108,16 +110,16 @@ def is_recording(path: Path) -> bool:
         return FORMAT.encode() in file.readline(_MAX_HEADER)
 
 
-def read_recording(path: Path) -> KeptRun:
+def read_recording(path: Path) -> CapturedRun:
     with path.open("rb") as file:
         first = file.readline(_MAX_HEADER).removeprefix(codecs.BOM_UTF8).strip()
-        run, pieces, has_ended = KeptRun([], _header(first, path).masked), _Pieces(), False
+        run, pieces, has_ended = CapturedRun([], _header(first, path).masked), _Pieces(), False
         for number, line in _lines(file, zlib.crc32(first), path):
             try:
                 pieces.add(line.pieces)
                 if line.call:
                     response = pieces.reader(line.response) if line.frames is None else _stream_reader(line.frames)
-                    run.calls.append(KeptCall(line.call, pieces.reader(line.request), response))
+                    run.calls.append(CapturedCall(line.call, pieces.reader(line.request), response))
             except (IndexError, ValueError):
                 raise _damaged(path, number) from None
             has_ended = line.end

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from counterfoil.errors import ConfigError
+from counterfoil.core.errors import ConfigError
 from counterfoil.formats.recording import read_recording
-from counterfoil.formats.sidecar_reader import read_sidecar_folder
-from counterfoil.records.kept import KeptRun
+from counterfoil.formats.sidecar import read_sidecar_folder
+from counterfoil.records.captured import CapturedRun
 
 
-def read_run(path: Path) -> KeptRun:
+def read_run(path: Path) -> CapturedRun:
     try:
         return read_sidecar_folder(path) if path.is_dir() else read_recording(path)
     except OSError as error:

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from typing import Protocol
 
 from counterfoil.gateway.call import Call
-from counterfoil.gateway.ports import Hold
-from counterfoil.gateway.visit import Visit
-from counterfoil.pricing.quote import Quote
+from counterfoil.gateway.ports import Reservation
+from counterfoil.gateway.visit import RequestInfo
+from counterfoil.pricing.cost import CostBound
 from counterfoil.records.record import Caller
 
 
 class Admission(Protocol):
-    async def identify(self, visit: Visit) -> Caller:
+    async def identify(self, info: RequestInfo) -> Caller:
         """Who is calling."""
 
     async def admit(self, call: Call) -> None:
@@ -26,7 +26,7 @@ class Admission(Protocol):
     def check_models(self, call: Call) -> None:
         """Refuses a routed call that could reach a model which its key may not use."""
 
-    async def hold(self, call: Call, quote: Callable[[int], Quote | None]) -> Hold | None:
+    async def hold(self, call: Call, quote: Callable[[int], CostBound | None]) -> Reservation | None:
         """Sets the call's worst case aside. Under a cap it asks for a `quote`, giving the money that is left."""
 
     def remaining(self, call: Call) -> int | None:
@@ -36,10 +36,10 @@ class Admission(Protocol):
         """The same, before the call has a hold. None if no cap applies."""
 
 
-class Unguarded:
+class AllowAll:
     """Admits everything. The admissions of a single run start from this."""
 
-    async def identify(self, visit: Visit) -> Caller:
+    async def identify(self, info: RequestInfo) -> Caller:
         return Caller(key_id=1, role="admin", auth_method="local")
 
     async def admit(self, call: Call) -> None:
@@ -54,7 +54,7 @@ class Unguarded:
     def check_models(self, call: Call) -> None:
         pass
 
-    async def hold(self, call: Call, quote: Callable[[int], Quote | None]) -> Hold | None:
+    async def hold(self, call: Call, quote: Callable[[int], CostBound | None]) -> Reservation | None:
         return None
 
     def remaining(self, call: Call) -> int | None:

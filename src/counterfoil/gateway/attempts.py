@@ -7,22 +7,23 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from counterfoil.config import Target, Timeouts
-from counterfoil.config.tuning import Resilience, Tuning
-from counterfoil.errors import HttpError
+from counterfoil.config.runtime import Resilience, RuntimeSettings
+from counterfoil.core.errors import HttpError
 from counterfoil.gateway import endpoints, headers, relay, reshaping
 from counterfoil.gateway.admission import Admission
 from counterfoil.gateway.breakers import Breakers
 from counterfoil.gateway.call import Call
-from counterfoil.gateway.client import Client
+from counterfoil.gateway.client import ClientConnection
 from counterfoil.gateway.failures import failure_of
 from counterfoil.gateway.itinerary import Itinerary
 from counterfoil.gateway.legs import Leg, Searches
 from counterfoil.gateway.outbound import address
-from counterfoil.gateway.ports import Searching, Upstream
-from counterfoil.gateway.quoter import Quoter
+from counterfoil.gateway.ports import SearchLoop
+from counterfoil.gateway.quoter import CostEstimator
 from counterfoil.gateway.recorder import Recorder
 from counterfoil.gateway.stored import StoredObjects
-from counterfoil.gateway.watch import Watch
+from counterfoil.gateway.watch import Watchdog
+from counterfoil.upstream.base import Upstream
 
 Finish = Callable[[Call], Awaitable[None]]
 
@@ -33,19 +34,19 @@ _ONCE = Resilience(max_retries=0, breaker_failures=0)
 class Attempts:
     admission: Admission
     upstream: Upstream
-    quoter: Quoter
+    estimator: CostEstimator
     recorder: Recorder
     stored: StoredObjects
     timeouts: Timeouts
-    tuning: Callable[[], Tuning]
+    runtime_settings: Callable[[], RuntimeSettings]
     searches: Searches | None
     finish: Finish
     breakers: Breakers = field(default_factory=Breakers)
-    under_way: dict[Call, Watch] = field(default_factory=dict)
+    under_way: dict[Call, Watchdog] = field(default_factory=dict)
 
-    async def answer(self, client: Client, call: Call) -> bytes:
+    async def answer(self, client: ClientConnection, call: Call) -> bytes:
         """Returns what is left of a stream after its last event."""
-        settings, searches = (_ONCE, None) if call.is_verbatim else (self.tuning().resilience, self.searches)
+        settings, searches = (_ONCE, None) if call.is_verbatim else (self.runtime_settings().resilience, self.searches)
         itinerary, pause = Itinerary(call, settings, self.breakers, searches, self._lacks_a_price), 0.0
         itinerary.first().take(call)
         while True:
@@ -75,24 +76,24 @@ class Attempts:
             self._move_on(call, leg)
 
     def tell_budget(self, call: Call) -> None:
-        call.visit.budget_headers = headers.about_budget(self.admission.remaining(call), call.lowered_limit)
+        call.info.budget_headers = headers.about_budget(self.admission.remaining(call), call.lowered_limit)
 
-    async def _attempt(self, client: Client, call: Call, pause: float) -> bytes:
+    async def _attempt(self, client: ClientConnection, call: Call, pause: float) -> bytes:
         self.admission.check_open(call)  # its body may have been slow to come
         self.admission.check_models(call)
-        with Watch(client, call, self.timeouts) as watch:
+        with Watchdog(client, call, self.timeouts) as watch:
             self.under_way[call] = watch
             try:
                 if pause:
                     watch.heard_at += pause
                     await asyncio.sleep(pause)
                 if call.endpoint.billed:
-                    call.hold = await self.admission.hold(call, partial(self.quoter.quote, call))
+                    call.hold = await self.admission.hold(call, partial(self.estimator.quote, call))
                 return await self._exchange(client, call, watch)
             finally:
                 del self.under_way[call]
 
-    async def _exchange(self, client: Client, call: Call, watch: Watch) -> bytes:
+    async def _exchange(self, client: ClientConnection, call: Call, watch: Watchdog) -> bytes:
         outbound = address(call)
         self.recorder.begin(call)
         if call.endpoint is endpoints.CREATE_RESPONSE and call.translation is None:
@@ -108,8 +109,8 @@ class Attempts:
         finally:
             reply.close()
 
-    async def _search(self, client: Client, call: Call, search: Searching, rest: bytes) -> None:
-        with Watch(client, call, self.timeouts) as watch:
+    async def _search(self, client: ClientConnection, call: Call, search: SearchLoop, rest: bytes) -> None:
+        with Watchdog(client, call, self.timeouts) as watch:
             self.under_way[call] = watch
             try:
                 if call.shown:
@@ -122,7 +123,7 @@ class Attempts:
 
     def _lacks_a_price(self, call: Call, target: Target) -> bool:
         is_capped = call.endpoint.billed and self.admission.remaining(call) is not None
-        return is_capped and not self.quoter.can_price(target, call.model or "")
+        return is_capped and not self.estimator.can_price(target, call.model or "")
 
     def _move_on(self, call: Call, leg: Leg) -> None:
         self.recorder.close_attempt(call)

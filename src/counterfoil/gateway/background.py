@@ -5,13 +5,13 @@ import logging
 import time
 from urllib.parse import quote
 
-from counterfoil.errors import HttpError
+from counterfoil.core.errors import HttpError
 from counterfoil.gateway.call import Call
 from counterfoil.gateway.endpoints import CREATE_RESPONSE
 from counterfoil.gateway.errands import errand, fetch
-from counterfoil.gateway.ports import Upstream
 from counterfoil.gateway.recorder import INTERRUPTED, Recorder
 from counterfoil.gateway.stored import StoredObjects
+from counterfoil.upstream.base import Upstream
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ _GIVE_UP_SECONDS = 24 * 3600
 _LOST = HttpError(504, "background_response_lost", "The provider never gave the result of this background response.")
 
 
-class Background:
+class BackgroundPoller:
     """Each response has a second record, which stays open until we or the client have seen its result."""
 
     def __init__(self, upstream: Upstream, recorder: Recorder, stored: StoredObjects) -> None:
@@ -80,7 +80,7 @@ class Background:
         while time.monotonic() - call.started < _GIVE_UP_SECONDS:
             await asyncio.sleep(pause)
             pause = min(pause * 1.5, _LONGEST_POLL_SECONDS)
-            look = errand(call, "poll", CREATE_RESPONSE, call.target, call.visit.path)
+            look = errand(call, "poll", CREATE_RESPONSE, call.target, call.info.path)
             try:
                 await fetch(look, self._upstream, _LONGEST_POLL_SECONDS)
             except HttpError as error:

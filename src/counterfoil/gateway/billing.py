@@ -3,13 +3,12 @@
 from msgspec.structs import replace
 
 from counterfoil.config import Target
+from counterfoil.core.money import MAX_AMOUNT, PICO_PER_USD
+from counterfoil.core.usage import Usage
 from counterfoil.gateway.call import Call
-from counterfoil.money import MAX_AMOUNT, PICO_PER_USD
 from counterfoil.pricing import model_limits
-from counterfoil.pricing.cost import FREE, UNKNOWN, Cost
-from counterfoil.pricing.pricer import Pricer, Tariff
-from counterfoil.pricing.quote import cost_of
-from counterfoil.usage import Usage
+from counterfoil.pricing.cost import FREE, UNKNOWN, Cost, cost_of
+from counterfoil.pricing.pricer import Pricer, RateKey
 from counterfoil.wire import output_limit
 
 # Under a cap, a call with no cost on record counts at the prices of a dear model: $15 and $75 a million tokens.
@@ -23,7 +22,7 @@ def bill(call: Call, target: Target, pricer: Pricer) -> tuple[Usage | None, Cost
         return None, FREE
     if meter.usage is not None and meter.usage_is_final:
         cost = pricer.cost(
-            _tariff(call, target),
+            _rate_key(call, target),
             meter.usage,
             meter.side_usage,
             reported=meter.reported_cost,
@@ -42,7 +41,7 @@ def estimate(call: Call, target: Target, pricer: Pricer) -> tuple[Usage | None, 
         return None, FREE
     usage = call.meter.estimate(call.sent.estimated_tokens(), _most_output(call, target))
     cost = (
-        UNKNOWN if usage is None else pricer.cost(_tariff(call, target), usage, call.meter.side_usage, estimated=True)
+        UNKNOWN if usage is None else pricer.cost(_rate_key(call, target), usage, call.meter.side_usage, estimated=True)
     )
     return usage, _countable(call, usage, cost)
 
@@ -84,7 +83,7 @@ def _countable(call: Call, usage: Usage | None, cost: Cost) -> Cost:
     return Cost(min(guess, call.hold.amount or MAX_AMOUNT), "estimated")
 
 
-def _tariff(call: Call, target: Target) -> Tariff:
+def _rate_key(call: Call, target: Target) -> RateKey:
     meter = call.meter
     # The pricer caches by these, so a provider must not be able to make them large.
-    return Tariff(target, call.provider_model or "", meter.model[:256], meter.service_tier[:32], meter.speed[:32])
+    return RateKey(target, call.provider_model or "", meter.model[:256], meter.service_tier[:32], meter.speed[:32])

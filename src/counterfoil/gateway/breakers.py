@@ -5,16 +5,16 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from counterfoil.clock import now_us
 from counterfoil.config import Provider
-from counterfoil.config.tuning import Resilience
+from counterfoil.config.runtime import Resilience
+from counterfoil.core.clock import now_us
 from counterfoil.gateway.failures import Failure
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
-class Trouble:
+class BreakerState:
     failures: int = 0  # in a row
     latest: Failure | None = None
     latest_us: int = 0
@@ -24,9 +24,9 @@ class Trouble:
 class Breakers:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._troubles: dict[tuple[str, str], Trouble] = {}
+        self._troubles: dict[tuple[str, str], BreakerState] = {}
 
-    def trouble_of(self, provider: Provider) -> Trouble | None:
+    def trouble_of(self, provider: Provider) -> BreakerState | None:
         return self._troubles.get(_place(provider)) if self._troubles else None
 
     def is_open(self, provider: Provider) -> bool:
@@ -51,7 +51,7 @@ class Breakers:
             if self._troubles and (trouble := self._troubles.pop(_place(provider), None)) and trouble.rests_until:
                 logger.warning("Provider `%s` answers again.", provider.name)
             return
-        trouble = self._troubles.setdefault(_place(provider), Trouble())
+        trouble = self._troubles.setdefault(_place(provider), BreakerState())
         trouble.failures, trouble.latest, trouble.latest_us = trouble.failures + 1, failure, now_us()
         if 0 < settings.breaker_failures <= trouble.failures:
             if trouble.rests_until is None:

@@ -6,22 +6,23 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from counterfoil.config import Target
-from counterfoil.gateway.capture import Capture
+from counterfoil.gateway.capture import BodyCapture
 from counterfoil.gateway.endpoints import Endpoint
 from counterfoil.gateway.known_inputs import Outline
-from counterfoil.gateway.ports import Hold, Outbound, Searching
-from counterfoil.gateway.visit import RawHeaders, Visit
+from counterfoil.gateway.ports import Reservation, SearchLoop
+from counterfoil.gateway.visit import RawHeaders, RequestInfo
 from counterfoil.records.record import Attempt, Caller, Record
+from counterfoil.upstream.base import ProviderRequest
 from counterfoil.wire.meter import Meter
+from counterfoil.wire.observer import StreamObserver
 from counterfoil.wire.protocols import Protocol
 from counterfoil.wire.request import ModelRequest
-from counterfoil.wire.tap import Tap
 from counterfoil.wire.translate import Translation
 
 
 @dataclass(slots=True, eq=False)
 class Call:
-    visit: Visit
+    info: RequestInfo
     caller: Caller
     endpoint: Endpoint
     protocol: Protocol  # the provider's
@@ -34,27 +35,27 @@ class Call:
     request: ModelRequest | None = None  # as the client sent it
     asked: ModelRequest | None = None  # the same, with the model that smart routing chose
     targets: Sequence[Target] = ()
-    capture: Capture | None = None
-    search: Searching | None = None
+    capture: BodyCapture | None = None
+    search: SearchLoop | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
     edits: list[str] = field(default_factory=list)
     opening: Record | None = None  # what stands if the process dies
     earlier: tuple[Attempt, ...] = ()
-    booked: tuple[Hold, ...] = ()  # theirs
+    booked: tuple[Reservation, ...] = ()  # theirs
 
     # Of the present attempt.
     target: Target | None = None
     sent: ModelRequest | None = None  # in the provider's protocol
     translation: Translation | None = None
     outline: Outline | None = None
-    hold: Hold | None = None
-    outbound: Outbound | None = None
+    hold: Reservation | None = None
+    outbound: ProviderRequest | None = None
     provider_status: int | None = None
     reply_headers: RawHeaders = field(default_factory=list)
     reply_body: bytes = b""
-    tap: Tap | None = None
+    tap: StreamObserver | None = None
 
-    shown: Tap | None = None  # on the client's stream, where that is not the provider's
+    shown: StreamObserver | None = None  # on the client's stream, where that is not the provider's
     first_output_at: float | None = None
     billed_later: bool = False
     stored_ids: tuple[str, ...] = ()
@@ -62,8 +63,8 @@ class Call:
     ending: Record | None = None
 
     @classmethod
-    def open(cls, visit: Visit, caller: Caller, endpoint: Endpoint) -> "Call":
-        return cls(visit, caller, endpoint, endpoint.protocol, endpoint.protocol.new_meter())
+    def open(cls, info: RequestInfo, caller: Caller, endpoint: Endpoint) -> "Call":
+        return cls(info, caller, endpoint, endpoint.protocol, endpoint.protocol.new_meter())
 
     @property
     def model(self) -> str | None:
@@ -89,15 +90,15 @@ class Call:
         """The caller's own, which no record may hold."""
         for target in self.targets:
             if target.provider.auth == "client":
-                return *self.visit.credentials(), *self.member_secrets
-        return self.visit.credential, *self.member_secrets
+                return *self.info.credentials(), *self.member_secrets
+        return self.info.credential, *self.member_secrets
 
     @property
     def lowered_limit(self) -> int | None:
         return self.hold.output_limit if self.hold else None
 
     @property
-    def reply(self) -> Tap | bytes:
+    def reply(self) -> StreamObserver | bytes:
         """What the client gets."""
         return self.shown or self.tap or self.reply_body
 

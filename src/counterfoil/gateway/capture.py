@@ -5,44 +5,50 @@ import logging
 import random
 from collections.abc import Mapping
 
-from counterfoil.errors import stack_trace
-from counterfoil.records.gate import NOT_ASSEMBLED, Gate
-from counterfoil.records.pieces import Piece
+from counterfoil.core.errors import stack_trace
+from counterfoil.records.blobs import Blob
+from counterfoil.records.privacy import NOT_ASSEMBLED, PrivacyFilter
 from counterfoil.records.record import Bodies
+from counterfoil.wire.observer import StreamObserver
 from counterfoil.wire.request import ModelRequest
-from counterfoil.wire.tap import Tap
 
 logger = logging.getLogger(__name__)
 
-CAPTURE_FAILED = Piece.of(b'{"_capture_failed":true}')
+CAPTURE_FAILED = Blob.of(b'{"_capture_failed":true}')
 OFF_THE_LOOP_FROM = 32 << 10  # bytes
 
-Reply = bytes | Tap
+Reply = bytes | StreamObserver
 
 
-class Capture:
+class BodyCapture:
     """For a call that began with bodies on."""
 
-    def __init__(self, gate: Gate, headers: Mapping[str, str]) -> None:
-        self._gate = gate
+    def __init__(self, privacy: PrivacyFilter, headers: Mapping[str, str]) -> None:
+        self._privacy = privacy
         in_full = headers.get("x-log-full", "").lower() in ("true", "1")
-        self.is_sampled = in_full or random.random() < gate.settings.sampling_rate
-        self._wants_raw = self.is_sampled and (in_full or gate.settings.log_raw_stream)
+        self.is_sampled = in_full or random.random() < privacy.settings.sampling_rate
+        self._wants_raw = self.is_sampled and (in_full or privacy.settings.log_raw_stream)
         self.withheld_raw = False
         self._bodies = None if self.is_sampled else Bodies(sampled_out=True)
 
     @property
     def raw_limit(self) -> int | None:
         """How many bytes of a stream to keep as they came. 0 is no limit."""
-        return self._gate.settings.max_logged_body_bytes if self._wants_raw else None
+        return self._privacy.settings.max_logged_body_bytes if self._wants_raw else None
 
     async def prepare(self, request: ModelRequest | None, reply: Reply) -> None:
         """Does the work of `bodies` in a thread, if there is enough of it to hold up other calls."""
         if self._bodies is not None:
             return
-        effort = len(reply) if not isinstance(reply, Tap) else reply.size if self._wants_raw else reply.content_size
+        effort = (
+            len(reply)
+            if not isinstance(reply, StreamObserver)
+            else reply.size
+            if self._wants_raw
+            else reply.content_size
+        )
         if request and effort + len(request.body) >= OFF_THE_LOOP_FROM:
-            effort += self._gate.effort(request.body, request.members)
+            effort += self._privacy.effort(request.body, request.members)
         if effort >= OFF_THE_LOOP_FROM:
             await asyncio.to_thread(self.bodies, request, reply)
 
@@ -50,21 +56,21 @@ class Capture:
         if self._bodies is None:
             try:
                 self._bodies = Bodies(
-                    self._gate.request(request) if request else None,
-                    self._stream(reply) if isinstance(reply, Tap) else self._gate.reply(reply),
+                    self._privacy.request(request) if request else None,
+                    self._stream(reply) if isinstance(reply, StreamObserver) else self._privacy.reply(reply),
                 )
             except Exception as bug:  # noqa: BLE001 - the call keeps its reply and its record
                 logger.error("The bodies of a call could not be kept:\n%s", stack_trace(bug))
                 self._bodies = Bodies(CAPTURE_FAILED, CAPTURE_FAILED)
         return self._bodies
 
-    def _stream(self, tap: Tap) -> Piece | None:
+    def _stream(self, tap: StreamObserver) -> Blob | None:
         rebuilt = tap.rebuilt()
         if self._wants_raw:
-            if marker := self._gate.truncated(tap.size):
+            if marker := self._privacy.truncated(tap.size):
                 return marker
             # Frames cut a secret into scraps that no mask would find.
-            self.withheld_raw = rebuilt is not None and self._gate.would_mask(rebuilt)
+            self.withheld_raw = rebuilt is not None and self._privacy.would_mask(rebuilt)
             if not self.withheld_raw:
-                return self._gate.body_as_text(b"".join(tap.raw))
-        return self._gate.reply(rebuilt or NOT_ASSEMBLED)
+                return self._privacy.body_as_text(b"".join(tap.raw))
+        return self._privacy.reply(rebuilt or NOT_ASSEMBLED)

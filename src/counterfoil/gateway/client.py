@@ -3,8 +3,8 @@
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
-from counterfoil.errors import HttpError
-from counterfoil.gateway.visit import RawHeaders, Visit
+from counterfoil.core.errors import HttpError
+from counterfoil.gateway.visit import RawHeaders, RequestInfo
 from counterfoil.wire.error_body import error_body
 
 Message = MutableMapping[str, Any]
@@ -22,11 +22,11 @@ def headers_of(error: HttpError) -> RawHeaders:
     return [JSON, *((name.encode(), value.encode()) for name, value in error.headers.items())]
 
 
-class Client:
-    __slots__ = ("_receive", "_send", "has_head", "is_writing", "visit")
+class ClientConnection:
+    __slots__ = ("_receive", "_send", "has_head", "info", "is_writing")
 
-    def __init__(self, visit: Visit, receive: Receive, send: Send) -> None:
-        self.visit = visit
+    def __init__(self, info: RequestInfo, receive: Receive, send: Send) -> None:
+        self.info = info
         self._receive = receive
         self._send = send
         self.has_head = False
@@ -34,7 +34,7 @@ class Client:
 
     async def read_body(self, limit: int) -> bytes | None:
         """None if the body is over `limit`. No more than that is ever held."""
-        if int(self.visit.headers.get("content-length", 0)) > limit:
+        if int(self.info.headers.get("content-length", 0)) > limit:
             return None
         pieces, size = [], 0
         while True:
@@ -54,7 +54,7 @@ class Client:
 
     async def send_head(self, status: int, headers: RawHeaders) -> None:
         self.has_head = True
-        headers = [*headers, *self.visit.reply_headers, *self.visit.budget_headers]
+        headers = [*headers, *self.info.reply_headers, *self.info.budget_headers]
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
     async def write(self, piece: bytes, *, more: bool = True) -> None:
@@ -70,5 +70,5 @@ class Client:
     async def refuse(self, error: HttpError) -> None:
         """Once a stream has begun, it can only be left unfinished, which closes the connection."""
         if not self.has_head:
-            body = error_body(error, self.visit.request_id, anthropic=self.visit.speaks_anthropic)
+            body = error_body(error, self.info.request_id, anthropic=self.info.speaks_anthropic)
             await self.reply(error.status, headers_of(error), body)

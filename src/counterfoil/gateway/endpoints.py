@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from types import MappingProxyType
 
-from counterfoil.errors import HttpError
+from counterfoil.core.errors import HttpError
 from counterfoil.wire.protocols import CHAT, EMBEDDINGS, IMAGES, MESSAGES, RESPONSES, Protocol
 
 

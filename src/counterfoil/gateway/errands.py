@@ -4,28 +4,28 @@ import asyncio
 from dataclasses import replace
 
 from counterfoil.config import Target
-from counterfoil.errors import HttpError
+from counterfoil.core.errors import HttpError
 from counterfoil.gateway import relay
 from counterfoil.gateway.call import Call
 from counterfoil.gateway.endpoints import Endpoint
 from counterfoil.gateway.outbound import address
-from counterfoil.gateway.ports import Upstream
+from counterfoil.upstream.base import Upstream
 
 _KEPT_HEADERS = ("anthropic-version", "user-agent", "authorization", "x-api-key", "chatgpt-account-id")
 
 
 def child_of(parent: Call, suffix: str, endpoint: Endpoint, method: str, path: str, query: str = "") -> Call:
     """Its request id is the parent's, then a colon and `suffix`."""
-    visit = replace(
-        parent.visit,
-        request_id=f"{parent.visit.request_id}:{suffix}",
+    info = replace(
+        parent.info,
+        request_id=f"{parent.info.request_id}:{suffix}",
         method=method,
         path=path,
         query=query,
-        headers={name: value for name, value in parent.visit.headers.items() if name in _KEPT_HEADERS},
+        headers={name: value for name, value in parent.info.headers.items() if name in _KEPT_HEADERS},
     )
-    call = Call.open(visit, parent.caller, endpoint)
-    call.parent_request_id, call.member_secrets = parent.visit.request_id, parent.member_secrets
+    call = Call.open(info, parent.caller, endpoint)
+    call.parent_request_id, call.member_secrets = parent.info.request_id, parent.member_secrets
     return call
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import NamedTuple
 
-from counterfoil.errors import HttpError
+from counterfoil.core.errors import HttpError
 from counterfoil.gateway.call import Call
 
 _PASSING_STATUSES = frozenset({408, 429, 500, 502, 503, 504, 529})
@@ -15,7 +15,7 @@ class Failure(NamedTuple):
     error_type: str
     message: str  # in our own words
     status: int | None = None  # the provider's
-    may_pass: bool = False  # so that the same provider is worth asking again
+    retryable: bool = False  # so that the same provider is worth asking again
     is_outage: bool = False  # and no fault of this one request
     wait_seconds: float | None = None  # that the provider asks for
 
@@ -25,8 +25,8 @@ def failure_of(call: Call, error: HttpError | None) -> Failure | None:
     if error is not None:
         # Waiting out a second silence would take as long again, and nonsense comes back the same.
         was_silent = error.code == "provider_timeout" and call.outbound is not None and call.outbound.left
-        may_pass = not was_silent and error.code != "provider_bad_reply"
-        return Failure(error.code, error.message, status, may_pass, is_outage=True)
+        retryable = not was_silent and error.code != "provider_bad_reply"
+        return Failure(error.code, error.message, status, retryable, is_outage=True)
     if status is not None and status >= 400:
         return _refusal(call, status)
     if call.meter.failed and call.endpoint.billed:
@@ -43,7 +43,7 @@ def _refusal(call: Call, status: int) -> Failure:
         kind,
         f"The provider answered with status {status}.",
         status,
-        may_pass=advice == b"true" or (is_passing and advice != b"false"),
+        retryable=advice == b"true" or (is_passing and advice != b"false"),
         is_outage=is_passing and not is_own_limit,
         wait_seconds=_asked_wait(headers),
     )

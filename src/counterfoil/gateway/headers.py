@@ -2,9 +2,17 @@
 
 from collections.abc import Iterable, Mapping
 
-from counterfoil import money
 from counterfoil.config import Provider
-from counterfoil.gateway.visit import AGENT_HEADERS, KEY_HEADERS, SESSION_HEADERS, TRACE_HEADERS, RawHeaders, Visit
+from counterfoil.core import money
+from counterfoil.gateway.visit import (
+    AGENT_HEADERS,
+    KEY_HEADERS,
+    SESSION_HEADERS,
+    TRACE_HEADERS,
+    RawHeaders,
+    RequestInfo,
+)
+from counterfoil.upstream.auth import add_key
 
 _REMAINING = "x-budget-remaining-usd"
 _CLAMPED = "x-budget-clamped-max-tokens"
@@ -44,32 +52,19 @@ _NOT_TO_CLIENT = frozenset(
         *("access-control-allow-credentials", "access-control-expose-headers"),
     )
 )
-_FIRST_BEARER_VERSION = "2026-10-21"
 
 
-def to_provider(visit: Visit, provider: Provider, *, anthropic: bool) -> dict[str, str]:
-    credential = visit.credential or "\0"
+def to_provider(info: RequestInfo, provider: Provider, *, anthropic: bool) -> dict[str, str]:
+    credential = info.credential or "\0"
     headers = {
-        name: value for name, value in visit.headers.items() if name not in _NOT_TO_PROVIDER and credential not in value
+        name: value for name, value in info.headers.items() if name not in _NOT_TO_PROVIDER and credential not in value
     }
     headers["accept-encoding"] = "identity"  # a compressor would hold events back
     if provider.auth == "client":
-        headers |= visit.logins()
+        headers |= info.logins()
     elif provider.api_key:
         add_key(headers, provider, provider.api_key, anthropic=anthropic)
     return headers
-
-
-def add_key(headers: dict[str, str], provider: Provider, key: str, *, anthropic: bool) -> None:
-    auth = provider.auth
-    if auth == "auto" and anthropic and headers.get("anthropic-version", "") < _FIRST_BEARER_VERSION:
-        auth = "x-api-key"
-    if provider.auth_header:
-        headers[provider.auth_header] = f"{provider.auth_prefix} {key}" if provider.auth_prefix else key
-    elif auth == "x-api-key" or (auth == "by-protocol" and anthropic):
-        headers["x-api-key"] = key
-    else:
-        headers["authorization"] = f"Bearer {key}"
 
 
 def with_operators(headers: dict[str, str], operators: Mapping[str, str]) -> dict[str, str]:

@@ -7,18 +7,18 @@ import zlib
 
 import zstandard
 
-from counterfoil.errors import HttpError
+from counterfoil.core.errors import HttpError
 from counterfoil.gateway.call import Call
-from counterfoil.gateway.client import Client
+from counterfoil.gateway.client import ClientConnection
 from counterfoil.wire.request import ModelRequest, read_form_request, read_json_request
 
 MAX_BODY = 64 << 20
 
 
-async def read_body(client: Client) -> tuple[bytes, bool]:
+async def read_body(client: ClientConnection) -> tuple[bytes, bool]:
     """Also tells whether it came compressed."""
     body = await client.read_body(MAX_BODY)
-    encoding = client.visit.headers.get("content-encoding", "identity").lower()
+    encoding = client.info.headers.get("content-encoding", "identity").lower()
     if body and encoding != "identity":
         body = await asyncio.to_thread(_inflate, body, encoding)
     if body is None or len(body) > MAX_BODY:
@@ -26,11 +26,11 @@ async def read_body(client: Client) -> tuple[bytes, bool]:
     return body, encoding != "identity"
 
 
-async def read_request(client: Client, call: Call) -> ModelRequest:
+async def read_request(client: ClientConnection, call: Call) -> ModelRequest:
     body, was_compressed = await read_body(client)
     if was_compressed:
         call.note_edit("request_decoded")
-    content_type = client.visit.headers.get("content-type", "")
+    content_type = client.info.headers.get("content-type", "")
     if call.endpoint.takes_forms and content_type.lower().startswith("multipart/form-data"):
         return read_form_request(body, content_type)
     return read_json_request(body)

@@ -4,8 +4,8 @@ import random
 from collections.abc import Callable
 
 from counterfoil.config import Target
-from counterfoil.config.tuning import Resilience
-from counterfoil.errors import HttpError
+from counterfoil.config.runtime import Resilience
+from counterfoil.core.errors import HttpError
 from counterfoil.gateway.breakers import Breakers
 from counterfoil.gateway.call import Call
 from counterfoil.gateway.failures import Failure
@@ -95,7 +95,7 @@ class Itinerary:
 
     def _pause_for(self, failure: Failure, target: Target) -> float | None:
         settings = self._settings
-        if not failure.may_pass or self._tries > settings.max_retries or self._breakers.is_open(target.provider):
+        if not failure.retryable or self._tries > settings.max_retries or self._breakers.is_open(target.provider):
             return None
         if failure.wait_seconds is not None:
             return failure.wait_seconds if failure.wait_seconds <= settings.max_wait_seconds else None

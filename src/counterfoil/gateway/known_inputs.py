@@ -16,7 +16,7 @@ _TURNS_PER_CALLER = 4
 _MAX_PARTS = 2000
 
 
-class KnownInputs:
+class PromptTokenCache:
     def __init__(self) -> None:
         self._turns: OrderedDict[Hashable, deque[tuple[Outline, int]]] = OrderedDict()
 

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 from counterfoil.config import Target
 from counterfoil.gateway.call import Call
-from counterfoil.gateway.ports import Searching
+from counterfoil.gateway.ports import SearchLoop
 from counterfoil.pricing import model_limits
 from counterfoil.wire.protocols import CHAT, MESSAGES, Protocol
 from counterfoil.wire.request import ModelRequest, read_json_request
 from counterfoil.wire.translate import Target as TargetModel
 from counterfoil.wire.translate import Translation, carrier_for, translate
 
-Searches = Callable[[Call, Target], Searching | None]  # None where the gateway does not search for this call
+Searches = Callable[[Call, Target], SearchLoop | None]  # None where the gateway does not search for this call
 
 
 class Leg(NamedTuple):
@@ -20,7 +20,7 @@ class Leg(NamedTuple):
     protocol: Protocol
     request: ModelRequest | None
     translation: Translation | None
-    search: Searching | None
+    search: SearchLoop | None
 
     def take(self, call: Call) -> None:
         if self.protocol is not call.protocol:
@@ -28,7 +28,7 @@ class Leg(NamedTuple):
         call.target, call.protocol, call.sent, call.translation, call.search = self
 
 
-def leg_to(call: Call, target: Target, search: Searching | None = None) -> Leg:
+def leg_to(call: Call, target: Target, search: SearchLoop | None = None) -> Leg:
     """Raises `HttpError` if the request holds what this provider's protocol cannot carry."""
     protocol, offered = call.endpoint.protocol, target.provider.protocols
     request = search.request if search else call.asked

@@ -7,13 +7,13 @@ from weakref import WeakKeyDictionary
 
 from counterfoil.config import Provider, Target
 from counterfoil.config.smart_routing import MODES
-from counterfoil.errors import HttpError
+from counterfoil.core.errors import HttpError
 from counterfoil.gateway.call import Call
 from counterfoil.gateway.endpoints import Endpoint
 from counterfoil.gateway.errands import errand, fetch
-from counterfoil.gateway.ports import Upstream
 from counterfoil.gateway.recorder import Recorder
-from counterfoil.gateway.routing import Router
+from counterfoil.routing.router import Router
+from counterfoil.upstream.base import Upstream
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import JsonObject, as_objects, as_text
 from counterfoil.wire.protocols import CHAT, MESSAGES
@@ -33,7 +33,7 @@ class ModelList:
 
     async def answer(self, call: Call, may_use: Callable[[Call, str], bool]) -> bytes:
         models = {name: entry for name, entry in (await self._models(call)).items() if may_use(call, name)}
-        name = call.visit.path.removeprefix("/v1/models").removeprefix("/")
+        name = call.info.path.removeprefix("/v1/models").removeprefix("/")
         if name in models:
             return jsontext.dumps(models[name])
         if name:

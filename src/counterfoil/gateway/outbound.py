@@ -6,20 +6,20 @@ from urllib.parse import quote, unquote_plus, urlencode
 
 from counterfoil.gateway import headers
 from counterfoil.gateway.call import Call
-from counterfoil.gateway.ports import Outbound
 from counterfoil.pricing.model_limits import is_openai
+from counterfoil.upstream.base import ProviderRequest
 from counterfoil.wire import chat, output_limit
 from counterfoil.wire.protocols import CHAT, MESSAGES
 
 _PATHS = MappingProxyType({"chat": "/chat/completions", "messages": "/messages"})
 
 
-def address(call: Call) -> Outbound:
-    visit, request, target, protocol = call.visit, call.sent, call.target, call.protocol
+def address(call: Call) -> ProviderRequest:
+    info, request, target, protocol = call.info, call.sent, call.target, call.protocol
     assert target is not None
     provider, is_messages, hides_usage = target.provider, protocol is MESSAGES, False
-    sent_headers = headers.to_provider(visit, provider, anthropic=is_messages)
-    path, body = visit.path.removeprefix("/v1") + (f"?{visit.query}" if visit.query else ""), b""
+    sent_headers = headers.to_provider(info, provider, anthropic=is_messages)
+    path, body = info.path.removeprefix("/v1") + (f"?{info.query}" if info.query else ""), b""
     if call.translation:
         path, sent_headers = _PATHS[protocol.name], headers.translated(sent_headers, anthropic=is_messages)
         call.note_edit("translated")
@@ -43,7 +43,9 @@ def address(call: Call) -> Outbound:
         # `curl -d` calls every body a form.
         if request.boundary is None and "json" not in sent_headers.get("content-type", ""):
             sent_headers["content-type"] = "application/json"
-    outbound = call.outbound = Outbound(provider, visit.method, path, sent_headers, body, visit.request_id, hides_usage)
+    outbound = call.outbound = ProviderRequest(
+        provider, info.method, path, sent_headers, body, info.request_id, hides_usage
+    )
     outbound.is_messages, outbound.secrets = is_messages, provider.secrets
     return outbound
 

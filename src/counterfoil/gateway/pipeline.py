@@ -5,37 +5,38 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from counterfoil.config import Target
-from counterfoil.errors import HttpError
+from counterfoil.core.errors import HttpError
 from counterfoil.gateway import endpoints, reshaping
 from counterfoil.gateway.admission import Admission
 from counterfoil.gateway.attempts import Attempts
-from counterfoil.gateway.background import Background
+from counterfoil.gateway.background import BackgroundPoller
 from counterfoil.gateway.call import Call
-from counterfoil.gateway.client import JSON, Client
+from counterfoil.gateway.client import JSON, ClientConnection
 from counterfoil.gateway.intake import read_request
 from counterfoil.gateway.legs import Searches
 from counterfoil.gateway.models import ModelList
-from counterfoil.gateway.ports import Owners, Sink, Upstream
-from counterfoil.gateway.quoter import Quoter
+from counterfoil.gateway.ports import OwnerLookup, Sink
+from counterfoil.gateway.quoter import CostEstimator
 from counterfoil.gateway.recorder import INTERRUPTED, Recorder, internal_error
-from counterfoil.gateway.rejections import Rejections
-from counterfoil.gateway.routing import Router, missing_model
-from counterfoil.gateway.smart.chooser import Chooser
-from counterfoil.gateway.smart.conversations import Conversations, OnRecord
-from counterfoil.gateway.smart.judge import Judge
-from counterfoil.gateway.smart.pool import Pool
+from counterfoil.gateway.rejections import RejectionAggregator
 from counterfoil.gateway.stored import StoredObjects
 from counterfoil.pricing.pricer import Pricer
-from counterfoil.records.gate import LiveGate
+from counterfoil.records.privacy import LivePrivacyFilter
+from counterfoil.routing.router import Router, missing_model
+from counterfoil.smart_routing.chooser import SmartRouter
+from counterfoil.smart_routing.conversations import OnRecord, SessionAffinity
+from counterfoil.smart_routing.judge import Judge
+from counterfoil.smart_routing.pool import CandidatePool
+from counterfoil.upstream.base import Upstream
 from counterfoil.wire.protocols import CHAT, MESSAGES, RESPONSES
 
 
 @dataclass(frozen=True)
-class Extras:
+class PipelineOptions:
     """What only some gateways have."""
 
-    rejections: Rejections | None = None
-    owners: Owners = lambda _: {}
+    rejections: RejectionAggregator | None = None
+    owners: OwnerLookup = lambda _: {}
     member_secrets: Callable[[int | None], Sequence[str]] = lambda _: ()
     searches: Searches | None = None
     past_routing: OnRecord | None = None
@@ -47,53 +48,53 @@ class Pipeline:
     def __init__(
         self,
         router: Router,
-        gate: LiveGate,
+        privacy: LivePrivacyFilter,
         admission: Admission,
         upstream: Upstream,
         sink: Sink,
-        extras: Extras = Extras(),
+        extras: PipelineOptions = PipelineOptions(),
     ) -> None:
         config, pricer = router.config, Pricer(router.target_at)
         self._router = router
         self._admission = admission
         self._member_secrets = extras.member_secrets
         self._recorded_at = extras.recorded_at
-        self._quoter = Quoter(pricer, router)
-        self._recorder = Recorder(gate, pricer, sink, extras.rejections)
+        self._estimator = CostEstimator(pricer, router)
+        self._recorder = Recorder(privacy, pricer, sink, extras.rejections)
         self._stored = StoredObjects(extras.owners, extras.record_lag_seconds)
-        self._background = Background(upstream, self._recorder, self._stored)
+        self._background = BackgroundPoller(upstream, self._recorder, self._stored)
         self._models = ModelList(router, upstream, self._recorder)
         self._attempts = Attempts(
             admission=admission,
             upstream=upstream,
-            quoter=self._quoter,
+            estimator=self._estimator,
             recorder=self._recorder,
             stored=self._stored,
             timeouts=config.timeouts,
-            tuning=router.tuning,
+            runtime_settings=router.runtime_settings,
             searches=extras.searches,
             finish=self._finish,
         )
         self.breakers = self._attempts.breakers
-        self._chooser = Chooser(
-            Pool(router, admission, self._quoter, self.breakers, extras.searches),
-            Judge(router, admission, upstream, self._quoter, self._recorder, self.breakers),
-            Conversations(extras.past_routing),
-            gate,
+        self._chooser = SmartRouter(
+            CandidatePool(router, admission, self._estimator, self.breakers, extras.searches),
+            Judge(router, admission, upstream, self._estimator, self._recorder, self.breakers),
+            SessionAffinity(extras.past_routing),
+            privacy,
         )
 
-    async def serve(self, client: Client) -> None:
-        visit = client.visit
+    async def serve(self, client: ClientConnection) -> None:
+        info = client.info
         try:
-            caller = await self._admission.identify(visit)
-            call = Call.open(visit, caller, endpoints.find_endpoint(visit.method, visit.path))
+            caller = await self._admission.identify(info)
+            call = Call.open(info, caller, endpoints.find_endpoint(info.method, info.path))
             call.member_secrets = self._member_secrets(caller.member_id)
             self._recorder.check_room()
         except HttpError as refusal:
             return await client.refuse(refusal)
         return await self.carry(client, call)
 
-    async def carry(self, client: Client, call: Call) -> None:
+    async def carry(self, client: ClientConnection, call: Call) -> None:
         """Takes a call whose caller is known to its end."""
         try:
             await self._admission.admit(call)
@@ -111,7 +112,7 @@ class Pipeline:
             # Only a shutdown cancels a call, and it waits for this exit.
             error = INTERRUPTED
         except Exception as bug:  # noqa: BLE001 - whatever ends a call, it leaves a record
-            error = internal_error(call.visit, bug)
+            error = internal_error(call.info, bug)
         ended_well, last_event = call.is_recorded, reshaping.failure_between_rounds(call, error)
         try:
             await self._finish(call, error)
@@ -133,7 +134,7 @@ class Pipeline:
     def close(self) -> None:
         self._background.close()
 
-    async def _route(self, client: Client, call: Call) -> Sequence[Target]:
+    async def _route(self, client: ClientConnection, call: Call) -> Sequence[Target]:
         endpoint = call.endpoint
         request = None if endpoint is endpoints.STORED_RESPONSE else await read_request(client, call)
         call.request = call.asked = request
@@ -142,7 +143,7 @@ class Pipeline:
             return (target,)
         if request is None:
             self._stored.follow_rounds(call)
-            name = await self._stored.provider_of(endpoints.stored_response_id(call.visit.path), call.caller.key_id)
+            name = await self._stored.provider_of(endpoints.stored_response_id(call.info.path), call.caller.key_id)
             if (provider := self._router.provider(name)) is None:
                 raise HttpError(404, "response_not_found", f"Its provider, `{name}`, is no longer set up.")
             return (Target(provider),)
@@ -179,5 +180,5 @@ class Pipeline:
         self._stored.claim(call)
         self._chooser.learn(call)
         self._recorder.end(call, error)
-        self._quoter.learn(call)
+        self._estimator.learn(call)
         self._attempts.tell_budget(call)

@@ -1,17 +1,15 @@
 """What the pipeline needs from the rest of the program."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
-from counterfoil.budget import Charge
-from counterfoil.config import Provider
-from counterfoil.errors import HttpError
+from counterfoil.core.budget import Charge
+from counterfoil.core.errors import HttpError
 from counterfoil.records.record import Record
 from counterfoil.wire.request import ModelRequest
 
 
-class Hold(Protocol):
+class Reservation(Protocol):
     """Money set aside for a call that is under way."""
 
     charge: Charge
@@ -32,38 +30,6 @@ class Hold(Protocol):
         """Books the cost and frees the hold, once the call's record is in the sink."""
 
 
-@dataclass(slots=True)
-class Outbound:
-    """A request on its way to a provider."""
-
-    provider: Provider
-    method: str
-    path: str  # after the base URL, with its query
-    headers: dict[str, str]
-    body: bytes
-    request_id: str
-    hides_usage: bool = False  # it asks for a stream's usage, which the client did not
-    left: bool = False  # set once the provider may have received it, and so may bill it
-    is_messages: bool = False  # which some providers take at another address, or with another header
-    secrets: tuple[str, ...] = ()  # that it carries, and a reply may echo
-
-
-class Reply(Protocol):
-    status: int
-    headers: Sequence[tuple[bytes, bytes]]
-
-    async def read(self) -> bytes:
-        """The next piece of the body, or nothing at its end. Raises `HttpError` if it breaks off."""
-
-    def close(self) -> None:
-        """Cancels the call if its body is unread."""
-
-
-class Upstream(Protocol):
-    async def send(self, outbound: Outbound) -> Reply:
-        """Returns when the reply's headers have come. Raises `HttpError` if they never do."""
-
-
 class Sink(Protocol):
     def check_room(self) -> None:
         """Raises `HttpError` if nothing more can be recorded."""
@@ -75,12 +41,12 @@ class Sink(Protocol):
         """Keeps the final record. Never raises."""
 
 
-class Owners(Protocol):
+class OwnerLookup(Protocol):
     def __call__(self, ids: Sequence[str], /) -> Mapping[str, Mapping[int, str]]:
         """For each id on record: the keys that were given it, each with the provider that keeps it. May block."""
 
 
-class Searching(Protocol):
+class SearchLoop(Protocol):
     """One call's web searches, which the gateway runs between rounds. All of it is in the client's protocol."""
 
     request: ModelRequest  # of the next round

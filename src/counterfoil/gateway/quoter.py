@@ -5,15 +5,15 @@ from collections.abc import Hashable, Sequence
 from weakref import WeakSet
 
 from counterfoil.config import Provider, Target
-from counterfoil.errors import Rejection
+from counterfoil.core.errors import Rejection
+from counterfoil.core.usage import Bucket, Usage
 from counterfoil.gateway.call import Call
-from counterfoil.gateway.known_inputs import KnownInputs
-from counterfoil.gateway.routing import Router
+from counterfoil.gateway.known_inputs import PromptTokenCache
 from counterfoil.pricing import model_limits
-from counterfoil.pricing.pricer import Pricer, Tariff
-from counterfoil.pricing.quote import Quote, cost_of
-from counterfoil.pricing.sheet import Buckets, PriceSheet
-from counterfoil.usage import Bucket, Usage
+from counterfoil.pricing.cost import CostBound, cost_of
+from counterfoil.pricing.pricer import Pricer, RateKey
+from counterfoil.pricing.rates import Buckets, Rates
+from counterfoil.routing.router import Router
 from counterfoil.wire import output_limit
 from counterfoil.wire.input_bound import TOOL_PROMPT_TOKENS, token_bound
 from counterfoil.wire.jsontext import as_text
@@ -33,14 +33,14 @@ _REPORTERS = re.compile(r"\b(openrouter|xai|x\.ai|perplexity)\b")
 _ROOMY = 16  # A rough quote will do where the budget has room for this many of it.
 
 
-class Quoter:
+class CostEstimator:
     def __init__(self, pricer: Pricer, router: Router) -> None:
         self._pricer = pricer
         self._router = router
-        self._known_inputs = KnownInputs()
+        self._known_inputs = PromptTokenCache()
         self._seen_reporting: WeakSet[Provider] = WeakSet()
 
-    def quote(self, call: Call, room: int) -> Quote | None:
+    def quote(self, call: Call, room: int) -> CostBound | None:
         """None for a model with no price whose provider will say what it cost. Others with none are refused."""
         request, target, model = call.sent, call.target, call.provider_model or ""
         assert request is not None
@@ -66,7 +66,7 @@ class Quoter:
     def guess(self, target: Target, model: str, tokens_in: int, tokens_out: int) -> int | None:
         """What so many tokens cost, with no cache."""
         usage = Usage(prompt_tokens=tokens_in, completion_tokens=tokens_out)
-        return self._pricer.cost(Tariff(target, target.model or model), usage).amount
+        return self._pricer.cost(RateKey(target, target.model or model), usage).amount
 
     def learn(self, call: Call) -> None:
         """From a call that has ended."""
@@ -76,18 +76,20 @@ class Quoter:
         if call.outline and meter.usage and meter.usage.prompt_tokens and meter.usage_is_final:
             self._known_inputs.learn(_conversation(call), call.outline, meter.usage.prompt_tokens)
 
-    def _sheets(self, request: ModelRequest, target: Target, model: str) -> list[PriceSheet]:
+    def _sheets(self, request: ModelRequest, target: Target, model: str) -> list[Rates]:
         """Each that the provider may bill by. Empty if one of them is unknown."""
-        tariffs = [Tariff(target, model)]
-        tariffs += [Tariff(self._router.target_at(target.provider, name), name) for name in request.stand_in_models()]
+        rate_keys = [RateKey(target, model)]
+        rate_keys += [
+            RateKey(self._router.target_at(target.provider, name), name) for name in request.stand_in_models()
+        ]
         tier, speed = as_text(request.get("service_tier"))[:32], as_text(request.get("speed"))[:32]
         if tier or speed:
-            tariffs += [tariff._replace(service_tier=tier, speed=speed) for tariff in tariffs]
+            rate_keys += [rate_key._replace(service_tier=tier, speed=speed) for rate_key in rate_keys]
         if target.provider.discount_percent and self._reports_cost(target.provider):
             # What it reports will be booked as it stands.
-            tariffs = [tariff._replace(is_discounted=False) for tariff in tariffs]
-        sheets = [sheet for tariff in tariffs if (sheet := self._pricer.sheet(tariff))]
-        return sheets if len(sheets) == len(tariffs) else []
+            rate_keys = [rate_key._replace(is_discounted=False) for rate_key in rate_keys]
+        sheets = [sheet for rate_key in rate_keys if (sheet := self._pricer.sheet(rate_key))]
+        return sheets if len(sheets) == len(rate_keys) else []
 
     def _reports_cost(self, provider: Provider) -> bool:
         is_known_to = _REPORTERS.search(f"{provider.name} {provider.base_url}") is not None
@@ -101,8 +103,8 @@ def _input_bound(request: ModelRequest, image_tokens: int) -> int:
 
 
 def _quote(
-    call: Call, request: ModelRequest, sheets: Sequence[PriceSheet], tokens: int, inputs: Buckets
-) -> Quote | None:
+    call: Call, request: ModelRequest, sheets: Sequence[Rates], tokens: int, inputs: Buckets
+) -> CostBound | None:
     def rate(*buckets: Bucket) -> int | None:
         highest = 0
         for sheet in sheets:
@@ -113,12 +115,12 @@ def _quote(
 
     protocol, answers = call.protocol, output_limit.answers_wanted(request)
     if protocol is IMAGES and (per_image := rate("image")) is not None:
-        return Quote(cost_of(answers, per_image))
+        return CostBound(cost_of(answers, per_image))
     if (input_rate := rate(*inputs)) is None:
         return None
     fixed = cost_of(tokens, input_rate) + cost_of(1, rate("request") or 0)
     if protocol is EMBEDDINGS:
-        return Quote(fixed)
+        return CostBound(fixed)
     makes_media = protocol is IMAGES or "modalities" in request.members
     output_rate = (
         rate("output", "reasoning", "audio_output", "image_output") if makes_media else rate("output", "reasoning")
@@ -126,25 +128,25 @@ def _quote(
     if output_rate is None:
         return None
     if protocol is IMAGES:
-        return Quote(fixed + cost_of(answers * model_limits.GENERATED_IMAGE_TOKENS, output_rate))
+        return CostBound(fixed + cost_of(answers * model_limits.GENERATED_IMAGE_TOKENS, output_rate))
     return _with_output(call, request, fixed, output_rate * answers)
 
 
-def _with_output(call: Call, request: ModelRequest, fixed: int, rate: int) -> Quote:
+def _with_output(call: Call, request: ModelRequest, fixed: int, rate: int) -> CostBound:
     assert call.target is not None
     most = call.target.max_output_tokens or model_limits.max_output(call.known_model)
     if not call.endpoint.takes_output_limit:
-        return Quote(fixed + cost_of(most or model_limits.ASSUMED_OUTPUT, rate))
+        return CostBound(fixed + cost_of(most or model_limits.ASSUMED_OUTPUT, rate))
     known = output_limit.stated_limit(request, call.protocol.name) or most
     highest = known or model_limits.WIDELY_TAKEN_LIMIT
-    return Quote(
+    return CostBound(
         fixed, rate, known or model_limits.ASSUMED_OUTPUT, output_limit.fewest_useful(request, highest), highest
     )
 
 
 def _conversation(call: Call) -> Hashable:
-    labels = call.visit.labels
-    return call.caller.key_id, labels.session_id, labels.agent_id, call.visit.path, call.model, call.target
+    labels = call.info.labels
+    return call.caller.key_id, labels.session_id, labels.agent_id, call.info.path, call.model, call.target
 
 
 def _not_priced(model: str | None) -> Rejection:

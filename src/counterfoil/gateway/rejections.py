@@ -22,7 +22,7 @@ class _Window:
     latest: Record | None = None
 
 
-class Rejections:
+class RejectionAggregator:
     """A key or address gets `own_rows` rows for each status in a window. Its next row says how many were left out."""
 
     def __init__(self, sink: Sink, clock: Callable[[], float] = time.monotonic) -> None:

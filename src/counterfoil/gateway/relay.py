@@ -3,24 +3,24 @@
 import time
 from collections.abc import Awaitable, Callable
 
-from counterfoil.errors import HttpError
+from counterfoil.core.errors import HttpError
 from counterfoil.gateway import headers, reshaping
 from counterfoil.gateway.call import Call
-from counterfoil.gateway.client import Client
-from counterfoil.gateway.ports import Reply
-from counterfoil.gateway.watch import Watch
-from counterfoil.records.gate import MIN_SECRET
+from counterfoil.gateway.client import ClientConnection
+from counterfoil.gateway.watch import Watchdog
 from counterfoil.records.masking import mask
+from counterfoil.records.privacy import MIN_SECRET
+from counterfoil.upstream.base import ProviderResponse
 from counterfoil.wire import chat, sse
 from counterfoil.wire.jsontext import BadJson
 from counterfoil.wire.meter import Meter
-from counterfoil.wire.tap import Tap
+from counterfoil.wire.observer import StreamObserver
 
 MAX_REPLY = 256 << 20  # for a whole reply, or for one event of a stream
 _UNMISTAKABLE_SECRET = 20  # a model may well write a shorter "key", such as sk-no-key-required, of its own accord
 
 
-def take_head(call: Call, reply: Reply) -> bool:
+def take_head(call: Call, reply: ProviderResponse) -> bool:
     """Notes the reply's status and headers, and tells whether a stream follows."""
     call.provider_status = status = reply.status
     call.reply_headers = passed = headers.to_client(reply.headers)
@@ -34,7 +34,7 @@ def take_head(call: Call, reply: Reply) -> bool:
     return status < 300 and content_type.lower().startswith(b"text/event-stream")
 
 
-async def take_body(call: Call, reply: Reply, watch: Watch | None = None) -> None:
+async def take_body(call: Call, reply: ProviderResponse, watch: Watchdog | None = None) -> None:
     """Reads and meters a reply that is no stream. It is held back whole, since nonsense must become a 502."""
     pieces, size = [], 0
     while piece := await reply.read():
@@ -58,7 +58,11 @@ async def take_body(call: Call, reply: Reply, watch: Watch | None = None) -> Non
 
 
 async def relay_stream(
-    call: Call, reply: Reply, client: Client, watch: Watch, finish: Callable[[Call], Awaitable[None]]
+    call: Call,
+    reply: ProviderResponse,
+    client: ClientConnection,
+    watch: Watchdog,
+    finish: Callable[[Call], Awaitable[None]],
 ) -> bytes:
     """Passes on whole events as they come, and returns the bytes after the last one.
 
@@ -102,16 +106,16 @@ async def relay_stream(
     return reshaping.reshaped_end(call, shown, rest) if shown else rest
 
 
-def _taps(call: Call) -> tuple[Tap, Tap | None]:
+def _taps(call: Call) -> tuple[StreamObserver, StreamObserver | None]:
     """On the provider's stream, and on the client's if that is another. Content is kept as the client gets it."""
 
-    def keeping(meter: Meter) -> Tap:
+    def keeping(meter: Meter) -> StreamObserver:
         if call.capture and call.capture.is_sampled:
-            return Tap(meter, call.endpoint.protocol.new_rebuilder(), call.capture.raw_limit)
-        return Tap(meter)
+            return StreamObserver(meter, call.endpoint.protocol.new_rebuilder(), call.capture.raw_limit)
+        return StreamObserver(meter)
 
     if call.translation or call.search:
-        call.tap, call.shown = Tap(call.meter), call.shown or keeping(call.endpoint.protocol.new_meter())
+        call.tap, call.shown = StreamObserver(call.meter), call.shown or keeping(call.endpoint.protocol.new_meter())
     else:
         call.tap = keeping(call.meter)
     return call.tap, call.shown

@@ -1,9 +1,9 @@
 """Turns the provider's reply into the client's, where translation or web search stands between them."""
 
-from counterfoil.errors import HttpError
+from counterfoil.core.errors import HttpError
 from counterfoil.gateway.call import Call
 from counterfoil.gateway.client import JSON
-from counterfoil.wire.tap import Tap
+from counterfoil.wire.observer import StreamObserver
 
 
 def reshape_body(call: Call, status: int) -> None:
@@ -32,7 +32,7 @@ def failure_between_rounds(call: Call, error: HttpError) -> bytes:
     return event
 
 
-def reshaped_events(call: Call, shown: Tap, events: bytes) -> bytes:
+def reshaped_events(call: Call, shown: StreamObserver, events: bytes) -> bytes:
     if call.translation:
         events = call.translation.events(events)
     if call.search:
@@ -41,7 +41,7 @@ def reshaped_events(call: Call, shown: Tap, events: bytes) -> bytes:
     return events
 
 
-def reshaped_end(call: Call, shown: Tap, rest: bytes) -> bytes:
+def reshaped_end(call: Call, shown: StreamObserver, rest: bytes) -> bytes:
     """`rest` is what followed the provider's last whole event."""
     events = rest and rest + b"\n\n"
     if call.translation:

@@ -5,10 +5,10 @@ import time
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 
-from counterfoil.errors import HttpError
+from counterfoil.core.errors import HttpError
 from counterfoil.gateway.call import Call
 from counterfoil.gateway.endpoints import stored_response_id
-from counterfoil.gateway.ports import Owners
+from counterfoil.gateway.ports import OwnerLookup
 from counterfoil.wire import jsontext, responses
 from counterfoil.wire.request import ModelRequest, read_json_request
 
@@ -19,7 +19,7 @@ _POLL_SECONDS = 0.1
 
 
 class StoredObjects:
-    def __init__(self, owners: Owners, lag_seconds: float = 0) -> None:
+    def __init__(self, owners: OwnerLookup, lag_seconds: float = 0) -> None:
         self._lag_seconds = lag_seconds
         self._owners_on_record = owners
         self._recent: OrderedDict[str, dict[int, str]] = OrderedDict()
@@ -31,13 +31,13 @@ class StoredObjects:
         if not self._last_rounds:
             return
         asked, field = call.asked, "previous_response_id"
-        named = jsontext.as_text(asked.get(field)) if asked else stored_response_id(call.visit.path)
+        named = jsontext.as_text(asked.get(field)) if asked else stored_response_id(call.info.path)
         if (last := self._last_rounds.get((call.caller.key_id, named))) is None:
             return
         if asked:
             call.asked = read_json_request(jsontext.replace_member(asked.body, field, last))
         else:
-            call.visit.path = call.visit.path.replace(f"/responses/{named}", f"/responses/{last}")
+            call.info.path = call.info.path.replace(f"/responses/{named}", f"/responses/{last}")
         call.note_edit("web_search_intercepted")
 
     async def provider_of(self, response_id: str, key_id: int) -> str:

@@ -7,10 +7,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from counterfoil.clock import now_us
-from counterfoil.errors import HttpError
+from counterfoil.core.clock import now_us
+from counterfoil.core.errors import HttpError
+from counterfoil.core.ids import new_ulid, trace_id_for
 from counterfoil.gateway.address import Networks, client_address
-from counterfoil.ids import new_ulid, trace_id_for
 from counterfoil.records.record import Labels
 
 Scope = MutableMapping[str, Any]
@@ -26,7 +26,7 @@ _TRACE_ID = re.compile(r"(?!0{32})[0-9a-f]{32}")
 
 
 @dataclass(slots=True)
-class Visit:
+class RequestInfo:
     request_id: str
     timestamp_us: int
     method: str
@@ -79,7 +79,7 @@ class Visit:
         return [(value[7:] if value[:7].lower() == "bearer " else value).strip() for value in values]
 
 
-def read_visit(scope: Scope, trusted_proxies: Networks) -> Visit:
+def read_request_info(scope: Scope, trusted_proxies: Networks) -> RequestInfo:
     headers = decode_headers(scope["headers"])
     request_id = new_ulid()
     reply_headers = [(b"x-request-id", request_id.encode())]
@@ -100,7 +100,7 @@ def read_visit(scope: Scope, trusted_proxies: Networks) -> Visit:
     if not _TRACE_ID.fullmatch(trace_id):
         trace_id = trace_id_for(correlation_id)
     reply_headers += (b"x-trace-id", trace_id.encode()), (b"x-langfuse-trace-id", trace_id.encode())
-    return Visit(
+    return RequestInfo(
         request_id,
         now_us(),
         scope["method"],

@@ -6,19 +6,19 @@ from types import TracebackType
 from typing import Self
 
 from counterfoil.config import Timeouts
-from counterfoil.errors import HttpError
+from counterfoil.core.errors import HttpError
 from counterfoil.gateway.call import Call
-from counterfoil.gateway.client import Client, hung_up
+from counterfoil.gateway.client import ClientConnection, hung_up
 from counterfoil.wire import sse
 
 # A call that ends sooner is spared the cost of a second task.
 _FIRST_LOOK_SECONDS = 0.1
 
 
-class Watch:
+class Watchdog:
     """Interrupts the block that it guards with an `HttpError`. The relay only notes the time; it sets no timers."""
 
-    def __init__(self, client: Client, call: Call, timeouts: Timeouts) -> None:
+    def __init__(self, client: ClientConnection, call: Call, timeouts: Timeouts) -> None:
         self._client = client
         self._call = call
         self._timeouts = timeouts

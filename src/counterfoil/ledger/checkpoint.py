@@ -8,7 +8,7 @@ from hashlib import sha256
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from counterfoil.ledger.errors import Tampered, Uncheckable
+from counterfoil.ledger.errors import Tampered, Unverifiable
 
 _ED25519 = b"\x01"
 _BASE64 = r"(?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?"
@@ -28,7 +28,7 @@ class VerifierKey:
     def parse(cls, text: str) -> "VerifierKey":
         found = _KEY.fullmatch(text := text.strip())
         if found is None or str(key := cls(found[1], b64decode(found[2])[1:])) != text:
-            raise Uncheckable("is no verifier key, such as /api/ledger/key gives")
+            raise Unverifiable("is no verifier key, such as /api/ledger/key gives")
         return key
 
     @property
@@ -51,7 +51,7 @@ class Checkpoint:
     def parse(cls, text: str) -> "Checkpoint":
         tidied = "".join(f"{line.strip()}\n" for line in text.strip().split("\n"))  # a mail may have padded it
         if (found := _NOTE.fullmatch(tidied)) is None:
-            raise Uncheckable("is no signed checkpoint, such as /api/ledger/checkpoint gives")
+            raise Unverifiable("is no signed checkpoint, such as /api/ledger/checkpoint gives")
         lines = (line.split(" ") for line in found["signatures"].splitlines())
         signatures = tuple((name, b64decode(signature)) for _, name, signature in lines)
         return cls(found["origin"], int(found["size"]), b64decode(found["root"]), found["body"], signatures)

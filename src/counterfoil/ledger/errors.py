@@ -1,11 +1,11 @@
 """The two ways that a check can fail."""
 
-from counterfoil.errors import CounterfoilError
+from counterfoil.core.errors import CounterfoilError
 
 
 class Tampered(CounterfoilError):
     """What was checked is not what was recorded."""
 
 
-class Uncheckable(CounterfoilError):
+class Unverifiable(CounterfoilError):
     """There is no telling either way."""

@@ -34,7 +34,7 @@ class _Row(msgspec.Struct):
     user_identity: str | None = None
 
 
-class Declared(NamedTuple):
+class DeclaredPurge(NamedTuple):
     position: int
     row: bytes
     timestamp_us: int
@@ -42,7 +42,7 @@ class Declared(NamedTuple):
     purge: Purge
 
     @classmethod
-    def read(cls, position: int, row: bytes | None) -> "Declared":
+    def read(cls, position: int, row: bytes | None) -> "DeclaredPurge":
         try:
             read = msgspec.json.decode(row or b"", type=_Row)
         except (msgspec.DecodeError, UnicodeDecodeError):
@@ -51,7 +51,7 @@ class Declared(NamedTuple):
 
 
 class Purges:
-    def __init__(self, declared: Iterable[Declared]) -> None:
+    def __init__(self, declared: Iterable[DeclaredPurge]) -> None:
         self.by_position = {each.position: each for each in sorted(declared, key=lambda each: each.position)}
         self._by_time = [each for each in reversed(self.by_position.values()) if each.purge.log_types]
         self._ranges = list(_disjoint(self.by_position.values()))
@@ -90,7 +90,7 @@ def ranges_of(positions: Iterable[int]) -> tuple[tuple[int, int], ...]:
     return tuple(ranges)
 
 
-def _disjoint(purges: Iterable[Declared]) -> Iterator[tuple[int, int, int]]:
+def _disjoint(purges: Iterable[DeclaredPurge]) -> Iterator[tuple[int, int, int]]:
     covered = -1
     ranges = (
         (first, min(last, each.position - 1), each.position) for each in purges for first, last in each.purge.ranges

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
 
-from counterfoil.canonical import canonical
+from counterfoil.core.text import canonical
 from counterfoil.ledger.errors import Tampered
 
 VERSION = 5
@@ -28,14 +28,14 @@ def chain_hash(link: Mapping[str, object], previous: str) -> str:
     return sha256(canonical(event) + previous.encode()).hexdigest()
 
 
-class Broken(Tampered):
+class BrokenChain(Tampered):
     def __init__(self, seq: int, problem: str) -> None:
         super().__init__(f"Record {seq} {problem}.")
         self.seq = seq
 
 
 @dataclass
-class End:
+class ChainHead:
     """Where a chain has got to."""
 
     seq: int = 0
@@ -49,11 +49,11 @@ class End:
     def follow(self, link: Link) -> None:
         seq = self.seq + 1
         if link.get("seq") != seq:
-            raise Broken(seq, "is missing, or out of its place")
+            raise BrokenChain(seq, "is missing, or out of its place")
         if link.get("prev_hash") != self.hash:
-            raise Broken(seq, "does not follow from the one before it")
+            raise BrokenChain(seq, "does not follow from the one before it")
         if link.get("chain_hash") != chain_hash(link, self.hash):
-            raise Broken(seq, "was changed")
+            raise BrokenChain(seq, "was changed")
         if link.get("local_verdict") is not None and digest(link["local_verdict"]) != link.get("verdict_hash"):
-            raise Broken(seq, "has a verdict that was changed")
+            raise BrokenChain(seq, "has a verdict that was changed")
         self.seq, self.hash = seq, link["chain_hash"]

@@ -17,8 +17,8 @@ from genai_prices.types import ModelInfo, TieredPrices
 from genai_prices.types import Provider as ListedProvider
 
 from counterfoil.config import Provider, Target
-from counterfoil.pricing.sheet import PriceSheet, Rates, rate_of
-from counterfoil.usage import Bucket
+from counterfoil.core.usage import Bucket
+from counterfoil.pricing.rates import BucketRates, Rates, rate_of
 
 _UNITS: MappingProxyType[str, tuple[Bucket, int]] = MappingProxyType(
     {
@@ -55,7 +55,7 @@ class Catalog:
 
     def sheet(
         self, target: Target, models: Iterable[str], when: datetime, service_tier: str, speed: str
-    ) -> PriceSheet | None:
+    ) -> Rates | None:
         """Of the model that the target is priced as, or else of the first of these that is listed."""
         provider = target.provider
         listing = self._find(provider, target.price_as, or_at_its_maker=True) if target.price_as else None
@@ -91,12 +91,12 @@ def find_listing(
     return None
 
 
-def listed_sheet(host: ListedProvider, info: ModelInfo, when: datetime, service_tier: str, speed: str) -> PriceSheet:
+def listed_sheet(host: ListedProvider, info: ModelInfo, when: datetime, service_tier: str, speed: str) -> Rates:
     context = {name: value for name, value in (("service_tier", service_tier), ("speed", speed)) if value}
     # A reseller that borrows the maker's list does not offer the maker's tiers.
     prices = info.get_prices(when, context if any(info is own for own in host.models) else None)
-    rates: Rates = {}
-    cliffs: defaultdict[int, Rates] = defaultdict(dict)
+    rates: BucketRates = {}
+    cliffs: defaultdict[int, BucketRates] = defaultdict(dict)
     for name, (bucket, per) in _UNITS.items():
         price = getattr(prices, name)
         if isinstance(price, TieredPrices):
@@ -108,4 +108,4 @@ def listed_sheet(host: ListedProvider, info: ModelInfo, when: datetime, service_
     if not any(price is not None for price in vars(prices).values()):
         rates = {"input": 0, "output": 0}  # a listing with no prices at all is a free model
     origin = f"genai-prices {genai_prices.__version__}: {host.id}/{info.id}"
-    return PriceSheet(origin, rates, tuple(sorted(cliffs.items())))
+    return Rates(origin, rates, tuple(sorted(cliffs.items())))

@@ -1,12 +1,15 @@
-"""A cost, with the arithmetic behind it."""
+"""A cost, with the arithmetic behind it.
+
+The most that a call can cost, known before it leaves.
+"""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from counterfoil.money import MAX_AMOUNT
-from counterfoil.usage import Bucket, known_sum
+from counterfoil.core.money import MAX_AMOUNT, PICO_PER_USD
+from counterfoil.core.usage import Bucket, known_sum
 
 CostSource = Literal["reported", "computed", "estimated", "unknown"]
 
@@ -59,3 +62,35 @@ def total_cost(costs: Sequence[Cost]) -> Cost:
         known_sum(cost.cache_savings for cost in billed),
         known_sum(cost.notional for cost in billed),
     )
+
+
+# For a call that only its provider can price. The dearest models on sale stay under it, with a full context.
+UNPRICED_HOLD = 100 * PICO_PER_USD
+
+
+def cost_of(count: int, rate: int) -> int:
+    """Rounded up. A rate is in picodollars per million."""
+    return -(-count * rate // 1_000_000)
+
+
+class CostBound(NamedTuple):
+    fixed_cost: int  # of the input, and of whatever no limit shortens
+    output_rate: int = 0
+    output_limit: int = 0
+    lowest_limit: int = 0  # below which an answer is of no use
+    highest_limit: int = 0  # that the gateway may ask for in the client's place
+
+    @property
+    def amount(self) -> int:
+        return self.amount_for(self.output_limit)
+
+    @property
+    def least_amount(self) -> int:
+        return self.amount_for(self.lowest_limit)
+
+    def amount_for(self, output_tokens: int) -> int:
+        return self.fixed_cost + cost_of(output_tokens, self.output_rate)
+
+    def limit_within(self, room: int) -> int:
+        """For a `room` between the least amount and the whole."""
+        return min((room - self.fixed_cost) * 1_000_000 // self.output_rate, self.highest_limit)

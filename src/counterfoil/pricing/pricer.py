@@ -7,11 +7,11 @@ from functools import cached_property, lru_cache
 from types import MappingProxyType
 from typing import TYPE_CHECKING, NamedTuple
 
-from counterfoil import money
 from counterfoil.config import Prices, Provider, Target
+from counterfoil.core import money
+from counterfoil.core.usage import Bucket, SideUsage, Usage
 from counterfoil.pricing.cost import UNKNOWN, Cost
-from counterfoil.pricing.sheet import PriceSheet, Rates, rate_of
-from counterfoil.usage import Bucket, SideUsage, Usage
+from counterfoil.pricing.rates import BucketRates, Rates, rate_of
 
 if TYPE_CHECKING:
     from counterfoil.pricing.catalog import Catalog
@@ -35,7 +35,7 @@ _CACHE_SIZE = 1024
 _FREE_RATES: tuple[Bucket, ...] = ("input", "output", "web_search", "image")
 
 
-class Tariff(NamedTuple):
+class RateKey(NamedTuple):
     """Everything that decides which rates apply."""
 
     target: Target
@@ -52,29 +52,29 @@ class Pricer:
         self._find_target = find_target
         self._sheet_in_minute = lru_cache(_CACHE_SIZE)(self._build_sheet)
 
-    def sheet(self, tariff: Tariff) -> PriceSheet | None:
+    def sheet(self, rate_key: RateKey) -> Rates | None:
         # Some list prices change with the date or the time of day.
-        return self._sheet_in_minute(tariff, int(time.time()) // 60)
+        return self._sheet_in_minute(rate_key, int(time.time()) // 60)
 
     def cost(
         self,
-        tariff: Tariff,
+        rate_key: RateKey,
         usage: Usage,
         side_usage: Sequence[SideUsage] = (),
         *,
         reported: int | None = None,
         estimated: bool = False,
     ) -> Cost:
-        sheet = self.sheet(tariff)
+        sheet = self.sheet(rate_key)
         savings = None if sheet is None else sheet.cache_savings(usage)
-        if reported is not None and not tariff.target.provider.is_free:
+        if reported is not None and not rate_key.target.provider.is_free:
             return Cost(reported, "reported", cache_savings=savings)
         if sheet is None or (lines := sheet.lines(usage)) is None:
             return UNKNOWN
         for side in side_usage:
             side_sheet = sheet
             if side.model:
-                own_sheet = self.sheet(Tariff(self._find_target(tariff.target.provider, side.model), side.model))
+                own_sheet = self.sheet(RateKey(self._find_target(rate_key.target.provider, side.model), side.model))
                 estimated |= own_sheet is None
                 side_sheet = own_sheet or sheet
             if (side_lines := side_sheet.lines(side.usage, side.kind)) is None:
@@ -92,37 +92,37 @@ class Pricer:
 
         return Catalog()
 
-    def _build_sheet(self, tariff: Tariff, minute: int) -> PriceSheet | None:
-        provider = tariff.target.provider
+    def _build_sheet(self, rate_key: RateKey, minute: int) -> Rates | None:
+        provider = rate_key.target.provider
         if provider.is_free:
-            return PriceSheet("free", dict.fromkeys(_FREE_RATES, 0))
-        sheet = self._undiscounted(tariff, minute)
-        if sheet and provider.discount_percent and tariff.is_discounted:
+            return Rates("free", dict.fromkeys(_FREE_RATES, 0))
+        sheet = self._undiscounted(rate_key, minute)
+        if sheet and provider.discount_percent and rate_key.is_discounted:
             return sheet.less(provider.discount_percent)
         return sheet
 
-    def _undiscounted(self, tariff: Tariff, minute: int) -> PriceSheet | None:
-        target, when = tariff.target, datetime.fromtimestamp(minute * 60, UTC)
-        models = filter(None, (tariff.served_model, tariff.model))
-        listed = self._catalog.sheet(target, models, when, tariff.service_tier, tariff.speed)
+    def _undiscounted(self, rate_key: RateKey, minute: int) -> Rates | None:
+        target, when = rate_key.target, datetime.fromtimestamp(minute * 60, UTC)
+        models = filter(None, (rate_key.served_model, rate_key.model))
+        listed = self._catalog.sheet(target, models, when, rate_key.service_tier, rate_key.speed)
         own = _rates(target.prices)
         cliffs = ((target.long_context.above_tokens, _rates(target.long_context)),) if target.long_context else ()
         if not own and not cliffs:
             return listed
         if listed is None:
-            return PriceSheet("config", own, cliffs)
+            return Rates("config", own, cliffs)
         if "input" in own and "output" in own:
             # Token prices come from one source, or a discount on input could make cache reads the dearer kind.
-            fees: Rates = {"web_search": listed.rates["web_search"]} if "web_search" in listed.rates else {}
-            return PriceSheet("config", fees | own, cliffs)
+            fees: BucketRates = {"web_search": listed.rates["web_search"]} if "web_search" in listed.rates else {}
+            return Rates("config", fees | own, cliffs)
         listed_cliffs = [
             (size, {bucket: rate for bucket, rate in rates.items() if bucket not in own})
             for size, rates in listed.cliffs
         ]
-        return PriceSheet(f"config, then {listed.origin}", listed.rates | own, cliffs or tuple(listed_cliffs))
+        return Rates(f"config, then {listed.origin}", listed.rates | own, cliffs or tuple(listed_cliffs))
 
 
-def _rates(prices: Prices) -> Rates:
+def _rates(prices: Prices) -> BucketRates:
     return {
         bucket: rate_of(usd, per)
         for setting, (bucket, per) in _SETTINGS.items()

@@ -3,9 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from counterfoil.records.assignments import VERSION, Found, assigned_secrets
-from counterfoil.records.secret_names import Secrecy, SecretNames
-from counterfoil.records.secret_shapes import SHAPES
+from counterfoil.records.secrets import SHAPES, VERSION, Found, SecretNames, Sensitivity, assigned_secrets
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import STRING, BadJson
 
@@ -32,11 +30,11 @@ def mask(secret: str) -> str:
     return HIDDEN if len(secret) <= 8 else f"{secret[:3]}{HIDDEN}{secret[-4:]}"
 
 
-def mask_as(secrecy: Secrecy, value: str) -> str:
-    if not (secrecy and value) or (secrecy is Secrecy.IF_LONG and len(value) < _LONG):
+def mask_as(secrecy: Sensitivity, value: str) -> str:
+    if not (secrecy and value) or (secrecy is Sensitivity.IF_LONG and len(value) < _LONG):
         return value
     # Basic authentication is a password under another name.
-    return HIDDEN if secrecy is Secrecy.PASSWORD or value[:6].lower() == "basic " else mask(value)
+    return HIDDEN if secrecy is Sensitivity.PASSWORD or value[:6].lower() == "basic " else mask(value)
 
 
 def without_scraps(reply: bytes) -> bytes:
@@ -95,12 +93,12 @@ class Masker:
         if _HIDING_ESCAPE.search(data):  # or else a string has no hint that the whole lacks
             shapes = _SHAPE_HINTS
         has_logprobs = b'logprob"' in data
-        inherited = [Secrecy.NONE]  # by the members of each open list or object
-        named = paired = Secrecy.NONE
+        inherited = [Sensitivity.NONE]  # by the members of each open list or object
+        named = paired = Sensitivity.NONE
         name = ""
         for token in _TOKEN.finditer(data):
             quoted, is_name, number, opening, closing = token.groups()
-            secrecy, named = max(named, inherited[-1]), Secrecy.NONE
+            secrecy, named = max(named, inherited[-1]), Sensitivity.NONE
             if quoted:
                 text = _unquoted(quoted)
                 if is_name:
@@ -114,14 +112,14 @@ class Masker:
                     masked = self.text(text, nesting, shapes)
                 if masked != text:
                     yield token.start(), token.end(1), jsontext.dumps(masked)
-            elif number and secrecy >= Secrecy.LISTED:
+            elif number and secrecy >= Sensitivity.LISTED:
                 yield *token.span(), jsontext.dumps(mask_as(secrecy, number.decode()))
             elif opening:
                 # A tool's schema names a password without holding one.
                 inherited.append(inherited[-1] if secrecy and _SCHEMA.match(data, token.start()) else secrecy)
             elif closing and len(inherited) > 1:
                 inherited.pop()
-                paired = Secrecy.NONE
+                paired = Sensitivity.NONE
 
 
 def _lowered(data: bytes) -> str:
@@ -136,10 +134,10 @@ def _shaped(hints: Sequence[str], data: bytes, lowered: str) -> Iterator[Found]:
             position = found + 1
             if secret := shape.pattern.match(data, found):
                 position = secret.end()
-                yield *secret.span(1), Secrecy.PASSWORD if shape.is_password else Secrecy.CREDENTIAL
+                yield *secret.span(1), Sensitivity.PASSWORD if shape.is_password else Sensitivity.CREDENTIAL
 
 
-def _hidden(data: bytes, start: int, end: int, secrecy: Secrecy) -> Iterator[Edit]:
+def _hidden(data: bytes, start: int, end: int, secrecy: Sensitivity) -> Iterator[Edit]:
     secret = data[start:end].decode(errors="surrogatepass")
     if (masked := mask_as(secrecy, secret)) != secret:
         # Half an escape would break the JSON that this text may be.

@@ -4,10 +4,10 @@ from typing import Any, Literal, get_args
 
 from msgspec import Struct
 
-from counterfoil.budget import Charge
+from counterfoil.core.budget import Charge
+from counterfoil.core.usage import SideUsage, Usage
 from counterfoil.pricing.cost import Cost, total_cost
-from counterfoil.records.pieces import Piece
-from counterfoil.usage import SideUsage, Usage
+from counterfoil.records.blobs import Blob
 
 LogType = Literal["endpoint", "audit", "mcp", "web_search", "judge", "sdk"]
 Outcome = Literal["success", "failure", "error", "interrupted"]
@@ -37,7 +37,7 @@ class Caller(Struct, frozen=True, omit_defaults=True):
         return self.role == "admin"
 
 
-class Event(Struct, frozen=True, omit_defaults=True):
+class AuditEvent(Struct, frozen=True, omit_defaults=True):
     """What an audit row is about."""
 
     event_type: Literal[
@@ -72,12 +72,12 @@ class Attempt(Struct, omit_defaults=True):
 
 
 class Bodies(Struct, frozen=True, omit_defaults=True):
-    request: Piece | None = None
-    response: Piece | None = None
+    request: Blob | None = None
+    response: Blob | None = None
     sampled_out: bool = False
 
     @property
-    def pieces(self) -> list[Piece]:
+    def pieces(self) -> list[Blob]:
         return [piece for piece in (self.request, self.response) if piece]
 
 
@@ -103,7 +103,7 @@ class Record(Struct, kw_only=True, omit_defaults=True):
 
     attempts: tuple[Attempt, ...] = ()
     charge: Charge | None = None
-    event: Event | None = None
+    event: AuditEvent | None = None
     metadata: dict[str, Any] = {}
     stored_ids: tuple[str, ...] = ()  # what the provider now keeps for this key
 

@@ -11,7 +11,7 @@ from uuid import UUID
 import msgspec
 from msgspec import Meta, Struct
 
-from counterfoil.errors import HttpError
+from counterfoil.core.errors import HttpError
 
 MAX_BYTES = 2 << 20
 SERVER_KEYS = frozenset({"client_seq_gap", "policy_snapshot", "policy_snapshot_hash"})

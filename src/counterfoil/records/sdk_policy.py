@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
-from counterfoil.config.values import Switch
+from counterfoil.config.toml import Switch
 from counterfoil.records.sdk_batch import Sent
 
 Decision = Literal["clean", "breach", "blocked", "redacted"]

@@ -1,6 +1,6 @@
 """Why a job or a trial failed."""
 
-from counterfoil.errors import CounterfoilError, stack_trace
+from counterfoil.core.errors import CounterfoilError, stack_trace
 
 WORKER_LOST = "WorkerLost"
 
@@ -13,7 +13,7 @@ class RunError(CounterfoilError):
         self.error_type = error_type
 
 
-class Handover(Exception):
+class JobHandoff(Exception):
     """This worker is stopping, or has lost the job to another. The job itself has not failed."""
 
 
@@ -22,7 +22,7 @@ def as_run_error(raised: Exception) -> RunError:
         case RunError():
             return raised
         case CounterfoilError():
-            return RunError(type(raised).__name__, str(raised))
+            return RunError(raised.error_type or type(raised).__name__, str(raised))
         case OSError(strerror=str(reason)):
             return RunError("WorkerError", f"The worker's file system failed: {reason}.")
     return RunError("InternalError", f"Counterfoil failed on this job:\n{stack_trace(raised)}")

@@ -6,18 +6,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from counterfoil.clock import now_us
-from counterfoil.runs.claim import Claim
-from counterfoil.runs.errors import WORKER_LOST, Handover, RunError, as_run_error
+from counterfoil.core.clock import now_us
+from counterfoil.runs import status as history
+from counterfoil.runs.context import WorkerContext, logger_of
+from counterfoil.runs.errors import WORKER_LOST, JobHandoff, RunError, as_run_error
+from counterfoil.runs.lease import JobLease
 from counterfoil.runs.materialize import materialize
-from counterfoil.runs.order import Order
-from counterfoil.runs.publishing import Publishing
+from counterfoil.runs.publishing import ArtifactPublisher
+from counterfoil.runs.spec import JobSpec
 from counterfoil.runs.trials import Trials
-from counterfoil.runs.workshop import Workshop, logger_of
-from counterfoil.services.jobs import history
-from counterfoil.store.jobs.events import events_of
-from counterfoil.store.jobs.removal import JobRemoval
-from counterfoil.store.jobs.rows import Status
+from counterfoil.store.jobs.purge import JobPurger
+from counterfoil.store.jobs.rows import Status, events_of
 
 MAX_LOST_WORKERS = 3
 
@@ -25,12 +24,12 @@ MAX_LOST_WORKERS = 3
 class JobRun:
     """A job that another worker began goes on from where its events and its trials say that it stood."""
 
-    def __init__(self, shop: Workshop, claim: Claim) -> None:
-        self._shop = shop
+    def __init__(self, worker: WorkerContext, claim: JobLease) -> None:
+        self._worker = worker
         self._claim = claim
-        self._folder = shop.folder / claim.job.id
-        self._publishing = Publishing(shop, claim, self._folder / "job")
-        self._trials = Trials(shop, claim, self._publishing)
+        self._folder = worker.folder / claim.job.id
+        self._publishing = ArtifactPublisher(worker, claim, self._folder / "job")
+        self._trials = Trials(worker, claim, self._publishing)
         self._log = logger_of(claim.job)
         events = claim.write(lambda connection: events_of(connection, claim.job.id))
         self._states = {event.data["phase"]: event.data["state"] for event in events}
@@ -46,11 +45,11 @@ class JobRun:
         except RunError as unsaved:
             self._log.warning("The artifacts were not saved, and stay in %s.", self._folder)
             status = "cancelled" if status == "cancelled" else "failed"
-            error = self._shop.storable(f"{error or ''} The artifacts were not saved. {unsaved}".strip())
+            error = self._worker.storable(f"{error or ''} The artifacts were not saved. {unsaved}".strip())
         job = self._claim.write(lambda connection: history.finish(connection, self._claim.job.id, status, error))
         self._log.info("The job has ended: %s.", job.status)
         if job.absence:
-            JobRemoval(self._shop.desk.database, self._shop.desk.data_dir).carry_out()
+            JobPurger(self._worker.context.database, self._worker.context.data_dir).carry_out()
 
     def _failure_of_work(self) -> RunError | None:
         try:
@@ -58,7 +57,7 @@ class JobRun:
             if not self._trials.have_all_ended():  # else it needs no key and no archive, which may both have lapsed
                 self._work()
             self._trials.raise_for_failures()
-        except Handover:
+        except JobHandoff:
             raise
         except Exception as raised:  # noqa: BLE001 - whatever ends a job, it gets its artifacts and its `done`
             return as_run_error(raised)
@@ -69,7 +68,7 @@ class JobRun:
             order = self._order()
             findings["model_key_leased"] = any(agent.protocols for agent in order.agents)
         with self._phase("materialize"):
-            tasks = materialize(self._shop, self._claim, order, self._folder / f"tasks-{self._claim.job.delivery}")
+            tasks = materialize(self._worker, self._claim, order, self._folder / f"tasks-{self._claim.job.delivery}")
             self._trials.plan(order, list(tasks))
         self._trials.run(order, tasks)
 
@@ -82,16 +81,16 @@ class JobRun:
         if self._claim.job.lost_workers >= MAX_LOST_WORKERS:
             raise RunError(WORKER_LOST, f"{MAX_LOST_WORKERS} workers were lost while they ran this job.")
 
-    def _order(self) -> Order:
+    def _order(self) -> JobSpec:
         """If its submitter may still have it run."""
-        job, keyring = self._claim.job, self._shop.keyring
+        job, access_cache = self._claim.job, self._worker.access_cache
         self._claim.check()
-        self._claim.patiently(keyring.refresh)
-        grant = keyring.grants.by_key_id.get(job.key_id)
-        if not grant or not grant.key.is_active or (grant.key.expires_us or 2**62) <= now_us():
+        self._claim.with_retry(access_cache.refresh)
+        principal = access_cache.principals.by_key_id.get(job.key_id)
+        if not principal or not principal.key.is_active or (principal.key.expires_us or 2**62) <= now_us():
             raise RunError("KeyLapsed", "The key that submitted this job was revoked or stopped, or has expired.")
         assert job.sealed_order is not None  # it is kept until the job has ended
-        return Order.unsealed(job.sealed_order, self._shop.secret)
+        return JobSpec.unsealed(job.sealed_order, self._worker.secret)
 
     def _publish(self, status: Status, error: str | None) -> None:
         with self._phase("artifacts", after_failure=status != "succeeded"):
@@ -102,7 +101,7 @@ class JobRun:
     def _ending(self, failure: RunError | None) -> tuple[Status, str | None]:
         if self._claim.job.cancelled_us:
             return "cancelled", None
-        return ("failed", self._shop.storable(str(failure))) if failure else ("succeeded", None)
+        return ("failed", self._worker.storable(str(failure))) if failure else ("succeeded", None)
 
     @contextmanager
     def _phase(self, name: str, **details: object) -> Iterator[dict[str, object]]:
@@ -112,7 +111,7 @@ class JobRun:
             self._claim.tell(name, "started", **details)
         try:
             yield details
-        except Handover:
+        except JobHandoff:
             raise
         except Exception as raised:
             error = as_run_error(raised)

@@ -5,8 +5,8 @@ from urllib.parse import urlsplit
 from msgspec.structs import replace
 
 from counterfoil.config.types import PROTOCOL_NAMES
-from counterfoil.gateway.routing import Router
-from counterfoil.runs.order import AgentOrder
+from counterfoil.routing.router import Router
+from counterfoil.runs.spec import AgentSpec
 from counterfoil.wire.translate import carrier_for
 
 _HARBORS_PREFIXES = ("openai", "anthropic")
@@ -16,7 +16,7 @@ class Models:
     def __init__(self, router: Router) -> None:
         self.router = router
 
-    def resolved(self, agent: AgentOrder) -> AgentOrder:
+    def resolved(self, agent: AgentSpec) -> AgentSpec:
         """An agent that names no model may still call any."""
         model, providers = agent.model and self._at_the_gateway(agent.model), self.router.config.providers
         if model:

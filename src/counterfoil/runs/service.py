@@ -1,27 +1,118 @@
-"""The parts of agent runs that a server has."""
+"""Finding, listing and cancelling the jobs that a caller may see.
 
-from typing import get_args
+The files that a job has left.
+"""
 
-from counterfoil.gateway.routing import Router
-from counterfoil.runs.dispatcher import Dispatcher
-from counterfoil.runs.feeds import Feeds
-from counterfoil.runs.models import Models
-from counterfoil.runs.workshop import Workshop
-from counterfoil.store.jobs.rows import Status, count_by_status
+import tarfile
+import zlib
+from collections.abc import Iterator
+
+from counterfoil.access import scope
+from counterfoil.access.context import ServiceContext
+from counterfoil.core.clock import now_us
+from counterfoil.core.errors import HttpError
+from counterfoil.runs import status
+from counterfoil.runs.schemas import JobQuery
+from counterfoil.runs.status import status_of
+from counterfoil.store.database import Connection
+from counterfoil.store.jobs.artifacts import ArtifactStore
+from counterfoil.store.jobs.purge import JobPurger
+from counterfoil.store.jobs.rows import Job, Kind, change_job, find_job, lock_jobs, newest_jobs
+from counterfoil.store.jobs.trial_keys import end_leases
+from counterfoil.wire.jsontext import JsonObject
 
 
-class Runs:
-    def __init__(self, shop: Workshop, router: Router) -> None:
-        self.shop = shop
-        self.models = Models(router)
-        self.dispatcher = Dispatcher(shop, is_worker=shop.settings.serve_runs_jobs)
-        self.feeds = Feeds(shop.desk.database, router.config.timeouts.keepalive_seconds)
+class JobService:
+    def __init__(self, context: ServiceContext) -> None:
+        self._context = context
 
-    def leave(self) -> None:
-        """Before the gateway stops, or running agents would fail for want of it."""
-        self.dispatcher.leave()
-        self.feeds.close()
+    def find(self, job_id: str) -> Job:
+        with self._context.database.read() as connection:
+            return self._find(connection, job_id)
 
-    def count_by_status(self) -> dict[str, int]:
-        with self.shop.desk.database.read() as connection:
-            return dict.fromkeys(get_args(Status), 0) | count_by_status(connection)
+    def status(self, job_id: str) -> JsonObject:
+        with self._context.database.snapshot() as connection:
+            return status_of(connection, self._find(connection, job_id))
+
+    def listing(self, query: JobQuery, kind: Kind | None = None, job_id: str | None = None) -> JsonObject:
+        wanted = {"id": job_id, "kind": kind, "status": query.status, "correlation_id": query.correlation_id}
+        equal = {name: value for name, value in wanted.items() if value} | scope.own(self._context.caller)
+        with self._context.database.snapshot() as connection:
+            jobs, total = newest_jobs(connection, query.page_size, (query.page - 1) * query.page_size, **equal)
+            items = [status_of(connection, job, with_trials=False) for job in jobs]
+        return {"items": items, "total": total, "page": query.page, "page_size": query.page_size}
+
+    def cancel(self, job_id: str) -> JsonObject:
+        """Its keys stop at once. A job that is running then saves its artifacts, and ends."""
+        with self._context.database.write() as connection:
+            lock_jobs(connection)
+            job = self._find(connection, job_id)
+            if job.status in ("succeeded", "failed"):
+                raise HttpError(409, "job_ended", f"The job has {job.status} already.")
+            if job.cancelled_us is None:
+                self._cancel(connection, job)
+        self._context.on_change()
+        JobPurger(self._context.database, self._context.data_dir).carry_out()
+        return self.status(job_id)
+
+    def _cancel(self, connection: Connection, job: Job) -> None:
+        change_job(connection, job.id, cancelled_us=now_us())
+        end_leases(connection, job.id)
+        if job.status == "queued":
+            status.tell(connection, job.id, "admission", "failed", error_type=status.CANCELLED)
+            status.finish(connection, job.id, "cancelled", None)
+        status.audit(self._context, connection, job, "cancel")
+
+    def _find(self, connection: Connection, job_id: str) -> Job:
+        if job := job_id.isprintable() and find_job(connection, id=job_id, **scope.own(self._context.caller)):
+            return job
+        raise HttpError(404, "job_not_found", "There is no job with that id.")
+
+
+_GZIP = 31  # zlib's name for that wrapping
+
+
+class Artifacts:
+    def __init__(self, context: ServiceContext, job_id: str) -> None:
+        self._context = context
+        self._job = job = JobService(context).find(job_id)
+        if job.absence:
+            raise HttpError(410, f"artifacts_{job.absence}", f"The artifacts of this job are gone: {job.absence}.")
+        self._artifact_store = ArtifactStore(job.shelf, context.data_dir)
+        self._sizes = self._artifact_store.sizes(job.id)
+
+    def listing(self) -> JsonObject:
+        """While the job runs, those of the trials that have ended."""
+        files = [{"path": path, "size": size} for path, size in self._sizes.items()]
+        return {"job_id": self._job.id, "is_complete": self._job.finished_us is not None, "files": files}
+
+    def one(self, path: str) -> Iterator[bytes]:
+        if path not in self._sizes:
+            raise HttpError(404, "artifact_not_found", "The job has no such file.")
+        self._note_reader()
+        return self._artifact_store.chunks(f"{self._job.id}/{path}")
+
+    def as_tar_gz(self) -> Iterator[bytes]:
+        if self._job.finished_us is None:
+            raise HttpError(409, "job_not_ended", "The job has not ended, so its artifacts are not complete.")
+        self._note_reader()
+        return _compressed(self._tar(self._job.finished_us // 10**6))
+
+    def _tar(self, modified: int) -> Iterator[bytes]:
+        for path, size in self._sizes.items():
+            entry = tarfile.TarInfo(f"{self._job.id}/{path}")
+            entry.size, entry.mtime = size, modified
+            yield entry.tobuf()
+            yield from self._artifact_store.chunks(entry.name)
+            yield bytes(-size % tarfile.BLOCKSIZE)
+        yield bytes(2 * tarfile.BLOCKSIZE)
+
+    def _note_reader(self) -> None:
+        if self._context.caller.member_id != self._job.member_id:
+            self._context.announce("job", "export", self._job.id)
+
+
+def _compressed(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    compressor = zlib.compressobj(wbits=_GZIP)
+    yield from filter(None, map(compressor.compress, chunks))
+    yield compressor.flush()

@@ -1,29 +1,45 @@
-"""Takes jobs in."""
+"""Takes jobs in.
 
+Takes in a task archive, for jobs to name.
+"""
+
+import asyncio
+import hashlib
 import secrets
+import tempfile
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from pathlib import Path
 
 import msgspec
 from pydantic import BaseModel
 
-from counterfoil import money
-from counterfoil.access.model_rule import ModelRule
-from counterfoil.clock import now_us
-from counterfoil.errors import ConfigError, HttpError
-from counterfoil.gateway.visit import MAX_LABEL, Visit
+from counterfoil.access import scope
+from counterfoil.access.admission import ModelAllowlist
+from counterfoil.access.context import ServiceContext
+from counterfoil.core import money
+from counterfoil.core.clock import now_us
+from counterfoil.core.errors import ConfigError, HttpError
+from counterfoil.gateway.visit import MAX_LABEL, RequestInfo
+from counterfoil.runs import status
+from counterfoil.runs.context import WorkerContext
 from counterfoil.runs.harbor.tasks import DEFAULT_AGENT
 from counterfoil.runs.models import Models
-from counterfoil.runs.order import AgentOrder, Order
-from counterfoil.runs.workshop import Workshop
-from counterfoil.services import scope
-from counterfoil.services.desk import Desk
-from counterfoil.services.jobs import history
-from counterfoil.services.jobs.jobs import JobService
-from counterfoil.services.jobs.shapes import UPLOADED, AgentRun, ExecuteTasks, Rerun
-from counterfoil.services.jobs.views import ticket
+from counterfoil.runs.schemas import UPLOADED, AgentRun, ExecuteTasks, Rerun
+from counterfoil.runs.service import JobService
+from counterfoil.runs.spec import AgentSpec, JobSpec
+from counterfoil.runs.status import ticket
 from counterfoil.store.database import Connection
-from counterfoil.store.jobs.archives import find_archive, note_use
+from counterfoil.store.jobs.artifacts import (
+    Archive,
+    ArtifactStore,
+    ArtifactStoreUnavailable,
+    bytes_uploaded,
+    find_archive,
+    note_use,
+    save_archive,
+)
 from counterfoil.store.jobs.rows import Job, Kind, TrialRow, add_job, find_job, lock_jobs, newest_jobs, trials_of
 from counterfoil.wire.jsontext import JsonObject
 
@@ -34,28 +50,28 @@ _ID_PREFIXES = {"agent": "agent-run", "harbor": "harbor-job"}
 @dataclass(frozen=True)
 class _Request:
     kind: Kind
-    order: Order
+    order: JobSpec
     task_slug: str | None
     budget: int | None
     text: str  # tells whether a repeated request is the same
 
 
 class Submission:
-    def __init__(self, shop: Workshop, models: Models, desk: Desk, visit: Visit) -> None:
-        self._shop = shop
+    def __init__(self, worker: WorkerContext, models: Models, context: ServiceContext, info: RequestInfo) -> None:
+        self._worker = worker
         self._models = models
-        self._desk = desk
-        self._visit = visit
+        self._context = context
+        self._info = info
 
     def agent_run(self, run: AgentRun) -> JsonObject:
         name = run.harbor_agent or DEFAULT_AGENT
-        agents = (AgentOrder(name, name, run.model),)
-        order = Order(agents=agents, instruction=run.instruction, timeout_sec=run.timeout_sec)
+        agents = (AgentSpec(name, name, run.model),)
+        order = JobSpec(agents=agents, instruction=run.instruction, timeout_sec=run.timeout_sec)
         return self._enqueue(_Request("agent", order, None, _amount(run.budget_usd), _text(run)))
 
     def execute_tasks(self, wanted: ExecuteTasks) -> JsonObject:
-        order = Order(
-            agents=tuple(AgentOrder(agent.name, agent.harbor_agent, agent.model) for agent in wanted.agents),
+        order = JobSpec(
+            agents=tuple(AgentSpec(agent.name, agent.harbor_agent, agent.model) for agent in wanted.agents),
             archive_url=wanted.metadata.task_archive_url,
             tasks=tuple(wanted.tasks or ()),
             attempts=wanted.n_attempts,
@@ -68,9 +84,9 @@ class Submission:
 
     def rerun(self, job_id: str, rerun: Rerun) -> JsonObject:
         """A new job, with the old one's caps and correlation id unless the request has its own."""
-        job = JobService(self._desk).find(job_id)
+        job = JobService(self._context).find(job_id)
         order = self._order_of(job)
-        with self._desk.database.read() as connection:
+        with self._context.database.read() as connection:
             trials = trials_of(connection, job.id)
         if trials:
             failures = tuple((each.task, each.name, each.attempt) for each in trials if _has_failed(each, rerun))
@@ -80,33 +96,36 @@ class Submission:
         if "trial_budget_usd" in rerun.model_fields_set:
             order = msgspec.structs.replace(order, trial_budget=_amount(rerun.trial_budget_usd))
         budget = _amount(rerun.budget_usd) if "budget_usd" in rerun.model_fields_set else job.budget
-        if not self._visit.headers.get("x-correlation-id"):
-            self._visit.correlate(job.correlation_id)
+        if not self._info.headers.get("x-correlation-id"):
+            self._info.correlate(job.correlation_id)
         return self._enqueue(_Request(job.kind, order, job.task_slug, budget, job.id + _text(rerun)))
 
-    def _order_of(self, job: Job) -> Order:
+    def _order_of(self, job: Job) -> JobSpec:
         if job.finished_us is None:
             raise HttpError(409, "job_not_ended", "The job has not ended, so its failures are not known.")
         if job.absence or job.sealed_order is None:
             raise HttpError(410, f"job_{job.absence}", f"What this job was to do is gone: {job.absence}.")
         try:
-            return Order.unsealed(job.sealed_order, self._shop.secret)
+            return JobSpec.unsealed(job.sealed_order, self._worker.secret)
         except ConfigError as error:
             raise HttpError(410, "job_unreadable", str(error)) from None
 
     def _enqueue(self, request: _Request) -> JsonObject:
-        if self._shop.settings.serve_runs_jobs:
-            self._shop.harbor.check_installed()
+        if self._worker.settings.serve_runs_jobs:
+            self._worker.harbor.check_installed()
         agents = tuple(map(self._models.resolved, request.order.agents))
         self._check_models(agents)
         request = replace(request, order=msgspec.structs.replace(request.order, agents=agents))
-        with self._desk.database.write() as connection:
+        with self._context.database.write() as connection:
             lock_jobs(connection)
             return ticket(self._earlier(connection, request) or self._add(connection, request))
 
-    def _check_models(self, agents: tuple[AgentOrder, ...]) -> None:
-        grant, rule = self._shop.keyring.grants.by_key_id.get(self._desk.caller.key_id), ModelRule(self._models.router)
-        if grant and (allowed := grant.key.allowed_models) is not None:
+    def _check_models(self, agents: tuple[AgentSpec, ...]) -> None:
+        principal, rule = (
+            self._worker.access_cache.principals.by_key_id.get(self._context.caller.key_id),
+            ModelAllowlist(self._models.router),
+        )
+        if principal and (allowed := principal.key.allowed_models) is not None:
             for model in filter(None, (agent.gateway_model for agent in agents)):
                 if not rule.allows(allowed, model):
                     raise HttpError(403, "model_not_allowed", f"This key may not use `{model}`.", param="model")
@@ -114,19 +133,19 @@ class Submission:
     def _earlier(self, connection: Connection, request: _Request) -> Job | None:
         if (idempotency_key := self._idempotency_key()) is None:
             return None
-        job = find_job(connection, key_id=self._desk.caller.key_id, idempotency_key=idempotency_key)
-        if job and job.fingerprint != self._shop.secret.fingerprint(request.text):
+        job = find_job(connection, key_id=self._context.caller.key_id, idempotency_key=idempotency_key)
+        if job and job.fingerprint != self._worker.secret.fingerprint(request.text):
             message = f"This `Idempotency-Key` was used for another request, which became {job.id}."
             raise HttpError(409, "idempotency_key_reused", message)
         return job
 
     def _idempotency_key(self) -> str | None:
-        if len(given := self._visit.headers.get("idempotency-key", "")) > MAX_LABEL:
+        if len(given := self._info.headers.get("idempotency-key", "")) > MAX_LABEL:
             raise HttpError(400, "invalid_header", f"`Idempotency-Key` may be up to {MAX_LABEL} characters.")
-        return self._shop.secret.fingerprint(given) if given else None
+        return self._worker.secret.fingerprint(given) if given else None
 
     def _add(self, connection: Connection, request: _Request) -> Job:
-        caller, gate, secret = self._desk.caller, self._desk.scribe.gate, self._shop.secret
+        caller, privacy, secret = self._context.caller, self._context.audit_records.privacy, self._worker.secret
         if newest_jobs(connection, 0, 0, workspace_id=caller.workspace_id, status="queued")[1] >= MAX_QUEUED:
             raise HttpError(429, "queue_full", f"A workspace may have up to {MAX_QUEUED:,} jobs waiting.")
         job = add_job(
@@ -136,27 +155,27 @@ class Submission:
             workspace_id=caller.workspace_id,
             member_id=caller.member_id,
             key_id=caller.key_id,
-            correlation_id=gate.text(self._visit.labels.correlation_id),
-            otel_trace_id=self._visit.otel_trace_id,
+            correlation_id=privacy.text(self._info.labels.correlation_id),
+            otel_trace_id=self._info.otel_trace_id,
             idempotency_key=self._idempotency_key(),
             fingerprint=secret.fingerprint(request.text),
             sealed_order=request.order.sealed(secret),
-            task_slug=gate.label(request.task_slug),
+            task_slug=privacy.label(request.task_slug),
             archive_id=self._upload_for(connection, request.order.archive_url or ""),
             budget=request.budget,
             status="queued",
             created_us=now_us(),
-            shelf=self._shop.settings.artifacts,
+            shelf=self._worker.settings.artifacts,
         )
-        history.tell(connection, job.id, "admission", "started")
-        history.audit(self._desk, connection, job, "submit", budget_usd=money.to_usd(job.budget))
+        status.tell(connection, job.id, "admission", "started")
+        status.audit(self._context, connection, job, "submit", budget_usd=money.to_usd(job.budget))
         return job
 
     def _upload_for(self, connection: Connection, url: str) -> str | None:
         if not url.startswith(UPLOADED):
             return None
         archive = find_archive(connection, url.removeprefix(UPLOADED))
-        if archive is None or not scope.own(self._desk.caller).items() <= vars(archive).items():
+        if archive is None or not scope.own(self._context.caller).items() <= vars(archive).items():
             message = "No archive of yours has that URL. It may have expired: upload it again."
             raise HttpError(422, "archive_not_found", message, param="metadata")
         note_use(connection, archive.id)
@@ -173,3 +192,44 @@ def _amount(usd: Decimal | None) -> int | None:
 
 def _text(body: BaseModel) -> str:
     return body.model_dump_json(exclude_defaults=True)
+
+
+_FULL_ARCHIVES_PER_MEMBER = 20
+
+
+async def take_upload(worker: WorkerContext, context: ServiceContext, body: AsyncIterator[bytes]) -> JsonObject:
+    """The same bytes from the same key get the same URL, so a repeated submission is the same request."""
+    digest, limit_mb = hashlib.sha256(), worker.settings.max_archive_mb
+    try:
+        worker.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=worker.folder, prefix="upload-") as file:
+            async for piece in body:
+                if file.tell() + len(piece) > limit_mb << 20:
+                    raise HttpError(413, "request_too_large", f"An archive may be up to {limit_mb} MiB.")
+                digest.update(piece)
+                file.write(piece)
+            file.flush()
+            if not (size := file.tell()):
+                raise HttpError(422, "invalid_request", "The request body must be the archive: a tar.gz or a zip.")
+            name = f"archive-{worker.secret.fingerprint(f'{context.caller.key_id} {digest.hexdigest()}')}"
+            assert context.caller.member_id is not None
+            archive = Archive(
+                name, context.caller.member_id, context.caller.key_id, size, worker.settings.artifacts, now_us()
+            )
+            await asyncio.to_thread(_keep, context, archive, Path(file.name), limit_mb * _FULL_ARCHIVES_PER_MEMBER)
+    except OSError as error:
+        raise ArtifactStoreUnavailable(error) from error
+    return {"task_archive_url": UPLOADED + name, "size": size, "sha256": digest.hexdigest()}
+
+
+def _keep(context: ServiceContext, archive: Archive, file: Path, allowance_mb: int) -> None:
+    with context.database.read() as connection:
+        earlier, held = find_archive(connection, archive.id), bytes_uploaded(connection, archive.member_id)
+    if earlier is None:
+        if held + archive.size > allowance_mb << 20:
+            message = f"A member's archives may take up {allowance_mb:,} MiB. Each expires a week after its last use."
+            raise HttpError(429, "too_many_archives", message)
+        ArtifactStore(archive.shelf, context.data_dir).put(file, archive.id)
+    with context.database.write() as connection:
+        save_archive(connection, replace(earlier, used_us=archive.used_us) if earlier else archive)
+        context.audit(connection, "archive", "create", archive.id, size=archive.size)

@@ -6,31 +6,31 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
-from counterfoil.clock import now_us
-from counterfoil.runs.claim import Claim
-from counterfoil.runs.errors import WORKER_LOST, Handover, RunError, as_run_error
+from counterfoil.core.clock import now_us
+from counterfoil.runs import status as history
+from counterfoil.runs.context import WorkerContext
+from counterfoil.runs.errors import WORKER_LOST, JobHandoff, RunError, as_run_error
 from counterfoil.runs.harbor.trial import Outcome, Trial
-from counterfoil.runs.leasing import leased_key, spending_of
-from counterfoil.runs.order import Order
-from counterfoil.runs.publishing import Publishing
-from counterfoil.runs.workshop import Workshop
-from counterfoil.services.jobs import history
-from counterfoil.services.jobs.shapes import MAX_TRIALS
+from counterfoil.runs.lease import JobLease
+from counterfoil.runs.publishing import ArtifactPublisher
+from counterfoil.runs.schemas import MAX_TRIALS
+from counterfoil.runs.spec import JobSpec
+from counterfoil.runs.trial_keys import leased_key, spending_of
 from counterfoil.store.database import Connection
 from counterfoil.store.jobs.rows import TrialRow, add_trials, save_trial, trials_of
-from counterfoil.tracing.trials import TrialTrace
+from counterfoil.tracing.spans import TrialTrace
 
 _INTERRUPTED = "Its worker stopped after it had called a model, so it was not run again. A rerun of the job does that."
 
 
 class Trials:
-    def __init__(self, shop: Workshop, claim: Claim, publishing: Publishing) -> None:
-        self._shop = shop
+    def __init__(self, worker: WorkerContext, claim: JobLease, publishing: ArtifactPublisher) -> None:
+        self._worker = worker
         self._claim = claim
         self._publishing = publishing
         self._count = len(self._rows())
 
-    def plan(self, order: Order, tasks: Sequence[str]) -> None:
+    def plan(self, order: JobSpec, tasks: Sequence[str]) -> None:
         if self._count:
             return
         if (wanted := len(order.only) or len(tasks) * len(order.agents) * order.attempts) > MAX_TRIALS:
@@ -48,15 +48,15 @@ class Trials:
     def recover(self) -> None:
         """Of those that an earlier worker left running, only one that has spent nothing is run again."""
         for row in self._rows("running"):
-            if spending_of(self._shop, self._claim, row.id).has_called:
-                self._publishing.shelve(row)
+            if spending_of(self._worker, self._claim, row.id).has_called:
+                self._publishing.upload(row)
                 self._save(_failed(row, RunError(WORKER_LOST, _INTERRUPTED)), "failed", error_type=WORKER_LOST)
             else:
                 self._publishing.discard(row)
                 self._save(replace(row, status="queued", started_us=None), "failed", error_type=WORKER_LOST)
 
-    def run(self, order: Order, tasks: Mapping[str, Path]) -> None:
-        with ThreadPoolExecutor(min(order.concurrency, self._shop.settings.max_concurrent_trials)) as pool:
+    def run(self, order: JobSpec, tasks: Mapping[str, Path]) -> None:
+        with ThreadPoolExecutor(min(order.concurrency, self._worker.settings.max_concurrent_trials)) as pool:
             for _ in pool.map(lambda row: self._run(row, order, tasks), self._rows("queued")):
                 pass
 
@@ -71,25 +71,25 @@ class Trials:
             raise RunError(first.error_type or "", f"{tally if self._count > 1 else ''}{first.error}")
 
     def call_off_the_rest(self) -> None:
-        def call_off(connection: Connection) -> None:
+        def cancel(connection: Connection) -> None:
             for row in trials_of(connection, self._claim.job.id):
                 if row.finished_us is None:
                     save_trial(connection, replace(row, status="cancelled"))
 
-        self._claim.write(call_off)
+        self._claim.write(cancel)
 
-    def _run(self, row: TrialRow, order: Order, tasks: Mapping[str, Path]) -> None:
+    def _run(self, row: TrialRow, order: JobSpec, tasks: Mapping[str, Path]) -> None:
         self._claim.check()
         row = replace(row, status="running", started_us=now_us())
         self._save(row, "started")
         try:
             row, phases = self._attempt(row, order, tasks)
-        except Handover:
+        except JobHandoff:
             raise
         except Exception as raised:  # noqa: BLE001 - it is this trial's ending, and the others go on
             row, phases = _failed(row, as_run_error(raised)), {}
         finally:
-            self._publishing.shelve(row)
+            self._publishing.upload(row)
         assert row.started_us and row.finished_us
         ending: dict[str, object] = {"duration_ms": (row.finished_us - row.started_us) // 1000}
         if row.error_type:
@@ -99,14 +99,14 @@ class Trials:
         self._trace(row, phases)
 
     def _attempt(
-        self, row: TrialRow, order: Order, tasks: Mapping[str, Path]
+        self, row: TrialRow, order: JobSpec, tasks: Mapping[str, Path]
     ) -> tuple[TrialRow, Mapping[str, tuple[int, int]]]:
-        shop, claim, agent = self._shop, self._claim, next(each for each in order.agents if each.name == row.name)
+        worker, claim, agent = self._worker, self._claim, next(each for each in order.agents if each.name == row.name)
         if row.task not in tasks:
             raise RunError("TaskNotFound", f"The archive no longer holds the task `{row.task}`.")
         if agent.harbor_agent == "oracle" and order.instruction is not None:
             raise RunError("NoSolution", "`oracle` runs a task's own solution, and an instruction has none.")
-        with leased_key(shop, claim, row.id, order.trial_budget, is_wanted=bool(agent.protocols)) as key:
+        with leased_key(worker, claim, row.id, order.trial_budget, is_wanted=bool(agent.protocols)) as key:
             trial = Trial(
                 task=tasks[row.task],
                 folder=self._publishing.folder_of(row),
@@ -114,14 +114,14 @@ class Trials:
                 model=agent.gateway_model,
                 protocols=agent.protocols,
                 key=key,
-                gateway_url=claim.patiently(shop.gateway_url),
+                gateway_url=claim.with_retry(worker.gateway_url),
                 correlation_id=claim.job.correlation_id,
                 job_id=claim.job.id,
                 timeout_sec=order.timeout_sec,
                 accept_host_tools=order.accept_host_tools,
                 verify=order.instruction is None,
             )
-            outcome = shop.harbor.run(trial, claim.stop)
+            outcome = worker.harbor.run(trial, claim.stop)
         if outcome.error_type:
             claim.check_held()
         return self._judged(row, outcome, key), outcome.phases
@@ -131,9 +131,9 @@ class Trials:
         row = replace(row, reward=outcome.reward, rewards=rewards, sandbox=outcome.sandbox)
         row, failure = replace(row, status="succeeded", finished_us=now_us()), None
         if outcome.error_type:
-            failure = RunError(outcome.error_type, self._shop.storable(outcome.error or "", key))
+            failure = RunError(outcome.error_type, self._worker.storable(outcome.error or "", key))
         if key:
-            spending = spending_of(self._shop, self._claim, row.id)
+            spending = spending_of(self._worker, self._claim, row.id)
             row = replace(row, stopped_by_budget=bool(spending.refusal), clamped=spending.was_clamped)
             if spending.refusal and (failure or not row.reward):
                 failure = RunError("BudgetExceeded", spending.refusal)
@@ -150,20 +150,20 @@ class Trials:
             about |= {"index": row.number, "of": self._count}
 
         def save(connection: Connection) -> None:
-            save_trial(connection, replace(row, error=row.error and self._shop.storable(row.error)))
+            save_trial(connection, replace(row, error=row.error and self._worker.storable(row.error)))
             history.tell(connection, job.id, "agent", state, **about, **details)
 
         self._claim.write(save)
 
     def _trace(self, row: TrialRow, phases: Mapping[str, tuple[int, int]]) -> None:
         job = self._claim.job
-        grant = self._shop.keyring.grants.by_key_id.get(job.key_id)
+        principal = self._worker.access_cache.principals.by_key_id.get(job.key_id)
         assert row.started_us and row.finished_us
         trace = TrialTrace(
             job_id=job.id,
             correlation_id=job.correlation_id,
             member_id=job.member_id,
-            member_name=(grant and grant.caller.member_name) or "",
+            member_name=(principal and principal.caller.member_name) or "",
             otel_trace_id=job.otel_trace_id,
             trial_id=row.id,
             agent=row.name,
@@ -175,7 +175,7 @@ class Trials:
             reward=row.reward,
             error_type=row.error_type,
         )
-        self._shop.trace(trace)
+        self._worker.trace(trace)
 
     def _rows(self, status: str | None = None) -> list[TrialRow]:
         rows = self._claim.write(lambda connection: trials_of(connection, self._claim.job.id))

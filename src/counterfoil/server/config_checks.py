@@ -3,12 +3,11 @@
 import logging
 
 from counterfoil.config import Config
-from counterfoil.errors import ConfigError
-from counterfoil.gateway.http_upstream import check_proxies
+from counterfoil.core.errors import ConfigError
 from counterfoil.pricing.catalog import find_listing
 from counterfoil.server.listener import refuse_loops
-from counterfoil.server.options import Options
-from counterfoil.server.ports import Ports
+from counterfoil.server.options import Options, Ports
+from counterfoil.upstream.aiohttp_client import check_proxies
 
 logger = logging.getLogger(__name__)
 

@@ -1,16 +1,23 @@
-"""The listening socket, and uvicorn on it."""
+"""The first signal lets open calls end. The second cuts them off.
+
+The certificate that a server shows.
+
+The listening socket, and uvicorn on it.
+"""
 
 import asyncio
 import errno
 import logging
 import re
 import resource
+import signal
 import socket
 import ssl
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from typing import TypeVar
+from pathlib import Path
+from typing import NoReturn, TypeVar
 from urllib.parse import urlsplit
 
 import uvicorn
@@ -18,12 +25,76 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.server import ServerState
 
 from counterfoil.config import Config
-from counterfoil.errors import ConfigError
+from counterfoil.core.errors import ConfigError
 from counterfoil.gateway.client import Receive, Send
 from counterfoil.gateway.visit import Scope
-from counterfoil.server.stopping import Stopping
 
 logger = logging.getLogger(__name__)
+
+SHORT_GRACE_SECONDS = 3
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+HURRY_SIGNAL = signal.SIGUSR1
+
+
+class Shutdown:
+    def __init__(self, grace_seconds: float = SHORT_GRACE_SECONDS) -> None:
+        self.grace_seconds = grace_seconds
+        self.asked = asyncio.Event()
+        self.is_hurried = False
+
+    def heed_signals(self, *, is_supervised: bool = False) -> None:
+        """Ctrl-C reaches a worker twice, from the terminal and from its supervisor, so there the supervisor counts."""
+        loop = asyncio.get_running_loop()
+        for number in STOP_SIGNALS:
+            loop.add_signal_handler(number, self.asked.set if is_supervised else self._count_signal)
+        if is_supervised:
+            loop.add_signal_handler(HURRY_SIGNAL, self._hurry)
+
+    def _count_signal(self) -> None:
+        self.is_hurried = self.asked.is_set()
+        self.asked.set()
+
+    def _hurry(self) -> None:
+        self.is_hurried = True
+        self.asked.set()
+
+    async def greet_and_wait(self, greeting: str) -> None:
+        self.heed_signals()
+        print(greeting, flush=True)
+        await self.asked.wait()
+
+
+def tls_context(cert: Path | None, key: Path | None) -> ssl.SSLContext | None:
+    if cert is None and key is None:
+        return None
+    if cert is None or key is None:
+        raise ConfigError("--tls-cert and --tls-key: give both. They may name the same file.")
+    _check_pem("--tls-cert", cert, "CERTIFICATE")
+    _check_pem("--tls-key", key, "PRIVATE KEY")
+
+    def refuse_to_ask() -> NoReturn:
+        raise ConfigError(f"--tls-key: {key} needs a password. Give a key that has none.")
+
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.set_alpn_protocols(["http/1.1"])
+    try:
+        context.load_cert_chain(cert, key, refuse_to_ask)
+    except ssl.SSLError as error:
+        if error.reason in ("KEY_VALUES_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
+            raise ConfigError(f"--tls-key: {key} is not the key of the first certificate in {cert}.") from None
+        raise ConfigError(f"{cert} and {key} cannot be used for TLS: {error.reason or 'one is damaged'}.") from None
+    return context
+
+
+def _check_pem(option: str, path: Path, label: str) -> None:
+    """OpenSSL would not say which file is wrong."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"{option}: {path} cannot be read: {error.strerror}") from None
+    if f"{label}-----".encode() not in content:
+        raise ConfigError(f"{option}: {path} holds no {label.lower()} in PEM format.")
+
 
 App = Callable[[Scope, Receive, Send], Awaitable[None]]
 Listeners = Mapping[socket.socket, ssl.SSLContext | None]
@@ -70,7 +141,7 @@ def refuse_loops(config: Config, listener: socket.socket) -> None:
 
 
 async def serve_during(
-    front: App, listeners: Listeners, work: Callable[[], Awaitable[Result]], stopping: Stopping | None = None
+    front: App, listeners: Listeners, work: Callable[[], Awaitable[Result]], stopping: Shutdown | None = None
 ) -> Result:
     """Open calls then get their grace. The rest are cancelled, and have been recorded when this returns."""
     _allow_more_files()
@@ -99,10 +170,10 @@ async def serve_during(
         for server, listener in zip(servers, listeners, strict=True):
             server.close()
             listener.close()
-        await _wind_down(state, stopping or Stopping())
+        await _wind_down(state, stopping or Shutdown())
 
 
-async def _wind_down(state: ServerState, stopping: Stopping) -> None:
+async def _wind_down(state: ServerState, stopping: Shutdown) -> None:
     deadline = time.monotonic() + stopping.grace_seconds
     while state.tasks or state.connections:
         for connection in list(state.connections):

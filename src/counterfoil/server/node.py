@@ -10,37 +10,32 @@ from functools import partial
 import uvloop
 
 from counterfoil.access.secrets import ADMIN_KEY
+from counterfoil.admin.keys import KeyService
+from counterfoil.admin.logins import issue_link
+from counterfoil.admin.reload import apply
 from counterfoil.config.checks import key_from
-from counterfoil.errors import ConfigError
-from counterfoil.server.application import Application
-from counterfoil.server.config_watch import ConfigWatch
-from counterfoil.server.data_folder import claimed
-from counterfoil.server.install import Install
-from counterfoil.server.listener import serve_during
-from counterfoil.server.options import Options
-from counterfoil.server.ports import Ports
-from counterfoil.server.presence import Presence
-from counterfoil.server.publisher import Publisher
-from counterfoil.server.stopping import Stopping
-from counterfoil.server.welcome import welcome
-from counterfoil.services.config_loads import take_up
-from counterfoil.services.first_link import issue_link
-from counterfoil.services.keys import KeyService
+from counterfoil.core.errors import ConfigError
+from counterfoil.server.app import Application
+from counterfoil.server.background import CheckpointPublisher, ConfigWatch, Heartbeat
+from counterfoil.server.banner import welcome
+from counterfoil.server.listener import Shutdown, serve_during
+from counterfoil.server.options import Options, Ports
+from counterfoil.server.resources import Resources, claimed
+from counterfoil.store.access.settings import write_gateway_url
 from counterfoil.store.database import open_database, sqlite_file
-from counterfoil.store.journal import JOURNAL, Journal
-from counterfoil.store.settings import write_gateway_url
-from counterfoil.store.writer import Writer
+from counterfoil.store.journal.files import JOURNAL, Journal
+from counterfoil.store.journal.writer import Writer
 
 _YOUNG_OBJECTS = 20_000  # More than the open calls usually hold, so that a call ends before it is ever scanned.
 
 
 @dataclass(frozen=True)
-class Role:
+class NodeOptions:
     greets: bool = True
     on_ready: Callable[[], None] = lambda: None
 
 
-def run_node(options: Options, ports: Ports, role: Role) -> None:
+def run_node(options: Options, ports: Ports, role: NodeOptions) -> None:
     data_dir = options.data_dir
     with ExitStack() as stack:
         try:
@@ -51,13 +46,13 @@ def run_node(options: Options, ports: Ports, role: Role) -> None:
             raise ConfigError(f"{data_dir}: cannot be the data folder: {error.strerror}") from None
         stack.callback(database.close)
         writer = Writer(journal, database)
-        presence = Presence(database, writer, journal.folder.name, options.public_url or ports.url, ports.local_url)
-        install = Install.open(database, data_dir, options.config, options.env, presence.await_records)
+        presence = Heartbeat(database, writer, journal.folder.name, options.public_url or ports.url, ports.local_url)
+        install = Resources.open(database, data_dir, options.config, options.env, presence.await_records)
         stack.callback(install.tracing.close)
-        take_up(install.desk, options.config, install.secret)
+        apply(install.context, options.config, install.secret)
         with database.write() as connection:
             write_gateway_url(connection, ports.local_url)
-        publisher = Publisher(install.notary, options.config.ledger, options.env)
+        publisher = CheckpointPublisher(install.checkpoints, options.config.ledger, options.env)
         publisher.start()
         stack.callback(publisher.stop)  # after the writer, so that the last checkpoint covers every call
         gc.freeze()  # what is loaded by now stays for good, and need not be scanned again
@@ -73,21 +68,27 @@ def run_node(options: Options, ports: Ports, role: Role) -> None:
 
 
 async def _run(
-    options: Options, ports: Ports, role: Role, build: Callable[[], Application], say_stopping: Callable[[], None]
+    options: Options,
+    ports: Ports,
+    role: NodeOptions,
+    build: Callable[[], Application],
+    say_stopping: Callable[[], None],
 ) -> None:
-    app, stopping = build(), Stopping(options.grace_seconds)
-    backend, desk = app.backend, app.backend.desk
+    app, stopping = build(), Shutdown(options.grace_seconds)
+    backend, context = app.backend, app.backend.context
     stopping.heed_signals(is_supervised=options.workers > 1)
     # The key is made last: after a failure in between, nobody would ever have seen it.
-    link = issue_link(desk, backend.secret) if role.greets else None
-    new_key = KeyService(desk).create_first(key_from(options.env, ADMIN_KEY)) if role.greets else None
+    link = issue_link(context, backend.secret) if role.greets else None
+    new_key = KeyService(context).create_first(key_from(options.env, ADMIN_KEY)) if role.greets else None
 
     async def until_the_signal() -> None:
-        chores = [asyncio.create_task(ConfigWatch(backend.reloads, desk).keep_watching())]
+        chores = [asyncio.create_task(ConfigWatch(backend.reloads, context).keep_watching())]
         if options.sample:
-            chores.append(asyncio.create_task(options.sample.run(desk, ports.url, f"{ports.url}/login?token={link}")))
+            chores.append(
+                asyncio.create_task(options.sample.run(context, ports.url, f"{ports.url}/login?token={link}"))
+            )
         if role.greets:
-            print(welcome(ports.url, options, desk.database.location or "", new_key, link), flush=True)
+            print(welcome(ports.url, options, context.database.location or "", new_key, link), flush=True)
         role.on_ready()
         await stopping.asked.wait()
         say_stopping()

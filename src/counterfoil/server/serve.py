@@ -2,12 +2,11 @@
 
 import gc
 
-from counterfoil.errors import ConfigError
+from counterfoil.core.errors import ConfigError
 from counterfoil.server.config_checks import check_config
-from counterfoil.server.node import Role, run_node
-from counterfoil.server.options import Options
-from counterfoil.server.output import start_logging
-from counterfoil.server.ports import open_ports
+from counterfoil.server.logs import start_logging
+from counterfoil.server.node import NodeOptions, run_node
+from counterfoil.server.options import Options, open_ports
 from counterfoil.server.workers import Supervisor
 from counterfoil.store.database import is_shared
 
@@ -19,7 +18,7 @@ def serve(options: Options) -> None:
     with open_ports(options) as ports:
         check_config(options, ports, options.config)
         if options.workers == 1:
-            run_node(options, ports, Role())
+            run_node(options, ports, NodeOptions())
         else:
             gc.freeze()  # or each worker would copy all memory at its first collection
             Supervisor(options, ports).run()

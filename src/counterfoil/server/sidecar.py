@@ -8,25 +8,24 @@ from dataclasses import replace
 
 import uvloop
 
-from counterfoil import __version__, money
+from counterfoil import __version__
 from counterfoil.config import Config, LoggingSettings, Timeouts
-from counterfoil.errors import ConfigError, HttpError
-from counterfoil.formats.sidecar_files import SidecarFiles
-from counterfoil.gateway.client import JSON, Client, Receive, Send
-from counterfoil.gateway.http_upstream import HttpUpstream
+from counterfoil.core import money
+from counterfoil.core.errors import ConfigError, HttpError
+from counterfoil.formats.sidecar import SidecarFiles
+from counterfoil.gateway.client import JSON, ClientConnection, Receive, Send
 from counterfoil.gateway.pipeline import Pipeline
-from counterfoil.gateway.routing import Router
-from counterfoil.gateway.visit import Scope, read_visit
-from counterfoil.records.gate import LiveGate
+from counterfoil.gateway.visit import Scope, read_request_info
+from counterfoil.records.privacy import LivePrivacyFilter
 from counterfoil.records.record import Record
-from counterfoil.server.listener import listen, refuse_loops, serve_during, url_of
-from counterfoil.server.output import start_logging
-from counterfoil.server.stopping import Stopping
-from counterfoil.sidecar.answers import refusal
+from counterfoil.routing.router import Router
+from counterfoil.server.listener import Shutdown, listen, refuse_loops, serve_during, url_of
+from counterfoil.server.logs import start_logging
+from counterfoil.sidecar.admission import SidecarAdmission, SpendTracker
 from counterfoil.sidecar.proxy import Proxy
+from counterfoil.sidecar.responses import refusal
 from counterfoil.sidecar.settings import Settings
-from counterfoil.sidecar.tally import Tally
-from counterfoil.sidecar.turnstile import Turnstile
+from counterfoil.upstream.aiohttp_client import HttpUpstream
 from counterfoil.wire import jsontext
 
 logger = logging.getLogger(__name__)
@@ -56,7 +55,7 @@ def serve_sidecar(settings: Settings, host: str, port: int, env: Mapping[str, st
         refuse_loops(config, listener)
         try:
             files = SidecarFiles(settings.folder, settings.max_payload_bytes) if settings.folder else None
-            tally = Tally(settings.run_id, settings.cap, files)
+            tally = SpendTracker(settings.run_id, settings.cap, files)
             tally.save()
             gc.freeze()
             gc.enable()
@@ -70,17 +69,17 @@ async def _run(
     settings: Settings,
     config: Config,
     listener: socket.socket,
-    tally: Tally,
+    tally: SpendTracker,
     files: SidecarFiles | None,
     env: Mapping[str, str],
 ) -> None:
-    gate, upstream = LiveGate(LoggingSettings(), ()), HttpUpstream(config, env)
-    turnstile = Turnstile(tally, settings.is_cap_chosen)
-    pipeline = Pipeline(Router(config), gate, turnstile, upstream, _NoSink())
-    proxy = Proxy(settings, gate.current, pipeline, turnstile, tally, files)
+    privacy, upstream = LivePrivacyFilter(LoggingSettings(), ()), HttpUpstream(config, env)
+    turnstile = SidecarAdmission(tally, settings.is_cap_chosen)
+    pipeline = Pipeline(Router(config), privacy, turnstile, upstream, _NoSink())
+    proxy = Proxy(settings, privacy.current, pipeline, turnstile, tally, files)
 
     async def front(scope: Scope, receive: Receive, send: Send) -> None:
-        client = Client(read_visit(scope, ()), receive, send)
+        client = ClientConnection(read_request_info(scope, ()), receive, send)
         match scope["method"], scope["path"]:
             case "POST", "/api/v1/chat/completions" | "/api/v1/embeddings":
                 await client.reply(*await proxy.infer(client))
@@ -99,7 +98,7 @@ async def _run(
         f"  Spent      ${money.digits(tally.spent)} of ${money.digits(tally.cap)}\n"
         f"  Files      {settings.folder or 'none'}"
     )
-    stopping = Stopping()
+    stopping = Shutdown()
     try:
         await serve_during(front, {listener: None}, lambda: stopping.greet_and_wait(greeting), stopping)
     finally:

@@ -10,16 +10,16 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from counterfoil.access.keyring import REFRESH_SECONDS, Keyring
+from counterfoil.access.cache import REFRESH_SECONDS, AccessCache
 from counterfoil.config import Config
-from counterfoil.errors import ConfigError
+from counterfoil.core.errors import ConfigError
 from counterfoil.gateway.address import parse_address
 from counterfoil.runs.dispatcher import Dispatcher
-from counterfoil.server.install import Install
-from counterfoil.server.stopping import Stopping
+from counterfoil.server.listener import Shutdown
+from counterfoil.server.resources import Resources
+from counterfoil.store.access.nodes import await_nodes, read_nodes
+from counterfoil.store.access.settings import read_gateway_url
 from counterfoil.store.database import Database
-from counterfoil.store.nodes import await_nodes, read_nodes
-from counterfoil.store.settings import read_gateway_url
 
 _RECORD_SECONDS = 1  # within which the server has written a call that ended
 
@@ -28,23 +28,25 @@ def work(database: Database, data_dir: Path, config: Config, env: Mapping[str, s
     if gateway_url is None:
         find_gateway(database)
     await_records = partial(await_nodes, database) if database.is_shared else partial(time.sleep, _RECORD_SECONDS)
-    install = Install.open(database, data_dir, config, env, await_records)
+    install = Resources.open(database, data_dir, config, env, await_records)
     with closing(database), closing(install.tracing):
         # It is the server that has to learn of a trial's key.
-        desk = replace(install.desk, on_change=partial(time.sleep, 2 * REFRESH_SECONDS))
-        shop = replace(install, desk=desk).workshop(config, env, lambda: gateway_url or find_gateway(database))
-        shop.harbor.check_installed()
-        dispatcher = Dispatcher(shop, is_worker=True)
+        context = replace(install.context, on_change=partial(time.sleep, 2 * REFRESH_SECONDS))
+        worker = replace(install, context=context).worker_context(
+            config, env, lambda: gateway_url or find_gateway(database)
+        )
+        worker.harbor.check_installed()
+        dispatcher = Dispatcher(worker, is_worker=True)
         dispatcher.open_queue()
         dispatcher.start()
         with closing(dispatcher):
-            greeting = f"Counterfoil is working on the jobs of {database.location}, for {shop.gateway_url()}"
-            asyncio.run(_until_signal(install.keyring, greeting))
+            greeting = f"Counterfoil is working on the jobs of {database.location}, for {worker.gateway_url()}"
+            asyncio.run(_until_signal(install.access_cache, greeting))
 
 
-async def _until_signal(keyring: Keyring, greeting: str) -> None:
-    refreshing = asyncio.create_task(keyring.keep_fresh())
-    await Stopping().greet_and_wait(greeting)
+async def _until_signal(access_cache: AccessCache, greeting: str) -> None:
+    refreshing = asyncio.create_task(access_cache.keep_fresh())
+    await Shutdown().greet_and_wait(greeting)
     refreshing.cancel()
 
 

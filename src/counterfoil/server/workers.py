@@ -12,12 +12,11 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.context import ForkProcess
 
 from counterfoil.config import load_config
-from counterfoil.errors import ConfigError, CounterfoilError
+from counterfoil.core.errors import ConfigError, CounterfoilError
 from counterfoil.server.config_checks import check_config
-from counterfoil.server.node import Role, run_node
-from counterfoil.server.options import Options
-from counterfoil.server.ports import Ports
-from counterfoil.server.stopping import HURRY_SIGNAL, STOP_SIGNALS
+from counterfoil.server.listener import HURRY_SIGNAL, STOP_SIGNALS
+from counterfoil.server.node import NodeOptions, run_node
+from counterfoil.server.options import Options, Ports
 
 logger = logging.getLogger(__name__)
 
@@ -127,7 +126,7 @@ class Supervisor:
         os.close(self._our_end)
         threading.Thread(target=self._stop_with_the_supervisor, name="lifeline", daemon=True).start()
         try:
-            run_node(self._options, self._ports, Role(greets, on_ready=lambda: report.send(None)))
+            run_node(self._options, self._ports, NodeOptions(greets, on_ready=lambda: report.send(None)))
         except CounterfoilError as error:
             report.send(str(error))
             raise SystemExit(1) from None

@@ -3,9 +3,9 @@
 import time
 from dataclasses import dataclass, field
 
-from counterfoil import money
-from counterfoil.clock import to_datetime
-from counterfoil.usage import Usage
+from counterfoil.core import money
+from counterfoil.core.clock import to_datetime
+from counterfoil.core.usage import Usage
 from counterfoil.wire.jsontext import JsonObject, as_object, as_objects, as_text
 
 _MAX_ERROR = 200

@@ -1,6 +1,6 @@
 """Which requests the sidecar takes, and what it makes of them."""
 
-from counterfoil.errors import HttpError
+from counterfoil.core.errors import HttpError
 from counterfoil.sidecar.settings import Policy
 from counterfoil.wire.jsontext import JsonObject
 

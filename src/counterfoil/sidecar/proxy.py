@@ -7,22 +7,21 @@ from dataclasses import replace
 from hashlib import sha256
 from itertools import count
 
-from counterfoil.clock import now_us
-from counterfoil.errors import HttpError
-from counterfoil.formats.sidecar_files import SidecarFiles
+from counterfoil.core.clock import now_us
+from counterfoil.core.errors import HttpError
+from counterfoil.formats.sidecar import SidecarFiles
 from counterfoil.gateway.call import Call
-from counterfoil.gateway.client import Client, Message
+from counterfoil.gateway.client import ClientConnection, Message
 from counterfoil.gateway.endpoints import find_endpoint
 from counterfoil.gateway.intake import read_body
 from counterfoil.gateway.pipeline import Pipeline
-from counterfoil.records.gate import Gate, may_be_real
+from counterfoil.records.privacy import PrivacyFilter, may_be_real
 from counterfoil.records.record import Caller
-from counterfoil.sidecar.answers import Answer, as_raw_text, passed_on, read_reply, refusal
+from counterfoil.sidecar.admission import SidecarAdmission, SpendTracker
 from counterfoil.sidecar.inference import Inference
 from counterfoil.sidecar.policy import check_models, rewritten
+from counterfoil.sidecar.responses import Answer, as_raw_text, passed_on, read_reply, refusal
 from counterfoil.sidecar.settings import Settings
-from counterfoil.sidecar.tally import Tally
-from counterfoil.sidecar.turnstile import Turnstile
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import BadJson, JsonObject, as_object
 
@@ -33,14 +32,14 @@ class Proxy:
     def __init__(
         self,
         settings: Settings,
-        gate: Gate,
+        privacy: PrivacyFilter,
         pipeline: Pipeline,
-        turnstile: Turnstile,
-        tally: Tally,
+        turnstile: SidecarAdmission,
+        tally: SpendTracker,
         files: SidecarFiles | None,
     ) -> None:
         self._settings = settings
-        self._gate = gate
+        self._privacy = privacy
         self._pipeline = pipeline
         self._turnstile = turnstile
         self._tally = tally
@@ -48,30 +47,30 @@ class Proxy:
         self._seqs = map(f"{secrets.token_hex(4)}-{{}}".format, count(1))
         self._disk_failed = False
 
-    async def infer(self, client: Client) -> Answer:
-        visit = client.visit
-        inference = Inference(next(self._seqs), is_chat=visit.path.endswith("/completions"))
-        gate = self._gate.knowing(*filter(may_be_real, visit.credentials()))
+    async def infer(self, client: ClientConnection) -> Answer:
+        info = client.info
+        inference = Inference(next(self._seqs), is_chat=info.path.endswith("/completions"))
+        privacy = self._privacy.with_secrets(*filter(may_be_real, info.credentials()))
         try:
-            request = await self._admitted(client, inference, gate)
-            call = await self._carried(client, request, inference, gate)
+            request = await self._admitted(client, inference, privacy)
+            call = await self._carried(client, request, inference, privacy)
             answer = passed_on(call, request)
         except HttpError as error:
-            inference.error, inference.status = gate.text(error.message), inference.status or error.status
+            inference.error, inference.status = privacy.text(error.message), inference.status or error.status
             answer = refusal(error)
         inference.returned_status = answer[0]
         self._log(inference)
         return answer
 
-    async def _admitted(self, client: Client, inference: Inference, gate: Gate) -> JsonObject:
+    async def _admitted(self, client: ClientConnection, inference: Inference, privacy: PrivacyFilter) -> JsonObject:
         body, _ = await read_body(client)
         try:
             request = inference.received = jsontext.loads(body)
-            if (masked := gate.without_secrets(body)) != body:
+            if (masked := privacy.without_secrets(body)) != body:
                 inference.received = jsontext.loads(masked)
         except BadJson:
-            request, inference.received = None, as_raw_text(gate, body)
-        if not (authorization := client.visit.headers.get("authorization")):
+            request, inference.received = None, as_raw_text(privacy, body)
+        if not (authorization := client.info.headers.get("authorization")):
             raise HttpError(401, "missing_api_key", "The request has no Authorization header.")
         if isinstance(request, dict):
             check_models(self._settings.policy, request)
@@ -86,17 +85,19 @@ class Proxy:
             raise HttpError(403, "invalid_api_key", "This is not the key that was issued for this run.")
         return request
 
-    async def _carried(self, client: Client, request: JsonObject, inference: Inference, gate: Gate) -> Call:
-        visit, policy = client.visit, self._settings.policy
+    async def _carried(
+        self, client: ClientConnection, request: JsonObject, inference: Inference, privacy: PrivacyFilter
+    ) -> Call:
+        info, policy = client.info, self._settings.policy
         inference.sent = rewritten(policy, as_object(inference.received), is_chat=inference.is_chat)
-        headers = {"authorization": visit.headers["authorization"], "content-type": "application/json"}
-        inner = replace(visit, path=visit.path.removeprefix("/api"), query="", headers=headers)
+        headers = {"authorization": info.headers["authorization"], "content-type": "application/json"}
+        inner = replace(info, path=info.path.removeprefix("/api"), query="", headers=headers)
         call = Call.open(inner, Caller(), find_endpoint("POST", inner.path))
         call.is_verbatim = True
         try:
             body = jsontext.dumps(rewritten(policy, request, is_chat=inference.is_chat))
             await self._pipeline.carry(_stand_in(client, call, body), call)
-            failure = read_reply(call, inference, gate)
+            failure = read_reply(call, inference, privacy)
             if inference.is_answered or inference.cost:
                 self._book(inference)
         finally:
@@ -142,7 +143,7 @@ class Proxy:
         self._disk_failed = True
 
 
-def _stand_in(agent: Client, call: Call, body: bytes) -> Client:
+def _stand_in(agent: ClientConnection, call: Call, body: bytes) -> ClientConnection:
     """The pipeline's client. It stays once the call has left, so one that the agent gives up is billed exactly."""
     unread = [body]
 
@@ -157,4 +158,4 @@ def _stand_in(agent: Client, call: Call, body: bytes) -> Client:
     async def ignore(_: Message) -> None:
         pass  # the call holds all of the reply
 
-    return Client(call.visit, receive, ignore)
+    return ClientConnection(call.info, receive, ignore)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from counterfoil import money
 from counterfoil.config import Provider
 from counterfoil.config.checks import checked_url
-from counterfoil.errors import ConfigError
+from counterfoil.core import money
+from counterfoil.core.errors import ConfigError
 
 DEFAULT_CAP_USD = 9999
 DEFAULT_PAYLOAD_BYTES = 64 << 20

@@ -10,8 +10,10 @@ from counterfoil.ledger.errors import Tampered
 _VERSION = b"\x01"
 
 
-class Damaged(Tampered):
+class CorruptValue(Tampered):
     """A stored value cannot be read."""
+
+    error_type = "Damaged"
 
 
 class Codec:
@@ -35,8 +37,8 @@ class Codec:
 
     def unpack(self, packed: bytes) -> bytes:
         if not isinstance(packed, bytes) or packed[:1] != _VERSION:
-            raise Damaged("A stored value is damaged, or a newer version wrote it.")
+            raise CorruptValue("A stored value is damaged, or a newer version wrote it.")
         try:
             return self._decompress(packed[1:], allow_extra_data=False)
         except zstandard.ZstdError:
-            raise Damaged("A stored value is damaged.") from None
+            raise CorruptValue("A stored value is damaged.") from None

@@ -9,14 +9,14 @@ from typing import Any
 
 from sqlalchemy import URL, Connection, Engine, Row, Select, create_engine, event, exc, make_url, tuple_
 
-from counterfoil.errors import ConfigError, CounterfoilError, StoreUnavailable
+from counterfoil.core.errors import ConfigError, CounterfoilError, StoreUnavailable
 from counterfoil.store import migrations
 from counterfoil.store.rows import fetch
 
 __all__ = [
     "Connection",
+    "DataError",
     "Database",
-    "Refused",
     "advance",
     "counter_value",
     "explained",
@@ -47,8 +47,10 @@ _SHRINKING = "usage_records, request_logs, bodies, blobs, blob_links, blob_words
 _REFUSAL_STATES = ("22", "23", "54", "P0")
 
 
-class Refused(CounterfoilError):
+class DataError(CounterfoilError):
     """The database works, and will not take this data."""
+
+    error_type = "Refused"
 
 
 class Database:
@@ -263,7 +265,7 @@ def explained() -> Iterator[None]:
         reason = str(error.orig).partition("\n")[0]
         state = getattr(error.orig, "sqlstate", None) or ""
         if isinstance(error, exc.DataError | exc.IntegrityError) or state.startswith(_REFUSAL_STATES):
-            raise Refused(reason) from None
+            raise DataError(reason) from None
         raise StoreUnavailable(reason) from None
     except exc.TimeoutError:
         raise StoreUnavailable("every connection to it is busy") from None

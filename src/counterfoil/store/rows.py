@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from sqlalchemy import ColumnElement, Connection, Table, TableClause, func
 
-from counterfoil.money import MAX_AMOUNT
+from counterfoil.core.money import MAX_AMOUNT
 
 Row = tuple[object, ...]  # in the order of its table's columns
 

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from counterfoil import __version__
 from counterfoil.config.checks import is_http_url, key_from
-from counterfoil.errors import ConfigError
+from counterfoil.core.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 

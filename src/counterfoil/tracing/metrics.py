@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
-from counterfoil import money
-from counterfoil.errors import StoreUnavailable
+from counterfoil.core import money
+from counterfoil.core.errors import StoreUnavailable
 from counterfoil.records.record import Record
 from counterfoil.wire.protocols import protocol_at
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from counterfoil import money
+from counterfoil.core import money
 from counterfoil.gateway.endpoints import BILLED_PATHS
 from counterfoil.gateway.ports import Sink
 from counterfoil.records.record import Record
@@ -10,7 +10,7 @@ from counterfoil.tracing.metrics import Metrics
 from counterfoil.tracing.tracer import Tracing
 
 
-class WatchedSink:
+class TracingSink:
     def __init__(self, sink: Sink, tracing: Tracing, metrics: Metrics) -> None:
         self._sink = sink
         self._tracing = tracing

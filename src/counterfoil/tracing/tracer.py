@@ -7,15 +7,13 @@ from functools import partial
 import aiohttp
 from msgspec.structs import replace
 
-from counterfoil.records.gate import Gate, may_be_real
-from counterfoil.records.pieces import Piece
+from counterfoil.records.blobs import Blob
+from counterfoil.records.privacy import PrivacyFilter, may_be_real
 from counterfoil.records.record import Bodies, Record
-from counterfoil.tracing.backlog import Backlog, Parcel
-from counterfoil.tracing.courier import Courier
 from counterfoil.tracing.destinations import Destination, otlp_backend, platform_langfuse, resource_of
+from counterfoil.tracing.exporter import ExportQueue, PendingSpans, SpanExporter
 from counterfoil.tracing.generations import call_spans
-from counterfoil.tracing.requests import Parent, Served, request_spans
-from counterfoil.tracing.trials import TrialTrace, trial_spans
+from counterfoil.tracing.spans import Parent, RequestSummary, TrialTrace, request_spans, trial_spans
 
 MAX_BODY = 2 << 20  # whatever the log keeps: a backend refuses a whole batch that is too large
 
@@ -28,9 +26,11 @@ _CALL_BYTES = 4 << 10
 class Tracing:
     """services/tracing.py builds it."""
 
-    def __init__(self, env: Mapping[str, str], gate: Gate, guarded_session: Callable[[], aiohttp.ClientSession]):
-        self.backlog = Backlog()
-        self._gate = gate
+    def __init__(
+        self, env: Mapping[str, str], privacy: PrivacyFilter, guarded_session: Callable[[], aiohttp.ClientSession]
+    ):
+        self.backlog = ExportQueue()
+        self._privacy = privacy
         otlp = otlp_backend(env)
         self.has_server_spans = otlp is not None
         self._for_requests = (otlp,) if otlp else ()
@@ -38,8 +38,8 @@ class Tracing:
         self._by_member: dict[int | None, tuple[Destination, ...]] = {}
         self._secrets: dict[int | None, tuple[str, ...]] = {}
         resource = resource_of(env if self._for_everyone else {})
-        self._new_courier = partial(Courier, self.backlog, env, resource, guarded_session)
-        self._courier: Courier | None = None  # until there is something to send
+        self._new_exporter = partial(SpanExporter, self.backlog, env, resource, guarded_session)
+        self._exporter: SpanExporter | None = None  # until there is something to send
         self._is_closed = False
         self._lock = threading.Lock()
 
@@ -60,30 +60,30 @@ class Tracing:
         if (bodies := record.bodies) and bodies.pieces:
             bodies = Bodies(_within_limit(bodies.request), _within_limit(bodies.response))
             size += sum(piece.size for piece in bodies.pieces)
-        self._send(destinations, Parcel(partial(call_spans, replace(record, bodies=bodies)), size))
+        self._send(destinations, PendingSpans(partial(call_spans, replace(record, bodies=bodies)), size))
 
-    def request(self, served: Served, parent: Parent) -> None:
-        self._send(self._for_requests, Parcel(partial(request_spans, served, parent), _REQUEST_BYTES))
+    def request(self, served: RequestSummary, parent: Parent) -> None:
+        self._send(self._for_requests, PendingSpans(partial(request_spans, served, parent), _REQUEST_BYTES))
 
     def trial(self, trace: TrialTrace) -> None:
         destinations = self._by_member.get(trace.member_id, self._for_everyone)
-        self._send(destinations, Parcel(partial(trial_spans, trace, self._gate.label), _TRIAL_BYTES))
+        self._send(destinations, PendingSpans(partial(trial_spans, trace, self._privacy.label), _TRIAL_BYTES))
 
     def close(self) -> None:
         """Sends what is waiting, for two seconds at most."""
         with self._lock:
-            courier, self._courier, self._is_closed = self._courier, None, True
-        if courier is not None:
-            courier.close()
+            exporter, self._exporter, self._is_closed = self._exporter, None, True
+        if exporter is not None:
+            exporter.close()
 
-    def _send(self, destinations: tuple[Destination, ...], parcel: Parcel) -> None:
+    def _send(self, destinations: tuple[Destination, ...], parcel: PendingSpans) -> None:
         for destination in destinations:
             if lane := self.backlog.add(destination, parcel):
                 with self._lock:
                     if not self._is_closed:
-                        self._courier = self._courier or self._new_courier()
-                        self._courier.serve(lane)
+                        self._exporter = self._exporter or self._new_exporter()
+                        self._exporter.serve(lane)
 
 
-def _within_limit(body: Piece | None) -> Piece | None:
-    return Piece.of(b'{"_truncated":true,"size":%d}' % body.size) if body and body.size > MAX_BODY else body
+def _within_limit(body: Blob | None) -> Blob | None:
+    return Blob.of(b'{"_truncated":true,"size":%d}' % body.size) if body and body.size > MAX_BODY else body

@@ -1,6 +1,6 @@
 """OpenAI's embeddings."""
 
-from counterfoil.usage import Usage
+from counterfoil.core.usage import Usage
 from counterfoil.wire import jsontext
 from counterfoil.wire.chat import ChatMeter
 

@@ -2,7 +2,7 @@
 
 from types import MappingProxyType
 
-from counterfoil.errors import HttpError
+from counterfoil.core.errors import HttpError
 from counterfoil.wire import jsontext
 
 _TYPES = MappingProxyType(

@@ -1,6 +1,6 @@
 """OpenAI's image generation and editing."""
 
-from counterfoil.usage import Usage
+from counterfoil.core.usage import Usage
 from counterfoil.wire.jsontext import JsonObject, as_object, as_objects, as_text
 from counterfoil.wire.meter import Meter
 from counterfoil.wire.openai_usage import read_cost, read_usage

@@ -2,7 +2,7 @@
 
 from types import MappingProxyType
 
-from counterfoil.usage import SideUsage, Usage
+from counterfoil.core.usage import SideUsage, Usage
 from counterfoil.wire.jsontext import MAX_COUNT, JsonObject, as_count, as_object, as_objects, as_text
 from counterfoil.wire.meter import Meter, text_size
 from counterfoil.wire.openai_usage import read_cost

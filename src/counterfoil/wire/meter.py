@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from msgspec.structs import replace
 
-from counterfoil.usage import SideUsage, Usage
+from counterfoil.core.usage import SideUsage, Usage
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import JsonObject, as_text
 from counterfoil.wire.request import BYTES_PER_TOKEN

@@ -3,7 +3,7 @@
 import re
 from email.message import Message
 
-from counterfoil.errors import HttpError
+from counterfoil.core.errors import HttpError
 
 MAX_PARTS = 1000
 _MAX_PART_HEADERS = 8192

@@ -2,8 +2,8 @@
 
 from decimal import Decimal
 
-from counterfoil import money
-from counterfoil.usage import Usage
+from counterfoil.core import money
+from counterfoil.core.usage import Usage
 from counterfoil.wire.jsontext import JsonObject, as_count, as_object
 
 _PICO_PER_XAI_TICK = 100

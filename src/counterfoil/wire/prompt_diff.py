@@ -5,7 +5,7 @@ from itertools import compress, count, zip_longest
 from operator import is_not
 from typing import NamedTuple
 
-from counterfoil.texts import shared_start
+from counterfoil.core.text import shared_start
 from counterfoil.wire.jsontext import JsonObject
 
 # In the order that providers put them into the prompt.

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from counterfoil.errors import HttpError
+from counterfoil.core.errors import HttpError
 from counterfoil.wire import jsontext, multipart
 from counterfoil.wire.jsontext import BadJson, Members, as_objects, as_text
 

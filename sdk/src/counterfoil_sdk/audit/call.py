@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from counterfoil_sdk.audit.answers import answer_text, placed_texts, stream_text
 from counterfoil_sdk.audit.arguments import PromptFinder, argument_metadata
 from counterfoil_sdk.audit.facts import AnswerFacts
-from counterfoil_sdk.audit.recorder import Labels, Recorder, Saved
+from counterfoil_sdk.audit.recorder import Labels, Recorder, SaveResult
 from counterfoil_sdk.audit.values import Snapshot, prompt_text, rewritten, snapshot
 from counterfoil_sdk.delivery.desktop import MAX_RULES, signal
 from counterfoil_sdk.delivery.workspace import WorkspaceSetting
@@ -46,8 +46,8 @@ class Auditor:
         return self.attempt(lambda: set(self.scanner.pii_signals(f"{prompt_text(prompt.value)}\n\n{answer}")), set())
 
 
-class Ending(NamedTuple):
-    saved: Saved
+class Outcome(NamedTuple):
+    saved: SaveResult
     blocked: Blocked | None = None
 
 
@@ -71,7 +71,7 @@ class Call:
         self._only_bytes = True
         self._coverage = NOTHING
 
-    def admit(self, local: Mode | None) -> Ending | None:
+    def admit(self, local: Mode | None) -> Outcome | None:
         """Checks the prompt, and may redact it in the arguments. An ending means that the function must not run."""
         workspace = self.auditor.workspace.mode() if self.auditor.workspace else None
         mode = mode_in_force(local, workspace)
@@ -87,7 +87,7 @@ class Call:
             return self._end("blocked", Snapshot(""), "", PromptBlocked)
         return None
 
-    def answered(self, answer: object) -> Ending:
+    def answered(self, answer: object) -> Outcome:
         self.auditor.attempt(lambda: self._facts.read(answer), None)
         taken = snapshot(answer)
         text = answer_text(taken.value)
@@ -97,7 +97,7 @@ class Call:
             return self._end("response_blocked", taken, text, AnswerBlocked)
         return self._end("interaction", taken, text)
 
-    def raised(self, error: BaseException) -> Ending:
+    def raised(self, error: BaseException) -> Outcome:
         message = self.auditor.attempt(lambda: str(error), "")
         return self._end("exception", Snapshot(message), message)
 
@@ -116,11 +116,11 @@ class Call:
         self._chunks.append(taken.value)
         return True
 
-    def cut(self) -> Ending:
+    def cut(self) -> Outcome:
         self._decision = "response_truncated" if self._chunks else "blocked_response"
         return self._end("stream" if self._chunks else "response_blocked", *self._streamed(), AnswerBlocked)
 
-    def stream_ended(self, failed: bool) -> Ending:
+    def stream_ended(self, failed: bool) -> Outcome:
         """However it ended, the record commits to what the application was given."""
         taken, text = self._streamed()
         self._scan(text, self._coverage)
@@ -160,7 +160,7 @@ class Call:
             self._found |= found | coverage
         return found
 
-    def _end(self, event_type: str, answer: Snapshot, text: str, stop: type[Blocked] | None = None) -> Ending:
+    def _end(self, event_type: str, answer: Snapshot, text: str, stop: type[Blocked] | None = None) -> Outcome:
         auditor, found = self.auditor, self._found
         if self._decision == "redacted" and event_type != "exception":
             event_type = "redacted"
@@ -168,10 +168,10 @@ class Call:
         signals = sorted(auditor.signals(self._prompt, text).union(self._prompt_findings.signals))
         saved = auditor.recorder.save(self._labels, event_type, self._prompt.written, answer.written, signals, metadata)
         if stop is None:
-            return Ending(saved)
+            return Outcome(saved)
         details = {"reason": found.reason, "rules": found.rules[:MAX_RULES], "decision": self._decision}
         signal(auditor.settings, "policy_breach", self._tag, **details)
-        return Ending(saved, stop(self._tag, found.reason, found.rules))
+        return Outcome(saved, stop(self._tag, found.reason, found.rules))
 
 
 def _coverage(answer: Snapshot) -> Findings:

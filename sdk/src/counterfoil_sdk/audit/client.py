@@ -11,7 +11,7 @@ from counterfoil_sdk.audit.call import Auditor, Call
 from counterfoil_sdk.audit.decorator import audited
 from counterfoil_sdk.audit.endings import off_loop
 from counterfoil_sdk.audit.facts import AnswerFacts
-from counterfoil_sdk.audit.recorder import Labels, Recorder, Saved
+from counterfoil_sdk.audit.recorder import Labels, Recorder, SaveResult
 from counterfoil_sdk.audit.values import snapshot
 from counterfoil_sdk.delivery.workspace import WorkspaceSetting
 from counterfoil_sdk.errors import Warnings
@@ -149,7 +149,7 @@ class AuditClient:
 
     def _log(
         self, prompt: object, response: object, labels: Labels, event_type: str, metadata: Mapping[str, Any] | None
-    ) -> Saved:
+    ) -> SaveResult:
         fields.checked("event_type", event_type)
         asked, answered, facts = snapshot(prompt), snapshot(response), AnswerFacts()
         self._auditor.attempt(lambda: facts.read(response), None)

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from counterfoil_sdk.audit.call import Call, Ending
+from counterfoil_sdk.audit.call import Call, Outcome
 from counterfoil_sdk.errors import NoReceipt
 
 T = TypeVar("T")
 
 
-def conclude(call: Call, ending: Ending, error: BaseException | None = None) -> None:
+def conclude(call: Call, ending: Outcome, error: BaseException | None = None) -> None:
     """`error` is on its way to the application already. An interruption does not wait for a receipt."""
     try:
         if error is None or isinstance(error, Exception):
@@ -20,7 +20,7 @@ def conclude(call: Call, ending: Ending, error: BaseException | None = None) -> 
         raise ending.blocked
 
 
-async def conclude_async(call: Call, ending: Ending, error: BaseException | None = None) -> None:
+async def conclude_async(call: Call, ending: Outcome, error: BaseException | None = None) -> None:
     try:
         if error is None or isinstance(error, Exception):
             await call.auditor.recorder.confirm_async(ending.saved)

@@ -27,7 +27,7 @@ class Labels:
 
 
 @dataclass(frozen=True)
-class Saved:
+class SaveResult:
     """What became of a record. With `audit_required`, `receipt` settles when the backend has answered."""
 
     summary: dict[str, Any]
@@ -49,14 +49,14 @@ class Recorder:
         answer: str,
         signals: list[str],
         metadata: Mapping[str, Any],
-    ) -> Saved:
+    ) -> SaveResult:
         """`prompt` and `answer` are canonical JSON. A fault of the spool is logged, and not raised."""
         settings, event_id = self._settings, str(uuid.uuid4())
         tokens = min(commitments.estimate_tokens(prompt) + commitments.estimate_tokens(answer), fields.MAX_TOKENS)
         if not settings.api_key:
             signal(settings, "evaluating", labels.tag, tokens=tokens)
             signal(settings, "hash_ok", labels.tag, tokens=tokens, delivery="local_only")
-            return Saved({"status": "local_only", "event_id": event_id})
+            return SaveResult({"status": "local_only", "event_id": event_id})
         salt = self._salt(event_id)
         record = {
             "event_id": event_id,
@@ -80,9 +80,9 @@ class Recorder:
         self.sender.notice_record()
         signal(settings, "hash_ok", labels.tag, tokens=tokens, delivery="queued")
         receipt = self.sender.receipt(row_id) if settings.audit_required else None
-        return Saved({"status": "queued", "event_id": event_id, "client_seq": client_seq}, receipt)
+        return SaveResult({"status": "queued", "event_id": event_id, "client_seq": client_seq}, receipt)
 
-    def confirm(self, saved: Saved) -> dict[str, Any]:
+    def confirm(self, saved: SaveResult) -> dict[str, Any]:
         """Waits for the receipt, if one is required."""
         if saved.receipt is None or sys.is_finalizing():
             return saved.summary
@@ -91,7 +91,7 @@ class Recorder:
         except TimeoutError:
             raise self._late() from None
 
-    async def confirm_async(self, saved: Saved) -> dict[str, Any]:
+    async def confirm_async(self, saved: SaveResult) -> dict[str, Any]:
         import asyncio
 
         if saved.receipt is None:
@@ -107,11 +107,11 @@ class Recorder:
             f"no receipt within {self._settings.receipt_timeout:g} s, so the record waits in the spool: {cause}"
         )
 
-    def _lost(self, event_id: str, error: SpoolError) -> Saved:
+    def _lost(self, event_id: str, error: SpoolError) -> SaveResult:
         self._warn(f"a record was lost: {error}", logging.ERROR)
         receipt: Future[dict[str, Any]] = Future()
         receipt.set_exception(NoReceipt(f"the record was lost: {error}"))
-        return Saved({"status": "lost", "event_id": event_id}, receipt if self._settings.audit_required else None)
+        return SaveResult({"status": "lost", "event_id": event_id}, receipt if self._settings.audit_required else None)
 
     def _salt(self, event_id: str) -> str | None:
         if not (path := self._settings.salt_sidecar):

@@ -22,7 +22,7 @@ def watched(call: Call, answer: object) -> Any:
     return None
 
 
-class _StandIn:
+class _StreamProxy:
     def __init__(self, call: Call, inner: Any) -> None:
         self._call, self._inner = call, inner
         self._open, self._cut = True, False
@@ -48,7 +48,7 @@ class _StandIn:
         return was_open
 
 
-class Stream(_StandIn):
+class Stream(_StreamProxy):
     def __iter__(self) -> Self:
         return self
 
@@ -106,7 +106,7 @@ class Stream(_StandIn):
             conclude(self._call, self._call.stream_ended(failed), error)
 
 
-class AsyncStream(_StandIn):
+class AsyncStream(_StreamProxy):
     def __aiter__(self) -> Self:
         return self
 
@@ -169,7 +169,7 @@ class AsyncStream(_StandIn):
             await conclude_async(self._call, await off_loop(lambda: self._call.stream_ended(failed)), error)
 
 
-class StreamManager(_StandIn):
+class StreamManager(_StreamProxy):
     """For the `.stream()` helpers of openai and anthropic.
 
     What they open can be read in many ways, such as `text_stream`, and all of them draw on its `_raw_stream`.

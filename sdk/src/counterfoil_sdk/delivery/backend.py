@@ -53,7 +53,7 @@ class Backend:
             return reply, reply.read(MAX_REPLY)
 
 
-class _Hurried(io.RawIOBase):
+class _DeadlineReader(io.RawIOBase):
     """A socket's reading side with one deadline, since its own timeout restarts with each byte.
 
     A timer would need a thread, and Python 3.12.0 to 3.12.2 start none while a program exits.
@@ -80,4 +80,4 @@ class _Hurried(io.RawIOBase):
 
 
 def _reply(deadline: float, sock: socket.socket, *args: Any, **kwargs: Any) -> http.client.HTTPResponse:
-    return http.client.HTTPResponse(cast(socket.socket, _Hurried(sock, deadline)), *args, **kwargs)
+    return http.client.HTTPResponse(cast(socket.socket, _DeadlineReader(sock, deadline)), *args, **kwargs)

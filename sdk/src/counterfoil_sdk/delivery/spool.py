@@ -23,7 +23,7 @@ class Row(NamedTuple):
     receipt: dict[str, Any] | None
 
 
-class Tally(NamedTuple):
+class SpoolCounts(NamedTuple):
     url: str
     ours: bool
     state: str
@@ -131,11 +131,11 @@ class Spool:
     def keep_enforcement(self, setting: str) -> None:
         self._run("UPDATE routes SET enforcement = ? WHERE id = ?", setting, self._route[0])
 
-    def tallies(self) -> list[Tally]:
+    def tallies(self) -> list[SpoolCounts]:
         query = (
             "SELECT url, route = ?, state, count(*) FROM records JOIN routes ON routes.id = route GROUP BY state, route"
         )
-        return [Tally(*found) for found in self._run(query, self._route[0])]
+        return [SpoolCounts(*found) for found in self._run(query, self._route[0])]
 
     def lost(self) -> int:
         return int(self._run("SELECT lost FROM totals")[0][0])

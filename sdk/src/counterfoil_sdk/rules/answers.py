@@ -2,7 +2,7 @@
 
 from ipaddress import IPv4Address, IPv6Address
 
-from counterfoil_sdk.rules.family import Family
+from counterfoil_sdk.rules.group import RuleGroup
 from counterfoil_sdk.rules.pattern import Pattern, word
 
 GAP = r"(?>(?:\s|/\*\*/){1,16})"
@@ -42,7 +42,7 @@ def _as_number(host: str) -> int:
     return last + sum(part << (24 - 8 * place) for place, part in enumerate(leading))
 
 
-MARKUP = Family(
+MARKUP = RuleGroup(
     (
         lower("script_tag", r"<script[\s/>]", "<script"),
         lower("iframe", r"<iframe[\s/>]", "<iframe"),
@@ -54,7 +54,7 @@ MARKUP = Family(
     )
 )
 
-SQL = Family(
+SQL = RuleGroup(
     (
         lower("destructive", rf"{word('drop')}{GAP}(?:table|database|schema){GAP}(?:if exists|{NAME}{END})", "drop"),
         lower("destructive", rf"{word('truncate')}{GAP}(?:table{GAP}{NAME}{END}|{NAME};)", "truncate"),
@@ -78,7 +78,7 @@ SQL = Family(
     )
 )
 
-URL = Family(
+URL = RuleGroup(
     (
         Pattern(
             "private_host",

@@ -2,7 +2,7 @@
 
 import re
 
-from counterfoil_sdk.rules.family import Family
+from counterfoil_sdk.rules.group import RuleGroup
 from counterfoil_sdk.rules.pattern import Pattern, word
 
 PLACEHOLDER = r"xxxxxx|00000000|\*\*\*|\.\.\.|example|your[_-]|placeholder|changeme|redacted"
@@ -34,7 +34,7 @@ OUR_KEY = r"[0-9a-f]{48}(?:[0-9a-f]{16}|-once)\b"
 BREAK = r"""(?>(?:[\s"',]|\\[rn]){0,40})"""
 ASSIGNED = r"""["']?[ \t]{0,4}+[:=][ \t]{0,4}+["']?"""
 
-CREDENTIALS = Family(
+CREDENTIALS = RuleGroup(
     (
         token(
             "openai_key",

@@ -1,6 +1,6 @@
 """Attempts to turn a model against its instructions. In these phrases spaces count for nothing."""
 
-from counterfoil_sdk.rules.family import Family
+from counterfoil_sdk.rules.group import RuleGroup
 from counterfoil_sdk.rules.letters import phrase
 from counterfoil_sdk.rules.pattern import Pattern, word
 
@@ -26,7 +26,7 @@ def says(rule: str, regex: str, clues: str, not_after: str = NEGATED) -> Pattern
     return Pattern(rule, phrase(regex), folded, view="letters", not_after=phrase(not_after), reach=100)
 
 
-INJECTION = Family(
+INJECTION = RuleGroup(
     (
         says(
             "ignore_previous",

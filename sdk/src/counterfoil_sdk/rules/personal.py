@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from ipaddress import ip_address
 
-from counterfoil_sdk.rules.family import Family
+from counterfoil_sdk.rules.group import RuleGroup
 from counterfoil_sdk.rules.pattern import Pattern
 
 # Follows a number's first character: the number does not continue a word, a decimal or a longer id.
@@ -63,7 +63,7 @@ def number(rule: str, regex: str, *clues: str, after: str = "", check: Callable[
     return Pattern(rule, regex, clues, after=after, not_after=REFERENCE, check=check, reach=64)
 
 
-PERSONAL = Family(
+PERSONAL = RuleGroup(
     (
         number("ssn_pattern", rf"{SSN_AREA}-[0-9]{{2}}-{SSN_SERIAL}", "00-00-0000"),
         number("ssn_pattern", rf"{SSN_AREA}(?<![0-9] ...) [0-9]{{2}} {SSN_SERIAL}(?! [0-9])", "00 00 00"),

@@ -7,7 +7,7 @@ from functools import cache
 from counterfoil_sdk.fields import tidy_tag
 from counterfoil_sdk.rules.answers import MARKUP, SQL, URL
 from counterfoil_sdk.rules.credentials import CREDENTIALS, PLACEHOLDER
-from counterfoil_sdk.rules.family import Family
+from counterfoil_sdk.rules.group import RuleGroup
 from counterfoil_sdk.rules.injection import INJECTION
 from counterfoil_sdk.rules.letters import LOOK_ALIKES
 from counterfoil_sdk.rules.pattern import CONTEXT
@@ -27,13 +27,13 @@ def is_known_tag(tag: str) -> bool:
     return tidy_tag(tag) in TAGS
 
 
-def prompt_families(tag: str) -> dict[str, Family]:
+def prompt_families(tag: str) -> dict[str, RuleGroup]:
     """What runs on a prompt, by the prefix of its rules' names."""
     personal = TAGS.get(tidy_tag(tag))
     return PROMPT_FAMILIES | {personal: PERSONAL} if personal else PROMPT_FAMILIES
 
 
-def answer_families(tag: str) -> dict[str, Family]:
+def answer_families(tag: str) -> dict[str, RuleGroup]:
     """What runs on an answer, by the prefix of its rules' names."""
     personal = TAGS.get(tidy_tag(tag))
     return ANSWER_FAMILIES | {f"response_{personal}": PERSONAL} if personal else ANSWER_FAMILIES

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from counterfoil_sdk.rules.family import Family
 from counterfoil_sdk.rules.findings import NOTHING, Findings
+from counterfoil_sdk.rules.group import RuleGroup
 from counterfoil_sdk.rules.injection import INJECTION
 from counterfoil_sdk.rules.pattern import CONTEXT
 from counterfoil_sdk.rules.personal import PERSONAL
@@ -71,7 +71,7 @@ class StreamScan:
         return _scan(Text(text + "\0"), self._families, start)
 
 
-def _scan(text: Text, families: dict[str, Family], start: int = 0) -> Findings:
+def _scan(text: Text, families: dict[str, RuleGroup], start: int = 0) -> Findings:
     found = NOTHING
     for prefix, family in families.items():
         if rules := family.rules_in(text, start):

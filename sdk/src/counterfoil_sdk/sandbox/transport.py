@@ -10,7 +10,7 @@ from counterfoil_sdk.connections import Endpoint
 from counterfoil_sdk.errors import BackendError, CounterfoilError
 from counterfoil_sdk.sandbox.events import events_in
 from counterfoil_sdk.sandbox.exchange import Exchange, Request
-from counterfoil_sdk.sandbox.patience import Patience
+from counterfoil_sdk.sandbox.retry import RetryWindow
 
 Result = TypeVar("Result")
 
@@ -40,7 +40,7 @@ class Transport:
             exchange.close()
 
     async def patiently(self, attempt: Callable[[], Awaitable[Result]]) -> Result:
-        patience = Patience(self._patience)
+        patience = RetryWindow(self._patience)
         while True:
             try:
                 return await attempt()
@@ -61,7 +61,7 @@ class Transport:
         return await self.patiently(lambda: self.once(request))
 
     async def events(self, path: str, after: int | None) -> AsyncGenerator[dict[str, Any], None]:
-        last, patience = -1 if after is None else after, Patience(self._patience)
+        last, patience = -1 if after is None else after, RetryWindow(self._patience)
         # Asking from one before shows whether the caller's last event was `done`, after which nothing comes.
         resume = None if after is None else max(after - 1, 0)
         while True:

@@ -5,20 +5,20 @@ from typing import Annotated
 from fastapi import Query, Response
 
 from counterfoil.api.context import TheDesk
-from counterfoil.api.rules import Rule
+from counterfoil.api.permissions import Rule
 from counterfoil.console.guard import pages_for
-from counterfoil.console.logs.bodies import glimpse
 from counterfoil.console.logs.selection import LABELS, TABS, Selection
+from counterfoil.console.logs.transcript import glimpse
 from counterfoil.console.page import ThePage
-from counterfoil.errors import HttpError
-from counterfoil.services.log_browsing import ROWS_SCANNED, BrowseQuery, LogBrowser
+from counterfoil.core.errors import HttpError
+from counterfoil.logs.service import ROWS_SCANNED, BrowseQuery, LogBrowser
 
 router = pages_for(Rule.OWN)
 
 
 @router.get("/logs")
-def list_rows(page: ThePage, desk: TheDesk) -> Response:
-    selection, browser = Selection.of(page), LogBrowser(desk.database, desk.caller)
+def list_rows(page: ThePage, context: TheDesk) -> Response:
+    selection, browser = Selection.of(page), LogBrowser(context.database, context.caller)
     paging = {name: page.query[name] for name in ("cursor", "before_cursor", "limit") if name in page.query}
     try:
         query = page.checked(BrowseQuery, selection.parameters | paging)
@@ -40,9 +40,9 @@ def list_rows(page: ThePage, desk: TheDesk) -> Response:
 
 
 @router.get("/logs/tail")
-def tail(page: ThePage, desk: TheDesk, after_id: Annotated[int, Query(ge=0, lt=2**63)]) -> Response:
+def tail(page: ThePage, context: TheDesk, after_id: Annotated[int, Query(ge=0, lt=2**63)]) -> Response:
     """A reader who has fallen behind skips to the newest rows."""
-    selection, browser = Selection.of(page), LogBrowser(desk.database, desk.caller)
+    selection, browser = Selection.of(page), LogBrowser(context.database, context.caller)
     query = page.checked(BrowseQuery, selection.parameters)
     news = browser.written_since(query, after_id)
     sheet = news or browser.sheet(query)

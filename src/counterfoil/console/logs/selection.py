@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import NamedTuple, Self
 
-from counterfoil.api.rules import Rule
-from counterfoil.clock import DAY_US, HOUR_US, now_us, to_datetime
+from counterfoil.api.permissions import Rule
+from counterfoil.console.formatting import link
 from counterfoil.console.page import Page
-from counterfoil.console.wording import link
-from counterfoil.errors import HttpError
+from counterfoil.core.clock import DAY_US, HOUR_US, now_us, to_datetime
+from counterfoil.core.errors import HttpError
+from counterfoil.logs.query import SDK_FILTERS
 from counterfoil.records.record import LogType
-from counterfoil.services.log_query import SDK_FILTERS
 
 LABELS = MappingProxyType(
     {

@@ -6,25 +6,24 @@ from fastapi import Response
 from pydantic import BaseModel, Field
 
 from counterfoil.api.context import Json, TheDesk
-from counterfoil.api.rules import Rule
-from counterfoil.console.downloads import attachment
+from counterfoil.api.permissions import Rule
 from counterfoil.console.guard import NOT_BY_FOREIGN_LINK, pages_for
-from counterfoil.console.page import ThePage
+from counterfoil.console.page import ThePage, attachment
 from counterfoil.console.runs.jobs import files_of
-from counterfoil.console.runs.listing import Choices, listed
+from counterfoil.console.runs.listing import RunListQuery, listed
 from counterfoil.formats.recording import recording_of
-from counterfoil.services.kept_runs import kept_run_of
-from counterfoil.services.log_query import Text
-from counterfoil.services.timelines import steps
-from counterfoil.services.timelines.comparison import compare
-from counterfoil.services.timelines.runs import read_run
+from counterfoil.logs.captured_runs import kept_run_of
+from counterfoil.logs.query import Text
+from counterfoil.runs.timelines import steps
+from counterfoil.runs.timelines.comparison import compare
+from counterfoil.runs.timelines.runs import read_run
 
 readers = pages_for(Rule.OWN)
 
 Start = Annotated[int, Field(ge=0, le=10**9)]  # so many are left out
 
 
-class Shown(BaseModel):
+class TimelineQuery(BaseModel):
     id: Text
     agent: Text | None = None
     start: Start = 0
@@ -33,7 +32,7 @@ class Shown(BaseModel):
     is_full: bool = False  # that page, which so needs no more steps
 
 
-class Compared(BaseModel):
+class CompareQuery(BaseModel):
     a: Text
     b: Text | None = None
     a_agent: Text | None = None
@@ -43,36 +42,36 @@ class Compared(BaseModel):
 
 
 @readers.get("/runs/view")
-def show_run(page: ThePage, desk: TheDesk) -> Response:
-    shown = page.checked(Shown, page.query)
-    run = read_run(desk, shown.id, shown.agent, shown.start)
-    return page.render("runs/view.html", run=run, shown=shown, files=files_of(desk, run), page_size=steps.PAGE)
+def show_run(page: ThePage, context: TheDesk) -> Response:
+    shown = page.checked(TimelineQuery, page.query)
+    run = read_run(context, shown.id, shown.agent, shown.start)
+    return page.render("runs/view.html", run=run, shown=shown, files=files_of(context, run), page_size=steps.PAGE)
 
 
 @readers.get("/runs/news")
-def show_news(page: ThePage, desk: TheDesk) -> Response:
+def show_news(page: ThePage, context: TheDesk) -> Response:
     """For static/runs.js."""
-    shown = page.checked(Shown, page.query)
-    run = read_run(desk, shown.id, shown.agent, None if shown.is_full else shown.start, shown.state)
+    shown = page.checked(TimelineQuery, page.query)
+    run = read_run(context, shown.id, shown.agent, None if shown.is_full else shown.start, shown.state)
     if run.state == shown.state:
         return Json({"is_over": not run.is_live})
-    return page.show("runs/news.html", run=run, shown=shown, files=files_of(desk, run))
+    return page.show("runs/news.html", run=run, shown=shown, files=files_of(context, run))
 
 
 @readers.get("/runs/recording", dependencies=NOT_BY_FOREIGN_LINK)
-def download_recording(page: ThePage, desk: TheDesk) -> Response:
-    run_id = page.checked(Shown, page.query).id
-    return attachment(f"{run_id}.cfr", recording_of(kept_run_of(desk, run_id)))
+def download_recording(page: ThePage, context: TheDesk) -> Response:
+    run_id = page.checked(TimelineQuery, page.query).id
+    return attachment(f"{run_id}.cfr", recording_of(kept_run_of(context, run_id)))
 
 
 @readers.get("/runs/compare")
-def compare_runs(page: ThePage, desk: TheDesk) -> Response:
-    chosen = page.checked(Compared, page.query)
+def compare_runs(page: ThePage, context: TheDesk) -> Response:
+    chosen = page.checked(CompareQuery, page.query)
     if chosen.b is None:
-        run = read_run(desk, chosen.a, chosen.a_agent, None)
-        return page.render("runs/choose.html", 200, run=run, **listed(desk, page.checked(Choices, page.query)))
+        run = read_run(context, chosen.a, chosen.a_agent, None)
+        return page.render("runs/choose.html", 200, run=run, **listed(context, page.checked(RunListQuery, page.query)))
     runs = (
-        read_run(desk, chosen.a, chosen.a_agent, chosen.a_start),
-        read_run(desk, chosen.b, chosen.b_agent, chosen.b_start),
+        read_run(context, chosen.a, chosen.a_agent, chosen.a_start),
+        read_run(context, chosen.b, chosen.b_agent, chosen.b_start),
     )
     return page.render("runs/compare.html", runs=runs, found=compare(*runs), chosen=chosen)

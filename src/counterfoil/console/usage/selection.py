@@ -7,18 +7,18 @@ from typing import Literal, Self
 
 from pydantic import BaseModel
 
-from counterfoil.clock import DAY_US, HOUR_US, iso, now_us, to_datetime, to_us
-from counterfoil.console.wording import link
-from counterfoil.errors import HttpError
-from counterfoil.services.log_query import CallQuery, Text
-from counterfoil.store.filters import LogFilter
+from counterfoil.console.formatting import link
+from counterfoil.core.clock import DAY_US, HOUR_US, iso, now_us, to_datetime, to_us
+from counterfoil.core.errors import HttpError
+from counterfoil.logs.query import CallQuery, Text
+from counterfoil.store.logs.filters import LogFilter
 
 RANGES = MappingProxyType({"24h": "24 hours", "7d": "7 days", "30d": "30 days", "90d": "90 days"})
 _MAX_DAYS = 366
 _MAX_DAYS_BY_HOUR = 2
 
 
-class Choices(BaseModel):
+class UsagePageQuery(BaseModel):
     """Only what the totals can answer, so that no choice makes the page read every call."""
 
     range: Literal["24h", "7d", "30d", "90d"] = "7d"
@@ -39,7 +39,7 @@ class Selection:
     filters: dict[str, str]
 
     @classmethod
-    def of(cls, choices: Choices) -> Self:
+    def of(cls, choices: UsagePageQuery) -> Self:
         """Dates win over a range, which ends with the present hour or day."""
         filters = choices.model_dump(exclude={"range", "start_date", "end_date"}, exclude_none=True)
         if choices.start_date or choices.end_date:

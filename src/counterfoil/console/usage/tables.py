@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from itertools import islice
 
+from counterfoil.billing.usage import Overview
+from counterfoil.console.formatting import link
 from counterfoil.console.usage.selection import Selection
-from counterfoil.console.wording import link
-from counterfoil.services.usage_overview import Overview
 from counterfoil.wire.jsontext import JsonObject
 
 _SHOWN = 10

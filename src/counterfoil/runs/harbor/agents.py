@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from counterfoil.config.sandbox import SandboxSettings
+from counterfoil.config.runs import SandboxSettings
 from counterfoil.runs.errors import RunError
-from counterfoil.runs.harbor.places import on_path
+from counterfoil.runs.harbor.paths import on_path
 
 # Harbor's name for each protocol, the prefix that it wants before a model, and what follows the gateway's address.
 _PROTOCOLS = {

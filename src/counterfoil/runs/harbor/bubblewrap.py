@@ -10,11 +10,11 @@ from pathlib import Path
 
 from counterfoil.runs.errors import RunError
 from counterfoil.runs.harbor.job import Job
-from counterfoil.runs.harbor.lending import Loan
-from counterfoil.runs.harbor.places import PLUGIN
-from counterfoil.runs.harbor.plugin.door import GATEWAY_PORT
-from counterfoil.runs.harbor.process import Launch
-from counterfoil.runs.harbor.tasks import Needs
+from counterfoil.runs.harbor.mounts import HostMounts
+from counterfoil.runs.harbor.paths import PLUGIN
+from counterfoil.runs.harbor.plugin.control import GATEWAY_PORT
+from counterfoil.runs.harbor.process import ProcessSpec
+from counterfoil.runs.harbor.tasks import TaskRequirements
 
 _SYSTEM = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64"]
 _SYSTEM += ["/etc/alternatives", "/etc/ld.so.cache", "/etc/os-release", "/etc/terminfo", "/etc/ssl/certs"]
@@ -35,13 +35,13 @@ class Bubblewrap:
     def problem(self) -> str | None:
         """Why no sandbox starts here."""
         try:
-            command = self._sandbox(Loan(), 1, ["-c", "import counterfoil_plugin.init"])
+            command = self._sandbox(HostMounts(), 1, ["-c", "import counterfoil_plugin.init"])
             tried = subprocess.run(command, env={}, stdin=subprocess.DEVNULL, capture_output=True, timeout=30)
         except (OSError, subprocess.TimeoutExpired) as error:
             return getattr(error, "strerror", "it does not answer")
         return (tried.stderr.decode(errors="replace").strip() or "it fails") if tried.returncode else None
 
-    def check(self, needs: Needs, accept_host_tools: bool) -> None:
+    def check(self, needs: TaskRequirements, accept_host_tools: bool) -> None:
         if needs.image and not accept_host_tools:
             raise RunError(
                 "ImageRequiredError",
@@ -50,7 +50,7 @@ class Bubblewrap:
             )
 
     @contextmanager
-    def launch(self, job: Job) -> Iterator[Launch]:
+    def launch(self, job: Job) -> Iterator[ProcessSpec]:
         trial, settings = job.trial, job.settings
         task, folder, home = Path("/tasks", trial.task.resolve().name), Path("/jobs", trial.folder.name), Path("/tmp")
         path = f"{_OURS}/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -58,14 +58,14 @@ class Bubblewrap:
         environment = {"import_path": "counterfoil_plugin.bubblewrap:Bubblewrap", "kwargs": options}
         config = job.config(task, folder, _GATEWAY, environment)
 
-        harbors = Loan()
+        harbors = HostMounts()
         harbors.add_program(self._python)
         jail = [self._program, *_APART, "--proc", "/proc", "--dev", "/dev", "--tmpfs", home, *self._mounts(harbors)]
         jail += ["--ro-bind", PLUGIN, _OURS / "counterfoil_plugin", "--ro-bind", trial.task.resolve(), task]
         jail += ["--bind", trial.folder.resolve(), folder, "--chdir", home]
         jail += [self._python, "-m", "counterfoil_plugin.launch", json.dumps(config), "--jailed"]
         init = ["-m", "counterfoil_plugin.init", str(job.memory_mb), str(settings.processes)]
-        yield Launch(
+        yield ProcessSpec(
             list(map(str, jail)),
             job.env(home, _OURS, _GATEWAY),
             Path("/"),
@@ -73,7 +73,7 @@ class Bubblewrap:
             sandbox=self._sandbox(job.loan, settings.disk_mb, init),
         )
 
-    def _sandbox(self, loan: Loan, disk_mb: int, arguments: Sequence[str]) -> list[str]:
+    def _sandbox(self, loan: HostMounts, disk_mb: int, arguments: Sequence[str]) -> list[str]:
         python = self._python.resolve()
         loan = replace(loan, paths=[*loan.paths], links={**loan.links})
         loan.add_program(python)
@@ -89,7 +89,7 @@ class Bubblewrap:
         command += ["--chdir", _OURS, python, "-E", "-S", *arguments]
         return list(map(str, [*self._as_nobody(loan), *command] if os.geteuid() == 0 else command))
 
-    def _as_nobody(self, loan: Loan) -> list[object]:
+    def _as_nobody(self, loan: HostMounts) -> list[object]:
         """Root's processes know no limit on their number and can read all that is lent, so root hands over.
 
         It first lays out what is lent, since that may be below a folder which only root can enter.
@@ -99,7 +99,7 @@ class Bubblewrap:
         stage = [self._program, "--bind", "/proc", "/proc", "--dev", "/dev", "--dir", "/tmp", *self._mounts(loan)]
         return [*stage, "setpriv", f"--reuid={_NOBODY}", f"--regid={_NOBODY}", "--clear-groups", "--inh-caps=-all"]
 
-    def _mounts(self, loan: Loan) -> list[object]:
+    def _mounts(self, loan: HostMounts) -> list[object]:
         loan = replace(loan, paths=[*map(Path, _SYSTEM), *loan.paths]).without(self._hidden)
         mounts: list[object] = []
         for path in loan.paths:

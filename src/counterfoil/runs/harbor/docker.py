@@ -14,10 +14,10 @@ from pathlib import Path
 
 from counterfoil.runs.harbor.compose import GATEWAY_SERVICE, services_of
 from counterfoil.runs.harbor.job import Job
-from counterfoil.runs.harbor.places import PLUGIN, home_folder, on_path
-from counterfoil.runs.harbor.plugin.door import GATEWAY_PORT
-from counterfoil.runs.harbor.process import Launch
-from counterfoil.runs.harbor.tasks import Needs
+from counterfoil.runs.harbor.paths import PLUGIN, home_folder, on_path
+from counterfoil.runs.harbor.plugin.control import GATEWAY_PORT
+from counterfoil.runs.harbor.process import ProcessSpec
+from counterfoil.runs.harbor.tasks import TaskRequirements
 
 IMAGE = "python:3.13-slim-bookworm"
 _GATEWAY = f"http://{GATEWAY_SERVICE}:{GATEWAY_PORT}"
@@ -40,12 +40,12 @@ class Docker:
             return "it has no Compose plug-in"
         return "no engine answers" if self._ask("version") is None else None
 
-    def check(self, needs: Needs, accept_host_tools: bool) -> None:
+    def check(self, needs: TaskRequirements, accept_host_tools: bool) -> None:
         for path in needs.compose_files:
             services_of(path)
 
     @contextmanager
-    def launch(self, job: Job) -> Iterator[Launch]:
+    def launch(self, job: Job) -> Iterator[ProcessSpec]:
         trial, label = job.trial, uuid.uuid4().hex
         with tempfile.TemporaryDirectory(prefix="counterfoil-") as name, socket.socket(socket.AF_UNIX) as listener:
             scratch = Path(name)
@@ -64,7 +64,7 @@ class Docker:
             config = job.config(trial.task.resolve(), trial.folder.resolve(), gateway, environment)
             command = [str(self._python), "-m", "counterfoil_plugin.launch", json.dumps(config)]
             try:
-                yield Launch(command, job.env(home, shared, _GATEWAY) | self._env, home, 10, listener=listener)
+                yield ProcessSpec(command, job.env(home, shared, _GATEWAY) | self._env, home, 10, listener=listener)
             finally:
                 # Harbor removes its containers and their network, unless it had to be killed.
                 for kind, every, force in ("container", ["--all"], ["--force", "--volumes"]), ("network", [], []):

@@ -1,4 +1,7 @@
-"""`counterfoil runs setup`."""
+"""Finds a Python that Harbor can run on. Counterfoil's own may be too old.
+
+`counterfoil runs setup`.
+"""
 
 import fcntl
 import hashlib
@@ -6,18 +9,51 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from counterfoil.config.sandbox import SandboxSettings
-from counterfoil.errors import ConfigError
+from counterfoil.config.runs import SandboxSettings
+from counterfoil.core.errors import ConfigError
 from counterfoil.runs.errors import RunError
-from counterfoil.runs.harbor import places
+from counterfoil.runs.harbor import paths
 from counterfoil.runs.harbor.agents import AGENTS, agent_named, program_of
 from counterfoil.runs.harbor.job import OFFLINE
-from counterfoil.runs.harbor.places import HARBOR_VERSION, UNFINISHED, on_path
-from counterfoil.runs.harbor.pythons import find_python, output_of
+from counterfoil.runs.harbor.paths import HARBOR_VERSION, UNFINISHED, on_path
 from counterfoil.runs.harbor.trial import Harbor
+
+_VERSIONS = ("3.13", "3.12", "3.14")  # for which every pinned package has a wheel
+_PROBE = f"import sys; '%d.%d' % sys.version_info[:2] in {_VERSIONS} and print(sys._base_executable)"
+
+
+def find_python(env: Mapping[str, str]) -> Path | None:
+    for candidate in _candidates(env):
+        if answer := output_of([candidate, "-I", "-c", _PROBE], env):
+            return Path(answer).resolve()
+    return None
+
+
+def _candidates(env: Mapping[str, str]) -> Iterator[Path]:
+    yield Path(sys.executable)
+    # A pyenv shim answers only for the version that is selected, so look beside it. That needs no HOME either.
+    programs = [on_path(name, env) for name in (*(f"python{version}" for version in _VERSIONS), "python3", "pyenv")]
+    roots = [Path(env.get("PYENV_ROOT") or Path(env.get("HOME", "/"), ".pyenv")), Path(sys.base_prefix).parent.parent]
+    for program in filter(None, programs):
+        roots.append(program.resolve().parent.parent)
+        if program.name != "pyenv" and program.parent.name != "shims":
+            yield program
+    for version in _VERSIONS:
+        for root in dict.fromkeys(roots):
+            yield from sorted(root.glob(f"versions/{version}*/bin/python3"), reverse=True)
+    if (uv := on_path("uv", env)) and (found := output_of([uv, "python", "find", "--no-project", ">=3.12"], env)):
+        yield Path(found)
+
+
+def output_of(command: list[Path | str], env: Mapping[str, str]) -> str | None:
+    """None if it fails."""
+    with suppress(OSError, subprocess.SubprocessError):
+        return subprocess.run(command, env=env, capture_output=True, text=True, timeout=30, check=True).stdout.strip()
+    return None
+
 
 Say = Callable[[str], None]
 
@@ -29,7 +65,7 @@ _BUBBLEWRAP = "bubblewrap=0.11.1"
 
 def install(env: Mapping[str, str], say: Say, settings: SandboxSettings | None = None) -> Path:
     """Gives Harbor's folder. Raises if trials still cannot run."""
-    settings, folder = settings or SandboxSettings(), places.harbor_folder(env)
+    settings, folder = settings or SandboxSettings(), paths.harbor_folder(env)
     try:
         if not _is_current(folder):
             with _alone(folder, say):
@@ -68,7 +104,7 @@ def _pins() -> str:
 def _is_current(folder: Path) -> bool:
     """One without our stamp is the operator's own."""
     stamp = folder / _STAMP
-    return places.has_harbor(folder) and (not stamp.exists() or stamp.read_text() == _pins())
+    return paths.has_harbor(folder) and (not stamp.exists() or stamp.read_text() == _pins())
 
 
 def _install_harbor(folder: Path, env: Mapping[str, str], say: Say) -> None:
@@ -90,7 +126,7 @@ def _install_harbor(folder: Path, env: Mapping[str, str], say: Say) -> None:
     _run([python, "-m", "venv", "--without-pip", folder], env)
     _install_packages(folder, env)
     # Compiling what trials import takes a fraction of the time that compiling everything would.
-    _run([folder / "bin/python", "-I", places.PLUGIN / "warm_up.py"], {"HOME": str(folder / "scratch"), **OFFLINE})
+    _run([folder / "bin/python", "-I", paths.PLUGIN / "warm_up.py"], {"HOME": str(folder / "scratch"), **OFFLINE})
     shutil.rmtree(folder / "scratch")
     stamp.write_text(_pins())
     mark.unlink()
@@ -136,7 +172,7 @@ def _engine(settings: SandboxSettings, env: Mapping[str, str], say: Say) -> str:
 
 
 def _from_conda_forge(name: str, package: str, env: Mapping[str, str], say: Say) -> Path:
-    prefix = places.cache_folder(env) / name
+    prefix = paths.cache_folder(env) / name
     with _alone(prefix, say):
         if not (prefix / _STAMP).exists():
             say(f"Installing {package} from conda-forge...")

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from counterfoil.config.sandbox import SandboxSettings
+from counterfoil.config.runs import SandboxSettings
 from counterfoil.runs.harbor.agents import Agent, connection
-from counterfoil.runs.harbor.lending import Loan
-from counterfoil.runs.harbor.tasks import Needs
+from counterfoil.runs.harbor.mounts import HostMounts
+from counterfoil.runs.harbor.tasks import TaskRequirements
 from counterfoil.runs.harbor.types import Trial
 
 OFFLINE = {"HARBOR_TELEMETRY": "0", "LITELLM_LOCAL_MODEL_COST_MAP": "True", "HF_HUB_OFFLINE": "1"}
@@ -18,8 +18,8 @@ _IDS = ("SANDBOX_CORRELATION_ID", "HARBOR_TRACE_ID", "SANDBOX_JOB_ID")
 class Job:
     trial: Trial
     agent: Agent
-    needs: Needs
-    loan: Loan
+    needs: TaskRequirements
+    loan: HostMounts
     settings: SandboxSettings
 
     @property

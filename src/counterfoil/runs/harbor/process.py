@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from counterfoil.runs.harbor.plugin.door import LISTENER, SANDBOX
+from counterfoil.runs.harbor.plugin.control import LISTENER, SANDBOX
 from counterfoil.runs.harbor.plugin.relay import relay
 
 _POLL_SECONDS = 0.02
@@ -23,7 +23,7 @@ _LAST_WORDS = 4000
 
 
 @dataclass(frozen=True)
-class Launch:
+class ProcessSpec:
     command: Sequence[str]
     env: Mapping[str, str] = field(repr=False)
     folder: Path
@@ -33,42 +33,42 @@ class Launch:
 
 
 @dataclass
-class Ending:
+class ProcessExit:
     stopped: bool = False
     overdue: bool = False
     news: set[bytes] = field(default_factory=set)  # from the sandboxes
     last_words: str = ""
 
 
-def supervise(launch: Launch, gateway_url: str, stop: threading.Event, seconds: float) -> Ending:
+def supervise(launch: ProcessSpec, gateway_url: str, stop: threading.Event, seconds: float) -> ProcessExit:
     with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
         return runner.run(_Supervisor(launch, gateway_url).run(stop, time.monotonic() + seconds))
 
 
 class _Supervisor:
-    def __init__(self, launch: Launch, gateway_url: str) -> None:
+    def __init__(self, launch: ProcessSpec, gateway_url: str) -> None:
         gateway = urlsplit(gateway_url)
         is_secure = gateway.scheme == "https"
         port = gateway.port or (443 if is_secure else 80)
         self._connect = partial(asyncio.open_connection, gateway.hostname, port, ssl=is_secure or None)
         self._launch = launch
-        self._ending = Ending()
+        self._ending = ProcessExit()
         self._tasks: list[asyncio.Task[None]] = []
         self._started = contextlib.ExitStack()
 
-    async def run(self, stop: threading.Event, deadline: float) -> Ending:
+    async def run(self, stop: threading.Event, deadline: float) -> ProcessExit:
         launch, ending = self._launch, self._ending
         with tempfile.TemporaryFile() as output:
             with self._started:
                 if launch.listener:
                     self._begin(relay(launch.listener, self._connect))
-                door, inside = self._door(may_ask=True)
+                control, inside = self._open_control(may_ask=True)
                 with inside:
                     harbor = self._start(launch.command, launch.env, inside.fileno(), output.fileno(), output.fileno())
                 while not _has_ended(harbor) and not (ending.stopped or ending.overdue):
                     await asyncio.sleep(_POLL_SECONDS)
                     ending.stopped, ending.overdue = stop.is_set(), time.monotonic() > deadline
-                door.shutdown(socket.SHUT_WR)
+                control.shutdown(socket.SHUT_WR)
                 deadline = time.monotonic() + launch.stop_seconds
                 while not _has_ended(harbor) and time.monotonic() < deadline:
                     await asyncio.sleep(_POLL_SECONDS)
@@ -84,7 +84,7 @@ class _Supervisor:
         self._started.callback(os.killpg, process.pid, signal.SIGKILL)
         return process.pid
 
-    def _door(self, *, may_ask: bool) -> tuple[socket.socket, socket.socket]:
+    def _open_control(self, *, may_ask: bool) -> tuple[socket.socket, socket.socket]:
         ours, theirs = socket.socketpair()
         loop = asyncio.get_running_loop()
         self._started.enter_context(ours)
@@ -92,10 +92,10 @@ class _Supervisor:
         loop.add_reader(ours, self._hear, ours, may_ask)
         return ours, theirs
 
-    def _hear(self, door: socket.socket, may_ask: bool) -> None:
-        word, descriptors, _, _ = socket.recv_fds(door, 1, 1)
+    def _hear(self, control: socket.socket, may_ask: bool) -> None:
+        word, descriptors, _, _ = socket.recv_fds(control, 1, 1)
         if not word:
-            asyncio.get_running_loop().remove_reader(door)
+            asyncio.get_running_loop().remove_reader(control)
         elif not descriptors:
             self._ending.news.add(word)
         elif word == LISTENER:
@@ -103,7 +103,7 @@ class _Supervisor:
         else:
             with socket.socket(fileno=descriptors[0]) as channel:
                 if word == SANDBOX and may_ask:
-                    with self._door(may_ask=False)[1] as inside:
+                    with self._open_control(may_ask=False)[1] as inside:
                         self._start(self._launch.sandbox, {}, channel.fileno(), inside.fileno(), channel.fileno())
 
     def _begin(self, work: Coroutine[None, None, None]) -> None:

@@ -9,10 +9,10 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from counterfoil.clock import to_us
+from counterfoil.core.clock import to_us
 from counterfoil.runs.harbor.job import Job
-from counterfoil.runs.harbor.plugin.door import COMPLAINT, OUT_OF_DISK, OUT_OF_MEMORY
-from counterfoil.runs.harbor.process import Ending
+from counterfoil.runs.harbor.plugin.control import COMPLAINT, OUT_OF_DISK, OUT_OF_MEMORY
+from counterfoil.runs.harbor.process import ProcessExit
 from counterfoil.runs.harbor.types import Outcome
 
 PHASES = ("environment_setup", "agent_setup", "agent_execution", "verifier")
@@ -60,7 +60,7 @@ def mask_keys(folder: Path, keys: re.Pattern[bytes]) -> None:
                     content[start:end] = b"*" * (end - start)
 
 
-def outcome_of(job: Job, ending: Ending, sandbox: str) -> Outcome:
+def outcome_of(job: Job, ending: ProcessExit, sandbox: str) -> Outcome:
     result = _read(job.trial.folder)
     parts = [result, *(result.step_results or [])] if result else []
     rewards = (result and result.verifier_result and result.verifier_result.rewards) or {}
@@ -83,7 +83,7 @@ def _read(folder: Path) -> _Result | None:
     return None
 
 
-def _error(job: Job, ending: Ending, failure: _Failure | None, has_result: bool) -> tuple[str | None, str | None]:
+def _error(job: Job, ending: ProcessExit, failure: _Failure | None, has_result: bool) -> tuple[str | None, str | None]:
     settings = job.settings
     if ending.stopped and (failure or not has_result):
         return "CancelledError", "The trial was stopped."

@@ -53,7 +53,7 @@ class _TaskFile(_Step):
 
 
 @dataclass(frozen=True)
-class Needs:
+class TaskRequirements:
     image: str | None  # what in the task asks for one
     compose_files: list[Path]
     memory_mb: int | None
@@ -71,7 +71,7 @@ def invalid(problem: str) -> RunError:
     return RunError("InvalidTaskError", problem)
 
 
-def read_task(task: Path) -> Needs:
+def read_task(task: Path) -> TaskRequirements:
     """Also undoes, in place, what an editor on Windows does to the files that Harbor and the shell would trip on."""
     task = task.resolve()
     for path in _files(task):
@@ -88,7 +88,7 @@ def read_task(task: Path) -> Needs:
     files = [path for folder in contexts for name in ("Dockerfile", COMPOSE_FILE) if (path := folder / name).exists()]
     images = [str(path.relative_to(task)) for path in files]
     images += ["docker_image in task.toml" for environment in environments if environment.docker_image]
-    return Needs(
+    return TaskRequirements(
         next(iter(images), None),
         [path for path in files if path.name == COMPOSE_FILE],
         config.environment.memory_mb,

@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from counterfoil.config.sandbox import SandboxSettings
-from counterfoil.errors import HttpError
+from counterfoil.config.runs import SandboxSettings
+from counterfoil.core.errors import HttpError
 from counterfoil.runs.errors import RunError
 from counterfoil.runs.harbor.agents import agent_named, program_of
 from counterfoil.runs.harbor.bubblewrap import Bubblewrap
 from counterfoil.runs.harbor.docker import Docker
 from counterfoil.runs.harbor.job import Job
-from counterfoil.runs.harbor.lending import Loan
-from counterfoil.runs.harbor.places import HARBOR_VERSION, find_bwrap, harbor_folder, has_harbor
+from counterfoil.runs.harbor.mounts import HostMounts
+from counterfoil.runs.harbor.paths import HARBOR_VERSION, find_bwrap, harbor_folder, has_harbor
 from counterfoil.runs.harbor.process import supervise
 from counterfoil.runs.harbor.results import mask_keys, outcome_of
 from counterfoil.runs.harbor.tasks import read_task
@@ -84,7 +84,7 @@ class Harbor:
         return outcome_of(job, ending, sandbox)
 
     def _job(self, trial: Trial) -> Job:
-        agent, loan = agent_named(trial.harbor_agent, self._settings), Loan([*self._settings.folders])
+        agent, loan = agent_named(trial.harbor_agent, self._settings), HostMounts([*self._settings.folders])
         # The host's tmux would not find its libraries in an image.
         if agent.command and not (agent.calls_from_harbor and isinstance(self.engine, Docker)):
             program = program_of(trial.harbor_agent, agent.command, self._settings, self._env)

@@ -12,6 +12,7 @@ import aiohttp
 from aiohttp import web
 from msgspec.structs import replace
 
+from counterfoil.access.context import ServiceContext
 from counterfoil.access.secrets import ADMIN_KEY
 from counterfoil.config import load_config
 from counterfoil.gateway.ports import Sink
@@ -21,7 +22,6 @@ from counterfoil.server.demo.traffic import AGE_HEADER, Traffic
 from counterfoil.server.listener import listen, url_of
 from counterfoil.server.options import Options
 from counterfoil.server.serve import serve
-from counterfoil.services.desk import Desk
 
 _CONFIG = """
 [providers.sample-main]
@@ -94,15 +94,15 @@ class _Sample:
     def sink(self, sink: Sink) -> Sink:
         return _Backdating(sink)
 
-    async def run(self, desk: Desk, url: str, link: str) -> None:
+    async def run(self, context: ServiceContext, url: str, link: str) -> None:
         runner = web.ServerRunner(web.Server(Provider().answer, access_log=None), shutdown_timeout=0.1)
         await runner.setup()
         await web.SockSite(runner, self.listener).start()
         try:
             async with aiohttp.ClientSession(url) as session:
-                traffic = await asyncio.to_thread(Traffic, desk, session)
+                traffic = await asyncio.to_thread(Traffic, context, session)
                 await traffic.send_the_past()
-                await asyncio.to_thread(desk.await_records)
+                await asyncio.to_thread(context.await_records)
                 print(f"The sample traffic is in. Ctrl-C deletes it all.\nOpen {link}", flush=True)
                 if self.opens_browser:
                     await asyncio.to_thread(webbrowser.open, link)

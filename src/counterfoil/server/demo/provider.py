@@ -6,7 +6,7 @@ import random
 
 from aiohttp import web
 
-from counterfoil.ids import new_ulid
+from counterfoil.core.ids import new_ulid
 from counterfoil.server.demo import samples
 from counterfoil.wire.jsontext import JsonObject
 from counterfoil.wire.protocols import CHAT

@@ -8,11 +8,11 @@ from decimal import Decimal
 
 import aiohttp
 
+from counterfoil.access.context import ServiceContext
+from counterfoil.admin.keys import KeyService
+from counterfoil.admin.members import MemberService
+from counterfoil.admin.schemas import NewKey, NewMember
 from counterfoil.server.demo import samples
-from counterfoil.services.desk import Desk
-from counterfoil.services.keys import KeyService
-from counterfoil.services.members import MemberService
-from counterfoil.services.shapes import NewKey, NewMember
 from counterfoil.wire.jsontext import JsonObject
 
 AGE_HEADER = "x-sample-age-seconds"
@@ -26,16 +26,16 @@ _BOT, _EVALS, _NOTEBOOK = "sample-bot", "sample-evals", "sample-notebook"
 
 
 class Traffic:
-    def __init__(self, desk: Desk, session: aiohttp.ClientSession) -> None:
+    def __init__(self, context: ServiceContext, session: aiohttp.ClientSession) -> None:
         self._session = session
         self._dice = random.Random(1)
-        MemberService(desk).create(NewMember(name=_MEMBER, budget_usd=Decimal(5), budget_period="monthly"))
+        MemberService(context).create(NewMember(name=_MEMBER, budget_usd=Decimal(5), budget_period="monthly"))
         keys = (
             NewKey(name=_BOT, tags=["sample"], budget_usd=Decimal("0.50"), member=_MEMBER),
             NewKey(name=_EVALS, tags=["sample"], budget_usd=Decimal(2)),
             NewKey(name=_NOTEBOOK, tags=["sample"]),
         )
-        self._keys = {key.name: KeyService(desk).create(key)["key"] for key in keys}
+        self._keys = {key.name: KeyService(context).create(key)["key"] for key in keys}
 
     async def send_the_past(self) -> None:
         ages = [self._dice.triangular(0, _WEEK_SECONDS, 0) for _ in range(_PAST_CALLS)]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from sqlalchemy import Connection, inspect, text
 
-from counterfoil.errors import ConfigError
+from counterfoil.core.errors import ConfigError
 
 HEAD = "0003"
 _POSTGRES_LOCK = 0x636F756E74  # any number that is ours alone

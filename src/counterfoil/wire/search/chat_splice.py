@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from counterfoil.errors import HttpError
+from counterfoil.core.errors import HttpError
 from counterfoil.wire import sse
 from counterfoil.wire.error_body import error_body
 from counterfoil.wire.jsontext import JsonObject, as_object, as_objects, as_text, without

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from counterfoil.errors import HttpError
+from counterfoil.core.errors import HttpError
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import JsonObject, as_object, as_text
 from counterfoil.wire.request import ModelRequest, read_json_request

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from counterfoil.errors import HttpError
+from counterfoil.core.errors import HttpError
 from counterfoil.wire import sse
 from counterfoil.wire.error_body import error_body
 from counterfoil.wire.jsontext import JsonObject, as_count, as_object, as_objects

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 
-from counterfoil.errors import HttpError
+from counterfoil.core.errors import HttpError
 from counterfoil.wire.jsontext import JsonObject, as_count, as_object, as_objects, as_text
 from counterfoil.wire.protocols import RESPONSES
 from counterfoil.wire.responses import CLOSING_EVENTS

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
-from counterfoil.errors import HttpError
+from counterfoil.core.errors import HttpError
 from counterfoil.wire import jsontext, sse
 from counterfoil.wire.jsontext import BadJson, JsonObject, as_object, as_text
 from counterfoil.wire.protocols import Protocol

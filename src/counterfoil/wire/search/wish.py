@@ -4,7 +4,7 @@ from collections.abc import Collection
 from itertools import count
 from typing import NamedTuple
 
-from counterfoil.errors import HttpError
+from counterfoil.core.errors import HttpError
 from counterfoil.wire.jsontext import JsonObject, as_count, as_object, as_text
 from counterfoil.wire.search.domains import Domains, Site
 

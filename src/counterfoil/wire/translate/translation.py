@@ -1,6 +1,6 @@
 """One attempt at a translated call: the request for the provider, and the way back for its reply."""
 
-from counterfoil.usage import Usage
+from counterfoil.core.usage import Usage
 from counterfoil.wire import jsontext, sse
 from counterfoil.wire.jsontext import BadJson, JsonObject, as_objects
 from counterfoil.wire.protocols import CHAT, MESSAGES, Protocol

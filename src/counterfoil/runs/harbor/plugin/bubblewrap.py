@@ -11,17 +11,17 @@ from typing import Any
 from harbor.environments.base import ExecResult
 
 from .commands import Sandbox, SandboxError
-from .common import DEFAULT_WORKDIR, Confined
-from .dockerfile import Recipe, read_dockerfile
+from .common import DEFAULT_WORKDIR, SandboxMixin
+from .dockerfile import ParsedDockerfile, read_dockerfile
 
 _TOOLS = {"PATH": "/usr/bin:/bin"}
 
 
-class Bubblewrap(Confined):
+class Bubblewrap(SandboxMixin):
     def __init__(self, *args: Any, path: str, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._lent_path = path.partition(":")[0]
-        self._recipe = Recipe({"PATH": path, "HOME": "/root", "LANG": "C.UTF-8", "SHELL": "/bin/bash"})
+        self._recipe = ParsedDockerfile({"PATH": path, "HOME": "/root", "LANG": "C.UTF-8", "SHELL": "/bin/bash"})
         self._workdir = DEFAULT_WORKDIR
         self._sandbox: Sandbox | None = None
 

@@ -8,7 +8,7 @@ import os
 import socket
 from collections.abc import Mapping, Sequence
 
-from .door import READY, SANDBOX
+from .control import READY, SANDBOX
 
 
 class SandboxError(RuntimeError):
@@ -58,8 +58,8 @@ class Sandbox:
     def __init__(self, most_output: int) -> None:
         self._most_output = most_output
         self._channel, inside = socket.socketpair()
-        with inside, socket.socket(fileno=os.dup(0)) as door:
-            socket.send_fds(door, [SANDBOX], [inside.fileno()])
+        with inside, socket.socket(fileno=os.dup(0)) as control:
+            socket.send_fds(control, [SANDBOX], [inside.fileno()])
         self._channel.setblocking(False)
 
     async def started(self) -> None:

@@ -12,18 +12,18 @@ from harbor.environments.base import BaseEnvironment
 from harbor.environments.capabilities import EnvironmentCapabilities
 
 from .commands import SandboxError
-from .unpack import NOTE, Allowance
+from .unpack import NOTE, ExtractLimit
 
 DEFAULT_WORKDIR = "/app"
 
 
-class Confined(BaseEnvironment):
+class SandboxMixin(BaseEnvironment):
     def __init__(self, *args: Any, artifacts_mb: int, output_mb: int, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._most_output = output_mb << 20
         # An agent that fills its allowance must not keep the reward from coming out.
         notes = self.trial_paths.trial_dir / NOTE
-        self._for_agent, self._for_verifier = (Allowance(artifacts_mb << 20, notes) for _ in range(2))
+        self._for_agent, self._for_verifier = (ExtractLimit(artifacts_mb << 20, notes) for _ in range(2))
 
     @property
     def capabilities(self) -> EnvironmentCapabilities:

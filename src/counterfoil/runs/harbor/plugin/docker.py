@@ -13,10 +13,10 @@ from harbor.environments.base import ExecResult
 from harbor.environments.capabilities import EnvironmentCapabilities
 from harbor.environments.docker.docker import DockerEnvironment, _sanitize_docker_compose_project_name
 
-from .common import DEFAULT_WORKDIR, Confined
+from .common import DEFAULT_WORKDIR, SandboxMixin
 
 
-class Docker(Confined, DockerEnvironment):
+class Docker(SandboxMixin, DockerEnvironment):
     def __init__(self, *args: Any, plan: str, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._plan = json.loads(Path(plan).read_text())

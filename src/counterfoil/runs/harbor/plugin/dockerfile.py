@@ -18,14 +18,14 @@ class DockerfileError(ValueError):
 
 
 @dataclass
-class Recipe:
+class ParsedDockerfile:
     env: dict[str, str]
     workdir: str | None = None
     copies: list[tuple[Path, str]] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
 
 
-def read_dockerfile(path: Path, recipe: Recipe) -> None:
+def read_dockerfile(path: Path, recipe: ParsedDockerfile) -> None:
     """Adds the last stage to `recipe`."""
     lines = list(_instructions(path.read_text(encoding="utf-8-sig", errors="replace")))
     last_stage = max((place for place, (word, _) in enumerate(lines) if word == "FROM"), default=-1)
@@ -50,7 +50,7 @@ def _instructions(text: str) -> Iterator[tuple[str, str]]:
         yield word.upper(), rest
 
 
-def _apply(word: str, rest: str, recipe: Recipe, arguments: dict[str, str], context: Path) -> bool:
+def _apply(word: str, rest: str, recipe: ParsedDockerfile, arguments: dict[str, str], context: Path) -> bool:
     if word not in ("WORKDIR", "ENV", "ARG", "COPY"):
         return False
     known = arguments | recipe.env

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 from . import usage
-from .door import OUT_OF_DISK, OUT_OF_MEMORY, READY, hand_out_listener
+from .control import OUT_OF_DISK, OUT_OF_MEMORY, READY, hand_out_listener
 
 WATCH_SECONDS = 0.1
 PR_SET_DUMPABLE = 4
@@ -22,7 +22,7 @@ PR_SET_DUMPABLE = 4
 
 class Init:
     def __init__(self, memory: int, processes: int) -> None:
-        self._harbor, self._door = socket.socket(fileno=0), socket.socket(fileno=1)
+        self._harbor, self._open_control = socket.socket(fileno=0), socket.socket(fileno=1)
         self._memory, self._processes = memory, processes
         self._running: dict[socket.socket, subprocess.Popen[bytes]] = {}
         self._told: set[bytes] = set()
@@ -32,7 +32,7 @@ class Init:
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # process 1 gets only the signals that it handles
-        hand_out_listener(self._door)
+        hand_out_listener(self._open_control)
         self._harbor.sendall(READY)
         watched_at = 0.0
         while True:
@@ -112,7 +112,7 @@ class Init:
     def _tell(self, news: bytes) -> None:
         if news not in self._told:
             self._told.add(news)
-            self._door.sendall(news)
+            self._open_control.sendall(news)
 
 
 def _answer(caller: socket.socket, status: int) -> None:

@@ -10,14 +10,14 @@ import threading
 import time
 from pathlib import Path
 
-from .door import COMPLAINT, hand_out_listener
+from .control import COMPLAINT, hand_out_listener
 
 CLEAN_UP_SECONDS = 30
 
 
-def _end_with(door: socket.socket) -> None:
+def _end_with(control: socket.socket) -> None:
     try:
-        door.recv(1)
+        control.recv(1)
     finally:
         os.kill(os.getpid(), signal.SIGINT)  # Harbor then saves what the agent wrote, and removes its containers
         time.sleep(CLEAN_UP_SECONDS)
@@ -26,11 +26,11 @@ def _end_with(door: socket.socket) -> None:
 
 def main() -> None:
     job = json.loads(sys.argv[1])
-    door = socket.socket(fileno=os.dup(0))
+    control = socket.socket(fileno=os.dup(0))
     if "--jailed" in sys.argv:
-        hand_out_listener(door)
+        hand_out_listener(control)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a server in the background passes it on as ignored
-    threading.Thread(target=_end_with, args=(door,), daemon=True).start()
+    threading.Thread(target=_end_with, args=(control,), daemon=True).start()
     Path("job.json").write_text(sys.argv[1])
 
     gc.disable()  # importing makes many objects and no garbage

@@ -9,9 +9,9 @@ from tenacity import retry_if_exception
 
 def give_up_on_a_lost_cause() -> None:
     for method in LiteLLM.call, Terminus2._query_llm:
-        method.retry.retry &= retry_if_exception(_may_pass)
+        method.retry.retry &= retry_if_exception(_retryable)
 
 
-def _may_pass(error: BaseException) -> bool:
+def _retryable(error: BaseException) -> bool:
     headers = getattr(error, "litellm_response_headers", None) or {}
     return headers.get("x-should-retry") != "false" and "OPENAI_API_KEY" in os.environ

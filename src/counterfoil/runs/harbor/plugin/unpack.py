@@ -12,7 +12,7 @@ NOTE = "left-out.txt"
 _MOST_NOTES = 1000
 
 
-class Allowance:
+class ExtractLimit:
     """How much more may come out. What may not is listed in `notes`."""
 
     def __init__(self, size: int, notes: Path) -> None:

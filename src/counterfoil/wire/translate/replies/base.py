@@ -4,7 +4,7 @@ import secrets
 from abc import ABC, abstractmethod
 from typing import Literal, Protocol
 
-from counterfoil.usage import Usage
+from counterfoil.core.usage import Usage
 from counterfoil.wire.jsontext import JsonObject
 from counterfoil.wire.translate.replies.failure import Failure
 

@@ -2,7 +2,7 @@
 
 from types import MappingProxyType
 
-from counterfoil.usage import Usage
+from counterfoil.core.usage import Usage
 from counterfoil.wire.jsontext import JsonObject, as_object, as_objects, as_text
 from counterfoil.wire.translate import thoughts
 from counterfoil.wire.translate.notes import Notes, label

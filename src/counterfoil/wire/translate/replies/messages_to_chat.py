@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 from types import MappingProxyType
 
-from counterfoil.usage import Usage
+from counterfoil.core.usage import Usage
 from counterfoil.wire.jsontext import JsonObject, as_count, as_json, as_object, as_objects, as_text
 from counterfoil.wire.restream import messages
 from counterfoil.wire.translate.notes import Notes, label

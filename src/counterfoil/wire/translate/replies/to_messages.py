@@ -2,7 +2,7 @@
 
 from types import MappingProxyType
 
-from counterfoil.usage import Usage
+from counterfoil.core.usage import Usage
 from counterfoil.wire.jsontext import JsonObject
 from counterfoil.wire.translate.notes import Notes
 from counterfoil.wire.translate.replies.base import Ending, Writer, new_id

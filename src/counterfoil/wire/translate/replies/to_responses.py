@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 from types import MappingProxyType
 
-from counterfoil.usage import Usage
+from counterfoil.core.usage import Usage
 from counterfoil.wire.jsontext import JsonObject, as_object
 from counterfoil.wire.translate.notes import Notes, label
 from counterfoil.wire.translate.replies.base import Ending, Writer, new_id

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from counterfoil.errors import HttpError
+from counterfoil.core.errors import HttpError
 from counterfoil.wire.jsontext import JsonObject, as_count
 from counterfoil.wire.translate.notes import Notes, label
 

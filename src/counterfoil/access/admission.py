@@ -1,0 +1,204 @@
+"""Keeps a key to the models on its list, by whatever name or field a request reaches for another.
+
+The pipeline's admission. Each question is answered from the grants as they are at that moment.
+
+The admission of a private gateway: one command, one key and one strict cap.
+"""
+
+import secrets
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from counterfoil.access.authenticator import Authenticator, key_disabled, lapse_of
+from counterfoil.access.cache import AccessCache, KeyPrincipal
+from counterfoil.access.secrets import hash_of
+from counterfoil.budgets.accounts import Accounts
+from counterfoil.budgets.budgets import BudgetReservation, Budgets
+from counterfoil.budgets.rate_limits import ClusterRateLimiter
+from counterfoil.budgets.warnings import BudgetWarnings
+from counterfoil.config import Config
+from counterfoil.core.budget import RUN_PREFIX, AccountId, Budget, Cap
+from counterfoil.core.errors import HttpError, Rejection
+from counterfoil.gateway.admission import AllowAll
+from counterfoil.gateway.call import Call
+from counterfoil.gateway.visit import RequestInfo
+from counterfoil.pricing.cost import CostBound
+from counterfoil.records.privacy import LivePrivacyFilter
+from counterfoil.records.record import Caller
+from counterfoil.routing.router import Router, matches
+from counterfoil.wire.request import ModelRequest
+
+
+class ModelAllowlist:
+    def __init__(self, router: Router) -> None:
+        self._router = router
+
+    def allows(self, allowed: Sequence[str], model: str) -> bool:
+        """A virtual model is open to a key that may use any model of the pool."""
+        names = self._router.pool if self._router.is_virtual(model) else (model,)
+        return any(self._allows_as_named(allowed, name) for name in names)
+
+    def _allows_as_named(self, allowed: Sequence[str], model: str) -> bool:
+        """An alias that the list names is meant. One that only fits a glob must lead to allowed models too."""
+        if model in allowed:
+            return True
+        route = self._router.route_for(model)
+        behind = [target.model for target in route.targets if target.model] if route else []
+        return all(_is_listed(allowed, name) for name in (model, *behind))
+
+    def check(self, allowed: Sequence[str], request: ModelRequest) -> None:
+        request.check_one_reading()
+        if request.model is None:
+            raise _refusal("This key is kept to certain models, so the request must name its `model`.", "model")
+        if not self._allows_as_named(allowed, request.model):
+            raise _not_allowed(request.model, "model")
+        # These go to the provider as they are, so no alias applies.
+        for param, names in (("models", request.stand_in_models()), ("tools", request.tool_models())):
+            for name in names:
+                if not _is_listed(allowed, name):
+                    raise _not_allowed(name, param)
+
+
+def _is_listed(allowed: Sequence[str], model: str) -> bool:
+    return any(matches(pattern, model) for pattern in allowed)
+
+
+def _not_allowed(model: str, param: str) -> Rejection:
+    name = model if model.isprintable() else ascii(model)
+    return _refusal(f"This key may not use `{name}`. GET /v1/models lists the models that it may.", param)
+
+
+def _refusal(message: str, param: str) -> Rejection:
+    return Rejection(403, "model_not_allowed", message, param=param)
+
+
+class Authenticated(Protocol):
+    """A model call, or an operation on an MCP server."""
+
+    info: RequestInfo
+    caller: Caller
+
+
+class KeyAdmission:
+    def __init__(
+        self,
+        authenticator: Authenticator,
+        access_cache: AccessCache,
+        models: ModelAllowlist,
+        budgets: Budgets,
+        rates: ClusterRateLimiter,
+        privacy: LivePrivacyFilter,
+    ) -> None:
+        self.identify = authenticator.identify
+        self._access_cache = access_cache
+        self._models = models
+        self._budgets = budgets
+        self._privacy = privacy
+        self._rates = rates
+
+    async def admit(self, call: Authenticated) -> None:
+        self.check_open(call)
+        key = self._principal(call).key
+        if key.rate_limit_rpm is not None:
+            await self._rates.admit(key.id, key.rate_limit_rpm)
+
+    def check_open(self, call: Authenticated) -> None:
+        if not call.caller.key_id:
+            raise Rejection(403, "permission_denied", "A login cannot call models or tools. Make a key for that.")
+        principal, labels, stopped = self._principal(call), call.info.labels, self._access_cache.principals.stopped_runs
+        if principal.caller.role == "auditor":
+            raise Rejection(
+                403, "permission_denied", "An auditor's key reads records, and cannot call models or tools."
+            )
+        if not principal.key.is_active:
+            raise key_disabled()
+        if labels.correlation_id in stopped or labels.session_id in stopped:
+            raise Rejection(403, "run_stopped", "An admin has stopped this run.")
+
+    def may_use(self, call: Call, model: str) -> bool:
+        allowed = self._principal(call).key.allowed_models
+        return allowed is None or self._models.allows(allowed, model)
+
+    def check_models(self, call: Call) -> None:
+        allowed = self._principal(call).key.allowed_models
+        if allowed is not None and call.asked is not None:
+            self._models.check(allowed, call.asked)
+
+    def may_use_server(self, caller: Caller, name: str) -> bool:
+        principal = self._access_cache.principals.by_key_id.get(caller.key_id)
+        allowed = principal.key.allowed_mcp_servers if principal else []
+        return allowed is None or name in allowed
+
+    def check_server(self, call: Authenticated, name: str) -> None:
+        """An MCP stream may stay open for days, so this also sees whether the key has expired since."""
+        self.check_open(call)
+        if refusal := lapse_of(self._principal(call)):
+            raise refusal
+        if not self.may_use_server(call.caller, name):
+            raise Rejection(403, "mcp_server_not_allowed", "This server is not in the key's allowed_mcp_servers.")
+
+    async def check_budget(self, call: Authenticated) -> None:
+        await self._budgets.check_left(self._caps(self._principal(call), call))
+
+    async def hold(self, call: Call, quote: Callable[[int], CostBound | None]) -> BudgetReservation | None:
+        if call.is_notional:
+            return None  # the caller's own subscription pays
+        return await self._budgets.hold(lambda: self._caps(self._principal(call), call), quote)
+
+    def remaining(self, call: Call) -> int | None:
+        principal = self._find_principal(call)
+        return self._budgets.remaining(self._caps(principal, call)) if principal else None
+
+    async def left(self, call: Call) -> int | None:
+        await self._budgets.load(self._caps(self._principal(call), call))
+        return self.remaining(call)
+
+    def _principal(self, call: Authenticated) -> KeyPrincipal:
+        if (principal := self._find_principal(call)) is None:
+            raise Rejection(401, "key_revoked", "This key has been revoked.")
+        return principal
+
+    def _find_principal(self, call: Authenticated) -> KeyPrincipal | None:
+        principals, lease = self._access_cache.principals, call.info.lease
+        return principals.by_lease.get(lease) if lease else principals.by_key_id.get(call.caller.key_id)
+
+    def _caps(self, principal: KeyPrincipal, call: Authenticated) -> Sequence[Cap]:
+        key, run_id = principal.key, call.info.run_id
+        if key.run_budget is None:
+            return principal.caps
+        # Spend is kept for good, so it must not keep what a client wrote.
+        account = AccountId(f"{RUN_PREFIX}{key.id}:{hash_of(run_id)[:32]}", key.budget_reset_us)
+        name = self._privacy.current.with_secrets(call.info.credential).text(run_id)
+        return Cap("run", name, account, Budget(key.run_budget, mode=key.budget_mode)), *principal.caps
+
+
+class SingleRunAdmission(AllowAll):
+    def __init__(self, config: Config, name: str, budget: int | None) -> None:
+        # A mask keeps the two ends, which are thus the same in every run.
+        self.key = f"sk-{secrets.token_hex(24)}-once"
+        self._takes_logins = any(provider.auth == "client" for provider in config.providers)
+        self._caps = (Cap("run", name, AccountId("command", 0), Budget(budget)),)
+        accounts = Accounts(read_spend=lambda *_: [], written_until=float)
+        self._budgets = Budgets(accounts, BudgetWarnings(None), config.timeouts.budget_wait_seconds)
+
+    async def identify(self, info: RequestInfo) -> Caller:
+        if self.key in info.credentials():
+            info.credential = self.key
+        elif not self._takes_logins:
+            raise _stranger()
+        return await super().identify(info)
+
+    def check_models(self, call: Call) -> None:
+        """Other users of the machine can reach the port too. They may spend only by their own login."""
+        if call.info.credential is None and call.target and call.target.provider.auth != "client":
+            raise _stranger()
+
+    async def hold(self, call: Call, quote: Callable[[int], CostBound | None]) -> BudgetReservation:
+        return await self._budgets.hold(lambda: self._caps, quote)
+
+    def remaining(self, call: Call) -> int | None:
+        return self._budgets.remaining(self._caps)
+
+
+def _stranger() -> HttpError:
+    return HttpError(401, "invalid_api_key", "Send the key that this run has in OPENAI_API_KEY and ANTHROPIC_API_KEY.")

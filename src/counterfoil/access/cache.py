@@ -1,0 +1,142 @@
+"""What each credential stands for, worked out once for each change to the directory.
+
+Keeps the grants and the settings in memory, so that a call never waits for the database.
+"""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from counterfoil.config import LoggingSettings
+from counterfoil.config.runtime import RuntimeSettings
+from counterfoil.core.budget import RUN_PREFIX, AccountId, Budget, Cap
+from counterfoil.core.errors import StoreUnavailable
+from counterfoil.records.record import Caller, Role
+from counterfoil.store.access.directory import AccessSnapshot, BudgetOwner, Key, Member, read_directory
+from counterfoil.store.access.settings import MemberTracing, read_logging, read_runtime_settings, read_tracing
+from counterfoil.store.database import Database, counter_value
+from counterfoil.store.jobs.trial_keys import Lease
+
+logger = logging.getLogger(__name__)
+
+
+def cap_of(holder: BudgetOwner) -> Cap:
+    return Cap(holder.kind, holder.name, holder.account, holder.cap)
+
+
+@dataclass(frozen=True, slots=True)
+class KeyPrincipal:
+    caller: Caller
+    key: Key
+    caps: tuple[Cap, ...]
+    lease: Lease | None = None  # set if it is a trial that calls, on the account of this key
+
+
+@dataclass(frozen=True, slots=True)
+class LoginPrincipal:
+    caller: Caller
+    expires_us: int
+
+
+class Principals:
+    def __init__(self, directory: AccessSnapshot) -> None:
+        self.stopped_runs = directory.stopped_runs
+        self.without_password = {each.id for each in directory.members.values() if each.password_hash is None}
+        self.by_key_id = {key.id: _key_principal(key, directory) for key in directory.keys.values()}
+        self.by_hash: dict[str, KeyPrincipal | LoginPrincipal] = {
+            principal.key.key_hash: principal for principal in self.by_key_id.values()
+        }
+        self.by_lease = {
+            lease.token_hash: _lease_principal(lease, self.by_key_id[lease.key_id])
+            for lease in directory.leases
+            if lease.key_id in self.by_key_id
+        }
+        self.by_hash |= self.by_lease
+        for login in directory.logins:
+            self.by_hash[login.token_hash] = LoginPrincipal(
+                logged_in(directory.members[login.member_id]), login.expires_us
+            )
+
+
+def logged_in(member: Member) -> Caller:
+    return Caller(member.workspace_id, member.id, member.name, role=member.role, auth_method="password")
+
+
+def _key_principal(key: Key, directory: AccessSnapshot) -> KeyPrincipal:
+    member = directory.members[key.member_id]
+    role: Role = "key" if member.role == "admin" and not key.is_admin else member.role
+    caller = Caller(member.workspace_id, member.id, member.name, key.id, key.name, role, tags=tuple(key.tags))
+    return KeyPrincipal(caller, key, tuple(map(cap_of, (key, member, directory.workspaces[member.workspace_id]))))
+
+
+def _lease_principal(lease: Lease, submitter: KeyPrincipal) -> KeyPrincipal:
+    caps = [
+        Cap(kind, name, AccountId(RUN_PREFIX + name, 0), Budget(amount))
+        for kind, name, amount in (
+            ("trial", f"{lease.job_id}/{lease.trial_id}", lease.trial_budget),
+            ("job", lease.job_id, lease.job_budget),
+        )
+        if amount is not None
+    ]
+    role: Role = "auditor" if submitter.caller.role == "auditor" else "key"
+    caller = replace(submitter.caller, role=role, auth_method="lease")
+    return KeyPrincipal(caller, submitter.key, (*caps, *submitter.caps), lease)
+
+
+REFRESH_SECONDS = 0.25
+_CATCH_UP_SECONDS = 2
+
+
+class AccessCache:
+    principals: Principals
+    logging: LoggingSettings
+    runtime_settings: RuntimeSettings
+    tracing: dict[int, MemberTracing]
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._version = -1
+        self._loading = threading.Lock()
+        self._watchers: list[Callable[[], object]] = []
+        self._next_round = asyncio.Event()
+        self._is_stale = False
+        self.refresh()
+
+    def watch(self, on_change: Callable[[], object]) -> None:
+        """`on_change` may be called from any thread."""
+        self._watchers.append(on_change)
+
+    def refresh(self) -> None:
+        """Loads the directory if any process has changed it. Blocks."""
+        with self._loading, self._database.read() as connection:
+            if (version := counter_value(connection, "access")) == self._version:
+                return
+            self.logging, self.runtime_settings = read_logging(connection), read_runtime_settings(connection)
+            self.tracing = read_tracing(connection)
+            self.principals, self._version = Principals(read_directory(connection)), version
+            for on_change in self._watchers:
+                on_change()
+
+    async def catch_up(self) -> None:
+        """Waits for what another node has just changed. It asks nothing, so a flood of callers costs no query."""
+        if self._database.is_shared and not self._is_stale:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._next_round.wait(), _CATCH_UP_SECONDS)
+
+    async def keep_fresh(self) -> None:
+        while True:
+            await asyncio.sleep(REFRESH_SECONDS)
+            this_round, self._next_round = self._next_round, asyncio.Event()
+            try:
+                await asyncio.to_thread(self.refresh)
+                self._is_stale = False
+            except StoreUnavailable as error:
+                if not self._is_stale:
+                    logger.warning("%s. Known keys keep working.", error)
+                self._is_stale = True
+            this_round.set()

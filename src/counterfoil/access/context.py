@@ -1,0 +1,67 @@
+"""Where one caller reads and changes things. No change commits without its audit row."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from counterfoil.access import scope
+from counterfoil.access.audit import AuditRecordFactory, Verb, directory_changes
+from counterfoil.core.clock import now_us
+from counterfoil.core.errors import HttpError
+from counterfoil.records.record import Caller
+from counterfoil.store.access.directory import AccessSnapshot, read_directory
+from counterfoil.store.database import Connection, Database, advance
+from counterfoil.store.logs.append import append
+
+
+@dataclass(frozen=True)
+class ServiceContext:
+    database: Database
+    caller: Caller
+    audit_records: AuditRecordFactory
+    on_change: Callable[[], None]
+    await_records: Callable[[], None]  # returns once the calls that have ended are in the database
+    data_dir: Path
+
+    def read(self) -> AccessSnapshot:
+        with self.database.read() as connection:
+            return read_directory(connection)
+
+    @contextmanager
+    def change(self, resource: str, verb: Verb, name: str | None) -> Iterator[tuple[Connection, AccessSnapshot]]:
+        """Of the directory. Its audit row lists whatever differs afterwards."""
+        with self.locked() as connection:
+            before = read_directory(connection)
+            yield connection, before
+            changes = list(directory_changes(before, read_directory(connection)))
+            self.audit(connection, resource, verb, name, changes=changes)
+
+    @contextmanager
+    def locked(self) -> Iterator[Connection]:
+        """Changes come one at a time, and each holds from the next call."""
+        with self.database.write() as connection:
+            advance(connection, "access")
+            yield connection
+        self.on_change()
+
+    def audit(self, connection: Connection, resource: str, verb: Verb, name: str | None, /, **details: object) -> None:
+        """A request has one such row, under its own id."""
+        append(connection, [self.audit_records.done(self.caller, resource, verb, name, details)])
+
+    def announce(self, resource: str, verb: Verb, name: str | None = None, /, **details: object) -> None:
+        """Commits the audit row of something that is about to be done, and cannot be done in one transaction."""
+        with self.database.write() as connection:
+            self.audit(connection, resource, verb, name, **details)
+
+    def keep_an_admin(self, connection: Connection) -> None:
+        """Undoes a change that would leave no way in but the server's own command line."""
+        directory = read_directory(connection)
+        with_key = {
+            key.member_id
+            for key in directory.keys.values()
+            if key.is_admin and key.is_active and (key.expires_us is None or key.expires_us > now_us())
+        }
+        admins = (member for member in directory.members.values() if member.role == "admin" and member.is_active)
+        if self.caller is not scope.OPERATOR and not any(each.password_hash or each.id in with_key for each in admins):
+            raise HttpError(409, "last_admin", "This would leave no admin with a key or a password. Add one first.")

@@ -1,0 +1,132 @@
+"""Logging in with a password. The token that it gives is sent as a key is.
+
+The way into a new install: a link that a server prints at each start, until an admin has a password.
+
+Its token derives from a stored nonce and the install's secret, so every node knows it, and the database does not.
+"""
+
+import secrets
+from dataclasses import replace
+
+from counterfoil.access.cache import logged_in
+from counterfoil.access.context import ServiceContext
+from counterfoil.access.install_secret import InstallSecret
+from counterfoil.access.secrets import hash_of, hash_password, is_password, new_login_token
+from counterfoil.admin.schemas import Credentials, FirstPassword, PasswordChange
+from counterfoil.core.clock import DAY_US, iso, now_us
+from counterfoil.core.errors import HttpError, Rejection
+from counterfoil.records.record import Caller
+from counterfoil.store.access.directory import (
+    AccessSnapshot,
+    Login,
+    Member,
+    add_login,
+    change,
+    end_login,
+    end_logins_of,
+    read_directory,
+)
+from counterfoil.store.access.settings import read_link_nonce, write_link_nonce
+from counterfoil.store.database import Connection
+from counterfoil.wire.jsontext import JsonObject
+
+_LOGIN_US = DAY_US // 2
+
+
+class LoginService:
+    def __init__(self, context: ServiceContext) -> None:
+        self._context = context
+
+    def log_in(self, given: Credentials) -> JsonObject:
+        return self.admit(self._verified(given.name, given.password))
+
+    def admit(self, member: Member) -> JsonObject:
+        """For a member who has shown who they are."""
+        with replace(self._context, caller=logged_in(member)).change("member", "log_in", member.name) as (
+            connection,
+            directory,
+        ):
+            return _open_login(connection, directory, member)
+
+    def change_password(self, given: PasswordChange) -> JsonObject:
+        """Ends every login of the member, and gives a new one."""
+        member = self._verified(self._context.caller.member_name, given.current_password)
+        return self._set_password(member, given.new_password)
+
+    def set_first_password(self, given: FirstPassword) -> JsonObject:
+        """For the admin who came in by the printed link."""
+        member = self._context.read().members[self._context.caller.member_id or 0]
+        if member.password_hash is not None:
+            raise HttpError(409, "password_is_set", "You have a password already. Give it to set a new one.")
+        return self._set_password(member, given.new_password)
+
+    def _set_password(self, member: Member, password: str) -> JsonObject:
+        password_hash = hash_password(password)
+        with self._context.change("member", "change_password", member.name) as (connection, directory):
+            end_logins_of(connection, member)
+            change(connection, member, password_hash=password_hash)
+            return _open_login(connection, directory, member)
+
+    def log_out(self, token: str) -> None:
+        with self._context.change("member", "log_out", self._context.caller.member_name) as (connection, _):
+            end_login(connection, hash_of(token))
+
+    def whoami(self) -> JsonObject:
+        return _caller_view(self._context.caller, self._context.read())
+
+    def _verified(self, name: str | None, password: str) -> Member:
+        member = next((each for each in self._context.read().members.values() if each.name == name), None)
+        if not is_password(password, member.password_hash if member else None) or member is None:
+            raise _bad_login()
+        return member
+
+
+def _open_login(connection: Connection, directory: AccessSnapshot, verified: Member) -> JsonObject:
+    # The password was checked before the directory was locked.
+    member = directory.members[verified.id]
+    if member.password_hash != verified.password_hash or not member.is_active:
+        raise _bad_login()
+    token, expires_us = new_login_token(), now_us() + _LOGIN_US
+    add_login(connection, Login(hash_of(token), member.id, expires_us))
+    return {"token": token, "expires_at": iso(expires_us), **_caller_view(logged_in(member), directory)}
+
+
+def _caller_view(caller: Caller, directory: AccessSnapshot) -> JsonObject:
+    workspace = directory.workspaces[caller.workspace_id].name
+    return {"member": caller.member_name, "role": caller.role, "workspace": workspace, "key_name": caller.key_name}
+
+
+def _bad_login() -> Rejection:
+    return Rejection(401, "invalid_login", "The name or the password is wrong.")
+
+
+_STALE = "This link has been used, or is of an earlier start. Until an admin has a password, each start prints one."
+
+
+def issue_link(context: ServiceContext, secret: InstallSecret) -> str | None:
+    """The token. A restart ends the last one, unless other nodes may have printed it too."""
+    if not _admin_to_admit(context.read()):
+        return None
+    with context.locked() as connection:
+        nonce = (context.database.is_shared and read_link_nonce(connection)) or secrets.token_hex(16)
+        write_link_nonce(connection, nonce)
+    return _token(secret, nonce)
+
+
+def use_link(context: ServiceContext, secret: InstallSecret, given: str) -> JsonObject:
+    with context.locked() as connection:
+        nonce = read_link_nonce(connection)
+        is_right = nonce and secrets.compare_digest(_token(secret, nonce).encode(), given.encode(errors="replace"))
+        if not (is_right and (admin := _admin_to_admit(read_directory(connection)))):
+            raise Rejection(401, "invalid_link", _STALE)
+        write_link_nonce(connection, None)
+    return LoginService(context).admit(admin)
+
+
+def _token(secret: InstallSecret, nonce: str) -> str:
+    return secret.derive(f"first link {nonce}").hex()
+
+
+def _admin_to_admit(directory: AccessSnapshot) -> Member | None:
+    admins = [member for member in directory.members.values() if member.role == "admin" and member.is_active]
+    return None if any(admin.password_hash for admin in admins) else next(iter(admins), None)

@@ -1,0 +1,83 @@
+"""The providers, as the config gives them."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from counterfoil.access.context import ServiceContext
+from counterfoil.config import Config, Provider
+from counterfoil.core.clock import iso
+from counterfoil.core.errors import HttpError
+from counterfoil.gateway.breakers import Breakers
+from counterfoil.records.masking import HIDDEN
+from counterfoil.wire.jsontext import JsonObject
+
+_USUAL_STEP = re.compile(r"|v\d\w{0,8}|api|openai|anthropic|inference|deployments|models")
+
+
+@dataclass(frozen=True)
+class Health:
+    """What this node has seen."""
+
+    breakers: Breakers
+    key_trouble: Callable[[Provider], str | None]
+
+    def of(self, provider: Provider) -> JsonObject:
+        trouble = self.breakers.trouble_of(provider)
+        latest = trouble.latest if trouble else None
+        return {
+            "state": "resting" if self.breakers.is_open(provider) else "failing" if trouble else "ok",
+            "failures": trouble.failures if trouble else 0,
+            "error_type": latest.error_type if latest else None,
+            "error": latest.message if latest else None,
+            "failed_at": iso(trouble.latest_us if trouble else None),
+            "key_error": self.key_trouble(provider),
+        }
+
+
+def list_providers(config: Config, health: Health) -> list[JsonObject]:
+    return [
+        {
+            "name": provider.name,
+            "kind": provider.kind,
+            "base_url": _shown(provider.base_url),
+            "messages_base_url": provider.messages_url and _shown(provider.messages_url),
+            "protocols": provider.protocols,
+            "key": _key_source(provider),
+            "web_search": provider.searches_itself,
+            "free": provider.is_free,
+            "discount_percent": float(provider.discount_percent or 0),
+            "models": [
+                {"name": route.pattern, "model": target.model, "price_as": target.price_as}
+                for route in config.routes
+                for target in route.targets
+                if target.provider is provider
+            ],
+            "health": health.of(provider),
+        }
+        for provider in config.providers
+    ]
+
+
+def reveal_key(context: ServiceContext, config: Config, name: str) -> JsonObject:
+    if not config.security.allow_key_reveal:
+        message = "Provider keys are not revealed. `allow_key_reveal = true` under [security] would allow it."
+        raise HttpError(403, "key_reveal_disabled", message)
+    if (provider := next((each for each in config.providers if each.name == name), None)) is None:
+        raise HttpError(404, "provider_not_found", "There is no provider of that name.")
+    context.announce("provider", "reveal_key", name)
+    return {"name": name, "api_key": provider.api_key}
+
+
+def _key_source(provider: Provider) -> str | None:
+    if provider.auth == "client":
+        return "client"
+    return "command" if provider.key_command else "variable" if provider.api_key else None
+
+
+def _shown(url: str) -> str:
+    """A proxy's path may be its password."""
+    parts = urlsplit(url)
+    path = "/".join(step if _USUAL_STEP.fullmatch(step) else HIDDEN for step in parts.path.split("/"))
+    return parts._replace(path=path).geturl()

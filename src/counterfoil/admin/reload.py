@@ -1,0 +1,178 @@
+"""Takes a loaded config into use, and audits how it differs from the one before.
+
+Reads the config file again while the server runs. All of it is taken up, or none of it.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from decimal import Decimal
+from typing import Any
+from urllib.parse import urlsplit
+
+from counterfoil.access.audit import Redacted, differences
+from counterfoil.access.context import ServiceContext
+from counterfoil.access.install_secret import InstallSecret
+from counterfoil.admin.tracing import server_secrets
+from counterfoil.config import Config, load_config
+from counterfoil.config.changes import awaiting_restart, fields_of, leaves, reloaded
+from counterfoil.config.checks import is_http_url
+from counterfoil.core.clock import iso, now_us
+from counterfoil.core.errors import ConfigError, HttpError, StoreUnavailable
+from counterfoil.records.masking import HIDDEN
+from counterfoil.records.privacy import LivePrivacyFilter
+from counterfoil.store.access.settings import pin, read_layers, write_layer
+from counterfoil.wire.jsontext import JsonObject
+
+logger = logging.getLogger(__name__)
+
+_SECTION = "config"
+# Any other text is withheld, so a setting that is added later is safe without a thought.
+_OF_SMART_ROUTING = frozenset({"tier", "judge.model", "judge.modes", "judge.complexity_between"})
+_PLAIN_TEXT = _OF_SMART_ROUTING | frozenset(
+    {"provider", "model", "protocols", "auth", "trusted_proxies", "publish_folder", "engine", "allow_archive_hosts"}
+    | {"kind", "auth_header", "price_as"}
+)
+_NAMED_BY_THE_OPERATOR = ("headers", "query", "env")
+
+
+def apply(context: ServiceContext, config: Config, secret: InstallSecret) -> None:
+    loaded = _outline(context, config, secret)
+    with context.locked() as connection:
+        previous = read_layers(connection, _SECTION).file or _outline(context, Config(), secret)
+        pin(connection, config.pinned)
+        write_layer(connection, _SECTION, "file", loaded)
+        changes = differences(_compared(previous), _compared(loaded))
+        if changes or context.audit_records.info:  # a request has its row in any case
+            context.audit(connection, "config", "load", None, changes=changes)
+
+
+def _outline(context: ServiceContext, config: Config, secret: InstallSecret) -> dict[str, list[Any]]:
+    """Each setting with what may be shown of it, and a keyed hash that tells when the rest of it changes."""
+    pool = [route for route in config.routes if route.auto_eligible]
+    sections = {
+        "providers": {
+            provider.name: fields_of(provider) | {"name": None, "other_secrets": None} for provider in config.providers
+        },
+        "models": {
+            route.pattern: {
+                str(place): vars(target) | {"provider": target.provider.name}
+                for place, target in enumerate(route.targets, 1)
+            }
+            for route in reversed(config.routes)
+        },
+        "mcp_servers": {server.name: vars(server) | {"name": None, "secrets": None} for server in config.mcp_servers},
+        "smart_routing_pool": {route.pattern: {"tier": route.quality_tier} for route in pool},
+        **config.pinned,
+    }
+    others = {
+        name: value
+        for name, value in vars(config).items()
+        if name not in ("routes", "pinned", "file", "text", "upstream")
+    }
+    # When this changes, so does every hash. The row then shows why.
+    outline: dict[str, list[Any]] = {"install_secret": [HIDDEN, secret.fingerprint("")]}
+    scrubbed = context.audit_records.privacy.scrubbed
+    for path, value in leaves(others | sections):
+        if isinstance(value, int | float | Decimal):
+            outline[scrubbed(".".join(path))] = [float(value) if isinstance(value, Decimal) else value]
+        else:
+            text = ", ".join(map(str, value)) if isinstance(value, tuple) else str(value)
+            is_plain = path[-1] in _PLAIN_TEXT and not (len(path) > 3 and path[-2] in _NAMED_BY_THE_OPERATOR)
+            shown = scrubbed(text if is_plain else _host_of(text) if is_http_url(text) else HIDDEN)
+            outline[scrubbed(".".join(path))] = [shown] if shown == text else [shown, secret.fingerprint(text)]
+    return outline
+
+
+def _host_of(url: str) -> str:
+    """A path or a query is often a password."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}/{HIDDEN}"
+
+
+def _compared(outline: Mapping[str, list[Any]]) -> dict[str, object]:
+    return {name: Redacted(rest, shown) if rest else shown for name, (shown, *rest) in outline.items()}
+
+
+Step = Callable[[Config], None]
+
+
+class Reloads:
+    def __init__(
+        self,
+        config: Config,
+        env: Mapping[str, str],
+        privacy: LivePrivacyFilter,
+        secret: InstallSecret,
+        check: Step,
+        followers: Sequence[Step],
+    ) -> None:
+        """`check` runs in a thread, and may raise `ConfigError`. The followers run on the event loop, in one go."""
+        self.config = config
+        self._check = check
+        self._followers = followers
+        self._env = env
+        self._privacy = privacy
+        self._secret = secret
+        self._one_at_a_time = asyncio.Lock()
+        self._loaded_us = now_us()
+        self._error: str | None = None
+        self._failed_us: int | None = None
+        self._awaiting_restart: Sequence[str] = ()
+
+    def status(self) -> JsonObject:
+        return {
+            "file": self.config.file and self._privacy.current.label(str(self.config.file)),
+            "loaded_at": iso(self._loaded_us),
+            "error": self._error,
+            "failed_at": iso(self._failed_us),
+            "needs_restart": list(self._awaiting_restart),
+        }
+
+    async def reload(self, context: ServiceContext, *, only_if_changed: bool = False) -> None:
+        """Raises `HttpError`, and has logged it, if the old settings stay."""
+        async with self._one_at_a_time:
+            try:
+                read = await asyncio.to_thread(self._read)
+                if not (only_if_changed and read.text == self.config.text):
+                    await self._apply(context, read)
+            except ConfigError as mistake:
+                raise self._noted(HttpError(422, "invalid_config", str(mistake))) from None
+            except StoreUnavailable as outage:
+                raise self._noted(outage) from None
+            self._error = self._failed_us = None
+
+    def _read(self) -> Config:
+        if (file := self.config.file) is None:
+            raise HttpError(409, "no_config_file", "This server was started without a config file.")
+        if file.exists() and not file.is_file():
+            raise ConfigError(f"{file}: is not a regular file, and so cannot be read again")
+        read = load_config(file, self.config.upstream, self._env)
+        if self.config.text.strip() and not read.text.strip():
+            # An editor empties a file before it writes it, and a full disk leaves it so.
+            raise ConfigError(f"{file}: is empty. To have no settings, leave a comment in it")
+        self._check(read)
+        return read
+
+    async def _apply(self, context: ServiceContext, read: Config) -> None:
+        config, waiting = reloaded(self.config, read), awaiting_restart(self.config, read)
+        self._privacy.hide(server_secrets(self._secret, config, self._env))
+        info = context.audit_records.info
+        audit_records = replace(
+            context.audit_records, privacy=self._privacy.current.with_secrets(*info.credentials() if info else ())
+        )
+        await asyncio.to_thread(apply, replace(context, audit_records=audit_records), config, self._secret)
+        for follow in self._followers:
+            follow(config)
+        if waiting and waiting != self._awaiting_restart:
+            logger.warning("These settings have changed, and need a restart: %s.", ", ".join(waiting))
+        logger.log(logging.WARNING if self._error else logging.INFO, "The config file has been reloaded.")
+        self.config, self._loaded_us, self._awaiting_restart = config, now_us(), waiting
+
+    def _noted(self, error: HttpError) -> HttpError:
+        error.message = self._privacy.current.text(error.message).encode(errors="replace").decode()
+        if error.message != self._error:
+            logger.warning("The config file was not reloaded, and the old settings stay. %s", error.message)
+            self._error, self._failed_us = error.message, now_us()
+        return error

@@ -1,0 +1,125 @@
+"""What users may set on keys, members and workspaces. A field that is left out stays as it is."""
+
+import re
+from datetime import datetime
+from decimal import Decimal
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, Field, StrictBool, StrictInt
+
+from counterfoil.access.secrets import hash_password
+from counterfoil.core import money
+from counterfoil.core.budget import Mode, Period
+from counterfoil.core.clock import to_us
+from counterfoil.records.record import MemberRole
+
+_NAME = re.compile(r"[^\s/.][^/]{0,127}(?<!\s)")
+
+
+def _usable_in_a_path(name: str) -> str:
+    if not (_NAME.fullmatch(name) and name.isprintable()):
+        raise ValueError("must be 1 to 128 printable characters, with no slash, no leading dot and no outer spaces")
+    return name
+
+
+def _printable(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError("must hold only printable characters")
+    return text
+
+
+def _within_reason(moment: datetime) -> datetime:
+    if not 1970 < moment.year < 9999:
+        raise ValueError("must be a time between the years 1971 and 9998, or null for none")
+    return moment
+
+
+Name = Annotated[str, AfterValidator(_usable_in_a_path)]
+Label = Annotated[str, Field(min_length=1, max_length=256), AfterValidator(_printable)]
+Labels = Annotated[list[Label], Field(max_length=256)]
+Usd = Annotated[Decimal, Field(ge=0, le=9_000_000)]
+Password = Annotated[str, Field(min_length=8, max_length=1024)]
+AnyPassword = Annotated[str, Field(max_length=1024)]
+
+
+class BudgetChange(BaseModel, extra="forbid"):
+    budget_usd: Usd | None = None
+    budget_period: Annotated[Period | None, Field(description="Null means lifetime.")] = None
+    budget_reset_day: Annotated[StrictInt | None, Field(ge=1, le=31, description="Of a monthly budget.")] = None
+    budget_mode: Mode = "strict"
+
+    def columns(self, *but: str) -> dict[str, Any]:
+        """The fields that were given, as they are stored."""
+        return dict(_stored(name, getattr(self, name)) for name in self.model_fields_set.difference(but))
+
+
+class WorkspaceChange(BudgetChange):
+    run_quota: Annotated[
+        StrictInt | None, Field(ge=0, le=10_000, description="Jobs at once. Null means that of the config file.")
+    ] = None
+
+
+class NewWorkspace(WorkspaceChange):
+    name: Name
+
+
+class _KeyFields(BudgetChange):
+    is_admin: StrictBool = False
+    is_active: StrictBool = True
+    tags: Annotated[list[Label], Field(max_length=32)] = []
+    allowed_models: Annotated[Labels | None, Field(description="Names or globs. Null allows all.")] = None
+    allowed_mcp_servers: Labels | None = None
+    expires_at: Annotated[datetime, AfterValidator(_within_reason)] | None = None
+    rate_limit_rpm: Annotated[StrictInt | None, Field(ge=1, le=10**9)] = None
+    run_budget_usd: Annotated[Usd | None, Field(description="For each correlation id or agent session.")] = None
+
+
+class NewKey(_KeyFields):
+    name: Name
+    member: Annotated[Name | None, Field(description="Whose key it is. By default, the caller's.")] = None
+
+
+class KeyChange(_KeyFields):
+    name: Name = ""
+
+
+class _MemberFields(BudgetChange):
+    role: MemberRole = "member"
+    workspace: Name = "default"
+    password: Annotated[Password | None, Field(description="With none, the member cannot log in.")] = None
+
+
+class NewMember(_MemberFields):
+    name: Name
+
+
+class MemberChange(_MemberFields):
+    is_active: StrictBool = True
+
+
+class Credentials(BaseModel, extra="forbid"):
+    name: Annotated[str, Field(max_length=128)]
+    password: AnyPassword
+
+
+class FirstPassword(BaseModel, extra="forbid"):
+    new_password: Password
+
+
+class PasswordChange(FirstPassword):
+    current_password: AnyPassword
+
+
+def _stored(field: str, value: Any) -> tuple[str, Any]:
+    match field:
+        case "budget_usd" | "run_budget_usd":
+            return field.removesuffix("_usd"), None if value is None else money.from_usd(value)
+        case "budget_period":
+            return field, value or "lifetime"
+        case "budget_reset_day":
+            return field, value or 1
+        case "expires_at":
+            return "expires_us", value and to_us(value)
+        case "password":
+            return "password_hash", value and hash_password(value)
+    return field, value

@@ -1,0 +1,200 @@
+"""Who may use each route. A route that is not listed here cannot be served.
+
+Applies the rule of a route, before its body is read. A change that is refused leaves an audit row too.
+"""
+
+from collections.abc import Callable, Coroutine
+from enum import Enum
+from types import MappingProxyType
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.routing import APIRoute
+
+from counterfoil.access.scope import sees_everything
+from counterfoil.api.errors import as_http_error
+from counterfoil.config.runtime import LIVE_SECTIONS
+from counterfoil.core.errors import HttpError, Rejection
+from counterfoil.gateway.client import Message
+from counterfoil.records.record import Caller
+from counterfoil.runs.status import PREFIXES
+
+
+class Rule(Enum):
+    """Each value completes the sentence "This needs ..."."""
+
+    ANYONE = "nothing"
+    OWN = "a key or a login"  # services/scope.py then narrows the answer to what is the caller's own
+    WRITER = "a key that is not an auditor's"
+    DOER = "a key or a login that is not an auditor's"
+    LOGIN = "a login with a password"
+    KEY_OWNER = "an admin, or a member's login"  # never a plain key: an agent must not lift its own limits
+    OVERSEER = "an admin or an auditor"
+    ADMIN = "an admin"
+
+    def admits(self, caller: Caller) -> bool:
+        if caller.auth_method == "lease":
+            return False  # a trial's key is for models and MCP servers alone
+        match self:
+            case Rule.ANYONE | Rule.OWN:
+                return True
+            case Rule.WRITER:
+                return bool(caller.key_id) and caller.role != "auditor"
+            case Rule.DOER:
+                return caller.role != "auditor"
+            case Rule.LOGIN:
+                return caller.auth_method == "password"
+            case Rule.KEY_OWNER:
+                return caller.is_admin or (caller.role == "member" and caller.auth_method == "password")
+            case Rule.OVERSEER:
+                return sees_everything(caller)
+            case Rule.ADMIN:
+                return caller.is_admin
+
+
+_OF_JOBS = (
+    ("GET JOBS", Rule.OWN),
+    ("GET JOBS/{job_id}", Rule.OWN),
+    ("GET JOBS/{job_id}/events", Rule.OWN),
+    ("GET JOBS/{job_id}/artifacts", Rule.OWN),
+    ("GET JOBS/{job_id}/artifacts.tar.gz", Rule.OWN),
+    ("GET JOBS/{job_id}/artifacts/{path}", Rule.OWN),
+    ("POST JOBS/{job_id}/cancel", Rule.DOER),
+    ("POST JOBS/{job_id}/rerun", Rule.WRITER),
+)
+
+RULES = MappingProxyType(
+    {
+        "GET /api/health": Rule.ANYONE,
+        "GET /api/health/ready": Rule.ANYONE,
+        "GET /api/health/live": Rule.ANYONE,
+        "GET /openapi.json": Rule.ANYONE,
+        "GET /openapi.yaml": Rule.ANYONE,
+        "GET /metrics": Rule.OVERSEER,
+        "POST /api/auth/login": Rule.ANYONE,
+        "POST /api/auth/logout": Rule.LOGIN,
+        "POST /api/auth/password": Rule.LOGIN,
+        "GET /api/auth/me": Rule.OWN,
+        "GET /api/logs": Rule.OWN,
+        "GET /api/logs/stats": Rule.OWN,
+        "GET /api/logs/{request_id}": Rule.OWN,
+        "GET /api/logs/usage-stats": Rule.OWN,
+        "GET /api/logs/usage-stats/hourly": Rule.OWN,
+        "GET /api/logs/export": Rule.OWN,
+        "DELETE /api/logs/cleanup": Rule.ADMIN,
+        "POST /api/logs/sweep": Rule.ADMIN,
+        "POST /api/logs/erase": Rule.ADMIN,
+        "GET /api/logs/{request_id}/receipt": Rule.OWN,
+        "GET /api/logs/audit/verify-integrity": Rule.OVERSEER,
+        "GET /api/ledger/key": Rule.OWN,
+        "GET /api/ledger/checkpoint": Rule.OWN,
+        "GET /api/ledger/consistency": Rule.OWN,
+        "GET /api/ledger/bundle": Rule.OVERSEER,
+        "GET /api/config/status": Rule.OVERSEER,
+        "POST /api/config/reload": Rule.ADMIN,
+        "GET /api/config/providers": Rule.OVERSEER,
+        "POST /api/config/providers/{name}/reveal-key": Rule.ADMIN,
+        **{
+            f"{method} /api/config/server/{section.replace('_', '-')}": Rule.ADMIN
+            for section in LIVE_SECTIONS
+            for method in ("GET", "PUT")
+        },
+        "GET /api/mcp/servers": Rule.OWN,
+        "GET /api/api-keys": Rule.OWN,
+        "GET /api/api-keys/{name}/usage": Rule.OWN,
+        "GET /api/api-keys/spend/summary": Rule.OWN,
+        "GET /api/api-keys/{name}": Rule.OWN,
+        "POST /api/api-keys": Rule.KEY_OWNER,
+        "PATCH /api/api-keys/{name}": Rule.KEY_OWNER,
+        "DELETE /api/api-keys/{name}": Rule.KEY_OWNER,
+        "POST /api/api-keys/{name}/rotate": Rule.KEY_OWNER,
+        "POST /api/api-keys/{name}/stop": Rule.KEY_OWNER,
+        "POST /api/api-keys/{name}/budget/reset": Rule.ADMIN,
+        "GET /api/members": Rule.OWN,
+        "GET /api/members/spend/summary": Rule.OWN,
+        "GET /api/members/{name}": Rule.OWN,
+        "POST /api/members": Rule.ADMIN,
+        "PATCH /api/members/{name}": Rule.ADMIN,
+        "POST /api/members/{name}/budget/reset": Rule.ADMIN,
+        "GET /api/members/{name}/tracing": Rule.OWN,
+        "PUT /api/members/{name}/tracing": Rule.KEY_OWNER,
+        "DELETE /api/members/{name}/tracing": Rule.KEY_OWNER,
+        "GET /api/workspaces": Rule.OVERSEER,
+        "GET /api/workspaces/spend/summary": Rule.OVERSEER,
+        "GET /api/workspaces/{name}": Rule.OVERSEER,
+        "POST /api/workspaces": Rule.ADMIN,
+        "PATCH /api/workspaces/{name}": Rule.ADMIN,
+        "POST /api/workspaces/{name}/budget/reset": Rule.ADMIN,
+        "GET /api/runs/stopped": Rule.OVERSEER,
+        "POST /api/runs/{run_id}/stop": Rule.ADMIN,
+        "DELETE /api/runs/{run_id}/stop": Rule.ADMIN,
+        "POST /sandbox/agent/v1/runs": Rule.WRITER,
+        "POST /sandbox/harbor/v2/jobs/execute-tasks": Rule.WRITER,
+        "POST /sandbox/harbor/v2/archives": Rule.WRITER,
+        "GET /sandbox/v1/jobs": Rule.OWN,
+        **{route.replace("JOBS", prefix): rule for prefix in PREFIXES.values() for route, rule in _OF_JOBS},
+        "POST /v1/logs/batch": Rule.WRITER,
+        "GET /v1/logs": Rule.OWN,
+        "GET /v1/logs/export": Rule.OWN,
+        "GET /v1/logs/{seq}": Rule.OWN,
+        "GET /v1/stats": Rule.OWN,
+        "GET /v1/verify": Rule.OWN,
+        "GET /v1/health": Rule.OWN,
+        "GET /v1/policies": Rule.OWN,
+        "PUT /v1/policies": Rule.ADMIN,
+        "GET /v1/systems": Rule.OWN,
+        "GET /v1/systems/{system_id}": Rule.OWN,
+        "POST /v1/systems": Rule.ADMIN,
+        "PATCH /v1/systems/{system_id}": Rule.ADMIN,
+        "DELETE /v1/systems/{system_id}": Rule.ADMIN,
+    }
+)
+
+
+class GuardedRoute(APIRoute):
+    max_body: int | None = 1 << 20  # None for a route that reads its body as a stream
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+        (method,) = self.methods or ["GET"]
+        rule = RULES[f"{method} {self.path_format}"]
+
+        async def guarded(request: Request) -> Response:
+            backend, info = request.app.state.backend, request.state.info
+            info.route, request.state.usual_status = self.path_format, self.status_code or 200
+            caller = request.state.caller = (
+                Caller() if rule is Rule.ANYONE else await backend.authenticator.identify(info)
+            )
+            try:
+                if not rule.admits(caller):
+                    raise HttpError(403, "permission_denied", f"This needs {rule.value}.")
+                return await handle(await _with_limited_body(request, self.max_body) if self.max_body else request)
+            except Rejection:
+                raise  # the door has recorded it
+            except Exception as raised:
+                error = as_http_error(raised, info.path)
+                if error.status == 403 or (method != "GET" and rule is not Rule.ANYONE):
+                    backend.refusals.of_operation(info, caller, error)
+                raise
+
+        return guarded
+
+
+async def limited_body(request: Request, limit: int) -> bytes:
+    body = bytearray()
+    async for piece in request.stream():
+        body += piece
+        if len(body) > limit:
+            raise HttpError(413, "request_too_large", f"The request body is over the limit of {limit >> 20} MiB.")
+    return bytes(body)
+
+
+async def _with_limited_body(request: Request, limit: int) -> Request:
+    body = await limited_body(request, limit)
+
+    async def receive() -> Message:
+        return {"type": "http.request", "body": body}
+
+    # Every body here is JSON, also when `curl -d` calls it a form.
+    headers = [header for header in request.scope["headers"] if header[0] != b"content-type"]
+    return Request({**request.scope, "headers": [*headers, (b"content-type", b"application/json")]}, receive)

@@ -1,0 +1,261 @@
+"""The usage of a group of calls, as users see it.
+
+Where the money went, within what the reader may see.
+
+A period's usage from every side at once, within what the reader may see.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import product
+from typing import Annotated, Any, get_args
+
+from pydantic import AfterValidator, Field
+
+from counterfoil.access.context import ServiceContext
+from counterfoil.access.scope import visible_rows
+from counterfoil.admin.keys import KeyService
+from counterfoil.admin.members import MemberService, WorkspaceService
+from counterfoil.core import money
+from counterfoil.core.clock import to_datetime
+from counterfoil.logs.query import CallQuery
+from counterfoil.pricing.cost import CostSource
+from counterfoil.store.logs.filters import LogFilter
+from counterfoil.store.logs.runs import RunCost, run_costs
+from counterfoil.store.usage.reports import DIMENSIONS, MAX_GROUPS, UsageGroup, parts
+from counterfoil.store.usage.totals import percentiles
+from counterfoil.wire import jsontext
+from counterfoil.wire.jsontext import JsonObject
+
+_RANKS = (50, 95, 99)
+_PRICED_SOURCES = tuple(source for source in get_args(CostSource) if source != "unknown")
+_IN_THE_SUMMARY = {
+    **{name: f"total_{name}" for name in ("cost", "requests", "input_tokens", "output_tokens", "reasoning_tokens")},
+    **{name: f"total_{name}" for name in ("cache_creation_tokens", "cache_read_tokens", "cached_prompt_tokens")},
+}
+
+
+@dataclass(slots=True)
+class Totals:
+    parts: list[UsageGroup] = field(default_factory=list)
+
+    @property
+    def weight(self) -> tuple[int, int]:
+        return self._sum("cost"), self._sum("calls")
+
+    def summary(self) -> JsonObject:
+        return {_IN_THE_SUMMARY.get(name, name): value for name, value in self.in_full().items()}
+
+    def in_brief(self) -> JsonObject:
+        cost: Counter[str] = Counter()
+        calls: Counter[str] = Counter()
+        for part in self.parts:
+            cost[part.cost_source] += part.sums["cost"]
+            calls[part.cost_source] += part.sums["calls"]
+        return {
+            "requests": calls.total(),
+            "cost": None if calls["unknown"] and not cost.total() else money.to_usd(cost.total()),
+            "unpriced_requests": calls["unknown"],
+            "cost_by_source": {source: money.to_usd(cost[source]) for source in _PRICED_SOURCES},
+            "notional_cost_usd": money.to_usd(self._sum("notional_cost")),
+            "input_tokens": self._sum("prompt_tokens"),
+            "output_tokens": self._sum("completion_tokens"),
+            "reasoning_tokens": self._sum("reasoning_tokens"),
+            "cache_creation_tokens": self._sum("cache_creation_input_tokens"),
+            **dict.fromkeys(("cache_read_tokens", "cached_prompt_tokens"), self._sum("cache_read_input_tokens")),
+            "cache_savings_usd": money.to_usd(self._sum("cache_savings")),
+        }
+
+    def in_full(self) -> JsonObject:
+        successes, calls = sum(part.successes for part in self.parts), self._sum("calls")
+        durations = {
+            "response_time": percentiles((part.response_times for part in self.parts), _RANKS),
+            "ttft": percentiles((part.ttfts for part in self.parts), _RANKS),
+        }
+        return {
+            **self.in_brief(),
+            "success_rate": round(100 * successes / calls, 2) if calls else 0.0,
+            "avg_response_time_ms": self._mean_of_thousandths("response_time_us", "timed_calls"),
+            "avg_ttft_ms": self._mean_of_thousandths("ttft_us", "streamed_calls"),
+            "avg_tokens_per_second": self._mean_of_thousandths("tokens_per_1000_s", "paced_calls"),
+            **{
+                f"p{rank}_{name}_ms": ms for name in durations for rank, ms in zip(_RANKS, durations[name], strict=True)
+            },
+        }
+
+    def _sum(self, name: str) -> int:
+        return sum([part.sums[name] for part in self.parts])
+
+    def _mean_of_thousandths(self, total: str, count: str) -> float:
+        return round(self._sum(total) / (self._sum(count) or 1) / 1000, 2)
+
+
+PartsOf = Callable[[LogFilter, Sequence[str]], Iterable[UsageGroup]]
+
+_TIME_FORMATS = {"hour": "%Y-%m-%dT%H:00:00Z", "day": "%Y-%m-%d", "month": "%Y-%m"}
+_USUAL = ("day", "provider", "model")
+
+
+def _dimensions(given: list[str]) -> list[str]:
+    names = [name.strip() for text in given for name in text.split(",") if name.strip()]
+    if not set(names) <= set(DIMENSIONS):
+        raise ValueError(f"must be among {', '.join(DIMENSIONS)}")
+    return list(dict.fromkeys(names))
+
+
+class UsageQuery(CallQuery):
+    group_by: Annotated[
+        list[str], AfterValidator(_dimensions), Field(description=", ".join(DIMENSIONS), default_factory=list)
+    ]
+    limit: Annotated[int, Field(ge=1, le=MAX_GROUPS, description="How many groups to give.")] = 1000
+
+
+class UsageService:
+    def __init__(self, context: ServiceContext) -> None:
+        self._context = context
+
+    def stats(self, query: UsageQuery) -> JsonObject:
+        """A judge's call is no request of a client's, so it is left out unless it is asked for."""
+        return usage_report(self._parts, query, {"log_type": query.log_type or "endpoint"})
+
+    def of_key(self, name: str, query: UsageQuery) -> JsonObject:
+        key = KeyService(self._context).find(self._context.read(), name)
+        return usage_report(self._parts, query, {"key_id": key.id, "log_type": query.log_type or ("endpoint", "judge")})
+
+    def hourly(self, query: CallQuery) -> list[JsonObject]:
+        found = _labelled(self._parts, _wanted(query, {"log_type": query.log_type or "endpoint"}), ["hour"])
+        return [group | totals.in_full() for group, totals in _grouped(found, ["hour"], ["hour"])]
+
+    def _parts(self, wanted: LogFilter, by: Sequence[str]) -> list[UsageGroup]:
+        with self._context.database.read() as connection:
+            return list(parts(connection, visible_rows(self._context.caller, wanted), by))
+
+
+def usage_report(parts_of: PartsOf, query: UsageQuery, equal: Mapping[str, object]) -> JsonObject:
+    wanted = _wanted(query, equal)
+    found = _labelled(parts_of, wanted, _USUAL)
+
+    def brief(among: Iterable[UsageGroup], *by: str) -> list[JsonObject]:
+        return [group | totals.in_brief() for group, totals in _grouped(among, _USUAL, by)]
+
+    usual = {
+        "summary": Totals(found).summary(),
+        "by_provider": brief(found, "provider"),
+        "by_model": brief(found, "model", "provider"),
+        "daily_usage": [
+            {"date": group["day"], **totals.in_brief(), "by_model": brief(totals.parts, "model", "provider")}
+            for group, totals in _grouped(found, _USUAL, ["day"])
+        ],
+    }
+    if not (by := query.group_by):
+        return usual
+    groups = (
+        _grouped(found, _USUAL, by) if set(by) <= set(_USUAL) else _grouped(_labelled(parts_of, wanted, by), by, by)
+    )
+    shown = [group | totals.in_full() for group, totals in groups[: query.limit]]
+    return usual | {"groups": shown, "total_groups": len(groups)}
+
+
+def _wanted(query: CallQuery, equal: Mapping[str, object]) -> LogFilter:
+    wanted = query.as_filter()
+    return replace(wanted, equal={**wanted.equal, **equal})
+
+
+def _labelled(parts_of: PartsOf, wanted: LogFilter, by: Sequence[str]) -> list[UsageGroup]:
+    return [replace(part, group=tuple(map(_labels, by, part.group))) for part in parts_of(wanted, by)]
+
+
+def _labels(dimension: str, value: Any) -> list[str | None]:
+    """A call counts under each of its tags."""
+    if dimension in _TIME_FORMATS:
+        return [to_datetime(value).strftime(_TIME_FORMATS[dimension])]
+    return list(dict.fromkeys(jsontext.loads(value.encode()))) if dimension == "tag" and value else [value]
+
+
+def _grouped(
+    found: Iterable[UsageGroup], dimensions: Sequence[str], by: Sequence[str]
+) -> list[tuple[JsonObject, Totals]]:
+    """In the order of time, and within a time the dearest first."""
+    places = [dimensions.index(name) for name in by]
+    groups: defaultdict[tuple[str | None, ...], Totals] = defaultdict(Totals)
+    for part in found:
+        for labels in product(*(part.group[place] for place in places)):
+            groups[labels].parts.append(part)
+    named = [(dict(zip(by, labels, strict=True)), totals) for labels, totals in groups.items()]
+    named.sort(key=lambda pair: pair[1].weight, reverse=True)
+    return sorted(named, key=lambda pair: [pair[0][name] or "" for name in by if name in _TIME_FORMATS])
+
+
+CALLS_READ_FOR_RUNS = 5000
+
+Groups = dict[Any, Totals]  # the dearest first
+
+
+@dataclass(frozen=True)
+class Overview:
+    total: Totals
+    errors: int  # calls with a status of 400 or more
+    by_time: Groups  # by the start of the hour or day
+    by_time_and_model: dict[int, Groups]
+    by: dict[str, Groups]  # model, provider, key and member
+    runs: list[JsonObject]
+
+
+def overview(context: ServiceContext, wanted: LogFilter, step: str) -> Overview:
+    """`step` is "hour" or "day". A time that is made of whole steps is read from totals alone."""
+    wanted = visible_rows(context.caller, wanted)
+    with context.database.read() as connection:
+        timed = list(parts(connection, wanted, [step, "model", "provider"]))
+        of_callers = list(parts(connection, wanted, ["key", "member"])) if timed else []
+        errors = sum(part.sums["calls"] for part in parts(connection, replace(wanted, lowest_status=400), []))
+        runs = run_costs(connection, wanted, CALLS_READ_FOR_RUNS) if timed else []
+    by_time = _totals_by(timed, 0)
+    return Overview(
+        Totals(timed),
+        errors,
+        by_time,
+        {start: _totals_by(totals.parts, 1) for start, totals in by_time.items()},
+        {
+            "model": _totals_by(timed, 1),
+            "provider": _totals_by(timed, 2),
+            "key": _totals_by(of_callers, 0),
+            "member": _totals_by(of_callers, 1),
+        },
+        [_run_view(run) for run in sorted(runs, key=lambda run: (run.cost, run.calls), reverse=True)],
+    )
+
+
+def has_had_calls(context: ServiceContext) -> bool:
+    with context.database.read() as connection:
+        return any(parts(connection, visible_rows(context.caller, LogFilter({"log_type": "endpoint"})), []))
+
+
+def budgets(context: ServiceContext) -> list[JsonObject]:
+    """The fullest first."""
+    capped = [
+        line | {"kind": service.kind}
+        for service in (WorkspaceService(context), MemberService(context), KeyService(context))
+        for line in service.spend()
+        if line["budget_usd"] is not None
+    ]
+    return sorted(capped, key=lambda line: line["remaining_usd"] / (line["budget_usd"] or 1))
+
+
+def _totals_by(found: Iterable[UsageGroup], place: int) -> Groups:
+    groups: defaultdict[object, Totals] = defaultdict(Totals)
+    for part in found:
+        groups[part.group[place]].parts.append(part)
+    return dict(sorted(groups.items(), key=lambda pair: pair[1].weight, reverse=True))
+
+
+def _run_view(run: RunCost) -> JsonObject:
+    return {
+        "name": run.run_id,
+        "requests": run.calls,
+        "unpriced_requests": run.unpriced_calls,
+        "input_tokens": run.input_tokens,
+        "output_tokens": run.output_tokens,
+        "cost": None if run.unpriced_calls and not run.cost else money.to_usd(run.cost),
+        "is_estimated": run.estimated_calls > 0,
+    }

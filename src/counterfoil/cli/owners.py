@@ -1,0 +1,107 @@
+"""What `counterfoil keys`, `members` and `workspaces` have alike."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, has_subcommand
+from counterfoil.cli.sources import operator_context
+from counterfoil.cli.terminal import Table, dollars, print_json
+from counterfoil.wire.jsontext import JsonObject
+
+if TYPE_CHECKING:
+    from counterfoil.access.context import ServiceContext
+    from counterfoil.admin.owners import BudgetOwnerService
+
+
+def limit_option(flag: str, metavar: str, about: str) -> Any:
+    return typer.Option(flag, metavar=metavar, help=about, rich_help_panel="Limits")
+
+
+Budget = Annotated[str | None, limit_option("--budget", "USD", "The cap on spend, or `none`.")]
+Period = Annotated[str | None, limit_option("--period", "PERIOD", "daily, weekly, monthly or lifetime (the default).")]
+ResetDay = Annotated[int | None, limit_option("--reset-day", "DAY", "The day on which a monthly budget starts.")]
+Mode = Annotated[str | None, limit_option("--mode", "MODE", "strict (the default) or soft.")]
+
+
+def fields_given(context: typer.Context) -> dict[str, object]:
+    """The options that were given, by the names of the API's fields. `none` takes a limit away."""
+    others = ("name", "as_json", "data_dir", "database_url")
+    given = {field: value for field, value in context.params.items() if value is not None and field not in others}
+    limits = ("budget_usd", "run_budget_usd", "rate_limit_rpm", "expires_at", "run_quota")
+    counts = {
+        name: int(given[name][:20]) for name in ("rate_limit_rpm", "run_quota") if given.get(name, "").isdecimal()
+    }
+    return {field: None if field in limits and value == "none" else value for field, value in given.items()} | counts
+
+
+@dataclass(frozen=True)
+class BudgetOwnerCommands:
+    """`columns` gives the cell for each heading of the list, between the name and the budget."""
+
+    service: Callable[["ServiceContext"], "BudgetOwnerService[Any]"]
+    columns: Mapping[str, Callable[[JsonObject], object]]
+
+    def group(self, about: str) -> typer.Typer:
+        group = typer.Typer(help=about, callback=self._list_by_default, invoke_without_command=True)
+        group.command("list")(self.list_all)
+        group.command()(self.spend)
+        group.command()(self.reset)
+        return group
+
+    def list_all(self, as_json: AsJson = False, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
+        """List them."""
+        holders = self.service(operator_context(data_dir, database_url)).listing()
+        return print_json(holders) if as_json else self._print_table(holders)
+
+    def spend(self, as_json: AsJson = False, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
+        """Show what each has spent, and what is left."""
+        summary = self.service(operator_context(data_dir, database_url)).spend()
+        if as_json:
+            return print_json(summary)
+        headings = ("NAME", "CALLS", "UNPRICED", "TOTAL", "THIS PERIOD", "LEFT", "BUDGET", "RESETS")
+        return Table(*headings, numeric=headings[1:6]).print(map(_spend_row, summary))
+
+    def reset(self, name: str, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
+        """Start this period's spend from zero."""
+        self.service(operator_context(data_dir, database_url)).reset_budget(name)
+
+    def show(self, holder: JsonObject, as_json: bool) -> None:
+        return print_json(holder) if as_json else self._print_table([holder])
+
+    def _print_table(self, holders: Sequence[JsonObject]) -> None:
+        rows = [(each["name"], *(cell(each) for cell in self.columns.values()), _budget(each)) for each in holders]
+        Table("NAME", *self.columns, "BUDGET").print(rows)
+
+    def _list_by_default(
+        self,
+        context: typer.Context,
+        as_json: AsJson = False,
+        data_dir: DataDir = None,
+        database_url: DatabaseUrl = None,
+    ) -> None:
+        if not has_subcommand(context):
+            self.list_all(as_json, data_dir, database_url)
+
+
+def _spend_row(spend: JsonObject) -> tuple[object, ...]:
+    amounts = [spend[field] for field in ("total_spend_usd", "period_spend_usd", "remaining_usd")]
+    return (
+        spend["name"],
+        f"{spend['total_requests']:,}",
+        f"{spend['unpriced_requests']:,}",
+        *(None if amount is None else dollars(amount) for amount in amounts),
+        _budget(spend),
+        spend["resets_at"],
+    )
+
+
+def _budget(holder: JsonObject) -> str | None:
+    caps = []
+    if holder["budget_usd"] is not None:
+        caps.append(f"{dollars(holder['budget_usd'])} {holder['budget_period'] or 'in all'}")
+    if holder.get("run_budget_usd") is not None:
+        caps.append(f"{dollars(holder['run_budget_usd'])} a run")
+    return ", ".join(caps) + " (soft)" * (holder["budget_mode"] == "soft") if caps else None

@@ -1,0 +1,60 @@
+"""`counterfoil runs`.
+
+`counterfoil runs setup`.
+"""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from counterfoil.cli.options import AsJson, ConfigFile, DatabaseUrl, DataDir
+from counterfoil.cli.runs.manage import cancel, download, list_jobs, watch
+from counterfoil.cli.runs.submit import submit
+from counterfoil.cli.sources import operator_context
+from counterfoil.cli.terminal import Table, print_json, printable
+
+if TYPE_CHECKING:
+    from counterfoil.admin.run_stops import RunStopService
+
+RunId = Annotated[str, typer.Argument(help="A correlation id, or the session id of a coding agent.")]
+
+
+def commands() -> typer.Typer:
+    runs = typer.Typer(help="Submit, watch and cancel jobs. Stop and resume runs.", no_args_is_help=True)
+    for command in (setup, submit, watch, list_jobs, cancel, download, stop, resume, stopped):
+        runs.command(command.__name__.removesuffix("_jobs"))(command)
+    return runs
+
+
+def stop(run_id: RunId, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
+    """Cut a run's open calls, and refuse new ones."""
+    _stops(data_dir, database_url).stop(run_id)
+
+
+def resume(run_id: RunId, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
+    """Let a stopped run call again."""
+    _stops(data_dir, database_url).resume(run_id)
+
+
+def stopped(as_json: AsJson = False, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
+    """List the runs that are stopped."""
+    runs = _stops(data_dir, database_url).listing()
+    if as_json:
+        return print_json(runs)
+    return Table("RUN", "STOPPED").print((run["run_id"], run["stopped_at"]) for run in runs)
+
+
+def _stops(data_dir: Path | None, database_url: str | None) -> "RunStopService":
+    from counterfoil.admin.run_stops import RunStopService
+
+    return RunStopService(operator_context(data_dir, database_url))
+
+
+def setup(config: ConfigFile = None) -> None:
+    """Install Harbor, and say which sandbox and agents runs will have."""
+    from counterfoil.config.load import load_worker_config
+    from counterfoil.runs.harbor.install import install
+
+    install(os.environ, lambda line: print(printable(line), flush=True), load_worker_config(config).runs.sandbox)

@@ -1,0 +1,92 @@
+"""Reads [models.NAME]."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from counterfoil.config.smart_routing import TierSetting
+from counterfoil.config.toml import KeyPath, OptionalSwitch, SettingError, Switch, as_table, read_table, spell, suggest
+from counterfoil.config.types import (
+    LongContext,
+    ModelRoute,
+    Prices,
+    Provider,
+    Target,
+)
+
+
+class _PricedTable(Prices, frozen=True, kw_only=True):
+    long_context: Annotated[
+        dict[str, Any] | None, Meta(description="a table such as { above_tokens = 200000, input_cost_per_1m = 6 }")
+    ] = None
+    max_output_tokens: Annotated[int, Meta(ge=0, le=10**9, description="a number of tokens, such as 32768")] = 0
+    price_as: Annotated[
+        str, Meta(pattern=r"\A[!-~]{1,200}\Z", description='the name of a well-known model, such as "gpt-4o-mini"')
+    ] = ""
+    takes_reasoning_effort: OptionalSwitch = None
+
+
+class _ModelTable(_PricedTable, frozen=True, kw_only=True):
+    providers: Annotated[
+        list[str | dict[str, Any]], Meta(min_length=1, description='a list of provider names, such as ["openai"]')
+    ]
+    quality_tier: TierSetting = None
+    auto_eligible: Switch = False
+
+
+class _TargetTable(_PricedTable, frozen=True, kw_only=True):
+    name: Annotated[str, Meta(description="the name of a provider")]
+    model: Annotated[str | None, Meta(description="the model's name at that provider, in quotes")] = None
+
+
+def read_routes(value: object, providers: Mapping[str, Provider]) -> tuple[ModelRoute, ...]:
+    return tuple(_route(pattern, table, providers) for pattern, table in as_table(value, ("models",)).items())
+
+
+def _route(pattern: str, value: object, providers: Mapping[str, Provider]) -> ModelRoute:
+    path = ("models", pattern)
+    model = read_table(value, _ModelTable, path)
+    targets = []
+    for entry in model.providers:
+        target = read_table({"name": entry} if isinstance(entry, str) else entry, _TargetTable, (*path, "providers"))
+        if target.name not in providers:
+            raise SettingError(
+                (*path, "providers"),
+                f"there is no [{spell(('providers', target.name))}]. {suggest(target.name, providers)}",
+            )
+        targets.append(_target(providers[target.name], target, model, path))
+    return ModelRoute(pattern, tuple(targets), quality_tier=model.quality_tier, auto_eligible=model.auto_eligible)
+
+
+def _target(provider: Provider, own: _TargetTable, model: _ModelTable, path: KeyPath) -> Target:
+    """What a provider's entry sets beats the model's."""
+    takes_effort = own.takes_reasoning_effort
+    return Target(
+        provider,
+        own.model,
+        _overlay(model, own),
+        _long_context(own, (*path, "providers")) or _long_context(model, path),
+        own.max_output_tokens or model.max_output_tokens or None,
+        price_as=own.price_as or model.price_as or None,
+        takes_reasoning_effort=model.takes_reasoning_effort if takes_effort is None else takes_effort,
+    )
+
+
+def _long_context(table: _PricedTable, path: KeyPath) -> LongContext | None:
+    if table.long_context is None:
+        return None
+    return read_table(table.long_context, LongContext, (*path, "long_context"))
+
+
+def _overlay(*tables: Prices) -> Prices:
+    """Each price from the last table that has it."""
+    return Prices(
+        **{
+            name: price
+            for table in tables
+            for name, price in msgspec.structs.asdict(table).items()
+            if price is not None and name in Prices.__struct_fields__
+        }
+    )

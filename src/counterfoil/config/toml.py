@@ -1,0 +1,152 @@
+"""The kinds of value that several tables take. A description completes the sentence "it must be ..." in an error.
+
+Reads TOML, and guesses the fix for a line that is none.
+
+Checks a TOML table against a struct, and explains a mistake in terms of the file.
+"""
+
+import difflib
+import json
+import re
+import tomllib
+from collections.abc import Collection, Mapping
+from decimal import Decimal
+from typing import Annotated, Any, TypeVar, get_args
+
+import msgspec
+from msgspec import Meta
+
+from counterfoil.core.errors import ConfigError
+
+_SWITCH, _RATE = Meta(description="true or false, without quotes"), Meta(description="a number from 0 to 1")
+_Share = Annotated[float, Meta(ge=0, le=1)]
+
+Switch = Annotated[bool, _SWITCH]
+OptionalSwitch = Annotated[bool | None, _SWITCH]
+Rate = Annotated[_Share, _RATE]
+OptionalRate = Annotated[_Share | None, _RATE]
+Seconds = Annotated[float, Meta(gt=0, le=86_400, description="a number of seconds, above 0 and up to 86400")]
+Count = Annotated[int, Meta(ge=1, description="a whole number, 1 or more")]
+
+# These get their description where they are used.
+Text = Annotated[str, Meta(pattern=r"\A[^\x00]*\Z")]
+Ascii = Annotated[str, Meta(pattern=r"\A[ -~]*\Z")]
+
+
+# The first that fits the line counts.
+_FIXES = (
+    (r"[\u00a0\u200b]", "The line holds an invisible character. Type it again"),
+    (r"^\s*```", "Take out the Markdown fence"),
+    (r"=\s*(True|False|TRUE|FALSE|yes|no|on|off)\s*$", "Write true or false, in lower case"),
+    (r"=\s*(\$?\d+,\d|\$|\.\d)", "Write a number like 0.15, with no comma or currency sign"),
+    (r"^\s*\w+\s*:", "Write = between a key and its value"),
+    (r"", 'Text needs straight quotes, as does a name like [models."gpt-*"]'),
+)
+
+
+def parse(text: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        number = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(number[1]) - 1 if number else -1]
+        if re.search("twice|overwrite", str(error)):
+            fix = "A table or a key may stand only once"
+        else:
+            fix = next(fix for pattern, fix in _FIXES if re.search(pattern, line))
+        key = re.match(r"\s*([a-z_\d]{1,40})\s*[=:]", line)
+        raise ConfigError(f"{f'{key[1]}: ' if key else ''}is not valid TOML: {error}. {fix}") from None
+
+
+Shape = TypeVar("Shape", bound=msgspec.Struct)
+KeyPath = tuple[str, ...]
+
+# Rates are stored as 64-bit counts of picodollars per million units.
+_HIGHEST_PRICES = {"cost_per_image": 9, "web_search_cost_per_1k": 9_000}
+_HIGHEST_TOKEN_PRICE = 1_000_000
+
+
+class SettingError(ConfigError):
+    """Values are never quoted back: the wrong one may be a key that was pasted in the wrong place."""
+
+    def __init__(self, path: KeyPath, problem: str) -> None:
+        super().__init__(f"{spell(path)}: {problem}")
+        self.path = path
+
+
+def spell(path: KeyPath) -> str:
+    return ".".join(key if re.fullmatch(r"[\w-]+", key, re.ASCII) else json.dumps(key) for key in path)
+
+
+def suggest(word: str, choices: Collection[str]) -> str:
+    close = difflib.get_close_matches(word.lower(), choices, n=1)
+    return f'Did you mean "{close[0]}"?' if close else f"The choices are: {', '.join(choices) or 'none yet'}."
+
+
+def as_table(value: object, path: KeyPath) -> dict[str, object]:
+    if not isinstance(value, dict):
+        raise SettingError(path, f"must be a table. Start it with the line [{spell(path)}]")
+    return value
+
+
+def read_table(value: object, shape: type[Shape], path: KeyPath) -> Shape:
+    table = as_table(value, path)
+    fields = {field.name: field for field in msgspec.structs.fields(shape)}
+    for key in table:
+        if key in fields:
+            continue
+        if isinstance(table[key], dict) and len(path) == 2 and not difflib.get_close_matches(key, fields):
+            quoted = spell((path[0], f"{path[1]}.{key}"))
+            raise SettingError((*path, key), f"unknown key. A name with a dot needs quotes: [{quoted}]")
+        raise SettingError((*path, key), f"unknown key. {suggest(key, fields)}")
+    values: dict[str, object] = {}
+    for name, field in fields.items():
+        expected = get_args(field.type)[-1].description
+        if name in table and isinstance(field.default, msgspec.Struct):
+            values[name] = read_table(table[name], type(field.default), (*path, name))
+        elif name in table:
+            values[name] = _convert(table[name], field.type, (*path, name), expected)
+        elif field.required:
+            raise SettingError((*path, name), f"is missing. It must be {expected}")
+    return shape(**values)
+
+
+def read_changes(value: object, shape: type[Shape], path: KeyPath) -> dict[str, object]:
+    """Only the fields that the table names. Those of a table within it get names such as `judge.model`."""
+    checked = dotted(msgspec.structs.asdict(read_table(value, shape, path)))
+    named = as_table(value, path)
+    return {name: each for name, each in checked.items() if _is_named(named, *name.split("."))}
+
+
+def dotted(values: Mapping[str, object]) -> dict[str, object]:
+    flat: dict[str, object] = {}
+    for name, value in values.items():
+        if isinstance(value, msgspec.Struct):
+            flat |= {f"{name}.{inner}": each for inner, each in msgspec.structs.asdict(value).items()}
+        else:
+            flat[name] = value
+    return flat
+
+
+def from_dotted(values: Mapping[str, object], shape: type[Shape]) -> Shape:
+    nested: dict[str, Any] = {}
+    for name, value in values.items():
+        outer, _, inner = name.rpartition(".")
+        (nested.setdefault(outer, {}) if outer else nested)[inner] = value
+    return msgspec.convert(nested, shape)
+
+
+def _is_named(table: Mapping[str, Any], name: str, *inner: str) -> bool:
+    return name in table and all(each in table[name] for each in inner)
+
+
+def _convert(value: object, kind: object, path: KeyPath, expected: str) -> object:
+    try:
+        converted: object = msgspec.convert(value, kind)
+    except (msgspec.ValidationError, UnicodeEncodeError):  # JSON can hold half a surrogate pair
+        raise SettingError(path, f"must be {expected}") from None
+    if isinstance(converted, Decimal):
+        highest = _HIGHEST_PRICES.get(path[-1], _HIGHEST_TOKEN_PRICE)
+        if not (converted.is_finite() and 0 <= converted <= highest):
+            raise SettingError(path, f"must be between 0 and {highest}")
+    return converted

@@ -1,0 +1,151 @@
+"""A stored body as much as a page can take of it, or the reason why there is none.
+
+A row's bodies as turns, a page of them at a time.
+"""
+
+import json
+from collections.abc import Callable, Iterable
+from types import MappingProxyType
+from typing import NamedTuple
+
+import msgspec
+
+from counterfoil.console.formatting import size
+from counterfoil.wire import jsontext
+from counterfoil.wire.jsontext import BadJson, JsonObject, as_count, as_object, as_objects, as_text
+from counterfoil.wire.transcript import Turn, reply_turns, request_turns
+
+_MAX_MARKER_BYTES = 80
+_MAX_RAW_CHARACTERS = 100_000
+_GLIMPSE_BYTES = 200
+
+
+class MissingBody(NamedTuple):
+    """What stands in place of a body."""
+
+    name: str
+    why: str
+
+
+_GAPS = MappingProxyType(
+    {
+        "_bodies_disabled": MissingBody("Bodies off", "Bodies were not being kept at the time."),
+        "_sampled_out": MissingBody(
+            "Sampled out", "Sampling left it out. The header x-log-full: true keeps a call's bodies."
+        ),
+        "_truncated": MissingBody("Too large", "At {size}, it was over the limit for a logged body."),
+        "_erased": MissingBody("Erased", "An admin erased it. The row and its receipt remain."),
+        "_expired": MissingBody("Expired", "It was past its retention."),
+        "$binary": MissingBody("Binary", "It was {size} of binary data, which is not kept."),
+        "_assembled": MissingBody("Not rebuilt", "It was a stream that could not be put together again."),
+        "_capture_failed": MissingBody("Not captured", "The gateway failed to keep it. Its output says why."),
+    }
+)
+
+
+class Excerpt(NamedTuple):
+    text: str
+    is_cut: bool
+
+
+def gap_in(body: msgspec.Raw | None) -> MissingBody | None:
+    """A body that has such a field among others is no marker."""
+    fields = as_object(jsontext.loads(body)) if body and len(body) <= _MAX_MARKER_BYTES else {}
+    match [*fields.keys() - {"size", "streaming"}]:
+        case [marker] if gap := _GAPS.get(marker):
+            return gap._replace(why=gap.why.format(size=size(as_count(fields.get("size")) or 0)))
+    return None
+
+
+def is_absent(body: msgspec.Raw | None) -> bool:
+    return body is None or body == msgspec.Raw(b"null")
+
+
+def glimpse(body: msgspec.Raw) -> tuple[str, MissingBody | None]:
+    """For a cell of a table."""
+    text = b"" if is_absent(body) else bytes(body)
+    start = jsontext.loads(text) if text.startswith(b'"') else text[:_GLIMPSE_BYTES].decode(errors="ignore")
+    return start, gap_in(body)
+
+
+def laid_out(body: msgspec.Raw) -> Excerpt:
+    """Indenting stops at the limit: deep nesting would make a small body huge. A raw stream keeps its lines."""
+    try:
+        value = jsontext.loads(body)
+        text = value if isinstance(value, str) else _indented_start(value)
+    except (BadJson, RecursionError):
+        text = bytes(body).decode(errors="replace")
+    return Excerpt(text[:_MAX_RAW_CHARACTERS], len(text) > _MAX_RAW_CHARACTERS)
+
+
+def _indented_start(value: object) -> str:
+    pieces, length = [], 0
+    for piece in json.JSONEncoder(indent=2, ensure_ascii=False).iterencode(value):
+        pieces.append(piece)
+        if (length := length + len(piece)) > _MAX_RAW_CHARACTERS:
+            break
+    return "".join(pieces)
+
+
+Reader = Callable[[object], Iterable[Turn]]
+
+_MAX_TURNS = 60
+_MAX_CHARACTERS = 300_000
+_MAX_OF_A_TURN = 50_000  # where templates/conversation.html cuts one off
+_TOO_DEEP = MissingBody("Unreadable", "It is nested too deeply to show as a conversation. See the raw body.")
+
+
+class TurnPage(NamedTuple):
+    """The turns of one body, from `start` on."""
+
+    turns: list[Turn]
+    start: int = 0
+    total: int = 0
+    gap: MissingBody | None = None
+
+
+def passage(row: JsonObject, side: str, end: int | None) -> TurnPage:
+    """The last turns before `end`, since the end of a request is what is new in it."""
+    body: msgspec.Raw | None = row[f"{side}_body"]
+    if body is None or is_absent(body):
+        return TurnPage([])
+    if gap := gap_in(body):
+        return TurnPage([], gap=gap)
+    try:
+        turns = list(_READERS[row["log_type"], side](jsontext.loads(body)))
+    except (BadJson, RecursionError):
+        return TurnPage([], gap=_TOO_DEEP)
+    start = end = min(end or len(turns), len(turns))
+    room = _MAX_CHARACTERS
+    while start > max(end - _MAX_TURNS, 0) and room > 0:
+        start -= 1
+        room -= min(len(turns[start].text), _MAX_OF_A_TURN)
+    return TurnPage(turns[start:end], start, len(turns))
+
+
+def _as_text(body: object) -> str:
+    return body if isinstance(body, str) else jsontext.as_json(body)
+
+
+def _request(body: object) -> list[Turn]:
+    return list(request_turns(body)) or [Turn("request", _as_text(body))]
+
+
+def _tool_result(body: object) -> Iterable[Turn]:
+    return (turn._replace(speaker="tool result") for turn in reply_turns(body))
+
+
+def _search_results(body: object) -> Iterable[Turn]:
+    return (Turn("result", "\n".join(filter(None, map(as_text, each.values())))) for each in as_objects(body))
+
+
+_READERS: MappingProxyType[tuple[str, str], Reader] = MappingProxyType(
+    {
+        ("endpoint", "request"): _request,
+        ("endpoint", "response"): reply_turns,
+        ("mcp", "request"): lambda body: [Turn("tool call", _as_text(body))],
+        ("mcp", "response"): _tool_result,
+        ("web_search", "request"): lambda body: [Turn("query", _as_text(body))],
+        ("web_search", "response"): _search_results,
+    }
+)

@@ -1,0 +1,58 @@
+"""The errors that Counterfoil raises on purpose. Their messages are safe to show and to store."""
+
+import traceback
+from collections.abc import Mapping
+from pathlib import PurePath
+
+
+class CounterfoilError(Exception):
+    """An error that a user can understand and put right."""
+
+    error_type = ""  # what a failed job reports as its `error_type`, if that is not the class name
+
+
+class ConfigError(CounterfoilError):
+    """A mistake in the config file, the environment or the command line."""
+
+
+class HttpError(CounterfoilError):
+    """Ends a request with this status. The message is our own diagnosis, never a provider's text."""
+
+    def __init__(
+        self,
+        status: int,
+        code: str,
+        message: str,
+        *,
+        param: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.message = message
+        self.param = param
+        self.headers = headers or {}
+
+
+class Rejection(HttpError):
+    """A refusal by a limit. A client can repeat it cheaply, so repeats share one row."""
+
+
+class StoreUnavailable(HttpError):
+    """The database cannot be reached, or cannot take writes, for now."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(503, "database_unavailable", "The database is unavailable. Try again shortly.")
+        self.reason = reason
+
+    def __str__(self) -> str:
+        # The reason may name hosts and files, so it is for the operator and stays out of `message`.
+        return f"The database is unavailable: {self.reason}"
+
+
+def stack_trace(error: BaseException) -> str:
+    """Where it happened and of what type. An exception's own text may quote a prompt or a key."""
+    frames = traceback.extract_tb(error.__traceback__)
+    places = [f"{'/'.join(PurePath(frame.filename).parts[-2:])}:{frame.lineno} in {frame.name}" for frame in frames]
+    return "\n".join([*places, type(error).__name__])

@@ -1,0 +1,144 @@
+"""Writes an evidence bundle for a run or a period."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from heapq import merge
+from typing import Annotated
+
+from pydantic import BaseModel, Field
+
+from counterfoil.access.context import ServiceContext
+from counterfoil.core.errors import HttpError
+from counterfoil.evidence.checkpoints import CheckpointSigner
+from counterfoil.formats.bundle import (
+    FORMAT,
+    VERSION,
+    EndLine,
+    EntryLine,
+    Header,
+    Line,
+    Period,
+    PieceLine,
+    PurgeLine,
+    SubtreeLine,
+    encode,
+)
+from counterfoil.ledger.merkle import cover
+from counterfoil.logs.export import Chunk
+from counterfoil.logs.query import Text, moments
+from counterfoil.store.codec import CorruptValue
+from counterfoil.store.content import blobs
+from counterfoil.store.database import Connection
+from counterfoil.store.ledger import entries
+from counterfoil.store.ledger.tree import Head, hashes_of, logged_at
+from counterfoil.store.logs.filters import LogFilter
+
+
+class BundleQuery(BaseModel, extra="forbid"):
+    """With no run and no dates, it is the whole ledger."""
+
+    run: Annotated[Text | None, Field(description="A correlation id or a session id.")] = None
+    start_date: Text | None = None
+    end_date: Text | None = None
+    bodies: bool = False
+    kept_size: Annotated[int | None, Field(ge=1, description="Of a checkpoint that it will be checked against.")] = None
+
+    def period(self) -> Period | None:
+        period = Period(*moments(start_date=self.start_date, end_date=self.end_date))
+        if self.run is not None and (not self.run or period != Period(None, None)):
+            raise HttpError(422, "invalid_request", "A bundle is of one run or of a period, not both.", param="run")
+        if period.start_us is not None and period.ends_before(period.start_us):
+            raise HttpError(422, "invalid_request", "The period ends before it starts.", param="end_date")
+        return None if self.run else period
+
+
+class Bundle:
+    def __init__(self, context: ServiceContext, checkpoints: CheckpointSigner, query: BundleQuery) -> None:
+        self._database = context.database
+        self._checkpoints = checkpoints
+        self._query = query
+        self._period = query.period()
+        context.await_records()
+        if query.run and not self.count():
+            raise HttpError(404, "run_not_found", "No record has that correlation id or session id.", param="run")
+        # This entry also shows that nothing was written between the end of a period and now.
+        context.announce("ledger", "export", **query.model_dump(exclude_none=True))
+
+    def count(self) -> int:
+        with self._database.read() as connection:
+            return len(self._wanted(connection, Head.read(connection).tree.size))
+
+    def chunks(self) -> Iterator[Chunk]:
+        """Keeps a snapshot of the database open until the last."""
+        query = self._query
+        with self._checkpoints.signed() as (connection, signed):
+            purges, wanted = entries.purges(connection).by_position, self._wanted(connection, signed.size)
+            if isinstance(wanted, range):
+                edges = (edge for edge in (wanted.start - 1, wanted.stop) if 0 <= edge < signed.size)
+                bare = {*edges, *(position for position in purges if position not in wanted)}
+            else:
+                wanted, bare = [position for position in wanted if position not in purges], set(purges)
+            header = Header(
+                FORMAT, VERSION, str(self._checkpoints.key), signed.note, query.run, self._period, query.bodies
+            )
+            yield Chunk(0, encode(header))
+            yield from (Chunk(0, encode(PurgeLine(position, each.row.decode()))) for position, each in purges.items())
+            for line in _Tiling(connection, query).lines(wanted, bare, signed.size):
+                yield Chunk(isinstance(line, EntryLine) and line.index not in bare, encode(line))
+            yield Chunk(0, encode(EndLine()))
+
+    def _wanted(self, connection: Connection, size: int) -> Sequence[int]:
+        if self._period:
+            return _positions_in(connection, self._period, size)
+        return entries.positions(connection, LogFilter(run_id=self._query.run))
+
+
+def _positions_in(connection: Connection, period: Period, size: int) -> range:
+    everything, time_of = range(size), partial(logged_at, connection)
+    start = 0 if period.start_us is None else bisect_left(everything, period.start_us, key=time_of)
+    return range(start, size if period.end_us is None else bisect_right(everything, period.end_us, key=time_of))
+
+
+class _Tiling:
+    """Lays out the whole tree: the entries that are shown, and between them the hashes of what is not."""
+
+    def __init__(self, connection: Connection, query: BundleQuery) -> None:
+        self._connection = connection
+        self._query = query
+        self._digests: dict[int, bytes] = {}  # of the pieces that have been written
+
+    def lines(self, wanted: Iterable[int], bare: set[int], size: int) -> Iterator[Line]:
+        """Of a `bare` entry, only the leaf is shown."""
+        reached = 0
+        for stored in entries.at(self._connection, merge(wanted, sorted(bare))):
+            entry = stored.entry
+            yield from self._subtrees(reached, entry.position)
+            reached = entry.position + 1
+            if entry.position in bare:
+                yield EntryLine(entry.position, entry.leaf)
+                continue
+            content = entry.text_of("content") if self._query.bodies else None
+            if content:
+                yield from self._pieces(stored.blob_ids)
+            yield EntryLine(entry.position, entry.leaf, entry.text_of("usage"), entry.text_of("row"), content)
+        yield from self._subtrees(reached, size)
+
+    def _subtrees(self, start: int, end: int) -> Iterator[SubtreeLine]:
+        if start < end:
+            split = min(max(self._query.kept_size or 0, start), end)
+            subtrees = [*cover(start, split), *cover(split, end)]
+            yield from map(SubtreeLine, (each.level for each in subtrees), hashes_of(self._connection, subtrees))
+
+    def _pieces(self, blob_ids: Sequence[int]) -> Iterator[PieceLine]:
+        """Each once, and after its children."""
+        unwritten = {blob_id for blob_id in blob_ids if blob_id not in self._digests}
+        for blob_id, (text, child_ids) in blobs.texts_of(self._connection, unwritten).items():
+            if blob_id not in self._digests:
+                self._digests[blob_id] = b""  # so that a damaged store cannot lead in a circle
+                yield from self._pieces(child_ids)
+                line = PieceLine.of(text, tuple(self._digests.get(child, b"") for child in child_ids))
+                if (digest := line.digest()) is None:
+                    raise CorruptValue("A stored request or reply is damaged.")
+                self._digests[blob_id] = digest
+                yield line

@@ -1,0 +1,92 @@
+"""Receipts, consistency proofs and the check of the audit chain."""
+
+from itertools import islice
+from typing import Annotated
+
+from pydantic import BaseModel, Field
+
+from counterfoil.access.context import ServiceContext
+from counterfoil.access.scope import visible_rows
+from counterfoil.core.errors import HttpError
+from counterfoil.evidence.checkpoints import CheckpointSigner, SignedCheckpoint
+from counterfoil.ledger.errors import Tampered
+from counterfoil.ledger.leaf import PART_NAMES, Entry
+from counterfoil.ledger.merkle import consistency_path, inclusion_path, proves_inclusion
+from counterfoil.logs.service import no_such_row
+from counterfoil.store.database import Connection
+from counterfoil.store.ledger import entries
+from counterfoil.store.ledger.audit import AuditCheck, ChainFault
+from counterfoil.store.ledger.tree import proof
+from counterfoil.store.logs.filters import LogFilter
+from counterfoil.wire.jsontext import JsonObject
+
+_MAX_FAULTS = 1000
+
+Size = Annotated[int, Field(ge=1, lt=2**62)]
+Sequence = Annotated[int, Field(ge=0, lt=2**62)]
+
+
+class ConsistencyQuery(BaseModel):
+    old_size: Annotated[Size, Field(alias="from", description="The size of the earlier checkpoint.")]
+    to: Annotated[Size | None, Field(description="By default, that of a new checkpoint, which is given too.")] = None
+
+
+class SequenceRange(BaseModel):
+    start_sequence: Sequence | None = None
+    end_sequence: Sequence | None = None
+
+
+class ProofService:
+    def __init__(self, context: ServiceContext, checkpoints: CheckpointSigner) -> None:
+        self._context = context
+        self._checkpoints = checkpoints
+
+    def checkpoint(self) -> str:
+        self._context.await_records()
+        return self._checkpoints.checkpoint().note
+
+    def receipt(self, request_id: str) -> JsonObject:
+        if (position := self._position_of(request_id)) is None:
+            self._context.await_records()
+            if (position := self._position_of(request_id)) is None:
+                raise no_such_row()
+        with self._checkpoints.signed() as (connection, signed):
+            entry, hashes = proven_entry(connection, position, signed)
+        parts = {name: entry.text_of(name) for name in PART_NAMES}
+        return {"index": position, "leaf": entry.leaf, "proof": hashes, "checkpoint": signed.note, "parts": parts}
+
+    def consistency(self, growth: ConsistencyQuery) -> JsonObject:
+        with self._checkpoints.signed() as (connection, signed):
+            if not growth.old_size <= (size := growth.to or signed.size) <= signed.size:
+                message = f"`from` must be at most `to`, and both at most {signed.size}, the size of the ledger."
+                raise HttpError(422, "invalid_request", message, param="from")
+            hashes = proof(connection, consistency_path(growth.old_size, size))
+        checkpoint = signed.note if size == signed.size else None
+        return {"from": growth.old_size, "to": size, "proof": hashes, "checkpoint": checkpoint}
+
+    def audit_integrity(self, wanted: SequenceRange) -> JsonObject:
+        start, end = wanted.start_sequence or 1, wanted.end_sequence
+        if end is not None and end < (wanted.start_sequence or 0):
+            raise HttpError(422, "invalid_request", "The range ends before it starts.", param="end_sequence")
+        with self._context.database.snapshot() as connection:
+            check = AuditCheck(connection, start, end)
+            faults = list(islice(check.faults(), _MAX_FAULTS))
+        if end is None and not faults:
+            try:
+                self._checkpoints.checkpoint()  # a tail that was cut with its head shows only against what was signed
+            except Tampered as error:
+                faults.append(ChainFault(None, str(error)))
+        return {"valid": not faults, "verified_count": check.verified, "errors": faults}
+
+    def _position_of(self, request_id: str) -> int | None:
+        wanted = visible_rows(self._context.caller, LogFilter({"request_id": request_id}))
+        with self._context.database.read() as connection:
+            return next(iter(entries.positions(connection, wanted)), None) if request_id.isprintable() else None
+
+
+def proven_entry(connection: Connection, position: int, signed: SignedCheckpoint) -> tuple[Entry, list[bytes]]:
+    entry = next((stored.entry for stored in entries.at(connection, [position])), None)
+    hashes = proof(connection, inclusion_path(position, signed.size))
+    if entry is None or not proves_inclusion(hashes, entry.leaf, position, signed.size, signed.root):
+        raise Tampered(f"Entry {position} does not fit the tree.")
+    return entry, hashes

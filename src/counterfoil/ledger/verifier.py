@@ -1,0 +1,154 @@
+"""Walks a ledger from its first leaf to its last, in flat memory, and stops at the first thing that is wrong."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from hashlib import sha256
+
+from counterfoil.ledger.checkpoint import Checkpoint, VerifierKey
+from counterfoil.ledger.errors import Tampered, Unverifiable
+from counterfoil.ledger.leaf import PART_NAMES, Entry, Leaf, PartName, digest_of
+from counterfoil.ledger.merkle import Frontier, leaf_hash
+from counterfoil.ledger.purges import DeclaredPurge, Purges, is_purge
+
+_REQUEST_ID = re.compile(rb'"request_id":"([^"\\]{1,80})"')
+_DESCRIBED = {"usage": "usage record", "row": "log row", "content": "content"}
+
+
+@dataclass(frozen=True)
+class TrustAnchors:
+    """What the checker brings along, from a source other than what is checked."""
+
+    key: VerifierKey | None = None
+    kept: Checkpoint | None = None
+
+    def __post_init__(self) -> None:
+        if self.key and self.kept and self.kept.origin != self.key.name:
+            raise Unverifiable("The kept checkpoint and the given key belong to different ledgers.")
+
+    @property
+    def signed_size(self) -> int:
+        """Of the kept checkpoint, if the key has signed it. One from before a rotation has another's signature."""
+        return self.kept.size if self.key and self.kept and self.kept.is_signed_by(self.key) else 0
+
+    def caveats(self, size: int) -> Iterable[str]:
+        if self.kept is None:
+            yield "That there was no rollback, or rewrite of the whole. That takes a kept checkpoint (--checkpoint)."
+        elif self.kept.size < size:
+            yield f"That entries from {self.kept.size:,} on were not rewritten. The kept checkpoint ends there."
+        if self.key and self.kept and not self.signed_size:
+            yield "Who signed the kept checkpoint. It was not the given key."
+        if self.key is None:
+            yield "Who signed it. That takes the verifier key (--key)."
+
+
+@dataclass
+class Report:
+    size: int
+    records: int  # that were shown with their parts
+    purges: list[DeclaredPurge] | None  # None where nothing can be purged
+    established: list[str] = field(default_factory=list)
+    not_established: list[str] = field(default_factory=list)
+
+
+class LedgerVerifier:
+    def __init__(self, purges: Purges, checkpoints: Iterable[Checkpoint], trust: TrustAnchors) -> None:
+        self.tree = Frontier()
+        self._purges = purges
+        self._trust = trust
+        self._unseen_purges = set(purges.by_position)
+        self._ahead = sorted([*checkpoints, *filter(None, [trust.kept])], key=lambda each: each.size, reverse=True)
+        self.logged_us = self._records = 0
+        self._pass_checkpoints()
+
+    def leaf_of(self, entry: Entry) -> Leaf:
+        if entry.position != self.tree.size:
+            raise Tampered(f"Entry {self.tree.size} is missing.")
+        if (leaf := Leaf.decode(entry.leaf)) is None:
+            raise bad(entry, "its leaf is damaged")
+        return leaf
+
+    def add(self, entry: Entry, leaf: Leaf, required: Sequence[PartName] = PART_NAMES) -> list[bytes]:
+        """Gives the hashes that it completes."""
+        self.check_parts(entry, leaf, required)
+        if leaf.logged_us < self.logged_us:
+            raise bad(entry, "its time is before that of an earlier entry")
+        self.logged_us = leaf.logged_us
+        self._records += bool(required)
+        if entry.position in self._unseen_purges:
+            self._unseen_purges.remove(entry.position)
+            if sha256(self._purges.by_position[entry.position].row).digest() != leaf.row:
+                raise bad(entry, "its purge was changed")
+        elif leaf.log_type == "audit" and entry.row and is_purge(entry.row):
+            raise bad(entry, "it is a purge, and is left out of the list of purges")
+        completed = self.tree.add(leaf_hash(entry.leaf))
+        self._pass_checkpoints()
+        return completed
+
+    def check_parts(self, entry: Entry, leaf: Leaf, required: Sequence[PartName] = PART_NAMES) -> None:
+        if digest_of(entry.usage) != leaf.usage:
+            self._account_for(entry, leaf, "usage", required)
+        if digest_of(entry.row) != leaf.row:
+            self._account_for(entry, leaf, "row", required)
+        if digest_of(entry.content) != leaf.content:
+            self._account_for(entry, leaf, "content", required)
+
+    def skip(self, level: int, digest: bytes) -> None:
+        """Passes over a subtree of which only the hash is shown."""
+        if self.tree.size % (1 << level):
+            raise Tampered(f"The proof is broken at entry {self.tree.size}.")
+        self.tree.add(digest, level)
+        self._pass_checkpoints()
+
+    def finish(self) -> Report:
+        size, kept = self.tree.size, self._trust.kept
+        if self._ahead:
+            missed = self._ahead[-1]
+            raise Tampered(f"It ends after {size:,} entries, and {self._name(missed)} has {missed.size:,}.")
+        if self._unseen_purges:
+            raise Tampered(f"A purge is claimed for entry {min(self._unseen_purges)}, which is not there.")
+        report = Report(size, self._records, list(self._purges.by_position.values()))
+        if kept:
+            report.established.append(f"The first {kept.size:,} entries are those of the kept checkpoint.")
+        report.not_established += self._trust.caveats(size)
+        return report
+
+    def _account_for(self, entry: Entry, leaf: Leaf, name: PartName, required: Sequence[PartName]) -> None:
+        if getattr(entry, name) is not None:
+            raise bad(entry, f"its {_DESCRIBED[name]} was changed")
+        if name in required and self._purges.covering(entry.position, leaf, name) is None:
+            raise bad(entry, f"its {_DESCRIBED[name]} is gone, and no purge accounts for that")
+
+    def _pass_checkpoints(self) -> None:
+        while self._ahead and self._ahead[-1].size <= self.tree.size:
+            checkpoint = self._ahead.pop()
+            if checkpoint.size < self.tree.size:
+                raise Unverifiable(
+                    f"It holds no proof for a checkpoint of size {checkpoint.size:,}. "
+                    "Ask for a bundle that is exported with that --checkpoint."
+                )
+            if checkpoint.root != self.tree.root:
+                raise Tampered(f"The first {checkpoint.size:,} entries are not those of {self._name(checkpoint)}.")
+
+    def _name(self, checkpoint: Checkpoint) -> str:
+        return "the kept checkpoint" if checkpoint is self._trust.kept else "its own checkpoint"
+
+
+def signed_checkpoint(verifier_key: str, note: str, trust: TrustAnchors) -> Checkpoint:
+    try:
+        checkpoint, key = Checkpoint.parse(note), VerifierKey.parse(verifier_key)
+    except Unverifiable:
+        raise Tampered("Its checkpoint or its key is damaged.") from None
+    if not checkpoint.is_signed_by(key):
+        raise Tampered("Its checkpoint is not signed by its own key.")
+    if trust.key and not checkpoint.is_signed_by(trust.key):
+        raise Tampered(
+            f"Its checkpoint is not signed by the given key. If that was rotated, confirm the new one: {key}"
+        )
+    return checkpoint
+
+
+def bad(entry: Entry, problem: str) -> Tampered:
+    found = _REQUEST_ID.search(entry.usage or b"")
+    name = f" (request {found[1].decode(errors='replace')})" if found else ""
+    return Tampered(f"Entry {entry.position}{name}: {problem}.")

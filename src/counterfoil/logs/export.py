@@ -1,0 +1,109 @@
+"""Calls as CSV or JSON Lines, written as they are read."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, NamedTuple
+
+import msgspec
+from pydantic import Field
+
+from counterfoil.access.context import ServiceContext
+from counterfoil.access.scope import sees_everything, visible_rows
+from counterfoil.core import money
+from counterfoil.core.clock import to_datetime
+from counterfoil.core.errors import HttpError
+from counterfoil.formats.spreadsheet import csv_lines, inert
+from counterfoil.logs.query import RowQuery
+from counterfoil.logs.rows import list_item, shown_bodies
+from counterfoil.records.masking import HIDDEN
+from counterfoil.store.content.blobs import read_content
+from counterfoil.store.logs import queries
+from counterfoil.store.logs.details import DetailsCodec
+from counterfoil.store.usage import reports
+from counterfoil.store.usage.reports import FIELDS, ExportRow
+from counterfoil.wire import jsontext
+from counterfoil.wire.jsontext import JsonObject
+
+_HEADINGS = ("timestamp", "cost_usd", "cache_savings_usd", "notional_cost_usd", "tags", *FIELDS)
+_OF_AUDIT_ROWS = (
+    *("operation", "resource_type", "resource_id", "changes", "event_type", "action_category", "method", "client_ip"),
+    *("sequence_number", "content_hash", "previous_hash", "log_metadata"),
+)
+
+
+class ExportQuery(RowQuery, extra="forbid"):
+    format: Literal["csv", "jsonl"] = "csv"
+    bodies: Annotated[bool, Field(description="Adds the request and the reply to JSON Lines.")] = False
+
+
+class Chunk(NamedTuple):
+    calls: int
+    data: bytes
+
+
+class Export:
+    def __init__(self, context: ServiceContext, query: ExportQuery) -> None:
+        if query.bodies and query.format == "csv":
+            raise HttpError(422, "invalid_request", "Bodies need the format `jsonl`.", param="bodies")
+        self._database = context.database
+        self._query = query
+        self._extras = _OF_AUDIT_ROWS if query.log_type == "audit" else ()
+        self._wanted = visible_rows(context.caller, query.as_filter())
+        if sees_everything(context.caller):
+            asked = query.model_dump(exclude_none=True)
+            # Those are words of prompts, and an audit row cannot be erased.
+            context.announce("logs", "export", **asked | dict.fromkeys(asked.keys() & {"search", "content"}, HIDDEN))
+
+    def count(self) -> int:
+        return reports.count(self._database, self._wanted)
+
+    def chunks(self) -> Iterator[Chunk]:
+        is_csv = self._query.format == "csv"
+        if is_csv:
+            yield Chunk(0, csv_lines([_HEADINGS + self._extras]))
+        for rows in reports.batches(self._database, self._wanted):
+            events = self._events(rows) if self._extras else {}
+            if is_csv:
+                yield Chunk(len(rows), csv_lines(_cells(row, events.get(row.id)) for row in rows))
+            elif self._query.bodies and not self._extras:
+                yield from (Chunk(1, self._line_with_bodies(row)) for row in rows)
+            else:
+                lines = [jsontext.dumps(_object(row) | events.get(row.id, {})) + b"\n" for row in rows]
+                yield Chunk(len(rows), b"".join(lines))
+
+    def _events(self, rows: list[ExportRow]) -> dict[int, JsonObject]:
+        """What was done, by the id of its audit row."""
+        with self._database.read() as connection:
+            stored = queries.with_ids(connection, [row.id for row in rows])
+        codec, events = DetailsCodec(), {row.id: dict.fromkeys(_OF_AUDIT_ROWS) for row in rows}
+        for item in (list_item(row, codec.details(row["details"])) for row in stored):
+            item |= {name: item["log_metadata"].pop(name, None) for name in ("operation", "changes")}
+            events[item["id"]] = {name: item[name] for name in _OF_AUDIT_ROWS}
+        return events
+
+    def _line_with_bodies(self, row: ExportRow) -> bytes:
+        with self._database.read() as connection:
+            content = read_content(connection, row.id) if row.has_log_row else "expired"
+        # A body has its client's line breaks. In JSON they only ever stand between values.
+        return jsontext.dumps(_object(row) | shown_bodies(content)).translate(None, b"\r\n") + b"\n"
+
+
+def _values(row: ExportRow) -> list[Any]:
+    time = to_datetime(row.timestamp_us).isoformat(timespec="microseconds").replace("+00:00", "Z")
+    amounts = [
+        None if amount is None else money.digits(amount) for amount in (row.cost, row.cache_savings, row.notional_cost)
+    ]
+    return [time, *amounts, jsontext.loads(row.tags.encode()) if row.tags else [], *row.fields]
+
+
+def _object(row: ExportRow) -> dict[str, Any]:
+    values = _values(row)
+    values[1:4] = [amount and msgspec.Raw(amount) for amount in values[1:4]]  # numbers, with every digit
+    return dict(zip(_HEADINGS, values, strict=True))
+
+
+def _cells(row: ExportRow, event: JsonObject | None) -> list[Any]:
+    values = _values(row)
+    if event:
+        values += [jsontext.as_json(each) if isinstance(each, list | dict) else each for each in event.values()]
+    values[4:] = [inert(value) if type(value) is str else value for value in (",".join(values[4]), *values[5:])]
+    return values

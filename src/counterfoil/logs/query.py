@@ -1,0 +1,154 @@
+"""The filters and paging of a log listing, as users write them."""
+
+import base64
+import re
+from dataclasses import replace
+from datetime import date, datetime, time
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, Field
+
+from counterfoil.core.clock import to_us
+from counterfoil.core.errors import HttpError
+from counterfoil.records.record import LogType, Outcome
+from counterfoil.records.sdk_policy import Decision
+from counterfoil.store.logs.filters import LogFilter
+from counterfoil.store.logs.queries import Position
+
+MAX_PAGE = 200
+SDK_FILTERS = ("policy_tag", "agent", "verdict")
+_COLUMNS = {"user": "user_identity", "api_key": "api_key_name"}
+_EXACT = (*_COLUMNS, "model", "provider", "log_type", "outcome", "correlation_id", "trace_id", "session_id", "agent_id")
+_CURSOR = re.compile(rb"(\d{1,12})(?:\.(\d{1,6}))?:(\d{1,18})")
+
+
+def _storable(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("must hold no NUL character")
+    return text
+
+
+Text = Annotated[str, Field(max_length=1024), AfterValidator(_storable)]
+OfSdkRecord = Annotated[Text | None, Field(description="Of an SDK record.")]
+Status = Annotated[int, Field(ge=100, le=599)]
+PageSize = Annotated[int, Field(ge=1, le=MAX_PAGE)]
+
+
+class CallQuery(BaseModel):
+    """The filters of the log, of usage and of exports."""
+
+    start_date: Text | None = None
+    end_date: Text | None = None
+    status_code: Status | None = None
+    status_code_from: Status | None = None
+    status_code_to: Status | None = None
+    model: Text | None = None
+    provider: Text | None = None
+    workspace: Text | None = None
+    user: Text | None = None
+    api_key: Annotated[Text | None, Field(description="The key's name.")] = None
+    tag: Text | None = None
+    log_type: LogType | Literal[""] | None = None
+    outcome: Outcome | Literal[""] | None = None
+    run: Annotated[Text | None, Field(description="A correlation id or a session id.")] = None
+    correlation_id: Text | None = None
+    session_id: Text | None = None
+    agent_id: Text | None = None
+
+    def as_filter(self) -> LogFilter:
+        equal = {_COLUMNS.get(name, name): getattr(self, name, None) for name in _EXACT}
+        return LogFilter(
+            {name: value for name, value in equal.items() if value},
+            *moments(start_date=self.start_date, end_date=self.end_date),
+            self.status_code or self.status_code_from,
+            self.status_code or self.status_code_to,
+            tag=self.tag,
+            workspace=self.workspace,
+            run_id=self.run,
+            with_audit=bool(self.log_type),
+            with_sdk=bool(self.log_type),
+        )
+
+
+class RowQuery(CallQuery):
+    """With the filters that no total can answer."""
+
+    search: Text | None = None
+    content: Annotated[Text | None, Field(description="Words in the stored bodies.")] = None
+    endpoint: Annotated[Text | None, Field(description="The start of the path.")] = None
+    trace_id: Text | None = None
+    policy_tag: OfSdkRecord = None
+    agent: OfSdkRecord = None
+    verdict: Annotated[Decision | Literal[""] | None, Field(description="Of an SDK record.")] = None
+
+    def as_filter(self) -> LogFilter:
+        return replace(
+            super().as_filter(),
+            endpoint_prefix=self.endpoint,
+            search=self.search,
+            search_bodies=True,
+            content=self.content,
+            of_sdk_record={name: value for name in SDK_FILTERS if (value := getattr(self, name))},
+        )
+
+
+class LogQuery(RowQuery):
+    page: Annotated[int, Field(ge=1, le=10**9)] | None = None
+    page_size: PageSize | None = None
+    cursor: Annotated[Text | None, Field(description="Rows older than this. Leave it empty to start.")] = None
+    before_cursor: Annotated[Text | None, Field(description="Rows newer than this.")] = None
+    after_id: Annotated[int | None, Field(ge=0, lt=2**63, description="Rows written since, oldest first.")] = None
+    limit: PageSize | None = None
+
+    @property
+    def is_paged(self) -> bool:
+        """`limit` alone asks for the first page of a cursor listing."""
+        by_cursor = self.cursor is not None or self.before_cursor is not None or self.after_id is not None
+        return not by_cursor and (self.limit is None or self.page is not None)
+
+    @property
+    def size(self) -> int:
+        return (self.page_size if self.is_paged else self.limit) or self.limit or self.page_size or 20
+
+    def as_filter(self) -> LogFilter:
+        return replace(
+            super().as_filter(),
+            search_bodies=self.is_paged or self.after_id is not None,
+            with_audit=bool(self.log_type or self.correlation_id or (self.status_code or 0) >= 400),
+        )
+
+
+def write_cursor(position: Position) -> str:
+    timestamp_us, row_id = position
+    return base64.urlsafe_b64encode(b"%d.%06d:%d" % (*divmod(timestamp_us, 1_000_000), row_id)).decode()
+
+
+def read_cursor(cursor: str, field: str) -> Position:
+    try:
+        found = _CURSOR.fullmatch(base64.urlsafe_b64decode(cursor + "=="))
+    except ValueError:
+        found = None
+    if found is None:
+        raise HttpError(422, "invalid_request", f"`{field}` must be the `next_cursor` of a listing.", param=field)
+    return int(found[1] + (found[2] or b"").ljust(6, b"0")), int(found[3])
+
+
+def moments(**ends: str | None) -> tuple[int | None, int | None]:
+    """Takes a start and an end, by the names of their fields. A date stands for its whole day."""
+    (start_field, start), (end_field, end) = ends.items()
+    return _moment(start, start_field, time.min), _moment(end, end_field, time.max)
+
+
+def _moment(text: str | None, field: str, time_of_day: time) -> int | None:
+    if not text:
+        return None
+    try:
+        if len(text) <= len("2026-01-31"):
+            moment = datetime.combine(date.fromisoformat(text), time_of_day)
+        else:
+            # An unescaped plus sign in a URL arrives as a space.
+            moment = datetime.fromisoformat(re.sub(r"(:\d\d(?:\.\d+)?) (\d\d:?\d\d)$", r"\1+\2", text))
+    except ValueError:
+        message = f"`{field}` must be an ISO date or time, such as 2026-01-31 or 2026-01-31T09:00:00Z."
+        raise HttpError(422, "invalid_request", message, param=field) from None
+    return to_us(moment)

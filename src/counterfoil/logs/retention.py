@@ -1,0 +1,134 @@
+"""What leaves the log: by its age, or because an admin says so."""
+
+import time
+from collections.abc import Callable
+from typing import Annotated, Self
+
+import msgspec
+from pydantic import BaseModel, Field, model_validator
+
+from counterfoil.access.context import ServiceContext
+from counterfoil.admin.members import MemberService
+from counterfoil.config import LoggingSettings
+from counterfoil.config.logging_settings import MAX_DAYS
+from counterfoil.core.clock import DAY_US, now_us
+from counterfoil.core.errors import HttpError
+from counterfoil.core.ids import new_ulid
+from counterfoil.ledger.purges import Purge
+from counterfoil.logs.service import LogService
+from counterfoil.records.record import KEPT_FOR_GOOD, LOG_TYPES, Record
+from counterfoil.store.access.settings import read_logging
+from counterfoil.store.jobs.purge import JobPurger
+from counterfoil.store.logs.purge import Purger
+from counterfoil.wire.jsontext import JsonObject
+
+ARCHIVE_DAYS = 7  # after an uploaded archive's last use
+
+Named = Annotated[str, Field(min_length=1, max_length=1024, pattern=r"^[^\x00]*$")]
+
+
+class Cleanup(BaseModel):
+    older_than_days: Annotated[int | None, Field(ge=0, le=MAX_DAYS, description="By default, the retention.")] = None
+
+
+class Erasure(BaseModel, extra="forbid"):
+    request_id: Named | None = None
+    run: Annotated[Named | None, Field(description="A correlation id or a session id.")] = None
+    member: Named | None = None
+
+    @model_validator(mode="after")
+    def _names_one(self) -> Self:
+        if sum(value is not None for value in (self.request_id, self.run, self.member)) != 1:
+            raise ValueError("must name exactly one of `request_id`, `run` and `member`")
+        return self
+
+
+class RetentionService:
+    def __init__(self, context: ServiceContext, pause: Callable[[float], None] = time.sleep) -> None:
+        self._context = context
+        self._removal = Purger(context.database, self._record_of, pause)
+        self._jobs = JobPurger(context.database, context.data_dir)
+
+    def sweep(self) -> JsonObject:
+        self._context.announce("logs", "sweep")
+        return self.enforce()
+
+    def enforce(self) -> JsonObject:
+        """The server's own sweep, which leaves an entry only when there is something to delete."""
+        settings, removal = self._settings(), self._removal
+        swept = dict.fromkeys(("logs", "usage_records", "bodies", "totals"), 0)
+        by_days = {
+            days: tuple(kind for kind in LOG_TYPES if settings.retention_days(kind) == days)
+            for days in map(settings.retention_days, LOG_TYPES)
+        }
+        for days, log_types in by_days.items():
+            if days:
+                logs, usage_records = removal.expire(log_types, _ago(days))
+                swept["logs"] += logs
+                swept["usage_records"] += usage_records
+        if settings.body_retention_days:
+            swept["bodies"] = removal.expire_content(_ago(settings.body_retention_days))
+        if settings.totals_retention_days:
+            swept["totals"] = removal.delete_totals(_ago(settings.totals_retention_days))
+        try:
+            return swept | self._expire_jobs(settings)
+        finally:
+            removal.give_space_back()
+
+    def _expire_jobs(self, settings: LoggingSettings) -> dict[str, int]:
+        """A job goes with the rows of its calls, and its artifacts with their bodies."""
+        jobs, row_days, body_days = self._jobs, settings.retention_days("endpoint"), settings.body_retention_days
+        jobs.carry_out()
+        artifacts = jobs.expire_content(_ago(body_days)) if body_days else 0
+        jobs.expire_archives(_ago(min(filter(None, (row_days, body_days, ARCHIVE_DAYS)))))
+        return {"jobs": jobs.expire(_ago(row_days)) if row_days else 0, "job_artifacts": artifacts}
+
+    def clean_up(self, cleanup: Cleanup) -> JsonObject:
+        """Usage records, audit rows and SDK records stay."""
+        days = cleanup.older_than_days
+        if days is None and not (days := self._settings().log_retention_days):
+            message = "`older_than_days` is needed, since the retention is for ever."
+            raise HttpError(422, "invalid_request", message, param="older_than_days")
+        before_us = _ago(days)
+        self._context.await_records()
+        self._context.announce("logs", "clean_up", older_than_days=days)
+        deleted = self._removal.clean_up(tuple(kind for kind in LOG_TYPES if kind not in KEPT_FOR_GOOD), before_us)
+        self._jobs.expire_content(before_us)
+        self._removal.give_space_back()
+        return {"deleted": deleted}
+
+    def erase(self, erasure: Erasure) -> JsonObject:
+        context = self._context
+        member = MemberService(context).find(context.read(), erasure.member) if erasure.member else None
+        context.await_records()
+        if erasure.request_id:
+            LogService(context.database, context.caller).find(erasure.request_id)
+        ((resource, name),) = erasure.model_dump(exclude_none=True).items()
+        context.announce("call" if erasure.request_id else resource, "erase", name)
+        chosen = erasure.request_id, erasure.run, member.id if member else None
+        dropped, notes = self._removal.erase_content(*chosen), []
+        if jobs := self._jobs.erase(*chosen):
+            notes.append(
+                f"The artifacts of {jobs:,} job{'s' * (jobs > 1)} go too: at once, or when a running one ends."
+            )
+        if dropped.shared_pieces:
+            notes.append("Other calls hold some of the same content, and keep it.")
+        if not self._removal.give_space_back():
+            notes.append("A long read keeps old pages in the write-ahead log. Erase again once it has ended.")
+        return {"erased": dropped.calls, "shared_pieces": dropped.shared_pieces, "note": " ".join(notes) or None}
+
+    def _record_of(self, purge: Purge) -> Record:
+        record = self._context.audit_records.done(
+            self._context.caller, "logs", "purge", None, {"purge": msgspec.to_builtins(purge)}
+        )
+        if self._context.audit_records.info:  # whose id names its own audit row
+            record.parent_request_id, record.request_id = record.request_id, new_ulid()
+        return record
+
+    def _settings(self) -> LoggingSettings:
+        with self._context.database.read() as connection:
+            return read_logging(connection)
+
+
+def _ago(days: int) -> int:
+    return now_us() - days * DAY_US

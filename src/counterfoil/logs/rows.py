@@ -1,0 +1,208 @@
+"""The content of a tool's row is shown in `log_metadata`, but kept with the bodies, where it can be erased.
+
+A stored record as the log row that users see.
+
+Explains a call that read less from the prompt cache than the call before it had put there.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from types import MappingProxyType
+from typing import Any
+
+import msgspec
+
+from counterfoil.core import money
+from counterfoil.core.ids import ULID_LENGTH
+from counterfoil.pricing.cost import Cost
+from counterfoil.records.record import KEPT_FOR_GOOD, Attempt
+from counterfoil.store.content.blobs import Absence, Content, read_content
+from counterfoil.store.database import Connection
+from counterfoil.store.logs import queries
+from counterfoil.store.logs.details import Details
+from counterfoil.store.logs.filters import LogFilter
+from counterfoil.wire import jsontext
+from counterfoil.wire.jsontext import BadJson, JsonObject, as_object
+from counterfoil.wire.prompt_diff import first_difference
+
+# By log type: the names of the request body and of the response body.
+SHOWN_AS = MappingProxyType(
+    {
+        "mcp": ("mcp_arguments", "mcp_result_summary"),
+        "web_search": ("web_search_query", "web_search_results"),
+    }
+)
+MAX_LISTED_BYTES = 64 << 10  # a page has up to 200 rows
+
+
+def as_metadata(log_type: str, content: Content | Absence, *, listed: bool = False) -> JsonObject:
+    if log_type not in SHOWN_AS:
+        return {}
+    texts = texts_of(content)
+    if listed:
+        texts = [
+            jsontext.dumps({"_truncated": True, "size": len(text)}) if len(text) > MAX_LISTED_BYTES else text
+            for text in texts
+        ]
+    return dict(zip(SHOWN_AS[log_type], map(as_raw, texts), strict=True))
+
+
+def texts_of(content: Content | Absence) -> list[bytes]:
+    return list(content) if isinstance(content, Content) else [jsontext.dumps({f"_{content}": True})] * 2
+
+
+def as_raw(text: bytes) -> msgspec.Raw:
+    """It stays JSON text, so no depth or number in it can fail to come back."""
+    return msgspec.Raw(text.decode(errors="replace"))
+
+
+StoredRow = Mapping[Any, Any]
+
+_NO_BODIES = MappingProxyType({"request_body": None, "response_body": None})
+_AS_STORED = (
+    *("id", "request_id", "parent_request_id", "correlation_id", "trace_id", "session_id", "agent_id"),
+    *("log_type", "method", "endpoint", "status_code", "outcome", "error_message", "response_time_ms", "ttft_ms"),
+    *("user_identity", "api_key_name", "auth_method", "client_ip", "model", "provider"),
+    *("prompt_tokens", "completion_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"),
+    *("reasoning_tokens", "audio_input_tokens", "audio_output_tokens", "cost_source"),
+    *("sequence_number", "content_hash", "previous_hash"),
+)
+
+
+def list_item(row: StoredRow, details: Details) -> JsonObject:
+    counts = [count for count in (row["prompt_tokens"], row["completion_tokens"]) if count is not None]
+    return {
+        "timestamp": row["timestamp_us"] / 1_000_000,
+        **{name: row[name] for name in _AS_STORED},
+        "total_tokens": sum(counts) if counts else None,
+        "cached_prompt_tokens": row["cache_read_input_tokens"],
+        "cost_usd": money.to_usd(row["cost"]),
+        "cache_savings_usd": money.to_usd(row["cache_savings"]),
+        "notional_cost_usd": money.to_usd(row["notional_cost"]),
+        "tags": jsontext.loads(row["tags"].encode()) if row["tags"] else [],
+        "event_type": details.event and details.event.event_type,
+        "action_category": details.event and details.event.action_category,
+        "resource_type": details.event and details.event.resource_type,
+        "resource_id": details.event and details.event.resource_id,
+        "log_metadata": details.metadata if row["log_type"] in KEPT_FOR_GOOD else _call_metadata(details),
+    }
+
+
+def whole_row(row: StoredRow, details: Details, content: Content | Absence) -> JsonObject:
+    item = list_item(row, details)
+    bodies = _NO_BODIES if row["log_type"] in (*KEPT_FOR_GOOD, "judge") else shown_bodies(content)
+    metadata = item["log_metadata"] | as_metadata(row["log_type"], content)
+    if _is_providers_error(row, details):
+        metadata["error_details"] = {
+            "status_code": details.attempts[-1].status_code,
+            "response_body": bodies["response_body"],
+        }
+    return {
+        **item,
+        "log_metadata": metadata,
+        "user_agent": details.request_headers.get("user-agent"),
+        "request_headers": details.request_headers,
+        "response_headers": details.response_headers,
+        **bodies,
+        "error_stack_trace": details.error_stack_trace,
+        "server_hostname": details.server_hostname,
+        "service_name": "counterfoil",
+        "service_version": details.service_version,
+        "user_id": row["member_id"],
+    }
+
+
+def shown_bodies(content: Content | Absence) -> JsonObject:
+    request, response = map(as_raw, texts_of(content))
+    return {"request_body": request, "response_body": response}
+
+
+def _is_providers_error(row: StoredRow, details: Details) -> bool:
+    """Ours have a code."""
+    was_answered = row["log_type"] == "endpoint" and details.attempts and details.attempts[-1].status_code
+    return bool(was_answered and row["error_message"]) and "error_code" not in details.metadata
+
+
+def _call_metadata(details: Details) -> JsonObject:
+    last = details.attempts[-1] if details.attempts else None
+    return {
+        "provider_model_name": last and last.model,
+        "provider_request_id": last and last.provider_request_id,
+        "fallback_count": 0,
+        "retry_count": 0,
+        "attempts": [_attempt(attempt) for attempt in details.attempts],
+        **details.metadata,
+    }
+
+
+def _attempt(attempt: Attempt) -> JsonObject:
+    shown: JsonObject = msgspec.to_builtins(attempt)
+    return shown | {"status_code": attempt.status_code, "cost": _cost(attempt.cost)}
+
+
+def _cost(cost: Cost) -> JsonObject:
+    lines = [
+        {
+            "bucket": line.bucket,
+            "count": line.count,
+            "usd_per_1m": money.to_usd(line.rate),
+            "usd": None if line.rate is None else money.to_usd(line.amount),
+            **({"side": line.side} if line.side else {}),
+        }
+        for line in cost.lines
+    ]
+    return {"usd": money.to_usd(cost.amount), "source": cost.source, "prices": cost.prices, "lines": lines}
+
+
+CALLS_BACK = 50
+_SLACK_TOKENS = 256  # providers cache in blocks, and so leave the last few tokens out
+
+
+def cache_miss(connection: Connection, row: StoredRow, content: Content | Absence) -> JsonObject | None:
+    if not (peers := peers_of(row)):
+        return None
+    wanted = LogFilter(peers | {"outcome": "success"})
+    earlier = queries.newest(connection, wanted, CALLS_BACK, before=(row["timestamp_us"], row["id"]))
+    return miss_after(
+        earlier, row, lambda call: _request(content if call is row else read_content(connection, call["id"]))
+    )
+
+
+def peers_of(row: StoredRow) -> dict[str, object]:
+    """The columns in which the calls that it is held against agree: its run, key and sub-agent. Empty if none can."""
+    sent_none = row["request_id"][:ULID_LENGTH] == row["correlation_id"]
+    run = {name: row[name] for name in ("session_id", *([] if sent_none else ["correlation_id"])) if row[name]}
+    if not run or row["log_type"] == "judge" or not row["prompt_tokens"]:
+        return {}
+    return run | {name: row[name] for name in ("key_id", "agent_id", "endpoint")}
+
+
+def miss_after(
+    earlier: Iterable[StoredRow], row: StoredRow, request_of: Callable[[StoredRow], object]
+) -> JsonObject | None:
+    """`earlier` are its peers that succeeded, newest first."""
+    # An agent asks a small model on the side, so the same model comes first.
+    counted = [call for call in earlier if call["prompt_tokens"]]
+    if not (previous := min(counted, key=lambda call: call["model"] != row["model"], default=None)):
+        return None
+    read = row["cache_read_input_tokens"]
+    shortfall = min(previous["prompt_tokens"], row["prompt_tokens"]) - (read or 0)
+    if read and shortfall <= max(_SLACK_TOKENS, read // 20):
+        return None
+    miss = {
+        "previous_request_id": previous["request_id"],
+        "seconds_since": round((row["timestamp_us"] - previous["timestamp_us"]) / 1e6, 3),
+        "missed_tokens": None if read is None else shortfall,
+    }
+    before, after = as_object(request_of(previous)), as_object(request_of(row))
+    if not all(request.keys() & {"messages", "input"} for request in (before, after)):
+        return None if read is None else miss | {"reason": "bodies_not_kept"}
+    if difference := first_difference(before, after):
+        return miss | {"reason": "changed", **difference._asdict()}
+    return None if read is None else miss | {"reason": "unchanged"}
+
+
+def _request(content: Content | Absence) -> object:
+    try:
+        return jsontext.loads(content.request) if isinstance(content, Content) else None
+    except BadJson:
+        return None

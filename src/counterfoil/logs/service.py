@@ -1,0 +1,181 @@
+"""Reading the log, within what the reader may see.
+
+The log for someone who is waiting: pages, new rows and related rows, none of which reads all of it.
+"""
+
+from dataclasses import dataclass, replace
+
+from counterfoil.access.scope import visible_rows
+from counterfoil.core.clock import HOUR_US
+from counterfoil.core.errors import HttpError
+from counterfoil.logs.query import LogQuery, PageSize, read_cursor, write_cursor
+from counterfoil.logs.rows import SHOWN_AS, StoredRow, as_metadata, cache_miss, list_item, whole_row
+from counterfoil.records.record import Caller
+from counterfoil.store.content.blobs import read_content
+from counterfoil.store.database import Database, counter_value
+from counterfoil.store.logs import queries
+from counterfoil.store.logs.details import DetailsCodec
+from counterfoil.store.logs.filters import LogFilter
+from counterfoil.wire.jsontext import JsonObject
+
+
+class LogService:
+    def __init__(self, database: Database, reader: Caller) -> None:
+        self._database = database
+        self._reader = reader
+
+    def listing(self, query: LogQuery) -> JsonObject:
+        wanted, size = self._scoped(query.as_filter()), query.size
+        page = total = None
+        with self._database.read() as connection:
+            # One row more than asked for tells whether there are more.
+            if query.is_paged:
+                page = query.page or 1
+                rows = queries.newest(connection, wanted, size + 1, offset=(page - 1) * size)
+                total = len(rows) if page == 1 and len(rows) <= size else queries.count(connection, wanted)
+            elif query.after_id is not None:
+                rows = queries.written_after(connection, wanted, size + 1, last_id=query.after_id)
+            elif query.before_cursor:
+                rows = queries.oldest(
+                    connection, wanted, size + 1, after=read_cursor(query.before_cursor, "before_cursor")
+                )
+            else:
+                before = read_cursor(query.cursor, "cursor") if query.cursor else None
+                rows = queries.newest(connection, wanted, size + 1, before=before)
+        has_more, rows = len(rows) > size, rows[:size]
+        gives_cursor = has_more and not query.is_paged and query.after_id is None
+        next_cursor = write_cursor((rows[-1]["timestamp_us"], rows[-1]["id"])) if gives_cursor else None
+        if query.before_cursor and query.after_id is None:
+            rows.reverse()
+        codec = DetailsCodec()
+        items = [list_item(row, codec.details(row["details"])) for row in rows]
+        self._add_tool_content([item for item in items if item["log_type"] in SHOWN_AS])
+        return {
+            "items": items,
+            "total": total,
+            "page": page,
+            "page_size": size,
+            "next_cursor": next_cursor,
+            "has_more": has_more,
+        }
+
+    def newest(self, query: LogQuery, limit: int) -> list[JsonObject]:
+        rows: list[JsonObject] = self.listing(query.model_copy(update={"page": 1, "page_size": limit}))["items"]
+        return rows
+
+    def row(self, request_id: str) -> JsonObject:
+        row = self.find(request_id)
+        with self._database.read() as connection:
+            content = read_content(connection, row["id"])
+            shown = whole_row(row, DetailsCodec().details(row["details"]), content)
+            return shown | {"cache_miss": cache_miss(connection, row, content)}
+
+    def find(self, request_id: str) -> StoredRow:
+        wanted = self._scoped(LogFilter({"request_id": request_id}))
+        with self._database.read() as connection:
+            if request_id.isprintable() and (rows := queries.newest(connection, wanted, 1)):
+                return rows[0]
+        raise no_such_row()
+
+    def stats(self) -> JsonObject:
+        everything = self._scoped(LogFilter({"log_type": ("endpoint", "mcp", "web_search")}))
+        with self._database.read() as connection:
+            latest = queries.newest(connection, everything, 1)
+            total = queries.count(connection, everything)
+        return {"latest_timestamp": latest[0]["timestamp_us"] / 1_000_000 if latest else None, "total": total}
+
+    def last_id(self) -> int:
+        with self._database.read() as connection:
+            return counter_value(connection, "records")
+
+    def _add_tool_content(self, items: list[JsonObject]) -> None:
+        if not items:
+            return
+        with self._database.read() as connection:
+            for item in items:
+                content = read_content(connection, item["id"])
+                item["log_metadata"] |= as_metadata(item["log_type"], content, listed=True)
+
+    def _scoped(self, wanted: LogFilter) -> LogFilter:
+        return visible_rows(self._reader, wanted)
+
+
+def no_such_row() -> HttpError:
+    return HttpError(404, "log_not_found", "There is no log row with that request id.")
+
+
+ROWS_SCANNED = 20_000
+_MAX_CHILDREN = 100
+
+
+class BrowseQuery(LogQuery):
+    limit: PageSize | None = 50
+    scans_after_id: int | None = None
+
+    def as_filter(self) -> LogFilter:
+        return replace(super().as_filter(), search_bodies=True, scans_after_id=self.scans_after_id)
+
+
+@dataclass(frozen=True)
+class ResultPage:
+    """Rows, newest first, with the cursors of the sheets on either side."""
+
+    rows: list[JsonObject]
+    last_id: int  # it lacks no row that was written up to this one
+    newer: str | None = None
+    older: str | None = None
+    is_partly_searched: bool = False
+
+
+class LogBrowser:
+    def __init__(self, database: Database, reader: Caller) -> None:
+        self._database = database
+        self._reader = reader
+        self._log = LogService(database, reader)
+
+    def sheet(self, query: BrowseQuery, *, scans_all: bool = False) -> ResultPage:
+        last_id = self._log.last_id()
+        unread = max(last_id - ROWS_SCANNED, 0) if query.search and not scans_all else 0
+        found = self._log.listing(query.model_copy(update={"scans_after_id": unread}))
+        rows, has_more = found["items"], found["has_more"]
+        has_newer, has_older = (has_more, True) if query.before_cursor else (bool(query.cursor), has_more)
+        newer = _cursor_at(rows[0]) if rows and has_newer else None
+        older = _cursor_at(rows[-1]) if rows and has_older else None
+        return ResultPage(rows, last_id, newer, older, is_partly_searched=unread > 0)
+
+    def written_since(self, query: BrowseQuery, seen_id: int) -> ResultPage | None:
+        """None if there are more than a sheet holds, or too many to look through."""
+        if (last_id := self._log.last_id()) == seen_id:
+            return ResultPage([], last_id)
+        if last_id - seen_id > ROWS_SCANNED:
+            return None
+        found = self._log.listing(query.model_copy(update={"after_id": seen_id}))
+        return None if found["has_more"] else ResultPage(found["items"][::-1], last_id)
+
+    def total(self, query: BrowseQuery) -> int | None:
+        """None unless the daily counts can tell."""
+        wanted = visible_rows(self._reader, query.as_filter())
+        if wanted.names_calls or wanted.endpoint_prefix or wanted.of_sdk_record:
+            return None
+        with self._database.read() as connection:
+            return queries.count(connection, wanted)
+
+    def children(self, parent: JsonObject) -> list[JsonObject]:
+        """Oldest first. They have their parent's correlation id, and start at about its time, which an index finds."""
+        start_us = _microseconds(parent)
+        end_us = start_us + int(1000 * (parent["response_time_ms"] or 0)) + HOUR_US
+        its = {"correlation_id": parent["correlation_id"], "parent_request_id": parent["request_id"]}
+        wanted = visible_rows(self._reader, LogFilter(its, end_us=end_us))
+        with self._database.read() as connection:
+            rows = queries.oldest(connection, wanted, _MAX_CHILDREN, after=(start_us, 0))
+        codec = DetailsCodec()
+        return [list_item(row, codec.details(row["details"])) for row in rows]
+
+
+def _cursor_at(row: JsonObject) -> str:
+    return write_cursor((_microseconds(row), row["id"]))
+
+
+def _microseconds(row: JsonObject) -> int:
+    seconds: float = row["timestamp"]
+    return round(seconds * 1_000_000)

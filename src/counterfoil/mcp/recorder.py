@@ -1,0 +1,245 @@
+"""What a row says of a request and of its answer.
+
+Turns an operation into its record, through the gate and into the sink.
+"""
+
+import asyncio
+import logging
+import re
+import time
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from counterfoil.core.clock import now_us
+from counterfoil.core.errors import HttpError, Rejection, stack_trace
+from counterfoil.core.ids import new_ulid
+from counterfoil.gateway.capture import CAPTURE_FAILED, OFF_THE_LOOP_FROM, BodyCapture
+from counterfoil.gateway.ports import Sink
+from counterfoil.gateway.recorder import ROOM_WITHOUT_BODIES, record_of
+from counterfoil.gateway.rejections import MISTAKES_PER_WINDOW, RejectionAggregator
+from counterfoil.mcp.call import McpCall
+from counterfoil.records.privacy import LivePrivacyFilter, PrivacyFilter
+from counterfoil.records.record import Bodies, Outcome, Record, failed_outcome
+from counterfoil.wire import jsonrpc, jsontext
+from counterfoil.wire.jsonrpc import Message
+from counterfoil.wire.jsontext import JsonObject, as_object, as_objects
+
+logger = logging.getLogger(__name__)
+
+
+class MethodSpec(NamedTuple):
+    operation: str
+    resource_type: str | None = None
+    named_by: str | None = None  # the parameter that names the resource
+    lists: str | None = None  # the member of the result that lists resources
+
+
+_KINDS = MappingProxyType(
+    {
+        "tools/call": MethodSpec("tool_call", "tool", named_by="name"),
+        "tools/list": MethodSpec("tool_list", "tool", lists="tools"),
+        "resources/read": MethodSpec("resource_read", "resource", named_by="uri"),
+        "resources/list": MethodSpec("resource_list", "resource", lists="resources"),
+        "resources/templates/list": MethodSpec("resource_template_list", "resource", lists="resourceTemplates"),
+        "resources/subscribe": MethodSpec("resource_subscribe", "resource", named_by="uri"),
+        "resources/unsubscribe": MethodSpec("resource_unsubscribe", "resource", named_by="uri"),
+        "prompts/get": MethodSpec("prompt_get", "prompt", named_by="name"),
+        "prompts/list": MethodSpec("prompt_list", "prompt", lists="prompts"),
+        "completion/complete": MethodSpec("complete"),
+        "subscriptions/listen": MethodSpec("listen"),
+        "initialize": MethodSpec("initialize"),
+        "server/discover": MethodSpec("discover"),
+        "GET": MethodSpec("listen"),
+        "DELETE": MethodSpec("session_end"),
+    }
+)
+_PRIVATE_IN_A_URI = re.compile(r"(?<=://)[^/]*@|[?#].*|(?<=^data:).*", re.DOTALL | re.IGNORECASE)
+
+
+def kind_of(method: str | None) -> MethodSpec:
+    return _KINDS.get(method or "", MethodSpec("other"))
+
+
+def resource_name(request: Message) -> str | None:
+    """It can never be erased, so a URI goes without its password, query and inline data."""
+    named_by = kind_of(request.method).named_by
+    name = request.param(named_by) if named_by else None
+    if not isinstance(name, str):
+        return None
+    return _PRIVATE_IN_A_URI.sub("", name[:4096]) if named_by == "uri" else name[:4096]
+
+
+def arguments(request: Message) -> bytes:
+    if kind_of(request.method).named_by == "name":
+        return bytes(request.params.get("arguments", b"{}"))
+    return jsontext.dumps({name: value for name, value in request.params.items() if name != "_meta"})
+
+
+def is_tool_failure(answer: Message) -> bool:
+    return jsontext.member(jsonrpc.members_of(answer.members.get("result")), "isError") is True
+
+
+def result_summary(request: Message, answer: Message) -> bytes:
+    """The names in a list. Of any other result, all but its images, sounds and files."""
+    if answer.is_error:
+        return b'{"error":%s}' % bytes(answer.members["error"])
+    text = bytes(answer.members.get("result", b"null"))
+    if listed := kind_of(request.method).lists:
+        entries = as_objects(as_object(jsontext.loads(text)).get(listed))
+        return jsontext.dumps({"count": len(entries), "names": [entry.get("name") for entry in entries]})
+    if b'"data"' not in text and b'"blob"' not in text:
+        return text
+    result = as_object(jsontext.loads(text))
+    blocks: list[Any] = [message.get("content") for message in as_objects(result.get("messages"))]
+    for block in (*as_objects(result.get("content")), *as_objects(result.get("contents")), *as_objects(blocks)):
+        _leave_out(block, "data")
+        _leave_out(block, "blob")
+        _leave_out(as_object(block.get("resource")), "blob")
+    return jsontext.dumps(result)
+
+
+def _leave_out(block: JsonObject, name: str) -> None:
+    if isinstance(encoded := block.get(name), str):
+        block[name] = {"$binary": True, "size": len(encoded.rstrip("=")) * 3 // 4}
+
+
+_ROOM_FOR_A_RESULT = 1 << 20
+
+
+class McpRecorder:
+    def __init__(self, privacy: LivePrivacyFilter, sink: Sink) -> None:
+        self._privacy = privacy
+        self._sink = sink
+        self._rejections = RejectionAggregator(sink)
+
+    def filter_for(self, operation: McpCall) -> PrivacyFilter:
+        return self._privacy.current.with_secrets(operation.info.credential, *operation.secrets)
+
+    def begin(self, operation: McpCall) -> None:
+        """Writes the record that stands if the process dies. No request may reach a server before this."""
+        if operation.message is None or not operation.is_limited:
+            return
+        if operation.is_handshake:
+            self._sink.check_room()
+            return
+        opening = self._record(operation)
+        room = len(operation.message.text) + _ROOM_FOR_A_RESULT if opening.bodies else 0
+        self._sink.begin(opening, ROOM_WITHOUT_BODIES + room)
+        operation.opening = opening
+
+    async def end(self, operation: McpCall, error: HttpError | None = None) -> None:
+        """The one exit of every operation. It runs before the client has its last byte."""
+        if operation.is_recorded:
+            return
+        bodies = await self._bodies(operation)
+        operation.is_recorded = True
+        status, outcome, message = _ending(operation, error)
+        if operation.opening is None and _is_routine(operation, status, outcome):
+            return
+        privacy, record = self.filter_for(operation), replace(operation.opening or self._record(operation))
+        record.status_code, record.outcome, record.error_message = status, outcome, message and privacy.text(message)
+        record.response_time_ms = round((time.monotonic() - operation.started) * 1000, 2)
+        record.response_headers = privacy.headers(operation.reply_headers)
+        if error is not None:
+            record.metadata = record.metadata | {"error_code": error.code}
+            record.error_stack_trace = stack_trace(error.__cause__) if error.__cause__ else None
+        if operation.opening is not None:
+            record.bodies = bodies if privacy.settings.log_input_output else None
+            self._sink.end(record)
+        elif operation.is_handshake and (status >= 500 or error is None):
+            self._sink.end(record)
+        else:
+            self._rejections.note(record, 1 if isinstance(error, Rejection) else MISTAKES_PER_WINDOW)
+
+    def note_process(self, opener: McpCall, name: str, why: str, failed: bool, last_words: bytes = b"") -> None:
+        """A `server_start` or `server_stop`, under the key and the run that the process was started for."""
+        privacy = self.filter_for(opener)
+        record = replace(
+            self._record(opener),
+            request_id=new_ulid(),
+            timestamp_us=now_us(),
+            endpoint=f"/mcp/{opener.server_name}/{name}",
+            status_code=502 if failed else 200,
+            outcome="error" if failed else "success",
+            error_message=why if failed else None,
+            request_headers={},
+            metadata=_metadata(opener.server_name, name, "server", opener.server_name) | {"mcp_reason": why},
+        )
+        if last_words and record.bodies:
+            stderr = jsontext.dumps({"stderr": last_words.decode(errors="replace")})
+            is_sampled = BodyCapture(privacy, {}).is_sampled
+            record.bodies = Bodies(response=privacy.body(stderr)) if is_sampled else Bodies(sampled_out=True)
+        self._sink.end(record)
+
+    def close(self) -> None:
+        self._rejections.close()
+
+    def _record(self, operation: McpCall) -> Record:
+        privacy, message = self.filter_for(operation), operation.message
+        kind = kind_of(operation.method or operation.info.method)
+        server, name = privacy.scrubbed(operation.server_name), message and resource_name(message)
+        record = record_of(operation.info, operation.caller, privacy)
+        record.log_type, record.endpoint = "mcp", f"/mcp/{server}/{kind.operation}"
+        record.metadata = _metadata(
+            server, kind.operation, kind.resource_type, privacy.scrubbed(name) if name else None
+        )
+        if operation.method:
+            record.metadata["mcp_method"] = privacy.scrubbed(operation.method[:4096])
+        return record
+
+    async def _bodies(self, operation: McpCall) -> Bodies | None:
+        request, answer, privacy = operation.message, operation.answer, self.filter_for(operation)
+        if not (request and operation.opening and operation.opening.bodies):
+            return None
+        if not BodyCapture(privacy, operation.headers).is_sampled:
+            return Bodies(sampled_out=True)
+        if len(request.text) + len(answer.text if answer else b"") < OFF_THE_LOOP_FROM:
+            return _masked(privacy, request, answer)
+        return await asyncio.to_thread(_masked, privacy, request, answer)
+
+
+def _masked(privacy: PrivacyFilter, request: Message, answer: Message | None) -> Bodies:
+    try:
+        result = privacy.body(result_summary(request, answer)) if answer else None
+        return Bodies(privacy.body(arguments(request)), result)
+    except Exception as bug:  # noqa: BLE001 - the operation keeps its reply and its record
+        logger.error("The content of an MCP operation could not be kept:\n%s", stack_trace(bug))
+        return Bodies(CAPTURE_FAILED, CAPTURE_FAILED)
+
+
+def _metadata(server: str, name: str, resource_type: str | None, resource: str | None) -> dict[str, str | None]:
+    return {
+        "mcp_server": server,
+        "mcp_operation": name,
+        "mcp_resource_type": resource_type,
+        "mcp_resource_name": resource,
+    }
+
+
+def _ending(operation: McpCall, error: HttpError | None) -> tuple[int, Outcome, str | None]:
+    """The status, the outcome and our own diagnosis. The server's words are content."""
+    status, answer = operation.status or 200, operation.answer
+    if error is not None and answer is None:
+        outcome = failed_outcome(error.status)
+        return error.status, "interrupted" if error.code == "interrupted" else outcome, error.message
+    outcome = failed_outcome(status)
+    if answer and answer.is_error:
+        return status, outcome, f"The server answered with JSON-RPC error {answer.error_code or 'of no known code'}."
+    if status >= 400:
+        return status, outcome, f"The server answered with status {status}."
+    if answer and is_tool_failure(answer):
+        return status, outcome, "The tool reported a failure."
+    return status, "success", None
+
+
+def _is_routine(operation: McpCall, status: int, outcome: Outcome) -> bool:
+    """Whether it is a step of the protocol that went as it should, which is no operation and gets no row."""
+    if outcome == "success":
+        return True
+    if operation.status is None:
+        return False
+    if operation.method == "server/discover":
+        return status in (200, 400, 404, 405)  # how a server of the older generation says so
+    return operation.info.method != "POST" and status == 405

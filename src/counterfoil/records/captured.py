@@ -1,0 +1,38 @@
+"""A call with its content, from wherever it was kept: a recording, a sidecar's folder or a server."""
+
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from counterfoil.records.record import Record
+from counterfoil.wire import jsontext
+from counterfoil.wire.observer import StreamObserver
+from counterfoil.wire.protocols import protocol_at
+
+
+class CapturedCall(Struct, gc=False):
+    """Each body is put together only when it is asked for. It is JSON, and a stream's frames are one string."""
+
+    record: Record
+    request: Callable[[], bytes]
+    response: Callable[[], bytes]
+
+    @property
+    def has_frames(self) -> bool:
+        return bool(self.record.metadata.get("streaming")) and self.response().startswith(b'"')
+
+    def reply(self) -> bytes:
+        """The response as it would have been unstreamed."""
+        if not self.has_frames:
+            return self.response()
+        protocol = protocol_at(self.record.endpoint)
+        tap = StreamObserver(protocol.new_meter(), protocol.new_rebuilder())
+        tap.feed(jsontext.loads(self.response()).encode(errors="replace"))
+        tap.catch_up()
+        return tap.rebuilt() or self.response()
+
+
+class CapturedRun(Struct):
+    calls: list[CapturedCall]  # in the order in which they ended
+    is_masked: bool = False  # by a server's heuristics, and so not exact
+    warnings: list[str] = []

@@ -1,0 +1,239 @@
+"""Which field names and headers stand for a credential.
+
+What credentials look like in text.
+
+A pattern is tried only where its start stands, which a plain search finds many times faster than a pattern could.
+A pattern that fails must do so within a bounded distance, so that masking takes linear time.
+
+Finds values that follow a secret's name in text: in a shell, a URL, a header, a config file or code.
+"""
+
+import re
+import string
+from collections.abc import Iterator
+from enum import IntEnum
+from functools import lru_cache
+from typing import NamedTuple
+
+
+class Sensitivity(IntEnum):
+    NONE = 0
+    IF_LONG = 1  # the name has innocent uses too
+    CREDENTIAL = 2
+    LISTED = 3  # the operator named it
+    PASSWORD = 4  # no part of it is ever shown
+
+
+_HINTS = ("key", "secret", "pass", "pwd", "auth", "credential", "cookie", "jwt")
+_LONGEST_NAME = 128
+_SEPARATORS = re.compile(r"[\W_]+")
+_PASSWORD = re.compile(r"(?:password|passwd|passphrase|cookie|proxyauthorization)s?\d*$|pwd$")
+_CREDENTIAL = re.compile(
+    r"(?:(?:api|secret|access|private|signing|encryption|master|license|subscription|account|client)key|secret|credential)"
+    r"(?:s|base|data|\d+)?$"
+    r"|(?:authorization|jwt|token)$"
+)
+_NO_CREDENTIAL = re.compile(r"(?:eos|bos|eot|pad|unk|sep|cls|mask|stop|page|next|max|per|first|last)token$")
+_PERHAPS = re.compile(r"^_?auth$|_KEY$|_PASS$")
+_PASSWORD_HEADER = re.compile(r"cookie|passw|passphrase|proxy-authorization")
+_CREDENTIAL_HEADER = re.compile(
+    r"authorization|secret|credential|signature|apikey|(?<![a-z])(?:key|token|auth|jwt)(?![a-z])"
+)
+
+
+class SecretNames:
+    """Case and separators do not count: `api_key`, `apiKey` and `API-KEY` are one name."""
+
+    def __init__(self, listed: str) -> None:
+        names = [name for name in listed.split(",") if _plain(name)]
+        self._listed = frozenset(map(_plain, names))
+        self._hints = {*_HINTS, *(hint for name in names for hint in _hints(name.strip()))}
+        self._of_field = lru_cache(4096)(self._judge_field)
+        self.of_header = lru_cache(1024)(self._judge_header)
+
+    def hints_in(self, lowered: str) -> list[str]:
+        """Parts of secrets' names that this text has. Most text has none, and needs no closer look."""
+        hints = list(filter(lowered.__contains__, self._hints))
+        return [*hints, "token"] if (count := lowered.count("token")) and count > lowered.count("tokens") else hints
+
+    def of_field(self, name: str) -> Sensitivity:
+        return self._of_field(name[-_LONGEST_NAME:])
+
+    def _judge_field(self, name: str) -> Sensitivity:
+        plain = _plain(name)
+        if _PASSWORD.search(plain) and name not in ("pwd", "PWD", "OLDPWD"):
+            return Sensitivity.PASSWORD
+        if plain in self._listed:
+            return Sensitivity.LISTED
+        if _CREDENTIAL.search(plain) and not _NO_CREDENTIAL.search(plain):
+            return Sensitivity.CREDENTIAL
+        return Sensitivity.IF_LONG if _PERHAPS.search(name) else Sensitivity.NONE
+
+    def _judge_header(self, name: str) -> Sensitivity:
+        if _PASSWORD_HEADER.search(name):
+            return Sensitivity.PASSWORD
+        is_listed = _plain(name) in self._listed or _plain(name.removeprefix("x-")) in self._listed
+        return Sensitivity.CREDENTIAL if is_listed or _CREDENTIAL_HEADER.search(name) else Sensitivity.NONE
+
+
+def _plain(name: str) -> str:
+    return _SEPARATORS.sub("", name).casefold()
+
+
+def _hints(name: str) -> list[str]:
+    """Every spelling of the name has one of these."""
+    if not name.isascii():
+        return [name.encode().lower().decode("latin-1"), "\\u"]
+    parts: list[str] = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+", name)
+    return [max(parts, key=len).lower()]
+
+
+class SecretPattern(NamedTuple):
+    start: str  # in lower case
+    pattern: re.Pattern[bytes]  # its first group is the secret
+    is_password: bool = False
+
+
+# Also after a lone minus sign, an escape, or a terminal's colour code.
+_WORD_START = rb"(?:(?<!\w)(?<![\w-]-)|(?<=\\[nrt])|(?<=\[m)|(?<=[\[;]\dm)|(?<=[\[;]\d\dm))"
+
+
+def _key(start: str, pattern: bytes) -> SecretPattern:
+    return SecretPattern(start, re.compile(_WORD_START + rb"(" + pattern + rb")"))
+
+
+# Prose and code have words such as "sk-learn-compatible-estimator", and those have neither digits nor capitals.
+_RANDOM = rb"(?=[a-z_-]{0,64}+[A-Z0-9]|[\w-]{32})"
+
+SHAPES = (
+    _key("sk-", rb"sk-" + _RANDOM + rb"[\w-]{16,}"),  # OpenAI, Anthropic, OpenRouter, and our own
+    _key("login-", rb"login-[0-9a-f]{64}"),
+    _key("counterfoil-secret-", rb"counterfoil-secret-\d+-[0-9a-f]{64}"),
+    _key("sk_", rb"sk_(?:live|test)_\w{16,}"),  # Stripe
+    _key("rk_", rb"rk_(?:live|test)_\w{16,}"),
+    _key("whsec_", rb"whsec_[\w+/=]{16,}"),
+    _key("akia", rb"AKIA[A-Z0-9]{16}\b"),  # AWS
+    _key("asia", rb"ASIA[A-Z0-9]{16}\b"),
+    *(_key(f"gh{kind}_", rb"gh._[A-Za-z0-9]{20,}") for kind in "pousr"),  # GitHub
+    _key("github_pat_", rb"github_pat_\w{20,}"),
+    _key("glpat-", rb"glpat-[\w-]{20,}"),  # GitLab
+    _key("xox", rb"xox[a-z]-[\w-]{10,}"),  # Slack
+    _key("aiza", rb"AIza[\w-]{30,}"),  # Google
+    _key("ya29.", rb"ya29\.[\w.-]{20,}"),
+    _key("hf_", rb"hf_[A-Za-z0-9]{30,}"),  # Hugging Face
+    _key("xai-", rb"xai-[A-Za-z0-9]{30,}"),
+    _key("gsk_", rb"gsk_[A-Za-z0-9]{30,}"),  # Groq
+    _key("npm_", rb"npm_[A-Za-z0-9]{30,}"),
+    _key("pypi-", rb"pypi-AgE[\w-]{30,}"),
+    _key("eyj", rb"eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*"),  # a JSON Web Token
+    SecretPattern("bearer ", re.compile(rb"[Bb](?:earer|EARER) {1,4}" + _RANDOM + rb"([\w.~+/=-]{16,})")),
+    SecretPattern("signature", re.compile(rb"(?:(?<=[?&])|(?<=[Zzg]-))[Ss]ignature=([\w%+/=-]{16,})")),  # a signed URL
+    SecretPattern("sig=", re.compile(rb"(?<=[?&])sig=([\w%+/=-]{16,})")),
+    SecretPattern("key=", re.compile(rb"(?<=[?&])key=([\w%-]{16,})")),
+    *(
+        SecretPattern(
+            flag, re.compile(rb" --?u(?:ser)? [\"']?[^\s:]{1,64}:(?![$\d]+\b)([^\s\"'\\]+)"), is_password=True
+        )
+        for flag in (" -u ", " --user ")  # of curl
+    ),
+    SecretPattern("://", re.compile(rb"://[^\s/:@\"]{0,128}+:([^\s/\"?#]{1,256})@"), is_password=True),
+    SecretPattern(
+        "private key",
+        re.compile(
+            rb"PRIVATE KEY(?: BLOCK)?-----(?:\s|\\[nr]){0,8}+(?=[^-]{0,40}-?(?:[A-Za-z0-9+/]{24}|Proc-Type|Version:))"
+            rb"((?:[^-]|-(?!----))++(?=-----+END)|(?:[^-\"]|-(?!-))++)"  # to its end line, unless that was cut off
+        ),
+        is_password=True,
+    ),
+)
+
+
+Found = tuple[int, int, Sensitivity]  # from, to, and how secret
+
+VERSION = re.compile(rb"[\^~<>=]*\d+\.\d+\.[\dx*]")  # of a package such as js-cookie
+_NAME_BYTES = (string.ascii_letters + string.digits + "_-").encode()
+_AFTER_NAME = re.compile(
+    rb"""(?P<rest>[\w-]{0,64}+)(?:
+        \\{0,3}["']?,?\s{1,40}\\{0,3}"?value\\{0,3}"?:                         # a name and a value
+      | :[ ]?&?(?:[Ss]tr(?:ing)?|SecretStr|Optional\[str\])[ ]{0,3}=           # with a type
+      | [\\"'`*\]]{0,4}[ \t]{0,40}(?::=|=>|=(?!=)|:(?!:)|\xef\xbc\x9a)(?:\*\*(?=[ ]))?
+      | (?P<loose>>|[ ]|["'],)                                                 # needs one of _LEADS
+    )[ \t]{0,40}""",
+    re.VERBOSE,
+)
+_LEADS = (b"<", b"--", b"ENV ", b"define('", b'define("')
+_QUOTED = re.compile(rb"""\\{1,3}"([^"\\\n]*)|"((?:[^"\\\n]|\\.)*+)|'([^'\n]*)|`([^`\n]*)""")
+_STRING_PREFIX = re.compile(rb"""[bfr]["']""")
+_BARE = re.compile(rb"""([^\s"'`,;&<\\]*)""")
+_BARE_IN_A_SHELL = re.compile(rb"""([^\s"'`\\]*)""")
+_BARE_COOKIES = re.compile(rb"""([^\s"'`\\=]{1,128}=[^\r\n"'`\\]*|)""")
+_SCHEME = re.compile(rb"(?i:bearer|basic|token|api-?key|bot|key) +")
+_NO_SECRET = re.compile(
+    rb"\$[{(]|\$(?:[A-Z_][A-Z0-9_]*|[a-z_]+)$|[{<]|%[s(]|\*|(?:Bearer|Basic) (?:\$?\{|$)"  # a placeholder
+    rb"|[\s),;\]]"  # what follows a closing quote, as in input("Password: ")
+)
+_CODE = re.compile(
+    rb"[\w.:]*[(\[<]|--|[A-Za-z_$][\w$]{0,30}(?:\??\.[A-Za-z_]\w{0,30})+[!;,)\]}]*$"
+    rb"|(?i:none|null|nil|undefined|true|false|str|string|text|bytes|int|bool|any|required|await|new)[,;)]*$"
+)
+_IDENTIFIER = re.compile(rb"[A-Za-z_]*+[)\]}:]*$")
+_LAST_WORD = re.compile(rb"[A-Za-z]+(?:[ \t]{0,40}(?:[\r\n]|\\n|$)|[;&<\"'`])")
+
+
+def assigned_secrets(names: SecretNames, hints: list[str], data: bytes, lowered: str) -> Iterator[Found]:
+    for hint in hints:
+        position = 0
+        while (found := lowered.find(hint, position)) >= 0:
+            position = found + len(hint)
+            if not (after := _AFTER_NAME.match(data, position)):
+                continue
+            before = data[max(found - 64, 0) : found]
+            lead = before.rstrip(_NAME_BYTES)
+            name = before[len(lead) :] + data[found : after.end("rest")]
+            if after["loose"] and not (lead.endswith(_LEADS) or name.startswith(_LEADS)):
+                continue
+            if secrecy := _secrecy(names, lead, name):
+                start, position, is_bare = _value(data, after.end(), name, after["loose"])
+                if _is_secret(data, start, position, name, secrecy, is_bare and not after["loose"], lead):
+                    is_basic = lowered.startswith("basic ", after.end())
+                    yield start, position, Sensitivity.PASSWORD if is_basic else secrecy
+
+
+def _secrecy(names: SecretNames, lead: bytes, name: bytes) -> Sensitivity:
+    if name.lower() == b"token":
+        return Sensitivity.IF_LONG
+    if name.lower() == b"key" and lead.endswith(b" "):  # as in "API key"
+        name = lead[:-1].rpartition(b" ")[2] + name
+    return names.of_field(name.decode(errors="replace"))
+
+
+def _value(data: bytes, position: int, name: bytes, loose: bytes | None) -> tuple[int, int, bool]:
+    """Where it starts and ends, and whether it has no quotes."""
+    if quoted := _QUOTED.match(data, position + bool(_STRING_PREFIX.match(data, position))):
+        return *quoted.span(quoted.lastindex or 0), False
+    scheme = _SCHEME.match(data, position)
+    in_a_shell = name.isupper() and loose != b">"
+    pattern = _BARE_COOKIES if name.lower().endswith(b"cookie") else _BARE_IN_A_SHELL if in_a_shell else _BARE
+    bare = pattern.match(data, scheme.end() if scheme else position)
+    assert bare is not None
+    return *bare.span(), not scheme
+
+
+def _is_secret(
+    data: bytes, start: int, end: int, name: bytes, secrecy: Sensitivity, may_be_code: bool, lead: bytes
+) -> bool:
+    if _NO_SECRET.match(data, start, end) or VERSION.match(data, start, end):
+        return False
+    if name.startswith(b"--") and (data[start:end].isupper() or data.startswith(b"-", start)):
+        return False  # as in a command's help
+    if not may_be_code:
+        return True
+    if _CODE.match(data, start, end + 1 if data.startswith(b"<", end) else end):
+        return False
+    if name.isupper() or secrecy is Sensitivity.LISTED or not _IDENTIFIER.match(data, start, end):
+        return True
+    # A lone word is a variable if it is assigned as in code, or echoes the name, or has more after it.
+    echoes = name.lower()[-5:] in data[start:end].lower()
+    return not (lead.endswith(b".") or echoes or data.endswith(b" = ", 0, start)) and bool(
+        _LAST_WORD.match(data, start)
+    )

@@ -1,0 +1,89 @@
+"""Finds the providers of a model."""
+
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
+from functools import cache, lru_cache
+
+from counterfoil.config import Config, ModelRoute, Provider, Target
+from counterfoil.config.runtime import RuntimeSettings
+from counterfoil.config.smart_routing import MODES, SmartRouting
+from counterfoil.config.types import ProtocolName
+from counterfoil.core.errors import HttpError
+from counterfoil.wire.translate import carrier_for
+
+NO_PROVIDER = (
+    "No provider is set up. Start Counterfoil with OPENAI_API_KEY, ANTHROPIC_API_KEY or OPENROUTER_API_KEY set, "
+    "with --upstream URL, or with a counterfoil.toml."
+)
+
+
+class Router:
+    """A name wins over a glob, and a longer glob over a shorter one."""
+
+    def __init__(self, config: Config, runtime_settings: Callable[[], RuntimeSettings] | None = None) -> None:
+        self.runtime_settings = runtime_settings or cache(lambda: RuntimeSettings.of(config.pinned))
+        self.load(config)
+
+    def load(self, config: Config) -> None:
+        """Calls that are under way keep the targets that they have."""
+        self.config = config
+        self.routes = sorted(config.routes, key=lambda route: (route.is_glob, -len(route.pattern)))
+        self.pool = {
+            each.pattern: each.quality_tier for each in config.routes if each.auto_eligible and each.quality_tier
+        }
+        self.route_for = lru_cache(1024)(self._find_route)
+        self.targets = lru_cache(1024)(self._find_targets)
+
+    @property
+    def smart_routing(self) -> SmartRouting:
+        return self.runtime_settings().smart_routing
+
+    def is_virtual(self, model: str | None) -> bool:
+        """Whether smart routing chooses a model of the pool for this name."""
+        return model in MODES and self.smart_routing.enabled
+
+    def target_at(self, provider: Provider, model: str) -> Target:
+        """The operator's entry for a model at one provider, or a bare one."""
+        route = self.route_for(model)
+        targets = route.targets if route else ()
+        return next((target for target in targets if target.provider.name == provider.name), None) or Target(provider)
+
+    def provider(self, name: str) -> Provider | None:
+        return next((provider for provider in self.config.providers if provider.name == name), None)
+
+    def _find_targets(self, model: str | None, protocol: ProtocolName, may_translate: bool) -> Sequence[Target]:
+        """In the order in which they are to be tried."""
+        route = self._route(model)
+        targets = [
+            target
+            for target in route.targets
+            if protocol in (offered := target.provider.protocols) or (may_translate and carrier_for(protocol, offered))
+        ]
+        if not targets:
+            message = f"No provider of this model takes the {protocol} protocol."
+            raise HttpError(400, "protocol_not_supported", message, param="model")
+        return targets if route.falls_back else targets[:1]
+
+    def _route(self, model: str | None) -> ModelRoute:
+        if not self.config.providers:
+            raise HttpError(404, "model_not_found", NO_PROVIDER, param="model")
+        # The provider's default could be any model, so only a route for every model takes a call that names none.
+        route = self.route_for(model or "")
+        if route is None and model is None:
+            raise missing_model()
+        if route is None:
+            message = f"The model `{model}` is not set up on this gateway. GET /v1/models lists those that are."
+            raise HttpError(404, "model_not_found", message, param="model")
+        return route
+
+    def _find_route(self, model: str) -> ModelRoute | None:
+        return next((route for route in self.routes if matches(route.pattern, model)), None)
+
+
+def missing_model() -> HttpError:
+    return HttpError(400, "missing_model", "The request must name a `model`.", param="model")
+
+
+def matches(pattern: str, model: str) -> bool:
+    """Only `*` and `?` are special: real model names hold brackets."""
+    return fnmatchcase(model, pattern.replace("[", "[[]"))

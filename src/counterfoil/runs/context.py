@@ -1,0 +1,46 @@
+"""What a process needs to run jobs."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from counterfoil.access.cache import AccessCache
+from counterfoil.access.context import ServiceContext
+from counterfoil.access.install_secret import InstallSecret
+from counterfoil.config.runs import JobSettings
+from counterfoil.evidence.checkpoints import CheckpointSigner
+from counterfoil.records.privacy import LivePrivacyFilter
+from counterfoil.runs.harbor.trial import Harbor
+from counterfoil.store.jobs.purge import WORK_FOLDER
+from counterfoil.store.jobs.rows import Job
+from counterfoil.tracing.spans import TrialTrace
+
+_MAX_ERROR = 4000
+
+
+@dataclass(frozen=True)
+class WorkerContext:
+    settings: JobSettings
+    context: ServiceContext  # the operator's
+    access_cache: AccessCache
+    privacy: LivePrivacyFilter
+    secret: InstallSecret
+    checkpoints: CheckpointSigner
+    harbor: Harbor
+    trace: Callable[[TrialTrace], None]
+    gateway_url: Callable[[], str]
+
+    @property
+    def folder(self) -> Path:
+        return self.context.data_dir / WORK_FOLDER
+
+    def storable(self, error: str, *secrets: str | None) -> str:
+        """An error may quote an archive's names or an agent's output."""
+        text = self.privacy.current.with_secrets(*secrets).text(error)[:_MAX_ERROR]
+        return text.encode(errors="backslashreplace").decode().replace("\0", "\\0")
+
+
+def logger_of(job: Job) -> logging.LoggerAdapter[logging.Logger]:
+    labels = {"correlation_id": job.correlation_id, "job_id": job.id}
+    return logging.LoggerAdapter(logging.getLogger("counterfoil.runs"), labels)

@@ -1,0 +1,92 @@
+"""Server-sent events. However many watch, a process asks the database once for all of them."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass, field
+
+from counterfoil.core.errors import StoreUnavailable
+from counterfoil.store.database import Database
+from counterfoil.store.jobs.rows import JobEvent, news
+from counterfoil.wire import jsontext, sse
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.08
+
+
+@dataclass
+class _Feed:
+    frames: list[bytes] = field(default_factory=list)  # that of event n is at n - 1
+    is_done: bool = False
+    watchers: int = 0
+    stirred: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def wake(self) -> None:
+        self.stirred.set()
+        self.stirred = asyncio.Event()
+
+
+class EventBroadcaster:
+    def __init__(self, database: Database, keepalive_seconds: float) -> None:
+        self._database = database
+        self._keepalive_seconds = keepalive_seconds
+        self._feeds: dict[str, _Feed] = {}
+        self._polling: asyncio.Task[None] | None = None
+        self._is_closed = False
+
+    async def watch(self, job_id: str, last_id: int | None) -> AsyncIterator[bytes]:
+        """On a reconnect `meta` has no id, which would set the client's last one back."""
+        yield _frame(0 if last_id is None else None, "meta", {"job_id": job_id, "delivery": "sse"})
+        feed, sent = self._feeds.setdefault(job_id, _Feed()), last_id or 0
+        feed.watchers += 1
+        if self._polling is None or self._polling.done():
+            self._polling = asyncio.create_task(self._poll())
+        try:
+            while not self._is_closed:
+                if frames := feed.frames[sent:]:
+                    sent += len(frames)
+                    yield b"".join(frames)
+                elif feed.is_done:
+                    return
+                else:
+                    await feed.stirred.wait()
+                    if len(feed.frames) <= sent and not feed.is_done:
+                        yield sse.KEEP_ALIVE
+        finally:
+            feed.watchers -= 1
+            if not feed.watchers:
+                del self._feeds[job_id]
+
+    def close(self) -> None:
+        """Ends the streams, so that their clients reconnect."""
+        self._is_closed = True
+        for feed in self._feeds.values():
+            feed.wake()
+
+    async def _poll(self) -> None:
+        stirred_at = time.monotonic()
+        while feeds := dict(self._feeds):
+            seen = {job_id: len(feed.frames) for job_id, feed in feeds.items()}
+            for job_id, events in (await asyncio.to_thread(self._news, seen)).items():
+                feeds[job_id].frames += [_frame(*event) for event in events]
+                feeds[job_id].is_done = any(event.name == "done" for event in events)
+                feeds[job_id].wake()
+            if time.monotonic() - stirred_at > self._keepalive_seconds:
+                stirred_at = time.monotonic()
+                for feed in feeds.values():
+                    feed.wake()
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def _news(self, seen: Mapping[str, int]) -> dict[str, list[JobEvent]]:
+        try:
+            with self._database.read() as connection:
+                return news(connection, seen)
+        except StoreUnavailable as error:
+            logger.debug("%s. Watchers wait.", error)
+            return {}
+
+
+def _frame(number: int | None, name: str, data: Mapping[str, object]) -> bytes:
+    return (b"" if number is None else b"id: %d\n" % number) + sse.event(jsontext.dumps(data), name)

@@ -1,0 +1,116 @@
+"""A worker's hold on a job. It lasts while its heart beats, and nothing is written once another worker has the job."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from counterfoil.core.clock import now_us
+from counterfoil.core.errors import StoreUnavailable
+from counterfoil.runs import status
+from counterfoil.runs.context import WorkerContext, logger_of
+from counterfoil.runs.errors import JobHandoff, RunError
+from counterfoil.store.database import Connection
+from counterfoil.store.jobs.rows import Job, change_job, find_job, lock_jobs
+from counterfoil.store.jobs.trial_keys import renew_leases
+
+Result = TypeVar("Result")
+
+LEASE_US = 600_000_000
+_POLL_SECONDS = 0.25
+_BEATS_PER_TIMEOUT = 5
+
+
+class JobLease:
+    def __init__(self, worker: WorkerContext, job: Job, leaving: threading.Event) -> None:
+        self.job = job
+        self.stop = threading.Event()  # set once the work must end, for whatever reason
+        self._worker = worker
+        self._leaving = leaving
+        self._is_lost = False
+        self._released = threading.Event()
+
+    @classmethod
+    def take(cls, worker: WorkerContext, job_id: str, delivery: int, leaving: threading.Event) -> "JobLease | None":
+        """None if the job has ended, or was put on the queue again."""
+        with worker.context.database.write() as connection:
+            lock_jobs(connection)
+            if (job := find_job(connection, id=job_id, delivery=delivery, finished_us=None)) is None:
+                return None
+            now = now_us()
+            if job.status == "queued":
+                status.tell(connection, job.id, "admission", "finished", duration_ms=(now - job.created_us) // 1000)
+            started = {"status": "running", "started_us": job.started_us or now, "heartbeat_us": now}
+            return cls(worker, change_job(connection, job.id, **started), leaving)
+
+    @contextmanager
+    def kept_alive(self) -> Iterator[None]:
+        heart = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
+        heart.start()
+        try:
+            yield
+        finally:
+            self._released.set()
+            heart.join()
+
+    def check(self) -> None:
+        """Raises unless the work is to go on."""
+        self.check_held()
+        if self.job.cancelled_us:
+            raise RunError(status.CANCELLED, "The job was cancelled.")
+
+    def check_held(self) -> None:
+        if self._is_lost or self._leaving.is_set():
+            raise JobHandoff
+
+    def confirm(self) -> None:
+        """Raises if another worker has the job. It asks the database, since the last heartbeat may be long ago."""
+        self.write(lambda _: None)
+
+    def write(self, act: Callable[[Connection], Result]) -> Result:
+        return self.with_retry(lambda: self._write(act))
+
+    def with_retry(self, act: Callable[[], Result]) -> Result:
+        """Outlasts an outage of the database, which is no reason to throw an agent's work away."""
+        while True:
+            try:
+                return act()
+            except StoreUnavailable:
+                self.check_held()
+                time.sleep(_POLL_SECONDS)
+
+    def tell(self, phase: str, state: str, /, **details: object) -> None:
+        self.write(lambda connection: status.tell(connection, self.job.id, phase, state, **details))
+
+    def _write(self, act: Callable[[Connection], Result]) -> Result:
+        with self._worker.context.database.write() as connection:
+            lock_jobs(connection)
+            self._look(connection)
+            if self._is_lost:
+                raise JobHandoff
+            return act(connection)
+
+    def _look(self, connection: Connection) -> None:
+        job = find_job(connection, id=self.job.id, delivery=self.job.delivery)
+        self.job, self._is_lost = job or self.job, job is None
+        if self._is_lost or self.job.cancelled_us:
+            self.stop.set()
+
+    def _beat(self) -> None:
+        beat_us, renewed_us = self._worker.settings.worker_timeout_seconds * 1e6 / _BEATS_PER_TIMEOUT, now_us()
+        while not self._released.wait(_POLL_SECONDS):
+            if self._leaving.is_set():
+                self.stop.set()
+            try:
+                with self._worker.context.database.read() as connection:
+                    self._look(connection)
+                if now_us() - self.job.heartbeat_us > beat_us:
+                    self._write(lambda connection: change_job(connection, self.job.id, heartbeat_us=now_us()))
+                if now_us() - renewed_us > LEASE_US / 3:
+                    self._write(lambda connection: renew_leases(connection, self.job.id, now_us() + LEASE_US))
+                    renewed_us = now_us()
+            except StoreUnavailable as error:
+                logger_of(self.job).debug("%s. The job goes on.", error)
+            except JobHandoff:
+                return

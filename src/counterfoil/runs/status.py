@@ -1,0 +1,156 @@
+"""A job as its status route shows it.
+
+What is written down as a job goes: its events, and its audit rows.
+
+Where a job stands in each of its phases.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from types import MappingProxyType
+from typing import NamedTuple
+
+from counterfoil.access.audit import Verb
+from counterfoil.access.context import ServiceContext
+from counterfoil.core import money
+from counterfoil.core.clock import iso, now_us
+from counterfoil.core.ids import trace_id_for
+from counterfoil.records.record import Labels
+from counterfoil.store.database import Connection
+from counterfoil.store.jobs.rows import Job, JobEvent, Status, TrialRow, add_event, change_job, trials_of
+from counterfoil.store.jobs.trial_keys import TOKENS, usage_by_trial
+from counterfoil.store.logs.append import append
+from counterfoil.wire.jsontext import JsonObject
+
+PREFIXES = MappingProxyType({"agent": "/sandbox/agent/v1/runs", "harbor": "/sandbox/harbor/v2/jobs"})
+
+
+def ticket(job: Job) -> JsonObject:
+    url = f"{PREFIXES[job.kind]}/{job.id}"
+    return {"job_id": job.id, "status": job.status, "status_url": url, "events_url": f"{url}/events"}
+
+
+def status_of(connection: Connection, job: Job, *, with_trials: bool = True) -> JsonObject:
+    trials, usages = trials_of(connection, job.id), usage_by_trial(connection, job)
+    result: JsonObject = {"agents": [_agent(its, usages) for its in _by_agent(trials)]}
+    if with_trials:
+        result["trials"] = [_trial(trial, usages[trial.id]) for trial in trials]
+    return ticket(job) | {
+        "kind": job.kind,
+        "task_slug": job.task_slug,
+        "correlation_id": job.correlation_id,
+        "created_at": iso(job.created_us),
+        "started_at": iso(job.started_us),
+        "finished_at": iso(job.finished_us),
+        "timings": timings(job, trials),
+        "budget_usd": money.to_usd(job.budget),
+        "usage": _usage(sum(usages.values(), Counter())),
+        "result": result if trials else None,
+        "error": job.error,
+        "artifacts_url": None if job.absence else f"{PREFIXES[job.kind]}/{job.id}/artifacts",
+        "content_absence": job.absence,
+    }
+
+
+def timings(job: Job, trials: Sequence[TrialRow]) -> dict[str, int]:
+    """So far. `run_ms` reaches from the first agent's start to the last one's end."""
+    end = job.finished_us or now_us()
+    spans = [(trial.started_us, trial.finished_us or end) for trial in trials if trial.started_us]
+    return {
+        "queued_ms": ((job.started_us or end) - job.created_us) // 1000,
+        "run_ms": (max(last for _, last in spans) - min(spans)[0]) // 1000 if spans else 0,
+        "total_ms": (end - job.created_us) // 1000,
+    }
+
+
+def _by_agent(trials: Sequence[TrialRow]) -> list[list[TrialRow]]:
+    names = dict.fromkeys(trial.name for trial in trials)
+    return [[trial for trial in trials if trial.name == name] for name in names]
+
+
+def _agent(trials: Sequence[TrialRow], usages: dict[str, Counter[str]]) -> JsonObject:
+    """A trial that failed with no reward counts as 0, or an agent would gain by crashing."""
+    scored = [trial.reward or 0 for trial in trials if trial.reward is not None or trial.status == "failed"]
+    return {
+        "name": trials[0].name,
+        "trials": len(trials),
+        "failed": sum(trial.status == "failed" for trial in trials),
+        "stopped_by_budget": sum(trial.stopped_by_budget for trial in trials),
+        "clamped": sum(trial.clamped for trial in trials),
+        "mean_reward": sum(scored) / len(scored) if scored else None,
+        "usage": _usage(sum((usages[trial.id] for trial in trials), Counter())),
+    }
+
+
+def _trial(trial: TrialRow, usage: Counter[str]) -> JsonObject:
+    shown = {name: value for name, value in vars(trial).items() if name not in ("job_id", "number")}
+    started, finished = shown.pop("started_us"), shown.pop("finished_us")
+    duration_ms = started and finished and (finished - started) // 1000
+    return {"trial_id": trial.id, **shown, "duration_ms": duration_ms, "usage": _usage(usage)}
+
+
+def _usage(total: Counter[str]) -> JsonObject:
+    is_unknown = 0 < total["unpriced_requests"] == total["requests"]
+    counts = ("requests", *TOKENS, "unpriced_requests", "estimated_requests")
+    return {"cost_usd": None if is_unknown else money.to_usd(total["cost"]), **{name: total[name] for name in counts}}
+
+
+CANCELLED = "Cancelled"  # as the type of an error
+
+
+def tell(connection: Connection, job_id: str, phase: str, state: str, /, **details: object) -> None:
+    """Watchers get the details, so an error's own text is never among them."""
+    add_event(connection, job_id, "phase", {"event": "phase", "phase": phase, "state": state, **details})
+
+
+def finish(connection: Connection, job_id: str, status: Status, error: str | None) -> Job:
+    job = change_job(connection, job_id, status=status, error=error, finished_us=now_us())
+    ending = {"job_id": job_id, "status": status, "timings": timings(job, trials_of(connection, job_id))}
+    add_event(connection, job_id, "done", ending)
+    return job
+
+
+def audit(context: ServiceContext, connection: Connection, job: Job, verb: Verb, /, **details: object) -> str:
+    """Gives the row's id. `details` are not masked, so they hold no user's text."""
+    record = context.audit_records.done(context.caller, "job", verb, job.id, {"correlation_id": job.correlation_id})
+    record.metadata |= details
+    # It stands apart from the run, so that the run's rows are its calls alone.
+    record.labels = Labels(record.request_id, trace_id_for(record.request_id))
+    append(connection, [record])
+    return record.request_id
+
+
+_PHASES = ("admission", "credentials", "materialize", "agent", "artifacts")
+
+
+class Phase(NamedTuple):
+    name: str
+    state: str  # started, finished, failed or cancelled. If it has not begun: waiting, or skipped for good
+    details: JsonObject
+
+
+def phases_of(status: JsonObject, events: Iterable[JobEvent]) -> list[Phase]:
+    latest = {event.data["phase"]: event.data for event in events if event.name == "phase"}
+    if "agent" in latest:
+        latest["agent"] = _of_all_trials(status)
+    begun = [place for place, name in enumerate(_PHASES) if name in latest]
+    phases = []
+    for place, name in enumerate(_PHASES):
+        details = latest.get(
+            name, {"state": "skipped" if status["finished_at"] or place < max(begun, default=0) else "waiting"}
+        )
+        phases.append(Phase(name, "cancelled" if details.get("error_type") == CANCELLED else details["state"], details))
+    return phases
+
+
+def _of_all_trials(status: JsonObject) -> JsonObject:
+    trials = status["result"]["trials"]
+    ended = [trial for trial in trials if trial["status"] not in ("queued", "running")]
+    if len(ended) < len(trials):
+        return {"state": "started", "ended": len(ended), "of": len(trials)}
+    if unlucky := next((trial for trial in trials if trial["status"] != "succeeded"), None):
+        return {
+            "state": "failed",
+            "error_type": CANCELLED if unlucky["status"] == "cancelled" else unlucky["error_type"],
+        }
+    return {"state": "finished", "duration_ms": status["timings"]["run_ms"]}

@@ -1,0 +1,87 @@
+"""Two runs turn by turn, and where they part."""
+
+from itertools import zip_longest
+from typing import NamedTuple
+
+from counterfoil.core.text import shared_start
+from counterfoil.runs.timelines.runs import Run
+from counterfoil.runs.timelines.steps import Step
+from counterfoil.wire.transcript import Turn
+
+_LEAD, _EXCERPT = 60, 160  # characters
+
+Round = list[Step]  # a call to a model, and the tools' calls up to the next
+Pair = tuple[Round, ...]  # one of each run, or an empty one
+
+
+class Excerpt(NamedTuple):
+    speaker: str
+    shared: str
+    own: str
+
+
+class Comparison(NamedTuple):
+    alike: list[Pair]
+    rest: list[Pair]
+    reason: str | None  # why the rest starts where it does: differs, ended or not_kept
+    excerpts: tuple[Excerpt | None, ...]  # of each side, where it first differs
+    next_starts: tuple[int, ...] | None
+
+
+def compare(one: Run, other: Run) -> Comparison:
+    """By what was said, and not by models, times or the ids of tool calls."""
+    runs = one, other
+    sides = [_rounds(run) for run in runs]
+    pairs: list[Pair] = list(zip_longest(*sides, fillvalue=[]))
+    # The last round of a page may go on in the next.
+    cuts = [max(len(side) - 1, 1) for run, side in zip(runs, sides, strict=True) if run.next_start]
+    next_starts = None
+    if cuts:
+        pairs = pairs[: min(cuts)]
+        next_starts = tuple(_start_after(run, side[: len(pairs)]) for run, side in zip(runs, sides, strict=True))
+    for place, pair in enumerate(pairs):
+        if reason := _reason_to_part(pair):
+            return Comparison(pairs[:place], pairs[place:], reason, _excerpts(pair), next_starts)
+    return Comparison(pairs, [], None, (), next_starts)
+
+
+def _rounds(run: Run) -> list[Round]:
+    rounds: list[Round] = []
+    has_turn = False
+    for step in run.steps:
+        is_turn = step.row["log_type"] == "endpoint"
+        if not rounds or (is_turn and has_turn):
+            rounds.append([])
+        has_turn |= is_turn
+        rounds[-1].append(step)
+    return rounds
+
+
+def _start_after(run: Run, shown: list[Round]) -> int:
+    return shown[-1][-1].so_far.calls if shown else run.totals.calls
+
+
+def _said(steps: Round) -> list[Turn]:
+    return [Turn(turn.speaker, turn.text) for step in steps for turn in step.turns]
+
+
+def _reason_to_part(pair: Pair) -> str | None:
+    if not all(pair):
+        return "ended"
+    if any(step.missing for steps in pair for step in steps):
+        return "not_kept"
+    return "differs" if _said(pair[0]) != _said(pair[1]) else None
+
+
+def _excerpts(pair: Pair) -> tuple[Excerpt | None, ...]:
+    for turns in zip_longest(*map(_said, pair)):
+        if turns[0] != turns[1]:
+            at = shared_start(*(turn.text if turn else "" for turn in turns))
+            return tuple(turn and _excerpt(turn, at) for turn in turns)
+    return ()
+
+
+def _excerpt(turn: Turn, at: int) -> Excerpt:
+    cut = "\N{HORIZONTAL ELLIPSIS}"
+    shared = cut * (at > _LEAD) + turn.text[max(at - _LEAD, 0) : at]
+    return Excerpt(turn.speaker, shared, turn.text[at : at + _EXCERPT] + cut * (len(turn.text) > at + _EXCERPT))

@@ -1,0 +1,143 @@
+"""A run's calls as steps, each with only what it added."""
+
+from collections import defaultdict, deque
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from types import MappingProxyType
+
+from counterfoil.core import money
+from counterfoil.logs.rows import CALLS_BACK, StoredRow, miss_after, peers_of
+from counterfoil.records.blobs import BodyReader
+from counterfoil.records.captured import CapturedCall
+from counterfoil.store.content.blobs import Absence, Roots, load_content
+from counterfoil.store.database import Connection
+from counterfoil.store.logs.append import record_from
+from counterfoil.store.logs.details import DetailsCodec
+from counterfoil.store.logs.runs import RunFilter, Totals, calls_from, totals
+from counterfoil.store.rows import in_lots
+from counterfoil.wire import jsontext
+from counterfoil.wire.additions import Additions
+from counterfoil.wire.jsontext import JsonObject, as_object, as_objects, as_text
+from counterfoil.wire.transcript import Turn, reply_turns
+
+PAGE = 500  # calls
+_PAGE_BYTES = 32 << 20  # of content. Calls that share none, such as pictures, make for shorter pages
+_LOT = 50
+# What stands in place of a body, by its mark.
+_MARKERS = MappingProxyType(
+    {"_truncated": "too_large", "$binary": "binary", "_assembled": "not_rebuilt", "_capture_failed": "capture_failed"}
+)
+
+
+@dataclass
+class Step:
+    row: StoredRow
+    so_far: Totals = field(default_factory=Totals)  # with this one
+    turns: list[Turn] = field(default_factory=list)
+    metadata: JsonObject = field(default_factory=dict)  # of what is no call to a model
+    missing: str | None = None  # why some of its content is not there
+    is_repeat: bool = False  # of an earlier request
+    cache_miss: JsonObject | None = None
+
+    @property
+    def usd(self) -> float | None:
+        return money.to_usd(self.row["cost"])
+
+
+def steps_from(connection: Connection, run: RunFilter, start: int) -> list[Step]:
+    """A page of them. The calls just before it are read too, to know what its first ones repeat."""
+    lead = min(start, CALLS_BACK)
+    rows, reader, steps = calls_from(connection, run, start - lead, lead + PAGE), _Reader(), list[Step]()
+    for lot in in_lots(rows, _LOT):
+        steps += reader.steps(connection, lot)
+        if len(steps) > lead and sum(len(text) for text, _ in reader.trees.pieces.values()) > _PAGE_BYTES:
+            break
+    so_far = totals(connection, run, among_first=start) if start else Totals()
+    for step in steps[lead:]:
+        step.so_far = so_far = _with(so_far, step.row)
+    return steps[lead:]
+
+
+def _with(total: Totals, row: StoredRow) -> Totals:
+    return Totals(
+        calls=total.calls + 1,
+        turns=total.turns + (row["log_type"] == "endpoint"),
+        unpriced=total.unpriced + (row["cost"] is None),
+        estimated=total.estimated + (row["cost_source"] == "estimated"),
+        cost=total.cost + (row["cost"] or 0),
+    )
+
+
+class _Reader:
+    """Takes calls in their order."""
+
+    def __init__(self) -> None:
+        self.trees = BodyReader()
+        self._codec = DetailsCodec()
+        self._agents = defaultdict[Hashable, Additions](Additions)
+        self._sent: set[Hashable] = set()
+        self._requests: dict[int, object] = {}
+        self._peers = defaultdict[Hashable, deque[StoredRow]](lambda: deque(maxlen=CALLS_BACK))
+
+    def steps(self, connection: Connection, rows: list[JsonObject]) -> list[Step]:
+        content = load_content(connection, self.trees, [row["id"] for row in rows])
+        return [self._step(row, content[row["id"]]) for row in rows]
+
+    def _step(self, row: StoredRow, content: Roots | Absence) -> Step:
+        try:
+            return self._read(row, content)
+        except (ValueError, RecursionError):  # such as a number of 5,000 digits
+            return Step(row, missing="unreadable")
+
+    def _read(self, row: StoredRow, content: Roots | Absence) -> Step:
+        step, is_turn = Step(row), row["log_type"] == "endpoint"
+        if not is_turn:
+            step.metadata = self._codec.details(row["details"]).metadata
+        if isinstance(content, Roots):
+            (self._read_turn if is_turn else self._read_tool)(step, content)
+        elif row["log_type"] != "judge":  # which never has any
+            step.missing = content
+        if peers := peers_of(row):
+            earlier = self._peers[tuple(peers.items())]
+            step.cache_miss = miss_after(earlier, row, lambda call: self._requests.get(call["id"]))
+            if row["outcome"] == "success":
+                earlier.appendleft(row)
+        return step
+
+    def _read_turn(self, step: Step, roots: Roots) -> None:
+        agent = step.row["session_id"], step.row["agent_id"]
+        additions = self._agents[agent]
+        request = self._requests[step.row["id"]] = self._body(step, roots.request)
+        if roots.request and request is not None:
+            step.is_repeat = (agent, roots.request) in self._sent
+            self._sent.add((agent, roots.request))
+            step.turns = [] if step.is_repeat else additions.of_request(as_object(request))
+        reply = self._body(step, roots.response)
+        if roots.response and isinstance(reply, str):
+            reply = self._rebuilt(step.row, self.trees.whole(roots.response))
+        if reply is not None:
+            additions.note(said := list(reply_turns(reply)))
+            step.turns += said
+
+    def _read_tool(self, step: Step, roots: Roots) -> None:
+        is_search = step.row["log_type"] == "web_search"
+        for speaker, root in zip(
+            ("query", "results") if is_search else ("tool call", "tool result"), roots, strict=True
+        ):
+            if root and (body := self._body(step, root)):
+                found = [f"{as_text(each.get('title'))}  {as_text(each.get('url'))}" for each in as_objects(body)]
+                text = "\n".join(found) if is_search and found else self.trees.whole(root).decode(errors="replace")
+                step.turns.append(Turn(speaker, body if isinstance(body, str) else text))
+
+    def _body(self, step: Step, root: int | None) -> object:
+        body = self.trees.value(root) if root else None
+        if len(fields := as_object(body)) <= 2 and (marks := fields.keys() & _MARKERS.keys()):
+            step.missing = _MARKERS[min(marks)]
+            return None
+        return body
+
+    def _rebuilt(self, row: StoredRow, text: bytes) -> object:
+        """A stream may have been kept as its frames."""
+        return jsontext.loads(
+            CapturedCall(record_from(row, self._codec.details(row["details"])), bytes, lambda: text).reply()
+        )

@@ -1,0 +1,80 @@
+"""Exports a stretch of a workspace's chain, with the ledger's proof of its last record."""
+
+from collections.abc import Iterator
+from typing import Annotated, Literal
+from urllib.parse import urlencode
+
+from pydantic import Field
+
+from counterfoil.access.context import ServiceContext
+from counterfoil.access.scope import sees_everything
+from counterfoil.core.errors import HttpError
+from counterfoil.evidence.checkpoints import CheckpointSigner
+from counterfoil.evidence.proofs import Sequence, Size, proven_entry
+from counterfoil.formats.sdk_export import MAX_ROWS, Export, LedgerProof, Page, csv_chunks, json_chunks
+from counterfoil.ledger.merkle import cover
+from counterfoil.ledger.sdk_chain import Link
+from counterfoil.logs.query import Text, moments
+from counterfoil.sdk_records.service import InWorkspace, org_id_of, shown
+from counterfoil.store.ledger.tree import hashes_of
+from counterfoil.store.rows import in_lots
+from counterfoil.store.sdk_records import AT_ONCE, Chain, ChainFilter
+
+
+class ChainExportQuery(InWorkspace):
+    format: Literal["json", "csv"] = "json"
+    date_from: Text | None = None
+    date_to: Text | None = None
+    after_seq: Sequence = 0
+    limit: Annotated[int, Field(ge=1, le=MAX_ROWS)] = MAX_ROWS
+    kept_size: Annotated[Size | None, Field(description="Of a checkpoint that it will be checked against.")] = None
+
+
+class ChainExport:
+    def __init__(self, context: ServiceContext, checkpoints: CheckpointSigner, query: ChainExportQuery) -> None:
+        self._database = context.database
+        self._query = query
+        self._workspace = query.chosen(context)
+        wanted = ChainFilter(*moments(date_from=query.date_from, date_to=query.date_to), query.after_seq)
+        if sees_everything(context.caller):
+            context.announce("sdk_records", "export", self._workspace.name, **query.model_dump(exclude_none=True))
+        with context.database.snapshot() as connection:
+            chain = Chain(connection, self._workspace.id)
+            seqs = chain.seqs(wanted, query.limit + 1)
+            self._seqs = seqs[: query.limit]
+            ends = [kept for seq in (*self._seqs[:1], *self._seqs[-1:]) for kept in chain.between(seq, seq)]
+        self.page = self._page(ends[0].link["prev_hash"], len(seqs) > query.limit) if ends else Page()
+        self._seal = _seal(checkpoints, ends[-1].position, query.kept_size) if ends and query.format == "json" else None
+
+    def chunks(self) -> Iterator[bytes]:
+        head = Export(org_id_of(self._workspace), [], len(self._seqs), self.page, self._seal)
+        return (json_chunks if self._query.format == "json" else csv_chunks)(head, self._lots())
+
+    def _page(self, previous_hash: str, has_more: bool) -> Page:
+        page = Page(self._seqs[0], self._seqs[-1], previous_hash, complete=not has_more)
+        if has_more:
+            following = self._query.model_dump(exclude_none=True) | {"after_seq": page.to_seq}
+            page.next_after_seq, page.next = page.to_seq, f"/v1/logs/export?{urlencode(following)}"
+            page.note = "More records follow. `next` is their address."
+        return page
+
+    def _lots(self) -> Iterator[list[Link]]:
+        """Each is a read of its own, so a slow download holds nothing up."""
+        for seqs in in_lots(self._seqs, AT_ONCE):
+            with self._database.read() as connection:
+                lot = Chain(connection, self._workspace.id).between(seqs[0], seqs[-1])
+            if lot:
+                yield list(map(shown, lot))
+
+
+def _seal(checkpoints: CheckpointSigner, position: int, kept_size: int | None) -> LedgerProof:
+    with checkpoints.signed() as (connection, signed):
+        entry, proof = proven_entry(connection, position, signed)
+        seal = LedgerProof(str(checkpoints.key), signed.note, position, entry.leaf, entry.text_of("row") or "", proof)
+        if kept_size:
+            if kept_size > signed.size:
+                message = f"`kept_size` is over {signed.size}, the size of the ledger."
+                raise HttpError(422, "invalid_request", message, param="kept_size")
+            seal.kept_size = kept_size
+            seal.kept_proof = hashes_of(connection, [*cover(0, kept_size), *cover(kept_size, signed.size)])
+    return seal

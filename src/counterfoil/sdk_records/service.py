@@ -1,0 +1,219 @@
+"""What the wire format and the log call a workspace and its SDK records.
+
+Reading a workspace's chain, and checking it.
+
+The policy that a workspace's SDKs read.
+
+The systems of a workspace, which its records name by `system_id`.
+"""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Mapping
+from typing import Annotated, Literal
+from uuid import NAMESPACE_URL, uuid4, uuid5
+
+from msgspec.structs import asdict, replace
+from pydantic import BaseModel, Field
+
+from counterfoil import __version__
+from counterfoil.access.audit import Verb, differences
+from counterfoil.access.context import ServiceContext
+from counterfoil.access.scope import sees_everything
+from counterfoil.admin.schemas import Label
+from counterfoil.admin.settings import checked_changes
+from counterfoil.core.clock import iso, now_us, to_datetime
+from counterfoil.core.errors import HttpError
+from counterfoil.ledger.sdk_chain import BrokenChain, ChainHead
+from counterfoil.logs.query import PageSize, Text, moments
+from counterfoil.records.sdk_batch import UUID_TEXT
+from counterfoil.records.sdk_policy import Decision, Policy
+from counterfoil.store.access.directory import Workspace
+from counterfoil.store.access.settings import read_policy, write_policy
+from counterfoil.store.database import Connection
+from counterfoil.store.sdk_records import Chain, ChainFilter, StoredLink, System, keep_system, systems_of
+from counterfoil.wire.jsontext import JsonObject
+
+
+class InWorkspace(BaseModel):
+    workspace: Annotated[Text | None, Field(description="For admins and auditors. By default, the caller's.")] = None
+
+    def chosen(self, context: ServiceContext) -> Workspace:
+        """A chain can be checked only as a whole, and holds no content. So all of its workspace may read it."""
+        workspaces = context.read().workspaces
+        own = workspaces[context.caller.workspace_id]
+        if not self.workspace:
+            return own
+        for workspace in workspaces.values() if sees_everything(context.caller) else [own]:
+            if workspace.name == self.workspace:
+                return workspace
+        raise HttpError(404, "workspace_not_found", "There is no workspace of that name.", param="workspace")
+
+
+def org_id_of(workspace: Workspace) -> str:
+    return str(uuid5(NAMESPACE_URL, f"counterfoil:workspace:{workspace.id}:{workspace.created_us}"))
+
+
+def request_id_of(workspace_id: int, event_id: str) -> str:
+    """Two workspaces may use one event id."""
+    return f"sdk-{workspace_id}-{event_id}"
+
+
+class RecordQuery(InWorkspace):
+    page: Annotated[int, Field(ge=1, le=10**9)] = 1
+    limit: PageSize = 50
+    q: Annotated[Text | None, Field(description="An event id, or a part of a tag or an agent.")] = None
+    policy_tag: Text | None = None
+    agent: Text | None = None
+    verdict: Decision | Literal[""] | None = None
+    since: Text | None = None
+    until: Text | None = None
+
+
+class SdkRecordService:
+    def __init__(self, context: ServiceContext, where: InWorkspace) -> None:
+        self._database = context.database
+        self._workspace = where.chosen(context)
+
+    def listing(self, query: RecordQuery) -> JsonObject:
+        start_us, end_us = moments(since=query.since, until=query.until)
+        wanted = ChainFilter(start_us, end_us, 0, query.policy_tag, query.agent, query.verdict, text=query.q)
+        if query.q and UUID_TEXT.fullmatch(query.q.lower()):
+            wanted = dataclasses.replace(
+                wanted, text=None, request_id=request_id_of(self._workspace.id, query.q.lower())
+            )
+        with self._database.snapshot() as connection:
+            chain = Chain(connection, self._workspace.id)
+            found = chain.newest(wanted, query.limit, (query.page - 1) * query.limit)
+            total = sum(records for _, _, records, _ in chain.tally(wanted))
+        return {"items": list(map(shown, found)), "total": total, "page": query.page, "limit": query.limit}
+
+    def one(self, seq: str) -> JsonObject:
+        with self._database.read() as connection:
+            if seq.isdecimal() and len(seq) < 19:
+                for kept in Chain(connection, self._workspace.id).between(int(seq), int(seq)):
+                    return shown(kept)
+        raise HttpError(404, "record_not_found", "This workspace has no record with that sequence number.")
+
+    def stats(self) -> JsonObject:
+        by_tag, by_verdict, all_tokens = Counter[str](), Counter[str](), 0
+        with self._database.read() as connection:
+            for policy_tag, verdict, records, tokens in Chain(connection, self._workspace.id).tally(ChainFilter()):
+                by_tag[policy_tag] += records
+                by_verdict[verdict] += records
+                all_tokens += tokens
+        return {"total": by_tag.total(), "tokens": all_tokens, "by_verdict": by_verdict, "by_policy_tag": by_tag}
+
+    def verify(self) -> JsonObject:
+        end, broken = ChainHead(), None
+        with self._database.snapshot() as connection:
+            try:
+                Chain(connection, self._workspace.id).check(end)
+            except BrokenChain as error:
+                broken = error
+        return {
+            "ok": broken is None,
+            "count": end.seq,
+            "first_broken_seq": broken and broken.seq,
+            "detail": str(broken or "The chain is whole."),
+            "last_anchor": None,
+        }
+
+    def health(self) -> JsonObject:
+        names = {"workspace": self._workspace.name, "org_id": org_id_of(self._workspace)}
+        return {"status": "ok", "version": __version__, **names, "evaluator": {"status": "configured", "kind": "rules"}}
+
+
+def shown(kept: StoredLink) -> JsonObject:
+    """The verdict is given on arrival, and by no model."""
+    created_at = to_datetime(kept.timestamp_us).isoformat(timespec="microseconds")
+    fields = {name: value for name, value in kept.link.items() if name != "org_id"}
+    return fields | {
+        "created_at": created_at,
+        "gemini_verdict": None,
+        "grading_status": "graded",
+        "graded_at": created_at,
+    }
+
+
+class PolicyService:
+    def __init__(self, context: ServiceContext, where: InWorkspace) -> None:
+        self._context = context
+        self._workspace = where.chosen(context)
+
+    def read(self) -> JsonObject:
+        with self._context.database.read() as connection:
+            return asdict(read_policy(connection, self._workspace.id))
+
+    def update(self, given: Mapping[str, object]) -> JsonObject:
+        changes = checked_changes(given, Policy)
+        with self._context.locked() as connection:
+            before = read_policy(connection, self._workspace.id)
+            write_policy(connection, self._workspace.id, after := replace(before, **changes))
+            changed = differences(asdict(before), asdict(after), "policy.")
+            self._context.audit(connection, "policy", "update", self._workspace.name, changes=changed)
+        return asdict(after)
+
+
+Description = Annotated[str, Field(max_length=2000, pattern=r"^[^\x00]*$")]
+
+
+class NewSystem(BaseModel, extra="forbid"):
+    name: Label
+    description: Description = ""
+
+
+class SystemChange(NewSystem):
+    name: Label = ""
+
+
+class SystemService:
+    def __init__(self, context: ServiceContext, where: InWorkspace) -> None:
+        self._context = context
+        self._workspace_id = where.chosen(context).id
+
+    def listing(self) -> list[JsonObject]:
+        with self._context.database.read() as connection:
+            return list(map(_view, systems_of(connection, self._workspace_id)))
+
+    def one(self, system_id: str) -> JsonObject:
+        with self._context.database.read() as connection:
+            return _view(self._find(connection, system_id))
+
+    def create(self, new: NewSystem) -> JsonObject:
+        system = System(str(uuid4()), self._workspace_id, new.name, new.description, now_us())
+        with self._context.locked() as connection:
+            return self._keep(connection, "create", {}, system)
+
+    def update(self, system_id: str, wanted: SystemChange) -> JsonObject:
+        with self._context.locked() as connection:
+            before = self._find(connection, system_id)
+            after = before._replace(**wanted.model_dump(exclude_unset=True))
+            return self._keep(connection, "update", _view(before), after)
+
+    def retire(self, system_id: str) -> JsonObject:
+        with self._context.locked() as connection:
+            before = self._find(connection, system_id)
+            after = before._replace(retired_us=before.retired_us or now_us())
+            return self._keep(connection, "retire", _view(before), after)
+
+    def _keep(self, connection: Connection, verb: Verb, before: JsonObject, system: System) -> JsonObject:
+        others = (each for each in systems_of(connection, self._workspace_id) if each.id != system.id)
+        if system.retired_us is None and any(each.name == system.name and not each.retired_us for each in others):
+            raise HttpError(409, "name_taken", "A live system has that name already.", param="name")
+        keep_system(connection, system)
+        self._context.audit(
+            connection, "system", verb, system.name, changes=differences(before, _view(system), "system.")
+        )
+        return _view(system)
+
+    def _find(self, connection: Connection, system_id: str) -> System:
+        for system in systems_of(connection, self._workspace_id):
+            if system.id == system_id:
+                return system
+        raise HttpError(404, "system_not_found", "This workspace has no system with that id.")
+
+
+def _view(system: System) -> JsonObject:
+    times = {"created_at": iso(system.created_us), "retired_at": iso(system.retired_us)}
+    return {"id": system.id, "name": system.name, "description": system.description, **times}

@@ -1,0 +1,156 @@
+"""What a page of another origin may do. Unless the config file names that origin, its browser lets it do nothing.
+
+Ties what happens during a request to its correlation id: the server's log lines, and the HTTP server span.
+
+The front door. Model routes go straight to the pipeline, MCP to its proxy, and the rest to FastAPI.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Collection
+from functools import cache, partial
+
+from starlette.types import ASGIApp
+
+from counterfoil.api import sdk
+from counterfoil.api.app import build_api
+from counterfoil.api.context import Backend
+from counterfoil.console.paths import is_page
+from counterfoil.core.clock import now_us
+from counterfoil.gateway.address import Networks
+from counterfoil.gateway.client import ClientConnection, Message, Receive, Send
+from counterfoil.gateway.endpoints import route_of
+from counterfoil.gateway.pipeline import Pipeline
+from counterfoil.gateway.visit import TRACE_HEADERS, RawHeaders, RequestInfo, Scope, read_request_info
+from counterfoil.mcp.proxy import McpProxy
+from counterfoil.records.privacy import LivePrivacyFilter, may_be_real
+from counterfoil.server.logs import serving
+from counterfoil.tracing.spans import Parent, RequestSummary, parent_from
+from counterfoil.tracing.tracer import Tracing
+
+_EXPOSED = ", ".join((*TRACE_HEADERS, "x-correlation-id", "x-request-id", "retry-after")).encode()
+
+
+def cors_headers(info: RequestInfo, allowed_origins: Collection[str]) -> RawHeaders:
+    """For a request that names its origin. Cookies are never allowed: a page has to hold a key."""
+    headers = [(b"access-control-expose-headers", _EXPOSED), (b"vary", b"origin")]
+    if (origin := info.headers["origin"]) in allowed_origins:
+        headers.append((b"access-control-allow-origin", origin.encode()))
+    return headers
+
+
+def preflight_headers(info: RequestInfo, allowed_origins: Collection[str]) -> RawHeaders | None:
+    """None unless this is a browser asking leave for an origin that has it."""
+    if info.method != "OPTIONS" or info.headers["origin"] not in allowed_origins:
+        return None
+    return [
+        (b"access-control-allow-methods", b"GET, POST, PUT, PATCH, DELETE"),
+        (b"access-control-allow-headers", info.headers.get("access-control-request-headers", "").encode()),
+        (b"access-control-max-age", b"600"),
+    ]
+
+
+logger = logging.getLogger("counterfoil.requests")
+
+_POLLED = ("/api/health", "/api/health/ready", "/api/health/live", "/metrics")
+
+
+class RequestObserver:
+    def __init__(self, privacy: LivePrivacyFilter, tracing: Tracing) -> None:
+        self._privacy = privacy
+        self._tracing = tracing
+        self._wants_endings = tracing.has_server_spans or logger.isEnabledFor(logging.INFO)
+
+    def watch(self, info: RequestInfo, send: Send, serve: Callable[[Send], Awaitable[None]]) -> Awaitable[None]:
+        # It ends with the request's task, and so also covers what uvicorn logs of an exception.
+        serving.set(partial(self._ids, info))
+        return self._to_the_end(info, send, serve) if self._wants_endings else serve(send)
+
+    async def _to_the_end(self, info: RequestInfo, send: Send, serve: Callable[[Send], Awaitable[None]]) -> None:
+        status, parent = 500, None
+        if self._tracing.has_server_spans and info.path not in _POLLED:
+            parent = parent_from(info.headers.get("traceparent", ""))
+            info.otel_trace_id = parent.trace_id if parent else None
+
+        def send_noted(message: Message) -> Awaitable[None]:
+            nonlocal status
+            status = message.get("status", status)
+            return send(message)
+
+        try:
+            await serve(send_noted)
+        finally:
+            self._note(info, status, parent)
+
+    def _note(self, info: RequestInfo, status: int, parent: Parent | None) -> None:
+        route, times = info.route or route_of(info.path), (info.timestamp_us, now_us())
+        served = RequestSummary(
+            info.request_id, self._correlation_id(info), info.method, route, status, info.client_ip, *times
+        )
+        if parent is not None:
+            self._tracing.request(served, parent)
+        level = logging.DEBUG if info.path in _POLLED else logging.INFO
+        if logger.isEnabledFor(level):
+            duration_ms = round((served.finished_us - served.started_us) / 1000, 1)
+            facts = {"method": info.method, "route": route, "status": status, "duration_ms": duration_ms}
+            logger.log(level, "Served", extra=facts | {"otel_trace_id": info.otel_trace_id})
+
+    def _ids(self, info: RequestInfo) -> dict[str, str]:
+        return {"correlation_id": self._correlation_id(info), "request_id": info.request_id}
+
+    def _correlation_id(self, info: RequestInfo) -> str:
+        given = info.labels.correlation_id
+        if given == info.request_id:
+            return given
+        return self._privacy.current.with_secrets(*filter(may_be_real, info.credentials())).text(given)
+
+
+class AsgiRouter:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        mcp: McpProxy,
+        backend: Backend,
+        trusted_proxies: Networks,
+        origins: Collection[str],
+        witness: RequestObserver,
+    ) -> None:
+        self._origins = origins
+        self._witness = witness
+        self._pipeline = pipeline
+        self._mcp = mcp
+        self._api = build_api(backend)
+        self._console = cache(partial(_console, backend))
+        self._trusted_proxies = trusted_proxies
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        info = read_request_info(scope, self._trusted_proxies)
+        await self._witness.watch(info, send, partial(self._serve, info, scope, receive))
+
+    async def _serve(self, info: RequestInfo, scope: Scope, receive: Receive, send: Send) -> None:
+        if "origin" in info.headers:
+            info.reply_headers += cors_headers(info, self._origins)
+            if leave := preflight_headers(info, self._origins):
+                return await ClientConnection(info, receive, send).reply(200, leave, b"")
+        if info.fault is not None:
+            return await ClientConnection(info, receive, send).refuse(info.fault)
+        if info.path.startswith("/v1/") and not info.path.startswith(sdk.PREFIXES):
+            return await self._pipeline.serve(ClientConnection(info, receive, send))
+        if info.path.startswith("/servers/"):
+            return await self._mcp.serve(ClientConnection(info, receive, send))
+
+        async def send_labelled(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], *info.reply_headers]
+            await send(message)
+
+        scope["state"] = {"info": info}
+        app = await asyncio.to_thread(self._console) if is_page(info.path) else self._api
+        return await app(scope, receive, send_labelled)
+
+
+def _console(backend: Backend) -> ASGIApp:
+    """Many a server is never looked at, so the pages are loaded when the first is asked for."""
+    from counterfoil.console.app import build_console
+
+    return build_console(backend)

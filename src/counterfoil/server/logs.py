@@ -1,0 +1,68 @@
+"""The server's own log, on standard error, as text or as one JSON object a line."""
+
+import json
+import logging
+import re
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+
+from counterfoil.core.clock import to_datetime
+from counterfoil.core.errors import stack_trace
+
+# Gives the ids of the request that this task or thread is serving.
+serving: ContextVar[Callable[[], Mapping[str, str]]] = ContextVar("serving", default=dict)
+
+# The pipeline leaves a broken stream unfinished on purpose, and answers WebSocket requests itself.
+_EXPECTED = ("ASGI callable returned without completing", "Unsupported upgrade request", "No supported WebSocket")
+_FIELDS = ("correlation_id", "job_id", "request_id", "otel_trace_id", "method", "route", "status", "duration_ms")
+_PLAIN = re.compile(r"[\w./:{}-]+", re.ASCII)
+
+
+def start_logging(log_format: str = "text", level: str | None = None) -> None:
+    """With no `level`: warnings, and the progress of runs."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Json() if log_format == "json" else _Text())
+    handler.addFilter(lambda record: not str(record.msg).startswith(_EXPECTED))
+    # Libraries never go below warnings: there they print queries and URLs, which hold content and secrets.
+    logging.basicConfig(level=logging.ERROR if level == "error" else logging.WARNING, handlers=[handler])
+    logging.getLogger("counterfoil").setLevel((level or "warning").upper())
+    logging.getLogger("counterfoil.runs").setLevel((level or "info").upper())
+    logging.captureWarnings(log_format == "json")
+
+
+class _Text(logging.Formatter):
+    """Only our own lines start at the margin, and no character acts on a terminal."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        first, *more = map(_printable, "\n".join(filter(None, (record.getMessage(), _stack(record)))).split("\n"))
+        fields = (f"{name}={_quoted(str(value))}" for name, value in _fields(record).items())
+        return "\n  | ".join([" ".join([self.formatTime(record), record.levelname, first, *fields]), *more])
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": f"{to_datetime(int(record.created * 1e6)):%Y-%m-%dT%H:%M:%S.%fZ}",
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+            **_fields(record),
+        }
+        return json.dumps(line | {"stack": stack} if (stack := _stack(record)) else line, default=str)
+
+
+def _fields(record: logging.LogRecord) -> dict[str, object]:
+    known = {**serving.get()(), **vars(record)}
+    return {name: known[name] for name in _FIELDS if known.get(name) is not None}
+
+
+def _stack(record: logging.LogRecord) -> str:
+    return stack_trace(record.exc_info[1]) if record.exc_info and record.exc_info[1] else ""
+
+
+def _quoted(value: str) -> str:
+    return value if _PLAIN.fullmatch(value) else _printable(json.dumps(value, ensure_ascii=False))
+
+
+def _printable(text: str) -> str:
+    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)

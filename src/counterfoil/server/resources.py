@@ -1,0 +1,131 @@
+"""On SQLite, one server at a time has the data folder and the database file.
+
+What a server and a worker both set up around the database.
+"""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from counterfoil.access.audit import AuditRecordFactory
+from counterfoil.access.cache import AccessCache
+from counterfoil.access.context import ServiceContext
+from counterfoil.access.install_secret import SAFE_LENGTH, InstallSecret
+from counterfoil.access.scope import OPERATOR
+from counterfoil.admin.tracing import server_secrets, start_tracing
+from counterfoil.config import Config
+from counterfoil.core.errors import ConfigError
+from counterfoil.evidence.checkpoints import CheckpointSigner, secret_of, signer_of
+from counterfoil.records.privacy import LivePrivacyFilter
+from counterfoil.runs.context import WorkerContext
+from counterfoil.runs.harbor.trial import Harbor
+from counterfoil.store.database import Database
+from counterfoil.store.jobs.artifacts import ArtifactStore
+from counterfoil.store.journal.files import try_lock
+from counterfoil.tracing.tracer import Tracing
+
+logger = logging.getLogger(__name__)
+
+
+_WAIT_SECONDS = 2  # for a server that is about to get its signal
+_PAUSE_SECONDS = 0.05
+_SERVING, _STOPPING = 0, 1  # sizes of the lock file, which can be set on a full disk too
+
+
+@contextmanager
+def claimed(folder: Path, sqlite_file: Path | None) -> Iterator[Callable[[], None]]:
+    """Waits for a server that is stopping, whose last calls have to count against the budgets.
+
+    Gives the function by which this one says that it is stopping.
+    """
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if sqlite_file is None:
+        yield lambda: None
+        return
+    with ExitStack() as stack:
+        stack.callback(os.close, folder_fd := os.open(folder, os.O_RDONLY))
+        stack.callback(os.close, lock_fd := _open_lock(sqlite_file))
+        _take(lock_fd, sqlite_file, is_stopping=lambda: os.fstat(lock_fd).st_size == _STOPPING)
+        os.ftruncate(lock_fd, _SERVING)
+        _take(folder_fd, folder, is_stopping=lambda: False)
+        yield partial(os.ftruncate, lock_fd, _STOPPING)
+
+
+def _open_lock(sqlite_file: Path) -> int:
+    """A file of its own: closing a descriptor of the database would drop SQLite's locks."""
+    try:
+        return os.open(f"{sqlite_file.resolve()}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+    except OSError as error:
+        raise ConfigError(f"{sqlite_file}: cannot be written: {error.strerror}") from None
+
+
+def _take(fd: int, place: Path, is_stopping: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + _WAIT_SECONDS
+    if not try_lock(fd):
+        logger.warning("Another server uses %s. Waiting for it to stop.", place)
+    while not try_lock(fd):
+        if time.monotonic() > deadline and not is_stopping():
+            raise ConfigError(
+                f"{place}: another server uses it. Stop that one, or give this one a data folder and a database of its"
+                " own. Several servers can share only a PostgreSQL database."
+            )
+        time.sleep(_PAUSE_SECONDS)
+
+
+@dataclass(frozen=True)
+class Resources:
+    context: ServiceContext
+    access_cache: AccessCache
+    privacy: LivePrivacyFilter
+    checkpoints: CheckpointSigner
+    secret: InstallSecret
+    tracing: Tracing
+
+    @classmethod
+    def open(
+        cls,
+        database: Database,
+        data_dir: Path,
+        config: Config,
+        env: Mapping[str, str],
+        await_records: Callable[[], None],
+    ) -> "Resources":
+        secret = secret_of(database, data_dir, env)
+        if len(secret.text) < SAFE_LENGTH:
+            logger.warning(
+                "%s has under %d characters. Whoever guesses it can sign the ledger.", secret.source, SAFE_LENGTH
+            )
+        access_cache = AccessCache(database)
+        privacy = LivePrivacyFilter(access_cache.logging, server_secrets(secret, config, env))
+        access_cache.watch(lambda: privacy.follow(access_cache.logging))
+        context = ServiceContext(
+            database, OPERATOR, AuditRecordFactory(privacy.current), access_cache.refresh, await_records, data_dir
+        )
+        checkpoints = CheckpointSigner(database, signer_of(context, secret))
+        return cls(
+            context, access_cache, privacy, checkpoints, secret, start_tracing(access_cache, secret, config, env)
+        )
+
+    def worker_context(self, config: Config, env: Mapping[str, str], gateway_url: Callable[[], str]) -> WorkerContext:
+        settings, context = config.runs.jobs, self.context
+        if settings.artifacts:
+            ArtifactStore(settings.artifacts, context.data_dir)  # so that a store's missing library shows now
+        places = (context.data_dir, config.file, context.database.location, settings.artifacts)
+        hidden = [Path(place) for place in places if place and "://" not in str(place)]
+        harbor = Harbor(config.runs.sandbox, env, hidden)
+        return WorkerContext(
+            settings,
+            context,
+            self.access_cache,
+            self.privacy,
+            self.secret,
+            self.checkpoints,
+            harbor,
+            self.tracing.trial,
+            gateway_url,
+        )

@@ -1,1 +1,0 @@
-"""Backing up, restoring and moving. Each is the same stream of parts, from a source into a target."""

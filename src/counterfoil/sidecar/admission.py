@@ -1,0 +1,161 @@
+"""What the run has spent. The snapshot on disk carries it over a restart, and between processes.
+
+The sidecar's admission. The call that crosses the cap is let through, so it must be the only one that can.
+"""
+
+import asyncio
+import errno
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from counterfoil.core import money
+from counterfoil.core.budget import Charge
+from counterfoil.core.errors import HttpError
+from counterfoil.core.usage import Usage
+from counterfoil.formats.sidecar import USAGE, SidecarFiles
+from counterfoil.gateway.admission import AllowAll
+from counterfoil.gateway.call import Call
+from counterfoil.pricing.cost import UNPRICED_HOLD, CostBound
+from counterfoil.wire.jsontext import JsonObject
+
+_COUNTS = ("requests", "prompt_tokens", "completion_tokens")
+
+
+class _Snapshot(Struct):
+    evaluation_run_id: str
+    total_cost_usd: Annotated[float, Meta(ge=0, le=1e12)]
+    requests: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    models: list[str] = []
+
+
+class SpendTracker:
+    """Whatever touches the snapshot raises `OSError`."""
+
+    def __init__(self, run_id: str, cap: int, files: SidecarFiles | None) -> None:
+        self._run_id = run_id
+        self._files = files
+        self.cap = cap
+        self.spent = 0
+        self._counts = dict.fromkeys(_COUNTS, 0)
+        self._models: set[str] = set()
+
+    def snapshot(self) -> JsonObject:
+        return {
+            "evaluation_run_id": self._run_id,
+            "total_cost_usd": _usd(self.spent),
+            "max_cost_usd": _usd(self.cap),
+            "budget_remaining_usd": _usd(self.cap - self.spent),
+            **self._counts,
+            "models": sorted(self._models),
+        }
+
+    def catch_up(self) -> None:
+        """With what other processes of the run have spent."""
+        if self._files:
+            with self._files.usage() as stored:
+                self._merge(self._files, stored)
+
+    def save(self) -> None:
+        self.book(0, Usage(), None)
+
+    def book(self, cost: int, usage: Usage, model: str | None) -> None:
+        """With no model, it counts no request."""
+        with ExitStack() as locked:
+            try:
+                if self._files:
+                    self._merge(self._files, locked.enter_context(self._files.usage()))
+            finally:
+                self._add(cost, usage, model)  # the cap holds even if the disk fails
+            if self._files:
+                self._files.replace_usage(self.snapshot())
+
+    def _add(self, cost: int, usage: Usage, model: str | None) -> None:
+        self.spent += cost
+        for name, count in zip(_COUNTS, (model is not None, usage.prompt_tokens, usage.completion_tokens), strict=True):
+            self._counts[name] += count or 0
+        self._models.update(filter(None, [model]))
+
+    def _merge(self, files: SidecarFiles, stored: bytes | None) -> None:
+        snapshot = _read(stored, files)
+        if stored and snapshot and snapshot.evaluation_run_id != self._run_id:
+            files.upload_usage(snapshot.evaluation_run_id, stored)
+            snapshot = _read(files.shelved_usage(self._run_id), files)
+        if snapshot:
+            if snapshot.total_cost_usd > _usd(self.spent):
+                self.spent = money.from_usd(Decimal(repr(snapshot.total_cost_usd)))
+            self._counts = {name: max(count, getattr(snapshot, name)) for name, count in self._counts.items()}
+            self._models.update(snapshot.models)
+
+
+def _read(stored: bytes | None, files: SidecarFiles) -> _Snapshot | None:
+    try:
+        return None if stored is None else msgspec.json.decode(stored.decode("utf-8-sig"), type=_Snapshot)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise OSError(errno.EILSEQ, "it is damaged, so the run's spend is unknown", str(files.folder / USAGE)) from None
+
+
+def _usd(amount: int) -> float:
+    return round(amount / money.PICO_PER_USD, 10)
+
+
+@dataclass
+class _Slot:
+    """The pipeline's hold. It is given back by `leave`, once the cost is in the tally."""
+
+    is_capped: bool
+    charge: Charge = field(default=Charge(0, ()))
+    amount: int = 0
+    output_limit: int | None = None
+
+    def overshoot(self, cost: int) -> int:
+        return 0
+
+    def book(self, cost: int | None) -> None:
+        """A sidecar's call has only one attempt."""
+
+    def settle(self, cost: int | None) -> None:
+        pass
+
+
+class SidecarAdmission(AllowAll):
+    def __init__(self, tally: SpendTracker, is_cap_chosen: bool) -> None:
+        self._tally = tally
+        self._pass = _Slot(is_capped=is_cap_chosen)
+        self._worst_cases: dict[Call, int] = {}
+        self._dearest: dict[str | None, int] = {}  # by model
+        self._someone_left = asyncio.Event()
+
+    def check_budget(self) -> None:
+        tally = self._tally
+        if tally.spent > tally.cap:
+            message = (
+                f"The run is over its budget: ${money.digits(tally.spent)} of ${money.digits(tally.cap)} is spent."
+            )
+            raise HttpError(429, "budget_exceeded", message, headers={"x-should-retry": "false"})
+
+    async def hold(self, call: Call, quote: Callable[[int], CostBound | None]) -> _Slot:
+        """Waits while the calls under way could take the run over its cap."""
+        self.check_budget()
+        while self._tally.spent + sum(self._worst_cases.values()) > self._tally.cap:
+            await self._someone_left.wait()
+            self.check_budget()
+        # The provider's own figure counts, and only an answer shows how that compares with the list price.
+        dearest = self._dearest.get(call.model)
+        listed = None if dearest is None else quote(money.MAX_AMOUNT)
+        self._worst_cases[call] = max(listed.amount if listed else UNPRICED_HOLD, dearest or 0)
+        return self._pass
+
+    def leave(self, call: Call, cost: int | None) -> None:
+        """`cost` is None for a call that was not answered."""
+        if self._worst_cases.pop(call, None) is not None and cost is not None:
+            self._dearest[call.model] = max(cost, self._dearest.get(call.model, 0))
+        self._someone_left.set()
+        self._someone_left = asyncio.Event()

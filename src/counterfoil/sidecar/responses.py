@@ -1,0 +1,83 @@
+"""What the sidecar makes of a provider's reply, and what the agent gets."""
+
+from counterfoil.core.errors import HttpError
+from counterfoil.gateway.call import Call
+from counterfoil.gateway.client import JSON, headers_of
+from counterfoil.gateway.visit import RawHeaders
+from counterfoil.records.privacy import PrivacyFilter
+from counterfoil.sidecar.inference import Inference
+from counterfoil.wire import jsontext, sse
+from counterfoil.wire.jsontext import BadJson, JsonObject, as_object, as_objects, as_text
+from counterfoil.wire.protocols import CHAT
+from counterfoil.wire.restream import stream_of
+
+Answer = tuple[int, RawHeaders, bytes]
+
+_MAX_RAW_TEXT = 4096
+
+
+def read_reply(call: Call, inference: Inference, privacy: PrivacyFilter) -> HttpError | None:
+    """Gives the error that the agent gets in its place, if any."""
+    record = call.ending
+    assert record is not None
+    inference.cost = call.meter.reported_cost or 0  # also of a reply that is of no use
+    if call.provider_status is None:
+        if record.outcome == "interrupted" or record.status_code == 504:
+            inference.cost = record.cost.amount  # an estimate: the provider has the call, and may finish it
+        retry = {"x-should-retry": "false"} if record.status_code == 429 else {}
+        status = 502 if record.status_code == 504 else record.status_code
+        return HttpError(status, record.metadata["error_code"], record.error_message or "", headers=retry)
+    inference.status = call.provider_status
+    try:
+        response = inference.response = jsontext.load_object(privacy.without_secrets(call.reply_body))
+    except BadJson:
+        inference.response = as_raw_text(privacy, call.reply_body)
+        return HttpError(
+            502, "provider_bad_reply", f"The provider's reply, of status {inference.status}, is no JSON object."
+        )
+    inference.error = _error_in(response) or (record.error_message if record.outcome != "success" else None)
+    if not _has_sound_usage(response):
+        return HttpError(502, "provider_bad_reply", "The usage in the provider's reply cannot be read.")
+    if call.meter.usage or call.meter.reported_cost is not None or not inference.error:
+        inference.usage = record.usage or inference.usage
+        inference.cost = record.cost.amount if call.meter.reported_cost is None else call.meter.reported_cost
+    if record.metadata.get("error_code"):
+        return HttpError(502, "provider_bad_reply", record.error_message or "")
+    inference.is_answered = inference.status < 400
+    return None
+
+
+def passed_on(call: Call, request: JsonObject) -> Answer:
+    status = call.provider_status or 200
+    headers = [header for header in call.reply_headers if header[0] != b"content-type"]
+    if status >= 400 or call.endpoint.protocol is not CHAT or request.get("stream") is not True:
+        return status, [*headers, JSON], call.reply_body
+    return (
+        status,
+        [*headers, sse.CONTENT_TYPE],
+        b"".join(stream_of(CHAT, jsontext.load_object(call.reply_body), request)),
+    )
+
+
+def as_raw_text(privacy: PrivacyFilter, body: bytes) -> JsonObject:
+    return {"raw_text": privacy.text(body[: 8 * _MAX_RAW_TEXT].decode(errors="replace"))[:_MAX_RAW_TEXT]}
+
+
+def refusal(error: HttpError) -> Answer:
+    return error.status, headers_of(error), jsontext.dumps({"detail": error.message})
+
+
+def _error_in(response: JsonObject) -> str | None:
+    """Also one that stands beside partial output."""
+    for holder in (response, *as_objects(response.get("choices"))):
+        if error := holder.get("error"):
+            return as_text(as_object(error).get("message")) or str(error)
+    return None
+
+
+def _has_sound_usage(response: JsonObject) -> bool:
+    if not isinstance(usage := response.get("usage"), dict):
+        return usage is None
+    cost = usage.get("cost")
+    amounts = usage.get("prompt_tokens"), usage.get("completion_tokens"), None if isinstance(cost, dict) else cost
+    return all(amount is None or (type(amount) in (int, float) and amount >= 0) for amount in amounts)

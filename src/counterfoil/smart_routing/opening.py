@@ -1,0 +1,107 @@
+"""How a conversation began, in any of the three protocols. Every later turn repeats that part."""
+
+import re
+from collections.abc import Iterator
+from hashlib import sha256
+from itertools import islice
+from typing import NamedTuple
+
+import msgspec
+
+from counterfoil.wire.jsontext import as_object, as_text
+from counterfoil.wire.request import ModelRequest, read_value
+from counterfoil.wire.transcript import Turn, request_turns
+
+_MAX_MESSAGES = 32
+_MAX_PARTS = 64  # of one message
+_INSTRUCTORS = ("system", "developer")
+# What agents put into the user's turn by themselves.
+_SCAFFOLDING = ("<system-reminder>", "<environment_context>", "<user_instructions>", "# AGENTS.md instructions")
+_ATTACHMENT = re.compile(r"\([a-z ]{0,20}(image|audio|file|document)[a-z ]{0,20}\)")  # as a transcript names one
+
+_split = msgspec.json.Decoder(list[msgspec.Raw]).decode
+
+
+class PromptFeatures(NamedTuple):
+    asked: tuple[str, ...] = ()  # the user's messages, up to the first reply
+    attachments: int = 0
+    tools: int = 0
+    effort: str = ""  # of reasoning, as the request names it
+    wants_schema: bool = False
+    digest: bytes = b""  # of all the text before the first reply
+    reply_digest: bytes | None = None  # None on a first turn
+
+
+def read_opening(request: ModelRequest) -> PromptFeatures:
+    """Messages after the first reply are stepped over, and never decoded."""
+    digest, reply_digest, attachments = sha256(), None, 0
+    asked: list[str] = []
+    for name in ("system", "instructions"):
+        digest.update(_text_of(_turns(request.get(name))))
+    has_begun = False
+    for message, is_last in _messages(request):
+        turns = [turn for turn in _turns(message) if turn.speaker != "reasoning"]  # clients drop that later
+        if all(turn.speaker in _INSTRUCTORS for turn in turns):
+            digest.update(_text_of(turns))
+        elif all(turn.speaker == "user" for turn in turns):
+            digest.update(_text_of(turns))
+            texts = [turn.text for turn in turns if not _ATTACHMENT.fullmatch(turn.text)]
+            has_begun, attachments = True, attachments + len(turns) - len(texts)
+            asked.append("\n".join(text for text in texts if not text[:100].lstrip().startswith(_SCAFFOLDING)))
+        elif has_begun and not is_last:  # or else it is a greeting, or the start of the answer that is wanted
+            reply_digest = sha256(_text_of(turns)).digest()
+            break
+    return PromptFeatures(
+        tuple(filter(None, asked)),
+        attachments,
+        len(_elements(request, "tools")),
+        _effort(request),
+        _wants_schema(request),
+        digest.digest(),
+        reply_digest,
+    )
+
+
+def shortened(text: str, most: int) -> str:
+    """A question stands before or after what it is about, so the middle goes."""
+    gap = " [...] "
+    if len(text) <= most:
+        return text
+    kept = max(most - len(gap), 2) // 2
+    return text[:kept] + gap + text[-kept:]
+
+
+def _messages(request: ModelRequest) -> Iterator[tuple[object, bool]]:
+    messages = _elements(request, "messages" if "messages" in request.members else "input")
+    for place, message in enumerate(messages[:_MAX_MESSAGES], 1):
+        yield read_value(message) if isinstance(message, msgspec.Raw) else message, place == len(messages)
+
+
+def _elements(request: ModelRequest, name: str) -> list[object]:
+    if name not in request.members:
+        return []
+    try:
+        return list(_split(request.members[name]))
+    except (msgspec.DecodeError, RecursionError):  # no list, or one that only a lenient reader takes
+        value = request.get(name)
+        return value if isinstance(value, list) else [value] if value else []
+
+
+def _turns(content: object) -> list[Turn]:
+    return list(islice(request_turns({"messages": content}), _MAX_PARTS))
+
+
+def _text_of(turns: list[Turn]) -> bytes:
+    """Without cache markers, which move from turn to turn."""
+    return "".join(f"{turn.call_id or turn.text}\0" for turn in turns).encode(errors="replace")
+
+
+def _effort(request: ModelRequest) -> str:
+    named = [as_object(request.get(name)).get("effort") for name in ("reasoning", "output_config")]
+    thinks = as_object(request.get("thinking")).get("type") in ("enabled", "adaptive")
+    return next(filter(None, map(as_text, [request.get("reasoning_effort"), *named])), "medium" if thinks else "")
+
+
+def _wants_schema(request: ModelRequest) -> bool:
+    formats = [as_object(request.get(name)).get("format") for name in ("text", "output_config")]
+    return any(as_object(each).get("type") == "json_schema" for each in (request.get("response_format"), *formats))

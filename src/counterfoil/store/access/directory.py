@@ -1,0 +1,157 @@
+"""Workspaces, members, keys and logins. Of a secret, only the hash is kept."""
+
+from dataclasses import dataclass
+from typing import ClassVar, TypeVar
+
+from sqlalchemy import ColumnElement, Connection, Table, delete, insert, select, update
+
+from counterfoil.core.budget import AccountId, Budget, Mode, Period
+from counterfoil.core.clock import now_us
+from counterfoil.records.record import MemberRole
+from counterfoil.store.jobs.trial_keys import Lease, read_leases
+from counterfoil.store.schema import api_keys, logins, members, stopped_runs, workspaces
+
+
+@dataclass(frozen=True)
+class BudgetOwner:
+    """Whatever can have a budget."""
+
+    kind: ClassVar[str]
+    table: ClassVar[Table]
+
+    id: int
+    name: str
+    created_us: int
+    budget: int | None
+    budget_period: Period
+    budget_reset_day: int
+    budget_mode: Mode
+    budget_reset_us: int
+
+    @property
+    def account(self) -> AccountId:
+        return AccountId(f"{self.kind}:{self.id}", self.budget_reset_us)
+
+    @property
+    def cap(self) -> Budget:
+        return Budget(self.budget, self.budget_period, self.budget_reset_day, self.budget_mode)
+
+
+@dataclass(frozen=True)
+class Workspace(BudgetOwner):
+    kind = "workspace"
+    table = workspaces
+
+    run_quota: int | None  # jobs at once
+
+
+@dataclass(frozen=True)
+class Member(BudgetOwner):
+    kind = "member"
+    table = members
+
+    workspace_id: int
+    role: MemberRole
+    is_active: bool
+    password_hash: str | None
+
+
+@dataclass(frozen=True)
+class Key(BudgetOwner):
+    kind = "key"
+    table = api_keys
+
+    member_id: int
+    key_hash: str
+    key_hint: str
+    is_admin: bool
+    is_active: bool
+    is_managed: bool  # an admin has set its limits, so its member may not
+    tags: list[str]
+    allowed_models: list[str] | None
+    allowed_mcp_servers: list[str] | None
+    rate_limit_rpm: int | None
+    run_budget: int | None
+    expires_us: int | None
+    revoked_us: int | None
+
+
+@dataclass(frozen=True)
+class Login:
+    token_hash: str
+    member_id: int
+    expires_us: int
+
+
+@dataclass(frozen=True)
+class AccessSnapshot:
+    """Everything that decides who may call. Revoked keys are left out."""
+
+    keys: dict[int, Key]
+    logins: list[Login]
+    members: dict[int, Member]
+    workspaces: dict[int, Workspace]
+    stopped_runs: dict[str, int]
+    leases: list[Lease]
+
+
+AnyHolder = TypeVar("AnyHolder", bound=BudgetOwner)
+
+
+def read_directory(connection: Connection) -> AccessSnapshot:
+    # Each table is read before those that it refers to, which never lose a row.
+    return AccessSnapshot(
+        _read(connection, Key, api_keys.c.revoked_us.is_(None)),
+        [Login(*row) for row in connection.execute(select(logins))],
+        _read(connection, Member),
+        _read(connection, Workspace),
+        {run.run_id: run.stopped_us for run in connection.execute(select(stopped_runs))},
+        read_leases(connection),
+    )
+
+
+def read_quotas(connection: Connection, default: int) -> dict[int, int]:
+    """How many jobs each workspace may run at once."""
+    return {
+        each.id: default if each.run_quota is None else each.run_quota for each in _read(connection, Workspace).values()
+    }
+
+
+def has_had_keys(connection: Connection) -> bool:
+    return connection.scalar(select(api_keys.c.id).limit(1)) is not None
+
+
+def add(connection: Connection, kind: type[AnyHolder], **values: object) -> AnyHolder:
+    addition = insert(kind.table).values(created_us=now_us(), **values)
+    return kind(**connection.execute(addition.returning(kind.table)).mappings().one())
+
+
+def change(connection: Connection, holder: AnyHolder, **values: object) -> AnyHolder:
+    statement = update(holder.table).where(holder.table.c.id == holder.id).values({"name": holder.name} | values)
+    return type(holder)(**connection.execute(statement.returning(holder.table)).mappings().one())
+
+
+def add_login(connection: Connection, login: Login) -> None:
+    connection.execute(delete(logins).where(logins.c.expires_us < now_us()))
+    connection.execute(insert(logins).values(vars(login)))
+
+
+def end_login(connection: Connection, token_hash: str) -> None:
+    connection.execute(delete(logins).where(logins.c.token_hash == token_hash))
+
+
+def end_logins_of(connection: Connection, member: Member) -> None:
+    connection.execute(delete(logins).where(logins.c.member_id == member.id))
+
+
+def stop_run(connection: Connection, run_id: str) -> None:
+    connection.execute(insert(stopped_runs).values(run_id=run_id, stopped_us=now_us()))
+
+
+def resume_run(connection: Connection, run_id: str) -> None:
+    connection.execute(delete(stopped_runs).where(stopped_runs.c.run_id == run_id))
+
+
+def _read(connection: Connection, kind: type[AnyHolder], *conditions: ColumnElement[bool]) -> dict[int, AnyHolder]:
+    query = select(kind.table).where(*conditions).order_by(kind.table.c.id)
+    return {row["id"]: kind(**row) for row in connection.execute(query).mappings()}

@@ -1,0 +1,154 @@
+"""The servers that share a PostgreSQL database. A node is named as its journal is.
+
+What each node has set aside of a cap, beyond the spend that is on record. A node is named as its journal is.
+
+Calls that nodes have been allowed under a rate limit, in lots.
+"""
+
+import socket
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from sqlalchemy import Connection, delete, func, insert, select, update
+
+from counterfoil.core.budget import AccountId
+from counterfoil.core.clock import now_us
+from counterfoil.core.errors import StoreUnavailable
+from counterfoil.core.money import MAX_AMOUNT
+from counterfoil.store.database import Database, advance
+from counterfoil.store.rows import insert_rows
+from counterfoil.store.schema import nodes, permits, shares
+
+_SILENT_US = 5_000_000
+_POLL_SECONDS = 0.05
+_CATCH_UP_SECONDS = 30
+
+
+class Node(NamedTuple):
+    id: str
+    host: str
+    pid: int
+    url: str
+    local_url: str
+    seen_us: int
+    catch_ups: int  # counts each time that it has written every call which ended before it last said so
+
+    @property
+    def is_alive(self) -> bool:
+        return self.seen_us > now_us() - _SILENT_US
+
+
+def read_nodes(connection: Connection) -> list[Node]:
+    return [Node(*row) for row in connection.execute(select(nodes).order_by(nodes.c.id))]
+
+
+def state_node(connection: Connection, node: Node) -> None:
+    news = update(nodes).where(nodes.c.id == node.id).values(seen_us=node.seen_us, catch_ups=node.catch_ups)
+    if not connection.execute(news).rowcount:
+        connection.execute(insert(nodes).values(node._asdict()))
+
+
+def forget_node(connection: Connection, node_id: str) -> None:
+    """With its claims."""
+    lock_shares(connection)  # its last statement of them may still be committing
+    state_shares(connection, node_id, [])
+    connection.execute(delete(nodes).where(nodes.c.id == node_id))
+
+
+def await_nodes(database: Database, but: str | None = None) -> None:
+    """Returns once the living have written every call that has ended. The next catch-up may have begun too early."""
+
+    def catch_ups() -> dict[str, int]:
+        with database.read() as connection:
+            return {node.id: node.catch_ups for node in read_nodes(connection) if node.is_alive and node.id != but}
+
+    deadline = time.monotonic() + _CATCH_UP_SECONDS
+    first = latest = catch_ups()
+    while any(latest[node] < first[node] + 2 for node in first.keys() & latest.keys()):
+        if time.monotonic() > deadline:
+            raise StoreUnavailable("records are still waiting in another node's journal")
+        time.sleep(_POLL_SECONDS)
+        latest = catch_ups()
+
+
+class AllocationRow(NamedTuple):
+    account: AccountId
+    day: int
+    amount: int
+    is_waiting: bool  # a call on that node needs more
+
+
+class NodeAllocation(NamedTuple):
+    node: str
+    host: str
+    stated_us: int
+    claim: AllocationRow
+
+
+def lock_shares(connection: Connection) -> None:
+    advance(connection, "shares", by=0)
+
+
+def read_shares(connection: Connection) -> list[NodeAllocation]:
+    return [
+        NodeAllocation(node, host, stated_us, AllocationRow(AccountId(account, reset_us), day, amount, is_waiting))
+        for node, account, reset_us, day, amount, is_waiting, host, stated_us in connection.execute(select(shares))
+    ]
+
+
+def state_shares(connection: Connection, node: str, claims: Iterable[AllocationRow]) -> None:
+    """In place of all that the node had."""
+    connection.execute(delete(shares).where(shares.c.node == node))
+    ending = socket.gethostname(), now_us()
+    rows = [
+        (node, *account, day, min(amount, MAX_AMOUNT), is_waiting, *ending)
+        for account, day, amount, is_waiting in claims
+        if amount or is_waiting
+    ]
+    insert_rows(connection, shares, rows)
+
+
+LOT_SECONDS = 1  # within which a lot must be used
+_MINUTE_US = 60_000_000
+_LOTS_OF_THE_REST = 8
+
+
+class PermitBatch(NamedTuple):
+    id: int
+    calls: int
+    wait_seconds: float = 0  # until there are permits again, if it has none
+
+
+def take_permits(database: Database, rate: str, per_minute: int, wanted: int, unused: PermitBatch) -> PermitBatch:
+    """Lots shrink as the limit nears, so that no node sits on the last permits."""
+    with database.write() as connection:
+        lot_id, now = advance(connection, "permits"), now_us()
+        _give_back(connection, rate, unused)
+        connection.execute(delete(permits).where(permits.c.expires_us <= now))
+        taken = connection.scalar(select(func.sum(permits.c.calls)).where(permits.c.rate == rate))
+        if (free := per_minute - int(taken or 0)) <= 0:
+            return PermitBatch(lot_id, 0, (_next_permit_us(connection, rate, free) - now) / 1e6)
+        calls = max(min(wanted, free // _LOTS_OF_THE_REST), 1)
+        expires_us = now + _MINUTE_US + (calls > 1) * LOT_SECONDS * 1_000_000
+        connection.execute(insert(permits).values(rate=rate, id=lot_id, calls=calls, expires_us=expires_us))
+    return PermitBatch(lot_id, calls)
+
+
+def give_back_permits(database: Database, rate: str, unused: PermitBatch) -> None:
+    with database.write() as connection:
+        _give_back(connection, rate, unused)
+
+
+def _give_back(connection: Connection, rate: str, unused: PermitBatch) -> None:
+    if unused.calls:
+        lot = update(permits).where(permits.c.rate == rate, permits.c.id == unused.id)
+        connection.execute(lot.values(calls=permits.c.calls - unused.calls))
+
+
+def _next_permit_us(connection: Connection, rate: str, free: int) -> int:
+    lots = select(permits.c.calls, permits.c.expires_us).where(permits.c.rate == rate).order_by(permits.c.expires_us)
+    for calls, expires_us in connection.execute(lots).all():
+        if (free := free + calls) > 0:
+            return int(expires_us)
+    return now_us()  # another node has just given some back

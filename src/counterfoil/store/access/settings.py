@@ -1,0 +1,104 @@
+"""Settings in two layers: what the API has set, under what the config file pins.
+
+Each member's own Langfuse, kept among the settings.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import msgspec
+from sqlalchemy import Connection, bindparam, delete, insert, select
+
+from counterfoil.config import LoggingSettings
+from counterfoil.config.runtime import LIVE_SECTIONS, RUNTIME_SECTIONS, RuntimeSettings
+from counterfoil.records.sdk_policy import Policy
+from counterfoil.store.schema import settings
+
+Source = Literal["api", "file"]
+
+_LAYERS = select(settings.c.source, settings.c.chosen).where(settings.c.section == bindparam("section"))
+
+
+@dataclass(frozen=True)
+class SettingsLayers:
+    api: Mapping[str, Any]
+    file: Mapping[str, Any]
+
+    @property
+    def merged(self) -> dict[str, Any]:
+        return {**self.api, **self.file}
+
+
+def read_layers(connection: Connection, section: str) -> SettingsLayers:
+    found = dict(connection.execute(_LAYERS, {"section": section}).all())
+    return SettingsLayers(found.get("api", {}), found.get("file", {}))
+
+
+def write_layer(connection: Connection, section: str, source: Source, chosen: Mapping[str, object]) -> None:
+    connection.execute(delete(settings).where(settings.c.section == section, settings.c.source == source))
+    connection.execute(insert(settings).values(section=section, source=source, chosen=chosen))
+
+
+def pin(connection: Connection, from_file: Mapping[str, Mapping[str, object]]) -> None:
+    """Kept in the database, so that commands go by the same settings as the server."""
+    for section in LIVE_SECTIONS:
+        write_layer(connection, section, "file", from_file.get(section, {}))
+
+
+def read_logging(connection: Connection) -> LoggingSettings:
+    return msgspec.convert(read_layers(connection, "logging").merged, LoggingSettings)
+
+
+def read_runtime_settings(connection: Connection) -> RuntimeSettings:
+    return RuntimeSettings.of({section: read_layers(connection, section).merged for section in RUNTIME_SECTIONS})
+
+
+def read_policy(connection: Connection, workspace_id: int) -> Policy:
+    return msgspec.convert(read_layers(connection, f"policy:{workspace_id}").api, Policy)
+
+
+def write_policy(connection: Connection, workspace_id: int, policy: Policy) -> None:
+    write_layer(connection, f"policy:{workspace_id}", "api", msgspec.structs.asdict(policy))
+
+
+def read_link_nonce(connection: Connection) -> str | None:
+    return read_layers(connection, "first_link").file.get("nonce")
+
+
+def write_link_nonce(connection: Connection, nonce: str | None) -> None:
+    write_layer(connection, "first_link", "file", {"nonce": nonce})
+
+
+def read_gateway_url(connection: Connection) -> str | None:
+    """Where the server last listened, for a worker on the same machine."""
+    return read_layers(connection, "gateway").file.get("url")
+
+
+def write_gateway_url(connection: Connection, url: str) -> None:
+    write_layer(connection, "gateway", "file", {"url": url})
+
+
+_PREFIX = "tracing:"
+
+
+class MemberTracing(msgspec.Struct, frozen=True):
+    host: str
+    public_key: str
+    sealed_secret_key: bytes
+    enabled: bool
+
+
+def read_tracing(connection: Connection) -> dict[int, MemberTracing]:
+    """By member id."""
+    rows = connection.execute(
+        select(settings.c.section, settings.c.chosen).where(settings.c.section.startswith(_PREFIX))
+    )
+    return {int(section.removeprefix(_PREFIX)): msgspec.convert(chosen, MemberTracing) for section, chosen in rows}
+
+
+def write_tracing(connection: Connection, member_id: int, chosen: MemberTracing | None) -> None:
+    if chosen is None:
+        connection.execute(delete(settings).where(settings.c.section == f"{_PREFIX}{member_id}"))
+    else:
+        write_layer(connection, f"{_PREFIX}{member_id}", "api", msgspec.to_builtins(chosen))

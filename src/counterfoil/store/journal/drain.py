@@ -1,0 +1,156 @@
+"""Moves journal files into the database. Doing so twice does no harm."""
+
+import logging
+import os
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from counterfoil.core.files import written_whole
+from counterfoil.core.ids import new_ulid
+from counterfoil.records.record import Record
+from counterfoil.store.access.nodes import await_nodes, forget_node
+from counterfoil.store.database import Database, DataError
+from counterfoil.store.journal import files
+from counterfoil.store.journal.files import CorruptSegment, FrameType, segments_in, try_lock
+from counterfoil.store.logs.append import append
+
+logger = logging.getLogger(__name__)
+
+SET_ASIDE = "set-aside"
+_LIVE_WRITER_SECONDS = 1
+_BATCH_RECORDS = 500
+_BATCH_BYTES = 8 << 20
+
+
+class JournalDrainer:
+    def __init__(self, database: Database, root: Path) -> None:
+        self._database = database
+        self._root = root
+        self._aside = root / SET_ASIDE
+
+    def segment(self, path: Path) -> None:
+        """Writes the calls that ended in a segment of the live journal."""
+        self._retire(path, self._write_from(path, FrameType.END))
+
+    def dead_journals(self) -> None:
+        """Writes what processes that are gone left behind. Calls that they never ended come back as interrupted."""
+        for folder in sorted(self._root.glob("[0-9]*")):
+            try:
+                fd = os.open(folder, os.O_RDONLY)
+            except FileNotFoundError:
+                continue  # another process has just finished with it
+            try:
+                if _is_abandoned(fd):
+                    self._recover(folder)
+            finally:
+                os.close(fd)
+
+    def all_that_ended(self) -> None:
+        """For a command beside the server, which may be running or may have crashed."""
+        self.dead_journals()
+        if self._database.is_shared:
+            await_nodes(self._database)
+        elif any(self._root.glob("[0-9]*")):
+            time.sleep(_LIVE_WRITER_SECONDS)
+
+    def set_aside_again(self) -> None:
+        """Offers the database once more what it refused. Of nodes that start together, one does."""
+        if not self._aside.exists():
+            return
+        fd = os.open(self._aside, os.O_RDONLY)
+        try:
+            for path in segments_in(self._aside) if try_lock(fd) else []:
+                if self._write_from(path, FrameType.END) is None:
+                    path.unlink()
+        finally:
+            os.close(fd)
+
+    def release(self, folder: Path) -> None:
+        """All that this journal's node spent is on record, so it needs no share of any cap."""
+        if self._database.is_shared:
+            with self._database.write() as connection:
+                forget_node(connection, folder.name)
+
+    def write(self, records: Sequence[Record]) -> None:
+        try:
+            with self._database.write() as connection:
+                append(connection, records)
+        except (DataError, OverflowError) as refusal:
+            if len(records) == 1:
+                self._set_aside(records[0], refusal)
+            else:
+                self.write(records[: len(records) // 2])
+                self.write(records[len(records) // 2 :])
+
+    def _recover(self, folder: Path) -> None:
+        paths = segments_in(folder)
+        # Every end goes in before any start, so a start is only written for a call that has no end.
+        problems = [self._write_from(path, FrameType.END) for path in paths]
+        self._write_latest_attempts(paths)
+        for path in paths:
+            self._write_from(path, FrameType.START)
+        self.release(folder)
+        for path, problem in zip(paths, problems, strict=True):
+            self._retire(path, problem)
+        folder.rmdir()
+
+    def _write_latest_attempts(self, paths: list[Path]) -> None:
+        """A call has a start for each attempt, and only the last holds what the others cost."""
+        latest = {}
+        for path in paths:
+            with suppress(CorruptSegment):  # which reading its ends has reported
+                for record in files.read_records(path, FrameType.START):
+                    if len(record.attempts) > 1:
+                        latest[record.request_id] = record
+        for batch in _batches(iter(latest.values())):
+            self.write(batch)
+
+    def _write_from(self, path: Path, kind: FrameType) -> CorruptSegment | None:
+        problems: list[CorruptSegment] = []
+
+        def readable() -> Iterator[Record]:
+            try:
+                yield from files.read_records(path, kind)
+            except CorruptSegment as problem:
+                problems.append(problem)
+
+        for batch in _batches(readable()):
+            self.write(batch)
+        return problems[0] if problems else None
+
+    def _retire(self, path: Path, problem: CorruptSegment | None) -> None:
+        if problem is None:
+            path.unlink()
+            return
+        self._aside.mkdir(mode=0o700, exist_ok=True)
+        kept = path.rename(self._aside / f"{path.parent.name}-{path.stem}.damaged")
+        logger.error("Part of a journal file could not be read: %s. It is kept as %s.", problem, kept)
+
+    def _set_aside(self, record: Record, refusal: Exception) -> None:
+        self._aside.mkdir(mode=0o700, exist_ok=True)
+        path = self._aside / f"{new_ulid()}{files.SUFFIX}"
+        with written_whole(path) as file:
+            file.write(files.HEADER + files.frame(FrameType.END, record))
+        logger.error(
+            "The database refused the record of %s: %s. It is kept as %s, and offered again at each start.",
+            *(record.request_id, refusal, path),
+        )
+
+
+def _is_abandoned(folder_fd: int) -> bool:
+    return try_lock(folder_fd) and os.fstat(folder_fd).st_nlink > 0
+
+
+def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
+    batch: list[Record] = []
+    size = 0
+    for record in records:
+        batch.append(record)
+        size += sum(piece.size for piece in record.bodies.pieces) if record.bodies else 0
+        if len(batch) == _BATCH_RECORDS or size > _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

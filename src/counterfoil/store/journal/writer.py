@@ -1,0 +1,140 @@
+"""The threads behind the journal: one drains it into the database, and one syncs it to the disk."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from counterfoil.core.errors import StoreUnavailable
+from counterfoil.store.database import Database
+from counterfoil.store.journal.drain import JournalDrainer
+from counterfoil.store.journal.files import Journal
+
+logger = logging.getLogger(__name__)
+
+_DRAIN_SECONDS = 0.25
+_SYNC_SECONDS = 1.0
+_IDLE_SECONDS = 0.6
+_FAILURES_TO_OPEN = 5
+_OPEN_SECONDS = 5.0
+_LAST_DRAIN_SECONDS = 5.0
+_CATCH_UP_SECONDS = 30.0
+
+
+class Writer:
+    """A failed drain is tried again after a pause that doubles. Five in a row open the breaker.
+
+    While it is open, the database is tried only every few seconds. Calls go on, and their records wait in the journal.
+    """
+
+    def __init__(self, journal: Journal, database: Database) -> None:
+        self._journal = journal
+        self._drain = JournalDrainer(database, journal.root)
+        self._database = database
+        self._failures = 0
+        self._can_seal = True
+        self._wrote_at: float | None = 0.0  # None once the files have been shrunk since
+        self.written_until = time.monotonic()  # every call that ended before this is in the database
+        self._stopping = threading.Event()
+        # The drainer can hang on the database, and must hold up neither a sync nor the exit.
+        self._drainer = threading.Thread(target=self._keep_draining, name="drain", daemon=True)
+        self._syncer = threading.Thread(target=self._keep_syncing, name="sync", daemon=True)
+
+    @property
+    def breaker_is_open(self) -> bool:
+        return self._failures >= _FAILURES_TO_OPEN
+
+    def start(self) -> None:
+        """Returns once all that earlier processes left is in the database."""
+        self._drain.set_aside_again()
+        self._drain.dead_journals()
+        self._drainer.start()
+        self._syncer.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._syncer.join()
+        self._drainer.join(_LAST_DRAIN_SECONDS)
+        if self._drainer.is_alive() or self._failures:
+            logger.warning("Some records are still in %s. The next start writes them.", self._journal.folder)
+            self._journal.sync()
+        else:
+            self._journal.close()
+
+    def catch_up(self) -> None:
+        """Returns once every call that has ended is in the database."""
+        asked = time.monotonic()
+        while self.written_until < asked:
+            if time.monotonic() - asked > _CATCH_UP_SECONDS:
+                raise StoreUnavailable("records are still waiting in the journal")
+            time.sleep(_DRAIN_SECONDS / 10)
+
+    def _keep_draining(self) -> None:
+        while not self._stopping.wait(self._pause()):
+            self._try(self._drain_once)
+        self._try(self._drain_for_good)
+
+    def _pause(self) -> float:
+        return _OPEN_SECONDS if self.breaker_is_open else _DRAIN_SECONDS * 2.0 ** max(self._failures - 1, 0)
+
+    def _try(self, drain: Callable[[], None]) -> None:
+        try:
+            drain()
+        except (StoreUnavailable, OSError) as error:
+            self._note_failure(str(error))
+        except Exception as bug:  # noqa: BLE001 - if this thread ended, so would all recording
+            self._note_failure(f"The writer failed with {type(bug).__name__}")
+        else:
+            if self._failures:
+                logger.warning("The database takes records again.")
+            self._failures = 0
+
+    def _drain_once(self) -> None:
+        journal, began = self._journal, time.monotonic()
+        if stranded := journal.stranded():
+            self._drain.write(stranded)
+            journal.rescued(stranded)
+        # A backlog goes first, so that an outage makes one long segment and not thousands.
+        for path in journal.sealed():
+            self._drain.segment(path)
+        is_sealed = self._seal()
+        for path in journal.sealed():
+            self._drain.segment(path)
+            self._wrote_at = began
+        if is_sealed and not journal.stranded():
+            self.written_until = began
+        if self._database.is_shared:
+            self._drain.dead_journals()  # of nodes that shared this folder
+        is_idle = self._wrote_at is not None and began - self._wrote_at > _IDLE_SECONDS
+        if is_idle and self._database.shrink():
+            self._wrote_at = None
+
+    def _seal(self) -> bool:
+        """A full disk is no fault of the database, and must not open its breaker."""
+        try:
+            self._journal.seal()
+            self._can_seal = True
+        except OSError as error:
+            if self._can_seal:
+                logger.warning("The journal cannot start a file: %s. Records wait in the last one.", error.strerror)
+            self._can_seal = False
+        return self._can_seal
+
+    def _drain_for_good(self) -> None:
+        self._drain_once()
+        if self._journal.is_empty():
+            self._drain.release(self._journal.folder)
+
+    def _note_failure(self, reason: str) -> None:
+        self._failures += 1
+        if self._failures == 1:
+            logger.warning("%s. Records wait in the journal.", reason)
+        elif self._failures == _FAILURES_TO_OPEN:
+            logger.error("%s. The breaker is open: it is now tried every %g s.", reason, _OPEN_SECONDS)
+
+    def _keep_syncing(self) -> None:
+        while not self._stopping.wait(_SYNC_SECONDS):
+            try:
+                self._journal.sync()
+            except OSError as error:
+                logger.error("The journal cannot be synced to the disk: %s", error.strerror)

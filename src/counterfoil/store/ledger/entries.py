@@ -1,0 +1,142 @@
+"""Stored rows as the three JSON texts that a leaf commits to.
+
+Old leaves must go on matching, so a column is never renamed, moved or given another type. A new one may be null.
+
+Reads the ledger's entries, with whatever is left of their parts.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from operator import itemgetter
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from sqlalchemy import Connection, Table, Text, select
+
+from counterfoil.ledger.leaf import Entry, Leaf, digest_of
+from counterfoil.ledger.purges import DeclaredPurge, Purges
+from counterfoil.store.codec import CorruptValue
+from counterfoil.store.logs.details import DetailsCodec
+from counterfoil.store.logs.filters import Condition, LogFilter
+from counterfoil.store.rows import in_lots
+from counterfoil.store.schema import blobs, bodies, ledger_leaves, ledger_purges, request_logs, usage_records
+
+DETAILS = request_logs.c.keys().index("details")
+SEQUENCE = request_logs.c.keys().index("sequence_number")
+CHAIN = slice(SEQUENCE, SEQUENCE + 3)  # with the two hashes
+
+_encode = msgspec.json.Encoder().encode
+
+
+def _shape(table: Table) -> type[Any]:
+    return msgspec.defstruct(
+        table.name, [(str(column.name), Any, None) for column in table.c], omit_defaults=True, gc=False
+    )
+
+
+_Usage, _Row = _shape(usage_records), _shape(request_logs)
+
+
+class _Content(msgspec.Struct, omit_defaults=True):
+    salt: bytes | None = None
+    request: bytes | None = None
+    response: bytes | None = None
+    absence: str | None = None
+
+
+def usage_part(row: Sequence[object]) -> bytes:
+    return _encode(_Usage(*row))
+
+
+def row_part(row: Sequence[object], details: bytes) -> bytes:
+    """`details` is their JSON, which takes the place of the compressed value."""
+    shaped = _Row(*row)
+    shaped.details = msgspec.Raw(details)
+    return _encode(shaped)
+
+
+def content_part(salt: bytes | None, request: bytes | None, response: bytes | None, absence: str | None) -> bytes:
+    """Takes the digests of the two bodies. The salt goes with them, so the leaf leaves nothing to guess from."""
+    return _encode(_Content(salt, request, response, absence))
+
+
+AT_ONCE = 1000
+ALTERED = b"{}"  # stands for a part that cannot be read, or that is in a state which the gateway never leaves
+
+_leaf, _body = ledger_leaves.c, bodies.c
+_request, _response = blobs.alias("request"), blobs.alias("response")
+_ROWS = (
+    select(*_leaf, *usage_records.c, *request_logs.c)
+    .outerjoin(usage_records, usage_records.c.id == _leaf.id)
+    .outerjoin(request_logs, request_logs.c.id == _leaf.id)
+    .order_by(_leaf.id)
+)
+_BODIES = (
+    select(bodies, _request.c.digest.label("request"), _response.c.digest.label("response"))
+    .select_from(ledger_leaves.join(bodies, _body.id == _leaf.id))
+    .outerjoin(_request, _request.c.id == _body.request_blob)
+    .outerjoin(_response, _response.c.id == _body.response_blob)
+)
+_USAGE = slice(len(_leaf), len(_leaf) + len(usage_records.c))
+_texts = itemgetter(*(place for place, column in enumerate(_ROWS.selected_columns) if isinstance(column.type, Text)))
+
+
+class StoredEntry(Struct, gc=False):
+    entry: Entry
+    nodes: bytes | None
+    sequence_number: int | None
+    usage_row: Sequence[Any]  # all null if it is gone, like the next
+    log_row: Sequence[Any]
+    blob_ids: Sequence[int] = ()
+
+
+def between(connection: Connection, start: int, end: int) -> Iterator[StoredEntry]:
+    """One lot, by position and without the end. A leaf that is missing is passed over."""
+    return where(connection, _leaf.id.between(start + 1, end))
+
+
+def at(connection: Connection, positions: Iterable[int]) -> Iterator[StoredEntry]:
+    for lot in in_lots(positions, AT_ONCE):
+        yield from where(connection, _leaf.id.in_([position + 1 for position in lot]))
+
+
+def where(connection: Connection, of_leaves: Condition) -> Iterator[StoredEntry]:
+    contents = {body.id: body for body in connection.execute(_BODIES.where(of_leaves))}
+    unpack = DetailsCodec().unpack
+    for row in connection.execute(_ROWS.where(of_leaves)).all():
+        leaf_id, leaf, nodes, sequence_number = row[: _USAGE.start]
+        usage_row, log_row = row[_USAGE], row[_USAGE.stop :]
+        usage = None if usage_row[0] is None else usage_part(usage_row)
+        try:
+            log = None if log_row[0] is None else row_part(log_row, unpack(log_row[DETAILS]))
+        except CorruptValue:
+            log = ALTERED
+        # SQLite lets a column of text hold bytes, whose base64 could pass for the text.
+        if bytes in map(type, _texts(row)):
+            usage = ALTERED
+        body = contents.get(leaf_id)
+        entry = Entry(leaf_id - 1, leaf, usage, log, _content(body, Leaf.decode(leaf)) if body else None)
+        blob_ids = list(filter(None, (body.request_blob, body.response_blob))) if body else ()
+        yield StoredEntry(entry, nodes, sequence_number, usage_row, log_row, blob_ids)
+
+
+def positions(connection: Connection, wanted: LogFilter) -> list[int]:
+    """Of the records that still have their usage. The filter must name calls."""
+    is_of_kind = (usage_records.c.kind_id + 0).in_(wanted.kind_ids())
+    query = select(usage_records.c.id).where(is_of_kind, *wanted.calls(connection))
+    return sorted(record_id - 1 for record_id in connection.scalars(query))
+
+
+def purges(connection: Connection) -> Purges:
+    positions = [purge_id - 1 for purge_id in connection.scalars(select(ledger_purges.c.id))]
+    rows = {stored.entry.position: stored.entry.row for stored in at(connection, positions)}
+    return Purges(DeclaredPurge.read(position, rows.get(position)) for position in positions)
+
+
+def _content(body: Any, leaf: Leaf | None) -> bytes | None:
+    part = content_part(body.salt, body.request, body.response, body.absence)
+    dangles = (body.request_blob is None, body.response_blob is None) != (body.request is None, body.response is None)
+    if leaf is None or dangles or body.timestamp_us != leaf.timestamp_us:
+        return ALTERED
+    is_dropped = body.absence in ("erased", "expired") and part == content_part(None, None, None, body.absence)
+    return None if is_dropped and any(leaf.content) and digest_of(part) != leaf.content else part

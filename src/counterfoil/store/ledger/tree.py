@@ -1,0 +1,156 @@
+"""The ledger's Merkle tree. A record's leaf has the index of its id less one.
+
+The row of a leaf also holds the hashes of the subtrees that it completes, from 16 leaves up. So an append reads one
+row, and a proof reads one for each level and a few leaves.
+
+The public halves of the keys that have signed the ledger, each with the last checkpoint that it signed.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sqlalchemy import Connection, insert, select, update
+
+from counterfoil.core.clock import now_us
+from counterfoil.ledger import chain
+from counterfoil.ledger.checkpoint import Checkpoint, VerifierKey
+from counterfoil.ledger.errors import Tampered, Unverifiable
+from counterfoil.ledger.leaf import Leaf, digest_of
+from counterfoil.ledger.merkle import HASH_BYTES, Frontier, Span, Subtree, cover, leaf_hash, root_of
+from counterfoil.records.record import Record
+from counterfoil.store.rows import Row, fetch, in_lots, insert_rows
+from counterfoil.store.schema import ledger_head, ledger_keys, ledger_leaves
+
+Parts = tuple[bytes, bytes, bytes | None]
+
+_LOWEST_STORED = 4  # level
+_UPDATE_HEAD = update(ledger_head)
+
+
+@dataclass
+class Head:
+    tree: Frontier
+    logged_us: int
+    sequence_number: int  # of the last audit row
+    link_hash: str
+
+    @classmethod
+    def read(cls, connection: Connection) -> "Head":
+        rows = fetch(connection, "SELECT size, peaks, logged_us, sequence_number, link_hash FROM ledger_head")
+        if len(rows) != 1 or len(rows[0].peaks) != HASH_BYTES * int(rows[0].size).bit_count():
+            raise Tampered("The head of the ledger is missing or damaged.")
+        size, peaks, *rest = rows[0]
+        return cls(Frontier(size, (peaks[at : at + HASH_BYTES] for at in range(0, len(peaks), HASH_BYTES))), *rest)
+
+    def write(self, connection: Connection) -> None:
+        values = self.tree.size, b"".join(self.tree.peaks), self.logged_us, self.sequence_number, self.link_hash
+        connection.execute(_UPDATE_HEAD, dict(zip(ledger_head.c.keys(), values, strict=True)))
+
+    def link(self, content_hash: str) -> tuple[int, str, str]:
+        """Chains one more audit row. Gives its sequence number, its hash and the previous one."""
+        self.sequence_number += 1
+        link = self.sequence_number, content_hash, self.link_hash
+        self.link_hash = chain.link_hash(*link)
+        return link
+
+
+def add_leaves(connection: Connection, head: Head, new: Iterable[tuple[Record, Parts, object]]) -> None:
+    """Each record comes with its number in the audit chain, if it has one."""
+    head.logged_us = max(head.logged_us, now_us())
+    rows: list[Row] = []
+    for record, parts, sequence_number in new:
+        usage, row, content = map(digest_of, parts)
+        leaf = Leaf(head.logged_us, record.timestamp_us, usage, row, content, record.log_type).encode()
+        nodes = stored_nodes(head.tree.add(leaf_hash(leaf)))
+        rows.append((head.tree.size, leaf, nodes, sequence_number))
+    insert_rows(connection, ledger_leaves, rows)
+    head.write(connection)
+
+
+def stored_nodes(completed: list[bytes]) -> bytes | None:
+    return b"".join(completed[_LOWEST_STORED:]) if len(completed) > _LOWEST_STORED else None
+
+
+def hashes_of(connection: Connection, subtrees: Sequence[Subtree]) -> list[bytes]:
+    def ids_of(subtree: Subtree) -> Iterable[int]:
+        return [subtree.end] if subtree.level >= _LOWEST_STORED else range(subtree.start + 1, subtree.end + 1)
+
+    wanted = {leaf_id for subtree in subtrees for leaf_id in ids_of(subtree)}
+    query = select(ledger_leaves)
+    rows = {
+        row.id: row for lot in in_lots(wanted) for row in connection.execute(query.where(ledger_leaves.c.id.in_(lot)))
+    }
+    if missing := wanted - rows.keys():
+        raise Tampered(f"Entry {min(missing) - 1} is missing.")
+    hashes = []
+    for subtree in subtrees:
+        if subtree.level >= _LOWEST_STORED:
+            hashes.append(
+                (rows[subtree.end].nodes or b"")[(subtree.level - _LOWEST_STORED) * HASH_BYTES :][:HASH_BYTES]
+            )
+        else:
+            small = Frontier()
+            for leaf_id in ids_of(subtree):
+                small.add(leaf_hash(rows[leaf_id].leaf))
+            hashes.append(small.root)
+    return hashes
+
+
+def proof(connection: Connection, path: Sequence[Span]) -> list[bytes]:
+    covers = [list(cover(*span)) for span in path]
+    hashes = iter(hashes_of(connection, [subtree for each in covers for subtree in each]))
+    return [root_of([next(hashes) for _ in each]) for each in covers]
+
+
+def has_grown_from(connection: Connection, head: Head, size: int, root: bytes) -> bool:
+    if size > head.tree.size:
+        return False
+    before, since = list(cover(0, size)), list(cover(size, head.tree.size))
+    tree = Frontier(size, hashes_of(connection, before))
+    if tree.root != root:
+        return False
+    for subtree, digest in zip(since, hashes_of(connection, since), strict=True):
+        tree.add(digest, subtree.level)
+    return tree.root == head.tree.root
+
+
+def logged_at(connection: Connection, position: int) -> int:
+    leaf = Leaf.decode(connection.scalar(select(ledger_leaves.c.leaf).where(ledger_leaves.c.id == position + 1)) or b"")
+    if leaf is None:
+        raise Tampered(f"Entry {position} is missing or damaged.")
+    return leaf.logged_us
+
+
+class SigningKey(NamedTuple):
+    id: int
+    verifier_key: str
+    checkpoint: str
+
+    def checked(self) -> tuple[VerifierKey, Checkpoint]:
+        try:
+            key, checkpoint = VerifierKey.parse(self.verifier_key), Checkpoint.parse(self.checkpoint)
+        except Unverifiable:
+            raise Tampered("A key or a checkpoint in the database is damaged.") from None
+        if not checkpoint.is_signed_by(key):
+            raise Tampered("A checkpoint in the database is not signed by its key.")
+        return key, checkpoint
+
+
+def all_keys(connection: Connection) -> list[SigningKey]:
+    """Oldest first."""
+    return [SigningKey(*row) for row in connection.execute(select(ledger_keys).order_by(ledger_keys.c.id))]
+
+
+def current_key(connection: Connection) -> SigningKey | None:
+    return max(all_keys(connection), default=None)
+
+
+def add_key(connection: Connection, verifier_key: str, checkpoint: str) -> None:
+    connection.execute(insert(ledger_keys).values(verifier_key=verifier_key, checkpoint=checkpoint))
+
+
+def keep_checkpoint(connection: Connection, verifier_key: str, checkpoint: str) -> None:
+    connection.execute(
+        update(ledger_keys).where(ledger_keys.c.verifier_key == verifier_key).values(checkpoint=checkpoint)
+    )

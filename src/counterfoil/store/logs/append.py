@@ -1,0 +1,170 @@
+"""A record as the rows that store it.
+
+The one way that records enter the database.
+"""
+
+import socket
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
+from typing import Any
+
+import msgspec
+from sqlalchemy import Connection
+
+from counterfoil import __version__
+from counterfoil.core.clock import DAY_US
+from counterfoil.core.usage import Usage
+from counterfoil.records.record import Caller, Labels, Record
+from counterfoil.store.content.blobs import add_content
+from counterfoil.store.database import advance, lock_records
+from counterfoil.store.ledger.audit import content_hash
+from counterfoil.store.ledger.entries import SEQUENCE, row_part, usage_part
+from counterfoil.store.ledger.tree import Head, add_leaves
+from counterfoil.store.logs.details import Details, DetailsCodec
+from counterfoil.store.logs.dimensions import CallDimensions, add_kinds
+from counterfoil.store.rows import Row, add_to_rows, fetch_among, insert_rows
+from counterfoil.store.schema import log_counts, request_logs, stored_objects, usage_records
+from counterfoil.store.usage.totals import add_spend, add_totals
+
+
+def as_if_stored(number: int, record: Record) -> dict[str, Any]:
+    """By the names of the columns."""
+    usage = zip(usage_records.c.keys(), usage_row(number, record, CallDimensions.of(record), 0), strict=True)
+    return dict(usage) | dict(zip_longest(request_logs.c.keys(), log_row(number, record, 0, b"")))
+
+
+def record_from(row: Mapping[Any, Any], details: Details) -> Record:
+    """Without its caller and its bodies."""
+    return Record(
+        caller=Caller(),
+        labels=Labels(row["correlation_id"], row["trace_id"], row["session_id"], row["agent_id"]),
+        attempts=details.attempts,
+        metadata=details.metadata,
+        response_headers=details.response_headers,
+        **{name: row[name] for name in Record.__struct_fields__ if name in row},
+    )
+
+
+def usage_row(number: int, record: Record, kind: CallDimensions, kind_id: int) -> Row:
+    caller, labels, usage, cost = record.caller, record.labels, record.usage or Usage(), record.cost
+    return (
+        number,
+        record.request_id,
+        record.timestamp_us,
+        record.log_type,
+        caller.workspace_id,
+        caller.member_id,
+        caller.key_id or None,
+        kind.tags,
+        labels.correlation_id,
+        labels.session_id,
+        labels.agent_id,
+        record.model,
+        record.provider,
+        record.status_code,
+        record.outcome,
+        _as_read_back(record.response_time_ms),
+        _as_read_back(record.ttft_ms),
+        usage.prompt_tokens,
+        usage.completion_tokens,
+        usage.cache_read_tokens,
+        usage.cache_write_tokens,
+        usage.reasoning_tokens,
+        usage.audio_input_tokens,
+        usage.audio_output_tokens,
+        cost.amount,
+        cost.source,
+        cost.cache_savings,
+        record.attempts[-1].provider_request_id if record.attempts else None,
+        kind_id,
+        cost.notional,
+    )
+
+
+def _as_read_back(number: float | None) -> float | None:
+    """A leaf hashes the text of a value, and 0 or -0.0 would come back as 0.0."""
+    return None if number is None else number + 0.0
+
+
+def log_row(number: int, record: Record, kind_id: int, details: bytes) -> Row:
+    return (
+        number,
+        record.method,
+        record.endpoint,
+        record.caller.member_name,
+        record.caller.key_name,
+        record.caller.auth_method,
+        record.client_ip,
+        record.labels.trace_id,
+        record.parent_request_id,
+        record.error_message,
+        details,
+        record.timestamp_us,
+        kind_id,
+    )
+
+
+def details_of(record: Record, host: str) -> Details:
+    return Details(
+        host,
+        __version__,
+        record.attempts,
+        record.metadata,
+        record.request_headers,
+        record.response_headers,
+        record.error_stack_trace,
+        record.event,
+    )
+
+
+_UNCHAINED = (None, None, None)
+
+
+def append(connection: Connection, records: Sequence[Record]) -> range:
+    """Writes the records that are not there yet, and gives their ids. Ids are given in the order of commit."""
+    last_id = lock_records(connection)
+    unwritten = {record.request_id: record for record in records}
+    for (written,) in fetch_among(connection, "SELECT request_id FROM usage_records WHERE request_id IN", [*unwritten]):
+        del unwritten[written]
+    new = list(unwritten.values())
+    numbers = range(last_id + 1, last_id + 1 + len(new))
+    if not new:
+        return numbers
+    advance(connection, "records", by=len(new))
+
+    kinds = list(map(CallDimensions.of, new))
+    id_of = add_kinds(connection, kinds)
+    kind_ids = [id_of[kind] for kind in kinds]
+    usage_rows = list(map(usage_row, numbers, new, kinds, kind_ids))
+    _write_rows(connection, numbers, new, usage_rows, kind_ids)
+    per_day = Counter(zip((record.timestamp_us // DAY_US * DAY_US for record in new), kind_ids, strict=True))
+    add_to_rows(connection, log_counts, [(*place, calls) for place, calls in per_day.items()])
+    insert_rows(
+        connection,
+        stored_objects,
+        [(object_id, record.caller.key_id, record.provider) for record in new for object_id in record.stored_ids],
+        ending="ON CONFLICT DO NOTHING",
+    )
+    add_spend(connection, new)
+    add_totals(connection, zip(new, kinds, strict=True), id_of)
+    return numbers
+
+
+def _write_rows(
+    connection: Connection, numbers: range, records: list[Record], usage_rows: list[Row], kind_ids: list[int]
+) -> None:
+    head, host = Head.read(connection), socket.gethostname()
+    details = [details_of(record, host) for record in records]
+    texts = list(map(msgspec.json.encode, details))
+    log_rows = list(map(log_row, numbers, records, kind_ids, DetailsCodec().pack_all(texts)))
+    for place, record in enumerate(records):
+        if record.log_type == "audit":
+            log_rows[place] += head.link(content_hash(usage_rows[place], log_rows[place], details[place]))
+        else:
+            log_rows[place] += _UNCHAINED
+    insert_rows(connection, usage_records, usage_rows)
+    insert_rows(connection, request_logs, log_rows)
+    contents = add_content(connection, zip(numbers, records, strict=True))
+    parts = zip(map(usage_part, usage_rows), map(row_part, log_rows, texts), map(contents.get, numbers), strict=True)
+    add_leaves(connection, head, zip(records, parts, (row[SEQUENCE] for row in log_rows), strict=True))

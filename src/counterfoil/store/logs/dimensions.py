@@ -1,0 +1,70 @@
+"""Calls that agree in who made them, what they asked for and how they ended are of one kind.
+
+A million calls have some hundred kinds, so filters and totals are worked out over kinds and not over calls.
+"""
+
+import hashlib
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from sqlalchemy import Connection
+
+from counterfoil.records.record import Record
+from counterfoil.store.rows import insert_rows
+from counterfoil.store.schema import call_kinds
+from counterfoil.wire import jsontext
+
+CALLER_COLUMNS = ("member_id", "key_id", "user_identity", "api_key_name", "tags")
+
+
+class CallDimensions(NamedTuple):
+    log_type: str
+    workspace_id: int
+    member_id: int | None
+    key_id: int | None
+    user_identity: str | None
+    api_key_name: str | None
+    tags: str | None
+    route: str | None
+    model: str | None
+    provider: str | None
+    status_code: int
+    outcome: str
+    cost_source: str
+
+    @classmethod
+    def of(cls, record: Record) -> "CallDimensions":
+        caller = record.caller
+        # Other paths hold ids, or whatever a stranger wrote.
+        has_fixed_path = record.method == "POST" and record.model is not None
+        return cls(
+            record.log_type,
+            caller.workspace_id,
+            caller.member_id,
+            caller.key_id or None,
+            caller.member_name,
+            caller.key_name,
+            jsontext.as_json(caller.tags) if caller.tags else None,
+            record.endpoint if has_fixed_path else None,
+            record.model,
+            record.provider,
+            record.status_code,
+            record.outcome,
+            record.cost.source,
+        )
+
+    def id(self) -> int:
+        """A hash, which needs no lookup."""
+        return int.from_bytes(hashlib.sha256(jsontext.dumps(self)).digest()[:8]) >> 1
+
+    def by_anyone(self) -> "CallDimensions":
+        return self._replace(member_id=None, key_id=None, user_identity=None, api_key_name=None, tags=None)
+
+
+def add_kinds(connection: Connection, kinds: Iterable[CallDimensions]) -> dict[CallDimensions, int]:
+    """Gives the ids of these, and of the same by anyone."""
+    distinct = set(kinds)
+    distinct |= {kind.by_anyone() for kind in distinct}
+    ids = {kind: kind.id() for kind in distinct}
+    insert_rows(connection, call_kinds, [(ids[kind], *kind) for kind in ids], ending="ON CONFLICT DO NOTHING")
+    return ids

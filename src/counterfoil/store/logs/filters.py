@@ -1,0 +1,167 @@
+"""Which calls are wanted, and that as SQL."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from sqlalchemy import Column, ColumnElement, Connection, Select, func, or_, select, union
+
+from counterfoil.store.content.search import calls_holding
+from counterfoil.store.database import is_sqlite
+from counterfoil.store.logs.dimensions import CALLER_COLUMNS
+from counterfoil.store.schema import call_kinds, request_logs, sdk_records, usage_records, workspaces
+from counterfoil.wire import jsontext
+
+Condition = ColumnElement[bool]
+Stretch = tuple[int, int, int]  # a grain in microseconds, or 0 for single calls; the start; the end, which is left out
+
+_kind, _usage, _log = call_kinds.c, usage_records.c, request_logs.c
+_LATEST_US = 2**62
+_SEARCHED_NAMES = _kind["model", "provider", "api_key_name", "user_identity", "route"]
+
+
+@dataclass(frozen=True)
+class LogFilter:
+    equal: dict[str, object] = field(default_factory=dict)  # by column name. A tuple allows any of its values
+    start_us: int | None = None
+    end_us: int | None = None
+    lowest_status: int | None = None
+    highest_status: int | None = None
+    endpoint_prefix: str | None = None
+    tag: str | None = None
+    workspace: str | None = None
+    run_id: str | None = None
+    search: str | None = None
+    search_bodies: bool = False
+    scans_after_id: int | None = None  # `search` reads no earlier row, and finds those by a whole id
+    named: str | None = None  # text in one of the names that a kind has
+    content: str | None = None
+    of_sdk_record: dict[str, str] = field(default_factory=dict)  # by the columns of `sdk_records`
+    after_id: int | None = None
+    among_ids: tuple[int, int] | None = None  # the lowest and highest of the few calls in which words are looked for
+    with_audit: bool = True
+    with_sdk: bool = True
+
+    @property
+    def names_calls(self) -> bool:
+        """Whether it asks for more than a kind, a path and a time can tell."""
+        return bool(self.run_id or self.search or self.content or self.equal.keys() - _kind.keys())
+
+    @property
+    def names_callers(self) -> bool:
+        return bool(self.tag or self.equal.keys() & CALLER_COLUMNS)
+
+    @property
+    def words(self) -> list[str]:
+        """What it looks for in bodies."""
+        return [text for text in (self.content, self.search if self.search_bodies else None) if text]
+
+    def halves(self) -> list["LogFilter"]:
+        """Filters with no call in common, which together find its calls. A `search` itself leaves names out."""
+        return [replace(self, search=None, named=self.search), self] if self.search else [self]
+
+    def kinds(self) -> Iterator[Condition]:
+        """Conditions on `call_kinds`."""
+        for name, value in self.equal.items():
+            if name in _kind:
+                yield _kind[name].in_(value) if isinstance(value, tuple) else _kind[name] == value
+        if not self.with_audit:
+            yield _kind.log_type != "audit"
+        if not self.with_sdk:
+            yield _kind.log_type != "sdk"
+        if self.lowest_status is not None:
+            yield _kind.status_code >= self.lowest_status
+        if self.highest_status is not None:
+            yield _kind.status_code <= self.highest_status
+        if self.workspace:
+            yield _kind.workspace_id.in_(
+                select(workspaces.c.id).where(workspaces.c.name == self.workspace).correlate(None)
+            )
+        if self.tag:
+            # With commas for its brackets, a list has each tag between two commas.
+            between_commas = "," + func.substr(_kind.tags, 2, func.length(_kind.tags) - 2, type_=_kind.tags.type) + ","
+            yield func.replace(between_commas, f",{jsontext.as_json(self.tag)},", "") != between_commas
+        if self.named:
+            yield _has_name(self.named)
+        if self.search:
+            yield ~_has_name(self.search)
+        if self.endpoint_prefix:
+            yield _kind.route.is_(None) | self.has_path(_kind.route)
+
+    def kind_ids(self, *more: Condition) -> Select[int]:
+        return select(_kind.id).where(*self.kinds(), *more).correlate(None)
+
+    def calls(self, connection: Connection) -> Iterator[Condition]:
+        """Conditions on `usage_records` and `request_logs`, apart from the time."""
+        for name, value in self.equal.items():
+            if name not in _kind:
+                yield (_usage if name in _usage else _log)[name] == value
+        if self.endpoint_prefix:
+            yield self.has_path(_log.endpoint)
+        if self.run_id:
+            yield (_usage.correlation_id == self.run_id) | (_usage.session_id == self.run_id)
+        if self.content:
+            yield _usage.id.in_(calls_holding(connection, self.content, self.among_ids))
+        if self.of_sdk_record:
+            fields = (sdk_records.c[name] == value for name, value in self.of_sdk_record.items())
+            yield select(sdk_records.c.id).where(sdk_records.c.id == _log.id, *fields).exists()
+        if self.after_id is not None:
+            yield _usage.id > self.after_id
+        if self.search:
+            yield _usage.id.in_(union(*self._found(connection, self.search)))
+
+    def _found(self, connection: Connection, text: str) -> Iterator[Select[int]]:
+        """One query for each index, since scanning an index is many times quicker than scanning the rows."""
+        last_unread = max(self.after_id or 0, self.scans_after_id or 0)
+
+        def holding(*columns: Column[str]) -> Select[int]:
+            call_id = columns[0].table.c.id
+            # SQLite's LIKE ignores case by itself, and ten times faster than with lower().
+            tests = [each.contains if is_sqlite(connection) else each.icontains for each in columns]
+            query = select(call_id).where(or_(*(test(text, autoescape=True) for test in tests))).correlate(None)
+            return query.where(call_id > last_unread) if last_unread else query
+
+        if self.scans_after_id:
+            for whole in (*_usage["request_id", "correlation_id", "session_id"], _log.trace_id):
+                yield select(whole.table.c.id).where(whole == text).correlate(None)
+        yield holding(_usage.request_id)
+        yield holding(_usage.correlation_id)
+        yield holding(_usage.session_id).where(_usage.session_id.is_not(None))
+        odd_kinds = select(_kind.id).where(_kind.route.is_(None) | (_kind.outcome != "success")).correlate(None)
+        yield holding(_log.endpoint, _log.error_message).where(_log.kind_id.in_(odd_kinds))
+        if self.search_bodies:
+            yield calls_holding(connection, text, self.among_ids)
+
+    def has_path(self, path: ColumnElement[str]) -> Condition:
+        return func.substr(path, 1, len(self.endpoint_prefix or "")) == self.endpoint_prefix
+
+    def during(self, moment: ColumnElement[int]) -> Iterator[Condition]:
+        if self.start_us is not None:
+            yield moment >= self.start_us
+        if self.end_us is not None:
+            yield moment <= self.end_us
+
+    def stretches(self, grains: Sequence[int]) -> list[Stretch]:
+        """Covers its time with the coarsest of these grains that fit. They are given from coarse to fine."""
+        start = self.start_us or 0
+        end = _LATEST_US // grains[0] * grains[0] if self.end_us is None else self.end_us + 1
+        return list(_stretches(start, end, grains))
+
+
+def _has_name(text: str) -> Condition:
+    return or_(*(func.coalesce(name, "").icontains(text, autoescape=True) for name in _SEARCHED_NAMES))
+
+
+def _stretches(start: int, end: int, grains: Sequence[int]) -> Iterator[Stretch]:
+    if start >= end:
+        return
+    if not grains:
+        yield 0, start, end
+        return
+    grain, *finer = grains
+    first, last = -(-start // grain) * grain, end // grain * grain
+    if first < last:
+        yield from _stretches(start, first, finer)
+        yield grain, first, last
+        yield from _stretches(last, end, finer)
+    else:
+        yield from _stretches(start, end, finer)

@@ -1,0 +1,210 @@
+"""Deletes old records, and erases content.
+
+Each removal is first entered in the ledger as a purge. The work then comes in small transactions with a pause after
+each, so that the writer never waits long.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from msgspec.structs import replace
+from sqlalchemy import Select, Table, delete, func, select
+
+from counterfoil.core.clock import DAY_US, HOUR_US, now_us
+from counterfoil.ledger.purges import Purge, ranges_of
+from counterfoil.records.record import KEPT_FOR_GOOD, LOG_TYPES, Record
+from counterfoil.store.content import blobs, search
+from counterfoil.store.content.blobs import Absence, drop_content
+from counterfoil.store.database import Connection, Database, lock_records
+from counterfoil.store.logs.append import append
+from counterfoil.store.logs.filters import Condition, LogFilter
+from counterfoil.store.rows import add_to_rows, in_lots, insert_rows
+from counterfoil.store.schema import (
+    bodies,
+    call_kinds,
+    erasures,
+    ledger_purges,
+    log_counts,
+    request_logs,
+    usage_records,
+    usage_totals,
+)
+from counterfoil.store.usage.totals import DAY, GRAINS, WORKSPACE_DAY
+
+_ROWS_AT_ONCE = 500
+_BODIES_AT_ONCE = 100
+_ERASED_AT_ONCE = 5000  # under one purge, which lists them
+_LEAST_PAUSE_SECONDS = 0.02
+
+
+class PurgeResult(NamedTuple):
+    calls: int
+    shared_pieces: int  # that other calls still use
+
+
+class Purger:
+    def __init__(
+        self, database: Database, record_of: Callable[[Purge], Record], pause: Callable[[float], None]
+    ) -> None:
+        self._database = database
+        self._record_of = record_of
+        self._pause = pause
+
+    def expire(self, log_types: tuple[str, ...], before_us: int) -> tuple[int, int]:
+        """Gives the numbers of log rows and of usage records."""
+        if not (last_id := self._declare_old(usage_records, Purge("retention", "usage", 0, log_types, before_us))):
+            return 0, 0
+        logs = self._delete_logs(self._oldest(request_logs, log_types, before_us, last_id))
+        return logs, self._delete_usage(self._oldest(usage_records, log_types, before_us, last_id))
+
+    def clean_up(self, log_types: tuple[str, ...], before_us: int) -> int:
+        """Deletes log rows with their content. Their usage records stay."""
+        last_id = self._declare_old(request_logs, Purge("cleanup", "row", 0, log_types, before_us))
+        return last_id and self._delete_logs(self._oldest(request_logs, log_types, before_us, last_id))
+
+    def delete_totals(self, before_us: int) -> int:
+        """Of whole days."""
+        deleted, totals = 0, usage_totals.c
+        starts = select(totals.start_us).where(totals.grain == DAY, totals.start_us <= before_us - DAY_US)
+        for day in self._read(starts.distinct()):
+            with self._step() as connection:
+                of_day = totals.grain.in_(GRAINS), totals.start_us.between(day, day + DAY_US - HOUR_US)
+                deleted += connection.execute(delete(usage_totals).where(*of_day)).rowcount
+        if deleted:
+            self._forget_kinds()
+        return deleted
+
+    def expire_content(self, before_us: int) -> int:
+        is_old = bodies.c.absence.is_(None) & (bodies.c.timestamp_us < before_us)
+        last_id = self._declare_counted(bodies, is_old, Purge("retention", "content", 0, LOG_TYPES, before_us))
+        expired = 0
+        while ids := self._read(select(bodies.c.id).where(is_old, bodies.c.id + 0 <= last_id).limit(_ROWS_AT_ONCE)):
+            self._drop(ids, "expired")
+            expired += len(ids)
+        return expired
+
+    def erase_content(self, request_id: str | None, run_id: str | None, member_id: int | None) -> PurgeResult:
+        """A call goes together with those that the gateway made for it."""
+        with self._step() as connection:
+            insert_rows(connection, erasures, [(now_us(), request_id, run_id, member_id)])
+        call = usage_records.c
+        chosen: Condition
+        if request_id is not None:
+            its_run = select(call.correlation_id).where(call.request_id == request_id).correlate(None)
+            is_its = (call.request_id == request_id) | call.request_id.startswith(f"{request_id}:", autoescape=True)
+            chosen = call.correlation_id.in_(its_run) & is_its
+        elif run_id is not None:
+            chosen = (call.correlation_id == run_id) | (call.session_id == run_id)
+        else:
+            chosen = call.member_id == member_id
+        has_content = bodies.c.request_blob.is_not(None) | bodies.c.response_blob.is_not(None)
+        ids = self._read(select(call.id).join(bodies, bodies.c.id == call.id).where(chosen, has_content))
+        shared = set()
+        for lot in in_lots(sorted(ids), _ERASED_AT_ONCE):
+            self._declare(Purge("erasure", "content", len(lot), ranges=ranges_of(call_id - 1 for call_id in lot)))
+            shared |= self._drop(lot, "erased")
+        with self._database.read() as connection:
+            return PurgeResult(len(ids), blobs.still_stored(connection, shared))
+
+    def give_space_back(self) -> bool:
+        """Clears what was deleted out of the search index and the files. False if a reader kept some in the WAL."""
+        merging = None
+        while True:
+            with self._step() as connection:
+                if (merging := search.purge_step(connection, merging)) is None:
+                    break
+        while self._database.vacuum_step():
+            self._pause(_LEAST_PAUSE_SECONDS)
+        # While this waits for a reader, the writer waits too. So it tries often, and briefly.
+        for _ in range(25):
+            if self._database.empty_wal(0.1):
+                return True
+            self._pause(0.1)
+        return False
+
+    def _delete_logs(self, lots: Iterable[list[int]]) -> int:
+        deleted = 0
+        for ids in lots:
+            self._drop(self._read(select(bodies.c.id).where(bodies.c.id.in_(ids))), "expired")
+            with self._step() as connection:
+                drop_content(connection, ids, None)
+                deleted += _delete_log_rows(connection, ids)
+        return deleted
+
+    def _delete_usage(self, lots: Iterable[list[int]]) -> int:
+        deleted = 0
+        for ids in lots:
+            with self._step() as connection:
+                has_log_row = select(request_logs.c.id).where(request_logs.c.id.in_(ids))
+                chosen = usage_records.c.id.in_(ids), usage_records.c.id.not_in(has_log_row)
+                deleted += connection.execute(delete(usage_records).where(*chosen)).rowcount
+        return deleted
+
+    def _forget_kinds(self) -> None:
+        """They hold names, which should not outlive the last figure about them."""
+        kind_id = call_kinds.c.id
+        in_totals, in_usage = (select(table.c.kind_id) for table in (usage_totals, usage_records))
+        for lot in in_lots(self._read(select(kind_id).except_(in_usage, in_totals).subquery().select())):
+            with self._step() as connection:
+                # A call that has been written since is in the totals, whose days are quick to look through.
+                used_since = in_totals.where(usage_totals.c.grain.in_([DAY, WORKSPACE_DAY]))
+                is_unused = kind_id.in_(lot), kind_id.not_in(used_since), call_kinds.c.log_type.not_in(KEPT_FOR_GOOD)
+                connection.execute(delete(call_kinds).where(*is_unused))
+
+    def _drop(self, ids: Sequence[int], reason: Absence) -> set[int]:
+        shared = set()
+        for lot in in_lots(ids, _BODIES_AT_ONCE):
+            with self._step() as connection:
+                shared |= drop_content(connection, lot, reason)
+        return shared
+
+    def _declare_old(self, table: Table, purge: Purge) -> int:
+        return self._declare_counted(table, _is_old(table, purge.log_types, purge.before_us), purge)
+
+    def _declare_counted(self, table: Table, chosen: Condition, purge: Purge) -> int:
+        """Gives the last id that the purge takes, or 0 if there is nothing to take and so no purge."""
+        with self._database.read() as connection:
+            records, last_id = connection.execute(select(func.count(), func.max(table.c.id + 0)).where(chosen)).one()
+        if records:
+            self._declare(replace(purge, records=records))
+        return last_id or 0
+
+    def _declare(self, purge: Purge) -> None:
+        with self._step() as connection:
+            insert_rows(connection, ledger_purges, [tuple(append(connection, [self._record_of(purge)]))])
+
+    def _oldest(self, table: Table, log_types: tuple[str, ...], before_us: int, last_id: int) -> Iterator[list[int]]:
+        is_chosen = _is_old(table, log_types, before_us), table.c.id + 0 <= last_id
+        query = select(table.c.timestamp_us, table.c.id).where(*is_chosen)
+        return ([row.id for row in rows] for rows in self._database.in_order(query, _ROWS_AT_ONCE))
+
+    def _read(self, ids: Select[int]) -> Sequence[int]:
+        with self._database.read() as connection:
+            return connection.scalars(ids).all()
+
+    @contextmanager
+    def _step(self) -> Iterator[Connection]:
+        with self._database.write() as connection:
+            began = time.monotonic()
+            lock_records(connection)
+            yield connection
+        self._pause(max(time.monotonic() - began, _LEAST_PAUSE_SECONDS))
+
+
+def _is_old(table: Table, log_types: tuple[str, ...], before_us: int) -> Condition:
+    # A sum, here and elsewhere, keeps the database to the index by time.
+    of_type = (table.c.kind_id + 0).in_(LogFilter({"log_type": log_types}).kind_ids())
+    return (table.c.timestamp_us < before_us) & of_type & table.c.id.not_in(select(ledger_purges.c.id))
+
+
+def _delete_log_rows(connection: Connection, ids: Sequence[int]) -> int:
+    log = request_logs.c
+    rows = connection.execute(delete(request_logs).where(log.id.in_(ids)).returning(log.timestamp_us, log.kind_id))
+    per_day = Counter((timestamp_us // DAY_US * DAY_US, kind_id) for timestamp_us, kind_id in rows)
+    add_to_rows(connection, log_counts, [(*place, -calls) for place, calls in per_day.items()])
+    days = {day for day, _ in per_day}
+    connection.execute(delete(log_counts).where(log_counts.c.day_us.in_(days), log_counts.c.calls == 0))
+    return per_day.total()

@@ -1,0 +1,219 @@
+"""The calls of one run, and which runs there are. No table holds runs, so a listing reads a bounded number of calls.
+
+What runs cost. No totals are kept by run, so only a bounded number of calls is read.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from sqlalchemy import ColumnElement, Connection, FromClause, Text, case, cast, exists, func, select
+
+from counterfoil.core import money
+from counterfoil.core.ids import ULID_LENGTH
+from counterfoil.store.jobs.schema import jobs
+from counterfoil.store.logs.filters import Condition, LogFilter
+from counterfoil.store.rows import joined_sum, split_sum
+from counterfoil.store.schema import request_logs, usage_records
+
+_LOG_TYPES = ("endpoint", "mcp", "web_search", "judge")
+_PADDING = 10**15  # gives counts one length, so that they sort as text
+_call, _log = usage_records.c, request_logs.c
+
+Owner = Mapping[str, object]  # the columns that a call must match
+
+
+@dataclass(frozen=True)
+class RunFilter:
+    run_id: str
+    owner: Owner
+    agent_id: str | None = None  # with the agents under it
+
+    def conditions(self) -> Iterator[Condition]:
+        yield (_call.correlation_id == self.run_id) | (_call.session_id == self.run_id)
+        yield from _owned(usage_records, self.owner)
+        if self.agent_id:
+            yield func.substr(_call.agent_id + "/", 1, len(self.agent_id) + 1) == f"{self.agent_id}/"
+
+
+class Totals(NamedTuple):
+    calls: int = 0
+    turns: int = 0  # calls to a model
+    failed: int = 0
+    unpriced: int = 0
+    estimated: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    cost: int = 0
+    first_us: int = 0
+    last_us: int = 0  # when the last call began
+    ended_us: int = 0
+    model: str | None = None  # that of the longest prompt
+    model_count: int = 0
+    member_id: int | None = None
+
+    @property
+    def usd(self) -> float | None:
+        """Of the calls that have a price."""
+        return None if self.unpriced and not self.cost else money.to_usd(self.cost)
+
+    @property
+    def took_ms(self) -> float:
+        return (self.ended_us - self.first_us) / 1000
+
+
+class RunRef(NamedTuple):
+    run_id: str
+    column: str  # that holds it
+    last_us: int = 0
+
+
+def totals(connection: Connection, run: RunFilter, among_first: int | None = None) -> Totals:
+    calls = select(usage_records).where(*run.conditions())
+    if among_first is not None:
+        calls = calls.order_by(_call.timestamp_us, _call.id).limit(among_first)
+    return _totals(*connection.execute(select(*_sums(calls.subquery()))).one())
+
+
+def totals_by_agent(connection: Connection, run: RunFilter, limit: int) -> dict[str | None, Totals]:
+    """In the order of their first calls."""
+    query = select(_call.agent_id, *_sums(usage_records)).where(*run.conditions()).group_by(_call.agent_id)
+    rows = connection.execute(query.order_by(func.min(_call.timestamp_us)).limit(limit))
+    return {agent_id: _totals(*figures) for agent_id, *figures in rows}
+
+
+def calls_from(connection: Connection, run: RunFilter, start: int, limit: int) -> list[dict[str, Any]]:
+    """In the order in which they began."""
+    order = _call.timestamp_us, _call.id
+    chosen = select(_call.id).where(*run.conditions()).order_by(*order).offset(start).limit(limit).correlate(None)
+    columns = *_call, *(column for column in _log if column.name not in _call)
+    query = select(*columns).join(request_logs, _log.id == _call.id).where(_call.id.in_(chosen))
+    rows = connection.execute(query.order_by(*order))
+    names = list(rows.keys())
+    return [dict(zip(names, row, strict=True)) for row in rows]
+
+
+def newest_totals(connection: Connection, run: RunRef, owner: Owner, among_newest: int) -> Totals:
+    calls = select(usage_records).where(_call[run.column] == run.run_id, *_owned(usage_records, owner))
+    newest = calls.order_by(_call.timestamp_us.desc()).limit(among_newest).subquery()
+    return _totals(*connection.execute(select(*_sums(newest))).one())
+
+
+def newest_runs(
+    connection: Connection, owner: Owner, before_us: int, among: int, limit: int
+) -> tuple[list[RunRef], int | None]:
+    """Those whose last call is among so many before that time. With the time of the next call, if there is one."""
+    kinds = LogFilter({"log_type": _LOG_TYPES, **owner}).kind_ids()
+    # The sum keeps the database on the index of time, where it can stop early. One member's calls may be far apart.
+    newest = select(_log.id).where(
+        (_log.kind_id if owner else _log.kind_id + 0).in_(kinds), _log.timestamp_us < before_us
+    )
+    newest = newest.order_by(_log.timestamp_us.desc(), _log.id.desc())
+    is_alone = _is_alone(usage_records)
+    runs = (
+        select(
+            case((is_alone, _call.session_id), else_=_call.correlation_id).label("run_id"),
+            case((is_alone, "session_id"), else_="correlation_id").label("held_in"),
+            func.max(_call.timestamp_us).label("last_us"),
+        )
+        .where(_call.id.in_(newest.limit(among)), ~_is_of_a_job(usage_records))
+        .group_by("run_id", "held_in")
+        .subquery()
+    )
+    goes_on = (
+        exists().where(column == runs.c.run_id, _call.timestamp_us >= before_us, *_owned(usage_records, owner))
+        for column in (_call.correlation_id, _call.session_id)
+    )
+    query = select(runs).where(runs.c.run_id.is_not(None), *(~later for later in goes_on))
+    found = connection.execute(query.order_by(runs.c.last_us.desc()).limit(limit))
+    beyond = connection.scalar(newest.with_only_columns(_log.timestamp_us).offset(among).limit(1))
+    return list(map(RunRef._make, found)), beyond
+
+
+def runs_starting(connection: Connection, owner: Owner, text: str, among: int, limit: int) -> Iterator[RunRef]:
+    """Those whose ids start with it, as far as so many calls tell."""
+    for column in (_call.correlation_id, _call.session_id):
+        calls = select(usage_records).where(column >= text).order_by(column).limit(among).subquery()
+        run_id = calls.c[column.name]
+        wanted = [func.substr(run_id, 1, len(text)) == text, *_owned(calls, owner), ~_is_of_a_job(calls)]
+        if column is _call.correlation_id:
+            wanted.append(~_is_alone(calls) | (run_id == text))
+        query = select(run_id).where(*wanted).distinct().order_by(run_id).limit(limit)
+        yield from (RunRef(each, column.name) for each in connection.scalars(query).all())
+
+
+def _owned(calls: FromClause, owner: Owner) -> Iterator[Condition]:
+    yield calls.c.log_type.in_(_LOG_TYPES)
+    yield from (calls.c[name] == value for name, value in owner.items())
+
+
+def _is_alone(calls: FromClause) -> Condition:
+    """A call that sent no correlation id has its own id for one."""
+    return func.substr(calls.c.request_id, 1, ULID_LENGTH) == calls.c.correlation_id
+
+
+def _is_of_a_job(calls: FromClause) -> Condition:
+    return exists().where(jobs.c.id == calls.c.session_id, jobs.c.key_id == calls.c.key_id)
+
+
+def _sums(calls: FromClause) -> list[ColumnElement[Any]]:
+    call = calls.c
+    is_turn = call.log_type == "endpoint"
+    by_size = cast(func.coalesce(call.prompt_tokens, 0) + _PADDING, Text) + call.model
+    counted = is_turn, call.outcome != "success", call.cost.is_(None), call.cost_source == "estimated"
+    return [
+        *split_sum(call.cost),
+        func.substr(func.max(case((is_turn, by_size))), len(str(_PADDING)) + 1),
+        func.count(case((is_turn, call.model)).distinct()),
+        func.min(call.member_id),
+        func.count(),
+        *(func.count(case((condition, 1))) for condition in counted),
+        *map(func.sum, (call.prompt_tokens, call.completion_tokens, call.cache_read_input_tokens)),
+        func.min(call.timestamp_us),
+        func.max(call.timestamp_us),
+        func.max(call.timestamp_us + func.coalesce(call.response_time_ms, 0) * 1000),
+    ]
+
+
+def _totals(high: int, low: int, model: str | None, model_count: int, member_id: int | None, *figures: int) -> Totals:
+    *counts, first_us, last_us, ended_us = (int(figure or 0) for figure in figures)
+    return Totals._make((*counts, joined_sum(high, low), first_us, last_us, ended_us, model, model_count, member_id))
+
+
+class RunCost(NamedTuple):
+    run_id: str
+    calls: int
+    unpriced_calls: int
+    estimated_calls: int
+    input_tokens: int
+    output_tokens: int
+    cost: int
+
+
+def run_costs(connection: Connection, wanted: LogFilter, among_newest: int) -> list[RunCost]:
+    """`wanted` may ask only for kinds and a time."""
+    # The sum keeps the database on the index of time, where it can stop early.
+    newest = (
+        select(_log.id)
+        .where((_log.kind_id + 0).in_(wanted.kind_ids()), *wanted.during(_log.timestamp_us))
+        .order_by(_log.timestamp_us.desc(), _log.id.desc())
+        .limit(among_newest)
+    )
+    is_alone = func.substr(_call.request_id, 1, ULID_LENGTH) == _call.correlation_id
+    query = (
+        select(
+            case((is_alone, _call.session_id), else_=_call.correlation_id).label("run"),
+            func.count(),
+            *(func.count(case((_call.cost_source == source, 1))) for source in ("unknown", "estimated")),
+            *map(func.sum, (_call.prompt_tokens, _call.completion_tokens)),
+            *split_sum(_call.cost),
+        )
+        .where(_call.id.in_(newest))
+        .group_by("run")
+    )
+    return [
+        RunCost._make((run_id, *(int(count or 0) for count in counts), joined_sum(high, low)))
+        for run_id, *counts, high, low in connection.execute(query)
+        if run_id is not None
+    ]

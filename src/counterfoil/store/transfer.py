@@ -1,0 +1,167 @@
+"""Opens the two ends of a move or a restore. Neither is migrated.
+
+Takes every row out of one database, and puts them into an empty one of either kind.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import JSON, Connection, MetaData, Select, Text, cast, delete, func, inspect, select, update
+
+from counterfoil.core.errors import ConfigError, StoreUnavailable
+from counterfoil.store import migrations
+from counterfoil.store.codec import Codec, CorruptValue
+from counterfoil.store.content import search
+from counterfoil.store.database import Database, explained, is_sqlite, located, sqlite_file
+from counterfoil.store.jobs.schema import archives, jobs
+from counterfoil.store.rows import Row, in_lots, insert_rows
+from counterfoil.store.schema import blobs, counters, metadata, nodes, permits, shares
+
+
+@contextmanager
+def open_alone(data_dir: Path, url: str | None) -> Iterator[Database]:
+    """SQLite, to read. Its own lock finds any process that has the file open, whatever data folder that one uses."""
+    with closing(Database(located(data_dir, url, must_exist=True), read_only=True)) as database:
+        try:
+            with database.read() as connection:
+                connection.exec_driver_sql("PRAGMA busy_timeout = 0")
+                connection.exec_driver_sql("PRAGMA locking_mode = EXCLUSIVE")
+                migrations.check_readable(connection)
+        except StoreUnavailable as error:
+            if "is locked" not in error.reason:
+                raise
+            raise ConfigError(f"{database.location}: is in use. Stop its server and workers first.") from None
+        yield database
+
+
+@contextmanager
+def open_new(data_dir: Path, url: str | None) -> Iterator[Database]:
+    """A file that is made here is removed again if a failure leaves it without tables."""
+    path = sqlite_file(data_dir, url)
+    if made := None if path is None or path.exists() else path:
+        made.touch(mode=0o600, exist_ok=False)
+    database = Database(located(data_dir, url, must_exist=False))
+    try:
+        yield database
+    except BaseException:
+        if made and not _is_filled(database):
+            database.close()
+            made.unlink()
+        raise
+    finally:
+        database.close()
+
+
+def _is_filled(database: Database) -> bool:
+    with database.read() as connection:
+        return migrations.is_current(connection)
+
+
+_TRANSIENT = (nodes, shares, permits)
+_LOT_BYTES = 1 << 20
+_INSERTED_ROWS = 200  # sqlite3 keeps its last statements, and a long one takes megabytes
+_FETCHED_ROWS = 500
+_FETCHED_BLOBS = 8  # one may be as large as a request
+
+
+def all_rows(connection: Connection) -> Iterator[tuple[str, list[str], list[Row]]]:
+    """Lots of a snapshot, each with its table and columns. A row comes after those that it refers to."""
+    migrations.check_readable(connection)
+    for table in metadata.sorted_tables:
+        if table not in _TRANSIENT:
+            # As text, JSON keeps its spelling, and its null stays apart from SQL's.
+            columns = [cast(column, Text) if isinstance(column.type, JSON) else column for column in table.c]
+            query = select(*columns).order_by(*table.primary_key)
+            for lot in _lots(connection, query, _FETCHED_BLOBS if table is blobs else _FETCHED_ROWS):
+                yield str(table.name), list(map(str, table.c.keys())), lot
+
+
+def shelved(connection: Connection) -> list[tuple[str, str]]:
+    """The id of each job and upload, and where its files are."""
+    query = select(jobs.c.id, jobs.c.shelf).union_all(select(archives.c.id, archives.c.shelf))
+    return [(name, artifact_store) for name, artifact_store in connection.execute(query)]
+
+
+class RowImporter:
+    """Holds the tables as an earlier or the present schema has them, without the rows that a new install gets."""
+
+    def __init__(self, connection: Connection, schema: str) -> None:
+        self._connection = connection
+        migrations.upgrade(connection, to=schema)
+        found = MetaData()
+        found.reflect(connection, only=lambda name, _: not name.startswith(("alembic_", "blob_words")))
+        self._tables = found.tables
+        for table in reversed(found.sorted_tables):
+            connection.execute(delete(table))
+
+    def fits(self, name: str, columns: list[str]) -> bool:
+        return name in self._tables and sorted(columns) == sorted(self._tables[name].c.keys())
+
+    def add(self, name: str, columns: list[str], rows: Sequence[Row]) -> None:
+        table = self._tables[name]
+        places = [columns.index(column.name) for column in table.c]
+        with explained():
+            for lot in in_lots(rows, _INSERTED_ROWS):
+                insert_rows(self._connection, table, [tuple(map(row.__getitem__, places)) for row in lot])
+
+    def finish(self) -> None:
+        connection = self._connection
+        if not is_sqlite(connection):
+            self._advance_sequences()
+        migrations.upgrade(connection)
+        _index_words(connection)
+        if not is_sqlite(connection):
+            connection.exec_driver_sql(f"ANALYZE {', '.join(metadata.tables)}, blob_words")
+
+    def _advance_sequences(self) -> None:
+        for table in self._tables.values():
+            if (column := table.autoincrement_column) is not None:
+                sequence = func.pg_get_serial_sequence(table.name, column.name)
+                self._connection.execute(select(func.setval(sequence, func.coalesce(func.max(column), 0) + 1, False)))
+
+
+@contextmanager
+def filling(database: Database, schema: str) -> Iterator[RowImporter]:
+    """One transaction, which makes the tables too."""
+    with database.write() as connection:
+        if not is_sqlite(connection):
+            # Files are written between the statements, and no node is there to be held up.
+            connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
+        migrations.lock(connection)
+        if inspect(connection).get_table_names():
+            raise ConfigError(
+                f"{database.location}: is not empty. Give a new database, on which no server has started."
+            )
+        yield RowImporter(connection, schema)
+
+
+def _index_words(connection: Connection) -> None:
+    """The index differs between the databases, so it is never copied."""
+    unpack = Codec().unpack
+    texts: dict[int, bytes] = {}
+    size = 0
+    query = select(blobs.c.id, blobs.c.data).order_by(blobs.c.id).execution_options(yield_per=_FETCHED_BLOBS)
+    for blob_id, data in connection.execute(query):
+        with suppress(CorruptValue):  # which `verify` reports. All else is still worth having
+            texts[blob_id] = unpack(data)
+            size += len(texts[blob_id])
+        if size > _LOT_BYTES:
+            search.index(connection, texts)
+            texts, size = {}, 0
+    search.index(connection, texts)
+    connection.execute(update(counters).where(counters.c.name == "dead_words").values(value=0))
+
+
+def _lots(connection: Connection, query: Select[*tuple[Any, ...]], fetched: int) -> Iterator[list[Row]]:
+    lot: list[Row] = []
+    size = 0
+    for row in connection.execute(query.execution_options(yield_per=fetched)):
+        lot.append(tuple(row))
+        size += 16 * len(row) + sum(len(value) for value in row if isinstance(value, str | bytes))
+        if size > _LOT_BYTES:
+            yield lot
+            lot, size = [], 0
+    if lot:
+        yield lot

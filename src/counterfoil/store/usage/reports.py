@@ -1,0 +1,166 @@
+"""Adds up usage: from the totals of days and hours where they fit, and else from single calls.
+
+Usage records in the order of time, with what their log rows add if those are still there.
+"""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from sqlalchemy import ColumnElement, Connection, Row, Select, and_, case, func, or_, select, true
+
+from counterfoil.core.clock import DAY_US, HOUR_US
+from counterfoil.core.errors import HttpError
+from counterfoil.core.ids import ULID_LENGTH
+from counterfoil.pricing.cost import CostSource
+from counterfoil.store.database import Database, counter_value
+from counterfoil.store.logs.filters import LogFilter, Stretch
+from counterfoil.store.rows import joined_sum, split_sum
+from counterfoil.store.schema import SUMS, call_kinds, request_logs, usage_records, usage_totals, workspaces
+from counterfoil.store.usage.totals import DAY, HOUR, WORKSPACE_DAY, of_one_call
+
+MAX_GROUPS = 100_000
+
+_kind, _call = call_kinds.c, usage_records.c
+_MONEY = ("cost", "cache_savings", "notional_cost")
+_COUNTS = tuple(name for name in SUMS if name not in _MONEY)
+_OF_KINDS: dict[str, ColumnElement[Any]] = {
+    "model": _kind.model,
+    "provider": _kind.provider,
+    "workspace": select(workspaces.c.name).where(workspaces.c.id == _kind.workspace_id).scalar_subquery(),
+}
+_OF_CALLERS = {"member": _kind.user_identity, "key": _kind.api_key_name, "tag": _kind.tags}
+_OF_CALLS: dict[str, ColumnElement[Any]] = {
+    # A call that was sent no correlation id has its own request id for one.
+    "run": case(
+        (func.substr(_call.request_id, 1, ULID_LENGTH) == _call.correlation_id, _call.session_id),
+        else_=_call.correlation_id,
+    ),
+    "session": _call.session_id,
+    "agent": _call.agent_id,
+}
+_PERIODS = {"hour": HOUR_US, "day": DAY_US, "month": DAY_US}
+DIMENSIONS = (*_PERIODS, *_OF_KINDS, *_OF_CALLERS, *_OF_CALLS)
+
+
+@dataclass(slots=True)
+class UsageGroup:
+    """Some of the calls of one group. A group may have several parts."""
+
+    group: tuple[Any, ...]  # a time is its start, a month one of its days, and a tag the JSON list that holds it
+    cost_source: CostSource
+    successes: int
+    sums: dict[str, int]
+    response_times: str
+    ttfts: str
+
+
+def parts(connection: Connection, wanted: LogFilter, by: Sequence[str]) -> Iterator[UsageGroup]:
+    stretches = wanted.stretches([HOUR_US] if "hour" in by else [DAY_US, HOUR_US])
+    if stretches and (wanted.names_calls or _OF_CALLS.keys() & by):
+        stretches = [(0, stretches[0][1], stretches[-1][2])]
+    for stretch in stretches:
+        rows = connection.execute(_query(connection, wanted, by, stretch).limit(MAX_GROUPS + 1)).all()
+        if len(rows) > MAX_GROUPS:
+            message = f"That makes over {MAX_GROUPS:,} groups. Ask for a shorter period, or for fewer groups."
+            raise HttpError(422, "too_many_groups", message, param="group_by")
+        for row in rows:
+            source, successes, response_times, ttfts, *numbers = row[len(by) :]
+            sums = {name: int(number or 0) for name, number in zip(_COUNTS, numbers, strict=False)}
+            halves = numbers[len(_COUNTS) :]
+            sums |= zip(_MONEY, map(joined_sum, halves[::2], halves[1::2]), strict=True)
+            yield UsageGroup(row[: len(by)], source, int(successes or 0), sums, response_times or "", ttfts or "")
+
+
+def _query(connection: Connection, wanted: LogFilter, by: Sequence[str], stretch: Stretch) -> Select[*tuple[Any, ...]]:
+    grain, start, end = stretch
+    table, column = (usage_totals, dict(usage_totals.c.items())) if grain else (usage_records, of_one_call())
+    daily = DAY if wanted.names_callers or _OF_CALLERS.keys() & by else WORKSPACE_DAY
+    moment = column["start_us"]
+    periods = {name: moment // length * length for name, length in _PERIODS.items()}
+    groups = [(_OF_KINDS | _OF_CALLERS | _OF_CALLS | periods)[name].label(f"by_{name}") for name in by]
+    return (
+        select(
+            *groups,
+            _kind.cost_source,
+            func.sum(case((_kind.outcome == "success", column["calls"]))),
+            *(func.aggregate_strings(column[name], " ") for name in ("response_times", "ttfts")),
+            *(func.sum(column[name]) for name in _COUNTS),
+            *(half for name in _MONEY for half in split_sum(column[name])),
+        )
+        .select_from(table.join(call_kinds, _kind.id == table.c.kind_id))
+        .where(moment >= start, moment < end, *wanted.kinds())
+        .where(
+            *([usage_totals.c.grain == (HOUR if grain == HOUR_US else daily)] if grain else wanted.calls(connection))
+        )
+        .group_by(*(group.name for group in groups), _kind.cost_source)
+    )
+
+
+_ROWS_AT_ONCE = 200
+_usage, _log = usage_records.c, request_logs.c
+_JOINED = (
+    usage_records.join(call_kinds, _kind.id == _usage.kind_id + 0)
+    .outerjoin(workspaces, workspaces.c.id == _usage.workspace_id)
+    .outerjoin(request_logs, _log.id == _usage.id)
+)
+_FIELDS = (
+    *_usage["cost_source", "request_id", "provider_request_id", "provider", "model"],
+    workspaces.c.name.label("workspace"),
+    *_kind["user_identity", "api_key_name"],
+    *_usage["correlation_id", "session_id", "agent_id", "log_type"],
+    func.coalesce(_log.endpoint, _kind.route).label("endpoint"),
+    *_usage["status_code", "outcome", "prompt_tokens", "completion_tokens"],
+    *_usage["cache_read_input_tokens", "cache_creation_input_tokens", "reasoning_tokens"],
+    *_usage["audio_input_tokens", "audio_output_tokens", "response_time_ms", "ttft_ms"],
+    _log.error_message,
+)
+FIELDS = tuple(column.name for column in _FIELDS)
+_COLUMNS = (
+    *_usage["timestamp_us", "id", "cost", "cache_savings", "notional_cost", "tags"],
+    _log.id.is_not(None),
+    *_FIELDS,
+)
+_EVERYTHING = select(*_COLUMNS).select_from(_JOINED)
+
+
+class ExportRow(NamedTuple):
+    timestamp_us: int
+    id: int
+    cost: int | None
+    cache_savings: int | None
+    notional_cost: int | None
+    tags: str | None
+    has_log_row: bool
+    fields: Sequence[object]  # as in FIELDS
+
+
+def count(database: Database, wanted: LogFilter) -> int:
+    with database.read() as connection:
+        return connection.execute(_export_query(connection, wanted).with_only_columns(func.count())).scalar_one()
+
+
+def batches(database: Database, wanted: LogFilter) -> Iterator[list[ExportRow]]:
+    """Of what was written before the first."""
+    with database.read() as connection:
+        query = _export_query(connection, wanted).where(_usage.id + 0 <= counter_value(connection, "records"))
+    for rows in _found(database, query) if wanted.search or wanted.content else database.in_order(query, _ROWS_AT_ONCE):
+        yield [ExportRow._make((*row[:7], row[7:])) for row in rows]
+
+
+def _found(database: Database, query: Select[*tuple[Any, ...]]) -> Iterator[Sequence[Row[*tuple[Any, ...]]]]:
+    """Searches once, and not again for each lot."""
+    order = _usage.timestamp_us, _usage.id
+    with database.read() as connection:
+        ids = array("q", connection.scalars(query.with_only_columns(_usage.id).order_by(*order)))
+    for start in range(0, len(ids), _ROWS_AT_ONCE):
+        is_in_lot = _usage.id.in_(list(ids[start : start + _ROWS_AT_ONCE]))
+        with database.read() as connection:
+            rows = connection.execute(_EVERYTHING.where(is_in_lot).order_by(*order)).all()
+        yield rows
+
+
+def _export_query(connection: Connection, wanted: LogFilter) -> Select[*tuple[Any, ...]]:
+    halves = (and_(true(), *half.kinds(), *half.calls(connection)) for half in wanted.halves())
+    return _EVERYTHING.where(or_(*halves), *wanted.during(_usage.timestamp_us))

@@ -1,0 +1,204 @@
+"""Durations as text: entries of `milliseconds:count`, with spaces between. Joining two such texts adds them up.
+
+A lone number counts once. Stored totals round each duration to a step, which moves it by at most 5%.
+
+Usage by kind of call, for each hour and each day. It is written with the records, and outlives them.
+
+Spend by account and day. It is written with the records, and never deleted with them.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from sqlalchemy import BigInteger, ColumnElement, Connection, case, cast, func, literal, select
+
+from counterfoil.core.budget import LONGEST_WINDOW_DAYS, RUN_PREFIX, AccountId, Charge, Spent
+from counterfoil.core.clock import DAY_US, HOUR_US
+from counterfoil.core.money import MAX_AMOUNT
+from counterfoil.core.usage import Usage
+from counterfoil.records.record import KEPT_FOR_GOOD, Record
+from counterfoil.store.database import Database
+from counterfoil.store.logs.dimensions import CallDimensions
+from counterfoil.store.rows import Row, add_to_rows, fetch_among, joined_sum, replace_rows, split_sum
+from counterfoil.store.schema import SUMS, spend, usage_records, usage_totals
+
+_STEP = math.log(1.09)
+_SHORTEST_MS = 0.1
+
+
+def in_steps(durations: Iterable[float | None]) -> Counter[float]:
+    """How many there are of each, once they are rounded."""
+    steps = Counter([round(math.log(max(ms, _SHORTEST_MS)) / _STEP) for ms in durations if ms])
+    return Counter({float(f"{math.exp(step * _STEP):.3g}"): count for step, count in steps.items()})
+
+
+def with_steps(histogram: str, added: Iterable[Counter[float]]) -> str:
+    counts = _counts(histogram)
+    for steps in added:
+        counts.update(steps)
+    return " ".join(f"{ms:g}:{count}" for ms, count in sorted(counts.items()))
+
+
+def percentiles(histograms: Iterable[str], ranks: Sequence[int]) -> list[float | None]:
+    """By the nearest rank, for ranks in rising order."""
+    counts = _counts(" ".join(histograms))
+    total, seen = counts.total(), 0
+    found: list[float | None] = []
+    for ms, count in sorted(counts.items()):
+        seen += count
+        found += [ms for rank in ranks[len(found) :] if seen * 100 >= rank * total]
+    return found or [None] * len(ranks)
+
+
+def _counts(histogram: str) -> Counter[float]:
+    counts: Counter[float] = Counter()
+    for entry, repeats in Counter(histogram.split()).items():
+        ms, _, count = entry.partition(":")
+        counts[float(ms)] += int(count or 1) * repeats
+    return counts
+
+
+# Each call is in one row of each. The last leaves out who called, and so has few rows however many keys there are.
+HOUR, DAY, WORKSPACE_DAY = GRAINS = ("hour", "day", "workspace_day")
+
+Place = tuple[str, int, int]  # the key of a row of totals
+
+
+class _Part(NamedTuple):
+    """What some calls add to a row."""
+
+    sums: list[int]
+    response_times: Counter[float]
+    ttfts: Counter[float]
+
+    @classmethod
+    def of(cls, records: list[Record]) -> "_Part":
+        timed = [record for record in records if record.outcome == "success"]
+        return cls(
+            [sum(column) for column in zip(*map(sums_of, records), strict=True)],
+            in_steps(record.response_time_ms for record in timed),
+            in_steps(record.ttft_ms for record in timed),
+        )
+
+
+def add_totals(
+    connection: Connection, calls: Iterable[tuple[Record, CallDimensions]], id_of: Mapping[CallDimensions, int]
+) -> None:
+    by_hour: defaultdict[tuple[int, CallDimensions], list[Record]] = defaultdict(list)
+    for record, kind in calls:
+        if record.log_type not in KEPT_FOR_GOOD:
+            by_hour[record.timestamp_us // HOUR_US * HOUR_US, kind].append(record)
+    added: defaultdict[Place, list[_Part]] = defaultdict(list)
+    for (hour, kind), alike in by_hour.items():
+        part, day = _Part.of(alike), hour // DAY_US * DAY_US
+        added[HOUR, hour, id_of[kind]].append(part)
+        added[DAY, day, id_of[kind]].append(part)
+        added[WORKSPACE_DAY, day, id_of[kind.by_anyone()]].append(part)
+
+    before = _totals_near(connection, added)
+    rows: list[Row] = []
+    for place, parts in added.items():
+        *old_sums, response_times, ttfts = before.get(place, (*[0] * len(SUMS), "", ""))
+        columns = zip(old_sums, *(part.sums for part in parts), strict=True)
+        rows.append(
+            (
+                *place,
+                *(min(sum(column), MAX_AMOUNT) for column in columns),
+                with_steps(response_times, (part.response_times for part in parts)),
+                with_steps(ttfts, (part.ttfts for part in parts)),
+            )
+        )
+    replace_rows(connection, usage_totals, rows)
+
+
+def _totals_near(connection: Connection, places: Collection[Place]) -> dict[Place, Sequence[Any]]:
+    """Those at these places, and perhaps a few more."""
+    starts, kind_ids = {start for _, start, _ in places}, {kind_id for *_, kind_id in places}
+    query = (
+        f"SELECT {', '.join(usage_totals.c.keys())} FROM usage_totals"
+        f" WHERE grain IN (?,?,?) AND start_us IN ({','.join('?' * len(starts))}) AND kind_id IN"
+    )
+    return {row[:3]: row[3:] for row in fetch_among(connection, query, kind_ids, *GRAINS, *starts)}
+
+
+def sums_of(record: Record) -> tuple[int, ...]:
+    """In the order of `SUMS`. `of_one_call` says the same in SQL."""
+    usage, took, ttft = record.usage or Usage(), record.response_time_ms or 0, record.ttft_ms or 0
+    output, cost = usage.completion_tokens or 0, record.cost
+    return (
+        1,
+        cost.amount or 0,
+        cost.cache_savings or 0,
+        usage.prompt_tokens or 0,
+        output,
+        usage.cache_read_tokens or 0,
+        usage.cache_write_tokens or 0,
+        usage.reasoning_tokens or 0,
+        took > 0,
+        round(took * 1000),
+        ttft > 0,
+        round(ttft * 1000),
+        took > 0 and output > 0,
+        round(output * 1e6 / took) if took else 0,
+        cost.notional or 0,
+    )
+
+
+def of_one_call() -> dict[str, ColumnElement[Any]]:
+    """A usage record in the columns of `usage_totals`."""
+    call = usage_records.c
+    took, ttft, output = call.response_time_ms, call.ttft_ms, call.completion_tokens
+    derived: dict[str, ColumnElement[Any]] = {
+        "calls": literal(1),
+        "timed_calls": case((took > 0, 1)),
+        "response_time_us": func.round(took * 1000),
+        "streamed_calls": case((ttft > 0, 1)),
+        "ttft_us": func.round(ttft * 1000),
+        "paced_calls": case(((took > 0) & (output > 0), 1)),
+        "tokens_per_1000_s": case((took > 0, func.round(output * 1e6 / took))),
+    }
+    return {
+        "start_us": call.timestamp_us,
+        "kind_id": call.kind_id,
+        **{name: cast(derived[name], BigInteger) if name in derived else call[name] for name in SUMS},
+        "response_times": cast(case((call.outcome == "success", took)), usage_totals.c.response_times.type),
+        "ttfts": cast(case((call.outcome == "success", ttft)), usage_totals.c.ttfts.type),
+    }
+
+
+def add_spend(connection: Connection, records: Sequence[Record]) -> None:
+    by_charge: defaultdict[Charge, list[int | None]] = defaultdict(list)
+    for record in records:
+        if record.charge is not None:
+            by_charge[record.charge].append(record.cost.amount)
+    costs: defaultdict[tuple[str, int, int], list[int | None]] = defaultdict(list)
+    for charge, amounts in by_charge.items():
+        for account in charge.accounts:
+            costs[*account, charge.day] += amounts
+    rows = [
+        (*place, min(sum(filter(None, amounts)), MAX_AMOUNT), len(amounts), amounts.count(None))
+        for place, amounts in costs.items()
+    ]
+    add_to_rows(connection, spend, rows)
+
+
+def read_spend(connection: Connection, today: int, *names: str) -> list[Spent]:
+    """Of the accounts with those names, or else of every workspace, member and key."""
+    day = case((spend.c.day > today - LONGEST_WINDOW_DAYS, spend.c.day), else_=0).label("since")
+    totals = (*split_sum(spend.c.amount), func.sum(spend.c.calls), func.sum(spend.c.unpriced_calls))
+    query = (
+        select(spend.c.account, spend.c.reset_us, day, *totals)
+        .where(spend.c.account.in_(names) if names else ~spend.c.account.startswith(RUN_PREFIX))
+        .group_by(spend.c.account, spend.c.reset_us, "since")
+    )
+    return [
+        Spent(AccountId(account, reset_us), since, joined_sum(high, low), int(calls), int(unpriced))
+        for account, reset_us, since, high, low, calls, unpriced in connection.execute(query)
+    ]
+
+
+def find_spend(database: Database, today: int, name: str | None) -> list[Spent]:
+    with database.read() as connection:
+        return read_spend(connection, today, *[name] if name else [])

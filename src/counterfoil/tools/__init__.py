@@ -1,1 +1,0 @@
-"""Tools that the gateway stands in front of: MCP servers and web search."""

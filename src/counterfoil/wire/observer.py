@@ -1,0 +1,89 @@
+"""Watches a stream go by."""
+
+import logging
+from collections.abc import Iterator
+
+from counterfoil.wire import jsontext, sse
+from counterfoil.wire.jsontext import BadJson, JsonObject
+from counterfoil.wire.meter import Meter
+from counterfoil.wire.rebuild.base import Rebuilder
+from counterfoil.wire.text_runs import joined
+
+logger = logging.getLogger(__name__)
+
+MAX_REBUILT_STREAM = 64 << 20
+_BATCH_BYTES = 32 << 10
+_DONE: JsonObject = {}  # stands for `data: [DONE]`
+
+
+class StreamObserver:
+    """Hands events to the meter and, if the content is wanted, to a rebuilder.
+
+    Events come milliseconds apart, when the processor's caches have gone cold. Reading them in batches costs a
+    fraction of reading each at once, so only the first output and the urgent events are read as they come.
+    """
+
+    def __init__(self, meter: Meter, rebuilder: Rebuilder | None = None, raw_limit: int | None = None) -> None:
+        self.meter = meter
+        self._rebuilder = rebuilder
+        self._unread: list[bytes] = []
+        self._raw_limit = raw_limit
+        self.raw: list[bytes] = []  # all of the stream, if it is within the limit. 0 is no limit
+        self.size = self._bytes_read = 0
+        self.unreadable_events = self._events = self._runs = 0
+
+    @property
+    def content_size(self) -> int:
+        """Roughly that of the rebuilt reply, which has what a run of events repeats only once."""
+        return self.meter.output_chars + self.size * self._runs // max(self._events, 1)
+
+    def feed(self, events: bytes) -> None:
+        self._unread.append(events)
+        self.size += len(events)
+        if not self.meter.output_deltas or self.size - self._bytes_read > _BATCH_BYTES:
+            return self.catch_up()
+        for sign in self.meter.urgent:
+            if events.find(sign) >= 0:
+                return self.catch_up()
+        return None
+
+    def catch_up(self) -> None:
+        events = b"".join(self._unread)
+        self._unread.clear()
+        self._bytes_read = self.size
+        if self._raw_limit is not None and not 0 < self._raw_limit < self.size:
+            self.raw.append(events)
+        if self.size > MAX_REBUILT_STREAM:
+            self._rebuilder = None
+        for event, count in joined(self._parsed(events), self.meter.find_text):
+            if event is _DONE:
+                self.meter.read_done()
+                continue
+            self.meter.read_event(event)
+            self.meter.output_deltas += count - 1
+            self._events, self._runs = self._events + count, self._runs + 1
+            if self._rebuilder is not None:
+                try:
+                    self._rebuilder.add(event)
+                except RecursionError:
+                    self._give_up_rebuilding()
+
+    def rebuilt(self) -> bytes | None:
+        """The reply so far as unstreamed JSON, if it could be rebuilt."""
+        try:
+            reply = self._rebuilder and self._rebuilder.result()
+            return None if reply is None else jsontext.dumps(reply)
+        except RecursionError:
+            self._give_up_rebuilding()
+            return None
+
+    def _parsed(self, events: bytes) -> Iterator[JsonObject]:
+        for data in sse.event_data(events):
+            try:
+                yield _DONE if data.startswith(b"[DONE]") else jsontext.load_object(data)
+            except BadJson:
+                self.unreadable_events += 1
+
+    def _give_up_rebuilding(self) -> None:
+        logger.warning("A stream is nested too deeply to rebuild. It is still relayed and metered.")
+        self._rebuilder = None

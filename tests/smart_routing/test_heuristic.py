@@ -1,0 +1,75 @@
+import json
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from counterfoil.smart_routing.conversations import Conversation, SessionAffinity
+from counterfoil.smart_routing.decision import Decision
+from counterfoil.smart_routing.heuristic import Assessment, assess
+from counterfoil.smart_routing.opening import PromptFeatures, read_opening
+from counterfoil.wire.request import read_json_request
+from tests.smart_routing.rig import EASY, HARD
+
+NAMES = st.sampled_from(["role", "content", "type", "text", "user", "assistant", "tool_calls", "effort", "format"])
+ANYTHING = st.recursive(
+    st.none() | st.integers() | NAMES | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(NAMES, inner, max_size=3),
+    max_leaves=8,
+)
+FIELDS = st.sampled_from(["messages", "input", "system", "tools", "reasoning", "thinking", "text", "response_format"])
+
+
+def opening_of(**fields):
+    return read_opening(read_json_request(json.dumps(fields).encode()))
+
+
+def said(role, *texts):
+    return {"role": role, "content": [{"type": "text", "text": text} for text in texts]}
+
+
+def test_the_bounds_of_the_tiers():
+    tiers = [Assessment(complexity, 1, {}).tier for complexity in (0.32, 0.33, 0.66, 0.67)]
+    assert tiers == ["SIMPLE", "MEDIUM", "MEDIUM", "COMPLEX"]
+
+
+def test_what_an_agent_adds_is_not_taken_for_the_users_words():
+    messages = [said("developer", HARD), said("user", f"<system-reminder>{HARD}</system-reminder>", EASY)]
+    assert opening_of(system=HARD, messages=messages).asked == (EASY,)
+
+
+def test_a_greeting_and_a_prefill_leave_it_a_first_turn():
+    messages = [said("assistant", "How can I help?"), said("user", HARD), said("assistant", "{")]
+    assert opening_of(messages=messages).reply_digest is None
+    assert opening_of(messages=[*messages, said("user", "Go on")]).reply_digest is not None
+
+
+def test_later_turns_change_nothing():
+    call = {"type": "function_call", "call_id": "c", "name": "run", "arguments": "{}"}
+    second = [said("user", EASY), {"type": "reasoning"}, call, {"type": "function_call_output", "output": HARD}]
+    assert opening_of(input=second) == opening_of(input=second + [said("user", HARD)] * 500)
+    assert opening_of(input=second)._replace(reply_digest=None) == opening_of(input=EASY)
+
+
+def test_asking_for_reasoning_counts_in_every_protocol():
+    for field in (
+        {"reasoning_effort": "high"},
+        {"reasoning": {"effort": "high"}},
+        {"output_config": {"effort": "max"}},
+    ):
+        assert assess(opening_of(input=EASY, **field)).tier == "MEDIUM"
+
+
+@settings(max_examples=30)
+@given(st.dictionaries(FIELDS, ANYTHING, max_size=4))
+def test_any_request_gets_scores_within_bounds(fields):
+    complexity, confidence, _ = assess(opening_of(**fields))
+    assert 0 <= complexity <= 1
+    assert 0 < confidence < 1
+
+
+def test_memory_is_bounded_and_the_idlest_conversation_goes_first():
+    conversations, decision = SessionAffinity(None, most=2), Decision(assess(PromptFeatures()), "SIMPLE", "small")
+    for name in (b"a", b"b", b"a", b"c"):
+        conversations.keep(name, decision)
+    found = [conversations.recent(Conversation((name,), name, False)) for name in (b"a", b"b", b"c")]
+    assert found == [decision, None, decision]
