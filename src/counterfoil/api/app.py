@@ -3,23 +3,7 @@
 from fastapi import FastAPI
 
 from counterfoil import __version__
-from counterfoil.api import (
-    auth,
-    health,
-    keys,
-    ledger,
-    logs,
-    mcp,
-    member_tracing,
-    members,
-    metrics,
-    openapi,
-    runs,
-    sandbox,
-    sdk,
-    settings,
-    workspaces,
-)
+from counterfoil.api import admin, auth, ledger, logs, openapi, ops, sandbox, sdk
 from counterfoil.api.context import Backend
 from counterfoil.api.errors import explain_errors
 
@@ -41,8 +25,11 @@ def bare_app(backend: Backend) -> FastAPI:
 def build_api(backend: Backend) -> FastAPI:
     app = bare_app(backend)
     explain_errors(app)
-    busiest = sdk, health, sandbox, logs
-    others = auth, keys, members, workspaces, runs, ledger, settings, metrics, member_tracing, mcp, openapi
-    for routes in (*busiest, *others):
-        app.router.routes += routes.router.routes  # `include_router` would build each again, during the first calls
+    # Routes are matched in order, so the busiest come first.
+    for router in (
+        *(sdk.router, ops.monitoring, sandbox.router, logs.router),
+        *(auth.router, admin.keys, admin.members, admin.workspaces, admin.run_stops, admin.tracing),
+        *(ledger.router, ops.config, ops.mcp, openapi.router),
+    ):
+        app.router.routes += router.routes  # `include_router` would build each again, during the first calls
     return app

@@ -4,14 +4,14 @@ from fastapi import APIRouter, Response
 
 from counterfoil.admin.logins import LoginService
 from counterfoil.admin.schemas import Credentials, PasswordChange
-from counterfoil.api.context import Json, TheBackend, TheDesk, TheVisit
+from counterfoil.api.context import BackendDep, ContextDep, InfoDep, Json
 from counterfoil.api.permissions import GuardedRoute
 
 router = APIRouter(prefix="/api/auth", tags=["logins"], route_class=GuardedRoute)
 
 
 @router.post("/login")
-async def log_in(given: Credentials, backend: TheBackend, context: TheDesk, info: TheVisit) -> Json:
+async def log_in(given: Credentials, backend: BackendDep, context: ContextDep, info: InfoDep) -> Json:
     """Gives a token for twelve hours."""
     return Json(
         await backend.authenticator.with_password(info, given.name, lambda: LoginService(context).log_in(given))
@@ -19,7 +19,7 @@ async def log_in(given: Credentials, backend: TheBackend, context: TheDesk, info
 
 
 @router.post("/password")
-async def change_password(given: PasswordChange, backend: TheBackend, context: TheDesk, info: TheVisit) -> Json:
+async def change_password(given: PasswordChange, backend: BackendDep, context: ContextDep, info: InfoDep) -> Json:
     """Ends all of the member's logins, and gives a new token."""
     name = context.caller.member_name or ""
     return Json(
@@ -28,11 +28,11 @@ async def change_password(given: PasswordChange, backend: TheBackend, context: T
 
 
 @router.post("/logout", status_code=204)
-def log_out(context: TheDesk, info: TheVisit) -> Response:
+def log_out(context: ContextDep, info: InfoDep) -> Response:
     LoginService(context).log_out(info.credential or "")
     return Response(status_code=204)
 
 
 @router.get("/me")
-def whoami(context: TheDesk) -> Json:
+def whoami(context: ContextDep) -> Json:
     return Json(LoginService(context).whoami())

@@ -67,19 +67,19 @@ async def _info(request: Request) -> RequestInfo:
     return info
 
 
-TheBackend = Annotated[Backend, Depends(_backend)]
-TheCaller = Annotated[Caller, Depends(_caller)]
-TheVisit = Annotated[RequestInfo, Depends(_info)]
+BackendDep = Annotated[Backend, Depends(_backend)]
+CallerDep = Annotated[Caller, Depends(_caller)]
+InfoDep = Annotated[RequestInfo, Depends(_info)]
 
 
-async def _context(request: Request, backend: TheBackend, caller: TheCaller, info: TheVisit) -> ServiceContext:
+async def _context(request: Request, backend: BackendDep, caller: CallerDep, info: InfoDep) -> ServiceContext:
     audit_records = AuditRecordFactory(
         backend.privacy.current.with_secrets(*info.credentials()), info, request.state.usual_status
     )
     return replace(backend.context, caller=caller, audit_records=audit_records)
 
 
-TheDesk = Annotated[ServiceContext, Depends(_context)]
+ContextDep = Annotated[ServiceContext, Depends(_context)]
 
 
 class Json(Response):

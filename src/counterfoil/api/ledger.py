@@ -9,7 +9,7 @@ from typing import Annotated, BinaryIO
 from fastapi import APIRouter, Query
 from fastapi.responses import PlainTextResponse, StreamingResponse
 
-from counterfoil.api.context import Json, TheBackend, TheDesk
+from counterfoil.api.context import BackendDep, ContextDep, Json
 from counterfoil.api.permissions import GuardedRoute
 from counterfoil.evidence.bundles import Bundle, BundleQuery
 from counterfoil.evidence.proofs import ConsistencyQuery, ProofService, SequenceRange
@@ -18,24 +18,26 @@ router = APIRouter(prefix="/api", tags=["ledger"], route_class=GuardedRoute)
 
 
 @router.get("/ledger/key", response_class=PlainTextResponse)
-def verifier_key(backend: TheBackend) -> str:
+def verifier_key(backend: BackendDep) -> str:
     return str(backend.checkpoints.key)
 
 
 @router.get("/ledger/checkpoint", response_class=PlainTextResponse)
-def checkpoint(context: TheDesk, backend: TheBackend) -> str:
+def checkpoint(context: ContextDep, backend: BackendDep) -> str:
     """A signed note that covers every call which has ended."""
     return ProofService(context, backend.checkpoints).checkpoint()
 
 
 @router.get("/ledger/consistency")
-def consistency_proof(growth: Annotated[ConsistencyQuery, Query()], context: TheDesk, backend: TheBackend) -> Json:
+def consistency_proof(growth: Annotated[ConsistencyQuery, Query()], context: ContextDep, backend: BackendDep) -> Json:
     """Proves that the ledger only grew between two sizes."""
     return Json(ProofService(context, backend.checkpoints).consistency(growth))
 
 
 @router.get("/ledger/bundle")
-def evidence_bundle(query: Annotated[BundleQuery, Query()], context: TheDesk, backend: TheBackend) -> StreamingResponse:
+def evidence_bundle(
+    query: Annotated[BundleQuery, Query()], context: ContextDep, backend: BackendDep
+) -> StreamingResponse:
     """For `counterfoil verify`."""
     # Through a file, so that a slow download does not keep a snapshot of the database open.
     with ExitStack() as on_failure:
@@ -47,12 +49,12 @@ def evidence_bundle(query: Annotated[BundleQuery, Query()], context: TheDesk, ba
 
 
 @router.get("/logs/audit/verify-integrity")
-def verify_audit_chain(wanted: Annotated[SequenceRange, Query()], context: TheDesk, backend: TheBackend) -> Json:
+def verify_audit_chain(wanted: Annotated[SequenceRange, Query()], context: ContextDep, backend: BackendDep) -> Json:
     return Json(ProofService(context, backend.checkpoints).audit_integrity(wanted))
 
 
 @router.get("/logs/{request_id}/receipt")
-def receipt(request_id: str, context: TheDesk, backend: TheBackend) -> Json:
+def receipt(request_id: str, context: ContextDep, backend: BackendDep) -> Json:
     """Proves that this record is in the ledger."""
     return Json(ProofService(context, backend.checkpoints).receipt(request_id))
 

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from fastapi.responses import StreamingResponse
 
-from counterfoil.api.context import Json, TheDesk
+from counterfoil.api.context import ContextDep, Json
 from counterfoil.api.permissions import GuardedRoute
 from counterfoil.billing.usage import UsageQuery, UsageService
 from counterfoil.logs.export import Export, ExportQuery
@@ -19,28 +19,28 @@ _MEDIA_TYPES = {"csv": "text/csv", "jsonl": "application/jsonl"}
 
 
 @router.get("")
-def list_logs(query: Annotated[LogQuery, Query()], context: TheDesk) -> Json:
+def list_logs(query: Annotated[LogQuery, Query()], context: ContextDep) -> Json:
     """Newest first, by page or by cursor."""
     return Json(LogService(context.database, context.caller).listing(query))
 
 
 @router.get("/stats")
-def log_stats(context: TheDesk) -> Json:
+def log_stats(context: ContextDep) -> Json:
     return Json(LogService(context.database, context.caller).stats())
 
 
 @router.get("/usage-stats")
-def usage_stats(query: Annotated[UsageQuery, Query()], context: TheDesk) -> Json:
+def usage_stats(query: Annotated[UsageQuery, Query()], context: ContextDep) -> Json:
     return Json(UsageService(context).stats(query))
 
 
 @router.get("/usage-stats/hourly")
-def hourly_usage(query: Annotated[CallQuery, Query()], context: TheDesk) -> Json:
+def hourly_usage(query: Annotated[CallQuery, Query()], context: ContextDep) -> Json:
     return Json(UsageService(context).hourly(query))
 
 
 @router.get("/export")
-def export_calls(query: Annotated[ExportQuery, Query()], context: TheDesk) -> StreamingResponse:
+def export_calls(query: Annotated[ExportQuery, Query()], context: ContextDep) -> StreamingResponse:
     """Oldest first."""
     data = (chunk.data for chunk in Export(context, query).chunks())
     headers = {"content-disposition": f'attachment; filename="calls.{query.format}"'}
@@ -48,24 +48,24 @@ def export_calls(query: Annotated[ExportQuery, Query()], context: TheDesk) -> St
 
 
 @router.delete("/cleanup")
-def clean_up_logs(cleanup: Annotated[Cleanup, Query()], context: TheDesk) -> Json:
+def clean_up_logs(cleanup: Annotated[Cleanup, Query()], context: ContextDep) -> Json:
     """Deletes log rows and their content. Usage records and audit rows stay."""
     return Json(RetentionService(context).clean_up(cleanup))
 
 
 @router.post("/sweep")
-def sweep_logs(context: TheDesk) -> Json:
+def sweep_logs(context: ContextDep) -> Json:
     """Enforces retention now."""
     return Json(RetentionService(context).sweep())
 
 
 @router.post("/erase")
-def erase_content(erasure: Erasure, context: TheDesk) -> Json:
+def erase_content(erasure: Erasure, context: ContextDep) -> Json:
     """Erases the bodies of one call, run or member. Their rows stay."""
     return Json(RetentionService(context).erase(erasure))
 
 
 @router.get("/{request_id}")
-def read_log(request_id: str, context: TheDesk) -> Json:
+def read_log(request_id: str, context: ContextDep) -> Json:
     """One row, with its headers and bodies."""
     return Json(LogService(context.database, context.caller).row(request_id))

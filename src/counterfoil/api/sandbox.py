@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Header, Query, Request
 from fastapi.responses import StreamingResponse
 
-from counterfoil.api.context import Json, TheBackend, TheDesk, TheVisit
+from counterfoil.api.context import BackendDep, ContextDep, InfoDep, Json
 from counterfoil.api.permissions import GuardedRoute
 from counterfoil.runs.schemas import AgentRun, ExecuteTasks, JobQuery, Rerun
 from counterfoil.runs.service import Artifacts, JobService
@@ -26,35 +26,35 @@ class _UploadRoute(GuardedRoute):
     max_body = None
 
 
-async def _submission(backend: TheBackend, context: TheDesk, info: TheVisit) -> Submission:
+async def _submission(backend: BackendDep, context: ContextDep, info: InfoDep) -> Submission:
     return Submission(backend.runs.worker, backend.runs.models, context, info)
 
 
-TheSubmission = Annotated[Submission, Depends(_submission)]
-Wanted = Annotated[JobQuery, Query()]
+SubmissionDep = Annotated[Submission, Depends(_submission)]
+JobQueryParams = Annotated[JobQuery, Query()]
 
 router = APIRouter(tags=["sandbox"], route_class=GuardedRoute)
 
 
-def _accepted(backend: TheBackend, ticket: JsonObject) -> Json:
+def _accepted(backend: BackendDep, ticket: JsonObject) -> Json:
     backend.runs.dispatcher.wake()
     ticket |= {name: f"{backend.public_url or ''}{ticket[name]}" for name in ("status_url", "events_url")}
     return Json(ticket, 202, {"location": ticket["status_url"]})
 
 
 @router.post(PREFIXES["agent"], **_IDEMPOTENT)
-def submit_agent_run(run: AgentRun, submission: TheSubmission, backend: TheBackend) -> Json:
+def submit_agent_run(run: AgentRun, submission: SubmissionDep, backend: BackendDep) -> Json:
     """Has an agent carry out an instruction, in an empty workspace."""
     return _accepted(backend, submission.agent_run(run))
 
 
 @router.post(f"{PREFIXES['harbor']}/execute-tasks", **_IDEMPOTENT)
-def execute_tasks(wanted: ExecuteTasks, submission: TheSubmission, backend: TheBackend) -> Json:
+def execute_tasks(wanted: ExecuteTasks, submission: SubmissionDep, backend: BackendDep) -> Json:
     """Runs each agent on a Harbor task, or on every task of a dataset."""
     return _accepted(backend, submission.execute_tasks(wanted))
 
 
-async def upload_archive(request: Request, context: TheDesk, backend: TheBackend) -> Json:
+async def upload_archive(request: Request, context: ContextDep, backend: BackendDep) -> Json:
     """The body is a tar.gz or a zip. The reply has its `task_archive_url`."""
     return Json(await take_upload(backend.runs.worker, context, request.stream()), 201)
 
@@ -70,27 +70,27 @@ router.add_api_route(
 
 
 @router.get("/sandbox/v1/jobs")
-def list_all_jobs(query: Wanted, context: TheDesk) -> Json:
+def list_all_jobs(query: JobQueryParams, context: ContextDep) -> Json:
     """Of both kinds, newest first."""
     return Json(JobService(context).listing(query))
 
 
 @router.get(PREFIXES["agent"])
-def list_agent_runs(query: Wanted, context: TheDesk) -> Json:
+def list_agent_runs(query: JobQueryParams, context: ContextDep) -> Json:
     return Json(JobService(context).listing(query, "agent"))
 
 
 @router.get(PREFIXES["harbor"])
-def list_harbor_jobs(query: Wanted, context: TheDesk) -> Json:
+def list_harbor_jobs(query: JobQueryParams, context: ContextDep) -> Json:
     return Json(JobService(context).listing(query, "harbor"))
 
 
-def read_status(job_id: str, context: TheDesk) -> Json:
+def read_status(job_id: str, context: ContextDep) -> Json:
     return Json(JobService(context).status(job_id))
 
 
 def watch_events(
-    job_id: str, context: TheDesk, backend: TheBackend, last_event_id: Annotated[int | None, Header(ge=0)] = None
+    job_id: str, context: ContextDep, backend: BackendDep, last_event_id: Annotated[int | None, Header(ge=0)] = None
 ) -> StreamingResponse:
     """Server-sent events: `meta`, a `phase` for each transition, then `done`."""
     job = JobService(context).find(job_id)
@@ -100,29 +100,29 @@ def watch_events(
     return StreamingResponse(backend.runs.feeds.watch(job.id, last_event_id), 200, headers, "text/event-stream")
 
 
-def cancel(job_id: str, context: TheDesk, backend: TheBackend) -> Json:
+def cancel(job_id: str, context: ContextDep, backend: BackendDep) -> Json:
     """A running job saves its artifacts first, so its status changes a moment later."""
     status = JobService(context).cancel(job_id)
     backend.runs.dispatcher.wake()
     return Json(status)
 
 
-def rerun(job_id: str, submission: TheSubmission, backend: TheBackend, wanted: Rerun | None = None) -> Json:
+def rerun(job_id: str, submission: SubmissionDep, backend: BackendDep, wanted: Rerun | None = None) -> Json:
     """Submits the trials that failed or scored 0 as a new job."""
     return _accepted(backend, submission.rerun(job_id, wanted or Rerun()))
 
 
-def list_artifacts(job_id: str, context: TheDesk) -> Json:
+def list_artifacts(job_id: str, context: ContextDep) -> Json:
     return Json(Artifacts(context, job_id).listing())
 
 
-def download_artifacts(job_id: str, context: TheDesk) -> StreamingResponse:
+def download_artifacts(job_id: str, context: ContextDep) -> StreamingResponse:
     archive = Artifacts(context, job_id).as_tar_gz()
     headers = _DOWNLOAD | {"content-disposition": f'attachment; filename="{job_id}.tar.gz"'}
     return StreamingResponse(archive, 200, headers, "application/gzip")
 
 
-def download_artifact(job_id: str, path: str, context: TheDesk) -> StreamingResponse:
+def download_artifact(job_id: str, path: str, context: ContextDep) -> StreamingResponse:
     return StreamingResponse(Artifacts(context, job_id).one(path), 200, _DOWNLOAD, "application/octet-stream")
 
 

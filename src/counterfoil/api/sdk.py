@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request
 from fastapi.responses import StreamingResponse
 
-from counterfoil.api.context import Json, TheBackend, TheDesk
+from counterfoil.api.context import BackendDep, ContextDep, Json
 from counterfoil.api.permissions import GuardedRoute
 from counterfoil.records.sdk_batch import MAX_BYTES
 from counterfoil.sdk_records.export import ChainExport, ChainExportQuery
@@ -29,7 +29,7 @@ class _BatchRoute(GuardedRoute):
 
 router = APIRouter(prefix="/v1", tags=["sdk"], route_class=GuardedRoute)
 
-Where = Annotated[InWorkspace, Query()]
+WorkspaceParams = Annotated[InWorkspace, Query()]
 
 
 async def take_batch(request: Request) -> Json:
@@ -42,14 +42,14 @@ router.add_api_route("/logs/batch", take_batch, methods=["POST"], status_code=20
 
 
 @router.get("/logs")
-def list_records(query: Annotated[RecordQuery, Query()], context: TheDesk) -> Json:
+def list_records(query: Annotated[RecordQuery, Query()], context: ContextDep) -> Json:
     """Newest first."""
     return Json(SdkRecordService(context, query).listing(query))
 
 
 @router.get("/logs/export")
 def export_records(
-    query: Annotated[ChainExportQuery, Query()], context: TheDesk, backend: TheBackend
+    query: Annotated[ChainExportQuery, Query()], context: ContextDep, backend: BackendDep
 ) -> StreamingResponse:
     """Oldest first. For `counterfoil verify` and the SDK's `explain`."""
     export = ChainExport(context, backend.checkpoints, query)
@@ -60,59 +60,59 @@ def export_records(
 
 
 @router.get("/logs/{seq}")
-def read_record(seq: str, where: Where, context: TheDesk) -> Json:
+def read_record(seq: str, where: WorkspaceParams, context: ContextDep) -> Json:
     return Json(SdkRecordService(context, where).one(seq))
 
 
 @router.get("/stats")
-def record_stats(where: Where, context: TheDesk) -> Json:
+def record_stats(where: WorkspaceParams, context: ContextDep) -> Json:
     return Json(SdkRecordService(context, where).stats())
 
 
 @router.get("/verify")
-def verify_chain(where: Where, context: TheDesk) -> Json:
+def verify_chain(where: WorkspaceParams, context: ContextDep) -> Json:
     """Works out every hash of the workspace's chain again."""
     return Json(SdkRecordService(context, where).verify())
 
 
 @router.get("/health")
-def check_key(where: Where, context: TheDesk) -> Json:
+def check_key(where: WorkspaceParams, context: ContextDep) -> Json:
     """200 if the key is good and the database answers."""
     return Json(SdkRecordService(context, where).health())
 
 
 @router.get("/policies")
-def read_policy(where: Where, context: TheDesk) -> Json:
+def read_policy(where: WorkspaceParams, context: ContextDep) -> Json:
     return Json(PolicyService(context, where).read())
 
 
 @router.put("/policies")
-def change_policy(changes: dict[str, Any], where: Where, context: TheDesk) -> Json:
+def change_policy(changes: dict[str, Any], where: WorkspaceParams, context: ContextDep) -> Json:
     """Changes only the settings that are named."""
     return Json(PolicyService(context, where).update(changes))
 
 
 @router.get("/systems")
-def list_systems(where: Where, context: TheDesk) -> Json:
+def list_systems(where: WorkspaceParams, context: ContextDep) -> Json:
     return Json(SystemService(context, where).listing())
 
 
 @router.post("/systems", status_code=201)
-def create_system(new: NewSystem, where: Where, context: TheDesk) -> Json:
+def create_system(new: NewSystem, where: WorkspaceParams, context: ContextDep) -> Json:
     return Json(SystemService(context, where).create(new), 201)
 
 
 @router.get("/systems/{system_id}")
-def read_system(system_id: str, where: Where, context: TheDesk) -> Json:
+def read_system(system_id: str, where: WorkspaceParams, context: ContextDep) -> Json:
     return Json(SystemService(context, where).one(system_id))
 
 
 @router.patch("/systems/{system_id}")
-def change_system(system_id: str, wanted: SystemChange, where: Where, context: TheDesk) -> Json:
+def change_system(system_id: str, wanted: SystemChange, where: WorkspaceParams, context: ContextDep) -> Json:
     return Json(SystemService(context, where).update(system_id, wanted))
 
 
 @router.delete("/systems/{system_id}")
-def retire_system(system_id: str, where: Where, context: TheDesk) -> Json:
+def retire_system(system_id: str, where: WorkspaceParams, context: ContextDep) -> Json:
     """New records may no longer name it."""
     return Json(SystemService(context, where).retire(system_id))

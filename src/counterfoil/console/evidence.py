@@ -3,7 +3,7 @@
 from fastapi import Response
 
 from counterfoil.admin.members import WorkspaceService
-from counterfoil.api.context import TheDesk
+from counterfoil.api.context import ContextDep
 from counterfoil.api.ledger import evidence_bundle
 from counterfoil.api.logs import export_calls
 from counterfoil.api.permissions import Rule
@@ -24,7 +24,7 @@ readers, overseers = ROUTERS = pages_for(Rule.OWN), pages_for(Rule.OVERSEER)
 
 
 @readers.get("/evidence")
-def show_evidence(page: ThePage, context: TheDesk) -> Response:
+def show_evidence(page: ThePage, context: ContextDep) -> Response:
     try:
         signed, fault = page.backend.checkpoints.checkpoint(), None
     except Tampered as error:  # which is when this page is needed most
@@ -42,7 +42,7 @@ def show_evidence(page: ThePage, context: TheDesk) -> Response:
 
 
 @overseers.post("/evidence/verify")
-def verify_audit_chain(page: ThePage, context: TheDesk) -> Response:
+def verify_audit_chain(page: ThePage, context: ContextDep) -> Response:
     wanted = page.checked(SequenceRange, {name: value for name, value in page.form.items() if value})
     return page.show(
         "evidence/audit.html", found=ProofService(context, page.backend.checkpoints).audit_integrity(wanted)
@@ -50,19 +50,19 @@ def verify_audit_chain(page: ThePage, context: TheDesk) -> Response:
 
 
 @readers.post("/evidence/verify-sdk")
-def verify_sdk_chain(page: ThePage, context: TheDesk) -> Response:
+def verify_sdk_chain(page: ThePage, context: ContextDep) -> Response:
     where = page.checked(InWorkspace, page.form)
     found = SdkRecordService(context, where).verify()
     return page.show("evidence/sdk.html", found=found, workspace=where.workspace, in_a_file=MAX_ROWS)
 
 
 @readers.get("/evidence/sdk-records", dependencies=NOT_BY_FOREIGN_LINK)
-def download_sdk_chain(page: ThePage, context: TheDesk) -> Response:
+def download_sdk_chain(page: ThePage, context: ContextDep) -> Response:
     return export_records(page.checked(ChainExportQuery, page.query), context, page.backend)
 
 
 @readers.get("/evidence/checkpoint")
-def download_checkpoint(page: ThePage, context: TheDesk) -> Response:
+def download_checkpoint(page: ThePage, context: ContextDep) -> Response:
     return attachment("checkpoint.txt", [ProofService(context, page.backend.checkpoints).checkpoint().encode()])
 
 
@@ -72,14 +72,14 @@ def download_verifier_key(page: ThePage) -> Response:
 
 
 @readers.get("/evidence/export", dependencies=NOT_BY_FOREIGN_LINK)
-def export_rows(page: ThePage, context: TheDesk) -> Response:
+def export_rows(page: ThePage, context: ContextDep) -> Response:
     file_format, _, bodies = page.query.get("format", "csv").partition("-with-")
     wanted = _filters(page.query) | {"format": file_format, "bodies": bodies == "bodies"}
     return export_calls(page.checked(ExportQuery, wanted), context)
 
 
 @overseers.get("/evidence/bundle", dependencies=NOT_BY_FOREIGN_LINK)
-def download_bundle(page: ThePage, context: TheDesk) -> Response:
+def download_bundle(page: ThePage, context: ContextDep) -> Response:
     return evidence_bundle(page.checked(BundleQuery, page.query), context, page.backend)
 
 

@@ -6,7 +6,7 @@ from counterfoil.access.context import ServiceContext
 from counterfoil.admin.keys import KeyService
 from counterfoil.admin.members import MemberService
 from counterfoil.admin.schemas import KeyChange, NewKey
-from counterfoil.api.context import TheDesk
+from counterfoil.api.context import ContextDep
 from counterfoil.api.permissions import Rule
 from counterfoil.console.editing import Field, altered, choice
 from counterfoil.console.formatting import link
@@ -38,56 +38,56 @@ _LIMITS = (
 
 
 @readers.get("/keys")
-def list_keys(page: ThePage, context: TheDesk) -> Response:
+def list_keys(page: ThePage, context: ContextDep) -> Response:
     listed = page.checked(OwnerListQuery, page.query)
     keys = sheet_of(KeyService(context), page, listed.find, listed.start)
     return page.render("keys/list.html", keys=keys, now=iso(now_us()), own=_new(context), budget=BUDGET, limits=_LIMITS)
 
 
 @readers.get("/keys/view")
-def view_key(name: str, page: ThePage, context: TheDesk) -> Response:
+def view_key(name: str, page: ThePage, context: ContextDep) -> Response:
     key, own = one_with_spend(KeyService(context), page, name), (_NAME, _ADMIN) if context.caller.is_admin else (_NAME,)
     return page.render("keys/view.html", key=key, now=iso(now_us()), own=own, budget=BUDGET, limits=_LIMITS)
 
 
 @owners.post("/keys/create")
-def create_key(page: ThePage, context: TheDesk) -> Response:
+def create_key(page: ThePage, context: ContextDep) -> Response:
     new = page.checked(NewKey, altered(page.form, _new(context), BUDGET, _LIMITS))
     return page.show("keys/secret.html", key=KeyService(context).create(new))
 
 
 @owners.post("/keys/change")
-def change_key(name: str, page: ThePage, context: TheDesk) -> Response:
+def change_key(name: str, page: ThePage, context: ContextDep) -> Response:
     if changes := altered(page.form, (_NAME, _ADMIN), BUDGET, _LIMITS):
         name = KeyService(context).update(name, page.checked(KeyChange, changes))["name"]
     return page.go(_saved(name))
 
 
 @owners.post("/keys/rotate")
-def rotate_key(name: str, page: ThePage, context: TheDesk) -> Response:
+def rotate_key(name: str, page: ThePage, context: ContextDep) -> Response:
     return page.show("keys/secret.html", key=KeyService(context).rotate(name))
 
 
 @owners.post("/keys/stop")
-def stop_key(name: str, page: ThePage, context: TheDesk) -> Response:
+def stop_key(name: str, page: ThePage, context: ContextDep) -> Response:
     KeyService(context).stop(name)
     return page.go(_saved(name))
 
 
 @owners.post("/keys/resume")
-def resume_key(name: str, page: ThePage, context: TheDesk) -> Response:
+def resume_key(name: str, page: ThePage, context: ContextDep) -> Response:
     KeyService(context).update(name, KeyChange(is_active=True))
     return page.go(_saved(name))
 
 
 @owners.post("/keys/revoke")
-def revoke_key(name: str, page: ThePage, context: TheDesk) -> Response:
+def revoke_key(name: str, page: ThePage, context: ContextDep) -> Response:
     KeyService(context).revoke(name)
     return page.go("/keys?saved=1")
 
 
 @admins.post("/keys/reset")
-def reset_key_budget(name: str, page: ThePage, context: TheDesk) -> Response:
+def reset_key_budget(name: str, page: ThePage, context: ContextDep) -> Response:
     KeyService(context).reset_budget(name)
     return page.go(_saved(name))
 

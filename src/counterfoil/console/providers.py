@@ -3,7 +3,7 @@
 from fastapi import Response
 
 from counterfoil.admin.providers import list_providers, reveal_key
-from counterfoil.api.context import TheCaller, TheDesk
+from counterfoil.api.context import CallerDep, ContextDep
 from counterfoil.api.permissions import Rule
 from counterfoil.console.guard import pages_for
 from counterfoil.console.page import ThePage
@@ -12,7 +12,7 @@ overseers, admins = ROUTERS = pages_for(Rule.OVERSEER), pages_for(Rule.ADMIN)
 
 
 @overseers.get("/providers")
-async def show_providers(page: ThePage, caller: TheCaller) -> Response:
+async def show_providers(page: ThePage, caller: CallerDep) -> Response:
     backend = page.backend
     return page.render(
         "providers/list.html",
@@ -23,11 +23,11 @@ async def show_providers(page: ThePage, caller: TheCaller) -> Response:
 
 
 @admins.post("/providers/reveal-key")
-def reveal_provider_key(name: str, page: ThePage, context: TheDesk) -> Response:
+def reveal_provider_key(name: str, page: ThePage, context: ContextDep) -> Response:
     return page.show("providers/key.html", revealed=reveal_key(context, page.backend.config, name))
 
 
 @admins.post("/providers/reload")
-async def reload_config(page: ThePage, context: TheDesk) -> Response:
+async def reload_config(page: ThePage, context: ContextDep) -> Response:
     await page.backend.reloads.reload(context)
     return page.go("/providers?saved=1")

@@ -8,7 +8,7 @@ from fastapi import Response
 from counterfoil.admin.members import WorkspaceService
 from counterfoil.admin.settings import SettingsService
 from counterfoil.admin.tracing import TracingChange, TracingService
-from counterfoil.api.context import TheDesk
+from counterfoil.api.context import ContextDep
 from counterfoil.api.permissions import Rule
 from counterfoil.console.editing import Field, altered, choice
 from counterfoil.console.formatting import link
@@ -63,7 +63,7 @@ readers, owners, admins = ROUTERS = pages_for(Rule.OWN), pages_for(Rule.KEY_OWNE
 
 
 @readers.get("/settings")
-def show_logging(page: ThePage, context: TheDesk) -> Response:
+def show_logging(page: ThePage, context: ContextDep) -> Response:
     if not page.may("ADMIN"):
         return page.go("/settings/tracing" if page.may("KEY_OWNER") else "/settings/policy")
     return page.render(
@@ -72,37 +72,37 @@ def show_logging(page: ThePage, context: TheDesk) -> Response:
 
 
 @admins.post("/settings/logging")
-def change_logging(page: ThePage, context: TheDesk) -> Response:
+def change_logging(page: ThePage, context: ContextDep) -> Response:
     if changes := altered(page.form, BODIES, RETENTION):
         SettingsService(context).update(changes)
     return page.go("/settings?saved=1")
 
 
 @admins.post("/settings/sweep")
-def sweep(page: ThePage, context: TheDesk) -> Response:
+def sweep(page: ThePage, context: ContextDep) -> Response:
     return page.show("settings/swept.html", swept=RetentionService(context).sweep())
 
 
 @admins.post("/settings/clean-up")
-def clean_up(page: ThePage, context: TheDesk) -> Response:
+def clean_up(page: ThePage, context: ContextDep) -> Response:
     cleanup = page.checked(Cleanup, {"older_than_days": page.form.get("older_than_days") or None})
     return page.show("settings/cleaned.html", done=RetentionService(context).clean_up(cleanup))
 
 
 @admins.post("/settings/erase")
-def erase(page: ThePage, context: TheDesk) -> Response:
+def erase(page: ThePage, context: ContextDep) -> Response:
     erasure = page.checked(Erasure, {page.form.get("kind", ""): page.form.get("which", "").strip()})
     return page.show("settings/erased.html", done=RetentionService(context).erase(erasure))
 
 
 @owners.get("/settings/tracing")
-def show_tracing(page: ThePage, context: TheDesk) -> Response:
+def show_tracing(page: ThePage, context: ContextDep) -> Response:
     tracing = TracingService(context).read(context.caller.member_name or "")
     return page.render("settings/tracing.html", tracing=tracing, fields=TRACING)
 
 
 @owners.post("/settings/tracing")
-def change_tracing(page: ThePage, context: TheDesk) -> Response:
+def change_tracing(page: ThePage, context: ContextDep) -> Response:
     if changes := altered(page.form, TRACING):
         wanted, backend = page.checked(TracingChange, changes), page.backend
         name, allowed = context.caller.member_name or "", backend.config.tracing.allow_hosts
@@ -111,13 +111,13 @@ def change_tracing(page: ThePage, context: TheDesk) -> Response:
 
 
 @owners.post("/settings/tracing/forget")
-def forget_tracing(page: ThePage, context: TheDesk) -> Response:
+def forget_tracing(page: ThePage, context: ContextDep) -> Response:
     TracingService(context).forget(context.caller.member_name or "")
     return page.go("/settings/tracing?saved=1")
 
 
 @readers.get("/settings/policy")
-def show_policy(page: ThePage, context: TheDesk) -> Response:
+def show_policy(page: ThePage, context: ContextDep) -> Response:
     where = page.checked(InWorkspace, page.query)
     return page.render(
         "settings/policy.html",
@@ -130,7 +130,7 @@ def show_policy(page: ThePage, context: TheDesk) -> Response:
 
 
 @admins.post("/settings/policy")
-def change_policy(page: ThePage, context: TheDesk) -> Response:
+def change_policy(page: ThePage, context: ContextDep) -> Response:
     where = page.checked(InWorkspace, page.query)
     if changes := altered(page.form, POLICY, POLICY_NOTES):
         PolicyService(context, where).update(changes)

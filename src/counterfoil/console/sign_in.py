@@ -7,7 +7,7 @@ from fastapi import Response
 
 from counterfoil.admin.logins import LoginService, use_link
 from counterfoil.admin.schemas import Credentials, FirstPassword, PasswordChange
-from counterfoil.api.context import TheDesk, TheVisit
+from counterfoil.api.context import ContextDep, InfoDep
 from counterfoil.api.permissions import Rule
 from counterfoil.console.guard import pages_for
 from counterfoil.console.page import ThePage
@@ -19,7 +19,7 @@ _OUR_PATH = re.compile(r"/(?![/\\])[!-~]*")
 
 
 @anyone.get("/login")
-async def sign_in_page(page: ThePage, context: TheDesk, info: TheVisit) -> Response:
+async def sign_in_page(page: ThePage, context: ContextDep, info: InfoDep) -> Response:
     authenticator, secret, problem = page.backend.authenticator, page.backend.secret, None
     if (token := page.query.get("token")) and not page.caller:
         try:
@@ -33,7 +33,7 @@ async def sign_in_page(page: ThePage, context: TheDesk, info: TheVisit) -> Respo
 
 
 @anyone.post("/login")
-async def sign_in(page: ThePage, context: TheDesk, info: TheVisit) -> Response:
+async def sign_in(page: ThePage, context: ContextDep, info: InfoDep) -> Response:
     onward = _ours(page.form.pop("next", ""))
     given = page.checked(Credentials, page.form)
     login = await page.backend.authenticator.with_password(
@@ -43,18 +43,18 @@ async def sign_in(page: ThePage, context: TheDesk, info: TheVisit) -> Response:
 
 
 @signed_in.post("/logout")
-def sign_out(page: ThePage, context: TheDesk) -> Response:
+def sign_out(page: ThePage, context: ContextDep) -> Response:
     LoginService(context).log_out(page.session.token)
     return page.session.end(page.go("/login"))
 
 
 @signed_in.get("/account")
-def account(page: ThePage, context: TheDesk) -> Response:
+def account(page: ThePage, context: ContextDep) -> Response:
     return page.render("account.html", me=LoginService(context).whoami())
 
 
 @signed_in.post("/account/password")
-async def set_password(page: ThePage, context: TheDesk, info: TheVisit) -> Response:
+async def set_password(page: ThePage, context: ContextDep, info: InfoDep) -> Response:
     if page.form.pop("repeated_password", None) != page.form.get("new_password"):
         raise HttpError(422, "invalid_request", "The two new passwords differ.", param="repeated_password")
     logins, name = LoginService(context), context.caller.member_name or ""

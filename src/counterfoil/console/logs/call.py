@@ -7,7 +7,7 @@ from fastapi import Response
 from pydantic import BaseModel, Field
 
 from counterfoil.access.context import ServiceContext
-from counterfoil.api.context import TheDesk
+from counterfoil.api.context import ContextDep
 from counterfoil.api.permissions import Rule
 from counterfoil.console.guard import pages_for
 from counterfoil.console.logs import transcript
@@ -41,7 +41,7 @@ class DownloadQuery(BaseModel):
 
 
 @router.get("/logs/call")
-def show_row(page: ThePage, context: TheDesk) -> Response:
+def show_row(page: ThePage, context: ContextDep) -> Response:
     look = page.checked(CallPageQuery, page.query)
     row = LogService(context.database, context.caller).row(look.id)
     shown: JsonObject = {}
@@ -61,7 +61,7 @@ def show_row(page: ThePage, context: TheDesk) -> Response:
 
 
 @router.get("/logs/download")
-def download(page: ThePage, context: TheDesk) -> Response:
+def download(page: ThePage, context: ContextDep) -> Response:
     wanted = page.checked(DownloadQuery, page.query)
     if wanted.part == "receipt":
         found = ProofService(context, page.backend.checkpoints).receipt(wanted.id)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from fastapi import Query, Response
 
-from counterfoil.api.context import TheDesk
+from counterfoil.api.context import ContextDep
 from counterfoil.api.permissions import Rule
 from counterfoil.console.guard import pages_for
 from counterfoil.console.logs.selection import LABELS, TABS, Selection
@@ -17,7 +17,7 @@ router = pages_for(Rule.OWN)
 
 
 @router.get("/logs")
-def list_rows(page: ThePage, context: TheDesk) -> Response:
+def list_rows(page: ThePage, context: ContextDep) -> Response:
     selection, browser = Selection.of(page), LogBrowser(context.database, context.caller)
     paging = {name: page.query[name] for name in ("cursor", "before_cursor", "limit") if name in page.query}
     try:
@@ -40,7 +40,7 @@ def list_rows(page: ThePage, context: TheDesk) -> Response:
 
 
 @router.get("/logs/tail")
-def tail(page: ThePage, context: TheDesk, after_id: Annotated[int, Query(ge=0, lt=2**63)]) -> Response:
+def tail(page: ThePage, context: ContextDep, after_id: Annotated[int, Query(ge=0, lt=2**63)]) -> Response:
     """A reader who has fallen behind skips to the newest rows."""
     selection, browser = Selection.of(page), LogBrowser(context.database, context.caller)
     query = page.checked(BrowseQuery, selection.parameters)

@@ -7,7 +7,7 @@ from fastapi import Response
 from pydantic import BaseModel, Field
 
 from counterfoil.access.context import ServiceContext
-from counterfoil.api.context import TheDesk
+from counterfoil.api.context import ContextDep
 from counterfoil.api.permissions import Rule
 from counterfoil.api.sandbox import cancel, download_artifacts
 from counterfoil.console.formatting import link
@@ -47,14 +47,14 @@ def files_of(context: ServiceContext, run: Run) -> JsonObject | None:
 
 
 @doers.post("/runs/cancel")
-def cancel_job(page: ThePage, context: TheDesk) -> Response:
+def cancel_job(page: ThePage, context: ContextDep) -> Response:
     job_id = page.checked(JobPageQuery, page.query).id
     cancel(job_id, context, page.backend)
     return page.go(link("/runs/view", id=job_id))
 
 
 @readers.get("/runs/artifacts")
-def list_artifacts(page: ThePage, context: TheDesk) -> Response:
+def list_artifacts(page: ThePage, context: ContextDep) -> Response:
     wanted = page.checked(Files, page.query)
     listing = Artifacts(context, wanted.id).listing()
     files = [file for file in listing["files"] if wanted.find in file["path"]]
@@ -62,12 +62,12 @@ def list_artifacts(page: ThePage, context: TheDesk) -> Response:
 
 
 @readers.get("/runs/artifacts/all", dependencies=NOT_BY_FOREIGN_LINK)
-def download_all_artifacts(page: ThePage, context: TheDesk) -> Response:
+def download_all_artifacts(page: ThePage, context: ContextDep) -> Response:
     return download_artifacts(page.checked(JobPageQuery, page.query).id, context)
 
 
 @readers.get("/runs/artifact", dependencies=NOT_BY_FOREIGN_LINK)
-def show_artifact(page: ThePage, context: TheDesk) -> Response:
+def show_artifact(page: ThePage, context: ContextDep) -> Response:
     wanted = page.checked(File, page.query)
     start = next(Artifacts(context, wanted.id).one(wanted.path), b"")
     if wanted.path.endswith(".json"):
@@ -78,6 +78,6 @@ def show_artifact(page: ThePage, context: TheDesk) -> Response:
 
 
 @readers.get("/runs/artifact/download", dependencies=NOT_BY_FOREIGN_LINK)
-def download_artifact(page: ThePage, context: TheDesk) -> Response:
+def download_artifact(page: ThePage, context: ContextDep) -> Response:
     wanted = page.checked(File, page.query)
     return attachment(wanted.path.rpartition("/")[2], Artifacts(context, wanted.id).one(wanted.path))

@@ -6,7 +6,7 @@ from fastapi import Response
 from pydantic import BaseModel, Field
 
 from counterfoil.access.context import ServiceContext
-from counterfoil.api.context import TheDesk
+from counterfoil.api.context import ContextDep
 from counterfoil.api.permissions import Rule
 from counterfoil.console.guard import pages_for
 from counterfoil.console.page import ThePage
@@ -40,5 +40,5 @@ def listed(context: ServiceContext, choices: RunListQuery) -> dict[str, object]:
 
 
 @readers.get("/runs")
-def list_runs(page: ThePage, context: TheDesk) -> Response:
+def list_runs(page: ThePage, context: ContextDep) -> Response:
     return page.render("runs/list.html", 200, **listed(context, page.checked(RunListQuery, page.query)))

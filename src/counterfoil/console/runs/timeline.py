@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import Response
 from pydantic import BaseModel, Field
 
-from counterfoil.api.context import Json, TheDesk
+from counterfoil.api.context import ContextDep, Json
 from counterfoil.api.permissions import Rule
 from counterfoil.console.guard import NOT_BY_FOREIGN_LINK, pages_for
 from counterfoil.console.page import ThePage, attachment
@@ -42,14 +42,14 @@ class CompareQuery(BaseModel):
 
 
 @readers.get("/runs/view")
-def show_run(page: ThePage, context: TheDesk) -> Response:
+def show_run(page: ThePage, context: ContextDep) -> Response:
     shown = page.checked(TimelineQuery, page.query)
     run = read_run(context, shown.id, shown.agent, shown.start)
     return page.render("runs/view.html", run=run, shown=shown, files=files_of(context, run), page_size=steps.PAGE)
 
 
 @readers.get("/runs/news")
-def show_news(page: ThePage, context: TheDesk) -> Response:
+def show_news(page: ThePage, context: ContextDep) -> Response:
     """For static/runs.js."""
     shown = page.checked(TimelineQuery, page.query)
     run = read_run(context, shown.id, shown.agent, None if shown.is_full else shown.start, shown.state)
@@ -59,13 +59,13 @@ def show_news(page: ThePage, context: TheDesk) -> Response:
 
 
 @readers.get("/runs/recording", dependencies=NOT_BY_FOREIGN_LINK)
-def download_recording(page: ThePage, context: TheDesk) -> Response:
+def download_recording(page: ThePage, context: ContextDep) -> Response:
     run_id = page.checked(TimelineQuery, page.query).id
     return attachment(f"{run_id}.cfr", recording_of(kept_run_of(context, run_id)))
 
 
 @readers.get("/runs/compare")
-def compare_runs(page: ThePage, context: TheDesk) -> Response:
+def compare_runs(page: ThePage, context: ContextDep) -> Response:
     chosen = page.checked(CompareQuery, page.query)
     if chosen.b is None:
         run = read_run(context, chosen.a, chosen.a_agent, None)

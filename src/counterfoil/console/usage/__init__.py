@@ -2,7 +2,7 @@
 
 from fastapi import Request, Response
 
-from counterfoil.api.context import TheDesk
+from counterfoil.api.context import ContextDep
 from counterfoil.api.permissions import Rule
 from counterfoil.billing import usage as usage_overview
 from counterfoil.console.guard import pages_for
@@ -15,7 +15,7 @@ ROUTERS = (router,)
 
 
 @router.get("/")
-def usage(page: ThePage, context: TheDesk, request: Request) -> Response:
+def usage(page: ThePage, context: ContextDep, request: Request) -> Response:
     selection = Selection.of(page.checked(UsagePageQuery, page.query))
     found = usage_overview.overview(context, selection.as_filter(), selection.step)
     if not found.total.parts and not usage_overview.has_had_calls(context):
