@@ -293,7 +293,7 @@ def test_a_search_reads_only_the_newest_rows_but_finds_any_whole_id(database, mo
     write(database, [past("bulk-119"), past("worded", bodies=bodies("Still here")), *map(past, "abcde")])
 
     def found(text, **options):
-        sheet = LogBrowser(database, OPERATOR).sheet(BrowseQuery(search=text), **options)
+        sheet = LogBrowser(database, OPERATOR).page(BrowseQuery(search=text), **options)
         return [row["request_id"] for row in sheet.rows], sheet.is_partly_searched
 
     assert found("bulk-119") == found("run-of-bulk-119") == (["bulk-119"], True)
@@ -301,7 +301,7 @@ def test_a_search_reads_only_the_newest_rows_but_finds_any_whole_id(database, mo
     assert found("ulk-119") == ([], True)
     assert found("ulk-119", scans_all=True) == (["bulk-119"], False)
     assert LogBrowser(database, OPERATOR).written_since(BrowseQuery(search="ulk-119"), 0) is None
-    assert LogBrowser(database, OPERATOR).sheet(BrowseQuery(search="bulk-119", verdict="clean")).rows == []
+    assert LogBrowser(database, OPERATOR).page(BrowseQuery(search="bulk-119", verdict="clean")).rows == []
 
 
 def test_the_live_tail_adds_the_rows_that_match(info, install):

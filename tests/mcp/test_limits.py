@@ -1,6 +1,6 @@
 import pytest
 
-from counterfoil.access.secrets import hash_of
+from counterfoil.access.secrets import hash_key
 from counterfoil.core.clock import DAY_US, now_us
 from counterfoil.store.access.directory import read_directory
 from counterfoil.store.database import open_database
@@ -66,7 +66,7 @@ def test_a_trial_has_its_submitters_servers_and_not_its_sessions(hub):
     database = open_database(hub.data_dir, None, create=False)
     with database.write() as connection:
         [key] = [key for key in read_directory(connection).keys.values() if key.name == submitter.name]
-        add_lease(connection, Lease(hash_of(token), key.id, "job", "trial", "its-run", None, None, now_us() + DAY_US))
+        add_lease(connection, Lease(hash_key(token), key.id, "job", "trial", "its-run", None, None, now_us() + DAY_US))
     database.close()
     hub.new_key(unique("refresh"))
 

@@ -13,7 +13,7 @@ import pytest
 from rich.console import Console
 
 from counterfoil.cli.runs.client import ApiClient
-from counterfoil.cli.runs.submit import order_of
+from counterfoil.cli.runs.submit import build_job_request
 from counterfoil.cli.runs.watch import ProgressView, print_summary
 from counterfoil.runs.archives import unpack
 from counterfoil.runs.materialize import _chosen, _named, _task_folders
@@ -142,7 +142,7 @@ def test_the_server_runs_the_tasks_that_the_command_means(tmp_path, folders, pat
                 zipped.write(file, file.relative_to(tmp_path))
     else:
         (path / "link").symlink_to("elsewhere")
-    order = order_of({"path": f"{path}{'.zip' * is_zip}", "agents": ["nop"], "tasks": patterns}, tmp_path)
+    order = build_job_request({"path": f"{path}{'.zip' * is_zip}", "agents": ["nop"], "tasks": patterns}, tmp_path)
 
     unpack(order.upload, tmp_path / "top", 1, lambda: None)
     slug, chosen = order.body["task_slug"], tuple(order.body["tasks"] or ())
@@ -154,12 +154,12 @@ def test_the_server_runs_the_tasks_that_the_command_means(tmp_path, folders, pat
 def test_options_become_the_request(tmp_path):
     options = {"agents": ["codex:a", "codex", "small=codex:qwen3:4b", "oracle"], "model": "b", "n_attempts": 3}
     options |= {"path": "https://example.test/suite.zip?v=1", "trial_budget_usd": "0.10", "accept_host_tools": True}
-    body = order_of(options, tmp_path).body
+    body = build_job_request(options, tmp_path).body
     named = [(agent["name"], agent["model"]) for agent in body["agents"]]
     assert named == [("codex:a", "a"), ("codex:b", "b"), ("small", "qwen3:4b"), ("oracle", None)]
     assert (body["n_attempts"], body["trial_budget_usd"], body["accept_host_tools"]) == (3, "0.10", True)
     assert body["metadata"] == {"task_archive_url": options["path"]}
-    assert order_of({"rerun": "job", "budget_usd": "none"}, tmp_path).body == {"budget_usd": None}
+    assert build_job_request({"rerun": "job", "budget_usd": "none"}, tmp_path).body == {"budget_usd": None}
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from hashlib import sha256
 
 from counterfoil.access.install_secret import InstallSecret
 from counterfoil.evidence.bundles import Bundle, BundleQuery
-from counterfoil.evidence.checkpoints import CheckpointSigner, signer_of
+from counterfoil.evidence.checkpoints import CheckpointSigner, load_signer
 from counterfoil.formats.bundle import check_bundle
 from counterfoil.ledger.checkpoint import Checkpoint
 from counterfoil.ledger.verifier import TrustAnchors
@@ -17,7 +17,7 @@ NO_TRUST = TrustAnchors()
 
 
 def open_signer(database):
-    return CheckpointSigner(database, signer_of(operator(database), SECRET))
+    return CheckpointSigner(database, load_signer(operator(database), SECRET))
 
 
 def kept_from(database):

@@ -49,13 +49,13 @@ def test_a_backend_that_stalls_for_1500_calls_costs_no_row_and_bounded_memory(st
 
 
 def test_the_longest_lane_gives_way():
-    backlog, (dead, live) = ExportQueue(max_bytes=100), (Destination(name, (), name) for name in ("dead", "live"))
-    dead_lane, *_ = [backlog.add(dead, PendingSpans(number, 10)) for number in range(50)]
-    live_lane, *_ = [backlog.add(live, PendingSpans(number, 10)) for number in range(4)]
-    assert (backlog.size, backlog.dropped) == (100, {"overflow": 44})
+    queue, (dead, live) = ExportQueue(max_bytes=100), (Destination(name, (), name) for name in ("dead", "live"))
+    dead_lane, *_ = [queue.add(dead, PendingSpans(number, 10)) for number in range(50)]
+    live_lane, *_ = [queue.add(live, PendingSpans(number, 10)) for number in range(4)]
+    assert (queue.size, queue.dropped) == (100, {"overflow": 44})
     assert [parcel.build for parcel in dead_lane.parcels] == list(range(44, 50))
-    backlog.keep_only(lambda destination: destination == live)
-    assert (backlog.size, backlog.next_batch(dead_lane), len(backlog.next_batch(live_lane))) == (40, [], 4)
+    queue.keep_only(lambda destination: destination == live)
+    assert (queue.size, queue.next_batch(dead_lane), len(queue.next_batch(live_lane))) == (40, [], 4)
 
 
 def test_a_passing_failure_is_tried_again(receiver):
@@ -63,9 +63,9 @@ def test_a_passing_failure_is_tried_again(receiver):
     receiver.script = lambda exchange: exchange.reply(b"", next(statuses))
     tracing = tracing_with(receiver.otlp_env)
     tracing.call(record("one"))
-    eventually(lambda: tracing.backlog.sent)
+    eventually(lambda: tracing.queue.sent)
     tracing.close()
-    assert (receiver.received[0].body, tracing.backlog.dropped) == (receiver.received[1].body, {})
+    assert (receiver.received[0].body, tracing.queue.dropped) == (receiver.received[1].body, {})
 
 
 @pytest.mark.parametrize("status", [401, 307])
@@ -73,10 +73,10 @@ def test_a_refusal_is_counted_and_warned_of_once(receiver, caplog, status):
     receiver.replies(b"hidden", status=status, headers={"location": f"{receiver.origin}/elsewhere"})
     tracing = tracing_with(receiver.langfuse_env)
     tracing.call(record("one"))
-    eventually(lambda: tracing.backlog.dropped)
+    eventually(lambda: tracing.queue.dropped)
     tracing.call(record("two"))
     tracing.close()
-    assert (len(receiver.received), tracing.backlog.dropped) == (2, {"undelivered": 2})
+    assert (len(receiver.received), tracing.queue.dropped) == (2, {"undelivered": 2})
     assert caplog.messages == [
         f"Spans for LANGFUSE_HOST are being dropped: it answered with status {status}. Calls and their rows go on."
     ]
@@ -97,7 +97,7 @@ def test_a_backend_is_trusted_only_with_its_certificate(tmp_path):
 def test_with_no_keys_nothing_is_started_or_loaded():
     threads, tracing = set(threading.enumerate()), tracing_with({})
     tracing.call(record("one"))
-    assert (tracing.backlog.size, set(threading.enumerate()) - threads) == (0, set())
+    assert (tracing.queue.size, set(threading.enumerate()) - threads) == (0, set())
     code = "import sys, counterfoil.tracing.sink; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True, env={}).split()
     assert [name for name in loaded if name.startswith(("opentelemetry", "google", "prometheus"))] == []

@@ -146,8 +146,8 @@ def test_a_stalled_host_holds_up_no_other_member(database, receiver):
         tracing.trial(trial_of(unlucky))
         eventually(lambda: stalled.received)
         tracing.trial(trial_of(lucky))
-        eventually(lambda: tracing.backlog.sent == 1, timeout=8)  # before the stalled one would time out
+        eventually(lambda: tracing.queue.sent == 1, timeout=8)  # before the stalled one would time out
         assert len(receiver.spans()) == 3
         go_on.set()
         tracing.close()
-        assert tracing.backlog.sent == 2
+        assert tracing.queue.sent == 2

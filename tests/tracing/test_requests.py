@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from counterfoil.tracing.spans import parent_from
+from counterfoil.tracing.spans import parse_traceparent
 from tests.support.gateway import eventually
 from tests.support.samples import CHAT
 
@@ -48,7 +48,7 @@ def test_without_a_parent_it_starts_a_trace(traced, provider, otlp, generation_o
     [f"ff-{TRACE}-{SPAN}-01", f"00-{'0' * 32}-{SPAN}-01", f"00-{TRACE}-{'0' * 16}-01", f"00-{TRACE}-{SPAN}-01-x", "x"],
 )
 def test_a_bad_traceparent_is_ignored(header):
-    parent = parent_from(header)
+    parent = parse_traceparent(header)
     assert (parent.span_id, len(parent.trace_id), parent.trace_id in header) == (None, 32, False)
 
 

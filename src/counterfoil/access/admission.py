@@ -11,7 +11,7 @@ from typing import Protocol
 
 from counterfoil.access.authenticator import Authenticator, key_disabled, lapse_of
 from counterfoil.access.cache import AccessCache, KeyPrincipal
-from counterfoil.access.secrets import hash_of
+from counterfoil.access.secrets import hash_key
 from counterfoil.budgets.accounts import Accounts
 from counterfoil.budgets.budgets import BudgetReservation, Budgets
 from counterfoil.budgets.rate_limits import ClusterRateLimiter
@@ -167,7 +167,7 @@ class KeyAdmission:
         if key.run_budget is None:
             return principal.caps
         # Spend is kept for good, so it must not keep what a client wrote.
-        account = AccountId(f"{RUN_PREFIX}{key.id}:{hash_of(run_id)[:32]}", key.budget_reset_us)
+        account = AccountId(f"{RUN_PREFIX}{key.id}:{hash_key(run_id)[:32]}", key.budget_reset_us)
         name = self._privacy.current.with_secrets(call.info.credential).text(run_id)
         return Cap("run", name, account, Budget(key.run_budget, mode=key.budget_mode)), *principal.caps
 

@@ -57,7 +57,7 @@ class AuditRecordFactory:
     info: RequestInfo | None = None
     status: int = 200  # that the request gets if it succeeds
 
-    def done(self, caller: Caller, resource: str, verb: Verb, name: str | None, details: dict[str, Any]) -> Record:
+    def succeeded(self, caller: Caller, resource: str, verb: Verb, name: str | None, details: dict[str, Any]) -> Record:
         operation = f"{resource}.{verb}"
         event = replace(_EVENTS[verb], resource_type=resource, resource_id=self._scrubbed(name))
         record = self._record(caller, event, self.info.path if self.info else operation)

@@ -16,7 +16,7 @@ from typing import Literal, TypeVar
 
 from counterfoil.access.audit import AuditRecordFactory
 from counterfoil.access.cache import AccessCache, KeyPrincipal, LoginPrincipal
-from counterfoil.access.secrets import hash_of
+from counterfoil.access.secrets import hash_key
 from counterfoil.config.types import SecuritySettings
 from counterfoil.core.clock import iso, now_us
 from counterfoil.core.errors import HttpError, Rejection
@@ -158,7 +158,7 @@ class Authenticator:
         if caller := self._known(info, credentials):
             return caller
         self._check_lockout(info)
-        await self._access_cache.catch_up()  # another node may have made the key a moment ago
+        await self._access_cache.wait_for_refresh()  # another node may have made the key a moment ago
         if caller := self._known(info, credentials):
             return caller
         self._check_lockout(info)
@@ -169,7 +169,7 @@ class Authenticator:
 
     def _known(self, info: RequestInfo, credentials: list[str]) -> Caller | None:
         for credential in credentials:
-            if principal := self._access_cache.principals.by_hash.get(hash_of(credential)):
+            if principal := self._access_cache.principals.by_hash.get(hash_key(credential)):
                 info.credential = credential
                 if isinstance(principal, KeyPrincipal) and (lease := principal.lease):
                     info.join_trial(lease.token_hash, lease.correlation_id, lease.job_id, lease.trial_id)

@@ -25,7 +25,7 @@ from counterfoil.store.jobs.trial_keys import Lease
 logger = logging.getLogger(__name__)
 
 
-def cap_of(holder: BudgetOwner) -> Cap:
+def build_cap(holder: BudgetOwner) -> Cap:
     return Cap(holder.kind, holder.name, holder.account, holder.cap)
 
 
@@ -59,11 +59,11 @@ class Principals:
         self.by_hash |= self.by_lease
         for login in directory.logins:
             self.by_hash[login.token_hash] = LoginPrincipal(
-                logged_in(directory.members[login.member_id]), login.expires_us
+                login_caller(directory.members[login.member_id]), login.expires_us
             )
 
 
-def logged_in(member: Member) -> Caller:
+def login_caller(member: Member) -> Caller:
     return Caller(member.workspace_id, member.id, member.name, role=member.role, auth_method="password")
 
 
@@ -71,7 +71,7 @@ def _key_principal(key: Key, directory: AccessSnapshot) -> KeyPrincipal:
     member = directory.members[key.member_id]
     role: Role = "key" if member.role == "admin" and not key.is_admin else member.role
     caller = Caller(member.workspace_id, member.id, member.name, key.id, key.name, role, tags=tuple(key.tags))
-    return KeyPrincipal(caller, key, tuple(map(cap_of, (key, member, directory.workspaces[member.workspace_id]))))
+    return KeyPrincipal(caller, key, tuple(map(build_cap, (key, member, directory.workspaces[member.workspace_id]))))
 
 
 def _lease_principal(lease: Lease, submitter: KeyPrincipal) -> KeyPrincipal:
@@ -122,13 +122,13 @@ class AccessCache:
             for on_change in self._watchers:
                 on_change()
 
-    async def catch_up(self) -> None:
+    async def wait_for_refresh(self) -> None:
         """Waits for what another node has just changed. It asks nothing, so a flood of callers costs no query."""
         if self._database.is_shared and not self._is_stale:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._next_round.wait(), _CATCH_UP_SECONDS)
 
-    async def keep_fresh(self) -> None:
+    async def refresh_forever(self) -> None:
         while True:
             await asyncio.sleep(REFRESH_SECONDS)
             this_round, self._next_round = self._next_round, asyncio.Event()

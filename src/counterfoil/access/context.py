@@ -47,14 +47,14 @@ class ServiceContext:
 
     def audit(self, connection: Connection, resource: str, verb: Verb, name: str | None, /, **details: object) -> None:
         """A request has one such row, under its own id."""
-        append(connection, [self.audit_records.done(self.caller, resource, verb, name, details)])
+        append(connection, [self.audit_records.succeeded(self.caller, resource, verb, name, details)])
 
-    def announce(self, resource: str, verb: Verb, name: str | None = None, /, **details: object) -> None:
+    def audit_intent(self, resource: str, verb: Verb, name: str | None = None, /, **details: object) -> None:
         """Commits the audit row of something that is about to be done, and cannot be done in one transaction."""
         with self.database.write() as connection:
             self.audit(connection, resource, verb, name, **details)
 
-    def keep_an_admin(self, connection: Connection) -> None:
+    def require_an_admin(self, connection: Connection) -> None:
         """Undoes a change that would leave no way in but the server's own command line."""
         directory = read_directory(connection)
         with_key = {

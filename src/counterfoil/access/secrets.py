@@ -22,7 +22,7 @@ def new_login_token() -> str:
     return f"login-{secrets.token_hex(32)}"
 
 
-def hash_of(key: str) -> str:
+def hash_key(key: str) -> str:
     """A key is long and random, so a fast hash guards it as well as a slow one would."""
     return hashlib.sha256(key.encode()).hexdigest()
 
@@ -32,7 +32,7 @@ def hash_password(password: str) -> str:
     return _ARGON2.hash(unicodedata.normalize("NFKC", password))
 
 
-def is_password(password: str, stored_hash: str | None) -> bool:
+def verify_password(password: str, stored_hash: str | None) -> bool:
     if stored_hash is None:
         hash_password(password)  # so that the time taken does not tell which names exist
         return False

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from counterfoil.access.audit import Verb
-from counterfoil.access.secrets import hash_of, new_key
+from counterfoil.access.secrets import hash_key, new_key
 from counterfoil.admin.members import FIRST_ADMIN, MemberService
 from counterfoil.admin.owners import BudgetOwnerService
 from counterfoil.admin.schemas import KeyChange, MemberChange, NewKey
@@ -61,7 +61,7 @@ class KeyService(BudgetOwnerService[Key]):
         """The key keeps its limits, spend and rows. Only the secret is new."""
         secret = new_key()
         with self._context.change("key", "rotate", name) as (connection, directory):
-            key = change(connection, self.find(directory, name), key_hash=hash_of(secret), key_hint=mask(secret))
+            key = change(connection, self.find(directory, name), key_hash=hash_key(secret), key_hint=mask(secret))
             return {"key": secret, **self._view(key, directory)}
 
     def stop(self, name: str) -> JsonObject:
@@ -81,13 +81,13 @@ class KeyService(BudgetOwnerService[Key]):
         _check_admin_key(new.is_admin, member)
         self._check_unused(directory, new.name)
         values = {"is_admin": False, "is_active": True, "is_managed": caller.is_admin, "tags": []}
-        values |= {"key_hash": hash_of(secret), "key_hint": mask(secret), **new.columns("member")}
+        values |= {"key_hash": hash_key(secret), "key_hint": mask(secret), **new.columns("member")}
         return add(connection, Key, member_id=member.id, **values)
 
     def _change(self, connection: Connection, key: Key, **values: object) -> Key:
         changed = change(connection, key, **values)
         if key.is_admin:
-            self._context.keep_an_admin(connection)
+            self._context.require_an_admin(connection)
         return changed
 
     def _all(self, directory: AccessSnapshot) -> Iterable[Key]:

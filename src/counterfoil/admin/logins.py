@@ -8,10 +8,10 @@ Its token derives from a stored nonce and the install's secret, so every node kn
 import secrets
 from dataclasses import replace
 
-from counterfoil.access.cache import logged_in
+from counterfoil.access.cache import login_caller
 from counterfoil.access.context import ServiceContext
 from counterfoil.access.install_secret import InstallSecret
-from counterfoil.access.secrets import hash_of, hash_password, is_password, new_login_token
+from counterfoil.access.secrets import hash_key, hash_password, new_login_token, verify_password
 from counterfoil.admin.schemas import Credentials, FirstPassword, PasswordChange
 from counterfoil.core.clock import DAY_US, iso, now_us
 from counterfoil.core.errors import HttpError, Rejection
@@ -42,7 +42,7 @@ class LoginService:
 
     def admit(self, member: Member) -> JsonObject:
         """For a member who has shown who they are."""
-        with replace(self._context, caller=logged_in(member)).change("member", "log_in", member.name) as (
+        with replace(self._context, caller=login_caller(member)).change("member", "log_in", member.name) as (
             connection,
             directory,
         ):
@@ -69,14 +69,14 @@ class LoginService:
 
     def log_out(self, token: str) -> None:
         with self._context.change("member", "log_out", self._context.caller.member_name) as (connection, _):
-            end_login(connection, hash_of(token))
+            end_login(connection, hash_key(token))
 
     def whoami(self) -> JsonObject:
         return _caller_view(self._context.caller, self._context.read())
 
     def _verified(self, name: str | None, password: str) -> Member:
         member = next((each for each in self._context.read().members.values() if each.name == name), None)
-        if not is_password(password, member.password_hash if member else None) or member is None:
+        if not verify_password(password, member.password_hash if member else None) or member is None:
             raise _bad_login()
         return member
 
@@ -87,8 +87,8 @@ def _open_login(connection: Connection, directory: AccessSnapshot, verified: Mem
     if member.password_hash != verified.password_hash or not member.is_active:
         raise _bad_login()
     token, expires_us = new_login_token(), now_us() + _LOGIN_US
-    add_login(connection, Login(hash_of(token), member.id, expires_us))
-    return {"token": token, "expires_at": iso(expires_us), **_caller_view(logged_in(member), directory)}
+    add_login(connection, Login(hash_key(token), member.id, expires_us))
+    return {"token": token, "expires_at": iso(expires_us), **_caller_view(login_caller(member), directory)}
 
 
 def _caller_view(caller: Caller, directory: AccessSnapshot) -> JsonObject:
@@ -103,7 +103,7 @@ def _bad_login() -> Rejection:
 _STALE = "This link has been used, or is of an earlier start. Until an admin has a password, each start prints one."
 
 
-def issue_link(context: ServiceContext, secret: InstallSecret) -> str | None:
+def issue_setup_link(context: ServiceContext, secret: InstallSecret) -> str | None:
     """The token. A restart ends the last one, unless other nodes may have printed it too."""
     if not _admin_to_admit(context.read()):
         return None
@@ -113,7 +113,7 @@ def issue_link(context: ServiceContext, secret: InstallSecret) -> str | None:
     return _token(secret, nonce)
 
 
-def use_link(context: ServiceContext, secret: InstallSecret, given: str) -> JsonObject:
+def use_setup_link(context: ServiceContext, secret: InstallSecret, given: str) -> JsonObject:
     with context.locked() as connection:
         nonce = read_link_nonce(connection)
         is_right = nonce and secrets.compare_digest(_token(secret, nonce).encode(), given.encode(errors="replace"))

@@ -61,7 +61,7 @@ class MemberService(BudgetOwnerService[Member]):
                 elif key.member_id == member.id and key.is_admin and member.role != "admin":
                     change(connection, key, is_admin=False)
             if before.role == "admin":
-                self._context.keep_an_admin(connection)
+                self._context.require_an_admin(connection)
             return self._view(member, directory)
 
     def _all(self, directory: AccessSnapshot) -> Iterable[Member]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Generic
 
 from counterfoil.access import scope
-from counterfoil.access.cache import cap_of
+from counterfoil.access.cache import build_cap
 from counterfoil.access.context import ServiceContext
 from counterfoil.core import money
 from counterfoil.core.budget import Cap, Spent
@@ -45,7 +45,7 @@ class BudgetOwnerService(ABC, Generic[AnyHolder]):
                 history[spent.account.name].append(spent)
         return [
             _spend_view(holder, history[holder.account.name], today)
-            | {"held_usd": money.to_usd(held(cap_of(holder))) if held else None}
+            | {"held_usd": money.to_usd(held(build_cap(holder))) if held else None}
             for holder in self._visible(directory)
         ]
 

@@ -17,7 +17,7 @@ _USUAL_STEP = re.compile(r"|v\d\w{0,8}|api|openai|anthropic|inference|deployment
 
 
 @dataclass(frozen=True)
-class Health:
+class ProviderHealth:
     """What this node has seen."""
 
     breakers: Breakers
@@ -36,7 +36,7 @@ class Health:
         }
 
 
-def list_providers(config: Config, health: Health) -> list[JsonObject]:
+def list_providers(config: Config, health: ProviderHealth) -> list[JsonObject]:
     return [
         {
             "name": provider.name,
@@ -66,7 +66,7 @@ def reveal_key(context: ServiceContext, config: Config, name: str) -> JsonObject
         raise HttpError(403, "key_reveal_disabled", message)
     if (provider := next((each for each in config.providers if each.name == name), None)) is None:
         raise HttpError(404, "provider_not_found", "There is no provider of that name.")
-    context.announce("provider", "reveal_key", name)
+    context.audit_intent("provider", "reveal_key", name)
     return {"name": name, "api_key": provider.api_key}
 
 

@@ -37,7 +37,7 @@ _PLAIN_TEXT = _OF_SMART_ROUTING | frozenset(
 _NAMED_BY_THE_OPERATOR = ("headers", "query", "env")
 
 
-def apply(context: ServiceContext, config: Config, secret: InstallSecret) -> None:
+def apply_config(context: ServiceContext, config: Config, secret: InstallSecret) -> None:
     loaded = _outline(context, config, secret)
     with context.locked() as connection:
         previous = read_layers(connection, _SECTION).file or _outline(context, Config(), secret)
@@ -98,7 +98,7 @@ def _compared(outline: Mapping[str, list[Any]]) -> dict[str, object]:
 Step = Callable[[Config], None]
 
 
-class Reloads:
+class ConfigReloader:
     def __init__(
         self,
         config: Config,
@@ -162,7 +162,7 @@ class Reloads:
         audit_records = replace(
             context.audit_records, privacy=self._privacy.current.with_secrets(*info.credentials() if info else ())
         )
-        await asyncio.to_thread(apply, replace(context, audit_records=audit_records), config, self._secret)
+        await asyncio.to_thread(apply_config, replace(context, audit_records=audit_records), config, self._secret)
         for follow in self._followers:
             follow(config)
         if waiting and waiting != self._awaiting_restart:

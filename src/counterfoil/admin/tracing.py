@@ -135,7 +135,7 @@ class TracingService:
                     raise HttpError(422, "invalid_request", message, param=field)
             return self._write(connection, member, before, after)
 
-    def forget(self, name: str) -> JsonObject:
+    def delete(self, name: str) -> JsonObject:
         member = self._find(name)
         with self._context.locked() as connection:
             return self._write(connection, member, read_tracing(connection).get(member.id), None)

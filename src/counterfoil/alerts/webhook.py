@@ -29,7 +29,7 @@ class Webhook:
         else:
             logger.warning("The budget webhook is %d warnings behind, so one was left out.", _MAX_WAITING)
 
-    async def keep_posting(self) -> None:
+    async def post_forever(self) -> None:
         while True:
             body = jsontext.dumps(await self._waiting.get())
             for pause in _PAUSES_SECONDS:

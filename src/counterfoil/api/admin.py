@@ -49,7 +49,7 @@ def create_key(new: NewKey, context: ContextDep) -> Json:
 
 @keys.get("/{name}/usage")
 def key_usage(name: str, query: Annotated[UsageQuery, Query()], context: ContextDep) -> Json:
-    return Json(UsageService(context).of_key(name, query))
+    return Json(UsageService(context).key_stats(name, query))
 
 
 @keys.patch("/{name}")
@@ -106,7 +106,7 @@ def change_tracing(name: str, wanted: TracingChange, context: ContextDep, backen
 
 @tracing.delete("/{name}/tracing")
 def forget_tracing(name: str, context: ContextDep) -> Json:
-    return Json(TracingService(context).forget(name))
+    return Json(TracingService(context).delete(name))
 
 
 workspaces = _owner_router("/api/workspaces", WorkspaceService)

@@ -12,8 +12,8 @@ from counterfoil.access.authenticator import Authenticator, AuthFailureLog
 from counterfoil.access.cache import AccessCache
 from counterfoil.access.context import ServiceContext
 from counterfoil.access.install_secret import InstallSecret
-from counterfoil.admin.providers import Health
-from counterfoil.admin.reload import Reloads
+from counterfoil.admin.providers import ProviderHealth
+from counterfoil.admin.reload import ConfigReloader
 from counterfoil.budgets.budgets import Budgets
 from counterfoil.config import Config
 from counterfoil.evidence.checkpoints import CheckpointSigner
@@ -28,8 +28,8 @@ from counterfoil.tracing.metrics import Metrics
 
 @dataclass(frozen=True)
 class Backend:
-    reloads: Reloads
-    health: Health
+    reloads: ConfigReloader
+    health: ProviderHealth
     context: ServiceContext  # the operator's
     privacy: LivePrivacyFilter
     authenticator: Authenticator

@@ -35,7 +35,7 @@ WorkspaceParams = Annotated[InWorkspace, Query()]
 async def take_batch(request: Request) -> Json:
     """All of its records, or none. The receipts are sent after the commit."""
     intake, state = request.app.state.backend.intake, request.state
-    return Json(await intake.take(state.info, state.caller, await request.body()), 202)
+    return Json(await intake.ingest(state.info, state.caller, await request.body()), 202)
 
 
 router.add_api_route("/logs/batch", take_batch, methods=["POST"], status_code=202, route_class_override=_BatchRoute)

@@ -45,9 +45,9 @@ class Totals:
         return self._sum("cost"), self._sum("calls")
 
     def summary(self) -> JsonObject:
-        return {_IN_THE_SUMMARY.get(name, name): value for name, value in self.in_full().items()}
+        return {_IN_THE_SUMMARY.get(name, name): value for name, value in self.detailed().items()}
 
-    def in_brief(self) -> JsonObject:
+    def brief(self) -> JsonObject:
         cost: Counter[str] = Counter()
         calls: Counter[str] = Counter()
         for part in self.parts:
@@ -67,14 +67,14 @@ class Totals:
             "cache_savings_usd": money.to_usd(self._sum("cache_savings")),
         }
 
-    def in_full(self) -> JsonObject:
+    def detailed(self) -> JsonObject:
         successes, calls = sum(part.successes for part in self.parts), self._sum("calls")
         durations = {
             "response_time": percentiles((part.response_times for part in self.parts), _RANKS),
             "ttft": percentiles((part.ttfts for part in self.parts), _RANKS),
         }
         return {
-            **self.in_brief(),
+            **self.brief(),
             "success_rate": round(100 * successes / calls, 2) if calls else 0.0,
             "avg_response_time_ms": self._mean_of_thousandths("response_time_us", "timed_calls"),
             "avg_ttft_ms": self._mean_of_thousandths("ttft_us", "streamed_calls"),
@@ -119,13 +119,13 @@ class UsageService:
         """A judge's call is no request of a client's, so it is left out unless it is asked for."""
         return usage_report(self._parts, query, {"log_type": query.log_type or "endpoint"})
 
-    def of_key(self, name: str, query: UsageQuery) -> JsonObject:
+    def key_stats(self, name: str, query: UsageQuery) -> JsonObject:
         key = KeyService(self._context).find(self._context.read(), name)
         return usage_report(self._parts, query, {"key_id": key.id, "log_type": query.log_type or ("endpoint", "judge")})
 
     def hourly(self, query: CallQuery) -> list[JsonObject]:
         found = _labelled(self._parts, _wanted(query, {"log_type": query.log_type or "endpoint"}), ["hour"])
-        return [group | totals.in_full() for group, totals in _grouped(found, ["hour"], ["hour"])]
+        return [group | totals.detailed() for group, totals in _grouped(found, ["hour"], ["hour"])]
 
     def _parts(self, wanted: LogFilter, by: Sequence[str]) -> list[UsageGroup]:
         with self._context.database.read() as connection:
@@ -137,14 +137,14 @@ def usage_report(parts_of: PartsOf, query: UsageQuery, equal: Mapping[str, objec
     found = _labelled(parts_of, wanted, _USUAL)
 
     def brief(among: Iterable[UsageGroup], *by: str) -> list[JsonObject]:
-        return [group | totals.in_brief() for group, totals in _grouped(among, _USUAL, by)]
+        return [group | totals.brief() for group, totals in _grouped(among, _USUAL, by)]
 
     usual = {
         "summary": Totals(found).summary(),
         "by_provider": brief(found, "provider"),
         "by_model": brief(found, "model", "provider"),
         "daily_usage": [
-            {"date": group["day"], **totals.in_brief(), "by_model": brief(totals.parts, "model", "provider")}
+            {"date": group["day"], **totals.brief(), "by_model": brief(totals.parts, "model", "provider")}
             for group, totals in _grouped(found, _USUAL, ["day"])
         ],
     }
@@ -153,7 +153,7 @@ def usage_report(parts_of: PartsOf, query: UsageQuery, equal: Mapping[str, objec
     groups = (
         _grouped(found, _USUAL, by) if set(by) <= set(_USUAL) else _grouped(_labelled(parts_of, wanted, by), by, by)
     )
-    shown = [group | totals.in_full() for group, totals in groups[: query.limit]]
+    shown = [group | totals.detailed() for group, totals in groups[: query.limit]]
     return usual | {"groups": shown, "total_groups": len(groups)}
 
 

@@ -101,9 +101,9 @@ def _export_run(
 ) -> None:
     from counterfoil.formats.atif import trajectory_of
     from counterfoil.formats.recording import recording_of
-    from counterfoil.logs.captured_runs import kept_run_of
+    from counterfoil.logs.captured_runs import read_captured_run
 
-    run = kept_run(source) if source else kept_run_of(context(), run_id)
+    run = kept_run(source) if source else read_captured_run(context(), run_id)
     with _opened(out) as file:
         if format == "atif":
             file.write(jsontext.dumps(trajectory_of(run, source.absolute().stem if source else run_id)) + b"\n")

@@ -31,9 +31,9 @@ def checkpoint(data_dir: DataDir = None, database_url: DatabaseUrl = None) -> No
 
 def rotate_key(data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
     """Sign with a new key from now on, after a secret was lost or leaked. The ledger records this."""
-    from counterfoil.evidence.checkpoints import rotate
+    from counterfoil.evidence.checkpoints import rotate_signing_key
 
-    new_key, secret = rotate(operator_context(data_dir, database_url), data_folder(data_dir), os.environ)
+    new_key, secret = rotate_signing_key(operator_context(data_dir, database_url), data_folder(data_dir), os.environ)
     print(printable(str(new_key)))
     advice = f"The new secret is in {secret.source}. Back it up, restart the server, and give your auditors this key."
     print(printable(advice), file=sys.stderr)

@@ -44,10 +44,10 @@ def operator_context(data_dir: Path | None, database_url: str | None) -> "Servic
 
 
 def open_signer(context: "ServiceContext") -> "CheckpointSigner":
-    from counterfoil.evidence.checkpoints import CheckpointSigner, secret_of, signer_of
+    from counterfoil.evidence.checkpoints import CheckpointSigner, load_secret, load_signer
 
     return CheckpointSigner(
-        context.database, signer_of(context, secret_of(context.database, context.data_dir, os.environ))
+        context.database, load_signer(context, load_secret(context.database, context.data_dir, os.environ))
     )
 
 

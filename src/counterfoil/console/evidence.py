@@ -34,7 +34,7 @@ def show_evidence(page: ThePage, context: ContextDep) -> Response:
         signed=signed,
         fault=fault,
         workspaces=[(each["name"], each["name"]) for each in WorkspaceService(context).listing()],
-        own_workspace=InWorkspace().chosen(context).name,
+        own_workspace=InWorkspace().resolve(context).name,
         filters=_filters(page.query),
         labels=LABELS,
         logs=[(tab.log_type, tab.title) for tab in TABS if page.may(tab.rule.name)],

@@ -5,7 +5,7 @@ import hmac
 from fastapi import Request, Response
 
 from counterfoil.access.cache import LoginPrincipal
-from counterfoil.access.secrets import hash_of
+from counterfoil.access.secrets import hash_key
 from counterfoil.api.context import Backend
 from counterfoil.core.clock import now_us
 from counterfoil.core.errors import HttpError
@@ -25,13 +25,13 @@ class Session:
         self.token = request.cookies.get(self._cookie, "")
 
     def caller(self) -> Caller | None:
-        principal = self._backend.access_cache.principals.by_hash.get(hash_of(self.token))
+        principal = self._backend.access_cache.principals.by_hash.get(hash_key(self.token))
         return principal.caller if isinstance(principal, LoginPrincipal) and principal.expires_us > now_us() else None
 
     async def catch_up(self) -> None:
         """The login may have begun on another node a moment ago."""
         if self.token and self.caller() is None:
-            await self._backend.access_cache.catch_up()
+            await self._backend.access_cache.wait_for_refresh()
 
     @property
     def form_token(self) -> str:

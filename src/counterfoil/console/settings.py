@@ -112,7 +112,7 @@ def change_tracing(page: ThePage, context: ContextDep) -> Response:
 
 @owners.post("/settings/tracing/forget")
 def forget_tracing(page: ThePage, context: ContextDep) -> Response:
-    TracingService(context).forget(context.caller.member_name or "")
+    TracingService(context).delete(context.caller.member_name or "")
     return page.go("/settings/tracing?saved=1")
 
 
@@ -122,7 +122,7 @@ def show_policy(page: ThePage, context: ContextDep) -> Response:
     return page.render(
         "settings/policy.html",
         policy=PolicyService(context, where).read(),
-        workspace=where.chosen(context).name,
+        workspace=where.resolve(context).name,
         workspaces=[(each["name"], each["name"]) for each in WorkspaceService(context).listing()],
         rules=POLICY,
         notes=POLICY_NOTES,

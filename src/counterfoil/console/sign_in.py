@@ -5,7 +5,7 @@ import re
 
 from fastapi import Response
 
-from counterfoil.admin.logins import LoginService, use_link
+from counterfoil.admin.logins import LoginService, use_setup_link
 from counterfoil.admin.schemas import Credentials, FirstPassword, PasswordChange
 from counterfoil.api.context import ContextDep, InfoDep
 from counterfoil.api.permissions import Rule
@@ -23,7 +23,7 @@ async def sign_in_page(page: ThePage, context: ContextDep, info: InfoDep) -> Res
     authenticator, secret, problem = page.backend.authenticator, page.backend.secret, None
     if (token := page.query.get("token")) and not page.caller:
         try:
-            login = await authenticator.with_password(info, "", lambda: use_link(context, secret, token))
+            login = await authenticator.with_password(info, "", lambda: use_setup_link(context, secret, token))
             return page.session.begin(page.go("/"), login["token"])
         except Rejection as refusal:
             problem = refusal.message

@@ -26,7 +26,7 @@ from counterfoil.formats.bundle import (
 )
 from counterfoil.ledger.merkle import cover
 from counterfoil.logs.export import Chunk
-from counterfoil.logs.query import Text, moments
+from counterfoil.logs.query import Text, parse_period
 from counterfoil.store.codec import CorruptValue
 from counterfoil.store.content import blobs
 from counterfoil.store.database import Connection
@@ -45,7 +45,7 @@ class BundleQuery(BaseModel, extra="forbid"):
     kept_size: Annotated[int | None, Field(ge=1, description="Of a checkpoint that it will be checked against.")] = None
 
     def period(self) -> Period | None:
-        period = Period(*moments(start_date=self.start_date, end_date=self.end_date))
+        period = Period(*parse_period(start_date=self.start_date, end_date=self.end_date))
         if self.run is not None and (not self.run or period != Period(None, None)):
             raise HttpError(422, "invalid_request", "A bundle is of one run or of a period, not both.", param="run")
         if period.start_us is not None and period.ends_before(period.start_us):
@@ -63,7 +63,7 @@ class Bundle:
         if query.run and not self.count():
             raise HttpError(404, "run_not_found", "No record has that correlation id or session id.", param="run")
         # This entry also shows that nothing was written between the end of a period and now.
-        context.announce("ledger", "export", **query.model_dump(exclude_none=True))
+        context.audit_intent("ledger", "export", **query.model_dump(exclude_none=True))
 
     def count(self) -> int:
         with self._database.read() as connection:

@@ -38,7 +38,7 @@ class CheckpointSigner:
         with self._database.snapshot() as connection:
             if (current := current_key(connection)) is None or current.verifier_key != str(self.key):
                 raise HttpError(503, "signing_key_changed", "The signing key was changed. Restart the server.")
-            tree = grown_head(connection, current, earlier).tree
+            tree = checked_head(connection, current, earlier).tree
             signed = SignedCheckpoint(tree.size, tree.root, self._signer.sign(tree.size, tree.root))
             self._latest = max(signed, self._latest or signed)
             yield connection, signed
@@ -47,13 +47,13 @@ class CheckpointSigner:
         with self.signed() as (_, signed):
             return signed
 
-    def keep(self, signed: SignedCheckpoint) -> None:
+    def save(self, signed: SignedCheckpoint) -> None:
         """With it, a copy of the database shows how much of it this key has signed."""
         with self._database.write() as connection:
             keep_checkpoint(connection, str(self.key), signed.note)
 
 
-def grown_head(connection: Connection, key: SigningKey, earlier: SignedCheckpoint | None = None) -> Head:
+def checked_head(connection: Connection, key: SigningKey, earlier: SignedCheckpoint | None = None) -> Head:
     head, (_, stored) = Head.read(connection), key.checked()
     for checkpoint in (stored, earlier) if earlier else (stored,):
         if not has_grown_from(connection, head, checkpoint.size, checkpoint.root):
@@ -67,7 +67,7 @@ _HOW_TO_GO_ON = (
 )
 
 
-def secret_of(database: Database, data_dir: Path, env: Mapping[str, str]) -> InstallSecret:
+def load_secret(database: Database, data_dir: Path, env: Mapping[str, str]) -> InstallSecret:
     """Makes one only for a ledger that was never signed."""
     if secret := find_secret(data_dir, env):
         return secret
@@ -81,7 +81,7 @@ def secret_of(database: Database, data_dir: Path, env: Mapping[str, str]) -> Ins
         return make_secret(data_dir)
 
 
-def signer_of(context: ServiceContext, secret: InstallSecret) -> Signer:
+def load_signer(context: ServiceContext, secret: InstallSecret) -> Signer:
     with context.database.read() as connection:
         current = current_key(connection)
     if current is None:
@@ -94,12 +94,14 @@ def signer_of(context: ServiceContext, secret: InstallSecret) -> Signer:
     return _signer(secret, current)
 
 
-def rotate(context: ServiceContext, data_dir: Path, env: Mapping[str, str]) -> tuple[VerifierKey, InstallSecret]:
+def rotate_signing_key(
+    context: ServiceContext, data_dir: Path, env: Mapping[str, str]
+) -> tuple[VerifierKey, InstallSecret]:
     secret = find_secret(data_dir, env)
     with context.database.write() as connection:
         lock_records(connection)
         if current := current_key(connection):
-            grown_head(connection, current)
+            checked_head(connection, current)
         if secret is None or (current and _is_current(secret, current)):
             if secret and secret.source == VARIABLE:
                 raise ConfigError(f"{VARIABLE}: gives the key that is in use. Set it to the new secret first.")

@@ -25,9 +25,9 @@ class BodyCapture:
 
     def __init__(self, privacy: PrivacyFilter, headers: Mapping[str, str]) -> None:
         self._privacy = privacy
-        in_full = headers.get("x-log-full", "").lower() in ("true", "1")
-        self.is_sampled = in_full or random.random() < privacy.settings.sampling_rate
-        self._wants_raw = self.is_sampled and (in_full or privacy.settings.log_raw_stream)
+        detailed = headers.get("x-log-full", "").lower() in ("true", "1")
+        self.is_sampled = detailed or random.random() < privacy.settings.sampling_rate
+        self._wants_raw = self.is_sampled and (detailed or privacy.settings.log_raw_stream)
         self.withheld_raw = False
         self._bodies = None if self.is_sampled else Bodies(sampled_out=True)
 

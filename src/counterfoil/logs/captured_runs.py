@@ -30,7 +30,7 @@ _REASONS = {
 }
 
 
-def kept_run_of(context: ServiceContext, run_id: str) -> CapturedRun:
+def read_captured_run(context: ServiceContext, run_id: str) -> CapturedRun:
     """Calls that the gateway refused are left out: it keeps nothing of their requests."""
     wanted = visible_rows(context.caller, LogFilter({"log_type": "endpoint"}, run_id=run_id))
     context.await_records()
@@ -55,7 +55,7 @@ def kept_run_of(context: ServiceContext, run_id: str) -> CapturedRun:
             calls.append(CapturedCall(record, partial(_body, read, "request"), partial(_body, read, "response")))
             read()  # so that it fails before anything is written
     if sees_everything(context.caller):
-        context.announce("run", "export", run_id)
+        context.audit_intent("run", "export", run_id)
     return CapturedRun(calls, is_masked=True)
 
 

@@ -13,7 +13,7 @@ from counterfoil.core.clock import to_datetime
 from counterfoil.core.errors import HttpError
 from counterfoil.formats.spreadsheet import csv_lines, inert
 from counterfoil.logs.query import RowQuery
-from counterfoil.logs.rows import list_item, shown_bodies
+from counterfoil.logs.rows import body_fields, list_item
 from counterfoil.records.masking import HIDDEN
 from counterfoil.store.content.blobs import read_content
 from counterfoil.store.logs import queries
@@ -51,7 +51,9 @@ class Export:
         if sees_everything(context.caller):
             asked = query.model_dump(exclude_none=True)
             # Those are words of prompts, and an audit row cannot be erased.
-            context.announce("logs", "export", **asked | dict.fromkeys(asked.keys() & {"search", "content"}, HIDDEN))
+            context.audit_intent(
+                "logs", "export", **asked | dict.fromkeys(asked.keys() & {"search", "content"}, HIDDEN)
+            )
 
     def count(self) -> int:
         return reports.count(self._database, self._wanted)
@@ -84,7 +86,7 @@ class Export:
         with self._database.read() as connection:
             content = read_content(connection, row.id) if row.has_log_row else "expired"
         # A body has its client's line breaks. In JSON they only ever stand between values.
-        return jsontext.dumps(_object(row) | shown_bodies(content)).translate(None, b"\r\n") + b"\n"
+        return jsontext.dumps(_object(row) | body_fields(content)).translate(None, b"\r\n") + b"\n"
 
 
 def _values(row: ExportRow) -> list[Any]:

@@ -9,7 +9,7 @@ from typing import Any
 from counterfoil.core.clock import DAY_US, HOUR_US
 from counterfoil.core.ids import ULID_LENGTH
 from counterfoil.logs.query import LogQuery
-from counterfoil.logs.rows import list_item, whole_row
+from counterfoil.logs.rows import full_row, list_item
 from counterfoil.logs.service import no_such_row
 from counterfoil.pricing.cost import CostSource
 from counterfoil.records.captured import CapturedCall, CapturedRun
@@ -60,7 +60,7 @@ class FileLog:
         for number, call in enumerate(self._calls, 1):
             if call.record.request_id == request_id:
                 content = Content(call.request(), call.reply())
-                return whole_row(as_if_stored(number, call.record), details_of(call.record, ""), content) | {
+                return full_row(as_if_stored(number, call.record), details_of(call.record, ""), content) | {
                     "cache_miss": None
                 }
         raise no_such_row()

@@ -59,7 +59,7 @@ class CallQuery(BaseModel):
         equal = {_COLUMNS.get(name, name): getattr(self, name, None) for name in _EXACT}
         return LogFilter(
             {name: value for name, value in equal.items() if value},
-            *moments(start_date=self.start_date, end_date=self.end_date),
+            *parse_period(start_date=self.start_date, end_date=self.end_date),
             self.status_code or self.status_code_from,
             self.status_code or self.status_code_to,
             tag=self.tag,
@@ -133,7 +133,7 @@ def read_cursor(cursor: str, field: str) -> Position:
     return int(found[1] + (found[2] or b"").ljust(6, b"0")), int(found[3])
 
 
-def moments(**ends: str | None) -> tuple[int | None, int | None]:
+def parse_period(**ends: str | None) -> tuple[int | None, int | None]:
     """Takes a start and an end, by the names of their fields. A date stands for its whole day."""
     (start_field, start), (end_field, end) = ends.items()
     return _moment(start, start_field, time.min), _moment(end, end_field, time.max)

@@ -50,7 +50,7 @@ class RetentionService:
         self._jobs = JobPurger(context.database, context.data_dir)
 
     def sweep(self) -> JsonObject:
-        self._context.announce("logs", "sweep")
+        self._context.audit_intent("logs", "sweep")
         return self.enforce()
 
     def enforce(self) -> JsonObject:
@@ -91,7 +91,7 @@ class RetentionService:
             raise HttpError(422, "invalid_request", message, param="older_than_days")
         before_us = _ago(days)
         self._context.await_records()
-        self._context.announce("logs", "clean_up", older_than_days=days)
+        self._context.audit_intent("logs", "clean_up", older_than_days=days)
         deleted = self._removal.clean_up(tuple(kind for kind in LOG_TYPES if kind not in KEPT_FOR_GOOD), before_us)
         self._jobs.expire_content(before_us)
         self._removal.give_space_back()
@@ -104,7 +104,7 @@ class RetentionService:
         if erasure.request_id:
             LogService(context.database, context.caller).find(erasure.request_id)
         ((resource, name),) = erasure.model_dump(exclude_none=True).items()
-        context.announce("call" if erasure.request_id else resource, "erase", name)
+        context.audit_intent("call" if erasure.request_id else resource, "erase", name)
         chosen = erasure.request_id, erasure.run, member.id if member else None
         dropped, notes = self._removal.erase_content(*chosen), []
         if jobs := self._jobs.erase(*chosen):
@@ -118,7 +118,7 @@ class RetentionService:
         return {"erased": dropped.calls, "shared_pieces": dropped.shared_pieces, "note": " ".join(notes) or None}
 
     def _record_of(self, purge: Purge) -> Record:
-        record = self._context.audit_records.done(
+        record = self._context.audit_records.succeeded(
             self._context.caller, "logs", "purge", None, {"purge": msgspec.to_builtins(purge)}
         )
         if self._context.audit_records.info:  # whose id names its own audit row

@@ -25,7 +25,7 @@ from counterfoil.wire.jsontext import BadJson, JsonObject, as_object
 from counterfoil.wire.prompt_diff import first_difference
 
 # By log type: the names of the request body and of the response body.
-SHOWN_AS = MappingProxyType(
+TOOL_CONTENT_FIELDS = MappingProxyType(
     {
         "mcp": ("mcp_arguments", "mcp_result_summary"),
         "web_search": ("web_search_query", "web_search_results"),
@@ -35,7 +35,7 @@ MAX_LISTED_BYTES = 64 << 10  # a page has up to 200 rows
 
 
 def as_metadata(log_type: str, content: Content | Absence, *, listed: bool = False) -> JsonObject:
-    if log_type not in SHOWN_AS:
+    if log_type not in TOOL_CONTENT_FIELDS:
         return {}
     texts = texts_of(content)
     if listed:
@@ -43,7 +43,7 @@ def as_metadata(log_type: str, content: Content | Absence, *, listed: bool = Fal
             jsontext.dumps({"_truncated": True, "size": len(text)}) if len(text) > MAX_LISTED_BYTES else text
             for text in texts
         ]
-    return dict(zip(SHOWN_AS[log_type], map(as_raw, texts), strict=True))
+    return dict(zip(TOOL_CONTENT_FIELDS[log_type], map(as_raw, texts), strict=True))
 
 
 def texts_of(content: Content | Absence) -> list[bytes]:
@@ -87,9 +87,9 @@ def list_item(row: StoredRow, details: Details) -> JsonObject:
     }
 
 
-def whole_row(row: StoredRow, details: Details, content: Content | Absence) -> JsonObject:
+def full_row(row: StoredRow, details: Details, content: Content | Absence) -> JsonObject:
     item = list_item(row, details)
-    bodies = _NO_BODIES if row["log_type"] in (*KEPT_FOR_GOOD, "judge") else shown_bodies(content)
+    bodies = _NO_BODIES if row["log_type"] in (*KEPT_FOR_GOOD, "judge") else body_fields(content)
     metadata = item["log_metadata"] | as_metadata(row["log_type"], content)
     if _is_providers_error(row, details):
         metadata["error_details"] = {
@@ -111,7 +111,7 @@ def whole_row(row: StoredRow, details: Details, content: Content | Absence) -> J
     }
 
 
-def shown_bodies(content: Content | Absence) -> JsonObject:
+def body_fields(content: Content | Absence) -> JsonObject:
     request, response = map(as_raw, texts_of(content))
     return {"request_body": request, "response_body": response}
 
@@ -153,21 +153,21 @@ def _cost(cost: Cost) -> JsonObject:
     return {"usd": money.to_usd(cost.amount), "source": cost.source, "prices": cost.prices, "lines": lines}
 
 
-CALLS_BACK = 50
+MAX_EARLIER_CALLS = 50
 _SLACK_TOKENS = 256  # providers cache in blocks, and so leave the last few tokens out
 
 
 def cache_miss(connection: Connection, row: StoredRow, content: Content | Absence) -> JsonObject | None:
-    if not (peers := peers_of(row)):
+    if not (peers := peer_columns(row)):
         return None
     wanted = LogFilter(peers | {"outcome": "success"})
-    earlier = queries.newest(connection, wanted, CALLS_BACK, before=(row["timestamp_us"], row["id"]))
-    return miss_after(
+    earlier = queries.newest(connection, wanted, MAX_EARLIER_CALLS, before=(row["timestamp_us"], row["id"]))
+    return explain_miss(
         earlier, row, lambda call: _request(content if call is row else read_content(connection, call["id"]))
     )
 
 
-def peers_of(row: StoredRow) -> dict[str, object]:
+def peer_columns(row: StoredRow) -> dict[str, object]:
     """The columns in which the calls that it is held against agree: its run, key and sub-agent. Empty if none can."""
     sent_none = row["request_id"][:ULID_LENGTH] == row["correlation_id"]
     run = {name: row[name] for name in ("session_id", *([] if sent_none else ["correlation_id"])) if row[name]}
@@ -176,7 +176,7 @@ def peers_of(row: StoredRow) -> dict[str, object]:
     return run | {name: row[name] for name in ("key_id", "agent_id", "endpoint")}
 
 
-def miss_after(
+def explain_miss(
     earlier: Iterable[StoredRow], row: StoredRow, request_of: Callable[[StoredRow], object]
 ) -> JsonObject | None:
     """`earlier` are its peers that succeeded, newest first."""

@@ -9,7 +9,7 @@ from counterfoil.access.scope import visible_rows
 from counterfoil.core.clock import HOUR_US
 from counterfoil.core.errors import HttpError
 from counterfoil.logs.query import LogQuery, PageSize, read_cursor, write_cursor
-from counterfoil.logs.rows import SHOWN_AS, StoredRow, as_metadata, cache_miss, list_item, whole_row
+from counterfoil.logs.rows import TOOL_CONTENT_FIELDS, StoredRow, as_metadata, cache_miss, full_row, list_item
 from counterfoil.records.record import Caller
 from counterfoil.store.content.blobs import read_content
 from counterfoil.store.database import Database, counter_value
@@ -49,7 +49,7 @@ class LogService:
             rows.reverse()
         codec = DetailsCodec()
         items = [list_item(row, codec.details(row["details"])) for row in rows]
-        self._add_tool_content([item for item in items if item["log_type"] in SHOWN_AS])
+        self._add_tool_content([item for item in items if item["log_type"] in TOOL_CONTENT_FIELDS])
         return {
             "items": items,
             "total": total,
@@ -67,7 +67,7 @@ class LogService:
         row = self.find(request_id)
         with self._database.read() as connection:
             content = read_content(connection, row["id"])
-            shown = whole_row(row, DetailsCodec().details(row["details"]), content)
+            shown = full_row(row, DetailsCodec().details(row["details"]), content)
             return shown | {"cache_miss": cache_miss(connection, row, content)}
 
     def find(self, request_id: str) -> StoredRow:
@@ -133,7 +133,7 @@ class LogBrowser:
         self._reader = reader
         self._log = LogService(database, reader)
 
-    def sheet(self, query: BrowseQuery, *, scans_all: bool = False) -> ResultPage:
+    def page(self, query: BrowseQuery, *, scans_all: bool = False) -> ResultPage:
         last_id = self._log.last_id()
         unread = max(last_id - ROWS_SCANNED, 0) if query.search and not scans_all else 0
         found = self._log.listing(query.model_copy(update={"scans_after_id": unread}))

@@ -109,7 +109,7 @@ class Artifacts:
 
     def _note_reader(self) -> None:
         if self._context.caller.member_id != self._job.member_id:
-            self._context.announce("job", "export", self._job.id)
+            self._context.audit_intent("job", "export", self._job.id)
 
 
 def _compressed(chunks: Iterator[bytes]) -> Iterator[bytes]:

@@ -112,7 +112,9 @@ def finish(connection: Connection, job_id: str, status: Status, error: str | Non
 
 def audit(context: ServiceContext, connection: Connection, job: Job, verb: Verb, /, **details: object) -> str:
     """Gives the row's id. `details` are not masked, so they hold no user's text."""
-    record = context.audit_records.done(context.caller, "job", verb, job.id, {"correlation_id": job.correlation_id})
+    record = context.audit_records.succeeded(
+        context.caller, "job", verb, job.id, {"correlation_id": job.correlation_id}
+    )
     record.metadata |= details
     # It stands apart from the run, so that the run's rows are its calls alone.
     record.labels = Labels(record.request_id, trace_id_for(record.request_id))

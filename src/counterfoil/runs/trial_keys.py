@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from counterfoil.access.secrets import hash_of, new_key
+from counterfoil.access.secrets import hash_key, new_key
 from counterfoil.core.clock import now_us
 from counterfoil.runs.context import WorkerContext
 from counterfoil.runs.lease import LEASE_US, JobLease
@@ -28,7 +28,7 @@ def leased_key(
         return
     job, key = claim.job, new_key()
     lease = Lease(
-        hash_of(key), job.key_id, job.id, trial_id, job.correlation_id, job.budget, budget, now_us() + LEASE_US
+        hash_key(key), job.key_id, job.id, trial_id, job.correlation_id, job.budget, budget, now_us() + LEASE_US
     )
 
     def principal(connection: Connection) -> None:

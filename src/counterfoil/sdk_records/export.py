@@ -14,7 +14,7 @@ from counterfoil.evidence.proofs import Sequence, Size, proven_entry
 from counterfoil.formats.sdk_export import MAX_ROWS, Export, LedgerProof, Page, csv_chunks, json_chunks
 from counterfoil.ledger.merkle import cover
 from counterfoil.ledger.sdk_chain import Link
-from counterfoil.logs.query import Text, moments
+from counterfoil.logs.query import Text, parse_period
 from counterfoil.sdk_records.service import InWorkspace, org_id_of, shown
 from counterfoil.store.ledger.tree import hashes_of
 from counterfoil.store.rows import in_lots
@@ -34,10 +34,10 @@ class ChainExport:
     def __init__(self, context: ServiceContext, checkpoints: CheckpointSigner, query: ChainExportQuery) -> None:
         self._database = context.database
         self._query = query
-        self._workspace = query.chosen(context)
-        wanted = ChainFilter(*moments(date_from=query.date_from, date_to=query.date_to), query.after_seq)
+        self._workspace = query.resolve(context)
+        wanted = ChainFilter(*parse_period(date_from=query.date_from, date_to=query.date_to), query.after_seq)
         if sees_everything(context.caller):
-            context.announce("sdk_records", "export", self._workspace.name, **query.model_dump(exclude_none=True))
+            context.audit_intent("sdk_records", "export", self._workspace.name, **query.model_dump(exclude_none=True))
         with context.database.snapshot() as connection:
             chain = Chain(connection, self._workspace.id)
             seqs = chain.seqs(wanted, query.limit + 1)

@@ -166,7 +166,7 @@ class BatchIngester:
         self._committing: asyncio.Task[None] | None = None
         self._senders = 0  # that were at work during the last commit
 
-    async def take(self, info: RequestInfo, caller: Caller, body: bytes) -> JsonObject:
+    async def ingest(self, info: RequestInfo, caller: Caller, body: bytes) -> JsonObject:
         """Returns after the commit."""
         principal = self._access_cache.principals.by_key_id.get(caller.key_id)
         if principal and principal.key.rate_limit_rpm:

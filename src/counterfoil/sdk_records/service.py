@@ -25,7 +25,7 @@ from counterfoil.admin.settings import checked_changes
 from counterfoil.core.clock import iso, now_us, to_datetime
 from counterfoil.core.errors import HttpError
 from counterfoil.ledger.sdk_chain import BrokenChain, ChainHead
-from counterfoil.logs.query import PageSize, Text, moments
+from counterfoil.logs.query import PageSize, Text, parse_period
 from counterfoil.records.sdk_batch import UUID_TEXT
 from counterfoil.records.sdk_policy import Decision, Policy
 from counterfoil.store.access.directory import Workspace
@@ -38,7 +38,7 @@ from counterfoil.wire.jsontext import JsonObject
 class InWorkspace(BaseModel):
     workspace: Annotated[Text | None, Field(description="For admins and auditors. By default, the caller's.")] = None
 
-    def chosen(self, context: ServiceContext) -> Workspace:
+    def resolve(self, context: ServiceContext) -> Workspace:
         """A chain can be checked only as a whole, and holds no content. So all of its workspace may read it."""
         workspaces = context.read().workspaces
         own = workspaces[context.caller.workspace_id]
@@ -73,10 +73,10 @@ class RecordQuery(InWorkspace):
 class SdkRecordService:
     def __init__(self, context: ServiceContext, where: InWorkspace) -> None:
         self._database = context.database
-        self._workspace = where.chosen(context)
+        self._workspace = where.resolve(context)
 
     def listing(self, query: RecordQuery) -> JsonObject:
-        start_us, end_us = moments(since=query.since, until=query.until)
+        start_us, end_us = parse_period(since=query.since, until=query.until)
         wanted = ChainFilter(start_us, end_us, 0, query.policy_tag, query.agent, query.verdict, text=query.q)
         if query.q and UUID_TEXT.fullmatch(query.q.lower()):
             wanted = dataclasses.replace(
@@ -139,7 +139,7 @@ def shown(kept: StoredLink) -> JsonObject:
 class PolicyService:
     def __init__(self, context: ServiceContext, where: InWorkspace) -> None:
         self._context = context
-        self._workspace = where.chosen(context)
+        self._workspace = where.resolve(context)
 
     def read(self) -> JsonObject:
         with self._context.database.read() as connection:
@@ -170,7 +170,7 @@ class SystemChange(NewSystem):
 class SystemService:
     def __init__(self, context: ServiceContext, where: InWorkspace) -> None:
         self._context = context
-        self._workspace_id = where.chosen(context).id
+        self._workspace_id = where.resolve(context).id
 
     def listing(self) -> list[JsonObject]:
         with self._context.database.read() as connection:

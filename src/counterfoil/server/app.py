@@ -8,8 +8,8 @@ from ipaddress import ip_network
 
 from counterfoil.access.admission import KeyAdmission, ModelAllowlist
 from counterfoil.access.authenticator import Authenticator, AuthFailureLog
-from counterfoil.admin.providers import Health
-from counterfoil.admin.reload import Reloads
+from counterfoil.admin.providers import ProviderHealth
+from counterfoil.admin.reload import ConfigReloader
 from counterfoil.alerts.webhook import Webhook
 from counterfoil.api.context import Backend
 from counterfoil.budgets.accounts import Accounts
@@ -49,7 +49,7 @@ class Application:
         config, env, access_cache, privacy = options.config, options.env, install.access_cache, install.privacy
         self._options, self._install, self._journal, self._writer = options, install, journal, writer
         self._database = install.context.database
-        self._chores: list[Callable[[], Coroutine[None, None, None]]] = [access_cache.keep_fresh]
+        self._chores: list[Callable[[], Coroutine[None, None, None]]] = [access_cache.refresh_forever]
         self._leaving = asyncio.Event()
         self._metrics, self._router = Metrics(), Router(config, lambda: access_cache.runtime_settings)
 
@@ -119,7 +119,7 @@ class Application:
         accounts = Accounts(partial(find_spend, database), lambda: writer.written_until)
         alerts, shares = BudgetWarnings(webhook.send if webhook else None), None
         if webhook:
-            self._chores.append(webhook.keep_posting)
+            self._chores.append(webhook.post_forever)
         if database.is_shared:
             shares = Allocator(
                 database, self._journal.folder.name, alerts, lambda: writer.written_until, accounts.today
@@ -137,7 +137,7 @@ class Application:
         return PipelineOptions(
             self._rejections,
             partial(find_owners, self._database),
-            install.tracing.secrets_of,
+            install.tracing.member_secrets,
             Interceptor(lambda: install.access_cache.runtime_settings.web_search, backends, install.privacy, sink),
             past_routing=partial(past_routing, self._database),
             record_lag_seconds=_RECORD_LAG_SECONDS if self._database.is_shared else 0,
@@ -156,8 +156,8 @@ class Application:
         options, install = self._options, self._install
         check, followers = partial(check_config, options, ports), (self._mcp.load, self._router.load)
         return Backend(
-            reloads=Reloads(options.config, options.env, install.privacy, install.secret, check, followers),
-            health=Health(self._pipeline.breakers, self._upstream.key_trouble),
+            reloads=ConfigReloader(options.config, options.env, install.privacy, install.secret, check, followers),
+            health=ProviderHealth(self._pipeline.breakers, self._upstream.key_trouble),
             context=install.context,
             privacy=install.privacy,
             authenticator=self._authenticator,

@@ -25,7 +25,7 @@ from counterfoil.gateway.visit import TRACE_HEADERS, RawHeaders, RequestInfo, Sc
 from counterfoil.mcp.proxy import McpProxy
 from counterfoil.records.privacy import LivePrivacyFilter, may_be_real
 from counterfoil.server.logs import serving
-from counterfoil.tracing.spans import Parent, RequestSummary, parent_from
+from counterfoil.tracing.spans import Parent, RequestSummary, parse_traceparent
 from counterfoil.tracing.tracer import Tracing
 
 _EXPOSED = ", ".join((*TRACE_HEADERS, "x-correlation-id", "x-request-id", "retry-after")).encode()
@@ -69,7 +69,7 @@ class RequestObserver:
     async def _to_the_end(self, info: RequestInfo, send: Send, serve: Callable[[Send], Awaitable[None]]) -> None:
         status, parent = 500, None
         if self._tracing.has_server_spans and info.path not in _POLLED:
-            parent = parent_from(info.headers.get("traceparent", ""))
+            parent = parse_traceparent(info.headers.get("traceparent", ""))
             info.otel_trace_id = parent.trace_id if parent else None
 
         def send_noted(message: Message) -> Awaitable[None]:

@@ -22,7 +22,7 @@ from pathlib import Path
 import msgspec
 
 from counterfoil.access.context import ServiceContext
-from counterfoil.admin.reload import Reloads
+from counterfoil.admin.reload import ConfigReloader
 from counterfoil.alerts.webhook import post
 from counterfoil.config import LoggingSettings
 from counterfoil.config.types import LedgerSettings
@@ -96,7 +96,7 @@ class CheckpointPublisher:
     def __init__(self, checkpoints: CheckpointSigner, settings: LedgerSettings, env: Mapping[str, str]) -> None:
         self._checkpoints = checkpoints
         self._seconds = settings.publish_seconds
-        self._places: dict[str, Callable[[SignedCheckpoint], None]] = {"the database": checkpoints.keep}
+        self._places: dict[str, Callable[[SignedCheckpoint], None]] = {"the database": checkpoints.save}
         if folder := settings.publish_folder:
             try:
                 folder.mkdir(parents=True, exist_ok=True)
@@ -213,7 +213,7 @@ _Stamp = tuple[int, ...]
 class ConfigWatch:
     """Make it on the event loop."""
 
-    def __init__(self, reloads: Reloads, context: ServiceContext) -> None:
+    def __init__(self, reloads: ConfigReloader, context: ServiceContext) -> None:
         self._reloads = reloads
         self._context = context
         self._hung_up = asyncio.Event()

@@ -11,8 +11,8 @@ import uvloop
 
 from counterfoil.access.secrets import ADMIN_KEY
 from counterfoil.admin.keys import KeyService
-from counterfoil.admin.logins import issue_link
-from counterfoil.admin.reload import apply
+from counterfoil.admin.logins import issue_setup_link
+from counterfoil.admin.reload import apply_config
 from counterfoil.config.checks import key_from
 from counterfoil.core.errors import ConfigError
 from counterfoil.server.app import Application
@@ -49,7 +49,7 @@ def run_node(options: Options, ports: Ports, role: NodeOptions) -> None:
         presence = Heartbeat(database, writer, journal.folder.name, options.public_url or ports.url, ports.local_url)
         install = Resources.open(database, data_dir, options.config, options.env, presence.await_records)
         stack.callback(install.tracing.close)
-        apply(install.context, options.config, install.secret)
+        apply_config(install.context, options.config, install.secret)
         with database.write() as connection:
             write_gateway_url(connection, ports.local_url)
         publisher = CheckpointPublisher(install.checkpoints, options.config.ledger, options.env)
@@ -78,7 +78,7 @@ async def _run(
     backend, context = app.backend, app.backend.context
     stopping.heed_signals(is_supervised=options.workers > 1)
     # The key is made last: after a failure in between, nobody would ever have seen it.
-    link = issue_link(context, backend.secret) if role.greets else None
+    link = issue_setup_link(context, backend.secret) if role.greets else None
     new_key = KeyService(context).create_first(key_from(options.env, ADMIN_KEY)) if role.greets else None
 
     async def until_the_signal() -> None:

@@ -20,7 +20,7 @@ from counterfoil.access.scope import OPERATOR
 from counterfoil.admin.tracing import server_secrets, start_tracing
 from counterfoil.config import Config
 from counterfoil.core.errors import ConfigError
-from counterfoil.evidence.checkpoints import CheckpointSigner, secret_of, signer_of
+from counterfoil.evidence.checkpoints import CheckpointSigner, load_secret, load_signer
 from counterfoil.records.privacy import LivePrivacyFilter
 from counterfoil.runs.context import WorkerContext
 from counterfoil.runs.harbor.trial import Harbor
@@ -95,7 +95,7 @@ class Resources:
         env: Mapping[str, str],
         await_records: Callable[[], None],
     ) -> "Resources":
-        secret = secret_of(database, data_dir, env)
+        secret = load_secret(database, data_dir, env)
         if len(secret.text) < SAFE_LENGTH:
             logger.warning(
                 "%s has under %d characters. Whoever guesses it can sign the ledger.", secret.source, SAFE_LENGTH
@@ -106,7 +106,7 @@ class Resources:
         context = ServiceContext(
             database, OPERATOR, AuditRecordFactory(privacy.current), access_cache.refresh, await_records, data_dir
         )
-        checkpoints = CheckpointSigner(database, signer_of(context, secret))
+        checkpoints = CheckpointSigner(database, load_signer(context, secret))
         return cls(
             context, access_cache, privacy, checkpoints, secret, start_tracing(access_cache, secret, config, env)
         )

@@ -45,7 +45,7 @@ def work(database: Database, data_dir: Path, config: Config, env: Mapping[str, s
 
 
 async def _until_signal(access_cache: AccessCache, greeting: str) -> None:
-    refreshing = asyncio.create_task(access_cache.keep_fresh())
+    refreshing = asyncio.create_task(access_cache.refresh_forever())
     await Shutdown().greet_and_wait(greeting)
     refreshing.cancel()
 

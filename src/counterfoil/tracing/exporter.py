@@ -181,12 +181,12 @@ _WORTH_ANOTHER_TRY = (429, 502, 503, 504)  # by the OTLP specification
 class SpanExporter:
     def __init__(
         self,
-        backlog: ExportQueue,
+        queue: ExportQueue,
         env: Mapping[str, str],
         resource: Mapping[str, str],
         guarded_session: Callable[[], aiohttp.ClientSession],
     ) -> None:
-        self._backlog = backlog
+        self._backlog = queue
         self._env = env
         self._resource = resource
         self._guarded_session = guarded_session

@@ -18,11 +18,11 @@ class TracingSink:
         self._open: set[str] = set()
         self._judge_calls: Counter[str] = Counter()
         self._judge_cost = 0
-        backlog = tracing.backlog
+        queue = tracing.queue
         metrics.gauge("open_calls", "Calls that a provider is working on.", self._open.__len__)
-        metrics.gauge("trace_backlog_bytes", "Memory held for spans that are not yet sent.", lambda: backlog.size)
-        metrics.counter("traces_sent", "Calls, requests and trials whose spans a backend took.", lambda: backlog.sent)
-        metrics.counter("traces_dropped", "Those whose spans were given up.", backlog.dropped.copy, label="reason")
+        metrics.gauge("trace_backlog_bytes", "Memory held for spans that are not yet sent.", lambda: queue.size)
+        metrics.counter("traces_sent", "Calls, requests and trials whose spans a backend took.", lambda: queue.sent)
+        metrics.counter("traces_dropped", "Those whose spans were given up.", queue.dropped.copy, label="reason")
         metrics.counter("judge_calls", "Calls to smart routing's judge.", self._judge_calls.copy, label="outcome")
         metrics.counter(
             "judge_cost_usd", "Their cost, where it is known.", lambda: self._judge_cost / money.PICO_PER_USD

@@ -95,7 +95,7 @@ class RequestSummary(NamedTuple):
         return f"{self.method} {self.route}" if self.route else self.method
 
 
-def parent_from(traceparent: str) -> Parent | None:
+def parse_traceparent(traceparent: str) -> Parent | None:
     """None if the caller has chosen not to record this trace. A header that is not valid starts a new one."""
     found = _TRACEPARENT.fullmatch(traceparent)
     if not found or (found["version"] == "00" and found["more"]):

@@ -29,7 +29,7 @@ class Tracing:
     def __init__(
         self, env: Mapping[str, str], privacy: PrivacyFilter, guarded_session: Callable[[], aiohttp.ClientSession]
     ):
-        self.backlog = ExportQueue()
+        self.queue = ExportQueue()
         self._privacy = privacy
         otlp = otlp_backend(env)
         self.has_server_spans = otlp is not None
@@ -38,7 +38,7 @@ class Tracing:
         self._by_member: dict[int | None, tuple[Destination, ...]] = {}
         self._secrets: dict[int | None, tuple[str, ...]] = {}
         resource = resource_of(env if self._for_everyone else {})
-        self._new_exporter = partial(SpanExporter, self.backlog, env, resource, guarded_session)
+        self._new_exporter = partial(SpanExporter, self.queue, env, resource, guarded_session)
         self._exporter: SpanExporter | None = None  # until there is something to send
         self._is_closed = False
         self._lock = threading.Lock()
@@ -47,9 +47,9 @@ class Tracing:
         """What still waits for a destination that its member has given up is not sent."""
         self._by_member = {member: tuple(dict.fromkeys((*self._for_everyone, own))) for member, own in members.items()}
         self._secrets = {member: (own.secret,) for member, own in members.items() if may_be_real(own.secret)}
-        self.backlog.keep_only({*self._for_everyone, *members.values()}.__contains__)
+        self.queue.keep_only({*self._for_everyone, *members.values()}.__contains__)
 
-    def secrets_of(self, member_id: int | None) -> tuple[str, ...]:
+    def member_secrets(self, member_id: int | None) -> tuple[str, ...]:
         """To hide in this member's calls only, or a member could choose a word to blot out of everyone's."""
         return self._secrets.get(member_id, ())
 
@@ -78,7 +78,7 @@ class Tracing:
 
     def _send(self, destinations: tuple[Destination, ...], parcel: PendingSpans) -> None:
         for destination in destinations:
-            if lane := self.backlog.add(destination, parcel):
+            if lane := self.queue.add(destination, parcel):
                 with self._lock:
                     if not self._is_closed:
                         self._exporter = self._exporter or self._new_exporter()

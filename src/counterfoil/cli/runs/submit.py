@@ -58,7 +58,7 @@ class JobRequest:
     upload: Path | None = None
 
 
-def order_of(options: JsonObject, scratch: Path) -> JobRequest:
+def build_job_request(options: JsonObject, scratch: Path) -> JobRequest:
     given = {name: value for name, value in options.items() if name in _OPTIONS and _is_given(value)}
     given |= {name: _cap(given[name], name) for name in ("budget_usd", "trial_budget_usd") if name in given}
     match [name for name in ("path", "instruction", "rerun") if name in given]:
@@ -234,7 +234,10 @@ def submit(
     scratch = tempfile.TemporaryDirectory(prefix="counterfoil-")
     with scratch as folder:
         try:
-            headers, order = headers_of(correlation_id, idempotency_key), order_of(context.params, Path(folder))
+            headers, order = (
+                headers_of(correlation_id, idempotency_key),
+                build_job_request(context.params, Path(folder)),
+            )
         except CounterfoilError as error:
             give_up(error)
         talk(url, submit_and_watch)

@@ -22,7 +22,7 @@ def list_rows(page: ThePage, context: ContextDep) -> Response:
     paging = {name: page.query[name] for name in ("cursor", "before_cursor", "limit") if name in page.query}
     try:
         query = page.checked(BrowseQuery, selection.parameters | paging)
-        sheet, total, problem = browser.sheet(query, scans_all="scan" in page.query), browser.total(query), None
+        sheet, total, problem = browser.page(query, scans_all="scan" in page.query), browser.total(query), None
     except HttpError as error:  # shown beside the filters, where it can be put right
         sheet, total, problem = None, None, error
     return page.render(
@@ -45,5 +45,5 @@ def tail(page: ThePage, context: ContextDep, after_id: Annotated[int, Query(ge=0
     selection, browser = Selection.of(page), LogBrowser(context.database, context.caller)
     query = page.checked(BrowseQuery, selection.parameters)
     news = browser.written_since(query, after_id)
-    sheet = news or browser.sheet(query)
+    sheet = news or browser.page(query)
     return page.show("logs/table.html", selection=selection, sheet=sheet, skips=news is None, glimpse=glimpse)

@@ -12,7 +12,7 @@ from counterfoil.console.page import ThePage, attachment
 from counterfoil.console.runs.jobs import files_of
 from counterfoil.console.runs.listing import RunListQuery, listed
 from counterfoil.formats.recording import recording_of
-from counterfoil.logs.captured_runs import kept_run_of
+from counterfoil.logs.captured_runs import read_captured_run
 from counterfoil.logs.query import Text
 from counterfoil.runs.timelines import steps
 from counterfoil.runs.timelines.comparison import compare
@@ -61,7 +61,7 @@ def show_news(page: ThePage, context: ContextDep) -> Response:
 @readers.get("/runs/recording", dependencies=NOT_BY_FOREIGN_LINK)
 def download_recording(page: ThePage, context: ContextDep) -> Response:
     run_id = page.checked(TimelineQuery, page.query).id
-    return attachment(f"{run_id}.cfr", recording_of(kept_run_of(context, run_id)))
+    return attachment(f"{run_id}.cfr", recording_of(read_captured_run(context, run_id)))
 
 
 @readers.get("/runs/compare")

@@ -25,7 +25,7 @@ def usage(page: ThePage, context: ContextDep, request: Request) -> Response:
         ranges=RANGES,
         selection=selection,
         found=found,
-        total=tables.marked(found.total.in_full()),
+        total=tables.marked(found.total.detailed()),
         charts=charts.of(found, selection),
         tables=tables.of(found, selection),
         calls_read_for_runs=usage_overview.CALLS_READ_FOR_RUNS,

@@ -74,7 +74,7 @@ def of(found: Overview, selection: Selection) -> list[Chart]:
     costly = [model for model, totals in found.by["model"].items() if totals.weight[0]]
     named = [model for model in costly if model][:_NAMED_MODELS]
     figures: dict[int, JsonObject] = {
-        start: marked(totals.in_full())
+        start: marked(totals.detailed())
         | {"by_model": {model: each.weight[0] for model, each in found.by_time_and_model[start].items()}}
         for start, totals in found.by_time.items()
     }

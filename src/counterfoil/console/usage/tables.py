@@ -23,7 +23,7 @@ def of(found: Overview, selection: Selection) -> list[Table]:
     tables = []
     for noun, parameter in _PARAMETERS.items():
         rows = [
-            marked(totals.in_brief()) | {"name": name, "address": name and selection.rows(**{parameter: name})}
+            marked(totals.brief()) | {"name": name, "address": name and selection.rows(**{parameter: name})}
             for name, totals in islice(found.by[noun].items(), _SHOWN)
         ]
         tables.append(Table(noun, rows, len(found.by[noun])))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 
 from counterfoil.core import money
-from counterfoil.logs.rows import CALLS_BACK, StoredRow, miss_after, peers_of
+from counterfoil.logs.rows import MAX_EARLIER_CALLS, StoredRow, explain_miss, peer_columns
 from counterfoil.records.blobs import BodyReader
 from counterfoil.records.captured import CapturedCall
 from counterfoil.store.content.blobs import Absence, Roots, load_content
@@ -46,7 +46,7 @@ class Step:
 
 def steps_from(connection: Connection, run: RunFilter, start: int) -> list[Step]:
     """A page of them. The calls just before it are read too, to know what its first ones repeat."""
-    lead = min(start, CALLS_BACK)
+    lead = min(start, MAX_EARLIER_CALLS)
     rows, reader, steps = calls_from(connection, run, start - lead, lead + PAGE), _Reader(), list[Step]()
     for lot in in_lots(rows, _LOT):
         steps += reader.steps(connection, lot)
@@ -77,7 +77,7 @@ class _Reader:
         self._agents = defaultdict[Hashable, Additions](Additions)
         self._sent: set[Hashable] = set()
         self._requests: dict[int, object] = {}
-        self._peers = defaultdict[Hashable, deque[StoredRow]](lambda: deque(maxlen=CALLS_BACK))
+        self._peers = defaultdict[Hashable, deque[StoredRow]](lambda: deque(maxlen=MAX_EARLIER_CALLS))
 
     def steps(self, connection: Connection, rows: list[JsonObject]) -> list[Step]:
         content = load_content(connection, self.trees, [row["id"] for row in rows])
@@ -97,9 +97,9 @@ class _Reader:
             (self._read_turn if is_turn else self._read_tool)(step, content)
         elif row["log_type"] != "judge":  # which never has any
             step.missing = content
-        if peers := peers_of(row):
+        if peers := peer_columns(row):
             earlier = self._peers[tuple(peers.items())]
-            step.cache_miss = miss_after(earlier, row, lambda call: self._requests.get(call["id"]))
+            step.cache_miss = explain_miss(earlier, row, lambda call: self._requests.get(call["id"]))
             if row["outcome"] == "success":
                 earlier.appendleft(row)
         return step
