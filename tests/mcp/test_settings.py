@@ -15,7 +15,7 @@ from counterfoil.gateway.visit import read_request_info
 from counterfoil.mcp.proxy import McpProxy
 from counterfoil.records.privacy import LivePrivacyFilter
 from counterfoil.records.record import Caller
-from counterfoil.server.listener import serve_during, url_of
+from counterfoil.server.listener import listener_url, serve_during
 from tests.mcp.rig import PLAIN, is_gone, stdio
 
 
@@ -71,7 +71,7 @@ def test_a_reload_keeps_unchanged_servers_and_lets_open_operations_finish():
         await proxy.serve(ClientConnection(read_request_info(scope, ()), receive, send))
 
     async def use():
-        async with aiohttp.ClientSession(url_of(listener)) as http:
+        async with aiohttp.ClientSession(listener_url(listener)) as http:
             sessions, pids = {}, {}
 
             async def post(name, method, id=1, /, **params):

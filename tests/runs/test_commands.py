@@ -16,7 +16,7 @@ from counterfoil.cli.runs.client import ApiClient
 from counterfoil.cli.runs.submit import build_job_request
 from counterfoil.cli.runs.watch import ProgressView, print_summary
 from counterfoil.runs.archives import unpack
-from counterfoil.runs.materialize import _chosen, _named, _task_folders
+from counterfoil.runs.materialize import _name_tasks, _select_tasks, _task_dirs
 from counterfoil.runs.spec import JobSpec
 from tests.support import launcher
 from tests.support.gateway import ADMIN_KEY, Gateway, config_for, eventually
@@ -146,8 +146,8 @@ def test_the_server_runs_the_tasks_that_the_command_means(tmp_path, folders, pat
 
     unpack(order.upload, tmp_path / "top", 1, lambda: None)
     slug, chosen = order.body["task_slug"], tuple(order.body["tasks"] or ())
-    named = _named(sorted(_task_folders(tmp_path / "top")), slug)
-    assert list(_chosen(named, slug, JobSpec(agents=(), tasks=chosen))) == expected
+    named = _name_tasks(sorted(_task_dirs(tmp_path / "top")), slug)
+    assert list(_select_tasks(named, slug, JobSpec(agents=(), tasks=chosen))) == expected
     assert is_zip or (tmp_path / "top/link").is_symlink()
 
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from counterfoil.access.secrets import new_key
-from counterfoil.runs.dispatcher import take_back
+from counterfoil.runs.dispatcher import requeue
 from counterfoil.runs.errors import JobHandoff
 from counterfoil.runs.lease import JobLease
 from counterfoil.runs.publishing import ArtifactPublisher
@@ -90,7 +90,7 @@ def test_a_worker_that_wakes_too_late_leaves_its_successors_files_alone(database
     publishing = ArtifactPublisher(worker, JobLease(worker, job, threading.Event()), tmp_path / "work")
     trial = TrialRow(job.id, 1, "a", "oracle", None, "task", 1)
     successors = write_task(publishing.folder_of(trial))
-    take_back(database, job)
+    requeue(database, job)
 
     with pytest.raises(JobHandoff):
         publishing.upload(trial)

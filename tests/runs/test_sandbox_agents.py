@@ -5,7 +5,7 @@ import json
 import pytest
 
 from counterfoil.runs.harbor.mounts import HostMounts
-from counterfoil.runs.harbor.paths import on_path
+from counterfoil.runs.harbor.paths import find_program
 from counterfoil.runs.harbor.tasks import DEFAULT_AGENT, task_from_instruction
 from tests.clients.test_claude_code import calls, tool_results, turn
 from tests.support.harbor import PROGRAMS, run_trial, saved, trial_in, write_task
@@ -30,7 +30,7 @@ def test_the_default_agent_follows_an_instruction_and_gives_up_at_once_on_a_spen
         message = {"role": "assistant", "content": json.dumps({"analysis": "", "plan": "", "commands": [keys]})}
         return exchange.reply(completion() | {"choices": [{"index": 0, "message": message, "finish_reason": "stop"}]})
 
-    on_path("tmux", {}) or missing("tmux is not installed")
+    find_program("tmux", {}) or missing("tmux is not installed")
     provider.script = script
     task_from_instruction("Note the größe of the id.", tmp_path / "task")
     trial = trial_in(tmp_path, DEFAULT_AGENT, model=MODEL, key=KEY, gateway_url=provider.origin, verify=False)

@@ -18,7 +18,7 @@ from tests.support.provider import Provider
 CALL_THE_GATEWAY = "printf 'GET /begun HTTP/1.0\\r\\n\\r\\n' > /dev/tcp/127.0.0.1/8780"
 CALLER = """
 import pathlib, sys, threading
-from counterfoil.config.sandbox import SandboxSettings
+from counterfoil.config.runs import SandboxSettings
 from counterfoil.runs.harbor.trial import *
 folder, url, harbor, bwrap = map(str, sys.argv[1:])
 folder = pathlib.Path(folder)

@@ -8,7 +8,7 @@ import pytest
 from counterfoil.config.runs import SandboxSettings, read_sandbox
 from counterfoil.core.errors import ConfigError
 from counterfoil.runs.errors import RunError
-from counterfoil.runs.harbor.compose import services_of
+from counterfoil.runs.harbor.docker import read_services
 from counterfoil.runs.harbor.plugin.commands import Output
 from counterfoil.runs.harbor.plugin.dockerfile import DockerfileError, ParsedDockerfile, read_dockerfile
 from counterfoil.runs.harbor.trial import Harbor
@@ -108,12 +108,12 @@ def test_without_a_sandbox_nothing_runs(tmp_path, engine):
 def test_a_compose_file_may_not_reach_for_the_host(tmp_path, text):
     path = tmp_path / "docker-compose.yaml"
     path.write_text("services: {main: {depends_on: [db]}, db: {build: ./db, expose: [5432]}, cache: {image: redis}}")
-    assert list(services_of(path)) == ["main", "db", "cache"]
+    assert list(read_services(path)) == ["main", "db", "cache"]
 
     path.write_text(text)
 
     with pytest.raises(RunError, match="may not have"):
-        services_of(path)
+        read_services(path)
 
 
 def test_the_last_stage_of_a_dockerfile_gives_its_folder_variables_and_files(tmp_path):

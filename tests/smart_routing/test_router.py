@@ -6,8 +6,8 @@ import pytest
 from counterfoil.config import load_config
 from counterfoil.core.errors import ConfigError
 from counterfoil.routing.router import Router
-from counterfoil.runs.models import Models
 from counterfoil.runs.spec import AgentSpec
+from counterfoil.runs.submission import ModelResolver
 from tests.smart_routing.rig import EASY, HARD, ROUTINE, SETTINGS, Rig, model_table, pool_config
 from tests.support.recording import Studio, asks
 from tests.support.samples import CHAT, CONVERSATIONS, EMBEDDINGS, MESSAGES, RESPONSES, completion, message
@@ -389,6 +389,6 @@ def test_a_mistake_in_the_file_is_named(tmp_path, text, expected):
 
 def test_an_agent_run_may_name_a_virtual_model(tmp_path):
     text = pool_config("http://127.0.0.1:1/v1").replace(model_table("*", "mock"), "[smart_routing]\nenabled = true")
-    agent = Models(Router(load(tmp_path, text))).resolved(AgentSpec("a", "codex", model="openai/auto"))
+    agent = ModelResolver(Router(load(tmp_path, text))).resolve(AgentSpec("a", "codex", model="openai/auto"))
     assert agent.gateway_model == "auto"
     assert "responses" in agent.protocols

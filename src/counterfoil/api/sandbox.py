@@ -10,7 +10,7 @@ from counterfoil.api.permissions import GuardedRoute
 from counterfoil.runs.schemas import AgentRun, ExecuteTasks, JobQuery, Rerun
 from counterfoil.runs.service import Artifacts, JobService
 from counterfoil.runs.status import PREFIXES
-from counterfoil.runs.submission import Submission, take_upload
+from counterfoil.runs.submission import Submission, store_upload
 from counterfoil.wire.jsontext import JsonObject
 
 _BYTES = {"schema": {"type": "string", "format": "binary"}}
@@ -56,7 +56,7 @@ def execute_tasks(wanted: ExecuteTasks, submission: SubmissionDep, backend: Back
 
 async def upload_archive(request: Request, context: ContextDep, backend: BackendDep) -> Json:
     """The body is a tar.gz or a zip. The reply has its `task_archive_url`."""
-    return Json(await take_upload(backend.runs.worker, context, request.stream()), 201)
+    return Json(await store_upload(backend.runs.worker, context, request.stream()), 201)
 
 
 router.add_api_route(
@@ -97,7 +97,7 @@ def watch_events(
     if last_event_id is not None and last_event_id > job.last_event:
         last_event_id = job.last_event - 1  # it is no id of this job's, and the client still needs `done`
     headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
-    return StreamingResponse(backend.runs.feeds.watch(job.id, last_event_id), 200, headers, "text/event-stream")
+    return StreamingResponse(backend.runs.events.watch(job.id, last_event_id), 200, headers, "text/event-stream")
 
 
 def cancel(job_id: str, context: ContextDep, backend: BackendDep) -> Json:
@@ -123,7 +123,7 @@ def download_artifacts(job_id: str, context: ContextDep) -> StreamingResponse:
 
 
 def download_artifact(job_id: str, path: str, context: ContextDep) -> StreamingResponse:
-    return StreamingResponse(Artifacts(context, job_id).one(path), 200, _DOWNLOAD, "application/octet-stream")
+    return StreamingResponse(Artifacts(context, job_id).read_file(path), 200, _DOWNLOAD, "application/octet-stream")
 
 
 # Either prefix finds a job of either kind.

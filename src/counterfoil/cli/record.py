@@ -88,9 +88,9 @@ def record(
     gc.disable()  # until it is ready: imports make many objects and no garbage
     cap = None if budget is None else money.parsed(budget, "--budget")
 
-    from counterfoil.server.ephemeral import CommandSpec, run_privately
+    from counterfoil.server.ephemeral import CommandSpec, run_with_gateway
 
-    outcome = run_privately(
+    outcome = run_with_gateway(
         CommandSpec(command or [], os.environ, _providers(config, upstream, subscription), cap, out)
     )
     _print_outcome(outcome, cap, out)
@@ -122,13 +122,13 @@ def replay(
 
     from counterfoil.replay.matching import MatchNormalizer
     from counterfoil.replay.upstream import nobody
-    from counterfoil.server.ephemeral import CommandSpec, Replay, run_privately
+    from counterfoil.server.ephemeral import CommandSpec, Replay, run_with_gateway
 
     replaying = Replay(
         kept_run(file), MatchNormalizer.named(ignore or [], ignore_pattern or [], with_usual=not exact), live, say
     )
     providers = _providers(config, upstream, subscription) if live else nobody(replaying.run)
-    outcome = run_privately(CommandSpec(command or [], os.environ, providers, cap, out, replaying))
+    outcome = run_with_gateway(CommandSpec(command or [], os.environ, providers, cap, out, replaying))
     replayed = [each for each in outcome.records if each.metadata.get("replayed")]
     answered = sum(
         each.parent_request_id is None and each.metadata.get("error_code") != "replay_miss" for each in replayed

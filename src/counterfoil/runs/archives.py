@@ -23,7 +23,15 @@ from counterfoil.runs.errors import RunError
 Kind = Literal["file", "folder", "symlink", "hardlink", "special"]
 
 # What reading a damaged archive raises.
-DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, gzip.BadGzipFile, EOFError, ValueError, NotImplementedError)
+ARCHIVE_ERRORS = (
+    tarfile.TarError,
+    zipfile.BadZipFile,
+    zlib.error,
+    gzip.BadGzipFile,
+    EOFError,
+    ValueError,
+    NotImplementedError,
+)
 _MAX_HEADER_BYTES = 16 << 20  # a zip's whole directory, or one extended header of a tar
 _MAX_LINK_BYTES = 4096
 _UTF8_FLAG = 0x800
@@ -53,7 +61,7 @@ class _Bounded:
         return self._file.read(size)
 
 
-def entries_of(archive: Path, check_size: Callable[[int], None]) -> Iterator[Entry]:
+def read_entries(archive: Path, check_size: Callable[[int], None]) -> Iterator[Entry]:
     """`check_size` raises if the archive has inflated too far. An entry can be opened until the next is taken."""
     with archive.open("rb") as file:
         magic = file.peek()
@@ -109,7 +117,7 @@ def unpack(archive: Path, top: Path, limit_mb: int, check: Callable[[], None]) -
     top.mkdir()
     try:
         _Unpacking(top.resolve(), limit_mb, check).take(archive)
-    except (*DAMAGE, RecursionError):
+    except (*ARCHIVE_ERRORS, RecursionError):
         raise RunError("InvalidArchive", "The archive is damaged, or is neither a tar.gz nor a zip.") from None
     except OSError as error:
         if error.errno not in _CLASHES:
@@ -126,7 +134,7 @@ class _Unpacking:
         self._links: dict[Path, Entry] = {}
 
     def take(self, archive: Path) -> None:
-        for count, entry in enumerate(entries_of(archive, self._check_size), 1):
+        for count, entry in enumerate(read_entries(archive, self._check_size), 1):
             self._check()
             if count > MAX_ENTRIES:
                 raise RunError("ArchiveTooLarge", f"The archive has over {MAX_ENTRIES:,} entries.")

@@ -6,21 +6,21 @@ from counterfoil.routing.router import Router
 from counterfoil.runs.context import WorkerContext
 from counterfoil.runs.dispatcher import Dispatcher
 from counterfoil.runs.events import EventBroadcaster
-from counterfoil.runs.models import Models
+from counterfoil.runs.submission import ModelResolver
 from counterfoil.store.jobs.rows import Status, count_by_status
 
 
 class Runs:
     def __init__(self, worker: WorkerContext, router: Router) -> None:
         self.worker = worker
-        self.models = Models(router)
+        self.models = ModelResolver(router)
         self.dispatcher = Dispatcher(worker, is_worker=worker.settings.serve_runs_jobs)
-        self.feeds = EventBroadcaster(worker.context.database, router.config.timeouts.keepalive_seconds)
+        self.events = EventBroadcaster(worker.context.database, router.config.timeouts.keepalive_seconds)
 
-    def leave(self) -> None:
+    def begin_shutdown(self) -> None:
         """Before the gateway stops, or running agents would fail for want of it."""
-        self.dispatcher.leave()
-        self.feeds.close()
+        self.dispatcher.begin_shutdown()
+        self.events.close()
 
     def count_by_status(self) -> dict[str, int]:
         with self.worker.context.database.read() as connection:

@@ -41,6 +41,6 @@ class WorkerContext:
         return text.encode(errors="backslashreplace").decode().replace("\0", "\\0")
 
 
-def logger_of(job: Job) -> logging.LoggerAdapter[logging.Logger]:
+def job_logger(job: Job) -> logging.LoggerAdapter[logging.Logger]:
     labels = {"correlation_id": job.correlation_id, "job_id": job.id}
     return logging.LoggerAdapter(logging.getLogger("counterfoil.runs"), labels)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from counterfoil.core.clock import now_us
 from counterfoil.core.errors import StoreUnavailable, stack_trace
-from counterfoil.runs.context import WorkerContext, logger_of
+from counterfoil.runs.context import WorkerContext, job_logger
 from counterfoil.runs.errors import JobHandoff
 from counterfoil.runs.job import JobRun
 from counterfoil.runs.lease import JobLease
@@ -38,7 +38,7 @@ def admit(database: Database, seen: Sequence[Job], default_quota: int) -> list[J
         return [change_job(connection, job.id, delivery=1, heartbeat_us=now_us()) for job in admitted]
 
 
-def take_back(database: Database, job: Job) -> Job | None:
+def requeue(database: Database, job: Job) -> Job | None:
     """From a silent worker, whose keys and writes stop here. None if it has been heard from after all."""
     with database.write() as connection:
         lock_jobs(connection)
@@ -85,13 +85,13 @@ class Dispatcher:
             self._queue = Queue(url, self._work, settings.jobs_per_worker, is_worker=self._is_worker)
         return self._queue
 
-    def leave(self) -> None:
+    def begin_shutdown(self) -> None:
         """Starts to hand this process's jobs over."""
         self._leaving.set()
         self._due.set()
 
     def close(self) -> None:
-        self.leave()
+        self.begin_shutdown()
         deadline = time.monotonic() + _LEAVING_SECONDS
         self._thread.join(_LEAVING_SECONDS)
         while self._here and time.monotonic() < deadline:
@@ -126,8 +126,8 @@ class Dispatcher:
         silent = list(filter(self._is_silent, unfinished))
         lost = silent and queue.not_waiting(silent)
         for job in lost:
-            if again := take_back(database, job):
-                logger_of(job).info("Its worker is gone, so the job is queued again.")
+            if again := requeue(database, job):
+                job_logger(job).info("Its worker is gone, so the job is queued again.")
                 queue.put(again)
         if admitted or lost:
             queue.forget(lost)
@@ -157,4 +157,4 @@ class Dispatcher:
                 JobRun(self._worker, claim).run()
         except JobHandoff:
             claim.write(lambda connection: change_job(connection, claim.job.id, heartbeat_us=HANDED_OVER))
-            logger_of(claim.job).info("The job is left for the next worker.")
+            job_logger(claim.job).info("The job is left for the next worker.")

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from counterfoil.core.clock import now_us
 from counterfoil.runs import status as history
-from counterfoil.runs.context import WorkerContext, logger_of
+from counterfoil.runs.context import WorkerContext, job_logger
 from counterfoil.runs.errors import WORKER_LOST, JobHandoff, RunError, as_run_error
 from counterfoil.runs.lease import JobLease
 from counterfoil.runs.materialize import materialize
@@ -30,7 +30,7 @@ class JobRun:
         self._folder = worker.folder / claim.job.id
         self._publishing = ArtifactPublisher(worker, claim, self._folder / "job")
         self._trials = Trials(worker, claim, self._publishing)
-        self._log = logger_of(claim.job)
+        self._log = job_logger(claim.job)
         events = claim.write(lambda connection: events_of(connection, claim.job.id))
         self._states = {event.data["phase"]: event.data["state"] for event in events}
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 from counterfoil.core.clock import now_us
 from counterfoil.core.errors import StoreUnavailable
 from counterfoil.runs import status
-from counterfoil.runs.context import WorkerContext, logger_of
+from counterfoil.runs.context import WorkerContext, job_logger
 from counterfoil.runs.errors import JobHandoff, RunError
 from counterfoil.store.database import Connection
 from counterfoil.store.jobs.rows import Job, change_job, find_job, lock_jobs
@@ -111,6 +111,6 @@ class JobLease:
                     self._write(lambda connection: renew_leases(connection, self.job.id, now_us() + LEASE_US))
                     renewed_us = now_us()
             except StoreUnavailable as error:
-                logger_of(self.job).debug("%s. The job goes on.", error)
+                job_logger(self.job).debug("%s. The job goes on.", error)
             except JobHandoff:
                 return

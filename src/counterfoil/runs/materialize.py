@@ -82,8 +82,8 @@ def materialize(worker: WorkerContext, claim: JobLease, order: JobSpec, folder: 
     top = folder / file_name(slug)
     unpack(archive, top, worker.settings.max_unpacked_mb, claim.check)
     archive.unlink()
-    held = _named(sorted(_task_folders(top)), slug)
-    tasks = _chosen({worker.privacy.current.label(name) or "": task for name, task in held.items()}, slug, order)
+    held = _name_tasks(sorted(_task_dirs(top)), slug)
+    tasks = _select_tasks({worker.privacy.current.label(name) or "": task for name, task in held.items()}, slug, order)
     for name, task in tasks.items():
         claim.check()
         try:
@@ -106,14 +106,14 @@ def _fetch(worker: WorkerContext, claim: JobLease, url: str, target: Path) -> No
         return file.writelines(ArtifactStore(archive.shelf, worker.context.data_dir).chunks(archive.id))
 
 
-def _task_folders(top: Path) -> Iterator[Path]:
+def _task_dirs(top: Path) -> Iterator[Path]:
     for folder, subfolders, files in os.walk(top):
         if "task.toml" in files:
             subfolders.clear()
             yield Path(folder)
 
 
-def _named(folders: list[Path], slug: str) -> dict[str, Path]:
+def _name_tasks(folders: list[Path], slug: str) -> dict[str, Path]:
     """The names are the same with and without a top folder."""
     if not folders:
         raise RunError("TaskNotFound", "The archive holds no task: no folder in it has a task.toml.")
@@ -123,7 +123,7 @@ def _named(folders: list[Path], slug: str) -> dict[str, Path]:
     return {str(folder.relative_to(common)): folder for folder in folders}
 
 
-def _chosen(tasks: dict[str, Path], slug: str, order: JobSpec) -> dict[str, Path]:
+def _select_tasks(tasks: dict[str, Path], slug: str, order: JobSpec) -> dict[str, Path]:
     wanted = [task for task, _, _ in order.only] or order.tasks or ([slug] if slug in tasks else list(tasks))
     for name in wanted:
         if name not in tasks:

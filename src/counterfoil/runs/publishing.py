@@ -19,11 +19,11 @@ from counterfoil.formats.sidecar import PAYLOADS, STATS, SidecarFiles
 from counterfoil.records.captured import CapturedCall
 from counterfoil.records.record import Record
 from counterfoil.runs import status as history
-from counterfoil.runs.context import WorkerContext, logger_of
+from counterfoil.runs.context import WorkerContext, job_logger
 from counterfoil.runs.harbor.results import mask_keys
 from counterfoil.runs.lease import JobLease
 from counterfoil.runs.materialize import file_name
-from counterfoil.runs.status import status_of
+from counterfoil.runs.status import build_status
 from counterfoil.sidecar.admission import SpendTracker
 from counterfoil.sidecar.inference import Inference
 from counterfoil.sidecar.settings import DEFAULT_CAP_USD, DEFAULT_PAYLOAD_BYTES
@@ -115,7 +115,7 @@ class ArtifactPublisher:
         try:
             self._move(self.folder_of(trial))
         except (ArtifactStoreUnavailable, ConfigError) as error:
-            logger_of(self._claim.job).warning("The files of %s stay on this worker for now. %s", trial.id, error)
+            job_logger(self._claim.job).warning("The files of %s stay on this worker for now. %s", trial.id, error)
 
     def discard(self, trial: TrialRow) -> None:
         if (folder := self.folder_of(trial)).exists():
@@ -127,7 +127,7 @@ class ArtifactPublisher:
         self._folder.mkdir(parents=True, exist_ok=True)
         claim.with_retry(worker.context.await_records)
         claim.with_retry(lambda: write_proxy_files(worker.context.database, ended, self._folder))
-        status = claim.write(lambda connection: status_of(connection, ended))
+        status = claim.write(lambda connection: build_status(connection, ended))
         self._publish(STATUS, jsontext.dumps(status))
         manifest = manifest_of(ended.id, self._digests())
         vouched = {"status": ended.status, "usage": status["usage"], "manifest": hashlib.sha256(manifest).hexdigest()}

@@ -13,7 +13,7 @@ from counterfoil.core.clock import now_us
 from counterfoil.core.errors import HttpError
 from counterfoil.runs import status
 from counterfoil.runs.schemas import JobQuery
-from counterfoil.runs.status import status_of
+from counterfoil.runs.status import build_status
 from counterfoil.store.database import Connection
 from counterfoil.store.jobs.artifacts import ArtifactStore
 from counterfoil.store.jobs.purge import JobPurger
@@ -32,14 +32,14 @@ class JobService:
 
     def status(self, job_id: str) -> JsonObject:
         with self._context.database.snapshot() as connection:
-            return status_of(connection, self._find(connection, job_id))
+            return build_status(connection, self._find(connection, job_id))
 
     def listing(self, query: JobQuery, kind: Kind | None = None, job_id: str | None = None) -> JsonObject:
         wanted = {"id": job_id, "kind": kind, "status": query.status, "correlation_id": query.correlation_id}
         equal = {name: value for name, value in wanted.items() if value} | scope.own(self._context.caller)
         with self._context.database.snapshot() as connection:
             jobs, total = newest_jobs(connection, query.page_size, (query.page - 1) * query.page_size, **equal)
-            items = [status_of(connection, job, with_trials=False) for job in jobs]
+            items = [build_status(connection, job, with_trials=False) for job in jobs]
         return {"items": items, "total": total, "page": query.page, "page_size": query.page_size}
 
     def cancel(self, job_id: str) -> JsonObject:
@@ -86,7 +86,7 @@ class Artifacts:
         files = [{"path": path, "size": size} for path, size in self._sizes.items()]
         return {"job_id": self._job.id, "is_complete": self._job.finished_us is not None, "files": files}
 
-    def one(self, path: str) -> Iterator[bytes]:
+    def read_file(self, path: str) -> Iterator[bytes]:
         if path not in self._sizes:
             raise HttpError(404, "artifact_not_found", "The job has no such file.")
         self._note_reader()

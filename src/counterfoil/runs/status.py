@@ -30,7 +30,7 @@ def ticket(job: Job) -> JsonObject:
     return {"job_id": job.id, "status": job.status, "status_url": url, "events_url": f"{url}/events"}
 
 
-def status_of(connection: Connection, job: Job, *, with_trials: bool = True) -> JsonObject:
+def build_status(connection: Connection, job: Job, *, with_trials: bool = True) -> JsonObject:
     trials, usages = trials_of(connection, job.id), usage_by_trial(connection, job)
     result: JsonObject = {"agents": [_agent(its, usages) for its in _by_agent(trials)]}
     if with_trials:
@@ -131,7 +131,7 @@ class Phase(NamedTuple):
     details: JsonObject
 
 
-def phases_of(status: JsonObject, events: Iterable[JobEvent]) -> list[Phase]:
+def build_phases(status: JsonObject, events: Iterable[JobEvent]) -> list[Phase]:
     latest = {event.data["phase"]: event.data for event in events if event.name == "phase"}
     if "agent" in latest:
         latest["agent"] = _of_all_trials(status)

@@ -1,4 +1,6 @@
-"""Takes jobs in.
+"""Which model an agent gets, and whether any provider can serve it.
+
+Takes jobs in.
 
 Takes in a task archive, for jobs to name.
 """
@@ -11,6 +13,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import msgspec
 from pydantic import BaseModel
@@ -18,14 +21,15 @@ from pydantic import BaseModel
 from counterfoil.access import scope
 from counterfoil.access.admission import ModelAllowlist
 from counterfoil.access.context import ServiceContext
+from counterfoil.config.types import PROTOCOL_NAMES
 from counterfoil.core import money
 from counterfoil.core.clock import now_us
 from counterfoil.core.errors import ConfigError, HttpError
 from counterfoil.gateway.visit import MAX_LABEL, RequestInfo
+from counterfoil.routing.router import Router
 from counterfoil.runs import status
 from counterfoil.runs.context import WorkerContext
 from counterfoil.runs.harbor.tasks import DEFAULT_AGENT
-from counterfoil.runs.models import Models
 from counterfoil.runs.schemas import UPLOADED, AgentRun, ExecuteTasks, Rerun
 from counterfoil.runs.service import JobService
 from counterfoil.runs.spec import AgentSpec, JobSpec
@@ -42,6 +46,37 @@ from counterfoil.store.jobs.artifacts import (
 )
 from counterfoil.store.jobs.rows import Job, Kind, TrialRow, add_job, find_job, lock_jobs, newest_jobs, trials_of
 from counterfoil.wire.jsontext import JsonObject
+from counterfoil.wire.translate import carrier_for
+
+_HARBORS_PREFIXES = ("openai", "anthropic")
+
+
+class ModelResolver:
+    def __init__(self, router: Router) -> None:
+        self.router = router
+
+    def resolve(self, agent: AgentSpec) -> AgentSpec:
+        """An agent that names no model may still call any."""
+        model, providers = agent.model and self._at_the_gateway(agent.model), self.router.config.providers
+        if model:
+            routes = map(self.router.route_for, self.router.pool if self.router.is_virtual(model) else [model])
+            providers = tuple(target.provider for route in routes if route for target in route.targets)
+        native = [protocol for provider in providers for protocol in provider.protocols]
+        translated = [protocol for protocol in PROTOCOL_NAMES if carrier_for(protocol, native)]
+        return msgspec.structs.replace(agent, gateway_model=model, protocols=tuple(dict.fromkeys(native + translated)))
+
+    def _at_the_gateway(self, model: str) -> str:
+        """Harbor's users write `anthropic/claude-x` for what Anthropic calls `claude-x`, and OpenRouter does not."""
+        vendor, _, bare = model.partition("/")
+        if vendor in _HARBORS_PREFIXES and self.router.is_virtual(bare):
+            return bare
+        if vendor not in _HARBORS_PREFIXES or not bare or self.router.route_for(bare) is None:
+            return model
+        if (route := self.router.route_for(model)) is None:
+            return bare
+        is_openrouter = urlsplit(route.targets[0].provider.base_url).hostname == "openrouter.ai"
+        return model if is_openrouter or route.pattern not in ("*", "*/*") else bare
+
 
 MAX_QUEUED = 1000  # in one workspace
 _ID_PREFIXES = {"agent": "agent-run", "harbor": "harbor-job"}
@@ -57,7 +92,9 @@ class _Request:
 
 
 class Submission:
-    def __init__(self, worker: WorkerContext, models: Models, context: ServiceContext, info: RequestInfo) -> None:
+    def __init__(
+        self, worker: WorkerContext, models: ModelResolver, context: ServiceContext, info: RequestInfo
+    ) -> None:
         self._worker = worker
         self._models = models
         self._context = context
@@ -113,7 +150,7 @@ class Submission:
     def _enqueue(self, request: _Request) -> JsonObject:
         if self._worker.settings.serve_runs_jobs:
             self._worker.harbor.check_installed()
-        agents = tuple(map(self._models.resolved, request.order.agents))
+        agents = tuple(map(self._models.resolve, request.order.agents))
         self._check_models(agents)
         request = replace(request, order=msgspec.structs.replace(request.order, agents=agents))
         with self._context.database.write() as connection:
@@ -197,7 +234,7 @@ def _text(body: BaseModel) -> str:
 _FULL_ARCHIVES_PER_MEMBER = 20
 
 
-async def take_upload(worker: WorkerContext, context: ServiceContext, body: AsyncIterator[bytes]) -> JsonObject:
+async def store_upload(worker: WorkerContext, context: ServiceContext, body: AsyncIterator[bytes]) -> JsonObject:
     """The same bytes from the same key get the same URL, so a repeated submission is the same request."""
     digest, limit_mb = hashlib.sha256(), worker.settings.max_archive_mb
     try:

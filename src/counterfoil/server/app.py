@@ -25,8 +25,7 @@ from counterfoil.runs.components import Runs
 from counterfoil.sdk_records.ingest import BatchIngester
 from counterfoil.server.asgi import AsgiRouter, RequestObserver
 from counterfoil.server.background import RetentionWorker
-from counterfoil.server.config_checks import check_config
-from counterfoil.server.options import Options, Ports
+from counterfoil.server.options import Options, Ports, check_config
 from counterfoil.server.resources import Resources
 from counterfoil.smart_routing.history import past_routing
 from counterfoil.store.journal.files import Journal, bytes_waiting
@@ -67,7 +66,7 @@ class Application:
             privacy,
         )
 
-        sink = TracingSink(options.sample.sink(journal) if options.sample else journal, install.tracing, self._metrics)
+        sink = TracingSink(options.demo.sink(journal) if options.demo else journal, install.tracing, self._metrics)
         self._rejections, self._upstream = RejectionAggregator(sink), HttpUpstream(config, env, privacy.hide_fetched)
         self._pipeline = Pipeline(self._router, privacy, admission, self._upstream, sink, self._new_extras(sink))
         self._mcp = McpProxy(config, env, privacy, admission, journal, install.secret.fingerprint)
@@ -102,9 +101,9 @@ class Application:
             self._refusals.close()
             await self._upstream.close()
 
-    def leave(self) -> None:
+    def begin_shutdown(self) -> None:
         """Ends what would never end by itself."""
-        self._runs.leave()
+        self._runs.begin_shutdown()
         self._mcp.leave()
         self._leaving.set()
 
@@ -172,6 +171,6 @@ class Application:
             runs=self._runs,
             access_cache=install.access_cache,
             public_url=options.public_url,
-            is_sample=options.sample is not None,
+            is_sample=options.demo is not None,
             mcp=self._mcp,
         )

@@ -15,7 +15,7 @@ No provider is set up, so no model can be called yet. Do one of these and start 
 _EXAMPLE_MODELS = {"openai": "gpt-4o-mini", "anthropic": "claude-haiku-4-5", "openrouter": "openai/gpt-4o-mini"}
 
 
-def welcome(url: str, options: Options, database: str, new_key: str | None, link_token: str | None) -> str:
+def build_banner(url: str, options: Options, database: str, new_key: str | None, link_token: str | None) -> str:
     lines = [f"Counterfoil {__version__} is listening on {url}", f"  Records    {database}"]
     lines += [f"  Workers    {options.workers}"] if options.workers > 1 else []
     config, reached_at = options.config, options.public_url or url.replace("0.0.0.0", "127.0.0.1")

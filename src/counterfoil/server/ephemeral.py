@@ -35,7 +35,7 @@ from counterfoil.replay.matching import MatchNormalizer
 from counterfoil.replay.sinks import RecordingSink, ReplaySink
 from counterfoil.replay.upstream import OnlyLiveCalls, ReplayUpstream
 from counterfoil.routing.router import Router
-from counterfoil.server.listener import listen, serve_during, url_of
+from counterfoil.server.listener import listen, listener_url, serve_during
 from counterfoil.server.logs import start_logging
 from counterfoil.upstream.aiohttp_client import HttpUpstream
 from counterfoil.web_search.backends import Backends
@@ -166,7 +166,7 @@ class Outcome:
     failure: str | None = None
 
 
-def run_privately(plan: CommandSpec) -> Outcome:
+def run_with_gateway(plan: CommandSpec) -> Outcome:
     start_logging()
     check_runnable(plan.command)
     tape, outcome = RecordingSink(plan.out, is_masked=bool(plan.replay and plan.replay.run.is_masked)), None
@@ -208,7 +208,7 @@ async def _run(plan: CommandSpec, listener: socket.socket, tape: RecordingSink) 
         scope["path"] = scope["path"].removeprefix("/api") if scope["path"].startswith("/api/v1/") else scope["path"]
         await pipeline.serve(ClientConnection(read_request_info(scope, ()), receive, send))
 
-    url = url_of(listener)
+    url = listener_url(listener)
     command, env = pointed_at(plan.command, url), environment(plan.env, config, keys, url, one_run.key)
     try:
         exit_status = await serve_during(front, {listener: None}, lambda: run_to_its_end(command, env))

@@ -118,14 +118,14 @@ def listen(host: str, port: int) -> socket.socket:
         raise ConfigError(f"Cannot listen on {host}, port {port}: {error.strerror}. Check --host and --port.") from None
 
 
-def url_of(listener: socket.socket, scheme: str = "http") -> str:
+def listener_url(listener: socket.socket, scheme: str = "http") -> str:
     host, port = listener.getsockname()[:2]
     return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
-def local_url_of(listener: socket.socket) -> str:
+def loopback_url(listener: socket.socket) -> str:
     """For a client on this machine."""
-    return url_of(listener).replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+    return listener_url(listener).replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
 
 
 def refuse_loops(config: Config, listener: socket.socket) -> None:

@@ -17,10 +17,10 @@ from counterfoil.config.checks import key_from
 from counterfoil.core.errors import ConfigError
 from counterfoil.server.app import Application
 from counterfoil.server.background import CheckpointPublisher, ConfigWatch, Heartbeat
-from counterfoil.server.banner import welcome
+from counterfoil.server.banner import build_banner
 from counterfoil.server.listener import Shutdown, serve_during
 from counterfoil.server.options import Options, Ports
-from counterfoil.server.resources import Resources, claimed
+from counterfoil.server.resources import Resources, lock_data_dir
 from counterfoil.store.access.settings import write_gateway_url
 from counterfoil.store.database import open_database, sqlite_file
 from counterfoil.store.journal.files import JOURNAL, Journal
@@ -39,7 +39,7 @@ def run_node(options: Options, ports: Ports, role: NodeOptions) -> None:
     data_dir = options.data_dir
     with ExitStack() as stack:
         try:
-            say_stopping = stack.enter_context(claimed(data_dir, sqlite_file(data_dir, options.database_url)))
+            say_stopping = stack.enter_context(lock_data_dir(data_dir, sqlite_file(data_dir, options.database_url)))
             database = open_database(data_dir, options.database_url, create=True)
             journal = Journal(data_dir / JOURNAL)
         except OSError as error:
@@ -83,18 +83,16 @@ async def _run(
 
     async def until_the_signal() -> None:
         chores = [asyncio.create_task(ConfigWatch(backend.reloads, context).keep_watching())]
-        if options.sample:
-            chores.append(
-                asyncio.create_task(options.sample.run(context, ports.url, f"{ports.url}/login?token={link}"))
-            )
+        if options.demo:
+            chores.append(asyncio.create_task(options.demo.run(context, ports.url, f"{ports.url}/login?token={link}")))
         if role.greets:
-            print(welcome(ports.url, options, context.database.location or "", new_key, link), flush=True)
+            print(build_banner(ports.url, options, context.database.location or "", new_key, link), flush=True)
         role.on_ready()
         await stopping.asked.wait()
         say_stopping()
         for chore in chores:
             chore.cancel()
-        app.leave()
+        app.begin_shutdown()
 
     async with app.running():
         await serve_during(app.front, ports.listeners, until_the_signal, stopping)

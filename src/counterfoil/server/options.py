@@ -1,8 +1,11 @@
 """Where a server is reached.
 
 What `counterfoil serve` was asked for.
+
+What only a server can tell of a config, at its start and at each reload.
 """
 
+import logging
 import socket
 import ssl
 from collections.abc import Iterator, Mapping
@@ -13,8 +16,20 @@ from typing import Protocol
 
 from counterfoil.access.context import ServiceContext
 from counterfoil.config import Config
+from counterfoil.core.errors import ConfigError
 from counterfoil.gateway.ports import Sink
-from counterfoil.server.listener import SHORT_GRACE_SECONDS, listen, local_url_of, tls_context, url_of
+from counterfoil.pricing.catalog import find_listing
+from counterfoil.server.listener import (
+    SHORT_GRACE_SECONDS,
+    listen,
+    listener_url,
+    loopback_url,
+    refuse_loops,
+    tls_context,
+)
+from counterfoil.upstream.aiohttp_client import check_proxies
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -35,10 +50,10 @@ def open_ports(options: "Options") -> Iterator[Ports]:
     with ExitStack() as stack:
         main = stack.enter_context(listen(options.host, options.port))
         if tls is None:
-            yield Ports({main: None}, url_of(main), local_url_of(main))
+            yield Ports({main: None}, listener_url(main), loopback_url(main))
         else:
             plain = stack.enter_context(listen("127.0.0.1", 0))
-            yield Ports({main: tls, plain: None}, url_of(main, "https"), url_of(plain))
+            yield Ports({main: tls, plain: None}, listener_url(main, "https"), listener_url(plain))
 
 
 class DemoHooks(Protocol):
@@ -64,4 +79,23 @@ class Options:
     tls_cert: Path | None = None
     tls_key: Path | None = None
     public_url: str | None = None
-    sample: DemoHooks | None = None
+    demo: DemoHooks | None = None
+
+
+def check_config(options: Options, ports: Ports, config: Config) -> None:
+    for listener in ports.listeners:
+        refuse_loops(config, listener)
+    check_proxies(config, options.env)
+    for server in config.mcp_servers:
+        if server.command and options.workers > 1:
+            raise ConfigError(
+                f"The MCP server `{server.name}` has a `command`, so its sessions live in one process, and --workers"
+                " would scatter their requests. Give it a `url`, or leave it to a server with one worker."
+            )
+    for route in config.routes:
+        # Not a mistake: the name may be newer than the price list, and still give the model's limits.
+        if any(
+            target.price_as and not find_listing(target.provider, target.price_as, or_at_its_maker=True)
+            for target in route.targets
+        ):
+            logger.warning("The price list lacks the model that `%s` names in price_as.", route.pattern)

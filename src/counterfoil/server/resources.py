@@ -38,7 +38,7 @@ _SERVING, _STOPPING = 0, 1  # sizes of the lock file, which can be set on a full
 
 
 @contextmanager
-def claimed(folder: Path, sqlite_file: Path | None) -> Iterator[Callable[[], None]]:
+def lock_data_dir(folder: Path, sqlite_file: Path | None) -> Iterator[Callable[[], None]]:
     """Waits for a server that is stopping, whose last calls have to count against the budgets.
 
     Gives the function by which this one says that it is stopping.

@@ -1,14 +1,29 @@
-"""`counterfoil serve`: one node, or several that share a port."""
+"""`counterfoil serve`: one node, or several that share a port.
+
+`serve --workers`: forks nodes that share the listening sockets, and keeps their number up.
+"""
 
 import gc
+import logging
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from contextlib import suppress
+from dataclasses import replace
+from multiprocessing.connection import Connection, wait
+from multiprocessing.context import ForkProcess
 
-from counterfoil.core.errors import ConfigError
-from counterfoil.server.config_checks import check_config
+from counterfoil.config import load_config
+from counterfoil.core.errors import ConfigError, CounterfoilError
+from counterfoil.server.listener import HURRY_SIGNAL, STOP_SIGNALS
 from counterfoil.server.logs import start_logging
 from counterfoil.server.node import NodeOptions, run_node
-from counterfoil.server.options import Options, open_ports
-from counterfoil.server.workers import Supervisor
+from counterfoil.server.options import Options, Ports, check_config, open_ports
 from counterfoil.store.database import is_shared
+
+logger = logging.getLogger(__name__)
 
 
 def serve(options: Options) -> None:
@@ -22,3 +37,119 @@ def serve(options: Options) -> None:
         else:
             gc.freeze()  # or each worker would copy all memory at its first collection
             Supervisor(options, ports).run()
+
+
+_SIGNALS = (*STOP_SIGNALS, signal.SIGHUP)
+_RETRY_SECONDS = 1
+
+
+class Supervisor:
+    """It has no thread and no connection to the database, so it is safe to fork."""
+
+    def __init__(self, options: Options, ports: Ports) -> None:
+        self._options = options
+        self._ports = ports
+        self._workers: list[ForkProcess] = []
+        self._is_stopping = False
+        self._lifeline, self._our_end = os.pipe()  # which closes with this process, however that ends
+
+    def run(self) -> None:
+        for number in _SIGNALS:
+            signal.signal(number, self._pass_on)
+        try:
+            # The last one greets, so that all are listening by then.
+            self._start(self._options.workers - 1)
+            self._start(1, greets=True)
+            while not self._is_stopping:
+                self._replace_the_dead()
+        finally:
+            self._stop()
+            for worker in self._workers:
+                worker.join()
+
+    def _start(self, count: int, *, greets: bool = False) -> None:
+        for report in [self._fork(greets) for _ in range(count) if not self._is_stopping]:
+            with report:
+                try:
+                    failure = report.recv()
+                except EOFError:
+                    failure = "A worker ended as it started."
+            if failure and not self._is_stopping:
+                raise CounterfoilError(failure)
+
+    def _fork(self, greets: bool) -> Connection:
+        report, theirs = multiprocessing.Pipe(duplex=False)
+        worker = ForkProcess(target=self._work, args=(theirs, greets))
+        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)  # or the worker could run this process's handler
+        try:
+            worker.start()
+            self._workers.append(worker)
+            if self._is_stopping:
+                worker.terminate()
+        finally:
+            theirs.close()
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+        return report
+
+    def _replace_the_dead(self) -> None:
+        """Any other worker drains a dead one's journal."""
+        wait([worker.sentinel for worker in self._workers], _RETRY_SECONDS)
+        for worker in [worker for worker in self._workers if not (self._is_stopping or worker.is_alive())]:
+            self._workers.remove(worker)
+            logger.warning("Worker %d ended with status %d, and is replaced.", worker.pid, worker.exitcode)
+        if missing := self._options.workers - len(self._workers):
+            self._read_config_again()
+            try:
+                self._start(missing)
+            except (CounterfoilError, OSError) as error:
+                logger.error("A worker could not start: %s", error)
+                time.sleep(_RETRY_SECONDS)
+
+    def _read_config_again(self) -> None:
+        """The others may have reloaded it, and a new worker must not pin the old settings for them all."""
+        options, file = self._options, self._options.config.file
+        if file and file.is_file():
+            try:
+                config = load_config(file, options.config.upstream, options.env)
+                check_config(options, self._ports, config)
+                self._options = replace(options, config=config)
+            except ConfigError as mistake:
+                logger.warning("The new worker keeps earlier settings. %s", mistake)
+
+    def _pass_on(self, number: int, _: object) -> None:
+        if number == signal.SIGHUP:
+            self._signal_all(number)
+        elif self._is_stopping:
+            self._signal_all(HURRY_SIGNAL)
+        else:
+            self._stop()
+
+    def _stop(self) -> None:
+        if not self._is_stopping:
+            self._is_stopping = True
+            self._ports.close()
+            self._signal_all(signal.SIGTERM)
+
+    def _signal_all(self, number: int) -> None:
+        for worker in self._workers:
+            if worker.pid and worker.is_alive():
+                with suppress(ProcessLookupError):  # the signal came just as this process was collecting it
+                    os.kill(worker.pid, number)
+
+    def _work(self, report: Connection, greets: bool) -> None:
+        """In the new process."""
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        signal.signal(signal.SIGHUP, lambda *_: None)  # it is too early to reload
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+        os.close(self._our_end)
+        threading.Thread(target=self._stop_with_the_supervisor, name="lifeline", daemon=True).start()
+        try:
+            run_node(self._options, self._ports, NodeOptions(greets, on_ready=lambda: report.send(None)))
+        except CounterfoilError as error:
+            report.send(str(error))
+            raise SystemExit(1) from None
+
+    def _stop_with_the_supervisor(self) -> None:
+        os.read(self._lifeline, 1)
+        os.kill(os.getpid(), signal.SIGTERM)

@@ -19,7 +19,7 @@ from counterfoil.gateway.visit import Scope, read_request_info
 from counterfoil.records.privacy import LivePrivacyFilter
 from counterfoil.records.record import Record
 from counterfoil.routing.router import Router
-from counterfoil.server.listener import Shutdown, listen, refuse_loops, serve_during, url_of
+from counterfoil.server.listener import Shutdown, listen, listener_url, refuse_loops, serve_during
 from counterfoil.server.logs import start_logging
 from counterfoil.sidecar.admission import SidecarAdmission, SpendTracker
 from counterfoil.sidecar.proxy import Proxy
@@ -92,8 +92,8 @@ async def _run(
                 await client.reply(*refusal(HttpError(403, "unknown_route", message)))
 
     greeting = (
-        f"Counterfoil {__version__} sidecar is listening on {url_of(listener)}\n"
-        f"  Base URL   {url_of(listener)}/api/v1\n"
+        f"Counterfoil {__version__} sidecar is listening on {listener_url(listener)}\n"
+        f"  Base URL   {listener_url(listener)}/api/v1\n"
         f"  Provider   {settings.provider.base_url}\n"
         f"  Spent      ${money.digits(tally.spent)} of ${money.digits(tally.cap)}\n"
         f"  Files      {settings.folder or 'none'}"

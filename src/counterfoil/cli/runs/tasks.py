@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 
 from counterfoil.config.checks import is_http_url
 from counterfoil.core.errors import ConfigError
-from counterfoil.runs.archives import DAMAGE, MAX_ENTRIES, entries_of
+from counterfoil.runs.archives import ARCHIVE_ERRORS, MAX_ENTRIES, read_entries
 
 
 def contents_of(folder: Path) -> list[Path]:
@@ -121,8 +121,8 @@ def _listed(archive: Path) -> list[Path]:
     if archive.name == "task.toml":
         raise ConfigError(f"{archive}: give the folder that holds it.")
     try:
-        return [Path(entry.name) for entry in islice(entries_of(archive, lambda size: None), MAX_ENTRIES + 1)]
-    except DAMAGE:
+        return [Path(entry.name) for entry in islice(read_entries(archive, lambda size: None), MAX_ENTRIES + 1)]
+    except ARCHIVE_ERRORS:
         raise ConfigError(f"{archive}: is damaged, or is neither a tar.gz nor a zip.") from None
 
 

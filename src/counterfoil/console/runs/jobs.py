@@ -69,7 +69,7 @@ def download_all_artifacts(page: ThePage, context: ContextDep) -> Response:
 @readers.get("/runs/artifact", dependencies=NOT_BY_FOREIGN_LINK)
 def show_artifact(page: ThePage, context: ContextDep) -> Response:
     wanted = page.checked(File, page.query)
-    start = next(Artifacts(context, wanted.id).one(wanted.path), b"")
+    start = next(Artifacts(context, wanted.id).read_file(wanted.path), b"")
     if wanted.path.endswith(".json"):
         shown = laid_out(msgspec.Raw(start))
     else:
@@ -80,4 +80,4 @@ def show_artifact(page: ThePage, context: ContextDep) -> Response:
 @readers.get("/runs/artifact/download", dependencies=NOT_BY_FOREIGN_LINK)
 def download_artifact(page: ThePage, context: ContextDep) -> Response:
     wanted = page.checked(File, page.query)
-    return attachment(wanted.path.rpartition("/")[2], Artifacts(context, wanted.id).one(wanted.path))
+    return attachment(wanted.path.rpartition("/")[2], Artifacts(context, wanted.id).read_file(wanted.path))

@@ -13,7 +13,7 @@ from counterfoil.console.page import ThePage
 from counterfoil.logs.query import Text
 from counterfoil.runs.schemas import JobQuery
 from counterfoil.runs.service import JobService
-from counterfoil.runs.timelines import runs as listing
+from counterfoil.runs.timelines import listing
 from counterfoil.store.jobs.rows import Status
 
 readers = pages_for(Rule.OWN)

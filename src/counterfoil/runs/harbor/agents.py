@@ -7,7 +7,7 @@ from pathlib import Path
 
 from counterfoil.config.runs import SandboxSettings
 from counterfoil.runs.errors import RunError
-from counterfoil.runs.harbor.paths import on_path
+from counterfoil.runs.harbor.paths import find_program
 
 # Harbor's name for each protocol, the prefix that it wants before a model, and what follows the gateway's address.
 _PROTOCOLS = {
@@ -62,7 +62,7 @@ AGENTS: Mapping[str, Agent] = {
 }
 
 
-def agent_named(name: str, settings: SandboxSettings) -> Agent:
+def get_agent(name: str, settings: SandboxSettings) -> Agent:
     if name in AGENTS:
         return AGENTS[name]
     if name in settings.agents:
@@ -75,8 +75,8 @@ def agent_named(name: str, settings: SandboxSettings) -> Agent:
     )
 
 
-def program_of(name: str, command: str, settings: SandboxSettings, env: Mapping[str, str]) -> Path:
-    program = settings.agents.get(name) or on_path(command, env)
+def find_agent_program(name: str, command: str, settings: SandboxSettings, env: Mapping[str, str]) -> Path:
+    program = settings.agents.get(name) or find_program(command, env)
     if program and program.is_file() and os.access(program, os.X_OK):
         return program
     reason = "the path under [runs.sandbox.agents] is no program" if program else f"`{command}` is not on the PATH"
@@ -87,7 +87,7 @@ def program_of(name: str, command: str, settings: SandboxSettings, env: Mapping[
     )
 
 
-def connection(name: str, agent: Agent, model: str | None, offered: Sequence[str], gateway: str) -> dict[str, object]:
+def model_config(name: str, agent: Agent, model: str | None, offered: Sequence[str], gateway: str) -> dict[str, object]:
     """The fields of Harbor's agent config that say which model to call, and where."""
     if not agent.protocols:
         return {}

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from counterfoil.runs.errors import RunError
-from counterfoil.runs.harbor.job import Job
+from counterfoil.runs.harbor.job import HarborJob
 from counterfoil.runs.harbor.mounts import HostMounts
 from counterfoil.runs.harbor.paths import PLUGIN
 from counterfoil.runs.harbor.plugin.control import GATEWAY_PORT
@@ -50,7 +50,7 @@ class Bubblewrap:
             )
 
     @contextmanager
-    def launch(self, job: Job) -> Iterator[ProcessSpec]:
+    def launch(self, job: HarborJob) -> Iterator[ProcessSpec]:
         trial, settings = job.trial, job.settings
         task, folder, home = Path("/tasks", trial.task.resolve().name), Path("/jobs", trial.folder.name), Path("/tmp")
         path = f"{_OURS}/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"

@@ -16,9 +16,9 @@ from counterfoil.config.runs import SandboxSettings
 from counterfoil.core.errors import ConfigError
 from counterfoil.runs.errors import RunError
 from counterfoil.runs.harbor import paths
-from counterfoil.runs.harbor.agents import AGENTS, agent_named, program_of
+from counterfoil.runs.harbor.agents import AGENTS, find_agent_program, get_agent
 from counterfoil.runs.harbor.job import OFFLINE
-from counterfoil.runs.harbor.paths import HARBOR_VERSION, UNFINISHED, on_path
+from counterfoil.runs.harbor.paths import HARBOR_VERSION, UNFINISHED, find_program
 from counterfoil.runs.harbor.trial import Harbor
 
 _VERSIONS = ("3.13", "3.12", "3.14")  # for which every pinned package has a wheel
@@ -35,7 +35,9 @@ def find_python(env: Mapping[str, str]) -> Path | None:
 def _candidates(env: Mapping[str, str]) -> Iterator[Path]:
     yield Path(sys.executable)
     # A pyenv shim answers only for the version that is selected, so look beside it. That needs no HOME either.
-    programs = [on_path(name, env) for name in (*(f"python{version}" for version in _VERSIONS), "python3", "pyenv")]
+    programs = [
+        find_program(name, env) for name in (*(f"python{version}" for version in _VERSIONS), "python3", "pyenv")
+    ]
     roots = [Path(env.get("PYENV_ROOT") or Path(env.get("HOME", "/"), ".pyenv")), Path(sys.base_prefix).parent.parent]
     for program in filter(None, programs):
         roots.append(program.resolve().parent.parent)
@@ -44,7 +46,7 @@ def _candidates(env: Mapping[str, str]) -> Iterator[Path]:
     for version in _VERSIONS:
         for root in dict.fromkeys(roots):
             yield from sorted(root.glob(f"versions/{version}*/bin/python3"), reverse=True)
-    if (uv := on_path("uv", env)) and (found := output_of([uv, "python", "find", "--no-project", ">=3.12"], env)):
+    if (uv := find_program("uv", env)) and (found := output_of([uv, "python", "find", "--no-project", ">=3.12"], env)):
         yield Path(found)
 
 
@@ -65,7 +67,7 @@ _BUBBLEWRAP = "bubblewrap=0.11.1"
 
 def install(env: Mapping[str, str], say: Say, settings: SandboxSettings | None = None) -> Path:
     """Gives Harbor's folder. Raises if trials still cannot run."""
-    settings, folder = settings or SandboxSettings(), paths.harbor_folder(env)
+    settings, folder = settings or SandboxSettings(), paths.harbor_dir(env)
     try:
         if not _is_current(folder):
             with _alone(folder, say):
@@ -76,10 +78,10 @@ def install(env: Mapping[str, str], say: Say, settings: SandboxSettings | None =
         raise ConfigError(f"Setup cannot use {error.filename or folder}: {error.strerror}.") from None
     say(f"Sandbox: {engine}.")
     for name in {**AGENTS, **settings.agents}:
-        agent = agent_named(name, settings)
+        agent = get_agent(name, settings)
         if agent.command and not (agent.calls_from_harbor and engine == "docker"):
             try:
-                say(f"Agent {name}: lent {program_of(name, agent.command, settings, env)}.")
+                say(f"Agent {name}: lent {find_agent_program(name, agent.command, settings, env)}.")
             except RunError:
                 say(f"Agent {name}: missing. Install `{agent.command}`, or name it under [runs.sandbox.agents].")
     return folder
@@ -135,7 +137,7 @@ def _install_harbor(folder: Path, env: Mapping[str, str], say: Say) -> None:
 def _install_packages(folder: Path, env: Mapping[str, str]) -> None:
     scratch = folder / "scratch"
     scratch.mkdir()
-    if not (uv := on_path("uv", env)):
+    if not (uv := find_program("uv", env)):
         # Fetching uv first is several times faster than leaving it all to pip. It is told of pip's mirror, if any.
         pip: list[Path | str] = [sys.executable, "-m", "pip"]
         _run([*pip, "install", "--quiet", "--disable-pip-version-check", "--target", scratch, _UV], env)
@@ -147,9 +149,9 @@ def _install_packages(folder: Path, env: Mapping[str, str]) -> None:
 
 
 def _fetch_python(env: Mapping[str, str], say: Say) -> Path:
-    if on_path("micromamba", env):
+    if find_program("micromamba", env):
         return _from_conda_forge("python", "python=3.13", env, say) / "bin/python3.13"
-    if uv := on_path("uv", env):
+    if uv := find_program("uv", env):
         say("Installing Python 3.13 with uv...")
         _run([uv, "python", "install", "3.13"], env)
     if python := find_python(env):
@@ -165,14 +167,14 @@ def _engine(settings: SandboxSettings, env: Mapping[str, str], say: Say) -> str:
         return Harbor(settings, env).engine.name
     except RunError:
         is_chosen = settings.engine == "docker" or settings.bwrap or env.get("COUNTERFOIL_BWRAP")
-        if is_chosen or sys.platform != "linux" or not on_path("micromamba", env):
+        if is_chosen or sys.platform != "linux" or not find_program("micromamba", env):
             raise
     _from_conda_forge("bubblewrap", _BUBBLEWRAP, env, say)
     return Harbor(settings, env).engine.name
 
 
 def _from_conda_forge(name: str, package: str, env: Mapping[str, str], say: Say) -> Path:
-    prefix = paths.cache_folder(env) / name
+    prefix = paths.cache_dir(env) / name
     with _alone(prefix, say):
         if not (prefix / _STAMP).exists():
             say(f"Installing {package} from conda-forge...")

@@ -1,21 +1,50 @@
-"""What Harbor is given for one trial, whichever the sandbox: its job config and its environment."""
+"""What goes into a trial, and what comes of it.
+
+What Harbor is given for one trial, whichever the sandbox: its job config and its environment.
+"""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from counterfoil.config.runs import SandboxSettings
-from counterfoil.runs.harbor.agents import Agent, connection
+from counterfoil.runs.harbor.agents import Agent, model_config
 from counterfoil.runs.harbor.mounts import HostMounts
 from counterfoil.runs.harbor.tasks import TaskRequirements
-from counterfoil.runs.harbor.types import Trial
+
+
+@dataclass(frozen=True)
+class Trial:
+    task: Path  # untrusted
+    folder: Path  # becomes Harbor's job directory
+    harbor_agent: str
+    model: str | None  # as the gateway must receive it
+    protocols: tuple[str, ...]  # in which the gateway serves the model, the best first
+    key: str | None = field(repr=False)
+    gateway_url: str  # as this host reaches it, without /v1
+    correlation_id: str
+    job_id: str
+    timeout_sec: float | None  # for the agent. Without it the task's own holds, within the operator's limit
+    accept_host_tools: bool
+    verify: bool
+
+
+@dataclass(frozen=True)
+class Outcome:
+    reward: float | None
+    rewards: Mapping[str, float]
+    error_type: str | None
+    error: str | None
+    phases: Mapping[str, tuple[int, int]]  # when each began and ended, in microseconds since 1970
+    sandbox: str  # "docker", "bubblewrap", or "none" for a trial that failed for want of one
+
 
 OFFLINE = {"HARBOR_TELEMETRY": "0", "LITELLM_LOCAL_MODEL_COST_MAP": "True", "HF_HUB_OFFLINE": "1"}
 _IDS = ("SANDBOX_CORRELATION_ID", "HARBOR_TRACE_ID", "SANDBOX_JOB_ID")
 
 
 @dataclass(frozen=True)
-class Job:
+class HarborJob:
     trial: Trial
     agent: Agent
     needs: TaskRequirements
@@ -40,7 +69,7 @@ class Job:
             "env": {**self.agent.env, **{name: f"${{{name}}}" for name in _IDS}},
             "override_timeout_sec": trial.timeout_sec or (None if self.needs.has_timeout else longest),
             "max_timeout_sec": longest,
-            **connection(trial.harbor_agent, self.agent, trial.model, trial.protocols, gateway),
+            **model_config(trial.harbor_agent, self.agent, trial.model, trial.protocols, gateway),
         }
         return {
             "job_name": folder.name,

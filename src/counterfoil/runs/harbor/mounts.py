@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from counterfoil.runs.harbor.paths import home_folder, on_path
+from counterfoil.runs.harbor.paths import find_program, home_dir
 
 # Any of these marks the folder above `bin` as one installation. Without one it could be a home folder.
 _MARKS = ("pyvenv.cfg", "conda-meta", "codex-package.json", "lib/python3*/os.py")
@@ -24,7 +24,7 @@ class HostMounts:
             first_line = os.fsdecode(file.readline(512))
         match first_line[2:].split() if first_line.startswith("#!") else []:
             case ["/usr/bin/env", *_, interpreter] if interpreter not in self.commands:
-                if found := on_path(interpreter, env):
+                if found := find_program(interpreter, env):
                     self.add_command(interpreter, found, env)
             case [interpreter, *_] if Path(interpreter).exists():
                 self.add_program(Path(interpreter))
@@ -65,7 +65,7 @@ def installation_of(program: Path) -> Path | None:
         return packages[-1]
     prefix = program.parent.parent
     is_marked = program.parent.name == "bin" and any(any(prefix.glob(mark)) for mark in _MARKS)
-    return prefix if is_marked and prefix not in (Path("/"), home_folder(os.environ)) else None
+    return prefix if is_marked and prefix not in (Path("/"), home_dir(os.environ)) else None
 
 
 def within(path: Path, folders: Iterable[Path]) -> bool:

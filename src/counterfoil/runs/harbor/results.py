@@ -10,10 +10,9 @@ import msgspec
 from msgspec import Struct
 
 from counterfoil.core.clock import to_us
-from counterfoil.runs.harbor.job import Job
+from counterfoil.runs.harbor.job import HarborJob, Outcome
 from counterfoil.runs.harbor.plugin.control import COMPLAINT, OUT_OF_DISK, OUT_OF_MEMORY
 from counterfoil.runs.harbor.process import ProcessExit
-from counterfoil.runs.harbor.types import Outcome
 
 PHASES = ("environment_setup", "agent_setup", "agent_execution", "verifier")
 _LARGEST_RESULT = 32 << 20
@@ -60,7 +59,7 @@ def mask_keys(folder: Path, keys: re.Pattern[bytes]) -> None:
                     content[start:end] = b"*" * (end - start)
 
 
-def outcome_of(job: Job, ending: ProcessExit, sandbox: str) -> Outcome:
+def read_outcome(job: HarborJob, ending: ProcessExit, sandbox: str) -> Outcome:
     result = _read(job.trial.folder)
     parts = [result, *(result.step_results or [])] if result else []
     rewards = (result and result.verifier_result and result.verifier_result.rewards) or {}
@@ -83,7 +82,9 @@ def _read(folder: Path) -> _Result | None:
     return None
 
 
-def _error(job: Job, ending: ProcessExit, failure: _Failure | None, has_result: bool) -> tuple[str | None, str | None]:
+def _error(
+    job: HarborJob, ending: ProcessExit, failure: _Failure | None, has_result: bool
+) -> tuple[str | None, str | None]:
     settings = job.settings
     if ending.stopped and (failure or not has_result):
         return "CancelledError", "The trial was stopped."

@@ -9,16 +9,15 @@ from pathlib import Path
 from counterfoil.config.runs import SandboxSettings
 from counterfoil.core.errors import HttpError
 from counterfoil.runs.errors import RunError
-from counterfoil.runs.harbor.agents import agent_named, program_of
+from counterfoil.runs.harbor.agents import find_agent_program, get_agent
 from counterfoil.runs.harbor.bubblewrap import Bubblewrap
 from counterfoil.runs.harbor.docker import Docker
-from counterfoil.runs.harbor.job import Job
+from counterfoil.runs.harbor.job import HarborJob, Outcome, Trial
 from counterfoil.runs.harbor.mounts import HostMounts
-from counterfoil.runs.harbor.paths import HARBOR_VERSION, find_bwrap, harbor_folder, has_harbor
+from counterfoil.runs.harbor.paths import HARBOR_VERSION, find_bwrap, harbor_dir, has_harbor
 from counterfoil.runs.harbor.process import supervise
-from counterfoil.runs.harbor.results import mask_keys, outcome_of
+from counterfoil.runs.harbor.results import mask_keys, read_outcome
 from counterfoil.runs.harbor.tasks import read_task
-from counterfoil.runs.harbor.types import Outcome, Trial
 
 __all__ = ["Harbor", "Outcome", "Trial"]
 
@@ -28,7 +27,7 @@ class Harbor:
         """No sandbox is shown the `hidden` files and folders, even where they lie inside one that is lent."""
         self._settings, self._env = settings, env
         self._hidden = [path.resolve() for path in hidden]
-        self._folder = harbor_folder(env)
+        self._folder = harbor_dir(env)
 
     def check_installed(self) -> None:
         if not has_harbor(self._folder):
@@ -81,12 +80,12 @@ class Harbor:
         finally:
             if trial.key:
                 mask_keys(trial.folder, re.compile(re.escape(trial.key.encode())))
-        return outcome_of(job, ending, sandbox)
+        return read_outcome(job, ending, sandbox)
 
-    def _job(self, trial: Trial) -> Job:
-        agent, loan = agent_named(trial.harbor_agent, self._settings), HostMounts([*self._settings.folders])
+    def _job(self, trial: Trial) -> HarborJob:
+        agent, loan = get_agent(trial.harbor_agent, self._settings), HostMounts([*self._settings.folders])
         # The host's tmux would not find its libraries in an image.
         if agent.command and not (agent.calls_from_harbor and isinstance(self.engine, Docker)):
-            program = program_of(trial.harbor_agent, agent.command, self._settings, self._env)
+            program = find_agent_program(trial.harbor_agent, agent.command, self._settings, self._env)
             loan.add_command(agent.command, program, self._env)
-        return Job(trial, agent, read_task(trial.task), loan, self._settings)
+        return HarborJob(trial, agent, read_task(trial.task), loan, self._settings)

@@ -19,7 +19,7 @@ from counterfoil.gateway.ports import Sink
 from counterfoil.records.record import Record
 from counterfoil.server.demo.provider import Provider
 from counterfoil.server.demo.traffic import AGE_HEADER, Traffic
-from counterfoil.server.listener import listen, url_of
+from counterfoil.server.listener import listen, listener_url
 from counterfoil.server.options import Options
 from counterfoil.server.serve import serve
 
@@ -81,9 +81,9 @@ def run_demo(port: int, env: Mapping[str, str], *, opens_browser: bool) -> None:
     """Of the environment it takes only the admin key, so it can reach no provider and no trace backend."""
     with tempfile.TemporaryDirectory(prefix="counterfoil-demo-") as name, listen("127.0.0.1", 0) as listener:
         file = Path(name, "counterfoil.toml")
-        file.write_text(_CONFIG.format(url=url_of(listener)))
+        file.write_text(_CONFIG.format(url=listener_url(listener)))
         own_env, sample = {ADMIN_KEY: env.get(ADMIN_KEY, "")}, _Sample(listener, opens_browser)
-        serve(Options(load_config(file, None, {}), Path(name, "data"), None, "127.0.0.1", port, own_env, sample=sample))
+        serve(Options(load_config(file, None, {}), Path(name, "data"), None, "127.0.0.1", port, own_env, demo=sample))
 
 
 @dataclass(frozen=True)
