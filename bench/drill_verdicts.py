@@ -12,7 +12,7 @@ from typing import NamedTuple
 from bench.cluster import Cluster
 from bench.drill_faults import Fault
 from bench.traffic import ANSWERED, Outcome
-from counterfoil.store.access.nodes import read_shares
+from counterfoil.store.access.nodes import read_allocations
 from counterfoil.store.database import open_database
 
 ALONE_SECONDS = 6  # for which a node may still keep a rate limit by itself, once the database is back
@@ -77,7 +77,7 @@ async def of_claims(cluster: Cluster) -> Finding:
     with closing(open_database(cluster.nodes[0].data, cluster.database_url, create=False)) as database:
         while True:
             with database.read() as connection:
-                left = len(read_shares(connection))
+                left = len(read_allocations(connection))
             if not left or time.monotonic() > deadline:
                 return Finding("Claims left", str(left), not left)
             await asyncio.sleep(1)

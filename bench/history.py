@@ -16,7 +16,7 @@ from counterfoil.records.record import Attempt, Bodies, Caller, Labels, Record
 from counterfoil.store.access.directory import Member, add
 from counterfoil.store.database import open_database
 from counterfoil.store.logs.append import append
-from counterfoil.store.rows import in_lots
+from counterfoil.store.rows import in_batches
 
 DAYS = 29.9  # just inside the default retention
 CALLERS = [Caller(1, 100 + n // 4, f"member-{n // 4}", 100 + n, f"key-{n}", tags=(f"team-{n % 3}",)) for n in range(20)]
@@ -31,7 +31,7 @@ HEADERS = {"authorization": "Bea***1234", "content-type": "application/json", "u
 def fill(data_dir: Path, rows: int) -> None:
     data_dir.mkdir()
     database = open_database(data_dir, None, create=True)
-    for records in in_lots(calls(range(rows), rows), 5000):
+    for records in in_batches(calls(range(rows), rows), 5000):
         with database.write() as connection:
             append(connection, records)
     database.close()
@@ -46,7 +46,7 @@ def admit_member(data_dir: Path) -> None:
 
 
 def calls(numbers: range, in_a_month: int) -> Iterator[Record]:
-    privacy, dice = PrivacyFilter.under(LoggingSettings()), random.Random(1)
+    privacy, dice = PrivacyFilter.create(LoggingSettings()), random.Random(1)
     first_us, step_us = now_us() - int(DAYS * DAY_US), int(DAYS * DAY_US) // in_a_month
     return (_call(number, first_us + number * step_us, dice, privacy) for number in numbers)
 

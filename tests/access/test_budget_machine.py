@@ -96,7 +96,7 @@ class BudgetMachine(RuleBasedStateMachine):
     def drain(self):
         self.journal.seal()
         for path in self.journal.sealed():
-            JournalDrainer(self.database, self.root).segment(path)
+            JournalDrainer(self.database, self.root).drain_segment(path)
         self.written_until = self.loop.time()
 
     @rule()
@@ -105,7 +105,7 @@ class BudgetMachine(RuleBasedStateMachine):
             self.booked.append((hold.charge.day, caps, hold.amount))
         left_behind = shutil.copytree(self.root, self.folder / f"dead-{next(self.ids)}")
         self.journal.close()
-        JournalDrainer(self.database, left_behind).dead_journals()
+        JournalDrainer(self.database, left_behind).recover_abandoned()
         self.boot()
 
     @rule(days=st.sampled_from([1, 1, 3, 7, 31, 70]))

@@ -12,7 +12,7 @@ from counterfoil.admin.backup import back_up, restore
 from counterfoil.core.errors import ConfigError, CounterfoilError
 from counterfoil.formats.backup import BackupHeader, BadBackup, Chunk, Rows, read_backup, write_backup
 from counterfoil.store import migrations
-from counterfoil.store.database import Database, located, open_database
+from counterfoil.store.database import Database, open_database, resolve_url
 from counterfoil.store.jobs.rows import add_job
 from counterfoil.store.schema import metadata
 from tests.support import sqlite
@@ -95,7 +95,7 @@ def test_a_restore_is_all_or_nothing_and_only_into_an_empty_target(source, datab
 
 
 def test_a_backup_of_an_older_schema_is_migrated(source, database_url, tmp_path):
-    with closing(Database(located(tmp_path, None, must_exist=False))) as first, first.write() as connection:
+    with closing(Database(resolve_url(tmp_path, None, must_exist=False))) as first, first.write() as connection:
         migrations.upgrade(connection, to="0001")
         (then := MetaData()).reflect(connection)
         counters = connection.exec_driver_sql("SELECT name FROM counters").scalars().all()
@@ -110,7 +110,7 @@ def test_a_backup_of_an_older_schema_is_migrated(source, database_url, tmp_path)
 
     restore(rewritten(source, tmp_path / "old.backup", as_then, schema="0001"), tmp_path / "new", database_url)
 
-    with closing(Database(located(tmp_path, database_url, must_exist=True))) as restored:
+    with closing(Database(resolve_url(tmp_path, database_url, must_exist=True))) as restored:
         assert query(restored, "SELECT * FROM alembic_version") == [(migrations.HEAD,)]
         assert ("jobs", 0) in query(restored, "SELECT * FROM counters")
         write(restored, [record("later")])

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from counterfoil import cli
 from counterfoil.core.errors import ConfigError
-from counterfoil.store.database import open_database, open_untouched
+from counterfoil.store.database import open_database, open_read_only
 from tests.support import sqlite
 from tests.support.gateway import Gateway
 from tests.support.ledger import by_hand
@@ -57,4 +57,4 @@ def test_every_command_refuses_a_newer_schema(tmp_path, postgres):
 def test_a_newer_schema_is_not_read_either(database, database_url, tmp_path):
     by_hand(database, FROM_THE_FUTURE)
     with pytest.raises(ConfigError, match="has schema 9999"):
-        open_untouched(tmp_path, database_url)
+        open_read_only(tmp_path, database_url)

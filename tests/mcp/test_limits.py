@@ -2,7 +2,7 @@ import pytest
 
 from counterfoil.access.secrets import hash_key
 from counterfoil.core.clock import DAY_US, now_us
-from counterfoil.store.access.directory import read_directory
+from counterfoil.store.access.directory import read_access_snapshot
 from counterfoil.store.database import open_database
 from counterfoil.store.jobs.trial_keys import Lease, add_lease
 from tests.mcp.rig import Caller, messages, refusal
@@ -65,7 +65,7 @@ def test_a_trial_has_its_submitters_servers_and_not_its_sessions(hub):
     submitter, token = Caller(hub, "plain", allowed_mcp_servers=["plain"]).initialize(), unique("lease")
     database = open_database(hub.data_dir, None, create=False)
     with database.write() as connection:
-        [key] = [key for key in read_directory(connection).keys.values() if key.name == submitter.name]
+        [key] = [key for key in read_access_snapshot(connection).keys.values() if key.name == submitter.name]
         add_lease(connection, Lease(hash_key(token), key.id, "job", "trial", "its-run", None, None, now_us() + DAY_US))
     database.close()
     hub.new_key(unique("refresh"))

@@ -11,7 +11,7 @@ import pytest
 
 from counterfoil.core.clock import now_us
 from counterfoil.server.worker import find_gateway
-from counterfoil.store.access.nodes import Node, state_node
+from counterfoil.store.access.nodes import Node, save_node
 from counterfoil.store.access.settings import write_gateway_url
 from tests.support.budgets import MODELS, dime, uses_its_limit
 from tests.support.gateway import config_for, eventually
@@ -63,7 +63,7 @@ def test_a_worker_takes_the_nearest_living_node(database):
     def after(name, host, url, seen_us):
         with database.write() as connection:
             write_gateway_url(connection, "http://last")
-            state_node(connection, Node(name, host, 1, url, f"http://local-{name}", seen_us, 0))
+            save_node(connection, Node(name, host, 1, url, f"http://local-{name}", seen_us, 0))
         return find_gateway(database)
 
     soon = now_us() + 60_000_000

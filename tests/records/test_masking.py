@@ -18,7 +18,7 @@ SHAPED = [
 
 
 def masked(value, **settings):
-    return json.loads(PrivacyFilter.under(LoggingSettings(**settings)).body(json.dumps(value).encode()).whole())
+    return json.loads(PrivacyFilter.create(LoggingSettings(**settings)).body(json.dumps(value).encode()).assemble())
 
 
 @pytest.mark.parametrize("secret", SHAPED)
@@ -134,7 +134,7 @@ def test_log_probabilities_do_not_spell_out_a_masked_secret():
         reply = json.dumps({"content": text, "logprobs": scraps}).encode()
         return [
             scrap["token"]
-            for scrap in json.loads(PrivacyFilter.under(LoggingSettings()).reply(reply).whole())["logprobs"]
+            for scrap in json.loads(PrivacyFilter.create(LoggingSettings()).response(reply).assemble())["logprobs"]
         ]
 
     assert (kept("Hello!"), set(kept(SHAPED[0]))) == (["Hell", "o!"], {"***"})
@@ -142,18 +142,18 @@ def test_log_probabilities_do_not_spell_out_a_masked_secret():
 
 def test_a_name_that_is_repeated_hides_no_secret():
     body = b'{"password": "first-secret", "pad": "%s", "password": "second"}' % (b"x" * 600)
-    assert PrivacyFilter.under(LoggingSettings()).body(body).whole().count(b'"password": "***"') == 2
+    assert PrivacyFilter.create(LoggingSettings()).body(body).assemble().count(b'"password": "***"') == 2
 
 
 def test_headers_are_masked_by_name_and_by_shape():
     given = {"cookie": "session=123456789", "x-team": "abcdefghij", "x-note": f"sk-{TAIL}", "x-auth-token": "short"}
     expected = {"cookie": "***", "x-team": "abc***ghij", "x-note": "sk-***WxYz", "x-auth-token": "***"}
-    assert PrivacyFilter.under(LoggingSettings(sensitive_keys="team")).headers(given) == expected
-    assert PrivacyFilter.under(LoggingSettings(mask_sensitive_data=False)).headers(given) == given | {"cookie": "***"}
+    assert PrivacyFilter.create(LoggingSettings(sensitive_keys="team")).headers(given) == expected
+    assert PrivacyFilter.create(LoggingSettings(mask_sensitive_data=False)).headers(given) == given | {"cookie": "***"}
 
 
 def test_headers_that_were_seen_before_hide_no_secret():
-    privacy, usual = PrivacyFilter.under(LoggingSettings()), {"accept": "*/*", "x-note": "a-callers-own-1234"}
+    privacy, usual = PrivacyFilter.create(LoggingSettings()), {"accept": "*/*", "x-note": "a-callers-own-1234"}
     assert privacy.headers(usual) == usual
     assert privacy.with_secrets("a-callers-own-1234").headers(usual) == usual | {"x-note": "a-c***1234"}
     for _ in range(2):
@@ -162,7 +162,7 @@ def test_headers_that_were_seen_before_hide_no_secret():
 
 def test_an_escape_hides_no_key_in_json_that_is_looked_into():
     body = b'{"note":"the password is elsewhere","text":"\\u0073k-%b"}' % TAIL.encode()
-    assert json.loads(PrivacyFilter.under(LoggingSettings()).body(body).whole())["text"] == "sk-***WxYz"
+    assert json.loads(PrivacyFilter.create(LoggingSettings()).body(body).assemble())["text"] == "sk-***WxYz"
 
 
 SCRAPS = st.sampled_from(

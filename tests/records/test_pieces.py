@@ -43,7 +43,7 @@ def conversation(first, last):
 def test_the_pieces_give_back_the_exact_bytes(value, indent, escaped):
     body = json.dumps({"value": value}, indent=indent, ensure_ascii=escaped).encode(errors="backslashreplace")
     piece = new_splitter().split(body)
-    assert (piece.whole(), piece.size) == (body, len(body))
+    assert (piece.assemble(), piece.size) == (body, len(body))
 
 
 @given(st.lists(st.lists(st.sampled_from([1, 12, "a", "b" * 200, {}, [1]]), max_size=6), max_size=6))
@@ -52,7 +52,7 @@ def test_what_a_splitter_remembers_changes_no_result(endings):
     for ending in endings:
         body = json.dumps({"messages": [prose(9000, 1), *ending]}).encode()
         piece = splitter.split(body)
-        assert (piece.whole(), piece.digest) == (body, new_splitter().split(body).digest)
+        assert (piece.assemble(), piece.digest) == (body, new_splitter().split(body).digest)
 
 
 def test_adding_or_dropping_turns_makes_few_new_pieces():

@@ -18,8 +18,8 @@ class Store:
         return self.trees.value(self._add(self._splitter.split(json.dumps(value, **layout).encode())))
 
     def _add(self, piece):
-        if piece.digest not in self.trees.pieces:
-            self.trees.pieces[piece.digest] = piece.text, [self._add(child) for child in piece.children]
+        if piece.digest not in self.trees.blobs:
+            self.trees.blobs[piece.digest] = piece.text, [self._add(child) for child in piece.children]
         return piece.digest
 
 

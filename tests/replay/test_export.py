@@ -3,7 +3,7 @@
 import json
 import sys
 
-from counterfoil.formats.atif import trajectory_of
+from counterfoil.formats.atif import build_trajectory
 from counterfoil.records.captured import CapturedCall, CapturedRun
 from tests.support.agents import observations, validated
 from tests.support.recording import Studio
@@ -88,7 +88,7 @@ def steps_of(*exchanges):
     calls = [
         CapturedCall(record(str(n)), *(json.dumps(side).encode for side in pair)) for n, pair in enumerate(exchanges)
     ]
-    return trajectory_of(CapturedRun(calls), "run")["steps"]
+    return build_trajectory(CapturedRun(calls), "run")["steps"]
 
 
 def test_a_tool_call_id_that_is_used_again_gets_its_own_result():

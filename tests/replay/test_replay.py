@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from counterfoil.core.errors import ConfigError
-from counterfoil.formats.recording import read_recording, recording_of
+from counterfoil.formats.recording import encode_recording, read_recording
 from counterfoil.formats.stream_delta import folded, unfolded, unfolded_size
 from counterfoil.records.captured import CapturedCall, CapturedRun
 from counterfoil.records.privacy import EXACT, PrivacyFilter
@@ -156,7 +156,7 @@ def test_an_items_id_is_ignored_unless_it_is_all_that_the_item_says():
 def test_forms_differ_by_their_content_and_not_by_their_boundary():
     def form(boundary, prompt):
         body = b"--%s\r\n\r\n%s\r\n--%s--" % (boundary, prompt, boundary)
-        return PrivacyFilter.under(EXACT).request(ModelRequest(body, None, {}, boundary)).text
+        return PrivacyFilter.create(EXACT).request(ModelRequest(body, None, {}, boundary)).text
 
     assert form(b"first", b"a cat") == form(b"second", b"a cat") != form(b"first", b"a dog")
 
@@ -185,7 +185,7 @@ def recording(tmp_path_factory):
     requests = [{"messages": [prose(700, turn) for turn in range(turns)]} for turns in (1, 2, 3)]
     return (
         tmp_path_factory.mktemp("recording") / "run.cfr",
-        b"".join(recording_of(CapturedRun(kept(*requests)))),
+        b"".join(encode_recording(CapturedRun(kept(*requests)))),
         requests,
     )
 

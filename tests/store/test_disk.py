@@ -82,7 +82,7 @@ def test_workspaces_share_no_content(database):
 
 def fill_and_sweep(database, cycle):
     old, turns = now_us() - 31 * DAY_US, [{"role": "user", "content": prose(2000, f"{cycle} {n}")} for n in range(300)]
-    privacy = PrivacyFilter.under(
+    privacy = PrivacyFilter.create(
         LoggingSettings(max_logged_body_bytes=0)
     )  # one for all, so that it masks each turn once
     sides = [({"messages": turns[n // 30 * 30 : n + 1]}, turns[n]) for n in range(300)]

@@ -15,7 +15,7 @@ from counterfoil.runs.timelines.comparison import compare
 from counterfoil.runs.timelines.runs import read_run
 from counterfoil.store.logs.append import append
 
-PRIVACY = PrivacyFilter.under(LoggingSettings())
+PRIVACY = PrivacyFilter.create(LoggingSettings())
 
 
 def call(second, run=None, session=None, agent=None, request="{}", model="large"):

@@ -32,7 +32,7 @@ def record(request_id, **fields):
 
 
 def bodies(request, response=None):
-    privacy = PrivacyFilter.under(LoggingSettings(max_logged_body_bytes=0))
+    privacy = PrivacyFilter.create(LoggingSettings(max_logged_body_bytes=0))
     return Bodies(*(privacy.body(json.dumps(side).encode()) for side in (request, response)))
 
 
@@ -42,7 +42,7 @@ def write(database, records):
 
 
 def operator(database):
-    audit_records, no_folder = AuditRecordFactory(PrivacyFilter.under(LoggingSettings())), Path("/nonexistent")
+    audit_records, no_folder = AuditRecordFactory(PrivacyFilter.create(LoggingSettings())), Path("/nonexistent")
     return ServiceContext(
         database, OPERATOR, audit_records, on_change=lambda: None, await_records=lambda: None, data_dir=no_folder
     )

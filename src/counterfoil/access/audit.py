@@ -100,7 +100,7 @@ class AuditRecordFactory:
     def _scrubbed(self, value: Any) -> Any:
         match value:
             case str():
-                return self.privacy.scrubbed(value)
+                return self.privacy.audit_label(value)
             case dict():
                 return {self._scrubbed(name): self._scrubbed(each) for name, each in value.items()}
             case list() | tuple():

@@ -17,7 +17,7 @@ from counterfoil.config.runtime import RuntimeSettings
 from counterfoil.core.budget import RUN_PREFIX, AccountId, Budget, Cap
 from counterfoil.core.errors import StoreUnavailable
 from counterfoil.records.record import Caller, Role
-from counterfoil.store.access.directory import AccessSnapshot, BudgetOwner, Key, Member, read_directory
+from counterfoil.store.access.directory import AccessSnapshot, BudgetOwner, Key, Member, read_access_snapshot
 from counterfoil.store.access.settings import MemberTracing, read_logging, read_runtime_settings, read_tracing
 from counterfoil.store.database import Database, counter_value
 from counterfoil.store.jobs.trial_keys import Lease
@@ -118,7 +118,7 @@ class AccessCache:
                 return
             self.logging, self.runtime_settings = read_logging(connection), read_runtime_settings(connection)
             self.tracing = read_tracing(connection)
-            self.principals, self._version = Principals(read_directory(connection)), version
+            self.principals, self._version = Principals(read_access_snapshot(connection)), version
             for on_change in self._watchers:
                 on_change()
 

@@ -10,7 +10,7 @@ from counterfoil.access.audit import AuditRecordFactory, Verb, directory_changes
 from counterfoil.core.clock import now_us
 from counterfoil.core.errors import HttpError
 from counterfoil.records.record import Caller
-from counterfoil.store.access.directory import AccessSnapshot, read_directory
+from counterfoil.store.access.directory import AccessSnapshot, read_access_snapshot
 from counterfoil.store.database import Connection, Database, advance
 from counterfoil.store.logs.append import append
 
@@ -26,15 +26,15 @@ class ServiceContext:
 
     def read(self) -> AccessSnapshot:
         with self.database.read() as connection:
-            return read_directory(connection)
+            return read_access_snapshot(connection)
 
     @contextmanager
     def change(self, resource: str, verb: Verb, name: str | None) -> Iterator[tuple[Connection, AccessSnapshot]]:
         """Of the directory. Its audit row lists whatever differs afterwards."""
         with self.locked() as connection:
-            before = read_directory(connection)
+            before = read_access_snapshot(connection)
             yield connection, before
-            changes = list(directory_changes(before, read_directory(connection)))
+            changes = list(directory_changes(before, read_access_snapshot(connection)))
             self.audit(connection, resource, verb, name, changes=changes)
 
     @contextmanager
@@ -56,7 +56,7 @@ class ServiceContext:
 
     def require_an_admin(self, connection: Connection) -> None:
         """Undoes a change that would leave no way in but the server's own command line."""
-        directory = read_directory(connection)
+        directory = read_access_snapshot(connection)
         with_key = {
             key.member_id
             for key in directory.keys.values()

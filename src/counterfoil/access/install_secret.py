@@ -11,7 +11,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from counterfoil.core.errors import ConfigError
-from counterfoil.core.files import written_whole
+from counterfoil.core.files import atomic_write
 
 VARIABLE = "COUNTERFOIL_SECRET"
 FILE = "secret"
@@ -65,7 +65,7 @@ def make_secret(data_dir: Path) -> InstallSecret:
         data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         if path.exists():
             path.rename(path.with_name(f"{FILE}.retired-{path.stat().st_mtime_ns}"))
-        with written_whole(path) as file:
+        with atomic_write(path) as file:
             file.write(f"{text}\n".encode())
     except OSError as error:
         raise ConfigError(f"{path}: cannot be written: {error.strerror}") from None

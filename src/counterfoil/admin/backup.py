@@ -18,14 +18,14 @@ from tempfile import TemporaryDirectory
 from counterfoil import __version__
 from counterfoil.core.clock import now_us
 from counterfoil.core.errors import ConfigError
-from counterfoil.core.files import written_whole
+from counterfoil.core.files import atomic_write
 from counterfoil.formats.backup import NAME, BackupHeader, BadBackup, Chunk, Part, Rows, read_backup, write_backup
 from counterfoil.store import migrations
-from counterfoil.store.database import Database, DataError, is_shared, open_untouched
-from counterfoil.store.jobs.artifacts import ARTIFACTS, IN_DATA_FOLDER
+from counterfoil.store.database import Database, DataError, is_shared, open_read_only
+from counterfoil.store.jobs.artifacts import ARTIFACTS, IN_DATA_DIR
 from counterfoil.store.journal.drain import JournalDrainer
 from counterfoil.store.journal.files import JOURNAL
-from counterfoil.store.transfer import RowImporter, all_rows, filling, open_alone, open_new, shelved
+from counterfoil.store.transfer import RowImporter, all_rows, artifact_locations, importing, open_exclusive, open_new
 
 _CHUNK_BYTES = 1 << 20
 
@@ -41,18 +41,18 @@ class Source:
         yield from self._chunks(self._data_dir / JOURNAL)
         with self._database.snapshot() as connection:
             yield from (Rows(*lot) for lot in all_rows(connection))
-            self._shelved = shelved(connection)
+            self._shelved = artifact_locations(connection)
 
     def artifacts(self) -> Iterator[Part]:
         """Of the jobs and uploads that `records` gave. No sweep would ever find those of later ones."""
         for name, artifact_store in self._shelved:
-            if artifact_store == IN_DATA_FOLDER:
+            if artifact_store == IN_DATA_DIR:
                 yield from self._chunks(self._data_dir / ARTIFACTS / name)
 
     @property
     def kept_elsewhere(self) -> int:
         """How many of those jobs and uploads have their files outside the data folder."""
-        return sum(artifact_store != IN_DATA_FOLDER for _, artifact_store in self._shelved)
+        return sum(artifact_store != IN_DATA_DIR for _, artifact_store in self._shelved)
 
     def _chunks(self, top: Path) -> Iterator[Chunk]:
         try:
@@ -90,7 +90,7 @@ _FOLDERS = (JOURNAL, ARTIFACTS)
 
 def fill(database: Database, data_dir: Path, schema: str, parts: Iterable[Part]) -> None:
     with TemporaryDirectory(prefix=".restoring-", dir=data_dir) as unfinished, ExitStack() as undo:
-        with filling(database, schema) as filler:
+        with importing(database, schema) as filler:
             for folder in _FOLDERS:
                 if any((data_dir / folder).glob("*")):
                     raise ConfigError(f"{data_dir / folder}: is not empty. Pass another --data-dir.")
@@ -104,7 +104,7 @@ def fill(database: Database, data_dir: Path, schema: str, parts: Iterable[Part])
                 undo.callback(shutil.rmtree, written.replace(data_dir / written.name))
         undo.pop_all()
     # The journal came along as a crash would have left it.
-    JournalDrainer(database, data_dir / JOURNAL).dead_journals()
+    JournalDrainer(database, data_dir / JOURNAL).recover_abandoned()
 
 
 def _add_rows(filler: RowImporter, part: Rows) -> None:
@@ -133,12 +133,12 @@ def _add_chunk(folder: Path, chunk: Chunk) -> None:
 
 def back_up(data_dir: Path, url: str | None, path: Path) -> int:
     """Tells how many jobs and uploads have their files elsewhere, and so not in the backup."""
-    with closing(open_untouched(data_dir, url)) as database:
+    with closing(open_read_only(data_dir, url)) as database:
         source, opening = Source(database, data_dir), BackupHeader(migrations.HEAD, __version__, now_us())
         try:
             if not _may_replace(path):
                 raise ConfigError(f"{path}: exists and is no backup, so it is not replaced. Give a new file's name.")
-            with written_whole(path) as file:
+            with atomic_write(path) as file:
                 write_backup(file, opening, chain(source.records(), source.artifacts()))
         except OSError as error:
             raise ConfigError(f"{path}: cannot be written: {error.strerror}") from None
@@ -172,7 +172,7 @@ def move(data_dir: Path, url: str | None, to: str) -> None:
         raise ConfigError("--to: must look like postgresql://user:password@host/database")
     try:
         with (
-            open_alone(data_dir, url) as database,
+            open_exclusive(data_dir, url) as database,
             open_new(data_dir, to) as target,
             TemporaryDirectory(prefix="counterfoil-move-") as for_the_journal,
         ):

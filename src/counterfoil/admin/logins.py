@@ -23,8 +23,8 @@ from counterfoil.store.access.directory import (
     add_login,
     change,
     end_login,
-    end_logins_of,
-    read_directory,
+    end_member_logins,
+    read_access_snapshot,
 )
 from counterfoil.store.access.settings import read_link_nonce, write_link_nonce
 from counterfoil.store.database import Connection
@@ -63,7 +63,7 @@ class LoginService:
     def _set_password(self, member: Member, password: str) -> JsonObject:
         password_hash = hash_password(password)
         with self._context.change("member", "change_password", member.name) as (connection, directory):
-            end_logins_of(connection, member)
+            end_member_logins(connection, member)
             change(connection, member, password_hash=password_hash)
             return _open_login(connection, directory, member)
 
@@ -117,7 +117,7 @@ def use_setup_link(context: ServiceContext, secret: InstallSecret, given: str) -
     with context.locked() as connection:
         nonce = read_link_nonce(connection)
         is_right = nonce and secrets.compare_digest(_token(secret, nonce).encode(), given.encode(errors="replace"))
-        if not (is_right and (admin := _admin_to_admit(read_directory(connection)))):
+        if not (is_right and (admin := _admin_to_admit(read_access_snapshot(connection)))):
             raise Rejection(401, "invalid_link", _STALE)
         write_link_nonce(connection, None)
     return LoginService(context).admit(admin)

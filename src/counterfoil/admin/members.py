@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from counterfoil.admin.owners import BudgetOwnerService
 from counterfoil.admin.schemas import MemberChange, NewMember, NewWorkspace, WorkspaceChange
 from counterfoil.core.clock import now_us
-from counterfoil.store.access.directory import AccessSnapshot, Member, Workspace, add, change, end_logins_of
+from counterfoil.store.access.directory import AccessSnapshot, Member, Workspace, add, change, end_member_logins
 from counterfoil.wire.jsontext import JsonObject
 
 
@@ -54,7 +54,7 @@ class MemberService(BudgetOwnerService[Member]):
                 values["workspace_id"] = WorkspaceService(self._context).find(directory, wanted.workspace).id
             member = change(connection, before, **values)
             if "password_hash" in values or not member.is_active:
-                end_logins_of(connection, member)
+                end_member_logins(connection, member)
             for key in directory.keys.values():
                 if key.member_id == member.id and not member.is_active:
                     change(connection, key, revoked_us=now_us())

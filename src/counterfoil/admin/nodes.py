@@ -7,8 +7,8 @@ from counterfoil.access.context import ServiceContext
 from counterfoil.core import money
 from counterfoil.core.clock import DAY_US, iso, now_us
 from counterfoil.core.errors import HttpError
-from counterfoil.store.access.directory import read_directory
-from counterfoil.store.access.nodes import forget_node, lock_shares, read_nodes, read_shares
+from counterfoil.store.access.directory import read_access_snapshot
+from counterfoil.store.access.nodes import forget_node, lock_allocations, read_allocations, read_nodes
 from counterfoil.store.database import Connection
 from counterfoil.store.journal.files import JOURNAL
 from counterfoil.wire.jsontext import JsonObject
@@ -36,7 +36,7 @@ def list_nodes(context: ServiceContext) -> list[JsonObject]:
 def release_node(context: ServiceContext, node_id: str) -> list[JsonObject]:
     """Gives the claims that are free again. What the node spent and never wrote is lost to the caps."""
     with context.database.write() as connection:
-        lock_shares(connection)
+        lock_allocations(connection)
         if (node := next((each for each in read_nodes(connection) if each.id == node_id), None)) is None:
             raise HttpError(404, "node_not_found", f"There is no node `{node_id}`. `counterfoil nodes` lists them.")
         if node.seen_us > now_us() - _SURELY_GONE_SECONDS * 1_000_000:
@@ -56,10 +56,10 @@ def release_node(context: ServiceContext, node_id: str) -> list[JsonObject]:
 
 
 def _claims_by_node(connection: Connection) -> defaultdict[str, list[JsonObject]]:
-    principals = Principals(read_directory(connection)).by_key_id.values()
+    principals = Principals(read_access_snapshot(connection)).by_key_id.values()
     titles = {cap.account.name: f"{cap.kind} {cap.name}" for principal in principals for cap in principal.caps}
     claims: defaultdict[str, list[JsonObject]] = defaultdict(list)
-    for node_id, _, _, (account, day, amount, _) in sorted(read_shares(connection)):
+    for node_id, _, _, (account, day, amount, _) in sorted(read_allocations(connection)):
         cap, since = titles.get(account.name, account.name), iso(day * DAY_US)
         claims[node_id].append({"cap": cap, "day": since and since[:10], "amount_usd": money.to_usd(amount)})
     return claims

@@ -12,12 +12,12 @@ from counterfoil.core import money
 from counterfoil.core.budget import Cap, Spent
 from counterfoil.core.clock import DAY_US, iso, now_us
 from counterfoil.core.errors import HttpError
-from counterfoil.store.access.directory import AccessSnapshot, AnyHolder, BudgetOwner, change, read_directory
+from counterfoil.store.access.directory import AccessSnapshot, AnyOwner, BudgetOwner, change, read_access_snapshot
 from counterfoil.store.usage.totals import read_spend
 from counterfoil.wire.jsontext import JsonObject
 
 
-class BudgetOwnerService(ABC, Generic[AnyHolder]):
+class BudgetOwnerService(ABC, Generic[AnyOwner]):
     kind: str
 
     def __init__(self, context: ServiceContext) -> None:
@@ -40,7 +40,7 @@ class BudgetOwnerService(ABC, Generic[AnyHolder]):
         today = now_us() // DAY_US
         history: defaultdict[str, list[Spent]] = defaultdict(list)
         with self._context.database.read() as connection:
-            directory = read_directory(connection)
+            directory = read_access_snapshot(connection)
             for spent in read_spend(connection, today):
                 history[spent.account.name].append(spent)
         return [
@@ -49,7 +49,7 @@ class BudgetOwnerService(ABC, Generic[AnyHolder]):
             for holder in self._visible(directory)
         ]
 
-    def find(self, directory: AccessSnapshot, name: str) -> AnyHolder:
+    def find(self, directory: AccessSnapshot, name: str) -> AnyOwner:
         """What the caller may not see does not exist."""
         for holder in self._visible(directory):
             if holder.name == name:
@@ -60,18 +60,18 @@ class BudgetOwnerService(ABC, Generic[AnyHolder]):
         if any(holder.name == name for holder in self._all(directory)):
             raise HttpError(409, "name_taken", f"A {self.kind} named `{name}` exists already.", param="name")
 
-    def _visible(self, directory: AccessSnapshot) -> list[AnyHolder]:
+    def _visible(self, directory: AccessSnapshot) -> list[AnyOwner]:
         return [holder for holder in self._all(directory) if scope.sees(self._context.caller, holder)]
 
-    def _view(self, holder: AnyHolder, directory: AccessSnapshot) -> JsonObject:
+    def _view(self, holder: AnyOwner, directory: AccessSnapshot) -> JsonObject:
         details = self._details(holder, directory)
         return {"name": holder.name, **details, **_budget_view(holder), "created_at": iso(holder.created_us)}
 
     @abstractmethod
-    def _all(self, directory: AccessSnapshot) -> Iterable[AnyHolder]: ...
+    def _all(self, directory: AccessSnapshot) -> Iterable[AnyOwner]: ...
 
     @abstractmethod
-    def _details(self, holder: AnyHolder, directory: AccessSnapshot) -> JsonObject: ...
+    def _details(self, holder: AnyOwner, directory: AccessSnapshot) -> JsonObject: ...
 
 
 def _budget_view(holder: BudgetOwner) -> JsonObject:

@@ -73,7 +73,7 @@ def _outline(context: ServiceContext, config: Config, secret: InstallSecret) -> 
     }
     # When this changes, so does every hash. The row then shows why.
     outline: dict[str, list[Any]] = {"install_secret": [HIDDEN, secret.fingerprint("")]}
-    scrubbed = context.audit_records.privacy.scrubbed
+    scrubbed = context.audit_records.privacy.audit_label
     for path, value in leaves(others | sections):
         if isinstance(value, int | float | Decimal):
             outline[scrubbed(".".join(path))] = [float(value) if isinstance(value, Decimal) else value]
@@ -157,7 +157,7 @@ class ConfigReloader:
 
     async def _apply(self, context: ServiceContext, read: Config) -> None:
         config, waiting = reloaded(self.config, read), awaiting_restart(self.config, read)
-        self._privacy.hide(server_secrets(self._secret, config, self._env))
+        self._privacy.add_secrets(server_secrets(self._secret, config, self._env))
         info = context.audit_records.info
         audit_records = replace(
             context.audit_records, privacy=self._privacy.current.with_secrets(*info.credentials() if info else ())

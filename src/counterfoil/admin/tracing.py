@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 def start_tracing(access_cache: AccessCache, secret: InstallSecret, config: Config, env: Mapping[str, str]) -> Tracing:
     """A member's change holds from the keyring's next refresh. The caller closes what this returns."""
-    privacy = PrivacyFilter.under(LoggingSettings(), server_secrets(secret, config, env))
+    privacy = PrivacyFilter.create(LoggingSettings(), server_secrets(secret, config, env))
     tracing = Tracing(env, privacy, partial(guarded_session, config.tracing.allow_hosts))
     followed: Mapping[int, MemberTracing] = {}
 

@@ -23,7 +23,7 @@ from counterfoil.logs.query import CallQuery
 from counterfoil.pricing.cost import CostSource
 from counterfoil.store.logs.filters import LogFilter
 from counterfoil.store.logs.runs import RunCost, run_costs
-from counterfoil.store.usage.reports import DIMENSIONS, MAX_GROUPS, UsageGroup, parts
+from counterfoil.store.usage.reports import DIMENSIONS, MAX_GROUPS, UsageGroup, usage_groups
 from counterfoil.store.usage.totals import percentiles
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import JsonObject
@@ -129,7 +129,7 @@ class UsageService:
 
     def _parts(self, wanted: LogFilter, by: Sequence[str]) -> list[UsageGroup]:
         with self._context.database.read() as connection:
-            return list(parts(connection, visible_rows(self._context.caller, wanted), by))
+            return list(usage_groups(connection, visible_rows(self._context.caller, wanted), by))
 
 
 def usage_report(parts_of: PartsOf, query: UsageQuery, equal: Mapping[str, object]) -> JsonObject:
@@ -206,9 +206,9 @@ def overview(context: ServiceContext, wanted: LogFilter, step: str) -> Overview:
     """`step` is "hour" or "day". A time that is made of whole steps is read from totals alone."""
     wanted = visible_rows(context.caller, wanted)
     with context.database.read() as connection:
-        timed = list(parts(connection, wanted, [step, "model", "provider"]))
-        of_callers = list(parts(connection, wanted, ["key", "member"])) if timed else []
-        errors = sum(part.sums["calls"] for part in parts(connection, replace(wanted, lowest_status=400), []))
+        timed = list(usage_groups(connection, wanted, [step, "model", "provider"]))
+        of_callers = list(usage_groups(connection, wanted, ["key", "member"])) if timed else []
+        errors = sum(part.sums["calls"] for part in usage_groups(connection, replace(wanted, lowest_status=400), []))
         runs = run_costs(connection, wanted, CALLS_READ_FOR_RUNS) if timed else []
     by_time = _totals_by(timed, 0)
     return Overview(
@@ -228,7 +228,7 @@ def overview(context: ServiceContext, wanted: LogFilter, step: str) -> Overview:
 
 def has_had_calls(context: ServiceContext) -> bool:
     with context.database.read() as connection:
-        return any(parts(connection, visible_rows(context.caller, LogFilter({"log_type": "endpoint"})), []))
+        return any(usage_groups(connection, visible_rows(context.caller, LogFilter({"log_type": "endpoint"})), []))
 
 
 def budgets(context: ServiceContext) -> list[JsonObject]:

@@ -192,7 +192,7 @@ class BudgetStatus(NamedTuple):
     @property
     def title(self) -> str:
         """Such as "daily budget of $5.00 for key `ci`"."""
-        cap, amount = self.cap, money.digits(self.amount)
+        cap, amount = self.cap, money.format_usd(self.amount)
         if cap.kind in ("job", "trial"):
             return f"budget of ${amount} for {cap.kind} `{cap.name}`"
         if cap.kind != "run":
@@ -200,13 +200,13 @@ class BudgetStatus(NamedTuple):
         return f"budget of ${amount} for " + (f"run `{cap.name}`" if cap.name else "calls that name no run")
 
     def refusal(self, needed: int | None = None) -> Rejection:
-        facts = f"${money.digits(self.spent())} is spent"
+        facts = f"${money.format_usd(self.spent())} is spent"
         if needed is None:
             message = f"The {self.title} is used up: {facts}."
         else:
             if held := self.held():
-                facts += f", ${money.digits(held)} is held for calls under way"
-            message = f"The {self.title} has no room for this call: {facts}, and it needs ${money.digits(needed)}."
+                facts += f", ${money.format_usd(held)} is held for calls under way"
+            message = f"The {self.title} has no room for this call: {facts}, and it needs ${money.format_usd(needed)}."
         reset = f"It resets at {self.resets_at}." if self.resets_at else "It does not reset by itself."
         code = "user_budget_exceeded" if self.cap.kind == "member" else "budget_exceeded"
         return Rejection(429, code, f"{message} {reset}", headers={"x-should-retry": "false"})

@@ -19,9 +19,9 @@ from counterfoil.budgets.warnings import BudgetWarnings
 from counterfoil.core.budget import AccountId, Spent
 from counterfoil.core.clock import now_us
 from counterfoil.core.errors import StoreUnavailable, stack_trace
-from counterfoil.store.access.nodes import AllocationRow, lock_shares, read_shares, state_shares
+from counterfoil.store.access.nodes import AllocationRow, lock_allocations, read_allocations, write_allocations
 from counterfoil.store.database import Database
-from counterfoil.store.rows import in_lots
+from counterfoil.store.rows import in_batches
 from counterfoil.store.usage.totals import read_spend
 
 logger = logging.getLogger(__name__)
@@ -194,18 +194,18 @@ class Allocator:
         for request in requests:
             own[request.claim.account].append(request.claim)
         with self._database.write() as connection:
-            lock_shares(connection)
+            lock_allocations(connection)
             # Claims first: a claim goes only after its spend has come, so none of it can slip between the two reads.
-            for node, _, stated_us, claim in read_shares(connection):
+            for node, _, stated_us, claim in read_allocations(connection):
                 if node != self._node:
                     is_waiting = claim.is_waiting and stated_us > now_us() - _SILENT_US
                     others[claim.account].append(claim._replace(is_waiting=is_waiting))
-            for names in in_lots({account.name for account in own}):
+            for names in in_batches({account.name for account in own}):
                 for each in read_spend(connection, today, *names):
                     spent[each.account].append(each)
             places = [(request, request.claim.account) for request in requests]
             answers = [divide(request, own[account], others[account], spent[account]) for request, account in places]
-            state_shares(connection, self._node, (answer.claim for answer in answers))
+            write_allocations(connection, self._node, (answer.claim for answer in answers))
         return answers
 
     def _cut_off(self, reason: str) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from counterfoil.core.errors import Rejection, StoreUnavailable
-from counterfoil.store.access.nodes import LOT_SECONDS, PermitBatch, give_back_permits, take_permits
+from counterfoil.store.access.nodes import PERMIT_BATCH_SECONDS, PermitBatch, return_permits, take_permits
 from counterfoil.store.database import Database
 
 logger = logging.getLogger(__name__)
@@ -78,13 +78,11 @@ class ClusterRateLimiter:
     async def keep_giving_back(self) -> None:
         """What a key that has gone quiet here did not use, the other nodes may."""
         while self._database.is_shared:
-            await asyncio.sleep(LOT_SECONDS)
+            await asyncio.sleep(PERMIT_BATCH_SECONDS)
             for key_id, permits in list(self._permits.items()):
                 if permits.left and time.monotonic() > permits.lapses_at:
                     try:
-                        await asyncio.to_thread(
-                            give_back_permits, self._database, self._rate(key_id), permits.give_up()
-                        )
+                        await asyncio.to_thread(return_permits, self._database, self._rate(key_id), permits.give_up())
                     except StoreUnavailable as error:
                         self._go_alone(error)
 
@@ -104,13 +102,13 @@ class ClusterRateLimiter:
             permits.left -= 1
 
     async def _renew(self, key_id: int, permits: _Permits, per_minute: int, now: float) -> None:
-        wanted = 2 * (permits.lot.calls - permits.left) if now < permits.lapses_at + LOT_SECONDS else 1
+        wanted = 2 * (permits.lot.calls - permits.left) if now < permits.lapses_at + PERMIT_BATCH_SECONDS else 1
         asked = self._rate(key_id), per_minute, wanted, permits.give_up()
         permits.lapses_at = 0
         async with asyncio.timeout(_ANSWER_SECONDS):
             permits.lot = await asyncio.to_thread(take_permits, self._database, *asked)
         permits.left, permits.per_minute = permits.lot.calls, per_minute
-        permits.lapses_at = now + LOT_SECONDS if permits.left else time.monotonic() + _REFUSAL_SECONDS
+        permits.lapses_at = now + PERMIT_BATCH_SECONDS if permits.left else time.monotonic() + _REFUSAL_SECONDS
 
     def _rate(self, key_id: int) -> str:
         return f"{self._counted}:{key_id}"

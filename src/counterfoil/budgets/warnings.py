@@ -43,7 +43,7 @@ class BudgetWarnings:
                 "budget_period": standing.cap.budget.period,
                 "resets_at": standing.resets_at,
                 "timestamp": iso(now_us()),
-                "text": _without_markup(f"The {standing.title} {state} (${money.digits(spent)})."),
+                "text": _without_markup(f"The {standing.title} {state} (${money.format_usd(spent)})."),
             }
         )
 

@@ -15,7 +15,7 @@ from counterfoil.cli.sources import kept_run, open_signer, operator_context
 from counterfoil.cli.terminal import counted, printable, progress_bar
 from counterfoil.cli.trust import kept_checkpoint
 from counterfoil.core.errors import ConfigError
-from counterfoil.core.files import written_whole
+from counterfoil.core.files import atomic_write
 from counterfoil.wire import jsontext
 
 if TYPE_CHECKING:
@@ -99,16 +99,16 @@ def _export_records(records: "Bundle | Export", noun: str, out: Path | None) -> 
 def _export_run(
     source: Path | None, run_id: str, format: str, out: Path | None, context: Callable[[], "ServiceContext"]
 ) -> None:
-    from counterfoil.formats.atif import trajectory_of
-    from counterfoil.formats.recording import recording_of
+    from counterfoil.formats.atif import build_trajectory
+    from counterfoil.formats.recording import encode_recording
     from counterfoil.logs.captured_runs import read_captured_run
 
     run = kept_run(source) if source else read_captured_run(context(), run_id)
     with _opened(out) as file:
         if format == "atif":
-            file.write(jsontext.dumps(trajectory_of(run, source.absolute().stem if source else run_id)) + b"\n")
+            file.write(jsontext.dumps(build_trajectory(run, source.absolute().stem if source else run_id)) + b"\n")
         else:
-            file.writelines(recording_of(run))
+            file.writelines(encode_recording(run))
     _tell(len(run.calls), "call", out)
 
 
@@ -124,7 +124,7 @@ def _opened(out: Path | None) -> Iterator[BinaryIO]:
         return
     try:
         is_device = out.exists() and not out.is_file()
-        with out.open("wb") if is_device else written_whole(out) as file:
+        with out.open("wb") if is_device else atomic_write(out) as file:
             yield file
     except OSError as error:
         raise ConfigError(f"{out}: cannot be written: {error.strerror}") from None

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
 import typer
 
 from counterfoil.core.errors import ConfigError
-from counterfoil.core.files import located
+from counterfoil.core.files import resolve_path
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -59,7 +59,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 def data_folder(given: Path | None) -> Path:
     default = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share", "counterfoil")
-    return located(given or default)
+    return resolve_path(given or default)
 
 
 def checked(context: typer.Context, shape: type[Shape], **fields: object) -> Shape:

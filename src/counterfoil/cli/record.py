@@ -38,7 +38,7 @@ def print_receipt(records: Sequence["Record"], budget: int | None) -> None:
         Table("MODEL", *_FIGURES, numeric=_FIGURES).print(rows)
         if budget is not None:
             spent = sum(record.cost.worth or 0 for record in records)
-            print(f"Budget: ${money.digits(spent)} of ${money.digits(budget)} used.")
+            print(f"Budget: ${money.format_usd(spent)} of ${money.format_usd(budget)} used.")
         if refused := [record for record in records if record.metadata.get("rejected")]:
             print(printable(f"{counted(len(refused), 'call')} refused. The last: {refused[-1].error_message}"))
 
@@ -57,9 +57,9 @@ def _cost(calls: Sequence["Record"]) -> str:
     notional = [call.cost.notional for call in calls if call.metadata.get("notional")]
     parts = []
     if known := [cost.amount for cost in billed if cost.amount is not None]:
-        parts.append("~" * any(cost.source == "estimated" for cost in billed) + f"${money.digits(sum(known))}")
+        parts.append("~" * any(cost.source == "estimated" for cost in billed) + f"${money.format_usd(sum(known))}")
     if worth := [amount for amount in notional if amount is not None]:
-        parts.append(f"${money.digits(sum(worth))} notional")
+        parts.append(f"${money.format_usd(sum(worth))} notional")
     if unknown := len(calls) - len(known) - len(worth):
         parts.append(f"{unknown:,} unknown" if parts else "unknown")
     return " + ".join(parts)
@@ -86,7 +86,7 @@ def record(
 ) -> None:
     """Run a command behind a private gateway, and record its model calls."""
     gc.disable()  # until it is ready: imports make many objects and no garbage
-    cap = None if budget is None else money.parsed(budget, "--budget")
+    cap = None if budget is None else money.parse_usd(budget, "--budget")
 
     from counterfoil.server.ephemeral import CommandSpec, run_with_gateway
 
@@ -118,7 +118,7 @@ def replay(
         raise ConfigError("--live needs --out. It may name the same file.")
     if not live and any((out, budget, config, upstream, subscription)):
         raise ConfigError("--out, --budget, --config, --upstream and --subscription need --live.")
-    cap = None if budget is None else money.parsed(budget, "--budget")
+    cap = None if budget is None else money.parse_usd(budget, "--budget")
 
     from counterfoil.replay.matching import MatchNormalizer
     from counterfoil.replay.upstream import nobody

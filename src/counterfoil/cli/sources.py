@@ -36,10 +36,10 @@ def operator_context(data_dir: Path | None, database_url: str | None) -> "Servic
     on_change = partial(time.sleep, 2 * REFRESH_SECONDS)
     database = existing_database(data_dir, database_url)
     secrets = [value for name, value in os.environ.items() if name.endswith(("_KEY", "_SECRET"))]
-    audit_records = AuditRecordFactory(PrivacyFilter.under(LoggingSettings(), secrets))
+    audit_records = AuditRecordFactory(PrivacyFilter.create(LoggingSettings(), secrets))
     folder = data_folder(data_dir)
     return ServiceContext(
-        database, OPERATOR, audit_records, on_change, JournalDrainer(database, folder / JOURNAL).all_that_ended, folder
+        database, OPERATOR, audit_records, on_change, JournalDrainer(database, folder / JOURNAL).flush_all, folder
     )
 
 

@@ -71,12 +71,12 @@ def _is_typed(context: typer.Context, name: str) -> bool:
 
 def _check_file(path: Path, trust: "TrustAnchors") -> "Report":
     from counterfoil.formats.bundle import check_bundle
-    from counterfoil.formats.job_folder import RECEIPT, check_job_folder
+    from counterfoil.formats.job_artifacts import RECEIPT, check_job_directory
     from counterfoil.formats.sdk_export import check_export, is_export
 
     try:
         if (path / RECEIPT).exists():
-            return check_job_folder(path, trust)
+            return check_job_directory(path, trust)
         with (
             path.open("rb", buffering=1 << 20) as file,
             progress_bar("Verifying", lambda: path.stat().st_size) as advance,
@@ -93,10 +93,10 @@ def _check_file(path: Path, trust: "TrustAnchors") -> "Report":
 
 
 def check_stored(data_dir: Path, url: str | None, trust: "TrustAnchors") -> "Report":
-    from counterfoil.store.database import open_untouched
+    from counterfoil.store.database import open_read_only
     from counterfoil.store.ledger.verify import check_database, steps
 
-    database = open_untouched(data_dir, url)
+    database = open_read_only(data_dir, url)
     with database.snapshot() as connection, progress_bar("Verifying", lambda: steps(connection)) as advance:
         report = check_database(connection, trust, advance)
     database.close()

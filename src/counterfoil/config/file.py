@@ -26,7 +26,7 @@ from counterfoil.config.types import (
     TracingSettings,
 )
 from counterfoil.core.errors import ConfigError
-from counterfoil.core.files import located
+from counterfoil.core.files import resolve_path
 
 Implied = Callable[[Mapping[str, str]], Config]
 _Url = Annotated[str, Meta(description="a URL in quotes")]
@@ -106,7 +106,7 @@ def _security(value: object) -> SecuritySettings:
 
 def _ledger(value: object, folder: Path, env: Mapping[str, str]) -> LedgerSettings:
     table = read_table(value, _LedgerTable, ("ledger",))
-    publish_folder = located(table.publish_folder, folder) if table.publish_folder else None
+    publish_folder = resolve_path(table.publish_folder, folder) if table.publish_folder else None
     return LedgerSettings(publish_folder, _url(table, "ledger", "publish_url", env), table.publish_seconds)
 
 

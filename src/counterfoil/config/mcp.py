@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from counterfoil.config.checks import is_http_url, required_key, required_secret
 from counterfoil.config.toml import Ascii, Count, Seconds, SettingError, Text, as_table, read_table
 from counterfoil.config.types import McpServer
-from counterfoil.core.files import located
+from counterfoil.core.files import resolve_path
 
 _NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,63}", re.ASCII)
 _Variable = Annotated[str, Meta(pattern=r"\A[A-Za-z_][A-Za-z0-9_]{0,127}\Z")]
@@ -90,7 +90,7 @@ def _server(name: str, value: object, folder: Path, env: Mapping[str, str]) -> M
         headers={key.lower(): text for key, text in (table.headers | secret_headers).items()},
         command=table.command,
         env=table.env | secret_env,
-        cwd=located(table.cwd, folder) if table.command else None,
+        cwd=resolve_path(table.cwd, folder) if table.command else None,
         secrets=_as_they_turn_up(secret_headers.values(), secret_env.values()),
         timeout_seconds=table.timeout_seconds,
         max_message_bytes=table.max_message_bytes,

@@ -16,7 +16,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from counterfoil.config.toml import SettingError, Switch, Text, as_table, read_table
-from counterfoil.core.files import located
+from counterfoil.core.files import resolve_path
 
 _TABLE = ("runs", "sandbox")
 _Path = Annotated[str, Meta(pattern=r"\A[^\x00]+\Z")]
@@ -56,7 +56,7 @@ def read_sandbox(value: object, folder: Path) -> SandboxSettings:
     """Relative paths start at `folder`."""
 
     def tidied(path: str) -> Path:
-        return Path(os.path.normpath(located(path, folder)))
+        return Path(os.path.normpath(resolve_path(path, folder)))
 
     table = read_table(value, _SandboxTable, _TABLE)
     for name in table.agents:
@@ -105,7 +105,7 @@ def read_runs(value: object, folder: Path) -> RunSettings:
 
 def _location(given: str, folder: Path) -> str:
     if "://" not in given:
-        return given and str(located(given, folder))
+        return given and str(resolve_path(given, folder))
     if "?" in given or urlsplit(given.replace("[", "").replace("]", "")).password:
         problem = "is stored with each job, so it must hold no password or query. Use the store's own variables"
         raise SettingError(("runs", "artifacts"), problem)

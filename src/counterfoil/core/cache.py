@@ -20,9 +20,9 @@ class SizedCache(Generic[Value]):
     def get(self, key: Hashable) -> Value | None:
         if entry := self._newer.get(key):
             return entry[0]
-        return self.keep(key, *entry) if (entry := self._older.get(key)) else None
+        return self.put(key, *entry) if (entry := self._older.get(key)) else None
 
-    def keep(self, key: Hashable, value: Value, size: int) -> Value:
+    def put(self, key: Hashable, value: Value, size: int) -> Value:
         if size < self._generation_bytes:
             _, replaced = self._newer.get(key, (None, -_ENTRY_BYTES))
             self._newer[key] = value, size

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 
 @contextmanager
-def written_whole(path: Path, mode: int = 0o600) -> Iterator[BinaryIO]:
+def atomic_write(path: Path, mode: int = 0o600) -> Iterator[BinaryIO]:
     """The file gets its name only once it is on the disk, so a failure leaves an earlier one as it was."""
     unfinished = path.with_name(f".{path.name}.{os.getpid()}")
     try:
@@ -27,6 +27,6 @@ def written_whole(path: Path, mode: int = 0o600) -> Iterator[BinaryIO]:
         os.close(folder)
 
 
-def located(path: str | Path, folder: Path = Path()) -> Path:
+def resolve_path(path: str | Path, folder: Path = Path()) -> Path:
     """Where a path that a user wrote leads from `folder`. Its links stay as named."""
     return (folder / os.path.expanduser(path)).absolute()  # noqa: PTH111 - Path's own raises for an unknown user

@@ -7,22 +7,22 @@ from counterfoil.core.errors import ConfigError
 
 PICO_PER_USD = 10**12
 MAX_AMOUNT = 2**63 - 1  # what a database integer holds: about 9.2 million USD
-_MOST_USD = 9_000_000
+_MAX_USD = 9_000_000
 
 
 def from_usd(usd: Decimal) -> int:
     return round(usd * PICO_PER_USD)
 
 
-def parsed(usd: str, source: str) -> int:
+def parse_usd(usd: str, source: str) -> int:
     """`source` says where the user wrote it."""
     with suppress(InvalidOperation):
-        if 0 <= (amount := Decimal(usd)) <= _MOST_USD:
+        if 0 <= (amount := Decimal(usd)) <= _MAX_USD:
             return from_usd(amount)
-    raise ConfigError(f"{source}: must be a number of US dollars from 0 to {_MOST_USD}, such as 2.50")
+    raise ConfigError(f"{source}: must be a number of US dollars from 0 to {_MAX_USD}, such as 2.50")
 
 
-def digits(amount: int) -> str:
+def format_usd(amount: int) -> str:
     """In dollars, with every digit that it has: a call may cost a millionth of a dollar."""
     whole, fraction = divmod(amount, PICO_PER_USD)
     return f"{whole}.{f'{fraction:012}'.rstrip('0'):0<2}"

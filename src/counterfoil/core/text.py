@@ -13,6 +13,6 @@ def canonical(value: object) -> bytes:
     return _encode(value).encode()
 
 
-def shared_start(one: str, other: str) -> int:
+def common_prefix_length(one: str, other: str) -> int:
     """The length of the start that they have in common."""
     return bisect_left(range(min(len(one), len(other))), True, key=lambda last: not other.startswith(one[: last + 1]))

@@ -14,12 +14,12 @@ from counterfoil.evidence.checkpoints import CheckpointSigner
 from counterfoil.formats.bundle import (
     FORMAT,
     VERSION,
+    BlobLine,
     EndLine,
     EntryLine,
     Header,
     Line,
     Period,
-    PieceLine,
     PurgeLine,
     SubtreeLine,
     encode,
@@ -31,7 +31,7 @@ from counterfoil.store.codec import CorruptValue
 from counterfoil.store.content import blobs
 from counterfoil.store.database import Connection
 from counterfoil.store.ledger import entries
-from counterfoil.store.ledger.tree import Head, hashes_of, logged_at
+from counterfoil.store.ledger.tree import Head, logged_at, subtree_hashes
 from counterfoil.store.logs.filters import LogFilter
 
 
@@ -118,26 +118,26 @@ class _Tiling:
             if entry.position in bare:
                 yield EntryLine(entry.position, entry.leaf)
                 continue
-            content = entry.text_of("content") if self._query.bodies else None
+            content = entry.part_text("content") if self._query.bodies else None
             if content:
                 yield from self._pieces(stored.blob_ids)
-            yield EntryLine(entry.position, entry.leaf, entry.text_of("usage"), entry.text_of("row"), content)
+            yield EntryLine(entry.position, entry.leaf, entry.part_text("usage"), entry.part_text("row"), content)
         yield from self._subtrees(reached, size)
 
     def _subtrees(self, start: int, end: int) -> Iterator[SubtreeLine]:
         if start < end:
             split = min(max(self._query.kept_size or 0, start), end)
             subtrees = [*cover(start, split), *cover(split, end)]
-            yield from map(SubtreeLine, (each.level for each in subtrees), hashes_of(self._connection, subtrees))
+            yield from map(SubtreeLine, (each.level for each in subtrees), subtree_hashes(self._connection, subtrees))
 
-    def _pieces(self, blob_ids: Sequence[int]) -> Iterator[PieceLine]:
+    def _pieces(self, blob_ids: Sequence[int]) -> Iterator[BlobLine]:
         """Each once, and after its children."""
         unwritten = {blob_id for blob_id in blob_ids if blob_id not in self._digests}
-        for blob_id, (text, child_ids) in blobs.texts_of(self._connection, unwritten).items():
+        for blob_id, (text, child_ids) in blobs.read_blobs(self._connection, unwritten).items():
             if blob_id not in self._digests:
                 self._digests[blob_id] = b""  # so that a damaged store cannot lead in a circle
                 yield from self._pieces(child_ids)
-                line = PieceLine.of(text, tuple(self._digests.get(child, b"") for child in child_ids))
+                line = BlobLine.of(text, tuple(self._digests.get(child, b"") for child in child_ids))
                 if (digest := line.digest()) is None:
                     raise CorruptValue("A stored request or reply is damaged.")
                 self._digests[blob_id] = digest

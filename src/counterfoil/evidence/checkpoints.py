@@ -15,7 +15,7 @@ from counterfoil.core.errors import ConfigError, HttpError
 from counterfoil.ledger.checkpoint import Signer, VerifierKey
 from counterfoil.ledger.errors import Tampered
 from counterfoil.store.database import Connection, Database, lock_records
-from counterfoil.store.ledger.tree import Head, SigningKey, add_key, current_key, has_grown_from, keep_checkpoint
+from counterfoil.store.ledger.tree import Head, SigningKey, add_key, current_key, has_grown_from, save_checkpoint
 
 
 class SignedCheckpoint(NamedTuple):
@@ -50,7 +50,7 @@ class CheckpointSigner:
     def save(self, signed: SignedCheckpoint) -> None:
         """With it, a copy of the database shows how much of it this key has signed."""
         with self._database.write() as connection:
-            keep_checkpoint(connection, str(self.key), signed.note)
+            save_checkpoint(connection, str(self.key), signed.note)
 
 
 def checked_head(connection: Connection, key: SigningKey, earlier: SignedCheckpoint | None = None) -> Head:

@@ -52,7 +52,7 @@ class ProofService:
                 raise no_such_row()
         with self._checkpoints.signed() as (connection, signed):
             entry, hashes = proven_entry(connection, position, signed)
-        parts = {name: entry.text_of(name) for name in PART_NAMES}
+        parts = {name: entry.part_text(name) for name in PART_NAMES}
         return {"index": position, "leaf": entry.leaf, "proof": hashes, "checkpoint": signed.note, "parts": parts}
 
     def consistency(self, growth: ConsistencyQuery) -> JsonObject:

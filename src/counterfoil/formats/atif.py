@@ -20,7 +20,7 @@ _CONVERSATIONS = ("/v1/chat/completions", "/v1/responses", "/v1/messages")
 _TOTALS = ("prompt_tokens", "completion_tokens", "cached_tokens", "cost_usd")
 
 
-def trajectory_of(run: CapturedRun, name: str) -> JsonObject:
+def build_trajectory(run: CapturedRun, name: str) -> JsonObject:
     """Each sub-agent has a trajectory of its own inside it."""
     by_agent: defaultdict[str | None, list[CapturedCall]] = defaultdict(list)
     for call in sorted(run.calls, key=lambda call: call.record.timestamp_us):
@@ -43,7 +43,7 @@ def _trajectory(calls: Sequence[CapturedCall], session_id: str, trajectory_id: s
         tools = tools or as_objects(request.get("tools"))
         is_continued = bool(request.get("previous_response_id") or request.get("conversation"))
         steps.add_request(list(request_turns(request)), call, is_continued=is_continued)
-        steps.add_reply(list(reply_turns(jsontext.loads(call.reply()))), call)
+        steps.add_reply(list(reply_turns(jsontext.loads(call.unstreamed_response()))), call)
     metrics = [step["metrics"] for step in steps.all if "metrics" in step]
     totals = {f"total_{name}": sum(each.get(name, 0) for each in metrics) for name in _TOTALS[:3]}
     if None not in (costs := [call.record.cost.amount for call in calls]):

@@ -16,8 +16,8 @@ from counterfoil.core.clock import iso
 from counterfoil.ledger.errors import Tampered, Unverifiable
 from counterfoil.ledger.leaf import PART_NAMES, Entry, Leaf
 from counterfoil.ledger.purges import DeclaredPurge, Purges
-from counterfoil.ledger.verifier import LedgerVerifier, Report, TrustAnchors, bad, signed_checkpoint
-from counterfoil.records.blobs import HOLE, digest_of_piece
+from counterfoil.ledger.verifier import LedgerVerifier, Report, TrustAnchors, entry_error, signed_checkpoint
+from counterfoil.records.blobs import HOLE, blob_digest
 
 FORMAT = "counterfoil-bundle"
 VERSION = 1
@@ -65,13 +65,13 @@ class SubtreeLine(_Line, tag="subtree"):
     hash: Hash
 
 
-class PieceLine(_Line, tag="piece"):
+class BlobLine(_Line, tag="piece"):
     text: str = ""
     data: bytes = b""  # in place of text that is not UTF-8
     children: tuple[Hash, ...] = ()
 
     @classmethod
-    def of(cls, text: bytes, children: tuple[bytes, ...]) -> "PieceLine":
+    def of(cls, text: bytes, children: tuple[bytes, ...]) -> "BlobLine":
         try:
             return cls(text=text.decode(), children=children)
         except UnicodeDecodeError:
@@ -80,7 +80,7 @@ class PieceLine(_Line, tag="piece"):
     def digest(self) -> bytes | None:
         """None if its holes and its children do not pair up."""
         text = self.text.encode() + self.data
-        return digest_of_piece(text, self.children) if text.count(HOLE) == len(self.children) else None
+        return blob_digest(text, self.children) if text.count(HOLE) == len(self.children) else None
 
 
 class EntryLine(_Line, tag="entry"):
@@ -95,7 +95,7 @@ class EndLine(_Line, tag="end"):
     pass
 
 
-Line = PurgeLine | SubtreeLine | PieceLine | EntryLine | EndLine
+Line = PurgeLine | SubtreeLine | BlobLine | EntryLine | EndLine
 
 
 def encode(line: Header | Line) -> bytes:
@@ -164,7 +164,7 @@ class _Walk:
                 if period and self._gap_from is None and not self._is_past(period):
                     self._gap_from = self._checker.tree.size
                 self._checker.skip(line.level, line.hash)
-            case PieceLine():
+            case BlobLine():
                 digest = line.digest() if self._pieces.issuperset(line.children) else None
                 self._pieces.update(filter(None, [digest]))
                 self._unused.difference_update(line.children)
@@ -198,7 +198,7 @@ class _Walk:
         return report
 
     def _entry(self, entry: Entry) -> None:
-        header, leaf = self._header, self._checker.leaf_of(entry)
+        header, leaf = self._header, self._checker.next_leaf(entry)
         self._close_gap(leaf)
         self._logged_us = leaf.logged_us
         is_wanted = (
@@ -209,15 +209,15 @@ class _Walk:
             if is_wanted and not header.period:
                 usage = msgspec.json.decode(entry.usage or b"", type=_Usage)
                 if header.run is None or header.run not in (usage.correlation_id, usage.session_id):
-                    raise bad(entry, "it is not of the run that the bundle names")
+                    raise entry_error(entry, "it is not of the run that the bundle names")
             if entry.content:
                 content = msgspec.json.decode(entry.content, type=_Content)
                 bodies = set(filter(None, (content.request, content.response)))
                 if not bodies <= self._pieces:
-                    raise bad(entry, "its request or its reply was changed or left out")
+                    raise entry_error(entry, "its request or its reply was changed or left out")
                 self._unused -= bodies
         except msgspec.DecodeError:
-            raise bad(entry, "it is no record") from None
+            raise entry_error(entry, "it is no record") from None
 
     def _is_past(self, period: Period) -> bool:
         return self._logged_us is not None and period.ends_before(self._logged_us)

@@ -83,8 +83,8 @@ class RecordingWriter:
         return _CHECK % self._check + rest + b"\n"
 
 
-def recording_of(run: CapturedRun) -> Iterator[bytes]:
-    writer, privacy = RecordingWriter(is_masked=run.is_masked), PrivacyFilter.under(EXACT)
+def encode_recording(run: CapturedRun) -> Iterator[bytes]:
+    writer, privacy = RecordingWriter(is_masked=run.is_masked), PrivacyFilter.create(EXACT)
     yield writer.header
     for call in run.calls:
         yield writer.call(

@@ -14,10 +14,10 @@ from msgspec import Meta, Struct
 
 from counterfoil.core.text import canonical
 from counterfoil.formats.bundle import Hash
-from counterfoil.formats.spreadsheet import csv_lines, inert
+from counterfoil.formats.spreadsheet import csv_lines, escape_formulas
 from counterfoil.ledger.checkpoint import Checkpoint
 from counterfoil.ledger.errors import Tampered, Unverifiable
-from counterfoil.ledger.leaf import Leaf, digest_of
+from counterfoil.ledger.leaf import Leaf, part_digest
 from counterfoil.ledger.merkle import Frontier, cover, proves_inclusion
 from counterfoil.ledger.sdk_chain import HASHED_FIELDS, VERSION, BrokenChain, ChainHead, Link
 from counterfoil.ledger.verifier import Report, TrustAnchors, signed_checkpoint
@@ -104,7 +104,7 @@ def _cell(name: str, value: Any) -> str:
     if value is None:
         return ""
     # Inside JSON, a semicolon is the one thing that a spreadsheet could take for the start of a cell.
-    return canonical(value).decode().replace(";", "\\u003b") if name in _JSON_COLUMNS else inert(value)
+    return canonical(value).decode().replace(";", "\\u003b") if name in _JSON_COLUMNS else escape_formulas(value)
 
 
 def _from_csv(text: str) -> Export:
@@ -175,7 +175,7 @@ def _walk(export: Export) -> ChainHead:
 def _check_seal(seal: LedgerProof, end: ChainHead, trust: TrustAnchors) -> None:
     checkpoint, leaf = signed_checkpoint(seal.key, seal.checkpoint, trust), Leaf.decode(seal.leaf)
     is_logged = proves_inclusion(seal.proof, seal.leaf, seal.index, checkpoint.size, checkpoint.root)
-    if not (is_logged and leaf and leaf.log_type == "sdk" and leaf.row == digest_of(seal.row.encode())):
+    if not (is_logged and leaf and leaf.log_type == "sdk" and leaf.row == part_digest(seal.row.encode())):
         raise Tampered("Its proof does not fit its checkpoint.")
     logged = msgspec.json.decode(seal.row)
     for name in ("details", "metadata", "sdk_record"):

@@ -42,7 +42,7 @@ class SidecarFiles:
     """Its methods raise `OSError`."""
 
     def __init__(self, folder: Path, max_payload_bytes: int) -> None:
-        self.folder = folder
+        self.directory = folder
         self._max_payload_bytes = max_payload_bytes
         self._defined: OrderedDict[int, None] = OrderedDict()  # hashes, as numbers to spare memory
         folder.mkdir(parents=True, exist_ok=True)
@@ -54,18 +54,18 @@ class SidecarFiles:
     def usage(self) -> Iterator[bytes | None]:
         """Gives the snapshot as it is, and keeps other processes from it meanwhile."""
         with self._locked(STATS):
-            path = self.folder / USAGE
+            path = self.directory / USAGE
             yield path.read_bytes() if path.exists() else None
 
     def replace_usage(self, snapshot: JsonObject) -> None:
         """Call within `usage`."""
-        self._replace(self.folder / USAGE, _line(snapshot))
+        self._replace(self.directory / USAGE, _line(snapshot))
 
-    def upload_usage(self, run_id: str, snapshot: bytes) -> None:
+    def archive_usage(self, run_id: str, snapshot: bytes) -> None:
         """Keeps the snapshot of a run whose folder another run has taken over."""
         self._replace(self._snapshot_path(run_id), snapshot)
 
-    def shelved_usage(self, run_id: str) -> bytes | None:
+    def archived_usage(self, run_id: str) -> bytes | None:
         return path.read_bytes() if (path := self._snapshot_path(run_id)).exists() else None
 
     def add_stats(self, stats: JsonObject) -> None:
@@ -90,10 +90,10 @@ class SidecarFiles:
         return None
 
     def _snapshot_path(self, run_id: str) -> Path:
-        return self.folder / f".{USAGE}.{blake2b(run_id.encode(), digest_size=8).hexdigest()}"
+        return self.directory / f".{USAGE}.{blake2b(run_id.encode(), digest_size=8).hexdigest()}"
 
     def _replace(self, path: Path, content: bytes) -> None:
-        unfinished = self.folder / f".{USAGE}.tmp"
+        unfinished = self.directory / f".{USAGE}.tmp"
         unfinished.write_bytes(content)
         unfinished.replace(path)
 
@@ -113,7 +113,7 @@ class SidecarFiles:
 
     @contextmanager
     def _locked(self, name: str) -> Iterator[int]:
-        fd = os.open(self.folder / name, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o644)
+        fd = os.open(self.directory / name, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o644)
         try:
             fcntl.flock(fd, fcntl.LOCK_EX)
             yield fd
@@ -177,7 +177,7 @@ class _Payload(_Line, gc=False):
 Line = TypeVar("Line", bound=_Line)
 
 
-def read_sidecar_folder(folder: Path) -> CapturedRun:
+def read_sidecar_directory(folder: Path) -> CapturedRun:
     if not any((folder / name).exists() for name in (STATS, PAYLOADS)):
         raise ConfigError(f"{folder}: holds neither {STATS} nor {PAYLOADS}. For a server's folder, pass --data-dir.")
     warnings: list[str] = []

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 _FORMULA = re.compile(r"(?:^|(?<=[;\t\r\n]))(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 
 
-def inert(text: str) -> str:
+def escape_formulas(text: str) -> str:
     """A spreadsheet shows what starts with an apostrophe as text."""
     if text[:1].isalnum() and ";" not in text and text.isprintable():
         return text

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from counterfoil.core.text import shared_start
+from counterfoil.core.text import common_prefix_length
 
 _Length = Annotated[int, Meta(ge=0)]
 # Whole, or the lengths of the start and the end that it shares with the one before, around the rest.
@@ -19,8 +19,8 @@ def folded(stream: str) -> list[Frame]:
     frames: list[Frame] = []
     previous = ""
     for event in filter(None, _AFTER_AN_EVENT.split(stream)):
-        start = shared_start(previous, event)
-        end = shared_start(previous[start:][::-1], event[start:][::-1])
+        start = common_prefix_length(previous, event)
+        end = common_prefix_length(previous[start:][::-1], event[start:][::-1])
         frames.append((start, event[start : len(event) - end], end) if start + end >= _WORTH_FOLDING else event)
         previous = event
     return frames

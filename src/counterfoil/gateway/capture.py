@@ -48,7 +48,7 @@ class BodyCapture:
             else reply.content_size
         )
         if request and effort + len(request.body) >= OFF_THE_LOOP_FROM:
-            effort += self._privacy.effort(request.body, request.members)
+            effort += self._privacy.masking_work(request.body, request.members)
         if effort >= OFF_THE_LOOP_FROM:
             await asyncio.to_thread(self.bodies, request, reply)
 
@@ -57,7 +57,7 @@ class BodyCapture:
             try:
                 self._bodies = Bodies(
                     self._privacy.request(request) if request else None,
-                    self._stream(reply) if isinstance(reply, StreamObserver) else self._privacy.reply(reply),
+                    self._stream(reply) if isinstance(reply, StreamObserver) else self._privacy.response(reply),
                 )
             except Exception as bug:  # noqa: BLE001 - the call keeps its reply and its record
                 logger.error("The bodies of a call could not be kept:\n%s", stack_trace(bug))
@@ -73,4 +73,4 @@ class BodyCapture:
             self.withheld_raw = rebuilt is not None and self._privacy.would_mask(rebuilt)
             if not self.withheld_raw:
                 return self._privacy.body_as_text(b"".join(tap.raw))
-        return self._privacy.reply(rebuilt or NOT_ASSEMBLED)
+        return self._privacy.response(rebuilt or NOT_ASSEMBLED)

@@ -90,5 +90,5 @@ def to_client(headers: Iterable[tuple[bytes, bytes]]) -> RawHeaders:
 
 
 def about_budget(remaining: int | None, output_limit: int | None) -> RawHeaders:
-    headers = [] if remaining is None else [(_REMAINING.encode(), money.digits(remaining).encode())]
+    headers = [] if remaining is None else [(_REMAINING.encode(), money.format_usd(remaining).encode())]
     return headers if output_limit is None else [*headers, (_CLAMPED.encode(), b"%d" % output_limit)]

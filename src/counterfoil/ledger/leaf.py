@@ -46,10 +46,10 @@ class Entry(Struct, frozen=True, gc=False):
     row: bytes | None = None
     content: bytes | None = None
 
-    def text_of(self, name: PartName) -> str | None:
+    def part_text(self, name: PartName) -> str | None:
         part: bytes | None = getattr(self, name)
         return None if part is None else part.decode(errors="replace")
 
 
-def digest_of(part: bytes | None) -> bytes:
+def part_digest(part: bytes | None) -> bytes:
     return NO_CONTENT if part is None else sha256(part).digest()

@@ -29,7 +29,7 @@ def node_hash(left: bytes, right: bytes) -> bytes:
     return sha256(b"\1" + left + right).digest()
 
 
-def root_of(peaks: Sequence[bytes]) -> bytes:
+def root_hash(peaks: Sequence[bytes]) -> bytes:
     """Takes the hashes of the subtrees that `cover` a tree."""
     return reduce(lambda right, left: node_hash(left, right), reversed(peaks)) if peaks else sha256().digest()
 
@@ -43,7 +43,7 @@ class Frontier:
 
     @property
     def root(self) -> bytes:
-        return root_of(self.peaks)
+        return root_hash(self.peaks)
 
     def add(self, digest: bytes, level: int = 0) -> list[bytes]:
         """Adds the hash of a leaf or a subtree. Gives it, and then that of each larger subtree that it completes."""

@@ -81,7 +81,7 @@ def is_purge(row: bytes) -> bool:
         return False
 
 
-def ranges_of(positions: Iterable[int]) -> tuple[tuple[int, int], ...]:
+def to_ranges(positions: Iterable[int]) -> tuple[tuple[int, int], ...]:
     """Each is its first and its last."""
     ranges: list[tuple[int, int]] = []
     for position in sorted(positions):

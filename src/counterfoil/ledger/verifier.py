@@ -7,7 +7,7 @@ from hashlib import sha256
 
 from counterfoil.ledger.checkpoint import Checkpoint, VerifierKey
 from counterfoil.ledger.errors import Tampered, Unverifiable
-from counterfoil.ledger.leaf import PART_NAMES, Entry, Leaf, PartName, digest_of
+from counterfoil.ledger.leaf import PART_NAMES, Entry, Leaf, PartName, part_digest
 from counterfoil.ledger.merkle import Frontier, leaf_hash
 from counterfoil.ledger.purges import DeclaredPurge, Purges, is_purge
 
@@ -61,36 +61,36 @@ class LedgerVerifier:
         self.logged_us = self._records = 0
         self._pass_checkpoints()
 
-    def leaf_of(self, entry: Entry) -> Leaf:
+    def next_leaf(self, entry: Entry) -> Leaf:
         if entry.position != self.tree.size:
             raise Tampered(f"Entry {self.tree.size} is missing.")
         if (leaf := Leaf.decode(entry.leaf)) is None:
-            raise bad(entry, "its leaf is damaged")
+            raise entry_error(entry, "its leaf is damaged")
         return leaf
 
     def add(self, entry: Entry, leaf: Leaf, required: Sequence[PartName] = PART_NAMES) -> list[bytes]:
         """Gives the hashes that it completes."""
         self.check_parts(entry, leaf, required)
         if leaf.logged_us < self.logged_us:
-            raise bad(entry, "its time is before that of an earlier entry")
+            raise entry_error(entry, "its time is before that of an earlier entry")
         self.logged_us = leaf.logged_us
         self._records += bool(required)
         if entry.position in self._unseen_purges:
             self._unseen_purges.remove(entry.position)
             if sha256(self._purges.by_position[entry.position].row).digest() != leaf.row:
-                raise bad(entry, "its purge was changed")
+                raise entry_error(entry, "its purge was changed")
         elif leaf.log_type == "audit" and entry.row and is_purge(entry.row):
-            raise bad(entry, "it is a purge, and is left out of the list of purges")
+            raise entry_error(entry, "it is a purge, and is left out of the list of purges")
         completed = self.tree.add(leaf_hash(entry.leaf))
         self._pass_checkpoints()
         return completed
 
     def check_parts(self, entry: Entry, leaf: Leaf, required: Sequence[PartName] = PART_NAMES) -> None:
-        if digest_of(entry.usage) != leaf.usage:
+        if part_digest(entry.usage) != leaf.usage:
             self._account_for(entry, leaf, "usage", required)
-        if digest_of(entry.row) != leaf.row:
+        if part_digest(entry.row) != leaf.row:
             self._account_for(entry, leaf, "row", required)
-        if digest_of(entry.content) != leaf.content:
+        if part_digest(entry.content) != leaf.content:
             self._account_for(entry, leaf, "content", required)
 
     def skip(self, level: int, digest: bytes) -> None:
@@ -115,9 +115,9 @@ class LedgerVerifier:
 
     def _account_for(self, entry: Entry, leaf: Leaf, name: PartName, required: Sequence[PartName]) -> None:
         if getattr(entry, name) is not None:
-            raise bad(entry, f"its {_DESCRIBED[name]} was changed")
+            raise entry_error(entry, f"its {_DESCRIBED[name]} was changed")
         if name in required and self._purges.covering(entry.position, leaf, name) is None:
-            raise bad(entry, f"its {_DESCRIBED[name]} is gone, and no purge accounts for that")
+            raise entry_error(entry, f"its {_DESCRIBED[name]} is gone, and no purge accounts for that")
 
     def _pass_checkpoints(self) -> None:
         while self._ahead and self._ahead[-1].size <= self.tree.size:
@@ -148,7 +148,7 @@ def signed_checkpoint(verifier_key: str, note: str, trust: TrustAnchors) -> Chec
     return checkpoint
 
 
-def bad(entry: Entry, problem: str) -> Tampered:
+def entry_error(entry: Entry, problem: str) -> Tampered:
     found = _REQUEST_ID.search(entry.usage or b"")
     name = f" (request {found[1].decode(errors='replace')})" if found else ""
     return Tampered(f"Entry {entry.position}{name}: {problem}.")

@@ -11,7 +11,7 @@ from counterfoil.store.content.blobs import Absence, Content, read_content
 from counterfoil.store.database import Database
 from counterfoil.store.ledger import entries
 from counterfoil.store.logs import queries
-from counterfoil.store.logs.append import record_from
+from counterfoil.store.logs.append import record_from_row
 from counterfoil.store.logs.details import DetailsCodec
 from counterfoil.store.logs.filters import LogFilter
 from counterfoil.wire import jsontext
@@ -50,7 +50,7 @@ def read_captured_run(context: ServiceContext, run_id: str) -> CapturedRun:
     calls, codec = [], DetailsCodec()
     content_of = lru_cache(1)(partial(_content, context.database))  # a request and its response are read together
     for row in rows:
-        if (record := record_from(row, codec.details(row["details"]))).attempts:
+        if (record := record_from_row(row, codec.details(row["details"]))).attempts:
             read = partial(content_of, row["id"], record.request_id)
             calls.append(CapturedCall(record, partial(_body, read, "request"), partial(_body, read, "response")))
             read()  # so that it fails before anything is written

@@ -11,7 +11,7 @@ from counterfoil.access.scope import sees_everything, visible_rows
 from counterfoil.core import money
 from counterfoil.core.clock import to_datetime
 from counterfoil.core.errors import HttpError
-from counterfoil.formats.spreadsheet import csv_lines, inert
+from counterfoil.formats.spreadsheet import csv_lines, escape_formulas
 from counterfoil.logs.query import RowQuery
 from counterfoil.logs.rows import body_fields, list_item
 from counterfoil.records.masking import HIDDEN
@@ -92,7 +92,8 @@ class Export:
 def _values(row: ExportRow) -> list[Any]:
     time = to_datetime(row.timestamp_us).isoformat(timespec="microseconds").replace("+00:00", "Z")
     amounts = [
-        None if amount is None else money.digits(amount) for amount in (row.cost, row.cache_savings, row.notional_cost)
+        None if amount is None else money.format_usd(amount)
+        for amount in (row.cost, row.cache_savings, row.notional_cost)
     ]
     return [time, *amounts, jsontext.loads(row.tags.encode()) if row.tags else [], *row.fields]
 
@@ -107,5 +108,5 @@ def _cells(row: ExportRow, event: JsonObject | None) -> list[Any]:
     values = _values(row)
     if event:
         values += [jsontext.as_json(each) if isinstance(each, list | dict) else each for each in event.values()]
-    values[4:] = [inert(value) if type(value) is str else value for value in (",".join(values[4]), *values[5:])]
+    values[4:] = [escape_formulas(cell) if type(cell) is str else cell for cell in (",".join(values[4]), *values[5:])]
     return values

@@ -15,11 +15,11 @@ from counterfoil.pricing.cost import CostSource
 from counterfoil.records.captured import CapturedCall, CapturedRun
 from counterfoil.records.record import Record
 from counterfoil.store.content.blobs import Content
-from counterfoil.store.logs.append import as_if_stored, details_of
+from counterfoil.store.logs.append import as_stored_row, build_details
 from counterfoil.store.logs.filters import LogFilter
 from counterfoil.store.schema import SUMS
 from counterfoil.store.usage.reports import UsageGroup
-from counterfoil.store.usage.totals import sums_of
+from counterfoil.store.usage.totals import record_sums
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import JsonObject
 
@@ -54,13 +54,13 @@ class FileLog:
         )
         wanted = query.as_filter()
         found = islice(((number, call.record) for number, call in by_time if _matches(wanted, call)), limit)
-        return [list_item(as_if_stored(number, record), details_of(record, "")) for number, record in found]
+        return [list_item(as_stored_row(number, record), build_details(record, "")) for number, record in found]
 
     def row(self, request_id: str) -> JsonObject:
         for number, call in enumerate(self._calls, 1):
             if call.record.request_id == request_id:
-                content = Content(call.request(), call.reply())
-                return full_row(as_if_stored(number, call.record), details_of(call.record, ""), content) | {
+                content = Content(call.request(), call.unstreamed_response())
+                return full_row(as_stored_row(number, call.record), build_details(call.record, ""), content) | {
                     "cache_miss": None
                 }
         raise no_such_row()
@@ -72,7 +72,7 @@ class FileLog:
             if call.record.log_type != "web_search" and _matches(wanted, call):
                 groups[call.record.cost.source, tuple([fact(call.record) for fact in facts])].append(call.record)
         for (source, group), records in groups.items():
-            sums = dict(zip(SUMS, map(sum, zip(*map(sums_of, records), strict=True)), strict=True))
+            sums = dict(zip(SUMS, map(sum, zip(*map(record_sums, records), strict=True)), strict=True))
             good = [record for record in records if record.outcome == "success"]
             took = " ".join([str(record.response_time_ms) for record in good if record.response_time_ms])
             yield UsageGroup(
@@ -103,5 +103,5 @@ def _is_named(record: Record, text: str) -> bool:
 
 
 def _holds(call: CapturedCall, words: str) -> bool:
-    text = jsontext.as_json([jsontext.loads(call.request()), jsontext.loads(call.reply())]).lower()
+    text = jsontext.as_json([jsontext.loads(call.request()), jsontext.loads(call.unstreamed_response())]).lower()
     return all(word in text for word in words.lower().split())

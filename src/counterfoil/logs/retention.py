@@ -73,12 +73,12 @@ class RetentionService:
         try:
             return swept | self._expire_jobs(settings)
         finally:
-            removal.give_space_back()
+            removal.reclaim_space()
 
     def _expire_jobs(self, settings: LoggingSettings) -> dict[str, int]:
         """A job goes with the rows of its calls, and its artifacts with their bodies."""
         jobs, row_days, body_days = self._jobs, settings.retention_days("endpoint"), settings.body_retention_days
-        jobs.carry_out()
+        jobs.purge_marked()
         artifacts = jobs.expire_content(_ago(body_days)) if body_days else 0
         jobs.expire_archives(_ago(min(filter(None, (row_days, body_days, ARCHIVE_DAYS)))))
         return {"jobs": jobs.expire(_ago(row_days)) if row_days else 0, "job_artifacts": artifacts}
@@ -94,7 +94,7 @@ class RetentionService:
         self._context.audit_intent("logs", "clean_up", older_than_days=days)
         deleted = self._removal.clean_up(tuple(kind for kind in LOG_TYPES if kind not in KEPT_FOR_GOOD), before_us)
         self._jobs.expire_content(before_us)
-        self._removal.give_space_back()
+        self._removal.reclaim_space()
         return {"deleted": deleted}
 
     def erase(self, erasure: Erasure) -> JsonObject:
@@ -111,11 +111,11 @@ class RetentionService:
             notes.append(
                 f"The artifacts of {jobs:,} job{'s' * (jobs > 1)} go too: at once, or when a running one ends."
             )
-        if dropped.shared_pieces:
+        if dropped.shared_blobs:
             notes.append("Other calls hold some of the same content, and keep it.")
-        if not self._removal.give_space_back():
+        if not self._removal.reclaim_space():
             notes.append("A long read keeps old pages in the write-ahead log. Erase again once it has ended.")
-        return {"erased": dropped.calls, "shared_pieces": dropped.shared_pieces, "note": " ".join(notes) or None}
+        return {"erased": dropped.calls, "shared_pieces": dropped.shared_blobs, "note": " ".join(notes) or None}
 
     def _record_of(self, purge: Purge) -> Record:
         record = self._context.audit_records.succeeded(

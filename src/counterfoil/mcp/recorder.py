@@ -179,14 +179,14 @@ class McpRecorder:
     def _record(self, operation: McpCall) -> Record:
         privacy, message = self.filter_for(operation), operation.message
         kind = kind_of(operation.method or operation.info.method)
-        server, name = privacy.scrubbed(operation.server_name), message and resource_name(message)
+        server, name = privacy.audit_label(operation.server_name), message and resource_name(message)
         record = record_of(operation.info, operation.caller, privacy)
         record.log_type, record.endpoint = "mcp", f"/mcp/{server}/{kind.operation}"
         record.metadata = _metadata(
-            server, kind.operation, kind.resource_type, privacy.scrubbed(name) if name else None
+            server, kind.operation, kind.resource_type, privacy.audit_label(name) if name else None
         )
         if operation.method:
-            record.metadata["mcp_method"] = privacy.scrubbed(operation.method[:4096])
+            record.metadata["mcp_method"] = privacy.audit_label(operation.method[:4096])
         return record
 
     async def _bodies(self, operation: McpCall) -> Bodies | None:

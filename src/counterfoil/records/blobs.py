@@ -33,15 +33,15 @@ class Blob(Struct, frozen=True, array_like=True, eq=False, gc=False):
     @classmethod
     def of(cls, text: bytes, children: Sequence["Blob"] = ()) -> "Blob":
         if not children:
-            return cls(digest_of_piece(text, ()), text, (), len(text))
+            return cls(blob_digest(text, ()), text, (), len(text))
         size = len(text) + sum(child.size - 1 for child in children)
-        return cls(digest_of_piece(text, [child.digest for child in children]), text, tuple(children), size)
+        return cls(blob_digest(text, [child.digest for child in children]), text, tuple(children), size)
 
-    def whole(self) -> bytes:
-        return fill(self.text, [child.whole() for child in self.children])
+    def assemble(self) -> bytes:
+        return fill(self.text, [child.assemble() for child in self.children])
 
 
-def digest_of_piece(text: bytes, children: Sequence[bytes]) -> bytes:
+def blob_digest(text: bytes, children: Sequence[bytes]) -> bytes:
     """Takes the digests of its children, one for each hole."""
     return hashlib.sha256(fill(text, [HOLE + child for child in children]) if children else text).digest()
 
@@ -121,7 +121,7 @@ class BodySplitter:
 
     def _remembered(self, value: bytes, depth: int) -> Blob:
         key = depth, value
-        return self._pieces.get(key) or self._pieces.keep(key, self.split(value, depth), len(value))
+        return self._pieces.get(key) or self._pieces.put(key, self.split(value, depth), len(value))
 
     def _object(self, value: bytes, spans: list[tuple[str, jsontext.Span]], depth: int) -> Blob:
         texts, children, copied = [], [], 0
@@ -144,7 +144,7 @@ class BodySplitter:
             ends.append(copied := end)
         groups = self._grouped(entries, [group for group in earlier.groups if group.end <= known])
         if is_outermost:
-            self._lists.keep(value[:_TELLING_BYTES], _List(value, entries, ends, groups), len(value) + 100 * len(ends))
+            self._lists.put(value[:_TELLING_BYTES], _List(value, entries, ends, groups), len(value) + 100 * len(ends))
         while groups:
             entries = [(b"", group.piece) for group in groups]
             groups = self._grouped(entries, [])
@@ -161,7 +161,7 @@ class BodySplitter:
 
     def _group(self, entries: list[Entry]) -> Blob:
         key = tuple(entries)
-        return self._pieces.get(key) or self._pieces.keep(key, _joined(entries), _MIN_PIECE * len(entries))
+        return self._pieces.get(key) or self._pieces.put(key, _joined(entries), _MIN_PIECE * len(entries))
 
 
 def _groups(entries: list[Entry]) -> Iterator[list[Entry]]:
@@ -200,26 +200,26 @@ class _ParsedGroup(list[object]):
 
 class BodyReader:
     def __init__(self) -> None:
-        self.pieces: dict[int, tuple[bytes, list[int]]] = {}  # by id: the text, and the ids of the children
+        self.blobs: dict[int, tuple[bytes, list[int]]] = {}  # by id: the text, and the ids of the children
         self._values: dict[int, object] = {}
         self._groups: dict[int, _ParsedGroup] = {}
 
-    def whole(self, piece: int) -> bytes:
-        text, children = self.pieces[piece]
-        return fill(text, map(self.whole, children)) if children else text
+    def assemble(self, piece: int) -> bytes:
+        text, children = self.blobs[piece]
+        return fill(text, map(self.assemble, children)) if children else text
 
     def value(self, root: int) -> object:
         """Nobody may change it."""
-        text, children = self.pieces[root]
+        text, children = self.blobs[root]
         if children and text.lstrip().startswith(b"{"):
             return _parsed(text.replace(HOLE, _MARK), map(self._member, children))
         return self._member(root)
 
     def _member(self, piece: int) -> object:
         if piece not in self._values:
-            text, children = self.pieces[piece]
+            text, children = self.blobs[piece]
             is_cut_list = children and text.lstrip().startswith((b"[", HOLE))
-            self._values[piece] = self._elements(piece, b"") if is_cut_list else jsontext.loads(self.whole(piece))
+            self._values[piece] = self._elements(piece, b"") if is_cut_list else jsontext.loads(self.assemble(piece))
         return self._values[piece]
 
     def _group(self, piece: int) -> _ParsedGroup:
@@ -228,11 +228,11 @@ class BodyReader:
         return self._groups[piece]
 
     def _elements(self, piece: int, ending: bytes) -> list[object]:
-        text, children = self.pieces[piece]
+        text, children = self.blobs[piece]
         fillings, groups = [], []
         for before, child in zip(text.split(HOLE), children, strict=False):
             if before.rstrip().endswith(_BEFORE_A_VALUE):
-                fillings.append(self.whole(child))
+                fillings.append(self.assemble(child))
             else:
                 fillings.append(b"," + _MARK)
                 groups.append(self._group(child))

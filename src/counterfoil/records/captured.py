@@ -21,7 +21,7 @@ class CapturedCall(Struct, gc=False):
     def has_frames(self) -> bool:
         return bool(self.record.metadata.get("streaming")) and self.response().startswith(b'"')
 
-    def reply(self) -> bytes:
+    def unstreamed_response(self) -> bytes:
         """The response as it would have been unstreamed."""
         if not self.has_frames:
             return self.response()

@@ -37,7 +37,7 @@ def mask_as(secrecy: Sensitivity, value: str) -> str:
     return HIDDEN if secrecy is Sensitivity.PASSWORD or value[:6].lower() == "basic " else mask(value)
 
 
-def without_scraps(reply: bytes) -> bytes:
+def mask_logprobs(reply: bytes) -> bytes:
     """Log probabilities repeat a reply token by token, where no mask would find its secrets."""
     return _SCRAP.sub(lambda found: (found[1] or found[2]) + b'"***"', reply)
 

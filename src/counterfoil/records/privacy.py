@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from counterfoil.config import LoggingSettings
 from counterfoil.records.blobs import Blob, BodySplitter
-from counterfoil.records.masking import Masker, mask, mask_as, without_scraps
+from counterfoil.records.masking import Masker, mask, mask_as, mask_logprobs
 from counterfoil.records.secrets import SecretNames, Sensitivity
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import BadJson, Members
@@ -38,7 +38,7 @@ class PrivacyFilter(Struct, frozen=True, eq=False):
     _callers_secrets: tuple[str, ...] = ()  # which the splitter, shared by all callers, does not know
 
     @classmethod
-    def under(cls, settings: LoggingSettings, secrets: Iterable[str | None] = ()) -> "PrivacyFilter":
+    def create(cls, settings: LoggingSettings, secrets: Iterable[str | None] = ()) -> "PrivacyFilter":
         """These secrets are masked wherever they turn up, whatever the settings."""
         masker = Masker(SecretNames(settings.sensitive_keys))
         known = tuple(sorted(_long_enough(secrets), key=len, reverse=True))  # one may hold another
@@ -70,7 +70,7 @@ class PrivacyFilter(Struct, frozen=True, eq=False):
             text = text.encode("unicode_escape").decode()
         return self.text(text)[:_MAX_LABEL]
 
-    def scrubbed(self, text: str) -> str:
+    def audit_label(self, text: str) -> str:
         """A label for the audit log, which is kept for good. So it is masked whatever the settings."""
         return self.label(_OWN_SECRET.sub(lambda found: mask(found[0]), self._masker.text(self.text(text)))) or ""
 
@@ -109,13 +109,13 @@ class PrivacyFilter(Struct, frozen=True, eq=False):
             return Blob.of(b'{"$binary":true,"sha256":"%s"}' % digest)
         return self.body(request.body, request.members, binary=bool(request.boundary))
 
-    def reply(self, body: bytes) -> Blob | None:
+    def response(self, body: bytes) -> Blob | None:
         piece = self.body(body)
-        if piece and b'"logprob"' in body and not self.truncated(len(body)) and piece.whole() != body:
-            return self.body(without_scraps(body))
+        if piece and b'"logprob"' in body and not self.truncated(len(body)) and piece.assemble() != body:
+            return self.body(mask_logprobs(body))
         return piece
 
-    def effort(self, body: bytes, members: Members) -> int:
+    def masking_work(self, body: bytes, members: Members) -> int:
         """In bytes to mask. Copying one costs about a fiftieth of that."""
         return len(body) - self._splitter.known_bytes(members) + len(body) // 50
 
@@ -129,7 +129,7 @@ class PrivacyFilter(Struct, frozen=True, eq=False):
         return None
 
     def would_mask(self, json: bytes) -> bool:
-        return self._split(json).whole() != json
+        return self._split(json).assemble() != json
 
     def _split(self, json: bytes) -> Blob:
         return self._splitter.split(_without(self._callers_secrets, json))
@@ -148,21 +148,21 @@ class LivePrivacyFilter:
         self._lasting = tuple(secrets)
         self._fetched: dict[str, tuple[str, ...]] = {}
         self._changing = threading.Lock()
-        self.current = PrivacyFilter.under(settings, self._lasting)
+        self.current = PrivacyFilter.create(settings, self._lasting)
 
-    def follow(self, settings: LoggingSettings) -> None:
+    def apply_settings(self, settings: LoggingSettings) -> None:
         with self._changing:
             if settings != self.current.settings:
                 self._rebuild(settings)
 
-    def hide(self, secrets: Iterable[str | None]) -> None:
+    def add_secrets(self, secrets: Iterable[str | None]) -> None:
         """For good: a key that the config file no longer names still works. The environment holds only so many."""
         with self._changing:
             if added := [secret for secret in dict.fromkeys(secrets) if secret not in self._lasting]:
                 self._lasting += tuple(added)
                 self._rebuild(self.current.settings)
 
-    def hide_fetched(self, provider: str, key: str) -> None:
+    def add_fetched_key(self, provider: str, key: str) -> None:
         """These never stop coming, so only each provider's latest are kept."""
         with self._changing:
             if key not in (earlier := self._fetched.get(provider, ())):
@@ -170,10 +170,10 @@ class LivePrivacyFilter:
                 self._rebuild(self.current.settings)
 
     def _rebuild(self, settings: LoggingSettings) -> None:
-        self.current = PrivacyFilter.under(settings, chain(self._lasting, *self._fetched.values()))
+        self.current = PrivacyFilter.create(settings, chain(self._lasting, *self._fetched.values()))
 
 
-def may_be_real(key: str) -> bool:
+def looks_like_real_key(key: str) -> bool:
     """Not a placeholder such as "anything" or "not-needed", whose masking would change the words of a reply."""
     return len(key) >= MIN_SECRET and (len(key) >= 16 or key.startswith("sk-") or any(map(str.isdigit, key)))
 

@@ -77,7 +77,7 @@ class Bodies(Struct, frozen=True, omit_defaults=True):
     sampled_out: bool = False
 
     @property
-    def pieces(self) -> list[Blob]:
+    def blobs(self) -> list[Blob]:
         return [piece for piece in (self.request, self.response) if piece]
 
 

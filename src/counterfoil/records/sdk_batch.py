@@ -63,12 +63,12 @@ class Submitted(Struct, gc=False):
     occurred_at: Annotated[datetime | None, Meta(description="an ISO time, such as 2026-01-31T09:00:00Z")] = None
 
 
-Sent = dict[str, Any]  # the same fields, as they are stored
+SdkFields = dict[str, Any]  # the same fields, as they are stored
 
 _decode = msgspec.json.Decoder(list[Submitted]).decode
 
 
-def read_batch(body: bytes) -> list[Sent]:
+def read_batch(body: bytes) -> list[SdkFields]:
     try:
         batch = _decode(body.removeprefix("\ufeff".encode()))
         return [_as_stored(place, submitted) for place, submitted in enumerate(batch)]
@@ -80,10 +80,10 @@ def read_batch(body: bytes) -> list[Sent]:
         raise HttpError(422, "invalid_json", "The request body is nested too deeply.") from None
 
 
-def says_the_same(sent: Sent, stored: Sent) -> bool:
+def is_resend(sent: SdkFields, stored: SdkFields) -> bool:
     """Whether it is a resend. The raw tag may have been dropped on the way."""
 
-    def own_metadata(record: Sent) -> Sent:
+    def own_metadata(record: SdkFields) -> SdkFields:
         metadata = record["event_metadata"] or {}
         return {key: metadata[key] for key in metadata.keys() - SERVER_KEYS - {"policy_tag_raw"}}
 
@@ -96,7 +96,7 @@ def unsupported(place: int, key: str, reason: str) -> HttpError:
     return HttpError(422, "invalid_record", message, param=f"[{place}].event_metadata")
 
 
-def _as_stored(place: int, submitted: Submitted) -> Sent:
+def _as_stored(place: int, submitted: Submitted) -> SdkFields:
     if submitted.event_metadata:
         _check_metadata(place, submitted.event_metadata, submitted.policy_tag)
     try:

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
 from counterfoil.config.toml import Switch
-from counterfoil.records.sdk_batch import Sent
+from counterfoil.records.sdk_batch import SdkFields
 
 Decision = Literal["clean", "breach", "blocked", "redacted"]
 
@@ -27,7 +27,7 @@ class Verdict(Struct, frozen=True):
     decision: Decision
     rules: tuple[str, ...] = ()
 
-    def shown(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, Any]:
         return {
             "policy_breach": bool(self.rules),
             "reason": " ".join(_REASONS[name] for name in self.rules or [self.decision]),
@@ -62,7 +62,7 @@ class Policy(Struct, frozen=True):
         fields = {name: value for name, value in asdict(self).items() if name != "sdk_enforcement"}
         return {"schema": _SNAPSHOT_SCHEMA, **fields}
 
-    def verdict_on(self, sent: Sent) -> Verdict:
+    def evaluate(self, sent: SdkFields) -> Verdict:
         """What the SDK stopped or redacted never reached a model or a user, and so is no breach."""
         match sent["event_type"]:
             case "blocked" | "response_blocked":

@@ -16,7 +16,7 @@ from itertools import islice, takewhile, zip_longest
 from typing import Any
 
 from counterfoil.core.errors import ConfigError
-from counterfoil.core.text import canonical, shared_start
+from counterfoil.core.text import canonical, common_prefix_length
 from counterfoil.formats.sidecar import NOT_KEPT
 from counterfoil.records.captured import CapturedCall
 from counterfoil.wire import jsontext
@@ -102,7 +102,7 @@ def first_diff(recorded: JsonObject, asked: JsonObject) -> Iterator[str]:
     )
     before, after = (list(_lines(side, "")) if side is not _ABSENT else [] for side in (old, new))
     same = sum(takewhile(bool, map(str.__eq__, before, after)))
-    offset = shared_start(before[same], after[same]) if same < min(len(before), len(after)) else 0
+    offset = common_prefix_length(before[same], after[same]) if same < min(len(before), len(after)) else 0
     before, after = (
         [_excerpt(line, offset * (place == same)) for place, line in _near(lines, same)] for lines in (before, after)
     )

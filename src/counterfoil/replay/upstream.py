@@ -19,7 +19,7 @@ from counterfoil.gateway.ports import Reservation
 from counterfoil.gateway.visit import RequestInfo
 from counterfoil.pricing.cost import CostBound
 from counterfoil.records.captured import CapturedCall, CapturedRun
-from counterfoil.records.privacy import PrivacyFilter, may_be_real
+from counterfoil.records.privacy import PrivacyFilter, looks_like_real_key
 from counterfoil.records.record import Caller, Record
 from counterfoil.replay.matching import MatchNormalizer, RequestMatcher
 from counterfoil.upstream.base import ProviderRequest, ProviderResponse, Upstream
@@ -136,9 +136,9 @@ class ReplayUpstream:
 
     def _look_up(self, call: Call) -> CapturedCall | None:
         route, request = (call.info.method, call.info.path), call.request
-        privacy = self._privacy.with_secrets(*filter(may_be_real, call.info.credentials()))
+        privacy = self._privacy.with_secrets(*filter(looks_like_real_key, call.info.credentials()))
         piece = request and privacy.request(request)
-        body = piece.whole() if piece else b"null"
+        body = piece.assemble() if piece else b"null"
         if found := self.script.take(route, body):
             found = replace(found, response=cache(found.response))  # a long stream is slow to unfold
         lack = found and lack_in(found)

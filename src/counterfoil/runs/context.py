@@ -12,7 +12,7 @@ from counterfoil.config.runs import JobSettings
 from counterfoil.evidence.checkpoints import CheckpointSigner
 from counterfoil.records.privacy import LivePrivacyFilter
 from counterfoil.runs.harbor.trial import Harbor
-from counterfoil.store.jobs.purge import WORK_FOLDER
+from counterfoil.store.jobs.purge import WORK_DIR
 from counterfoil.store.jobs.rows import Job
 from counterfoil.tracing.spans import TrialTrace
 
@@ -33,7 +33,7 @@ class WorkerContext:
 
     @property
     def folder(self) -> Path:
-        return self.context.data_dir / WORK_FOLDER
+        return self.context.data_dir / WORK_DIR
 
     def storable(self, error: str, *secrets: str | None) -> str:
         """An error may quote an archive's names or an agent's output."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from counterfoil.core.errors import StoreUnavailable
 from counterfoil.store.database import Database
-from counterfoil.store.jobs.rows import JobEvent, news
+from counterfoil.store.jobs.rows import JobEvent, read_new_events
 from counterfoil.wire import jsontext, sse
 
 logger = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ class EventBroadcaster:
     def _news(self, seen: Mapping[str, int]) -> dict[str, list[JobEvent]]:
         try:
             with self._database.read() as connection:
-                return news(connection, seen)
+                return read_new_events(connection, seen)
         except StoreUnavailable as error:
             logger.debug("%s. Watchers wait.", error)
             return {}

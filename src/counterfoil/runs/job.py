@@ -16,7 +16,7 @@ from counterfoil.runs.publishing import ArtifactPublisher
 from counterfoil.runs.spec import JobSpec
 from counterfoil.runs.trials import Trials
 from counterfoil.store.jobs.purge import JobPurger
-from counterfoil.store.jobs.rows import Status, events_of
+from counterfoil.store.jobs.rows import Status, read_events
 
 MAX_LOST_WORKERS = 3
 
@@ -31,7 +31,7 @@ class JobRun:
         self._publishing = ArtifactPublisher(worker, claim, self._folder / "job")
         self._trials = Trials(worker, claim, self._publishing)
         self._log = job_logger(claim.job)
-        events = claim.write(lambda connection: events_of(connection, claim.job.id))
+        events = claim.write(lambda connection: read_events(connection, claim.job.id))
         self._states = {event.data["phase"]: event.data["state"] for event in events}
 
     def run(self) -> None:
@@ -49,7 +49,7 @@ class JobRun:
         job = self._claim.write(lambda connection: history.finish(connection, self._claim.job.id, status, error))
         self._log.info("The job has ended: %s.", job.status)
         if job.absence:
-            JobPurger(self._worker.context.database, self._worker.context.data_dir).carry_out()
+            JobPurger(self._worker.context.database, self._worker.context.data_dir).purge_marked()
 
     def _failure_of_work(self) -> RunError | None:
         try:

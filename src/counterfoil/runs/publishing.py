@@ -14,7 +14,7 @@ from counterfoil.core import money
 from counterfoil.core.errors import ConfigError
 from counterfoil.core.usage import Usage
 from counterfoil.evidence.proofs import ProofService
-from counterfoil.formats.job_folder import MANIFEST, RECEIPT, STATUS, manifest_of
+from counterfoil.formats.job_artifacts import MANIFEST, RECEIPT, STATUS, build_manifest
 from counterfoil.formats.sidecar import PAYLOADS, STATS, SidecarFiles
 from counterfoil.records.captured import CapturedCall
 from counterfoil.records.record import Record
@@ -31,7 +31,7 @@ from counterfoil.store.content.blobs import Content, read_content
 from counterfoil.store.database import Database
 from counterfoil.store.jobs.artifacts import ArtifactStore, ArtifactStoreUnavailable
 from counterfoil.store.jobs.rows import Job, TrialRow
-from counterfoil.store.jobs.trial_keys import calls_of
+from counterfoil.store.jobs.trial_keys import read_job_calls
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import JsonObject, as_object
 
@@ -41,12 +41,12 @@ def write_proxy_files(database: Database, job: Job, folder: Path) -> None:
         (folder / name).unlink(missing_ok=True)
     files = SidecarFiles(folder, DEFAULT_PAYLOAD_BYTES)
     tally = SpendTracker(job.id, DEFAULT_CAP_USD * money.PICO_PER_USD if job.budget is None else job.budget, None)
-    for number, (call_id, record) in enumerate(calls_of(database, job), 1):
+    for number, (call_id, record) in enumerate(read_job_calls(database, job), 1):
         inference = _inference(f"{job.id[-8:]}-{number}", record)
         with database.read() as connection:
             content = read_content(connection, call_id)
         if isinstance(content, Content):
-            reply = CapturedCall(record, content.request.__bytes__, content.response.__bytes__).reply()
+            reply = CapturedCall(record, content.request.__bytes__, content.response.__bytes__).unstreamed_response()
             inference.received = jsontext.loads(content.request)
             inference.response = as_object(jsontext.loads(reply)) or None
         is_answered = record.outcome == "success"
@@ -129,7 +129,7 @@ class ArtifactPublisher:
         claim.with_retry(lambda: write_proxy_files(worker.context.database, ended, self._folder))
         status = claim.write(lambda connection: build_status(connection, ended))
         self._publish(STATUS, jsontext.dumps(status))
-        manifest = manifest_of(ended.id, self._digests())
+        manifest = build_manifest(ended.id, self._digests())
         vouched = {"status": ended.status, "usage": status["usage"], "manifest": hashlib.sha256(manifest).hexdigest()}
         row_id = claim.write(lambda connection: history.audit(worker.context, connection, ended, "publish", **vouched))
         receipt = claim.with_retry(lambda: ProofService(worker.context, worker.checkpoints).receipt(row_id))

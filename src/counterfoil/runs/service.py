@@ -52,7 +52,7 @@ class JobService:
             if job.cancelled_us is None:
                 self._cancel(connection, job)
         self._context.on_change()
-        JobPurger(self._context.database, self._context.data_dir).carry_out()
+        JobPurger(self._context.database, self._context.data_dir).purge_marked()
         return self.status(job_id)
 
     def _cancel(self, connection: Connection, job: Job) -> None:

@@ -17,7 +17,7 @@ from counterfoil.core.clock import iso, now_us
 from counterfoil.core.ids import trace_id_for
 from counterfoil.records.record import Labels
 from counterfoil.store.database import Connection
-from counterfoil.store.jobs.rows import Job, JobEvent, Status, TrialRow, add_event, change_job, trials_of
+from counterfoil.store.jobs.rows import Job, JobEvent, Status, TrialRow, add_event, change_job, read_trials
 from counterfoil.store.jobs.trial_keys import TOKENS, usage_by_trial
 from counterfoil.store.logs.append import append
 from counterfoil.wire.jsontext import JsonObject
@@ -31,7 +31,7 @@ def ticket(job: Job) -> JsonObject:
 
 
 def build_status(connection: Connection, job: Job, *, with_trials: bool = True) -> JsonObject:
-    trials, usages = trials_of(connection, job.id), usage_by_trial(connection, job)
+    trials, usages = read_trials(connection, job.id), usage_by_trial(connection, job)
     result: JsonObject = {"agents": [_agent(its, usages) for its in _by_agent(trials)]}
     if with_trials:
         result["trials"] = [_trial(trial, usages[trial.id]) for trial in trials]
@@ -105,7 +105,7 @@ def tell(connection: Connection, job_id: str, phase: str, state: str, /, **detai
 
 def finish(connection: Connection, job_id: str, status: Status, error: str | None) -> Job:
     job = change_job(connection, job_id, status=status, error=error, finished_us=now_us())
-    ending = {"job_id": job_id, "status": status, "timings": timings(job, trials_of(connection, job_id))}
+    ending = {"job_id": job_id, "status": status, "timings": timings(job, read_trials(connection, job_id))}
     add_event(connection, job_id, "done", ending)
     return job
 

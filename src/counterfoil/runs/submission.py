@@ -41,10 +41,10 @@ from counterfoil.store.jobs.artifacts import (
     ArtifactStoreUnavailable,
     bytes_uploaded,
     find_archive,
-    note_use,
     save_archive,
+    touch_archive,
 )
-from counterfoil.store.jobs.rows import Job, Kind, TrialRow, add_job, find_job, lock_jobs, newest_jobs, trials_of
+from counterfoil.store.jobs.rows import Job, Kind, TrialRow, add_job, find_job, lock_jobs, newest_jobs, read_trials
 from counterfoil.wire.jsontext import JsonObject
 from counterfoil.wire.translate import carrier_for
 
@@ -124,7 +124,7 @@ class Submission:
         job = JobService(self._context).find(job_id)
         order = self._order_of(job)
         with self._context.database.read() as connection:
-            trials = trials_of(connection, job.id)
+            trials = read_trials(connection, job.id)
         if trials:
             failures = tuple((each.task, each.name, each.attempt) for each in trials if _has_failed(each, rerun))
             if not failures:
@@ -215,7 +215,7 @@ class Submission:
         if archive is None or not scope.own(self._context.caller).items() <= vars(archive).items():
             message = "No archive of yours has that URL. It may have expired: upload it again."
             raise HttpError(422, "archive_not_found", message, param="metadata")
-        note_use(connection, archive.id)
+        touch_archive(connection, archive.id)
         return archive.id
 
 

@@ -21,8 +21,8 @@ from counterfoil.runs.publishing import ArtifactPublisher
 from counterfoil.runs.schemas import MAX_TRIALS
 from counterfoil.runs.spec import JobSpec
 from counterfoil.store.database import Connection
-from counterfoil.store.jobs.rows import TrialRow, add_trials, save_trial, trials_of
-from counterfoil.store.jobs.trial_keys import Lease, add_lease, calls_of, end_leases
+from counterfoil.store.jobs.rows import TrialRow, add_trials, read_trials, save_trial
+from counterfoil.store.jobs.trial_keys import Lease, add_lease, end_leases, read_job_calls
 from counterfoil.tracing.spans import TrialTrace
 
 _INTERRUPTED = "Its worker stopped after it had called a model, so it was not run again. A rerun of the job does that."
@@ -77,7 +77,7 @@ class Trials:
 
     def call_off_the_rest(self) -> None:
         def cancel(connection: Connection) -> None:
-            for row in trials_of(connection, self._claim.job.id):
+            for row in read_trials(connection, self._claim.job.id):
                 if row.finished_us is None:
                     save_trial(connection, replace(row, status="cancelled"))
 
@@ -183,7 +183,7 @@ class Trials:
         self._worker.trace(trace)
 
     def _rows(self, status: str | None = None) -> list[TrialRow]:
-        rows = self._claim.write(lambda connection: trials_of(connection, self._claim.job.id))
+        rows = self._claim.write(lambda connection: read_trials(connection, self._claim.job.id))
         return [row for row in rows if status in (None, row.status)]
 
 
@@ -229,7 +229,7 @@ def spending_of(worker: WorkerContext, claim: JobLease, trial_id: str) -> TrialS
     def read() -> TrialSpend:
         worker.context.await_records()
         spending = TrialSpend()
-        for _, call in calls_of(worker.context.database, claim.job, trial_id):
+        for _, call in read_job_calls(worker.context.database, claim.job, trial_id):
             if call.attempts:
                 spending.has_called, spending.refusal = True, None
                 spending.was_clamped |= "clamped_max_tokens" in call.metadata.get("budget", ())

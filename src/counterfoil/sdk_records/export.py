@@ -16,9 +16,9 @@ from counterfoil.ledger.merkle import cover
 from counterfoil.ledger.sdk_chain import Link
 from counterfoil.logs.query import Text, parse_period
 from counterfoil.sdk_records.service import InWorkspace, org_id_of, shown
-from counterfoil.store.ledger.tree import hashes_of
-from counterfoil.store.rows import in_lots
-from counterfoil.store.sdk_records import AT_ONCE, Chain, ChainFilter
+from counterfoil.store.ledger.tree import subtree_hashes
+from counterfoil.store.rows import in_batches
+from counterfoil.store.sdk_records import BATCH_SIZE, Chain, ChainFilter
 
 
 class ChainExportQuery(InWorkspace):
@@ -60,7 +60,7 @@ class ChainExport:
 
     def _lots(self) -> Iterator[list[Link]]:
         """Each is a read of its own, so a slow download holds nothing up."""
-        for seqs in in_lots(self._seqs, AT_ONCE):
+        for seqs in in_batches(self._seqs, BATCH_SIZE):
             with self._database.read() as connection:
                 lot = Chain(connection, self._workspace.id).between(seqs[0], seqs[-1])
             if lot:
@@ -70,11 +70,11 @@ class ChainExport:
 def _seal(checkpoints: CheckpointSigner, position: int, kept_size: int | None) -> LedgerProof:
     with checkpoints.signed() as (connection, signed):
         entry, proof = proven_entry(connection, position, signed)
-        seal = LedgerProof(str(checkpoints.key), signed.note, position, entry.leaf, entry.text_of("row") or "", proof)
+        seal = LedgerProof(str(checkpoints.key), signed.note, position, entry.leaf, entry.part_text("row") or "", proof)
         if kept_size:
             if kept_size > signed.size:
                 message = f"`kept_size` is over {signed.size}, the size of the ledger."
                 raise HttpError(422, "invalid_request", message, param="kept_size")
             seal.kept_size = kept_size
-            seal.kept_proof = hashes_of(connection, [*cover(0, kept_size), *cover(kept_size, signed.size)])
+            seal.kept_proof = subtree_hashes(connection, [*cover(0, kept_size), *cover(kept_size, signed.size)])
     return seal

@@ -21,13 +21,13 @@ from counterfoil.gateway.visit import RequestInfo
 from counterfoil.ledger.sdk_chain import ChainHead, Link, digest
 from counterfoil.records.privacy import LivePrivacyFilter, PrivacyFilter
 from counterfoil.records.record import Caller, Labels, Record
-from counterfoil.records.sdk_batch import Sent, read_batch, says_the_same, unsupported
+from counterfoil.records.sdk_batch import SdkFields, is_resend, read_batch, unsupported
 from counterfoil.records.sdk_policy import Verdict
 from counterfoil.sdk_records.service import org_id_of, request_id_of
-from counterfoil.store.access.directory import read_directory
+from counterfoil.store.access.directory import read_access_snapshot
 from counterfoil.store.access.settings import read_policy
 from counterfoil.store.database import Connection, Database, DataError, lock_records
-from counterfoil.store.sdk_records import LINK, Chain, systems_of
+from counterfoil.store.sdk_records import LINK, Chain, list_systems
 from counterfoil.wire.jsontext import JsonObject
 
 
@@ -36,7 +36,7 @@ class Batch:
     info: RequestInfo
     caller: Caller
     privacy: PrivacyFilter
-    records: list[Sent]
+    records: list[SdkFields]
 
     @cached_property
     def labels(self) -> Labels:
@@ -52,7 +52,7 @@ class ChainAppender:
         self._chain = chain = Chain(connection, workspace_id)
         everything = [sent for batch in batches for sent in batch.records]
         names = {request_id_of(workspace_id, sent["event_id"]) for sent in everything if sent["event_id"]}
-        self._by_event_id = {link["event_id"]: link for link in chain.named(names)}
+        self._by_event_id = {link["event_id"]: link for link in chain.by_request_ids(names)}
         self._highest = chain.highest_seqs({sent["client_id"] for sent in everything if sent["client_id"]})
         self._policy = read_policy(connection, workspace_id)
         snapshot = self._policy.snapshot()
@@ -61,7 +61,7 @@ class ChainAppender:
         if last := chain.last():
             self._end, self._org_id = ChainHead(last.link["seq"], last.link["chain_hash"]), last.link["org_id"]
         else:
-            self._end, self._org_id = ChainHead(), org_id_of(read_directory(connection).workspaces[workspace_id])
+            self._end, self._org_id = ChainHead(), org_id_of(read_access_snapshot(connection).workspaces[workspace_id])
         # Times never go back, so any range of dates is one stretch of the chain.
         self._timestamp_us = max(now_us(), last.timestamp_us if last else 0)
 
@@ -81,13 +81,13 @@ class ChainAppender:
         if self._new:
             self._chain.add(self._new, self._highest)
 
-    def _sorted_out(self, records: list[Sent]) -> tuple[list[Sent], list[Sent]]:
+    def _sorted_out(self, records: list[SdkFields]) -> tuple[list[SdkFields], list[SdkFields]]:
         """The new and the resent. Every refusal comes from here, before anything has changed."""
-        new, resent, in_batch = [], [], dict[str, Sent]()
+        new, resent, in_batch = [], [], dict[str, SdkFields]()
         for place, sent in enumerate(records):
             event_id = sent["event_id"]
             if earlier := self._by_event_id.get(event_id) or in_batch.get(event_id):
-                if not says_the_same(sent, earlier):
+                if not is_resend(sent, earlier):
                     message = f"`[{place}].event_id`: {event_id} already names a record with other content."
                     raise HttpError(409, "event_id_taken", message, param=f"[{place}].event_id")
                 resent.append(sent)
@@ -102,9 +102,9 @@ class ChainAppender:
 
     @cached_property
     def _live_systems(self) -> set[str]:
-        return {each.id for each in systems_of(self._connection, self._workspace_id) if each.retired_us is None}
+        return {each.id for each in list_systems(self._connection, self._workspace_id) if each.retired_us is None}
 
-    def _link(self, batch: Batch, sent: Sent, warnings: list[JsonObject]) -> Link:
+    def _link(self, batch: Batch, sent: SdkFields, warnings: list[JsonObject]) -> Link:
         metadata = (sent["event_metadata"] or {}) | self._snapshot
         if (client_id := sent["client_id"]) and (received := sent["client_seq"]):
             highest = self._highest.get(client_id, 0)
@@ -112,7 +112,7 @@ class ChainAppender:
                 metadata["client_seq_gap"] = gap = {"expected": highest + 1, "received": received}
                 warnings.append({"client_id": client_id, **gap})
             self._highest[client_id] = max(highest, received)
-        judged = _with_hash(self._policy.verdict_on(sent))
+        judged = _with_hash(self._policy.evaluate(sent))
         link = self._end.extend({**sent, "event_metadata": metadata, "org_id": self._org_id, **judged})
         if sent["event_id"]:
             self._by_event_id[sent["event_id"]] = link
@@ -140,7 +140,7 @@ class ChainAppender:
 
 @cache
 def _with_hash(verdict: Verdict) -> JsonObject:
-    return {"local_verdict": verdict.shown(), "verdict_hash": digest(verdict.shown())}
+    return {"local_verdict": verdict.as_json(), "verdict_hash": digest(verdict.as_json())}
 
 
 def _receipt(link: Link, status: str, *more: str) -> JsonObject:

@@ -31,7 +31,7 @@ from counterfoil.records.sdk_policy import Decision, Policy
 from counterfoil.store.access.directory import Workspace
 from counterfoil.store.access.settings import read_policy, write_policy
 from counterfoil.store.database import Connection
-from counterfoil.store.sdk_records import Chain, ChainFilter, StoredLink, System, keep_system, systems_of
+from counterfoil.store.sdk_records import Chain, ChainFilter, StoredLink, System, list_systems, save_system
 from counterfoil.wire.jsontext import JsonObject
 
 
@@ -85,7 +85,7 @@ class SdkRecordService:
         with self._database.snapshot() as connection:
             chain = Chain(connection, self._workspace.id)
             found = chain.newest(wanted, query.limit, (query.page - 1) * query.limit)
-            total = sum(records for _, _, records, _ in chain.tally(wanted))
+            total = sum(records for _, _, records, _ in chain.counts(wanted))
         return {"items": list(map(shown, found)), "total": total, "page": query.page, "limit": query.limit}
 
     def one(self, seq: str) -> JsonObject:
@@ -98,7 +98,7 @@ class SdkRecordService:
     def stats(self) -> JsonObject:
         by_tag, by_verdict, all_tokens = Counter[str](), Counter[str](), 0
         with self._database.read() as connection:
-            for policy_tag, verdict, records, tokens in Chain(connection, self._workspace.id).tally(ChainFilter()):
+            for policy_tag, verdict, records, tokens in Chain(connection, self._workspace.id).counts(ChainFilter()):
                 by_tag[policy_tag] += records
                 by_verdict[verdict] += records
                 all_tokens += tokens
@@ -174,7 +174,7 @@ class SystemService:
 
     def listing(self) -> list[JsonObject]:
         with self._context.database.read() as connection:
-            return list(map(_view, systems_of(connection, self._workspace_id)))
+            return list(map(_view, list_systems(connection, self._workspace_id)))
 
     def one(self, system_id: str) -> JsonObject:
         with self._context.database.read() as connection:
@@ -198,17 +198,17 @@ class SystemService:
             return self._keep(connection, "retire", _view(before), after)
 
     def _keep(self, connection: Connection, verb: Verb, before: JsonObject, system: System) -> JsonObject:
-        others = (each for each in systems_of(connection, self._workspace_id) if each.id != system.id)
+        others = (each for each in list_systems(connection, self._workspace_id) if each.id != system.id)
         if system.retired_us is None and any(each.name == system.name and not each.retired_us for each in others):
             raise HttpError(409, "name_taken", "A live system has that name already.", param="name")
-        keep_system(connection, system)
+        save_system(connection, system)
         self._context.audit(
             connection, "system", verb, system.name, changes=differences(before, _view(system), "system.")
         )
         return _view(system)
 
     def _find(self, connection: Connection, system_id: str) -> System:
-        for system in systems_of(connection, self._workspace_id):
+        for system in list_systems(connection, self._workspace_id):
             if system.id == system_id:
                 return system
         raise HttpError(404, "system_not_found", "This workspace has no system with that id.")

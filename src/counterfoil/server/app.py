@@ -29,7 +29,7 @@ from counterfoil.server.options import Options, Ports, check_config
 from counterfoil.server.resources import Resources
 from counterfoil.smart_routing.history import past_routing
 from counterfoil.store.journal.files import Journal, bytes_waiting
-from counterfoil.store.journal.writer import Writer
+from counterfoil.store.journal.writer import JournalWriter
 from counterfoil.store.logs.stored_objects import find_owners
 from counterfoil.store.usage.totals import find_spend
 from counterfoil.tracing.metrics import Metrics
@@ -44,7 +44,9 @@ _RECORD_LAG_SECONDS = 2  # within which another node has written a call that end
 class Application:
     """Make it on the event loop."""
 
-    def __init__(self, options: Options, ports: Ports, install: Resources, journal: Journal, writer: Writer) -> None:
+    def __init__(
+        self, options: Options, ports: Ports, install: Resources, journal: Journal, writer: JournalWriter
+    ) -> None:
         config, env, access_cache, privacy = options.config, options.env, install.access_cache, install.privacy
         self._options, self._install, self._journal, self._writer = options, install, journal, writer
         self._database = install.context.database
@@ -67,7 +69,7 @@ class Application:
         )
 
         sink = TracingSink(options.demo.sink(journal) if options.demo else journal, install.tracing, self._metrics)
-        self._rejections, self._upstream = RejectionAggregator(sink), HttpUpstream(config, env, privacy.hide_fetched)
+        self._rejections, self._upstream = RejectionAggregator(sink), HttpUpstream(config, env, privacy.add_fetched_key)
         self._pipeline = Pipeline(self._router, privacy, admission, self._upstream, sink, self._new_extras(sink))
         self._mcp = McpProxy(config, env, privacy, admission, journal, install.secret.fingerprint)
         self._runs = Runs(install.worker_context(config, env, lambda: ports.local_url), self._router)
@@ -121,7 +123,7 @@ class Application:
             self._chores.append(webhook.post_forever)
         if database.is_shared:
             shares = Allocator(
-                database, self._journal.folder.name, alerts, lambda: writer.written_until, accounts.today
+                database, self._journal.directory.name, alerts, lambda: writer.written_until, accounts.today
             )
             self._chores.append(shares.keep_in_step)
         return Budgets(accounts, alerts, config.timeouts.budget_wait_seconds, shares)

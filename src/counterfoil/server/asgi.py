@@ -23,7 +23,7 @@ from counterfoil.gateway.endpoints import route_of
 from counterfoil.gateway.pipeline import Pipeline
 from counterfoil.gateway.visit import TRACE_HEADERS, RawHeaders, RequestInfo, Scope, read_request_info
 from counterfoil.mcp.proxy import McpProxy
-from counterfoil.records.privacy import LivePrivacyFilter, may_be_real
+from counterfoil.records.privacy import LivePrivacyFilter, looks_like_real_key
 from counterfoil.server.logs import serving
 from counterfoil.tracing.spans import Parent, RequestSummary, parse_traceparent
 from counterfoil.tracing.tracer import Tracing
@@ -102,7 +102,7 @@ class RequestObserver:
         given = info.labels.correlation_id
         if given == info.request_id:
             return given
-        return self._privacy.current.with_secrets(*filter(may_be_real, info.credentials())).text(given)
+        return self._privacy.current.with_secrets(*filter(looks_like_real_key, info.credentials())).text(given)
 
 
 class AsgiRouter:

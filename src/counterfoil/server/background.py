@@ -28,13 +28,13 @@ from counterfoil.config import LoggingSettings
 from counterfoil.config.types import LedgerSettings
 from counterfoil.core.clock import now_us
 from counterfoil.core.errors import ConfigError, CounterfoilError, HttpError, StoreUnavailable, stack_trace
-from counterfoil.core.files import written_whole
+from counterfoil.core.files import atomic_write
 from counterfoil.evidence.checkpoints import CheckpointSigner, SignedCheckpoint
 from counterfoil.logs.retention import RetentionService
-from counterfoil.store.access.nodes import Node, await_nodes, state_node
+from counterfoil.store.access.nodes import Node, await_nodes, save_node
 from counterfoil.store.database import Database
 from counterfoil.store.jobs.artifacts import ArtifactStoreUnavailable
-from counterfoil.store.journal.writer import Writer
+from counterfoil.store.journal.writer import JournalWriter
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ _LAST_BEAT_SECONDS = 2
 class Heartbeat:
     """On SQLite there is nobody to tell."""
 
-    def __init__(self, database: Database, writer: Writer, node_id: str, url: str, local_url: str) -> None:
+    def __init__(self, database: Database, writer: JournalWriter, node_id: str, url: str, local_url: str) -> None:
         self._database = database
         self._writer = writer
         self._node = Node(node_id, socket.gethostname(), os.getpid(), url, local_url, seen_us=0, catch_ups=0)
@@ -68,7 +68,7 @@ class Heartbeat:
         """Returns once every call that has ended, on any living node, is in the database."""
         if self._database.is_shared:
             await_nodes(self._database, but=self._node.id)
-        self._writer.catch_up()
+        self._writer.flush()
 
     def _keep_beating(self) -> None:
         while not self._stopping.wait(_BEAT_SECONDS):
@@ -81,7 +81,7 @@ class Heartbeat:
         has_caught_up = self._writer.written_until > self._told_at
         node = self._node._replace(seen_us=now_us(), catch_ups=self._node.catch_ups + has_caught_up)
         with self._database.write() as connection:
-            state_node(connection, node)
+            save_node(connection, node)
         self._node = node
         if has_caught_up:
             self._told_at = time.monotonic()
@@ -142,7 +142,7 @@ def _save(folder: Path, signed: SignedCheckpoint) -> None:
     """A file that is there already may be the proof of a rollback, and is never replaced."""
     path, note = folder / f"checkpoint-{signed.size:012}.txt", signed.note.encode()
     if not path.exists():
-        with written_whole(path, mode=0o644) as file:
+        with atomic_write(path, mode=0o644) as file:
             file.write(note)
     elif path.read_bytes() != note:
         raise CounterfoilError(f"{path} holds another one of the same size.")

@@ -29,7 +29,7 @@ from counterfoil.gateway.pipeline import Pipeline, PipelineOptions
 from counterfoil.gateway.ports import Sink
 from counterfoil.gateway.visit import Scope, read_request_info
 from counterfoil.records.captured import CapturedRun
-from counterfoil.records.privacy import EXACT, LivePrivacyFilter, may_be_real
+from counterfoil.records.privacy import EXACT, LivePrivacyFilter, looks_like_real_key
 from counterfoil.records.record import Record
 from counterfoil.replay.matching import MatchNormalizer
 from counterfoil.replay.sinks import RecordingSink, ReplaySink
@@ -60,7 +60,7 @@ def real_keys(env: Mapping[str, str], config: Config) -> list[str]:
     found = [*(env.get(name, "").strip() for name in _OURS_ALONE), *_secrets_of(config, env)]
     with suppress(ConfigError):  # a replay needs no config, and so must not fail for one
         found += _secrets_of(load_config(None, None, env), env)
-    return list(filter(may_be_real, found))
+    return list(filter(looks_like_real_key, found))
 
 
 def environment(env: Mapping[str, str], config: Config, keys: Sequence[str], url: str, key: str) -> dict[str, str]:
@@ -188,7 +188,7 @@ async def _run(plan: CommandSpec, listener: socket.socket, tape: RecordingSink) 
     privacy = LivePrivacyFilter(
         replace(EXACT, mask_sensitive_data=bool(replay and replay.run.is_masked)), [one_run.key, *keys]
     )
-    upstream = HttpUpstream(config, plan.env, privacy.hide_fetched)
+    upstream = HttpUpstream(config, plan.env, privacy.add_fetched_key)
     admission: Admission = one_run
     sink: Sink = tape
     if replay:

@@ -24,7 +24,7 @@ from counterfoil.server.resources import Resources, lock_data_dir
 from counterfoil.store.access.settings import write_gateway_url
 from counterfoil.store.database import open_database, sqlite_file
 from counterfoil.store.journal.files import JOURNAL, Journal
-from counterfoil.store.journal.writer import Writer
+from counterfoil.store.journal.writer import JournalWriter
 
 _YOUNG_OBJECTS = 20_000  # More than the open calls usually hold, so that a call ends before it is ever scanned.
 
@@ -45,8 +45,8 @@ def run_node(options: Options, ports: Ports, role: NodeOptions) -> None:
         except OSError as error:
             raise ConfigError(f"{data_dir}: cannot be the data folder: {error.strerror}") from None
         stack.callback(database.close)
-        writer = Writer(journal, database)
-        presence = Heartbeat(database, writer, journal.folder.name, options.public_url or ports.url, ports.local_url)
+        writer = JournalWriter(journal, database)
+        presence = Heartbeat(database, writer, journal.directory.name, options.public_url or ports.url, ports.local_url)
         install = Resources.open(database, data_dir, options.config, options.env, presence.await_records)
         stack.callback(install.tracing.close)
         apply_config(install.context, options.config, install.secret)

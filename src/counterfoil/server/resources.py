@@ -102,7 +102,7 @@ class Resources:
             )
         access_cache = AccessCache(database)
         privacy = LivePrivacyFilter(access_cache.logging, server_secrets(secret, config, env))
-        access_cache.watch(lambda: privacy.follow(access_cache.logging))
+        access_cache.watch(lambda: privacy.apply_settings(access_cache.logging))
         context = ServiceContext(
             database, OPERATOR, AuditRecordFactory(privacy.current), access_cache.refresh, await_records, data_dir
         )

@@ -95,7 +95,7 @@ async def _run(
         f"Counterfoil {__version__} sidecar is listening on {listener_url(listener)}\n"
         f"  Base URL   {listener_url(listener)}/api/v1\n"
         f"  Provider   {settings.provider.base_url}\n"
-        f"  Spent      ${money.digits(tally.spent)} of ${money.digits(tally.cap)}\n"
+        f"  Spent      ${money.format_usd(tally.spent)} of ${money.format_usd(tally.cap)}\n"
         f"  Files      {settings.folder or 'none'}"
     )
     stopping = Shutdown()

@@ -86,8 +86,8 @@ class SpendTracker:
     def _merge(self, files: SidecarFiles, stored: bytes | None) -> None:
         snapshot = _read(stored, files)
         if stored and snapshot and snapshot.evaluation_run_id != self._run_id:
-            files.upload_usage(snapshot.evaluation_run_id, stored)
-            snapshot = _read(files.shelved_usage(self._run_id), files)
+            files.archive_usage(snapshot.evaluation_run_id, stored)
+            snapshot = _read(files.archived_usage(self._run_id), files)
         if snapshot:
             if snapshot.total_cost_usd > _usd(self.spent):
                 self.spent = money.from_usd(Decimal(repr(snapshot.total_cost_usd)))
@@ -99,7 +99,9 @@ def _read(stored: bytes | None, files: SidecarFiles) -> _Snapshot | None:
     try:
         return None if stored is None else msgspec.json.decode(stored.decode("utf-8-sig"), type=_Snapshot)
     except (msgspec.DecodeError, UnicodeDecodeError):
-        raise OSError(errno.EILSEQ, "it is damaged, so the run's spend is unknown", str(files.folder / USAGE)) from None
+        raise OSError(
+            errno.EILSEQ, "it is damaged, so the run's spend is unknown", str(files.directory / USAGE)
+        ) from None
 
 
 def _usd(amount: int) -> float:
@@ -136,9 +138,8 @@ class SidecarAdmission(AllowAll):
     def check_budget(self) -> None:
         tally = self._tally
         if tally.spent > tally.cap:
-            message = (
-                f"The run is over its budget: ${money.digits(tally.spent)} of ${money.digits(tally.cap)} is spent."
-            )
+            spent, cap = money.format_usd(tally.spent), money.format_usd(tally.cap)
+            message = f"The run is over its budget: ${spent} of ${cap} is spent."
             raise HttpError(429, "budget_exceeded", message, headers={"x-should-retry": "false"})
 
     async def hold(self, call: Call, quote: Callable[[int], CostBound | None]) -> _Slot:

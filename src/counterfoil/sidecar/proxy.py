@@ -15,7 +15,7 @@ from counterfoil.gateway.client import ClientConnection, Message
 from counterfoil.gateway.endpoints import find_endpoint
 from counterfoil.gateway.intake import read_body
 from counterfoil.gateway.pipeline import Pipeline
-from counterfoil.records.privacy import PrivacyFilter, may_be_real
+from counterfoil.records.privacy import PrivacyFilter, looks_like_real_key
 from counterfoil.records.record import Caller
 from counterfoil.sidecar.admission import SidecarAdmission, SpendTracker
 from counterfoil.sidecar.inference import Inference
@@ -50,7 +50,7 @@ class Proxy:
     async def infer(self, client: ClientConnection) -> Answer:
         info = client.info
         inference = Inference(next(self._seqs), is_chat=info.path.endswith("/completions"))
-        privacy = self._privacy.with_secrets(*filter(may_be_real, info.credentials()))
+        privacy = self._privacy.with_secrets(*filter(looks_like_real_key, info.credentials()))
         try:
             request = await self._admitted(client, inference, privacy)
             call = await self._carried(client, request, inference, privacy)

@@ -60,7 +60,7 @@ def read_settings(environment: Mapping[str, str]) -> Settings:
         provider,
         Policy(restricted, _preferences(env, provider), seed),
         env.get("EVALUATION_RUN_ID", "unknown-eval-run").encode(errors="replace").decode(),
-        money.parsed(env.get("MAX_COST_USD", str(DEFAULT_CAP_USD)), "MAX_COST_USD"),
+        money.parse_usd(env.get("MAX_COST_USD", str(DEFAULT_CAP_USD)), "MAX_COST_USD"),
         "MAX_COST_USD" in env,
         Path(folder) if folder else None,
         max_payload_bytes,

@@ -19,14 +19,14 @@ __all__ = [
     "Database",
     "advance",
     "counter_value",
-    "explained",
     "is_shared",
     "is_sqlite",
-    "located",
     "lock_records",
     "open_database",
-    "open_untouched",
+    "open_read_only",
+    "resolve_url",
     "sqlite_file",
+    "translate_errors",
 ]
 
 SQLITE_FILE = "counterfoil.db"
@@ -70,7 +70,7 @@ class Database:
 
     @contextmanager
     def read(self) -> Iterator[Connection]:
-        with explained(), self._engine.connect() as connection:
+        with translate_errors(), self._engine.connect() as connection:
             yield connection
 
     @contextmanager
@@ -85,7 +85,7 @@ class Database:
 
     @contextmanager
     def write(self) -> Iterator[Connection]:
-        with self._in_turn(), explained(), self._engine.begin() as connection:
+        with self._in_turn(), translate_errors(), self._engine.begin() as connection:
             if is_sqlite(connection):
                 # A transaction that starts as a reader fails, without waiting, if another has written since.
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
@@ -165,18 +165,18 @@ def is_shared(url: str | None) -> bool:
 
 
 def sqlite_file(data_dir: Path, url: str | None) -> Path | None:
-    return None if is_shared(url) else Path(located(data_dir, url, must_exist=False).database or "")
+    return None if is_shared(url) else Path(resolve_url(data_dir, url, must_exist=False).database or "")
 
 
-def open_untouched(data_dir: Path, url: str | None) -> Database:
+def open_read_only(data_dir: Path, url: str | None) -> Database:
     """For checking: nothing is written or migrated."""
-    database = Database(located(data_dir, url, must_exist=True), read_only=True)
+    database = Database(resolve_url(data_dir, url, must_exist=True), read_only=True)
     with database.read() as connection:
         migrations.check_readable(connection)
     return database
 
 
-def located(data_dir: Path, url: str | None, *, must_exist: bool) -> URL:
+def resolve_url(data_dir: Path, url: str | None, *, must_exist: bool) -> URL:
     parsed = _checked_url(url) if url else URL.create("sqlite", database=str(data_dir / SQLITE_FILE))
     if must_exist and parsed.drivername == "sqlite" and not Path(parsed.database or "").exists():
         raise ConfigError(
@@ -186,7 +186,7 @@ def located(data_dir: Path, url: str | None, *, must_exist: bool) -> URL:
 
 
 def open_database(data_dir: Path, url: str | None, *, create: bool) -> Database:
-    parsed = located(data_dir, url, must_exist=not create)
+    parsed = resolve_url(data_dir, url, must_exist=not create)
     if parsed.drivername == "sqlite":
         path = Path(parsed.database or "")
         try:
@@ -257,7 +257,7 @@ def _postgres_engine(url: URL) -> Engine:
 
 
 @contextmanager
-def explained() -> Iterator[None]:
+def translate_errors() -> Iterator[None]:
     try:
         yield
     except exc.DBAPIError as error:

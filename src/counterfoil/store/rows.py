@@ -16,7 +16,7 @@ _MAX_SQLITE_VALUES = 30_000
 _SPLIT = 10**9
 
 
-def in_lots(items: Iterable[Item], size: int = 2000) -> Iterator[list[Item]]:
+def in_batches(items: Iterable[Item], size: int = 2000) -> Iterator[list[Item]]:
     """Few enough at a time for one statement."""
     remaining = iter(items)
     while lot := list(islice(remaining, size)):
@@ -32,7 +32,7 @@ def fetch(connection: Connection, query: str, *values: object) -> Sequence[Any]:
 
 def fetch_among(connection: Connection, query: str, values: Iterable[object], *first: object) -> Iterator[Any]:
     """The query ends in `IN`."""
-    for lot in in_lots(values):
+    for lot in in_batches(values):
         yield from fetch(connection, f"{query} ({','.join('?' * len(lot))})", *first, *lot)
 
 
@@ -50,7 +50,7 @@ def insert_rows(connection: Connection, table: TableClause, rows: Sequence[Row],
         return
     # sqlite3's executemany gives up the GIL for every row, and then waits for the event loop to yield it.
     places = f"({','.join('?' * width)})"
-    for some in in_lots(trimmed, _MAX_SQLITE_VALUES // width):
+    for some in in_batches(trimmed, _MAX_SQLITE_VALUES // width):
         connection.exec_driver_sql(
             f"{start} {','.join([places] * len(some))} {ending}", tuple(chain.from_iterable(some))
         )

@@ -22,7 +22,7 @@ from counterfoil.store.rows import fetch, fetch_among, insert_rows, replace_rows
 from counterfoil.store.schema import request_logs, sdk_clients, sdk_records, systems, usage_records, workspaces
 
 LINK = "sdk_record"  # its key in a record's metadata
-AT_ONCE = 500
+BATCH_SIZE = 500
 
 _index, _log, _usage = sdk_records.c, request_logs.c, usage_records.c
 _KEPT = "SELECT id, request_logs.timestamp_us, details FROM {} JOIN request_logs USING (id)"
@@ -82,13 +82,13 @@ class Chain:
         query = select(_index.seq).where(self._is_its, *wanted.conditions()).order_by(_index.seq)
         return self._connection.scalars(query.limit(limit)).all()
 
-    def tally(self, wanted: ChainFilter) -> Sequence[tuple[str, str, int, int]]:
+    def counts(self, wanted: ChainFilter) -> Sequence[tuple[str, str, int, int]]:
         """Records and tokens, by tag and verdict."""
         groups = _index["policy_tag", "verdict"]
         query = select(*groups, func.count(), func.sum(_index.token_count)).where(self._is_its, *wanted.conditions())
         return [tuple(row) for row in self._connection.execute(query.group_by(*groups))]
 
-    def named(self, request_ids: Collection[str]) -> list[Link]:
+    def by_request_ids(self, request_ids: Collection[str]) -> list[Link]:
         query = _KEPT.format("usage_records") + " WHERE request_id IN"
         return [kept.link for kept in _unpacked([*fetch_among(self._connection, query, request_ids)])]
 
@@ -113,7 +113,7 @@ class Chain:
         last_seq = self._connection.scalar(select(func.max(_index.seq)).where(self._is_its)) or 0
         while end.seq < max(logged, last_seq):
             try:
-                lot = self.between(end.seq + 1, end.seq + AT_ONCE)
+                lot = self.between(end.seq + 1, end.seq + BATCH_SIZE)
             except CorruptValue:
                 lot = self._one_by_one(end.seq + 1)
             if not lot:
@@ -156,10 +156,10 @@ class System(NamedTuple):
     retired_us: int | None = None
 
 
-def systems_of(connection: Connection, workspace_id: int) -> list[System]:
+def list_systems(connection: Connection, workspace_id: int) -> list[System]:
     query = select(systems).where(systems.c.workspace_id == workspace_id).order_by(systems.c.created_us)
     return [System(*row) for row in connection.execute(query)]
 
 
-def keep_system(connection: Connection, system: System) -> None:
+def save_system(connection: Connection, system: System) -> None:
     replace_rows(connection, systems, [tuple(system)])

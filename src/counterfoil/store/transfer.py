@@ -14,16 +14,16 @@ from counterfoil.core.errors import ConfigError, StoreUnavailable
 from counterfoil.store import migrations
 from counterfoil.store.codec import Codec, CorruptValue
 from counterfoil.store.content import search
-from counterfoil.store.database import Database, explained, is_sqlite, located, sqlite_file
+from counterfoil.store.database import Database, is_sqlite, resolve_url, sqlite_file, translate_errors
 from counterfoil.store.jobs.schema import archives, jobs
-from counterfoil.store.rows import Row, in_lots, insert_rows
+from counterfoil.store.rows import Row, in_batches, insert_rows
 from counterfoil.store.schema import blobs, counters, metadata, nodes, permits, shares
 
 
 @contextmanager
-def open_alone(data_dir: Path, url: str | None) -> Iterator[Database]:
+def open_exclusive(data_dir: Path, url: str | None) -> Iterator[Database]:
     """SQLite, to read. Its own lock finds any process that has the file open, whatever data folder that one uses."""
-    with closing(Database(located(data_dir, url, must_exist=True), read_only=True)) as database:
+    with closing(Database(resolve_url(data_dir, url, must_exist=True), read_only=True)) as database:
         try:
             with database.read() as connection:
                 connection.exec_driver_sql("PRAGMA busy_timeout = 0")
@@ -42,7 +42,7 @@ def open_new(data_dir: Path, url: str | None) -> Iterator[Database]:
     path = sqlite_file(data_dir, url)
     if made := None if path is None or path.exists() else path:
         made.touch(mode=0o600, exist_ok=False)
-    database = Database(located(data_dir, url, must_exist=False))
+    database = Database(resolve_url(data_dir, url, must_exist=False))
     try:
         yield database
     except BaseException:
@@ -78,7 +78,7 @@ def all_rows(connection: Connection) -> Iterator[tuple[str, list[str], list[Row]
                 yield str(table.name), list(map(str, table.c.keys())), lot
 
 
-def shelved(connection: Connection) -> list[tuple[str, str]]:
+def artifact_locations(connection: Connection) -> list[tuple[str, str]]:
     """The id of each job and upload, and where its files are."""
     query = select(jobs.c.id, jobs.c.shelf).union_all(select(archives.c.id, archives.c.shelf))
     return [(name, artifact_store) for name, artifact_store in connection.execute(query)]
@@ -102,8 +102,8 @@ class RowImporter:
     def add(self, name: str, columns: list[str], rows: Sequence[Row]) -> None:
         table = self._tables[name]
         places = [columns.index(column.name) for column in table.c]
-        with explained():
-            for lot in in_lots(rows, _INSERTED_ROWS):
+        with translate_errors():
+            for lot in in_batches(rows, _INSERTED_ROWS):
                 insert_rows(self._connection, table, [tuple(map(row.__getitem__, places)) for row in lot])
 
     def finish(self) -> None:
@@ -123,7 +123,7 @@ class RowImporter:
 
 
 @contextmanager
-def filling(database: Database, schema: str) -> Iterator[RowImporter]:
+def importing(database: Database, schema: str) -> Iterator[RowImporter]:
     """One transaction, which makes the tables too."""
     with database.write() as connection:
         if not is_sqlite(connection):

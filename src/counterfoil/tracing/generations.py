@@ -35,9 +35,9 @@ def content_of(record: Record) -> Content:
     if record.bodies is None:
         return content
     if request := record.bodies.request:
-        _add_request(content, jsontext.loads(request.whole()), is_conversation=is_conversation(record))
+        _add_request(content, jsontext.loads(request.assemble()), is_conversation=is_conversation(record))
     if response := record.bodies.response:
-        _add_reply(content, jsontext.loads(CapturedCall(record, bytes, response.whole).reply()))
+        _add_reply(content, jsontext.loads(CapturedCall(record, bytes, response.assemble).unstreamed_response()))
     return content
 
 

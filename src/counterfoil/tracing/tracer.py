@@ -8,7 +8,7 @@ import aiohttp
 from msgspec.structs import replace
 
 from counterfoil.records.blobs import Blob
-from counterfoil.records.privacy import PrivacyFilter, may_be_real
+from counterfoil.records.privacy import PrivacyFilter, looks_like_real_key
 from counterfoil.records.record import Bodies, Record
 from counterfoil.tracing.destinations import Destination, otlp_backend, platform_langfuse, resource_of
 from counterfoil.tracing.exporter import ExportQueue, PendingSpans, SpanExporter
@@ -46,7 +46,7 @@ class Tracing:
     def follow(self, members: Mapping[int, Destination]) -> None:
         """What still waits for a destination that its member has given up is not sent."""
         self._by_member = {member: tuple(dict.fromkeys((*self._for_everyone, own))) for member, own in members.items()}
-        self._secrets = {member: (own.secret,) for member, own in members.items() if may_be_real(own.secret)}
+        self._secrets = {member: (own.secret,) for member, own in members.items() if looks_like_real_key(own.secret)}
         self.queue.keep_only({*self._for_everyone, *members.values()}.__contains__)
 
     def member_secrets(self, member_id: int | None) -> tuple[str, ...]:
@@ -57,9 +57,9 @@ class Tracing:
         if not (destinations := self._by_member.get(record.caller.member_id, self._for_everyone)):
             return
         size = _CALL_BYTES + sum(map(len, (*record.request_headers.values(), *record.response_headers.values())))
-        if (bodies := record.bodies) and bodies.pieces:
+        if (bodies := record.bodies) and bodies.blobs:
             bodies = Bodies(_within_limit(bodies.request), _within_limit(bodies.response))
-            size += sum(piece.size for piece in bodies.pieces)
+            size += sum(piece.size for piece in bodies.blobs)
         self._send(destinations, PendingSpans(partial(call_spans, replace(record, bodies=bodies)), size))
 
     def request(self, served: RequestSummary, parent: Parent) -> None:

@@ -5,7 +5,7 @@ from itertools import compress, count, zip_longest
 from operator import is_not
 from typing import NamedTuple
 
-from counterfoil.core.text import shared_start
+from counterfoil.core.text import common_prefix_length
 from counterfoil.wire.jsontext import JsonObject
 
 # In the order that providers put them into the prompt.
@@ -70,7 +70,7 @@ def _as_blocks(content: object) -> object:
 
 def _difference(old: object, new: object, path: str) -> Difference:
     if isinstance(old, str) and isinstance(new, str):
-        offset = shared_start(old, new)
+        offset = common_prefix_length(old, new)
         start = max(offset - _LEAD, 0)
         return Difference(path, offset, old[start : start + _EXCERPT], new[start : start + _EXCERPT])
     before, after = (

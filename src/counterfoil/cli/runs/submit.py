@@ -118,7 +118,7 @@ def _is_given(value: object) -> bool:
 
 
 def _cap(usd: str, field: str) -> str | None:
-    return None if usd == "none" else money.digits(money.parsed(usd, _OPTIONS[field]))
+    return None if usd == "none" else money.format_usd(money.parse_usd(usd, _OPTIONS[field]))
 
 
 def _checked(shape: type[BaseModel], body: JsonObject, mode: str) -> JsonObject:

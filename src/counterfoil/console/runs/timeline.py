@@ -11,7 +11,7 @@ from counterfoil.console.guard import NOT_BY_FOREIGN_LINK, pages_for
 from counterfoil.console.page import ThePage, attachment
 from counterfoil.console.runs.jobs import files_of
 from counterfoil.console.runs.listing import RunListQuery, listed
-from counterfoil.formats.recording import recording_of
+from counterfoil.formats.recording import encode_recording
 from counterfoil.logs.captured_runs import read_captured_run
 from counterfoil.logs.query import Text
 from counterfoil.runs.timelines import steps
@@ -61,7 +61,7 @@ def show_news(page: ThePage, context: ContextDep) -> Response:
 @readers.get("/runs/recording", dependencies=NOT_BY_FOREIGN_LINK)
 def download_recording(page: ThePage, context: ContextDep) -> Response:
     run_id = page.checked(TimelineQuery, page.query).id
-    return attachment(f"{run_id}.cfr", recording_of(read_captured_run(context, run_id)))
+    return attachment(f"{run_id}.cfr", encode_recording(read_captured_run(context, run_id)))
 
 
 @readers.get("/runs/compare")

@@ -3,7 +3,7 @@
 from itertools import zip_longest
 from typing import NamedTuple
 
-from counterfoil.core.text import shared_start
+from counterfoil.core.text import common_prefix_length
 from counterfoil.runs.timelines.runs import Run
 from counterfoil.runs.timelines.steps import Step
 from counterfoil.wire.transcript import Turn
@@ -76,7 +76,7 @@ def _reason_to_part(pair: Pair) -> str | None:
 def _excerpts(pair: Pair) -> tuple[Excerpt | None, ...]:
     for turns in zip_longest(*map(_said, pair)):
         if turns[0] != turns[1]:
-            at = shared_start(*(turn.text if turn else "" for turn in turns))
+            at = common_prefix_length(*(turn.text if turn else "" for turn in turns))
             return tuple(turn and _excerpt(turn, at) for turn in turns)
     return ()
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from counterfoil.access import scope
 from counterfoil.access.context import ServiceContext
-from counterfoil.store.access.directory import read_directory
+from counterfoil.store.access.directory import read_access_snapshot
 from counterfoil.store.logs.runs import (
     RunRef,
     Totals,
@@ -57,7 +57,9 @@ def starting_with(context: ServiceContext, text: str) -> Listing:
 
 def _summed(context: ServiceContext, found: list[RunRef]) -> list[RunSummary]:
     with context.database.read() as connection:
-        names: dict[int | None, str] = {each.id: each.name for each in read_directory(connection).members.values()}
+        names: dict[int | None, str] = {
+            each.id: each.name for each in read_access_snapshot(connection).members.values()
+        }
         sums = [newest_totals(connection, run, scope.own(context.caller), CALLS_SUMMED) for run in found]
     return [
         RunSummary(run.run_id, run.column == "session_id", total, names.get(total.member_id))

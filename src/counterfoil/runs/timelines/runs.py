@@ -12,7 +12,7 @@ from counterfoil.core.errors import HttpError
 from counterfoil.runs.status import Phase, build_phases, build_status
 from counterfoil.runs.timelines.steps import Step, steps_from
 from counterfoil.store.database import Connection
-from counterfoil.store.jobs.rows import events_of, find_job, newest_jobs
+from counterfoil.store.jobs.rows import find_job, newest_jobs, read_events
 from counterfoil.store.logs.runs import (
     RunFilter,
     Totals,
@@ -72,7 +72,7 @@ def _outline(connection: Connection, wanted: RunFilter) -> tuple[Run, RunFilter]
         # Anyone can name a session, so the key must be the submitter's too.
         wanted = replace(wanted, owner={"key_id": job.key_id})
         status = build_status(connection, job)
-        phases = build_phases(status, events_of(connection, job.id))
+        phases = build_phases(status, read_events(connection, job.id))
     agents = totals_by_agent(connection, replace(wanted, agent_id=None), _MAX_AGENTS)
     if not (job or jobs or agents):
         raise HttpError(404, "run_not_found", "No job has that id, and no call that correlation id or session id.")

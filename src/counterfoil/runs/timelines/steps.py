@@ -11,10 +11,10 @@ from counterfoil.records.blobs import BodyReader
 from counterfoil.records.captured import CapturedCall
 from counterfoil.store.content.blobs import Absence, Roots, load_content
 from counterfoil.store.database import Connection
-from counterfoil.store.logs.append import record_from
+from counterfoil.store.logs.append import record_from_row
 from counterfoil.store.logs.details import DetailsCodec
 from counterfoil.store.logs.runs import RunFilter, Totals, calls_from, totals
-from counterfoil.store.rows import in_lots
+from counterfoil.store.rows import in_batches
 from counterfoil.wire import jsontext
 from counterfoil.wire.additions import Additions
 from counterfoil.wire.jsontext import JsonObject, as_object, as_objects, as_text
@@ -48,9 +48,9 @@ def steps_from(connection: Connection, run: RunFilter, start: int) -> list[Step]
     """A page of them. The calls just before it are read too, to know what its first ones repeat."""
     lead = min(start, MAX_EARLIER_CALLS)
     rows, reader, steps = calls_from(connection, run, start - lead, lead + PAGE), _Reader(), list[Step]()
-    for lot in in_lots(rows, _LOT):
+    for lot in in_batches(rows, _LOT):
         steps += reader.steps(connection, lot)
-        if len(steps) > lead and sum(len(text) for text, _ in reader.trees.pieces.values()) > _PAGE_BYTES:
+        if len(steps) > lead and sum(len(text) for text, _ in reader.trees.blobs.values()) > _PAGE_BYTES:
             break
     so_far = totals(connection, run, among_first=start) if start else Totals()
     for step in steps[lead:]:
@@ -114,7 +114,7 @@ class _Reader:
             step.turns = [] if step.is_repeat else additions.of_request(as_object(request))
         reply = self._body(step, roots.response)
         if roots.response and isinstance(reply, str):
-            reply = self._rebuilt(step.row, self.trees.whole(roots.response))
+            reply = self._rebuilt(step.row, self.trees.assemble(roots.response))
         if reply is not None:
             additions.note(said := list(reply_turns(reply)))
             step.turns += said
@@ -126,7 +126,7 @@ class _Reader:
         ):
             if root and (body := self._body(step, root)):
                 found = [f"{as_text(each.get('title'))}  {as_text(each.get('url'))}" for each in as_objects(body)]
-                text = "\n".join(found) if is_search and found else self.trees.whole(root).decode(errors="replace")
+                text = "\n".join(found) if is_search and found else self.trees.assemble(root).decode(errors="replace")
                 step.turns.append(Turn(speaker, body if isinstance(body, str) else text))
 
     def _body(self, step: Step, root: int | None) -> object:
@@ -139,5 +139,7 @@ class _Reader:
     def _rebuilt(self, row: StoredRow, text: bytes) -> object:
         """A stream may have been kept as its frames."""
         return jsontext.loads(
-            CapturedCall(record_from(row, self._codec.details(row["details"])), bytes, lambda: text).reply()
+            CapturedCall(
+                record_from_row(row, self._codec.details(row["details"])), bytes, lambda: text
+            ).unstreamed_response()
         )

@@ -95,10 +95,10 @@ class AccessSnapshot:
     leases: list[Lease]
 
 
-AnyHolder = TypeVar("AnyHolder", bound=BudgetOwner)
+AnyOwner = TypeVar("AnyOwner", bound=BudgetOwner)
 
 
-def read_directory(connection: Connection) -> AccessSnapshot:
+def read_access_snapshot(connection: Connection) -> AccessSnapshot:
     # Each table is read before those that it refers to, which never lose a row.
     return AccessSnapshot(
         _read(connection, Key, api_keys.c.revoked_us.is_(None)),
@@ -121,12 +121,12 @@ def has_had_keys(connection: Connection) -> bool:
     return connection.scalar(select(api_keys.c.id).limit(1)) is not None
 
 
-def add(connection: Connection, kind: type[AnyHolder], **values: object) -> AnyHolder:
+def add(connection: Connection, kind: type[AnyOwner], **values: object) -> AnyOwner:
     addition = insert(kind.table).values(created_us=now_us(), **values)
     return kind(**connection.execute(addition.returning(kind.table)).mappings().one())
 
 
-def change(connection: Connection, holder: AnyHolder, **values: object) -> AnyHolder:
+def change(connection: Connection, holder: AnyOwner, **values: object) -> AnyOwner:
     statement = update(holder.table).where(holder.table.c.id == holder.id).values({"name": holder.name} | values)
     return type(holder)(**connection.execute(statement.returning(holder.table)).mappings().one())
 
@@ -140,7 +140,7 @@ def end_login(connection: Connection, token_hash: str) -> None:
     connection.execute(delete(logins).where(logins.c.token_hash == token_hash))
 
 
-def end_logins_of(connection: Connection, member: Member) -> None:
+def end_member_logins(connection: Connection, member: Member) -> None:
     connection.execute(delete(logins).where(logins.c.member_id == member.id))
 
 
@@ -152,6 +152,6 @@ def resume_run(connection: Connection, run_id: str) -> None:
     connection.execute(delete(stopped_runs).where(stopped_runs.c.run_id == run_id))
 
 
-def _read(connection: Connection, kind: type[AnyHolder], *conditions: ColumnElement[bool]) -> dict[int, AnyHolder]:
+def _read(connection: Connection, kind: type[AnyOwner], *conditions: ColumnElement[bool]) -> dict[int, AnyOwner]:
     query = select(kind.table).where(*conditions).order_by(kind.table.c.id)
     return {row["id"]: kind(**row) for row in connection.execute(query).mappings()}

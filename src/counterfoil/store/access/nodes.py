@@ -43,7 +43,7 @@ def read_nodes(connection: Connection) -> list[Node]:
     return [Node(*row) for row in connection.execute(select(nodes).order_by(nodes.c.id))]
 
 
-def state_node(connection: Connection, node: Node) -> None:
+def save_node(connection: Connection, node: Node) -> None:
     news = update(nodes).where(nodes.c.id == node.id).values(seen_us=node.seen_us, catch_ups=node.catch_ups)
     if not connection.execute(news).rowcount:
         connection.execute(insert(nodes).values(node._asdict()))
@@ -51,8 +51,8 @@ def state_node(connection: Connection, node: Node) -> None:
 
 def forget_node(connection: Connection, node_id: str) -> None:
     """With its claims."""
-    lock_shares(connection)  # its last statement of them may still be committing
-    state_shares(connection, node_id, [])
+    lock_allocations(connection)  # its last statement of them may still be committing
+    write_allocations(connection, node_id, [])
     connection.execute(delete(nodes).where(nodes.c.id == node_id))
 
 
@@ -86,18 +86,18 @@ class NodeAllocation(NamedTuple):
     claim: AllocationRow
 
 
-def lock_shares(connection: Connection) -> None:
+def lock_allocations(connection: Connection) -> None:
     advance(connection, "shares", by=0)
 
 
-def read_shares(connection: Connection) -> list[NodeAllocation]:
+def read_allocations(connection: Connection) -> list[NodeAllocation]:
     return [
         NodeAllocation(node, host, stated_us, AllocationRow(AccountId(account, reset_us), day, amount, is_waiting))
         for node, account, reset_us, day, amount, is_waiting, host, stated_us in connection.execute(select(shares))
     ]
 
 
-def state_shares(connection: Connection, node: str, claims: Iterable[AllocationRow]) -> None:
+def write_allocations(connection: Connection, node: str, claims: Iterable[AllocationRow]) -> None:
     """In place of all that the node had."""
     connection.execute(delete(shares).where(shares.c.node == node))
     ending = socket.gethostname(), now_us()
@@ -109,7 +109,7 @@ def state_shares(connection: Connection, node: str, claims: Iterable[AllocationR
     insert_rows(connection, shares, rows)
 
 
-LOT_SECONDS = 1  # within which a lot must be used
+PERMIT_BATCH_SECONDS = 1  # within which a lot must be used
 _MINUTE_US = 60_000_000
 _LOTS_OF_THE_REST = 8
 
@@ -130,12 +130,12 @@ def take_permits(database: Database, rate: str, per_minute: int, wanted: int, un
         if (free := per_minute - int(taken or 0)) <= 0:
             return PermitBatch(lot_id, 0, (_next_permit_us(connection, rate, free) - now) / 1e6)
         calls = max(min(wanted, free // _LOTS_OF_THE_REST), 1)
-        expires_us = now + _MINUTE_US + (calls > 1) * LOT_SECONDS * 1_000_000
+        expires_us = now + _MINUTE_US + (calls > 1) * PERMIT_BATCH_SECONDS * 1_000_000
         connection.execute(insert(permits).values(rate=rate, id=lot_id, calls=calls, expires_us=expires_us))
     return PermitBatch(lot_id, calls)
 
 
-def give_back_permits(database: Database, rate: str, unused: PermitBatch) -> None:
+def return_permits(database: Database, rate: str, unused: PermitBatch) -> None:
     with database.write() as connection:
         _give_back(connection, rate, unused)
 

@@ -16,7 +16,7 @@ from counterfoil.store.codec import Codec, CorruptValue
 from counterfoil.store.content import search
 from counterfoil.store.database import advance
 from counterfoil.store.ledger.entries import content_part
-from counterfoil.store.rows import Row, fetch, fetch_among, in_lots, insert_rows
+from counterfoil.store.rows import Row, fetch, fetch_among, in_batches, insert_rows
 from counterfoil.store.schema import blob_links, blobs, bodies
 
 _KNOWN = "SELECT digest, id FROM blobs WHERE workspace_id = ? AND digest IN"
@@ -48,17 +48,17 @@ def store(connection: Connection, workspace_id: int, roots: Iterable[Blob]) -> d
 def read(connection: Connection, root_id: int) -> bytes | None:
     """None if it is being deleted."""
     trees = BodyReader()
-    return trees.whole(root_id) if load(connection, trees, [root_id]) else None
+    return trees.assemble(root_id) if load(connection, trees, [root_id]) else None
 
 
 def load(connection: Connection, trees: BodyReader, root_ids: Iterable[int]) -> bool:
     """Adds the pieces that `trees` lacks. False if one is being deleted."""
     level = set(root_ids)
-    while level := {blob_id for blob_id in level if blob_id not in trees.pieces}:
-        found = texts_of(connection, level)
+    while level := {blob_id for blob_id in level if blob_id not in trees.blobs}:
+        found = read_blobs(connection, level)
         if len(found) < len(level):
             return False
-        trees.pieces |= found
+        trees.blobs |= found
         level = {child for _, children in found.values() for child in children}
     return True
 
@@ -71,8 +71,8 @@ def release(connection: Connection, root_ids: Iterable[int]) -> set[int]:
     while level:
         kept |= level
         below = set()
-        for lot in in_lots(level, 500):
-            unused = texts_of(
+        for lot in in_batches(level, 500):
+            unused = read_blobs(
                 connection, connection.scalars(select(blobs.c.id).where(blobs.c.id.in_(lot), *is_unused)).all()
             )
             if unused:
@@ -83,7 +83,7 @@ def release(connection: Connection, root_ids: Iterable[int]) -> set[int]:
 
 
 def still_stored(connection: Connection, ids: Iterable[int]) -> int:
-    return sum(len(connection.scalars(select(blobs.c.id).where(blobs.c.id.in_(lot))).all()) for lot in in_lots(ids))
+    return sum(len(connection.scalars(select(blobs.c.id).where(blobs.c.id.in_(lot))).all()) for lot in in_batches(ids))
 
 
 def _insert(connection: Connection, workspace_id: int, pieces: Sequence[Blob], ids: dict[bytes, int]) -> None:
@@ -103,21 +103,21 @@ def _delete(connection: Connection, unused: dict[int, tuple[bytes, list[int]]]) 
     links = {(child, blob_id) for blob_id, (_, children) in unused.items() for child in children}
     search.unindex(connection, {blob_id: text for blob_id, (text, _) in unused.items()})
     connection.execute(delete(blobs).where(blobs.c.id.in_(unused)))
-    for lot in in_lots(links, 500):
+    for lot in in_batches(links, 500):
         # SQLite would scan the table for the pairs alone.
         among = blob_links.c.child_id.in_({child for child, _ in lot}), tuple_(*blob_links.c).in_(lot)
         connection.execute(delete(blob_links).where(*among))
     return {child for child, _ in links}
 
 
-def texts_of(connection: Connection, ids: Collection[int]) -> dict[int, tuple[bytes, list[int]]]:
+def read_blobs(connection: Connection, ids: Collection[int]) -> dict[int, tuple[bytes, list[int]]]:
     """Each with the ids of its children."""
     if not ids:
         return {}
     unpack = Codec().unpack
     return {
         blob_id: (unpack(data), [int(child) for child in children.split()])
-        for lot in in_lots(ids)
+        for lot in in_batches(ids)
         for blob_id, data, children in connection.execute(
             select(blobs.c.id, blobs.c.data, blobs.c.children).where(blobs.c.id.in_(lot))
         )
@@ -159,7 +159,7 @@ def add_content(connection: Connection, numbered: Iterable[tuple[int, Record]]) 
         elif later_erasures and any(_covers(record, *erasure) for erasure in later_erasures):
             absences[number] = "erased"
         else:
-            roots[record.caller.workspace_id] += kept.pieces
+            roots[record.caller.workspace_id] += kept.blobs
     ids = {workspace_id: store(connection, workspace_id, pieces) for workspace_id, pieces in roots.items()}
     rows: list[Row] = []
     parts = {}

@@ -48,19 +48,19 @@ _BASE64 = re.compile(rf"[A-Za-z0-9+/=_-]{{{_SHORTEST_FILE},}}")
 _ASCII_WORDS = bytes(ord(chr(code).lower()) if code < 128 and chr(code).isalnum() else 32 for code in range(256))
 
 
-def words_of_piece(text: bytes) -> str:
+def blob_words(text: bytes) -> str:
     """The different words in its strings, with spaces between. Names of fields and inline files have none."""
     words: dict[str, None] = {}
     for string in _strings(text):
         start = 0
         while start < len(string) and len(words) < MAX_WORDS:
             end = max(string.find(" ", start + _WINDOW, start + 2 * _WINDOW), start + _WINDOW)
-            words |= dict.fromkeys(words_of(_worth_reading(string[start:end])))
+            words |= dict.fromkeys(tokenize(_worth_reading(string[start:end])))
             start = end
     return " ".join(words).encode()[:_MAX_BYTES].decode(errors="ignore")
 
 
-def words_of(text: str) -> list[str]:
+def tokenize(text: str) -> list[str]:
     """A script without spaces gives each character with the next."""
     if text.isascii():
         words = text.encode().translate(_ASCII_WORDS).decode().split()
@@ -74,7 +74,7 @@ def words_of(text: str) -> list[str]:
 def search_terms(text: str) -> list[tuple[str, bool]]:
     """Each with whether it may be only the start of a word."""
     # The lone last character of a run is indexed only where a run ends, and the pair before it has it already.
-    words = words_of(text)
+    words = tokenize(text)
     terms = [word for before, word in pairwise(["", *words]) if not (_is_unspaced(word) and before[1:] == word)]
     return [(term, place == len(terms) or _is_unspaced(term)) for place, term in enumerate(terms, 1)]
 
@@ -104,7 +104,7 @@ def _strings(text: bytes, nesting: int = 0) -> Iterator[str]:
     yield " ".join(plain)
 
 
-COMMON_PIECES = 1000
+COMMON_BLOBS = 1000
 
 _INDEX = table("blob_words", column("rowid"), column("words"))
 _COMMANDS = table("blob_words", column("blob_words"), column("rowid"), column("words"))
@@ -140,7 +140,7 @@ def purge_step(connection: Connection, since: int | None) -> int | None:
     return None
 
 
-def calls_holding(connection: Connection, wanted: str, among_ids: tuple[int, int] | None = None) -> Select[int]:
+def calls_containing(connection: Connection, wanted: str, among_ids: tuple[int, int] | None = None) -> Select[int]:
     """The ids of calls with a piece that has all these words. The last may be the start of a word."""
     holders = select(_holders(connection, wanted).c.id)
     sides = (bodies.c.request_blob, bodies.c.response_blob)
@@ -152,7 +152,7 @@ def calls_holding(connection: Connection, wanted: str, among_ids: tuple[int, int
 
 
 def is_common(connection: Connection, wanted: str) -> bool:
-    return connection.scalar(select(_holders(connection, wanted)).offset(COMMON_PIECES).limit(1)) is not None
+    return connection.scalar(select(_holders(connection, wanted)).offset(COMMON_BLOBS).limit(1)) is not None
 
 
 def _holders(connection: Connection, wanted: str) -> CTE:
@@ -170,4 +170,4 @@ def _holders(connection: Connection, wanted: str) -> CTE:
 
 
 def _words(texts: Mapping[int, bytes]) -> list[tuple[int, str]]:
-    return [(blob_id, words) for blob_id in sorted(texts) if (words := words_of_piece(texts[blob_id]))]
+    return [(blob_id, words) for blob_id in sorted(texts) if (words := blob_words(texts[blob_id]))]

@@ -16,7 +16,7 @@ from counterfoil.core.errors import ConfigError, HttpError
 from counterfoil.store.jobs.schema import archives
 
 ARTIFACTS = "artifacts"  # in the data folder
-IN_DATA_FOLDER = ""  # so that the data folder can be moved
+IN_DATA_DIR = ""  # so that the data folder can be moved
 
 
 class ArtifactStoreUnavailable(HttpError):
@@ -97,7 +97,7 @@ def save_archive(connection: Connection, archive: Archive) -> None:
     connection.execute(insert(archives).values(vars(archive)))
 
 
-def note_use(connection: Connection, archive_id: str) -> None:
+def touch_archive(connection: Connection, archive_id: str) -> None:
     connection.execute(update(archives).where(archives.c.id == archive_id).values(used_us=now_us()))
 
 

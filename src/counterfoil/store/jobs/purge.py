@@ -11,7 +11,7 @@ from counterfoil.store.jobs.rows import Absence, lock_jobs
 from counterfoil.store.jobs.schema import archives, job_trials, jobs
 from counterfoil.store.schema import usage_records
 
-WORK_FOLDER = "runs"  # in the data folder
+WORK_DIR = "runs"  # in the data folder
 _ENDED = jobs.c.finished_us.is_not(None)
 
 
@@ -49,14 +49,14 @@ class JobPurger:
         with self._database.write() as connection:
             return connection.execute(delete(jobs).where(is_old, jobs.c.sealed_order.is_(None))).rowcount
 
-    def carry_out(self) -> None:
+    def purge_marked(self) -> None:
         """The order goes last, so a removal that broke off is found again."""
         is_due = _ENDED & jobs.c.absence.is_not(None) & jobs.c.sealed_order.is_not(None)
         with self._database.read() as connection:
             due = connection.execute(select(*jobs.c["id", "shelf", "archive_id", "absence"]).where(is_due)).all()
         for job_id, artifact_store, archive_id, absence in due:
             ArtifactStore(artifact_store, self._data_dir).remove(job_id)
-            if (left_by_a_crash := self._data_dir / WORK_FOLDER / job_id).exists():
+            if (left_by_a_crash := self._data_dir / WORK_DIR / job_id).exists():
                 shutil.rmtree(left_by_a_crash)
             if archive_id and absence == "erased":
                 self._drop_archives(archives.c.id == archive_id)
@@ -68,7 +68,7 @@ class JobPurger:
         with self._database.write() as connection:
             lock_jobs(connection)
             marked = connection.execute(update(jobs).where(chosen, jobs.c.absence.is_(None)).values(absence=absence))
-        self.carry_out()
+        self.purge_marked()
         return marked.rowcount
 
     def _drop_archives(self, chosen: ColumnElement[bool]) -> None:

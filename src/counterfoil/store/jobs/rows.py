@@ -11,7 +11,7 @@ from sqlalchemy import ColumnElement, Connection, func, insert, select, update
 
 from counterfoil.store.database import advance
 from counterfoil.store.jobs.schema import job_events, job_trials, jobs
-from counterfoil.store.rows import in_lots
+from counterfoil.store.rows import in_batches
 
 Kind = Literal["agent", "harbor"]
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
@@ -120,7 +120,7 @@ def save_trial(connection: Connection, trial: TrialRow) -> None:
     connection.execute(update(job_trials).where(is_it).values(vars(trial)))
 
 
-def trials_of(connection: Connection, job_id: str) -> list[TrialRow]:
+def read_trials(connection: Connection, job_id: str) -> list[TrialRow]:
     query = select(job_trials).where(job_trials.c.job_id == job_id).order_by(job_trials.c.number)
     return [TrialRow(**row) for row in connection.execute(query).mappings()]
 
@@ -141,14 +141,14 @@ def add_event(connection: Connection, job_id: str, name: str, data: Mapping[str,
     connection.execute(insert(job_events).values(job_id=job_id, id=number, name=name, data=data))
 
 
-def events_of(connection: Connection, job_id: str, after: int = 0) -> list[JobEvent]:
+def read_events(connection: Connection, job_id: str, after: int = 0) -> list[JobEvent]:
     event = job_events.c
     query = select(event.id, event.name, event.data).where(event.job_id == job_id, event.id > after)
     return [JobEvent(*row) for row in connection.execute(query.order_by(event.id))]
 
 
-def news(connection: Connection, seen: Mapping[str, int]) -> dict[str, list[JobEvent]]:
+def read_new_events(connection: Connection, seen: Mapping[str, int]) -> dict[str, list[JobEvent]]:
     """For each of these jobs, the events after the one that was seen."""
     latest = select(jobs.c.id, jobs.c.last_event)
-    rows = [row for lot in in_lots(list(seen)) for row in connection.execute(latest.where(jobs.c.id.in_(lot)))]
-    return {job_id: events_of(connection, job_id, seen[job_id]) for job_id, last in rows if last > seen[job_id]}
+    rows = [row for lot in in_batches(list(seen)) for row in connection.execute(latest.where(jobs.c.id.in_(lot)))]
+    return {job_id: read_events(connection, job_id, seen[job_id]) for job_id, last in rows if last > seen[job_id]}

@@ -13,7 +13,7 @@ from counterfoil.records.record import Record
 from counterfoil.store.database import Database, advance
 from counterfoil.store.jobs.rows import Job
 from counterfoil.store.jobs.schema import leases
-from counterfoil.store.logs.append import record_from
+from counterfoil.store.logs.append import record_from_row
 from counterfoil.store.logs.details import DetailsCodec
 from counterfoil.store.rows import joined_sum, split_sum
 from counterfoil.store.schema import request_logs, usage_records
@@ -80,7 +80,7 @@ def usage_by_trial(connection: Connection, job: Job) -> dict[str, Counter[str]]:
     return totals
 
 
-def calls_of(database: Database, job: Job, trial_id: str | None = None) -> Iterator[tuple[int, Record]]:
+def read_job_calls(database: Database, job: Job, trial_id: str | None = None) -> Iterator[tuple[int, Record]]:
     """Oldest first, each with its number. Refused ones are among them."""
     columns = *_usage, *(column for column in _log if column.name not in _usage)
     query = select(*columns).join(request_logs, _log.id == _usage.id).where(*_made_by(job))
@@ -89,7 +89,7 @@ def calls_of(database: Database, job: Job, trial_id: str | None = None) -> Itera
     codec = DetailsCodec()
     for lot in database.in_order(query, _LOT):
         for row in lot:
-            yield row.id, record_from(row._mapping, codec.details(row.details))
+            yield row.id, record_from_row(row._mapping, codec.details(row.details))
 
 
 def _made_by(job: Job) -> tuple[ColumnElement[bool], ...]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from counterfoil.core.files import written_whole
+from counterfoil.core.files import atomic_write
 from counterfoil.core.ids import new_ulid
 from counterfoil.records.record import Record
 from counterfoil.store.access.nodes import await_nodes, forget_node
@@ -30,11 +30,11 @@ class JournalDrainer:
         self._root = root
         self._aside = root / SET_ASIDE
 
-    def segment(self, path: Path) -> None:
+    def drain_segment(self, path: Path) -> None:
         """Writes the calls that ended in a segment of the live journal."""
         self._retire(path, self._write_from(path, FrameType.END))
 
-    def dead_journals(self) -> None:
+    def recover_abandoned(self) -> None:
         """Writes what processes that are gone left behind. Calls that they never ended come back as interrupted."""
         for folder in sorted(self._root.glob("[0-9]*")):
             try:
@@ -47,15 +47,15 @@ class JournalDrainer:
             finally:
                 os.close(fd)
 
-    def all_that_ended(self) -> None:
+    def flush_all(self) -> None:
         """For a command beside the server, which may be running or may have crashed."""
-        self.dead_journals()
+        self.recover_abandoned()
         if self._database.is_shared:
             await_nodes(self._database)
         elif any(self._root.glob("[0-9]*")):
             time.sleep(_LIVE_WRITER_SECONDS)
 
-    def set_aside_again(self) -> None:
+    def retry_set_aside(self) -> None:
         """Offers the database once more what it refused. Of nodes that start together, one does."""
         if not self._aside.exists():
             return
@@ -131,7 +131,7 @@ class JournalDrainer:
     def _set_aside(self, record: Record, refusal: Exception) -> None:
         self._aside.mkdir(mode=0o700, exist_ok=True)
         path = self._aside / f"{new_ulid()}{files.SUFFIX}"
-        with written_whole(path) as file:
+        with atomic_write(path) as file:
             file.write(files.HEADER + files.frame(FrameType.END, record))
         logger.error(
             "The database refused the record of %s: %s. It is kept as %s, and offered again at each start.",
@@ -148,7 +148,7 @@ def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
     size = 0
     for record in records:
         batch.append(record)
-        size += sum(piece.size for piece in record.bodies.pieces) if record.bodies else 0
+        size += sum(piece.size for piece in record.bodies.blobs) if record.bodies else 0
         if len(batch) == _BATCH_RECORDS or size > _BATCH_BYTES:
             yield batch
             batch, size = [], 0

@@ -101,7 +101,7 @@ class Journal:
         unnamed.mkdir(mode=0o700)
         self._folder_fd = os.open(unnamed, os.O_RDONLY)
         fcntl.flock(self._folder_fd, fcntl.LOCK_EX)
-        self.folder = unnamed.rename(root / unnamed.name[1:])
+        self.directory = unnamed.rename(root / unnamed.name[1:])
 
         self._lock = threading.Lock()
         self._open_calls: dict[str, tuple[bytes, int]] = {}
@@ -147,7 +147,7 @@ class Journal:
 
     def sealed(self) -> list[Path]:
         """The segments that are no longer written to, oldest first."""
-        return [path for path in segments_in(self.folder) if path != self._path]
+        return [path for path in segments_in(self.directory) if path != self._path]
 
     def seal(self) -> None:
         """Starts a new segment, if the present one holds anything to drain."""
@@ -179,12 +179,12 @@ class Journal:
         """Leaves the folder for the next start if it still holds anything."""
         self.sync()
         if self.is_empty():
-            shutil.rmtree(self.folder)
+            shutil.rmtree(self.directory)
         os.close(self._fd)
         os.close(self._folder_fd)
 
     def _start_segment(self) -> None:
-        path = self.folder / f"{self._number + 1:012}{SUFFIX}"
+        path = self.directory / f"{self._number + 1:012}{SUFFIX}"
         opening = b"".join([HEADER, *(start for start, _ in self._open_calls.values())])
         fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         try:
@@ -231,7 +231,7 @@ def _full() -> HttpError:
 
 def bytes_waiting(journal: Journal) -> int:
     total = 0
-    for path in segments_in(journal.folder):
+    for path in segments_in(journal.directory):
         with suppress(FileNotFoundError):  # it has just been drained
             total += max(path.stat().st_size - len(HEADER), 0)
     return total

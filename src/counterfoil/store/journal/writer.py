@@ -21,7 +21,7 @@ _LAST_DRAIN_SECONDS = 5.0
 _CATCH_UP_SECONDS = 30.0
 
 
-class Writer:
+class JournalWriter:
     """A failed drain is tried again after a pause that doubles. Five in a row open the breaker.
 
     While it is open, the database is tried only every few seconds. Calls go on, and their records wait in the journal.
@@ -46,8 +46,8 @@ class Writer:
 
     def start(self) -> None:
         """Returns once all that earlier processes left is in the database."""
-        self._drain.set_aside_again()
-        self._drain.dead_journals()
+        self._drain.retry_set_aside()
+        self._drain.recover_abandoned()
         self._drainer.start()
         self._syncer.start()
 
@@ -56,12 +56,12 @@ class Writer:
         self._syncer.join()
         self._drainer.join(_LAST_DRAIN_SECONDS)
         if self._drainer.is_alive() or self._failures:
-            logger.warning("Some records are still in %s. The next start writes them.", self._journal.folder)
+            logger.warning("Some records are still in %s. The next start writes them.", self._journal.directory)
             self._journal.sync()
         else:
             self._journal.close()
 
-    def catch_up(self) -> None:
+    def flush(self) -> None:
         """Returns once every call that has ended is in the database."""
         asked = time.monotonic()
         while self.written_until < asked:
@@ -96,15 +96,15 @@ class Writer:
             journal.rescued(stranded)
         # A backlog goes first, so that an outage makes one long segment and not thousands.
         for path in journal.sealed():
-            self._drain.segment(path)
+            self._drain.drain_segment(path)
         is_sealed = self._seal()
         for path in journal.sealed():
-            self._drain.segment(path)
+            self._drain.drain_segment(path)
             self._wrote_at = began
         if is_sealed and not journal.stranded():
             self.written_until = began
         if self._database.is_shared:
-            self._drain.dead_journals()  # of nodes that shared this folder
+            self._drain.recover_abandoned()  # of nodes that shared this folder
         is_idle = self._wrote_at is not None and began - self._wrote_at > _IDLE_SECONDS
         if is_idle and self._database.shrink():
             self._wrote_at = None
@@ -123,7 +123,7 @@ class Writer:
     def _drain_for_good(self) -> None:
         self._drain_once()
         if self._journal.is_empty():
-            self._drain.release(self._journal.folder)
+            self._drain.release(self._journal.directory)
 
     def _note_failure(self, reason: str) -> None:
         self._failures += 1

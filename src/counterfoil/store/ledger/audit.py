@@ -96,8 +96,8 @@ class AuditCheck:
         yield from self._strays()
 
     def _rows(self, first: int, last: int) -> Iterator[tuple[int, StoredEntry | None]]:
-        for start in range(first, last + 1, entries.AT_ONCE):
-            end = min(start + entries.AT_ONCE - 1, last)
+        for start in range(first, last + 1, entries.BATCH_SIZE):
+            end = min(start + entries.BATCH_SIZE - 1, last)
             found = entries.where(self._connection, _leaf.sequence_number.between(start, end))
             by_sequence = {stored.sequence_number: stored for stored in found}
             yield from ((sequence, by_sequence.get(sequence)) for sequence in range(start, end + 1))

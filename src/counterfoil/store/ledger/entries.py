@@ -13,12 +13,12 @@ import msgspec
 from msgspec import Struct
 from sqlalchemy import Connection, Table, Text, select
 
-from counterfoil.ledger.leaf import Entry, Leaf, digest_of
+from counterfoil.ledger.leaf import Entry, Leaf, part_digest
 from counterfoil.ledger.purges import DeclaredPurge, Purges
 from counterfoil.store.codec import CorruptValue
 from counterfoil.store.logs.details import DetailsCodec
 from counterfoil.store.logs.filters import Condition, LogFilter
-from counterfoil.store.rows import in_lots
+from counterfoil.store.rows import in_batches
 from counterfoil.store.schema import blobs, bodies, ledger_leaves, ledger_purges, request_logs, usage_records
 
 DETAILS = request_logs.c.keys().index("details")
@@ -60,7 +60,7 @@ def content_part(salt: bytes | None, request: bytes | None, response: bytes | No
     return _encode(_Content(salt, request, response, absence))
 
 
-AT_ONCE = 1000
+BATCH_SIZE = 1000
 ALTERED = b"{}"  # stands for a part that cannot be read, or that is in a state which the gateway never leaves
 
 _leaf, _body = ledger_leaves.c, bodies.c
@@ -96,7 +96,7 @@ def between(connection: Connection, start: int, end: int) -> Iterator[StoredEntr
 
 
 def at(connection: Connection, positions: Iterable[int]) -> Iterator[StoredEntry]:
-    for lot in in_lots(positions, AT_ONCE):
+    for lot in in_batches(positions, BATCH_SIZE):
         yield from where(connection, _leaf.id.in_([position + 1 for position in lot]))
 
 
@@ -139,4 +139,4 @@ def _content(body: Any, leaf: Leaf | None) -> bytes | None:
     if leaf is None or dangles or body.timestamp_us != leaf.timestamp_us:
         return ALTERED
     is_dropped = body.absence in ("erased", "expired") and part == content_part(None, None, None, body.absence)
-    return None if is_dropped and any(leaf.content) and digest_of(part) != leaf.content else part
+    return None if is_dropped and any(leaf.content) and part_digest(part) != leaf.content else part

@@ -16,10 +16,10 @@ from counterfoil.core.clock import now_us
 from counterfoil.ledger import chain
 from counterfoil.ledger.checkpoint import Checkpoint, VerifierKey
 from counterfoil.ledger.errors import Tampered, Unverifiable
-from counterfoil.ledger.leaf import Leaf, digest_of
-from counterfoil.ledger.merkle import HASH_BYTES, Frontier, Span, Subtree, cover, leaf_hash, root_of
+from counterfoil.ledger.leaf import Leaf, part_digest
+from counterfoil.ledger.merkle import HASH_BYTES, Frontier, Span, Subtree, cover, leaf_hash, root_hash
 from counterfoil.records.record import Record
-from counterfoil.store.rows import Row, fetch, in_lots, insert_rows
+from counterfoil.store.rows import Row, fetch, in_batches, insert_rows
 from counterfoil.store.schema import ledger_head, ledger_keys, ledger_leaves
 
 Parts = tuple[bytes, bytes, bytes | None]
@@ -60,7 +60,7 @@ def add_leaves(connection: Connection, head: Head, new: Iterable[tuple[Record, P
     head.logged_us = max(head.logged_us, now_us())
     rows: list[Row] = []
     for record, parts, sequence_number in new:
-        usage, row, content = map(digest_of, parts)
+        usage, row, content = map(part_digest, parts)
         leaf = Leaf(head.logged_us, record.timestamp_us, usage, row, content, record.log_type).encode()
         nodes = stored_nodes(head.tree.add(leaf_hash(leaf)))
         rows.append((head.tree.size, leaf, nodes, sequence_number))
@@ -72,14 +72,16 @@ def stored_nodes(completed: list[bytes]) -> bytes | None:
     return b"".join(completed[_LOWEST_STORED:]) if len(completed) > _LOWEST_STORED else None
 
 
-def hashes_of(connection: Connection, subtrees: Sequence[Subtree]) -> list[bytes]:
+def subtree_hashes(connection: Connection, subtrees: Sequence[Subtree]) -> list[bytes]:
     def ids_of(subtree: Subtree) -> Iterable[int]:
         return [subtree.end] if subtree.level >= _LOWEST_STORED else range(subtree.start + 1, subtree.end + 1)
 
     wanted = {leaf_id for subtree in subtrees for leaf_id in ids_of(subtree)}
     query = select(ledger_leaves)
     rows = {
-        row.id: row for lot in in_lots(wanted) for row in connection.execute(query.where(ledger_leaves.c.id.in_(lot)))
+        row.id: row
+        for lot in in_batches(wanted)
+        for row in connection.execute(query.where(ledger_leaves.c.id.in_(lot)))
     }
     if missing := wanted - rows.keys():
         raise Tampered(f"Entry {min(missing) - 1} is missing.")
@@ -99,18 +101,18 @@ def hashes_of(connection: Connection, subtrees: Sequence[Subtree]) -> list[bytes
 
 def proof(connection: Connection, path: Sequence[Span]) -> list[bytes]:
     covers = [list(cover(*span)) for span in path]
-    hashes = iter(hashes_of(connection, [subtree for each in covers for subtree in each]))
-    return [root_of([next(hashes) for _ in each]) for each in covers]
+    hashes = iter(subtree_hashes(connection, [subtree for each in covers for subtree in each]))
+    return [root_hash([next(hashes) for _ in each]) for each in covers]
 
 
 def has_grown_from(connection: Connection, head: Head, size: int, root: bytes) -> bool:
     if size > head.tree.size:
         return False
     before, since = list(cover(0, size)), list(cover(size, head.tree.size))
-    tree = Frontier(size, hashes_of(connection, before))
+    tree = Frontier(size, subtree_hashes(connection, before))
     if tree.root != root:
         return False
-    for subtree, digest in zip(since, hashes_of(connection, since), strict=True):
+    for subtree, digest in zip(since, subtree_hashes(connection, since), strict=True):
         tree.add(digest, subtree.level)
     return tree.root == head.tree.root
 
@@ -150,7 +152,7 @@ def add_key(connection: Connection, verifier_key: str, checkpoint: str) -> None:
     connection.execute(insert(ledger_keys).values(verifier_key=verifier_key, checkpoint=checkpoint))
 
 
-def keep_checkpoint(connection: Connection, verifier_key: str, checkpoint: str) -> None:
+def save_checkpoint(connection: Connection, verifier_key: str, checkpoint: str) -> None:
     connection.execute(
         update(ledger_keys).where(ledger_keys.c.verifier_key == verifier_key).values(checkpoint=checkpoint)
     )

@@ -7,13 +7,13 @@ from sqlalchemy import Connection, func, select
 
 from counterfoil.ledger.checkpoint import Checkpoint, VerifierKey
 from counterfoil.ledger.errors import Tampered, Unverifiable
-from counterfoil.ledger.verifier import LedgerVerifier, Report, TrustAnchors, bad
-from counterfoil.records.blobs import HOLE, digest_of_piece
+from counterfoil.ledger.verifier import LedgerVerifier, Report, TrustAnchors, entry_error
+from counterfoil.records.blobs import HOLE, blob_digest
 from counterfoil.store.codec import Codec, CorruptValue
 from counterfoil.store.ledger import entries
 from counterfoil.store.ledger.tree import Head, all_keys, stored_nodes
 from counterfoil.store.logs.dimensions import CallDimensions
-from counterfoil.store.rows import in_lots
+from counterfoil.store.rows import in_batches
 from counterfoil.store.schema import blobs, bodies, call_kinds, ledger_leaves, request_logs, usage_records
 from counterfoil.store.sdk_records import check_chains
 
@@ -36,20 +36,20 @@ def check_database(connection: Connection, trust: TrustAnchors, advance: Callabl
     bad_blobs = _bad_blobs(connection, advance)
     audit_rows = 0
     last_id = connection.scalar(select(func.max(ledger_leaves.c.id))) or 0
-    for start in range(0, last_id, entries.AT_ONCE):
-        for stored in entries.between(connection, start, start + entries.AT_ONCE):
-            leaf = checker.leaf_of(entry := stored.entry)
+    for start in range(0, last_id, entries.BATCH_SIZE):
+        for stored in entries.between(connection, start, start + entries.BATCH_SIZE):
+            leaf = checker.next_leaf(entry := stored.entry)
             completed = checker.add(entry, leaf)
             if not bad_blobs.isdisjoint(stored.blob_ids):
-                raise bad(entry, "its request or its reply was changed")
+                raise entry_error(entry, "its request or its reply was changed")
             if entry.usage and stored.usage_row[_KIND] not in kinds:
-                raise bad(entry, "its row of call_kinds was changed")
+                raise entry_error(entry, "its row of call_kinds was changed")
             audit_rows += (is_audit := leaf.log_type == "audit")
             if stored.sequence_number != (audit_rows if is_audit else None):
-                raise bad(entry, "its place in the audit chain was changed")
+                raise entry_error(entry, "its place in the audit chain was changed")
             if stored.nodes != stored_nodes(completed):
-                raise bad(entry, "the tree's hash here does not fit this entry, or one of the 15 before it")
-        if checker.tree.size < min(start + entries.AT_ONCE, last_id):
+                raise entry_error(entry, "the tree's hash here does not fit this entry, or one of the 15 before it")
+        if checker.tree.size < min(start + entries.BATCH_SIZE, last_id):
             raise Tampered(f"Entry {checker.tree.size} is missing.")
         advance(checker.tree.size - start)
     report = checker.finish()
@@ -95,13 +95,13 @@ def _bad_blobs(connection: Connection, advance: Callable[[int], None]) -> set[in
     for lot in _all_blobs(connection):
         children = {blob.id: _child_ids(blob.children) for blob in lot}
         query, unpack = select(blobs.c.id, blobs.c.digest), Codec().unpack
-        needed = in_lots({child for ids in children.values() for child in ids})
+        needed = in_batches({child for ids in children.values() for child in ids})
         digests = {row.id: row.digest for ids in needed for row in connection.execute(query.where(blobs.c.id.in_(ids)))}
         for blob in lot:
             held = [digests.get(child, b"") for child in children[blob.id]]
             try:
                 text = unpack(blob.data)
-                if text.count(HOLE) != len(held) or digest_of_piece(text, held) != blob.digest:
+                if text.count(HOLE) != len(held) or blob_digest(text, held) != blob.digest:
                     found.add(blob.id)
             except CorruptValue:
                 found.add(blob.id)

@@ -28,13 +28,13 @@ from counterfoil.store.schema import log_counts, request_logs, stored_objects, u
 from counterfoil.store.usage.totals import add_spend, add_totals
 
 
-def as_if_stored(number: int, record: Record) -> dict[str, Any]:
+def as_stored_row(number: int, record: Record) -> dict[str, Any]:
     """By the names of the columns."""
     usage = zip(usage_records.c.keys(), usage_row(number, record, CallDimensions.of(record), 0), strict=True)
     return dict(usage) | dict(zip_longest(request_logs.c.keys(), log_row(number, record, 0, b"")))
 
 
-def record_from(row: Mapping[Any, Any], details: Details) -> Record:
+def record_from_row(row: Mapping[Any, Any], details: Details) -> Record:
     """Without its caller and its bodies."""
     return Record(
         caller=Caller(),
@@ -105,7 +105,7 @@ def log_row(number: int, record: Record, kind_id: int, details: bytes) -> Row:
     )
 
 
-def details_of(record: Record, host: str) -> Details:
+def build_details(record: Record, host: str) -> Details:
     return Details(
         host,
         __version__,
@@ -155,7 +155,7 @@ def _write_rows(
     connection: Connection, numbers: range, records: list[Record], usage_rows: list[Row], kind_ids: list[int]
 ) -> None:
     head, host = Head.read(connection), socket.gethostname()
-    details = [details_of(record, host) for record in records]
+    details = [build_details(record, host) for record in records]
     texts = list(map(msgspec.json.encode, details))
     log_rows = list(map(log_row, numbers, records, kind_ids, DetailsCodec().pack_all(texts)))
     for place, record in enumerate(records):

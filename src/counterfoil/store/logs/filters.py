@@ -5,14 +5,14 @@ from dataclasses import dataclass, field, replace
 
 from sqlalchemy import Column, ColumnElement, Connection, Select, func, or_, select, union
 
-from counterfoil.store.content.search import calls_holding
+from counterfoil.store.content.search import calls_containing
 from counterfoil.store.database import is_sqlite
 from counterfoil.store.logs.dimensions import CALLER_COLUMNS
 from counterfoil.store.schema import call_kinds, request_logs, sdk_records, usage_records, workspaces
 from counterfoil.wire import jsontext
 
 Condition = ColumnElement[bool]
-Stretch = tuple[int, int, int]  # a grain in microseconds, or 0 for single calls; the start; the end, which is left out
+TimeRange = tuple[int, int, int]  # a grain in microseconds, or 0 for single calls; the start; the exclusive end
 
 _kind, _usage, _log = call_kinds.c, usage_records.c, request_logs.c
 _LATEST_US = 2**62
@@ -100,7 +100,7 @@ class LogFilter:
         if self.run_id:
             yield (_usage.correlation_id == self.run_id) | (_usage.session_id == self.run_id)
         if self.content:
-            yield _usage.id.in_(calls_holding(connection, self.content, self.among_ids))
+            yield _usage.id.in_(calls_containing(connection, self.content, self.among_ids))
         if self.of_sdk_record:
             fields = (sdk_records.c[name] == value for name, value in self.of_sdk_record.items())
             yield select(sdk_records.c.id).where(sdk_records.c.id == _log.id, *fields).exists()
@@ -129,7 +129,7 @@ class LogFilter:
         odd_kinds = select(_kind.id).where(_kind.route.is_(None) | (_kind.outcome != "success")).correlate(None)
         yield holding(_log.endpoint, _log.error_message).where(_log.kind_id.in_(odd_kinds))
         if self.search_bodies:
-            yield calls_holding(connection, text, self.among_ids)
+            yield calls_containing(connection, text, self.among_ids)
 
     def has_path(self, path: ColumnElement[str]) -> Condition:
         return func.substr(path, 1, len(self.endpoint_prefix or "")) == self.endpoint_prefix
@@ -140,7 +140,7 @@ class LogFilter:
         if self.end_us is not None:
             yield moment <= self.end_us
 
-    def stretches(self, grains: Sequence[int]) -> list[Stretch]:
+    def stretches(self, grains: Sequence[int]) -> list[TimeRange]:
         """Covers its time with the coarsest of these grains that fit. They are given from coarse to fine."""
         start = self.start_us or 0
         end = _LATEST_US // grains[0] * grains[0] if self.end_us is None else self.end_us + 1
@@ -151,7 +151,7 @@ def _has_name(text: str) -> Condition:
     return or_(*(func.coalesce(name, "").icontains(text, autoescape=True) for name in _SEARCHED_NAMES))
 
 
-def _stretches(start: int, end: int, grains: Sequence[int]) -> Iterator[Stretch]:
+def _stretches(start: int, end: int, grains: Sequence[int]) -> Iterator[TimeRange]:
     if start >= end:
         return
     if not grains:

@@ -14,14 +14,14 @@ from msgspec.structs import replace
 from sqlalchemy import Select, Table, delete, func, select
 
 from counterfoil.core.clock import DAY_US, HOUR_US, now_us
-from counterfoil.ledger.purges import Purge, ranges_of
+from counterfoil.ledger.purges import Purge, to_ranges
 from counterfoil.records.record import KEPT_FOR_GOOD, LOG_TYPES, Record
 from counterfoil.store.content import blobs, search
 from counterfoil.store.content.blobs import Absence, drop_content
 from counterfoil.store.database import Connection, Database, lock_records
 from counterfoil.store.logs.append import append
 from counterfoil.store.logs.filters import Condition, LogFilter
-from counterfoil.store.rows import add_to_rows, in_lots, insert_rows
+from counterfoil.store.rows import add_to_rows, in_batches, insert_rows
 from counterfoil.store.schema import (
     bodies,
     call_kinds,
@@ -42,7 +42,7 @@ _LEAST_PAUSE_SECONDS = 0.02
 
 class PurgeResult(NamedTuple):
     calls: int
-    shared_pieces: int  # that other calls still use
+    shared_blobs: int  # that other calls still use
 
 
 class Purger:
@@ -103,13 +103,13 @@ class Purger:
         has_content = bodies.c.request_blob.is_not(None) | bodies.c.response_blob.is_not(None)
         ids = self._read(select(call.id).join(bodies, bodies.c.id == call.id).where(chosen, has_content))
         shared = set()
-        for lot in in_lots(sorted(ids), _ERASED_AT_ONCE):
-            self._declare(Purge("erasure", "content", len(lot), ranges=ranges_of(call_id - 1 for call_id in lot)))
+        for lot in in_batches(sorted(ids), _ERASED_AT_ONCE):
+            self._declare(Purge("erasure", "content", len(lot), ranges=to_ranges(call_id - 1 for call_id in lot)))
             shared |= self._drop(lot, "erased")
         with self._database.read() as connection:
             return PurgeResult(len(ids), blobs.still_stored(connection, shared))
 
-    def give_space_back(self) -> bool:
+    def reclaim_space(self) -> bool:
         """Clears what was deleted out of the search index and the files. False if a reader kept some in the WAL."""
         merging = None
         while True:
@@ -147,7 +147,7 @@ class Purger:
         """They hold names, which should not outlive the last figure about them."""
         kind_id = call_kinds.c.id
         in_totals, in_usage = (select(table.c.kind_id) for table in (usage_totals, usage_records))
-        for lot in in_lots(self._read(select(kind_id).except_(in_usage, in_totals).subquery().select())):
+        for lot in in_batches(self._read(select(kind_id).except_(in_usage, in_totals).subquery().select())):
             with self._step() as connection:
                 # A call that has been written since is in the totals, whose days are quick to look through.
                 used_since = in_totals.where(usage_totals.c.grain.in_([DAY, WORKSPACE_DAY]))
@@ -156,7 +156,7 @@ class Purger:
 
     def _drop(self, ids: Sequence[int], reason: Absence) -> set[int]:
         shared = set()
-        for lot in in_lots(ids, _BODIES_AT_ONCE):
+        for lot in in_batches(ids, _BODIES_AT_ONCE):
             with self._step() as connection:
                 shared |= drop_content(connection, lot, reason)
         return shared

@@ -10,7 +10,7 @@ from counterfoil.core.clock import DAY_US
 from counterfoil.store.content.search import is_common
 from counterfoil.store.database import counter_value
 from counterfoil.store.logs.filters import Condition, LogFilter
-from counterfoil.store.rows import in_lots
+from counterfoil.store.rows import in_batches
 from counterfoil.store.schema import call_kinds, log_counts, request_logs, usage_records
 
 Position = tuple[int, int]  # a row's timestamp and id
@@ -138,6 +138,8 @@ def _rows(connection: Connection, positions: Sequence[Position]) -> list[RowMapp
 def with_ids(connection: Connection, ids: Sequence[int]) -> list[RowMapping]:
     query = select(*_COLUMNS).select_from(_ROWS)
     by_id = {
-        row["id"]: row for lot in in_lots(ids) for row in connection.execute(query.where(_usage.id.in_(lot))).mappings()
+        row["id"]: row
+        for lot in in_batches(ids)
+        for row in connection.execute(query.where(_usage.id.in_(lot))).mappings()
     }
     return [by_id[row_id] for row_id in ids if row_id in by_id]

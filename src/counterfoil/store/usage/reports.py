@@ -15,10 +15,10 @@ from counterfoil.core.errors import HttpError
 from counterfoil.core.ids import ULID_LENGTH
 from counterfoil.pricing.cost import CostSource
 from counterfoil.store.database import Database, counter_value
-from counterfoil.store.logs.filters import LogFilter, Stretch
+from counterfoil.store.logs.filters import LogFilter, TimeRange
 from counterfoil.store.rows import joined_sum, split_sum
 from counterfoil.store.schema import SUMS, call_kinds, request_logs, usage_records, usage_totals, workspaces
-from counterfoil.store.usage.totals import DAY, HOUR, WORKSPACE_DAY, of_one_call
+from counterfoil.store.usage.totals import DAY, HOUR, WORKSPACE_DAY, call_columns
 
 MAX_GROUPS = 100_000
 
@@ -56,7 +56,7 @@ class UsageGroup:
     ttfts: str
 
 
-def parts(connection: Connection, wanted: LogFilter, by: Sequence[str]) -> Iterator[UsageGroup]:
+def usage_groups(connection: Connection, wanted: LogFilter, by: Sequence[str]) -> Iterator[UsageGroup]:
     stretches = wanted.stretches([HOUR_US] if "hour" in by else [DAY_US, HOUR_US])
     if stretches and (wanted.names_calls or _OF_CALLS.keys() & by):
         stretches = [(0, stretches[0][1], stretches[-1][2])]
@@ -73,9 +73,11 @@ def parts(connection: Connection, wanted: LogFilter, by: Sequence[str]) -> Itera
             yield UsageGroup(row[: len(by)], source, int(successes or 0), sums, response_times or "", ttfts or "")
 
 
-def _query(connection: Connection, wanted: LogFilter, by: Sequence[str], stretch: Stretch) -> Select[*tuple[Any, ...]]:
+def _query(
+    connection: Connection, wanted: LogFilter, by: Sequence[str], stretch: TimeRange
+) -> Select[*tuple[Any, ...]]:
     grain, start, end = stretch
-    table, column = (usage_totals, dict(usage_totals.c.items())) if grain else (usage_records, of_one_call())
+    table, column = (usage_totals, dict(usage_totals.c.items())) if grain else (usage_records, call_columns())
     daily = DAY if wanted.names_callers or _OF_CALLERS.keys() & by else WORKSPACE_DAY
     moment = column["start_us"]
     periods = {name: moment // length * length for name, length in _PERIODS.items()}

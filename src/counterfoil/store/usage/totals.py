@@ -77,7 +77,7 @@ class _Part(NamedTuple):
     def of(cls, records: list[Record]) -> "_Part":
         timed = [record for record in records if record.outcome == "success"]
         return cls(
-            [sum(column) for column in zip(*map(sums_of, records), strict=True)],
+            [sum(column) for column in zip(*map(record_sums, records), strict=True)],
             in_steps(record.response_time_ms for record in timed),
             in_steps(record.ttft_ms for record in timed),
         )
@@ -123,8 +123,8 @@ def _totals_near(connection: Connection, places: Collection[Place]) -> dict[Plac
     return {row[:3]: row[3:] for row in fetch_among(connection, query, kind_ids, *GRAINS, *starts)}
 
 
-def sums_of(record: Record) -> tuple[int, ...]:
-    """In the order of `SUMS`. `of_one_call` says the same in SQL."""
+def record_sums(record: Record) -> tuple[int, ...]:
+    """In the order of `SUMS`. `call_columns` says the same in SQL."""
     usage, took, ttft = record.usage or Usage(), record.response_time_ms or 0, record.ttft_ms or 0
     output, cost = usage.completion_tokens or 0, record.cost
     return (
@@ -146,7 +146,7 @@ def sums_of(record: Record) -> tuple[int, ...]:
     )
 
 
-def of_one_call() -> dict[str, ColumnElement[Any]]:
+def call_columns() -> dict[str, ColumnElement[Any]]:
     """A usage record in the columns of `usage_totals`."""
     call = usage_records.c
     took, ttft, output = call.response_time_ms, call.ttft_ms, call.completion_tokens

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from counterfoil.ledger.errors import Tampered, Unverifiable
-from counterfoil.ledger.leaf import Leaf, digest_of
+from counterfoil.ledger.leaf import Leaf, part_digest
 from counterfoil.ledger.merkle import proves_inclusion
 from counterfoil.ledger.verifier import Report, TrustAnchors, signed_checkpoint
 from counterfoil.wire.jsontext import as_object
@@ -36,12 +36,12 @@ class _Receipt(Struct):
     parts: dict[str, str | None]
 
 
-def manifest_of(job_id: str, digests: Mapping[str, str]) -> bytes:
+def build_manifest(job_id: str, digests: Mapping[str, str]) -> bytes:
     covered = {path: digest for path, digest in digests.items() if path not in (MANIFEST, RECEIPT)}
     return json.dumps(msgspec.to_builtins(_Manifest(_VERSION, job_id, covered)), indent=2).encode()
 
 
-def check_job_folder(folder: Path, trust: TrustAnchors) -> Report:
+def check_job_directory(folder: Path, trust: TrustAnchors) -> Report:
     if trust.kept:
         raise Unverifiable("A job's receipt has no proof for a kept checkpoint. An evidence bundle of the run does.")
     text = (folder / MANIFEST).read_bytes()
@@ -71,7 +71,7 @@ def _check_receipt(receipt: _Receipt, manifest_digest: str, trust: TrustAnchors)
     checkpoint, leaf = signed_checkpoint(receipt.key, receipt.checkpoint, trust), Leaf.decode(receipt.leaf)
     row = (receipt.parts.get("row") or "").encode()
     is_logged = proves_inclusion(receipt.proof, receipt.leaf, receipt.index, checkpoint.size, checkpoint.root)
-    if not (is_logged and leaf and leaf.log_type == "audit" and leaf.row == digest_of(row)):
+    if not (is_logged and leaf and leaf.log_type == "audit" and leaf.row == part_digest(row)):
         raise Tampered("Its receipt does not fit its checkpoint.")
     logged = as_object(as_object(as_object(msgspec.json.decode(row)).get("details")).get("metadata"))
     if (logged.get("operation"), logged.get("manifest")) != ("job.publish", manifest_digest):
