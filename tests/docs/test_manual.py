@@ -13,7 +13,7 @@ from tests.docs import settings
 ROOT = Path(__file__).parents[2]
 PAGES = {page: page.read_text() for page in [ROOT / "README.md", ROOT / "sdk/README.md", *ROOT.glob("docs/**/*.md")]}
 SOURCE = "".join(path.read_text() for path in ROOT.glob("src/**/*.py"))
-PRESETS = (ROOT / "src/counterfoil/config/presets.py").read_text()
+PRESETS = (ROOT / "src/counterfoil/profiles/providers.py").read_text()
 OF_CODEX = re.compile("model_provider|bearer_token_env_var")
 
 

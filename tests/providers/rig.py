@@ -1,4 +1,4 @@
-from counterfoil.config.presets import PRESETS
+from counterfoil.profiles.providers import PROFILES
 from tests.support.gateway import Gateway
 from tests.support.samples import CHAT, CONVERSATIONS
 
@@ -6,7 +6,7 @@ HEADER_SECRET, QUERY_SECRET = "made-up-header-secret-31c7", "made/up+query=secre
 ENV = {
     "PROXY_LOGIN": f"Token {HEADER_SECRET}",
     "PROXY_CODE": QUERY_SECRET,
-    **{each.key_variable: f"made-up-{each.key_variable}" for each in PRESETS.values() if each.key_variable},
+    **{each.key_variable: f"made-up-{each.key_variable}" for each in PROFILES.values() if each.key_variable},
 }
 _ALWAYS = "[logging]\nlog_input_output = true\n[resilience]\nmax_retries = 0\nbreaker_failures = 2\n"
 

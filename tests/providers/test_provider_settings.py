@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from counterfoil.config import load_config
-from counterfoil.config.presets import PRESETS
 from counterfoil.core.errors import ConfigError
+from counterfoil.profiles.providers import PROFILES
 from tests.providers.rig import ENV, HEADER_SECRET, QUERY_SECRET, table
 from tests.support.people import code_of
 from tests.support.samples import CHAT, CHAT_USAGE, MESSAGES, completion
@@ -36,20 +36,20 @@ def test_presets_put_the_path_and_the_key_where_their_providers_want_them(server
         ("vllm", MESSAGES, "/v1/messages", "authorization"),
     ]
     routed = '[models."{0}"]\nproviders = ["{0}"]'
-    server.use(*(table(name, provider.origin, f'preset = "{name}"', routed.format(name)) for name in PRESETS))
+    server.use(*(table(name, provider.origin, f'preset = "{name}"', routed.format(name)) for name in PROFILES))
     for name, sample, path, header in expected:
         assert sample.call(server, model=name).is_success
         got = provider.received[-1]
         keys = {each: got.headers[each] for each in ("authorization", "x-api-key", "api-key") if each in got.headers}
         assert (got.path, *keys) == (path, header)
-        assert keys[header].removeprefix("Bearer ") == ENV[PRESETS[name].key_variable]
+        assert keys[header].removeprefix("Bearer ") == ENV[PROFILES[name].key_variable]
     for name, each in server.providers.items():
         assert each["kind"] == name
         assert (each["messages_base_url"] or each["base_url"]).startswith(provider.origin)
 
 
 def test_the_manual_lists_each_preset_as_it_is_and_its_examples_load(load):
-    for name, each in PRESETS.items():
+    for name, each in PROFILES.items():
         row = re.search(rf"^\| `{name}` \|.*", MANUAL, re.MULTILINE)[0]
         assert f"`{each.origin}{each.path}`" in row
         assert each.key_variable in row

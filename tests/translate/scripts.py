@@ -3,6 +3,7 @@
 import json
 from typing import NamedTuple
 
+from counterfoil.profiles.models import model_profile
 from counterfoil.wire.request import read_json_request
 from counterfoil.wire.translate import Target, translate
 from tests.support.provider import event
@@ -48,7 +49,7 @@ def translation(client, **fields):
     request = REQUESTS[client] | fields
     model = request["model"]
     parsed = read_json_request(json.dumps(request).encode())
-    return translate(parsed, client, Target(model, model, model.startswith("gpt-"), 8192))
+    return translate(parsed, client, Target(model, model_profile(model)))
 
 
 def sent(client, **fields):

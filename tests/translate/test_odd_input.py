@@ -7,10 +7,11 @@ import random
 import pytest
 
 from counterfoil.core.errors import HttpError
+from counterfoil.profiles.models import ModelProfile
 from counterfoil.wire import sse
 from counterfoil.wire.request import read_json_request
 from counterfoil.wire.restream import messages
-from counterfoil.wire.translate import translate
+from counterfoil.wire.translate import Target, translate
 from tests.support.provider import event
 from tests.translate.examples import EXAMPLES, text
 from tests.translate.scripts import USAGE, call, completion, translation
@@ -88,4 +89,4 @@ def test_deep_nesting_is_refused():
     nested = b'{"type":"namespace","name":"n","tools":[' * 3000 + b"]}" * 3000
     with pytest.raises(HttpError, match="nested too deeply"):
         request = read_json_request(b'{"input":"Hi","tools":[%s]}' % nested)
-        translate(request, "responses", model="local", max_output_tokens=1, is_openai=False)
+        translate(request, "responses", Target("local", ModelProfile()))

@@ -16,7 +16,7 @@ from counterfoil.access.context import ServiceContext
 from counterfoil.access.install_secret import InstallSecret
 from counterfoil.admin.tracing import server_secrets
 from counterfoil.config import Config, load_config
-from counterfoil.config.changes import awaiting_restart, fields_of, leaves, reloaded
+from counterfoil.config.changes import awaiting_restart, field_values, flatten_settings, reloaded
 from counterfoil.config.checks import is_http_url
 from counterfoil.core.clock import iso, now_us
 from counterfoil.core.errors import ConfigError, HttpError, StoreUnavailable
@@ -53,7 +53,8 @@ def _outline(context: ServiceContext, config: Config, secret: InstallSecret) -> 
     pool = [route for route in config.routes if route.auto_eligible]
     sections = {
         "providers": {
-            provider.name: fields_of(provider) | {"name": None, "other_secrets": None} for provider in config.providers
+            provider.name: field_values(provider) | {"name": None, "profile": None, "other_secrets": None}
+            for provider in config.providers
         },
         "models": {
             route.pattern: {
@@ -74,7 +75,7 @@ def _outline(context: ServiceContext, config: Config, secret: InstallSecret) -> 
     # When this changes, so does every hash. The row then shows why.
     outline: dict[str, list[Any]] = {"install_secret": [HIDDEN, secret.fingerprint("")]}
     scrubbed = context.audit_records.privacy.audit_label
-    for path, value in leaves(others | sections):
+    for path, value in flatten_settings(others | sections):
         if isinstance(value, int | float | Decimal):
             outline[scrubbed(".".join(path))] = [float(value) if isinstance(value, Decimal) else value]
         else:

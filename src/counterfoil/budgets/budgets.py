@@ -11,7 +11,7 @@ from counterfoil.budgets.allocation import Allocation, Allocator
 from counterfoil.budgets.warnings import BudgetWarnings
 from counterfoil.core.budget import Cap, Charge
 from counterfoil.core.money import MAX_AMOUNT
-from counterfoil.pricing.cost import UNPRICED_HOLD, CostBound
+from counterfoil.pricing.cost import UNPRICED_RESERVATION, CostBound
 
 _YIELD_SECONDS = 1  # for other nodes to give up what they claim and do not use
 _AGREE_SECONDS = 5  # for the spend in memory and on record to meet
@@ -156,7 +156,7 @@ class Budgets:
         may_wait: bool,
     ) -> tuple[int, int | None] | Account:
         """The amount to hold and the lowered output limit, or else the account to wait for."""
-        amount = quote.amount if quote else min([UNPRICED_HOLD, *map(BudgetStatus.left, strict)])
+        amount = quote.amount if quote else min([UNPRICED_RESERVATION, *map(BudgetStatus.left, strict)])
         if quote and amount == 0:
             return 0, None
         if min(map(BudgetStatus.left, standings)) <= 0:

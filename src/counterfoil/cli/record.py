@@ -142,11 +142,11 @@ def replay(
 
 def _providers(path: Path | None, upstream: str | None, subscription: bool) -> "Config":
     from counterfoil.config import load_config
-    from counterfoil.config.providers import subscriptions
+    from counterfoil.config.providers import subscription_config
 
     if subscription and path:
         raise ConfigError('--subscription takes no --config. In the file, give the provider auth = "client".')
-    config = subscriptions(upstream) if subscription else load_config(path, upstream, os.environ)
+    config = subscription_config(upstream) if subscription else load_config(path, upstream, os.environ)
     if not config.providers:
         raise ConfigError(
             "No provider is set up. Set OPENAI_API_KEY, ANTHROPIC_API_KEY or OPENROUTER_API_KEY, "

@@ -34,32 +34,32 @@ def reloaded(running: Config, read: Config) -> Config:
 def awaiting_restart(running: Config, read: Config) -> list[str]:
     """By their names in the file."""
     now, wanted = (
-        dict(leaves({name: value for name, value in fields_of(config).items() if name not in _RELOADED}))
+        dict(flatten_settings({name: value for name, value in field_values(config).items() if name not in _RELOADED}))
         for config in (running, read)
     )
     return [_spelled(path) for path in now | wanted if now.get(path) != wanted.get(path)]
 
 
-def leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+def flatten_settings(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
     """Every setting that has a value, however deep it lies."""
     if isinstance(value, msgspec.Struct):
         value = msgspec.structs.asdict(value)
     elif is_dataclass(value):
-        value = fields_of(value)
+        value = field_values(value)
     if isinstance(value, Mapping):
         for name, each in value.items():
-            yield from leaves(each, (*path, name))
+            yield from flatten_settings(each, (*path, name))
     elif value is not None:
         yield path, value
 
 
-def fields_of(value: Any) -> dict[str, Any]:
+def field_values(value: Any) -> dict[str, Any]:
     return {field.name: getattr(value, field.name) for field in fields(value)}
 
 
 def _kept(new: _Part, known: Sequence[_Part]) -> _Part:
-    settings = fields_of(new)
-    return next((old for old in known if fields_of(old) == settings), new)
+    settings = field_values(new)
+    return next((old for old in known if field_values(old) == settings), new)
 
 
 def _spelled(path: tuple[str, ...]) -> str:

@@ -7,13 +7,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct
 
 from counterfoil.config.checks import checked_url, key_from, required_key
-from counterfoil.config.presets import CUSTOM, PRESETS, Preset, host_searches
 from counterfoil.config.toml import (
     Ascii,
     KeyPath,
@@ -28,13 +27,22 @@ from counterfoil.config.toml import (
 )
 from counterfoil.config.types import (
     PROTOCOL_NAMES,
-    AuthStyle,
     Config,
     KeyCommand,
     ModelRoute,
     ProtocolName,
     Provider,
     Target,
+)
+from counterfoil.profiles.providers import (
+    ANTHROPIC,
+    CUSTOM,
+    OPENAI,
+    OPENROUTER,
+    PROFILES,
+    AuthStyle,
+    ProviderProfile,
+    profile_for_url,
 )
 
 _Url = Annotated[str, Meta(description='a URL in quotes, such as "http://127.0.0.1:11434/v1"')]
@@ -103,6 +111,26 @@ class _ProviderTable(Struct):
     web_search: OptionalSwitch = None
 
 
+def new_provider(name: str, base_url: str, key: str | None = None, preset: ProviderProfile = CUSTOM) -> Provider:
+    """Return a provider with a preset's defaults. Without a preset, its profile is that of the URL's host."""
+    at_host = profile_for_url(base_url)
+    return Provider(
+        name,
+        base_url,
+        key,
+        _protocols(preset),
+        preset.auth,
+        reports_cost=preset.reports_cost or at_host.reports_cost or None,
+        kind=preset.kind,
+        profile=at_host if preset is CUSTOM else preset,
+        searches_itself=preset.searches_itself or at_host.searches_itself,
+    )
+
+
+def _protocols(profile: ProviderProfile) -> tuple[ProtocolName, ...]:
+    return cast(tuple[ProtocolName, ...], profile.protocols)
+
+
 def read_providers(value: object, folder: Path, env: Mapping[str, str]) -> dict[str, Provider]:
     return {name: _provider(name, table, folder, env) for name, table in as_table(value, ("providers",)).items()}
 
@@ -114,10 +142,8 @@ def _provider(name: str, value: object, folder: Path, env: Mapping[str, str]) ->
         raise SettingError((*path, "api_key"), "a key does not go in this file. Name its variable in api_key_env")
     table = read_table(given, _ProviderTable, path)
     _check_combination(given, path)
-    if table.preset and table.preset not in PRESETS:
-        raise SettingError((*path, "preset"), f"there is no such preset. {suggest(table.preset, PRESETS)}")
-    preset = PRESETS.get(table.preset, CUSTOM)
-    base_url, messages_url = preset.urls_at(_url(table, preset, path))
+    preset = _find_preset(table.preset, (*path, "preset")) if table.preset else CUSTOM
+    base_url, messages_url = preset.base_urls(_url(table, preset, path))
     if table.messages_base_url:
         messages_url = checked_url(table.messages_base_url, spell((*path, "messages_base_url")))
     secret_headers = {
@@ -126,17 +152,15 @@ def _provider(name: str, value: object, folder: Path, env: Mapping[str, str]) ->
     secret_query = {key: required_key(env, each, (*path, "query_env", key)) for key, each in table.query_env.items()}
     command = KeyCommand(table.api_key_command, folder, table.api_key_refresh_seconds, table.api_key_timeout_seconds)
     usual_header = None if table.auth or table.api_key_command else preset.key_header
-    searches = preset.searches_itself or host_searches(base_url)
-    return Provider(
-        name,
-        base_url,
-        _key(table, env, path) if "api_key_env" in given else _usual_key(table, preset, env, path),
-        table.protocols or preset.protocols,
-        table.auth or preset.auth,
-        preset.reports_cost if table.reports_cost is None else table.reports_cost,
-        table.auth == "client",
-        kind=table.preset or "custom",
-        searches_itself=searches if table.web_search is None else table.web_search,
+    key = _key(table, env, path) if "api_key_env" in given else _usual_key(table, preset, env, path)
+    defaults = new_provider(name, base_url, key, preset)
+    return replace(
+        defaults,
+        protocols=table.protocols or defaults.protocols,
+        auth=table.auth or defaults.auth,
+        reports_cost=defaults.reports_cost if table.reports_cost is None else table.reports_cost,
+        is_notional=table.auth == "client",
+        searches_itself=defaults.searches_itself if table.web_search is None else table.web_search,
         messages_url=messages_url,
         key_command=command if table.api_key_command else None,
         auth_header=table.auth_header.lower() or usual_header,
@@ -148,6 +172,26 @@ def _provider(name: str, value: object, folder: Path, env: Mapping[str, str]) ->
         is_free=bool(table.free),
         discount_percent=Decimal(repr(table.discount_percent)) if table.discount_percent else None,
     )
+
+
+def _find_preset(kind: str, path: KeyPath) -> ProviderProfile:
+    """Return the built-in profile of this kind, or else the one that an installed package registers."""
+    if kind in PROFILES:
+        return PROFILES[kind]
+    from importlib.metadata import entry_points  # only now, since it reads the metadata of every package
+
+    plugins = entry_points(group="counterfoil.providers")
+    if kind not in plugins.names:
+        raise SettingError(path, f"there is no such preset. {suggest(kind, [*PROFILES, *sorted(plugins.names)])}")
+    try:
+        profile = plugins[kind].load()
+    except Exception as error:
+        raise SettingError(path, f"{plugins[kind].value} cannot be loaded: {error!r}") from error
+    if not isinstance(profile, ProviderProfile) or profile.kind != kind:
+        raise SettingError(path, f'{plugins[kind].value} must be a ProviderProfile of kind "{kind}"')
+    if unknown := set(profile.protocols).difference(PROTOCOL_NAMES):
+        raise SettingError(path, f"{plugins[kind].value} names the unknown protocol {min(unknown)}")
+    return profile
 
 
 def _check_combination(given: Mapping[str, Any], path: KeyPath) -> None:
@@ -170,7 +214,7 @@ def _check_combination(given: Mapping[str, Any], path: KeyPath) -> None:
         seen.add(header.lower())
 
 
-def _url(table: _ProviderTable, preset: Preset, path: KeyPath) -> str:
+def _url(table: _ProviderTable, preset: ProviderProfile, path: KeyPath) -> str:
     if table.base_url:
         return checked_url(table.base_url, spell((*path, "base_url")))
     if preset is CUSTOM or "*" in preset.origin:
@@ -187,19 +231,21 @@ def _key(table: _ProviderTable, env: Mapping[str, str], path: KeyPath) -> str | 
     return required_key(env, table.api_key_env, (*path, "api_key_env")) if table.api_key_env else None
 
 
-def _usual_key(table: _ProviderTable, preset: Preset, env: Mapping[str, str], path: KeyPath) -> str | None:
+def _usual_key(table: _ProviderTable, preset: ProviderProfile, env: Mapping[str, str], path: KeyPath) -> str | None:
     if table.api_key_command or table.auth == "client":
         return None
-    if (key := key_from(env, preset.key_variable)) is None and preset.needs_a_key:
+    if (key := key_from(env, preset.key_variable)) is None and preset.is_hosted:
         fix = 'Export it, name another in api_key_env, or write api_key_env = "" for no key'
         raise SettingError(path, f"the variable {preset.key_variable} is not set. {fix}")
     return key
 
 
 def upstream_provider(url: str, env: Mapping[str, str]) -> Provider:
+    """Return the provider that `--upstream` names."""
     url = checked_url(url, "--upstream")
-    url = url if urlsplit(url).path else f"{url}/v1"
-    return Provider("upstream", url, key_from(env, "COUNTERFOIL_UPSTREAM_KEY"), searches_itself=host_searches(url))
+    return new_provider(
+        "upstream", url if urlsplit(url).path else f"{url}/v1", key_from(env, "COUNTERFOIL_UPSTREAM_KEY")
+    )
 
 
 def config_from_environment(env: Mapping[str, str]) -> Config:
@@ -209,26 +255,25 @@ def config_from_environment(env: Mapping[str, str]) -> Config:
     take one that has failed: nobody asked for their prompts to go to a second company.
     """
 
-    def base_url(variable: str, default: str) -> str:
-        return checked_url(env.get(variable) or default, variable)
+    def base_url(profile: ProviderProfile) -> str:
+        variable = profile.key_variable.replace("API_KEY", "BASE_URL")
+        return checked_url(env.get(variable) or profile.origin + profile.path, variable)
 
+    # The first two URL variables often name another server, such as llama.cpp, which must not get the preset.
     found = {}
-    if key := key_from(env, "OPENAI_API_KEY"):
-        url = base_url("OPENAI_BASE_URL", "https://api.openai.com/v1")
-        # Another server under this variable, such as llama.cpp, may well speak Messages too.
+    if key := key_from(env, OPENAI.key_variable):
+        url = base_url(OPENAI)
+        provider = new_provider("openai", url, key, OPENAI if OPENAI.serves(url) else CUSTOM)
+        # Such a server may well speak Messages too, but Anthropic gets those calls if it has a key.
         found["openai"] = (
-            Provider("openai", url, key, ("chat", "responses", "embeddings", "images"))
-            if urlsplit(url).hostname == "api.openai.com" or env.get("ANTHROPIC_API_KEY")
-            else Provider("openai", url, key)
+            replace(provider, protocols=_protocols(OPENAI)) if env.get(ANTHROPIC.key_variable) else provider
         )
-    if key := key_from(env, "ANTHROPIC_API_KEY"):
-        # Anthropic's SDKs add the /v1 themselves, so the variable usually lacks it.
-        url = base_url("ANTHROPIC_BASE_URL", "https://api.anthropic.com").removesuffix("/v1") + "/v1"
-        found["anthropic"] = Provider("anthropic", url, key, ("messages", "chat"))
-    if key := key_from(env, "OPENROUTER_API_KEY"):
-        url = base_url("OPENROUTER_BASE_URL", "https://openrouter.ai/api/v1")
-        found["openrouter"] = Provider("openrouter", url, key, auth="bearer")
-    found = {name: replace(each, searches_itself=host_searches(each.base_url)) for name, each in found.items()}
+    if key := key_from(env, ANTHROPIC.key_variable):
+        url = base_url(ANTHROPIC).removesuffix("/v1") + "/v1"  # Anthropic's SDKs add the /v1 themselves
+        provider = new_provider("anthropic", url, key, ANTHROPIC if ANTHROPIC.serves(url) else CUSTOM)
+        found["anthropic"] = replace(provider, protocols=_protocols(ANTHROPIC))
+    if key := key_from(env, OPENROUTER.key_variable):
+        found["openrouter"] = new_provider("openrouter", base_url(OPENROUTER), key, OPENROUTER)
 
     orders = {
         "claude-*": ("anthropic", "openrouter", "openai"),
@@ -242,15 +287,12 @@ def config_from_environment(env: Mapping[str, str]) -> Config:
     return Config(tuple(found.values()), routes if found else ())
 
 
-def subscriptions(upstream: str | None) -> Config:
+def subscription_config(upstream: str | None) -> Config:
     """For agents that are signed in: each call goes out with its own login."""
     if upstream:
-        found: tuple[Provider, ...] = (replace(upstream_provider(upstream, {}), auth="client", is_notional=True),)
+        providers = [upstream_provider(upstream, {})]
     else:
-        found = (
-            Provider("anthropic", "https://api.anthropic.com/v1", None, ("messages",), "client", is_notional=True),
-            Provider(
-                "openai", "https://chatgpt.com/backend-api/codex", None, ("responses",), "client", is_notional=True
-            ),
-        )
-    return Config.of(*(replace(each, searches_itself=each.searches_itself or not upstream) for each in found))
+        claude = new_provider("anthropic", ANTHROPIC.origin + ANTHROPIC.path, None, ANTHROPIC)
+        codex = new_provider("openai", "https://chatgpt.com/backend-api/codex", None, OPENAI)
+        providers = [replace(claude, protocols=("messages",)), replace(codex, protocols=("responses",))]
+    return Config.of(*(replace(provider, auth="client", is_notional=True) for provider in providers))

@@ -12,10 +12,10 @@ from msgspec import Meta, Struct
 
 from counterfoil.config.runs import RunSettings
 from counterfoil.config.toml import Count, Seconds, Switch
+from counterfoil.profiles.providers import CUSTOM, AuthStyle, ProviderProfile
 
 ProtocolName = Literal["chat", "responses", "messages", "embeddings", "images"]
 PROTOCOL_NAMES: tuple[ProtocolName, ...] = get_args(ProtocolName)
-AuthStyle = Literal["auto", "bearer", "x-api-key", "by-protocol", "client"]
 QualityTier = Literal["economy", "balanced", "premium"]
 
 Price = Annotated[Decimal | None, Meta(description="a number of US dollars, such as 0.15")]
@@ -91,9 +91,10 @@ class Provider:
     api_key: str | None = field(default=None, repr=False)
     protocols: tuple[ProtocolName, ...] = PROTOCOL_NAMES
     auth: AuthStyle = "auto"
-    reports_cost: bool = False
+    reports_cost: bool | None = None  # its responses state their cost. None: not until one has done so
     is_notional: bool = False  # its callers pay by a subscription of their own
     kind: str = field(default="custom", kw_only=True)  # the name of its preset
+    profile: ProviderProfile = field(default=CUSTOM, kw_only=True, repr=False)  # its preset's, or else its host's
     searches_itself: bool = field(default=False, kw_only=True)  # it runs a request's web search tool
     messages_url: str | None = field(default=None, kw_only=True)  # the base URL of Messages, if that is another
     key_command: KeyCommand | None = field(default=None, kw_only=True)

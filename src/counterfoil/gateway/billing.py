@@ -6,9 +6,9 @@ from counterfoil.config import Target
 from counterfoil.core.money import MAX_AMOUNT, PICO_PER_USD
 from counterfoil.core.usage import Usage
 from counterfoil.gateway.call import Call
-from counterfoil.pricing import model_limits
-from counterfoil.pricing.cost import FREE, UNKNOWN, Cost, cost_of
+from counterfoil.pricing.cost import FREE, UNKNOWN, Cost, cost_rounded_up
 from counterfoil.pricing.pricer import Pricer, RateKey
+from counterfoil.profiles.models import model_profile
 from counterfoil.wire import output_limit
 
 # Under a cap, a call with no cost on record counts at the prices of a dear model: $15 and $75 a million tokens.
@@ -68,7 +68,7 @@ def _most_output(call: Call, target: Target) -> int | None:
     if not (call.meter.output_chars and call.endpoint.is_conversation and call.sent):
         return None
     asked = call.lowered_limit or output_limit.stated_limit(call.sent, call.protocol.name)
-    limit = asked or target.max_output_tokens or model_limits.max_output(call.known_model)
+    limit = asked or target.max_output_tokens or model_profile(call.known_model).max_output_tokens
     return limit and limit * output_limit.answers_wanted(call.sent)
 
 
@@ -78,8 +78,8 @@ def _countable(call: Call, usage: Usage | None, cost: Cost) -> Cost:
         return cost
     if usage is None:
         return Cost(call.hold.amount, "estimated")
-    guess = cost_of(usage.prompt_tokens or 0, _STAND_IN_INPUT_RATE)
-    guess += cost_of(usage.completion_tokens or 0, _STAND_IN_OUTPUT_RATE)
+    guess = cost_rounded_up(usage.prompt_tokens or 0, _STAND_IN_INPUT_RATE)
+    guess += cost_rounded_up(usage.completion_tokens or 0, _STAND_IN_OUTPUT_RATE)
     return Cost(min(guess, call.hold.amount or MAX_AMOUNT), "estimated")
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from counterfoil.config import Target
 from counterfoil.gateway.call import Call
 from counterfoil.gateway.ports import SearchLoop
-from counterfoil.pricing import model_limits
+from counterfoil.profiles.models import model_profile
 from counterfoil.wire.protocols import CHAT, MESSAGES, Protocol
 from counterfoil.wire.request import ModelRequest, read_json_request
 from counterfoil.wire.translate import Target as TargetModel
@@ -40,7 +40,7 @@ def leg_to(call: Call, target: Target, search: SearchLoop | None = None) -> Leg:
 
 
 def _model_at(target: Target, name: str) -> TargetModel:
-    known_as = target.price_as or name
-    most = target.max_output_tokens or model_limits.max_output(known_as)
-    usual = most or model_limits.WIDELY_TAKEN_LIMIT
-    return TargetModel(name, known_as, model_limits.is_openai(known_as), usual, most, target.takes_reasoning_effort)
+    profile = model_profile(target.price_as or name)
+    return TargetModel(
+        name, profile, target.max_output_tokens or profile.max_output_tokens, target.takes_reasoning_effort
+    )

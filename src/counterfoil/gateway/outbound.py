@@ -6,7 +6,7 @@ from urllib.parse import quote, unquote_plus, urlencode
 
 from counterfoil.gateway import headers
 from counterfoil.gateway.call import Call
-from counterfoil.pricing.model_limits import is_openai
+from counterfoil.profiles.models import model_profile
 from counterfoil.upstream.base import ProviderRequest
 from counterfoil.wire import chat, output_limit
 from counterfoil.wire.protocols import CHAT, MESSAGES
@@ -38,7 +38,7 @@ def address(call: Call) -> ProviderRequest:
             body, hides_usage = asking, True
             call.note_edit("stream_usage_requested")
         if (limit := call.lowered_limit) is not None:
-            body = output_limit.lowered(request, body, protocol.name, limit, is_openai=is_openai(call.known_model))
+            body = output_limit.lowered(request, body, protocol.name, limit, model_profile(call.known_model))
             call.note_edit("budget_clamped")
         # `curl -d` calls every body a form.
         if request.boundary is None and "json" not in sent_headers.get("content-type", ""):

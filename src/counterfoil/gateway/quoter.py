@@ -1,6 +1,5 @@
 """Works out the worst that a call can cost."""
 
-import re
 from collections.abc import Hashable, Sequence
 from weakref import WeakSet
 
@@ -9,10 +8,10 @@ from counterfoil.core.errors import Rejection
 from counterfoil.core.usage import Bucket, Usage
 from counterfoil.gateway.call import Call
 from counterfoil.gateway.known_inputs import PromptTokenCache
-from counterfoil.pricing import model_limits
-from counterfoil.pricing.cost import CostBound, cost_of
+from counterfoil.pricing.cost import CostBound, cost_rounded_up
 from counterfoil.pricing.pricer import Pricer, RateKey
 from counterfoil.pricing.rates import Buckets, Rates
+from counterfoil.profiles.models import ASSUMED_OUTPUT_TOKENS, GENERATED_IMAGE_TOKENS, SAFE_OUTPUT_LIMIT, model_profile
 from counterfoil.routing.router import Router
 from counterfoil.wire import output_limit
 from counterfoil.wire.input_bound import TOOL_PROMPT_TOKENS, token_bound
@@ -29,7 +28,6 @@ _INPUT_SIGNS: tuple[tuple[Bucket, bytes], ...] = (
     ("image_input", b"image"),
 )
 _ANY_INPUT = tuple(bucket for bucket, _ in _INPUT_SIGNS)
-_REPORTERS = re.compile(r"\b(openrouter|xai|x\.ai|perplexity)\b")
 _ROOMY = 16  # A rough quote will do where the budget has room for this many of it.
 
 
@@ -47,7 +45,7 @@ class CostEstimator:
         assert target is not None
         request.check_one_reading()
         sheets = self._sheets(request, target, model)
-        image_tokens = model_limits.image_tokens(call.known_model)
+        image_tokens = model_profile(call.known_model).image_tokens
         tokens = _input_bound(request, image_tokens)
         quote = _quote(call, request, sheets, tokens, _ANY_INPUT) if sheets else None
         if quote is None and not self._reports_cost(target.provider):
@@ -85,15 +83,17 @@ class CostEstimator:
         tier, speed = as_text(request.get("service_tier"))[:32], as_text(request.get("speed"))[:32]
         if tier or speed:
             rate_keys += [rate_key._replace(service_tier=tier, speed=speed) for rate_key in rate_keys]
-        if target.provider.discount_percent and self._reports_cost(target.provider):
-            # What it reports will be booked as it stands.
+        provider = target.provider
+        if provider.discount_percent and (
+            provider.reports_cost or provider.profile.reports_cost or provider in self._seen_reporting
+        ):
+            # A reported cost is booked as it stands, even with `reports_cost = false`.
             rate_keys = [rate_key._replace(is_discounted=False) for rate_key in rate_keys]
-        sheets = [sheet for rate_key in rate_keys if (sheet := self._pricer.sheet(rate_key))]
+        sheets = [sheet for rate_key in rate_keys if (sheet := self._pricer.find_rates(rate_key))]
         return sheets if len(sheets) == len(rate_keys) else []
 
     def _reports_cost(self, provider: Provider) -> bool:
-        is_known_to = _REPORTERS.search(f"{provider.name} {provider.base_url}") is not None
-        return provider.reports_cost or is_known_to or provider in self._seen_reporting
+        return provider in self._seen_reporting if provider.reports_cost is None else provider.reports_cost
 
 
 def _input_bound(request: ModelRequest, image_tokens: int) -> int:
@@ -115,10 +115,10 @@ def _quote(
 
     protocol, answers = call.protocol, output_limit.answers_wanted(request)
     if protocol is IMAGES and (per_image := rate("image")) is not None:
-        return CostBound(cost_of(answers, per_image))
+        return CostBound(cost_rounded_up(answers, per_image))
     if (input_rate := rate(*inputs)) is None:
         return None
-    fixed = cost_of(tokens, input_rate) + cost_of(1, rate("request") or 0)
+    fixed = cost_rounded_up(tokens, input_rate) + cost_rounded_up(1, rate("request") or 0)
     if protocol is EMBEDDINGS:
         return CostBound(fixed)
     makes_media = protocol is IMAGES or "modalities" in request.members
@@ -128,20 +128,18 @@ def _quote(
     if output_rate is None:
         return None
     if protocol is IMAGES:
-        return CostBound(fixed + cost_of(answers * model_limits.GENERATED_IMAGE_TOKENS, output_rate))
+        return CostBound(fixed + cost_rounded_up(answers * GENERATED_IMAGE_TOKENS, output_rate))
     return _with_output(call, request, fixed, output_rate * answers)
 
 
 def _with_output(call: Call, request: ModelRequest, fixed: int, rate: int) -> CostBound:
     assert call.target is not None
-    most = call.target.max_output_tokens or model_limits.max_output(call.known_model)
+    most = call.target.max_output_tokens or model_profile(call.known_model).max_output_tokens
     if not call.endpoint.takes_output_limit:
-        return CostBound(fixed + cost_of(most or model_limits.ASSUMED_OUTPUT, rate))
+        return CostBound(fixed + cost_rounded_up(most or ASSUMED_OUTPUT_TOKENS, rate))
     known = output_limit.stated_limit(request, call.protocol.name) or most
-    highest = known or model_limits.WIDELY_TAKEN_LIMIT
-    return CostBound(
-        fixed, rate, known or model_limits.ASSUMED_OUTPUT, output_limit.fewest_useful(request, highest), highest
-    )
+    highest = known or SAFE_OUTPUT_LIMIT
+    return CostBound(fixed, rate, known or ASSUMED_OUTPUT_TOKENS, output_limit.fewest_useful(request, highest), highest)
 
 
 def _conversation(call: Call) -> Hashable:

@@ -18,7 +18,8 @@ from genai_prices.types import Provider as ListedProvider
 
 from counterfoil.config import Provider, Target
 from counterfoil.core.usage import Bucket
-from counterfoil.pricing.rates import BucketRates, Rates, rate_of
+from counterfoil.pricing.rates import BucketRates, Rates, rate_from_usd
+from counterfoil.profiles.models import model_profile
 
 _UNITS: MappingProxyType[str, tuple[Bucket, int]] = MappingProxyType(
     {
@@ -36,24 +37,13 @@ _UNITS: MappingProxyType[str, tuple[Bucket, int]] = MappingProxyType(
         "requests_kcount": ("request", 1_000),
     }
 )
-# The presets that the list knows by another name.
-_LISTED_AS = MappingProxyType(
-    {
-        "azure-anthropic": "azure",
-        "bedrock": "aws",
-        "bedrock-mantle": "aws",
-        "gemini": "google",
-        "moonshot": "moonshotai",
-        "xai": "x-ai",
-    }
-)
 
 
 class Catalog:
     def __init__(self) -> None:
         self._find = lru_cache(1024)(find_listing)
 
-    def sheet(
+    def find_rates(
         self, target: Target, models: Iterable[str], when: datetime, service_tier: str, speed: str
     ) -> Rates | None:
         """Of the model that the target is priced as, or else of the first of these that is listed."""
@@ -72,23 +62,19 @@ def find_listing(
     named after, or else for the model's maker.
     """
     model = model.lower()
-    is_local = ":" in model and not model.startswith("ft:")  # Ollama's tags, as in deepseek-r1:7b
+    profile = model_profile(model)
     hosts = [listed for listed in listed_providers if re.match(listed.api_pattern, provider.base_url)]
-    guesses = [
-        *(listed for listed in listed_providers if listed.id == _LISTED_AS.get(provider.kind, provider.kind)),
-        *(listed for listed in listed_providers if listed.id == provider.name),
-        *(
-            listed
-            for listed in listed_providers
-            if not is_local and listed.model_match and listed.model_match.is_match(model)
-        ),
-        # The list does not know OpenAI's embedding models by their names.
-        *(listed for listed in listed_providers if listed.id == "openai" and model.startswith("text-embedding-")),
-    ]
+    makers = [listed for listed in listed_providers if listed.model_match and listed.model_match.is_match(model)]
+    guesses = _listed_as(provider.profile.price_list_id or provider.profile.kind) + _listed_as(provider.name)
+    guesses += ([] if profile.is_local else makers) + _listed_as(profile.price_list_id)
     for host in hosts + guesses if or_at_its_maker else hosts or guesses:
         if info := host.find_model(model, all_providers=listed_providers):
             return host, info
     return None
+
+
+def _listed_as(list_id: str | None) -> list[ListedProvider]:
+    return [listed for listed in listed_providers if listed.id == list_id]
 
 
 def listed_sheet(host: ListedProvider, info: ModelInfo, when: datetime, service_tier: str, speed: str) -> Rates:
@@ -101,10 +87,10 @@ def listed_sheet(host: ListedProvider, info: ModelInfo, when: datetime, service_
         price = getattr(prices, name)
         if isinstance(price, TieredPrices):
             for tier in price.tiers:
-                cliffs[tier.start][bucket] = rate_of(tier.price, per)
+                cliffs[tier.start][bucket] = rate_from_usd(tier.price, per)
             price = price.base
         if price is not None:
-            rates[bucket] = rate_of(price, per)
+            rates[bucket] = rate_from_usd(price, per)
     if not any(price is not None for price in vars(prices).values()):
         rates = {"input": 0, "output": 0}  # a listing with no prices at all is a free model
     origin = f"genai-prices {genai_prices.__version__}: {host.id}/{info.id}"

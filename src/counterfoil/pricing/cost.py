@@ -65,10 +65,10 @@ def total_cost(costs: Sequence[Cost]) -> Cost:
 
 
 # For a call that only its provider can price. The dearest models on sale stay under it, with a full context.
-UNPRICED_HOLD = 100 * PICO_PER_USD
+UNPRICED_RESERVATION = 100 * PICO_PER_USD
 
 
-def cost_of(count: int, rate: int) -> int:
+def cost_rounded_up(count: int, rate: int) -> int:
     """Rounded up. A rate is in picodollars per million."""
     return -(-count * rate // 1_000_000)
 
@@ -89,7 +89,7 @@ class CostBound(NamedTuple):
         return self.amount_for(self.lowest_limit)
 
     def amount_for(self, output_tokens: int) -> int:
-        return self.fixed_cost + cost_of(output_tokens, self.output_rate)
+        return self.fixed_cost + cost_rounded_up(output_tokens, self.output_rate)
 
     def limit_within(self, room: int) -> int:
         """For a `room` between the least amount and the whole."""

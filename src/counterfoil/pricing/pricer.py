@@ -11,7 +11,7 @@ from counterfoil.config import Prices, Provider, Target
 from counterfoil.core import money
 from counterfoil.core.usage import Bucket, SideUsage, Usage
 from counterfoil.pricing.cost import UNKNOWN, Cost
-from counterfoil.pricing.rates import BucketRates, Rates, rate_of
+from counterfoil.pricing.rates import BucketRates, Rates, rate_from_usd
 
 if TYPE_CHECKING:
     from counterfoil.pricing.catalog import Catalog
@@ -52,7 +52,7 @@ class Pricer:
         self._find_target = find_target
         self._sheet_in_minute = lru_cache(_CACHE_SIZE)(self._build_sheet)
 
-    def sheet(self, rate_key: RateKey) -> Rates | None:
+    def find_rates(self, rate_key: RateKey) -> Rates | None:
         # Some list prices change with the date or the time of day.
         return self._sheet_in_minute(rate_key, int(time.time()) // 60)
 
@@ -65,7 +65,7 @@ class Pricer:
         reported: int | None = None,
         estimated: bool = False,
     ) -> Cost:
-        sheet = self.sheet(rate_key)
+        sheet = self.find_rates(rate_key)
         savings = None if sheet is None else sheet.cache_savings(usage)
         if reported is not None and not rate_key.target.provider.is_free:
             return Cost(reported, "reported", cache_savings=savings)
@@ -74,7 +74,9 @@ class Pricer:
         for side in side_usage:
             side_sheet = sheet
             if side.model:
-                own_sheet = self.sheet(RateKey(self._find_target(rate_key.target.provider, side.model), side.model))
+                own_sheet = self.find_rates(
+                    RateKey(self._find_target(rate_key.target.provider, side.model), side.model)
+                )
                 estimated |= own_sheet is None
                 side_sheet = own_sheet or sheet
             if (side_lines := side_sheet.lines(side.usage, side.kind)) is None:
@@ -104,7 +106,7 @@ class Pricer:
     def _undiscounted(self, rate_key: RateKey, minute: int) -> Rates | None:
         target, when = rate_key.target, datetime.fromtimestamp(minute * 60, UTC)
         models = filter(None, (rate_key.served_model, rate_key.model))
-        listed = self._catalog.sheet(target, models, when, rate_key.service_tier, rate_key.speed)
+        listed = self._catalog.find_rates(target, models, when, rate_key.service_tier, rate_key.speed)
         own = _rates(target.prices)
         cliffs = ((target.long_context.above_tokens, _rates(target.long_context)),) if target.long_context else ()
         if not own and not cliffs:
@@ -124,7 +126,7 @@ class Pricer:
 
 def _rates(prices: Prices) -> BucketRates:
     return {
-        bucket: rate_of(usd, per)
+        bucket: rate_from_usd(usd, per)
         for setting, (bucket, per) in _SETTINGS.items()
         if (usd := getattr(prices, setting)) is not None
     }

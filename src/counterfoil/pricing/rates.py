@@ -32,7 +32,7 @@ _STAND_INS: Mapping[Bucket, tuple[Bucket, int]] = MappingProxyType(
 )
 
 
-def rate_of(usd: Decimal, per: int) -> int:
+def rate_from_usd(usd: Decimal, per: int) -> int:
     return money.from_usd(usd * 1_000_000 / per)
 
 

@@ -13,7 +13,6 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import msgspec
 from pydantic import BaseModel
@@ -74,8 +73,7 @@ class ModelResolver:
             return model
         if (route := self.router.route_for(model)) is None:
             return bare
-        is_openrouter = urlsplit(route.targets[0].provider.base_url).hostname == "openrouter.ai"
-        return model if is_openrouter or route.pattern not in ("*", "*/*") else bare
+        return model if route.targets[0].provider.profile.prefixes_models or route.pattern not in ("*", "*/*") else bare
 
 
 MAX_QUEUED = 1000  # in one workspace

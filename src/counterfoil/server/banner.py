@@ -5,6 +5,7 @@ import shlex
 
 from counterfoil import __version__
 from counterfoil.config import Config
+from counterfoil.profiles.providers import PROFILES
 from counterfoil.server.options import Options
 
 _HOW_TO_ADD_A_PROVIDER = """\
@@ -12,7 +13,6 @@ No provider is set up, so no model can be called yet. Do one of these and start 
   export OPENAI_API_KEY=...               or ANTHROPIC_API_KEY, or OPENROUTER_API_KEY
   add --upstream http://127.0.0.1:11434   for Ollama, vLLM or llama.cpp
   write a counterfoil.toml                see docs/reference/configuration.md"""
-_EXAMPLE_MODELS = {"openai": "gpt-4o-mini", "anthropic": "claude-haiku-4-5", "openrouter": "openai/gpt-4o-mini"}
 
 
 def build_banner(url: str, options: Options, database: str, new_key: str | None, link_token: str | None) -> str:
@@ -38,7 +38,8 @@ def _first_call(url: str, config: Config, key: str | None) -> list[str]:
         for route in config.routes
         if not route.is_glob and {"chat", "messages"} & set(route.targets[0].provider.protocols)
     ]
-    usual = [(_EXAMPLE_MODELS[each.name], each) for each in config.providers if each.name in _EXAMPLE_MODELS]
+    # A provider behind a proxy has no profile, but may be named after one.
+    usual = [(name, each) for each in config.providers if (name := PROFILES.get(each.name, each.profile).example_model)]
     if not (named or usual):
         # Only the provider knows what its models are called.
         model, provider = "MODEL", config.providers[0]

@@ -21,7 +21,7 @@ from counterfoil.core.usage import Usage
 from counterfoil.formats.sidecar import USAGE, SidecarFiles
 from counterfoil.gateway.admission import AllowAll
 from counterfoil.gateway.call import Call
-from counterfoil.pricing.cost import UNPRICED_HOLD, CostBound
+from counterfoil.pricing.cost import UNPRICED_RESERVATION, CostBound
 from counterfoil.wire.jsontext import JsonObject
 
 _COUNTS = ("requests", "prompt_tokens", "completion_tokens")
@@ -151,7 +151,7 @@ class SidecarAdmission(AllowAll):
         # The provider's own figure counts, and only an answer shows how that compares with the list price.
         dearest = self._dearest.get(call.model)
         listed = None if dearest is None else quote(money.MAX_AMOUNT)
-        self._worst_cases[call] = max(listed.amount if listed else UNPRICED_HOLD, dearest or 0)
+        self._worst_cases[call] = max(listed.amount if listed else UNPRICED_RESERVATION, dearest or 0)
         return self._pass
 
     def leave(self, call: Call, cost: int | None) -> None:

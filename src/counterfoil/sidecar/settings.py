@@ -10,6 +10,7 @@ from counterfoil.config import Provider
 from counterfoil.config.checks import checked_url
 from counterfoil.core import money
 from counterfoil.core.errors import ConfigError
+from counterfoil.profiles.providers import OPENROUTER, profile_for_url
 
 DEFAULT_CAP_USD = 9999
 DEFAULT_PAYLOAD_BYTES = 64 << 20
@@ -71,16 +72,16 @@ def read_settings(environment: Mapping[str, str]) -> Settings:
 
 def _provider(env: Mapping[str, str]) -> Provider:
     """OpenRouter is given by its origin. Any other provider is given by the URL that its SDK would take."""
-    url = checked_url(env.get("UPSTREAM_BASE_URL", "https://openrouter.ai"), "UPSTREAM_BASE_URL")
-    parts = urlsplit(url)
-    is_whole = _VERSIONED_PATH.search(parts.path) is not None
-    name = "upstream" if is_whole and not f".{parts.hostname}".endswith(".openrouter.ai") else "openrouter"
-    return Provider(name, url if is_whole else f"{url}/api/v1", auth="client", reports_cost=True)
+    url = checked_url(env.get("UPSTREAM_BASE_URL", OPENROUTER.origin), "UPSTREAM_BASE_URL")
+    is_whole = _VERSIONED_PATH.search(urlsplit(url).path) is not None
+    profile = profile_for_url(url) if is_whole else OPENROUTER
+    name = profile.kind if profile.takes_routing_preferences else "upstream"
+    return Provider(name, url if is_whole else url + profile.path, auth="client", reports_cost=True, profile=profile)
 
 
 def _preferences(env: Mapping[str, str], provider: Provider) -> dict[str, object] | None:
     order, allow_fallbacks = _listed(env, "PROVIDER_ORDER"), _switch(env, "PROVIDER_ALLOW_FALLBACKS", True)
-    is_implied = provider.name == "openrouter" or bool(order) or "PROVIDER_ALLOW_FALLBACKS" in env
+    is_implied = provider.profile.takes_routing_preferences or bool(order) or "PROVIDER_ALLOW_FALLBACKS" in env
     if not _switch(env, "SEND_OPENROUTER_FIELDS", is_implied):
         return None
     return {"allow_fallbacks": allow_fallbacks, "zdr": True, **({"order": order} if order else {})}

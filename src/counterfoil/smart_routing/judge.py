@@ -16,7 +16,7 @@ from counterfoil.gateway.legs import leg_to
 from counterfoil.gateway.outbound import address
 from counterfoil.gateway.quoter import CostEstimator
 from counterfoil.gateway.recorder import INTERRUPTED, Recorder, internal_error
-from counterfoil.pricing.model_limits import is_openai
+from counterfoil.profiles.models import ModelProfile, model_profile
 from counterfoil.routing.router import Router
 from counterfoil.smart_routing.opening import PromptFeatures
 from counterfoil.smart_routing.question import MAX_ANSWER_TOKENS, question, verdict_in
@@ -36,7 +36,7 @@ class Judge:
     async def ask(self, parent: Call, settings: JudgeSettings, opening: PromptFeatures, gate: str) -> JsonObject:
         """Whatever goes wrong, it gives an account, and its row is written by then."""
         call = child_of(parent, "judge", JUDGE, "POST", "/v1/chat/completions")
-        call.asked = question(settings, opening, is_openai=False)
+        call.asked = question(settings, opening, ModelProfile())
         call.metadata = {"gate": gate, "shadow": settings.shadow, "verdict": None, "error": None}
         error = None
         try:
@@ -60,8 +60,7 @@ class Judge:
         targets = self.router.targets(settings.model, JUDGE.protocol.name, True)
         target = min(targets, key=lambda each: self.breakers.is_resting(each.provider))
         call.target, call.targets = target, (target,)
-        if is_openai(call.known_model):
-            call.asked = question(settings, opening, is_openai=True)
+        call.asked = question(settings, opening, model_profile(call.known_model))
         leg_to(call, target).take(call)
         call.hold = await self.admission.hold(call, partial(self.estimator.quote, call))
         address(call)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 
 from counterfoil.config.smart_routing import JudgeSettings
+from counterfoil.profiles.models import ModelProfile
 from counterfoil.smart_routing.heuristic import TIERS, Assessment
 from counterfoil.smart_routing.opening import PromptFeatures, shortened
 from counterfoil.wire import jsontext
@@ -38,7 +39,7 @@ def gate_passed(settings: JudgeSettings, mode: str, assessment: Assessment, chan
     return "always" if below is None and between is None else None
 
 
-def question(settings: JudgeSettings, opening: PromptFeatures, *, is_openai: bool) -> ModelRequest:
+def question(settings: JudgeSettings, opening: PromptFeatures, model: ModelProfile) -> ModelRequest:
     excerpt = {
         "user_text": shortened("\n\n".join(opening.asked[-settings.context_turns :]), settings.context_chars),
         "tools_offered": opening.tools,
@@ -48,7 +49,7 @@ def question(settings: JudgeSettings, opening: PromptFeatures, *, is_openai: boo
         {"role": "system", "content": _INSTRUCTIONS},
         {"role": "user", "content": jsontext.as_json(excerpt)},
     ]
-    limit = "max_completion_tokens" if is_openai else "max_tokens"
+    limit = model.chat_limit_field
     return read_json_request(jsontext.dumps({"model": settings.model, "messages": messages, limit: MAX_ANSWER_TOKENS}))
 
 

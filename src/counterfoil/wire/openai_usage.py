@@ -1,18 +1,24 @@
-"""The usage object that Chat, Responses, embeddings and images share, with each provider's quirks."""
+"""Reads the usage object that Chat, Responses, embeddings and images share.
+
+The spellings here are recognised for every provider, since a proxy may hide who is behind it. A provider's profile can
+add its own, which take precedence.
+"""
 
 from decimal import Decimal
 
 from counterfoil.core import money
 from counterfoil.core.usage import Usage
+from counterfoil.profiles.providers import CUSTOM, ProviderProfile
 from counterfoil.wire.jsontext import JsonObject, as_count, as_object
 
 _PICO_PER_XAI_TICK = 100
 
 
-def read_usage(reported: JsonObject) -> Usage | None:
-    """None if the object holds no total at all."""
-    prompt = _first_count(reported, "prompt_tokens", "input_tokens")
-    completion = _first_count(reported, "completion_tokens", "output_tokens")
+def read_usage(reported: JsonObject, profile: ProviderProfile = CUSTOM) -> Usage | None:
+    """Return the counts in a usage object, or None if it has no input, output or total count."""
+    own = {name: n for name, path in profile.usage_fields.items() if (n := as_count(_find(reported, path))) is not None}
+    prompt = own.get("prompt_tokens", _first_count(reported, "prompt_tokens", "input_tokens"))
+    completion = own.get("completion_tokens", _first_count(reported, "completion_tokens", "output_tokens"))
     total = as_count(reported.get("total_tokens"))
     if prompt is None and completion is None and total is None:
         return None
@@ -30,6 +36,8 @@ def read_usage(reported: JsonObject) -> Usage | None:
         usage.image_output_tokens = as_count(outputs.get("image_tokens"))
     if usage.cache_read_tokens is None:
         usage.cache_read_tokens = _first_count(reported, "prompt_cache_hit_tokens", "num_cached_tokens")
+    for name, count in own.items():
+        setattr(usage, name, count)
 
     # Tokens that only the total shows: Voyage's input, Mistral's audio, Gemini's thinking.
     uncounted = (total or 0) - (prompt or 0) - (completion or 0)
@@ -41,8 +49,10 @@ def read_usage(reported: JsonObject) -> Usage | None:
     return usage
 
 
-def read_cost(reported: JsonObject) -> int | None:
-    """The cost that the provider states in its usage object. Zero is a real cost."""
+def read_cost(reported: JsonObject, profile: ProviderProfile = CUSTOM) -> int | None:
+    """Return the cost that a usage object states, in picodollars, or None if it states none. Zero is a real cost."""
+    if profile.cost_field and (own := _amount(_find(reported, profile.cost_field))) is not None:
+        return own
     ticks = reported.get("cost_in_usd_ticks")
     if type(ticks) is int and 0 <= ticks * _PICO_PER_XAI_TICK <= money.MAX_AMOUNT:
         return ticks * _PICO_PER_XAI_TICK
@@ -53,6 +63,12 @@ def read_cost(reported: JsonObject) -> int | None:
         upstream = _amount(as_object(reported.get("cost_details")).get("upstream_inference_cost"))
         return None if upstream is None else cost + upstream
     return cost
+
+
+def _find(value: object, dotted_path: str) -> object:
+    for name in dotted_path.split("."):
+        value = as_object(value).get(name)
+    return value
 
 
 def _amount(usd: object) -> int | None:

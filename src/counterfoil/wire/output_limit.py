@@ -3,6 +3,7 @@
 from types import MappingProxyType
 
 from counterfoil.config.types import ProtocolName
+from counterfoil.profiles.models import ModelProfile
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import as_count, as_object
 from counterfoil.wire.request import ModelRequest
@@ -41,11 +42,10 @@ def fewest_useful(request: ModelRequest, limit: int) -> int:
     return min(limit, max(thinking + min(_USEFUL_TOKENS, limit // 2), _LEAST_LIMIT))
 
 
-def lowered(request: ModelRequest, body: bytes, protocol: ProtocolName, limit: int, *, is_openai: bool) -> bytes:
+def lowered(request: ModelRequest, body: bytes, protocol: ProtocolName, limit: int, model: ModelProfile) -> bytes:
     names = [name for name in _FIELDS[protocol] if request.get(name) is not None]
     if not names:
-        # OpenAI's reasoning models refuse `max_tokens`, and other servers ignore its successor.
-        names = ["max_completion_tokens" if protocol == "chat" and is_openai else _FIELDS[protocol][0]]
+        names = [model.chat_limit_field if protocol == "chat" else _FIELDS[protocol][0]]
     for name in names:
         edit = jsontext.replace_member if name in request.members else jsontext.add_member
         body = edit(body, name, min(limit, as_count(request.get(name)) or limit))

@@ -22,8 +22,7 @@ class ChatBody:
 
     def limit_output(self, name: str) -> None:
         if (limit := self.request.count(name)) is not None:
-            field = "max_completion_tokens" if self.target.is_openai else "max_tokens"
-            self.settings[field] = self.target.fitted(limit, self.notes)
+            self.settings[self.target.profile.chat_limit_field] = self.target.fitted(limit, self.notes)
 
     def set_effort(self, effort: str) -> None:
         if not effort:
@@ -31,12 +30,13 @@ class ChatBody:
         if not self.target.takes_effort:
             self.notes.left_out("reasoning effort")
             return
-        if not self.target.is_openai and effort in _NEAREST_COMMON_EFFORT:
+        if not self.target.profile.takes_all_efforts and effort in _NEAREST_COMMON_EFFORT:
             self.notes.changed(f"reasoning effort {effort} became {_NEAREST_COMMON_EFFORT[effort]}")
             effort = _NEAREST_COMMON_EFFORT[effort]
         self.settings["reasoning_effort"] = effort
+        refuses_sampling = effort != "none" and not self.target.profile.takes_sampling_with_effort
         for name in ("temperature", "top_p"):
-            if self.target.is_openai and effort != "none" and self.settings.pop(name, None) is not None:
+            if refuses_sampling and self.settings.pop(name, None) is not None:
                 self.notes.left_out(name)
 
     def choose(self, mode: str, parallel: bool | None) -> None:

@@ -45,7 +45,7 @@ def body_for(request: Fields, target: Target) -> JsonObject:
         body["system"] = system
 
     _set_thinking(request, target, body)
-    if target.takes_sampling and body.get("thinking", {}).get("type") in (None, "disabled"):
+    if target.profile.takes_sampling and body.get("thinking", {}).get("type") in (None, "disabled"):
         body |= _sampling(request)
     return body
 
@@ -110,7 +110,7 @@ def _set_thinking(request: Fields, target: Target, body: JsonObject) -> None:
         raise request.untranslatable("reasoning_effort", "an unknown level")
     elif obstacle := _obstacle_to_thinking(target, body):
         request.notes.left_out(f"reasoning_effort, because of {obstacle}")
-    elif target.thinks_adaptively:
+    elif target.profile.thinks_adaptively:
         body["thinking"] = {"type": "adaptive", "display": "summarized"}
         body.setdefault("output_config", {})["effort"] = "low" if effort == "minimal" else effort
     else:
@@ -121,7 +121,7 @@ def _set_thinking(request: Fields, target: Target, body: JsonObject) -> None:
 def _obstacle_to_thinking(target: Target, body: JsonObject) -> str:
     if body.get("tool_choice", {}).get("type") in ("any", "tool"):
         return "a forced tool call"
-    if target.thinks_adaptively:
+    if target.profile.thinks_adaptively:
         return ""
     if body["max_tokens"] <= LEAST_THINKING:
         return "a low output limit"

@@ -10,8 +10,6 @@ from counterfoil.wire.translate.toolbox import plain
 
 Parts = list[JsonObject]
 
-_MAX_OPENAI_CALL_ID = 40
-
 
 @dataclass(slots=True)
 class _Turn:
@@ -33,8 +31,7 @@ class Conversation:
         if not (parts := [part for part in parts if part.get("text") != ""]):
             return
         has_begun = bool(self._turns) and self._turns[-1].role != "system"
-        if role == "system" and has_begun and not self._target.is_openai:
-            # Many chat templates allow one system message, at the start.
+        if role == "system" and has_begun and not self._target.profile.takes_late_system_messages:
             self._notes.changed("a later system message became user text")
             role, parts = "user", [text_part("<system>"), *parts, text_part("</system>")]
         if role != "user" and any(part["type"] != "text" for part in parts):
@@ -83,8 +80,8 @@ class Conversation:
         if (parts := turn.results.get(call["id"])) is None:
             self._notes.changed("a tool call without a result was given one")
             parts = [text_part("The call gave no result.")]
-        if self._target.is_openai and len(call["id"]) > _MAX_OPENAI_CALL_ID:
-            call["id"] = plain(call["id"], _MAX_OPENAI_CALL_ID)
+        if (longest := self._target.profile.max_tool_call_id_length) and len(call["id"]) > longest:
+            call["id"] = plain(call["id"], longest)
         texts = [part for part in parts if part["type"] == "text"]
         if len(texts) < len(parts):
             self._notes.changed("files of a tool result moved to a user message")

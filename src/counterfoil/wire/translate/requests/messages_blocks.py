@@ -138,4 +138,4 @@ def _heading(block: Fields, *names: str) -> Parts:
 
 def _cache_marker(chat: ChatBody, block: Fields) -> JsonObject:
     """Hosts of Claude take the marker in Chat too. Other models cache by themselves, and may refuse it."""
-    return block.copy("cache_control") if chat.target.is_claude else {}
+    return block.copy(*chat.target.profile.accepted("cache_control"))

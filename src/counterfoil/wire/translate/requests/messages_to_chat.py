@@ -32,9 +32,8 @@ def fill(chat: ChatBody) -> None:
     chat.set_effort(_effort(request.child("thinking"), output))
     if form := output.child("format") or request.child("output_format"):
         chat.settings["response_format"] = _response_format(form)
-    if chat.target.is_claude:
-        chat.settings |= request.copy("cache_control", "top_k")
-    if chat.target.is_openai and (user := request.child("metadata").text("user_id")):
+    chat.settings |= request.copy(*chat.target.profile.accepted("cache_control", "top_k"))
+    if chat.target.profile.accepted("user") and (user := request.child("metadata").text("user_id")):
         if len(user) <= _MAX_USER_ID:
             chat.settings["user"] = user
         else:

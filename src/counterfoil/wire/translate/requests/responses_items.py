@@ -81,7 +81,7 @@ def _parts(chat: ChatBody, item: Fields, name: str) -> Parts:
     parts = []
     for part in item.parts(name):
         if made := _part(part):
-            parts.append(made | part.copy("prompt_cache_breakpoint") if chat.target.is_openai else made)
+            parts.append(made | part.copy(*chat.target.profile.accepted("prompt_cache_breakpoint")))
     return parts
 
 

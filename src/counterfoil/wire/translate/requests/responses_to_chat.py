@@ -7,7 +7,7 @@ from counterfoil.wire.translate.requests.fields import Fields
 from counterfoil.wire.translate.requests.responses_items import add_item, set_format
 from counterfoil.wire.translate.requests.responses_tools import choose_tool, offer_tools
 
-_ONLY_FOR_OPENAI = ("prompt_cache_key", "prompt_cache_retention", "safety_identifier", "service_tier", "user")
+_OPTIONAL_FIELDS = ("prompt_cache_key", "prompt_cache_retention", "safety_identifier", "service_tier", "user")
 
 
 def fill(chat: ChatBody) -> None:
@@ -17,10 +17,10 @@ def fill(chat: ChatBody) -> None:
     chat.set_effort(request.child("reasoning").text("effort"))
     text = request.child("text")
     set_format(chat, text.child("format"))
-    if chat.target.is_openai:
-        chat.settings |= request.copy(*_ONLY_FOR_OPENAI) | text.copy("verbosity")
-        if options := request.child("prompt_cache_options").copy("mode", "ttl"):
-            chat.settings["prompt_cache_options"] = options
+    accepted = chat.target.profile.accepted
+    chat.settings |= request.copy(*accepted(*_OPTIONAL_FIELDS)) | text.copy(*accepted("verbosity"))
+    if accepted("prompt_cache_options") and (options := request.child("prompt_cache_options").copy("mode", "ttl")):
+        chat.settings["prompt_cache_options"] = options
     _note_storage(request)
 
     offer_tools(chat, request.children("tools"))

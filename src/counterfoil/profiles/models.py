@@ -1,0 +1,71 @@
+"""The profiles of well-known models: their limits, and the request fields that they accept or refuse."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+ASSUMED_OUTPUT_TOKENS = 131_072  # reserved for a model whose maximum is not known
+SAFE_OUTPUT_LIMIT = 8192  # requested from such a model, since a limit above its maximum would be an error
+GENERATED_IMAGE_TOKENS = 8000  # the most output tokens that one generated image counts as
+
+
+@dataclass(frozen=True, slots=True)
+class ModelProfile:
+    """What the gateway needs to know about a model, besides its prices. The defaults suit an unknown model."""
+
+    max_output_tokens: int | None = None  # None if it is not known
+    image_tokens: int = 6000  # the most input tokens that one image counts as
+    price_list_id: str | None = None  # its maker in genai-prices, where that list cannot tell from the name
+    is_local: bool = False  # it is a local copy, to which its maker's prices do not apply
+    chat_limit_field: str = "max_tokens"  # the Chat field that limits output. Many servers ignore its successor
+    extra_chat_fields: tuple[str, ...] = ()  # optional Chat fields that it accepts and others may refuse
+    max_tool_call_id_length: int | None = None  # None for no limit
+    takes_late_system_messages: bool = False  # many chat templates allow only one, at the start
+    takes_reasoning_effort: bool = True  # it accepts `reasoning_effort`
+    takes_all_efforts: bool = False  # it knows efforts besides low, medium and high
+    takes_sampling: bool = True  # it accepts `temperature` and `top_p` in a Messages request
+    takes_sampling_with_effort: bool = True  # it accepts them in a Chat request that sets a reasoning effort
+    thinks_adaptively: bool = False  # in a Messages request it takes an effort in place of a thinking budget
+
+    def accepted(self, *fields: str) -> list[str]:
+        """Return those of these optional Chat fields that the model accepts."""
+        return [name for name in fields if name in self.extra_chat_fields]
+
+
+_OPENAI = r"^(?-i:gpt-\d|o\d)"  # with a prefix it is at a reseller, which may refuse what only OpenAI accepts
+_CACHE_FIELDS = ("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "prompt_cache_breakpoint")
+_OPENAI_FIELDS = (*_CACHE_FIELDS, "safety_identifier", "service_tier", "user", "verbosity")
+
+# Every rule that matches applies, and a later one wins. A pattern may match anywhere, as resellers add prefixes.
+_RULES: tuple[tuple[str, dict[str, Any]], ...] = (
+    (_OPENAI, {"chat_limit_field": "max_completion_tokens"}),  # its reasoning models refuse `max_tokens`
+    (_OPENAI, {"extra_chat_fields": _OPENAI_FIELDS, "max_tool_call_id_length": 40}),
+    (_OPENAI, {"takes_late_system_messages": True, "takes_all_efforts": True, "takes_sampling_with_effort": False}),
+    (rf"^(?={_OPENAI}).*(gpt-[34]|-chat)", {"takes_reasoning_effort": False}),  # these do not reason
+    (r"gpt-[56]", {"max_output_tokens": 128_000}),
+    (r"gpt-5-pro", {"max_output_tokens": 272_000}),
+    (r"gpt-4\.1", {"max_output_tokens": 32_768}),
+    (r"gpt-4o|gpt-audio|gpt-5[.\d]*-chat", {"max_output_tokens": 16_384}),
+    (r"gpt-4o-mini", {"image_tokens": 50_000}),  # it counts many more tokens for an image, at its lower rate
+    (r"(^|/)o[134]($|-)", {"max_output_tokens": 100_000}),
+    (r"^text-embedding-", {"price_list_id": "openai"}),
+    (r"claude", {"extra_chat_fields": ("cache_control", "top_k")}),  # resellers pass these on to Anthropic
+    (r"claude-[a-z]+-(4[-.][678]|5)", {"max_output_tokens": 128_000}),
+    (r"claude-(haiku|sonnet|opus)-4[-.]5", {"max_output_tokens": 64_000}),
+    (r"claude-([a-z]+-)?(4[-.][6-9](?!\d)|[5-9]|\d\d)", {"thinks_adaptively": True}),  # from version 4.6 on
+    (r"claude-([a-z]+-)?(4[-.][7-9](?!\d)|[5-9]|\d\d)", {"takes_sampling": False}),  # from version 4.7 on
+    (r"gemini-(2\.5|3)", {"max_output_tokens": 65_536}),
+    (r"deepseek-(flash|v4)", {"max_output_tokens": 393_216}),
+    (r"^(?!ft:).*:", {"is_local": True}),  # an Ollama tag, as in deepseek-r1:7b. `ft:` starts an OpenAI fine-tune
+)
+
+
+@lru_cache(1024)
+def model_profile(model: str) -> ModelProfile:
+    """Return the profile of the model with this name."""
+    profile = ModelProfile()
+    for pattern, overrides in _RULES:
+        if re.search(pattern, model, re.IGNORECASE):
+            profile = replace(profile, **overrides)
+    return profile

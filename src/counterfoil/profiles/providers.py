@@ -1,0 +1,187 @@
+"""The profiles of well-known providers: their URLs, protocols, authentication and billing habits."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from types import MappingProxyType
+from typing import Literal
+from urllib.parse import urlsplit
+
+from counterfoil.core.usage import Usage
+
+AuthStyle = Literal["auto", "bearer", "x-api-key", "by-protocol", "client"]
+
+
+@dataclass(frozen=True, eq=False)
+class ProviderProfile:
+    """What the gateway needs to know about one provider. The defaults describe an OpenAI-compatible API."""
+
+    kind: str  # the name that selects it, as in `preset = "openai"`
+    origin: str  # scheme and host. `*` stands for a name that the operator must give, `{region}` for their `region`
+    key_variable: str = ""  # the environment variable that usually holds the key
+    protocols: tuple[str, ...] = ("chat",)  # those that it serves
+    path: str = "/v1"  # follows the origin in the base URL
+    messages_path: str | None = None  # replaces `path` for the Messages protocol
+    auth: AuthStyle = "bearer"  # how the key is sent
+    key_header: str | None = None  # replaces `auth`, except for a key from a command
+
+    # The fields below also apply without a preset, to any provider at one of this profile's hosts.
+    other_hosts: tuple[str, ...] = ()  # globs for its hosts besides the origin's
+    searches_itself: bool = False  # it runs a request's web search tool
+    reports_cost: bool = False  # its responses state their cost
+    cost_field: str | None = None  # the dotted path of a cost in US dollars in its usage object, if that is unusual
+    usage_fields: Mapping[str, str] = field(default_factory=dict)  # the same for counts, by the field of `Usage`
+    price_list_id: str | None = None  # its id in genai-prices, if that is not `kind`
+    prefixes_models: bool = False  # its model names start with their maker, as in `openai/gpt-5`
+    takes_routing_preferences: bool = False  # a request may choose among its backends, in a `provider` field
+    example_model: str | None = None  # a cheap model, for the first call that the server suggests
+
+    def __post_init__(self) -> None:
+        if unknown := self.usage_fields.keys() - Usage.__struct_fields__:
+            raise ValueError(f"usage_fields: {min(unknown)} is not one of {', '.join(Usage.__struct_fields__)}")
+
+    @property
+    def is_hosted(self) -> bool:
+        """Whether it is a service that needs a key, as opposed to a server that operators run themselves."""
+        return self.origin.startswith("https://")
+
+    def serves(self, url: str) -> bool:
+        """Return whether a URL is at one of this provider's hosts. A loopback address identifies no provider."""
+        hosts = (self.origin.removeprefix("https://").format(region="*"), *self.other_hosts)
+        return self.is_hosted and any(fnmatchcase(urlsplit(url).hostname or "", host) for host in hosts)
+
+    def base_urls(self, url: str) -> tuple[str, str | None]:
+        """Return the base URL at `url`, and that of Messages if it differs. A custom path serves every protocol."""
+        base_url = url if urlsplit(url).path else url + self.path
+        if self.messages_path is None or not base_url.endswith(self.path):
+            return base_url, None
+        return base_url, base_url.removesuffix(self.path or "/v1") + self.messages_path
+
+
+_TEXT = ("chat", "responses", "messages")
+_TEXT_AND_EMBEDDINGS = (*_TEXT, "embeddings")
+_CHAT_AND_MEDIA = ("chat", "embeddings", "images")
+
+# Any provider that has no profile of its own.
+CUSTOM = ProviderProfile("custom", "", protocols=(*_TEXT, "embeddings", "images"), path="", auth="auto")
+OPENAI = ProviderProfile(
+    "openai",
+    "https://api.openai.com",
+    "OPENAI_API_KEY",
+    ("chat", "responses", "embeddings", "images"),
+    searches_itself=True,
+    example_model="gpt-4o-mini",
+)
+ANTHROPIC = ProviderProfile(
+    "anthropic",
+    "https://api.anthropic.com",
+    "ANTHROPIC_API_KEY",
+    ("messages", "chat"),
+    auth="auto",  # the key's header depends on the protocol and its version
+    searches_itself=True,
+    example_model="claude-haiku-4-5",
+)
+OPENROUTER = ProviderProfile(
+    "openrouter",
+    "https://openrouter.ai",
+    "OPENROUTER_API_KEY",
+    _TEXT_AND_EMBEDDINGS,
+    path="/api/v1",
+    other_hosts=("*.openrouter.ai",),  # regional endpoints
+    searches_itself=True,
+    reports_cost=True,  # in `usage.cost`
+    prefixes_models=True,
+    takes_routing_preferences=True,
+    example_model="openai/gpt-4o-mini",
+)
+_BEDROCK = ProviderProfile(
+    "bedrock",
+    "https://bedrock-runtime.{region}.amazonaws.com",
+    "AWS_BEARER_TOKEN_BEDROCK",
+    _TEXT,
+    path="/openai/v1",
+    messages_path="/anthropic/v1",
+    auth="by-protocol",  # each protocol takes the key as its maker's API does
+    price_list_id="aws",
+)
+_PROFILES = (
+    OPENAI,
+    ANTHROPIC,
+    OPENROUTER,
+    ProviderProfile(
+        "azure",
+        "https://*.openai.azure.com",
+        "AZURE_OPENAI_API_KEY",
+        OPENAI.protocols,
+        path="/openai/v1",
+        key_header="api-key",  # a bearer token there is an Entra token
+        searches_itself=True,
+    ),
+    ProviderProfile(
+        "azure-anthropic",
+        "https://*.services.ai.azure.com",
+        "ANTHROPIC_FOUNDRY_API_KEY",
+        ("messages",),
+        path="/anthropic/v1",
+        key_header="x-api-key",  # a bearer token there is an Entra token
+        searches_itself=True,
+        price_list_id="azure",
+    ),
+    _BEDROCK,
+    replace(_BEDROCK, kind="bedrock-mantle", origin="https://bedrock-mantle.{region}.api.aws", path="/v1"),
+    ProviderProfile(
+        "gemini",
+        "https://generativelanguage.googleapis.com",
+        "GEMINI_API_KEY",
+        _CHAT_AND_MEDIA,
+        path="/v1beta/openai",  # its OpenAI-compatible API
+        price_list_id="google",
+    ),
+    ProviderProfile("cerebras", "https://api.cerebras.ai", "CEREBRAS_API_KEY"),
+    ProviderProfile(
+        "deepseek",
+        "https://api.deepseek.com",
+        "DEEPSEEK_API_KEY",
+        _TEXT,
+        path="",
+        messages_path="/anthropic/v1",
+        auth="by-protocol",  # its Messages API takes `x-api-key`
+        searches_itself=True,
+    ),
+    ProviderProfile(
+        "fireworks", "https://api.fireworks.ai", "FIREWORKS_API_KEY", _TEXT_AND_EMBEDDINGS, path="/inference/v1"
+    ),
+    ProviderProfile("groq", "https://api.groq.com", "GROQ_API_KEY", ("chat", "responses"), path="/openai/v1"),
+    ProviderProfile("mistral", "https://api.mistral.ai", "MISTRAL_API_KEY", ("chat", "embeddings")),
+    ProviderProfile(
+        "moonshot",
+        "https://api.moonshot.ai",
+        "MOONSHOT_API_KEY",
+        _TEXT,
+        messages_path="/anthropic/v1",
+        price_list_id="moonshotai",
+    ),
+    # Its cost is in `usage.cost.total_cost`.
+    ProviderProfile("perplexity", "https://api.perplexity.ai", "PERPLEXITY_API_KEY", path="", reports_cost=True),
+    ProviderProfile("together", "https://api.together.ai", "TOGETHER_API_KEY", _CHAT_AND_MEDIA),
+    ProviderProfile(
+        "xai",
+        "https://api.x.ai",
+        "XAI_API_KEY",
+        ("chat", "responses", "images"),
+        other_hosts=("*.api.x.ai",),  # regional endpoints
+        searches_itself=True,
+        reports_cost=True,  # in `usage.cost_in_usd_ticks`
+        price_list_id="x-ai",
+    ),
+    ProviderProfile("ollama", "http://127.0.0.1:11434", "", _TEXT_AND_EMBEDDINGS),
+    ProviderProfile("vllm", "http://127.0.0.1:8000", "VLLM_API_KEY", _TEXT_AND_EMBEDDINGS),
+    ProviderProfile("llama.cpp", "http://127.0.0.1:8080", "LLAMA_API_KEY", _TEXT_AND_EMBEDDINGS),
+    ProviderProfile("lmstudio", "http://127.0.0.1:1234", "LM_API_TOKEN", _TEXT_AND_EMBEDDINGS),
+)
+PROFILES: Mapping[str, ProviderProfile] = MappingProxyType({profile.kind: profile for profile in _PROFILES})
+
+
+def profile_for_url(url: str) -> ProviderProfile:
+    """Return the profile of the provider at a URL's host, or `CUSTOM` if the host is not known."""
+    return next((profile for profile in _PROFILES if profile.serves(url)), CUSTOM)
