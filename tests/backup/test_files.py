@@ -121,7 +121,7 @@ def test_a_backup_of_an_older_schema_is_migrated(source, database_url, tmp_path)
     ("parts", "opening", "reason"),
     [
         ([], {"schema": "9999", "version": "7.0"}, "has schema 9999, from Counterfoil 7.0.*Upgrade Counterfoil"),
-        ([Chunk(b"artifacts/../../escaped", b"")], {}, "holds a file outside"),
+        ([Chunk(b"artifacts/../../escaped", b"")], {}, "contains a file outside"),
         ([Rows("counters", ["name", "worth"], [])], {}, "a table counters that does not fit"),
         ([Rows("counters", ["name", "value"], [("a", None)])], {}, "refuses a row of counters"),
     ],
@@ -153,7 +153,7 @@ def test_every_cut_and_every_changed_byte_is_found():
 
 def test_a_backup_replaces_only_a_backup_and_only_when_it_is_whole(source, tmp_path):
     for path in (source.folder / "counterfoil.db", source.folder / "secret", tmp_path):
-        with pytest.raises(ConfigError, match="is no backup, so it is not replaced"):
+        with pytest.raises(ConfigError, match="is not a backup, so it is not replaced"):
             back_up(source.folder, None, path)
     with pytest.raises(ConfigError, match="cannot be written: No such file"):
         back_up(source.folder, None, tmp_path / "missing" / "a.backup")

@@ -39,7 +39,7 @@ def test_erased_content_is_gone_from_every_sink_and_the_rest_stays(start, provid
     # The calls may still be in the journal.
     first = erase(gateway, request_id=calls[0].headers["x-request-id"]).json()
     assert (first["erased"], first["shared_pieces"], found()) == (1, 2, words[1:])
-    assert "Other calls hold" in first["note"]
+    assert "Other calls contain" in first["note"]
     assert (erase(gateway, run="r").json()["erased"], found()) == (2, words[3:])
     assert json.loads(gateway.run("erase", "--member", "ada", "--json").stdout)["erased"] == 1
     assert found() == words[4:]

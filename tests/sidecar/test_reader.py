@@ -65,7 +65,7 @@ def test_it_takes_late_blobs_several_boots_truncated_lines_and_a_torn_end(folder
         ("aaaaaaaa-1", {"messages": [{"content": "Later"}]}),
     ]
     assert len(run.warnings) == 3
-    summary = usage_report(log.parts, UsageQuery(), {})["summary"]
+    summary = usage_report(log.usage_groups, UsageQuery(), {})["summary"]
     assert [summary[name] for name in ("total_cost", "total_requests", "unpriced_requests", "success_rate")] == [
         0.3,
         4,

@@ -50,12 +50,12 @@ def test_a_backend_that_stalls_for_1500_calls_costs_no_row_and_bounded_memory(st
 
 def test_the_longest_lane_gives_way():
     queue, (dead, live) = ExportQueue(max_bytes=100), (Destination(name, (), name) for name in ("dead", "live"))
-    dead_lane, *_ = [queue.add(dead, PendingSpans(number, 10)) for number in range(50)]
-    live_lane, *_ = [queue.add(live, PendingSpans(number, 10)) for number in range(4)]
+    dead_queue, *_ = [queue.add(dead, PendingSpans(number, 10)) for number in range(50)]
+    live_queue, *_ = [queue.add(live, PendingSpans(number, 10)) for number in range(4)]
     assert (queue.size, queue.dropped) == (100, {"overflow": 44})
-    assert [parcel.build for parcel in dead_lane.parcels] == list(range(44, 50))
+    assert [pending.build for pending in dead_queue.items] == list(range(44, 50))
     queue.keep_only(lambda destination: destination == live)
-    assert (queue.size, queue.next_batch(dead_lane), len(queue.next_batch(live_lane))) == (40, [], 4)
+    assert (queue.size, queue.next_batch(dead_queue), len(queue.next_batch(live_queue))) == (40, [], 4)
 
 
 def test_a_passing_failure_is_tried_again(receiver):
@@ -78,7 +78,7 @@ def test_a_refusal_is_counted_and_warned_of_once(receiver, caplog, status):
     tracing.close()
     assert (len(receiver.received), tracing.queue.dropped) == (2, {"undelivered": 2})
     assert caplog.messages == [
-        f"Spans for LANGFUSE_HOST are being dropped: it answered with status {status}. Calls and their rows go on."
+        f"Spans for LANGFUSE_HOST are being dropped: it answered with status {status}. Calls are still logged."
     ]
 
 

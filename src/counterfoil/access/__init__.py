@@ -1,1 +1,4 @@
-"""Who may call, how often, and for how much."""
+"""Authentication, authorization and auditing.
+
+`authenticator` identifies a caller, `admission` checks a model call, and `context` is what every service starts from.
+"""

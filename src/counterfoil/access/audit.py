@@ -1,7 +1,4 @@
-"""Makes the records of the audit log. They are never erased, so they take only what is known to be harmless.
-
-What a change did, field by field, for its audit row.
-"""
+"""Builds audit records and their lists of changes. They are never erased, so they contain only harmless values."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -51,11 +48,11 @@ _MAX_HEADERS = 40
 
 @dataclass(frozen=True)
 class AuditRecordFactory:
-    """For one request, or with no visit for the server or a command."""
+    """Builds the audit records of one request. `info` is None for a command or the server's own work."""
 
     privacy: PrivacyFilter
     info: RequestInfo | None = None
-    status: int = 200  # that the request gets if it succeeds
+    status: int = 200  # the response status if the request succeeds
 
     def succeeded(self, caller: Caller, resource: str, verb: Verb, name: str | None, details: dict[str, Any]) -> Record:
         operation = f"{resource}.{verb}"
@@ -65,7 +62,7 @@ class AuditRecordFactory:
         return record
 
     def refused(self, caller: Caller, event: AuditEvent, error: HttpError, message: str) -> Record:
-        """Gives the route in place of the path: who gets a name wrong may have put a key there."""
+        """Build the record of a refusal. It has the route, since a mistyped path may contain a key."""
         assert self.info is not None
         record = self._record(caller, event, self.info.route or self.info.path)
         record.status_code, record.outcome = error.status, failed_outcome(error.status)
@@ -110,13 +107,14 @@ class AuditRecordFactory:
 
 @dataclass(frozen=True)
 class Redacted:
-    """A value that is compared and not shown."""
+    """A value that is compared to detect a change, but never shown."""
 
     value: object = field(repr=False)
     shown: str = field(default=HIDDEN, compare=False)
 
 
 def differences(before: Mapping[str, object], after: Mapping[str, object], prefix: str = "") -> list[JsonObject]:
+    """Return a `field`, `from` and `to` entry for each value that differs."""
     pairs = {name: (before.get(name), after.get(name)) for name in {**before, **after}}
     return [
         {"field": prefix + name, "from": _shown(old), "to": _shown(new)}
@@ -125,27 +123,27 @@ def differences(before: Mapping[str, object], after: Mapping[str, object], prefi
     ]
 
 
-def directory_changes(before: AccessSnapshot, after: AccessSnapshot) -> Iterator[JsonObject]:
+def snapshot_changes(before: AccessSnapshot, after: AccessSnapshot) -> Iterator[JsonObject]:
     for group in ("workspaces", "members", "keys"):
         old, new = getattr(before, group), getattr(after, group)
-        for holder_id, holder in {**old, **new}.items():
-            prefix = f"{group}.{holder.name}."
-            if holder_id not in new:
+        for owner_id, owner in {**old, **new}.items():
+            prefix = f"{group}.{owner.name}."
+            if owner_id not in new:
                 yield from differences({"is_revoked": False}, {"is_revoked": True}, prefix)
-            elif holder != old.get(holder_id):
-                yield from differences(_fields(old.get(holder_id), before), _fields(holder, after), prefix)
+            elif owner != old.get(owner_id):
+                yield from differences(_fields(old.get(owner_id), before), _fields(owner, after), prefix)
 
 
-def _fields(holder: BudgetOwner | None, directory: AccessSnapshot) -> dict[str, object]:
-    stored = vars(holder) if holder else {}
+def _fields(owner: BudgetOwner | None, snapshot: AccessSnapshot) -> dict[str, object]:
+    stored = vars(owner) if owner else {}
     return dict(
-        _as_in_the_api(*item, directory) for item in stored.items() if item[0] not in ("id", "created_us", "key_hint")
+        _api_field(*item, snapshot) for item in stored.items() if item[0] not in ("id", "created_us", "key_hint")
     )
 
 
-def _as_in_the_api(column: str, value: Any, directory: AccessSnapshot) -> tuple[str, object]:
-    name, _, ending = column.rpartition("_")
-    match ending:
+def _api_field(column: str, value: Any, snapshot: AccessSnapshot) -> tuple[str, object]:
+    name, _, suffix = column.rpartition("_")
+    match suffix:
         case "hash":
             return name, value and Redacted(value)
         case "us":
@@ -153,7 +151,7 @@ def _as_in_the_api(column: str, value: Any, directory: AccessSnapshot) -> tuple[
         case "budget":
             return f"{column}_usd", money.to_usd(value)
         case "id":
-            return name, (directory.members if name == "member" else directory.workspaces)[value].name
+            return name, (snapshot.members if name == "member" else snapshot.workspaces)[value].name
     return column, value
 
 

@@ -1,7 +1,4 @@
-"""What each credential stands for, worked out once for each change to the directory.
-
-Keeps the grants and the settings in memory, so that a call never waits for the database.
-"""
+"""Keeps credentials and runtime settings in memory, so that a call never waits for the database."""
 
 import asyncio
 import logging
@@ -24,42 +21,51 @@ from counterfoil.store.jobs.trial_keys import Lease
 
 logger = logging.getLogger(__name__)
 
+REFRESH_SECONDS = 0.25
+_MAX_WAIT_SECONDS = 2
 
-def build_cap(holder: BudgetOwner) -> Cap:
-    return Cap(holder.kind, holder.name, holder.account, holder.cap)
+
+def build_cap(owner: BudgetOwner) -> Cap:
+    return Cap(owner.kind, owner.name, owner.account, owner.cap)
 
 
 @dataclass(frozen=True, slots=True)
 class KeyPrincipal:
+    """The caller and the caps that an API key or a trial's key stands for."""
+
     caller: Caller
     key: Key
     caps: tuple[Cap, ...]
-    lease: Lease | None = None  # set if it is a trial that calls, on the account of this key
+    lease: Lease | None = None  # set for a trial, whose calls are charged to this key
 
 
 @dataclass(frozen=True, slots=True)
 class LoginPrincipal:
+    """The caller that a login token stands for."""
+
     caller: Caller
     expires_us: int
 
 
 class Principals:
-    def __init__(self, directory: AccessSnapshot) -> None:
-        self.stopped_runs = directory.stopped_runs
-        self.without_password = {each.id for each in directory.members.values() if each.password_hash is None}
-        self.by_key_id = {key.id: _key_principal(key, directory) for key in directory.keys.values()}
+    """Every valid credential, indexed for lookup. It is rebuilt whenever the access tables change."""
+
+    def __init__(self, snapshot: AccessSnapshot) -> None:
+        self.stopped_runs = snapshot.stopped_runs
+        self.without_password = {each.id for each in snapshot.members.values() if each.password_hash is None}
+        self.by_key_id = {key.id: _key_principal(key, snapshot) for key in snapshot.keys.values()}
         self.by_hash: dict[str, KeyPrincipal | LoginPrincipal] = {
             principal.key.key_hash: principal for principal in self.by_key_id.values()
         }
         self.by_lease = {
             lease.token_hash: _lease_principal(lease, self.by_key_id[lease.key_id])
-            for lease in directory.leases
+            for lease in snapshot.leases
             if lease.key_id in self.by_key_id
         }
         self.by_hash |= self.by_lease
-        for login in directory.logins:
+        for login in snapshot.logins:
             self.by_hash[login.token_hash] = LoginPrincipal(
-                login_caller(directory.members[login.member_id]), login.expires_us
+                login_caller(snapshot.members[login.member_id]), login.expires_us
             )
 
 
@@ -67,11 +73,11 @@ def login_caller(member: Member) -> Caller:
     return Caller(member.workspace_id, member.id, member.name, role=member.role, auth_method="password")
 
 
-def _key_principal(key: Key, directory: AccessSnapshot) -> KeyPrincipal:
-    member = directory.members[key.member_id]
+def _key_principal(key: Key, snapshot: AccessSnapshot) -> KeyPrincipal:
+    member = snapshot.members[key.member_id]
     role: Role = "key" if member.role == "admin" and not key.is_admin else member.role
     caller = Caller(member.workspace_id, member.id, member.name, key.id, key.name, role, tags=tuple(key.tags))
-    return KeyPrincipal(caller, key, tuple(map(build_cap, (key, member, directory.workspaces[member.workspace_id]))))
+    return KeyPrincipal(caller, key, tuple(map(build_cap, (key, member, snapshot.workspaces[member.workspace_id]))))
 
 
 def _lease_principal(lease: Lease, submitter: KeyPrincipal) -> KeyPrincipal:
@@ -88,11 +94,9 @@ def _lease_principal(lease: Lease, submitter: KeyPrincipal) -> KeyPrincipal:
     return KeyPrincipal(caller, submitter.key, (*caps, *submitter.caps), lease)
 
 
-REFRESH_SECONDS = 0.25
-_CATCH_UP_SECONDS = 2
-
-
 class AccessCache:
+    """The in-memory copy of the principals and settings, refreshed from the database by polling."""
+
     principals: Principals
     logging: LoggingSettings
     runtime_settings: RuntimeSettings
@@ -103,16 +107,16 @@ class AccessCache:
         self._version = -1
         self._loading = threading.Lock()
         self._watchers: list[Callable[[], object]] = []
-        self._next_round = asyncio.Event()
+        self._next_refresh = asyncio.Event()
         self._is_stale = False
         self.refresh()
 
     def watch(self, on_change: Callable[[], object]) -> None:
-        """`on_change` may be called from any thread."""
+        """Call `on_change` after each change, from any thread."""
         self._watchers.append(on_change)
 
     def refresh(self) -> None:
-        """Loads the directory if any process has changed it. Blocks."""
+        """Reload if any process has changed the access tables. This blocks."""
         with self._loading, self._database.read() as connection:
             if (version := counter_value(connection, "access")) == self._version:
                 return
@@ -123,15 +127,15 @@ class AccessCache:
                 on_change()
 
     async def wait_for_refresh(self) -> None:
-        """Waits for what another node has just changed. It asks nothing, so a flood of callers costs no query."""
+        """Wait until another node's recent change is loaded. It runs no query, so a flood of callers is cheap."""
         if self._database.is_shared and not self._is_stale:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._next_round.wait(), _CATCH_UP_SECONDS)
+                await asyncio.wait_for(self._next_refresh.wait(), _MAX_WAIT_SECONDS)
 
     async def refresh_forever(self) -> None:
         while True:
             await asyncio.sleep(REFRESH_SECONDS)
-            this_round, self._next_round = self._next_round, asyncio.Event()
+            this_refresh, self._next_refresh = self._next_refresh, asyncio.Event()
             try:
                 await asyncio.to_thread(self.refresh)
                 self._is_stale = False
@@ -139,4 +143,4 @@ class AccessCache:
                 if not self._is_stale:
                     logger.warning("%s. Known keys keep working.", error)
                 self._is_stale = True
-            this_round.set()
+            this_refresh.set()

@@ -1,4 +1,4 @@
-"""Where one caller reads and changes things. No change commits without its audit row."""
+"""The context in which a service runs for one caller."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from counterfoil.access import scope
-from counterfoil.access.audit import AuditRecordFactory, Verb, directory_changes
+from counterfoil.access.audit import AuditRecordFactory, Verb, snapshot_changes
 from counterfoil.core.clock import now_us
 from counterfoil.core.errors import HttpError
 from counterfoil.records.record import Caller
@@ -17,6 +17,8 @@ from counterfoil.store.logs.append import append
 
 @dataclass(frozen=True)
 class ServiceContext:
+    """Database access for one caller. Each change commits together with its audit row."""
+
     database: Database
     caller: Caller
     audit_records: AuditRecordFactory
@@ -30,38 +32,38 @@ class ServiceContext:
 
     @contextmanager
     def change(self, resource: str, verb: Verb, name: str | None) -> Iterator[tuple[Connection, AccessSnapshot]]:
-        """Of the directory. Its audit row lists whatever differs afterwards."""
+        """Open a transaction that changes keys, members, workspaces or stopped runs, and audit the differences."""
         with self.locked() as connection:
             before = read_access_snapshot(connection)
             yield connection, before
-            changes = list(directory_changes(before, read_access_snapshot(connection)))
+            changes = list(snapshot_changes(before, read_access_snapshot(connection)))
             self.audit(connection, resource, verb, name, changes=changes)
 
     @contextmanager
     def locked(self) -> Iterator[Connection]:
-        """Changes come one at a time, and each holds from the next call."""
+        """Open a transaction that excludes other access changes. Its changes apply from the next call."""
         with self.database.write() as connection:
             advance(connection, "access")
             yield connection
         self.on_change()
 
     def audit(self, connection: Connection, resource: str, verb: Verb, name: str | None, /, **details: object) -> None:
-        """A request has one such row, under its own id."""
+        """Add the audit row to a transaction. It takes the request's id, so a request can have only one."""
         append(connection, [self.audit_records.succeeded(self.caller, resource, verb, name, details)])
 
     def audit_intent(self, resource: str, verb: Verb, name: str | None = None, /, **details: object) -> None:
-        """Commits the audit row of something that is about to be done, and cannot be done in one transaction."""
+        """Commit the audit row in advance, for an action that does not fit in one transaction."""
         with self.database.write() as connection:
             self.audit(connection, resource, verb, name, **details)
 
     def require_an_admin(self, connection: Connection) -> None:
-        """Undoes a change that would leave no way in but the server's own command line."""
-        directory = read_access_snapshot(connection)
+        """Raise `HttpError`, which rolls the change back, if no admin could authenticate after it."""
+        snapshot = read_access_snapshot(connection)
         with_key = {
             key.member_id
-            for key in directory.keys.values()
+            for key in snapshot.keys.values()
             if key.is_admin and key.is_active and (key.expires_us is None or key.expires_us > now_us())
         }
-        admins = (member for member in directory.members.values() if member.role == "admin" and member.is_active)
+        admins = (member for member in snapshot.members.values() if member.role == "admin" and member.is_active)
         if self.caller is not scope.OPERATOR and not any(each.password_hash or each.id in with_key for each in admins):
             raise HttpError(409, "last_admin", "This would leave no admin with a key or a password. Add one first.")

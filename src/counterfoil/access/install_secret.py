@@ -1,4 +1,4 @@
-"""The one secret of an install, from which its other keys derive. It is never in the database."""
+"""The installation's secret, from which its other keys are derived. It is never stored in the database."""
 
 import hmac
 import os
@@ -21,6 +21,8 @@ _SEAL_VERSION = b"\x01"
 
 @dataclass(frozen=True)
 class InstallSecret:
+    """The secret's text, with the methods that derive keys from it and encrypt with them."""
+
     text: str = field(repr=False)
     source: str  # the variable's name, or the file's path
 
@@ -28,11 +30,11 @@ class InstallSecret:
         return hmac.digest(os.fsencode(self.text), f"counterfoil 1 {purpose}".encode(), "sha256")
 
     def fingerprint(self, text: str) -> str:
-        """Tells texts apart, and gives whoever has the database nothing to guess from."""
+        """Return a keyed hash, so that someone who has only the database cannot guess the text."""
         return hmac.digest(self.derive("fingerprints"), os.fsencode(text), "sha256")[:16].hex()
 
     def seal(self, purpose: str, plain: bytes) -> bytes:
-        """For what the database must keep and its readers must not see: a version, a nonce, then AES-GCM."""
+        """Encrypt a value for the database. The result is a version byte, a nonce, then the AES-GCM ciphertext."""
         nonce = secrets.token_bytes(12)
         return _SEAL_VERSION + nonce + AESGCM(self.derive(purpose)).encrypt(nonce, plain, None)
 
@@ -44,6 +46,7 @@ class InstallSecret:
 
 
 def find_secret(data_dir: Path, env: Mapping[str, str]) -> InstallSecret | None:
+    """Return the secret from the environment or the data directory, or None if neither has one."""
     if text := env.get(VARIABLE, "").strip():
         return InstallSecret(text, VARIABLE)
     path = data_dir / FILE
@@ -59,7 +62,7 @@ def find_secret(data_dir: Path, env: Mapping[str, str]) -> InstallSecret | None:
 
 
 def make_secret(data_dir: Path) -> InstallSecret:
-    """It is on the disk when this returns. One that was there is kept beside it."""
+    """Generate a secret and write it to disk. An existing secret file is renamed, not overwritten."""
     path, text = data_dir / FILE, f"counterfoil-secret-1-{secrets.token_hex(32)}"
     try:
         data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""What a caller may see. Every service asks here, and nothing else decides it."""
+"""Decides what a caller may see. Every service uses these rules."""
 
 from dataclasses import replace
 
@@ -14,23 +14,24 @@ def sees_everything(caller: Caller) -> bool:
     return caller.role in ("admin", "auditor")
 
 
-def visible_rows(caller: Caller, wanted: LogFilter) -> LogFilter:
+def visible_rows(caller: Caller, log_filter: LogFilter) -> LogFilter:
+    """Narrow a filter to the log rows that the caller may see."""
     if sees_everything(caller):
-        return wanted
-    return replace(wanted, equal={**wanted.equal, **own(caller)}, with_audit=False)
+        return log_filter
+    return replace(log_filter, equal={**log_filter.equal, **own(caller)}, with_audit=False)
 
 
 def own(caller: Caller) -> dict[str, object]:
-    """The columns that a call, a job or an archive must match for the caller to see it."""
+    """Return the column values that a call, job or archive must have for the caller to see it."""
     if sees_everything(caller):
         return {}
     return {"member_id": caller.member_id} if caller.role == "member" else {"key_id": caller.key_id}
 
 
-def sees(caller: Caller, holder: BudgetOwner) -> bool:
-    """A workspace's spend is the sum of other people's, so no member sees that."""
+def sees(caller: Caller, owner: BudgetOwner) -> bool:
+    """Return whether the caller may see a key, member or workspace. A workspace includes other people's spend."""
     if sees_everything(caller):
         return True
-    if isinstance(holder, Key):
-        return holder.member_id == caller.member_id if caller.role == "member" else holder.id == caller.key_id
-    return isinstance(holder, Member) and caller.role == "member" and holder.id == caller.member_id
+    if isinstance(owner, Key):
+        return owner.member_id == caller.member_id if caller.role == "member" else owner.id == caller.key_id
+    return isinstance(owner, Member) and caller.role == "member" and owner.id == caller.member_id

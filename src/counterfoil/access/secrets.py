@@ -1,4 +1,4 @@
-"""How keys, login tokens and passwords are made and recognised."""
+"""Generates and hashes keys, login tokens and passwords."""
 
 import hashlib
 import re
@@ -8,8 +8,8 @@ import unicodedata
 from argon2 import PasswordHasher
 from argon2.exceptions import VerifyMismatchError
 
-ADMIN_KEY = "COUNTERFOIL_ADMIN_KEY"  # the variable that sets the first one
-ANY_KEY = re.compile(rb"sk-[0-9a-f]{64}")  # that `new_key` makes
+ADMIN_KEY = "COUNTERFOIL_ADMIN_KEY"  # the variable that sets the first admin key
+ANY_KEY = re.compile(rb"sk-[0-9a-f]{64}")  # matches what `new_key` returns
 
 _ARGON2 = PasswordHasher(time_cost=2, memory_cost=19 << 10, parallelism=1)
 
@@ -23,12 +23,12 @@ def new_login_token() -> str:
 
 
 def hash_key(key: str) -> str:
-    """A key is long and random, so a fast hash guards it as well as a slow one would."""
+    """Hash a key or token. It is long and random, so a fast hash protects it as well as a slow one would."""
     return hashlib.sha256(key.encode()).hexdigest()
 
 
 def hash_password(password: str) -> str:
-    # Keyboards differ in how they spell an accented letter.
+    # Keyboards differ in how they encode an accented letter.
     return _ARGON2.hash(unicodedata.normalize("NFKC", password))
 
 

@@ -1,11 +1,4 @@
-"""Reads an install, which may be running, as a stream of parts. Nothing in it is changed.
-
-Makes an install out of a stream of parts: all of it, or nothing.
-
-From an install to a file, from a file to an install, and from one install to another.
-
-Backing up, restoring and moving. Each is the same stream of parts, from a source into a target.
-"""
+"""Backs up, restores and moves an installation. Each copies the same stream of parts from a source to a target."""
 
 import os
 import shutil
@@ -28,44 +21,49 @@ from counterfoil.store.journal.files import JOURNAL
 from counterfoil.store.transfer import RowImporter, all_rows, artifact_locations, importing, open_exclusive, open_new
 
 _CHUNK_BYTES = 1 << 20
+_DIRECTORIES = (JOURNAL, ARTIFACTS)
 
 
-class Source:
+class BackupSource:
+    """Reads an installation, which may be running, as a stream of parts. It changes nothing."""
+
     def __init__(self, database: Database, data_dir: Path) -> None:
         self._database = database
         self._data_dir = data_dir
-        self._shelved: list[tuple[str, str]] = []
+        self._artifact_locations: list[tuple[str, str]] = []
 
     def records(self) -> Iterator[Part]:
-        # A journal file is deleted only after its commit. In this order, a call that has ended is in one or the other.
+        # A journal file is deleted only after its commit. Reading it first means that no finished call is missed.
         yield from self._chunks(self._data_dir / JOURNAL)
         with self._database.snapshot() as connection:
-            yield from (Rows(*lot) for lot in all_rows(connection))
-            self._shelved = artifact_locations(connection)
+            yield from (Rows(*batch) for batch in all_rows(connection))
+            self._artifact_locations = artifact_locations(connection)
 
     def artifacts(self) -> Iterator[Part]:
-        """Of the jobs and uploads that `records` gave. No sweep would ever find those of later ones."""
-        for name, artifact_store in self._shelved:
+        """Yield the files of the jobs and uploads that `records` read. Newer ones would be restored as orphans."""
+        for name, artifact_store in self._artifact_locations:
             if artifact_store == IN_DATA_DIR:
                 yield from self._chunks(self._data_dir / ARTIFACTS / name)
 
     @property
-    def kept_elsewhere(self) -> int:
-        """How many of those jobs and uploads have their files outside the data folder."""
-        return sum(artifact_store != IN_DATA_DIR for _, artifact_store in self._shelved)
+    def external_artifacts(self) -> int:
+        """The number of those jobs and uploads whose files are outside the data directory."""
+        return sum(artifact_store != IN_DATA_DIR for _, artifact_store in self._artifact_locations)
 
-    def _chunks(self, top: Path) -> Iterator[Chunk]:
+    def _chunks(self, root: Path) -> Iterator[Chunk]:
         try:
-            for path in _files_at(top):
+            for path in _files_at(root):
                 yield from _chunks_of(path, os.fsencode(path.relative_to(self._data_dir)))
         except OSError as error:
-            raise ConfigError(f"{error.filename or top}: cannot be read: {error.strerror}") from None
+            raise ConfigError(f"{error.filename or root}: cannot be read: {error.strerror}") from None
 
 
-def _files_at(top: Path) -> Iterable[Path]:
-    if top.is_file():
-        return [top]
-    return [Path(folder, name) for folder, _, names in os.walk(top, onerror=_unless_gone) for name in sorted(names)]
+def _files_at(root: Path) -> Iterable[Path]:
+    if root.is_file():
+        return [root]
+    return [
+        Path(directory, name) for directory, _, names in os.walk(root, onerror=_unless_gone) for name in sorted(names)
+    ]
 
 
 def _unless_gone(error: OSError) -> None:
@@ -77,53 +75,51 @@ def _chunks_of(path: Path, name: bytes) -> Iterator[Chunk]:
     try:
         file = path.open("rb")
     except FileNotFoundError:
-        return  # drained or swept meanwhile
+        return  # deleted since it was listed
     with file:
-        # As far as it reaches now: a journal may grow faster than it is read.
+        # Stop at its current size: a journal may grow faster than it is read.
         size = os.fstat(file.fileno()).st_size
         for start in range(0, size or 1, _CHUNK_BYTES):
             yield Chunk(name, file.read(min(_CHUNK_BYTES, size - start)))
 
 
-_FOLDERS = (JOURNAL, ARTIFACTS)
-
-
-def fill(database: Database, data_dir: Path, schema: str, parts: Iterable[Part]) -> None:
+def _import_parts(database: Database, data_dir: Path, schema: str, parts: Iterable[Part]) -> None:
+    """Write the parts into an empty database and data directory, either completely or not at all."""
     with TemporaryDirectory(prefix=".restoring-", dir=data_dir) as unfinished, ExitStack() as undo:
-        with importing(database, schema) as filler:
-            for folder in _FOLDERS:
-                if any((data_dir / folder).glob("*")):
-                    raise ConfigError(f"{data_dir / folder}: is not empty. Pass another --data-dir.")
+        with importing(database, schema) as importer:
+            for directory in _DIRECTORIES:
+                if any((data_dir / directory).glob("*")):
+                    raise ConfigError(f"{data_dir / directory}: is not empty. Pass another --data-dir.")
             for part in parts:
                 if isinstance(part, Rows):
-                    _add_rows(filler, part)
+                    _add_rows(importer, part)
                 else:
                     _add_chunk(Path(unfinished), part)
-            filler.finish()
+            importer.finish()
             for written in list(Path(unfinished).iterdir()):
                 undo.callback(shutil.rmtree, written.replace(data_dir / written.name))
         undo.pop_all()
-    # The journal came along as a crash would have left it.
+    # The copied journal is in the state that a crash would leave, so recover it.
     JournalDrainer(database, data_dir / JOURNAL).recover_abandoned()
 
 
-def _add_rows(filler: RowImporter, part: Rows) -> None:
-    if not filler.fits(part.table, part.columns):
+def _add_rows(importer: RowImporter, part: Rows) -> None:
+    if not importer.fits(part.table, part.columns):
         raise BadBackup(f"has a table {part.table} that does not fit its schema")
     try:
-        filler.add(part.table, part.columns, part.rows)
-    except DataError as refusal:
-        raise DataError(f"The new database refuses a row of {part.table}, and was left empty: {refusal}") from None
+        importer.add(part.table, part.columns, part.rows)
+    except DataError as error:
+        raise DataError(f"The new database refuses a row of {part.table}, and was left empty: {error}") from None
 
 
-def _add_chunk(folder: Path, chunk: Chunk) -> None:
+def _add_chunk(directory: Path, chunk: Chunk) -> None:
     names = PurePath(os.fsdecode(chunk.path)).parts
-    if len(names) < 2 or names[0] not in _FOLDERS or ".." in names or b"\0" in chunk.path:
-        raise BadBackup(f"holds a file outside {JOURNAL}/ and {ARTIFACTS}/")
+    if len(names) < 2 or names[0] not in _DIRECTORIES or ".." in names or b"\0" in chunk.path:
+        raise BadBackup(f"contains a file outside {JOURNAL}/ and {ARTIFACTS}/")
     for name in names[:-1]:
-        folder /= name
-        folder.mkdir(mode=0o700, exist_ok=True)
-    path = folder / names[-1]
+        directory /= name
+        directory.mkdir(mode=0o700, exist_ok=True)
+    path = directory / names[-1]
     path.touch(mode=0o600)
     with path.open("ab") as file:
         file.write(chunk.data)
@@ -132,40 +128,40 @@ def _add_chunk(folder: Path, chunk: Chunk) -> None:
 
 
 def back_up(data_dir: Path, url: str | None, path: Path) -> int:
-    """Tells how many jobs and uploads have their files elsewhere, and so not in the backup."""
+    """Write a backup. Return the number of jobs and uploads whose files are stored elsewhere, and so left out."""
     with closing(open_read_only(data_dir, url)) as database:
-        source, opening = Source(database, data_dir), BackupHeader(migrations.HEAD, __version__, now_us())
+        source, header = BackupSource(database, data_dir), BackupHeader(migrations.HEAD, __version__, now_us())
         try:
             if not _may_replace(path):
-                raise ConfigError(f"{path}: exists and is no backup, so it is not replaced. Give a new file's name.")
+                raise ConfigError(f"{path}: exists and is not a backup, so it is not replaced. Give a new file's name.")
             with atomic_write(path) as file:
-                write_backup(file, opening, chain(source.records(), source.artifacts()))
+                write_backup(file, header, chain(source.records(), source.artifacts()))
         except OSError as error:
             raise ConfigError(f"{path}: cannot be written: {error.strerror}") from None
-    return source.kept_elsewhere
+    return source.external_artifacts
 
 
 def restore(path: Path, data_dir: Path, url: str | None) -> BackupHeader:
     try:
         with path.open("rb", buffering=1 << 20) as file:
-            opening, parts = read_backup(file)
-            if not migrations.is_known(opening.schema):
+            header, parts = read_backup(file)
+            if not migrations.is_known(header.schema):
                 raise BadBackup(
-                    f"has schema {opening.schema}, from Counterfoil {opening.version}, and this version knows up to "
+                    f"has schema {header.schema}, from Counterfoil {header.version}, and this version knows up to "
                     f"{migrations.HEAD}. Upgrade Counterfoil"
                 )
             data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
             with open_new(data_dir, url) as database:
-                fill(database, data_dir, opening.schema, parts)
+                _import_parts(database, data_dir, header.schema, parts)
     except BadBackup as error:
         raise ConfigError(f"{path}: {error}. Nothing was restored.") from None
     except OSError as error:
         raise ConfigError(f"{error.filename or data_dir}: {error.strerror}") from None
-    return opening
+    return header
 
 
 def move(data_dir: Path, url: str | None, to: str) -> None:
-    """The data folder goes on serving the new database, so its secret and artifacts stay where they are."""
+    """Copy SQLite to PostgreSQL. The data directory stays in use, so its secret and artifacts are not copied."""
     if is_shared(url):
         raise ConfigError("The source must be SQLite, but --database-url or its variable names PostgreSQL.")
     if not to.startswith("postgres"):
@@ -174,11 +170,11 @@ def move(data_dir: Path, url: str | None, to: str) -> None:
         with (
             open_exclusive(data_dir, url) as database,
             open_new(data_dir, to) as target,
-            TemporaryDirectory(prefix="counterfoil-move-") as for_the_journal,
+            TemporaryDirectory(prefix="counterfoil-move-") as journal_dir,
         ):
-            fill(target, Path(for_the_journal), migrations.HEAD, Source(database, data_dir).records())
+            _import_parts(target, Path(journal_dir), migrations.HEAD, BackupSource(database, data_dir).records())
     except OSError as error:
-        raise ConfigError(f"The journal cannot be copied to a temporary folder: {error.strerror}") from None
+        raise ConfigError(f"The journal cannot be copied to a temporary directory: {error.strerror}") from None
 
 
 def _may_replace(path: Path) -> bool:

@@ -1,4 +1,4 @@
-"""Keys. An admin manages any. A member manages those of their own that no admin has set."""
+"""Manages API keys."""
 
 from collections.abc import Iterable
 
@@ -19,67 +19,69 @@ MAX_OWN_KEYS = 100
 
 
 class KeyService(BudgetOwnerService[Key]):
+    """Manages keys. An admin may change any key, and a member their own keys that no admin has configured."""
+
     kind = "key"
 
     def create_first(self, chosen: str | None) -> str | None:
-        """Makes the admin key of a new install. Returns it if it was made up here."""
+        """Create the admin key of a new installation. Return it only if it was generated here."""
         with self._context.database.read() as connection:
             if has_had_keys(connection):
                 return None
         secret = chosen or new_key()
-        with self._context.change("key", "create", "admin") as (connection, directory):
+        with self._context.change("key", "create", "admin") as (connection, snapshot):
             if has_had_keys(connection):
                 return None  # another server was quicker
-            self._add(connection, directory, NewKey(name="admin", is_admin=True), secret)
+            self._add(connection, snapshot, NewKey(name="admin", is_admin=True), secret)
         return None if chosen else secret
 
     def recover_admin(self) -> JsonObject:
-        """Makes the first member an active admin again, with a new key."""
+        """Make the first member an active admin again, and return a new key for them."""
         MemberService(self._context).update(FIRST_ADMIN, MemberChange(role="admin", is_active=True))
         return self.create(NewKey(name=f"recovery-{to_datetime(now_us()):%Y%m%d-%H%M%S}", is_admin=True))
 
     def create(self, new: NewKey) -> JsonObject:
         secret = new_key()
-        with self._context.change("key", "create", new.name) as (connection, directory):
-            return {"key": secret, **self._view(self._add(connection, directory, new, secret), directory)}
+        with self._context.change("key", "create", new.name) as (connection, snapshot):
+            return {"key": secret, **self._view(self._add(connection, snapshot, new, secret), snapshot)}
 
-    def update(self, name: str, wanted: KeyChange, verb: Verb = "update") -> JsonObject:
-        values = wanted.columns()
-        with self._context.change("key", verb, name) as (connection, directory):
-            key = self.find(directory, name)
+    def update(self, name: str, changes: KeyChange, verb: Verb = "update") -> JsonObject:
+        values = changes.columns()
+        with self._context.change("key", verb, name) as (connection, snapshot):
+            key = self.find(snapshot, name)
             # Anyone may stop a key of their own. It may have leaked.
             if self._context.caller.is_admin:
                 values["is_managed"] = True
             elif key.is_managed and values != {"is_active": False}:
                 raise HttpError(403, "permission_denied", "An admin has set this key, so only an admin may change it.")
             if values.get("name", name) != name:
-                self._check_unused(directory, wanted.name)
-            _check_admin_key(wanted.is_admin, directory.members[key.member_id])
-            return self._view(self._change(connection, key, **values), directory)
+                self._check_unused(snapshot, changes.name)
+            _check_admin_key(changes.is_admin, snapshot.members[key.member_id])
+            return self._view(self._change(connection, key, **values), snapshot)
 
     def rotate(self, name: str) -> JsonObject:
-        """The key keeps its limits, spend and rows. Only the secret is new."""
+        """Replace a key's secret. It keeps its limits, spend and log rows."""
         secret = new_key()
-        with self._context.change("key", "rotate", name) as (connection, directory):
-            key = change(connection, self.find(directory, name), key_hash=hash_key(secret), key_hint=mask(secret))
-            return {"key": secret, **self._view(key, directory)}
+        with self._context.change("key", "rotate", name) as (connection, snapshot):
+            key = change(connection, self.find(snapshot, name), key_hash=hash_key(secret), key_hint=mask(secret))
+            return {"key": secret, **self._view(key, snapshot)}
 
     def stop(self, name: str) -> JsonObject:
         return self.update(name, KeyChange(is_active=False), "stop")
 
     def revoke(self, name: str) -> None:
-        with self._context.change("key", "revoke", name) as (connection, directory):
-            self._change(connection, self.find(directory, name), revoked_us=now_us())
+        with self._context.change("key", "revoke", name) as (connection, snapshot):
+            self._change(connection, self.find(snapshot, name), revoked_us=now_us())
 
-    def _add(self, connection: Connection, directory: AccessSnapshot, new: NewKey, secret: str) -> Key:
+    def _add(self, connection: Connection, snapshot: AccessSnapshot, new: NewKey, secret: str) -> Key:
         caller = self._context.caller
-        member = MemberService(self._context).find(directory, new.member or caller.member_name or FIRST_ADMIN)
+        member = MemberService(self._context).find(snapshot, new.member or caller.member_name or FIRST_ADMIN)
         if not member.is_active:
             raise HttpError(409, "member_inactive", f"The member `{member.name}` is deactivated.", param="member")
-        if not caller.is_admin and len(self._visible(directory)) >= MAX_OWN_KEYS:
+        if not caller.is_admin and len(self._visible(snapshot)) >= MAX_OWN_KEYS:
             raise HttpError(409, "too_many_keys", f"A member may make up to {MAX_OWN_KEYS} keys. Revoke one first.")
         _check_admin_key(new.is_admin, member)
-        self._check_unused(directory, new.name)
+        self._check_unused(snapshot, new.name)
         values = {"is_admin": False, "is_active": True, "is_managed": caller.is_admin, "tags": []}
         values |= {"key_hash": hash_key(secret), "key_hint": mask(secret), **new.columns("member")}
         return add(connection, Key, member_id=member.id, **values)
@@ -90,19 +92,19 @@ class KeyService(BudgetOwnerService[Key]):
             self._context.require_an_admin(connection)
         return changed
 
-    def _all(self, directory: AccessSnapshot) -> Iterable[Key]:
-        return directory.keys.values()
+    def _all(self, snapshot: AccessSnapshot) -> Iterable[Key]:
+        return snapshot.keys.values()
 
-    def _details(self, holder: Key, directory: AccessSnapshot) -> JsonObject:
-        member = directory.members[holder.member_id]
+    def _details(self, owner: Key, snapshot: AccessSnapshot) -> JsonObject:
+        member = snapshot.members[owner.member_id]
         as_stored = ("key_hint", "is_admin", "is_active", "is_managed", "tags", "allowed_models", "allowed_mcp_servers")
         return {
             "member": member.name,
-            "workspace": directory.workspaces[member.workspace_id].name,
-            **{field: getattr(holder, field) for field in as_stored},
-            "expires_at": iso(holder.expires_us),
-            "rate_limit_rpm": holder.rate_limit_rpm,
-            "run_budget_usd": money.to_usd(holder.run_budget),
+            "workspace": snapshot.workspaces[member.workspace_id].name,
+            **{field: getattr(owner, field) for field in as_stored},
+            "expires_at": iso(owner.expires_us),
+            "rate_limit_rpm": owner.rate_limit_rpm,
+            "run_budget_usd": money.to_usd(owner.run_budget),
         }
 
 

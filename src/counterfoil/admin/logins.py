@@ -1,9 +1,4 @@
-"""Logging in with a password. The token that it gives is sent as a key is.
-
-The way into a new install: a link that a server prints at each start, until an admin has a password.
-
-Its token derives from a stored nonce and the install's secret, so every node knows it, and the database does not.
-"""
+"""Password logins, and the setup link that a server prints at each start until an admin has a password."""
 
 import secrets
 from dataclasses import replace
@@ -31,30 +26,31 @@ from counterfoil.store.database import Connection
 from counterfoil.wire.jsontext import JsonObject
 
 _LOGIN_US = DAY_US // 2
+_STALE_LINK = "This link has been used, or is out of date. Until an admin has a password, each start prints one."
 
 
 class LoginService:
+    """Logs members in and out, and sets their passwords. A login token is sent in the same way as a key."""
+
     def __init__(self, context: ServiceContext) -> None:
         self._context = context
 
     def log_in(self, given: Credentials) -> JsonObject:
-        return self.admit(self._verified(given.name, given.password))
+        return self.issue_token(self._verified(given.name, given.password))
 
-    def admit(self, member: Member) -> JsonObject:
-        """For a member who has shown who they are."""
-        with replace(self._context, caller=login_caller(member)).change("member", "log_in", member.name) as (
-            connection,
-            directory,
-        ):
-            return _open_login(connection, directory, member)
+    def issue_token(self, member: Member) -> JsonObject:
+        """Log in a member who has already been authenticated."""
+        context = replace(self._context, caller=login_caller(member))
+        with context.change("member", "log_in", member.name) as (connection, snapshot):
+            return _open_login(connection, snapshot, member)
 
     def change_password(self, given: PasswordChange) -> JsonObject:
-        """Ends every login of the member, and gives a new one."""
+        """Set a new password, end all of the member's logins, and return a new one."""
         member = self._verified(self._context.caller.member_name, given.current_password)
         return self._set_password(member, given.new_password)
 
     def set_first_password(self, given: FirstPassword) -> JsonObject:
-        """For the admin who came in by the printed link."""
+        """Set the password of the admin who logged in with the setup link."""
         member = self._context.read().members[self._context.caller.member_id or 0]
         if member.password_hash is not None:
             raise HttpError(409, "password_is_set", "You have a password already. Give it to set a new one.")
@@ -62,10 +58,10 @@ class LoginService:
 
     def _set_password(self, member: Member, password: str) -> JsonObject:
         password_hash = hash_password(password)
-        with self._context.change("member", "change_password", member.name) as (connection, directory):
+        with self._context.change("member", "change_password", member.name) as (connection, snapshot):
             end_member_logins(connection, member)
             change(connection, member, password_hash=password_hash)
-            return _open_login(connection, directory, member)
+            return _open_login(connection, snapshot, member)
 
     def log_out(self, token: str) -> None:
         with self._context.change("member", "log_out", self._context.caller.member_name) as (connection, _):
@@ -81,18 +77,18 @@ class LoginService:
         return member
 
 
-def _open_login(connection: Connection, directory: AccessSnapshot, verified: Member) -> JsonObject:
-    # The password was checked before the directory was locked.
-    member = directory.members[verified.id]
+def _open_login(connection: Connection, snapshot: AccessSnapshot, verified: Member) -> JsonObject:
+    # The password was checked before the access tables were locked.
+    member = snapshot.members[verified.id]
     if member.password_hash != verified.password_hash or not member.is_active:
         raise _bad_login()
     token, expires_us = new_login_token(), now_us() + _LOGIN_US
     add_login(connection, Login(hash_key(token), member.id, expires_us))
-    return {"token": token, "expires_at": iso(expires_us), **_caller_view(login_caller(member), directory)}
+    return {"token": token, "expires_at": iso(expires_us), **_caller_view(login_caller(member), snapshot)}
 
 
-def _caller_view(caller: Caller, directory: AccessSnapshot) -> JsonObject:
-    workspace = directory.workspaces[caller.workspace_id].name
+def _caller_view(caller: Caller, snapshot: AccessSnapshot) -> JsonObject:
+    workspace = snapshot.workspaces[caller.workspace_id].name
     return {"member": caller.member_name, "role": caller.role, "workspace": workspace, "key_name": caller.key_name}
 
 
@@ -100,12 +96,9 @@ def _bad_login() -> Rejection:
     return Rejection(401, "invalid_login", "The name or the password is wrong.")
 
 
-_STALE = "This link has been used, or is of an earlier start. Until an admin has a password, each start prints one."
-
-
 def issue_setup_link(context: ServiceContext, secret: InstallSecret) -> str | None:
-    """The token. A restart ends the last one, unless other nodes may have printed it too."""
-    if not _admin_to_admit(context.read()):
+    """Return the link's token, or None if it is not needed. It replaces the last one, unless nodes share it."""
+    if not _admin_without_password(context.read()):
         return None
     with context.locked() as connection:
         nonce = (context.database.is_shared and read_link_nonce(connection)) or secrets.token_hex(16)
@@ -117,16 +110,17 @@ def use_setup_link(context: ServiceContext, secret: InstallSecret, given: str) -
     with context.locked() as connection:
         nonce = read_link_nonce(connection)
         is_right = nonce and secrets.compare_digest(_token(secret, nonce).encode(), given.encode(errors="replace"))
-        if not (is_right and (admin := _admin_to_admit(read_access_snapshot(connection)))):
-            raise Rejection(401, "invalid_link", _STALE)
+        if not (is_right and (admin := _admin_without_password(read_access_snapshot(connection)))):
+            raise Rejection(401, "invalid_link", _STALE_LINK)
         write_link_nonce(connection, None)
-    return LoginService(context).admit(admin)
+    return LoginService(context).issue_token(admin)
 
 
 def _token(secret: InstallSecret, nonce: str) -> str:
+    """Derive the token from the secret, so that every node can compute it but the database does not contain it."""
     return secret.derive(f"first link {nonce}").hex()
 
 
-def _admin_to_admit(directory: AccessSnapshot) -> Member | None:
-    admins = [member for member in directory.members.values() if member.role == "admin" and member.is_active]
+def _admin_without_password(snapshot: AccessSnapshot) -> Member | None:
+    admins = [member for member in snapshot.members.values() if member.role == "admin" and member.is_active]
     return None if any(admin.password_hash for admin in admins) else next(iter(admins), None)

@@ -1,7 +1,4 @@
-"""Workspaces: groups of members that share a budget.
-
-Members. One who leaves is deactivated and never deleted, so that their rows keep an owner.
-"""
+"""Manages workspaces and their members."""
 
 from collections.abc import Iterable
 
@@ -11,66 +8,69 @@ from counterfoil.core.clock import now_us
 from counterfoil.store.access.directory import AccessSnapshot, Member, Workspace, add, change, end_member_logins
 from counterfoil.wire.jsontext import JsonObject
 
-
-class WorkspaceService(BudgetOwnerService[Workspace]):
-    kind = "workspace"
-
-    def create(self, new: NewWorkspace) -> JsonObject:
-        with self._context.change("workspace", "create", new.name) as (connection, directory):
-            self._check_unused(directory, new.name)
-            return self._view(add(connection, Workspace, **new.columns()), directory)
-
-    def update(self, name: str, wanted: WorkspaceChange) -> JsonObject:
-        with self._context.change("workspace", "update", name) as (connection, directory):
-            return self._view(change(connection, self.find(directory, name), **wanted.columns()), directory)
-
-    def _all(self, directory: AccessSnapshot) -> Iterable[Workspace]:
-        return directory.workspaces.values()
-
-    def _details(self, holder: Workspace, directory: AccessSnapshot) -> JsonObject:
-        members = directory.members.values()
-        active = sum(member.is_active and member.workspace_id == holder.id for member in members)
-        return {"members": active, "run_quota": holder.run_quota}
-
-
 FIRST_ADMIN = "admin"
 
 
+class WorkspaceService(BudgetOwnerService[Workspace]):
+    """Manages workspaces, which are groups of members that share a budget."""
+
+    kind = "workspace"
+
+    def create(self, new: NewWorkspace) -> JsonObject:
+        with self._context.change("workspace", "create", new.name) as (connection, snapshot):
+            self._check_unused(snapshot, new.name)
+            return self._view(add(connection, Workspace, **new.columns()), snapshot)
+
+    def update(self, name: str, changes: WorkspaceChange) -> JsonObject:
+        with self._context.change("workspace", "update", name) as (connection, snapshot):
+            return self._view(change(connection, self.find(snapshot, name), **changes.columns()), snapshot)
+
+    def _all(self, snapshot: AccessSnapshot) -> Iterable[Workspace]:
+        return snapshot.workspaces.values()
+
+    def _details(self, owner: Workspace, snapshot: AccessSnapshot) -> JsonObject:
+        members = snapshot.members.values()
+        active = sum(member.is_active and member.workspace_id == owner.id for member in members)
+        return {"members": active, "run_quota": owner.run_quota}
+
+
 class MemberService(BudgetOwnerService[Member]):
+    """Manages members. One who leaves is deactivated, never deleted, so that their rows keep an owner."""
+
     kind = "member"
 
     def create(self, new: NewMember) -> JsonObject:
         values = {"role": new.role, "is_active": True, **new.columns("workspace")}
-        with self._context.change("member", "create", new.name) as (connection, directory):
-            self._check_unused(directory, new.name)
-            workspace = WorkspaceService(self._context).find(directory, new.workspace)
-            return self._view(add(connection, Member, workspace_id=workspace.id, **values), directory)
+        with self._context.change("member", "create", new.name) as (connection, snapshot):
+            self._check_unused(snapshot, new.name)
+            workspace = WorkspaceService(self._context).find(snapshot, new.workspace)
+            return self._view(add(connection, Member, workspace_id=workspace.id, **values), snapshot)
 
-    def update(self, name: str, wanted: MemberChange) -> JsonObject:
-        values = wanted.columns("workspace")
-        with self._context.change("member", "update", name) as (connection, directory):
-            before = self.find(directory, name)
-            if "workspace" in wanted.model_fields_set:
-                values["workspace_id"] = WorkspaceService(self._context).find(directory, wanted.workspace).id
+    def update(self, name: str, changes: MemberChange) -> JsonObject:
+        values = changes.columns("workspace")
+        with self._context.change("member", "update", name) as (connection, snapshot):
+            before = self.find(snapshot, name)
+            if "workspace" in changes.model_fields_set:
+                values["workspace_id"] = WorkspaceService(self._context).find(snapshot, changes.workspace).id
             member = change(connection, before, **values)
             if "password_hash" in values or not member.is_active:
                 end_member_logins(connection, member)
-            for key in directory.keys.values():
+            for key in snapshot.keys.values():
                 if key.member_id == member.id and not member.is_active:
                     change(connection, key, revoked_us=now_us())
                 elif key.member_id == member.id and key.is_admin and member.role != "admin":
                     change(connection, key, is_admin=False)
             if before.role == "admin":
                 self._context.require_an_admin(connection)
-            return self._view(member, directory)
+            return self._view(member, snapshot)
 
-    def _all(self, directory: AccessSnapshot) -> Iterable[Member]:
-        return directory.members.values()
+    def _all(self, snapshot: AccessSnapshot) -> Iterable[Member]:
+        return snapshot.members.values()
 
-    def _details(self, holder: Member, directory: AccessSnapshot) -> JsonObject:
+    def _details(self, owner: Member, snapshot: AccessSnapshot) -> JsonObject:
         return {
-            "role": holder.role,
-            "workspace": directory.workspaces[holder.workspace_id].name,
-            "is_active": holder.is_active,
-            "has_password": holder.password_hash is not None,
+            "role": owner.role,
+            "workspace": snapshot.workspaces[owner.workspace_id].name,
+            "is_active": owner.is_active,
+            "has_password": owner.password_hash is not None,
         }

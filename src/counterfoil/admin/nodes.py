@@ -1,4 +1,4 @@
-"""The nodes of an install, and what each has claimed of the caps."""
+"""Lists the nodes of an installation with their budget allocations, and releases those of a lost node."""
 
 from collections import defaultdict
 
@@ -18,7 +18,7 @@ _SURELY_GONE_SECONDS = 30
 
 def list_nodes(context: ServiceContext) -> list[JsonObject]:
     with context.database.snapshot() as connection:
-        claims = _claims_by_node(connection)
+        allocations = _allocations_by_node(connection)
         return [
             {
                 "id": node.id,
@@ -27,14 +27,14 @@ def list_nodes(context: ServiceContext) -> list[JsonObject]:
                 "url": node.url,
                 "is_alive": node.is_alive,
                 "seen_at": iso(node.seen_us),
-                "claims": claims[node.id],
+                "claims": allocations[node.id],
             }
             for node in read_nodes(connection)
         ]
 
 
 def release_node(context: ServiceContext, node_id: str) -> list[JsonObject]:
-    """Gives the claims that are free again. What the node spent and never wrote is lost to the caps."""
+    """Free a lost node's allocations and return them. Spend that it never wrote is not counted against any cap."""
     with context.database.write() as connection:
         lock_allocations(connection)
         if (node := next((each for each in read_nodes(connection) if each.id == node_id), None)) is None:
@@ -46,20 +46,20 @@ def release_node(context: ServiceContext, node_id: str) -> list[JsonObject]:
             raise HttpError(409, "node_is_alive", message)
         if (context.data_dir / JOURNAL / node.id).exists():
             message = (
-                f"Its journal is not lost. Start a server on {context.data_dir}, which writes it and frees the claims."
+                f"Its journal is not lost. Start a server on {context.data_dir} to write it and free its allocations."
             )
             raise HttpError(409, "journal_is_here", message)
-        claims = _claims_by_node(connection)[node.id]
+        allocations = _allocations_by_node(connection)[node.id]
         forget_node(connection, node.id)
-        context.audit(connection, "node", "release", node.id, host=node.host, claims=claims)
-    return claims
+        context.audit(connection, "node", "release", node.id, host=node.host, claims=allocations)
+    return allocations
 
 
-def _claims_by_node(connection: Connection) -> defaultdict[str, list[JsonObject]]:
+def _allocations_by_node(connection: Connection) -> defaultdict[str, list[JsonObject]]:
     principals = Principals(read_access_snapshot(connection)).by_key_id.values()
     titles = {cap.account.name: f"{cap.kind} {cap.name}" for principal in principals for cap in principal.caps}
-    claims: defaultdict[str, list[JsonObject]] = defaultdict(list)
+    allocations: defaultdict[str, list[JsonObject]] = defaultdict(list)
     for node_id, _, _, (account, day, amount, _) in sorted(read_allocations(connection)):
         cap, since = titles.get(account.name, account.name), iso(day * DAY_US)
-        claims[node_id].append({"cap": cap, "day": since and since[:10], "amount_usd": money.to_usd(amount)})
-    return claims
+        allocations[node_id].append({"cap": cap, "day": since and since[:10], "amount_usd": money.to_usd(amount)})
+    return allocations

@@ -1,4 +1,4 @@
-"""What the services for keys, members and workspaces have in common."""
+"""The base of the services for budget owners: keys, members and workspaces."""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -18,82 +18,84 @@ from counterfoil.wire.jsontext import JsonObject
 
 
 class BudgetOwnerService(ABC, Generic[AnyOwner]):
+    """Lists, finds and reports the spend of one kind of budget owner, within what the caller may see."""
+
     kind: str
 
     def __init__(self, context: ServiceContext) -> None:
         self._context = context
 
     def listing(self) -> list[JsonObject]:
-        directory = self._context.read()
-        return [self._view(holder, directory) for holder in self._visible(directory)]
+        snapshot = self._context.read()
+        return [self._view(owner, snapshot) for owner in self._visible(snapshot)]
 
     def one(self, name: str) -> JsonObject:
-        directory = self._context.read()
-        return self._view(self.find(directory, name), directory)
+        snapshot = self._context.read()
+        return self._view(self.find(snapshot, name), snapshot)
 
     def reset_budget(self, name: str) -> JsonObject:
-        with self._context.change(self.kind, "reset_budget", name) as (connection, directory):
-            return self._view(change(connection, self.find(directory, name), budget_reset_us=now_us()), directory)
+        with self._context.change(self.kind, "reset_budget", name) as (connection, snapshot):
+            return self._view(change(connection, self.find(snapshot, name), budget_reset_us=now_us()), snapshot)
 
-    def spend(self, held: Callable[[Cap], int] | None = None) -> list[JsonObject]:
-        """Only the server knows what is `held`."""
+    def spend(self, reserved: Callable[[Cap], int] | None = None) -> list[JsonObject]:
+        """Return each owner's spend. `reserved` gives a cap's reserved picodollars, which only a server knows."""
         today = now_us() // DAY_US
         history: defaultdict[str, list[Spent]] = defaultdict(list)
         with self._context.database.read() as connection:
-            directory = read_access_snapshot(connection)
+            snapshot = read_access_snapshot(connection)
             for spent in read_spend(connection, today):
                 history[spent.account.name].append(spent)
         return [
-            _spend_view(holder, history[holder.account.name], today)
-            | {"held_usd": money.to_usd(held(build_cap(holder))) if held else None}
-            for holder in self._visible(directory)
+            _spend_view(owner, history[owner.account.name], today)
+            | {"held_usd": money.to_usd(reserved(build_cap(owner))) if reserved else None}
+            for owner in self._visible(snapshot)
         ]
 
-    def find(self, directory: AccessSnapshot, name: str) -> AnyOwner:
-        """What the caller may not see does not exist."""
-        for holder in self._visible(directory):
-            if holder.name == name:
-                return holder
+    def find(self, snapshot: AccessSnapshot, name: str) -> AnyOwner:
+        """Return the owner with this name. Raise a 404 error if there is none, or if the caller may not see it."""
+        for owner in self._visible(snapshot):
+            if owner.name == name:
+                return owner
         raise HttpError(404, f"{self.kind}_not_found", f"There is no {self.kind} of that name.")
 
-    def _check_unused(self, directory: AccessSnapshot, name: str) -> None:
-        if any(holder.name == name for holder in self._all(directory)):
+    def _check_unused(self, snapshot: AccessSnapshot, name: str) -> None:
+        if any(owner.name == name for owner in self._all(snapshot)):
             raise HttpError(409, "name_taken", f"A {self.kind} named `{name}` exists already.", param="name")
 
-    def _visible(self, directory: AccessSnapshot) -> list[AnyOwner]:
-        return [holder for holder in self._all(directory) if scope.sees(self._context.caller, holder)]
+    def _visible(self, snapshot: AccessSnapshot) -> list[AnyOwner]:
+        return [owner for owner in self._all(snapshot) if scope.sees(self._context.caller, owner)]
 
-    def _view(self, holder: AnyOwner, directory: AccessSnapshot) -> JsonObject:
-        details = self._details(holder, directory)
-        return {"name": holder.name, **details, **_budget_view(holder), "created_at": iso(holder.created_us)}
-
-    @abstractmethod
-    def _all(self, directory: AccessSnapshot) -> Iterable[AnyOwner]: ...
+    def _view(self, owner: AnyOwner, snapshot: AccessSnapshot) -> JsonObject:
+        details = self._details(owner, snapshot)
+        return {"name": owner.name, **details, **_budget_view(owner), "created_at": iso(owner.created_us)}
 
     @abstractmethod
-    def _details(self, holder: AnyOwner, directory: AccessSnapshot) -> JsonObject: ...
+    def _all(self, snapshot: AccessSnapshot) -> Iterable[AnyOwner]: ...
+
+    @abstractmethod
+    def _details(self, owner: AnyOwner, snapshot: AccessSnapshot) -> JsonObject: ...
 
 
-def _budget_view(holder: BudgetOwner) -> JsonObject:
+def _budget_view(owner: BudgetOwner) -> JsonObject:
     return {
-        "budget_usd": money.to_usd(holder.budget),
-        "budget_period": None if holder.budget_period == "lifetime" else holder.budget_period,
-        "budget_reset_day": holder.budget_reset_day,
-        "budget_mode": holder.budget_mode,
+        "budget_usd": money.to_usd(owner.budget),
+        "budget_period": None if owner.budget_period == "lifetime" else owner.budget_period,
+        "budget_reset_day": owner.budget_reset_day,
+        "budget_mode": owner.budget_mode,
     }
 
 
-def _spend_view(holder: BudgetOwner, history: list[Spent], today: int) -> JsonObject:
-    first_day, next_first_day = holder.cap.window(today)
-    in_period = sum(spent.amount for spent in history if spent.account == holder.account and spent.day >= first_day)
+def _spend_view(owner: BudgetOwner, history: list[Spent], today: int) -> JsonObject:
+    first_day, next_first_day = owner.cap.window(today)
+    in_period = sum(spent.amount for spent in history if spent.account == owner.account and spent.day >= first_day)
     return {
-        "name": holder.name,
+        "name": owner.name,
         "total_spend_usd": money.to_usd(sum(spent.amount for spent in history)),
         "total_requests": sum(spent.calls for spent in history),
         "unpriced_requests": sum(spent.unpriced_calls for spent in history),
         "period_spend_usd": money.to_usd(in_period),
-        "period_start": iso(max(first_day * DAY_US, holder.budget_reset_us) or None),
+        "period_start": iso(max(first_day * DAY_US, owner.budget_reset_us) or None),
         "resets_at": iso(next_first_day and next_first_day * DAY_US),
-        **_budget_view(holder),
-        "remaining_usd": None if holder.budget is None else money.to_usd(max(holder.budget - in_period, 0)),
+        **_budget_view(owner),
+        "remaining_usd": None if owner.budget is None else money.to_usd(max(owner.budget - in_period, 0)),
     }

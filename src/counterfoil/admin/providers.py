@@ -1,4 +1,4 @@
-"""The providers, as the config gives them."""
+"""Lists the configured providers with their health, and reveals a provider's key."""
 
 import re
 from collections.abc import Callable
@@ -13,17 +13,17 @@ from counterfoil.gateway.breakers import Breakers
 from counterfoil.records.masking import HIDDEN
 from counterfoil.wire.jsontext import JsonObject
 
-_USUAL_STEP = re.compile(r"|v\d\w{0,8}|api|openai|anthropic|inference|deployments|models")
+_COMMON_SEGMENT = re.compile(r"|v\d\w{0,8}|api|openai|anthropic|inference|deployments|models")
 
 
 @dataclass(frozen=True)
 class ProviderHealth:
-    """What this node has seen."""
+    """The state of each provider's circuit breaker and key command on this node."""
 
     breakers: Breakers
     key_trouble: Callable[[Provider], str | None]
 
-    def of(self, provider: Provider) -> JsonObject:
+    def view(self, provider: Provider) -> JsonObject:
         trouble = self.breakers.trouble_of(provider)
         latest = trouble.latest if trouble else None
         return {
@@ -41,8 +41,8 @@ def list_providers(config: Config, health: ProviderHealth) -> list[JsonObject]:
         {
             "name": provider.name,
             "kind": provider.kind,
-            "base_url": _shown(provider.base_url),
-            "messages_base_url": provider.messages_url and _shown(provider.messages_url),
+            "base_url": _masked_url(provider.base_url),
+            "messages_base_url": provider.messages_url and _masked_url(provider.messages_url),
             "protocols": provider.protocols,
             "key": _key_source(provider),
             "web_search": provider.searches_itself,
@@ -54,7 +54,7 @@ def list_providers(config: Config, health: ProviderHealth) -> list[JsonObject]:
                 for target in route.targets
                 if target.provider is provider
             ],
-            "health": health.of(provider),
+            "health": health.view(provider),
         }
         for provider in config.providers
     ]
@@ -76,8 +76,8 @@ def _key_source(provider: Provider) -> str | None:
     return "command" if provider.key_command else "variable" if provider.api_key else None
 
 
-def _shown(url: str) -> str:
-    """A proxy's path may be its password."""
+def _masked_url(url: str) -> str:
+    """Mask unusual path segments, since a proxy's path may be its password."""
     parts = urlsplit(url)
-    path = "/".join(step if _USUAL_STEP.fullmatch(step) else HIDDEN for step in parts.path.split("/"))
+    path = "/".join(segment if _COMMON_SEGMENT.fullmatch(segment) else HIDDEN for segment in parts.path.split("/"))
     return parts._replace(path=path).geturl()

@@ -1,7 +1,4 @@
-"""Takes a loaded config into use, and audits how it differs from the one before.
-
-Reads the config file again while the server runs. All of it is taken up, or none of it.
-"""
+"""Applies and reloads the config file, and audits how each version differs from the last."""
 
 import asyncio
 import logging
@@ -28,13 +25,14 @@ from counterfoil.wire.jsontext import JsonObject
 logger = logging.getLogger(__name__)
 
 _SECTION = "config"
-# Any other text is withheld, so a setting that is added later is safe without a thought.
-_OF_SMART_ROUTING = frozenset({"tier", "judge.model", "judge.modes", "judge.complexity_between"})
-_PLAIN_TEXT = _OF_SMART_ROUTING | frozenset(
+# All other text is redacted, so a setting that is added later is safe by default.
+_SMART_ROUTING_FIELDS = frozenset({"tier", "judge.model", "judge.modes", "judge.complexity_between"})
+_PLAIN_TEXT = _SMART_ROUTING_FIELDS | frozenset(
     {"provider", "model", "protocols", "auth", "trusted_proxies", "publish_folder", "engine", "allow_archive_hosts"}
     | {"kind", "auth_header", "price_as"}
 )
-_NAMED_BY_THE_OPERATOR = ("headers", "query", "env")
+_FREE_FORM_TABLES = ("headers", "query", "env")
+ConfigCallback = Callable[[Config], None]
 
 
 def apply_config(context: ServiceContext, config: Config, secret: InstallSecret) -> None:
@@ -43,13 +41,13 @@ def apply_config(context: ServiceContext, config: Config, secret: InstallSecret)
         previous = read_layers(connection, _SECTION).file or _outline(context, Config(), secret)
         pin(connection, config.pinned)
         write_layer(connection, _SECTION, "file", loaded)
-        changes = differences(_compared(previous), _compared(loaded))
-        if changes or context.audit_records.info:  # a request has its row in any case
+        changes = differences(_comparable(previous), _comparable(loaded))
+        if changes or context.audit_records.info:  # a request is always audited
             context.audit(connection, "config", "load", None, changes=changes)
 
 
 def _outline(context: ServiceContext, config: Config, secret: InstallSecret) -> dict[str, list[Any]]:
-    """Each setting with what may be shown of it, and a keyed hash that tells when the rest of it changes."""
+    """Map each setting to the part that may be shown, plus a keyed hash that detects changes to the rest."""
     pool = [route for route in config.routes if route.auto_eligible]
     sections = {
         "providers": {
@@ -58,8 +56,8 @@ def _outline(context: ServiceContext, config: Config, secret: InstallSecret) -> 
         },
         "models": {
             route.pattern: {
-                str(place): vars(target) | {"provider": target.provider.name}
-                for place, target in enumerate(route.targets, 1)
+                str(index): vars(target) | {"provider": target.provider.name}
+                for index, target in enumerate(route.targets, 1)
             }
             for route in reversed(config.routes)
         },
@@ -80,43 +78,42 @@ def _outline(context: ServiceContext, config: Config, secret: InstallSecret) -> 
             outline[scrubbed(".".join(path))] = [float(value) if isinstance(value, Decimal) else value]
         else:
             text = ", ".join(map(str, value)) if isinstance(value, tuple) else str(value)
-            is_plain = path[-1] in _PLAIN_TEXT and not (len(path) > 3 and path[-2] in _NAMED_BY_THE_OPERATOR)
-            shown = scrubbed(text if is_plain else _host_of(text) if is_http_url(text) else HIDDEN)
+            is_plain = path[-1] in _PLAIN_TEXT and not (len(path) > 3 and path[-2] in _FREE_FORM_TABLES)
+            shown = scrubbed(text if is_plain else _masked_url(text) if is_http_url(text) else HIDDEN)
             outline[scrubbed(".".join(path))] = [shown] if shown == text else [shown, secret.fingerprint(text)]
     return outline
 
 
-def _host_of(url: str) -> str:
-    """A path or a query is often a password."""
+def _masked_url(url: str) -> str:
+    """Keep only the scheme and host, since a path or a query is often a password."""
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}/{HIDDEN}"
 
 
-def _compared(outline: Mapping[str, list[Any]]) -> dict[str, object]:
+def _comparable(outline: Mapping[str, list[Any]]) -> dict[str, object]:
     return {name: Redacted(rest, shown) if rest else shown for name, (shown, *rest) in outline.items()}
 
 
-Step = Callable[[Config], None]
-
-
 class ConfigReloader:
+    """Reloads the config file while the server runs, applying all of it or none of it."""
+
     def __init__(
         self,
         config: Config,
         env: Mapping[str, str],
         privacy: LivePrivacyFilter,
         secret: InstallSecret,
-        check: Step,
-        followers: Sequence[Step],
+        check: ConfigCallback,
+        listeners: Sequence[ConfigCallback],
     ) -> None:
-        """`check` runs in a thread, and may raise `ConfigError`. The followers run on the event loop, in one go."""
+        """`check` runs in a thread and may raise `ConfigError`. The listeners run together on the event loop."""
         self.config = config
         self._check = check
-        self._followers = followers
+        self._listeners = listeners
         self._env = env
         self._privacy = privacy
         self._secret = secret
-        self._one_at_a_time = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._loaded_us = now_us()
         self._error: str | None = None
         self._failed_us: int | None = None
@@ -132,16 +129,16 @@ class ConfigReloader:
         }
 
     async def reload(self, context: ServiceContext, *, only_if_changed: bool = False) -> None:
-        """Raises `HttpError`, and has logged it, if the old settings stay."""
-        async with self._one_at_a_time:
+        """Reload the file. On failure, keep the old settings, log the reason and raise `HttpError`."""
+        async with self._lock:
             try:
                 read = await asyncio.to_thread(self._read)
                 if not (only_if_changed and read.text == self.config.text):
                     await self._apply(context, read)
-            except ConfigError as mistake:
-                raise self._noted(HttpError(422, "invalid_config", str(mistake))) from None
+            except ConfigError as error:
+                raise self._record_failure(HttpError(422, "invalid_config", str(error))) from None
             except StoreUnavailable as outage:
-                raise self._noted(outage) from None
+                raise self._record_failure(outage) from None
             self._error = self._failed_us = None
 
     def _read(self) -> Config:
@@ -164,14 +161,14 @@ class ConfigReloader:
             context.audit_records, privacy=self._privacy.current.with_secrets(*info.credentials() if info else ())
         )
         await asyncio.to_thread(apply_config, replace(context, audit_records=audit_records), config, self._secret)
-        for follow in self._followers:
-            follow(config)
+        for listener in self._listeners:
+            listener(config)
         if waiting and waiting != self._awaiting_restart:
             logger.warning("These settings have changed, and need a restart: %s.", ", ".join(waiting))
         logger.log(logging.WARNING if self._error else logging.INFO, "The config file has been reloaded.")
         self.config, self._loaded_us, self._awaiting_restart = config, now_us(), waiting
 
-    def _noted(self, error: HttpError) -> HttpError:
+    def _record_failure(self, error: HttpError) -> HttpError:
         error.message = self._privacy.current.text(error.message).encode(errors="replace").decode()
         if error.message != self._error:
             logger.warning("The config file was not reloaded, and the old settings stay. %s", error.message)

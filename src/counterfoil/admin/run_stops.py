@@ -1,4 +1,4 @@
-"""Stopping every call of one run, by its correlation id or its agent's session."""
+"""Stops and resumes the calls of one run."""
 
 from counterfoil.access.context import ServiceContext
 from counterfoil.core.clock import iso
@@ -9,6 +9,8 @@ from counterfoil.wire.jsontext import JsonObject
 
 
 class RunStopService:
+    """Manages the list of stopped runs, each named by a correlation id or an agent's session id."""
+
     def __init__(self, context: ServiceContext) -> None:
         self._context = context
 
@@ -19,12 +21,12 @@ class RunStopService:
     def stop(self, run_id: str) -> None:
         if not 0 < len(run_id) <= MAX_LABEL or "\0" in run_id:
             raise HttpError(422, "invalid_request", f"A run's id has 1 to {MAX_LABEL} characters.", param="run_id")
-        with self._context.change("run", "stop", run_id) as (connection, directory):
-            if run_id not in directory.stopped_runs:
+        with self._context.change("run", "stop", run_id) as (connection, snapshot):
+            if run_id not in snapshot.stopped_runs:
                 stop_run(connection, run_id)
 
     def resume(self, run_id: str) -> None:
-        with self._context.change("run", "resume", run_id) as (connection, directory):
-            if run_id not in directory.stopped_runs:
+        with self._context.change("run", "resume", run_id) as (connection, snapshot):
+            if run_id not in snapshot.stopped_runs:
                 raise HttpError(404, "run_not_stopped", "No run with that id is stopped.")
             resume_run(connection, run_id)

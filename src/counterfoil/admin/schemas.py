@@ -1,4 +1,4 @@
-"""What users may set on keys, members and workspaces. A field that is left out stays as it is."""
+"""The request bodies for keys, members, workspaces and passwords."""
 
 import re
 from datetime import datetime
@@ -24,11 +24,11 @@ def _usable_in_a_path(name: str) -> str:
 
 def _printable(text: str) -> str:
     if not text.isprintable():
-        raise ValueError("must hold only printable characters")
+        raise ValueError("must contain only printable characters")
     return text
 
 
-def _within_reason(moment: datetime) -> datetime:
+def _supported_year(moment: datetime) -> datetime:
     if not 1970 < moment.year < 9999:
         raise ValueError("must be a time between the years 1971 and 9998, or null for none")
     return moment
@@ -43,23 +43,29 @@ AnyPassword = Annotated[str, Field(max_length=1024)]
 
 
 class BudgetChange(BaseModel, extra="forbid"):
+    """The budget fields of a key, member or workspace. Fields that are left out keep their values."""
+
     budget_usd: Usd | None = None
     budget_period: Annotated[Period | None, Field(description="Null means lifetime.")] = None
-    budget_reset_day: Annotated[StrictInt | None, Field(ge=1, le=31, description="Of a monthly budget.")] = None
+    budget_reset_day: Annotated[StrictInt | None, Field(ge=1, le=31, description="For a monthly budget.")] = None
     budget_mode: Mode = "strict"
 
-    def columns(self, *but: str) -> dict[str, Any]:
-        """The fields that were given, as they are stored."""
-        return dict(_stored(name, getattr(self, name)) for name in self.model_fields_set.difference(but))
+    def columns(self, *exclude: str) -> dict[str, Any]:
+        """Return the fields that were given, as database columns."""
+        return dict(_to_column(name, getattr(self, name)) for name in self.model_fields_set.difference(exclude))
 
 
 class WorkspaceChange(BudgetChange):
+    """A change to a workspace's limits."""
+
     run_quota: Annotated[
-        StrictInt | None, Field(ge=0, le=10_000, description="Jobs at once. Null means that of the config file.")
+        StrictInt | None, Field(ge=0, le=10_000, description="Concurrent jobs. Null uses the config file's quota.")
     ] = None
 
 
 class NewWorkspace(WorkspaceChange):
+    """A workspace to create."""
+
     name: Name
 
 
@@ -69,48 +75,62 @@ class _KeyFields(BudgetChange):
     tags: Annotated[list[Label], Field(max_length=32)] = []
     allowed_models: Annotated[Labels | None, Field(description="Names or globs. Null allows all.")] = None
     allowed_mcp_servers: Labels | None = None
-    expires_at: Annotated[datetime, AfterValidator(_within_reason)] | None = None
+    expires_at: Annotated[datetime, AfterValidator(_supported_year)] | None = None
     rate_limit_rpm: Annotated[StrictInt | None, Field(ge=1, le=10**9)] = None
     run_budget_usd: Annotated[Usd | None, Field(description="For each correlation id or agent session.")] = None
 
 
 class NewKey(_KeyFields):
+    """An API key to create."""
+
     name: Name
     member: Annotated[Name | None, Field(description="Whose key it is. By default, the caller's.")] = None
 
 
 class KeyChange(_KeyFields):
+    """A change to an API key."""
+
     name: Name = ""
 
 
 class _MemberFields(BudgetChange):
     role: MemberRole = "member"
     workspace: Name = "default"
-    password: Annotated[Password | None, Field(description="With none, the member cannot log in.")] = None
+    password: Annotated[Password | None, Field(description="Without one, the member cannot log in.")] = None
 
 
 class NewMember(_MemberFields):
+    """A member to create."""
+
     name: Name
 
 
 class MemberChange(_MemberFields):
+    """A change to a member."""
+
     is_active: StrictBool = True
 
 
 class Credentials(BaseModel, extra="forbid"):
+    """A member's name and password."""
+
     name: Annotated[str, Field(max_length=128)]
     password: AnyPassword
 
 
 class FirstPassword(BaseModel, extra="forbid"):
+    """The password of an admin who has none yet."""
+
     new_password: Password
 
 
 class PasswordChange(FirstPassword):
+    """A new password, with the current one as proof."""
+
     current_password: AnyPassword
 
 
-def _stored(field: str, value: Any) -> tuple[str, Any]:
+def _to_column(field: str, value: Any) -> tuple[str, Any]:
     match field:
         case "budget_usd" | "run_budget_usd":
             return field.removesuffix("_usd"), None if value is None else money.from_usd(value)

@@ -1,4 +1,4 @@
-"""The settings that change while the gateway runs."""
+"""Manages the settings that can change while the gateway runs."""
 
 from collections.abc import Mapping
 
@@ -17,6 +17,8 @@ from counterfoil.wire.jsontext import JsonObject
 
 
 class SettingsService:
+    """Reads and changes one section of settings. Those that the config file sets are pinned."""
+
     def __init__(self, context: ServiceContext, section: str = "logging") -> None:
         self._context = context
         self._section = section
@@ -26,7 +28,7 @@ class SettingsService:
             return self._view(connection)
 
     def update(self, given: Mapping[str, object]) -> JsonObject:
-        """What `read` gave may be sent back whole."""
+        """Apply changes. The whole result of `read` is valid input."""
         section = self._section
         changes = checked_changes({name: given[name] for name in given if name != "pinned"}, LIVE_SECTIONS[section])
         with self._context.locked() as connection:
@@ -55,21 +57,21 @@ class SettingsService:
         return values | {"pinned": sorted(read_layers(connection, self._section).file)}
 
 
-def checked_changes(given: Mapping[str, object], shape: type[msgspec.Struct]) -> dict[str, object]:
+def checked_changes(given: Mapping[str, object], schema: type[msgspec.Struct]) -> dict[str, object]:
     try:
-        return read_changes(given, shape, ())
-    except SettingError as mistake:
-        raise _invalid(mistake) from None
+        return read_changes(given, schema, ())
+    except SettingError as error:
+        raise _invalid(error) from None
 
 
 def _check_together(settings: msgspec.Struct) -> None:
     try:
         if isinstance(settings, SmartRouting):
             settings.check()
-    except SettingError as mistake:
-        raise _invalid(mistake) from None
+    except SettingError as error:
+        raise _invalid(error) from None
 
 
-def _invalid(mistake: SettingError) -> HttpError:
-    message, field = (text.encode(errors="replace").decode() for text in (str(mistake), ".".join(mistake.path)))
+def _invalid(error: SettingError) -> HttpError:
+    message, field = (text.encode(errors="replace").decode() for text in (str(error), ".".join(error.path)))
     return HttpError(422, "invalid_request", f"{message[-500:].rstrip('.')}.", param=field[:100])

@@ -1,7 +1,4 @@
-"""Sets tracing up for a process, and keeps it in step with what members choose.
-
-A member's own Langfuse, which then gets the spans of all their calls and runs.
-"""
+"""Starts tracing for a process, and manages the Langfuse project to which each member may send their spans."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -34,33 +31,35 @@ logger = logging.getLogger(__name__)
 
 
 def start_tracing(access_cache: AccessCache, secret: InstallSecret, config: Config, env: Mapping[str, str]) -> Tracing:
-    """A member's change holds from the keyring's next refresh. The caller closes what this returns."""
+    """Build a `Tracing` that picks up members' changes at each cache refresh. The caller must close it."""
     privacy = PrivacyFilter.create(LoggingSettings(), server_secrets(secret, config, env))
     tracing = Tracing(env, privacy, partial(guarded_session, config.tracing.allow_hosts))
-    followed: Mapping[int, MemberTracing] = {}
+    applied: Mapping[int, MemberTracing] = {}
 
-    def follow() -> None:
-        nonlocal followed
-        if access_cache.tracing == followed:
+    def apply_members() -> None:
+        nonlocal applied
+        if access_cache.tracing == applied:
             return
-        followed, destinations = access_cache.tracing, {}
-        for member_id, chosen in followed.items():
-            name = langfuse_of(member_id)
+        applied, destinations = access_cache.tracing, {}
+        for member_id, settings in applied.items():
+            name = _langfuse_name(member_id)
             try:
-                if chosen.enabled:
-                    secret_key = secret.unseal(name, chosen.sealed_secret_key).decode()
-                    destinations[member_id] = langfuse_at(chosen.host, chosen.public_key, secret_key, name, member_id)
+                if settings.enabled:
+                    secret_key = secret.unseal(name, settings.sealed_secret_key).decode()
+                    destinations[member_id] = langfuse_at(
+                        settings.host, settings.public_key, secret_key, name, member_id
+                    )
             except ConfigError as error:
                 logger.warning("%s Nothing is sent there until its secret key is set again.", error)
         tracing.follow(destinations)
 
-    access_cache.watch(follow)
-    follow()
+    access_cache.watch(apply_members)
+    apply_members()
     return tracing
 
 
 def server_secrets(secret: InstallSecret, config: Config, env: Mapping[str, str]) -> list[str | None]:
-    """What the privacy gate hides wherever it turns up."""
+    """Return the server's own secrets, which the privacy filter masks wherever they appear."""
     provider_keys = (each for provider in config.providers for each in provider.secrets)
     mcp_secrets = (each for server in config.mcp_servers for each in server.secrets)
     return [
@@ -73,8 +72,8 @@ def server_secrets(secret: InstallSecret, config: Config, env: Mapping[str, str]
     ]
 
 
-def langfuse_of(member_id: int) -> str:
-    """Its name in the log, and the purpose that its secret key is sealed for. So the words must stay as they are."""
+def _langfuse_name(member_id: int) -> str:
+    """Return the destination's name in the log. It also derives the encryption key, so it must never change."""
     return f"the Langfuse of member {member_id}"
 
 
@@ -86,7 +85,7 @@ def _base_url(url: str) -> str:
 
 def _key(key: str) -> str:
     if not (key and key.isascii() and key.isprintable()) or " " in key or ":" in key:
-        raise ValueError("is empty, or holds a character that cannot be part of a key")
+        raise ValueError("is empty, or contains a character that cannot be part of a key")
     return key
 
 
@@ -100,6 +99,8 @@ _Key = Annotated[str, Field(max_length=256), AfterValidator(_key)]
 
 
 class TracingChange(BaseModel, extra="forbid", str_strip_whitespace=True):
+    """A change to a member's Langfuse settings. Fields that are left out keep their values."""
+
     host: Annotated[str, Field(max_length=256), AfterValidator(_base_url)] = ""
     public_key: Annotated[_Key, AfterValidator(_public_key)] = ""
     secret_key: Annotated[_Key, Field(repr=False)] = ""
@@ -107,6 +108,8 @@ class TracingChange(BaseModel, extra="forbid", str_strip_whitespace=True):
 
 
 class TracingService:
+    """Reads and changes a member's Langfuse settings."""
+
     def __init__(self, context: ServiceContext) -> None:
         self._context = context
 
@@ -115,20 +118,20 @@ class TracingService:
         with self._context.database.read() as connection:
             return _view(read_tracing(connection).get(member.id))
 
-    def update(self, name: str, wanted: TracingChange, secret: InstallSecret, allowed: Sequence[str]) -> JsonObject:
+    def update(self, name: str, change: TracingChange, secret: InstallSecret, allowed: Sequence[str]) -> JsonObject:
         member = self._find(name)
-        if wanted.host:
-            _check_host(wanted.host, allowed)
+        if change.host:
+            _check_host(change.host, allowed)
         with self._context.locked() as connection:
             before = read_tracing(connection).get(member.id)
             old = before or MemberTracing("", "", b"", enabled=True)
-            host = wanted.host or old.host
+            host = change.host or old.host
             # The stored key would be sent to the new host, and so shown to whoever chose that.
             sealed = old.sealed_secret_key if host == old.host else b""
-            if wanted.secret_key:
-                sealed = secret.seal(langfuse_of(member.id), wanted.secret_key.encode())
-            enabled = old.enabled if wanted.enabled is None else wanted.enabled
-            after = MemberTracing(host, wanted.public_key or old.public_key, sealed, enabled)
+            if change.secret_key:
+                sealed = secret.seal(_langfuse_name(member.id), change.secret_key.encode())
+            enabled = old.enabled if change.enabled is None else change.enabled
+            after = MemberTracing(host, change.public_key or old.public_key, sealed, enabled)
             for field, value in (("host", host), ("public_key", after.public_key), ("secret_key", sealed)):
                 if not value:
                     message = f"`{field}` is needed {'again when the host changes' if before else 'the first time'}."
@@ -153,23 +156,28 @@ class TracingService:
 
 
 def _check_host(url: str, allowed: Sequence[str]) -> None:
-    """Only so that a mistake shows at once. Each connection is checked again."""
+    """Reject a private or unknown host early, for a clear error. Each connection is checked again."""
     host = urlsplit(url).hostname or ""
     try:
         SsrfGuard(allowed).look_up(host)
-    except PrivateAddress as refusal:
-        message = f"{refusal} An admin can add it to `allow_hosts` under [tracing]."
+    except PrivateAddress as error:
+        message = f"{error} An admin can add it to `allow_hosts` under [tracing]."
         raise HttpError(422, "private_address", message, param="host") from None
     except (OSError, UnicodeError):
         raise HttpError(422, "unknown_host", f"The server cannot find the host `{host}`.", param="host") from None
 
 
-def _view(chosen: MemberTracing | None) -> JsonObject:
-    if chosen is None:
+def _view(settings: MemberTracing | None) -> JsonObject:
+    if settings is None:
         return {"enabled": False, "host": None, "public_key": None, "has_secret_key": False}
-    return {"enabled": chosen.enabled, "host": chosen.host, "public_key": chosen.public_key, "has_secret_key": True}
+    return {
+        "enabled": settings.enabled,
+        "host": settings.host,
+        "public_key": settings.public_key,
+        "has_secret_key": True,
+    }
 
 
-def _audited(chosen: MemberTracing | None) -> dict[str, object]:
-    shown = {name: value for name, value in _view(chosen).items() if name != "has_secret_key"}
-    return shown | {"secret_key": Redacted(chosen.sealed_secret_key) if chosen else None}
+def _audited(settings: MemberTracing | None) -> dict[str, object]:
+    shown = {name: value for name, value in _view(settings).items() if name != "has_secret_key"}
+    return shown | {"secret_key": Redacted(settings.sealed_secret_key) if settings else None}

@@ -1,1 +1,1 @@
-"""alerts."""
+"""Sends notifications to the operator. `webhook` posts budget warnings."""

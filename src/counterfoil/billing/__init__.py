@@ -1,1 +1,1 @@
-"""billing."""
+"""Reports on usage and spend. Start at `UsageService` in `usage`."""

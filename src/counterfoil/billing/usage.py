@@ -1,9 +1,4 @@
-"""The usage of a group of calls, as users see it.
-
-Where the money went, within what the reader may see.
-
-A period's usage from every side at once, within what the reader may see.
-"""
+"""Builds usage reports and the console's overview, within what the reader may see."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -30,22 +25,30 @@ from counterfoil.wire.jsontext import JsonObject
 
 _RANKS = (50, 95, 99)
 _PRICED_SOURCES = tuple(source for source in get_args(CostSource) if source != "unknown")
-_IN_THE_SUMMARY = {
+_SUMMARY_NAMES = {
     **{name: f"total_{name}" for name in ("cost", "requests", "input_tokens", "output_tokens", "reasoning_tokens")},
     **{name: f"total_{name}" for name in ("cache_creation_tokens", "cache_read_tokens", "cached_prompt_tokens")},
 }
+_TIME_FORMATS = {"hour": "%Y-%m-%dT%H:00:00Z", "day": "%Y-%m-%d", "month": "%Y-%m"}
+_DEFAULT_BY = ("day", "provider", "model")
+CALLS_READ_FOR_RUNS = 5000
+
+GroupReader = Callable[[LogFilter, Sequence[str]], Iterable[UsageGroup]]
 
 
 @dataclass(slots=True)
 class Totals:
+    """The combined usage of a set of calls, with the views of it that reports show."""
+
     parts: list[UsageGroup] = field(default_factory=list)
 
     @property
     def weight(self) -> tuple[int, int]:
+        """The cost in picodollars and the number of calls, by which groups are ranked."""
         return self._sum("cost"), self._sum("calls")
 
     def summary(self) -> JsonObject:
-        return {_IN_THE_SUMMARY.get(name, name): value for name, value in self.detailed().items()}
+        return {_SUMMARY_NAMES.get(name, name): value for name, value in self.detailed().items()}
 
     def brief(self) -> JsonObject:
         cost: Counter[str] = Counter()
@@ -91,12 +94,6 @@ class Totals:
         return round(self._sum(total) / (self._sum(count) or 1) / 1000, 2)
 
 
-PartsOf = Callable[[LogFilter, Sequence[str]], Iterable[UsageGroup]]
-
-_TIME_FORMATS = {"hour": "%Y-%m-%dT%H:00:00Z", "day": "%Y-%m-%d", "month": "%Y-%m"}
-_USUAL = ("day", "provider", "model")
-
-
 def _dimensions(given: list[str]) -> list[str]:
     names = [name.strip() for text in given for name in text.split(",") if name.strip()]
     if not set(names) <= set(DIMENSIONS):
@@ -105,6 +102,8 @@ def _dimensions(given: list[str]) -> list[str]:
 
 
 class UsageQuery(CallQuery):
+    """The filters and grouping of a usage report."""
+
     group_by: Annotated[
         list[str], AfterValidator(_dimensions), Field(description=", ".join(DIMENSIONS), default_factory=list)
     ]
@@ -112,62 +111,68 @@ class UsageQuery(CallQuery):
 
 
 class UsageService:
+    """Reports the usage that one caller may see."""
+
     def __init__(self, context: ServiceContext) -> None:
         self._context = context
 
     def stats(self, query: UsageQuery) -> JsonObject:
-        """A judge's call is no request of a client's, so it is left out unless it is asked for."""
-        return usage_report(self._parts, query, {"log_type": query.log_type or "endpoint"})
+        """Report usage. A judge's call is not a client's request, so it is left out unless `log_type` selects it."""
+        return usage_report(self._read_groups, query, {"log_type": query.log_type or "endpoint"})
 
     def key_stats(self, name: str, query: UsageQuery) -> JsonObject:
         key = KeyService(self._context).find(self._context.read(), name)
-        return usage_report(self._parts, query, {"key_id": key.id, "log_type": query.log_type or ("endpoint", "judge")})
+        return usage_report(
+            self._read_groups, query, {"key_id": key.id, "log_type": query.log_type or ("endpoint", "judge")}
+        )
 
     def hourly(self, query: CallQuery) -> list[JsonObject]:
-        found = _labelled(self._parts, _wanted(query, {"log_type": query.log_type or "endpoint"}), ["hour"])
+        found = _labelled(self._read_groups, _build_filter(query, {"log_type": query.log_type or "endpoint"}), ["hour"])
         return [group | totals.detailed() for group, totals in _grouped(found, ["hour"], ["hour"])]
 
-    def _parts(self, wanted: LogFilter, by: Sequence[str]) -> list[UsageGroup]:
+    def _read_groups(self, log_filter: LogFilter, by: Sequence[str]) -> list[UsageGroup]:
         with self._context.database.read() as connection:
-            return list(usage_groups(connection, visible_rows(self._context.caller, wanted), by))
+            return list(usage_groups(connection, visible_rows(self._context.caller, log_filter), by))
 
 
-def usage_report(parts_of: PartsOf, query: UsageQuery, equal: Mapping[str, object]) -> JsonObject:
-    wanted = _wanted(query, equal)
-    found = _labelled(parts_of, wanted, _USUAL)
+def usage_report(read_groups: GroupReader, query: UsageQuery, equal: Mapping[str, object]) -> JsonObject:
+    log_filter = _build_filter(query, equal)
+    found = _labelled(read_groups, log_filter, _DEFAULT_BY)
 
-    def brief(among: Iterable[UsageGroup], *by: str) -> list[JsonObject]:
-        return [group | totals.brief() for group, totals in _grouped(among, _USUAL, by)]
+    def brief(rows: Iterable[UsageGroup], *by: str) -> list[JsonObject]:
+        return [group | totals.brief() for group, totals in _grouped(rows, _DEFAULT_BY, by)]
 
-    usual = {
+    report = {
         "summary": Totals(found).summary(),
         "by_provider": brief(found, "provider"),
         "by_model": brief(found, "model", "provider"),
         "daily_usage": [
             {"date": group["day"], **totals.brief(), "by_model": brief(totals.parts, "model", "provider")}
-            for group, totals in _grouped(found, _USUAL, ["day"])
+            for group, totals in _grouped(found, _DEFAULT_BY, ["day"])
         ],
     }
     if not (by := query.group_by):
-        return usual
+        return report
     groups = (
-        _grouped(found, _USUAL, by) if set(by) <= set(_USUAL) else _grouped(_labelled(parts_of, wanted, by), by, by)
+        _grouped(found, _DEFAULT_BY, by)
+        if set(by) <= set(_DEFAULT_BY)
+        else _grouped(_labelled(read_groups, log_filter, by), by, by)
     )
     shown = [group | totals.detailed() for group, totals in groups[: query.limit]]
-    return usual | {"groups": shown, "total_groups": len(groups)}
+    return report | {"groups": shown, "total_groups": len(groups)}
 
 
-def _wanted(query: CallQuery, equal: Mapping[str, object]) -> LogFilter:
-    wanted = query.as_filter()
-    return replace(wanted, equal={**wanted.equal, **equal})
+def _build_filter(query: CallQuery, equal: Mapping[str, object]) -> LogFilter:
+    log_filter = query.as_filter()
+    return replace(log_filter, equal={**log_filter.equal, **equal})
 
 
-def _labelled(parts_of: PartsOf, wanted: LogFilter, by: Sequence[str]) -> list[UsageGroup]:
-    return [replace(part, group=tuple(map(_labels, by, part.group))) for part in parts_of(wanted, by)]
+def _labelled(read_groups: GroupReader, log_filter: LogFilter, by: Sequence[str]) -> list[UsageGroup]:
+    return [replace(part, group=tuple(map(_labels, by, part.group))) for part in read_groups(log_filter, by)]
 
 
 def _labels(dimension: str, value: Any) -> list[str | None]:
-    """A call counts under each of its tags."""
+    """Return the labels that a value is grouped under. A call counts under each of its tags."""
     if dimension in _TIME_FORMATS:
         return [to_datetime(value).strftime(_TIME_FORMATS[dimension])]
     return list(dict.fromkeys(jsontext.loads(value.encode()))) if dimension == "tag" and value else [value]
@@ -176,24 +181,24 @@ def _labels(dimension: str, value: Any) -> list[str | None]:
 def _grouped(
     found: Iterable[UsageGroup], dimensions: Sequence[str], by: Sequence[str]
 ) -> list[tuple[JsonObject, Totals]]:
-    """In the order of time, and within a time the dearest first."""
-    places = [dimensions.index(name) for name in by]
+    """Group usage by some of its dimensions, in time order and then with the most expensive first."""
+    indexes = [dimensions.index(name) for name in by]
     groups: defaultdict[tuple[str | None, ...], Totals] = defaultdict(Totals)
     for part in found:
-        for labels in product(*(part.group[place] for place in places)):
+        for labels in product(*(part.group[index] for index in indexes)):
             groups[labels].parts.append(part)
     named = [(dict(zip(by, labels, strict=True)), totals) for labels, totals in groups.items()]
     named.sort(key=lambda pair: pair[1].weight, reverse=True)
     return sorted(named, key=lambda pair: [pair[0][name] or "" for name in by if name in _TIME_FORMATS])
 
 
-CALLS_READ_FOR_RUNS = 5000
-
-Groups = dict[Any, Totals]  # the dearest first
+Groups = dict[Any, Totals]  # the most expensive first
 
 
 @dataclass(frozen=True)
 class Overview:
+    """A period's usage, broken down by time, model, provider, key, member and run."""
+
     total: Totals
     errors: int  # calls with a status of 400 or more
     by_time: Groups  # by the start of the hour or day
@@ -202,14 +207,16 @@ class Overview:
     runs: list[JsonObject]
 
 
-def overview(context: ServiceContext, wanted: LogFilter, step: str) -> Overview:
-    """`step` is "hour" or "day". A time that is made of whole steps is read from totals alone."""
-    wanted = visible_rows(context.caller, wanted)
+def overview(context: ServiceContext, log_filter: LogFilter, step: str) -> Overview:
+    """Build the overview. `step` is "hour" or "day". A period of whole steps is read from totals alone."""
+    log_filter = visible_rows(context.caller, log_filter)
     with context.database.read() as connection:
-        timed = list(usage_groups(connection, wanted, [step, "model", "provider"]))
-        of_callers = list(usage_groups(connection, wanted, ["key", "member"])) if timed else []
-        errors = sum(part.sums["calls"] for part in usage_groups(connection, replace(wanted, lowest_status=400), []))
-        runs = run_costs(connection, wanted, CALLS_READ_FOR_RUNS) if timed else []
+        timed = list(usage_groups(connection, log_filter, [step, "model", "provider"]))
+        by_caller = list(usage_groups(connection, log_filter, ["key", "member"])) if timed else []
+        errors = sum(
+            part.sums["calls"] for part in usage_groups(connection, replace(log_filter, lowest_status=400), [])
+        )
+        runs = run_costs(connection, log_filter, CALLS_READ_FOR_RUNS) if timed else []
     by_time = _totals_by(timed, 0)
     return Overview(
         Totals(timed),
@@ -219,8 +226,8 @@ def overview(context: ServiceContext, wanted: LogFilter, step: str) -> Overview:
         {
             "model": _totals_by(timed, 1),
             "provider": _totals_by(timed, 2),
-            "key": _totals_by(of_callers, 0),
-            "member": _totals_by(of_callers, 1),
+            "key": _totals_by(by_caller, 0),
+            "member": _totals_by(by_caller, 1),
         },
         [_run_view(run) for run in sorted(runs, key=lambda run: (run.cost, run.calls), reverse=True)],
     )
@@ -232,7 +239,7 @@ def has_had_calls(context: ServiceContext) -> bool:
 
 
 def budgets(context: ServiceContext) -> list[JsonObject]:
-    """The fullest first."""
+    """Return the spend of every budget that the caller may see, the most used first."""
     capped = [
         line | {"kind": service.kind}
         for service in (WorkspaceService(context), MemberService(context), KeyService(context))
@@ -242,10 +249,10 @@ def budgets(context: ServiceContext) -> list[JsonObject]:
     return sorted(capped, key=lambda line: line["remaining_usd"] / (line["budget_usd"] or 1))
 
 
-def _totals_by(found: Iterable[UsageGroup], place: int) -> Groups:
+def _totals_by(found: Iterable[UsageGroup], index: int) -> Groups:
     groups: defaultdict[object, Totals] = defaultdict(Totals)
     for part in found:
-        groups[part.group[place]].parts.append(part)
+        groups[part.group[index]].parts.append(part)
     return dict(sorted(groups.items(), key=lambda pair: pair[1].weight, reverse=True))
 
 

@@ -45,7 +45,7 @@ def usage(
 
     query = options.query_of(context, UsageQuery)
     if source:
-        report = usage_report(FileLog(kept_run(source)).parts, query, {})
+        report = usage_report(FileLog(kept_run(source)).usage_groups, query, {})
     else:
         report = UsageService(operator_context(data_dir, database_url)).stats(query)
     if as_json:

@@ -1,1 +1,1 @@
-"""evidence."""
+"""Proves what the ledger contains. Start at `checkpoints`, whose signatures `proofs` and `bundles` rely on."""

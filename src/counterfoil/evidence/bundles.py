@@ -36,13 +36,13 @@ from counterfoil.store.logs.filters import LogFilter
 
 
 class BundleQuery(BaseModel, extra="forbid"):
-    """With no run and no dates, it is the whole ledger."""
+    """What an evidence bundle covers. With no run and no dates, it is the whole ledger."""
 
     run: Annotated[Text | None, Field(description="A correlation id or a session id.")] = None
     start_date: Text | None = None
     end_date: Text | None = None
     bodies: bool = False
-    kept_size: Annotated[int | None, Field(ge=1, description="Of a checkpoint that it will be checked against.")] = None
+    kept_size: Annotated[int | None, Field(ge=1, description="The size of a checkpoint to verify against.")] = None
 
     def period(self) -> Period | None:
         period = Period(*parse_period(start_date=self.start_date, end_date=self.end_date))
@@ -54,6 +54,8 @@ class BundleQuery(BaseModel, extra="forbid"):
 
 
 class Bundle:
+    """One export of an evidence bundle. Creating it validates the query and writes an audit row."""
+
     def __init__(self, context: ServiceContext, checkpoints: CheckpointSigner, query: BundleQuery) -> None:
         self._database = context.database
         self._checkpoints = checkpoints
@@ -67,60 +69,60 @@ class Bundle:
 
     def count(self) -> int:
         with self._database.read() as connection:
-            return len(self._wanted(connection, Head.read(connection).tree.size))
+            return len(self._positions(connection, Head.read(connection).tree.size))
 
     def chunks(self) -> Iterator[Chunk]:
-        """Keeps a snapshot of the database open until the last."""
+        """Yield the bundle. A database snapshot stays open until the last chunk."""
         query = self._query
         with self._checkpoints.signed() as (connection, signed):
-            purges, wanted = entries.purges(connection).by_position, self._wanted(connection, signed.size)
-            if isinstance(wanted, range):
-                edges = (edge for edge in (wanted.start - 1, wanted.stop) if 0 <= edge < signed.size)
-                bare = {*edges, *(position for position in purges if position not in wanted)}
+            purges, positions = entries.purges(connection).by_position, self._positions(connection, signed.size)
+            if isinstance(positions, range):
+                edges = (edge for edge in (positions.start - 1, positions.stop) if 0 <= edge < signed.size)
+                leaf_only = {*edges, *(position for position in purges if position not in positions)}
             else:
-                wanted, bare = [position for position in wanted if position not in purges], set(purges)
+                positions, leaf_only = [position for position in positions if position not in purges], set(purges)
             header = Header(
                 FORMAT, VERSION, str(self._checkpoints.key), signed.note, query.run, self._period, query.bodies
             )
             yield Chunk(0, encode(header))
             yield from (Chunk(0, encode(PurgeLine(position, each.row.decode()))) for position, each in purges.items())
-            for line in _Tiling(connection, query).lines(wanted, bare, signed.size):
-                yield Chunk(isinstance(line, EntryLine) and line.index not in bare, encode(line))
+            for line in _TreeWriter(connection, query).lines(positions, leaf_only, signed.size):
+                yield Chunk(isinstance(line, EntryLine) and line.index not in leaf_only, encode(line))
             yield Chunk(0, encode(EndLine()))
 
-    def _wanted(self, connection: Connection, size: int) -> Sequence[int]:
+    def _positions(self, connection: Connection, size: int) -> Sequence[int]:
         if self._period:
             return _positions_in(connection, self._period, size)
         return entries.positions(connection, LogFilter(run_id=self._query.run))
 
 
 def _positions_in(connection: Connection, period: Period, size: int) -> range:
-    everything, time_of = range(size), partial(logged_at, connection)
-    start = 0 if period.start_us is None else bisect_left(everything, period.start_us, key=time_of)
-    return range(start, size if period.end_us is None else bisect_right(everything, period.end_us, key=time_of))
+    everything, read_time = range(size), partial(logged_at, connection)
+    start = 0 if period.start_us is None else bisect_left(everything, period.start_us, key=read_time)
+    return range(start, size if period.end_us is None else bisect_right(everything, period.end_us, key=read_time))
 
 
-class _Tiling:
-    """Lays out the whole tree: the entries that are shown, and between them the hashes of what is not."""
+class _TreeWriter:
+    """Covers the whole Merkle tree with the exported entries and, between them, the hashes of the subtrees left out."""
 
     def __init__(self, connection: Connection, query: BundleQuery) -> None:
         self._connection = connection
         self._query = query
-        self._digests: dict[int, bytes] = {}  # of the pieces that have been written
+        self._digests: dict[int, bytes] = {}  # of the blobs written so far, by id
 
-    def lines(self, wanted: Iterable[int], bare: set[int], size: int) -> Iterator[Line]:
-        """Of a `bare` entry, only the leaf is shown."""
+    def lines(self, positions: Iterable[int], leaf_only: set[int], size: int) -> Iterator[Line]:
+        """Yield the tree in order. Entries in `leaf_only` are written without their parts."""
         reached = 0
-        for stored in entries.at(self._connection, merge(wanted, sorted(bare))):
+        for stored in entries.at(self._connection, merge(positions, sorted(leaf_only))):
             entry = stored.entry
             yield from self._subtrees(reached, entry.position)
             reached = entry.position + 1
-            if entry.position in bare:
+            if entry.position in leaf_only:
                 yield EntryLine(entry.position, entry.leaf)
                 continue
             content = entry.part_text("content") if self._query.bodies else None
             if content:
-                yield from self._pieces(stored.blob_ids)
+                yield from self._blobs(stored.blob_ids)
             yield EntryLine(entry.position, entry.leaf, entry.part_text("usage"), entry.part_text("row"), content)
         yield from self._subtrees(reached, size)
 
@@ -130,15 +132,15 @@ class _Tiling:
             subtrees = [*cover(start, split), *cover(split, end)]
             yield from map(SubtreeLine, (each.level for each in subtrees), subtree_hashes(self._connection, subtrees))
 
-    def _pieces(self, blob_ids: Sequence[int]) -> Iterator[BlobLine]:
-        """Each once, and after its children."""
+    def _blobs(self, blob_ids: Sequence[int]) -> Iterator[BlobLine]:
+        """Yield each blob once, after its children."""
         unwritten = {blob_id for blob_id in blob_ids if blob_id not in self._digests}
         for blob_id, (text, child_ids) in blobs.read_blobs(self._connection, unwritten).items():
             if blob_id not in self._digests:
-                self._digests[blob_id] = b""  # so that a damaged store cannot lead in a circle
-                yield from self._pieces(child_ids)
+                self._digests[blob_id] = b""  # so that a damaged store cannot cause endless recursion
+                yield from self._blobs(child_ids)
                 line = BlobLine.of(text, tuple(self._digests.get(child, b"") for child in child_ids))
                 if (digest := line.digest()) is None:
-                    raise CorruptValue("A stored request or reply is damaged.")
+                    raise CorruptValue("A stored request or response is damaged.")
                 self._digests[blob_id] = digest
                 yield line

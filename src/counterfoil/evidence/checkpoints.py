@@ -1,7 +1,4 @@
-"""Signs checkpoints, and only of a ledger that has grown from the ones signed before.
-
-Which key signs the ledger. It changes only when the operator says so, and the ledger then records that.
-"""
+"""Signs checkpoints, and manages the signing key. Only the operator can rotate it, and the ledger records that."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,23 +14,32 @@ from counterfoil.ledger.errors import Tampered
 from counterfoil.store.database import Connection, Database, lock_records
 from counterfoil.store.ledger.tree import Head, SigningKey, add_key, current_key, has_grown_from, save_checkpoint
 
+_RECOVERY_ADVICE = (
+    "Restore the secret that the ledger was signed with. If it is lost, `counterfoil ledger rotate-key` starts a new"
+    " key (see docs/how-to/ledger.md)."
+)
+
 
 class SignedCheckpoint(NamedTuple):
+    """The ledger's size and root hash, with the signed note that states them."""
+
     size: int
     root: bytes
     note: str
 
 
 class CheckpointSigner:
+    """Signs checkpoints of a ledger, and raises `Tampered` unless it extends those signed before."""
+
     def __init__(self, database: Database, signer: Signer) -> None:
         self._database = database
         self._signer = signer
         self.key = signer.key
-        self._latest: SignedCheckpoint | None = None  # whoever can write to the database cannot take this one back
+        self._latest: SignedCheckpoint | None = None  # in memory, so a change to the database cannot undo it
 
     @contextmanager
     def signed(self) -> Iterator[tuple[Connection, SignedCheckpoint]]:
-        """A snapshot, with its checkpoint."""
+        """Open a database snapshot, and sign its checkpoint."""
         earlier = self._latest
         with self._database.snapshot() as connection:
             if (current := current_key(connection)) is None or current.verifier_key != str(self.key):
@@ -48,7 +54,7 @@ class CheckpointSigner:
             return signed
 
     def save(self, signed: SignedCheckpoint) -> None:
-        """With it, a copy of the database shows how much of it this key has signed."""
+        """Store a checkpoint, so that a copy of the database shows how much of it this key has signed."""
         with self._database.write() as connection:
             save_checkpoint(connection, str(self.key), signed.note)
 
@@ -61,18 +67,12 @@ def checked_head(connection: Connection, key: SigningKey, earlier: SignedCheckpo
     return head
 
 
-_HOW_TO_GO_ON = (
-    "Restore the secret that the ledger was signed with. If it is lost, `counterfoil ledger rotate-key` starts a new"
-    " key (see docs/how-to/ledger.md)."
-)
-
-
 def load_secret(database: Database, data_dir: Path, env: Mapping[str, str]) -> InstallSecret:
-    """Makes one only for a ledger that was never signed."""
+    """Return the installation's secret. Generate one only if the ledger has never been signed."""
     if secret := find_secret(data_dir, env):
         return secret
     with database.write() as connection:
-        lock_records(connection)  # of nodes that start together in one folder, one makes it
+        lock_records(connection)  # so that only one of the nodes that share a directory generates it
         if secret := find_secret(data_dir, env):
             return secret
         if current_key(connection):
@@ -110,7 +110,7 @@ def rotate_signing_key(
 
 
 def _advice(database: Database) -> str:
-    return f"Every node needs the same secret, in {VARIABLE}. " * database.is_shared + _HOW_TO_GO_ON
+    return f"Every node needs the same secret, in {VARIABLE}. " * database.is_shared + _RECOVERY_ADVICE
 
 
 def _adopt(
@@ -129,6 +129,6 @@ def _is_current(secret: InstallSecret, current: SigningKey) -> bool:
 
 
 def _signer(secret: InstallSecret, previous: SigningKey | None) -> Signer:
-    """The ledger keeps its name when its key changes."""
+    """Derive the signer. The ledger keeps its origin name when its key changes."""
     origin = previous.verifier_key.partition("+")[0] if previous else f"counterfoil/{secret.derive('origin')[:8].hex()}"
     return Signer(origin, secret.derive("ledger signing"))

@@ -1,4 +1,4 @@
-"""Receipts, consistency proofs and the check of the audit chain."""
+"""Builds receipts and consistency proofs, and verifies the audit chain."""
 
 from itertools import islice
 from typing import Annotated
@@ -27,16 +27,22 @@ Sequence = Annotated[int, Field(ge=0, lt=2**62)]
 
 
 class ConsistencyQuery(BaseModel):
+    """The two ledger sizes between which consistency is to be proved."""
+
     old_size: Annotated[Size, Field(alias="from", description="The size of the earlier checkpoint.")]
     to: Annotated[Size | None, Field(description="By default, that of a new checkpoint, which is given too.")] = None
 
 
 class SequenceRange(BaseModel):
+    """A range of the audit chain. By default, it is the whole chain."""
+
     start_sequence: Sequence | None = None
     end_sequence: Sequence | None = None
 
 
 class ProofService:
+    """Gives one caller signed checkpoints and the proofs that go with them."""
+
     def __init__(self, context: ServiceContext, checkpoints: CheckpointSigner) -> None:
         self._context = context
         self._checkpoints = checkpoints
@@ -55,33 +61,33 @@ class ProofService:
         parts = {name: entry.part_text(name) for name in PART_NAMES}
         return {"index": position, "leaf": entry.leaf, "proof": hashes, "checkpoint": signed.note, "parts": parts}
 
-    def consistency(self, growth: ConsistencyQuery) -> JsonObject:
+    def consistency(self, query: ConsistencyQuery) -> JsonObject:
         with self._checkpoints.signed() as (connection, signed):
-            if not growth.old_size <= (size := growth.to or signed.size) <= signed.size:
+            if not query.old_size <= (size := query.to or signed.size) <= signed.size:
                 message = f"`from` must be at most `to`, and both at most {signed.size}, the size of the ledger."
                 raise HttpError(422, "invalid_request", message, param="from")
-            hashes = proof(connection, consistency_path(growth.old_size, size))
+            hashes = proof(connection, consistency_path(query.old_size, size))
         checkpoint = signed.note if size == signed.size else None
-        return {"from": growth.old_size, "to": size, "proof": hashes, "checkpoint": checkpoint}
+        return {"from": query.old_size, "to": size, "proof": hashes, "checkpoint": checkpoint}
 
-    def audit_integrity(self, wanted: SequenceRange) -> JsonObject:
-        start, end = wanted.start_sequence or 1, wanted.end_sequence
-        if end is not None and end < (wanted.start_sequence or 0):
+    def audit_integrity(self, span: SequenceRange) -> JsonObject:
+        start, end = span.start_sequence or 1, span.end_sequence
+        if end is not None and end < (span.start_sequence or 0):
             raise HttpError(422, "invalid_request", "The range ends before it starts.", param="end_sequence")
         with self._context.database.snapshot() as connection:
             check = AuditCheck(connection, start, end)
             faults = list(islice(check.faults(), _MAX_FAULTS))
         if end is None and not faults:
             try:
-                self._checkpoints.checkpoint()  # a tail that was cut with its head shows only against what was signed
+                self._checkpoints.checkpoint()  # only a checkpoint reveals a truncation that also reset the head
             except Tampered as error:
                 faults.append(ChainFault(None, str(error)))
         return {"valid": not faults, "verified_count": check.verified, "errors": faults}
 
     def _position_of(self, request_id: str) -> int | None:
-        wanted = visible_rows(self._context.caller, LogFilter({"request_id": request_id}))
+        log_filter = visible_rows(self._context.caller, LogFilter({"request_id": request_id}))
         with self._context.database.read() as connection:
-            return next(iter(entries.positions(connection, wanted)), None) if request_id.isprintable() else None
+            return next(iter(entries.positions(connection, log_filter)), None) if request_id.isprintable() else None
 
 
 def proven_entry(connection: Connection, position: int, signed: SignedCheckpoint) -> tuple[Entry, list[bytes]]:

@@ -1,1 +1,1 @@
-"""logs."""
+"""Reads, exports and erases the log. Start at `service`, which runs a `query` and returns `rows`."""

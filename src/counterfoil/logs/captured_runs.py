@@ -1,4 +1,4 @@
-"""A run on a server, with all of its content."""
+"""Reads a whole run, with its bodies, from a server's log."""
 
 from collections.abc import Callable
 from functools import lru_cache, partial
@@ -31,11 +31,11 @@ _REASONS = {
 
 
 def read_captured_run(context: ServiceContext, run_id: str) -> CapturedRun:
-    """Calls that the gateway refused are left out: it keeps nothing of their requests."""
-    wanted = visible_rows(context.caller, LogFilter({"log_type": "endpoint"}, run_id=run_id))
+    """Read a run, or raise `HttpError` if content is missing. Refused calls have none, and are left out."""
+    log_filter = visible_rows(context.caller, LogFilter({"log_type": "endpoint"}, run_id=run_id))
     context.await_records()
     with context.database.read() as connection:
-        positions = entries.positions(connection, wanted)
+        positions = entries.positions(connection, log_filter)
         if not 0 < len(positions) <= MAX_CALLS:
             message = (
                 f"A run may have up to {MAX_CALLS:,} calls."
@@ -43,15 +43,15 @@ def read_captured_run(context: ServiceContext, run_id: str) -> CapturedRun:
                 else "No call has that correlation id or session id."
             )
             raise HttpError(422 if positions else 404, "run_not_found", message, param="run")
-        rows = sorted(queries.newest(connection, wanted, MAX_CALLS), key=lambda row: row["id"])
+        rows = sorted(queries.newest(connection, log_filter, MAX_CALLS), key=lambda row: row["id"])
         if cleaned := set(positions) - {row["id"] - 1 for row in rows}:
             usage = jsontext.loads(next(entries.at(connection, [min(cleaned)])).entry.usage or b"{}")
             raise _not_kept(usage.get("request_id", ""), "a clean-up has deleted its row")
     calls, codec = [], DetailsCodec()
-    content_of = lru_cache(1)(partial(_content, context.database))  # a request and its response are read together
+    cached_content = lru_cache(1)(partial(_content, context.database))  # a request and its response are read together
     for row in rows:
         if (record := record_from_row(row, codec.details(row["details"]))).attempts:
-            read = partial(content_of, row["id"], record.request_id)
+            read = partial(cached_content, row["id"], record.request_id)
             calls.append(CapturedCall(record, partial(_body, read, "request"), partial(_body, read, "response")))
             read()  # so that it fails before anything is written
     if sees_everything(context.caller):

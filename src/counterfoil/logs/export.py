@@ -1,4 +1,4 @@
-"""Calls as CSV or JSON Lines, written as they are read."""
+"""Streams calls as CSV or JSON Lines."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, NamedTuple
@@ -13,56 +13,61 @@ from counterfoil.core.clock import to_datetime
 from counterfoil.core.errors import HttpError
 from counterfoil.formats.spreadsheet import csv_lines, escape_formulas
 from counterfoil.logs.query import RowQuery
-from counterfoil.logs.rows import body_fields, list_item
+from counterfoil.logs.rows import body_fields, list_items
 from counterfoil.records.masking import HIDDEN
 from counterfoil.store.content.blobs import read_content
 from counterfoil.store.logs import queries
-from counterfoil.store.logs.details import DetailsCodec
 from counterfoil.store.usage import reports
 from counterfoil.store.usage.reports import FIELDS, ExportRow
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import JsonObject
 
 _HEADINGS = ("timestamp", "cost_usd", "cache_savings_usd", "notional_cost_usd", "tags", *FIELDS)
-_OF_AUDIT_ROWS = (
+_AUDIT_FIELDS = (
     *("operation", "resource_type", "resource_id", "changes", "event_type", "action_category", "method", "client_ip"),
     *("sequence_number", "content_hash", "previous_hash", "log_metadata"),
 )
 
 
 class ExportQuery(RowQuery, extra="forbid"):
+    """The filters and format of an export."""
+
     format: Literal["csv", "jsonl"] = "csv"
-    bodies: Annotated[bool, Field(description="Adds the request and the reply to JSON Lines.")] = False
+    bodies: Annotated[bool, Field(description="Adds the request and the response to JSON Lines.")] = False
 
 
 class Chunk(NamedTuple):
+    """A part of an export, with the number of calls in it."""
+
     calls: int
     data: bytes
 
 
 class Export:
+    """One export of the log. Creating it writes an audit row if the caller can see everyone's calls."""
+
     def __init__(self, context: ServiceContext, query: ExportQuery) -> None:
         if query.bodies and query.format == "csv":
             raise HttpError(422, "invalid_request", "Bodies need the format `jsonl`.", param="bodies")
         self._database = context.database
         self._query = query
-        self._extras = _OF_AUDIT_ROWS if query.log_type == "audit" else ()
-        self._wanted = visible_rows(context.caller, query.as_filter())
+        self._extras = _AUDIT_FIELDS if query.log_type == "audit" else ()
+        self._filter = visible_rows(context.caller, query.as_filter())
         if sees_everything(context.caller):
-            asked = query.model_dump(exclude_none=True)
-            # Those are words of prompts, and an audit row cannot be erased.
+            params = query.model_dump(exclude_none=True)
+            # Search terms may quote prompts, and an audit row cannot be erased.
             context.audit_intent(
-                "logs", "export", **asked | dict.fromkeys(asked.keys() & {"search", "content"}, HIDDEN)
+                "logs", "export", **params | dict.fromkeys(params.keys() & {"search", "content"}, HIDDEN)
             )
 
     def count(self) -> int:
-        return reports.count(self._database, self._wanted)
+        return reports.count(self._database, self._filter)
 
     def chunks(self) -> Iterator[Chunk]:
         is_csv = self._query.format == "csv"
         if is_csv:
             yield Chunk(0, csv_lines([_HEADINGS + self._extras]))
-        for rows in reports.batches(self._database, self._wanted):
+        for rows in reports.batches(self._database, self._filter):
             events = self._events(rows) if self._extras else {}
             if is_csv:
                 yield Chunk(len(rows), csv_lines(_cells(row, events.get(row.id)) for row in rows))
@@ -73,19 +78,19 @@ class Export:
                 yield Chunk(len(rows), b"".join(lines))
 
     def _events(self, rows: list[ExportRow]) -> dict[int, JsonObject]:
-        """What was done, by the id of its audit row."""
+        """Return the audit fields of each row, by row id."""
         with self._database.read() as connection:
             stored = queries.with_ids(connection, [row.id for row in rows])
-        codec, events = DetailsCodec(), {row.id: dict.fromkeys(_OF_AUDIT_ROWS) for row in rows}
-        for item in (list_item(row, codec.details(row["details"])) for row in stored):
+        events = {row.id: dict.fromkeys(_AUDIT_FIELDS) for row in rows}
+        for item in list_items(stored):
             item |= {name: item["log_metadata"].pop(name, None) for name in ("operation", "changes")}
-            events[item["id"]] = {name: item[name] for name in _OF_AUDIT_ROWS}
+            events[item["id"]] = {name: item[name] for name in _AUDIT_FIELDS}
         return events
 
     def _line_with_bodies(self, row: ExportRow) -> bytes:
         with self._database.read() as connection:
             content = read_content(connection, row.id) if row.has_log_row else "expired"
-        # A body has its client's line breaks. In JSON they only ever stand between values.
+        # A body keeps its client's line breaks. JSON allows them only between values, so they can be removed.
         return jsontext.dumps(_object(row) | body_fields(content)).translate(None, b"\r\n") + b"\n"
 
 

@@ -1,4 +1,4 @@
-"""The log and the usage of a run that is kept in files, in the shapes that a server gives."""
+"""Answers log and usage queries from a recording or a sidecar's files."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -23,8 +23,8 @@ from counterfoil.store.usage.totals import record_sums
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import JsonObject
 
-# By the names of filters' columns and of groups. A file has no members, keys, tags or workspaces.
-_FACTS: MappingProxyType[str, Callable[[Record], Any]] = MappingProxyType(
+# Keyed by filter column or usage dimension. A file has no members, keys, tags or workspaces.
+_GETTERS: MappingProxyType[str, Callable[[Record], Any]] = MappingProxyType(
     {
         "log_type": lambda record: record.log_type,
         "outcome": lambda record: record.outcome,
@@ -45,6 +45,8 @@ _FACTS: MappingProxyType[str, Callable[[Record], Any]] = MappingProxyType(
 
 
 class FileLog:
+    """The log of a run that is stored in files. Its results have the same form as a server's."""
+
     def __init__(self, run: CapturedRun) -> None:
         self._calls = run.calls
 
@@ -52,56 +54,64 @@ class FileLog:
         by_time = sorted(
             enumerate(self._calls, 1), key=lambda pair: (pair[1].record.timestamp_us, pair[0]), reverse=True
         )
-        wanted = query.as_filter()
-        found = islice(((number, call.record) for number, call in by_time if _matches(wanted, call)), limit)
+        log_filter = query.as_filter()
+        found = islice(((number, call.record) for number, call in by_time if _matches(log_filter, call)), limit)
         return [list_item(as_stored_row(number, record), build_details(record, "")) for number, record in found]
 
     def row(self, request_id: str) -> JsonObject:
         for number, call in enumerate(self._calls, 1):
             if call.record.request_id == request_id:
                 content = Content(call.request(), call.unstreamed_response())
-                return full_row(as_stored_row(number, call.record), build_details(call.record, ""), content) | {
-                    "cache_miss": None
-                }
+                row = full_row(as_stored_row(number, call.record), build_details(call.record, ""), content)
+                return row | {"cache_miss": None}
         raise no_such_row()
 
-    def parts(self, wanted: LogFilter, by: Sequence[str]) -> Iterator[UsageGroup]:
-        facts: list[Callable[[Record], Any]] = [_FACTS.get(name, lambda _: None) for name in by]
+    def usage_groups(self, log_filter: LogFilter, by: Sequence[str]) -> Iterator[UsageGroup]:
+        getters: list[Callable[[Record], Any]] = [_GETTERS.get(name, lambda _: None) for name in by]
         groups: defaultdict[tuple[CostSource, tuple[Any, ...]], list[Record]] = defaultdict(list)
         for call in self._calls:
-            if call.record.log_type != "web_search" and _matches(wanted, call):
-                groups[call.record.cost.source, tuple([fact(call.record) for fact in facts])].append(call.record)
+            if call.record.log_type != "web_search" and _matches(log_filter, call):
+                groups[call.record.cost.source, tuple([getter(call.record) for getter in getters])].append(call.record)
         for (source, group), records in groups.items():
             sums = dict(zip(SUMS, map(sum, zip(*map(record_sums, records), strict=True)), strict=True))
-            good = [record for record in records if record.outcome == "success"]
-            took = " ".join([str(record.response_time_ms) for record in good if record.response_time_ms])
+            successes = [record for record in records if record.outcome == "success"]
+            response_times = " ".join([str(record.response_time_ms) for record in successes if record.response_time_ms])
             yield UsageGroup(
-                group, source, len(good), sums, took, " ".join([str(each.ttft_ms) for each in good if each.ttft_ms])
+                group,
+                source,
+                len(successes),
+                sums,
+                response_times,
+                " ".join([str(each.ttft_ms) for each in successes if each.ttft_ms]),
             )
 
 
-def _matches(wanted: LogFilter, call: CapturedCall) -> bool:
+def _matches(log_filter: LogFilter, call: CapturedCall) -> bool:
     record = call.record
-    for name, value in wanted.equal.items():
-        if name not in _FACTS or _FACTS[name](record) != value:
+    for name, value in log_filter.equal.items():
+        if name not in _GETTERS or _GETTERS[name](record) != value:
             return False
     return (
-        not (wanted.tag or wanted.workspace)
-        and (wanted.start_us is None or wanted.start_us <= record.timestamp_us)
-        and (wanted.end_us is None or record.timestamp_us <= wanted.end_us)
-        and (wanted.lowest_status or 0) <= record.status_code <= (wanted.highest_status or 999)
-        and record.endpoint.startswith(wanted.endpoint_prefix or "")
-        and (not wanted.run_id or wanted.run_id in (record.labels.correlation_id, record.labels.session_id))
-        and (not wanted.content or _holds(call, wanted.content))
-        and (not wanted.search or _is_named(record, wanted.search) or _holds(call, wanted.search))
+        not (log_filter.tag or log_filter.workspace)
+        and (log_filter.start_us is None or log_filter.start_us <= record.timestamp_us)
+        and (log_filter.end_us is None or record.timestamp_us <= log_filter.end_us)
+        and (log_filter.lowest_status or 0) <= record.status_code <= (log_filter.highest_status or 999)
+        and record.endpoint.startswith(log_filter.endpoint_prefix or "")
+        and (not log_filter.run_id or log_filter.run_id in (record.labels.correlation_id, record.labels.session_id))
+        and (not log_filter.content or _bodies_contain(call, log_filter.content))
+        and (
+            not log_filter.search
+            or _names_contain(record, log_filter.search)
+            or _bodies_contain(call, log_filter.search)
+        )
     )
 
 
-def _is_named(record: Record, text: str) -> bool:
+def _names_contain(record: Record, text: str) -> bool:
     names = record.request_id, record.labels.session_id, record.model, record.provider, record.error_message
     return any(text.lower() in name.lower() for name in (*names, record.labels.correlation_id, record.endpoint) if name)
 
 
-def _holds(call: CapturedCall, words: str) -> bool:
+def _bodies_contain(call: CapturedCall, words: str) -> bool:
     text = jsontext.as_json([jsontext.loads(call.request()), jsontext.loads(call.unstreamed_response())]).lower()
     return all(word in text for word in words.lower().split())

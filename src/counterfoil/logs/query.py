@@ -1,4 +1,4 @@
-"""The filters and paging of a log listing, as users write them."""
+"""Parses the filters and paging of a log listing."""
 
 import base64
 import re
@@ -24,18 +24,18 @@ _CURSOR = re.compile(rb"(\d{1,12})(?:\.(\d{1,6}))?:(\d{1,18})")
 
 def _storable(text: str) -> str:
     if "\0" in text:
-        raise ValueError("must hold no NUL character")
+        raise ValueError("must not contain a NUL character")
     return text
 
 
 Text = Annotated[str, Field(max_length=1024), AfterValidator(_storable)]
-OfSdkRecord = Annotated[Text | None, Field(description="Of an SDK record.")]
+SdkFilter = Annotated[Text | None, Field(description="For SDK records only.")]
 Status = Annotated[int, Field(ge=100, le=599)]
 PageSize = Annotated[int, Field(ge=1, le=MAX_PAGE)]
 
 
 class CallQuery(BaseModel):
-    """The filters of the log, of usage and of exports."""
+    """The filters that log listings, usage reports and exports share."""
 
     start_date: Text | None = None
     end_date: Text | None = None
@@ -71,15 +71,15 @@ class CallQuery(BaseModel):
 
 
 class RowQuery(CallQuery):
-    """With the filters that no total can answer."""
+    """Adds the filters that need individual rows, and so cannot be answered from totals."""
 
     search: Text | None = None
     content: Annotated[Text | None, Field(description="Words in the stored bodies.")] = None
     endpoint: Annotated[Text | None, Field(description="The start of the path.")] = None
     trace_id: Text | None = None
-    policy_tag: OfSdkRecord = None
-    agent: OfSdkRecord = None
-    verdict: Annotated[Decision | Literal[""] | None, Field(description="Of an SDK record.")] = None
+    policy_tag: SdkFilter = None
+    agent: SdkFilter = None
+    verdict: Annotated[Decision | Literal[""] | None, Field(description="For SDK records only.")] = None
 
     def as_filter(self) -> LogFilter:
         return replace(
@@ -93,6 +93,8 @@ class RowQuery(CallQuery):
 
 
 class LogQuery(RowQuery):
+    """The filters of a log listing, with paging by number or by cursor."""
+
     page: Annotated[int, Field(ge=1, le=10**9)] | None = None
     page_size: PageSize | None = None
     cursor: Annotated[Text | None, Field(description="Rows older than this. Leave it empty to start.")] = None
@@ -102,7 +104,7 @@ class LogQuery(RowQuery):
 
     @property
     def is_paged(self) -> bool:
-        """`limit` alone asks for the first page of a cursor listing."""
+        """Whether pages are numbered. `limit` alone requests the first page of a cursor listing."""
         by_cursor = self.cursor is not None or self.before_cursor is not None or self.after_id is not None
         return not by_cursor and (self.limit is None or self.page is not None)
 
@@ -125,21 +127,21 @@ def write_cursor(position: Position) -> str:
 
 def read_cursor(cursor: str, field: str) -> Position:
     try:
-        found = _CURSOR.fullmatch(base64.urlsafe_b64decode(cursor + "=="))
+        match = _CURSOR.fullmatch(base64.urlsafe_b64decode(cursor + "=="))
     except ValueError:
-        found = None
-    if found is None:
+        match = None
+    if match is None:
         raise HttpError(422, "invalid_request", f"`{field}` must be the `next_cursor` of a listing.", param=field)
-    return int(found[1] + (found[2] or b"").ljust(6, b"0")), int(found[3])
+    return int(match[1] + (match[2] or b"").ljust(6, b"0")), int(match[3])
 
 
 def parse_period(**ends: str | None) -> tuple[int | None, int | None]:
-    """Takes a start and an end, by the names of their fields. A date stands for its whole day."""
+    """Parse a start and an end, passed under their fields' names, to microseconds. A date covers its whole day."""
     (start_field, start), (end_field, end) = ends.items()
-    return _moment(start, start_field, time.min), _moment(end, end_field, time.max)
+    return _parse_time(start, start_field, time.min), _parse_time(end, end_field, time.max)
 
 
-def _moment(text: str | None, field: str, time_of_day: time) -> int | None:
+def _parse_time(text: str | None, field: str, time_of_day: time) -> int | None:
     if not text:
         return None
     try:

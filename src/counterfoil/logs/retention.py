@@ -1,4 +1,4 @@
-"""What leaves the log: by its age, or because an admin says so."""
+"""Deletes from the log, by age or at an admin's request."""
 
 import time
 from collections.abc import Callable
@@ -24,17 +24,21 @@ from counterfoil.wire.jsontext import JsonObject
 
 ARCHIVE_DAYS = 7  # after an uploaded archive's last use
 
-Named = Annotated[str, Field(min_length=1, max_length=1024, pattern=r"^[^\x00]*$")]
+Identifier = Annotated[str, Field(min_length=1, max_length=1024, pattern=r"^[^\x00]*$")]
 
 
 class Cleanup(BaseModel):
+    """A request to delete log rows older than a number of days."""
+
     older_than_days: Annotated[int | None, Field(ge=0, le=MAX_DAYS, description="By default, the retention.")] = None
 
 
 class Erasure(BaseModel, extra="forbid"):
-    request_id: Named | None = None
-    run: Annotated[Named | None, Field(description="A correlation id or a session id.")] = None
-    member: Named | None = None
+    """A request to erase the content of one call, one run or one member."""
+
+    request_id: Identifier | None = None
+    run: Annotated[Identifier | None, Field(description="A correlation id or a session id.")] = None
+    member: Identifier | None = None
 
     @model_validator(mode="after")
     def _names_one(self) -> Self:
@@ -44,9 +48,11 @@ class Erasure(BaseModel, extra="forbid"):
 
 
 class RetentionService:
+    """Runs retention cleanups and erasures, and declares each purge in the ledger."""
+
     def __init__(self, context: ServiceContext, pause: Callable[[float], None] = time.sleep) -> None:
         self._context = context
-        self._removal = Purger(context.database, self._record_of, pause)
+        self._purger = Purger(context.database, self._purge_record, pause)
         self._jobs = JobPurger(context.database, context.data_dir)
 
     def sweep(self) -> JsonObject:
@@ -54,29 +60,29 @@ class RetentionService:
         return self.enforce()
 
     def enforce(self) -> JsonObject:
-        """The server's own sweep, which leaves an entry only when there is something to delete."""
-        settings, removal = self._settings(), self._removal
-        swept = dict.fromkeys(("logs", "usage_records", "bodies", "totals"), 0)
+        """Delete what is past its retention, and return counts. It adds a ledger entry only if it deletes something."""
+        settings, purger = self._settings(), self._purger
+        counts = dict.fromkeys(("logs", "usage_records", "bodies", "totals"), 0)
         by_days = {
             days: tuple(kind for kind in LOG_TYPES if settings.retention_days(kind) == days)
             for days in map(settings.retention_days, LOG_TYPES)
         }
         for days, log_types in by_days.items():
             if days:
-                logs, usage_records = removal.expire(log_types, _ago(days))
-                swept["logs"] += logs
-                swept["usage_records"] += usage_records
+                logs, usage_records = purger.expire(log_types, _ago(days))
+                counts["logs"] += logs
+                counts["usage_records"] += usage_records
         if settings.body_retention_days:
-            swept["bodies"] = removal.expire_content(_ago(settings.body_retention_days))
+            counts["bodies"] = purger.expire_content(_ago(settings.body_retention_days))
         if settings.totals_retention_days:
-            swept["totals"] = removal.delete_totals(_ago(settings.totals_retention_days))
+            counts["totals"] = purger.delete_totals(_ago(settings.totals_retention_days))
         try:
-            return swept | self._expire_jobs(settings)
+            return counts | self._expire_jobs(settings)
         finally:
-            removal.reclaim_space()
+            purger.reclaim_space()
 
     def _expire_jobs(self, settings: LoggingSettings) -> dict[str, int]:
-        """A job goes with the rows of its calls, and its artifacts with their bodies."""
+        """Expire jobs with the rows of their calls, and artifacts with the bodies."""
         jobs, row_days, body_days = self._jobs, settings.retention_days("endpoint"), settings.body_retention_days
         jobs.purge_marked()
         artifacts = jobs.expire_content(_ago(body_days)) if body_days else 0
@@ -84,7 +90,7 @@ class RetentionService:
         return {"jobs": jobs.expire(_ago(row_days)) if row_days else 0, "job_artifacts": artifacts}
 
     def clean_up(self, cleanup: Cleanup) -> JsonObject:
-        """Usage records, audit rows and SDK records stay."""
+        """Delete old log rows. Usage records, audit rows and SDK records are kept."""
         days = cleanup.older_than_days
         if days is None and not (days := self._settings().log_retention_days):
             message = "`older_than_days` is needed, since the retention is for ever."
@@ -92,9 +98,9 @@ class RetentionService:
         before_us = _ago(days)
         self._context.await_records()
         self._context.audit_intent("logs", "clean_up", older_than_days=days)
-        deleted = self._removal.clean_up(tuple(kind for kind in LOG_TYPES if kind not in KEPT_FOR_GOOD), before_us)
+        deleted = self._purger.clean_up(tuple(kind for kind in LOG_TYPES if kind not in KEPT_FOR_GOOD), before_us)
         self._jobs.expire_content(before_us)
-        self._removal.reclaim_space()
+        self._purger.reclaim_space()
         return {"deleted": deleted}
 
     def erase(self, erasure: Erasure) -> JsonObject:
@@ -105,23 +111,23 @@ class RetentionService:
             LogService(context.database, context.caller).find(erasure.request_id)
         ((resource, name),) = erasure.model_dump(exclude_none=True).items()
         context.audit_intent("call" if erasure.request_id else resource, "erase", name)
-        chosen = erasure.request_id, erasure.run, member.id if member else None
-        dropped, notes = self._removal.erase_content(*chosen), []
-        if jobs := self._jobs.erase(*chosen):
+        selection = erasure.request_id, erasure.run, member.id if member else None
+        result, notes = self._purger.erase_content(*selection), []
+        if jobs := self._jobs.erase(*selection):
             notes.append(
                 f"The artifacts of {jobs:,} job{'s' * (jobs > 1)} go too: at once, or when a running one ends."
             )
-        if dropped.shared_blobs:
-            notes.append("Other calls hold some of the same content, and keep it.")
-        if not self._removal.reclaim_space():
+        if result.shared_blobs:
+            notes.append("Other calls contain some of the same content, and keep it.")
+        if not self._purger.reclaim_space():
             notes.append("A long read keeps old pages in the write-ahead log. Erase again once it has ended.")
-        return {"erased": dropped.calls, "shared_pieces": dropped.shared_blobs, "note": " ".join(notes) or None}
+        return {"erased": result.calls, "shared_pieces": result.shared_blobs, "note": " ".join(notes) or None}
 
-    def _record_of(self, purge: Purge) -> Record:
+    def _purge_record(self, purge: Purge) -> Record:
         record = self._context.audit_records.succeeded(
             self._context.caller, "logs", "purge", None, {"purge": msgspec.to_builtins(purge)}
         )
-        if self._context.audit_records.info:  # whose id names its own audit row
+        if self._context.audit_records.info:  # the request's id is already used by its own audit row
             record.parent_request_id, record.request_id = record.request_id, new_ulid()
         return record
 

@@ -1,9 +1,4 @@
-"""The content of a tool's row is shown in `log_metadata`, but kept with the bodies, where it can be erased.
-
-A stored record as the log row that users see.
-
-Explains a call that read less from the prompt cache than the call before it had put there.
-"""
+"""Converts stored records to the log rows that users see, including the explanation of a prompt cache miss."""
 
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
@@ -18,7 +13,7 @@ from counterfoil.records.record import KEPT_FOR_GOOD, Attempt
 from counterfoil.store.content.blobs import Absence, Content, read_content
 from counterfoil.store.database import Connection
 from counterfoil.store.logs import queries
-from counterfoil.store.logs.details import Details
+from counterfoil.store.logs.details import Details, DetailsCodec
 from counterfoil.store.logs.filters import LogFilter
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import BadJson, JsonObject, as_object
@@ -32,31 +27,6 @@ TOOL_CONTENT_FIELDS = MappingProxyType(
     }
 )
 MAX_LISTED_BYTES = 64 << 10  # a page has up to 200 rows
-
-
-def as_metadata(log_type: str, content: Content | Absence, *, listed: bool = False) -> JsonObject:
-    if log_type not in TOOL_CONTENT_FIELDS:
-        return {}
-    texts = texts_of(content)
-    if listed:
-        texts = [
-            jsontext.dumps({"_truncated": True, "size": len(text)}) if len(text) > MAX_LISTED_BYTES else text
-            for text in texts
-        ]
-    return dict(zip(TOOL_CONTENT_FIELDS[log_type], map(as_raw, texts), strict=True))
-
-
-def texts_of(content: Content | Absence) -> list[bytes]:
-    return list(content) if isinstance(content, Content) else [jsontext.dumps({f"_{content}": True})] * 2
-
-
-def as_raw(text: bytes) -> msgspec.Raw:
-    """It stays JSON text, so no depth or number in it can fail to come back."""
-    return msgspec.Raw(text.decode(errors="replace"))
-
-
-StoredRow = Mapping[Any, Any]
-
 _NO_BODIES = MappingProxyType({"request_body": None, "response_body": None})
 _AS_STORED = (
     *("id", "request_id", "parent_request_id", "correlation_id", "trace_id", "session_id", "agent_id"),
@@ -66,6 +36,37 @@ _AS_STORED = (
     *("reasoning_tokens", "audio_input_tokens", "audio_output_tokens", "cost_source"),
     *("sequence_number", "content_hash", "previous_hash"),
 )
+MAX_EARLIER_CALLS = 50
+_SLACK_TOKENS = 256  # providers cache in blocks, and so leave the last few tokens out
+
+StoredRow = Mapping[Any, Any]
+
+
+def as_metadata(log_type: str, content: Content | Absence, *, listed: bool = False) -> JsonObject:
+    """Return a tool call's content for `log_metadata`. It is stored with the bodies, so that it can be erased."""
+    if log_type not in TOOL_CONTENT_FIELDS:
+        return {}
+    texts = _body_texts(content)
+    if listed:
+        texts = [
+            jsontext.dumps({"_truncated": True, "size": len(text)}) if len(text) > MAX_LISTED_BYTES else text
+            for text in texts
+        ]
+    return dict(zip(TOOL_CONTENT_FIELDS[log_type], map(_raw_json, texts), strict=True))
+
+
+def _body_texts(content: Content | Absence) -> list[bytes]:
+    return list(content) if isinstance(content, Content) else [jsontext.dumps({f"_{content}": True})] * 2
+
+
+def _raw_json(text: bytes) -> msgspec.Raw:
+    """Pass a body on unparsed, so that no nesting depth or number in it can cause an error."""
+    return msgspec.Raw(text.decode(errors="replace"))
+
+
+def list_items(rows: Iterable[StoredRow]) -> list[JsonObject]:
+    codec = DetailsCodec()
+    return [list_item(row, codec.details(row["details"])) for row in rows]
 
 
 def list_item(row: StoredRow, details: Details) -> JsonObject:
@@ -91,7 +92,7 @@ def full_row(row: StoredRow, details: Details, content: Content | Absence) -> Js
     item = list_item(row, details)
     bodies = _NO_BODIES if row["log_type"] in (*KEPT_FOR_GOOD, "judge") else body_fields(content)
     metadata = item["log_metadata"] | as_metadata(row["log_type"], content)
-    if _is_providers_error(row, details):
+    if _is_provider_error(row, details):
         metadata["error_details"] = {
             "status_code": details.attempts[-1].status_code,
             "response_body": bodies["response_body"],
@@ -112,14 +113,14 @@ def full_row(row: StoredRow, details: Details, content: Content | Absence) -> Js
 
 
 def body_fields(content: Content | Absence) -> JsonObject:
-    request, response = map(as_raw, texts_of(content))
+    request, response = map(_raw_json, _body_texts(content))
     return {"request_body": request, "response_body": response}
 
 
-def _is_providers_error(row: StoredRow, details: Details) -> bool:
-    """Ours have a code."""
-    was_answered = row["log_type"] == "endpoint" and details.attempts and details.attempts[-1].status_code
-    return bool(was_answered and row["error_message"]) and "error_code" not in details.metadata
+def _is_provider_error(row: StoredRow, details: Details) -> bool:
+    """Return whether the error came from the provider. The gateway's own errors have a code."""
+    has_response = row["log_type"] == "endpoint" and details.attempts and details.attempts[-1].status_code
+    return bool(has_response and row["error_message"]) and "error_code" not in details.metadata
 
 
 def _call_metadata(details: Details) -> JsonObject:
@@ -153,34 +154,31 @@ def _cost(cost: Cost) -> JsonObject:
     return {"usd": money.to_usd(cost.amount), "source": cost.source, "prices": cost.prices, "lines": lines}
 
 
-MAX_EARLIER_CALLS = 50
-_SLACK_TOKENS = 256  # providers cache in blocks, and so leave the last few tokens out
-
-
 def cache_miss(connection: Connection, row: StoredRow, content: Content | Absence) -> JsonObject | None:
+    """Explain why a call read less from the prompt cache than the previous call had written, or return None."""
     if not (peers := peer_columns(row)):
         return None
-    wanted = LogFilter(peers | {"outcome": "success"})
-    earlier = queries.newest(connection, wanted, MAX_EARLIER_CALLS, before=(row["timestamp_us"], row["id"]))
+    log_filter = LogFilter(peers | {"outcome": "success"})
+    earlier = queries.newest(connection, log_filter, MAX_EARLIER_CALLS, before=(row["timestamp_us"], row["id"]))
     return explain_miss(
         earlier, row, lambda call: _request(content if call is row else read_content(connection, call["id"]))
     )
 
 
 def peer_columns(row: StoredRow) -> dict[str, object]:
-    """The columns in which the calls that it is held against agree: its run, key and sub-agent. Empty if none can."""
-    sent_none = row["request_id"][:ULID_LENGTH] == row["correlation_id"]
-    run = {name: row[name] for name in ("session_id", *([] if sent_none else ["correlation_id"])) if row[name]}
+    """Return the columns that a comparable call must share (run, key and sub-agent), or {} if none can be compared."""
+    has_default_id = row["request_id"][:ULID_LENGTH] == row["correlation_id"]
+    run = {name: row[name] for name in ("session_id", *([] if has_default_id else ["correlation_id"])) if row[name]}
     if not run or row["log_type"] == "judge" or not row["prompt_tokens"]:
         return {}
     return run | {name: row[name] for name in ("key_id", "agent_id", "endpoint")}
 
 
 def explain_miss(
-    earlier: Iterable[StoredRow], row: StoredRow, request_of: Callable[[StoredRow], object]
+    earlier: Iterable[StoredRow], row: StoredRow, read_request: Callable[[StoredRow], object]
 ) -> JsonObject | None:
-    """`earlier` are its peers that succeeded, newest first."""
-    # An agent asks a small model on the side, so the same model comes first.
+    """Explain a cache miss, or return None. `earlier` lists the comparable calls that succeeded, newest first."""
+    # Agents also make side calls to a small model, so prefer a call to the same model.
     counted = [call for call in earlier if call["prompt_tokens"]]
     if not (previous := min(counted, key=lambda call: call["model"] != row["model"], default=None)):
         return None
@@ -193,7 +191,7 @@ def explain_miss(
         "seconds_since": round((row["timestamp_us"] - previous["timestamp_us"]) / 1e6, 3),
         "missed_tokens": None if read is None else shortfall,
     }
-    before, after = as_object(request_of(previous)), as_object(request_of(row))
+    before, after = as_object(read_request(previous)), as_object(read_request(row))
     if not all(request.keys() & {"messages", "input"} for request in (before, after)):
         return None if read is None else miss | {"reason": "bodies_not_kept"}
     if difference := first_difference(before, after):

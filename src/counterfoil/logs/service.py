@@ -1,7 +1,4 @@
-"""Reading the log, within what the reader may see.
-
-The log for someone who is waiting: pages, new rows and related rows, none of which reads all of it.
-"""
+"""Reads the log, within what the reader may see."""
 
 from dataclasses import dataclass, replace
 
@@ -9,7 +6,7 @@ from counterfoil.access.scope import visible_rows
 from counterfoil.core.clock import HOUR_US
 from counterfoil.core.errors import HttpError
 from counterfoil.logs.query import LogQuery, PageSize, read_cursor, write_cursor
-from counterfoil.logs.rows import TOOL_CONTENT_FIELDS, StoredRow, as_metadata, cache_miss, full_row, list_item
+from counterfoil.logs.rows import TOOL_CONTENT_FIELDS, StoredRow, as_metadata, cache_miss, full_row, list_items
 from counterfoil.records.record import Caller
 from counterfoil.store.content.blobs import read_content
 from counterfoil.store.database import Database, counter_value
@@ -18,37 +15,41 @@ from counterfoil.store.logs.details import DetailsCodec
 from counterfoil.store.logs.filters import LogFilter
 from counterfoil.wire.jsontext import JsonObject
 
+ROWS_SCANNED = 20_000
+_MAX_CHILDREN = 100
+
 
 class LogService:
+    """Lists and fetches log rows for one reader."""
+
     def __init__(self, database: Database, reader: Caller) -> None:
         self._database = database
         self._reader = reader
 
     def listing(self, query: LogQuery) -> JsonObject:
-        wanted, size = self._scoped(query.as_filter()), query.size
+        log_filter, size = self._scoped(query.as_filter()), query.size
         page = total = None
         with self._database.read() as connection:
-            # One row more than asked for tells whether there are more.
+            # One extra row shows whether there are more.
             if query.is_paged:
                 page = query.page or 1
-                rows = queries.newest(connection, wanted, size + 1, offset=(page - 1) * size)
-                total = len(rows) if page == 1 and len(rows) <= size else queries.count(connection, wanted)
+                rows = queries.newest(connection, log_filter, size + 1, offset=(page - 1) * size)
+                total = len(rows) if page == 1 and len(rows) <= size else queries.count(connection, log_filter)
             elif query.after_id is not None:
-                rows = queries.written_after(connection, wanted, size + 1, last_id=query.after_id)
+                rows = queries.written_after(connection, log_filter, size + 1, last_id=query.after_id)
             elif query.before_cursor:
                 rows = queries.oldest(
-                    connection, wanted, size + 1, after=read_cursor(query.before_cursor, "before_cursor")
+                    connection, log_filter, size + 1, after=read_cursor(query.before_cursor, "before_cursor")
                 )
             else:
                 before = read_cursor(query.cursor, "cursor") if query.cursor else None
-                rows = queries.newest(connection, wanted, size + 1, before=before)
+                rows = queries.newest(connection, log_filter, size + 1, before=before)
         has_more, rows = len(rows) > size, rows[:size]
-        gives_cursor = has_more and not query.is_paged and query.after_id is None
-        next_cursor = write_cursor((rows[-1]["timestamp_us"], rows[-1]["id"])) if gives_cursor else None
+        has_cursor = has_more and not query.is_paged and query.after_id is None
+        next_cursor = write_cursor((rows[-1]["timestamp_us"], rows[-1]["id"])) if has_cursor else None
         if query.before_cursor and query.after_id is None:
             rows.reverse()
-        codec = DetailsCodec()
-        items = [list_item(row, codec.details(row["details"])) for row in rows]
+        items = list_items(rows)
         self._add_tool_content([item for item in items if item["log_type"] in TOOL_CONTENT_FIELDS])
         return {
             "items": items,
@@ -60,28 +61,27 @@ class LogService:
         }
 
     def newest(self, query: LogQuery, limit: int) -> list[JsonObject]:
-        rows: list[JsonObject] = self.listing(query.model_copy(update={"page": 1, "page_size": limit}))["items"]
-        return rows
+        return list(self.listing(query.model_copy(update={"page": 1, "page_size": limit}))["items"])
 
     def row(self, request_id: str) -> JsonObject:
         row = self.find(request_id)
         with self._database.read() as connection:
             content = read_content(connection, row["id"])
-            shown = full_row(row, DetailsCodec().details(row["details"]), content)
-            return shown | {"cache_miss": cache_miss(connection, row, content)}
+            full = full_row(row, DetailsCodec().details(row["details"]), content)
+            return full | {"cache_miss": cache_miss(connection, row, content)}
 
     def find(self, request_id: str) -> StoredRow:
-        wanted = self._scoped(LogFilter({"request_id": request_id}))
+        log_filter = self._scoped(LogFilter({"request_id": request_id}))
         with self._database.read() as connection:
-            if request_id.isprintable() and (rows := queries.newest(connection, wanted, 1)):
+            if request_id.isprintable() and (rows := queries.newest(connection, log_filter, 1)):
                 return rows[0]
         raise no_such_row()
 
     def stats(self) -> JsonObject:
-        everything = self._scoped(LogFilter({"log_type": ("endpoint", "mcp", "web_search")}))
+        all_calls = self._scoped(LogFilter({"log_type": ("endpoint", "mcp", "web_search")}))
         with self._database.read() as connection:
-            latest = queries.newest(connection, everything, 1)
-            total = queries.count(connection, everything)
+            latest = queries.newest(connection, all_calls, 1)
+            total = queries.count(connection, all_calls)
         return {"latest_timestamp": latest[0]["timestamp_us"] / 1_000_000 if latest else None, "total": total}
 
     def last_id(self) -> int:
@@ -96,19 +96,17 @@ class LogService:
                 content = read_content(connection, item["id"])
                 item["log_metadata"] |= as_metadata(item["log_type"], content, listed=True)
 
-    def _scoped(self, wanted: LogFilter) -> LogFilter:
-        return visible_rows(self._reader, wanted)
+    def _scoped(self, log_filter: LogFilter) -> LogFilter:
+        return visible_rows(self._reader, log_filter)
 
 
 def no_such_row() -> HttpError:
     return HttpError(404, "log_not_found", "There is no log row with that request id.")
 
 
-ROWS_SCANNED = 20_000
-_MAX_CHILDREN = 100
-
-
 class BrowseQuery(LogQuery):
+    """A log query from the console, whose search of bodies can be limited to recent rows."""
+
     limit: PageSize | None = 50
     scans_after_id: int | None = None
 
@@ -118,16 +116,18 @@ class BrowseQuery(LogQuery):
 
 @dataclass(frozen=True)
 class ResultPage:
-    """Rows, newest first, with the cursors of the sheets on either side."""
+    """A page of rows, newest first, with the cursors of the pages before and after it."""
 
     rows: list[JsonObject]
-    last_id: int  # it lacks no row that was written up to this one
+    last_id: int  # the page reflects every row written up to this id
     newer: str | None = None
     older: str | None = None
     is_partly_searched: bool = False
 
 
 class LogBrowser:
+    """The console's log queries, which stay quick because by default none scans the whole log."""
+
     def __init__(self, database: Database, reader: Caller) -> None:
         self._database = database
         self._reader = reader
@@ -135,41 +135,40 @@ class LogBrowser:
 
     def page(self, query: BrowseQuery, *, scans_all: bool = False) -> ResultPage:
         last_id = self._log.last_id()
-        unread = max(last_id - ROWS_SCANNED, 0) if query.search and not scans_all else 0
-        found = self._log.listing(query.model_copy(update={"scans_after_id": unread}))
-        rows, has_more = found["items"], found["has_more"]
+        skipped_id = max(last_id - ROWS_SCANNED, 0) if query.search and not scans_all else 0
+        listing = self._log.listing(query.model_copy(update={"scans_after_id": skipped_id}))
+        rows, has_more = listing["items"], listing["has_more"]
         has_newer, has_older = (has_more, True) if query.before_cursor else (bool(query.cursor), has_more)
         newer = _cursor_at(rows[0]) if rows and has_newer else None
         older = _cursor_at(rows[-1]) if rows and has_older else None
-        return ResultPage(rows, last_id, newer, older, is_partly_searched=unread > 0)
+        return ResultPage(rows, last_id, newer, older, is_partly_searched=skipped_id > 0)
 
     def written_since(self, query: BrowseQuery, seen_id: int) -> ResultPage | None:
-        """None if there are more than a sheet holds, or too many to look through."""
+        """Return the rows written after `seen_id`, or None if they exceed a page or are too many to scan."""
         if (last_id := self._log.last_id()) == seen_id:
             return ResultPage([], last_id)
         if last_id - seen_id > ROWS_SCANNED:
             return None
-        found = self._log.listing(query.model_copy(update={"after_id": seen_id}))
-        return None if found["has_more"] else ResultPage(found["items"][::-1], last_id)
+        listing = self._log.listing(query.model_copy(update={"after_id": seen_id}))
+        return None if listing["has_more"] else ResultPage(listing["items"][::-1], last_id)
 
     def total(self, query: BrowseQuery) -> int | None:
-        """None unless the daily counts can tell."""
-        wanted = visible_rows(self._reader, query.as_filter())
-        if wanted.names_calls or wanted.endpoint_prefix or wanted.of_sdk_record:
+        """Count the matching rows, or return None if the daily counts cannot answer this query."""
+        log_filter = visible_rows(self._reader, query.as_filter())
+        if log_filter.names_calls or log_filter.endpoint_prefix or log_filter.of_sdk_record:
             return None
         with self._database.read() as connection:
-            return queries.count(connection, wanted)
+            return queries.count(connection, log_filter)
 
     def children(self, parent: JsonObject) -> list[JsonObject]:
-        """Oldest first. They have their parent's correlation id, and start at about its time, which an index finds."""
+        """Return a call's child rows, oldest first. The parent's correlation id and time let an index find them."""
         start_us = _microseconds(parent)
         end_us = start_us + int(1000 * (parent["response_time_ms"] or 0)) + HOUR_US
-        its = {"correlation_id": parent["correlation_id"], "parent_request_id": parent["request_id"]}
-        wanted = visible_rows(self._reader, LogFilter(its, end_us=end_us))
+        columns = {"correlation_id": parent["correlation_id"], "parent_request_id": parent["request_id"]}
+        log_filter = visible_rows(self._reader, LogFilter(columns, end_us=end_us))
         with self._database.read() as connection:
-            rows = queries.oldest(connection, wanted, _MAX_CHILDREN, after=(start_us, 0))
-        codec = DetailsCodec()
-        return [list_item(row, codec.details(row["details"])) for row in rows]
+            rows = queries.oldest(connection, log_filter, _MAX_CHILDREN, after=(start_us, 0))
+        return list_items(rows)
 
 
 def _cursor_at(row: JsonObject) -> str:
@@ -177,5 +176,4 @@ def _cursor_at(row: JsonObject) -> str:
 
 
 def _microseconds(row: JsonObject) -> int:
-    seconds: float = row["timestamp"]
-    return round(seconds * 1_000_000)
+    return round(float(row["timestamp"]) * 1_000_000)

@@ -1,1 +1,1 @@
-"""Content-blind records from an SDK: taking them in, reading them back, and what a workspace sets for them."""
+"""The backend of the SDK's content-free records: `ingest` stores them, and `service` and `export` read them."""

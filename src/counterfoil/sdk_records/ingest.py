@@ -1,7 +1,4 @@
-"""Links batches into a workspace's chain, each whole or not at all.
-
-Takes in batches. Those that arrive during one commit share the next, which is what makes ingest quick.
-"""
+"""Appends batches of SDK records to their workspace's hash chain. Each batch is stored completely or not at all."""
 
 import asyncio
 import time
@@ -23,16 +20,24 @@ from counterfoil.records.privacy import LivePrivacyFilter, PrivacyFilter
 from counterfoil.records.record import Caller, Labels, Record
 from counterfoil.records.sdk_batch import SdkFields, is_resend, read_batch, unsupported
 from counterfoil.records.sdk_policy import Verdict
-from counterfoil.sdk_records.service import org_id_of, request_id_of
+from counterfoil.sdk_records.service import derive_org_id, derive_request_id
 from counterfoil.store.access.directory import read_access_snapshot
 from counterfoil.store.access.settings import read_policy
 from counterfoil.store.database import Connection, Database, DataError, lock_records
 from counterfoil.store.sdk_records import LINK, Chain, list_systems
 from counterfoil.wire.jsontext import JsonObject
 
+_RECORDS_PER_COMMIT = 1000  # or one batch, however long
+_LINGER_SECONDS = 0.01
+_LARGE_BODY = 64 << 10
+
+BatchResult = JsonObject | Exception
+
 
 @dataclass(frozen=True)
 class Batch:
+    """The records of one ingest request, with its caller."""
+
     info: RequestInfo
     caller: Caller
     privacy: PrivacyFilter
@@ -44,16 +49,16 @@ class Batch:
 
 
 class ChainAppender:
-    """For one transaction, which holds the lock on records."""
+    """Extends one workspace's chain within one transaction, which must hold the lock on records."""
 
     def __init__(self, connection: Connection, workspace_id: int, batches: Sequence[Batch]) -> None:
         self._connection = connection
         self._workspace_id = workspace_id
         self._chain = chain = Chain(connection, workspace_id)
-        everything = [sent for batch in batches for sent in batch.records]
-        names = {request_id_of(workspace_id, sent["event_id"]) for sent in everything if sent["event_id"]}
+        records = [sent for batch in batches for sent in batch.records]
+        names = {derive_request_id(workspace_id, sent["event_id"]) for sent in records if sent["event_id"]}
         self._by_event_id = {link["event_id"]: link for link in chain.by_request_ids(names)}
-        self._highest = chain.highest_seqs({sent["client_id"] for sent in everything if sent["client_id"]})
+        self._highest = chain.highest_seqs({sent["client_id"] for sent in records if sent["client_id"]})
         self._policy = read_policy(connection, workspace_id)
         snapshot = self._policy.snapshot()
         self._snapshot = {"policy_snapshot": snapshot, "policy_snapshot_hash": digest(snapshot)}
@@ -61,13 +66,16 @@ class ChainAppender:
         if last := chain.last():
             self._end, self._org_id = ChainHead(last.link["seq"], last.link["chain_hash"]), last.link["org_id"]
         else:
-            self._end, self._org_id = ChainHead(), org_id_of(read_access_snapshot(connection).workspaces[workspace_id])
-        # Times never go back, so any range of dates is one stretch of the chain.
+            self._end, self._org_id = (
+                ChainHead(),
+                derive_org_id(read_access_snapshot(connection).workspaces[workspace_id]),
+            )
+        # Times never go back, so any range of dates is a contiguous part of the chain.
         self._timestamp_us = max(now_us(), last.timestamp_us if last else 0)
 
-    def take(self, batch: Batch) -> JsonObject:
-        """Gives the answer that may be sent after the commit."""
-        new, resent = self._sorted_out(batch.records)
+    def add(self, batch: Batch) -> JsonObject:
+        """Link a batch into the chain. Return the response, which may be sent only after the commit."""
+        new, resent = self._partition(batch.records)
         warnings: list[JsonObject] = []
         accepted = [self._link(batch, sent, warnings) for sent in new]
         duplicates = (self._by_event_id[sent["event_id"]] for sent in resent)
@@ -81,20 +89,20 @@ class ChainAppender:
         if self._new:
             self._chain.add(self._new, self._highest)
 
-    def _sorted_out(self, records: list[SdkFields]) -> tuple[list[SdkFields], list[SdkFields]]:
-        """The new and the resent. Every refusal comes from here, before anything has changed."""
+    def _partition(self, records: list[SdkFields]) -> tuple[list[SdkFields], list[SdkFields]]:
+        """Split records into new and resent ones. Every refusal is raised here, before anything has changed."""
         new, resent, in_batch = [], [], dict[str, SdkFields]()
-        for place, sent in enumerate(records):
+        for index, sent in enumerate(records):
             event_id = sent["event_id"]
             if earlier := self._by_event_id.get(event_id) or in_batch.get(event_id):
                 if not is_resend(sent, earlier):
-                    message = f"`[{place}].event_id`: {event_id} already names a record with other content."
-                    raise HttpError(409, "event_id_taken", message, param=f"[{place}].event_id")
+                    message = f"`[{index}].event_id`: {event_id} already names a record with other content."
+                    raise HttpError(409, "event_id_taken", message, param=f"[{index}].event_id")
                 resent.append(sent)
                 continue
             system_id = (sent["event_metadata"] or {}).get("system_id")
             if system_id and system_id not in self._live_systems:
-                raise unsupported(place, "system_id", f"{system_id} is no live system of this workspace")
+                raise unsupported(index, "system_id", f"{system_id} is no live system of this workspace")
             new.append(sent)
             if event_id:
                 in_batch[event_id] = sent
@@ -112,19 +120,19 @@ class ChainAppender:
                 metadata["client_seq_gap"] = gap = {"expected": highest + 1, "received": received}
                 warnings.append({"client_id": client_id, **gap})
             self._highest[client_id] = max(highest, received)
-        judged = _with_hash(self._policy.evaluate(sent))
-        link = self._end.extend({**sent, "event_metadata": metadata, "org_id": self._org_id, **judged})
+        verdict = _with_hash(self._policy.evaluate(sent))
+        link = self._end.extend({**sent, "event_metadata": metadata, "org_id": self._org_id, **verdict})
         if sent["event_id"]:
             self._by_event_id[sent["event_id"]] = link
-        self._new.append(self._record_of(batch, link))
+        self._new.append(self._build_record(batch, link))
         return link
 
-    def _record_of(self, batch: Batch, link: Link) -> Record:
+    def _build_record(self, batch: Batch, link: Link) -> Record:
         info, labels = batch.info, batch.labels
         if session_id := link["event_metadata"].get("session_id"):
             labels = replace(labels, session_id=batch.privacy.label(str(session_id)))
         return Record(
-            request_id=request_id_of(self._workspace_id, link["event_id"] or new_ulid()),
+            request_id=derive_request_id(self._workspace_id, link["event_id"] or new_ulid()),
             timestamp_us=self._timestamp_us,
             log_type="sdk",
             caller=batch.caller,
@@ -147,41 +155,36 @@ def _receipt(link: Link, status: str, *more: str) -> JsonObject:
     return {**{name: link[name] for name in ("event_id", *more, "seq", "chain_hash")}, "status": status}
 
 
-Answer = JsonObject | Exception
-
-_RECORDS_PER_COMMIT = 1000  # or one batch, however long
-_LINGER_SECONDS = 0.01
-_LARGE_BODY = 64 << 10
-
-
 class BatchIngester:
+    """Stores batches with group commit: those that arrive during one commit share the next."""
+
     def __init__(
         self, database: Database, access_cache: AccessCache, rates: ClusterRateLimiter, privacy: LivePrivacyFilter
     ) -> None:
         self._database = database
         self._access_cache = access_cache
         self._privacy = privacy
-        self._rates = rates  # apart from that of model calls, so that neither crowds out the other
-        self._waiting: deque[tuple[Batch, asyncio.Future[Answer]]] = deque()
+        self._rates = rates  # separate from the limiter of model calls, so that neither crowds out the other
+        self._waiting: deque[tuple[Batch, asyncio.Future[BatchResult]]] = deque()
         self._committing: asyncio.Task[None] | None = None
-        self._senders = 0  # that were at work during the last commit
+        self._senders = 0  # how many were active during the last commit
 
     async def ingest(self, info: RequestInfo, caller: Caller, body: bytes) -> JsonObject:
-        """Returns after the commit."""
+        """Validate and store a batch, and return its receipts after the commit."""
         principal = self._access_cache.principals.by_key_id.get(caller.key_id)
         if principal and principal.key.rate_limit_rpm:
             await self._rates.admit(caller.key_id, principal.key.rate_limit_rpm)
         privacy = self._privacy.current.with_secrets(*info.credentials())
         body = privacy.without_secrets(body)
         records = await asyncio.to_thread(read_batch, body) if len(body) > _LARGE_BODY else read_batch(body)
-        answered = asyncio.get_running_loop().create_future()
-        self._waiting.append((Batch(info, caller, privacy, records), answered))
+        future = asyncio.get_running_loop().create_future()
+        self._waiting.append((Batch(info, caller, privacy, records), future))
         if self._committing is None or self._committing.done():
             self._committing = asyncio.create_task(self._commit_all())
-        answer: Answer = await asyncio.shield(answered)
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
+        result: BatchResult = await asyncio.shield(future)
+        if isinstance(result, Exception):
+            raise result
+        return result
 
     async def _commit_all(self) -> None:
         while self._waiting:
@@ -190,40 +193,41 @@ class BatchIngester:
             while self._waiting and records < _RECORDS_PER_COMMIT:
                 group.append(self._waiting.popleft())
                 records += len(group[-1][0].records)
-            answers = await asyncio.to_thread(self._answers_to, [batch for batch, _ in group])
-            for (_, answered), answer in zip(group, answers, strict=True):
-                answered.set_result(answer)
+            results = await asyncio.to_thread(self._commit_isolating_errors, [batch for batch, _ in group])
+            for (_, future), result in zip(group, results, strict=True):
+                future.set_result(result)
             self._senders = len(group) + len(self._waiting)
 
     async def _linger(self) -> None:
-        """Senders with a backlog come straight back, and a commit costs as much as thirty records."""
+        """Wait briefly for more batches. Busy senders return at once, and a commit costs as much as thirty records."""
         deadline = time.monotonic() + _LINGER_SECONDS
         while len(self._waiting) < self._senders and time.monotonic() < deadline:
             await asyncio.sleep(0.001)
 
-    def _answers_to(self, batches: Sequence[Batch]) -> list[Answer]:
+    def _commit_isolating_errors(self, batches: Sequence[Batch]) -> list[BatchResult]:
         try:
             return self._commit(batches)
         except DataError as error:
-            return [error] if len(batches) == 1 else [self._answers_to([batch])[0] for batch in batches]
+            return [error] if len(batches) == 1 else [self._commit_isolating_errors([batch])[0] for batch in batches]
         except Exception as error:  # noqa: BLE001 - each request raises it
             return [error] * len(batches)
 
-    def _commit(self, batches: Sequence[Batch]) -> list[Answer]:
+    def _commit(self, batches: Sequence[Batch]) -> list[BatchResult]:
         by_workspace = defaultdict(list)
         for batch in batches:
             by_workspace[batch.caller.workspace_id].append(batch)
-        answers: list[Answer] = []
+        results: list[BatchResult] = []
         with self._database.write() as connection:
             lock_records(connection)
-            linkers = {
-                workspace_id: ChainAppender(connection, workspace_id, its) for workspace_id, its in by_workspace.items()
+            appenders = {
+                workspace_id: ChainAppender(connection, workspace_id, group)
+                for workspace_id, group in by_workspace.items()
             }
             for batch in batches:
                 try:
-                    answers.append(linkers[batch.caller.workspace_id].take(batch))
-                except HttpError as refusal:
-                    answers.append(refusal)
-            for linker in linkers.values():
-                linker.write()
-        return answers
+                    results.append(appenders[batch.caller.workspace_id].add(batch))
+                except HttpError as error:
+                    results.append(error)
+            for appender in appenders.values():
+                appender.write()
+        return results

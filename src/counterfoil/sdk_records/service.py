@@ -1,11 +1,4 @@
-"""What the wire format and the log call a workspace and its SDK records.
-
-Reading a workspace's chain, and checking it.
-
-The policy that a workspace's SDKs read.
-
-The systems of a workspace, which its records name by `system_id`.
-"""
+"""Reads and verifies a workspace's SDK records, and manages its policy and systems."""
 
 import dataclasses
 from collections import Counter
@@ -34,12 +27,16 @@ from counterfoil.store.database import Connection
 from counterfoil.store.sdk_records import Chain, ChainFilter, StoredLink, System, list_systems, save_system
 from counterfoil.wire.jsontext import JsonObject
 
+Description = Annotated[str, Field(max_length=2000, pattern=r"^[^\x00]*$")]
+
 
 class InWorkspace(BaseModel):
+    """A query about one workspace."""
+
     workspace: Annotated[Text | None, Field(description="For admins and auditors. By default, the caller's.")] = None
 
     def resolve(self, context: ServiceContext) -> Workspace:
-        """A chain can be checked only as a whole, and holds no content. So all of its workspace may read it."""
+        """Return the workspace. Any member may read its chain, which has no content and is verified as a whole."""
         workspaces = context.read().workspaces
         own = workspaces[context.caller.workspace_id]
         if not self.workspace:
@@ -50,16 +47,18 @@ class InWorkspace(BaseModel):
         raise HttpError(404, "workspace_not_found", "There is no workspace of that name.", param="workspace")
 
 
-def org_id_of(workspace: Workspace) -> str:
+def derive_org_id(workspace: Workspace) -> str:
     return str(uuid5(NAMESPACE_URL, f"counterfoil:workspace:{workspace.id}:{workspace.created_us}"))
 
 
-def request_id_of(workspace_id: int, event_id: str) -> str:
-    """Two workspaces may use one event id."""
+def derive_request_id(workspace_id: int, event_id: str) -> str:
+    """Return a record's id in the log. It includes the workspace, since two may use the same event id."""
     return f"sdk-{workspace_id}-{event_id}"
 
 
 class RecordQuery(InWorkspace):
+    """The filters and paging of a listing of SDK records."""
+
     page: Annotated[int, Field(ge=1, le=10**9)] = 1
     limit: PageSize = 50
     q: Annotated[Text | None, Field(description="An event id, or a part of a tag or an agent.")] = None
@@ -71,28 +70,30 @@ class RecordQuery(InWorkspace):
 
 
 class SdkRecordService:
+    """Lists, counts and verifies the records in one workspace's hash chain."""
+
     def __init__(self, context: ServiceContext, where: InWorkspace) -> None:
         self._database = context.database
         self._workspace = where.resolve(context)
 
     def listing(self, query: RecordQuery) -> JsonObject:
         start_us, end_us = parse_period(since=query.since, until=query.until)
-        wanted = ChainFilter(start_us, end_us, 0, query.policy_tag, query.agent, query.verdict, text=query.q)
+        chain_filter = ChainFilter(start_us, end_us, 0, query.policy_tag, query.agent, query.verdict, text=query.q)
         if query.q and UUID_TEXT.fullmatch(query.q.lower()):
-            wanted = dataclasses.replace(
-                wanted, text=None, request_id=request_id_of(self._workspace.id, query.q.lower())
+            chain_filter = dataclasses.replace(
+                chain_filter, text=None, request_id=derive_request_id(self._workspace.id, query.q.lower())
             )
         with self._database.snapshot() as connection:
             chain = Chain(connection, self._workspace.id)
-            found = chain.newest(wanted, query.limit, (query.page - 1) * query.limit)
-            total = sum(records for _, _, records, _ in chain.counts(wanted))
-        return {"items": list(map(shown, found)), "total": total, "page": query.page, "limit": query.limit}
+            found = chain.newest(chain_filter, query.limit, (query.page - 1) * query.limit)
+            total = sum(records for _, _, records, _ in chain.counts(chain_filter))
+        return {"items": list(map(record_view, found)), "total": total, "page": query.page, "limit": query.limit}
 
     def one(self, seq: str) -> JsonObject:
         with self._database.read() as connection:
             if seq.isdecimal() and len(seq) < 19:
-                for kept in Chain(connection, self._workspace.id).between(int(seq), int(seq)):
-                    return shown(kept)
+                for stored in Chain(connection, self._workspace.id).between(int(seq), int(seq)):
+                    return record_view(stored)
         raise HttpError(404, "record_not_found", "This workspace has no record with that sequence number.")
 
     def stats(self) -> JsonObject:
@@ -120,14 +121,14 @@ class SdkRecordService:
         }
 
     def health(self) -> JsonObject:
-        names = {"workspace": self._workspace.name, "org_id": org_id_of(self._workspace)}
+        names = {"workspace": self._workspace.name, "org_id": derive_org_id(self._workspace)}
         return {"status": "ok", "version": __version__, **names, "evaluator": {"status": "configured", "kind": "rules"}}
 
 
-def shown(kept: StoredLink) -> JsonObject:
-    """The verdict is given on arrival, and by no model."""
-    created_at = to_datetime(kept.timestamp_us).isoformat(timespec="microseconds")
-    fields = {name: value for name, value in kept.link.items() if name != "org_id"}
+def record_view(stored: StoredLink) -> JsonObject:
+    """Return a record as the API shows it. It is graded on arrival by rules, so it has no model's verdict."""
+    created_at = to_datetime(stored.timestamp_us).isoformat(timespec="microseconds")
+    fields = {name: value for name, value in stored.link.items() if name != "org_id"}
     return fields | {
         "created_at": created_at,
         "gemini_verdict": None,
@@ -137,6 +138,8 @@ def shown(kept: StoredLink) -> JsonObject:
 
 
 class PolicyService:
+    """Reads and changes the policy that a workspace's SDKs fetch."""
+
     def __init__(self, context: ServiceContext, where: InWorkspace) -> None:
         self._context = context
         self._workspace = where.resolve(context)
@@ -155,57 +158,60 @@ class PolicyService:
         return asdict(after)
 
 
-Description = Annotated[str, Field(max_length=2000, pattern=r"^[^\x00]*$")]
-
-
 class NewSystem(BaseModel, extra="forbid"):
+    """A system to register."""
+
     name: Label
     description: Description = ""
 
 
 class SystemChange(NewSystem):
+    """A change to a system's name or description."""
+
     name: Label = ""
 
 
 class SystemService:
+    """Manages a workspace's systems, which its records refer to by `system_id`."""
+
     def __init__(self, context: ServiceContext, where: InWorkspace) -> None:
         self._context = context
         self._workspace_id = where.resolve(context).id
 
     def listing(self) -> list[JsonObject]:
         with self._context.database.read() as connection:
-            return list(map(_view, list_systems(connection, self._workspace_id)))
+            return list(map(_system_view, list_systems(connection, self._workspace_id)))
 
     def one(self, system_id: str) -> JsonObject:
         with self._context.database.read() as connection:
-            return _view(self._find(connection, system_id))
+            return _system_view(self._find(connection, system_id))
 
     def create(self, new: NewSystem) -> JsonObject:
         system = System(str(uuid4()), self._workspace_id, new.name, new.description, now_us())
         with self._context.locked() as connection:
-            return self._keep(connection, "create", {}, system)
+            return self._save(connection, "create", {}, system)
 
-    def update(self, system_id: str, wanted: SystemChange) -> JsonObject:
+    def update(self, system_id: str, change: SystemChange) -> JsonObject:
         with self._context.locked() as connection:
             before = self._find(connection, system_id)
-            after = before._replace(**wanted.model_dump(exclude_unset=True))
-            return self._keep(connection, "update", _view(before), after)
+            after = before._replace(**change.model_dump(exclude_unset=True))
+            return self._save(connection, "update", _system_view(before), after)
 
     def retire(self, system_id: str) -> JsonObject:
         with self._context.locked() as connection:
             before = self._find(connection, system_id)
             after = before._replace(retired_us=before.retired_us or now_us())
-            return self._keep(connection, "retire", _view(before), after)
+            return self._save(connection, "retire", _system_view(before), after)
 
-    def _keep(self, connection: Connection, verb: Verb, before: JsonObject, system: System) -> JsonObject:
+    def _save(self, connection: Connection, verb: Verb, before: JsonObject, system: System) -> JsonObject:
         others = (each for each in list_systems(connection, self._workspace_id) if each.id != system.id)
         if system.retired_us is None and any(each.name == system.name and not each.retired_us for each in others):
             raise HttpError(409, "name_taken", "A live system has that name already.", param="name")
         save_system(connection, system)
         self._context.audit(
-            connection, "system", verb, system.name, changes=differences(before, _view(system), "system.")
+            connection, "system", verb, system.name, changes=differences(before, _system_view(system), "system.")
         )
-        return _view(system)
+        return _system_view(system)
 
     def _find(self, connection: Connection, system_id: str) -> System:
         for system in list_systems(connection, self._workspace_id):
@@ -214,6 +220,6 @@ class SystemService:
         raise HttpError(404, "system_not_found", "This workspace has no system with that id.")
 
 
-def _view(system: System) -> JsonObject:
+def _system_view(system: System) -> JsonObject:
     times = {"created_at": iso(system.created_us), "retired_at": iso(system.retired_us)}
     return {"id": system.id, "name": system.name, "description": system.description, **times}

@@ -1,1 +1,1 @@
-"""Spans and metrics for other systems to collect."""
+"""Exports OpenTelemetry spans and Prometheus metrics. Start at `sink`, which passes each call to both."""

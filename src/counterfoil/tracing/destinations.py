@@ -1,4 +1,4 @@
-"""Where spans go, and what the environment says about that."""
+"""Reads the destinations of spans from the environment."""
 
 import logging
 import ssl
@@ -20,21 +20,24 @@ _LANGFUSE_KEYS = ("LANGFUSE_PUBLIC_KEY", "LANGFUSE_SECRET_KEY")
 
 @dataclass(frozen=True)
 class Destination:
-    """Two are equal if they lead to the same account."""
+    """An OTLP/HTTP endpoint. Two destinations are equal if they have the same URL and headers."""
 
     url: str = field(repr=False)
     headers: tuple[tuple[str, str], ...] = field(repr=False)
     name: str = field(compare=False)  # for the server's log
-    member_id: int | None = field(default=None, compare=False)  # of whoever chose it, if not the operator
+    member_id: int | None = field(default=None, compare=False)  # None if the operator chose it
     timeout_seconds: float = field(default=10, compare=False)
-    gather_seconds: float = field(default=_GATHER_MS / 1000, compare=False)  # how long spans wait for more
+    gather_seconds: float = field(default=_GATHER_MS / 1000, compare=False)  # the wait to fill a batch
     gzip: bool = field(default=False, compare=False)
     tls: ssl.SSLContext | None = field(default=None, compare=False)
     secret: str = field(default="", compare=False, repr=False)
 
 
 def langfuse_at(host: str, public_key: str, secret_key: str, name: str, member_id: int | None = None) -> Destination:
-    headers = (("authorization", f"Basic {_login(public_key, secret_key)}"), ("x-langfuse-ingestion-version", "4"))
+    headers = (
+        ("authorization", f"Basic {_basic_credentials(public_key, secret_key)}"),
+        ("x-langfuse-ingestion-version", "4"),
+    )
     return Destination(f"{host.rstrip('/')}/api/public/otel/v1/traces", headers, name, member_id, secret=secret_key)
 
 
@@ -44,7 +47,7 @@ def platform_langfuse(env: Mapping[str, str]) -> Destination | None:
         return None
     variable = "LANGFUSE_HOST" if _text(env, "LANGFUSE_HOST") else "LANGFUSE_BASE_URL"
     if not (public_key and secret_key and _text(env, variable)):
-        # The Langfuse SDK would fall back on a hosted service. Prompts go only where someone has sent them.
+        # The Langfuse SDK would fall back on a hosted service. Prompts go only to an explicit host.
         logger.warning("Nothing is sent to Langfuse: that needs LANGFUSE_HOST, %s and %s.", *_LANGFUSE_KEYS)
         return None
     langfuse = langfuse_at(_url(env, variable), public_key, secret_key, "LANGFUSE_HOST")
@@ -52,7 +55,7 @@ def platform_langfuse(env: Mapping[str, str]) -> Destination | None:
 
 
 def otlp_backend(env: Mapping[str, str]) -> Destination | None:
-    """By OpenTelemetry's specification of the OTLP exporter, except that there is no default endpoint."""
+    """Read the standard OTLP exporter variables. There is no default endpoint: None means that export is off."""
     endpoint = _variable(env, "ENDPOINT")
     is_off = _text(env, "OTEL_SDK_DISABLED").lower() == "true" or _text(env, "OTEL_TRACES_EXPORTER").lower() == "none"
     if is_off or not _text(env, endpoint):
@@ -74,19 +77,19 @@ def resource_of(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def secrets_in(env: Mapping[str, str]) -> Iterator[str]:
-    """For the privacy gate, also while their destination is off."""
+    """Yield the tracing secrets that the privacy filter must mask, even if their destination is off."""
     public_key, secret_key = (_text(env, name) for name in _LANGFUSE_KEYS)
     if secret_key:
-        yield from (secret_key, _login(public_key, secret_key))
+        yield from (secret_key, _basic_credentials(public_key, secret_key))
     for variable in (f"{_OTLP}HEADERS", f"{_OTLP}TRACES_HEADERS"):
         for entry in _text(env, variable).split(","):
             name, _, value = entry.lower().partition("=")
-            # Other headers name a dataset or a tenant, with a word that prompts may hold too.
+            # Other headers name a dataset or a tenant, with a word that prompts may contain too.
             if any(word in name for word in ("auth", "key", "token", "secret")) or len(value) >= 20:
                 yield from unquote(entry.partition("=")[2]).split()[-1:]
 
 
-def _login(public_key: str, secret_key: str) -> str:
+def _basic_credentials(public_key: str, secret_key: str) -> str:
     return b64encode(f"{public_key}:{secret_key}".encode(errors="replace")).decode()
 
 
@@ -95,7 +98,7 @@ def _text(env: Mapping[str, str], variable: str) -> str:
 
 
 def _variable(env: Mapping[str, str], setting: str) -> str:
-    """The one for traces wins over the one for all signals."""
+    """Return the variable's name. The one for traces takes precedence over the one for all signals."""
     return f"{_OTLP}TRACES_{setting}" if _text(env, f"{_OTLP}TRACES_{setting}") else f"{_OTLP}{setting}"
 
 

@@ -1,7 +1,4 @@
-"""A call's input and output in one shape for every protocol, out of the bodies that the privacy gate let through.
-
-The spans of one model call. They are made from its record alone, which has been through the privacy gate.
-"""
+"""Builds the spans of a model call from its record, which has already passed through the privacy filter."""
 
 from dataclasses import dataclass, field
 
@@ -10,93 +7,14 @@ from counterfoil.core.clock import to_datetime
 from counterfoil.core.usage import Usage
 from counterfoil.records.captured import CapturedCall
 from counterfoil.records.record import Record
-from counterfoil.tracing.spans import Attributes, Span, as_root, observation, of_the_trace, span_id_for
+from counterfoil.tracing.spans import Attributes, Span, observation, root_attributes, span_id_for, trace_attributes
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import JsonObject, as_json, as_object, as_objects, as_text
 from counterfoil.wire.transcript import Turn, reply_turns
 
-_NO_PARAMETERS = frozenset({"model", "messages", "input", "prompt", "system", "instructions", "tools"})
+_NOT_PARAMETERS = frozenset({"model", "messages", "input", "prompt", "system", "instructions", "tools"})
 _MAX_PARAMETER = 1024  # bytes
-_SPOKEN = {"assistant": "content", "reasoning": "reasoning", "refusal": "refusal"}
-
-
-@dataclass(slots=True)
-class Content:
-    input: str | None = None
-    output: str | None = None
-    parameters: JsonObject = field(default_factory=dict)
-    tool_calls: list[Turn] = field(default_factory=list)
-    finish_reasons: tuple[str, ...] = ()
-
-
-def content_of(record: Record) -> Content:
-    """A marker that stands for a body, such as the one for its size, is passed on as it is."""
-    content = Content()
-    if record.bodies is None:
-        return content
-    if request := record.bodies.request:
-        _add_request(content, jsontext.loads(request.assemble()), is_conversation=is_conversation(record))
-    if response := record.bodies.response:
-        _add_reply(content, jsontext.loads(CapturedCall(record, bytes, response.assemble).unstreamed_response()))
-    return content
-
-
-def is_conversation(record: Record) -> bool:
-    return not record.endpoint.startswith(("/v1/embeddings", "/v1/images"))
-
-
-def arguments_of(call: Turn) -> str:
-    return call.arguments if isinstance(call.arguments, str) else as_json(call.arguments)
-
-
-def _add_request(content: Content, request: object, *, is_conversation: bool) -> None:
-    fields = as_object(request)
-    said = fields.get("messages", fields.get("input", fields.get("prompt")))
-    if is_conversation and isinstance(said, str):
-        said = [{"role": "user", "content": said}]
-    if isinstance(said, list) and (system := fields.get("system") or fields.get("instructions")):
-        said = [{"role": "system", "content": system}, *said]
-    if said is not None and fields.get("tools"):
-        said = {"tools": fields["tools"], "messages": said}
-    content.input = as_json(request if said is None else said)
-    if "model" in fields or said is not None:
-        content.parameters = {
-            name: value
-            for name, value in fields.items()
-            if name not in _NO_PARAMETERS and value is not None and len(jsontext.dumps(value)) <= _MAX_PARAMETER
-        }
-
-
-def _add_reply(content: Content, reply: object) -> None:
-    fields = as_object(reply)
-    choices = as_objects(fields.get("choices"))
-    answers = [list(reply_turns({"choices": [choice]})) for choice in choices] or [list(reply_turns(reply))]
-    content.tool_calls = [turn for turns in answers for turn in turns if turn.speaker == "tool call"]
-    reasons = [choice.get("finish_reason") for choice in choices] or [fields.get("stop_reason") or fields.get("status")]
-    content.finish_reasons = tuple(filter(None, map(as_text, reasons)))
-    if choices or "content" in fields or "output" in fields:
-        messages = [_message(turns) for turns in answers]
-        if fields.get("error"):
-            messages[0]["error"] = fields["error"]
-        content.output = as_json(messages if len(messages) > 1 else messages[0])
-    else:
-        # Of vectors and images, only how many there are.
-        content.output = as_json(answers[0][0].text if as_objects(fields.get("data")) else reply)
-
-
-def _message(turns: list[Turn]) -> JsonObject:
-    message: JsonObject = {"role": "assistant", "content": None}
-    for speaker, name in _SPOKEN.items():
-        if texts := [turn.text for turn in turns if turn.speaker == speaker]:
-            message[name] = "\n".join(texts)
-    if calls := [turn for turn in turns if turn.speaker == "tool call"]:
-        message["tool_calls"] = [
-            {"id": call.call_id, "type": "function", "function": {"name": call.tool, "arguments": arguments_of(call)}}
-            for call in calls
-        ]
-    return message
-
-
+_MESSAGE_FIELDS = {"assistant": "content", "reasoning": "reasoning", "refusal": "refusal"}
 # Langfuse adds these up, so no token may be in two.
 _BUCKETS = {
     "input": "input",
@@ -118,12 +36,92 @@ _GEN_AI_PARAMETERS = {
 }
 
 
+@dataclass(slots=True)
+class Content:
+    """A call's input and output, in the same form for every protocol."""
+
+    input: str | None = None
+    output: str | None = None
+    parameters: JsonObject = field(default_factory=dict)
+    tool_calls: list[Turn] = field(default_factory=list)
+    finish_reasons: tuple[str, ...] = ()
+
+
+def _read_content(record: Record) -> Content:
+    """Extract the input and output. A marker that replaces a body, such as `_truncated`, is passed on as it is."""
+    content = Content()
+    if record.bodies is None:
+        return content
+    if request := record.bodies.request:
+        _add_request(content, jsontext.loads(request.assemble()), is_conversation=is_conversation(record))
+    if response := record.bodies.response:
+        _add_response(content, jsontext.loads(CapturedCall(record, bytes, response.assemble).unstreamed_response()))
+    return content
+
+
+def is_conversation(record: Record) -> bool:
+    return not record.endpoint.startswith(("/v1/embeddings", "/v1/images"))
+
+
+def _arguments(call: Turn) -> str:
+    return call.arguments if isinstance(call.arguments, str) else as_json(call.arguments)
+
+
+def _add_request(content: Content, request: object, *, is_conversation: bool) -> None:
+    fields = as_object(request)
+    prompt = fields.get("messages", fields.get("input", fields.get("prompt")))
+    if is_conversation and isinstance(prompt, str):
+        prompt = [{"role": "user", "content": prompt}]
+    if isinstance(prompt, list) and (system := fields.get("system") or fields.get("instructions")):
+        prompt = [{"role": "system", "content": system}, *prompt]
+    if prompt is not None and fields.get("tools"):
+        prompt = {"tools": fields["tools"], "messages": prompt}
+    content.input = as_json(request if prompt is None else prompt)
+    if "model" in fields or prompt is not None:
+        content.parameters = {
+            name: value
+            for name, value in fields.items()
+            if name not in _NOT_PARAMETERS and value is not None and len(jsontext.dumps(value)) <= _MAX_PARAMETER
+        }
+
+
+def _add_response(content: Content, response: object) -> None:
+    fields = as_object(response)
+    choices = as_objects(fields.get("choices"))
+    outputs = [list(reply_turns({"choices": [choice]})) for choice in choices] or [list(reply_turns(response))]
+    content.tool_calls = [turn for turns in outputs for turn in turns if turn.speaker == "tool call"]
+    reasons = [choice.get("finish_reason") for choice in choices] or [fields.get("stop_reason") or fields.get("status")]
+    content.finish_reasons = tuple(filter(None, map(as_text, reasons)))
+    if choices or "content" in fields or "output" in fields:
+        messages = [_message(turns) for turns in outputs]
+        if fields.get("error"):
+            messages[0]["error"] = fields["error"]
+        content.output = as_json(messages if len(messages) > 1 else messages[0])
+    else:
+        # For embeddings and images, report only their number.
+        content.output = as_json(outputs[0][0].text if as_objects(fields.get("data")) else response)
+
+
+def _message(turns: list[Turn]) -> JsonObject:
+    message: JsonObject = {"role": "assistant", "content": None}
+    for speaker, name in _MESSAGE_FIELDS.items():
+        if texts := [turn.text for turn in turns if turn.speaker == speaker]:
+            message[name] = "\n".join(texts)
+    if calls := [turn for turn in turns if turn.speaker == "tool call"]:
+        message["tool_calls"] = [
+            {"id": call.call_id, "type": "function", "function": {"name": call.tool, "arguments": _arguments(call)}}
+            for call in calls
+        ]
+    return message
+
+
 def call_spans(record: Record) -> list[Span]:
-    labels, content, operation = record.labels, content_of(record), _operation(record)
+    """Build a call's generation span, and a child span for each tool call in its response."""
+    labels, content, operation = record.labels, _read_content(record), _operation(record)
     name = f"{operation} {record.model}" if record.model else operation
     trace_name = name if labels.correlation_id == record.request_id else labels.correlation_id
     otel_trace_id = record.metadata.get("otel_trace_id")
-    shared = of_the_trace(
+    shared = trace_attributes(
         trace_name, record.caller.member_name, labels.session_id, labels.correlation_id, otel_trace_id
     )
     generation = Span(
@@ -133,7 +131,10 @@ def call_spans(record: Record) -> list[Span]:
         None,
         record.timestamp_us,
         _after(record, record.response_time_ms or 0),
-        shared | as_root() | _for_langfuse(record, content) | _for_others(record, content, operation),
+        shared
+        | root_attributes()
+        | _langfuse_attributes(record, content)
+        | _gen_ai_attributes(record, content, operation),
         "client",
         record.error_message,
     )
@@ -155,7 +156,7 @@ def _operation(record: Record) -> str:
     return "embeddings" if record.endpoint == "/v1/embeddings" else "generate_content"
 
 
-def _for_langfuse(record: Record, content: Content) -> Attributes:
+def _langfuse_attributes(record: Record, content: Content) -> Attributes:
     usage, cost = record.usage, money.to_usd(record.cost.amount)
     first_token = None if record.ttft_ms is None else to_datetime(_after(record, record.ttft_ms))
     return observation("generation", _metadata(record), record.error_message) | {
@@ -196,8 +197,8 @@ def _metadata(record: Record) -> dict[str, object]:
     }
 
 
-def _for_others(record: Record, content: Content, operation: str) -> Attributes:
-    """By OpenTelemetry's conventions for generative AI, where the totals include their parts."""
+def _gen_ai_attributes(record: Record, content: Content, operation: str) -> Attributes:
+    """Follow OpenTelemetry's conventions for generative AI, in which token totals include their parts."""
     usage, attempt = record.usage or Usage(), record.attempts[-1] if record.attempts else None
     return {
         "gen_ai.operation.name": operation,
@@ -220,16 +221,16 @@ def _for_others(record: Record, content: Content, operation: str) -> Attributes:
     }
 
 
-def _tool_span(generation: Span, shared: Attributes, place: int, call: Turn) -> Span:
-    """The gateway sees a tool asked for and never run, so this takes no time."""
+def _tool_span(generation: Span, shared: Attributes, index: int, call: Turn) -> Span:
+    """Build a span of zero duration: the gateway sees the request for a tool, but never its execution."""
     attributes = shared | observation("tool", {"tool_call_id": call.call_id or None})
     attributes |= {
-        "langfuse.observation.input": arguments_of(call),
+        "langfuse.observation.input": _arguments(call),
         "gen_ai.operation.name": "execute_tool",
         "gen_ai.tool.name": call.tool,
         "gen_ai.tool.call.id": call.call_id or None,
     }
-    span_id, moment = span_id_for(generation.span_id, str(place)), generation.finished_us
+    span_id, moment = span_id_for(generation.span_id, str(index)), generation.finished_us
     return Span(call.tool or "tool", generation.trace_id, span_id, generation.span_id, moment, moment, attributes)
 
 

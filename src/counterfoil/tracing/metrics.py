@@ -1,4 +1,4 @@
-"""Counts for Prometheus. A call only adds to plain numbers, and the library is loaded by the first scrape."""
+"""Prometheus metrics. A call only increments plain numbers, and the first scrape loads the client library."""
 
 import logging
 from bisect import bisect_left
@@ -51,24 +51,26 @@ class _Series:
 
 class _Reader(NamedTuple):
     name: str
-    meaning: str
+    description: str
     read: Reading
     label: str
-    only_grows: bool
+    is_counter: bool
 
 
 class Metrics:
+    """A Prometheus collector of per-model call statistics and of registered gauges and counters."""
+
     def __init__(self) -> None:
         self._series: defaultdict[tuple[str, str, str], _Series] = defaultdict(_Series)
         self._models: set[str] = set()
         self._readers: list[_Reader] = []
 
-    def gauge(self, name: str, meaning: str, read: Reading, *, label: str = "") -> None:
-        """Each scrape calls `read`, in a thread. With a `label`, it gives a number for each value of that label."""
-        self._readers.append(_Reader(f"counterfoil_{name}", meaning, read, label, False))
+    def gauge(self, name: str, description: str, read: Reading, *, label: str = "") -> None:
+        """Register a gauge. Each scrape calls `read` in a thread. With a `label`, it returns a number per value."""
+        self._readers.append(_Reader(f"counterfoil_{name}", description, read, label, False))
 
-    def counter(self, name: str, meaning: str, read: Reading, *, label: str = "") -> None:
-        self._readers.append(_Reader(f"counterfoil_{name}", meaning, read, label, True))
+    def counter(self, name: str, description: str, read: Reading, *, label: str = "") -> None:
+        self._readers.append(_Reader(f"counterfoil_{name}", description, read, label, True))
 
     def count(self, record: Record) -> None:
         series = self._series[protocol_at(record.endpoint).name, record.provider or "", self._model(record)]
@@ -92,11 +94,11 @@ class Metrics:
         return generate_latest(self)
 
     def collect(self) -> Iterator["Metric"]:
-        yield from self._of_calls()
+        yield from self._call_metrics()
         yield from self._readings()
 
     def _model(self, record: Record) -> str:
-        """Callers choose the name, so it gets a series only once a provider has served it."""
+        """Return the model label. Clients choose the name, so it gets a series only once a call to it succeeds."""
         if record.model in self._models:
             return record.model
         if record.model and record.outcome == "success" and len(self._models) < MAX_MODELS:
@@ -104,14 +106,14 @@ class Metrics:
             return record.model
         return "other"
 
-    def _of_calls(self) -> tuple["Metric", ...]:
+    def _call_metrics(self) -> tuple["Metric", ...]:
         from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 
-        def counter(name: str, meaning: str, *labels: str) -> CounterMetricFamily:
-            return CounterMetricFamily(f"counterfoil_{name}", meaning, labels=_LABELS + labels)
+        def counter(name: str, description: str, *labels: str) -> CounterMetricFamily:
+            return CounterMetricFamily(f"counterfoil_{name}", description, labels=_LABELS + labels)
 
-        def histogram(name: str, meaning: str) -> HistogramMetricFamily:
-            return HistogramMetricFamily(f"counterfoil_{name}_seconds", meaning, labels=_LABELS)
+        def histogram(name: str, description: str) -> HistogramMetricFamily:
+            return HistogramMetricFamily(f"counterfoil_{name}_seconds", description, labels=_LABELS)
 
         calls = counter("calls", "Model calls that have ended.", "status", "outcome")
         tokens = counter("tokens", "Tokens, in buckets that do not overlap.", "bucket")
@@ -135,14 +137,14 @@ class Metrics:
     def _readings(self) -> Iterator["Metric"]:
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-        for name, meaning, read, label, only_grows in self._readers:
+        for name, description, read, label, is_counter in self._readers:
             try:
                 reading = read()
             except StoreUnavailable as error:
                 logger.info("%s is left out. %s", name, error)  # the others matter most at such a time
                 continue
-            kind = CounterMetricFamily if only_grows else GaugeMetricFamily
-            family = kind(name, meaning, labels=[label] if label else [])
+            kind = CounterMetricFamily if is_counter else GaugeMetricFamily
+            family = kind(name, description, labels=[label] if label else [])
             for value, number in reading.items() if isinstance(reading, Mapping) else [("", reading)]:
                 family.add_metric([value] if label else [], number)
             yield family

@@ -1,4 +1,4 @@
-"""Shows each model call to the metrics and the tracer, once its record is safe."""
+"""Connects the gateway's records to metrics and tracing."""
 
 from collections import Counter
 
@@ -11,6 +11,8 @@ from counterfoil.tracing.tracer import Tracing
 
 
 class TracingSink:
+    """A sink that counts and traces each model call after the wrapped sink has stored its record."""
+
     def __init__(self, sink: Sink, tracing: Tracing, metrics: Metrics) -> None:
         self._sink = sink
         self._tracing = tracing
@@ -20,12 +22,12 @@ class TracingSink:
         self._judge_cost = 0
         queue = tracing.queue
         metrics.gauge("open_calls", "Calls that a provider is working on.", self._open.__len__)
-        metrics.gauge("trace_backlog_bytes", "Memory held for spans that are not yet sent.", lambda: queue.size)
-        metrics.counter("traces_sent", "Calls, requests and trials whose spans a backend took.", lambda: queue.sent)
-        metrics.counter("traces_dropped", "Those whose spans were given up.", queue.dropped.copy, label="reason")
+        metrics.gauge("trace_backlog_bytes", "Memory used by spans that are not yet sent.", lambda: queue.size)
+        metrics.counter("traces_sent", "Calls, requests and trials whose spans were accepted.", lambda: queue.sent)
+        metrics.counter("traces_dropped", "Those whose spans were dropped.", queue.dropped.copy, label="reason")
         metrics.counter("judge_calls", "Calls to smart routing's judge.", self._judge_calls.copy, label="outcome")
         metrics.counter(
-            "judge_cost_usd", "Their cost, where it is known.", lambda: self._judge_cost / money.PICO_PER_USD
+            "judge_cost_usd", "Cost of judge calls, where it is known.", lambda: self._judge_cost / money.PICO_PER_USD
         )
 
     def check_room(self) -> None:
@@ -42,7 +44,7 @@ class TracingSink:
         if record.endpoint in BILLED_PATHS or record.request_id.endswith(":background"):
             self._metrics.count(record)
             self._tracing.call(record)
-        elif record.log_type == "judge":  # it costs money, but is no request of a client's
+        elif record.log_type == "judge":  # it costs money, but is not a client's request
             self._judge_calls[record.outcome] += 1
             self._judge_cost += record.cost.amount or 0
             self._tracing.call(record)

@@ -1,9 +1,4 @@
-"""A finished span, and the attributes that tie it to its trace.
-
-The HTTP server span of a request, in the trace that its `traceparent` header names (W3C Trace Context).
-
-The spans of one trial of an agent run, made after it has ended.
-"""
+"""The span type, shared Langfuse attributes, and the spans of HTTP requests and trials."""
 
 import hashlib
 import random
@@ -19,10 +14,16 @@ Value = str | bool | int | float | tuple[str, ...] | None  # None is left out
 Attributes = dict[str, Value]
 
 _MAX_TRACE_FIELD = 200  # Langfuse's limit
+_TRACEPARENT = re.compile(
+    r"(?!ff)(?P<version>[0-9a-f]{2})-(?!0{32})(?P<trace>[0-9a-f]{32})-(?!0{16})(?P<parent>[0-9a-f]{16})"
+    r"-(?P<flags>[0-9a-f]{2})(?P<more>-.*)?"
+)
 
 
 @dataclass(slots=True)
 class Span:
+    """A finished span. Ids are hexadecimal, and times are microseconds since the epoch."""
+
     name: str
     trace_id: str
     span_id: str
@@ -35,14 +36,14 @@ class Span:
 
 
 def span_id_for(*names: str) -> str:
-    """Derived, so that a span which is sent twice is still one span."""
+    """Derive a span id from names, so that a span that is sent twice is not duplicated."""
     return hashlib.sha256("\0".join(names).encode(errors="replace")).hexdigest()[:16]
 
 
-def of_the_trace(
+def trace_attributes(
     name: str, user: str | None, session: str | None, correlation_id: str, otel_trace_id: str | None
 ) -> Attributes:
-    """Langfuse wants these on every span."""
+    """Return the trace's attributes, which Langfuse needs on every span."""
     return {
         "langfuse.trace.name": name[:_MAX_TRACE_FIELD],
         "user.id": user,
@@ -63,23 +64,19 @@ def observation(kind: str, metadata: Mapping[str, object], error: str | None = N
     return attributes
 
 
-def as_root() -> Attributes:
+def root_attributes() -> Attributes:
     return {"langfuse.internal.as_root": True, "langfuse.internal.is_app_root": True}
 
 
-_TRACEPARENT = re.compile(
-    r"(?!ff)(?P<version>[0-9a-f]{2})-(?!0{32})(?P<trace>[0-9a-f]{32})-(?!0{16})(?P<parent>[0-9a-f]{16})"
-    r"-(?P<flags>[0-9a-f]{2})(?P<more>-.*)?"
-)
-
-
 class Parent(NamedTuple):
+    """The trace that a request belongs to, and the client's span in it, if any."""
+
     trace_id: str
     span_id: str | None
 
 
 class RequestSummary(NamedTuple):
-    """A request that has ended. Its path and query are left out, since either may hold a secret."""
+    """A finished HTTP request. Its path and query are left out, since either may contain a secret."""
 
     request_id: str
     correlation_id: str
@@ -96,30 +93,32 @@ class RequestSummary(NamedTuple):
 
 
 def parse_traceparent(traceparent: str) -> Parent | None:
-    """None if the caller has chosen not to record this trace. A header that is not valid starts a new one."""
-    found = _TRACEPARENT.fullmatch(traceparent)
-    if not found or (found["version"] == "00" and found["more"]):
+    """Parse a W3C `traceparent` header. Return None if it is not sampled, and a new trace if it is invalid."""
+    match = _TRACEPARENT.fullmatch(traceparent)
+    if not match or (match["version"] == "00" and match["more"]):
         return Parent(f"{random.getrandbits(128):032x}", None)
-    return Parent(found["trace"], found["parent"]) if int(found["flags"], 16) & 1 else None
+    return Parent(match["trace"], match["parent"]) if int(match["flags"], 16) & 1 else None
 
 
-def request_spans(served: RequestSummary, parent: Parent) -> list[Span]:
-    error = str(served.status) if served.status >= 500 else None
+def request_spans(summary: RequestSummary, parent: Parent) -> list[Span]:
+    error = str(summary.status) if summary.status >= 500 else None
     attributes: Attributes = {
-        "http.request.method": served.method,
-        "http.route": served.route,
-        "http.response.status_code": served.status,
-        "client.address": served.client_ip,
+        "http.request.method": summary.method,
+        "http.route": summary.route,
+        "http.response.status_code": summary.status,
+        "client.address": summary.client_ip,
         "error.type": error,
-        "correlation_id": served.correlation_id,
-        "request_id": served.request_id,
+        "correlation_id": summary.correlation_id,
+        "request_id": summary.request_id,
     }
-    span_id, times = span_id_for(served.request_id, "server"), (served.started_us, served.finished_us)
-    return [Span(served.name, parent.trace_id, span_id, parent.span_id, *times, attributes, "server", error)]
+    span_id, times = span_id_for(summary.request_id, "server"), (summary.started_us, summary.finished_us)
+    return [Span(summary.name, parent.trace_id, span_id, parent.span_id, *times, attributes, "server", error)]
 
 
 @dataclass(frozen=True)
 class TrialTrace:
+    """The facts about a finished trial from which its spans are built."""
+
     job_id: str
     correlation_id: str
     member_id: int
@@ -137,11 +136,11 @@ class TrialTrace:
 
 
 def trial_spans(trial: TrialTrace, label: Callable[[str | None], str | None]) -> list[Span]:
-    """`label` is the privacy gate's."""
+    """Build the spans of a trial and its phases. `label` masks secrets in text that users wrote."""
     trace_id, span_id = trace_id_for(trial.correlation_id), span_id_for(trial.job_id, trial.trial_id)
     correlation_id, agent, error = label(trial.correlation_id) or "", label(trial.agent), label(trial.error_type)
-    shared = of_the_trace(correlation_id, trial.member_name, trial.job_id, correlation_id, trial.otel_trace_id)
-    facts = {
+    shared = trace_attributes(correlation_id, trial.member_name, trial.job_id, correlation_id, trial.otel_trace_id)
+    metadata = {
         "job_id": trial.job_id,
         "trial_id": label(trial.trial_id),
         "agent": agent,
@@ -149,15 +148,15 @@ def trial_spans(trial: TrialTrace, label: Callable[[str | None], str | None]) ->
         "model": label(trial.model),
         "reward": trial.reward,
     }
-    attributes = shared | as_root() | observation("agent", facts, error)
-    attributes |= {f"harbor.{name}": value for name, value in facts.items()}
+    attributes = shared | root_attributes() | observation("agent", metadata, error)
+    attributes |= {f"harbor.{name}": value for name, value in metadata.items()}
     attributes |= {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": agent, "error.type": error}
-    whole = Span("harbor.trial", trace_id, span_id, None, trial.started_us, trial.finished_us, attributes, error=error)
-    of_a_phase = shared | observation("span", {})
+    root = Span("harbor.trial", trace_id, span_id, None, trial.started_us, trial.finished_us, attributes, error=error)
+    phase_attributes = shared | observation("span", {})
     return [
-        whole,
+        root,
         *(
-            Span(f"harbor.phase.{name}", trace_id, span_id_for(span_id, name), span_id, *times, of_a_phase)
+            Span(f"harbor.phase.{name}", trace_id, span_id_for(span_id, name), span_id, *times, phase_attributes)
             for name, times in trial.phases.items()
         ),
     ]

@@ -1,4 +1,4 @@
-"""Decides which spans go where. Nothing here blocks or builds a span, and any thread may call it."""
+"""Routes spans to their destinations."""
 
 import threading
 from collections.abc import Callable, Mapping
@@ -15,16 +15,16 @@ from counterfoil.tracing.exporter import ExportQueue, PendingSpans, SpanExporter
 from counterfoil.tracing.generations import call_spans
 from counterfoil.tracing.spans import Parent, RequestSummary, TrialTrace, request_spans, trial_spans
 
-MAX_BODY = 2 << 20  # whatever the log keeps: a backend refuses a whole batch that is too large
+MAX_BODY = 2 << 20  # bytes, whatever the log's limit: a backend refuses a whole batch that is too large
 
-# About what each keeps in memory while it waits, without a call's headers and bodies.
+# The approximate memory of each queued item, without a call's headers and bodies.
 _REQUEST_BYTES = 1 << 10
 _TRIAL_BYTES = 2 << 10
 _CALL_BYTES = 4 << 10
 
 
 class Tracing:
-    """services/tracing.py builds it."""
+    """Queues the spans of calls, requests and trials for export. It is thread-safe, and queueing never blocks."""
 
     def __init__(
         self, env: Mapping[str, str], privacy: PrivacyFilter, guarded_session: Callable[[], aiohttp.ClientSession]
@@ -44,13 +44,13 @@ class Tracing:
         self._lock = threading.Lock()
 
     def follow(self, members: Mapping[int, Destination]) -> None:
-        """What still waits for a destination that its member has given up is not sent."""
+        """Set each member's own destination, and drop what is queued for destinations that were removed."""
         self._by_member = {member: tuple(dict.fromkeys((*self._for_everyone, own))) for member, own in members.items()}
         self._secrets = {member: (own.secret,) for member, own in members.items() if looks_like_real_key(own.secret)}
         self.queue.keep_only({*self._for_everyone, *members.values()}.__contains__)
 
     def member_secrets(self, member_id: int | None) -> tuple[str, ...]:
-        """To hide in this member's calls only, or a member could choose a word to blot out of everyone's."""
+        """Return secrets to mask in this member's calls only. Otherwise one could mask any word in everyone's."""
         return self._secrets.get(member_id, ())
 
     def call(self, record: Record) -> None:
@@ -59,30 +59,30 @@ class Tracing:
         size = _CALL_BYTES + sum(map(len, (*record.request_headers.values(), *record.response_headers.values())))
         if (bodies := record.bodies) and bodies.blobs:
             bodies = Bodies(_within_limit(bodies.request), _within_limit(bodies.response))
-            size += sum(piece.size for piece in bodies.blobs)
+            size += sum(blob.size for blob in bodies.blobs)
         self._send(destinations, PendingSpans(partial(call_spans, replace(record, bodies=bodies)), size))
 
-    def request(self, served: RequestSummary, parent: Parent) -> None:
-        self._send(self._for_requests, PendingSpans(partial(request_spans, served, parent), _REQUEST_BYTES))
+    def request(self, summary: RequestSummary, parent: Parent) -> None:
+        self._send(self._for_requests, PendingSpans(partial(request_spans, summary, parent), _REQUEST_BYTES))
 
     def trial(self, trace: TrialTrace) -> None:
         destinations = self._by_member.get(trace.member_id, self._for_everyone)
         self._send(destinations, PendingSpans(partial(trial_spans, trace, self._privacy.label), _TRIAL_BYTES))
 
     def close(self) -> None:
-        """Sends what is waiting, for two seconds at most."""
+        """Flush the queue, for two seconds at most."""
         with self._lock:
             exporter, self._exporter, self._is_closed = self._exporter, None, True
         if exporter is not None:
             exporter.close()
 
-    def _send(self, destinations: tuple[Destination, ...], parcel: PendingSpans) -> None:
+    def _send(self, destinations: tuple[Destination, ...], pending: PendingSpans) -> None:
         for destination in destinations:
-            if lane := self.queue.add(destination, parcel):
+            if new_queue := self.queue.add(destination, pending):
                 with self._lock:
                     if not self._is_closed:
                         self._exporter = self._exporter or self._new_exporter()
-                        self._exporter.serve(lane)
+                        self._exporter.serve(new_queue)
 
 
 def _within_limit(body: Blob | None) -> Blob | None:
