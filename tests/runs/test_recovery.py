@@ -87,13 +87,13 @@ def test_a_worker_that_wakes_too_late_leaves_its_successors_files_alone(database
     with database.write() as connection:
         job = add_job(connection, id="job", kind="agent", status="running", created_us=1, delivery=1, **fields)
     worker = SimpleNamespace(context=SimpleNamespace(database=database, data_dir=tmp_path))
-    publishing = ArtifactPublisher(worker, JobLease(worker, job, threading.Event()), tmp_path / "work")
+    publisher = ArtifactPublisher(worker, JobLease(worker, job, threading.Event()), tmp_path / "work")
     trial = TrialRow(job.id, 1, "a", "oracle", None, "task", 1)
-    successors = write_task(publishing.folder_of(trial))
+    successors = write_task(publisher.trial_dir(trial))
     requeue(database, job)
 
     with pytest.raises(JobHandoff):
-        publishing.upload(trial)
+        publisher.upload(trial)
 
     assert (successors.exists(), (tmp_path / "artifacts").exists()) == (True, False)
 

@@ -126,7 +126,7 @@ def test_processes_are_limited(run):
 
 
 def test_only_plain_files_come_out_and_the_rest_is_listed(run):
-    assert not [path for path in run.trial.folder.rglob("*") if path.is_symlink() or path.is_fifo()]
+    assert not [path for path in run.trial.directory.rglob("*") if path.is_symlink() or path.is_fifo()]
     assert run.said("same-env") == run.said("env")
     assert not {"large", "scrap.tmp"} & {path.name for path in run.app.iterdir()}
     notes = saved(run.trial, "left-out.txt").read_text()
@@ -137,7 +137,7 @@ def test_only_plain_files_come_out_and_the_rest_is_listed(run):
 
 
 def test_no_file_holds_the_key_or_what_a_link_pointed_to(run):
-    everything = b"".join(path.read_bytes() for path in run.trial.folder.rglob("*") if path.is_file())
+    everything = b"".join(path.read_bytes() for path in run.trial.directory.rglob("*") if path.is_file())
     assert KEY.encode() not in everything
     assert b"the host's outside" not in everything
     assert run.said("binary") == "\0" + "*" * len(KEY)

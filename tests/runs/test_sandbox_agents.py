@@ -76,7 +76,7 @@ def test_an_agent_that_cannot_work_fails_before_harbor_starts(tmp_path, agent, c
 
     outcome = run_trial(trial, env={"PATH": str(tmp_path)})
 
-    assert (outcome.error_type, list(trial.folder.iterdir())) == (error_type, [])
+    assert (outcome.error_type, list(trial.directory.iterdir())) == (error_type, [])
     assert words in outcome.error
 
 

@@ -19,7 +19,8 @@ CALL_THE_GATEWAY = "printf 'GET /begun HTTP/1.0\\r\\n\\r\\n' > /dev/tcp/127.0.0.
 CALLER = """
 import pathlib, sys, threading
 from counterfoil.config.runs import SandboxSettings
-from counterfoil.runs.harbor.trial import *
+from counterfoil.runs.harbor.job import Trial
+from counterfoil.runs.harbor.trial import Harbor
 folder, url, harbor, bwrap = map(str, sys.argv[1:])
 folder = pathlib.Path(folder)
 trial = Trial(folder / "task", folder / "job", "oracle", None, (), None, url, "c", "j", None, False, True)

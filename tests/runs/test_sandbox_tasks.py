@@ -57,7 +57,7 @@ def test_a_task_that_needs_an_image_runs_under_bubblewrap_only_if_the_hosts_tool
         (lambda task: (task / "task.toml").write_text("environment.gpus = 1"), "asks for a GPU"),
         (lambda task: (task / "instruction.md").write_bytes(b"gr\xf6\xdfe"), "instruction.md is not UTF-8"),
         (lambda task: (task / "tests/up").symlink_to("../.."), "tests/up is a link that leads out"),
-        (lambda task: os.mkfifo(task / "pipe"), "pipe is neither a file nor a folder"),
+        (lambda task: os.mkfifo(task / "pipe"), "pipe is neither a file nor a directory"),
     ],
 )
 def test_a_broken_task_is_refused_with_the_cause(harbor, tmp_path, spoil, words):

@@ -25,7 +25,7 @@ def test_a_second_setup_installs_nothing_and_says_what_runs_will_have(tmp_path):
 
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.startswith(f"Harbor {HARBOR_VERSION} is in {env['COUNTERFOIL_HARBOR']}.\nSandbox: bubblewrap.")
-    assert re.search(r"codex: lent /.*/codex\.\nAgent claude-code: missing\. Install `claude`", done.stdout)
+    assert re.search(r"codex: found at /.*/codex\.\nAgent claude-code: missing\. Install `claude`", done.stdout)
 
 
 def test_without_a_sandbox_setup_says_how_to_get_one(tmp_path):

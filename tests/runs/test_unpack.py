@@ -67,14 +67,14 @@ def test_a_zip_from_powershell_has_folders(tmp_path):
 @pytest.mark.parametrize(
     ("entries", "reason"),
     [
-        ([("../out", "file", "x")], "'../out' escapes its folder"),
-        ([("a/../../out", "file", "x")], "escapes its folder"),
-        ([("C:/out", "file", "x")], "escapes its folder"),
+        ([("../out", "file", "x")], "'../out' escapes its directory"),
+        ([("a/../../out", "file", "x")], "escapes its directory"),
+        ([("C:/out", "file", "x")], "escapes its directory"),
         ([("link", "symlink", "/")], "'link' links outside"),
         ([("a/link", "symlink", "../..")], "links outside"),
         ([("a/up", "symlink", ".."), ("link", "symlink", "a/up/..")], "links outside"),
         ([("link", "symlink", ".."), ("link/out", "file", "x")], "cannot be used"),
-        ([("/".join("a" * 65), "file", "x")], "over 64 folders deep"),
+        ([("/".join("a" * 65), "file", "x")], "over 64 directories deep"),
         ([("a", "file", "0" * 600_000), ("b", "file", "0" * 600_000)], "inflates past the limit of 1 MiB"),
     ],
 )

@@ -5,7 +5,8 @@ import shutil
 import threading
 
 from counterfoil.config.runs import SandboxSettings
-from counterfoil.runs.harbor.trial import Harbor, Trial
+from counterfoil.runs.harbor.job import Trial
+from counterfoil.runs.harbor.trial import Harbor
 from tests.support.jail import installed
 from tests.support.programs import TOOLS
 
@@ -60,5 +61,5 @@ def run_trial(trial, stop=None, hidden=(), env=None, **settings):
 
 def saved(trial, name):
     """A file of the one trial in a job directory."""
-    [result] = trial.folder.glob("*/config.json")
+    [result] = trial.directory.glob("*/config.json")
     return result.parent / name

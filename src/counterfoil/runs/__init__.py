@@ -1,1 +1,5 @@
-"""Agent runs: the queue, the phases of a job, Harbor and the sandbox."""
+"""Runs agent jobs in sandboxes, and records what they did and what they cost.
+
+Follow a job in this order: `submission` stores it, `dispatcher` queues it, `job` takes it through its phases, `trials`
+runs each trial through `harbor`, and `publishing` saves the artifacts.
+"""

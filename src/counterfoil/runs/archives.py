@@ -1,7 +1,4 @@
-"""Reads the entries of a tar.gz or a zip, alike.
-
-Expands an archive that nobody vouches for, inside one folder and within limits.
-"""
+"""Reads tar.gz and zip archives, and extracts untrusted ones into a single directory within size limits."""
 
 import errno
 import gzip
@@ -20,34 +17,32 @@ from typing import IO, Literal, NamedTuple, cast
 
 from counterfoil.runs.errors import RunError
 
-Kind = Literal["file", "folder", "symlink", "hardlink", "special"]
+Kind = Literal["file", "directory", "symlink", "hardlink", "special"]
 
 # What reading a damaged archive raises.
-ARCHIVE_ERRORS = (
-    tarfile.TarError,
-    zipfile.BadZipFile,
-    zlib.error,
-    gzip.BadGzipFile,
-    EOFError,
-    ValueError,
-    NotImplementedError,
-)
-_MAX_HEADER_BYTES = 16 << 20  # a zip's whole directory, or one extended header of a tar
+_FORMAT_ERRORS = (tarfile.TarError, zipfile.BadZipFile, zlib.error, gzip.BadGzipFile)
+ARCHIVE_ERRORS = (*_FORMAT_ERRORS, EOFError, ValueError, NotImplementedError)
+_MAX_HEADER_BYTES = 16 << 20  # a zip's central directory, or one extended header of a tar
 _MAX_LINK_BYTES = 4096
 _UTF8_FLAG = 0x800
+MAX_ENTRIES = 100_000
+MAX_DEPTH = 64
+_NAME_ERRNOS = (errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENOENT, errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL)
 
 
 class Entry(NamedTuple):
+    """One file, directory or link in an archive."""
+
     name: str
     kind: Kind
     size: int
     is_executable: bool
     open: Callable[[], IO[bytes] | None]
-    target: str = ""  # of a link
+    target: str = ""  # set only for a link
 
 
-class _Bounded:
-    """Both libraries read a header into memory whole, however large it says that it is."""
+class _BoundedReader:
+    """A file that refuses huge reads, because tarfile and zipfile load a header of any declared size into memory."""
 
     def __init__(self, file: BufferedIOBase, check_position: Callable[[int], None]) -> None:
         self._file = file
@@ -62,15 +57,18 @@ class _Bounded:
 
 
 def read_entries(archive: Path, check_size: Callable[[int], None]) -> Iterator[Entry]:
-    """`check_size` raises if the archive has inflated too far. An entry can be opened until the next is taken."""
+    """Yield an archive's entries. Each can be opened only until the next one is read.
+
+    `check_size` is called with the bytes decompressed so far, and raises if they are too many.
+    """
     with archive.open("rb") as file:
         magic = file.peek()
         if magic.startswith(b"PK"):
-            with zipfile.ZipFile(cast(IO[bytes], _Bounded(file, lambda _: None))) as zipped:
+            with zipfile.ZipFile(cast(IO[bytes], _BoundedReader(file, lambda _: None))) as zipped:
                 yield from map(partial(_from_zip, zipped), zipped.infolist())
             return
         inflated = gzip.GzipFile(fileobj=file) if magic.startswith(b"\x1f\x8b") else file
-        with tarfile.open(fileobj=cast(IO[bytes], _Bounded(inflated, check_size)), mode="r:") as tar:
+        with tarfile.open(fileobj=cast(IO[bytes], _BoundedReader(inflated, check_size)), mode="r:") as tar:
             yield from map(partial(_from_tar, tar), tar)
         while inflated.read(1 << 20):  # gzip's checksum comes last
             check_size(inflated.tell())
@@ -79,7 +77,7 @@ def read_entries(archive: Path, check_size: Callable[[int], None]) -> Iterator[E
 def _from_tar(tar: tarfile.TarFile, member: tarfile.TarInfo) -> Entry:
     kinds: dict[Kind, bool] = {
         "file": member.isfile(),
-        "folder": member.isdir(),
+        "directory": member.isdir(),
         "symlink": member.issym(),
         "hardlink": member.islnk(),
     }
@@ -91,56 +89,51 @@ def _from_tar(tar: tarfile.TarFile, member: tarfile.TarInfo) -> Entry:
 def _from_zip(zipped: zipfile.ZipFile, member: zipfile.ZipInfo) -> Entry:
     if member.flag_bits & 1 or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise RunError("InvalidArchive", "The zip is encrypted, or not compressed with deflate.")
-    name, mode = _name_of(member).replace("\\", "/"), member.external_attr >> 16  # as PowerShell writes them
+    name, mode = _zip_name(member).replace("\\", "/"), member.external_attr >> 16  # as PowerShell writes them
     entry = Entry(name, "file", member.file_size, bool(mode & stat.S_IXUSR), partial(zipped.open, member))
     if stat.S_ISLNK(mode):
         with zipped.open(member) as link:
             return entry._replace(kind="symlink", target=link.read(_MAX_LINK_BYTES).decode(errors="replace"))
-    return entry._replace(kind="folder") if name.endswith("/") else entry
+    return entry._replace(kind="directory") if name.endswith("/") else entry
 
 
-def _name_of(member: zipfile.ZipInfo) -> str:
-    """Some programs write UTF-8 without saying so, and zipfile then reads it as code page 437."""
+def _zip_name(member: zipfile.ZipInfo) -> str:
+    """Decode an entry's name. Some programs write UTF-8 without the flag, and zipfile reads it as code page 437."""
     if not member.flag_bits & _UTF8_FLAG:
         with suppress(UnicodeError):
             return member.filename.encode("cp437").decode()
     return member.filename
 
 
-MAX_ENTRIES = 100_000
-MAX_DEPTH = 64
-_CLASHES = (errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENOENT, errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL)
-
-
-def unpack(archive: Path, top: Path, limit_mb: int, check: Callable[[], None]) -> None:
-    """`check` raises to call it off."""
-    top.mkdir()
+def unpack(archive: Path, root: Path, limit_mb: int, check: Callable[[], None]) -> None:
+    """Extract an archive into the new directory `root`, or raise RunError. `check` can raise to cancel the work."""
+    root.mkdir()
     try:
-        _Unpacking(top.resolve(), limit_mb, check).take(archive)
+        _Unpacker(root.resolve(), limit_mb, check).extract(archive)
     except (*ARCHIVE_ERRORS, RecursionError):
         raise RunError("InvalidArchive", "The archive is damaged, or is neither a tar.gz nor a zip.") from None
     except OSError as error:
-        if error.errno not in _CLASHES:
+        if error.errno not in _NAME_ERRNOS:
             raise
         raise RunError("InvalidArchive", f"The archive has a name that cannot be used: {error.strerror}.") from None
 
 
-class _Unpacking:
-    def __init__(self, top: Path, limit_mb: int, check: Callable[[], None]) -> None:
-        self._top = top
+class _Unpacker:
+    def __init__(self, root: Path, limit_mb: int, check: Callable[[], None]) -> None:
+        self._top = root
         self._limit_mb = limit_mb
         self._check = check
         self._size = 0
         self._links: dict[Path, Entry] = {}
 
-    def take(self, archive: Path) -> None:
+    def extract(self, archive: Path) -> None:
         for count, entry in enumerate(read_entries(archive, self._check_size), 1):
             self._check()
             if count > MAX_ENTRIES:
                 raise RunError("ArchiveTooLarge", f"The archive has over {MAX_ENTRIES:,} entries.")
-            self._grow(entry.size)
-            path = self._place(entry.name, entry, "escapes its folder")
-            if not _is_litter(path.relative_to(self._top)):
+            self._add_size(entry.size)
+            path = self._safe_path(entry.name, entry, "escapes its directory")
+            if not _is_macos_metadata(path.relative_to(self._top)):
                 self._write(entry, path)
         # Links come last, so that nothing is ever written through one.
         for path, entry in self._links.items():
@@ -150,7 +143,7 @@ class _Unpacking:
             self._refuse_outside(path, entry)
 
     def _write(self, entry: Entry, path: Path) -> None:
-        (path if entry.kind == "folder" else path.parent).mkdir(parents=True, exist_ok=True)
+        (path if entry.kind == "directory" else path.parent).mkdir(parents=True, exist_ok=True)
         match entry.kind:
             case "file":
                 source = entry.open()
@@ -159,29 +152,29 @@ class _Unpacking:
                     shutil.copyfileobj(source, file)
                 path.chmod(0o755 if entry.is_executable else 0o644)
             case "hardlink":
-                original = self._place(entry.target, entry, "links outside its folder")
-                self._grow(original.stat().st_size)
+                original = self._safe_path(entry.target, entry, "links outside its directory")
+                self._add_size(original.stat().st_size)
                 shutil.copy(original, path)
             case "symlink" if entry.target.startswith("/"):
-                raise _unsafe(entry, "links outside its folder")
+                raise _unsafe(entry, "links outside its directory")
             case "symlink":
                 self._links[path] = entry
             case "special":
                 raise _unsafe(entry, "is a device or a pipe")
 
-    def _place(self, name: str, entry: Entry, offence: str) -> Path:
+    def _safe_path(self, name: str, entry: Entry, problem: str) -> Path:
         path = PurePosixPath(name)
         if path.is_absolute() or ".." in path.parts or PureWindowsPath(name).is_absolute():
-            raise _unsafe(entry, offence)
+            raise _unsafe(entry, problem)
         if len(path.parts) > MAX_DEPTH:
-            raise _unsafe(entry, f"is over {MAX_DEPTH} folders deep")
+            raise _unsafe(entry, f"is over {MAX_DEPTH} directories deep")
         return self._top / path
 
     def _refuse_outside(self, path: Path, entry: Entry) -> None:
         if not Path(os.path.realpath(path)).is_relative_to(self._top):
-            raise _unsafe(entry, "links outside its folder")
+            raise _unsafe(entry, "links outside its directory")
 
-    def _grow(self, size: int) -> None:
+    def _add_size(self, size: int) -> None:
         self._size += max(size, 0)
         self._check_size(self._size)
 
@@ -190,10 +183,9 @@ class _Unpacking:
             raise RunError("ArchiveTooLarge", f"The archive inflates past the limit of {self._limit_mb:,} MiB.")
 
 
-def _is_litter(path: Path) -> bool:
-    """What macOS adds to an archive."""
+def _is_macos_metadata(path: Path) -> bool:
     return "__MACOSX" in path.parts or path.name == ".DS_Store" or path.name.startswith("._")
 
 
-def _unsafe(entry: Entry, offence: str) -> RunError:
-    return RunError("UnsafeArchive", f"The archive's entry {entry.name[:200]!r} {offence}.")
+def _unsafe(entry: Entry, problem: str) -> RunError:
+    return RunError("UnsafeArchive", f"The archive's entry {entry.name[:200]!r} {problem}.")

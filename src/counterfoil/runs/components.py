@@ -1,4 +1,4 @@
-"""The parts of agent runs that a server has."""
+"""Builds the parts of a server that deal with jobs."""
 
 from typing import get_args
 
@@ -11,6 +11,8 @@ from counterfoil.store.jobs.rows import Status, count_by_status
 
 
 class Runs:
+    """The job services of one server: the worker's context, model resolution, dispatching and event streams."""
+
     def __init__(self, worker: WorkerContext, router: Router) -> None:
         self.worker = worker
         self.models = ModelResolver(router)
@@ -18,7 +20,7 @@ class Runs:
         self.events = EventBroadcaster(worker.context.database, router.config.timeouts.keepalive_seconds)
 
     def begin_shutdown(self) -> None:
-        """Before the gateway stops, or running agents would fail for want of it."""
+        """Start handing jobs over. Call this before the gateway stops, or running agents would fail without it."""
         self.dispatcher.begin_shutdown()
         self.events.close()
 

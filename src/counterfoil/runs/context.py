@@ -1,4 +1,4 @@
-"""What a process needs to run jobs."""
+"""The context in which a server or a worker process runs jobs."""
 
 import logging
 from collections.abc import Callable
@@ -16,13 +16,15 @@ from counterfoil.store.jobs.purge import WORK_DIR
 from counterfoil.store.jobs.rows import Job
 from counterfoil.tracing.spans import TrialTrace
 
-_MAX_ERROR = 4000
+_MAX_ERROR_CHARS = 4000
 
 
 @dataclass(frozen=True)
 class WorkerContext:
+    """The settings and services that a process needs to run jobs."""
+
     settings: JobSettings
-    context: ServiceContext  # the operator's
+    context: ServiceContext  # acts as the operator
     access_cache: AccessCache
     privacy: LivePrivacyFilter
     secret: InstallSecret
@@ -32,12 +34,12 @@ class WorkerContext:
     gateway_url: Callable[[], str]
 
     @property
-    def folder(self) -> Path:
+    def work_dir(self) -> Path:
         return self.context.data_dir / WORK_DIR
 
-    def storable(self, error: str, *secrets: str | None) -> str:
-        """An error may quote an archive's names or an agent's output."""
-        text = self.privacy.current.with_secrets(*secrets).text(error)[:_MAX_ERROR]
+    def sanitize_error(self, error: str, *secrets: str | None) -> str:
+        """Mask, shorten and escape an error for storage. It may quote an archive's names or an agent's output."""
+        text = self.privacy.current.with_secrets(*secrets).text(error)[:_MAX_ERROR_CHARS]
         return text.encode(errors="backslashreplace").decode().replace("\0", "\\0")
 
 

@@ -1,4 +1,4 @@
-"""Why a job or a trial failed."""
+"""The errors that end a job or a trial."""
 
 from counterfoil.core.errors import CounterfoilError, stack_trace
 
@@ -6,7 +6,7 @@ WORKER_LOST = "WorkerLost"
 
 
 class RunError(CounterfoilError):
-    """Watchers are told the type. The message is for the status route alone."""
+    """A failure of a job or a trial. Event streams show only `error_type`; the status route also shows the message."""
 
     def __init__(self, error_type: str, message: str) -> None:
         super().__init__(message)
@@ -14,7 +14,7 @@ class RunError(CounterfoilError):
 
 
 class JobHandoff(Exception):
-    """This worker is stopping, or has lost the job to another. The job itself has not failed."""
+    """Raised when this worker is stopping or has lost the job to another. The job itself has not failed."""
 
 
 def as_run_error(raised: Exception) -> RunError:

@@ -1,4 +1,4 @@
-"""Server-sent events. However many watch, a process asks the database once for all of them."""
+"""Streams a job's progress as server-sent events."""
 
 import asyncio
 import logging
@@ -18,17 +18,19 @@ _POLL_SECONDS = 0.08
 
 @dataclass
 class _Feed:
-    frames: list[bytes] = field(default_factory=list)  # that of event n is at n - 1
+    frames: list[bytes] = field(default_factory=list)  # event n is at index n - 1
     is_done: bool = False
     watchers: int = 0
-    stirred: asyncio.Event = field(default_factory=asyncio.Event)
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
 
     def wake(self) -> None:
-        self.stirred.set()
-        self.stirred = asyncio.Event()
+        self.changed.set()
+        self.changed = asyncio.Event()
 
 
 class EventBroadcaster:
+    """Sends job events to every watching client, with one database query per poll for all of them."""
+
     def __init__(self, database: Database, keepalive_seconds: float) -> None:
         self._database = database
         self._keepalive_seconds = keepalive_seconds
@@ -37,7 +39,7 @@ class EventBroadcaster:
         self._is_closed = False
 
     async def watch(self, job_id: str, last_id: int | None) -> AsyncIterator[bytes]:
-        """On a reconnect `meta` has no id, which would set the client's last one back."""
+        """Yield a job's events after `last_id`. On a reconnect `meta` has no id, which would reset the client's."""
         yield _frame(0 if last_id is None else None, "meta", {"job_id": job_id, "delivery": "sse"})
         feed, sent = self._feeds.setdefault(job_id, _Feed()), last_id or 0
         feed.watchers += 1
@@ -51,7 +53,7 @@ class EventBroadcaster:
                 elif feed.is_done:
                     return
                 else:
-                    await feed.stirred.wait()
+                    await feed.changed.wait()
                     if len(feed.frames) <= sent and not feed.is_done:
                         yield sse.KEEP_ALIVE
         finally:
@@ -60,31 +62,31 @@ class EventBroadcaster:
                 del self._feeds[job_id]
 
     def close(self) -> None:
-        """Ends the streams, so that their clients reconnect."""
+        """End all streams, so that their clients reconnect."""
         self._is_closed = True
         for feed in self._feeds.values():
             feed.wake()
 
     async def _poll(self) -> None:
-        stirred_at = time.monotonic()
+        keepalive_at = time.monotonic()
         while feeds := dict(self._feeds):
             seen = {job_id: len(feed.frames) for job_id, feed in feeds.items()}
-            for job_id, events in (await asyncio.to_thread(self._news, seen)).items():
+            for job_id, events in (await asyncio.to_thread(self._read_new_events, seen)).items():
                 feeds[job_id].frames += [_frame(*event) for event in events]
                 feeds[job_id].is_done = any(event.name == "done" for event in events)
                 feeds[job_id].wake()
-            if time.monotonic() - stirred_at > self._keepalive_seconds:
-                stirred_at = time.monotonic()
+            if time.monotonic() - keepalive_at > self._keepalive_seconds:
+                keepalive_at = time.monotonic()
                 for feed in feeds.values():
                     feed.wake()
             await asyncio.sleep(_POLL_SECONDS)
 
-    def _news(self, seen: Mapping[str, int]) -> dict[str, list[JobEvent]]:
+    def _read_new_events(self, seen: Mapping[str, int]) -> dict[str, list[JobEvent]]:
         try:
             with self._database.read() as connection:
                 return read_new_events(connection, seen)
         except StoreUnavailable as error:
-            logger.debug("%s. Watchers wait.", error)
+            logger.debug("%s. Event streams are waiting.", error)
             return {}
 
 

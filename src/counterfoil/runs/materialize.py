@@ -1,7 +1,4 @@
-"""Fetches a member's archive. Its URL may be signed, so no error quotes it.
-
-Turns an order into task folders on this worker.
-"""
+"""The materialize phase: turns a job's instruction or archive into task directories on this worker."""
 
 import asyncio
 import os
@@ -24,12 +21,75 @@ from counterfoil.upstream.ssrf import PrivateAddress, guarded_session
 
 _TIMEOUT = aiohttp.ClientTimeout(total=900, sock_connect=15, sock_read=60)
 _CHECK_SECONDS = 0.25
+_INSTRUCTION = "instruction"  # the name of an agent run's one task
+
+
+def materialize(worker: WorkerContext, lease: JobLease, spec: JobSpec, directory: Path) -> dict[str, Path]:
+    """Create and check the job's tasks under `directory`, and return their paths by name."""
+    directory.mkdir(mode=0o700, parents=True)
+    worker.harbor.check_installed()
+    if spec.instruction is not None:
+        task_from_instruction(spec.instruction, directory / _INSTRUCTION)
+        return {_INSTRUCTION: directory / _INSTRUCTION}
+    slug, archive = lease.job.task_slug or "task", directory / ".archive"
+    _fetch(worker, lease, spec.archive_url or "", archive)
+    root = directory / file_name(slug)
+    unpack(archive, root, worker.settings.max_unpacked_mb, lease.check)
+    archive.unlink()
+    found = _name_tasks(sorted(_task_dirs(root)), slug)
+    tasks = _select_tasks({worker.privacy.current.label(name) or "": task for name, task in found.items()}, slug, spec)
+    for name, task in tasks.items():
+        lease.check()
+        try:
+            worker.harbor.check_task(task, spec.accept_host_tools)
+        except RunError as error:
+            raise RunError(error.error_type, f"Task `{name}`: {error}") from None
+    return tasks
+
+
+def file_name(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]+", "-", text)[:48].strip("-") or "unnamed"
+
+
+def _fetch(worker: WorkerContext, lease: JobLease, url: str, target: Path) -> None:
+    if (archive_id := lease.job.archive_id) is None:
+        return download(url, target, worker.settings, lease.check)
+    if (archive := lease.write(lambda connection: find_archive(connection, archive_id))) is None:
+        raise RunError("ArchiveUnavailable", "The uploaded archive was erased or has expired. Upload it again.")
+    with target.open("wb") as file:
+        return file.writelines(ArtifactStore(archive.shelf, worker.context.data_dir).chunks(archive.id))
+
+
+def _task_dirs(root: Path) -> Iterator[Path]:
+    for directory, subdirectories, files in os.walk(root):
+        if "task.toml" in files:
+            subdirectories.clear()
+            yield Path(directory)
+
+
+def _name_tasks(directories: list[Path], slug: str) -> dict[str, Path]:
+    """Name each task by its path, so that an archive gives the same names with or without a top directory."""
+    if not directories:
+        raise RunError("TaskNotFound", "The archive holds no task: no directory in it has a task.toml.")
+    if len(directories) == 1:
+        return {slug: directories[0]}
+    common = os.path.commonpath(directories)
+    return {str(directory.relative_to(common)): directory for directory in directories}
+
+
+def _select_tasks(tasks: dict[str, Path], slug: str, spec: JobSpec) -> dict[str, Path]:
+    names = [task for task, _, _ in spec.only] or spec.tasks or ([slug] if slug in tasks else list(tasks))
+    for name in names:
+        if name not in tasks:
+            found = ", ".join(list(tasks)[:10]) + ", ..." * (len(tasks) > 10)
+            raise RunError("TaskNotFound", f"The archive has no task `{name}`. It holds: {found}.")
+    return {name: tasks[name] for name in names}
 
 
 def download(url: str, target: Path, settings: JobSettings, check: Callable[[], None]) -> None:
-    """`check` raises to call it off."""
+    """Download an archive, or raise RunError. No error quotes the URL, which may be signed. `check` can cancel it."""
 
-    async def while_wanted() -> None:
+    async def save_until_cancelled() -> None:
         saving = asyncio.create_task(_save(url, target, settings))
         while not saving.done():
             check()
@@ -37,7 +97,7 @@ def download(url: str, target: Path, settings: JobSettings, check: Callable[[], 
         saving.result()
 
     try:
-        asyncio.run(while_wanted())
+        asyncio.run(save_until_cancelled())
     except PrivateAddress as error:
         raise RunError("PrivateAddress", f"{error} The operator can list it in `runs.allow_archive_hosts`.") from None
     except TimeoutError:
@@ -51,82 +111,17 @@ def download(url: str, target: Path, settings: JobSettings, check: Callable[[], 
 async def _save(url: str, target: Path, settings: JobSettings) -> None:
     session = guarded_session(settings.allow_archive_hosts, timeout=_TIMEOUT, auto_decompress=False)
     # A signature covers the URL exactly as it was spelled.
-    async with session, session.get(URL(url, encoded=True), headers={"accept-encoding": "identity"}) as reply:
-        if reply.status != 200:
-            raise _unavailable(f"{reply.url.host} answered with status {reply.status}")
+    async with session, session.get(URL(url, encoded=True), headers={"accept-encoding": "identity"}) as response:
+        if response.status != 200:
+            raise _unavailable(f"{response.url.host} answered with status {response.status}")
         with target.open("wb") as file:
-            async for piece in reply.content.iter_any():
-                if max(file.tell() + len(piece), reply.content_length or 0) > settings.max_archive_mb << 20:
+            async for chunk in response.content.iter_any():
+                if max(file.tell() + len(chunk), response.content_length or 0) > settings.max_archive_mb << 20:
                     raise RunError(
                         "ArchiveTooLarge", f"The archive is over the limit of {settings.max_archive_mb} MiB."
                     )
-                file.write(piece)
+                file.write(chunk)
 
 
 def _unavailable(reason: str) -> RunError:
     return RunError("ArchiveUnavailable", f"The archive could not be fetched: {reason}.")
-
-
-_INSTRUCTION = "instruction"  # the name of an agent run's one task
-
-
-def materialize(worker: WorkerContext, claim: JobLease, order: JobSpec, folder: Path) -> dict[str, Path]:
-    """The tasks to run, by name."""
-    folder.mkdir(mode=0o700, parents=True)
-    worker.harbor.check_installed()
-    if order.instruction is not None:
-        task_from_instruction(order.instruction, folder / _INSTRUCTION)
-        return {_INSTRUCTION: folder / _INSTRUCTION}
-    slug, archive = claim.job.task_slug or "task", folder / ".archive"
-    _fetch(worker, claim, order.archive_url or "", archive)
-    top = folder / file_name(slug)
-    unpack(archive, top, worker.settings.max_unpacked_mb, claim.check)
-    archive.unlink()
-    held = _name_tasks(sorted(_task_dirs(top)), slug)
-    tasks = _select_tasks({worker.privacy.current.label(name) or "": task for name, task in held.items()}, slug, order)
-    for name, task in tasks.items():
-        claim.check()
-        try:
-            worker.harbor.check_task(task, order.accept_host_tools)
-        except RunError as error:
-            raise RunError(error.error_type, f"Task `{name}`: {error}") from None
-    return tasks
-
-
-def file_name(text: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_-]+", "-", text)[:48].strip("-") or "unnamed"
-
-
-def _fetch(worker: WorkerContext, claim: JobLease, url: str, target: Path) -> None:
-    if (archive_id := claim.job.archive_id) is None:
-        return download(url, target, worker.settings, claim.check)
-    if (archive := claim.write(lambda connection: find_archive(connection, archive_id))) is None:
-        raise RunError("ArchiveUnavailable", "The uploaded archive was erased or has expired. Upload it again.")
-    with target.open("wb") as file:
-        return file.writelines(ArtifactStore(archive.shelf, worker.context.data_dir).chunks(archive.id))
-
-
-def _task_dirs(top: Path) -> Iterator[Path]:
-    for folder, subfolders, files in os.walk(top):
-        if "task.toml" in files:
-            subfolders.clear()
-            yield Path(folder)
-
-
-def _name_tasks(folders: list[Path], slug: str) -> dict[str, Path]:
-    """The names are the same with and without a top folder."""
-    if not folders:
-        raise RunError("TaskNotFound", "The archive holds no task: no folder in it has a task.toml.")
-    if len(folders) == 1:
-        return {slug: folders[0]}
-    common = os.path.commonpath(folders)
-    return {str(folder.relative_to(common)): folder for folder in folders}
-
-
-def _select_tasks(tasks: dict[str, Path], slug: str, order: JobSpec) -> dict[str, Path]:
-    wanted = [task for task, _, _ in order.only] or order.tasks or ([slug] if slug in tasks else list(tasks))
-    for name in wanted:
-        if name not in tasks:
-            held = ", ".join(list(tasks)[:10]) + ", ..." * (len(tasks) > 10)
-            raise RunError("TaskNotFound", f"The archive has no task `{name}`. It holds: {held}.")
-    return {name: tasks[name] for name in wanted}

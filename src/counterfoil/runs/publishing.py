@@ -1,7 +1,4 @@
-"""A job's calls as the sidecar's three files. They come from the log, so they hold only what its settings keep.
-
-Moves a job's directory to the artifact store, and has the ledger vouch for it.
-"""
+"""The artifacts phase: saves a job's files, and records their hashes in the ledger."""
 
 import hashlib
 import os
@@ -18,12 +15,11 @@ from counterfoil.formats.job_artifacts import MANIFEST, RECEIPT, STATUS, build_m
 from counterfoil.formats.sidecar import PAYLOADS, STATS, SidecarFiles
 from counterfoil.records.captured import CapturedCall
 from counterfoil.records.record import Record
-from counterfoil.runs import status as history
 from counterfoil.runs.context import WorkerContext, job_logger
 from counterfoil.runs.harbor.results import mask_keys
 from counterfoil.runs.lease import JobLease
 from counterfoil.runs.materialize import file_name
-from counterfoil.runs.status import build_status
+from counterfoil.runs.status import audit_job, build_status
 from counterfoil.sidecar.admission import SpendTracker
 from counterfoil.sidecar.inference import Inference
 from counterfoil.sidecar.settings import DEFAULT_CAP_USD, DEFAULT_PAYLOAD_BYTES
@@ -36,27 +32,105 @@ from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import JsonObject, as_object
 
 
-def write_proxy_files(database: Database, job: Job, folder: Path) -> None:
+class ArtifactPublisher:
+    """Moves a job's files from this worker to the artifact store, with a manifest and a ledger receipt."""
+
+    def __init__(self, worker: WorkerContext, lease: JobLease, directory: Path) -> None:
+        self._worker = worker
+        self._lease = lease
+        self._directory = directory
+
+    @cached_property
+    def _artifact_store(self) -> ArtifactStore:
+        return ArtifactStore(self._lease.job.shelf, self._worker.context.data_dir)
+
+    def trial_dir(self, trial: TrialRow) -> Path:
+        return self._directory / f"{trial.id}-{file_name(trial.name)}-{file_name(trial.task)}"
+
+    def mask_leftovers(self) -> None:
+        """Mask any key in the files of a killed worker, which masked nothing and alone knew its trials' keys."""
+        mask_keys(self._directory, ANY_KEY)
+
+    def upload(self, trial: TrialRow) -> None:
+        """Upload a trial's files now, as the job may end on another worker. `finish` retries what fails here."""
+        self._lease.confirm()  # if this worker was stalled, the directory may belong to its successor by now
+        try:
+            self._move(self.trial_dir(trial))
+        except (ArtifactStoreUnavailable, ConfigError) as error:
+            job_logger(self._lease.job).warning("The files of %s stay on this worker for now. %s", trial.id, error)
+
+    def discard(self, trial: TrialRow) -> None:
+        if (directory := self.trial_dir(trial)).exists():
+            shutil.rmtree(directory)
+        self._artifact_store.remove(self._artifact_name(directory))
+
+    def finish(self, ended: Job) -> None:
+        worker, lease = self._worker, self._lease
+        self._directory.mkdir(parents=True, exist_ok=True)
+        lease.with_retry(worker.context.await_records)
+        lease.with_retry(lambda: write_proxy_files(worker.context.database, ended, self._directory))
+        status = lease.write(lambda connection: build_status(connection, ended))
+        self._publish(STATUS, jsontext.dumps(status))
+        manifest = build_manifest(ended.id, self._digests())
+        details = {"status": ended.status, "usage": status["usage"], "manifest": hashlib.sha256(manifest).hexdigest()}
+        row_id = lease.write(lambda connection: audit_job(worker.context, connection, ended, "publish", **details))
+        receipt = lease.with_retry(lambda: ProofService(worker.context, worker.checkpoints).receipt(row_id))
+        self._publish(MANIFEST, manifest)
+        self._publish(RECEIPT, jsontext.dumps(receipt | {"key": str(worker.checkpoints.key)}))
+
+    def _digests(self) -> dict[str, str]:
+        """Return the SHA-256 of each of the job's files, as read back from the store."""
+        digests = {}
+        for path in self._artifact_store.sizes(job_id := self._lease.job.id):
+            digest = hashlib.sha256()
+            for chunk in self._artifact_store.chunks(f"{job_id}/{path}"):
+                digest.update(chunk)
+            digests[path] = digest.hexdigest()
+        return digests
+
+    def _publish(self, name: str, content: bytes) -> None:
+        """Upload one new file, along with any others that are still on this worker."""
+        self._directory.mkdir(exist_ok=True)
+        (self._directory / name).write_bytes(content)
+        self._move(self._directory)
+
+    def _move(self, root: Path) -> None:
+        """Upload and delete a directory. Links are skipped, because they could point anywhere on this machine."""
+        if not root.exists():
+            return
+        for directory, _, names in os.walk(root):
+            for path in (Path(directory, name) for name in names):
+                if not path.is_symlink() and path.is_file():
+                    self._artifact_store.put(path, self._artifact_name(path))
+        shutil.rmtree(root)
+
+    def _artifact_name(self, path: Path) -> str:
+        relative = os.fsencode(path.relative_to(self._directory)).decode(errors="backslashreplace")
+        return f"{self._lease.job.id}/{relative}"
+
+
+def write_proxy_files(database: Database, job: Job, directory: Path) -> None:
+    """Write a job's calls as the sidecar's three files. They come from the log, so they hold only what it stores."""
     for name in (STATS, PAYLOADS):
-        (folder / name).unlink(missing_ok=True)
-    files = SidecarFiles(folder, DEFAULT_PAYLOAD_BYTES)
-    tally = SpendTracker(job.id, DEFAULT_CAP_USD * money.PICO_PER_USD if job.budget is None else job.budget, None)
+        (directory / name).unlink(missing_ok=True)
+    files = SidecarFiles(directory, DEFAULT_PAYLOAD_BYTES)
+    spend = SpendTracker(job.id, DEFAULT_CAP_USD * money.PICO_PER_USD if job.budget is None else job.budget, None)
     for number, (call_id, record) in enumerate(read_job_calls(database, job), 1):
         inference = _inference(f"{job.id[-8:]}-{number}", record)
         with database.read() as connection:
             content = read_content(connection, call_id)
         if isinstance(content, Content):
-            reply = CapturedCall(record, content.request.__bytes__, content.response.__bytes__).unstreamed_response()
+            response = CapturedCall(record, content.request.__bytes__, content.response.__bytes__).unstreamed_response()
             inference.received = jsontext.loads(content.request)
-            inference.response = as_object(jsontext.loads(reply)) or None
-        is_answered = record.outcome == "success"
-        tally.book(inference.cost or 0, inference.usage, record.model if is_answered else None)
-        head = inference.head(record.timestamp_us) | _head(record)
-        files.add_stats(head | inference.stats(tally.snapshot()) | _stats(record))
+            inference.response = as_object(jsontext.loads(response)) or None
+        has_succeeded = record.outcome == "success"
+        spend.book(inference.cost or 0, inference.usage, record.model if has_succeeded else None)
+        common = inference.head(record.timestamp_us) | _id_fields(record)
+        files.add_stats(common | inference.stats(spend.snapshot()) | _stats_fields(record))
         absence = {} if isinstance(content, Content) else {"content_absence": content}
-        files.add_payload(head | absence, inference.received, None, inference.logged_response())
+        files.add_payload(common | absence, inference.received, None, inference.logged_response())
     with files.usage():
-        files.replace_usage(tally.snapshot())
+        files.replace_usage(spend.snapshot())
 
 
 def _inference(seq: str, record: Record) -> Inference:
@@ -71,7 +145,7 @@ def _inference(seq: str, record: Record) -> Inference:
     )
 
 
-def _head(record: Record) -> JsonObject:
+def _id_fields(record: Record) -> JsonObject:
     return {
         "generation_id": record.attempts[-1].response_id if record.attempts else None,
         "request_id": record.request_id,
@@ -79,8 +153,8 @@ def _head(record: Record) -> JsonObject:
     }
 
 
-def _stats(record: Record) -> JsonObject:
-    """What the sidecar reads from the bodies, and a row knows without them."""
+def _stats_fields(record: Record) -> JsonObject:
+    """Return the fields that the sidecar reads from bodies, which a record has even when bodies are not stored."""
     served = record.attempts[-1].served_model if record.attempts else None
     vendor, slash, _ = (served or "").partition("/")
     return {
@@ -90,78 +164,3 @@ def _stats(record: Record) -> JsonObject:
         "serving_provider": record.provider,
         "latency_ms": round(record.response_time_ms or 0),
     }
-
-
-class ArtifactPublisher:
-    def __init__(self, worker: WorkerContext, claim: JobLease, folder: Path) -> None:
-        self._worker = worker
-        self._claim = claim
-        self._folder = folder
-
-    @cached_property
-    def _artifact_store(self) -> ArtifactStore:
-        return ArtifactStore(self._claim.job.shelf, self._worker.context.data_dir)
-
-    def folder_of(self, trial: TrialRow) -> Path:
-        return self._folder / f"{trial.id}-{file_name(trial.name)}-{file_name(trial.task)}"
-
-    def mask_leftovers(self) -> None:
-        """A worker that was killed masked nothing, and only it knew its trials' keys."""
-        mask_keys(self._folder, ANY_KEY)
-
-    def upload(self, trial: TrialRow) -> None:
-        """At once, since the job may end on another worker. What fails here is tried again by `finish`."""
-        self._claim.confirm()  # the folder of a worker that woke too late may be its successor's by now
-        try:
-            self._move(self.folder_of(trial))
-        except (ArtifactStoreUnavailable, ConfigError) as error:
-            job_logger(self._claim.job).warning("The files of %s stay on this worker for now. %s", trial.id, error)
-
-    def discard(self, trial: TrialRow) -> None:
-        if (folder := self.folder_of(trial)).exists():
-            shutil.rmtree(folder)
-        self._artifact_store.remove(self._name(folder))
-
-    def finish(self, ended: Job) -> None:
-        worker, claim = self._worker, self._claim
-        self._folder.mkdir(parents=True, exist_ok=True)
-        claim.with_retry(worker.context.await_records)
-        claim.with_retry(lambda: write_proxy_files(worker.context.database, ended, self._folder))
-        status = claim.write(lambda connection: build_status(connection, ended))
-        self._publish(STATUS, jsontext.dumps(status))
-        manifest = build_manifest(ended.id, self._digests())
-        vouched = {"status": ended.status, "usage": status["usage"], "manifest": hashlib.sha256(manifest).hexdigest()}
-        row_id = claim.write(lambda connection: history.audit(worker.context, connection, ended, "publish", **vouched))
-        receipt = claim.with_retry(lambda: ProofService(worker.context, worker.checkpoints).receipt(row_id))
-        self._publish(MANIFEST, manifest)
-        self._publish(RECEIPT, jsontext.dumps(receipt | {"key": str(worker.checkpoints.key)}))
-
-    def _digests(self) -> dict[str, str]:
-        """Of what the store gives back."""
-        digests = {}
-        for path in self._artifact_store.sizes(job_id := self._claim.job.id):
-            digest = hashlib.sha256()
-            for chunk in self._artifact_store.chunks(f"{job_id}/{path}"):
-                digest.update(chunk)
-            digests[path] = digest.hexdigest()
-        return digests
-
-    def _publish(self, name: str, content: bytes) -> None:
-        """With whatever else is still here."""
-        self._folder.mkdir(exist_ok=True)
-        (self._folder / name).write_bytes(content)
-        self._move(self._folder)
-
-    def _move(self, top: Path) -> None:
-        """Only plain files: a link could lead anywhere on this machine."""
-        if not top.exists():
-            return
-        for folder, _, names in os.walk(top):
-            for path in (Path(folder, name) for name in names):
-                if not path.is_symlink() and path.is_file():
-                    self._artifact_store.put(path, self._name(path))
-        shutil.rmtree(top)
-
-    def _name(self, path: Path) -> str:
-        inside = os.fsencode(path.relative_to(self._folder)).decode(errors="backslashreplace")
-        return f"{self._claim.job.id}/{inside}"

@@ -1,4 +1,4 @@
-"""The durable queue, on DBOS. It carries nothing but a job's id and the number of its delivery."""
+"""The durable job queue, built on DBOS. A message holds only a job's id and its delivery number."""
 
 import logging
 import uuid
@@ -13,7 +13,7 @@ _POLL_SECONDS = 0.5
 
 
 class Queue:
-    """A process can have only one."""
+    """A connection to the job queue. DBOS is global, so a process can have only one."""
 
     def __init__(self, url: str, work: Callable[[str, int], None], jobs_per_worker: int, *, is_worker: bool) -> None:
         @DBOS.workflow(name="run_job")
@@ -51,12 +51,12 @@ class Queue:
             DBOS.wake_queue(_NAME)
 
     def not_waiting(self, jobs: Iterable[Job]) -> list[Job]:
-        """Those that a worker has taken, or that never got here."""
+        """Return the jobs that are not in the queue, because a worker took them or they were never added."""
         waiting = {workflow.workflow_id for workflow in DBOS.list_workflows(status="ENQUEUED", load_input=False)}
         return [job for job in jobs if _workflow_id(job) not in waiting]
 
-    def forget(self, lost: Iterable[Job] = ()) -> None:
-        """These deliveries, and all that have ended."""
+    def delete_finished(self, lost: Iterable[Job] = ()) -> None:
+        """Delete all finished deliveries, and those of the `lost` jobs."""
         ended = [
             workflow.workflow_id for workflow in DBOS.list_workflows(status=["SUCCESS", "ERROR"], load_input=False)
         ]

@@ -1,7 +1,4 @@
-"""Finding, listing and cancelling the jobs that a caller may see.
-
-The files that a job has left.
-"""
+"""Reads and cancels jobs, and serves their artifacts, within what a caller may see."""
 
 import tarfile
 import zlib
@@ -11,9 +8,8 @@ from counterfoil.access import scope
 from counterfoil.access.context import ServiceContext
 from counterfoil.core.clock import now_us
 from counterfoil.core.errors import HttpError
-from counterfoil.runs import status
 from counterfoil.runs.schemas import JobQuery
-from counterfoil.runs.status import build_status
+from counterfoil.runs.status import CANCELLED, audit_job, build_status, emit_phase, finish_job
 from counterfoil.store.database import Connection
 from counterfoil.store.jobs.artifacts import ArtifactStore
 from counterfoil.store.jobs.purge import JobPurger
@@ -21,8 +17,12 @@ from counterfoil.store.jobs.rows import Job, Kind, change_job, find_job, lock_jo
 from counterfoil.store.jobs.trial_keys import end_leases
 from counterfoil.wire.jsontext import JsonObject
 
+_GZIP = 31  # the `wbits` that makes zlib write a gzip header
+
 
 class JobService:
+    """Finds, lists and cancels one caller's jobs. Another member's job is a 404 unless the caller may see it."""
+
     def __init__(self, context: ServiceContext) -> None:
         self._context = context
 
@@ -35,15 +35,15 @@ class JobService:
             return build_status(connection, self._find(connection, job_id))
 
     def listing(self, query: JobQuery, kind: Kind | None = None, job_id: str | None = None) -> JsonObject:
-        wanted = {"id": job_id, "kind": kind, "status": query.status, "correlation_id": query.correlation_id}
-        equal = {name: value for name, value in wanted.items() if value} | scope.own(self._context.caller)
+        filters = {"id": job_id, "kind": kind, "status": query.status, "correlation_id": query.correlation_id}
+        equal = {name: value for name, value in filters.items() if value} | scope.own(self._context.caller)
         with self._context.database.snapshot() as connection:
             jobs, total = newest_jobs(connection, query.page_size, (query.page - 1) * query.page_size, **equal)
             items = [build_status(connection, job, with_trials=False) for job in jobs]
         return {"items": items, "total": total, "page": query.page, "page_size": query.page_size}
 
     def cancel(self, job_id: str) -> JsonObject:
-        """Its keys stop at once. A job that is running then saves its artifacts, and ends."""
+        """Cancel a job and return its status. Its keys stop at once; a running job then saves its artifacts."""
         with self._context.database.write() as connection:
             lock_jobs(connection)
             job = self._find(connection, job_id)
@@ -59,9 +59,9 @@ class JobService:
         change_job(connection, job.id, cancelled_us=now_us())
         end_leases(connection, job.id)
         if job.status == "queued":
-            status.tell(connection, job.id, "admission", "failed", error_type=status.CANCELLED)
-            status.finish(connection, job.id, "cancelled", None)
-        status.audit(self._context, connection, job, "cancel")
+            emit_phase(connection, job.id, "admission", "failed", error_type=CANCELLED)
+            finish_job(connection, job.id, "cancelled", None)
+        audit_job(self._context, connection, job, "cancel")
 
     def _find(self, connection: Connection, job_id: str) -> Job:
         if job := job_id.isprintable() and find_job(connection, id=job_id, **scope.own(self._context.caller)):
@@ -69,10 +69,9 @@ class JobService:
         raise HttpError(404, "job_not_found", "There is no job with that id.")
 
 
-_GZIP = 31  # zlib's name for that wrapping
-
-
 class Artifacts:
+    """The stored files of one job. Reading another member's files is audited."""
+
     def __init__(self, context: ServiceContext, job_id: str) -> None:
         self._context = context
         self._job = job = JobService(context).find(job_id)
@@ -82,20 +81,20 @@ class Artifacts:
         self._sizes = self._artifact_store.sizes(job.id)
 
     def listing(self) -> JsonObject:
-        """While the job runs, those of the trials that have ended."""
+        """List the files. While the job runs, only those of finished trials are there."""
         files = [{"path": path, "size": size} for path, size in self._sizes.items()]
         return {"job_id": self._job.id, "is_complete": self._job.finished_us is not None, "files": files}
 
     def read_file(self, path: str) -> Iterator[bytes]:
         if path not in self._sizes:
             raise HttpError(404, "artifact_not_found", "The job has no such file.")
-        self._note_reader()
+        self._audit_export()
         return self._artifact_store.chunks(f"{self._job.id}/{path}")
 
     def as_tar_gz(self) -> Iterator[bytes]:
         if self._job.finished_us is None:
             raise HttpError(409, "job_not_ended", "The job has not ended, so its artifacts are not complete.")
-        self._note_reader()
+        self._audit_export()
         return _compressed(self._tar(self._job.finished_us // 10**6))
 
     def _tar(self, modified: int) -> Iterator[bytes]:
@@ -107,7 +106,7 @@ class Artifacts:
             yield bytes(-size % tarfile.BLOCKSIZE)
         yield bytes(2 * tarfile.BLOCKSIZE)
 
-    def _note_reader(self) -> None:
+    def _audit_export(self) -> None:
         if self._context.caller.member_id != self._job.member_id:
             self._context.audit_intent("job", "export", self._job.id)
 

@@ -1,9 +1,4 @@
-"""A job as its status route shows it.
-
-What is written down as a job goes: its events, and its audit rows.
-
-Where a job stands in each of its phases.
-"""
+"""Records a job's progress as events and audit rows, and builds the status that the API shows."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -23,16 +18,20 @@ from counterfoil.store.logs.append import append
 from counterfoil.wire.jsontext import JsonObject
 
 PREFIXES = MappingProxyType({"agent": "/sandbox/agent/v1/runs", "harbor": "/sandbox/harbor/v2/jobs"})
+CANCELLED = "Cancelled"  # an error type
+_PHASES = ("admission", "credentials", "materialize", "agent", "artifacts")
 
 
 def ticket(job: Job) -> JsonObject:
+    """Return the response to a submission: the job's id, its status and its URLs."""
     url = f"{PREFIXES[job.kind]}/{job.id}"
     return {"job_id": job.id, "status": job.status, "status_url": url, "events_url": f"{url}/events"}
 
 
 def build_status(connection: Connection, job: Job, *, with_trials: bool = True) -> JsonObject:
+    """Return the body of a job's status route."""
     trials, usages = read_trials(connection, job.id), usage_by_trial(connection, job)
-    result: JsonObject = {"agents": [_agent(its, usages) for its in _by_agent(trials)]}
+    result: JsonObject = {"agents": [_agent(group, usages) for group in _by_agent(trials)]}
     if with_trials:
         result["trials"] = [_trial(trial, usages[trial.id]) for trial in trials]
     return ticket(job) | {
@@ -53,7 +52,7 @@ def build_status(connection: Connection, job: Job, *, with_trials: bool = True) 
 
 
 def timings(job: Job, trials: Sequence[TrialRow]) -> dict[str, int]:
-    """So far. `run_ms` reaches from the first agent's start to the last one's end."""
+    """Return a job's durations so far. `run_ms` runs from the first agent's start to the last one's end."""
     end = job.finished_us or now_us()
     spans = [(trial.started_us, trial.finished_us or end) for trial in trials if trial.started_us]
     return {
@@ -69,7 +68,7 @@ def _by_agent(trials: Sequence[TrialRow]) -> list[list[TrialRow]]:
 
 
 def _agent(trials: Sequence[TrialRow], usages: dict[str, Counter[str]]) -> JsonObject:
-    """A trial that failed with no reward counts as 0, or an agent would gain by crashing."""
+    """Summarize one agent's trials. A failed trial with no reward counts as 0, or an agent would gain by crashing."""
     scored = [trial.reward or 0 for trial in trials if trial.reward is not None or trial.status == "failed"]
     return {
         "name": trials[0].name,
@@ -83,10 +82,10 @@ def _agent(trials: Sequence[TrialRow], usages: dict[str, Counter[str]]) -> JsonO
 
 
 def _trial(trial: TrialRow, usage: Counter[str]) -> JsonObject:
-    shown = {name: value for name, value in vars(trial).items() if name not in ("job_id", "number")}
-    started, finished = shown.pop("started_us"), shown.pop("finished_us")
+    fields = {name: value for name, value in vars(trial).items() if name not in ("job_id", "number")}
+    started, finished = fields.pop("started_us"), fields.pop("finished_us")
     duration_ms = started and finished and (finished - started) // 1000
-    return {"trial_id": trial.id, **shown, "duration_ms": duration_ms, "usage": _usage(usage)}
+    return {"trial_id": trial.id, **fields, "duration_ms": duration_ms, "usage": _usage(usage)}
 
 
 def _usage(total: Counter[str]) -> JsonObject:
@@ -95,64 +94,59 @@ def _usage(total: Counter[str]) -> JsonObject:
     return {"cost_usd": None if is_unknown else money.to_usd(total["cost"]), **{name: total[name] for name in counts}}
 
 
-CANCELLED = "Cancelled"  # as the type of an error
-
-
-def tell(connection: Connection, job_id: str, phase: str, state: str, /, **details: object) -> None:
-    """Watchers get the details, so an error's own text is never among them."""
+def emit_phase(connection: Connection, job_id: str, phase: str, state: str, /, **details: object) -> None:
+    """Store a phase event. Event streams show `details`, so never pass an error's text."""
     add_event(connection, job_id, "phase", {"event": "phase", "phase": phase, "state": state, **details})
 
 
-def finish(connection: Connection, job_id: str, status: Status, error: str | None) -> Job:
+def finish_job(connection: Connection, job_id: str, status: Status, error: str | None) -> Job:
     job = change_job(connection, job_id, status=status, error=error, finished_us=now_us())
-    ending = {"job_id": job_id, "status": status, "timings": timings(job, read_trials(connection, job_id))}
-    add_event(connection, job_id, "done", ending)
+    data = {"job_id": job_id, "status": status, "timings": timings(job, read_trials(connection, job_id))}
+    add_event(connection, job_id, "done", data)
     return job
 
 
-def audit(context: ServiceContext, connection: Connection, job: Job, verb: Verb, /, **details: object) -> str:
-    """Gives the row's id. `details` are not masked, so they hold no user's text."""
-    record = context.audit_records.succeeded(
-        context.caller, "job", verb, job.id, {"correlation_id": job.correlation_id}
-    )
+def audit_job(context: ServiceContext, connection: Connection, job: Job, verb: Verb, /, **details: object) -> str:
+    """Write an audit row about a job and return its id. `details` are not masked, so never pass users' text."""
+    ids = {"correlation_id": job.correlation_id}
+    record = context.audit_records.succeeded(context.caller, "job", verb, job.id, ids)
     record.metadata |= details
-    # It stands apart from the run, so that the run's rows are its calls alone.
+    # The row gets ids of its own, so that a query for the run returns only its calls.
     record.labels = Labels(record.request_id, trace_id_for(record.request_id))
     append(connection, [record])
     return record.request_id
 
 
-_PHASES = ("admission", "credentials", "materialize", "agent", "artifacts")
-
-
 class Phase(NamedTuple):
+    """The current state of one phase of a job."""
+
     name: str
-    state: str  # started, finished, failed or cancelled. If it has not begun: waiting, or skipped for good
+    state: str  # started, finished, failed or cancelled. If it has not begun: waiting or skipped
     details: JsonObject
 
 
 def build_phases(status: JsonObject, events: Iterable[JobEvent]) -> list[Phase]:
     latest = {event.data["phase"]: event.data for event in events if event.name == "phase"}
     if "agent" in latest:
-        latest["agent"] = _of_all_trials(status)
-    begun = [place for place, name in enumerate(_PHASES) if name in latest]
+        latest["agent"] = _agent_phase(status)
+    begun = [index for index, name in enumerate(_PHASES) if name in latest]
     phases = []
-    for place, name in enumerate(_PHASES):
+    for index, name in enumerate(_PHASES):
         details = latest.get(
-            name, {"state": "skipped" if status["finished_at"] or place < max(begun, default=0) else "waiting"}
+            name, {"state": "skipped" if status["finished_at"] or index < max(begun, default=0) else "waiting"}
         )
         phases.append(Phase(name, "cancelled" if details.get("error_type") == CANCELLED else details["state"], details))
     return phases
 
 
-def _of_all_trials(status: JsonObject) -> JsonObject:
+def _agent_phase(status: JsonObject) -> JsonObject:
     trials = status["result"]["trials"]
     ended = [trial for trial in trials if trial["status"] not in ("queued", "running")]
     if len(ended) < len(trials):
         return {"state": "started", "ended": len(ended), "of": len(trials)}
-    if unlucky := next((trial for trial in trials if trial["status"] != "succeeded"), None):
+    if unsuccessful := next((trial for trial in trials if trial["status"] != "succeeded"), None):
         return {
             "state": "failed",
-            "error_type": CANCELLED if unlucky["status"] == "cancelled" else unlucky["error_type"],
+            "error_type": CANCELLED if unsuccessful["status"] == "cancelled" else unsuccessful["error_type"],
         }
     return {"state": "finished", "duration_ms": status["timings"]["run_ms"]}

@@ -1,9 +1,4 @@
-"""Which model an agent gets, and whether any provider can serve it.
-
-Takes jobs in.
-
-Takes in a task archive, for jobs to name.
-"""
+"""Accepts new jobs and uploaded task archives."""
 
 import asyncio
 import hashlib
@@ -26,13 +21,12 @@ from counterfoil.core.clock import now_us
 from counterfoil.core.errors import ConfigError, HttpError
 from counterfoil.gateway.visit import MAX_LABEL, RequestInfo
 from counterfoil.routing.router import Router
-from counterfoil.runs import status
 from counterfoil.runs.context import WorkerContext
 from counterfoil.runs.harbor.tasks import DEFAULT_AGENT
 from counterfoil.runs.schemas import UPLOADED, AgentRun, ExecuteTasks, Rerun
 from counterfoil.runs.service import JobService
 from counterfoil.runs.spec import AgentSpec, JobSpec
-from counterfoil.runs.status import ticket
+from counterfoil.runs.status import audit_job, emit_phase, ticket
 from counterfoil.store.database import Connection
 from counterfoil.store.jobs.artifacts import (
     Archive,
@@ -47,16 +41,21 @@ from counterfoil.store.jobs.rows import Job, Kind, TrialRow, add_job, find_job, 
 from counterfoil.wire.jsontext import JsonObject
 from counterfoil.wire.translate import carrier_for
 
-_HARBORS_PREFIXES = ("openai", "anthropic")
+_VENDOR_PREFIXES = ("openai", "anthropic")
+MAX_QUEUED = 1000  # in one workspace
+_ID_PREFIXES = {"agent": "agent-run", "harbor": "harbor-job"}
+_ARCHIVES_PER_MEMBER = 20  # a member's quota, counted in archives of the largest size
 
 
 class ModelResolver:
+    """Works out an agent's model name at the gateway, and the protocols in which it can be called."""
+
     def __init__(self, router: Router) -> None:
         self.router = router
 
     def resolve(self, agent: AgentSpec) -> AgentSpec:
-        """An agent that names no model may still call any."""
-        model, providers = agent.model and self._at_the_gateway(agent.model), self.router.config.providers
+        """Fill in `gateway_model` and `protocols`. An agent that names no model may still call any."""
+        model, providers = agent.model and self._gateway_name(agent.model), self.router.config.providers
         if model:
             routes = map(self.router.route_for, self.router.pool if self.router.is_virtual(model) else [model])
             providers = tuple(target.provider for route in routes if route for target in route.targets)
@@ -64,32 +63,30 @@ class ModelResolver:
         translated = [protocol for protocol in PROTOCOL_NAMES if carrier_for(protocol, native)]
         return msgspec.structs.replace(agent, gateway_model=model, protocols=tuple(dict.fromkeys(native + translated)))
 
-    def _at_the_gateway(self, model: str) -> str:
-        """Harbor's users write `anthropic/claude-x` for what Anthropic calls `claude-x`, and OpenRouter does not."""
+    def _gateway_name(self, model: str) -> str:
+        """Drop the vendor from a Harbor name such as `anthropic/claude-x`, unless the route needs it (OpenRouter)."""
         vendor, _, bare = model.partition("/")
-        if vendor in _HARBORS_PREFIXES and self.router.is_virtual(bare):
+        if vendor in _VENDOR_PREFIXES and self.router.is_virtual(bare):
             return bare
-        if vendor not in _HARBORS_PREFIXES or not bare or self.router.route_for(bare) is None:
+        if vendor not in _VENDOR_PREFIXES or not bare or self.router.route_for(bare) is None:
             return model
         if (route := self.router.route_for(model)) is None:
             return bare
         return model if route.targets[0].provider.profile.prefixes_models or route.pattern not in ("*", "*/*") else bare
 
 
-MAX_QUEUED = 1000  # in one workspace
-_ID_PREFIXES = {"agent": "agent-run", "harbor": "harbor-job"}
-
-
 @dataclass(frozen=True)
 class _Request:
     kind: Kind
-    order: JobSpec
+    spec: JobSpec
     task_slug: str | None
     budget: int | None
-    text: str  # tells whether a repeated request is the same
+    text: str  # compared when an idempotency key is reused
 
 
 class Submission:
+    """One request to start a job. Each public method validates it, stores the job and returns its ticket."""
+
     def __init__(
         self, worker: WorkerContext, models: ModelResolver, context: ServiceContext, info: RequestInfo
     ) -> None:
@@ -101,45 +98,45 @@ class Submission:
     def agent_run(self, run: AgentRun) -> JsonObject:
         name = run.harbor_agent or DEFAULT_AGENT
         agents = (AgentSpec(name, name, run.model),)
-        order = JobSpec(agents=agents, instruction=run.instruction, timeout_sec=run.timeout_sec)
-        return self._enqueue(_Request("agent", order, None, _amount(run.budget_usd), _text(run)))
+        spec = JobSpec(agents=agents, instruction=run.instruction, timeout_sec=run.timeout_sec)
+        return self._enqueue(_Request("agent", spec, None, _picodollars(run.budget_usd), _to_json(run)))
 
-    def execute_tasks(self, wanted: ExecuteTasks) -> JsonObject:
-        order = JobSpec(
-            agents=tuple(AgentSpec(agent.name, agent.harbor_agent, agent.model) for agent in wanted.agents),
-            archive_url=wanted.metadata.task_archive_url,
-            tasks=tuple(wanted.tasks or ()),
-            attempts=wanted.n_attempts,
-            concurrency=wanted.n_concurrent,
-            trial_budget=_amount(wanted.trial_budget_usd),
-            timeout_sec=wanted.timeout_sec,
-            accept_host_tools=wanted.accept_host_tools,
+    def execute_tasks(self, body: ExecuteTasks) -> JsonObject:
+        spec = JobSpec(
+            agents=tuple(AgentSpec(agent.name, agent.harbor_agent, agent.model) for agent in body.agents),
+            archive_url=body.metadata.task_archive_url,
+            tasks=tuple(body.tasks or ()),
+            attempts=body.n_attempts,
+            concurrency=body.n_concurrent,
+            trial_budget=_picodollars(body.trial_budget_usd),
+            timeout_sec=body.timeout_sec,
+            accept_host_tools=body.accept_host_tools,
         )
-        return self._enqueue(_Request("harbor", order, wanted.task_slug, _amount(wanted.budget_usd), _text(wanted)))
+        return self._enqueue(_Request("harbor", spec, body.task_slug, _picodollars(body.budget_usd), _to_json(body)))
 
     def rerun(self, job_id: str, rerun: Rerun) -> JsonObject:
-        """A new job, with the old one's caps and correlation id unless the request has its own."""
+        """Submit a job's failed trials as a new job. Caps and correlation id carry over unless given anew."""
         job = JobService(self._context).find(job_id)
-        order = self._order_of(job)
+        spec = self._load_spec(job)
         with self._context.database.read() as connection:
             trials = read_trials(connection, job.id)
         if trials:
             failures = tuple((each.task, each.name, each.attempt) for each in trials if _has_failed(each, rerun))
             if not failures:
                 raise HttpError(409, "nothing_to_rerun", "No trial of this job has failed.")
-            order = msgspec.structs.replace(order, only=failures)
+            spec = msgspec.structs.replace(spec, only=failures)
         if "trial_budget_usd" in rerun.model_fields_set:
-            order = msgspec.structs.replace(order, trial_budget=_amount(rerun.trial_budget_usd))
-        budget = _amount(rerun.budget_usd) if "budget_usd" in rerun.model_fields_set else job.budget
+            spec = msgspec.structs.replace(spec, trial_budget=_picodollars(rerun.trial_budget_usd))
+        budget = _picodollars(rerun.budget_usd) if "budget_usd" in rerun.model_fields_set else job.budget
         if not self._info.headers.get("x-correlation-id"):
             self._info.correlate(job.correlation_id)
-        return self._enqueue(_Request(job.kind, order, job.task_slug, budget, job.id + _text(rerun)))
+        return self._enqueue(_Request(job.kind, spec, job.task_slug, budget, job.id + _to_json(rerun)))
 
-    def _order_of(self, job: Job) -> JobSpec:
+    def _load_spec(self, job: Job) -> JobSpec:
         if job.finished_us is None:
             raise HttpError(409, "job_not_ended", "The job has not ended, so its failures are not known.")
         if job.absence or job.sealed_order is None:
-            raise HttpError(410, f"job_{job.absence}", f"What this job was to do is gone: {job.absence}.")
+            raise HttpError(410, f"job_{job.absence}", f"This job's instruction or tasks are gone: {job.absence}.")
         try:
             return JobSpec.unsealed(job.sealed_order, self._worker.secret)
         except ConfigError as error:
@@ -148,24 +145,22 @@ class Submission:
     def _enqueue(self, request: _Request) -> JsonObject:
         if self._worker.settings.serve_runs_jobs:
             self._worker.harbor.check_installed()
-        agents = tuple(map(self._models.resolve, request.order.agents))
+        agents = tuple(map(self._models.resolve, request.spec.agents))
         self._check_models(agents)
-        request = replace(request, order=msgspec.structs.replace(request.order, agents=agents))
+        request = replace(request, spec=msgspec.structs.replace(request.spec, agents=agents))
         with self._context.database.write() as connection:
             lock_jobs(connection)
-            return ticket(self._earlier(connection, request) or self._add(connection, request))
+            return ticket(self._find_duplicate(connection, request) or self._add(connection, request))
 
     def _check_models(self, agents: tuple[AgentSpec, ...]) -> None:
-        principal, rule = (
-            self._worker.access_cache.principals.by_key_id.get(self._context.caller.key_id),
-            ModelAllowlist(self._models.router),
-        )
+        principal = self._worker.access_cache.principals.by_key_id.get(self._context.caller.key_id)
+        allowlist = ModelAllowlist(self._models.router)
         if principal and (allowed := principal.key.allowed_models) is not None:
             for model in filter(None, (agent.gateway_model for agent in agents)):
-                if not rule.allows(allowed, model):
+                if not allowlist.allows(allowed, model):
                     raise HttpError(403, "model_not_allowed", f"This key may not use `{model}`.", param="model")
 
-    def _earlier(self, connection: Connection, request: _Request) -> Job | None:
+    def _find_duplicate(self, connection: Connection, request: _Request) -> Job | None:
         if (idempotency_key := self._idempotency_key()) is None:
             return None
         job = find_job(connection, key_id=self._context.caller.key_id, idempotency_key=idempotency_key)
@@ -175,9 +170,9 @@ class Submission:
         return job
 
     def _idempotency_key(self) -> str | None:
-        if len(given := self._info.headers.get("idempotency-key", "")) > MAX_LABEL:
+        if len(header := self._info.headers.get("idempotency-key", "")) > MAX_LABEL:
             raise HttpError(400, "invalid_header", f"`Idempotency-Key` may be up to {MAX_LABEL} characters.")
-        return self._worker.secret.fingerprint(given) if given else None
+        return self._worker.secret.fingerprint(header) if header else None
 
     def _add(self, connection: Connection, request: _Request) -> Job:
         caller, privacy, secret = self._context.caller, self._context.audit_records.privacy, self._worker.secret
@@ -194,19 +189,19 @@ class Submission:
             otel_trace_id=self._info.otel_trace_id,
             idempotency_key=self._idempotency_key(),
             fingerprint=secret.fingerprint(request.text),
-            sealed_order=request.order.sealed(secret),
+            sealed_order=request.spec.sealed(secret),
             task_slug=privacy.label(request.task_slug),
-            archive_id=self._upload_for(connection, request.order.archive_url or ""),
+            archive_id=self._use_upload(connection, request.spec.archive_url or ""),
             budget=request.budget,
             status="queued",
             created_us=now_us(),
             shelf=self._worker.settings.artifacts,
         )
-        status.tell(connection, job.id, "admission", "started")
-        status.audit(self._context, connection, job, "submit", budget_usd=money.to_usd(job.budget))
+        emit_phase(connection, job.id, "admission", "started")
+        audit_job(self._context, connection, job, "submit", budget_usd=money.to_usd(job.budget))
         return job
 
-    def _upload_for(self, connection: Connection, url: str) -> str | None:
+    def _use_upload(self, connection: Connection, url: str) -> str | None:
         if not url.startswith(UPLOADED):
             return None
         archive = find_archive(connection, url.removeprefix(UPLOADED))
@@ -221,48 +216,43 @@ def _has_failed(trial: TrialRow, rerun: Rerun) -> bool:
     return trial.status != "succeeded" or (not rerun.errors_only and trial.reward is not None and trial.reward <= 0)
 
 
-def _amount(usd: Decimal | None) -> int | None:
+def _picodollars(usd: Decimal | None) -> int | None:
     return None if usd is None else money.from_usd(usd)
 
 
-def _text(body: BaseModel) -> str:
+def _to_json(body: BaseModel) -> str:
     return body.model_dump_json(exclude_defaults=True)
 
 
-_FULL_ARCHIVES_PER_MEMBER = 20
-
-
 async def store_upload(worker: WorkerContext, context: ServiceContext, body: AsyncIterator[bytes]) -> JsonObject:
-    """The same bytes from the same key get the same URL, so a repeated submission is the same request."""
-    digest, limit_mb = hashlib.sha256(), worker.settings.max_archive_mb
+    """Store a task archive. The same bytes from the same key get the same URL, so resubmitting is idempotent."""
+    caller, digest, limit_mb = context.caller, hashlib.sha256(), worker.settings.max_archive_mb
     try:
-        worker.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=worker.folder, prefix="upload-") as file:
-            async for piece in body:
-                if file.tell() + len(piece) > limit_mb << 20:
+        worker.work_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=worker.work_dir, prefix="upload-") as file:
+            async for chunk in body:
+                if file.tell() + len(chunk) > limit_mb << 20:
                     raise HttpError(413, "request_too_large", f"An archive may be up to {limit_mb} MiB.")
-                digest.update(piece)
-                file.write(piece)
+                digest.update(chunk)
+                file.write(chunk)
             file.flush()
             if not (size := file.tell()):
                 raise HttpError(422, "invalid_request", "The request body must be the archive: a tar.gz or a zip.")
-            name = f"archive-{worker.secret.fingerprint(f'{context.caller.key_id} {digest.hexdigest()}')}"
-            assert context.caller.member_id is not None
-            archive = Archive(
-                name, context.caller.member_id, context.caller.key_id, size, worker.settings.artifacts, now_us()
-            )
-            await asyncio.to_thread(_keep, context, archive, Path(file.name), limit_mb * _FULL_ARCHIVES_PER_MEMBER)
+            name = f"archive-{worker.secret.fingerprint(f'{caller.key_id} {digest.hexdigest()}')}"
+            assert caller.member_id is not None
+            archive = Archive(name, caller.member_id, caller.key_id, size, worker.settings.artifacts, now_us())
+            await asyncio.to_thread(_save_upload, context, archive, Path(file.name), limit_mb * _ARCHIVES_PER_MEMBER)
     except OSError as error:
         raise ArtifactStoreUnavailable(error) from error
     return {"task_archive_url": UPLOADED + name, "size": size, "sha256": digest.hexdigest()}
 
 
-def _keep(context: ServiceContext, archive: Archive, file: Path, allowance_mb: int) -> None:
+def _save_upload(context: ServiceContext, archive: Archive, file: Path, quota_mb: int) -> None:
     with context.database.read() as connection:
-        earlier, held = find_archive(connection, archive.id), bytes_uploaded(connection, archive.member_id)
+        earlier, used = find_archive(connection, archive.id), bytes_uploaded(connection, archive.member_id)
     if earlier is None:
-        if held + archive.size > allowance_mb << 20:
-            message = f"A member's archives may take up {allowance_mb:,} MiB. Each expires a week after its last use."
+        if used + archive.size > quota_mb << 20:
+            message = f"A member's archives may take up {quota_mb:,} MiB. Each expires a week after its last use."
             raise HttpError(429, "too_many_archives", message)
         ArtifactStore(archive.shelf, context.data_dir).put(file, archive.id)
     with context.database.write() as connection:

@@ -1,7 +1,4 @@
-"""The trials of a job: every attempt of every agent at every task.
-
-A trial's key, and what the trial did with it.
-"""
+"""The agent phase: runs every attempt of every agent at every task, each with a temporary key of its own."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,14 +9,14 @@ from pathlib import Path
 
 from counterfoil.access.secrets import hash_key, new_key
 from counterfoil.core.clock import now_us
-from counterfoil.runs import status as history
 from counterfoil.runs.context import WorkerContext
 from counterfoil.runs.errors import WORKER_LOST, JobHandoff, RunError, as_run_error
-from counterfoil.runs.harbor.trial import Outcome, Trial
+from counterfoil.runs.harbor.job import Outcome, Trial
 from counterfoil.runs.lease import LEASE_US, JobLease
 from counterfoil.runs.publishing import ArtifactPublisher
 from counterfoil.runs.schemas import MAX_TRIALS
 from counterfoil.runs.spec import JobSpec
+from counterfoil.runs.status import CANCELLED, emit_phase
 from counterfoil.store.database import Connection
 from counterfoil.store.jobs.rows import TrialRow, add_trials, read_trials, save_trial
 from counterfoil.store.jobs.trial_keys import Lease, add_lease, end_leases, read_job_calls
@@ -29,139 +26,141 @@ _INTERRUPTED = "Its worker stopped after it had called a model, so it was not ru
 
 
 class Trials:
-    def __init__(self, worker: WorkerContext, claim: JobLease, publishing: ArtifactPublisher) -> None:
+    """Plans, runs and records the trials of one job."""
+
+    def __init__(self, worker: WorkerContext, lease: JobLease, publisher: ArtifactPublisher) -> None:
         self._worker = worker
-        self._claim = claim
-        self._publishing = publishing
+        self._lease = lease
+        self._publisher = publisher
         self._count = len(self._rows())
 
-    def plan(self, order: JobSpec, tasks: Sequence[str]) -> None:
+    def plan(self, spec: JobSpec, tasks: Sequence[str]) -> None:
         if self._count:
             return
-        if (wanted := len(order.only) or len(tasks) * len(order.agents) * order.attempts) > MAX_TRIALS:
-            raise RunError("TooManyTrials", f"It would have {wanted:,} trials, and a job may have {MAX_TRIALS:,}.")
-        # Agents take turns, so that a total cap which runs out has treated them alike.
-        agents, rounds = {agent.name: agent for agent in order.agents}, range(1, order.attempts + 1)
-        places = order.only or [(task, name, attempt) for attempt, task, name in product(rounds, tasks, agents)]
+        if (count := len(spec.only) or len(tasks) * len(spec.agents) * spec.attempts) > MAX_TRIALS:
+            raise RunError("TooManyTrials", f"It would have {count:,} trials, and a job may have {MAX_TRIALS:,}.")
+        # Agents take turns, so that they have had equal chances if the job's cap runs out.
+        agents, rounds = {agent.name: agent for agent in spec.agents}, range(1, spec.attempts + 1)
+        planned = spec.only or [(task, name, attempt) for attempt, task, name in product(rounds, tasks, agents)]
         rows = [
-            TrialRow(self._claim.job.id, number, name, agents[name].harbor_agent, agents[name].model, task, attempt)
-            for number, (task, name, attempt) in enumerate(places, 1)
+            TrialRow(self._lease.job.id, number, name, agents[name].harbor_agent, agents[name].model, task, attempt)
+            for number, (task, name, attempt) in enumerate(planned, 1)
         ]
-        self._claim.write(lambda connection: add_trials(connection, rows))
+        self._lease.write(lambda connection: add_trials(connection, rows))
         self._count = len(rows)
 
     def recover(self) -> None:
-        """Of those that an earlier worker left running, only one that has spent nothing is run again."""
+        """Deal with trials that a lost worker left running: requeue those that called no model, and fail the rest."""
         for row in self._rows("running"):
-            if spending_of(self._worker, self._claim, row.id).has_called:
-                self._publishing.upload(row)
+            if read_spend(self._worker, self._lease, row.id).has_called:
+                self._publisher.upload(row)
                 self._save(_failed(row, RunError(WORKER_LOST, _INTERRUPTED)), "failed", error_type=WORKER_LOST)
             else:
-                self._publishing.discard(row)
+                self._publisher.discard(row)
                 self._save(replace(row, status="queued", started_us=None), "failed", error_type=WORKER_LOST)
 
-    def run(self, order: JobSpec, tasks: Mapping[str, Path]) -> None:
-        with ThreadPoolExecutor(min(order.concurrency, self._worker.settings.max_concurrent_trials)) as pool:
-            for _ in pool.map(lambda row: self._run(row, order, tasks), self._rows("queued")):
+    def run(self, spec: JobSpec, tasks: Mapping[str, Path]) -> None:
+        with ThreadPoolExecutor(min(spec.concurrency, self._worker.settings.max_concurrent_trials)) as pool:
+            for _ in pool.map(lambda row: self._run(row, spec, tasks), self._rows("queued")):
                 pass
 
     def have_all_ended(self) -> bool:
         return bool(self._count) and not self._rows("queued")
 
     def raise_for_failures(self) -> None:
-        self._claim.check()
+        self._lease.check()
         if failed := self._rows("failed"):
             first = failed[0]
-            tally = f"{len(failed):,} of {self._count:,} trials failed. The first was {first.id}, of {first.name}. "
-            raise RunError(first.error_type or "", f"{tally if self._count > 1 else ''}{first.error}")
+            summary = f"{len(failed):,} of {self._count:,} trials failed. The first was {first.id}, of {first.name}. "
+            raise RunError(first.error_type or "", f"{summary if self._count > 1 else ''}{first.error}")
 
-    def call_off_the_rest(self) -> None:
+    def cancel_unfinished(self) -> None:
         def cancel(connection: Connection) -> None:
-            for row in read_trials(connection, self._claim.job.id):
+            for row in read_trials(connection, self._lease.job.id):
                 if row.finished_us is None:
                     save_trial(connection, replace(row, status="cancelled"))
 
-        self._claim.write(cancel)
+        self._lease.write(cancel)
 
-    def _run(self, row: TrialRow, order: JobSpec, tasks: Mapping[str, Path]) -> None:
-        self._claim.check()
+    def _run(self, row: TrialRow, spec: JobSpec, tasks: Mapping[str, Path]) -> None:
+        self._lease.check()
         row = replace(row, status="running", started_us=now_us())
         self._save(row, "started")
         try:
-            row, phases = self._attempt(row, order, tasks)
+            row, phases = self._attempt(row, spec, tasks)
         except JobHandoff:
             raise
-        except Exception as raised:  # noqa: BLE001 - it is this trial's ending, and the others go on
+        except Exception as raised:  # noqa: BLE001 - only this trial fails, and the others continue
             row, phases = _failed(row, as_run_error(raised)), {}
         finally:
-            self._publishing.upload(row)
+            self._publisher.upload(row)
         assert row.started_us and row.finished_us
-        ending: dict[str, object] = {"duration_ms": (row.finished_us - row.started_us) // 1000}
+        timing: dict[str, object] = {"duration_ms": (row.finished_us - row.started_us) // 1000}
         if row.error_type:
-            self._save(row, "failed", **ending, error_type=row.error_type)
+            self._save(row, "failed", **timing, error_type=row.error_type)
         else:
-            self._save(row, "finished", **ending, reward=row.reward)
+            self._save(row, "finished", **timing, reward=row.reward)
         self._trace(row, phases)
 
     def _attempt(
-        self, row: TrialRow, order: JobSpec, tasks: Mapping[str, Path]
+        self, row: TrialRow, spec: JobSpec, tasks: Mapping[str, Path]
     ) -> tuple[TrialRow, Mapping[str, tuple[int, int]]]:
-        worker, claim, agent = self._worker, self._claim, next(each for each in order.agents if each.name == row.name)
+        worker, lease, agent = self._worker, self._lease, next(each for each in spec.agents if each.name == row.name)
         if row.task not in tasks:
             raise RunError("TaskNotFound", f"The archive no longer holds the task `{row.task}`.")
-        if agent.harbor_agent == "oracle" and order.instruction is not None:
+        if agent.harbor_agent == "oracle" and spec.instruction is not None:
             raise RunError("NoSolution", "`oracle` runs a task's own solution, and an instruction has none.")
-        with leased_key(worker, claim, row.id, order.trial_budget, is_wanted=bool(agent.protocols)) as key:
+        with leased_key(worker, lease, row.id, spec.trial_budget, is_needed=bool(agent.protocols)) as key:
             trial = Trial(
                 task=tasks[row.task],
-                folder=self._publishing.folder_of(row),
+                directory=self._publisher.trial_dir(row),
                 harbor_agent=agent.harbor_agent,
                 model=agent.gateway_model,
                 protocols=agent.protocols,
                 key=key,
-                gateway_url=claim.with_retry(worker.gateway_url),
-                correlation_id=claim.job.correlation_id,
-                job_id=claim.job.id,
-                timeout_sec=order.timeout_sec,
-                accept_host_tools=order.accept_host_tools,
-                verify=order.instruction is None,
+                gateway_url=lease.with_retry(worker.gateway_url),
+                correlation_id=lease.job.correlation_id,
+                job_id=lease.job.id,
+                timeout_sec=spec.timeout_sec,
+                accept_host_tools=spec.accept_host_tools,
+                verify=spec.instruction is None,
             )
-            outcome = worker.harbor.run(trial, claim.stop)
+            outcome = worker.harbor.run(trial, lease.stop)
         if outcome.error_type:
-            claim.check_held()
-        return self._judged(row, outcome, key), outcome.phases
+            lease.check_held()
+        return self._with_outcome(row, outcome, key), outcome.phases
 
-    def _judged(self, row: TrialRow, outcome: Outcome, key: str | None) -> TrialRow:
+    def _with_outcome(self, row: TrialRow, outcome: Outcome, key: str | None) -> TrialRow:
         rewards = dict(outcome.rewards) or None
         row = replace(row, reward=outcome.reward, rewards=rewards, sandbox=outcome.sandbox)
         row, failure = replace(row, status="succeeded", finished_us=now_us()), None
         if outcome.error_type:
-            failure = RunError(outcome.error_type, self._worker.storable(outcome.error or "", key))
+            failure = RunError(outcome.error_type, self._worker.sanitize_error(outcome.error or "", key))
         if key:
-            spending = spending_of(self._worker, self._claim, row.id)
-            row = replace(row, stopped_by_budget=bool(spending.refusal), clamped=spending.was_clamped)
-            if spending.refusal and (failure or not row.reward):
-                failure = RunError("BudgetExceeded", spending.refusal)
-        if failure and self._claim.job.cancelled_us:
-            return replace(row, status="cancelled", error_type=history.CANCELLED)
+            spend = read_spend(self._worker, self._lease, row.id)
+            row = replace(row, stopped_by_budget=bool(spend.refusal), clamped=spend.was_clamped)
+            if spend.refusal and (failure or not row.reward):
+                failure = RunError("BudgetExceeded", spend.refusal)
+        if failure and self._lease.job.cancelled_us:
+            return replace(row, status="cancelled", error_type=CANCELLED)
         return _failed(row, failure) if failure else row
 
     def _save(self, row: TrialRow, state: str, **details: object) -> None:
-        """With its event, so that the two never disagree."""
-        job = self._claim.job
-        about: dict[str, object] = {"model": row.model} if row.model else {}
+        """Save a trial and its event in one transaction, so that the two never disagree."""
+        job = self._lease.job
+        labels: dict[str, object] = {"model": row.model} if row.model else {}
         if job.kind == "harbor":
-            about |= {"agent": row.name, "task": row.task, "attempt": row.attempt}
-            about |= {"index": row.number, "of": self._count}
+            labels |= {"agent": row.name, "task": row.task, "attempt": row.attempt}
+            labels |= {"index": row.number, "of": self._count}
 
         def save(connection: Connection) -> None:
-            save_trial(connection, replace(row, error=row.error and self._worker.storable(row.error)))
-            history.tell(connection, job.id, "agent", state, **about, **details)
+            save_trial(connection, replace(row, error=row.error and self._worker.sanitize_error(row.error)))
+            emit_phase(connection, job.id, "agent", state, **labels, **details)
 
-        self._claim.write(save)
+        self._lease.write(save)
 
     def _trace(self, row: TrialRow, phases: Mapping[str, tuple[int, int]]) -> None:
-        job = self._claim.job
+        job = self._lease.job
         principal = self._worker.access_cache.principals.by_key_id.get(job.key_id)
         assert row.started_us and row.finished_us
         trace = TrialTrace(
@@ -183,7 +182,7 @@ class Trials:
         self._worker.trace(trace)
 
     def _rows(self, status: str | None = None) -> list[TrialRow]:
-        rows = self._claim.write(lambda connection: read_trials(connection, self._claim.job.id))
+        rows = self._lease.write(lambda connection: read_trials(connection, self._lease.job.id))
         return [row for row in rows if status in (None, row.status)]
 
 
@@ -193,48 +192,50 @@ def _failed(row: TrialRow, error: RunError) -> TrialRow:
 
 @dataclass
 class TrialSpend:
+    """What a trial's calls show about its use of models and budgets."""
+
     has_called: bool = False
     was_clamped: bool = False
-    refusal: str | None = None  # by a cap, if no call got through after it
+    refusal: str | None = None  # a budget's error message, if no call succeeded after it
 
 
 @contextmanager
 def leased_key(
-    worker: WorkerContext, claim: JobLease, trial_id: str, budget: int | None, *, is_wanted: bool
+    worker: WorkerContext, lease: JobLease, trial_id: str, budget: int | None, *, is_needed: bool
 ) -> Iterator[str | None]:
-    if not is_wanted:
+    if not is_needed:
         yield None
         return
-    job, key = claim.job, new_key()
-    lease = Lease(
+    job, key = lease.job, new_key()
+    row = Lease(
         hash_key(key), job.key_id, job.id, trial_id, job.correlation_id, job.budget, budget, now_us() + LEASE_US
     )
 
-    def principal(connection: Connection) -> None:
-        claim.check()  # under the lock that a cancellation takes, so that no key outlives one
-        add_lease(connection, lease)
+    def add(connection: Connection) -> None:
+        lease.check()  # under the lock that a cancellation takes, so that no key outlives one
+        add_lease(connection, row)
 
-    claim.write(principal)
+    lease.write(add)
     try:
-        claim.with_retry(worker.context.on_change)
+        lease.with_retry(worker.context.on_change)
         yield key
     finally:
-        claim.write(lambda connection: end_leases(connection, job.id, trial_id))
-        claim.with_retry(worker.context.on_change)
+        lease.write(lambda connection: end_leases(connection, job.id, trial_id))
+        lease.with_retry(worker.context.on_change)
 
 
-def spending_of(worker: WorkerContext, claim: JobLease, trial_id: str) -> TrialSpend:
-    """Ask once its lease has ended."""
+def read_spend(worker: WorkerContext, lease: JobLease, trial_id: str) -> TrialSpend:
+    """Summarize a trial's calls. Call this after its key has been revoked."""
 
     def read() -> TrialSpend:
         worker.context.await_records()
-        spending = TrialSpend()
-        for _, call in read_job_calls(worker.context.database, claim.job, trial_id):
+        spend = TrialSpend()
+        for _, call in read_job_calls(worker.context.database, lease.job, trial_id):
             if call.attempts:
-                spending.has_called, spending.refusal = True, None
-                spending.was_clamped |= "clamped_max_tokens" in call.metadata.get("budget", ())
+                spend.has_called, spend.refusal = True, None
+                spend.was_clamped |= "clamped_max_tokens" in call.metadata.get("budget", ())
             elif call.metadata.get("error_code", "").endswith("budget_exceeded"):
-                spending.refusal = call.error_message
-        return spending
+                spend.refusal = call.error_message
+        return spend
 
-    return claim.with_retry(read)
+    return lease.with_retry(read)

@@ -1,1 +1,1 @@
-"""Runs one trial through the Harbor CLI, in a sandbox."""
+"""Runs one trial through the Harbor CLI, in a Docker or bubblewrap sandbox. Start at `trial`."""

@@ -1,4 +1,4 @@
-"""The agents that a trial can have, and how each is pointed at the gateway."""
+"""Lists the agents that a trial can use, and points each at the gateway."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ from counterfoil.config.runs import SandboxSettings
 from counterfoil.runs.errors import RunError
 from counterfoil.runs.harbor.paths import find_program
 
-# Harbor's name for each protocol, the prefix that it wants before a model, and what follows the gateway's address.
+# Harbor's name for each protocol, the prefix that it expects before a model, and the path after the gateway's URL.
 _PROTOCOLS = {
     "chat": ("openai_chat_completions", "openai", "/v1"),
     "responses": ("openai_responses", "openai", "/v1"),
@@ -19,7 +19,9 @@ _PROTOCOLS = {
 
 @dataclass(frozen=True)
 class Agent:
-    command: str | None = None  # that the sandbox must have
+    """How to run one of Harbor's agents: its program, the protocols that it speaks, and its options."""
+
+    command: str | None = None  # the program that the sandbox needs
     protocols: Sequence[str] = ()
     options: Mapping[str, object] = field(default_factory=dict)
     env: Mapping[str, str] = field(default_factory=dict)
@@ -38,24 +40,24 @@ _CODEX = {
     "feedback": {"enabled": False},
     "features": dict.fromkeys(_CODEX_FEATURES.split(), False),
 }
-_LENT = {"skip_install": True}
+_SKIP_INSTALL = {"skip_install": True}
 
 AGENTS: Mapping[str, Agent] = {
     "oracle": Agent(),
     "nop": Agent(),
     "terminus-2": Agent("tmux", tuple(_PROTOCOLS), {"record_terminal_session": False}, calls_from_harbor=True),
-    "codex": Agent("codex", ["responses"], _LENT | {"config": _CODEX}, takes_bare_model=True),
+    "codex": Agent("codex", ["responses"], _SKIP_INSTALL | {"config": _CODEX}, takes_bare_model=True),
     "claude-code": Agent(
         "claude",
         ["messages"],
-        _LENT,
+        _SKIP_INSTALL,
         dict.fromkeys(["DISABLE_AUTOUPDATER", "DISABLE_ERROR_REPORTING", "DISABLE_TELEMETRY"], "1"),
         takes_bare_model=True,
     ),
     "mini-swe-agent": Agent(
         "mini-swe-agent",
         tuple(_PROTOCOLS),
-        _LENT,
+        _SKIP_INSTALL,
         # The gateway retries a provider's failures. The agent would wait minutes for a spent budget.
         {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "MSWEA_MODEL_RETRY_STOP_AFTER_ATTEMPT": "1"},
     ),
@@ -66,7 +68,7 @@ def get_agent(name: str, settings: SandboxSettings) -> Agent:
     if name in AGENTS:
         return AGENTS[name]
     if name in settings.agents:
-        return Agent(settings.agents[name].name, tuple(_PROTOCOLS), _LENT)
+        return Agent(settings.agents[name].name, tuple(_PROTOCOLS), _SKIP_INSTALL)
     choices = ", ".join({**AGENTS, **settings.agents})
     raise RunError(
         "AgentNotInstalledError",
@@ -79,7 +81,7 @@ def find_agent_program(name: str, command: str, settings: SandboxSettings, env: 
     program = settings.agents.get(name) or find_program(command, env)
     if program and program.is_file() and os.access(program, os.X_OK):
         return program
-    reason = "the path under [runs.sandbox.agents] is no program" if program else f"`{command}` is not on the PATH"
+    reason = "the path under [runs.sandbox.agents] is not a program" if program else f"`{command}` is not on the PATH"
     raise RunError(
         "AgentNotInstalledError",
         f"The agent {name} is not installed here: {reason}. A sandbox cannot download it, so the operator has to "
@@ -88,7 +90,7 @@ def find_agent_program(name: str, command: str, settings: SandboxSettings, env: 
 
 
 def model_config(name: str, agent: Agent, model: str | None, offered: Sequence[str], gateway: str) -> dict[str, object]:
-    """The fields of Harbor's agent config that say which model to call, and where."""
+    """Return the fields of Harbor's agent config that say which model to call, and at which URL."""
     if not agent.protocols:
         return {}
     if not model:

@@ -1,17 +1,13 @@
-"""The Docker engine: Harbor's own, on a network whose only way out is a container that relays to the gateway.
-
-A Compose file can mount the host's files or take its privileges, so a task's may say only what is listed here.
-"""
+"""The Docker sandbox engine, and its checks of a task's Compose file."""
 
 import json
 import shlex
 import shutil
 import socket
-import subprocess
 import tempfile
 import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +16,7 @@ import yaml
 
 from counterfoil.runs.errors import RunError
 from counterfoil.runs.harbor.job import HarborJob
-from counterfoil.runs.harbor.paths import PLUGIN, find_program, home_dir
+from counterfoil.runs.harbor.paths import PLUGIN, command_output, find_program, home_dir
 from counterfoil.runs.harbor.plugin.control import GATEWAY_PORT
 from counterfoil.runs.harbor.process import ProcessSpec
 from counterfoil.runs.harbor.tasks import TaskRequirements
@@ -30,9 +26,16 @@ IMAGE = "python:3.13-slim-bookworm"
 _GATEWAY = f"http://{GATEWAY_SERVICE}:{GATEWAY_PORT}"
 _CLIENT_VARIABLES = ("PATH", "DOCKER_HOST", "DOCKER_CONTEXT", "DOCKER_CONFIG", "DOCKER_CERT_PATH", "DOCKER_TLS_VERIFY")
 _LABEL = "counterfoil.trial"
+_MAX_SERVICES = 8
+_TOP_KEYS = ("services", "version")
+_SERVICE_KEYS = ["image", "build", "command", "entrypoint", "environment", "depends_on", "healthcheck", "expose"]
+_OWN_IMAGE = "${MAIN_IMAGE_NAME}"
+_BUILD_KEYS = ("context", "dockerfile", "args", "target")
 
 
 class Docker:
+    """Runs Harbor's Docker environment on a network whose only way out is a container that relays to the gateway."""
+
     name = "docker"
 
     def __init__(self, env: Mapping[str, str], harbor: Path, hidden: Sequence[Path]) -> None:
@@ -43,12 +46,12 @@ class Docker:
     def problem(self) -> str | None:
         if not self._program:
             return "it is not installed"
-        if self._ask("compose", "version") is None:
+        if self._docker("compose", "version") is None:
             return "it has no Compose plug-in"
-        return "no engine answers" if self._ask("version") is None else None
+        return "no engine responds" if self._docker("version") is None else None
 
-    def check(self, needs: TaskRequirements, accept_host_tools: bool) -> None:
-        for path in needs.compose_files:
+    def check(self, requirements: TaskRequirements, accept_host_tools: bool) -> None:
+        for path in requirements.compose_files:
             read_services(path)
 
     @contextmanager
@@ -68,18 +71,18 @@ class Docker:
                 "kwargs": {"plan": str(scratch / "plan.json"), **job.plugin_limits},
             }
             gateway = trial.gateway_url if job.agent.calls_from_harbor else _GATEWAY
-            config = job.config(trial.task.resolve(), trial.folder.resolve(), gateway, environment)
+            config = job.config(trial.task.resolve(), trial.directory.resolve(), gateway, environment)
             command = [str(self._python), "-m", "counterfoil_plugin.launch", json.dumps(config)]
             try:
                 yield ProcessSpec(command, job.env(home, shared, _GATEWAY) | self._env, home, 10, listener=listener)
             finally:
                 # Harbor removes its containers and their network, unless it had to be killed.
                 for kind, every, force in ("container", ["--all"], ["--force", "--volumes"]), ("network", [], []):
-                    if left := self._ask(kind, "ls", "--quiet", *every, f"--filter=label={_LABEL}={label}"):
-                        self._ask(kind, "rm", *force, *left.split())
+                    if leftovers := self._docker(kind, "ls", "--quiet", *every, f"--filter=label={_LABEL}={label}"):
+                        self._docker(kind, "rm", *force, *leftovers.split())
 
     def _plan(self, job: HarborJob, scratch: Path, label: str) -> dict[str, object]:
-        """The parts from which the plug-in makes a Compose file that has the last word."""
+        """Return the parts from which the plug-in builds a Compose file that overrides the task's."""
         settings, labels = job.settings, {_LABEL: label}
         every = {
             "labels": labels,
@@ -111,15 +114,15 @@ class Docker:
 
     def _volumes(self, job: HarborJob, scratch: Path) -> Iterator[dict[str, object]]:
         # An image has a system of its own, which the host's must not cover.
-        paths = [path for path in job.loan.paths if path not in (Path("/usr"), Path("/usr/local"))]
-        loan = replace(job.loan, paths=[path for path in paths if path.resolve().parent != Path("/usr/bin")])
-        loan = loan.without(self._hidden)
-        yield from (_bind(path, path) for path in loan.paths)
-        yield from (_bind(real, link) for link, real in loan.links.items() if link.parts[1] not in ("usr", "bin"))
+        paths = [path for path in job.mounts.paths if path not in (Path("/usr"), Path("/usr/local"))]
+        mounts = replace(job.mounts, paths=[path for path in paths if path.resolve().parent != Path("/usr/bin")])
+        mounts = mounts.without(self._hidden)
+        yield from (_bind(path, path) for path in mounts.paths)
+        yield from (_bind(real, link) for link, real in mounts.links.items() if link.parts[1] not in ("usr", "bin"))
         (scratch / "empty").mkdir()
-        for path in loan.showing(self._hidden):
+        for path in mounts.exposed(self._hidden):
             yield _bind(scratch / "empty" if path.is_dir() else Path("/dev/null"), path)
-        for name, program in loan.commands.items():
+        for name, program in mounts.commands.items():
             command = program
             if program.parent != Path("/usr/bin"):
                 command = scratch / f"command-{name}"
@@ -127,12 +130,8 @@ class Docker:
                 command.chmod(0o755)
             yield _bind(command, Path("/usr/local/sbin", name))
 
-    def _ask(self, *arguments: str) -> str | None:
-        """None if Docker fails."""
-        with suppress(OSError, subprocess.SubprocessError):
-            command = [str(self._program), *arguments]
-            return subprocess.run(command, env=self._env, capture_output=True, text=True, timeout=10, check=True).stdout
-        return None
+    def _docker(self, *arguments: str) -> str | None:
+        return command_output([str(self._program), *arguments], self._env, timeout=10)
 
 
 def _bind(source: Path, target: Path) -> dict[str, object]:
@@ -140,45 +139,41 @@ def _bind(source: Path, target: Path) -> dict[str, object]:
     return {"type": "bind", "source": source_text, "target": target_text, "read_only": True}
 
 
-_MOST_SERVICES = 8
-_TOP = ("services", "version")
-_SERVICE = ["image", "build", "command", "entrypoint", "environment", "depends_on", "healthcheck", "expose"]
-_SERVICE += ["working_dir", "user", "hostname", "init", "tty", "stdin_open"]
-_OWN_IMAGE = "${MAIN_IMAGE_NAME}"
-_BUILD = ("context", "dockerfile", "args", "target")
+_SERVICE_KEYS += ["working_dir", "user", "hostname", "init", "tty", "stdin_open"]
 
 
 def read_services(path: Path) -> dict[str, dict[str, Any]]:
+    """Return a Compose file's services. Only listed keys are allowed: others could mount host files or add rights."""
     try:
         text = path.read_text(encoding="utf-8")
         # Compose reads tags and merges in ways of its own, and what is checked here must be what it sees.
         if any(getattr(event, "anchor", None) or getattr(event, "tag", None) for event in yaml.parse(text)):
             raise _refused("an anchor or a tag")
-        document = _table(yaml.safe_load(text), _TOP, "the top level")
+        document = _table(yaml.safe_load(text), _TOP_KEYS, "the top level")
     except (yaml.YAMLError, OSError, ValueError, RecursionError) as error:
         raise RunError("InvalidTaskError", f"{path.name} is not valid: {str(error)[:500]}") from None
     services = document.get("services")
-    if not isinstance(services, dict) or len(services) > _MOST_SERVICES or GATEWAY_SERVICE in services:
-        raise _refused(f"anything but a table of up to {_MOST_SERVICES} services, none named {GATEWAY_SERVICE}")
+    if not isinstance(services, dict) or len(services) > _MAX_SERVICES or GATEWAY_SERVICE in services:
+        raise _refused(f"anything but a table of up to {_MAX_SERVICES} services, none named {GATEWAY_SERVICE}")
     for name, service in services.items():
         if not isinstance(name, str):
             raise _refused(f"a service whose name reads as {name}. Put it in quotes")
-        if "build" in _table(service, _SERVICE, f"the service {name}"):
+        if "build" in _table(service, _SERVICE_KEYS, f"the service {name}"):
             _check_build(service, name, path.parent.resolve())
-        # What is built would take that name, and stand in for the real image in other members' trials.
+        # The built image would take that name, and replace the real image in other members' trials.
         if (name == "main" or "build" in service) and service.get("image", _OWN_IMAGE) != _OWN_IMAGE:
             raise _refused(f"an image name for {name}, which is built. For main, set docker_image in task.toml")
     return services
 
 
-def _check_build(service: dict[str, Any], name: str, folder: Path) -> None:
+def _check_build(service: dict[str, Any], name: str, directory: Path) -> None:
     build = service["build"]
-    build = _table({"context": build} if isinstance(build, str) else build, _BUILD, f"the build of {name}")
+    build = _table({"context": build} if isinstance(build, str) else build, _BUILD_KEYS, f"the build of {name}")
     context = str(build.get("context", ".")).replace("${CONTEXT_DIR}", ".")
-    for place in context, f"{context}/{build.get('dockerfile', 'Dockerfile')}":
-        is_plain = not set(place) & set("$:~@\0") and "//" not in place and not place.startswith("github.com/")
-        if not (is_plain and (folder / place).resolve().is_relative_to(folder)):
-            raise _refused(f"a build of {name} from outside its own folder")
+    for location in context, f"{context}/{build.get('dockerfile', 'Dockerfile')}":
+        is_plain = not set(location) & set("$:~@\0") and "//" not in location and not location.startswith("github.com/")
+        if not (is_plain and (directory / location).resolve().is_relative_to(directory)):
+            raise _refused(f"a build of {name} from outside its own directory")
 
 
 def _table(value: object, allowed: Collection[str], where: str) -> dict[str, Any]:

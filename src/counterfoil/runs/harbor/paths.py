@@ -1,8 +1,10 @@
-"""Where Harbor and bubblewrap are installed."""
+"""Locates Harbor, bubblewrap and other programs on the host."""
 
 import os
 import shutil
-from collections.abc import Mapping
+import subprocess
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 HARBOR_VERSION = "0.26.0"
@@ -19,15 +21,15 @@ def cache_dir(env: Mapping[str, str]) -> Path:
 
 
 def harbor_dir(env: Mapping[str, str]) -> Path:
-    """A virtual environment."""
+    """Return the path of Harbor's virtual environment, which may not exist yet."""
     return Path(env.get("COUNTERFOIL_HARBOR") or cache_dir(env) / f"harbor-{HARBOR_VERSION}").resolve()
 
 
-def has_harbor(folder: Path) -> bool:
+def has_harbor(directory: Path) -> bool:
     return (
-        (folder / "bin/python").exists()
-        and not (folder / UNFINISHED).exists()
-        and any(folder.glob(f"lib/python*/site-packages/harbor-{HARBOR_VERSION}.dist-info"))
+        (directory / "bin/python").exists()
+        and not (directory / UNFINISHED).exists()
+        and any(directory.glob(f"lib/python*/site-packages/harbor-{HARBOR_VERSION}.dist-info"))
     )
 
 
@@ -36,8 +38,15 @@ def find_program(program: str, env: Mapping[str, str]) -> Path | None:
     return Path(found).absolute() if found else None
 
 
+def command_output(command: Sequence[Path | str], env: Mapping[str, str], timeout: float = 30) -> str | None:
+    """Run a command and return its output, or None if it fails."""
+    with suppress(OSError, subprocess.SubprocessError):
+        return subprocess.check_output(command, env=env, stderr=subprocess.DEVNULL, text=True, timeout=timeout).strip()
+    return None
+
+
 def find_bwrap(named: Path | None, env: Mapping[str, str]) -> Path | None:
     if named or env.get("COUNTERFOIL_BWRAP"):
         return named or Path(env["COUNTERFOIL_BWRAP"]).absolute()
-    fetched = cache_dir(env) / "bubblewrap/bin/bwrap"  # only ever there if the system's own would not do
+    fetched = cache_dir(env) / "bubblewrap/bin/bwrap"  # setup fetches it only if the system's does not work
     return fetched if fetched.exists() else find_program("bwrap", env)

@@ -1,4 +1,4 @@
-"""Watches over one Harbor process and the sandboxes that it asks for, and leaves none of them behind."""
+"""Supervises one Harbor process and the sandboxes that it asks for, and leaves none of them running."""
 
 import asyncio
 import contextlib
@@ -19,97 +19,108 @@ from counterfoil.runs.harbor.plugin.control import LISTENER, SANDBOX
 from counterfoil.runs.harbor.plugin.relay import relay
 
 _POLL_SECONDS = 0.02
-_LAST_WORDS = 4000
+_OUTPUT_TAIL_BYTES = 4000
 
 
 @dataclass(frozen=True)
 class ProcessSpec:
+    """The command, environment and sockets with which to start Harbor."""
+
     command: Sequence[str]
     env: Mapping[str, str] = field(repr=False)
-    folder: Path
-    stop_seconds: float  # that Harbor gets to save what was written
-    sandbox: Sequence[str] = ()  # the command that starts one
-    listener: socket.socket | None = None  # whose connections are for the gateway
+    directory: Path
+    stop_seconds: float  # how long Harbor gets to save its files
+    sandbox: Sequence[str] = ()  # the command that starts a sandbox
+    listener: socket.socket | None = None  # connections to it are relayed to the gateway
 
 
 @dataclass
 class ProcessExit:
+    """How a Harbor process ended."""
+
     stopped: bool = False
     overdue: bool = False
-    news: set[bytes] = field(default_factory=set)  # from the sandboxes
-    last_words: str = ""
+    messages: set[bytes] = field(default_factory=set)  # control messages, such as OUT_OF_MEMORY
+    output_tail: str = ""
 
 
-def supervise(launch: ProcessSpec, gateway_url: str, stop: threading.Event, seconds: float) -> ProcessExit:
+def supervise(spec: ProcessSpec, gateway_url: str, stop: threading.Event, seconds: float) -> ProcessExit:
+    """Run Harbor until it exits, `stop` is set or `seconds` have passed, relaying its calls to the gateway."""
     with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
-        return runner.run(_Supervisor(launch, gateway_url).run(stop, time.monotonic() + seconds))
+        return runner.run(_Supervisor(spec, gateway_url).run(stop, time.monotonic() + seconds))
 
 
 class _Supervisor:
-    def __init__(self, launch: ProcessSpec, gateway_url: str) -> None:
+    def __init__(self, spec: ProcessSpec, gateway_url: str) -> None:
         gateway = urlsplit(gateway_url)
         is_secure = gateway.scheme == "https"
         port = gateway.port or (443 if is_secure else 80)
         self._connect = partial(asyncio.open_connection, gateway.hostname, port, ssl=is_secure or None)
-        self._launch = launch
-        self._ending = ProcessExit()
+        self._spec = spec
+        self._result = ProcessExit()
         self._tasks: list[asyncio.Task[None]] = []
-        self._started = contextlib.ExitStack()
+        self._cleanup = contextlib.ExitStack()
 
     async def run(self, stop: threading.Event, deadline: float) -> ProcessExit:
-        launch, ending = self._launch, self._ending
+        spec, result = self._spec, self._result
         with tempfile.TemporaryFile() as output:
-            with self._started:
-                if launch.listener:
-                    self._begin(relay(launch.listener, self._connect))
-                control, inside = self._open_control(may_ask=True)
+            with self._cleanup:
+                if spec.listener:
+                    self._spawn(relay(spec.listener, self._connect))
+                control, inside = self._open_control(may_start_sandbox=True)
                 with inside:
-                    harbor = self._start(launch.command, launch.env, inside.fileno(), output.fileno(), output.fileno())
-                while not _has_ended(harbor) and not (ending.stopped or ending.overdue):
+                    harbor = self._start(spec.command, spec.env, inside.fileno(), output.fileno(), output.fileno())
+                while not _has_ended(harbor) and not (result.stopped or result.overdue):
                     await asyncio.sleep(_POLL_SECONDS)
-                    ending.stopped, ending.overdue = stop.is_set(), time.monotonic() > deadline
+                    result.stopped, result.overdue = stop.is_set(), time.monotonic() > deadline
                 control.shutdown(socket.SHUT_WR)
-                deadline = time.monotonic() + launch.stop_seconds
+                deadline = time.monotonic() + spec.stop_seconds
                 while not _has_ended(harbor) and time.monotonic() < deadline:
                     await asyncio.sleep(_POLL_SECONDS)
-            output.seek(max(0, output.seek(0, os.SEEK_END) - _LAST_WORDS))
-            ending.last_words = output.read().decode(errors="replace").strip()
-        return ending
+            output.seek(max(0, output.seek(0, os.SEEK_END) - _OUTPUT_TAIL_BYTES))
+            result.output_tail = output.read().decode(errors="replace").strip()
+        return result
 
     def _start(self, command: Sequence[str], env: Mapping[str, str], stdin: int, stdout: int, stderr: int) -> int:
         process = subprocess.Popen(
-            command, env=env, cwd=self._launch.folder, stdin=stdin, stdout=stdout, stderr=stderr, start_new_session=True
+            command,
+            env=env,
+            cwd=self._spec.directory,
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
+            start_new_session=True,
         )
-        self._started.callback(process.wait)
-        self._started.callback(os.killpg, process.pid, signal.SIGKILL)
+        self._cleanup.callback(process.wait)
+        self._cleanup.callback(os.killpg, process.pid, signal.SIGKILL)
         return process.pid
 
-    def _open_control(self, *, may_ask: bool) -> tuple[socket.socket, socket.socket]:
+    def _open_control(self, *, may_start_sandbox: bool) -> tuple[socket.socket, socket.socket]:
         ours, theirs = socket.socketpair()
         loop = asyncio.get_running_loop()
-        self._started.enter_context(ours)
-        self._started.callback(loop.remove_reader, ours)
-        loop.add_reader(ours, self._hear, ours, may_ask)
+        self._cleanup.enter_context(ours)
+        self._cleanup.callback(loop.remove_reader, ours)
+        loop.add_reader(ours, self._on_message, ours, may_start_sandbox)
         return ours, theirs
 
-    def _hear(self, control: socket.socket, may_ask: bool) -> None:
-        word, descriptors, _, _ = socket.recv_fds(control, 1, 1)
-        if not word:
+    def _on_message(self, control: socket.socket, may_start_sandbox: bool) -> None:
+        message, descriptors, _, _ = socket.recv_fds(control, 1, 1)
+        if not message:
             asyncio.get_running_loop().remove_reader(control)
         elif not descriptors:
-            self._ending.news.add(word)
-        elif word == LISTENER:
-            self._begin(relay(socket.socket(fileno=descriptors[0]), self._connect))
+            self._result.messages.add(message)
+        elif message == LISTENER:
+            self._spawn(relay(socket.socket(fileno=descriptors[0]), self._connect))
         else:
             with socket.socket(fileno=descriptors[0]) as channel:
-                if word == SANDBOX and may_ask:
-                    with self._open_control(may_ask=False)[1] as inside:
-                        self._start(self._launch.sandbox, {}, channel.fileno(), inside.fileno(), channel.fileno())
+                if message == SANDBOX and may_start_sandbox:
+                    with self._open_control(may_start_sandbox=False)[1] as inside:
+                        self._start(self._spec.sandbox, {}, channel.fileno(), inside.fileno(), channel.fileno())
 
-    def _begin(self, work: Coroutine[None, None, None]) -> None:
+    def _spawn(self, work: Coroutine[None, None, None]) -> None:
         self._tasks.append(asyncio.create_task(work))  # the runner cancels them as it closes
 
 
 def _has_ended(pid: int) -> bool:
-    """Leaves it unreaped, so that its id is still its own when its group is killed."""
+    """Check for an exit without reaping the process, so that its id is not reused before its group is killed."""
     return os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None

@@ -1,4 +1,4 @@
-"""Makes a task from an instruction, and checks one that a member supplied."""
+"""Creates a Harbor task from an instruction, and checks tasks that members supply."""
 
 import codecs
 import os
@@ -16,8 +16,8 @@ from counterfoil.runs.errors import RunError
 DEFAULT_AGENT = "terminus-2"
 COMPOSE_FILE = "docker-compose.yaml"
 
-_MOST_BYTES = 1 << 20  # of a file that is parsed
-_MOST_STEPS = 32
+_MAX_FILE_BYTES = 1 << 20  # for files that are parsed
+_MAX_STEPS = 32
 _FROM_INSTRUCTION = """\
 schema_version = "1.4"
 artifacts = [{ source = "/app", destination = "workspace" }]
@@ -49,43 +49,45 @@ class _Step(Struct):
 
 class _TaskFile(_Step):
     environment: _Environment = msgspec.field(default_factory=_Environment)
-    steps: Annotated[list[_Step], Meta(max_length=_MOST_STEPS)] = []
+    steps: Annotated[list[_Step], Meta(max_length=_MAX_STEPS)] = []
 
 
 @dataclass(frozen=True)
 class TaskRequirements:
-    image: str | None  # what in the task asks for one
+    """What a task needs from its sandbox."""
+
+    image: str | None  # the file or setting that asks for an image, if any
     compose_files: list[Path]
     memory_mb: int | None
     has_timeout: bool
 
 
-def task_from_instruction(instruction: str, folder: Path) -> None:
-    """What the agent leaves in its working folder is saved as the trial's artifacts/workspace."""
-    (folder / "environment").mkdir(parents=True, exist_ok=True)
-    (folder / "task.toml").write_text(_FROM_INSTRUCTION)
-    (folder / "instruction.md").write_text(instruction, encoding="utf-8", errors="replace")
+def task_from_instruction(instruction: str, directory: Path) -> None:
+    """Write a task whose working directory is saved as the trial's artifacts/workspace."""
+    (directory / "environment").mkdir(parents=True, exist_ok=True)
+    (directory / "task.toml").write_text(_FROM_INSTRUCTION)
+    (directory / "instruction.md").write_text(instruction, encoding="utf-8", errors="replace")
 
 
-def invalid(problem: str) -> RunError:
+def _invalid(problem: str) -> RunError:
     return RunError("InvalidTaskError", problem)
 
 
 def read_task(task: Path) -> TaskRequirements:
-    """Also undoes, in place, what an editor on Windows does to the files that Harbor and the shell would trip on."""
+    """Check a task and return its requirements. Windows line endings and byte order marks are fixed in place."""
     task = task.resolve()
     for path in _files(task):
         if path.name in ("task.toml", "instruction.md", "Dockerfile", COMPOSE_FILE, "solve.sh", "test.sh"):
-            _tidy(path, path.relative_to(task))
+            _normalize(path, path.relative_to(task))
     config = _task_file(task / "task.toml")
     if not config.steps and not (task / "instruction.md").is_file():
-        raise invalid("The task has no instruction.md.")
+        raise _invalid("The task has no instruction.md.")
     steps = [config, *config.steps]
     environments = [config.environment, *filter(None, (step.verifier.environment for step in steps))]
     if any(environment.gpus or environment.os.lower() != "linux" for environment in environments):
         raise RunError("UnsupportedTaskError", "The task asks for a GPU or for Windows, and a sandbox has neither.")
     contexts = [task / "environment", task / "tests", *task.glob("steps/*/tests")]
-    files = [path for folder in contexts for name in ("Dockerfile", COMPOSE_FILE) if (path := folder / name).exists()]
+    files = [path for context in contexts for name in ("Dockerfile", COMPOSE_FILE) if (path := context / name).exists()]
     images = [str(path.relative_to(task)) for path in files]
     images += ["docker_image in task.toml" for environment in environments if environment.docker_image]
     return TaskRequirements(
@@ -97,25 +99,25 @@ def read_task(task: Path) -> TaskRequirements:
 
 
 def _files(task: Path) -> Iterator[Path]:
-    for folder, folders, files in os.walk(task):
-        for path in (Path(folder, name) for name in folders + files):
+    for directory, directories, files in os.walk(task):
+        for path in (Path(directory, name) for name in directories + files):
             name = path.relative_to(task)
             if path.is_symlink() and (
                 path.readlink().is_absolute() or not Path(os.path.realpath(path)).is_relative_to(task)
             ):
-                raise invalid(f"{name} is a link that leads out of the task.")
+                raise _invalid(f"{name} is a link that leads out of the task.")
             if path.is_file():
                 yield path
             elif not (path.is_dir() or path.is_symlink()):
-                raise invalid(f"{name} is neither a file nor a folder.")
+                raise _invalid(f"{name} is neither a file nor a directory.")
 
 
-def _tidy(path: Path, name: Path) -> None:
-    is_harbors = len(name.parts) <= 2 or (name.parts[0] == "steps" and len(name.parts) <= 4)
-    if not is_harbors or (path.suffix == ".sh" and path.stat().st_size > _MOST_BYTES):
+def _normalize(path: Path, name: Path) -> None:
+    is_read_by_harbor = len(name.parts) <= 2 or (name.parts[0] == "steps" and len(name.parts) <= 4)
+    if not is_read_by_harbor or (path.suffix == ".sh" and path.stat().st_size > _MAX_FILE_BYTES):
         return
-    if path.stat().st_size > _MOST_BYTES:
-        raise invalid(f"{name} is larger than {_MOST_BYTES >> 20} MB.")
+    if path.stat().st_size > _MAX_FILE_BYTES:
+        raise _invalid(f"{name} is larger than {_MAX_FILE_BYTES >> 20} MB.")
     saved = path.read_bytes()
     clean = saved.removeprefix(codecs.BOM_UTF8)
     if saved.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -123,17 +125,17 @@ def _tidy(path: Path, name: Path) -> None:
     if clean.partition(b"\n")[0].endswith(b"\r"):
         clean = clean.replace(b"\r\n", b"\n")
     if path.suffix in (".toml", ".md") and clean.decode(errors="ignore").encode() != clean:
-        raise invalid(f"{name} is not UTF-8. Save it as UTF-8.")
+        raise _invalid(f"{name} is not UTF-8. Save it as UTF-8.")
     if clean != saved:
         path.write_bytes(clean)
 
 
 def _task_file(path: Path) -> _TaskFile:
     if not path.is_file():
-        raise invalid("The task has no task.toml.")
+        raise _invalid("The task has no task.toml.")
     try:
         return msgspec.convert(tomllib.loads(path.read_text(encoding="utf-8")), _TaskFile, strict=False)
     except (ValueError, msgspec.ValidationError) as error:
-        raise invalid(f"task.toml is not valid: {error}") from None
+        raise _invalid(f"task.toml is not valid: {error}") from None
     except RecursionError:
-        raise invalid("task.toml is nested too deeply.") from None
+        raise _invalid("task.toml is nested too deeply.") from None

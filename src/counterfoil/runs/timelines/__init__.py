@@ -1,1 +1,1 @@
-"""Runs as the console shows them: which there are, what each turn added, and where two part."""
+"""Builds the console's views of runs: a `listing`, one run (`runs`), its `steps`, and a `comparison` of two."""

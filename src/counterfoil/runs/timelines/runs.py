@@ -1,7 +1,4 @@
-"""One run that a caller may see: a job, or the calls that share a correlation id or a session.
-
-The runs of calls that a caller may see. Jobs are listed by themselves.
-"""
+"""Reads one run, within what a caller may see."""
 
 from dataclasses import dataclass, replace
 
@@ -23,20 +20,22 @@ from counterfoil.wire.jsontext import JsonObject
 
 _MAX_AGENTS = 50
 _MAX_JOBS = 20
-_QUIET_US = 600_000_000  # nothing says that a run of calls is over, but this much silence
+_QUIET_US = 600_000_000  # a run that is not a job counts as finished after this long without a call
 
 
 @dataclass(frozen=True)
 class Run:
+    """A job, or the calls that share a correlation id or a session id."""
+
     id: str
-    agent_id: str | None  # the one that the totals and the steps are narrowed to
+    agent_id: str | None  # the agent that the totals and the steps are filtered by
     totals: Totals
     agents: dict[str | None, Totals]
-    job: JsonObject | None  # its status
+    job: JsonObject | None  # the job's status, if the run is a job
     phases: list[Phase]
     is_cancelled: bool
-    job_ids: list[str]  # of the jobs that have its id for their correlation id
-    state: str  # differs once there is something new to show
+    job_ids: list[str]  # the jobs whose correlation id is this run's id
+    state: str  # changes whenever there is something new to show
     steps: list[Step]
 
     @property
@@ -49,7 +48,7 @@ class Run:
 
     @property
     def next_start(self) -> int | None:
-        """Of the page after these steps."""
+        """The index of the first call on the next page, or None on the last page."""
         shown = self.steps[-1].so_far.calls if self.steps else self.totals.calls
         return shown if shown < self.totals.calls else None
 
@@ -57,27 +56,27 @@ class Run:
 def read_run(
     context: ServiceContext, run_id: str, agent_id: str | None, start: int | None, known_state: str | None = None
 ) -> Run:
-    """It has no steps without a `start`, or if it is still in the known state."""
+    """Return a run with a page of steps from `start`. Steps are omitted if `start` is None or nothing changed."""
     with context.database.snapshot() as connection:
-        run, wanted = _outline(connection, RunFilter(run_id, scope.own(context.caller), agent_id))
+        run, query = _outline(connection, RunFilter(run_id, scope.own(context.caller), agent_id))
         if start is None or run.state == known_state:
             return run
-        return replace(run, steps=steps_from(connection, wanted, start))
+        return replace(run, steps=steps_from(connection, query, start))
 
 
-def _outline(connection: Connection, wanted: RunFilter) -> tuple[Run, RunFilter]:
-    jobs, _ = newest_jobs(connection, _MAX_JOBS, 0, correlation_id=wanted.run_id, **wanted.owner)
+def _outline(connection: Connection, query: RunFilter) -> tuple[Run, RunFilter]:
+    jobs, _ = newest_jobs(connection, _MAX_JOBS, 0, correlation_id=query.run_id, **query.owner)
     status, phases = None, []
-    if job := find_job(connection, id=wanted.run_id, **wanted.owner):
+    if job := find_job(connection, id=query.run_id, **query.owner):
         # Anyone can name a session, so the key must be the submitter's too.
-        wanted = replace(wanted, owner={"key_id": job.key_id})
+        query = replace(query, owner={"key_id": job.key_id})
         status = build_status(connection, job)
         phases = build_phases(status, read_events(connection, job.id))
-    agents = totals_by_agent(connection, replace(wanted, agent_id=None), _MAX_AGENTS)
+    agents = totals_by_agent(connection, replace(query, agent_id=None), _MAX_AGENTS)
     if not (job or jobs or agents):
-        raise HttpError(404, "run_not_found", "No job has that id, and no call that correlation id or session id.")
-    total = totals(connection, wanted)
+        raise HttpError(404, "run_not_found", "No job has that id, and no call has it as a correlation or session id.")
+    total = totals(connection, query)
     is_cancelled = bool(job and job.cancelled_us)
     state = f"{total.calls}.{job.last_event if job else 0}.{is_cancelled:d}"
     job_ids = [each.id for each in jobs]
-    return Run(wanted.run_id, wanted.agent_id, total, agents, status, phases, is_cancelled, job_ids, state, []), wanted
+    return Run(query.run_id, query.agent_id, total, agents, status, phases, is_cancelled, job_ids, state, []), query

@@ -1,4 +1,4 @@
-"""A run's calls as steps, each with only what it added."""
+"""Turns a run's calls into steps, each showing only what it added to the conversation."""
 
 from collections import defaultdict, deque
 from collections.abc import Hashable
@@ -21,9 +21,9 @@ from counterfoil.wire.jsontext import JsonObject, as_object, as_objects, as_text
 from counterfoil.wire.transcript import Turn, reply_turns
 
 PAGE = 500  # calls
-_PAGE_BYTES = 32 << 20  # of content. Calls that share none, such as pictures, make for shorter pages
-_LOT = 50
-# What stands in place of a body, by its mark.
+_PAGE_BYTES = 32 << 20  # of content. Calls that share none, such as images, make for shorter pages
+_BATCH_SIZE = 50
+# The key that marks a body's placeholder, and the reason why the body is missing.
 _MARKERS = MappingProxyType(
     {"_truncated": "too_large", "$binary": "binary", "_assembled": "not_rebuilt", "_capture_failed": "capture_failed"}
 )
@@ -31,12 +31,14 @@ _MARKERS = MappingProxyType(
 
 @dataclass
 class Step:
+    """One call in a run's timeline."""
+
     row: StoredRow
-    so_far: Totals = field(default_factory=Totals)  # with this one
+    so_far: Totals = field(default_factory=Totals)  # running totals, including this step
     turns: list[Turn] = field(default_factory=list)
-    metadata: JsonObject = field(default_factory=dict)  # of what is no call to a model
-    missing: str | None = None  # why some of its content is not there
-    is_repeat: bool = False  # of an earlier request
+    metadata: JsonObject = field(default_factory=dict)  # set only if the row is not a model call
+    missing: str | None = None  # why some of its content is missing
+    is_repeat: bool = False  # the same request was sent earlier
     cache_miss: JsonObject | None = None
 
     @property
@@ -45,20 +47,20 @@ class Step:
 
 
 def steps_from(connection: Connection, run: RunFilter, start: int) -> list[Step]:
-    """A page of them. The calls just before it are read too, to know what its first ones repeat."""
+    """Return a page of steps. The calls just before it are read too, to know what its first steps repeat."""
     lead = min(start, MAX_EARLIER_CALLS)
     rows, reader, steps = calls_from(connection, run, start - lead, lead + PAGE), _Reader(), list[Step]()
-    for lot in in_batches(rows, _LOT):
-        steps += reader.steps(connection, lot)
+    for batch in in_batches(rows, _BATCH_SIZE):
+        steps += reader.steps(connection, batch)
         if len(steps) > lead and sum(len(text) for text, _ in reader.trees.blobs.values()) > _PAGE_BYTES:
             break
     so_far = totals(connection, run, among_first=start) if start else Totals()
     for step in steps[lead:]:
-        step.so_far = so_far = _with(so_far, step.row)
+        step.so_far = so_far = _add_call(so_far, step.row)
     return steps[lead:]
 
 
-def _with(total: Totals, row: StoredRow) -> Totals:
+def _add_call(total: Totals, row: StoredRow) -> Totals:
     return Totals(
         calls=total.calls + 1,
         turns=total.turns + (row["log_type"] == "endpoint"),
@@ -69,7 +71,7 @@ def _with(total: Totals, row: StoredRow) -> Totals:
 
 
 class _Reader:
-    """Takes calls in their order."""
+    """Builds steps from calls, which it must be given in order."""
 
     def __init__(self) -> None:
         self.trees = BodyReader()
@@ -95,7 +97,7 @@ class _Reader:
             step.metadata = self._codec.details(row["details"]).metadata
         if isinstance(content, Roots):
             (self._read_turn if is_turn else self._read_tool)(step, content)
-        elif row["log_type"] != "judge":  # which never has any
+        elif row["log_type"] != "judge":  # a judge's row never has content
             step.missing = content
         if peers := peer_columns(row):
             earlier = self._peers[tuple(peers.items())]
@@ -112,12 +114,12 @@ class _Reader:
             step.is_repeat = (agent, roots.request) in self._sent
             self._sent.add((agent, roots.request))
             step.turns = [] if step.is_repeat else additions.of_request(as_object(request))
-        reply = self._body(step, roots.response)
-        if roots.response and isinstance(reply, str):
-            reply = self._rebuilt(step.row, self.trees.assemble(roots.response))
-        if reply is not None:
-            additions.note(said := list(reply_turns(reply)))
-            step.turns += said
+        response = self._body(step, roots.response)
+        if roots.response and isinstance(response, str):
+            response = self._reassemble(step.row, self.trees.assemble(roots.response))
+        if response is not None:
+            additions.note(turns := list(reply_turns(response)))
+            step.turns += turns
 
     def _read_tool(self, step: Step, roots: Roots) -> None:
         is_search = step.row["log_type"] == "web_search"
@@ -136,8 +138,8 @@ class _Reader:
             return None
         return body
 
-    def _rebuilt(self, row: StoredRow, text: bytes) -> object:
-        """A stream may have been kept as its frames."""
+    def _reassemble(self, row: StoredRow, text: bytes) -> object:
+        """Return the whole response of a stream that was stored as its events."""
         return jsontext.loads(
             CapturedCall(
                 record_from_row(row, self._codec.details(row["details"])), bytes, lambda: text

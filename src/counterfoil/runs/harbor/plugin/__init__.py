@@ -1,1 +1,1 @@
-"""Runs in Harbor's Python, in a sandbox or in a container, as `counterfoil_plugin`. Imports nothing of Counterfoil."""
+"""The Harbor plug-in. It runs as `counterfoil_plugin` in Harbor's Python, so it imports nothing of Counterfoil."""

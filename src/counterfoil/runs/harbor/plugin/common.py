@@ -1,4 +1,4 @@
-"""What Harbor is told and given by both of our environments."""
+"""The behaviour that the bubblewrap and Docker environments share."""
 
 import asyncio
 import os
@@ -18,10 +18,12 @@ DEFAULT_WORKDIR = "/app"
 
 
 class SandboxMixin(BaseEnvironment):
+    """A Harbor environment that can reach only the gateway, and copies files out within limits."""
+
     def __init__(self, *args: Any, artifacts_mb: int, output_mb: int, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._most_output = output_mb << 20
-        # An agent that fills its allowance must not keep the reward from coming out.
+        self._max_output = output_mb << 20
+        # The limits are separate, so that an agent that uses up its own cannot block the verifier's reward.
         notes = self.trial_paths.trial_dir / NOTE
         self._for_agent, self._for_verifier = (ExtractLimit(artifacts_mb << 20, notes) for _ in range(2))
 
@@ -32,17 +34,17 @@ class SandboxMixin(BaseEnvironment):
         return EnvironmentCapabilities(disable_internet=True, dynamic_network_policy=True, **dict.fromkeys(kinds, True))
 
     async def _apply_network_policy(self, network_policy: object) -> None:
-        """Every policy is met already."""
+        """Do nothing: the sandbox already satisfies every policy."""
 
     def _validate_definition(self) -> None:
-        """Counterfoil has checked the task, which need not name an image."""
+        """Do nothing: Counterfoil has checked the task, which need not name an image."""
 
     async def service_download_file(
         self, source_path: str, target_path: Path | str, *, service: str | None = None
     ) -> None:
         path = PurePosixPath(source_path)
-        what = ["-h", "--no-recursion", "-C", str(path.parent), "--", path.name]
-        await self._fetch(what, source_path, Path(target_path), (), service)
+        tar_args = ["-h", "--no-recursion", "-C", str(path.parent), "--", path.name]
+        await self._fetch(tar_args, source_path, Path(target_path), (), service)
 
     async def download_file(self, source_path: str, target_path: Path | str) -> None:
         await self.service_download_file(source_path, target_path)
@@ -61,27 +63,27 @@ class SandboxMixin(BaseEnvironment):
         await self._fetch(["-C", source_dir, "."], source_dir, Path(target_dir), exclude, service)
 
     async def _fetch(
-        self, what: Sequence[str], source: str, target: Path, exclude: Sequence[str], service: str | None
+        self, tar_args: Sequence[str], source: str, target: Path, exclude: Sequence[str], service: str | None
     ) -> None:
         def unpack() -> None:
-            with os.fdopen(outlet, "rb") as pipe:
-                allowance.unpack(pipe, source, target, exclude)
+            with os.fdopen(read_fd, "rb") as pipe:
+                limit.unpack(pipe, source, target, exclude)
 
-        allowance = self._for_verifier if target.is_relative_to(self.trial_paths.verifier_dir) else self._for_agent
-        outlet, inlet = os.pipe()
-        packing = asyncio.create_task(self._tar(["-c", "-f", "-", *what], inlet, service))
+        limit = self._for_verifier if target.is_relative_to(self.trial_paths.verifier_dir) else self._for_agent
+        read_fd, write_fd = os.pipe()
+        packing = asyncio.create_task(self._tar(["-c", "-f", "-", *tar_args], write_fd, service))
         try:
             await asyncio.to_thread(unpack)
-            complaint = (await packing)[:2000].strip()
+            stderr = (await packing)[:2000].strip()
         except tarfile.TarError as error:
             raise SandboxError(f"{source} could not be copied out: {(await packing)[:2000] or error}") from None
         finally:
             packing.cancel()
         if not target.exists():
-            raise FileNotFoundError(f"{source} could not be copied out: {complaint or f'see {NOTE}'}")
-        if complaint:
-            self.logger.warning("While copying %s out: %s", source, complaint)
+            raise FileNotFoundError(f"{source} could not be copied out: {stderr or f'see {NOTE}'}")
+        if stderr:
+            self.logger.warning("While copying %s out: %s", source, stderr)
 
     @abstractmethod
     async def _tar(self, arguments: Sequence[str], stdout: int, service: str | None) -> str:
-        """Runs tar inside, where links may lead where they like, and gives its complaints. Closes `stdout`."""
+        """Run tar in the sandbox, where links are safe to follow, and return its errors. Closes `stdout`."""

@@ -1,4 +1,4 @@
-"""What a jailed process may tell Counterfoil: one byte at a time over a socket, some with a descriptor."""
+"""The messages that a sandboxed process can send to Counterfoil: one byte each, some with a file descriptor."""
 
 import socket
 
@@ -9,11 +9,11 @@ SANDBOX = b"S"  # start a sandbox that takes its commands from this socket
 OUT_OF_MEMORY = b"M"
 OUT_OF_DISK = b"D"
 
-COMPLAINT = "Harbor gave up: "  # in its output, before the reason
-READY = b"\0"  # a sandbox's first word to Harbor. Anything else is bubblewrap saying why there is none
+ERROR_PREFIX = "Harbor gave up: "  # precedes the reason in Harbor's output
+READY = b"\0"  # a sandbox's first byte to Harbor. Anything else is an error message from bubblewrap
 
 
-def hand_out_listener(control: socket.socket) -> None:
-    """A socket stays in the network where it was made, so whoever holds this one is reached from in here."""
+def send_listener(control: socket.socket) -> None:
+    """Send Counterfoil a listening socket. It stays in this network namespace, so the sandbox can connect to it."""
     with socket.create_server(("127.0.0.1", GATEWAY_PORT)) as listener:
         socket.send_fds(control, [LISTENER], [listener.fileno()])

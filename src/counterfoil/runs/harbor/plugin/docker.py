@@ -1,4 +1,4 @@
-"""Harbor's Docker environment, closed in. Counterfoil has checked the task's Compose file."""
+"""The Harbor environment for Docker."""
 
 import asyncio
 import json
@@ -17,6 +17,8 @@ from .common import DEFAULT_WORKDIR, SandboxMixin
 
 
 class Docker(SandboxMixin, DockerEnvironment):
+    """Harbor's Docker environment with resource limits and a closed network. Counterfoil has checked the task."""
+
     def __init__(self, *args: Any, plan: str, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._plan = json.loads(Path(plan).read_text())
@@ -24,11 +26,11 @@ class Docker(SandboxMixin, DockerEnvironment):
         self._has_image = bool(self.task_env_config.docker_image) or self._dockerfile_path.exists()
         if not self.environment_dir.is_dir():
             self.environment_dir: Path = self._scratch
-        (self._scratch / "compose.json").write_text(json.dumps(self._last_word()))
+        (self._scratch / "compose.json").write_text(json.dumps(self._compose_override()))
 
-    def _last_word(self) -> dict[str, object]:
-        plan, theirs = self._plan, self._environment_docker_compose_path
-        declared = yaml.safe_load(theirs.read_text())["services"] if theirs.exists() else {}
+    def _compose_override(self) -> dict[str, object]:
+        plan, task_compose = self._plan, self._environment_docker_compose_path
+        declared = yaml.safe_load(task_compose.read_text())["services"] if task_compose.exists() else {}
         services = {name: dict(plan["every"]) for name in [*declared, "main"]}
         services["main"] |= plan["main"]
         for name, service in services.items():
@@ -42,7 +44,7 @@ class Docker(SandboxMixin, DockerEnvironment):
 
     @classmethod
     def parse_options(cls, kwargs: object = None) -> Any:
-        return super().parse_options({"auto_mounting": False})  # no folder of the host is written from inside
+        return super().parse_options({"auto_mounting": False})  # the container can write to no host directory
 
     @property
     def capabilities(self) -> EnvironmentCapabilities:
@@ -57,7 +59,7 @@ class Docker(SandboxMixin, DockerEnvironment):
         return False
 
     def _compose_env_vars(self, include_os_env: bool = True) -> dict[str, str]:
-        """Without the task's variables or its .env: PATH or DOCKER_HOST would steer the client on the host."""
+        """Leave out the task's variables and its .env, whose PATH or DOCKER_HOST would steer the host's client."""
         no_env_file = {"COMPOSE_DISABLE_ENV_FILE": "1", "COMPOSE_ENV_FILES": os.devnull}
         return {**os.environ, **self._compose_infra_env_vars(), **no_env_file}
 
@@ -70,17 +72,17 @@ class Docker(SandboxMixin, DockerEnvironment):
     async def _collect_buffered_output(
         self, process: asyncio.subprocess.Process, *, timeout_sec: int | None, stdin_data: bytes | None = None
     ) -> ExecResult:
-        """Keeps only the end."""
-        kept = bytearray()
+        """Collect a command's output, keeping only the end if it is too long."""
+        output = bytearray()
         if process.stdin:
             process.stdin.write(stdin_data or b"")
             process.stdin.close()
         try:
             async with asyncio.timeout(timeout_sec or None):
-                while process.stdout and (piece := await process.stdout.read(1 << 16)):
-                    kept += piece
-                    del kept[: -self._most_output]
-                return ExecResult(stdout=kept.decode(errors="replace"), return_code=await process.wait())
+                while process.stdout and (chunk := await process.stdout.read(1 << 16)):
+                    output += chunk
+                    del output[: -self._max_output]
+                return ExecResult(stdout=output.decode(errors="replace"), return_code=await process.wait())
         finally:
             await self._terminate_process(process)
 

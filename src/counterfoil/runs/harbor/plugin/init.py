@@ -1,4 +1,4 @@
-"""Process 1 of a sandbox: starts Harbor's commands and watches the limits. When it ends, the kernel ends the rest."""
+"""Process 1 of a bubblewrap sandbox. When it exits, the kernel ends every other process there."""
 
 import contextlib
 import ctypes
@@ -14,25 +14,27 @@ import time
 from pathlib import Path
 
 from . import usage
-from .control import OUT_OF_DISK, OUT_OF_MEMORY, READY, hand_out_listener
+from .control import OUT_OF_DISK, OUT_OF_MEMORY, READY, send_listener
 
 WATCH_SECONDS = 0.1
 PR_SET_DUMPABLE = 4
 
 
 class Init:
+    """Starts Harbor's commands, reaps them, and enforces the memory and disk limits."""
+
     def __init__(self, memory: int, processes: int) -> None:
-        self._harbor, self._open_control = socket.socket(fileno=0), socket.socket(fileno=1)
+        self._harbor, self._control = socket.socket(fileno=0), socket.socket(fileno=1)
         self._memory, self._processes = memory, processes
         self._running: dict[socket.socket, subprocess.Popen[bytes]] = {}
-        self._told: set[bytes] = set()
+        self._reported: set[bytes] = set()
 
     def serve(self) -> None:
         woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # process 1 gets only the signals that it handles
-        hand_out_listener(self._open_control)
+        send_listener(self._control)
         self._harbor.sendall(READY)
         watched_at = 0.0
         while True:
@@ -41,7 +43,7 @@ class Init:
                 if ready is self._harbor:
                     self._start()
                 elif isinstance(ready, socket.socket):
-                    self._abandon(ready)
+                    self._kill_command(ready)
                 else:
                     os.read(woken, 4096)
             if time.monotonic() > watched_at + WATCH_SECONDS:
@@ -66,25 +68,25 @@ class Init:
                 stdout=stdout,
                 stderr=stderr,
                 start_new_session=True,
-                preexec_fn=self._confine,
+                preexec_fn=self._set_limits,
             )
         except (OSError, ValueError) as error:
             with contextlib.suppress(BrokenPipeError):
                 os.write(stderr, f"The command could not start: {error}\n".encode(errors="replace")[:4096])
-            _answer(caller, 126)
+            _send_status(caller, 126)
         finally:
             for descriptor in stdin, stdout, stderr:
                 os.close(descriptor)
 
-    def _confine(self) -> None:
+    def _set_limits(self) -> None:
         # Not on process 1 itself, which has to fetch the files of a sandbox that has used up its processes.
-        most = resource.getrlimit(resource.RLIMIT_NPROC)[1]
-        most = self._processes if most == resource.RLIM_INFINITY else min(most, self._processes)
-        resource.setrlimit(resource.RLIMIT_NPROC, (most, most))
+        limit = resource.getrlimit(resource.RLIMIT_NPROC)[1]
+        limit = self._processes if limit == resource.RLIM_INFINITY else min(limit, self._processes)
+        resource.setrlimit(resource.RLIMIT_NPROC, (limit, limit))
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         os.nice(5)
 
-    def _abandon(self, caller: socket.socket) -> None:
+    def _kill_command(self, caller: socket.socket) -> None:
         with caller, contextlib.suppress(ProcessLookupError):
             os.killpg(self._running.pop(caller).pid, signal.SIGKILL)
 
@@ -96,26 +98,26 @@ class Init:
                         command.returncode = code = os.waitstatus_to_exitcode(ended[1])
                         del self._running[caller]
                         self._watch_disk()
-                        _answer(caller, code if code >= 0 else 128 - code)
+                        _send_status(caller, code if code >= 0 else 128 - code)
 
     def _watch(self) -> None:
         self._watch_disk()
         if usage.memory_exceeds(self._memory):
-            self._tell(OUT_OF_MEMORY)
+            self._report(OUT_OF_MEMORY)
             with contextlib.suppress(ProcessLookupError):
                 os.kill(-1, signal.SIGKILL)
 
     def _watch_disk(self) -> None:
         if os.statvfs("/").f_bavail == 0:
-            self._tell(OUT_OF_DISK)
+            self._report(OUT_OF_DISK)
 
-    def _tell(self, news: bytes) -> None:
-        if news not in self._told:
-            self._told.add(news)
-            self._open_control.sendall(news)
+    def _report(self, message: bytes) -> None:
+        if message not in self._reported:
+            self._reported.add(message)
+            self._control.sendall(message)
 
 
-def _answer(caller: socket.socket, status: int) -> None:
+def _send_status(caller: socket.socket, status: int) -> None:
     with caller, contextlib.suppress(ConnectionError):  # it may have stopped waiting
         caller.sendall(bytes([status]))
 
@@ -123,7 +125,7 @@ def _answer(caller: socket.socket, status: int) -> None:
 def main() -> None:
     if os.getpid() != 1:
         sys.exit("This runs only as process 1 of a sandbox, since it kills every process that it can see.")
-    Path("/proc/self/oom_score_adj").write_text("1000")  # if the host runs short, the sandbox goes first
+    Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs out, the sandbox is killed first
     ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 0)  # commands can neither trace this process nor take its sockets
     os.umask(0o022)
     Path("/etc/passwd").write_text("root:x:0:0:root:/root:/bin/bash\nnobody:x:65534:65534::/:/bin/false\n")

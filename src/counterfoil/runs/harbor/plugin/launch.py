@@ -1,4 +1,4 @@
-"""Is `harbor run`, for as long as Counterfoil holds the other end of standard input open."""
+"""Runs `harbor run`, and interrupts it when Counterfoil closes the other end of standard input."""
 
 import gc
 import json
@@ -10,12 +10,12 @@ import threading
 import time
 from pathlib import Path
 
-from .control import COMPLAINT, hand_out_listener
+from .control import ERROR_PREFIX, send_listener
 
 CLEAN_UP_SECONDS = 30
 
 
-def _end_with(control: socket.socket) -> None:
+def _exit_when_closed(control: socket.socket) -> None:
     try:
         control.recv(1)
     finally:
@@ -28,9 +28,9 @@ def main() -> None:
     job = json.loads(sys.argv[1])
     control = socket.socket(fileno=os.dup(0))
     if "--jailed" in sys.argv:
-        hand_out_listener(control)
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a server in the background passes it on as ignored
-    threading.Thread(target=_end_with, args=(control,), daemon=True).start()
+        send_listener(control)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background server's children inherit it as ignored
+    threading.Thread(target=_exit_when_closed, args=(control,), daemon=True).start()
     Path("job.json").write_text(sys.argv[1])
 
     gc.disable()  # importing makes many objects and no garbage
@@ -41,9 +41,9 @@ def main() -> None:
     app.registered_commands = [command for command in app.registered_commands if command.name == "run"]
     [agent] = job["agents"]
     if agent["name"] == "terminus-2":
-        from .terminus import give_up_on_a_lost_cause
+        from .terminus import skip_futile_retries
 
-        give_up_on_a_lost_cause()
+        skip_futile_retries()
     elif agent.get("skip_model_parsing"):
         # Such an adapter would spend seconds importing it only to guess a cost, and does without if it is absent.
         sys.modules["litellm"] = None  # type: ignore[assignment]
@@ -53,13 +53,13 @@ def main() -> None:
     try:
         app()
     finally:
-        sys.excepthook = _complain  # in place of Typer's
+        sys.excepthook = _print_error  # in place of Typer's
 
 
-def _complain(kind: type[BaseException], error: BaseException, traceback: object) -> None:
+def _print_error(kind: type[BaseException], error: BaseException, traceback: object) -> None:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    print(f"{COMPLAINT}{error}", file=sys.stderr)
+    print(f"{ERROR_PREFIX}{error}", file=sys.stderr)
 
 
 if __name__ == "__main__":

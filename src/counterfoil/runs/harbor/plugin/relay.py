@@ -1,4 +1,4 @@
-"""Carries bytes between a sandbox and the gateway, unbuffered. As a program, it is a Docker trial's gateway."""
+"""Relays bytes between a sandbox and the gateway, unbuffered. Docker trials run it in a container of its own."""
 
 import asyncio
 import contextlib
@@ -12,41 +12,41 @@ from .control import GATEWAY_PORT
 Connect = Callable[[], Awaitable[tuple[asyncio.StreamReader, asyncio.StreamWriter]]]
 
 # Further connections wait in the listener's queue, where they cost this process no descriptors.
-MOST_CONNECTIONS = 64
+MAX_CONNECTIONS = 64
 
 
 async def relay(listener: socket.socket, connect: Connect) -> None:
-    """Until it is cancelled, which also ends the calls under way."""
-    room = asyncio.Semaphore(MOST_CONNECTIONS)
+    """Forward connections until cancelled, which also ends the calls in progress."""
+    slots = asyncio.Semaphore(MAX_CONNECTIONS)
     with listener:
         listener.setblocking(False)
         async with asyncio.TaskGroup() as calls:
-            while await room.acquire():
+            while await slots.acquire():
                 client, _ = await asyncio.get_running_loop().sock_accept(listener)
-                calls.create_task(_carry(client, connect)).add_done_callback(lambda _: room.release())
+                calls.create_task(_forward(client, connect)).add_done_callback(lambda _: slots.release())
 
 
-async def _carry(client: socket.socket, connect: Connect) -> None:
+async def _forward(client: socket.socket, connect: Connect) -> None:
     # Either end may hang up at any time. The other learns of it when its own connection closes.
     with contextlib.ExitStack() as ends, contextlib.suppress(OSError):
         ends.enter_context(client)
         requests, to_client = await asyncio.open_connection(sock=client)
         ends.callback(to_client.transport.abort)
-        replies, to_gateway = await connect()
+        responses, to_gateway = await connect()
         ends.callback(to_gateway.transport.abort)
         ends.callback(asyncio.create_task(_copy(requests, to_gateway)).cancel)
-        await _copy(replies, to_client)
+        await _copy(responses, to_client)
         to_client.close()
         await to_client.wait_closed()
 
 
 async def _copy(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
     with contextlib.suppress(OSError):
-        while piece := await source.read(1 << 16):
-            sink.write(piece)
+        while chunk := await source.read(1 << 16):
+            sink.write(chunk)
             await sink.drain()
     with contextlib.suppress(OSError):
-        sink.write_eof() if sink.can_write_eof() else sink.close()  # TLS cannot close by halves
+        sink.write_eof() if sink.can_write_eof() else sink.close()  # TLS has no half-close
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Terminus 2 tries a refused call nine times over half a minute, and has no setting for it."""
+"""Stops Terminus 2 from retrying a refused call, which it does nine times with no setting to prevent it."""
 
 import os
 
@@ -7,7 +7,7 @@ from harbor.llms.lite_llm import LiteLLM
 from tenacity import retry_if_exception
 
 
-def give_up_on_a_lost_cause() -> None:
+def skip_futile_retries() -> None:
     for method in LiteLLM.call, Terminus2._query_llm:
         method.retry.retry &= retry_if_exception(_retryable)
 

@@ -1,4 +1,4 @@
-"""How much memory the processes of a sandbox hold, read from its own /proc."""
+"""Measures the memory that a sandbox's processes use, from its own /proc."""
 
 import contextlib
 import os
@@ -6,20 +6,20 @@ import re
 from pathlib import Path
 
 _RESIDENT = re.compile(rb"^(?:RssAnon|RssShmem|VmSwap):\s+(\d+)", re.MULTILINE)
-_SHARE = re.compile(rb"^(?:Pss_Anon|Pss_Shmem|SwapPss):\s+(\d+)", re.MULTILINE)
-_BYTES_PER_FILE = 1024  # of the kernel's memory, however empty the file is
+_PROPORTIONAL = re.compile(rb"^(?:Pss_Anon|Pss_Shmem|SwapPss):\s+(\d+)", re.MULTILINE)
+_BYTES_PER_FILE = 1024  # kernel memory that even an empty file uses
 
 
 def memory_exceeds(limit: int) -> bool:
-    for folder in "/", "/dev/shm":
-        disk = os.statvfs(folder)
+    for mount in "/", "/dev/shm":
+        disk = os.statvfs(mount)
         limit -= (disk.f_files - disk.f_ffree) * _BYTES_PER_FILE
     processes = [path for path in Path("/proc").iterdir() if path.name.isdigit() and path.name != "1"]
     resident = {process: _sum(process / "status", _RESIDENT) for process in processes}
     if sum(resident.values()) <= limit:
         return False
     # That counted a page once for each fork that shares it. The exact figure is slow, and a process can withhold it.
-    return sum(_sum(p / "smaps_rollup", _SHARE) or _sum(p / "status", _RESIDENT) for p in resident) > limit
+    return sum(_sum(p / "smaps_rollup", _PROPORTIONAL) or _sum(p / "status", _RESIDENT) for p in resident) > limit
 
 
 def _sum(path: Path, fields: re.Pattern[bytes]) -> int:
