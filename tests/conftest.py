@@ -55,12 +55,19 @@ def provider(provider_server):
     return provider_server
 
 
+def _checking_responses(gateway):
+    from tests.support.openapi import check_in_passing  # it loads the whole API, which most tests do not need
+
+    gateway.http.event_hooks["response"].append(check_in_passing)
+    return gateway
+
+
 # No gateway is kept for the session: half a minute of idling costs as much as a start.
 @pytest.fixture(scope="module")
 def gateway(provider_server, tmp_path_factory):
     """Shared by a module's tests that need no settings of their own. It keeps bodies."""
     with Gateway(tmp_path_factory.mktemp("shared"), config_for(provider_server.url)) as running:
-        yield running
+        yield _checking_responses(running)
 
 
 @pytest.fixture
@@ -107,4 +114,4 @@ def any_gateway(request, provider_server, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     env = {"COUNTERFOIL_DATABASE_URL": _new_database(request, folder), **getattr(request.module, "gateway_env", dict)()}
     with Gateway(folder, config_for(provider_server.url), env=env) as running:
-        yield running
+        yield _checking_responses(running)

@@ -52,7 +52,7 @@ def strings_in_source():
     values = [node.value for node in _nodes() if isinstance(node, ast.Constant)]
     strings = {each.decode("latin-1") if isinstance(each, bytes) else each for each in values}
     for path in ROOT.glob("src/**/*"):
-        if path.suffix in DATA_FILES:
+        if path.suffix in DATA_FILES and path.name != "responses.yaml":  # which only describes
             strings.update(re.findall(r"[\w.-]+", path.read_text()))
     return strings
 

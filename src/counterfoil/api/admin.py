@@ -11,28 +11,31 @@ from counterfoil.admin.run_stops import RunStopService
 from counterfoil.admin.schemas import KeyChange, MemberChange, NewKey, NewMember, NewWorkspace, WorkspaceChange
 from counterfoil.admin.tracing import TracingChange, TracingService
 from counterfoil.api.context import BackendDep, ContextDep, Json
+from counterfoil.api.openapi import returns
 from counterfoil.api.permissions import GuardedRoute
 from counterfoil.billing.usage import UsageQuery, UsageService
 
 
 def _owner_router(prefix: str, service: type[BudgetOwnerService[Any]]) -> APIRouter:
+    """Return a router with the routes that keys, members and workspaces have in common."""
     router = APIRouter(prefix=prefix, tags=[f"{service.kind}s"], route_class=GuardedRoute)
+    schema = service.kind.title()
 
-    @router.get("")
+    @router.get("", openapi_extra=returns(f"{schema}[]"))
     def list_all(context: ContextDep) -> Json:
         return Json(service(context).listing())
 
-    @router.get("/spend/summary")
+    @router.get("/spend/summary", openapi_extra=returns("Spend[]"))
     def spend_summary(context: ContextDep, backend: BackendDep) -> Json:
         return Json(service(context).spend(backend.budgets.held))
 
-    @router.get("/{name}")
+    @router.get("/{name}", openapi_extra=returns(schema))
     def read_one(name: str, context: ContextDep) -> Json:
         return Json(service(context).one(name))
 
-    @router.post("/{name}/budget/reset")
+    @router.post("/{name}/budget/reset", openapi_extra=returns(schema))
     def reset_budget(name: str, context: ContextDep) -> Json:
-        """Starts the period's spend from zero. The total stays."""
+        """Reset the current period's spend to zero. The total spend is unchanged."""
         return Json(service(context).reset_budget(name))
 
     return router
@@ -41,31 +44,31 @@ def _owner_router(prefix: str, service: type[BudgetOwnerService[Any]]) -> APIRou
 keys = _owner_router("/api/api-keys", KeyService)
 
 
-@keys.post("")
+@keys.post("", openapi_extra=returns("KeyWithSecret"))
 def create_key(new: NewKey, context: ContextDep) -> Json:
-    """The reply holds the key, which is never shown again."""
+    """Create a key. The response has its secret, which is never shown again."""
     return Json(KeyService(context).create(new))
 
 
-@keys.get("/{name}/usage")
+@keys.get("/{name}/usage", openapi_extra=returns("UsageReport"))
 def key_usage(name: str, query: Annotated[UsageQuery, Query()], context: ContextDep) -> Json:
     return Json(UsageService(context).key_stats(name, query))
 
 
-@keys.patch("/{name}")
-def change_key(name: str, wanted: KeyChange, context: ContextDep) -> Json:
-    return Json(KeyService(context).update(name, wanted))
+@keys.patch("/{name}", openapi_extra=returns("Key"))
+def change_key(name: str, changes: KeyChange, context: ContextDep) -> Json:
+    return Json(KeyService(context).update(name, changes))
 
 
-@keys.post("/{name}/rotate")
+@keys.post("/{name}/rotate", openapi_extra=returns("KeyWithSecret"))
 def rotate_key(name: str, context: ContextDep) -> Json:
-    """Gives the key a new secret. The old one stops working."""
+    """Give the key a new secret. The old one stops working."""
     return Json(KeyService(context).rotate(name))
 
 
-@keys.post("/{name}/stop")
+@keys.post("/{name}/stop", openapi_extra=returns("Key"))
 def stop_key(name: str, context: ContextDep) -> Json:
-    """Cuts its open calls, and refuses new ones until `is_active` is set again."""
+    """End the key's calls in progress, and refuse new ones until `is_active` is set again."""
     return Json(KeyService(context).stop(name))
 
 
@@ -78,33 +81,33 @@ def revoke_key(name: str, context: ContextDep) -> Response:
 members = _owner_router("/api/members", MemberService)
 
 
-@members.post("")
+@members.post("", openapi_extra=returns("Member"))
 def create_member(new: NewMember, context: ContextDep) -> Json:
     return Json(MemberService(context).create(new))
 
 
-@members.patch("/{name}")
-def change_member(name: str, wanted: MemberChange, context: ContextDep) -> Json:
-    """`is_active: false` revokes the member's keys and ends their logins."""
-    return Json(MemberService(context).update(name, wanted))
+@members.patch("/{name}", openapi_extra=returns("Member"))
+def change_member(name: str, changes: MemberChange, context: ContextDep) -> Json:
+    """Change a member. `is_active: false` revokes their keys and ends their logins."""
+    return Json(MemberService(context).update(name, changes))
 
 
 tracing = APIRouter(prefix="/api/members", tags=["tracing"], route_class=GuardedRoute)
 
 
-@tracing.get("/{name}/tracing")
+@tracing.get("/{name}/tracing", openapi_extra=returns("MemberTracing"))
 def read_tracing(name: str, context: ContextDep) -> Json:
-    """The secret key is never shown."""
+    """Return the member's Langfuse settings, without the secret key."""
     return Json(TracingService(context).read(name))
 
 
-@tracing.put("/{name}/tracing")
-def change_tracing(name: str, wanted: TracingChange, context: ContextDep, backend: BackendDep) -> Json:
-    """Changes only the fields that are named. A new `host` needs `secret_key` again."""
-    return Json(TracingService(context).update(name, wanted, backend.secret, backend.config.tracing.allow_hosts))
+@tracing.put("/{name}/tracing", openapi_extra=returns("MemberTracing"))
+def change_tracing(name: str, changes: TracingChange, context: ContextDep, backend: BackendDep) -> Json:
+    """Change only the given fields. A new `host` needs `secret_key` again."""
+    return Json(TracingService(context).update(name, changes, backend.secret, backend.config.tracing.allow_hosts))
 
 
-@tracing.delete("/{name}/tracing")
+@tracing.delete("/{name}/tracing", openapi_extra=returns("MemberTracing"))
 def forget_tracing(name: str, context: ContextDep) -> Json:
     return Json(TracingService(context).delete(name))
 
@@ -112,27 +115,27 @@ def forget_tracing(name: str, context: ContextDep) -> Json:
 workspaces = _owner_router("/api/workspaces", WorkspaceService)
 
 
-@workspaces.post("")
+@workspaces.post("", openapi_extra=returns("Workspace"))
 def create_workspace(new: NewWorkspace, context: ContextDep) -> Json:
     return Json(WorkspaceService(context).create(new))
 
 
-@workspaces.patch("/{name}")
-def change_workspace(name: str, wanted: WorkspaceChange, context: ContextDep) -> Json:
-    return Json(WorkspaceService(context).update(name, wanted))
+@workspaces.patch("/{name}", openapi_extra=returns("Workspace"))
+def change_workspace(name: str, changes: WorkspaceChange, context: ContextDep) -> Json:
+    return Json(WorkspaceService(context).update(name, changes))
 
 
 run_stops = APIRouter(prefix="/api/runs", tags=["runs"], route_class=GuardedRoute)
 
 
-@run_stops.get("/stopped")
+@run_stops.get("/stopped", openapi_extra=returns("StoppedRun[]"))
 def list_stopped_runs(context: ContextDep) -> Json:
     return Json(RunStopService(context).listing())
 
 
 @run_stops.post("/{run_id:path}/stop", status_code=204)
 def stop_run(run_id: str, context: ContextDep) -> Response:
-    """Cuts the open calls with this correlation id or session id, and refuses new ones."""
+    """End the calls in progress that have this correlation id or session id, and refuse new ones."""
     RunStopService(context).stop(run_id)
     return Response(status_code=204)
 

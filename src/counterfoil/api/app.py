@@ -1,21 +1,22 @@
-"""Puts the routes together."""
+"""Builds the FastAPI application from the route modules."""
 
 from fastapi import FastAPI
 
 from counterfoil import __version__
 from counterfoil.api import admin, auth, ledger, logs, openapi, ops, sandbox, sdk
 from counterfoil.api.context import Backend
-from counterfoil.api.errors import explain_errors
+from counterfoil.api.errors import handle_errors
 
 
 def bare_app(backend: Backend) -> FastAPI:
-    # FastAPI's own pages would have no rule, and load their scripts from another host.
+    """Return an application with no routes, for the API or the console."""
+    # FastAPI's documentation pages would have no permission rule, and would load their scripts from another host.
     app = FastAPI(
         title="Counterfoil",
         version=__version__,
         openapi_url=None,
         redirect_slashes=False,
-        # Its own telemetry would not pass the privacy gate.
+        # FastAPI's telemetry would bypass the privacy filter.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.backend = backend
@@ -23,8 +24,9 @@ def bare_app(backend: Backend) -> FastAPI:
 
 
 def build_api(backend: Backend) -> FastAPI:
+    """Return the application that serves the API."""
     app = bare_app(backend)
-    explain_errors(app)
+    handle_errors(app)
     # Routes are matched in order, so the busiest come first.
     for router in (
         *(sdk.router, ops.monitoring, sandbox.router, logs.router),

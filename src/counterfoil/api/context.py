@@ -1,4 +1,4 @@
-"""What a route is given, and how it answers."""
+"""The dependencies that routes receive, and the JSON response that they return."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -28,17 +28,19 @@ from counterfoil.tracing.metrics import Metrics
 
 @dataclass(frozen=True)
 class Backend:
+    """The parts of the running server that the API and the console use."""
+
     reloads: ConfigReloader
     health: ProviderHealth
-    context: ServiceContext  # the operator's
+    context: ServiceContext  # acts as the operator; `ContextDep` acts as the caller
     privacy: LivePrivacyFilter
     authenticator: Authenticator
     refusals: AuthFailureLog
     budgets: Budgets
     checkpoints: CheckpointSigner
     intake: BatchIngester
-    check_room: Callable[[], None]
-    is_behind: Callable[[], bool]
+    check_room: Callable[[], None]  # raises `HttpError` if the journal is full
+    is_behind: Callable[[], bool]  # whether records are waiting for an unavailable database
     secret: InstallSecret
     metrics: Metrics
     runs: Runs
@@ -74,7 +76,7 @@ InfoDep = Annotated[RequestInfo, Depends(_info)]
 
 async def _context(request: Request, backend: BackendDep, caller: CallerDep, info: InfoDep) -> ServiceContext:
     audit_records = AuditRecordFactory(
-        backend.privacy.current.with_secrets(*info.credentials()), info, request.state.usual_status
+        backend.privacy.current.with_secrets(*info.credentials()), info, request.state.success_status
     )
     return replace(backend.context, caller=caller, audit_records=audit_records)
 
@@ -83,6 +85,8 @@ ContextDep = Annotated[ServiceContext, Depends(_context)]
 
 
 class Json(Response):
+    """A JSON response, encoded by msgspec."""
+
     media_type = "application/json"
 
     def render(self, content: object) -> bytes:

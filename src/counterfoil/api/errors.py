@@ -1,4 +1,4 @@
-"""Every error of the API, in the one shape that the model routes use too."""
+"""Turns exceptions into error responses, in the same format as the model routes."""
 
 from collections.abc import Awaitable, Callable
 
@@ -15,20 +15,22 @@ from counterfoil.wire.error_body import error_body
 from counterfoil.wire.jsontext import add_member
 
 
-async def _answer(request: Request, raised: Exception) -> Response:
+async def _error_response(request: Request, raised: Exception) -> Response:
     error = as_http_error(raised, request.url.path)
     body = error_body(error, request.state.info.request_id, anthropic=False)
     if not request.url.path.startswith("/api/"):
-        body = add_member(body, "detail", error.message)  # where clients of the other routes look
+        body = add_member(body, "detail", error.message)  # clients of /v1 and /sandbox read this field
     return Response(body, error.status, error.headers, media_type="application/json")
 
 
-def explain_errors(app: FastAPI, answer: Callable[[Request, Exception], Awaitable[Response]] = _answer) -> None:
+def handle_errors(app: FastAPI, handler: Callable[[Request, Exception], Awaitable[Response]] = _error_response) -> None:
+    """Make `handler` respond to every exception that a route raises."""
     for kind in (HttpError, Tampered, DataError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, answer)
+        app.add_exception_handler(kind, handler)
 
 
 def as_http_error(raised: Exception, path: str) -> HttpError:
+    """Return the error that the client sees for an exception raised at `path`."""
     match raised:
         case HttpError():
             return raised
@@ -37,8 +39,10 @@ def as_http_error(raised: Exception, path: str) -> HttpError:
             problem = raised.errors()[0]
             if problem["type"] == "json_invalid":
                 return HttpError(400, "invalid_json", "The request body is not valid JSON.")
-            place = problem["loc"][1:] if path.startswith("/sandbox/") else problem["loc"][1:2]  # only those nest
-            field = ".".join(map(str, place or problem["loc"])).encode(errors="replace").decode()[:100]
+            location = (
+                problem["loc"][1:] if path.startswith("/sandbox/") else problem["loc"][1:2]
+            )  # only these bodies are nested
+            field = ".".join(map(str, location or problem["loc"])).encode(errors="replace").decode()[:100]
             reason = problem["msg"].removeprefix("Value error, ")
             return HttpError(422, "invalid_request", f"`{field}`: {reason}.", param=field)
         case HTTPException(status_code=404):
@@ -56,4 +60,4 @@ def as_http_error(raised: Exception, path: str) -> HttpError:
             return HttpError(500, "database_refused", "The database refused the change, so none of it was made.")
         case ClientDisconnect():
             return hung_up()
-    return HttpError(500, "internal_error", "Counterfoil failed on this request. Its output says where.")
+    return HttpError(500, "internal_error", "Counterfoil failed on this request. The server's output has the details.")

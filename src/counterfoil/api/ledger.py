@@ -1,4 +1,4 @@
-"""/api/ledger, and the proofs under /api/logs."""
+"""Routes for checkpoints, proofs and evidence bundles, under /api/ledger and /api/logs."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -10,6 +10,7 @@ from fastapi import APIRouter, Query
 from fastapi.responses import PlainTextResponse, StreamingResponse
 
 from counterfoil.api.context import BackendDep, ContextDep, Json
+from counterfoil.api.openapi import returns
 from counterfoil.api.permissions import GuardedRoute
 from counterfoil.evidence.bundles import Bundle, BundleQuery
 from counterfoil.evidence.proofs import ConsistencyQuery, ProofService, SequenceRange
@@ -17,29 +18,37 @@ from counterfoil.evidence.proofs import ConsistencyQuery, ProofService, Sequence
 router = APIRouter(prefix="/api", tags=["ledger"], route_class=GuardedRoute)
 
 
-@router.get("/ledger/key", response_class=PlainTextResponse)
+@router.get(
+    "/ledger/key",
+    response_class=PlainTextResponse,
+    openapi_extra=returns(other={"text/plain": "string; The public key that verifies checkpoints."}),
+)
 def verifier_key(backend: BackendDep) -> str:
     return str(backend.checkpoints.key)
 
 
-@router.get("/ledger/checkpoint", response_class=PlainTextResponse)
+@router.get(
+    "/ledger/checkpoint",
+    response_class=PlainTextResponse,
+    openapi_extra=returns(other={"text/plain": "string; A signed note."}),
+)
 def checkpoint(context: ContextDep, backend: BackendDep) -> str:
-    """A signed note that covers every call which has ended."""
+    """Return a signed checkpoint that covers every finished call."""
     return ProofService(context, backend.checkpoints).checkpoint()
 
 
-@router.get("/ledger/consistency")
-def consistency_proof(growth: Annotated[ConsistencyQuery, Query()], context: ContextDep, backend: BackendDep) -> Json:
-    """Proves that the ledger only grew between two sizes."""
-    return Json(ProofService(context, backend.checkpoints).consistency(growth))
+@router.get("/ledger/consistency", openapi_extra=returns("ConsistencyProof"))
+def consistency_proof(query: Annotated[ConsistencyQuery, Query()], context: ContextDep, backend: BackendDep) -> Json:
+    """Prove that the ledger only grew between two sizes."""
+    return Json(ProofService(context, backend.checkpoints).consistency(query))
 
 
-@router.get("/ledger/bundle")
+@router.get("/ledger/bundle", openapi_extra=returns(other={"application/jsonl": "BundleHeader | BundleLine"}))
 def evidence_bundle(
     query: Annotated[BundleQuery, Query()], context: ContextDep, backend: BackendDep
 ) -> StreamingResponse:
-    """For `counterfoil verify`."""
-    # Through a file, so that a slow download does not keep a snapshot of the database open.
+    """Download an evidence bundle, which `counterfoil verify` checks."""
+    # Write to a file first, so that a slow download does not keep a snapshot of the database open.
     with ExitStack() as on_failure:
         file = on_failure.enter_context(TemporaryFile())
         file.writelines(chunk.data for chunk in Bundle(context, backend.checkpoints, query).chunks())
@@ -48,14 +57,14 @@ def evidence_bundle(
     return StreamingResponse(_read_and_close(file), headers=headers, media_type="application/jsonl")
 
 
-@router.get("/logs/audit/verify-integrity")
-def verify_audit_chain(wanted: Annotated[SequenceRange, Query()], context: ContextDep, backend: BackendDep) -> Json:
-    return Json(ProofService(context, backend.checkpoints).audit_integrity(wanted))
+@router.get("/logs/audit/verify-integrity", openapi_extra=returns("AuditVerification"))
+def verify_audit_chain(query: Annotated[SequenceRange, Query()], context: ContextDep, backend: BackendDep) -> Json:
+    return Json(ProofService(context, backend.checkpoints).audit_integrity(query))
 
 
-@router.get("/logs/{request_id}/receipt")
+@router.get("/logs/{request_id}/receipt", openapi_extra=returns("Receipt"))
 def receipt(request_id: str, context: ContextDep, backend: BackendDep) -> Json:
-    """Proves that this record is in the ledger."""
+    """Prove that this record is in the ledger."""
     return Json(ProofService(context, backend.checkpoints).receipt(request_id))
 
 

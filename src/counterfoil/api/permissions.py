@@ -1,7 +1,4 @@
-"""Who may use each route. A route that is not listed here cannot be served.
-
-Applies the rule of a route, before its body is read. A change that is refused leaves an audit row too.
-"""
+"""Decides who may use each route. A route that is not in `RULES` cannot be served."""
 
 from collections.abc import Callable, Coroutine
 from enum import Enum
@@ -21,18 +18,19 @@ from counterfoil.runs.status import PREFIXES
 
 
 class Rule(Enum):
-    """Each value completes the sentence "This needs ..."."""
+    """Who may use a route. Each value completes the sentence "This needs ...", which a refused caller sees."""
 
     ANYONE = "nothing"
-    OWN = "a key or a login"  # services/scope.py then narrows the answer to what is the caller's own
+    OWN = "a key or a login"  # access/scope.py then limits the response to the caller's own data
     WRITER = "a key that is not an auditor's"
     DOER = "a key or a login that is not an auditor's"
     LOGIN = "a login with a password"
-    KEY_OWNER = "an admin, or a member's login"  # never a plain key: an agent must not lift its own limits
+    KEY_OWNER = "an admin, or a member's login"  # never a plain key: an agent must not raise its own limits
     OVERSEER = "an admin or an auditor"
     ADMIN = "an admin"
 
     def admits(self, caller: Caller) -> bool:
+        """Return whether the rule allows this caller."""
         if caller.auth_method == "lease":
             return False  # a trial's key is for models and MCP servers alone
         match self:
@@ -52,7 +50,7 @@ class Rule(Enum):
                 return caller.is_admin
 
 
-_OF_JOBS = (
+_JOB_RULES = (
     ("GET JOBS", Rule.OWN),
     ("GET JOBS/{job_id}", Rule.OWN),
     ("GET JOBS/{job_id}/events", Rule.OWN),
@@ -132,7 +130,7 @@ RULES = MappingProxyType(
         "POST /sandbox/harbor/v2/jobs/execute-tasks": Rule.WRITER,
         "POST /sandbox/harbor/v2/archives": Rule.WRITER,
         "GET /sandbox/v1/jobs": Rule.OWN,
-        **{route.replace("JOBS", prefix): rule for prefix in PREFIXES.values() for route, rule in _OF_JOBS},
+        **{route.replace("JOBS", prefix): rule for prefix in PREFIXES.values() for route, rule in _JOB_RULES},
         "POST /v1/logs/batch": Rule.WRITER,
         "GET /v1/logs": Rule.OWN,
         "GET /v1/logs/export": Rule.OWN,
@@ -152,6 +150,8 @@ RULES = MappingProxyType(
 
 
 class GuardedRoute(APIRoute):
+    """A route that checks its rule before reading the body. A refused change leaves an audit row."""
+
     max_body: int | None = 1 << 20  # None for a route that reads its body as a stream
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
@@ -161,7 +161,7 @@ class GuardedRoute(APIRoute):
 
         async def guarded(request: Request) -> Response:
             backend, info = request.app.state.backend, request.state.info
-            info.route, request.state.usual_status = self.path_format, self.status_code or 200
+            info.route, request.state.success_status = self.path_format, self.status_code or 200
             caller = request.state.caller = (
                 Caller() if rule is Rule.ANYONE else await backend.authenticator.identify(info)
             )
@@ -170,7 +170,7 @@ class GuardedRoute(APIRoute):
                     raise HttpError(403, "permission_denied", f"This needs {rule.value}.")
                 return await handle(await _with_limited_body(request, self.max_body) if self.max_body else request)
             except Rejection:
-                raise  # the door has recorded it
+                raise  # the authenticator has recorded it
             except Exception as raised:
                 error = as_http_error(raised, info.path)
                 if error.status == 403 or (method != "GET" and rule is not Rule.ANYONE):
@@ -180,17 +180,18 @@ class GuardedRoute(APIRoute):
         return guarded
 
 
-async def limited_body(request: Request, limit: int) -> bytes:
+async def read_limited_body(request: Request, limit: int) -> bytes:
+    """Read the request body. Raise `HttpError` (413) if it is over `limit` bytes."""
     body = bytearray()
-    async for piece in request.stream():
-        body += piece
+    async for chunk in request.stream():
+        body += chunk
         if len(body) > limit:
             raise HttpError(413, "request_too_large", f"The request body is over the limit of {limit >> 20} MiB.")
     return bytes(body)
 
 
 async def _with_limited_body(request: Request, limit: int) -> Request:
-    body = await limited_body(request, limit)
+    body = await read_limited_body(request, limit)
 
     async def receive() -> Message:
         return {"type": "http.request", "body": body}

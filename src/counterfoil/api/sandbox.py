@@ -1,4 +1,4 @@
-"""/sandbox: agent runs and Harbor jobs."""
+"""Routes for agent runs and Harbor jobs, under /sandbox."""
 
 from typing import Annotated, Any
 
@@ -6,6 +6,7 @@ from fastapi import APIRouter, Depends, Header, Query, Request
 from fastapi.responses import StreamingResponse
 
 from counterfoil.api.context import BackendDep, ContextDep, InfoDep, Json
+from counterfoil.api.openapi import returns
 from counterfoil.api.permissions import GuardedRoute
 from counterfoil.runs.schemas import AgentRun, ExecuteTasks, JobQuery, Rerun
 from counterfoil.runs.service import Artifacts, JobService
@@ -14,12 +15,13 @@ from counterfoil.runs.submission import Submission, store_upload
 from counterfoil.wire.jsontext import JsonObject
 
 _BYTES = {"schema": {"type": "string", "format": "binary"}}
-_IDEMPOTENT: dict[str, Any] = {
+_EVENTS = "JobMetaEvent | JobPhaseEvent | JobDoneEvent; The `data` of one event."
+_SUBMITS_JOB: dict[str, Any] = {
     "status_code": 202,
-    "openapi_extra": {"parameters": [{"$ref": "#/components/parameters/IdempotencyKey"}]},
+    "openapi_extra": {"parameters": [{"$ref": "#/components/parameters/IdempotencyKey"}], **returns("JobTicket")},
 }
-# An agent wrote these files, so no browser may take one for a page.
-_DOWNLOAD = {"x-content-type-options": "nosniff", "content-disposition": "attachment"}
+# An agent wrote these files, so a browser must never render one as a page.
+_DOWNLOAD_HEADERS = {"x-content-type-options": "nosniff", "content-disposition": "attachment"}
 
 
 class _UploadRoute(GuardedRoute):
@@ -42,20 +44,20 @@ def _accepted(backend: BackendDep, ticket: JsonObject) -> Json:
     return Json(ticket, 202, {"location": ticket["status_url"]})
 
 
-@router.post(PREFIXES["agent"], **_IDEMPOTENT)
+@router.post(PREFIXES["agent"], **_SUBMITS_JOB)
 def submit_agent_run(run: AgentRun, submission: SubmissionDep, backend: BackendDep) -> Json:
-    """Has an agent carry out an instruction, in an empty workspace."""
+    """Run an agent on an instruction, in an empty working directory."""
     return _accepted(backend, submission.agent_run(run))
 
 
-@router.post(f"{PREFIXES['harbor']}/execute-tasks", **_IDEMPOTENT)
-def execute_tasks(wanted: ExecuteTasks, submission: SubmissionDep, backend: BackendDep) -> Json:
-    """Runs each agent on a Harbor task, or on every task of a dataset."""
-    return _accepted(backend, submission.execute_tasks(wanted))
+@router.post(f"{PREFIXES['harbor']}/execute-tasks", **_SUBMITS_JOB)
+def execute_tasks(body: ExecuteTasks, submission: SubmissionDep, backend: BackendDep) -> Json:
+    """Run each agent on a Harbor task, or on every task of a dataset."""
+    return _accepted(backend, submission.execute_tasks(body))
 
 
 async def upload_archive(request: Request, context: ContextDep, backend: BackendDep) -> Json:
-    """The body is a tar.gz or a zip. The reply has its `task_archive_url`."""
+    """Store a task archive. The request body is a tar.gz or a zip."""
     return Json(await store_upload(backend.runs.worker, context, request.stream()), 201)
 
 
@@ -65,22 +67,23 @@ router.add_api_route(
     methods=["POST"],
     status_code=201,
     route_class_override=_UploadRoute,
-    openapi_extra={"requestBody": {"required": True, "content": {"application/octet-stream": _BYTES}}},
+    openapi_extra={"requestBody": {"required": True, "content": {"application/octet-stream": _BYTES}}}
+    | returns("UploadedArchive"),
 )
 
 
-@router.get("/sandbox/v1/jobs")
+@router.get("/sandbox/v1/jobs", openapi_extra=returns("JobPage"))
 def list_all_jobs(query: JobQueryParams, context: ContextDep) -> Json:
-    """Of both kinds, newest first."""
+    """List agent runs and Harbor jobs together, newest first."""
     return Json(JobService(context).listing(query))
 
 
-@router.get(PREFIXES["agent"])
+@router.get(PREFIXES["agent"], openapi_extra=returns("JobPage"))
 def list_agent_runs(query: JobQueryParams, context: ContextDep) -> Json:
     return Json(JobService(context).listing(query, "agent"))
 
 
-@router.get(PREFIXES["harbor"])
+@router.get(PREFIXES["harbor"], openapi_extra=returns("JobPage"))
 def list_harbor_jobs(query: JobQueryParams, context: ContextDep) -> Json:
     return Json(JobService(context).listing(query, "harbor"))
 
@@ -92,24 +95,24 @@ def read_status(job_id: str, context: ContextDep) -> Json:
 def watch_events(
     job_id: str, context: ContextDep, backend: BackendDep, last_event_id: Annotated[int | None, Header(ge=0)] = None
 ) -> StreamingResponse:
-    """Server-sent events: `meta`, a `phase` for each transition, then `done`."""
+    """Stream server-sent events: `meta`, a `phase` for each transition, then `done`."""
     job = JobService(context).find(job_id)
     if last_event_id is not None and last_event_id > job.last_event:
-        last_event_id = job.last_event - 1  # it is no id of this job's, and the client still needs `done`
+        last_event_id = job.last_event - 1  # this job has no such event, but the client still needs `done`
     headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
     return StreamingResponse(backend.runs.events.watch(job.id, last_event_id), 200, headers, "text/event-stream")
 
 
 def cancel(job_id: str, context: ContextDep, backend: BackendDep) -> Json:
-    """A running job saves its artifacts first, so its status changes a moment later."""
+    """Cancel a job. A running job saves its artifacts first, so its status changes a moment later."""
     status = JobService(context).cancel(job_id)
     backend.runs.dispatcher.wake()
     return Json(status)
 
 
-def rerun(job_id: str, submission: SubmissionDep, backend: BackendDep, wanted: Rerun | None = None) -> Json:
-    """Submits the trials that failed or scored 0 as a new job."""
-    return _accepted(backend, submission.rerun(job_id, wanted or Rerun()))
+def rerun(job_id: str, submission: SubmissionDep, backend: BackendDep, body: Rerun | None = None) -> Json:
+    """Submit the trials that failed or scored 0 as a new job."""
+    return _accepted(backend, submission.rerun(job_id, body or Rerun()))
 
 
 def list_artifacts(job_id: str, context: ContextDep) -> Json:
@@ -118,20 +121,26 @@ def list_artifacts(job_id: str, context: ContextDep) -> Json:
 
 def download_artifacts(job_id: str, context: ContextDep) -> StreamingResponse:
     archive = Artifacts(context, job_id).as_tar_gz()
-    headers = _DOWNLOAD | {"content-disposition": f'attachment; filename="{job_id}.tar.gz"'}
+    headers = _DOWNLOAD_HEADERS | {"content-disposition": f'attachment; filename="{job_id}.tar.gz"'}
     return StreamingResponse(archive, 200, headers, "application/gzip")
 
 
 def download_artifact(job_id: str, path: str, context: ContextDep) -> StreamingResponse:
-    return StreamingResponse(Artifacts(context, job_id).read_file(path), 200, _DOWNLOAD, "application/octet-stream")
+    return StreamingResponse(
+        Artifacts(context, job_id).read_file(path), 200, _DOWNLOAD_HEADERS, "application/octet-stream"
+    )
 
 
 # Either prefix finds a job of either kind.
 for _job in (f"{prefix}/{{job_id}}" for prefix in PREFIXES.values()):
-    router.get(_job)(read_status)
-    router.get(f"{_job}/events")(watch_events)
-    router.post(f"{_job}/cancel")(cancel)
-    router.post(f"{_job}/rerun", **_IDEMPOTENT)(rerun)
-    router.get(f"{_job}/artifacts")(list_artifacts)
-    router.get(f"{_job}/artifacts.tar.gz")(download_artifacts)
-    router.get(f"{_job}/artifacts/{{path:path}}")(download_artifact)
+    router.get(_job, openapi_extra=returns("Job"))(read_status)
+    router.get(f"{_job}/events", openapi_extra=returns(other={"text/event-stream": _EVENTS}))(watch_events)
+    router.post(f"{_job}/cancel", openapi_extra=returns("Job"))(cancel)
+    router.post(f"{_job}/rerun", **_SUBMITS_JOB)(rerun)
+    router.get(f"{_job}/artifacts", openapi_extra=returns("ArtifactList"))(list_artifacts)
+    router.get(f"{_job}/artifacts.tar.gz", openapi_extra=returns(other={"application/gzip": "binary"}))(
+        download_artifacts
+    )
+    router.get(f"{_job}/artifacts/{{path:path}}", openapi_extra=returns(other={"application/octet-stream": "binary"}))(
+        download_artifact
+    )

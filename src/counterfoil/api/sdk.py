@@ -1,4 +1,4 @@
-"""The routes that an SDK uses for content-blind records. They share /v1 with the model routes."""
+"""Routes for SDK records, which have hashes and no content. They share /v1 with the model routes."""
 
 from typing import Annotated, Any
 
@@ -6,6 +6,7 @@ from fastapi import APIRouter, Query, Request
 from fastapi.responses import StreamingResponse
 
 from counterfoil.api.context import BackendDep, ContextDep, Json
+from counterfoil.api.openapi import returns
 from counterfoil.api.permissions import GuardedRoute
 from counterfoil.records.sdk_batch import MAX_BYTES
 from counterfoil.sdk_records.export import ChainExport, ChainExportQuery
@@ -33,25 +34,32 @@ WorkspaceParams = Annotated[InWorkspace, Query()]
 
 
 async def take_batch(request: Request) -> Json:
-    """All of its records, or none. The receipts are sent after the commit."""
+    """Store all the records of a batch, or none. The receipts are sent after the commit."""
     intake, state = request.app.state.backend.intake, request.state
     return Json(await intake.ingest(state.info, state.caller, await request.body()), 202)
 
 
-router.add_api_route("/logs/batch", take_batch, methods=["POST"], status_code=202, route_class_override=_BatchRoute)
+router.add_api_route(
+    "/logs/batch",
+    take_batch,
+    methods=["POST"],
+    status_code=202,
+    route_class_override=_BatchRoute,
+    openapi_extra=returns("BatchResult"),
+)
 
 
-@router.get("/logs")
+@router.get("/logs", openapi_extra=returns("SdkRecordPage"))
 def list_records(query: Annotated[RecordQuery, Query()], context: ContextDep) -> Json:
-    """Newest first."""
+    """List the workspace's records, newest first."""
     return Json(SdkRecordService(context, query).listing(query))
 
 
-@router.get("/logs/export")
+@router.get("/logs/export", openapi_extra=returns("SdkExport", {"text/csv": "string; One record in each row."}))
 def export_records(
     query: Annotated[ChainExportQuery, Query()], context: ContextDep, backend: BackendDep
 ) -> StreamingResponse:
-    """Oldest first. For `counterfoil verify` and the SDK's `explain`."""
+    """Download records, oldest first, for `counterfoil verify` or the SDK's `explain`."""
     export = ChainExport(context, backend.checkpoints, query)
     headers = {"content-disposition": f'attachment; filename="sdk-records.{query.format}"'}
     if export.page.next:
@@ -59,60 +67,60 @@ def export_records(
     return StreamingResponse(export.chunks(), headers=headers, media_type=_MEDIA_TYPES[query.format])
 
 
-@router.get("/logs/{seq}")
-def read_record(seq: str, where: WorkspaceParams, context: ContextDep) -> Json:
-    return Json(SdkRecordService(context, where).one(seq))
+@router.get("/logs/{seq}", openapi_extra=returns("SdkRecord"))
+def read_record(seq: str, workspace: WorkspaceParams, context: ContextDep) -> Json:
+    return Json(SdkRecordService(context, workspace).one(seq))
 
 
-@router.get("/stats")
-def record_stats(where: WorkspaceParams, context: ContextDep) -> Json:
-    return Json(SdkRecordService(context, where).stats())
+@router.get("/stats", openapi_extra=returns("SdkStats"))
+def record_stats(workspace: WorkspaceParams, context: ContextDep) -> Json:
+    return Json(SdkRecordService(context, workspace).stats())
 
 
-@router.get("/verify")
-def verify_chain(where: WorkspaceParams, context: ContextDep) -> Json:
-    """Works out every hash of the workspace's chain again."""
-    return Json(SdkRecordService(context, where).verify())
+@router.get("/verify", openapi_extra=returns("SdkVerification"))
+def verify_chain(workspace: WorkspaceParams, context: ContextDep) -> Json:
+    """Recompute every hash of the workspace's chain."""
+    return Json(SdkRecordService(context, workspace).verify())
 
 
-@router.get("/health")
-def check_key(where: WorkspaceParams, context: ContextDep) -> Json:
-    """200 if the key is good and the database answers."""
-    return Json(SdkRecordService(context, where).health())
+@router.get("/health", openapi_extra=returns("SdkHealth"))
+def check_key(workspace: WorkspaceParams, context: ContextDep) -> Json:
+    """Return 200 if the key is valid and the database responds."""
+    return Json(SdkRecordService(context, workspace).health())
 
 
-@router.get("/policies")
-def read_policy(where: WorkspaceParams, context: ContextDep) -> Json:
-    return Json(PolicyService(context, where).read())
+@router.get("/policies", openapi_extra=returns("CurrentPolicy"))
+def read_policy(workspace: WorkspaceParams, context: ContextDep) -> Json:
+    return Json(PolicyService(context, workspace).read())
 
 
-@router.put("/policies")
-def change_policy(changes: dict[str, Any], where: WorkspaceParams, context: ContextDep) -> Json:
-    """Changes only the settings that are named."""
-    return Json(PolicyService(context, where).update(changes))
+@router.put("/policies", openapi_extra=returns("CurrentPolicy"))
+def change_policy(changes: dict[str, Any], workspace: WorkspaceParams, context: ContextDep) -> Json:
+    """Change only the given settings."""
+    return Json(PolicyService(context, workspace).update(changes))
 
 
-@router.get("/systems")
-def list_systems(where: WorkspaceParams, context: ContextDep) -> Json:
-    return Json(SystemService(context, where).listing())
+@router.get("/systems", openapi_extra=returns("System[]"))
+def list_systems(workspace: WorkspaceParams, context: ContextDep) -> Json:
+    return Json(SystemService(context, workspace).listing())
 
 
-@router.post("/systems", status_code=201)
-def create_system(new: NewSystem, where: WorkspaceParams, context: ContextDep) -> Json:
-    return Json(SystemService(context, where).create(new), 201)
+@router.post("/systems", status_code=201, openapi_extra=returns("System"))
+def create_system(new: NewSystem, workspace: WorkspaceParams, context: ContextDep) -> Json:
+    return Json(SystemService(context, workspace).create(new), 201)
 
 
-@router.get("/systems/{system_id}")
-def read_system(system_id: str, where: WorkspaceParams, context: ContextDep) -> Json:
-    return Json(SystemService(context, where).one(system_id))
+@router.get("/systems/{system_id}", openapi_extra=returns("System"))
+def read_system(system_id: str, workspace: WorkspaceParams, context: ContextDep) -> Json:
+    return Json(SystemService(context, workspace).one(system_id))
 
 
-@router.patch("/systems/{system_id}")
-def change_system(system_id: str, wanted: SystemChange, where: WorkspaceParams, context: ContextDep) -> Json:
-    return Json(SystemService(context, where).update(system_id, wanted))
+@router.patch("/systems/{system_id}", openapi_extra=returns("System"))
+def change_system(system_id: str, changes: SystemChange, workspace: WorkspaceParams, context: ContextDep) -> Json:
+    return Json(SystemService(context, workspace).update(system_id, changes))
 
 
-@router.delete("/systems/{system_id}")
-def retire_system(system_id: str, where: WorkspaceParams, context: ContextDep) -> Json:
-    """New records may no longer name it."""
-    return Json(SystemService(context, where).retire(system_id))
+@router.delete("/systems/{system_id}", openapi_extra=returns("System"))
+def retire_system(system_id: str, workspace: WorkspaceParams, context: ContextDep) -> Json:
+    """Retire a system, so that new records cannot name it."""
+    return Json(SystemService(context, workspace).retire(system_id))

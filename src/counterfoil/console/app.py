@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from counterfoil.api.app import bare_app
 from counterfoil.api.context import Backend
-from counterfoil.api.errors import as_http_error, explain_errors
+from counterfoil.api.errors import as_http_error, handle_errors
 from counterfoil.console import evidence, formatting, keys, logs, members, providers, runs, settings, sign_in, usage
 from counterfoil.console.page import Page
 from counterfoil.core.errors import HttpError
@@ -35,7 +35,7 @@ def build_pages(backend: Backend) -> FastAPI:
     app = bare_app(backend)
     app.state.static = _address_of_static_files()
     app.state.templates = _templates(app.state.static)
-    explain_errors(app, _explain)
+    handle_errors(app, _explain)
     for section in _SECTIONS:
         for router in section.ROUTERS:
             app.include_router(router)

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Depends, Request, Response
 from fastapi.routing import APIRoute
 
 from counterfoil.api.errors import as_http_error
-from counterfoil.api.permissions import Rule, limited_body
+from counterfoil.api.permissions import Rule, read_limited_body
 from counterfoil.console.formatting import link
 from counterfoil.console.page import Page, ThePage
 from counterfoil.core.errors import HttpError, Rejection
@@ -25,7 +25,7 @@ class PageRoute(APIRoute):
 
         async def guarded(request: Request) -> Response:
             page, state = Page(request), request.state
-            state.info.route, state.usual_status = self.path_format, 200
+            state.info.route, state.success_status = self.path_format, 200
             await page.session.catch_up()
             if (caller := page.caller) is None and self.rule is not Rule.ANYONE:
                 return page.go(link("/login", next=page.here() if request.method == "GET" else None))
@@ -48,7 +48,7 @@ class PageRoute(APIRoute):
 
     async def _form(self, request: Request, page: Page) -> dict[str, str]:
         page.session.check_origin()
-        body = await limited_body(request, _MAX_FORM_BYTES)
+        body = await read_limited_body(request, _MAX_FORM_BYTES)
         form = dict(parse_qsl(body.decode(errors="replace"), keep_blank_values=True))
         given = form.pop("form_token", "")
         if self.rule is not Rule.ANYONE:

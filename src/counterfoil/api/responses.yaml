@@ -1,0 +1,593 @@
+# The response bodies of the API. responses.py turns them into JSON Schema, and explains the notation.
+
+Error:
+  $doc: The body of every error response.
+  error: ErrorDetail
+  detail?: string; The message again. Routes under /api leave it out.
+ErrorDetail:
+  $doc: What went wrong.
+  type: string; The class of error, which follows from the status.
+  code: string; A stable name for the cause.
+  message: string
+  param: string | null; The field or parameter at fault.
+  error_id: string; The request id.
+
+# Health and configuration
+
+Liveness:
+  $doc: The process is running.
+  status: enum(ok)
+  version: string
+Readiness:
+  $doc: The node can serve calls.
+  $extends: Liveness
+  database: enum(ok, unavailable)
+_Pinned:
+  pinned: string[]; The settings that the config file sets, which the API cannot change.
+CurrentLogging: {$doc: The logging settings in effect., $extends: "_LoggingSettings, _Pinned"}
+CurrentResilience: {$doc: The retry and circuit breaker settings in effect., $extends: "_Resilience, _Pinned"}
+CurrentWebSearch: {$doc: The web search settings in effect., $extends: "_WebSearch, _Pinned"}
+CurrentSmartRouting: {$doc: The smart routing settings in effect., $extends: "_SmartRouting, _Pinned"}
+ConfigStatus:
+  $doc: The state of this node's config file.
+  file: string | null
+  loaded_at: datetime
+  error: string | null; Why a later version of the file was refused.
+  failed_at: datetime | null
+  needs_restart: string[]; Changed settings that apply only after a restart.
+Provider:
+  $doc: A configured model provider.
+  name, kind, base_url: string
+  messages_base_url: string | null
+  protocols: string[]
+  key: enum(client, command, variable) | null; Where its API key comes from.
+  web_search: boolean; Whether it runs web searches itself.
+  free: boolean
+  discount_percent: number
+  models: ProviderModel[]
+  health: ProviderHealth
+ProviderModel:
+  $doc: A model that is routed to a provider.
+  name: string; The name or glob that clients use.
+  model: string | null; The provider's name for it, if that differs.
+  price_as: string | null; The model whose prices apply, if that differs.
+ProviderHealth:
+  $doc: What this node last saw of a provider.
+  state: enum(ok, failing, resting); It is `resting` while its circuit breaker is open.
+  failures: integer
+  error_type, error: string | null
+  failed_at: datetime | null
+  key_error: string | null; Why its key command failed.
+ProviderKey:
+  $doc: A provider's API key.
+  name: string
+  api_key: string | null
+McpServer:
+  $doc: A configured MCP server.
+  name, path: string
+  kind: enum(http, stdio)
+  health: enum(unknown, up, down)
+  error: string | null
+  processes: integer | null; How many of its processes run on this node.
+
+# Keys, members and workspaces
+
+Identity:
+  $doc: Who the caller is.
+  member, key_name: string | null
+  role: Role; It is `key` for an admin's key that is not an admin key.
+  workspace: string
+Login:
+  $doc: A login token, which is sent like an API key.
+  $extends: Identity
+  token: string
+  expires_at: datetime
+_BudgetOwner:
+  name: string
+  budget_usd: number | null; Null means no limit.
+  budget_period: enum(daily, weekly, monthly) | null; Null means a lifetime budget.
+  budget_reset_day: integer; The day on which a monthly budget resets.
+  budget_mode: BudgetMode
+Key:
+  $doc: An API key, without its secret.
+  $extends: _BudgetOwner
+  member, workspace: string
+  key_hint: string; The masked secret.
+  is_admin, is_active: boolean
+  is_managed: boolean; Whether an admin has set it up. Its member can then not change its settings.
+  tags: string[]
+  allowed_models, allowed_mcp_servers: string[] | null; Null allows all.
+  rate_limit_rpm: integer | null
+  run_budget_usd: number | null; The budget of each run.
+  expires_at: datetime | null
+  created_at: datetime
+KeyWithSecret:
+  $doc: An API key with a new secret.
+  $extends: Key
+  key: string; The secret. It is never shown again.
+Member:
+  $doc: A person or service that owns keys.
+  $extends: _BudgetOwner
+  role: MemberRole
+  workspace: string
+  is_active, has_password: boolean
+  created_at: datetime
+Workspace:
+  $doc: A group of members that share a budget.
+  $extends: _BudgetOwner
+  members: integer; The number of active members.
+  run_quota: integer | null; How many jobs may run at once. Null means the config file's value.
+  created_at: datetime
+Spend:
+  $doc: The spend of a key, member or workspace against its budget.
+  $extends: _BudgetOwner
+  total_spend_usd, period_spend_usd: number
+  total_requests: integer
+  unpriced_requests: integer; Calls of unknown cost.
+  period_start, resets_at: datetime | null
+  remaining_usd: number | null; Null if there is no budget.
+  held_usd: number; What this node has reserved for calls in progress.
+MemberTracing:
+  $doc: The Langfuse server that gets a member's traces.
+  enabled, has_secret_key: boolean
+  host, public_key: string | null
+StoppedRun:
+  $doc: A run whose calls are refused.
+  run_id: string
+  stopped_at: datetime
+
+# The log
+
+LogPage:
+  $doc: One page of log rows.
+  items: LogRow[]
+  total, page: integer | null; Null unless paging by page number.
+  page_size: integer
+  next_cursor: string | null
+  has_more: boolean
+_CallFields:
+  request_id, correlation_id, endpoint: string
+  session_id, agent_id, api_key_name, provider: string | null
+  user_identity: string | null; The member's name.
+  model: string | null; As the client named it.
+  tags: string[]; The key's tags at the time.
+  log_type: LogType
+  status_code: integer
+  outcome: Outcome
+  error_message: string | null; The gateway's diagnosis, never the provider's text.
+  response_time_ms: number | null
+  ttft_ms: number | null; The time to a stream's first output.
+  prompt_tokens: integer | null; All input, cached or not.
+  completion_tokens: integer | null; All output, including reasoning.
+  cache_read_input_tokens, cache_creation_input_tokens, reasoning_tokens: integer | null; Null if not reported.
+  audio_input_tokens, audio_output_tokens: integer | null; Null if not reported.
+  cost_usd: number | null; Null if the cost is unknown.
+  cost_source: CostSource
+  cache_savings_usd: number | null
+  notional_cost_usd: number | null; What a call that a subscription pays for would have cost.
+LogRow:
+  $doc: A call, tool use, audit event or SDK record, without headers and bodies.
+  $extends: _CallFields
+  id: integer; Counts up in the order of writing. Pass it as `after_id`.
+  timestamp: number; The start, in seconds since 1970.
+  trace_id, method: string
+  parent_request_id: string | null; The call that caused this one, if the gateway made it.
+  auth_method, client_ip: string | null
+  total_tokens: integer | null
+  cached_prompt_tokens: integer | null; The same as `cache_read_input_tokens`.
+  event_type, action_category, resource_type, resource_id: string | null; Audit rows only.
+  sequence_number: integer | null; The position in the audit chain.
+  content_hash, previous_hash: string | null; The hashes of the audit chain.
+  log_metadata: CallMetadata | AuditMetadata | RefusalMetadata | SdkMetadata; It depends on `log_type`.
+LogRowDetail:
+  $doc: A log row with its headers and bodies.
+  $extends: LogRow
+  user_id: integer | null; The member's id.
+  user_agent, error_stack_trace: string | null
+  request_headers, response_headers: map(string); Credentials are masked.
+  request_body, response_body: any; The stored JSON, null, or a marker such as `_erased` that says why it is missing.
+  server_hostname, service_name, service_version: string
+  cache_miss: CacheMiss | null
+ExportedRow:
+  $doc: One line of a JSON Lines export.
+  $extends: _CallFields
+  timestamp: datetime
+  workspace, provider_request_id: string | null
+  request_body?, response_body?: any; With `bodies`.
+  operation?, resource_type?, resource_id?, event_type?, action_category?: string | null; Audit rows only.
+  method?, client_ip?, content_hash?, previous_hash?: string | null; Audit rows only.
+  sequence_number?: integer | null; Audit rows only.
+  changes?: FieldChange[] | null; Audit rows only.
+  log_metadata?: map(any) | null; An audit row's other details, which depend on its operation.
+CacheMiss:
+  $doc: Why a call read less from the prompt cache than the previous call of its run sent.
+  previous_request_id: string
+  seconds_since: number
+  missed_tokens: integer | null
+  reason: enum(changed, unchanged, bodies_not_kept)
+  path?: string; Where the requests first differ.
+  offset?: integer | null; In characters, if both sides are text.
+  before?, after?: string | null; An excerpt of each request there.
+_Refusal:
+  error_code?: string; Set if the error is the gateway's own.
+  rejected?: boolean; The gateway refused the request.
+  suppressed_since_last?: integer; How many similar refusals got no row.
+RefusalMetadata:
+  $doc: The details of an audit row for a refused request.
+  $extends: _Refusal
+  error_code: string
+AuditMetadata:
+  $doc: The details of an audit row.
+  $other: any; Details that depend on the operation, such as the filters of an export.
+  operation: string; Such as `key.create`.
+  changes?: FieldChange[]
+FieldChange:
+  $doc: One field that an operation changed. Secrets are masked.
+  field: string
+  from, to: any
+SdkMetadata:
+  $doc: The details of an `sdk` row.
+  sdk_record: SdkChainRecord
+CallMetadata:
+  $doc: The details of an `endpoint`, `judge`, `mcp` or `web_search` row.
+  $extends: _Refusal
+  provider_model_name, provider_request_id: string | null
+  attempts: Attempt[]
+  retry_count, fallback_count: integer
+  retry_attempts?, fallback_attempts?: FailedAttempt[]
+  fallback_providers?: string[]
+  streaming?, replayed?: boolean
+  notional?: boolean; A subscription paid for the call.
+  raw_stream_withheld?: boolean; The raw stream was not stored.
+  unreadable_events?: integer
+  edits?: string[]; The changes that the gateway made to the request.
+  otel_trace_id?: string
+  billed_on?: string; The request id of the row that has this call's cost.
+  translation?: Translation
+  budget?: BudgetEffect
+  routing?: RoutingDecision
+  error_details?: ProviderErrorDetail; Lists leave it out.
+  gate?: string; Judge rows only. The condition that sent the call to the judge.
+  shadow?: boolean; Judge rows only. The verdict was recorded and not used.
+  verdict?, error?: string | null; Judge rows only.
+  mcp_server?, mcp_operation?, mcp_method?: string
+  mcp_resource_type?, mcp_resource_name?: string | null
+  mcp_reason?: string; Why a server's process started or stopped.
+  web_search_provider?: string
+  web_search_status?: enum(success, error, rate_limited, max_uses_exceeded)
+  web_search_result_count?, web_search_max_uses?, web_search_current_use?: integer
+  mcp_arguments?, mcp_result_summary?, web_search_query?, web_search_results?: any; Stored content, or a marker.
+Attempt:
+  $doc: One request to one provider.
+  provider: string
+  model: string | null
+  status_code: integer | null; Null if the provider never responded.
+  cost: AttemptCost
+  usage?: TokenUsage
+  side_usage?: SideUsage[]
+  served_model?, provider_request_id?, response_id?: string
+TokenUsage: {$doc: The counts that a provider reported., $extends: _Usage}
+SideUsage:
+  $doc: Tokens that are billed in addition to a call's totals, such as for a compaction.
+  kind: string
+  usage: TokenUsage
+  model?: string
+AttemptCost:
+  $doc: The cost of an attempt, and how it was calculated.
+  usd: number | null
+  source: CostSource
+  prices: string | null; Where the rates came from.
+  lines: CostLine[]
+CostLine:
+  $doc: A count and its price.
+  bucket: Bucket
+  count: integer
+  usd_per_1m, usd: number | null; Null if the price is unknown.
+  side?: string; The kind of side usage that the line is for.
+FailedAttempt:
+  $doc: A failure that led to a retry or a fallback.
+  provider, error_type, error_message: string
+  status_code: integer | null
+  attempt?, total?: integer; Retries only. The number of this try, and how many are allowed.
+  retried?: boolean; Retries only.
+  provider_type?: string; Fallbacks only.
+Translation:
+  $doc: The translation of a call to another protocol.
+  to: string
+  notes: string[]; What could not be translated exactly.
+BudgetEffect:
+  $doc: What a budget did to a call.
+  held_usd: number; The amount reserved.
+  clamped_max_tokens?: integer; The lowered output limit.
+  overshoot_usd?: number
+ProviderErrorDetail:
+  $doc: A provider's error response.
+  status_code: integer
+  response_body: any
+RoutingDecision:
+  $doc: Why smart routing chose a model.
+  requested_model, resolved_model, tier, reasoning: string
+  complexity, confidence: number
+  cost_estimate, savings: RoutingEstimate | null
+  judge: JudgeResult | null
+  signals?: map(number); With `verbose_routing_logs`.
+  candidates?: RoutingCandidate[]; With `verbose_routing_logs`.
+RoutingEstimate:
+  $doc: An amount that was estimated before the call.
+  usd: number
+  basis: string
+RoutingCandidate:
+  $doc: A model that smart routing considered.
+  model, quality_tier: string
+  score: number
+  cost_estimate_usd: number | null
+  resting: boolean; Its circuit breaker was open.
+JudgeResult:
+  $doc: What the judge model said.
+  request_id, model, gate: string
+  shadow: boolean
+  verdict, error: string | null
+LogStats:
+  $doc: The size of the log, without audit, judge and SDK rows.
+  total: integer
+  latest_timestamp: number | null; In seconds since 1970.
+CleanupResult:
+  $doc: How many log rows were deleted.
+  deleted: integer
+SweepResult:
+  $doc: How much the retention cleanup deleted.
+  logs, usage_records, bodies, totals, jobs, job_artifacts: integer
+ErasureResult:
+  $doc: What an erasure did.
+  erased: integer; The number of calls.
+  shared_pieces: integer; Blobs that stay because other calls use them.
+  note: string | null
+
+# Usage
+
+_Costs:
+  unpriced_requests: integer; Calls of unknown cost, which the cost leaves out.
+  cost_by_source: CostBySource
+  notional_cost_usd, cache_savings_usd: number
+_Totals:
+  $extends: _Costs
+  requests, input_tokens, output_tokens, reasoning_tokens: integer
+  cache_creation_tokens, cache_read_tokens, cached_prompt_tokens: integer
+  cost: number | null; In USD. Null if only unpriced calls could have cost anything.
+_Performance:
+  success_rate: number; From 0 to 100.
+  avg_response_time_ms, avg_ttft_ms, avg_tokens_per_second: number
+  p50_response_time_ms, p95_response_time_ms, p99_response_time_ms: number | null; Of successful calls.
+  p50_ttft_ms, p95_ttft_ms, p99_ttft_ms: number | null; Of successful streams.
+CostBySource:
+  $doc: A cost in USD, split by how it was found.
+  reported, computed, estimated: number
+UsageReport:
+  $doc: The usage and cost of the matching calls.
+  summary: UsageSummary
+  by_provider: ProviderUsage[]
+  by_model: ModelUsage[]
+  daily_usage: DailyUsage[]
+  groups?: GroupUsage[]; With `group_by`.
+  total_groups?: integer; With `group_by`. It counts those beyond `limit` too.
+UsageSummary:
+  $doc: The totals of all matching calls.
+  $extends: _Costs, _Performance
+  total_requests, total_input_tokens, total_output_tokens, total_reasoning_tokens: integer
+  total_cache_creation_tokens, total_cache_read_tokens, total_cached_prompt_tokens: integer
+  total_cost: number | null; In USD. Null if only unpriced calls could have cost anything.
+ProviderUsage: {$doc: The totals of one provider., $extends: _Totals, provider: string | null}
+ModelUsage: {$doc: The totals of one model at one provider., $extends: ProviderUsage, model: string | null}
+DailyUsage: {$doc: The totals of one day in UTC., $extends: _Totals, date: date, by_model: "ModelUsage[]"}
+HourlyUsage: {$doc: The totals of one hour., $extends: "_Totals, _Performance", hour: datetime}
+GroupUsage:
+  $doc: The totals of one group, with its value for each name in `group_by`.
+  $extends: _Totals, _Performance
+  hour?, day?, month?: string
+  model?, provider?, workspace?, member?, key?, tag?, run?, session?, agent?: string | null
+
+# The ledger
+
+Receipt:
+  $doc: Proof that a record is in the ledger.
+  index: integer
+  leaf: base64
+  proof: base64[]
+  checkpoint: string; The signed note.
+  parts: ReceiptParts
+ReceiptParts:
+  $doc: The JSON texts that a leaf hashes. A part is null if it is absent or was deleted.
+  usage, row, content: string | null
+ConsistencyProof:
+  $doc: Proof that the ledger only grew between two sizes.
+  from, to: integer
+  proof: base64[]
+  checkpoint: string | null; The signed note, if `to` is the current size.
+AuditVerification:
+  $doc: The result of checking the audit chain.
+  valid: boolean
+  verified_count: integer
+  errors: AuditFault[]
+BundleHeader:
+  $doc: The first line of an evidence bundle.
+  format: enum(counterfoil-bundle)
+  version: integer
+  key, checkpoint: string
+  run: string | null
+  period: BundlePeriod | null
+  bodies: boolean
+BundlePeriod:
+  $doc: When the entries were written, in microseconds since 1970. Null means no bound.
+  start_us, end_us: integer | null
+BundleLine:
+  $doc: A later line of an evidence bundle. The manual's ledger formats say which fields each type has.
+  type: enum(purge, subtree, piece, entry, end)
+  index?, level?: integer
+  leaf?, hash?, data?: base64
+  children?: base64[]
+  usage?, row?, content?, text?: string
+AuditFault: {$doc: A fault in the audit chain., $extends: _ChainFault}
+
+# Jobs
+
+JobTicket:
+  $doc: An accepted job, and where to follow it.
+  job_id, status_url, events_url: string
+  status: JobStatus
+Job:
+  $doc: An agent run or a Harbor job.
+  $extends: JobTicket
+  kind: enum(agent, harbor)
+  correlation_id: string
+  task_slug, error, artifacts_url: string | null
+  created_at: datetime
+  started_at, finished_at: datetime | null
+  timings: JobTimings
+  budget_usd: number | null
+  usage: JobUsage
+  result: JobResult | null; Null until its trials are planned.
+  content_absence: enum(erased, expired) | null; Why its artifacts are gone.
+JobPage:
+  $doc: One page of jobs.
+  items: Job[]
+  total, page, page_size: integer
+JobTimings:
+  $doc: A job's durations so far.
+  queued_ms, total_ms: integer
+  run_ms: integer; From the first agent's start to the last one's end.
+JobUsage:
+  $doc: The usage of a job, agent or trial.
+  cost_usd: number | null; Without the unpriced requests. Null if there are no others.
+  requests, unpriced_requests, estimated_requests, prompt_tokens, completion_tokens, reasoning_tokens: integer
+  cache_read_input_tokens, cache_creation_input_tokens: integer
+JobResult:
+  $doc: A job's results so far.
+  agents: AgentResult[]
+  trials?: TrialResult[]; Lists leave it out.
+AgentResult:
+  $doc: The sum of one agent's trials.
+  name: string
+  trials, failed, stopped_by_budget, clamped: integer; A number of trials.
+  mean_reward: number | null; A failed trial with no reward counts as 0.
+  usage: JobUsage
+TrialResult:
+  $doc: One attempt by one agent at one task.
+  trial_id, name, harbor_agent, task: string
+  model, error_type, error, sandbox: string | null
+  attempt: integer
+  status: JobStatus
+  reward: number | null
+  rewards: map(number) | null
+  stopped_by_budget: boolean; A cap refused its last call.
+  clamped: boolean; A cap lowered the output limit of a call.
+  duration_ms: integer | null
+  usage: JobUsage
+JobMetaEvent:
+  $doc: The data of the `meta` event, which comes first.
+  job_id: string
+  delivery: enum(sse)
+JobPhaseEvent:
+  $doc: The data of a `phase` event.
+  event: enum(phase)
+  phase: enum(admission, credentials, materialize, agent, artifacts)
+  state: enum(started, finished, failed)
+  duration_ms?: integer
+  error_type?, model?, agent?, task?: string
+  attempt?, index?, of?: integer
+  reward?: number | null
+  model_key_leased?: boolean; False if no provider serves the job's models.
+  after_failure?: boolean; The job had failed or was cancelled.
+JobDoneEvent:
+  $doc: The data of the `done` event, which comes last.
+  job_id: string
+  status: JobStatus
+  timings: JobTimings
+ArtifactList:
+  $doc: The files that a job has saved.
+  job_id: string
+  is_complete: boolean; False while the job runs.
+  files: Artifact[]
+Artifact: {$doc: A file and its size in bytes., path: string, size: integer}
+UploadedArchive:
+  $doc: A stored task archive, and its size in bytes.
+  task_archive_url, sha256: string
+  size: integer
+
+# SDK records
+
+BatchResult:
+  $doc: The receipts for a committed batch.
+  status: enum(pending); Always this, although the batch is committed.
+  count: integer
+  receipts: BatchReceipt[]
+  warnings: SequenceGap[]
+BatchReceipt:
+  $doc: A record's position in the chain.
+  status: enum(accepted, duplicate)
+  event_id: string | null
+  seq: integer
+  chain_hash: string
+  client_id?: string | null
+  client_seq?: integer | null
+SequenceGap:
+  $doc: A `client_seq` that did not follow the previous one.
+  client_id: string
+  expected, received: integer
+_Chained:
+  $extends: _Submitted
+  event_metadata: map(any); What the SDK sent, plus the policy in effect and any `client_seq_gap`.
+  seq, chain_version: integer
+  prev_hash, chain_hash, verdict_hash: string
+  local_verdict: SdkVerdict
+SdkChainRecord: {$doc: An SDK record as the chain stores it., $extends: _Chained, org_id: string}
+SdkRecord:
+  $doc: A record that an SDK sent. It has hashes and no content.
+  $extends: _Chained
+  created_at, graded_at: datetime
+  grading_status: enum(graded)
+  gemini_verdict: null; No model grades records.
+SdkVerdict:
+  $doc: The policy's verdict on a record.
+  decision: enum(clean, breach, blocked, redacted)
+  policy_breach: boolean
+  reason: string
+  risk_score: integer
+  rules: string[]
+  judge_provider, judge_model: null
+SdkRecordPage:
+  $doc: One page of SDK records.
+  items: SdkRecord[]
+  total, page, limit: integer
+SdkExport:
+  $doc: A range of a workspace's chain.
+  org_id: string
+  count: integer
+  page: SdkExportRange
+  anchor: null
+  ledger: SdkExportProof | null; Null if there are no records.
+  logs: SdkRecord[]
+SdkExportRange: {$doc: Which records an export has. `next` is the URL of the rest., $extends: _ExportPage}
+SdkExportProof: {$doc: The ledger's receipt for the last record of an export., $extends: _LedgerProof}
+SdkStats:
+  $doc: Counts of a workspace's SDK records.
+  total, tokens: integer
+  by_verdict, by_policy_tag: map(integer)
+SdkVerification:
+  $doc: The result of checking a workspace's chain.
+  ok: boolean
+  count: integer; The number of records that passed.
+  first_broken_seq: integer | null
+  detail: string
+  last_anchor: null
+SdkHealth:
+  $doc: The key is valid and the database responds.
+  $extends: Liveness
+  workspace, org_id: string
+  evaluator: SdkEvaluator
+SdkEvaluator: {$doc: What gives the verdicts., status: enum(configured), kind: enum(rules)}
+CurrentPolicy: {$doc: A workspace's policy for SDK records., $extends: _Policy}
+System:
+  $doc: A system that records can name in `system_id`.
+  id, name, description: string
+  created_at: datetime
+  retired_at: datetime | null
