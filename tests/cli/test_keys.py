@@ -39,6 +39,16 @@ def test_limits_are_set_changed_and_taken_away(gateway, provider):
     assert CHAT.call(gateway, key).headers["x-budget-remaining-usd"] == "0.499973"
 
 
+def test_the_mcp_servers_of_a_key_are_set_and_changed(gateway):
+    def allowed_after(command, *options):
+        return json.loads(gateway.run("keys", command, "tools", "--json", *options).stdout)["allowed_mcp_servers"]
+
+    assert allowed_after("create", "--mcp-servers", "docs, time") == ["docs", "time"]
+    assert allowed_after("update", "--rpm", "5") == ["docs", "time"]
+    assert allowed_after("update", "--mcp-servers", "none") == []
+    assert allowed_after("update", "--mcp-servers", "all") is None
+
+
 def test_a_bad_option_is_named(gateway):
     done = gateway.run("keys", "create", "bad", "--budget", "lots")
     assert (done.returncode, done.stdout) == (1, "")

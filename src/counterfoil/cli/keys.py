@@ -63,6 +63,7 @@ def create_or_update(
     is_admin: Annotated[bool | None, typer.Option("--admin/--no-admin", help="Let it see and change all.")] = None,
     tags: Annotated[str | None, typer.Option(metavar="A,B", help="Labels for its rows.")] = None,
     allowed_models: Annotated[str | None, limit_option("--models", "A,B", "Names or globs, `all` or `none`.")] = None,
+    allowed_mcp_servers: Annotated[str | None, limit_option("--mcp-servers", "A,B", "Names, `all` or `none`.")] = None,
     expires_at: Annotated[str | None, limit_option("--expires", "TIME", "An ISO date or time, or `none`.")] = None,
     rate_limit_rpm: Annotated[str | None, limit_option("--rpm", "N", "Calls a minute, or `none`.")] = None,
     budget_usd: Budget = None,
@@ -79,8 +80,9 @@ def create_or_update(
     fields = fields_given(context)
     if tags is not None:
         fields["tags"] = _listed(tags)
-    if allowed_models is not None:
-        fields["allowed_models"] = {"all": None, "none": []}.get(allowed_models, _listed(allowed_models))
+    for field, names in (("allowed_models", allowed_models), ("allowed_mcp_servers", allowed_mcp_servers)):
+        if names is not None:
+            fields[field] = {"all": None, "none": []}.get(names, _listed(names))
     service = _service(operator_context(data_dir, database_url))
     if context.info_name == "create":
         return _print_secret(service.create(checked(context, NewKey, name=name, **fields)), as_json)
