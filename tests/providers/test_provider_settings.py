@@ -135,3 +135,20 @@ def test_a_budget_admits_unknown_names_that_are_free_or_priced_as_a_known_model(
     free, priced = (server.row(CHAT.call(server, key, model=model)) for model in ("own", "prod"))
     assert (free["cost_usd"], free["cost_source"], priced["cost_usd"]) == (0, "computed", 0.000027)
     assert priced["log_metadata"]["budget"]["held_usd"] == pytest.approx(16_384 * 0.6e-6, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("name", "lines", "statuses"),
+    [
+        ("p", ['preset = "openrouter"'], [200, 200]),
+        ("openrouter", ['preset = "openrouter"', "reports_cost = false"], [403, 403]),
+        ("xai", [], [403, 200]),
+    ],
+)
+def test_reports_cost_goes_by_the_setting_then_the_profile_then_the_responses(server, provider, name, lines, statuses):
+    server.use(table(name, provider.url, *lines))
+    provider.replies(completion(CHAT_USAGE | {"cost": 0.001}, "nameless"))
+    key = server.new_key(f"capped-at-{name}", budget_usd=1)
+    before = CHAT.call(server, key, model="nameless")
+    assert server.row(CHAT.call(server, model="nameless"))["cost_source"] == "reported"
+    assert [before.status_code, CHAT.call(server, key, model="nameless").status_code] == statuses
