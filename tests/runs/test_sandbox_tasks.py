@@ -148,8 +148,8 @@ def test_a_dockerfile_that_cannot_be_followed_names_its_line(tmp_path, text):
 def test_of_a_long_output_the_start_and_the_end_are_kept():
     async def output():
         kept = Output(10)
-        await (await asyncio.create_subprocess_exec("seq", "-s", "", "100000", stdout=kept.inlet)).wait()
-        os.close(kept.inlet)
+        await (await asyncio.create_subprocess_exec("seq", "-s", "", "100000", stdout=kept.write_fd)).wait()
+        os.close(kept.write_fd)
         return kept.text()
 
     assert asyncio.run(output()) == "12345\n[488886 bytes of output are left out]\n0000\n"
