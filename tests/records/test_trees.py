@@ -6,8 +6,8 @@ import random
 import pytest
 
 from counterfoil.records.blobs import BodyReader, BodySplitter
-from counterfoil.wire.additions import Additions
 from counterfoil.wire.prompt_diff import first_difference
+from counterfoil.wire.turn_differ import TurnDiffer
 
 
 class Store:
@@ -46,7 +46,7 @@ def test_any_body_comes_back_as_it_was(layout):
 
 
 def test_a_long_conversation_is_parsed_once_and_each_turn_adds_only_its_own():
-    store, additions, messages, requests = Store(), Additions(), [], []
+    store, additions, messages, requests = Store(), TurnDiffer(), [], []
     for number in range(200):
         text = f"{number % 7} " * 100
         result = {"type": "tool_result", "tool_use_id": f"c{number}", "content": text}

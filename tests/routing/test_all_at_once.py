@@ -10,8 +10,7 @@ from urllib.parse import quote
 
 import pytest
 
-from counterfoil.wire.protocols import protocol_at
-from counterfoil.wire.restream import stream_of
+from counterfoil.wire.registry import get_registry
 from tests.support.budgets import spend_of
 from tests.support.gateway import PROVIDER_KEY, eventually
 from tests.support.otlp import Receiver
@@ -101,7 +100,7 @@ class Moods:
         reply["usage"] = dict(zip(names, (100, limit), strict=True))
         if not request.get("stream"):
             return exchange.reply(b'{"cut' if mood == "breaks" else reply)
-        events = stream_of(protocol_at(path), reply, request)
+        events = get_registry().protocol_at(path).restream(reply, request)
         return exchange.stream([*events[:2], event(error, "error")] if mood == "breaks" else events)
 
     def backend(self, exchange):

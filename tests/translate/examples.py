@@ -1,6 +1,6 @@
 """One request of each protocol that uses most of what can be carried."""
 
-from counterfoil.wire.search.messages_dialogue import EXTRACT_MARK
+from counterfoil.wire.messages.search import EXTRACT_MARK
 
 FOUND = {"type": "web_search_result", "title": "Owls", "url": "https://owls.example"}
 SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"], "additionalProperties": False}

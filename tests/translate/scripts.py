@@ -4,8 +4,9 @@ import json
 from typing import NamedTuple
 
 from counterfoil.profiles.models import model_profile
+from counterfoil.wire.registry import get_registry
 from counterfoil.wire.request import read_json_request
-from counterfoil.wire.translate import Target, translate
+from counterfoil.wire.translation import TargetModel
 from tests.support.provider import event
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -49,13 +50,13 @@ def translation(client, **fields):
     request = REQUESTS[client] | fields
     model = request["model"]
     parsed = read_json_request(json.dumps(request).encode())
-    return translate(parsed, client, Target(model, model_profile(model)))
+    return get_registry().translate(parsed, client, ["chat", "messages"], TargetModel(model, model_profile(model)))
 
 
 def sent(client, **fields):
     """The provider's request, and the notes."""
     made = translation(client, **fields)
-    return json.loads(made.body), made.notes
+    return json.loads(made.request.body), made.notes
 
 
 class Answer(NamedTuple):

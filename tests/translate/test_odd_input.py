@@ -9,9 +9,10 @@ import pytest
 from counterfoil.core.errors import HttpError
 from counterfoil.profiles.models import ModelProfile
 from counterfoil.wire import sse
+from counterfoil.wire.messages import stream as messages
+from counterfoil.wire.registry import get_registry
 from counterfoil.wire.request import read_json_request
-from counterfoil.wire.restream import messages
-from counterfoil.wire.translate import Target, translate
+from counterfoil.wire.translation import TargetModel
 from tests.support.provider import event
 from tests.translate.examples import EXAMPLES, text
 from tests.translate.scripts import USAGE, call, completion, translation
@@ -63,7 +64,7 @@ def test_an_odd_request_is_translated_or_gets_a_400(client):
             statuses.add(error.status)
         else:
             statuses.add(200)
-            assert json.loads(made.body)["model"] == model
+            assert json.loads(made.request.body)["model"] == model
     assert statuses == {200, 400}
 
 
@@ -71,11 +72,11 @@ def test_an_odd_request_is_translated_or_gets_a_400(client):
 def test_an_odd_reply_still_gives_json(client):
     chance = random.Random(client)
     whole = MESSAGE if client == "chat" else completion(DELTAS[0] | DELTAS[1] | DELTAS[3]) | {"error": None}
-    stream = list(messages.events(MESSAGE)) if client == "chat" else CHUNKS
+    stream = list(messages.to_events(MESSAGE)) if client == "chat" else CHUNKS
     tools = {"input": EXAMPLES[client]["input"][:2]} if client == "responses" else {}
     for _ in range(ROUNDS // 2):
         body = json.dumps(damaged(whole, chance)).encode()
-        assert isinstance(json.loads(translation(client, **tools).reply(body)), dict)
+        assert isinstance(json.loads(translation(client, **tools).response(body)), dict)
         assert json.loads(translation(client).error(500, body))["error"]["message"]
 
         made, events = translation(client, **tools), damaged(stream, chance)
@@ -89,4 +90,4 @@ def test_deep_nesting_is_refused():
     nested = b'{"type":"namespace","name":"n","tools":[' * 3000 + b"]}" * 3000
     with pytest.raises(HttpError, match="nested too deeply"):
         request = read_json_request(b'{"input":"Hi","tools":[%s]}' % nested)
-        translate(request, "responses", Target("local", ModelProfile()))
+        get_registry().translate(request, "responses", ["chat"], TargetModel("local", ModelProfile()))

@@ -7,8 +7,7 @@ import anthropic
 import openai
 import pytest
 
-from counterfoil.wire.protocols import MESSAGES
-from counterfoil.wire.restream import stream_of
+from counterfoil.wire.messages import MESSAGES
 from tests.support.provider import event, named_events
 from tests.translate.scripts import (
     COUNTS,
@@ -48,7 +47,7 @@ def claude_says(provider, streamed, content, **fields):
     usage = {"input_tokens": 30, "cache_read_input_tokens": 60, "cache_creation_input_tokens": 10, "output_tokens": 20}
     usage["output_tokens_details"] = {"thinking_tokens": 5}
     message = {"id": "msg_1", "type": "message", "role": "assistant", "content": content, "usage": usage, **fields}
-    provider.streams(stream_of(MESSAGES, message, {})) if streamed else provider.replies(message)
+    provider.streams(MESSAGES.restream(message, {})) if streamed else provider.replies(message)
 
 
 def model_says(provider, streamed, message, finish_reason="stop"):
@@ -251,7 +250,7 @@ def test_an_error_inside_a_200_reaches_each_client(translator, clients, provider
 
 @pytest.mark.parametrize("client", REQUESTS)
 def test_an_error_inside_a_whole_reply_stays_an_error(client):
-    assert json.loads(translation(client).reply(b'{"error":{"message":"Gone."}}'))["error"]["message"] == "Gone."
+    assert json.loads(translation(client).response(b'{"error":{"message":"Gone."}}'))["error"]["message"] == "Gone."
 
 
 def test_signs_of_life_become_comments():

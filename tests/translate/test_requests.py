@@ -3,15 +3,22 @@ import json
 import pytest
 
 from counterfoil.core.errors import HttpError
-from counterfoil.wire.translate import carrier_for
+from counterfoil.wire.registry import get_registry
 from tests.translate import examples
 from tests.translate.examples import IMAGE_BLOCK, IMAGE_PART, MARK, PDF_BLOCK, PDF_PART, SCHEMA, chat_call, says, text
 from tests.translate.scripts import HELLO, call, completion, sent, translation
 
 
 def test_only_three_directions_have_a_carrier():
-    assert [carrier_for(client, ["chat"]) for client in ("messages", "responses", "images")] == ["chat", "chat", None]
-    assert [carrier_for("chat", [offered]) for offered in ("messages", "responses")] == ["messages", None]
+    assert [get_registry().provider_protocol(client, ["chat"]) for client in ("messages", "responses", "images")] == [
+        "chat",
+        "chat",
+        None,
+    ]
+    assert [get_registry().provider_protocol("chat", [offered]) for offered in ("messages", "responses")] == [
+        "messages",
+        None,
+    ]
 
 
 def test_messages_become_chat():
@@ -109,9 +116,9 @@ def test_thinking_and_sampling_fit_the_version_of_claude():
 def test_a_long_tool_name_is_shortened_for_the_provider_alone():
     names = [f"mcp__{'long' * 20}__{end}" for end in "ab"]
     made = translation("messages", tools=[{"name": name, "input_schema": {}} for name in names])
-    short = [tool["function"]["name"] for tool in json.loads(made.body)["tools"]]
+    short = [tool["function"]["name"] for tool in json.loads(made.request.body)["tools"]]
 
-    reply = json.loads(made.reply(json.dumps(completion(call(short[1]))).encode()))
+    reply = json.loads(made.response(json.dumps(completion(call(short[1]))).encode()))
 
     assert (max(map(len, short)), len(set(short)), reply["content"][0]["name"]) == (64, 2, names[1])
 

@@ -6,8 +6,7 @@ import anthropic
 import httpx2
 import openai
 
-from counterfoil.wire.protocols import protocol_at
-from counterfoil.wire.restream import stream_of
+from counterfoil.wire.registry import get_registry
 from tests.support.gateway import ADMIN_KEY, NO_CERTIFICATES
 from tests.support.samples import HELLO, completion, message, response
 
@@ -51,7 +50,7 @@ def plays(provider, *rounds):
         number = len(provider.received)
         reply = reply_of(exchange.path, number, *rounds[min(number, len(rounds)) - 1])
         if exchange.json.get("stream"):
-            return exchange.stream(stream_of(protocol_at(exchange.path), reply, exchange.json))
+            return exchange.stream(get_registry().protocol_at(exchange.path).restream(reply, exchange.json))
         return exchange.reply(reply)
 
     provider.script = script

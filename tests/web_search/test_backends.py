@@ -5,7 +5,7 @@ import json
 import pytest
 
 from counterfoil.web_search.backends import MAX_REPLY, MAX_SNIPPET
-from counterfoil.wire.search.wish import Wish
+from counterfoil.wire.search.options import SearchOptions
 from tests.support.gateway import eventually
 from tests.support.samples import MESSAGES
 from tests.web_search.rig import ANSWER, PAGES, SEARCH_KEY, Messages, plays, search
@@ -112,8 +112,8 @@ def test_odd_results_are_mended_or_left_out(gateway, provider, engine):
     ],
 )
 def test_a_domain_holds_its_subdomains_and_paths(entry, url, holds):
-    assert Wish.of({"filters": {"allowed_domains": [entry]}}).domains.admit(url) is holds
-    assert Wish.of({"blocked_domains": [entry]}).domains.admit(url) is not holds
+    assert SearchOptions.of({"filters": {"allowed_domains": [entry]}}).domains.admit(url) is holds
+    assert SearchOptions.of({"blocked_domains": [entry]}).domains.admit(url) is not holds
 
 
 def test_a_search_has_its_row_when_the_client_hangs_up(gateway, provider, engine):

@@ -7,8 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from counterfoil.wire import sse, transcript
+from counterfoil.wire.chat import CHAT
+from counterfoil.wire.messages import MESSAGES
 from counterfoil.wire.observer import StreamObserver
-from counterfoil.wire.protocols import CHAT, MESSAGES, RESPONSES
+from counterfoil.wire.responses import RESPONSES
 from tests.support import samples
 from tests.support.provider import event
 from tests.support.sizes import size
@@ -37,9 +39,9 @@ def test_a_mangled_stream_is_still_metered_and_rebuilt(protocol, sample, changes
         holder, key = candidates[choice % len(candidates)]
         holder[key] = json.loads(json.dumps(value))
     meter = protocol.new_meter()
-    tap = StreamObserver(meter, protocol.new_rebuilder())
+    tap = StreamObserver(protocol.stream, meter, protocol.new_accumulator())
     tap.feed(b"".join(event(json.dumps(each)) for each in events))
-    tap.catch_up()
+    tap.flush()
     assert all(count > 0 for count in meter.estimate(prompt_tokens=1).buckets().values())
-    turns = transcript.reply_turns(json.loads(tap.rebuilt() or "{}"))
+    turns = transcript.response_turns(json.loads(tap.accumulated() or "{}"))
     assert all(isinstance(turn.text, str) for turn in turns)

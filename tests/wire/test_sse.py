@@ -13,7 +13,7 @@ payloads = st.lists(st.lists(lines, min_size=1, max_size=3), max_size=5)
 def test_events_survive_any_cutting(events, line_end, cuts):
     stream = b"".join(b"".join(b"data: " + line + line_end for line in event) + line_end for event in events)
     edges = [0, *sorted(cuts), len(stream) + 200]
-    framer = sse.Framer()
+    framer = sse.SseFramer()
     batches = [framer.feed(stream[start:end]) for start, end in itertools.pairwise(edges)] + [framer.flush()]
     assert b"".join(batches) == stream
     assert [data for batch in batches for data in sse.event_data(batch)] == [b"\n".join(event) for event in events]

@@ -17,7 +17,7 @@ from counterfoil.wire.jsontext import add_member
 
 async def _error_response(request: Request, raised: Exception) -> Response:
     error = as_http_error(raised, request.url.path)
-    body = error_body(error, request.state.info.request_id, anthropic=False)
+    body = error_body(error, request.state.info.request_id)
     if not request.url.path.startswith("/api/"):
         body = add_member(body, "detail", error.message)  # clients of /v1 and /sandbox read this field
     return Response(body, error.status, error.headers, media_type="application/json")

@@ -124,7 +124,7 @@ def _cache_miss(miss: JsonObject) -> Iterator[tuple[str, object]]:
 
 
 def _conversation(row: JsonObject) -> Iterator[str]:
-    sides = (("request", transcript.request_turns), ("response", transcript.reply_turns))
+    sides = (("request", transcript.request_turns), ("response", transcript.response_turns))
     for side, read_turns in sides:
         body = jsontext.loads(row[f"{side}_body"] or b"null")
         if marker := next((text for name, text in _MARKERS.items() if name in as_object(body)), None):

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct
@@ -26,11 +26,9 @@ from counterfoil.config.toml import (
     suggest,
 )
 from counterfoil.config.types import (
-    PROTOCOL_NAMES,
     Config,
     KeyCommand,
     ModelRoute,
-    ProtocolName,
     Provider,
     Target,
 )
@@ -44,6 +42,7 @@ from counterfoil.profiles.providers import (
     ProviderProfile,
     profile_for_url,
 )
+from counterfoil.wire.registry import get_registry
 
 _Url = Annotated[str, Meta(description='a URL in quotes, such as "http://127.0.0.1:11434/v1"')]
 _Variable = Annotated[str, Meta(pattern=r"\A[A-Za-z_][A-Za-z0-9_]{0,63}\Z")]
@@ -71,10 +70,7 @@ class _ProviderTable(Struct):
     base_url: _Url = ""
     messages_base_url: _Url = ""
     region: Annotated[str, Meta(pattern=r"\A[a-z0-9-]{1,32}\Z", description='a region, such as "us-east-1"')] = ""
-    protocols: Annotated[
-        tuple[ProtocolName, ...],
-        Meta(min_length=1, description=f'a list such as ["chat"], out of {", ".join(PROTOCOL_NAMES)}'),
-    ] = ()
+    protocols: Annotated[tuple[str, ...], Meta(min_length=1, description='a list such as ["chat"]')] = ()
     api_key_env: Annotated[
         str,
         Meta(
@@ -118,17 +114,13 @@ def new_provider(name: str, base_url: str, key: str | None = None, preset: Provi
         name,
         base_url,
         key,
-        _protocols(preset),
+        preset.protocols,
         preset.auth,
         reports_cost=preset.reports_cost or at_host.reports_cost or None,
         kind=preset.kind,
         profile=at_host if preset is CUSTOM else preset,
         searches_itself=preset.searches_itself or at_host.searches_itself,
     )
-
-
-def _protocols(profile: ProviderProfile) -> tuple[ProtocolName, ...]:
-    return cast(tuple[ProtocolName, ...], profile.protocols)
 
 
 def read_providers(value: object, folder: Path, env: Mapping[str, str]) -> dict[str, Provider]:
@@ -142,6 +134,9 @@ def _provider(name: str, value: object, folder: Path, env: Mapping[str, str]) ->
         raise SettingError((*path, "api_key"), "a key does not go in this file. Name its variable in api_key_env")
     table = read_table(given, _ProviderTable, path)
     _check_combination(given, path)
+    for protocol in table.protocols:
+        if protocol not in (known := get_registry().protocols):
+            raise SettingError((*path, "protocols"), f'must be a list such as ["chat"], out of {", ".join(known)}')
     preset = _find_preset(table.preset, (*path, "preset")) if table.preset else CUSTOM
     base_url, messages_url = preset.base_urls(_url(table, preset, path))
     if table.messages_base_url:
@@ -189,7 +184,7 @@ def _find_preset(kind: str, path: KeyPath) -> ProviderProfile:
         raise SettingError(path, f"{plugins[kind].value} cannot be loaded: {error!r}") from error
     if not isinstance(profile, ProviderProfile) or profile.kind != kind:
         raise SettingError(path, f'{plugins[kind].value} must be a ProviderProfile of kind "{kind}"')
-    if unknown := set(profile.protocols).difference(PROTOCOL_NAMES):
+    if unknown := set(profile.protocols).difference(get_registry().protocols):
         raise SettingError(path, f"{plugins[kind].value} names the unknown protocol {min(unknown)}")
     return profile
 
@@ -265,13 +260,11 @@ def config_from_environment(env: Mapping[str, str]) -> Config:
         url = base_url(OPENAI)
         provider = new_provider("openai", url, key, OPENAI if OPENAI.serves(url) else CUSTOM)
         # Such a server may well speak Messages too, but Anthropic gets those calls if it has a key.
-        found["openai"] = (
-            replace(provider, protocols=_protocols(OPENAI)) if env.get(ANTHROPIC.key_variable) else provider
-        )
+        found["openai"] = replace(provider, protocols=OPENAI.protocols) if env.get(ANTHROPIC.key_variable) else provider
     if key := key_from(env, ANTHROPIC.key_variable):
         url = base_url(ANTHROPIC).removesuffix("/v1") + "/v1"  # Anthropic's SDKs add the /v1 themselves
         provider = new_provider("anthropic", url, key, ANTHROPIC if ANTHROPIC.serves(url) else CUSTOM)
-        found["anthropic"] = replace(provider, protocols=_protocols(ANTHROPIC))
+        found["anthropic"] = replace(provider, protocols=ANTHROPIC.protocols)
     if key := key_from(env, OPENROUTER.key_variable):
         found["openrouter"] = new_provider("openrouter", base_url(OPENROUTER), key, OPENROUTER)
 

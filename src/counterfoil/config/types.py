@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal
 from urllib.parse import quote
 
 from msgspec import Meta, Struct
@@ -14,8 +14,6 @@ from counterfoil.config.runs import RunSettings
 from counterfoil.config.toml import Count, Seconds, Switch
 from counterfoil.profiles.providers import CUSTOM, AuthStyle, ProviderProfile
 
-ProtocolName = Literal["chat", "responses", "messages", "embeddings", "images"]
-PROTOCOL_NAMES: tuple[ProtocolName, ...] = get_args(ProtocolName)
 QualityTier = Literal["economy", "balanced", "premium"]
 
 Price = Annotated[Decimal | None, Meta(description="a number of US dollars, such as 0.15")]
@@ -89,7 +87,7 @@ class Provider:
     name: str
     base_url: str
     api_key: str | None = field(default=None, repr=False)
-    protocols: tuple[ProtocolName, ...] = PROTOCOL_NAMES
+    protocols: tuple[str, ...] = CUSTOM.protocols
     auth: AuthStyle = "auto"
     reports_cost: bool | None = None  # its responses state their cost. None: not until one has done so
     is_notional: bool = False  # its callers pay by a subscription of their own

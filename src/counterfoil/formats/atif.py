@@ -12,7 +12,7 @@ from counterfoil.formats.sidecar import NOT_KEPT
 from counterfoil.records.captured import CapturedCall, CapturedRun
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import BadJson, JsonObject, as_object, as_objects
-from counterfoil.wire.transcript import BILLING_HEADER, OF_THE_AGENT, Turn, reply_turns, request_turns
+from counterfoil.wire.transcript import BILLING_HEADER, OF_THE_AGENT, Turn, request_turns, response_turns
 
 SCHEMA_VERSION = "ATIF-v1.7"
 
@@ -43,7 +43,7 @@ def _trajectory(calls: Sequence[CapturedCall], session_id: str, trajectory_id: s
         tools = tools or as_objects(request.get("tools"))
         is_continued = bool(request.get("previous_response_id") or request.get("conversation"))
         steps.add_request(list(request_turns(request)), call, is_continued=is_continued)
-        steps.add_reply(list(reply_turns(jsontext.loads(call.unstreamed_response()))), call)
+        steps.add_reply(list(response_turns(jsontext.loads(call.unstreamed_response()))), call)
     metrics = [step["metrics"] for step in steps.all if "metrics" in step]
     totals = {f"total_{name}": sum(each.get(name, 0) for each in metrics) for name in _TOTALS[:3]}
     if None not in (costs := [call.record.cost.amount for call in calls]):

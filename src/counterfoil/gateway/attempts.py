@@ -9,7 +9,7 @@ from functools import partial
 from counterfoil.config import Target, Timeouts
 from counterfoil.config.runtime import Resilience, RuntimeSettings
 from counterfoil.core.errors import HttpError
-from counterfoil.gateway import endpoints, headers, relay, reshaping
+from counterfoil.gateway import headers, relay, reshaping
 from counterfoil.gateway.admission import Admission
 from counterfoil.gateway.breakers import Breakers
 from counterfoil.gateway.call import Call
@@ -24,6 +24,7 @@ from counterfoil.gateway.recorder import Recorder
 from counterfoil.gateway.stored import StoredObjects
 from counterfoil.gateway.watch import Watchdog
 from counterfoil.upstream.base import Upstream
+from counterfoil.wire.responses import CREATE_RESPONSE
 
 Finish = Callable[[Call], Awaitable[None]]
 
@@ -96,7 +97,7 @@ class Attempts:
     async def _exchange(self, client: ClientConnection, call: Call, watch: Watchdog) -> bytes:
         outbound = address(call)
         self.recorder.begin(call)
-        if call.endpoint is endpoints.CREATE_RESPONSE and call.translation is None:
+        if call.endpoint is CREATE_RESPONSE and call.translation is None:
             self.stored.expect(call)
         watch.heard_at = time.monotonic()
         reply = await self.upstream.send(outbound)

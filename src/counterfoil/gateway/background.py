@@ -7,11 +7,11 @@ from urllib.parse import quote
 
 from counterfoil.core.errors import HttpError
 from counterfoil.gateway.call import Call
-from counterfoil.gateway.endpoints import CREATE_RESPONSE
 from counterfoil.gateway.errands import errand, fetch
 from counterfoil.gateway.recorder import INTERRUPTED, Recorder
 from counterfoil.gateway.stored import StoredObjects
 from counterfoil.upstream.base import Upstream
+from counterfoil.wire.responses import CREATE_RESPONSE
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,6 @@ from counterfoil.gateway.call import Call
 from counterfoil.pricing.cost import FREE, UNKNOWN, Cost, cost_rounded_up
 from counterfoil.pricing.pricer import Pricer, RateKey
 from counterfoil.profiles.models import model_profile
-from counterfoil.wire import output_limit
 
 # Under a cap, a call with no cost on record counts at the prices of a dear model: $15 and $75 a million tokens.
 _STAND_IN_INPUT_RATE = 15 * PICO_PER_USD
@@ -48,7 +47,7 @@ def estimate(call: Call, target: Target, pricer: Pricer) -> tuple[Usage | None, 
 
 def may_run_on(call: Call) -> bool:
     """Whether we stopped waiting for a reply that is no stream. Its provider may finish it, and bill it."""
-    return call.provider_status is None and call.sent is not None and call.sent.get("stream") is not True
+    return call.provider_status is None and call.sent is not None and not call.sent.is_stream
 
 
 def at_worst(call: Call, cost: Cost) -> Cost:
@@ -67,9 +66,9 @@ def _most_output(call: Call, target: Target) -> int | None:
     """What a budget held for. Tokens can be long, so a guess from the size of the text may pass it."""
     if not (call.meter.output_chars and call.endpoint.is_conversation and call.sent):
         return None
-    asked = call.lowered_limit or output_limit.stated_limit(call.sent, call.protocol.name)
+    asked = call.lowered_limit or call.protocol.output_limit.read(call.sent)
     limit = asked or target.max_output_tokens or model_profile(call.known_model).max_output_tokens
-    return limit and limit * output_limit.answers_wanted(call.sent)
+    return limit and limit * call.protocol.output_limit.count_outputs(call.sent)
 
 
 def _countable(call: Call, usage: Usage | None, cost: Cost) -> Cost:

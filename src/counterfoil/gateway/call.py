@@ -7,17 +7,16 @@ from typing import Any
 
 from counterfoil.config import Target
 from counterfoil.gateway.capture import BodyCapture
-from counterfoil.gateway.endpoints import Endpoint
 from counterfoil.gateway.known_inputs import Outline
 from counterfoil.gateway.ports import Reservation, SearchLoop
 from counterfoil.gateway.visit import RawHeaders, RequestInfo
 from counterfoil.records.record import Attempt, Caller, Record
 from counterfoil.upstream.base import ProviderRequest
+from counterfoil.wire.base import Endpoint, WireProtocol
 from counterfoil.wire.meter import Meter
 from counterfoil.wire.observer import StreamObserver
-from counterfoil.wire.protocols import Protocol
 from counterfoil.wire.request import ModelRequest
-from counterfoil.wire.translate import Translation
+from counterfoil.wire.translation import Translation
 
 
 @dataclass(slots=True, eq=False)
@@ -25,7 +24,7 @@ class Call:
     info: RequestInfo
     caller: Caller
     endpoint: Endpoint
-    protocol: Protocol  # the provider's
+    protocol: WireProtocol  # the provider's
     meter: Meter
     started: float = field(default_factory=time.monotonic)
     parent_request_id: str | None = None

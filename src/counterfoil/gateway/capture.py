@@ -65,7 +65,7 @@ class BodyCapture:
         return self._bodies
 
     def _stream(self, tap: StreamObserver) -> Blob | None:
-        rebuilt = tap.rebuilt()
+        rebuilt = tap.accumulated()
         if self._wants_raw:
             if marker := self._privacy.truncated(tap.size):
                 return marker

@@ -5,7 +5,7 @@ from typing import Any
 
 from counterfoil.core.errors import HttpError
 from counterfoil.gateway.visit import RawHeaders, RequestInfo
-from counterfoil.wire.error_body import error_body
+from counterfoil.wire.registry import get_registry
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
@@ -70,5 +70,6 @@ class ClientConnection:
     async def refuse(self, error: HttpError) -> None:
         """Once a stream has begun, it can only be left unfinished, which closes the connection."""
         if not self.has_head:
-            body = error_body(error, self.info.request_id, anthropic=self.info.speaks_anthropic)
+            protocol = get_registry().client_protocol(self.info.path, self.info.headers)
+            body = protocol.error_body(error, self.info.request_id)
             await self.reply(error.status, headers_of(error), body)

@@ -7,9 +7,9 @@ from counterfoil.config import Target
 from counterfoil.core.errors import HttpError
 from counterfoil.gateway import relay
 from counterfoil.gateway.call import Call
-from counterfoil.gateway.endpoints import Endpoint
 from counterfoil.gateway.outbound import address
 from counterfoil.upstream.base import Upstream
+from counterfoil.wire.base import Endpoint
 
 _KEPT_HEADERS = ("anthropic-version", "user-agent", "authorization", "x-api-key", "chatgpt-account-id")
 

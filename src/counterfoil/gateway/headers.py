@@ -13,6 +13,7 @@ from counterfoil.gateway.visit import (
     RequestInfo,
 )
 from counterfoil.upstream.auth import add_key
+from counterfoil.wire.base import WireProtocol
 
 _REMAINING = "x-budget-remaining-usd"
 _CLAMPED = "x-budget-clamped-max-tokens"
@@ -54,7 +55,7 @@ _NOT_TO_CLIENT = frozenset(
 )
 
 
-def to_provider(info: RequestInfo, provider: Provider, *, anthropic: bool) -> dict[str, str]:
+def to_provider(info: RequestInfo, provider: Provider, protocol: WireProtocol) -> dict[str, str]:
     credential = info.credential or "\0"
     headers = {
         name: value for name, value in info.headers.items() if name not in _NOT_TO_PROVIDER and credential not in value
@@ -63,7 +64,7 @@ def to_provider(info: RequestInfo, provider: Provider, *, anthropic: bool) -> di
     if provider.auth == "client":
         headers |= info.logins()
     elif provider.api_key:
-        add_key(headers, provider, provider.api_key, anthropic=anthropic)
+        add_key(headers, provider, provider.api_key, protocol)
     return headers
 
 
@@ -75,10 +76,11 @@ def with_operators(headers: dict[str, str], operators: Mapping[str, str]) -> dic
     return merged
 
 
-def translated(headers: dict[str, str], *, anthropic: bool) -> dict[str, str]:
+def translated(headers: dict[str, str], client: WireProtocol, provider: WireProtocol) -> dict[str, str]:
     """Those of the client's protocol would mean nothing in the provider's."""
-    kept = {name: value for name, value in headers.items() if not name.startswith(("anthropic-", "openai-"))}
-    return kept | {"anthropic-version": "2023-06-01"} if anthropic else kept
+    prefixes = client.header_prefixes + provider.header_prefixes
+    kept = {name: value for name, value in headers.items() if not name.startswith(prefixes)}
+    return kept | dict(provider.required_headers)
 
 
 def to_client(headers: Iterable[tuple[bytes, bytes]]) -> RawHeaders:

@@ -10,7 +10,7 @@ import zstandard
 from counterfoil.core.errors import HttpError
 from counterfoil.gateway.call import Call
 from counterfoil.gateway.client import ClientConnection
-from counterfoil.wire.request import ModelRequest, read_form_request, read_json_request
+from counterfoil.wire.request import ModelRequest
 
 MAX_BODY = 64 << 20
 
@@ -30,10 +30,7 @@ async def read_request(client: ClientConnection, call: Call) -> ModelRequest:
     body, was_compressed = await read_body(client)
     if was_compressed:
         call.note_edit("request_decoded")
-    content_type = client.info.headers.get("content-type", "")
-    if call.endpoint.takes_forms and content_type.lower().startswith("multipart/form-data"):
-        return read_form_request(body, content_type)
-    return read_json_request(body)
+    return call.endpoint.protocol.parse_request(call.endpoint, client.info.path, client.info.headers, body)
 
 
 def _inflate(body: bytes, encoding: str) -> bytes:

@@ -6,7 +6,7 @@ Counting each byte as a token holds about four times too much, which matters onc
 from collections import Counter, OrderedDict, deque
 from collections.abc import Hashable
 
-from counterfoil.wire.input_bound import TOOL_PROMPT_TOKENS, parts_of, token_bound
+from counterfoil.wire.input_bound import TOOL_PROMPT_TOKENS, split_parts, token_bound
 from counterfoil.wire.request import ModelRequest
 
 Outline = Counter[int]  # a hash of each part of a request
@@ -22,7 +22,7 @@ class PromptTokenCache:
 
     def bound(self, caller: Hashable, request: ModelRequest, image_tokens: int) -> tuple[Outline, int | None]:
         """The request's outline, and the closest bound that an earlier turn gives, if there was one."""
-        parts = parts_of(request)
+        parts = split_parts(request)
         outline = Outline({hash(part): count for part, count in parts.items()})
         bounds = []
         for earlier, counted in self._turns.get(caller, ()):

@@ -9,14 +9,15 @@ from counterfoil.config import Provider, Target
 from counterfoil.config.smart_routing import MODES
 from counterfoil.core.errors import HttpError
 from counterfoil.gateway.call import Call
-from counterfoil.gateway.endpoints import Endpoint
 from counterfoil.gateway.errands import errand, fetch
 from counterfoil.gateway.recorder import Recorder
 from counterfoil.routing.router import Router
 from counterfoil.upstream.base import Upstream
 from counterfoil.wire import jsontext
+from counterfoil.wire.base import Endpoint
+from counterfoil.wire.chat import CHAT
 from counterfoil.wire.jsontext import JsonObject, as_objects, as_text
-from counterfoil.wire.protocols import CHAT, MESSAGES
+from counterfoil.wire.messages import MESSAGES
 
 _PATIENCE_SECONDS = 2.5  # Claude Code waits for 3
 _KEEP_SECONDS = 300
@@ -67,12 +68,12 @@ class ModelList:
     async def _refresh(self, parent: Call, provider: Provider, place: int) -> None:
         if provider in self._offers and time.monotonic() < self._offers[provider][0]:
             return
-        anthropic = provider.protocols[0] == "messages"
-        endpoint = Endpoint(MESSAGES if anthropic else CHAT, billed=False)
+        anthropic = provider.protocols[0] == MESSAGES.name
+        endpoint = Endpoint(MESSAGES if anthropic else CHAT, "/v1/models", ("GET",), billed=False)
         query = "limit=1000" if anthropic else ""
         call = errand(parent, f"models-{place + 1}", endpoint, Target(provider), "/v1/models", query)
-        if anthropic and call.outbound:
-            call.outbound.headers.setdefault("anthropic-version", "2023-06-01")
+        if call.outbound:
+            call.outbound.headers = {**endpoint.protocol.required_headers, **call.outbound.headers}
         self._recorder.begin(call)
         try:
             await fetch(call, self._upstream, _PATIENCE_SECONDS)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from counterfoil.config import Target
 from counterfoil.core.errors import HttpError
-from counterfoil.gateway import endpoints, reshaping
+from counterfoil.gateway import reshaping
 from counterfoil.gateway.admission import Admission
 from counterfoil.gateway.attempts import Attempts
 from counterfoil.gateway.background import BackgroundPoller
@@ -28,7 +28,9 @@ from counterfoil.smart_routing.conversations import OnRecord, SessionAffinity
 from counterfoil.smart_routing.judge import Judge
 from counterfoil.smart_routing.pool import CandidatePool
 from counterfoil.upstream.base import Upstream
-from counterfoil.wire.protocols import CHAT, MESSAGES, RESPONSES
+from counterfoil.wire.registry import get_registry
+from counterfoil.wire.responses import RESPONSES
+from counterfoil.wire.responses.request import stored_response_id
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ class Pipeline:
         info = client.info
         try:
             caller = await self._admission.identify(info)
-            call = Call.open(info, caller, endpoints.find_endpoint(info.method, info.path))
+            call = Call.open(info, caller, get_registry().match(info.method, info.path))
             call.member_secrets = self._member_secrets(caller.member_id)
             self._recorder.check_room()
         except HttpError as refusal:
@@ -98,7 +100,7 @@ class Pipeline:
         """Takes a call whose caller is known to its end."""
         try:
             await self._admission.admit(call)
-            if call.endpoint is endpoints.LIST_MODELS:
+            if call.endpoint.lists_models:
                 return await client.reply(200, [JSON], await self._models.answer(call, self._admission.may_use))
             call.targets = await self._route(client, call)
             rest = await self._attempts.answer(client, call)
@@ -136,14 +138,14 @@ class Pipeline:
 
     async def _route(self, client: ClientConnection, call: Call) -> Sequence[Target]:
         endpoint = call.endpoint
-        request = None if endpoint is endpoints.STORED_RESPONSE else await read_request(client, call)
+        request = None if endpoint.is_stored_response else await read_request(client, call)
         call.request = call.asked = request
         if self._recorded_at and (target := self._recorded_at(call)):
             call.is_verbatim = True  # a recording holds what the client got
             return (target,)
         if request is None:
             self._stored.follow_rounds(call)
-            name = await self._stored.provider_of(endpoints.stored_response_id(call.info.path), call.caller.key_id)
+            name = await self._stored.provider_of(stored_response_id(call.info.path), call.caller.key_id)
             if (provider := self._router.provider(name)) is None:
                 raise HttpError(404, "response_not_found", f"Its provider, `{name}`, is no longer set up.")
             return (Target(provider),)
@@ -154,7 +156,7 @@ class Pipeline:
         keepers = (
             await self._stored.check_references(call, call.asked or request) if endpoint.protocol is RESPONSES else ()
         )
-        if self._router.is_virtual(request.model) and endpoint.protocol in (CHAT, MESSAGES, RESPONSES):
+        if self._router.is_virtual(request.model) and endpoint.protocol.has_conversations:
             await self._chooser.choose(call, keepers)
         targets = self._router.targets(call.model, endpoint.protocol.name, endpoint.is_conversation)
         if keepers:
@@ -167,13 +169,13 @@ class Pipeline:
         if call.is_recorded:
             return
         if call.tap is not None:
-            call.tap.catch_up()
+            call.tap.flush()
         if call.shown is not None:
-            call.shown.catch_up()
+            call.shown.flush()
         if call.capture is not None and error is not INTERRUPTED:
             await call.capture.prepare(call.request, call.reply)
         call.is_recorded = True
-        if call.endpoint is endpoints.STORED_RESPONSE:
+        if call.endpoint.is_stored_response:
             self._background.take_result(call)
         elif call.meter.in_background and error is not INTERRUPTED:
             self._background.follow(call)

@@ -11,23 +11,12 @@ from counterfoil.gateway.known_inputs import PromptTokenCache
 from counterfoil.pricing.cost import CostBound, cost_rounded_up
 from counterfoil.pricing.pricer import Pricer, RateKey
 from counterfoil.pricing.rates import Buckets, Rates
-from counterfoil.profiles.models import ASSUMED_OUTPUT_TOKENS, GENERATED_IMAGE_TOKENS, SAFE_OUTPUT_LIMIT, model_profile
+from counterfoil.profiles.models import ASSUMED_OUTPUT_TOKENS, SAFE_OUTPUT_LIMIT, model_profile
 from counterfoil.routing.router import Router
-from counterfoil.wire import output_limit
-from counterfoil.wire.input_bound import TOOL_PROMPT_TOKENS, token_bound
+from counterfoil.wire.base import ALL_INPUT_BUCKETS
 from counterfoil.wire.jsontext import as_text
-from counterfoil.wire.protocols import EMBEDDINGS, IMAGES
 from counterfoil.wire.request import ModelRequest
 
-# The dearer kinds of input, each with what a request must hold to be billed for it.
-_INPUT_SIGNS: tuple[tuple[Bucket, bytes], ...] = (
-    ("input", b""),
-    ("cache_write", b""),
-    ("cache_write_1h", b'"1h"'),
-    ("audio_input", b'"input_audio"'),
-    ("image_input", b"image"),
-)
-_ANY_INPUT = tuple(bucket for bucket, _ in _INPUT_SIGNS)
 _ROOMY = 16  # A rough quote will do where the budget has room for this many of it.
 
 
@@ -46,14 +35,14 @@ class CostEstimator:
         request.check_one_reading()
         sheets = self._sheets(request, target, model)
         image_tokens = model_profile(call.known_model).image_tokens
-        tokens = _input_bound(request, image_tokens)
-        quote = _quote(call, request, sheets, tokens, _ANY_INPUT) if sheets else None
+        tokens = call.protocol.input_bound(request, image_tokens)
+        quote = _quote(call, request, sheets, tokens, ALL_INPUT_BUCKETS) if sheets else None
         if quote is None and not self._reports_cost(target.provider):
             raise _not_priced(call.model)
         if quote is None or quote.amount * _ROOMY <= room or request.boundary:
             return quote
         call.outline, closer = self._known_inputs.bound(_conversation(call), request, image_tokens)
-        buckets = tuple(bucket for bucket, sign in _INPUT_SIGNS if sign in request.body)
+        buckets = call.protocol.input_buckets(request)
         return _quote(call, request, sheets, min(tokens, closer or tokens), buckets)
 
     def can_price(self, target: Target, model: str) -> bool:
@@ -96,12 +85,6 @@ class CostEstimator:
         return provider in self._seen_reporting if provider.reports_cost is None else provider.reports_cost
 
 
-def _input_bound(request: ModelRequest, image_tokens: int) -> int:
-    if request.boundary:
-        return len(as_text(request.get("prompt")).encode()) + request.body.count(b"; filename=") * image_tokens
-    return token_bound(request.body, image_tokens) + TOOL_PROMPT_TOKENS * ("tools" in request.members)
-
-
 def _quote(
     call: Call, request: ModelRequest, sheets: Sequence[Rates], tokens: int, inputs: Buckets
 ) -> CostBound | None:
@@ -113,22 +96,18 @@ def _quote(
             highest = max(highest, found)
         return highest
 
-    protocol, answers = call.protocol, output_limit.answers_wanted(request)
-    if protocol is IMAGES and (per_image := rate("image")) is not None:
-        return CostBound(cost_rounded_up(answers, per_image))
+    protocol, answers = call.protocol, call.protocol.output_limit.count_outputs(request)
+    if protocol.item_bucket and (per_item := rate(protocol.item_bucket)) is not None:
+        return CostBound(cost_rounded_up(answers, per_item))
     if (input_rate := rate(*inputs)) is None:
         return None
     fixed = cost_rounded_up(tokens, input_rate) + cost_rounded_up(1, rate("request") or 0)
-    if protocol is EMBEDDINGS:
+    if not (outputs := protocol.output_buckets(request)):
         return CostBound(fixed)
-    makes_media = protocol is IMAGES or "modalities" in request.members
-    output_rate = (
-        rate("output", "reasoning", "audio_output", "image_output") if makes_media else rate("output", "reasoning")
-    )
-    if output_rate is None:
+    if (output_rate := rate(*outputs)) is None:
         return None
-    if protocol is IMAGES:
-        return CostBound(fixed + cost_rounded_up(answers * GENERATED_IMAGE_TOKENS, output_rate))
+    if protocol.tokens_per_item:
+        return CostBound(fixed + cost_rounded_up(answers * protocol.tokens_per_item, output_rate))
     return _with_output(call, request, fixed, output_rate * answers)
 
 
@@ -137,9 +116,15 @@ def _with_output(call: Call, request: ModelRequest, fixed: int, rate: int) -> Co
     most = call.target.max_output_tokens or model_profile(call.known_model).max_output_tokens
     if not call.endpoint.takes_output_limit:
         return CostBound(fixed + cost_rounded_up(most or ASSUMED_OUTPUT_TOKENS, rate))
-    known = output_limit.stated_limit(request, call.protocol.name) or most
+    known = call.protocol.output_limit.read(request) or most
     highest = known or SAFE_OUTPUT_LIMIT
-    return CostBound(fixed, rate, known or ASSUMED_OUTPUT_TOKENS, output_limit.fewest_useful(request, highest), highest)
+    return CostBound(
+        fixed,
+        rate,
+        known or ASSUMED_OUTPUT_TOKENS,
+        call.protocol.output_limit.lowest_useful(request, highest),
+        highest,
+    )
 
 
 def _conversation(call: Call) -> Hashable:

@@ -62,7 +62,7 @@ class Recorder:
     def close_attempt(self, call: Call) -> None:
         """Another follows. What this one cost counts against the budget from now."""
         if call.tap is not None:
-            call.tap.catch_up()
+            call.tap.flush()
         privacy = self._privacy.current.with_secrets(*call.secrets)
         attempt = self._attempt(
             call, privacy, privacy.headers(decode_headers(call.reply_headers)), is_interrupted=False

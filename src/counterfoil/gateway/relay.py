@@ -11,7 +11,6 @@ from counterfoil.gateway.watch import Watchdog
 from counterfoil.records.masking import mask
 from counterfoil.records.privacy import MIN_SECRET
 from counterfoil.upstream.base import ProviderResponse
-from counterfoil.wire import chat, sse
 from counterfoil.wire.jsontext import BadJson
 from counterfoil.wire.meter import Meter
 from counterfoil.wire.observer import StreamObserver
@@ -29,9 +28,7 @@ def take_head(call: Call, reply: ProviderResponse) -> bool:
     if not (200 <= status < 300 or 400 <= status < 600):
         # Following a redirect would hand our key to whichever host it names.
         raise HttpError(502, "provider_bad_reply", f"The provider answered with status {status}. Check its base URL.")
-    if (content_type := dict(call.reply_headers).get(b"content-type")) is None:  # as ChatGPT's streams come
-        return status < 300 and call.sent is not None and call.sent.get("stream") is True
-    return status < 300 and content_type.lower().startswith(b"text/event-stream")
+    return status < 300 and call.protocol.is_stream(dict(call.reply_headers).get(b"content-type"), call.sent)
 
 
 async def take_body(call: Call, reply: ProviderResponse, watch: Watchdog | None = None) -> None:
@@ -68,8 +65,8 @@ async def relay_stream(
 
     `finish` is called before the closing event leaves, since a client takes that for its last byte.
     """
-    meter, framer, (tap, shown) = call.meter, sse.Framer(), _taps(call)
-    hide_usage = call.outbound is not None and call.outbound.hides_usage
+    meter, framer, (tap, shown) = call.meter, call.protocol.stream.new_framer(), _taps(call)
+    filter_events = call.outbound.filter_events if call.outbound else None
     # The gate that keeps this call's content may be older than a key that was fetched for it.
     feed = (lambda events: tap.feed(_without_key(call, events))) if _has_fetched_key(call) else tap.feed
     watch.start()
@@ -87,13 +84,13 @@ async def relay_stream(
             break
         watch.heard_at = now = time.monotonic()
         if not (events := framer.feed(piece)):
-            if framer.held > MAX_REPLY:
+            if framer.buffered > MAX_REPLY:
                 raise _too_large()
             continue
         feed(events)
         if call.first_output_at is None and meter.output_deltas:
             call.first_output_at = now
-        events = _without_key(call, chat.without_usage_chunk(events) if hide_usage else events)
+        events = _without_key(call, filter_events(events) if filter_events else events)
         if shown:
             events = reshaping.reshaped_events(call, shown, events)
         if (shown or tap).meter.ended:
@@ -102,20 +99,25 @@ async def relay_stream(
             await client.write(events)
             watch.wrote_at = now
     feed(rest := framer.flush())
-    rest = _without_key(call, chat.without_usage_chunk(rest) if hide_usage else rest)
+    rest = _without_key(call, filter_events(rest) if filter_events else rest)
     return reshaping.reshaped_end(call, shown, rest) if shown else rest
 
 
 def _taps(call: Call) -> tuple[StreamObserver, StreamObserver | None]:
     """On the provider's stream, and on the client's if that is another. Content is kept as the client gets it."""
 
+    protocol = call.endpoint.protocol
+
     def keeping(meter: Meter) -> StreamObserver:
         if call.capture and call.capture.is_sampled:
-            return StreamObserver(meter, call.endpoint.protocol.new_rebuilder(), call.capture.raw_limit)
-        return StreamObserver(meter)
+            return StreamObserver(protocol.stream, meter, protocol.new_accumulator(), call.capture.raw_limit)
+        return StreamObserver(protocol.stream, meter)
 
     if call.translation or call.search:
-        call.tap, call.shown = StreamObserver(call.meter), call.shown or keeping(call.endpoint.protocol.new_meter())
+        call.tap, call.shown = (
+            StreamObserver(call.protocol.stream, call.meter),
+            call.shown or keeping(protocol.new_meter()),
+        )
     else:
         call.tap = keeping(call.meter)
     return call.tap, call.shown

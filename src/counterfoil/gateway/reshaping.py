@@ -11,7 +11,7 @@ def reshape_body(call: Call, status: int) -> None:
         return  # an earlier round has begun a stream, so all that can follow is an event
     if translation := call.translation:
         body = call.reply_body
-        call.reply_body = translation.reply(body) if status < 400 else translation.error(status, body)
+        call.reply_body = translation.response(body) if status < 400 else translation.error(status, body)
         call.reply_headers = [*(header for header in call.reply_headers if header[0] != JSON[0]), JSON]
     if call.search and status < 400 and not call.meter.failed:
         call.reply_body = call.search.reply(call.reply_body)

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 
 from counterfoil.core.errors import HttpError
 from counterfoil.gateway.call import Call
-from counterfoil.gateway.endpoints import stored_response_id
 from counterfoil.gateway.ports import OwnerLookup
-from counterfoil.wire import jsontext, responses
+from counterfoil.wire import jsontext
 from counterfoil.wire.request import ModelRequest, read_json_request
+from counterfoil.wire.responses.request import find_references, get_conversation_id, stored_response_id
 
 _MAX_ID = 1024
 _MAX_IDS_PER_CALL = 1000
@@ -48,7 +48,7 @@ class StoredObjects:
 
     async def check_references(self, call: Call, request: ModelRequest) -> set[str]:
         """Gives the providers that keep them. An id that this gateway never saw is the admin's, as the account is."""
-        references = responses.references(request)
+        references = find_references(request)
         if not references:
             return set()
         own = [reference.id for reference in references if reference.must_be_own]
@@ -71,7 +71,7 @@ class StoredObjects:
         request, meter = call.request, call.meter
         if not (request and call.target and meter.response_id) or call.translation:
             return
-        ids = [responses.conversation_of(request)]
+        ids = [get_conversation_id(request)]
         if request.get("store") is not False or request.get("background") is True:
             ids += [meter.response_id, *meter.item_ids[:_MAX_IDS_PER_CALL]]
         call.stored_ids = tuple(filter(_is_usable, dict.fromkeys(ids)))

@@ -44,12 +44,6 @@ class RequestInfo:
     budget_headers: RawHeaders = field(default_factory=list)
     otel_trace_id: str | None = None  # the trace of its HTTP server span, if it has one
 
-    @property
-    def speaks_anthropic(self) -> bool:
-        return self.path.startswith("/v1/messages") or (
-            "anthropic-version" in self.headers and self.path.startswith("/v1/models")
-        )
-
     def join_trial(self, lease: str, correlation_id: str, job_id: str, trial_id: str) -> None:
         """A trial's key settles which run the call belongs to, whatever its agent says."""
         agent_id = f"{trial_id}/{self.labels.agent_id}" if self.labels.agent_id else trial_id

@@ -9,7 +9,6 @@ from counterfoil.config import Timeouts
 from counterfoil.core.errors import HttpError
 from counterfoil.gateway.call import Call
 from counterfoil.gateway.client import ClientConnection, hung_up
-from counterfoil.wire import sse
 
 # A call that ends sooner is spared the cost of a second task.
 _FIRST_LOOK_SECONDS = 0.1
@@ -68,7 +67,8 @@ class Watchdog:
         return self.stop(HttpError(504, "provider_timeout", f"The provider sent nothing for {seconds}."))
 
     async def _keep_alive(self) -> None:
-        if self._client.has_head and not self._client.is_writing:
+        keep_alive = self._call.endpoint.protocol.stream.keep_alive
+        if keep_alive and self._client.has_head and not self._client.is_writing:
             self._call.note_edit("keep_alive_sent")
-            await self._client.write(sse.KEEP_ALIVE)
+            await self._client.write(keep_alive)
         self.wrote_at = time.monotonic()

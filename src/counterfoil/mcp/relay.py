@@ -70,13 +70,13 @@ class Relay:
     async def _stream(
         self, operation: McpCall, server: McpServer, reply: ProviderResponse, client: ClientConnection
     ) -> None:
-        framer, is_resumable = sse.Framer(), False
+        framer, is_resumable = sse.SseFramer(), False
         while piece := await reply.read():
             if events := framer.feed(piece):
                 is_resumable = is_resumable or events.startswith(b"id:") or b"\nid:" in events
                 await self._look_for_answers(operation, server, events)
                 await client.write(events)
-            if framer.held > server.max_message_bytes:
+            if framer.buffered > server.max_message_bytes:
                 raise call.too_large(server)
         rest = framer.flush()
         await self._look_for_answers(operation, server, rest)

@@ -7,7 +7,6 @@ from typing import Any
 
 ASSUMED_OUTPUT_TOKENS = 131_072  # reserved for a model whose maximum is not known
 SAFE_OUTPUT_LIMIT = 8192  # requested from such a model, since a limit above its maximum would be an error
-GENERATED_IMAGE_TOKENS = 8000  # the most output tokens that one generated image counts as
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from msgspec import Struct
 from counterfoil.records.record import Record
 from counterfoil.wire import jsontext
 from counterfoil.wire.observer import StreamObserver
-from counterfoil.wire.protocols import protocol_at
+from counterfoil.wire.registry import get_registry
 
 
 class CapturedCall(Struct, gc=False):
@@ -25,11 +25,11 @@ class CapturedCall(Struct, gc=False):
         """The response as it would have been unstreamed."""
         if not self.has_frames:
             return self.response()
-        protocol = protocol_at(self.record.endpoint)
-        tap = StreamObserver(protocol.new_meter(), protocol.new_rebuilder())
+        protocol = get_registry().protocol_at(self.record.endpoint)
+        tap = StreamObserver(protocol.stream, protocol.new_meter(), protocol.new_accumulator())
         tap.feed(jsontext.loads(self.response()).encode(errors="replace"))
-        tap.catch_up()
-        return tap.rebuilt() or self.response()
+        tap.flush()
+        return tap.accumulated() or self.response()
 
 
 class CapturedRun(Struct):

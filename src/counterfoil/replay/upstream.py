@@ -25,8 +25,7 @@ from counterfoil.replay.matching import MatchNormalizer, RequestMatcher
 from counterfoil.upstream.base import ProviderRequest, ProviderResponse, Upstream
 from counterfoil.wire import jsontext, sse
 from counterfoil.wire.jsontext import JsonObject, as_object, as_objects
-from counterfoil.wire.protocols import EMBEDDINGS, IMAGES, protocol_at
-from counterfoil.wire.restream import stream_of
+from counterfoil.wire.registry import get_registry
 
 _STREAM = MappingProxyType({"content-type": "text/event-stream"})
 
@@ -61,7 +60,7 @@ def lack_in(call: CapturedCall) -> str | None:
 
 def answer_of(call: CapturedCall, request: JsonObject) -> RecordedResponse:
     """Raises the gateway's own error, if that is what the command got."""
-    record, protocol, body = call.record, protocol_at(call.record.endpoint), call.response()
+    record, protocol, body = call.record, get_registry().protocol_at(call.record.endpoint), call.response()
     if call.has_frames:
         return _stream(record, jsontext.loads(body))
     status = record.attempts[-1].status_code if record.attempts else None
@@ -70,8 +69,9 @@ def answer_of(call: CapturedCall, request: JsonObject) -> RecordedResponse:
     if is_our_error and (record.error_message or status is None):
         raise _error_of(record)
     reply, headers = jsontext.loads(body), {"content-type": "application/json", **record.response_headers}
-    if record.status_code < 300 and request.get("stream") is True and protocol not in (EMBEDDINGS, IMAGES):
-        return RecordedResponse(record.status_code, headers | _STREAM, stream_of(protocol, as_object(reply), request))
+    is_stream = record.status_code < 300 and request.get("stream") is True
+    if is_stream and (events := protocol.restream(as_object(reply), request)):
+        return RecordedResponse(record.status_code, headers | _STREAM, events)
     text = reply.encode(errors="replace") if isinstance(reply, str) else b"" if reply is None else body
     return RecordedResponse(record.status_code, headers, [text])
 

@@ -7,9 +7,8 @@ from functools import cache, lru_cache
 from counterfoil.config import Config, ModelRoute, Provider, Target
 from counterfoil.config.runtime import RuntimeSettings
 from counterfoil.config.smart_routing import MODES, SmartRouting
-from counterfoil.config.types import ProtocolName
 from counterfoil.core.errors import HttpError
-from counterfoil.wire.translate import carrier_for
+from counterfoil.wire.registry import get_registry, protocol_not_supported
 
 NO_PROVIDER = (
     "No provider is set up. Start Counterfoil with OPENAI_API_KEY, ANTHROPIC_API_KEY or OPENROUTER_API_KEY set, "
@@ -51,17 +50,17 @@ class Router:
     def provider(self, name: str) -> Provider | None:
         return next((provider for provider in self.config.providers if provider.name == name), None)
 
-    def _find_targets(self, model: str | None, protocol: ProtocolName, may_translate: bool) -> Sequence[Target]:
+    def _find_targets(self, model: str | None, protocol: str, may_translate: bool) -> Sequence[Target]:
         """In the order in which they are to be tried."""
         route = self._route(model)
         targets = [
             target
             for target in route.targets
-            if protocol in (offered := target.provider.protocols) or (may_translate and carrier_for(protocol, offered))
+            if protocol in (offered := target.provider.protocols)
+            or (may_translate and get_registry().provider_protocol(protocol, offered))
         ]
         if not targets:
-            message = f"No provider of this model takes the {protocol} protocol."
-            raise HttpError(400, "protocol_not_supported", message, param="model")
+            raise protocol_not_supported(protocol)
         return targets if route.falls_back else targets[:1]
 
     def _route(self, model: str | None) -> ModelRoute:

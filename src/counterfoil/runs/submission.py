@@ -15,7 +15,6 @@ from pydantic import BaseModel
 from counterfoil.access import scope
 from counterfoil.access.admission import ModelAllowlist
 from counterfoil.access.context import ServiceContext
-from counterfoil.config.types import PROTOCOL_NAMES
 from counterfoil.core import money
 from counterfoil.core.clock import now_us
 from counterfoil.core.errors import ConfigError, HttpError
@@ -39,7 +38,7 @@ from counterfoil.store.jobs.artifacts import (
 )
 from counterfoil.store.jobs.rows import Job, Kind, TrialRow, add_job, find_job, lock_jobs, newest_jobs, read_trials
 from counterfoil.wire.jsontext import JsonObject
-from counterfoil.wire.translate import carrier_for
+from counterfoil.wire.registry import get_registry
 
 _VENDOR_PREFIXES = ("openai", "anthropic")
 MAX_QUEUED = 1000  # in one workspace
@@ -60,7 +59,7 @@ class ModelResolver:
             routes = map(self.router.route_for, self.router.pool if self.router.is_virtual(model) else [model])
             providers = tuple(target.provider for route in routes if route for target in route.targets)
         native = [protocol for provider in providers for protocol in provider.protocols]
-        translated = [protocol for protocol in PROTOCOL_NAMES if carrier_for(protocol, native)]
+        translated = list(get_registry().translatable_to(native))
         return msgspec.structs.replace(agent, gateway_model=model, protocols=tuple(dict.fromkeys(native + translated)))
 
     def _gateway_name(self, model: str) -> str:

@@ -19,7 +19,6 @@ from counterfoil.console.paths import is_page
 from counterfoil.core.clock import now_us
 from counterfoil.gateway.address import Networks
 from counterfoil.gateway.client import ClientConnection, Message, Receive, Send
-from counterfoil.gateway.endpoints import route_of
 from counterfoil.gateway.pipeline import Pipeline
 from counterfoil.gateway.visit import TRACE_HEADERS, RawHeaders, RequestInfo, Scope, read_request_info
 from counterfoil.mcp.proxy import McpProxy
@@ -27,6 +26,7 @@ from counterfoil.records.privacy import LivePrivacyFilter, looks_like_real_key
 from counterfoil.server.logs import serving
 from counterfoil.tracing.spans import Parent, RequestSummary, parse_traceparent
 from counterfoil.tracing.tracer import Tracing
+from counterfoil.wire.registry import get_registry
 
 _EXPOSED = ", ".join((*TRACE_HEADERS, "x-correlation-id", "x-request-id", "retry-after")).encode()
 
@@ -83,7 +83,7 @@ class RequestObserver:
             self._note(info, status, parent)
 
     def _note(self, info: RequestInfo, status: int, parent: Parent | None) -> None:
-        route, times = info.route or route_of(info.path), (info.timestamp_us, now_us())
+        route, times = info.route or get_registry().route_at(info.path), (info.timestamp_us, now_us())
         served = RequestSummary(
             info.request_id, self._correlation_id(info), info.method, route, status, info.client_ip, *times
         )
@@ -119,6 +119,7 @@ class AsgiRouter:
         self._witness = witness
         self._pipeline = pipeline
         self._mcp = mcp
+        self._protocols = get_registry()
         self._api = build_api(backend)
         self._console = cache(partial(_console, backend))
         self._trusted_proxies = trusted_proxies
@@ -134,7 +135,8 @@ class AsgiRouter:
                 return await ClientConnection(info, receive, send).reply(200, leave, b"")
         if info.fault is not None:
             return await ClientConnection(info, receive, send).refuse(info.fault)
-        if info.path.startswith("/v1/") and not info.path.startswith(sdk.PREFIXES):
+        is_under_v1 = info.path.startswith("/v1/") and not info.path.startswith(sdk.PREFIXES)
+        if is_under_v1 or self._protocols.endpoint_at(info.path):
             return await self._pipeline.serve(ClientConnection(info, receive, send))
         if info.path.startswith("/servers/"):
             return await self._mcp.serve(ClientConnection(info, receive, send))

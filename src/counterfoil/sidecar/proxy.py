@@ -12,7 +12,6 @@ from counterfoil.core.errors import HttpError
 from counterfoil.formats.sidecar import SidecarFiles
 from counterfoil.gateway.call import Call
 from counterfoil.gateway.client import ClientConnection, Message
-from counterfoil.gateway.endpoints import find_endpoint
 from counterfoil.gateway.intake import read_body
 from counterfoil.gateway.pipeline import Pipeline
 from counterfoil.records.privacy import PrivacyFilter, looks_like_real_key
@@ -24,6 +23,7 @@ from counterfoil.sidecar.responses import Answer, as_raw_text, passed_on, read_r
 from counterfoil.sidecar.settings import Settings
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import BadJson, JsonObject, as_object
+from counterfoil.wire.registry import get_registry
 
 logger = logging.getLogger(__name__)
 
@@ -92,7 +92,7 @@ class Proxy:
         inference.sent = rewritten(policy, as_object(inference.received), is_chat=inference.is_chat)
         headers = {"authorization": info.headers["authorization"], "content-type": "application/json"}
         inner = replace(info, path=info.path.removeprefix("/api"), query="", headers=headers)
-        call = Call.open(inner, Caller(), find_endpoint("POST", inner.path))
+        call = Call.open(inner, Caller(), get_registry().match("POST", inner.path))
         call.is_verbatim = True
         try:
             body = jsontext.dumps(rewritten(policy, request, is_chat=inference.is_chat))

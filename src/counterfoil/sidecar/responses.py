@@ -7,9 +7,8 @@ from counterfoil.gateway.visit import RawHeaders
 from counterfoil.records.privacy import PrivacyFilter
 from counterfoil.sidecar.inference import Inference
 from counterfoil.wire import jsontext, sse
+from counterfoil.wire.chat import CHAT
 from counterfoil.wire.jsontext import BadJson, JsonObject, as_object, as_objects, as_text
-from counterfoil.wire.protocols import CHAT
-from counterfoil.wire.restream import stream_of
 
 Answer = tuple[int, RawHeaders, bytes]
 
@@ -55,7 +54,7 @@ def passed_on(call: Call, request: JsonObject) -> Answer:
     return (
         status,
         [*headers, sse.CONTENT_TYPE],
-        b"".join(stream_of(CHAT, jsontext.load_object(call.reply_body), request)),
+        b"".join(CHAT.restream(jsontext.load_object(call.reply_body), request)),
     )
 
 

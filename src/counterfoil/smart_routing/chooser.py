@@ -11,7 +11,7 @@ from counterfoil.smart_routing.decision import Decision, explained, in_detail
 from counterfoil.smart_routing.heuristic import TIERS, Assessment, Tier, assess
 from counterfoil.smart_routing.judge import Judge
 from counterfoil.smart_routing.opening import PromptFeatures, read_opening
-from counterfoil.smart_routing.pool import CandidatePool, renamed
+from counterfoil.smart_routing.pool import CandidatePool
 from counterfoil.smart_routing.question import gate_passed
 from counterfoil.smart_routing.ranking import Candidate, ranked
 from counterfoil.wire.jsontext import JsonObject
@@ -54,7 +54,7 @@ class SmartRouter:
         routing = call.metadata["routing"] = explained(decision, mode, candidates, why, case.judged)
         if self._gate.current.settings.verbose_routing_logs:
             routing |= in_detail(decision, ranked(candidates, decision.tier, weight), weight)
-        call.asked = renamed(request, decision.model)
+        call.asked = request.with_model(decision.model)
         call.note_edit("model_renamed")
 
     def learn(self, call: Call) -> None:

@@ -13,8 +13,8 @@ from counterfoil.records.record import Labels
 from counterfoil.smart_routing.decision import Decision
 from counterfoil.smart_routing.heuristic import Tier, assess
 from counterfoil.smart_routing.opening import PromptFeatures
-from counterfoil.wire import responses
 from counterfoil.wire.jsontext import as_text
+from counterfoil.wire.responses.request import get_conversation_id
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class Conversation(NamedTuple):
 def conversation_of(call: Call, opening: PromptFeatures) -> Conversation:
     assert call.request is not None
     labels, previous = call.info.labels, as_text(call.request.get("previous_response_id"))
-    stored = responses.conversation_of(call.request)
+    stored = get_conversation_id(call.request)
     is_first_turn = opening.reply_digest is None and not previous
     known_as = (_name(call, "response", previous),) if previous else ()
     if labels.session_id or stored:

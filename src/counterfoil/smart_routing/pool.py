@@ -3,8 +3,6 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-import msgspec
-
 from counterfoil.config import Target
 from counterfoil.config.runtime import Resilience
 from counterfoil.core.errors import HttpError, Rejection
@@ -17,8 +15,6 @@ from counterfoil.gateway.quoter import CostEstimator
 from counterfoil.routing.router import Router
 from counterfoil.smart_routing.decision import ASSUMED_OUTPUT_TOKENS
 from counterfoil.smart_routing.ranking import Candidate
-from counterfoil.wire import jsontext
-from counterfoil.wire.request import ModelRequest
 
 _NO_POOL = "Smart routing is on, but no model in counterfoil.toml has a quality_tier and auto_eligible = true."
 _NOT_ALLOWED = "This key may use none of the models that `{}` chooses from. GET /v1/models lists those that it may."
@@ -100,17 +96,7 @@ class CandidatePool:
     def _rehearsal(self, call: Call, model: str) -> Call:
         """A copy of the call, made ready for this model's first provider that can carry it."""
         assert call.request is not None
-        copy = replace(call, asked=renamed(call.request, model), targets=self._targets(call, model))
+        copy = replace(call, asked=call.request.with_model(model), targets=self._targets(call, model))
         copy.metadata, copy.edits = {}, []
         Itinerary(copy, Resilience(breaker_failures=0), self.breakers, self.searches).first().take(copy)
         return copy
-
-
-def renamed(request: ModelRequest, model: str) -> ModelRequest:
-    """Without parsing the body again, unless a name is repeated in it."""
-    name, body = jsontext.dumps(model), request.body
-    if span := dict(jsontext.member_spans(body, request.members)).get("model"):
-        body = b"".join((memoryview(body)[: span[0]], name, memoryview(body)[span[1] :]))
-    else:
-        body = request.renamed(model)
-    return ModelRequest(body, model, request.members | {"model": msgspec.Raw(name)})

@@ -9,7 +9,7 @@ from counterfoil.smart_routing.heuristic import TIERS, Assessment
 from counterfoil.smart_routing.opening import PromptFeatures, shortened
 from counterfoil.wire import jsontext
 from counterfoil.wire.request import ModelRequest, read_json_request
-from counterfoil.wire.transcript import reply_turns
+from counterfoil.wire.transcript import response_turns
 
 MAX_ANSWER_TOKENS = 16
 
@@ -55,7 +55,7 @@ def question(settings: JudgeSettings, opening: PromptFeatures, model: ModelProfi
 
 def verdict_in(reply: bytes) -> str | None:
     """A tier or "ambiguous", if the answer is that one word. Nothing else of it is ever used."""
-    answer = "".join(turn.text for turn in reply_turns(jsontext.loads(reply)) if turn.speaker == "assistant")
+    answer = "".join(turn.text for turn in response_turns(jsontext.loads(reply)) if turn.speaker == "assistant")
     if len(answer) > _MAX_ANSWER or not (found := _VERDICT.fullmatch(answer.strip())):
         return None
     return found[1].upper() if found[1].upper() in TIERS else "ambiguous"

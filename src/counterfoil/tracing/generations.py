@@ -10,7 +10,7 @@ from counterfoil.records.record import Record
 from counterfoil.tracing.spans import Attributes, Span, observation, root_attributes, span_id_for, trace_attributes
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import JsonObject, as_json, as_object, as_objects, as_text
-from counterfoil.wire.transcript import Turn, reply_turns
+from counterfoil.wire.transcript import Turn, response_turns
 
 _NOT_PARAMETERS = frozenset({"model", "messages", "input", "prompt", "system", "instructions", "tools"})
 _MAX_PARAMETER = 1024  # bytes
@@ -88,7 +88,7 @@ def _add_request(content: Content, request: object, *, is_conversation: bool) ->
 def _add_response(content: Content, response: object) -> None:
     fields = as_object(response)
     choices = as_objects(fields.get("choices"))
-    outputs = [list(reply_turns({"choices": [choice]})) for choice in choices] or [list(reply_turns(response))]
+    outputs = [list(response_turns({"choices": [choice]})) for choice in choices] or [list(response_turns(response))]
     content.tool_calls = [turn for turns in outputs for turn in turns if turn.speaker == "tool call"]
     reasons = [choice.get("finish_reason") for choice in choices] or [fields.get("stop_reason") or fields.get("status")]
     content.finish_reasons = tuple(filter(None, map(as_text, reasons)))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from counterfoil.core import money
 from counterfoil.core.errors import StoreUnavailable
 from counterfoil.records.record import Record
-from counterfoil.wire.protocols import protocol_at
+from counterfoil.wire.registry import get_registry
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -73,7 +73,9 @@ class Metrics:
         self._readers.append(_Reader(f"counterfoil_{name}", description, read, label, True))
 
     def count(self, record: Record) -> None:
-        series = self._series[protocol_at(record.endpoint).name, record.provider or "", self._model(record)]
+        series = self._series[
+            get_registry().protocol_at(record.endpoint).name, record.provider or "", self._model(record)
+        ]
         series.calls[record.status_code, record.outcome] += 1 + record.metadata.get("suppressed_since_last", 0)
         if not record.attempts:
             return

@@ -3,11 +3,11 @@
 from collections import Counter
 
 from counterfoil.core import money
-from counterfoil.gateway.endpoints import BILLED_PATHS
 from counterfoil.gateway.ports import Sink
 from counterfoil.records.record import Record
 from counterfoil.tracing.metrics import Metrics
 from counterfoil.tracing.tracer import Tracing
+from counterfoil.wire.registry import get_registry
 
 
 class TracingSink:
@@ -41,7 +41,8 @@ class TracingSink:
         self._sink.end(record)
         self._open.discard(record.request_id)
         # Listing models, counting tokens and fetching a stored response generate nothing.
-        if record.endpoint in BILLED_PATHS or record.request_id.endswith(":background"):
+        endpoint = get_registry().endpoint_at(record.endpoint)
+        if (endpoint and endpoint.billed) or record.request_id.endswith(":background"):
             self._metrics.count(record)
             self._tracing.call(record)
         elif record.log_type == "judge":  # it costs money, but is not a client's request

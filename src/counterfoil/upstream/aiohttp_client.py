@@ -82,7 +82,7 @@ class HttpUpstream:
 
     async def _send(self, outbound: ProviderRequest) -> "HttpResponse":
         provider = outbound.provider
-        base_url = (outbound.is_messages and provider.messages_url) or provider.base_url
+        base_url = (outbound.protocol.name == "messages" and provider.messages_url) or provider.base_url
         url = self._url_of(base_url, outbound.path)
         for may_retry in (True, False):
             self._connector.dial.set(dial := _ConnectState(outbound, time.monotonic()))
@@ -166,7 +166,7 @@ def _url_of(base_url: str, path: str) -> URL:
 
 
 def _signed(outbound: ProviderRequest, key: str) -> ProviderRequest:
-    add_key(outbound.headers, outbound.provider, key, anthropic=outbound.is_messages)
+    add_key(outbound.headers, outbound.provider, key, outbound.protocol)
     outbound.secrets = key, *outbound.secrets
     return outbound
 

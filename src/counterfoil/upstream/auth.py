@@ -11,25 +11,27 @@ from contextlib import suppress
 
 from counterfoil.config.types import KeyCommand, Provider
 from counterfoil.core.errors import HttpError
+from counterfoil.wire.base import WireProtocol
 
 logger = logging.getLogger(__name__)
 
 _MAX_KEY = 16 << 10
 _EARLY = 0.8  # of a key's life, after which the next is fetched while calls go on
 _PAUSE_SECONDS = 3  # after a run that did not help, so that a flood of calls is no flood of processes
-_FIRST_BEARER_VERSION = "2026-10-21"
 
 
-def add_key(headers: dict[str, str], provider: Provider, key: str, *, anthropic: bool) -> None:
-    auth = provider.auth
-    if auth == "auto" and anthropic and headers.get("anthropic-version", "") < _FIRST_BEARER_VERSION:
-        auth = "x-api-key"
+def add_key(headers: dict[str, str], provider: Provider, key: str, protocol: WireProtocol) -> None:
     if provider.auth_header:
         headers[provider.auth_header] = f"{provider.auth_prefix} {key}" if provider.auth_prefix else key
-    elif auth == "x-api-key" or (auth == "by-protocol" and anthropic):
-        headers["x-api-key"] = key
-    else:
-        headers["authorization"] = f"Bearer {key}"
+        return
+    match provider.auth:
+        case "auto":
+            name = protocol.default_key_header(headers)
+        case "by-protocol":
+            name = protocol.key_header
+        case style:
+            name = "x-api-key" if style == "x-api-key" else "authorization"
+    headers[name] = f"Bearer {key}" if name == "authorization" else key
 
 
 class _NoKey(Exception):

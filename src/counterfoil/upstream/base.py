@@ -1,10 +1,11 @@
 """The interface between the gateway and a provider."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from counterfoil.config import Provider
+from counterfoil.wire.base import WireProtocol
 
 
 @dataclass(slots=True)
@@ -12,14 +13,14 @@ class ProviderRequest:
     """A request on its way to a provider."""
 
     provider: Provider
+    protocol: WireProtocol
     method: str
     path: str  # after the base URL, with its query
     headers: dict[str, str]
     body: bytes
     request_id: str
-    hides_usage: bool = False  # it asks for a stream's usage, which the client did not
+    filter_events: Callable[[bytes], bytes] | None = None  # hides the events that the client did not ask for
     left: bool = False  # set once the provider may have received it, and so may bill it
-    is_messages: bool = False  # which some providers take at another address, or with another header
     secrets: tuple[str, ...] = ()  # that it carries, and a reply may echo
 
 

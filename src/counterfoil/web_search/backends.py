@@ -13,8 +13,8 @@ from counterfoil.core.errors import ConfigError, HttpError
 from counterfoil.upstream.aiohttp_client import proxy_for
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import BadJson, JsonObject, as_objects, as_text
-from counterfoil.wire.search.domains import Domains
-from counterfoil.wire.search.lookup import Result
+from counterfoil.wire.search.calls import Result
+from counterfoil.wire.search.options import Domains
 
 MAX_REPLY = 4 << 20
 MAX_SNIPPET = 2000  # characters. Ollama sends whole pages

@@ -26,11 +26,10 @@ from counterfoil.records.record import Bodies, failed_outcome
 from counterfoil.web_search.backends import Backends
 from counterfoil.wire import jsontext
 from counterfoil.wire.request import ModelRequest, nested_too_deeply
-from counterfoil.wire.search.dialects import DIALECTS
-from counterfoil.wire.search.dialogue import Dialogue
-from counterfoil.wire.search.lookup import MAX_QUERY, Fault, Finding, Lookup, Result
-from counterfoil.wire.search.splice import Splice
-from counterfoil.wire.search.wish import Wish
+from counterfoil.wire.search.calls import MAX_QUERY, Fault, Result, SearchCall, SearchOutcome
+from counterfoil.wire.search.merger import SearchMerger
+from counterfoil.wire.search.options import SearchOptions
+from counterfoil.wire.search.requests import SearchRequests
 
 _ROOM_FOR_RESULTS = 1 << 20
 
@@ -113,9 +112,9 @@ class WebSearchLoop:
     """Every search counts as a use, however it ends. After one too many, a last round has no search to call."""
 
     request: ModelRequest
-    wish: Wish
-    dialogue: Dialogue
-    splice: Splice
+    wish: SearchOptions
+    dialogue: SearchRequests
+    splice: SearchMerger
     settings: WebSearch
     backends: Backends
     open_row: Callable[[int, int], SearchRecorder]
@@ -126,7 +125,7 @@ class WebSearchLoop:
         return bool(self.splice.lookups)
 
     def reply(self, body: bytes) -> bytes:
-        return self.splice.reply(body)
+        return self.splice.response(body)
 
     def events(self, events: bytes) -> bytes:
         return self.splice.events(events)
@@ -154,16 +153,16 @@ class WebSearchLoop:
         ceiling = self.settings.max_uses
         return ceiling if self.wish.max_uses is None else min(self.wish.max_uses, ceiling)
 
-    async def _look_up(self, lookup: Lookup, use: int) -> None:
+    async def _look_up(self, lookup: SearchCall, use: int) -> None:
         row = self.open_row(use, self._max_uses) if use <= self._max_uses + _REFUSALS_ON_RECORD else None
         results: Sequence[Result] = ()
         error: HttpError | None = HttpError(499, "call_ended", "The call ended before its search did.")
         try:
             self._check(lookup.query, use)
             results, error = await self.backends.search(self.settings, lookup.query, self.wish.domains), None
-            lookup.finding = Finding(results)
+            lookup.finding = SearchOutcome(results)
         except HttpError as failure:
-            lookup.finding, error = Finding(fault=_FAULTS.get(failure.code, "unavailable")), failure
+            lookup.finding, error = SearchOutcome(fault=_FAULTS.get(failure.code, "unavailable")), failure
         finally:
             if row is not None:
                 row.end(lookup.query, results, error)
@@ -209,11 +208,11 @@ class Interceptor:
 
     def __call__(self, call: Call, target: Target) -> SearchLoop | None:
         """A call keeps the settings that it began with."""
-        settings, asked, protocol = self.settings(), call.asked, call.endpoint.protocol.name
-        if not settings.enabled or asked is None:
+        settings, asked, protocol = self.settings(), call.asked, call.endpoint.protocol
+        if not settings.enabled or asked is None or protocol.search is None:
             return None
-        is_translated = protocol not in target.provider.protocols
-        new_dialogue, new_splice = DIALECTS[protocol]
+        is_translated = protocol.name not in target.provider.protocols
+        new_dialogue, new_splice = protocol.search
         if (target.provider.searches_itself and not is_translated) or not new_dialogue.may_concern(asked):
             return None
         try:

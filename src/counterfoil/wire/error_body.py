@@ -21,8 +21,15 @@ def error_type(status: int) -> str:
     return _TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
 
 
-def error_body(error: HttpError, request_id: str, *, anthropic: bool) -> bytes:
-    detail = {"type": error_type(error.status), "message": error.message, "code": error.code}
-    if anthropic:
-        return jsontext.dumps({"type": "error", "error": detail, "request_id": request_id})
-    return jsontext.dumps({"error": detail | {"param": error.param, "error_id": request_id}})
+def error_body(error: HttpError, request_id: str) -> bytes:
+    """Return an error in OpenAI's format."""
+    return jsontext.dumps({"error": _detail(error) | {"param": error.param, "error_id": request_id}})
+
+
+def anthropic_error_body(error: HttpError, request_id: str) -> bytes:
+    """Return an error in Anthropic's format."""
+    return jsontext.dumps({"type": "error", "error": _detail(error), "request_id": request_id})
+
+
+def _detail(error: HttpError) -> dict[str, str]:
+    return {"type": error_type(error.status), "message": error.message, "code": error.code}

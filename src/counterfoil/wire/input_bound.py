@@ -17,6 +17,13 @@ _FILE_BYTES_PER_TOKEN = 4
 _MAX_DEPTH = 4
 
 
+def request_bound(request: ModelRequest, image_tokens: int) -> int:
+    """Return the most tokens in a request. An image counts as `image_tokens`, however many bytes it has."""
+    if request.boundary:
+        return len(as_text(request.get("prompt")).encode()) + request.body.count(b"; filename=") * image_tokens
+    return token_bound(request.body, image_tokens) + TOOL_PROMPT_TOKENS * ("tools" in request.members)
+
+
 def token_bound(text: bytes, image_tokens: int) -> int:
     """For a request or a part of one. An image counts as `image_tokens`, however many bytes it has."""
     bound = len(text)
@@ -28,7 +35,7 @@ def token_bound(text: bytes, image_tokens: int) -> int:
     return bound
 
 
-def parts_of(request: ModelRequest) -> Counter[tuple[str, bytes]]:
+def split_parts(request: ModelRequest) -> Counter[tuple[str, bytes]]:
     """Its members, with each list taken apart. A conversation's next turn repeats most of them."""
     return Counter((name, part) for name, member in request.members.items() for part in jsontext.elements(member))
 

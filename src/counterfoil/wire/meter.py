@@ -7,6 +7,7 @@ from typing import ClassVar
 from msgspec.structs import replace
 
 from counterfoil.core.usage import SideUsage, Usage
+from counterfoil.profiles.providers import ProviderProfile
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import JsonObject, as_text
 from counterfoil.wire.request import BYTES_PER_TOKEN
@@ -41,6 +42,9 @@ class Meter(ABC):
 
     output_deltas = 0
     output_chars = 0
+
+    def __init__(self, profile: ProviderProfile) -> None:
+        self.profile = profile
 
     def read_body(self, body: bytes) -> None:
         """Reads a reply that is not a stream. Raises `BadJson` if it is no JSON object."""

@@ -9,7 +9,7 @@ MAX_PARTS = 1000
 _MAX_PART_HEADERS = 8192
 
 
-def boundary_of(content_type: str) -> bytes:
+def parse_boundary(content_type: str) -> bytes:
     header = Message()
     header["content-type"] = content_type
     if not (boundary := header.get_boundary()):

@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Iterator
 
-from counterfoil.wire import jsontext, sse
+from counterfoil.wire import jsontext
+from counterfoil.wire.accumulator import StreamAccumulator
+from counterfoil.wire.coalesce import coalesce
+from counterfoil.wire.framing import StreamFormat
 from counterfoil.wire.jsontext import BadJson, JsonObject
 from counterfoil.wire.meter import Meter
-from counterfoil.wire.rebuild.base import Rebuilder
-from counterfoil.wire.text_runs import joined
 
 logger = logging.getLogger(__name__)
 
@@ -23,8 +24,15 @@ class StreamObserver:
     fraction of reading each at once, so only the first output and the urgent events are read as they come.
     """
 
-    def __init__(self, meter: Meter, rebuilder: Rebuilder | None = None, raw_limit: int | None = None) -> None:
+    def __init__(
+        self,
+        stream: StreamFormat,
+        meter: Meter,
+        rebuilder: StreamAccumulator | None = None,
+        raw_limit: int | None = None,
+    ) -> None:
         self.meter = meter
+        self._event_data = stream.event_data
         self._rebuilder = rebuilder
         self._unread: list[bytes] = []
         self._raw_limit = raw_limit
@@ -41,13 +49,13 @@ class StreamObserver:
         self._unread.append(events)
         self.size += len(events)
         if not self.meter.output_deltas or self.size - self._bytes_read > _BATCH_BYTES:
-            return self.catch_up()
+            return self.flush()
         for sign in self.meter.urgent:
             if events.find(sign) >= 0:
-                return self.catch_up()
+                return self.flush()
         return None
 
-    def catch_up(self) -> None:
+    def flush(self) -> None:
         events = b"".join(self._unread)
         self._unread.clear()
         self._bytes_read = self.size
@@ -55,7 +63,7 @@ class StreamObserver:
             self.raw.append(events)
         if self.size > MAX_REBUILT_STREAM:
             self._rebuilder = None
-        for event, count in joined(self._parsed(events), self.meter.find_text):
+        for event, count in coalesce(self._parsed(events), self.meter.find_text):
             if event is _DONE:
                 self.meter.read_done()
                 continue
@@ -68,7 +76,7 @@ class StreamObserver:
                 except RecursionError:
                     self._give_up_rebuilding()
 
-    def rebuilt(self) -> bytes | None:
+    def accumulated(self) -> bytes | None:
         """The reply so far as unstreamed JSON, if it could be rebuilt."""
         try:
             reply = self._rebuilder and self._rebuilder.result()
@@ -78,7 +86,7 @@ class StreamObserver:
             return None
 
     def _parsed(self, events: bytes) -> Iterator[JsonObject]:
-        for data in sse.event_data(events):
+        for data in self._event_data(events):
             try:
                 yield _DONE if data.startswith(b"[DONE]") else jsontext.load_object(data)
             except BadJson:

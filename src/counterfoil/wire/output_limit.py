@@ -1,58 +1,54 @@
-"""How much output a request allows, and the same request allowing less."""
+"""Reads and lowers the number of output tokens that a request allows."""
 
-from types import MappingProxyType
-
-from counterfoil.config.types import ProtocolName
 from counterfoil.profiles.models import ModelProfile
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import as_count, as_object
 from counterfoil.wire.request import ModelRequest
 
-_FIELDS: MappingProxyType[ProtocolName, tuple[str, ...]] = MappingProxyType(
-    {
-        # `n_predict` is llama.cpp's, and overrides the others there.
-        "chat": ("max_tokens", "max_completion_tokens", "n_predict"),
-        "responses": ("max_output_tokens",),
-        "messages": ("max_tokens",),
-    }
-)
+MIN_THINKING = 1024  # the lowest thinking budget that Anthropic accepts
+_MIN_LIMIT = 16  # the lowest limit that the Responses API accepts
 _USEFUL_TOKENS = 256
-_LEAST_LIMIT = 16  # that the Responses API takes
-LEAST_THINKING = 1024  # that Anthropic takes
 
 
-def stated_limit(request: ModelRequest, protocol: ProtocolName) -> int | None:
-    """The highest of its limits. To some servers 0 or -1 means none, so that is how they are taken."""
-    limits = [as_count(limit) for limit in map(request.get, _FIELDS[protocol]) if limit is not None]
-    return max(filter(None, limits)) if limits and all(limits) else None
+class OutputLimit:
+    """The top-level fields in which a protocol limits output. A protocol that nests its limit subclasses this."""
 
+    def __init__(self, *fields: str) -> None:
+        self._fields = fields
 
-def answers_wanted(request: ModelRequest) -> int:
-    """Lenient servers take "3" for 3."""
-    most = 1
-    for name in ("n", "best_of"):
-        if (count := request.get(name)) is not None:
-            is_digits = isinstance(count, str) and count.isdecimal() and len(count) < 9
-            most = max(most, as_count(int(count) if is_digits else count) or 1)
-    return most
+    def read(self, request: ModelRequest) -> int | None:
+        """Return the request's highest limit, or None if it has none. To some servers, 0 or -1 means none."""
+        limits = [as_count(limit) for limit in map(request.get, self._fields) if limit is not None]
+        return max(filter(None, limits)) if limits and all(limits) else None
 
+    def count_outputs(self, request: ModelRequest) -> int:
+        """Return how many outputs the request asks for, each of which may reach the limit."""
+        most = 1
+        for name in ("n", "best_of"):
+            if (count := request.get(name)) is not None:
+                is_digits = isinstance(count, str) and count.isdecimal() and len(count) < 9  # lenient servers take "3"
+                most = max(most, as_count(int(count) if is_digits else count) or 1)
+        return most
 
-def fewest_useful(request: ModelRequest, limit: int) -> int:
-    thinking = LEAST_THINKING if _thinking_budget(request) else 0
-    return min(limit, max(thinking + min(_USEFUL_TOKENS, limit // 2), _LEAST_LIMIT))
+    def lowest_useful(self, request: ModelRequest, limit: int) -> int:
+        """Return how far `limit` can be lowered before the call is no longer worth making."""
+        thinking = MIN_THINKING if _thinking_budget(request) else 0
+        return min(limit, max(thinking + min(_USEFUL_TOKENS, limit // 2), _MIN_LIMIT))
 
+    def lower(self, request: ModelRequest, body: bytes, limit: int, model: ModelProfile) -> bytes:
+        """Return `body`, which is the request's after earlier edits, allowing at most `limit` tokens."""
+        names = [name for name in self._fields if request.get(name) is not None]
+        for name in names or [self._new_field(model)]:
+            edit = jsontext.replace_member if name in request.members else jsontext.add_member
+            body = edit(body, name, min(limit, as_count(request.get(name)) or limit))
+        if _thinking_budget(request) >= limit:
+            thinking = request.get("thinking") | {"budget_tokens": max(limit // 2, MIN_THINKING)}
+            body = jsontext.replace_member(body, "thinking", thinking)
+        return body
 
-def lowered(request: ModelRequest, body: bytes, protocol: ProtocolName, limit: int, model: ModelProfile) -> bytes:
-    names = [name for name in _FIELDS[protocol] if request.get(name) is not None]
-    if not names:
-        names = [model.chat_limit_field if protocol == "chat" else _FIELDS[protocol][0]]
-    for name in names:
-        edit = jsontext.replace_member if name in request.members else jsontext.add_member
-        body = edit(body, name, min(limit, as_count(request.get(name)) or limit))
-    if _thinking_budget(request) >= limit:
-        thinking = request.get("thinking") | {"budget_tokens": max(limit // 2, LEAST_THINKING)}
-        body = jsontext.replace_member(body, "thinking", thinking)
-    return body
+    def _new_field(self, model: ModelProfile) -> str:
+        """Return the field to add to a request that has no limit."""
+        return self._fields[0]
 
 
 def _thinking_budget(request: ModelRequest) -> int:

@@ -1,7 +1,7 @@
 """A request body, read just far enough to route it."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -27,6 +27,13 @@ class ModelRequest:
     model: str | None
     members: Members
     boundary: bytes | None = None
+    has_model_in_path: bool = False
+    always_streams: bool = False
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether the request asks for a streamed response."""
+        return self.always_streams or self.get("stream") is True
 
     def get(self, name: str) -> Any:
         if name not in self.members:
@@ -57,7 +64,21 @@ class ModelRequest:
         names = [as_text(tool.get("model")) for tool in as_objects(self.get("tools"))]
         return [name[:MAX_MODEL_NAME] for name in names if name]
 
-    def renamed(self, model: str) -> bytes:
+    def with_model(self, model: str) -> "ModelRequest":
+        """Return a copy of a JSON request that names another model, without parsing the body again."""
+        if self.has_model_in_path:
+            return replace(self, model=model)
+        name = jsontext.dumps(model)
+        if span := dict(jsontext.member_spans(self.body, self.members)).get("model"):
+            body = b"".join((memoryview(self.body)[: span[0]], name, memoryview(self.body)[span[1] :]))
+        else:  # a name is repeated
+            body = self.body_with_model(model)
+        return replace(self, body=body, model=model, members=self.members | {"model": msgspec.Raw(name)})
+
+    def body_with_model(self, model: str) -> bytes:
+        """Return the body with another model in it. All other bytes stay as they are."""
+        if self.has_model_in_path:
+            return self.body
         if self.boundary is not None:
             return multipart.replace_field(self.body, self.boundary, "model", model)
         return jsontext.replace_member(self.body, "model", model)
@@ -82,16 +103,18 @@ def may_hold_files(body: bytes) -> bool:
     return any(body.find(b" ", start, start + 1000) < 0 for start in range(0, len(body) - 1000, 8192))
 
 
-def read_json_request(body: bytes) -> ModelRequest:
+def read_json_request(body: bytes, path_model: str | None = None, *, always_streams: bool = False) -> ModelRequest:
+    """Parse a JSON request, whose model is `path_model` if its path names one. Raise `HttpError` if it is malformed."""
     try:
         members = jsontext.load_members(body)
-        return ModelRequest(body, _checked_model(jsontext.member(members, "model")), members)
+        model = _checked_model(path_model or jsontext.member(members, "model"))
+        return ModelRequest(body, model, members, None, path_model is not None, always_streams)
     except BadJson as error:
         raise _bad_body(error) from None
 
 
 def read_form_request(body: bytes, content_type: str) -> ModelRequest:
-    boundary = multipart.boundary_of(content_type)
+    boundary = multipart.parse_boundary(content_type)
     return ModelRequest(body, _checked_model(multipart.read_field(body, boundary, "model")), {}, boundary)
 
 

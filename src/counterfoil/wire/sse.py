@@ -6,20 +6,24 @@ Text would go wrong twice: a piece can end inside a character, and U+2028 is no 
 import re
 from collections.abc import Iterator
 
+from counterfoil.wire import jsontext
+from counterfoil.wire.framing import StreamFormat
+from counterfoil.wire.jsontext import JsonObject, as_text
+
 CONTENT_TYPE = (b"content-type", b"text/event-stream")
 KEEP_ALIVE = b": keep-alive\n\n"
 
 _BLANK_LINE = re.compile(rb"(?>\r\n|\n|\r){2}")
 
 
-class Framer:
+class SseFramer:
     """Takes a stream in any pieces, and gives it back cut only between events."""
 
     def __init__(self) -> None:
         self._tail = bytearray()
 
     @property
-    def held(self) -> int:
+    def buffered(self) -> int:
         return len(self._tail)
 
     def feed(self, piece: bytes) -> bytes:
@@ -51,6 +55,12 @@ def event(data: bytes, name: str = "") -> bytes:
     return (b"event: %s\n" % name.encode() if name else b"") + b"data: %s\n\n" % data
 
 
+def json_event(fields: JsonObject) -> bytes:
+    """Return an event that holds a JSON object, named after its `type` if it has one."""
+    name = as_text(fields.get("type"))
+    return event(jsontext.dumps(fields), name if name.isprintable() else "")
+
+
 def split_events(events: bytes) -> Iterator[bytes]:
     """Each event with its blank line. Joined, they give `events` again."""
     start = 0
@@ -72,3 +82,6 @@ def event_data(events: bytes) -> Iterator[bytes]:
             lines = []
     if lines:
         yield b"\n".join(lines)
+
+
+FORMAT = StreamFormat(CONTENT_TYPE[1], SseFramer, split_events, event_data, KEEP_ALIVE)

@@ -32,7 +32,7 @@ def request_turns(request: object) -> Iterator[Turn]:
         yield from _turns("user", fields.get(name))
 
 
-def reply_turns(reply: object) -> Iterator[Turn]:
+def response_turns(reply: object) -> Iterator[Turn]:
     fields = as_object(reply)
     turns = list(_turns("assistant", [choice.get("message") for choice in as_objects(fields.get("choices"))]))
     for name in ("content", "output"):

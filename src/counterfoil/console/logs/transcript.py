@@ -13,7 +13,7 @@ import msgspec
 from counterfoil.console.formatting import size
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import BadJson, JsonObject, as_count, as_object, as_objects, as_text
-from counterfoil.wire.transcript import Turn, reply_turns, request_turns
+from counterfoil.wire.transcript import Turn, request_turns, response_turns
 
 _MAX_MARKER_BYTES = 80
 _MAX_RAW_CHARACTERS = 100_000
@@ -132,7 +132,7 @@ def _request(body: object) -> list[Turn]:
 
 
 def _tool_result(body: object) -> Iterable[Turn]:
-    return (turn._replace(speaker="tool result") for turn in reply_turns(body))
+    return (turn._replace(speaker="tool result") for turn in response_turns(body))
 
 
 def _search_results(body: object) -> Iterable[Turn]:
@@ -142,7 +142,7 @@ def _search_results(body: object) -> Iterable[Turn]:
 _READERS: MappingProxyType[tuple[str, str], Reader] = MappingProxyType(
     {
         ("endpoint", "request"): _request,
-        ("endpoint", "response"): reply_turns,
+        ("endpoint", "response"): response_turns,
         ("mcp", "request"): lambda body: [Turn("tool call", _as_text(body))],
         ("mcp", "response"): _tool_result,
         ("web_search", "request"): lambda body: [Turn("query", _as_text(body))],

@@ -16,9 +16,9 @@ from counterfoil.store.logs.details import DetailsCodec
 from counterfoil.store.logs.runs import RunFilter, Totals, calls_from, totals
 from counterfoil.store.rows import in_batches
 from counterfoil.wire import jsontext
-from counterfoil.wire.additions import Additions
 from counterfoil.wire.jsontext import JsonObject, as_object, as_objects, as_text
-from counterfoil.wire.transcript import Turn, reply_turns
+from counterfoil.wire.transcript import Turn, response_turns
+from counterfoil.wire.turn_differ import TurnDiffer
 
 PAGE = 500  # calls
 _PAGE_BYTES = 32 << 20  # of content. Calls that share none, such as images, make for shorter pages
@@ -76,7 +76,7 @@ class _Reader:
     def __init__(self) -> None:
         self.trees = BodyReader()
         self._codec = DetailsCodec()
-        self._agents = defaultdict[Hashable, Additions](Additions)
+        self._agents = defaultdict[Hashable, TurnDiffer](TurnDiffer)
         self._sent: set[Hashable] = set()
         self._requests: dict[int, object] = {}
         self._peers = defaultdict[Hashable, deque[StoredRow]](lambda: deque(maxlen=MAX_EARLIER_CALLS))
@@ -118,7 +118,7 @@ class _Reader:
         if roots.response and isinstance(response, str):
             response = self._reassemble(step.row, self.trees.assemble(roots.response))
         if response is not None:
-            additions.note(turns := list(reply_turns(response)))
+            additions.note(turns := list(response_turns(response)))
             step.turns += turns
 
     def _read_tool(self, step: Step, roots: Roots) -> None:

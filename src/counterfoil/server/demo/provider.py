@@ -8,10 +8,9 @@ from aiohttp import web
 
 from counterfoil.core.ids import new_ulid
 from counterfoil.server.demo import samples
+from counterfoil.wire.chat import CHAT
 from counterfoil.wire.jsontext import JsonObject
-from counterfoil.wire.protocols import CHAT
 from counterfoil.wire.request import BYTES_PER_TOKEN
-from counterfoil.wire.restream import stream_of
 
 _OTHER = "This is a sample provider, which knows only a few answers."
 _FAILING_SHARE = 0.04
@@ -40,7 +39,7 @@ class Provider:
             return web.json_response(reply)
         stream = web.StreamResponse(headers={"content-type": "text/event-stream"})
         await stream.prepare(exchange)
-        for event in stream_of(CHAT, reply, request):
+        for event in CHAT.restream(reply, request):
             await stream.write(event)
             await asyncio.sleep(0.03)
         return stream

@@ -1,29 +1,41 @@
 """One attempt at a translated call: the request for the provider, and the way back for its reply."""
 
 from counterfoil.core.usage import Usage
+from counterfoil.profiles.providers import ProviderProfile
 from counterfoil.wire import jsontext, sse
+from counterfoil.wire.base import Endpoint, WireProtocol
+from counterfoil.wire.chat import CHAT
 from counterfoil.wire.jsontext import BadJson, JsonObject, as_objects
-from counterfoil.wire.protocols import CHAT, MESSAGES, Protocol
+from counterfoil.wire.messages import MESSAGES
 from counterfoil.wire.request import ModelRequest
-from counterfoil.wire.translate.notes import Notes
 from counterfoil.wire.translate.replies import failure
 from counterfoil.wire.translate.replies.base import Reader
 from counterfoil.wire.translate.replies.failure import Failure
+from counterfoil.wire.translation import TranslationNotes
 
 
-class Translation:
+class EventTranslation:
     """`notes` grows while the reply is read."""
 
-    def __init__(self, body: bytes, notes: Notes, client: Protocol, reader: Reader) -> None:
-        self.body = body
+    def __init__(
+        self,
+        client: WireProtocol,
+        endpoint: Endpoint,
+        request: ModelRequest,
+        notes: TranslationNotes,
+        reader: Reader,
+        provider: ProviderProfile,
+    ) -> None:
+        self.endpoint = endpoint
+        self.request = request
         self.notes = notes
         self._client = client
         self._reader = reader
         # The kind of meter that fills the row, so that the client sees the same counts.
-        self._meter = (MESSAGES if client is CHAT else CHAT).new_meter()
+        self._meter = endpoint.protocol.new_meter(provider)
         self._is_over = False
 
-    def reply(self, body: bytes) -> bytes:
+    def response(self, body: bytes) -> bytes:
         """A whole 2xx reply, which may hold an error."""
         try:
             self._meter.read_body(body)
@@ -90,7 +102,7 @@ class Translation:
         usage = self._meter.usage
         if not self._meter.usage_is_final:
             self.notes.changed("usage is an estimate, since the provider gave none")
-            usage = self._meter.estimate(ModelRequest(self.body, None, {}).estimated_tokens())
+            usage = self._meter.estimate(self.request.estimated_tokens())
         self._is_over = True
         self._reader.finish(usage or Usage())
 
@@ -107,7 +119,7 @@ class Translation:
         return b"".join(events)
 
     def _rebuilt(self) -> JsonObject:
-        rebuilder = self._client.new_rebuilder()
+        rebuilder = self._client.new_accumulator()
         for event in self._reader.out:
             rebuilder.add(event)
         reply = rebuilder.result() or {}

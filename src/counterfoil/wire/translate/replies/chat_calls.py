@@ -7,11 +7,11 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from counterfoil.wire.jsontext import JsonObject, as_count, as_json, as_object, as_text
-from counterfoil.wire.translate import thoughts
-from counterfoil.wire.translate.notes import Notes
+from counterfoil.wire.translate import reasoning_state
 from counterfoil.wire.translate.replies.base import Writer, new_id
 from counterfoil.wire.translate.replies.chat_reasoning import Reasoning
-from counterfoil.wire.translate.toolbox import parsed_object
+from counterfoil.wire.translate.tool_map import parsed_object
+from counterfoil.wire.translation import TranslationNotes
 
 
 @dataclass(slots=True)
@@ -27,7 +27,7 @@ class _Call:
 
 
 class Calls:
-    def __init__(self, writer: Writer, reasoning: Reasoning, notes: Notes) -> None:
+    def __init__(self, writer: Writer, reasoning: Reasoning, notes: TranslationNotes) -> None:
         self._writer = writer
         self._reasoning = reasoning
         self._notes = notes
@@ -53,9 +53,9 @@ class Calls:
         call = self._latest = self._find(as_count(delta.get("index")), as_text(delta.get("id")), name, piece)
         call.name = call.name or name
         if call.id:
-            self._reasoning.sign(call.id, thoughts.signatures(delta))
+            self._reasoning.sign(call.id, reasoning_state.signatures(delta))
         else:
-            call.signatures |= thoughts.signatures(delta)
+            call.signatures |= reasoning_state.signatures(delta)
         if piece and (call.pieces or piece.strip() not in ("", "null")):
             call.pieces.append(piece)
             if call is self._open:

@@ -1,7 +1,7 @@
 """Passes on a Chat provider's reasoning text, and gathers what the provider will want back."""
 
 from counterfoil.wire.jsontext import JsonObject, as_objects, as_text
-from counterfoil.wire.translate import thoughts
+from counterfoil.wire.translate import reasoning_state
 from counterfoil.wire.translate.replies.base import Writer
 
 
@@ -22,14 +22,14 @@ class Reasoning:
     def read(self, message: JsonObject) -> None:
         if details := as_objects(message.get("reasoning_details")):
             self._state.setdefault("details", []).extend(details)
-        if signatures := thoughts.signatures(message):
+        if signatures := reasoning_state.signatures(message):
             self._state["message"] = signatures
         # Providers that fill several of these fields put the same text in each.
-        for field in thoughts.TEXT_FIELDS:
+        for field in reasoning_state.TEXT_FIELDS:
             if text := as_text(message.get(field)):
                 self.think(field, text)
                 return
-        if self._state.get("field") not in thoughts.TEXT_FIELDS:
+        if self._state.get("field") not in reasoning_state.TEXT_FIELDS:
             for detail in details:
                 self.think("reasoning_details", as_text(detail.get("text") or detail.get("summary")))
 
@@ -45,6 +45,6 @@ class Reasoning:
     def close(self) -> None:
         state, self._state = self._state, {}
         if "details" in state:
-            state["details"] = thoughts.joined(state["details"])
+            state["details"] = reasoning_state.joined(state["details"])
         if state:
-            self._writer.end_thought(thoughts.seal(self._model, state))
+            self._writer.end_thought(reasoning_state.seal(self._model, state))

@@ -4,19 +4,19 @@ from types import MappingProxyType
 
 from counterfoil.core.usage import Usage
 from counterfoil.wire.jsontext import JsonObject, as_object, as_objects, as_text
-from counterfoil.wire.translate import thoughts
-from counterfoil.wire.translate.notes import Notes, label
+from counterfoil.wire.translate import reasoning_state
 from counterfoil.wire.translate.replies.base import Ending, Writer
 from counterfoil.wire.translate.replies.chat_calls import Calls
 from counterfoil.wire.translate.replies.chat_reasoning import Reasoning
 from counterfoil.wire.translate.replies.failure import Failure
+from counterfoil.wire.translation import TranslationNotes, label
 
 _LABELS = ("id", "object", "created", "model", "system_fingerprint", "service_tier", "obfuscation", "p", "x_groq")
 _OF_REPLY = frozenset({*_LABELS, "choices", "usage", "error"})
 _OF_CHOICE = frozenset({"index", "delta", "message", "finish_reason", "native_finish_reason", "stop_reason", "error"})
 _OF_MESSAGE = frozenset(
     {"role", "channel", "content", "refusal", "annotations", "tool_calls", "function_call", "reasoning_details"}
-    | {*thoughts.TEXT_FIELDS, *thoughts.SIGNATURE_FIELDS}
+    | {*reasoning_state.TEXT_FIELDS, *reasoning_state.SIGNATURE_FIELDS}
 )
 _EARLY_ENDINGS: MappingProxyType[str, Ending] = MappingProxyType(
     {"length": "length", "model_length": "length", "content_filter": "content_filter"}
@@ -25,7 +25,7 @@ _USUAL_ENDINGS = ("", "stop", "eos", "tool_calls", "function_call")
 
 
 class ChatReader:
-    def __init__(self, writer: Writer, model: str, notes: Notes) -> None:
+    def __init__(self, writer: Writer, model: str, notes: TranslationNotes) -> None:
         self.out = writer.out
         self._writer = writer
         self._model = model

@@ -6,11 +6,11 @@ from types import MappingProxyType
 
 from counterfoil.core.usage import Usage
 from counterfoil.wire.jsontext import JsonObject, as_count, as_json, as_object, as_objects, as_text
-from counterfoil.wire.restream import messages
-from counterfoil.wire.translate.notes import Notes, label
+from counterfoil.wire.messages import stream
 from counterfoil.wire.translate.replies.base import new_id
 from counterfoil.wire.translate.replies.failure import Failure
 from counterfoil.wire.translate.requests.chat_turns import CLAUDE_FORMAT
+from counterfoil.wire.translation import TranslationNotes, label
 
 _FINISH_REASONS = MappingProxyType(
     dict.fromkeys(("", "end_turn", "stop_sequence"), "stop")
@@ -31,7 +31,7 @@ class _Block:
 class MessagesReader:
     is_holding = False
 
-    def __init__(self, model: str, notes: Notes, *, wants_usage: bool) -> None:
+    def __init__(self, model: str, notes: TranslationNotes, *, wants_usage: bool) -> None:
         self.out: list[JsonObject] = []
         self._notes = notes
         self._wants_usage = wants_usage
@@ -45,7 +45,7 @@ class MessagesReader:
     def read_reply(self, reply: JsonObject) -> None:
         self._wants_usage = True
         if not reply.get("error") or reply.get("content"):
-            for event in messages.events(reply):
+            for event in stream.to_events(reply):
                 self.read_event(event)
 
     def read_event(self, event: JsonObject) -> None:

@@ -4,10 +4,10 @@ from types import MappingProxyType
 
 from counterfoil.core.usage import Usage
 from counterfoil.wire.jsontext import JsonObject
-from counterfoil.wire.translate.notes import Notes
 from counterfoil.wire.translate.replies.base import Ending, Writer, new_id
 from counterfoil.wire.translate.replies.failure import Failure
-from counterfoil.wire.translate.toolbox import Toolbox, parsed_object
+from counterfoil.wire.translate.tool_map import ToolMap, parsed_object
+from counterfoil.wire.translation import TranslationNotes
 
 _STOP_REASONS = MappingProxyType(
     {"stop": "end_turn", "tool_calls": "tool_use", "length": "max_tokens", "content_filter": "refusal"}
@@ -15,7 +15,7 @@ _STOP_REASONS = MappingProxyType(
 
 
 class MessagesWriter(Writer):
-    def __init__(self, toolbox: Toolbox, stop_sequences: list[str], notes: Notes) -> None:
+    def __init__(self, toolbox: ToolMap, stop_sequences: list[str], notes: TranslationNotes) -> None:
         super().__init__()
         self._toolbox = toolbox
         self._stop_sequences = stop_sequences

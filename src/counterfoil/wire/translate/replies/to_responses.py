@@ -6,10 +6,10 @@ from types import MappingProxyType
 
 from counterfoil.core.usage import Usage
 from counterfoil.wire.jsontext import JsonObject, as_object
-from counterfoil.wire.translate.notes import Notes, label
 from counterfoil.wire.translate.replies.base import Ending, Writer, new_id
 from counterfoil.wire.translate.replies.failure import Failure
-from counterfoil.wire.translate.toolbox import Toolbox, parsed_object
+from counterfoil.wire.translate.tool_map import ToolMap, parsed_object
+from counterfoil.wire.translation import TranslationNotes, label
 
 _ECHOED = ("instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p")
 _OF_TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
@@ -24,7 +24,7 @@ class _Item:
 
 
 class ResponsesWriter(Writer):
-    def __init__(self, toolbox: Toolbox, request: JsonObject, notes: Notes) -> None:
+    def __init__(self, toolbox: ToolMap, request: JsonObject, notes: TranslationNotes) -> None:
         super().__init__()
         self._toolbox = toolbox
         self._notes = notes

@@ -4,19 +4,19 @@ from types import MappingProxyType
 
 from counterfoil.wire.jsontext import JsonObject
 from counterfoil.wire.translate.requests.conversation import Conversation
-from counterfoil.wire.translate.requests.fields import Fields
-from counterfoil.wire.translate.target import Target
-from counterfoil.wire.translate.toolbox import Tool, Toolbox
+from counterfoil.wire.translate.requests.fields import FieldReader
+from counterfoil.wire.translate.tool_map import Tool, ToolMap
+from counterfoil.wire.translation import TargetModel
 
 _NEAREST_COMMON_EFFORT = MappingProxyType({"minimal": "low", "xhigh": "high", "max": "high"})
 
 
 class ChatBody:
-    def __init__(self, request: Fields, target: Target) -> None:
+    def __init__(self, request: FieldReader, target: TargetModel) -> None:
         self.request = request
         self.target = target
         self.notes = request.notes
-        self.toolbox = Toolbox()
+        self.toolbox = ToolMap()
         self.conversation = Conversation(target, request.notes)
         self.settings = request.copy("temperature", "top_p")
 

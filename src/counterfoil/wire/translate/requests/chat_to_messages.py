@@ -3,11 +3,11 @@
 from types import MappingProxyType
 
 from counterfoil.wire.jsontext import JsonObject
-from counterfoil.wire.output_limit import LEAST_THINKING
+from counterfoil.wire.output_limit import MIN_THINKING
 from counterfoil.wire.translate.requests.chat_turns import cache_marker, read_turns
-from counterfoil.wire.translate.requests.fields import Fields
-from counterfoil.wire.translate.target import Target
-from counterfoil.wire.translate.toolbox import object_schema
+from counterfoil.wire.translate.requests.fields import FieldReader
+from counterfoil.wire.translate.tool_map import object_schema
+from counterfoil.wire.translation import TargetModel
 
 _THINKING_BUDGETS = MappingProxyType(
     {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384, "xhigh": 32768, "max": 32768}
@@ -16,7 +16,7 @@ _CHOICES = MappingProxyType({"": "auto", "auto": "auto", "none": "none", "requir
 _JSON_ONLY = "Answer with one JSON object and nothing else, without a code fence."
 
 
-def body_for(request: Fields, target: Target) -> JsonObject:
+def body_for(request: FieldReader, target: TargetModel) -> JsonObject:
     _refuse_what_cannot_be_answered(request)
     system, messages = read_turns(request)
     limits = [request.count("max_completion_tokens"), request.count("max_tokens"), target.usual_limit]
@@ -50,7 +50,7 @@ def body_for(request: Fields, target: Target) -> JsonObject:
     return body
 
 
-def _refuse_what_cannot_be_answered(request: Fields) -> None:
+def _refuse_what_cannot_be_answered(request: FieldReader) -> None:
     request.refuse_any("audio", "functions", "function_call", "logprobs", "top_logprobs", "moderation")
     if request.take("web_search_options") is not None:
         raise request.untranslatable("web_search_options")
@@ -60,7 +60,7 @@ def _refuse_what_cannot_be_answered(request: Fields) -> None:
         raise request.untranslatable("modalities", "output other than text")
 
 
-def _tools(request: Fields) -> JsonObject:
+def _tools(request: FieldReader) -> JsonObject:
     tools = [_tool(tool) for tool in request.children("tools")]
     is_object = isinstance(request.raw.get("tool_choice"), dict)
     given = request.child("tool_choice") if is_object else None
@@ -82,13 +82,13 @@ def _tools(request: Fields) -> JsonObject:
     return {"tools": tools, "tool_choice": choice} if tools else {}
 
 
-def _mode(holder: Fields, name: str) -> JsonObject:
+def _mode(holder: FieldReader, name: str) -> JsonObject:
     if holder.text(name) not in _CHOICES:
         raise holder.malformed(name, "auto, none or required")
     return {"type": _CHOICES[holder.text(name)]}
 
 
-def _tool(tool: Fields) -> JsonObject:
+def _tool(tool: FieldReader) -> JsonObject:
     if tool.type not in ("", "function"):
         raise tool.untranslatable_type()
     function = tool.child("function")
@@ -97,7 +97,7 @@ def _tool(tool: Fields) -> JsonObject:
     return made | function.copy("description") | strict | cache_marker(tool)
 
 
-def _set_thinking(request: Fields, target: Target, body: JsonObject) -> None:
+def _set_thinking(request: FieldReader, target: TargetModel, body: JsonObject) -> None:
     if thinking := request.mapping("thinking"):
         body["thinking"] = thinking
         return
@@ -114,16 +114,16 @@ def _set_thinking(request: Fields, target: Target, body: JsonObject) -> None:
         body["thinking"] = {"type": "adaptive", "display": "summarized"}
         body.setdefault("output_config", {})["effort"] = "low" if effort == "minimal" else effort
     else:
-        budget = max(min(_THINKING_BUDGETS[effort], body["max_tokens"] // 2), LEAST_THINKING)
+        budget = max(min(_THINKING_BUDGETS[effort], body["max_tokens"] // 2), MIN_THINKING)
         body["thinking"] = {"type": "enabled", "budget_tokens": budget}
 
 
-def _obstacle_to_thinking(target: Target, body: JsonObject) -> str:
+def _obstacle_to_thinking(target: TargetModel, body: JsonObject) -> str:
     if body.get("tool_choice", {}).get("type") in ("any", "tool"):
         return "a forced tool call"
     if target.profile.thinks_adaptively:
         return ""
-    if body["max_tokens"] <= LEAST_THINKING:
+    if body["max_tokens"] <= MIN_THINKING:
         return "a low output limit"
     # A turn that is under way must have begun with signed thinking, which most Chat clients do not send back.
     opening = None
@@ -135,7 +135,7 @@ def _obstacle_to_thinking(target: Target, body: JsonObject) -> str:
     return "" if opening in (None, "thinking", "redacted_thinking") else "a turn without its reasoning_details"
 
 
-def _sampling(request: Fields) -> JsonObject:
+def _sampling(request: FieldReader) -> JsonObject:
     """Claude takes a temperature up to 1, and not together with `top_p`."""
     sampling = request.copy("temperature", "top_k")
     if (temperature := sampling.get("temperature")) is None:

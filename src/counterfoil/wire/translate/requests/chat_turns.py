@@ -4,8 +4,8 @@ import base64
 import re
 
 from counterfoil.wire.jsontext import JsonObject
-from counterfoil.wire.translate.requests.fields import Fields
-from counterfoil.wire.translate.toolbox import parsed_object, plain
+from counterfoil.wire.translate.requests.fields import FieldReader
+from counterfoil.wire.translate.tool_map import parsed_object, plain
 
 Blocks = list[JsonObject]
 
@@ -15,7 +15,7 @@ _MAX_CALL_ID = 64
 _DATA_URL = re.compile(r"data:([\w.+/-]+)(?:;[\w=.-]+)*;base64,")
 
 
-def read_turns(request: Fields) -> tuple[Blocks, list[JsonObject]]:
+def read_turns(request: FieldReader) -> tuple[Blocks, list[JsonObject]]:
     system: Blocks = []
     turns: list[JsonObject] = []
     if not (messages := request.children("messages")):
@@ -43,14 +43,14 @@ def read_turns(request: Fields) -> tuple[Blocks, list[JsonObject]]:
     return system, turns
 
 
-def cache_marker(holder: Fields) -> JsonObject:
+def cache_marker(holder: FieldReader) -> JsonObject:
     if marker := holder.child("prompt_cache_breakpoint"):
         marker.ignore("mode")
         return {"cache_control": {"type": "ephemeral"} | ({"ttl": "1h"} if marker.text("ttl") else {})}
     return holder.copy("cache_control")
 
 
-def _read_message(message: Fields) -> tuple[str, Blocks]:
+def _read_message(message: FieldReader) -> tuple[str, Blocks]:
     message.refuse_any("audio", "function_call")
     content = [block | cache_marker(part) for part in message.parts("content") for block in _blocks(part)]
     match message.text("role"):
@@ -73,7 +73,7 @@ def _read_message(message: Fields) -> tuple[str, Blocks]:
     raise message.malformed("role", "system, developer, user, assistant or tool")
 
 
-def _thinking(message: Fields) -> Blocks:
+def _thinking(message: FieldReader) -> Blocks:
     blocks = []
     for detail in message.children("reasoning_details"):
         detail.ignore("index", "id")
@@ -89,7 +89,7 @@ def _thinking(message: Fields) -> Blocks:
     return blocks
 
 
-def _tool_use(call: Fields) -> JsonObject:
+def _tool_use(call: FieldReader) -> JsonObject:
     if call.type not in ("", "function"):
         raise call.untranslatable_type()
     call.ignore("index")
@@ -102,11 +102,11 @@ def _tool_use(call: Fields) -> JsonObject:
     return block | cache_marker(call)
 
 
-def _call_id(holder: Fields, name: str) -> str:
+def _call_id(holder: FieldReader, name: str) -> str:
     return plain(holder.needed(name), _MAX_CALL_ID)
 
 
-def _blocks(part: Fields) -> Blocks:
+def _blocks(part: FieldReader) -> Blocks:
     match part.type:
         case "text" | "refusal":
             return _text(part.text(part.type))
@@ -124,7 +124,7 @@ def _blocks(part: Fields) -> Blocks:
     return []
 
 
-def _document_source(file: Fields) -> JsonObject:
+def _document_source(file: FieldReader) -> JsonObject:
     data = file.needed("file_data")
     source = _source(data if ":" in data[:8] else f"data:application/pdf;base64,{data}")
     if not source.get("media_type", "").startswith("text/"):

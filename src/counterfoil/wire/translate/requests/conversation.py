@@ -3,10 +3,9 @@
 from dataclasses import dataclass, field
 
 from counterfoil.wire.jsontext import JsonObject
-from counterfoil.wire.translate import thoughts
-from counterfoil.wire.translate.notes import Notes
-from counterfoil.wire.translate.target import Target
-from counterfoil.wire.translate.toolbox import plain
+from counterfoil.wire.translate import reasoning_state
+from counterfoil.wire.translate.tool_map import plain
+from counterfoil.wire.translation import TargetModel, TranslationNotes
 
 Parts = list[JsonObject]
 
@@ -21,7 +20,7 @@ class _Turn:
 
 
 class Conversation:
-    def __init__(self, target: Target, notes: Notes) -> None:
+    def __init__(self, target: TargetModel, notes: TranslationNotes) -> None:
         self._target = target
         self._notes = notes
         self._turns: list[_Turn] = []
@@ -41,7 +40,7 @@ class Conversation:
         self._turn(role).parts += parts
 
     def think(self, text: str, sealed: str) -> None:
-        if (state := thoughts.unseal(sealed, self._target.model)) is None:
+        if (state := reasoning_state.unseal(sealed, self._target.model)) is None:
             self._notes.left_out("reasoning of another model")
         else:
             self._turn("assistant").thoughts.append((text, state))
@@ -71,7 +70,7 @@ class Conversation:
             message: JsonObject = {"role": turn.role, "content": _content(parts, turn.role) if parts else None}
             if turn.calls:
                 message["tool_calls"] = turn.calls
-            thoughts.restore(message, turn.thoughts)
+            reasoning_state.restore(message, turn.thoughts)
             messages += [message, *(self._answer(call, turn, files) for call in turn.calls)]
         return [*messages, {"role": "user", "content": files}] if files else messages
 

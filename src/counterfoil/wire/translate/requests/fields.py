@@ -5,22 +5,22 @@ from typing import Any
 
 from counterfoil.core.errors import HttpError
 from counterfoil.wire.jsontext import JsonObject, as_count
-from counterfoil.wire.translate.notes import Notes, label
+from counterfoil.wire.translation import TranslationNotes, label
 
 _INDEX = re.compile(r"\[\d+\]")
 
 
-class Fields:
+class FieldReader:
     """One object of a request. A null field is the same as an absent one."""
 
     __slots__ = ("_children", "_path", "_unread", "notes", "raw")
 
-    def __init__(self, raw: JsonObject, notes: Notes, path: str = "") -> None:
+    def __init__(self, raw: JsonObject, notes: TranslationNotes, path: str = "") -> None:
         self.raw = raw
         self.notes = notes
         self._path = path
         self._unread = dict(raw)
-        self._children: list[Fields] = []
+        self._children: list[FieldReader] = []
 
     def __bool__(self) -> bool:
         return bool(self.raw)
@@ -66,16 +66,16 @@ class Fields:
             raise self.malformed(name, "a list of strings")
         return texts
 
-    def child(self, name: str) -> "Fields":
+    def child(self, name: str) -> "FieldReader":
         return self._adopt(self.mapping(name), name)
 
-    def children(self, name: str) -> list["Fields"]:
+    def children(self, name: str) -> list["FieldReader"]:
         items = self._typed(name, list, "a list") or []
         if not all(isinstance(item, dict) for item in items):
             raise self.malformed(name, "a list of objects")
         return [self._adopt(item, f"{name}[{index}]") for index, item in enumerate(items)]
 
-    def parts(self, name: str) -> list["Fields"]:
+    def parts(self, name: str) -> list["FieldReader"]:
         """Content, where a string stands for one part of text."""
         if isinstance(self.raw.get(name), str):
             return [self._adopt({"type": "text", "text": self.take(name)}, name)]
@@ -122,8 +122,8 @@ class Fields:
             raise self.malformed(name, expected)
         return value
 
-    def _adopt(self, raw: JsonObject, name: str) -> "Fields":
-        self._children.append(child := Fields(raw, self.notes, self._place(name)))
+    def _adopt(self, raw: JsonObject, name: str) -> "FieldReader":
+        self._children.append(child := FieldReader(raw, self.notes, self._place(name)))
         return child
 
     def _place(self, name: str) -> str:

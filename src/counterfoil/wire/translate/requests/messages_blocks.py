@@ -1,11 +1,11 @@
 """Anthropic's content blocks and tools, in Chat's terms."""
 
 from counterfoil.wire.jsontext import JsonObject, as_json, as_text
-from counterfoil.wire.search.messages_dialogue import EXTRACT_MARK
+from counterfoil.wire.messages.search import EXTRACT_MARK
 from counterfoil.wire.translate.requests.chat_body import ChatBody
 from counterfoil.wire.translate.requests.conversation import Parts, text_part
-from counterfoil.wire.translate.requests.fields import Fields
-from counterfoil.wire.translate.toolbox import Tool
+from counterfoil.wire.translate.requests.fields import FieldReader
+from counterfoil.wire.translate.tool_map import Tool
 
 # The client runs these, but only Claude knows their schemas.
 _BUILT_IN_CLIENT_TOOLS = ("bash_", "text_editor_", "computer_", "memory_", "browser_")
@@ -13,7 +13,7 @@ _BUILT_IN_CLIENT_TOOLS = ("bash_", "text_editor_", "computer_", "memory_", "brow
 _BILLING_LINE = "x-anthropic-billing-header:"
 
 
-def offer_tool(chat: ChatBody, tool: Fields) -> None:
+def offer_tool(chat: ChatBody, tool: FieldReader) -> None:
     if tool.type.startswith(_BUILT_IN_CLIENT_TOOLS):
         raise tool.untranslatable_type()
     if tool.type not in ("", "custom"):
@@ -27,7 +27,7 @@ def offer_tool(chat: ChatBody, tool: Fields) -> None:
     offered |= _cache_marker(chat, tool)
 
 
-def add_blocks(chat: ChatBody, role: str, blocks: list[Fields]) -> None:
+def add_blocks(chat: ChatBody, role: str, blocks: list[FieldReader]) -> None:
     said: Parts = []
     for block in blocks:
         kind = block.type
@@ -46,7 +46,7 @@ def _is_billing_line(text: str) -> bool:
     return text.startswith(_BILLING_LINE) and "\n" not in text.rstrip()
 
 
-def _add_step(chat: ChatBody, block: Fields) -> None:
+def _add_step(chat: ChatBody, block: FieldReader) -> None:
     """What a provider's own tool did becomes an ordinary call and its result."""
     conversation = chat.conversation
     block.ignore("caller")
@@ -67,7 +67,7 @@ def _add_step(chat: ChatBody, block: Fields) -> None:
         conversation.result(block.needed("tool_use_id"), parts)
 
 
-def _parts(chat: ChatBody, blocks: list[Fields]) -> Parts:
+def _parts(chat: ChatBody, blocks: list[FieldReader]) -> Parts:
     parts: Parts = []
     for block in blocks:
         if made := _parts_of(chat, block):
@@ -76,7 +76,7 @@ def _parts(chat: ChatBody, blocks: list[Fields]) -> Parts:
     return parts
 
 
-def _parts_of(chat: ChatBody, block: Fields) -> Parts:
+def _parts_of(chat: ChatBody, block: FieldReader) -> Parts:
     match block.type:
         case "text":
             return [text_part(block.text("text"))]
@@ -109,14 +109,14 @@ def _parts_of(chat: ChatBody, block: Fields) -> Parts:
     return []
 
 
-def _extract(result: Fields) -> Parts:
+def _extract(result: FieldReader) -> Parts:
     """That of the gateway's own search can be read. Anthropic's is encrypted."""
     if not as_text(result.raw.get("encrypted_content")).startswith(EXTRACT_MARK):
         return []
     return [text_part(result.text("encrypted_content").removeprefix(EXTRACT_MARK))]
 
 
-def _document(chat: ChatBody, source: Fields) -> Parts:
+def _document(chat: ChatBody, source: FieldReader) -> Parts:
     if source.type == "text":
         source.ignore("media_type")
         return [text_part(source.text("data"))]
@@ -125,17 +125,17 @@ def _document(chat: ChatBody, source: Fields) -> Parts:
     return [{"type": "file", "file": {"filename": "document.pdf", "file_data": _data_url(source)}}]
 
 
-def _data_url(source: Fields) -> str:
+def _data_url(source: FieldReader) -> str:
     if source.type != "base64":
         raise source.untranslatable_type()
     return f"data:{source.needed('media_type')};base64,{source.needed('data')}"
 
 
-def _heading(block: Fields, *names: str) -> Parts:
+def _heading(block: FieldReader, *names: str) -> Parts:
     lines = "\n".join(filter(None, map(block.text, names)))
     return [text_part(lines)] if lines else []
 
 
-def _cache_marker(chat: ChatBody, block: Fields) -> JsonObject:
+def _cache_marker(chat: ChatBody, block: FieldReader) -> JsonObject:
     """Hosts of Claude take the marker in Chat too. Other models cache by themselves, and may refuse it."""
     return block.copy(*chat.target.profile.accepted("cache_control"))

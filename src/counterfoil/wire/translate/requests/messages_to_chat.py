@@ -2,9 +2,9 @@
 
 from counterfoil.wire.jsontext import JsonObject
 from counterfoil.wire.translate.requests.chat_body import ChatBody
-from counterfoil.wire.translate.requests.fields import Fields
+from counterfoil.wire.translate.requests.fields import FieldReader
 from counterfoil.wire.translate.requests.messages_blocks import add_blocks, offer_tool
-from counterfoil.wire.translate.toolbox import Tool
+from counterfoil.wire.translate.tool_map import Tool
 
 _MAX_USER_ID = 64
 
@@ -40,7 +40,7 @@ def fill(chat: ChatBody) -> None:
             chat.notes.left_out("metadata.user_id")
 
 
-def _choose_tool(chat: ChatBody, choice: Fields) -> None:
+def _choose_tool(chat: ChatBody, choice: FieldReader) -> None:
     if choice.type not in ("", "auto", "any", "none", "tool"):
         raise choice.untranslatable_type()
     mode = "required" if choice.type in ("any", "tool") else choice.type
@@ -49,7 +49,7 @@ def _choose_tool(chat: ChatBody, choice: Fields) -> None:
         chat.force(Tool(choice.needed("name")))
 
 
-def _effort(thinking: Fields, output: Fields) -> str:
+def _effort(thinking: FieldReader, output: FieldReader) -> str:
     if thinking.type == "disabled":
         # Few providers take the effort "none".
         thinking.leave_out()
@@ -62,7 +62,7 @@ def _effort(thinking: Fields, output: Fields) -> str:
     return "low" if budget < 4096 else "medium" if budget < 16384 else "high"
 
 
-def _response_format(form: Fields) -> JsonObject:
+def _response_format(form: FieldReader) -> JsonObject:
     if form.type != "json_schema":
         raise form.untranslatable_type()
     schema = form.mapping("schema")

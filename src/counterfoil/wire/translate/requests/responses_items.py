@@ -3,15 +3,15 @@
 from counterfoil.wire.jsontext import JsonObject, as_json
 from counterfoil.wire.translate.requests.chat_body import ChatBody
 from counterfoil.wire.translate.requests.conversation import Parts, text_part
-from counterfoil.wire.translate.requests.fields import Fields
+from counterfoil.wire.translate.requests.fields import FieldReader
 from counterfoil.wire.translate.requests.responses_tools import TOOL_SEARCH, named, offer_tools
-from counterfoil.wire.translate.toolbox import Tool
+from counterfoil.wire.translate.tool_map import Tool
 
 # Codex labels a message between agents as encrypted even where it is plain text. OpenAI's ciphertext starts so.
 _CIPHERTEXT = "gAAAAA"
 
 
-def add_item(chat: ChatBody, item: Fields) -> None:
+def add_item(chat: ChatBody, item: FieldReader) -> None:
     conversation = chat.conversation
     item.ignore("id", "status")
     match item.type or ("message" if "role" in item.raw else "item_reference"):
@@ -52,7 +52,7 @@ def add_item(chat: ChatBody, item: Fields) -> None:
             item.leave_out()
 
 
-def set_format(chat: ChatBody, form: Fields) -> None:
+def set_format(chat: ChatBody, form: FieldReader) -> None:
     if form.type == "json_schema":
         schema = form.copy("name", "description", "schema", "strict")
         chat.settings["response_format"] = {"type": "json_schema", "json_schema": schema}
@@ -68,7 +68,7 @@ def _call(chat: ChatBody, call_id: str, tool: Tool, arguments: str) -> None:
     chat.conversation.call(call_id, chat.toolbox.name_of(tool), arguments)
 
 
-def _add_search(chat: ChatBody, item: Fields) -> None:
+def _add_search(chat: ChatBody, item: FieldReader) -> None:
     action = dict(item.mapping("action"))
     sources = action.pop("sources", None)
     found = item.take("results") or sources
@@ -77,7 +77,7 @@ def _add_search(chat: ChatBody, item: Fields) -> None:
     chat.conversation.result(call_id, [text_part(as_json(found) if found else "The results are no longer at hand.")])
 
 
-def _parts(chat: ChatBody, item: Fields, name: str) -> Parts:
+def _parts(chat: ChatBody, item: FieldReader, name: str) -> Parts:
     parts = []
     for part in item.parts(name):
         if made := _part(part):
@@ -85,7 +85,7 @@ def _parts(chat: ChatBody, item: Fields, name: str) -> Parts:
     return parts
 
 
-def _part(part: Fields) -> JsonObject | None:
+def _part(part: FieldReader) -> JsonObject | None:
     match part.type:
         case "text" | "input_text" | "output_text":
             return text_part(part.text("text"))

@@ -1,11 +1,11 @@
 """A Responses request for a Chat provider."""
 
-from counterfoil.wire.translate.notes import label
 from counterfoil.wire.translate.requests.chat_body import ChatBody
 from counterfoil.wire.translate.requests.conversation import text_part
-from counterfoil.wire.translate.requests.fields import Fields
+from counterfoil.wire.translate.requests.fields import FieldReader
 from counterfoil.wire.translate.requests.responses_items import add_item, set_format
 from counterfoil.wire.translate.requests.responses_tools import choose_tool, offer_tools
+from counterfoil.wire.translation import label
 
 _OPTIONAL_FIELDS = ("prompt_cache_key", "prompt_cache_retention", "safety_identifier", "service_tier", "user")
 
@@ -35,7 +35,7 @@ def fill(chat: ChatBody) -> None:
     choose_tool(chat)
 
 
-def _note_storage(request: Fields) -> None:
+def _note_storage(request: FieldReader) -> None:
     if request.flag("store"):
         request.notes.left_out("store")
     for wanted in request.texts("include"):

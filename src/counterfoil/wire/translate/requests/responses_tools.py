@@ -1,8 +1,8 @@
 """The tools of a Responses request as Chat functions."""
 
 from counterfoil.wire.translate.requests.chat_body import ChatBody
-from counterfoil.wire.translate.requests.fields import Fields
-from counterfoil.wire.translate.toolbox import Tool
+from counterfoil.wire.translate.requests.fields import FieldReader
+from counterfoil.wire.translate.tool_map import Tool
 
 TOOL_SEARCH = Tool("tool_search", kind="tool_search")
 
@@ -10,7 +10,7 @@ TOOL_SEARCH = Tool("tool_search", kind="tool_search")
 _BUILT_IN_CLIENT_TOOLS = ("local_shell", "shell", "apply_patch", "computer", "computer_use_preview")
 
 
-def offer_tools(chat: ChatBody, tools: list[Fields], namespace: str = "", preface: str = "") -> list[str]:
+def offer_tools(chat: ChatBody, tools: list[FieldReader], namespace: str = "", preface: str = "") -> list[str]:
     """Gives the functions' names. A namespace's description is the `preface` of its first tool."""
     names = []
     for tool in tools:
@@ -38,13 +38,13 @@ def offer_tools(chat: ChatBody, tools: list[Fields], namespace: str = "", prefac
     return names
 
 
-def named(tool: Fields, namespace: str = "") -> Tool:
+def named(tool: FieldReader, namespace: str = "") -> Tool:
     """The tool that a definition, a call or a choice names."""
     name, namespace = tool.needed("name"), tool.text("namespace") or namespace
     return Tool(name, namespace, "custom" if tool.type.startswith("custom") else "function")
 
 
-def _describe_input(form: Fields) -> str:
+def _describe_input(form: FieldReader) -> str:
     plain = "The tool's whole input, as raw text."
     if form.type != "grammar":
         return plain

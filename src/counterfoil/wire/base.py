@@ -1,0 +1,206 @@
+"""The interface that every protocol implements. Its defaults suit a JSON API that streams server-sent events."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from types import MappingProxyType
+from typing import ClassVar
+from urllib.parse import quote
+
+from msgspec import Struct
+
+from counterfoil.core.errors import HttpError
+from counterfoil.core.usage import Bucket
+from counterfoil.profiles.models import ModelProfile
+from counterfoil.profiles.providers import CUSTOM, ProviderProfile
+from counterfoil.wire import sse
+from counterfoil.wire.accumulator import StreamAccumulator
+from counterfoil.wire.error_body import error_body
+from counterfoil.wire.framing import StreamFormat
+from counterfoil.wire.input_bound import request_bound
+from counterfoil.wire.jsontext import JsonObject
+from counterfoil.wire.meter import Meter
+from counterfoil.wire.output_limit import OutputLimit
+from counterfoil.wire.request import ModelRequest, read_form_request, read_json_request
+from counterfoil.wire.search.merger import SearchMerger
+from counterfoil.wire.search.requests import SearchRequests
+from counterfoil.wire.transcript import Turn, request_turns, response_turns
+
+# Each kind of input, with the bytes that a request must hold to be billed for it.
+_INPUT_SIGNS: tuple[tuple[Bucket, bytes], ...] = (
+    ("input", b""),
+    ("cache_write", b""),
+    ("cache_write_1h", b'"1h"'),
+    ("audio_input", b'"input_audio"'),
+    ("image_input", b"image"),
+)
+ALL_INPUT_BUCKETS = tuple(bucket for bucket, _ in _INPUT_SIGNS)
+ALL_OUTPUT_BUCKETS: tuple[Bucket, ...] = ("output", "reasoning", "audio_output", "image_output")
+
+_PLACEHOLDER = re.compile(r"\\\{(\w+)(:path)?\\\}")  # in a route that `re.escape` has escaped
+_SEGMENT = r"\w[\w.:=+-]{0,1023}"  # holds nothing that could lead to another path at the provider
+
+
+@dataclass(frozen=True, eq=False)
+class Endpoint:
+    """A route that the gateway serves, and how calls to it are treated.
+
+    In `route`, `{name}` matches one path segment and `{name:path}` matches any text. A `{model}` segment names the
+    model, in place of the body's `model` field.
+    """
+
+    protocol: "WireProtocol"
+    route: str
+    methods: tuple[str, ...] = ("POST",)
+    billed: bool = True
+    needs_model: bool = True
+    takes_forms: bool = False  # multipart forms, as well as JSON
+    takes_output_limit: bool = True
+    always_streams: bool = False  # otherwise the body's `stream` field decides
+    is_conversation: bool = False  # open to translation, smart routing and web search
+    lists_models: bool = False  # the gateway answers it itself
+    is_stored_response: bool = False  # it reads, cancels or deletes a response that the provider stores
+    has_websocket: bool = False  # the provider also serves it as a WebSocket, which the gateway does not
+
+    @cached_property
+    def pattern(self) -> re.Pattern[str]:
+        """The regular expression for the paths of this route, with a named group for each placeholder."""
+        groups = _PLACEHOLDER.sub(lambda name: f"(?P<{name[1]}>{'.*' if name[2] else _SEGMENT})", re.escape(self.route))
+        return re.compile(groups, re.ASCII | re.DOTALL)
+
+
+class PreparedRequest(Struct, frozen=True):
+    """The path and body to send to a provider."""
+
+    path: str  # after the provider's base URL, without a query
+    body: bytes
+    edits: tuple[str, ...] = ()  # a name for each change to the client's request, for the record
+    filter_events: Callable[[bytes], bytes] | None = None  # removes the stream events that an edit caused
+
+
+class WireProtocol(ABC):
+    """One provider API, such as Chat Completions: its routes, and how to read and edit its bytes.
+
+    An instance is shared by all calls, so it keeps no state and does no I/O.
+    """
+
+    name: ClassVar[str]  # as written in a provider's `protocols` setting
+    meter: ClassVar[type[Meter]]
+    accumulator: ClassVar[type[StreamAccumulator]]
+    base_path: ClassVar[str] = "/v1"  # the start of each route, which a provider's base URL already includes
+    has_conversations: ClassVar[bool] = True  # False for the likes of embeddings and images
+    stream: ClassVar[StreamFormat] = sse.FORMAT
+    output_limit: ClassVar[OutputLimit] = OutputLimit()
+
+    key_header: ClassVar[str] = "authorization"  # carries the provider's key; only this one takes "Bearer"
+    header_prefixes: ClassVar[tuple[str, ...]] = ("openai-",)  # of headers that mean nothing in another protocol
+    required_headers: ClassVar[Mapping[str, str]] = MappingProxyType({})  # for requests that the gateway writes
+
+    # For output that comes in whole items, such as images: the price bucket of an item, and the most output tokens
+    # that one counts as for a model that is priced by tokens.
+    item_bucket: ClassVar[Bucket | None] = None
+    tokens_per_item: ClassVar[int | None] = None
+
+    # The two halves of web search that the gateway runs itself. None if the protocol has no search tool.
+    search: ClassVar[tuple[type[SearchRequests], type[SearchMerger]] | None] = None
+
+    @abstractmethod
+    def endpoints(self) -> Sequence[Endpoint]:
+        """Return the routes to serve. No other route reaches a provider."""
+
+    def new_meter(self, profile: ProviderProfile = CUSTOM) -> Meter:
+        """Return a meter for one response of a provider with this profile."""
+        return self.meter(profile)
+
+    def new_accumulator(self) -> StreamAccumulator:
+        """Return an accumulator for one stream."""
+        return self.accumulator()
+
+    def parse_request(self, endpoint: Endpoint, path: str, headers: Mapping[str, str], body: bytes) -> ModelRequest:
+        """Parse a request far enough to route it. Raise `HttpError` if it is malformed."""
+        if endpoint.takes_forms and headers.get("content-type", "").lower().startswith("multipart/form-data"):
+            return read_form_request(body, headers["content-type"])
+        found = endpoint.pattern.fullmatch(path) if "{model}" in endpoint.route else None
+        return read_json_request(body, found and found["model"], always_streams=endpoint.always_streams)
+
+    def prepare(
+        self,
+        endpoint: Endpoint,
+        path: str,
+        request: ModelRequest | None,
+        model: str | None = None,
+        output_limit: int | None = None,
+        profile: ModelProfile = ModelProfile(),  # noqa: B008 - it is frozen
+    ) -> PreparedRequest:
+        """Return what to send to a provider for a request at `path`. `request` is None if there is no body.
+
+        `model` is the provider's name for the model, and `output_limit` the most tokens that a budget allows.
+        None leaves either as the client wrote it.
+        """
+        if request is None:
+            return PreparedRequest(path.removeprefix(self.base_path), b"")
+        body, edits = request.body, []
+        if model and request.model and model != request.model:
+            body = request.body_with_model(model)
+            edits.append("model_renamed")
+        if request.has_model_in_path:
+            path = endpoint.route.replace("{model}", quote(model or request.model or "", safe=""))
+        if usage_request := self.ask_for_usage(request, body):
+            body = usage_request[0]
+            edits.append("stream_usage_requested")
+        if output_limit is not None:
+            body = self.output_limit.lower(request, body, output_limit, profile)
+            edits.append("budget_clamped")
+        filter_events = usage_request[1] if usage_request else None
+        return PreparedRequest(path.removeprefix(self.base_path), body, tuple(edits), filter_events)
+
+    def ask_for_usage(self, request: ModelRequest, body: bytes) -> tuple[bytes, Callable[[bytes], bytes]] | None:
+        """Return `body` edited so that its stream reports usage, and a filter that hides the report from the client.
+
+        Return None if the response will report usage anyway.
+        """
+        return None
+
+    def default_key_header(self, headers: Mapping[str, str]) -> str:
+        """Return the header for the provider's key where the operator chose none, given the request's headers."""
+        return self.key_header
+
+    def input_bound(self, request: ModelRequest, image_tokens: int) -> int:
+        """Return the most input tokens that a request can be billed for, if an image counts as `image_tokens`."""
+        return request_bound(request, image_tokens)
+
+    def input_buckets(self, request: ModelRequest) -> tuple[Bucket, ...]:
+        """Return the kinds of input that a request can be billed for. This may search the whole body."""
+        return tuple(bucket for bucket, sign in _INPUT_SIGNS if sign in request.body)
+
+    def output_buckets(self, request: ModelRequest) -> tuple[Bucket, ...]:
+        """Return the kinds of output tokens that a request can be billed for, if any."""
+        return ALL_OUTPUT_BUCKETS if "modalities" in request.members else ("output", "reasoning")
+
+    def is_stream(self, content_type: bytes | None, request: ModelRequest | None) -> bool:
+        """Return whether a successful response with this content type is a stream."""
+        if content_type is None:  # ChatGPT's streams have none
+            return request is not None and request.is_stream
+        return content_type.lower().startswith(self.stream.content_type)
+
+    def error_body(self, error: HttpError, request_id: str) -> bytes:
+        """Return one of the gateway's own errors as JSON that this protocol's clients understand."""
+        return error_body(error, request_id)
+
+    def is_own_client(self, path: str, headers: Mapping[str, str]) -> bool:
+        """Return whether a request to another protocol's route comes from a client of this one."""
+        return False
+
+    def request_turns(self, request: JsonObject) -> Iterator[Turn]:
+        """Yield the conversation that a request holds."""
+        return request_turns(request)
+
+    def response_turns(self, response: JsonObject) -> Iterator[Turn]:
+        """Yield what an unstreamed response adds to the conversation."""
+        return response_turns(response)
+
+    def restream(self, response: JsonObject, request: JsonObject) -> list[bytes] | None:
+        """Return the events of a stream that would have given `response`, or None if the protocol cannot."""
+        return None

@@ -1,0 +1,44 @@
+"""OpenAI's embeddings."""
+
+from counterfoil.core.usage import Bucket, Usage
+from counterfoil.wire import jsontext
+from counterfoil.wire.base import Endpoint, WireProtocol
+from counterfoil.wire.chat.meter import ChatMeter
+from counterfoil.wire.chat.stream import ChatAccumulator
+from counterfoil.wire.registry import Registry
+from counterfoil.wire.request import ModelRequest
+
+
+class EmbeddingsMeter(ChatMeter):
+    """The reply is a chat reply with vectors in place of choices."""
+
+    def read_body(self, body: bytes) -> None:
+        # The vectors can run to many megabytes, and stay undecoded.
+        members = jsontext.load_members(body)
+        self.read_object({name: jsontext.member(members, name) for name in ("id", "model", "usage", "error")})
+        self.is_nonsense = "data" not in members and self.usage is None and not self.failed
+        if self.usage is not None:
+            self.usage.completion_tokens = self.usage.completion_tokens or None  # an embedding has no output to count
+            self.usage_is_final = True
+
+    def estimate(self, prompt_tokens: int, most_output: int | None = None) -> Usage:
+        return Usage(prompt_tokens=prompt_tokens)
+
+
+class EmbeddingsProtocol(WireProtocol):
+    """Embeddings, which are billed for their input alone."""
+
+    name = "embeddings"
+    meter = EmbeddingsMeter
+    accumulator = ChatAccumulator
+    has_conversations = False
+
+    def endpoints(self) -> list[Endpoint]:
+        return [Endpoint(self, "/v1/embeddings")]
+
+    def output_buckets(self, request: ModelRequest) -> tuple[Bucket, ...]:
+        return ()
+
+
+def register(registry: Registry) -> None:
+    registry.add(EmbeddingsProtocol())

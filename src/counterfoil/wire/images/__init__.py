@@ -1,0 +1,83 @@
+"""OpenAI's image generation and editing."""
+
+from counterfoil.core.usage import Bucket, Usage
+from counterfoil.wire.base import ALL_OUTPUT_BUCKETS, Endpoint, WireProtocol
+from counterfoil.wire.jsontext import JsonObject, as_object, as_objects, as_text, without
+from counterfoil.wire.meter import Meter
+from counterfoil.wire.openai_usage import read_cost, read_usage
+from counterfoil.wire.registry import Registry
+from counterfoil.wire.request import ModelRequest
+
+
+class ImagesMeter(Meter):
+    urgent = (b'.completed"', b'"error"')
+
+    def read_object(self, reply: JsonObject) -> None:
+        self._read(reply, images=len(as_objects(reply.get("data"))))
+
+    def read_event(self, event: JsonObject) -> None:
+        kind = as_text(event.get("type"))
+        if kind.endswith(".completed"):
+            self._read(event, images=1)
+            self.complete = self.ended = self.usage_is_final = True
+        elif kind == "error" or event.get("error"):
+            self.failed = True
+        else:
+            self._count_output(1)
+
+    def estimate(self, prompt_tokens: int, most_output: int | None = None) -> None:
+        """Nothing that passes by tells what an unfinished image costs."""
+
+    def _read(self, reply: JsonObject, images: int) -> None:
+        self._identify(reply)
+        self._count_output(images)
+        self.failed = bool(reply.get("error"))
+        reported = as_object(reply.get("usage"))
+        self.reported_cost = read_cost(reported, self.profile)
+        # Older models are priced by the image and report no tokens.
+        self.usage = read_usage(reported, self.profile) or (Usage() if images else None)
+        if self.usage is not None:
+            self.usage.images = images
+            if self.usage.image_output_tokens is None:
+                self.usage.image_output_tokens = self.usage.completion_tokens
+
+
+class ImagesAccumulator:
+    """Builds an images response from its events. Partial images are previews, and are left out."""
+
+    def __init__(self) -> None:
+        self._reply: JsonObject | None = None
+
+    def add(self, event: JsonObject) -> None:
+        if as_text(event.get("type")).endswith(".completed"):
+            rest = without(event, "type", "created_at", "b64_json")
+            self._reply = {"created": event.get("created_at"), "data": [{"b64_json": event.get("b64_json")}], **rest}
+        elif event.get("error"):
+            self._reply = {"error": event["error"]}
+
+    def result(self) -> JsonObject | None:
+        return self._reply
+
+
+class ImagesProtocol(WireProtocol):
+    """Image generation and editing, priced by the image or by tokens."""
+
+    name = "images"
+    meter = ImagesMeter
+    accumulator = ImagesAccumulator
+    has_conversations = False
+    item_bucket = "image"
+    tokens_per_item = 8000
+
+    def endpoints(self) -> list[Endpoint]:
+        return [
+            Endpoint(self, f"/v1/images/{action}", needs_model=False, takes_forms=action != "generations")
+            for action in ("generations", "edits", "variations")
+        ]
+
+    def output_buckets(self, request: ModelRequest) -> tuple[Bucket, ...]:
+        return ALL_OUTPUT_BUCKETS
+
+
+def register(registry: Registry) -> None:
+    registry.add(ImagesProtocol())

@@ -1,0 +1,53 @@
+"""Anthropic's Messages API."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+
+from counterfoil.core.errors import HttpError
+from counterfoil.wire import sse
+from counterfoil.wire.base import Endpoint, WireProtocol
+from counterfoil.wire.error_body import anthropic_error_body
+from counterfoil.wire.jsontext import JsonObject
+from counterfoil.wire.messages.meter import MessagesMeter
+from counterfoil.wire.messages.search import MessagesSearchMerger, MessagesSearchRequests
+from counterfoil.wire.messages.stream import MessagesAccumulator, to_events
+from counterfoil.wire.output_limit import OutputLimit
+from counterfoil.wire.registry import Registry
+
+_FIRST_BEARER_VERSION = "2026-10-21"
+
+
+class MessagesProtocol(WireProtocol):
+    """Messages, which has its own key header, version header and error format."""
+
+    name = "messages"
+    meter = MessagesMeter
+    accumulator = MessagesAccumulator
+    output_limit = OutputLimit("max_tokens")
+    key_header = "x-api-key"
+    header_prefixes = ("anthropic-",)
+    required_headers = MappingProxyType({"anthropic-version": "2023-06-01"})
+    search = MessagesSearchRequests, MessagesSearchMerger
+
+    def endpoints(self) -> list[Endpoint]:
+        return [CREATE_MESSAGE, Endpoint(self, "/v1/messages/count_tokens", billed=False)]
+
+    def default_key_header(self, headers: Mapping[str, str]) -> str:
+        return self.key_header if headers.get("anthropic-version", "") < _FIRST_BEARER_VERSION else "authorization"
+
+    def error_body(self, error: HttpError, request_id: str) -> bytes:
+        return anthropic_error_body(error, request_id)
+
+    def is_own_client(self, path: str, headers: Mapping[str, str]) -> bool:
+        return "anthropic-version" in headers and path.startswith("/v1/models")
+
+    def restream(self, response: JsonObject, request: JsonObject) -> list[bytes]:
+        return [sse.json_event(event) for event in to_events(response)]
+
+
+MESSAGES = MessagesProtocol()
+CREATE_MESSAGE = Endpoint(MESSAGES, "/v1/messages", is_conversation=True)
+
+
+def register(registry: Registry) -> None:
+    registry.add(MESSAGES)

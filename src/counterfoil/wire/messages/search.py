@@ -1,0 +1,201 @@
+"""Anthropic's `web_search_*` server tool, as a tool that any model can call.
+
+Rounds as one message, with `server_tool_use` and `web_search_tool_result` blocks.
+"""
+
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+from typing import Any
+
+from counterfoil.core.errors import HttpError
+from counterfoil.wire import sse
+from counterfoil.wire.error_body import anthropic_error_body
+from counterfoil.wire.jsontext import JsonObject, as_count, as_object, as_objects, as_text, without
+from counterfoil.wire.messages.stream import MessagesAccumulator, to_events
+from counterfoil.wire.search.calls import NOT_KEPT, NOT_RUN, Result, SearchCall, SearchOutcome, explained
+from counterfoil.wire.search.merger import Events, PartsMerger
+from counterfoil.wire.search.options import FUNCTION, SearchOptions
+from counterfoil.wire.search.requests import SearchCalls, SearchRequests
+
+# Starts a result's `encrypted_content`. The extract follows in the clear, so that masking can read it.
+EXTRACT_MARK = "counterfoil-1:"
+
+
+class MessagesSearchRequests(SearchRequests):
+    trace = b'"server_tool_use"'
+
+    def _no_calls(self) -> object:
+        return {"type": "none"}
+
+    def _function_tool(self, wish: SearchOptions) -> JsonObject:
+        return wish.function(self.function, "input_schema") | _cache_marker(self._search_tool() or {})
+
+    def _first_choice(self) -> object:
+        choice = self._asked.get("tool_choice")
+        name = as_text(as_object(choice).get("name"))
+        return choice | {"name": self.function} if name.startswith(FUNCTION) and name not in self._own_names else choice
+
+    def _later_choice(self, *, may_search: bool) -> object:
+        choice = as_object(self._first_choice())
+        if choice.get("type") == "any" or choice.get("name") == self.function:
+            return without(choice, "name") | {"type": "auto"}
+        return choice or None
+
+    def _retold(self, history: list[Any]) -> list[Any]:
+        return [turn for message in history for turn in self._turns(message)]
+
+    def _continued(self, reply: JsonObject, lookups: SearchCalls) -> list[Any]:
+        said, answers = [], []
+        for place, block in enumerate(as_objects(reply.get("content"))):
+            if lookup := lookups.get(place):
+                call_id = block.get("id") or f"toolu_{lookup.id}"
+                said.append(self._call(call_id, {"query": lookup.query}))
+                answers.append(_answer(call_id, lookup.finding.for_the_model(), failed=bool(lookup.finding.fault)))
+            elif block.get("text") != "":  # which is sent, but not taken back
+                said.append(block)
+                if block.get("type") == "tool_use":
+                    answers.append(_answer(block.get("id"), NOT_RUN, failed=True))
+        return [*self._history, {"role": "assistant", "content": said}, {"role": "user", "content": answers}]
+
+    def _turns(self, message: object) -> Iterator[object]:
+        """One message of the assistant holds all its rounds. The answer to a call must come in a turn of the user."""
+        blocks = as_objects(as_object(message).get("content"))
+        if not any(map(_is_search, blocks)):
+            yield message
+            return
+        results = {as_text(block.get("tool_use_id")): block for block in blocks if _is_result(block)}
+        for are_results, run in groupby((block for block in blocks if block.get("text") != ""), _is_result):
+            if are_results:
+                continue
+            said, answers = [], []
+            for block in run:
+                if _is_search(block):
+                    call_id = as_text(block.get("id"))
+                    said.append(self._call(call_id.removeprefix("srv"), block.get("input")) | _cache_marker(block))
+                    answers.append(_earlier_answer(call_id.removeprefix("srv"), results.get(call_id, {})))
+                else:
+                    said.append(_without_search_citations(block))
+            yield {"role": "assistant", "content": said}
+            if answers:
+                yield {"role": "user", "content": answers}
+
+    def _call(self, call_id: object, arguments: object) -> JsonObject:
+        return {"type": "tool_use", "id": call_id, "name": self.function, "input": as_object(arguments)}
+
+
+def _is_search(block: JsonObject) -> bool:
+    return block.get("type") == "server_tool_use" and block.get("name") == FUNCTION
+
+
+def _is_result(block: JsonObject) -> bool:
+    return block.get("type") == "web_search_tool_result"
+
+
+def _answer(call_id: object, text: str, *, failed: bool) -> JsonObject:
+    return {"type": "tool_result", "tool_use_id": call_id, "content": text} | ({"is_error": True} if failed else {})
+
+
+def _earlier_answer(call_id: str, block: JsonObject) -> JsonObject:
+    content = block.get("content")
+    if isinstance(content, list):
+        text = SearchOutcome(list(map(_result, as_objects(content)))).for_the_model()
+    else:
+        text = explained(as_text(as_object(content).get("error_code"))) if content else NOT_KEPT
+    return _answer(call_id, text, failed=not isinstance(content, list)) | _cache_marker(block)
+
+
+def _result(entry: JsonObject) -> Result:
+    """Only Anthropic can read the content of its own results."""
+    content = as_text(entry.get("encrypted_content"))
+    extract = content.removeprefix(EXTRACT_MARK) if content.startswith(EXTRACT_MARK) else ""
+    return Result(
+        as_text(entry.get("title")), as_text(entry.get("url")), extract, as_text(entry.get("page_age")) or None
+    )
+
+
+def _without_search_citations(block: JsonObject) -> JsonObject:
+    if any(citation.get("type") == "web_search_result_location" for citation in as_objects(block.get("citations"))):
+        return without(block, "citations")
+    return block
+
+
+def _cache_marker(holder: JsonObject) -> JsonObject:
+    return {"cache_control": holder["cache_control"]} if holder.get("cache_control") else {}
+
+
+_CUT_SHORT = ("max_tokens", "refusal", "model_context_window_exceeded")
+
+
+class MessagesSearchMerger(PartsMerger):
+    new_accumulator = MessagesAccumulator
+    parts_field = "content"
+    _last_delta: JsonObject | None = None
+
+    def failure(self, error: HttpError) -> bytes:
+        return sse.event(anthropic_error_body(error, self._request_id), "error")
+
+    def _is_call(self, part: JsonObject) -> bool:
+        return part.get("type") == "tool_use"
+
+    def _searches(self) -> Mapping[int, object]:
+        if self.round.get("stop_reason") in _CUT_SHORT or self.round.get("error"):
+            return {}
+        blocks = enumerate(as_objects(self.round.get("content")))
+        return {place: block.get("input") for place, block in blocks if self._is_search(block)}
+
+    def _announcement(self, lookup: SearchCall) -> JsonObject:
+        call = {"id": f"srvtoolu_{lookup.id}", "name": FUNCTION, "input": {"query": lookup.query}}
+        return {"type": "server_tool_use"} | call
+
+    def _answer(self) -> JsonObject:
+        counts = {"web_fetch_requests": 0} | as_object(self._usage.get("server_tool_use"))
+        usage = self._usage | {"server_tool_use": counts | {"web_search_requests": self._search_count}}
+        reason = self.round.get("stop_reason")
+        if reason == "tool_use" and not any(map(self._is_call, self._parts)):
+            reason = "end_turn"
+        return self.round | {"content": self._parts, "stop_reason": reason, "usage": usage}
+
+    def _passed(self, event: JsonObject) -> Events:
+        kind, index = event.get("type"), as_count(event.get("index"))
+        if kind == "message_delta":
+            self._last_delta = event
+        elif kind == "message_stop":
+            self._end_round(self._rebuilder.result() or {})
+            yield from self._events_from(self._first_unsent)
+            if not self.lookups:
+                yield from (self._closing_delta(), event)
+        elif index is not None:
+            if (place := self._place_of(index, as_object(event.get("content_block")))) is not None:
+                yield event | {"index": place}
+        elif not (kind == "message_start" and self._past):
+            yield event
+
+    def _closing_delta(self) -> JsonObject:
+        answer, event = self._answer(), self._last_delta or {"type": "message_delta"}
+        delta = as_object(event.get("delta")) | {"stop_reason": answer["stop_reason"]}
+        return event | {"delta": delta, "usage": answer["usage"]}
+
+    def _found(self) -> Events:
+        start = len(self._parts)
+        self._parts += map(_result_block, self.lookups.values())
+        return self._events_from(start)
+
+    def _events_from(self, start: int) -> Events:
+        events = to_events({"content": self._parts[start:]})
+        return (event | {"index": start + event["index"]} for event in events if "index" in event)
+
+
+def _result_block(lookup: SearchCall) -> JsonObject:
+    content: object = [
+        {
+            "type": "web_search_result",
+            "title": result.title,
+            "url": result.url,
+            "encrypted_content": EXTRACT_MARK + result.snippet,
+            "page_age": result.published,
+        }
+        for result in lookup.finding.results
+    ]
+    if lookup.finding.fault:
+        content = {"type": "web_search_tool_result_error", "error_code": lookup.finding.fault}
+    return {"type": "web_search_tool_result", "tool_use_id": f"srvtoolu_{lookup.id}", "content": content}

@@ -1,0 +1,70 @@
+"""One search: what the model asked for, what came of it, and how the model is told."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from counterfoil.wire import jsontext
+from counterfoil.wire.jsontext import BadJson, as_json, as_object, as_text
+
+MAX_QUERY = 1000  # characters
+
+# These are Anthropic's error codes, the only ones that a client is ever shown.
+Fault = Literal["invalid_tool_input", "query_too_long", "max_uses_exceeded", "too_many_requests", "unavailable"]
+
+NOT_RUN = "This call was not run, because it came together with a web search. Make it again if you still need it."
+NOT_KEPT = "The results of this search were not kept. Search again if you need them."
+_EXPLANATIONS = MappingProxyType(
+    {
+        "invalid_tool_input": "`query` must be a string that is not empty.",
+        "query_too_long": f"`query` may be up to {MAX_QUERY} characters.",
+        "max_uses_exceeded": "No searches are left for this request. Go on with what you have.",
+        "too_many_requests": "The search engine is refusing searches for now, as there were too many.",
+    }
+)
+
+
+class Result(Struct, frozen=True, omit_defaults=True):
+    title: str
+    url: str
+    snippet: str = ""
+    published: str | None = None
+
+
+class SearchOutcome(NamedTuple):
+    results: Sequence[Result] = ()
+    fault: Fault | None = None
+
+    def for_the_model(self) -> str:
+        return explained(self.fault) if self.fault else as_json({"results": self.results})
+
+
+@dataclass(slots=True)
+class SearchCall:
+    id: str  # the client's. Some providers number their calls from 0 in every round
+    query: str  # empty if the model gave none
+    finding: SearchOutcome = field(default_factory=SearchOutcome)
+
+    @property
+    def arguments(self) -> str:
+        return arguments_for(self.query)
+
+
+def explained(fault: str) -> str:
+    return f"Error ({fault}): {_EXPLANATIONS.get(fault, 'The search engine could not be used.')}"
+
+
+def arguments_for(query: str) -> str:
+    return as_json({"query": query})
+
+
+def query_in(arguments: object) -> str:
+    """They may be an object, or its JSON text."""
+    if isinstance(arguments, str):
+        with suppress(BadJson):  # the model is told that it gave no query
+            arguments = jsontext.loads(arguments.encode(errors="replace"))
+    return as_text(as_object(arguments).get("query")).strip().encode(errors="replace").decode()

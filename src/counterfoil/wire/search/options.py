@@ -1,0 +1,115 @@
+"""Which pages a request wants among its results.
+
+What a request's search tool asks for. The three protocols use much the same words.
+"""
+
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from itertools import count
+from typing import NamedTuple
+from urllib.parse import unquote, urlsplit
+
+from counterfoil.core.errors import HttpError
+from counterfoil.wire.jsontext import JsonObject, as_count, as_object, as_text
+
+
+class Site(NamedTuple):
+    """A domain with its subdomains, or one path on them. `*` in the path stands for anything."""
+
+    host: str
+    path: str
+
+    @classmethod
+    def named(cls, entry: str) -> "Site":
+        host, _, path = entry.strip().split("://", 1)[-1].partition("/")
+        return cls(_plain(host.partition(":")[0].removeprefix("*.")), unquote(f"/{path}").rstrip("/"))
+
+    def holds(self, host: str, path: str) -> bool:
+        return f".{host}".endswith(f".{self.host}") and fnmatchcase(f"{path}/", self.path.replace("[", "[[]") + "/*")
+
+
+class Domains(NamedTuple):
+    allowed: Sequence[Site] = ()  # with none, all are
+    blocked: Sequence[Site] = ()
+
+    def admit(self, url: str) -> bool:
+        """Only a web address passes, and only one whose host every parser would agree on."""
+        try:
+            parts = urlsplit(url)
+        except ValueError:
+            return False
+        if parts.scheme not in ("http", "https") or not parts.hostname or set(parts.netloc) & set("\\@% "):
+            return False
+        page = _plain(parts.hostname), unquote(parts.path)
+        if any(site.holds(*page) for site in self.blocked):
+            return False
+        return not self.allowed or any(site.holds(*page) for site in self.allowed)
+
+
+def _plain(host: str) -> str:
+    host = host.strip(".").lower()
+    with suppress(UnicodeError):  # it is no name that DNS could hold, and is compared as it stands
+        return host.encode("idna").decode()
+    return host
+
+
+FUNCTION = "web_search"
+_MAX_SITES = 500
+_MAX_SITE_LENGTH = 255
+
+
+class SearchOptions(NamedTuple):
+    max_uses: int | None
+    domains: Domains
+    location: str
+
+    @classmethod
+    def of(cls, tool: JsonObject) -> "SearchOptions":
+        options = tool | as_object(tool.get("filters"))
+        most = as_count(options.get("max_uses"))
+        if most is None and options.get("max_uses") is not None:
+            raise _invalid("max_uses", "a whole number, 0 or more")
+        place = as_object(options.get("user_location"))
+        place = as_object(place.get("approximate")) or place
+        location = ", ".join(filter(None, (as_text(place.get(name)) for name in ("city", "region", "country"))))
+        return cls(most, Domains(_sites(options, "allowed_domains"), _sites(options, "blocked_domains")), location)
+
+    def function(self, name: str, schema_field: str = "parameters") -> JsonObject:
+        description = "Searches the web. Gives the title, URL and an extract of each page found. Cite the URLs you use."
+        if self.location:
+            description += f" The user is in or near {self.location}."
+        query = {"type": "string", "description": "What to type into a search engine."}
+        schema = {"type": "object", "properties": {"query": query}, "required": ["query"]}
+        return {"name": name, "description": description, schema_field: schema}
+
+
+def is_search_tool(tool: object) -> bool:
+    """Of any version, such as `web_search_20250305` or `web_search_preview`."""
+    return as_text(as_object(tool).get("type")).startswith(FUNCTION)
+
+
+def free_name(taken: Collection[str]) -> str:
+    """A client may have a `web_search` of its own."""
+    names = (f"{FUNCTION}_{number}" if number > 1 else FUNCTION for number in count(1))
+    return next(name for name in names if name not in taken)
+
+
+def unsupported(param: str, what: str) -> HttpError:
+    message = f"The gateway runs web searches for this provider, and cannot do so {what}."
+    return HttpError(400, "web_search_unsupported", message, param=param)
+
+
+def _sites(options: JsonObject, name: str) -> list[Site]:
+    entries = options.get(name) or []
+    if isinstance(entries, list) and len(entries) <= _MAX_SITES:
+        sites = [
+            Site.named(entry if len(as_text(entry)) in range(1, _MAX_SITE_LENGTH + 1) else "") for entry in entries
+        ]
+        if all(site.host and "*" not in site.host for site in sites):
+            return sites
+    raise _invalid(name, f'a list of up to {_MAX_SITES} domains, such as ["example.com", "example.org/blog"]')
+
+
+def _invalid(name: str, expected: str) -> HttpError:
+    return HttpError(400, "invalid_web_search", f"The web search tool's `{name}` must be {expected}.", param=name)
