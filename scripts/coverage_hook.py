@@ -3,12 +3,13 @@
 import atexit
 import os
 import signal
+import sys
 from contextlib import suppress
 from pathlib import Path
 
 import coverage
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(sys.prefix).resolve().parent
 SAVE_AND_DIE = signal.SIGPROF  # tests/support/launcher.py sends it in place of SIGKILL, which would lose the data
 
 # With `source` from pyproject.toml, each of thousands of processes would walk the tree when it saves.
