@@ -10,7 +10,7 @@ any unlisted fields. A name with a leading underscore is only for `$extends`, an
 
 from importlib.resources import files
 from types import MappingProxyType
-from typing import get_args
+from typing import Any, get_args
 
 import msgspec
 import yaml
@@ -43,7 +43,7 @@ _ENUMS = MappingProxyType(
     {"LogType": LogType, "Outcome": Outcome, "CostSource": CostSource, "Bucket": Bucket}
     | {"Role": Role, "MemberRole": MemberRole, "BudgetMode": Mode, "JobStatus": Status}
 )
-_STRUCTS: MappingProxyType[str, type[msgspec.Struct]] = MappingProxyType(
+_STRUCTS: MappingProxyType[str, Any] = MappingProxyType(
     {f"_{struct.__name__}": struct for struct in LIVE_SECTIONS.values()}
     | {"_Policy": Policy, "_Submitted": Submitted}
     | {"_Usage": Usage, "_ChainFault": ChainFault, "_ExportPage": Page, "_LedgerProof": LedgerProof}
