@@ -66,7 +66,7 @@ def test_search_finds_words_in_any_turn(database):
 
 
 def test_a_common_word_gives_the_same_pages_whether_or_not_the_nearest_calls_fill_them(database, monkeypatch):
-    monkeypatch.setattr(search, "COMMON_PIECES", 2)
+    monkeypatch.setattr(search, "COMMON_BLOBS", 2)
     monkeypatch.setattr(queries, "NEAR_CALLS", 4)
     has_it = [number < 9 or number % 5 == 0 or number > 24 for number in range(30)]
     # They are written out of order, and three at a time share a moment.

@@ -18,7 +18,7 @@ def visible_rows(caller: Caller, log_filter: LogFilter) -> LogFilter:
     """Narrow a filter to the log rows that the caller may see."""
     if sees_everything(caller):
         return log_filter
-    return replace(log_filter, equal={**log_filter.equal, **own(caller)}, with_audit=False)
+    return replace(log_filter, equal={**log_filter.equal, **own(caller)}, with_restricted=False)
 
 
 def own(caller: Caller) -> dict[str, object]:

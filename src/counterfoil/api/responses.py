@@ -20,7 +20,8 @@ from counterfoil.core.budget import Mode
 from counterfoil.core.usage import Bucket, Usage
 from counterfoil.formats.sdk_export import LedgerProof, Page
 from counterfoil.pricing.cost import CostSource
-from counterfoil.records.record import LogType, MemberRole, Outcome, Role
+from counterfoil.records.log_types import LogType
+from counterfoil.records.record import MemberRole, Outcome, Role
 from counterfoil.records.sdk_batch import Submitted
 from counterfoil.records.sdk_policy import Policy
 from counterfoil.store.jobs.rows import Status

@@ -16,6 +16,7 @@ from counterfoil.core import money
 from counterfoil.core.clock import to_datetime
 from counterfoil.logs.query import CallQuery
 from counterfoil.pricing.cost import CostSource
+from counterfoil.records.log_types import BILLED_TYPES
 from counterfoil.store.logs.filters import LogFilter
 from counterfoil.store.logs.runs import RunCost, run_costs
 from counterfoil.store.usage.reports import DIMENSIONS, MAX_GROUPS, UsageGroup, usage_groups
@@ -122,9 +123,7 @@ class UsageService:
 
     def key_stats(self, name: str, query: UsageQuery) -> JsonObject:
         key = KeyService(self._context).find(self._context.read(), name)
-        return usage_report(
-            self._read_groups, query, {"key_id": key.id, "log_type": query.log_type or ("endpoint", "judge")}
-        )
+        return usage_report(self._read_groups, query, {"key_id": key.id, "log_type": query.log_type or BILLED_TYPES})
 
     def hourly(self, query: CallQuery) -> list[JsonObject]:
         found = _labelled(self._read_groups, _build_filter(query, {"log_type": query.log_type or "endpoint"}), ["hour"])

@@ -11,6 +11,7 @@ import typer
 
 from counterfoil.core.errors import ConfigError
 from counterfoil.core.files import resolve_path
+from counterfoil.records.log_types import LOG_TYPES
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -98,7 +99,7 @@ User = Annotated[str | None, option("The member's name.", "--user", "--member")]
 Key = Annotated[str | None, option("The key's name.", "--key")]
 Tag = Annotated[str | None, option("A tag of the key.")]
 Run = Annotated[str | None, option("A correlation id, or the session of a coding agent.")]
-LogType = Annotated[str | None, option("endpoint for model calls; mcp, web_search, judge, audit or sdk.")]
+LogType = Annotated[str | None, option(f"One of {', '.join(LOG_TYPES)}. Model calls are endpoint.")]
 
 
 def query_of(context: typer.Context, shape: type[Shape], *but: str) -> Shape:

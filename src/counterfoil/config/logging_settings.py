@@ -42,7 +42,5 @@ class LoggingSettings(Struct, frozen=True):
     totals_retention_days: Days = 0
 
     def retention_days(self, log_type: str) -> int:
-        if log_type == "sdk":
-            return 0  # a workspace's chain is checked from its first record
         own: int | None = getattr(self, f"{log_type}_retention_days", None)
         return self.log_retention_days if own is None else own

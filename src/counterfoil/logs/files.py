@@ -13,6 +13,7 @@ from counterfoil.logs.rows import full_row, list_item
 from counterfoil.logs.service import no_such_row
 from counterfoil.pricing.cost import CostSource
 from counterfoil.records.captured import CapturedCall, CapturedRun
+from counterfoil.records.log_types import BILLED_TYPES
 from counterfoil.records.record import Record
 from counterfoil.store.content.blobs import Content
 from counterfoil.store.logs.append import as_stored_row, build_details
@@ -70,7 +71,7 @@ class FileLog:
         getters: list[Callable[[Record], Any]] = [_GETTERS.get(name, lambda _: None) for name in by]
         groups: defaultdict[tuple[CostSource, tuple[Any, ...]], list[Record]] = defaultdict(list)
         for call in self._calls:
-            if call.record.log_type != "web_search" and _matches(log_filter, call):
+            if call.record.log_type in BILLED_TYPES and _matches(log_filter, call):
                 groups[call.record.cost.source, tuple([getter(call.record) for getter in getters])].append(call.record)
         for (source, group), records in groups.items():
             sums = dict(zip(SUMS, map(sum, zip(*map(record_sums, records), strict=True)), strict=True))

@@ -10,13 +10,13 @@ from pydantic import AfterValidator, BaseModel, Field
 
 from counterfoil.core.clock import to_us
 from counterfoil.core.errors import HttpError
-from counterfoil.records.record import LogType, Outcome
+from counterfoil.records.log_types import SDK_FILTERS, LogType
+from counterfoil.records.record import Outcome
 from counterfoil.records.sdk_policy import Decision
 from counterfoil.store.logs.filters import LogFilter
 from counterfoil.store.logs.queries import Position
 
 MAX_PAGE = 200
-SDK_FILTERS = ("policy_tag", "agent", "verdict")
 _COLUMNS = {"user": "user_identity", "api_key": "api_key_name"}
 _EXACT = (*_COLUMNS, "model", "provider", "log_type", "outcome", "correlation_id", "trace_id", "session_id", "agent_id")
 _CURSOR = re.compile(rb"(\d{1,12})(?:\.(\d{1,6}))?:(\d{1,18})")
@@ -65,8 +65,8 @@ class CallQuery(BaseModel):
             tag=self.tag,
             workspace=self.workspace,
             run_id=self.run,
-            with_audit=bool(self.log_type),
-            with_sdk=bool(self.log_type),
+            with_restricted=bool(self.log_type),
+            with_non_calls=bool(self.log_type),
         )
 
 
@@ -116,7 +116,7 @@ class LogQuery(RowQuery):
         return replace(
             super().as_filter(),
             search_bodies=self.is_paged or self.after_id is not None,
-            with_audit=bool(self.log_type or self.correlation_id or (self.status_code or 0) >= 400),
+            with_restricted=bool(self.log_type or self.correlation_id or (self.status_code or 0) >= 400),
         )
 
 

@@ -16,13 +16,15 @@ from counterfoil.core.errors import HttpError
 from counterfoil.core.ids import new_ulid
 from counterfoil.ledger.purges import Purge
 from counterfoil.logs.service import LogService
-from counterfoil.records.record import KEPT_FOR_GOOD, LOG_TYPES, Record
+from counterfoil.records.log_types import CALL_TYPES, LOG_TYPES
+from counterfoil.records.record import Record
 from counterfoil.store.access.settings import read_logging
 from counterfoil.store.jobs.purge import JobPurger
 from counterfoil.store.logs.purge import Purger
 from counterfoil.wire.jsontext import JsonObject
 
 ARCHIVE_DAYS = 7  # after an uploaded archive's last use
+_EXPIRING = tuple(name for name, spec in LOG_TYPES.items() if not spec.kept_forever)
 
 Identifier = Annotated[str, Field(min_length=1, max_length=1024, pattern=r"^[^\x00]*$")]
 
@@ -64,8 +66,8 @@ class RetentionService:
         settings, purger = self._settings(), self._purger
         counts = dict.fromkeys(("logs", "usage_records", "bodies", "totals"), 0)
         by_days = {
-            days: tuple(kind for kind in LOG_TYPES if settings.retention_days(kind) == days)
-            for days in map(settings.retention_days, LOG_TYPES)
+            days: tuple(kind for kind in _EXPIRING if settings.retention_days(kind) == days)
+            for days in map(settings.retention_days, _EXPIRING)
         }
         for days, log_types in by_days.items():
             if days:
@@ -98,7 +100,7 @@ class RetentionService:
         before_us = _ago(days)
         self._context.await_records()
         self._context.audit_intent("logs", "clean_up", older_than_days=days)
-        deleted = self._purger.clean_up(tuple(kind for kind in LOG_TYPES if kind not in KEPT_FOR_GOOD), before_us)
+        deleted = self._purger.clean_up(tuple(name for name in _EXPIRING if name in CALL_TYPES), before_us)
         self._jobs.expire_content(before_us)
         self._purger.reclaim_space()
         return {"deleted": deleted}

@@ -9,7 +9,8 @@ import msgspec
 from counterfoil.core import money
 from counterfoil.core.ids import ULID_LENGTH
 from counterfoil.pricing.cost import Cost
-from counterfoil.records.record import KEPT_FOR_GOOD, Attempt
+from counterfoil.records.log_types import BODY_KEYS, CALL_TYPES, get_log_type
+from counterfoil.records.record import Attempt
 from counterfoil.store.content.blobs import Absence, Content, read_content
 from counterfoil.store.database import Connection
 from counterfoil.store.logs import queries
@@ -19,13 +20,6 @@ from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import BadJson, JsonObject, as_object
 from counterfoil.wire.prompt_diff import first_difference
 
-# By log type: the names of the request body and of the response body.
-TOOL_CONTENT_FIELDS = MappingProxyType(
-    {
-        "mcp": ("mcp_arguments", "mcp_result_summary"),
-        "web_search": ("web_search_query", "web_search_results"),
-    }
-)
 MAX_LISTED_BYTES = 64 << 10  # a page has up to 200 rows
 _NO_BODIES = MappingProxyType({"request_body": None, "response_body": None})
 _AS_STORED = (
@@ -44,7 +38,7 @@ StoredRow = Mapping[Any, Any]
 
 def as_metadata(log_type: str, content: Content | Absence, *, listed: bool = False) -> JsonObject:
     """Return a tool call's content for `log_metadata`. It is stored with the bodies, so that it can be erased."""
-    if log_type not in TOOL_CONTENT_FIELDS:
+    if log_type not in BODY_KEYS:
         return {}
     texts = _body_texts(content)
     if listed:
@@ -52,7 +46,7 @@ def as_metadata(log_type: str, content: Content | Absence, *, listed: bool = Fal
             jsontext.dumps({"_truncated": True, "size": len(text)}) if len(text) > MAX_LISTED_BYTES else text
             for text in texts
         ]
-    return dict(zip(TOOL_CONTENT_FIELDS[log_type], map(_raw_json, texts), strict=True))
+    return dict(zip(BODY_KEYS[log_type], map(_raw_json, texts), strict=True))
 
 
 def _body_texts(content: Content | Absence) -> list[bytes]:
@@ -84,13 +78,13 @@ def list_item(row: StoredRow, details: Details) -> JsonObject:
         "action_category": details.event and details.event.action_category,
         "resource_type": details.event and details.event.resource_type,
         "resource_id": details.event and details.event.resource_id,
-        "log_metadata": details.metadata if row["log_type"] in KEPT_FOR_GOOD else _call_metadata(details),
+        "log_metadata": _call_metadata(details) if row["log_type"] in CALL_TYPES else details.metadata,
     }
 
 
 def full_row(row: StoredRow, details: Details, content: Content | Absence) -> JsonObject:
     item = list_item(row, details)
-    bodies = _NO_BODIES if row["log_type"] in (*KEPT_FOR_GOOD, "judge") else body_fields(content)
+    bodies = body_fields(content) if get_log_type(row["log_type"]).has_bodies else _NO_BODIES
     metadata = item["log_metadata"] | as_metadata(row["log_type"], content)
     if _is_provider_error(row, details):
         metadata["error_details"] = {
@@ -169,7 +163,7 @@ def peer_columns(row: StoredRow) -> dict[str, object]:
     """Return the columns that a comparable call must share (run, key and sub-agent), or {} if none can be compared."""
     has_default_id = row["request_id"][:ULID_LENGTH] == row["correlation_id"]
     run = {name: row[name] for name in ("session_id", *([] if has_default_id else ["correlation_id"])) if row[name]}
-    if not run or row["log_type"] == "judge" or not row["prompt_tokens"]:
+    if not run or get_log_type(row["log_type"]).is_internal or not row["prompt_tokens"]:
         return {}
     return run | {name: row[name] for name in ("key_id", "agent_id", "endpoint")}
 

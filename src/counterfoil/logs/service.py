@@ -6,7 +6,8 @@ from counterfoil.access.scope import visible_rows
 from counterfoil.core.clock import HOUR_US
 from counterfoil.core.errors import HttpError
 from counterfoil.logs.query import LogQuery, PageSize, read_cursor, write_cursor
-from counterfoil.logs.rows import TOOL_CONTENT_FIELDS, StoredRow, as_metadata, cache_miss, full_row, list_items
+from counterfoil.logs.rows import StoredRow, as_metadata, cache_miss, full_row, list_items
+from counterfoil.records.log_types import BODY_KEYS, CALL_TYPES, LOG_TYPES
 from counterfoil.records.record import Caller
 from counterfoil.store.content.blobs import read_content
 from counterfoil.store.database import Database, counter_value
@@ -50,7 +51,7 @@ class LogService:
         if query.before_cursor and query.after_id is None:
             rows.reverse()
         items = list_items(rows)
-        self._add_tool_content([item for item in items if item["log_type"] in TOOL_CONTENT_FIELDS])
+        self._add_tool_content([item for item in items if item["log_type"] in BODY_KEYS])
         return {
             "items": items,
             "total": total,
@@ -78,7 +79,8 @@ class LogService:
         raise no_such_row()
 
     def stats(self) -> JsonObject:
-        all_calls = self._scoped(LogFilter({"log_type": ("endpoint", "mcp", "web_search")}))
+        log_types = tuple(name for name in CALL_TYPES if not LOG_TYPES[name].is_internal)
+        all_calls = self._scoped(LogFilter({"log_type": log_types}))
         with self._database.read() as connection:
             latest = queries.newest(connection, all_calls, 1)
             total = queries.count(connection, all_calls)

@@ -1,6 +1,6 @@
 """What is kept of one call. The journal stores these structs, so a field may be added but never renamed."""
 
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -8,15 +8,13 @@ from counterfoil.core.budget import Charge
 from counterfoil.core.usage import SideUsage, Usage
 from counterfoil.pricing.cost import Cost, total_cost
 from counterfoil.records.blobs import Blob
+from counterfoil.records.log_types import LogType
 
-LogType = Literal["endpoint", "audit", "mcp", "web_search", "judge", "sdk"]
 Outcome = Literal["success", "failure", "error", "interrupted"]
 MemberRole = Literal["admin", "member", "auditor"]
 # "key" is an admin's key that was not made an admin key. It stands for itself alone.
 Role = Literal[MemberRole, "key"]
 
-LOG_TYPES: tuple[LogType, ...] = get_args(LogType)
-KEPT_FOR_GOOD: tuple[LogType, ...] = ("audit", "sdk")  # chains, which no cleanup cuts
 DEFAULT_WORKSPACE = 1
 
 

@@ -18,8 +18,8 @@ from counterfoil.core.ids import ULID_LENGTH
 from counterfoil.evidence.proofs import ProofService
 from counterfoil.ledger.errors import Tampered
 from counterfoil.logs.query import Text
-from counterfoil.logs.rows import TOOL_CONTENT_FIELDS
 from counterfoil.logs.service import LogBrowser, LogService
+from counterfoil.records.log_types import BODY_KEYS
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import JsonObject
 
@@ -51,7 +51,7 @@ def show_row(page: ThePage, context: ContextDep) -> Response:
             shown["response"] = transcript.passage(row, "response", look.response_end)
             shown["children"] = LogBrowser(context.database, context.caller).children(row)
         case "raw":
-            content = TOOL_CONTENT_FIELDS.get(row["log_type"], ("error_details",))
+            content = BODY_KEYS.get(row["log_type"], ("error_details",))
             metadata = {name: value for name, value in row["log_metadata"].items() if name not in content}
             shown = {"bodies": transcript, "metadata": msgspec.Raw(jsontext.dumps(metadata))}
         case "receipt":

@@ -10,8 +10,7 @@ from counterfoil.console.formatting import link
 from counterfoil.console.page import Page
 from counterfoil.core.clock import DAY_US, HOUR_US, now_us, to_datetime
 from counterfoil.core.errors import HttpError
-from counterfoil.logs.query import SDK_FILTERS
-from counterfoil.records.record import LogType
+from counterfoil.records.log_types import LOG_TYPES, LogType, get_log_type
 
 LABELS = MappingProxyType(
     {
@@ -42,7 +41,6 @@ LABELS = MappingProxyType(
 )
 _PERIODS = (("Last hour", HOUR_US), ("24 hours", DAY_US), ("7 days", 7 * DAY_US), ("30 days", 30 * DAY_US))
 _OF_ANY_TAB = ("search", "start_date", "end_date", "api_key", "user", "workspace", "run")
-_STATUS = ("outcome", "status_code", "status_code_from", "status_code_to")
 _IDS = ("correlation_id", "session_id", "agent_id", "trace_id")
 
 
@@ -51,25 +49,21 @@ class Tab(NamedTuple):
     title: str
     log_type: LogType
     own_filters: tuple[str, ...]
-    rule: Rule = Rule.OWN
+    rule: Rule
+    is_billed: bool
 
     @property
     def filters(self) -> tuple[str, ...]:
         return *_OF_ANY_TAB, *self.own_filters
 
 
-TABS = (
-    Tab("proxy", "Proxy", "endpoint", (*_STATUS, "model", "provider", "tag", "endpoint", "content")),
-    Tab("audit", "Audit", "audit", (*_STATUS, "endpoint"), Rule.OVERSEER),
-    Tab("mcp", "MCP Calls", "mcp", (*_STATUS, "tag", "endpoint", "content")),
-    Tab("search", "Web Search", "web_search", (*_STATUS, "tag", "content")),
-    Tab("judge", "Judge Calls", "judge", (*_STATUS, "model", "provider", "tag")),
-    Tab("sdk", "SDK records", "sdk", SDK_FILTERS),
-)
-
-
 def tab_of(log_type: str) -> Tab:
-    return next(tab for tab in TABS if tab.log_type == log_type)
+    spec = get_log_type(log_type)
+    rule = Rule.OVERSEER if spec.is_restricted else Rule.OWN
+    return Tab(spec.tab or spec.name, spec.title, spec.name, spec.filters, rule, spec.is_billed)
+
+
+TABS = tuple(map(tab_of, LOG_TYPES))
 
 
 @dataclass(frozen=True)

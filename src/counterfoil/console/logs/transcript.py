@@ -112,7 +112,8 @@ def passage(row: JsonObject, side: str, end: int | None) -> TurnPage:
     if gap := gap_in(body):
         return TurnPage([], gap=gap)
     try:
-        turns = list(_READERS[row["log_type"], side](jsontext.loads(body)))
+        reader = _READERS.get((row["log_type"], side), lambda value: [Turn(side, _as_text(value))])
+        turns = list(reader(jsontext.loads(body)))
     except (BadJson, RecursionError):
         return TurnPage([], gap=_TOO_DEEP)
     start = end = min(end or len(turns), len(turns))

@@ -9,6 +9,7 @@ from counterfoil.core import money
 from counterfoil.logs.rows import MAX_EARLIER_CALLS, StoredRow, explain_miss, peer_columns
 from counterfoil.records.blobs import BodyReader
 from counterfoil.records.captured import CapturedCall
+from counterfoil.records.log_types import get_log_type
 from counterfoil.store.content.blobs import Absence, Roots, load_content
 from counterfoil.store.database import Connection
 from counterfoil.store.logs.append import record_from_row
@@ -97,7 +98,7 @@ class _Reader:
             step.metadata = self._codec.details(row["details"]).metadata
         if isinstance(content, Roots):
             (self._read_turn if is_turn else self._read_tool)(step, content)
-        elif row["log_type"] != "judge":  # a judge's row never has content
+        elif get_log_type(row["log_type"]).has_bodies:
             step.missing = content
         if peers := peer_columns(row):
             earlier = self._peers[tuple(peers.items())]

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from sqlalchemy import ColumnElement, Connection, case, delete, func, insert, select, update
 
+from counterfoil.records.log_types import BILLED_TYPES
 from counterfoil.records.record import Record
 from counterfoil.store.database import Database, advance
 from counterfoil.store.jobs.rows import Job
@@ -94,4 +95,4 @@ def read_job_calls(database: Database, job: Job, trial_id: str | None = None) ->
 
 def _made_by(job: Job) -> tuple[ColumnElement[bool], ...]:
     # Anyone can name a session, so the key must be the submitter's too.
-    return _usage.session_id == job.id, _usage.key_id == job.key_id, _usage.log_type.in_(("endpoint", "judge"))
+    return _usage.session_id == job.id, _usage.key_id == job.key_id, _usage.log_type.in_(BILLED_TYPES)

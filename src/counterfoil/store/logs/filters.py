@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from sqlalchemy import Column, ColumnElement, Connection, Select, func, or_, select, union
 
+from counterfoil.records.log_types import LOG_TYPES
 from counterfoil.store.content.search import calls_containing
 from counterfoil.store.database import is_sqlite
 from counterfoil.store.logs.dimensions import CALLER_COLUMNS
@@ -38,8 +39,8 @@ class LogFilter:
     of_sdk_record: dict[str, str] = field(default_factory=dict)  # by the columns of `sdk_records`
     after_id: int | None = None
     among_ids: tuple[int, int] | None = None  # the lowest and highest of the few calls in which words are looked for
-    with_audit: bool = True
-    with_sdk: bool = True
+    with_restricted: bool = True  # the log types that only admins and auditors may read
+    with_non_calls: bool = True  # the other log types that are not calls
 
     @property
     def names_calls(self) -> bool:
@@ -64,10 +65,9 @@ class LogFilter:
         for name, value in self.equal.items():
             if name in _kind:
                 yield _kind[name].in_(value) if isinstance(value, tuple) else _kind[name] == value
-        if not self.with_audit:
-            yield _kind.log_type != "audit"
-        if not self.with_sdk:
-            yield _kind.log_type != "sdk"
+        for spec in LOG_TYPES.values():
+            if not (self.with_restricted if spec.is_restricted else spec.is_call or self.with_non_calls):
+                yield _kind.log_type != spec.name
         if self.lowest_status is not None:
             yield _kind.status_code >= self.lowest_status
         if self.highest_status is not None:

@@ -15,7 +15,8 @@ from sqlalchemy import Select, Table, delete, func, select
 
 from counterfoil.core.clock import DAY_US, HOUR_US, now_us
 from counterfoil.ledger.purges import Purge, to_ranges
-from counterfoil.records.record import KEPT_FOR_GOOD, LOG_TYPES, Record
+from counterfoil.records.log_types import CALL_TYPES, LOG_TYPES
+from counterfoil.records.record import Record
 from counterfoil.store.content import blobs, search
 from counterfoil.store.content.blobs import Absence, drop_content
 from counterfoil.store.database import Connection, Database, lock_records
@@ -79,7 +80,7 @@ class Purger:
 
     def expire_content(self, before_us: int) -> int:
         is_old = bodies.c.absence.is_(None) & (bodies.c.timestamp_us < before_us)
-        last_id = self._declare_counted(bodies, is_old, Purge("retention", "content", 0, LOG_TYPES, before_us))
+        last_id = self._declare_counted(bodies, is_old, Purge("retention", "content", 0, tuple(LOG_TYPES), before_us))
         expired = 0
         while ids := self._read(select(bodies.c.id).where(is_old, bodies.c.id + 0 <= last_id).limit(_ROWS_AT_ONCE)):
             self._drop(ids, "expired")
@@ -151,7 +152,7 @@ class Purger:
             with self._step() as connection:
                 # A call that has been written since is in the totals, whose days are quick to look through.
                 used_since = in_totals.where(usage_totals.c.grain.in_([DAY, WORKSPACE_DAY]))
-                is_unused = kind_id.in_(lot), kind_id.not_in(used_since), call_kinds.c.log_type.not_in(KEPT_FOR_GOOD)
+                is_unused = kind_id.in_(lot), kind_id.not_in(used_since), call_kinds.c.log_type.in_(CALL_TYPES)
                 connection.execute(delete(call_kinds).where(*is_unused))
 
     def _drop(self, ids: Sequence[int], reason: Absence) -> set[int]:

@@ -11,12 +11,12 @@ from sqlalchemy import ColumnElement, Connection, FromClause, Text, case, cast, 
 
 from counterfoil.core import money
 from counterfoil.core.ids import ULID_LENGTH
+from counterfoil.records.log_types import CALL_TYPES
 from counterfoil.store.jobs.schema import jobs
 from counterfoil.store.logs.filters import Condition, LogFilter
 from counterfoil.store.rows import joined_sum, split_sum
 from counterfoil.store.schema import request_logs, usage_records
 
-_LOG_TYPES = ("endpoint", "mcp", "web_search", "judge")
 _PADDING = 10**15  # gives counts one length, so that they sort as text
 _call, _log = usage_records.c, request_logs.c
 
@@ -104,7 +104,7 @@ def newest_runs(
     connection: Connection, owner: Owner, before_us: int, among: int, limit: int
 ) -> tuple[list[RunRef], int | None]:
     """Those whose last call is among so many before that time. With the time of the next call, if there is one."""
-    kinds = LogFilter({"log_type": _LOG_TYPES, **owner}).kind_ids()
+    kinds = LogFilter({"log_type": CALL_TYPES, **owner}).kind_ids()
     # The sum keeps the database on the index of time, where it can stop early. One member's calls may be far apart.
     newest = select(_log.id).where(
         (_log.kind_id if owner else _log.kind_id + 0).in_(kinds), _log.timestamp_us < before_us
@@ -144,7 +144,7 @@ def runs_starting(connection: Connection, owner: Owner, text: str, among: int, l
 
 
 def _owned(calls: FromClause, owner: Owner) -> Iterator[Condition]:
-    yield calls.c.log_type.in_(_LOG_TYPES)
+    yield calls.c.log_type.in_(CALL_TYPES)
     yield from (calls.c[name] == value for name, value in owner.items())
 
 

@@ -18,7 +18,8 @@ from counterfoil.core.budget import LONGEST_WINDOW_DAYS, RUN_PREFIX, AccountId, 
 from counterfoil.core.clock import DAY_US, HOUR_US
 from counterfoil.core.money import MAX_AMOUNT
 from counterfoil.core.usage import Usage
-from counterfoil.records.record import KEPT_FOR_GOOD, Record
+from counterfoil.records.log_types import CALL_TYPES
+from counterfoil.records.record import Record
 from counterfoil.store.database import Database
 from counterfoil.store.logs.dimensions import CallDimensions
 from counterfoil.store.rows import Row, add_to_rows, fetch_among, joined_sum, replace_rows, split_sum
@@ -88,7 +89,7 @@ def add_totals(
 ) -> None:
     by_hour: defaultdict[tuple[int, CallDimensions], list[Record]] = defaultdict(list)
     for record, kind in calls:
-        if record.log_type not in KEPT_FOR_GOOD:
+        if record.log_type in CALL_TYPES:
             by_hour[record.timestamp_us // HOUR_US * HOUR_US, kind].append(record)
     added: defaultdict[Place, list[_Part]] = defaultdict(list)
     for (hour, kind), alike in by_hour.items():
