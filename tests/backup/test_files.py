@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 from sqlalchemy import MetaData, select
 
-from counterfoil.admin.backup import back_up, restore
+from counterfoil.admin.backup import back_up, restore_backup
 from counterfoil.core.errors import ConfigError, CounterfoilError
 from counterfoil.formats.backup import BackupHeader, BadBackup, Chunk, Rows, read_backup, write_backup
 from counterfoil.store import migrations
@@ -77,14 +77,14 @@ def test_a_restore_is_all_or_nothing_and_only_into_an_empty_target(source, datab
     folder, cut = tmp_path / "new", tmp_path / "cut.backup"
     cut.write_bytes(source.file.read_bytes()[:-1])
     with pytest.raises(ConfigError, match=r"cut\.backup: is cut short\. Nothing was restored"):
-        restore(cut, folder, database_url)
+        restore_backup(cut, folder, database_url)
     assert [*folder.iterdir(), *tmp_path.glob("*.db*")] == []
 
-    restore(source.file, folder, database_url)
+    restore_backup(source.file, folder, database_url)
     with pytest.raises(ConfigError, match=r"is not empty\. Give a new database"):
-        restore(source.file, tmp_path / "other", database_url)
+        restore_backup(source.file, tmp_path / "other", database_url)
     with pytest.raises(ConfigError, match="journal: is not empty"):
-        restore(source.file, folder, None)
+        restore_backup(source.file, folder, None)
 
     assert files_in(folder) == FILES
     assert {path.stat().st_mode & 0o077 for path in [folder, *folder.rglob("*")]} == {0}
@@ -108,7 +108,7 @@ def test_a_backup_of_an_older_schema_is_migrated(source, database_url, tmp_path)
                 places = [part.columns.index(name) for name in columns]
                 yield Rows(part.table, list(map(str, columns)), [[row[place] for place in places] for row in rows])
 
-    restore(rewritten(source, tmp_path / "old.backup", as_then, schema="0001"), tmp_path / "new", database_url)
+    restore_backup(rewritten(source, tmp_path / "old.backup", as_then, schema="0001"), tmp_path / "new", database_url)
 
     with closing(Database(resolve_url(tmp_path, database_url, must_exist=True))) as restored:
         assert query(restored, "SELECT * FROM alembic_version") == [(migrations.HEAD,)]
@@ -129,7 +129,7 @@ def test_a_backup_of_an_older_schema_is_migrated(source, database_url, tmp_path)
 def test_a_backup_that_does_not_fit_is_refused(source, tmp_path, parts, opening, reason):
     file = rewritten(source, tmp_path / "odd.backup", lambda _: parts, **opening)
     with pytest.raises(CounterfoilError, match=reason):
-        restore(file, tmp_path / "new", None)
+        restore_backup(file, tmp_path / "new", None)
     assert [path for path in tmp_path.rglob("*") if path.is_file()] == [file]
 
 

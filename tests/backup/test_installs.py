@@ -67,7 +67,7 @@ def test_a_backup_under_load_restores_to_a_working_install(from_sqlite, start, p
             enough.set()
     assert [caller.result() for caller in callers] and len(answered) > len(before)
     assert file.stat().st_mode & 0o777 == 0o600
-    assert "secret and the config file are not in it" in said
+    assert "does not contain the config file or the secret" in said
     old.stop(signal.SIGKILL)
 
     env = harbor_env() | {"COUNTERFOIL_DATABASE_URL": postgres.new_database() if from_sqlite else None}

@@ -106,7 +106,7 @@ def test_a_quota_holds_across_nodes_and_a_dead_nodes_job_and_claim_are_recovered
         ]
     assert re.search(rf"{lost['id']} .* silent since .* key capped", living.run("nodes").stdout)
     assert "Its journal is not lost" in dying.run("nodes", "release", lost["id"]).stderr
-    assert "Released 1 claim." in living.run("nodes", "release", lost["id"]).stderr
+    assert "Released 1 allocation." in living.run("nodes", "release", lost["id"]).stderr
     assert lost["id"] not in living.run("nodes").stdout
     newest = living.http.get("/api/logs", params={"log_type": "audit"}).json()["items"][0]
     assert living.row(newest["request_id"])["log_metadata"]["claims"] == [claim]

@@ -93,7 +93,7 @@ def test_a_miss_shows_a_diff_unless_it_is_ignored_or_goes_live(studio, provider)
     assert "\n  -  at 10:01\\x1b[2J\n  +  at 10:02\\x1b[2J\n" in missed.stderr
     assert studio.replay(changed, "--ignore", "user", "--ignore-pattern", r"\d\d:\d\d").returncode == 0
     before = (studio.folder / "run.cfr").read_bytes()
-    assert "left as it was" in studio.replay(changed[:1], "--live", "--out", "run.cfr").stderr
+    assert "is unchanged" in studio.replay(changed[:1], "--live", "--out", "run.cfr").stderr
     assert (studio.folder / "run.cfr").read_bytes() == before
     live = studio.replay(changed, "--live", "--out", "run.cfr", "--budget", "1")
     assert (live.returncode, [text[-1] for text in texts(live)], len(provider.received)) == (0, ["1", "4", "5"], 5)

@@ -13,8 +13,9 @@ import pytest
 from rich.console import Console
 
 from counterfoil.cli.runs.client import ApiClient
-from counterfoil.cli.runs.submit import build_job_request
-from counterfoil.cli.runs.watch import ProgressView, print_summary
+from counterfoil.cli.runs.formatting import print_summary
+from counterfoil.cli.runs.job_request import build_job_request
+from counterfoil.cli.runs.watch import ProgressView
 from counterfoil.runs.archives import unpack
 from counterfoil.runs.materialize import _name_tasks, _select_tasks, _task_dirs
 from counterfoil.runs.spec import JobSpec
@@ -168,10 +169,10 @@ def test_options_become_the_request(tmp_path):
         ("", "Give one of PATH, --instruction and --rerun."),
         ("task", "Say what to run"),
         ("absent -a nop", "absent: cannot be read: No such file"),
-        ("task/tests -a nop", "holds no task"),
+        ("task/tests -a nop", "contains no task"),
         ("task/instruction.md -a nop", "neither a tar.gz nor a zip"),
         ("linked -a nop", "linked/out: links to ../task"),
-        ("task -a nop -t typo", "has no task `typo`. It holds: task."),
+        ("task -a nop -t typo", "has no task `typo`. It contains: task."),
         ("task -a nop -a nop", "two have the same name"),
         ("task -a nop --budget 1,50", "--budget: must be a number of US dollars"),
         ("task -a nop -k 0", "--attempts: "),
@@ -239,7 +240,7 @@ def large_job():
 
 
 def test_the_summary_marks_doubtful_costs_and_capped_trials(large_job, capsys):
-    print_summary(ApiClient(None, "", False), large_job)
+    print_summary(ApiClient(None, "", False).command, large_job)
     shown = capsys.readouterr().out
     assert re.search(r"\nfree .* unknown\nguessed .* ~\$0\.50\npartly .* \$1\.50\+\n", shown)
     assert "Failed:\n  trial-1, guessed on sums: BudgetExceeded: No\\x1b[2J\n" in shown
@@ -252,9 +253,9 @@ def test_the_live_display_stays_small(large_job):
     board, console = ProgressView(large_job), Console(file=io.StringIO(), width=80)
     event = {"event": "phase", "phase": "agent", "agent": "codex", "task": "long " * 50, "attempt": 1, "of": 5000}
     for index in range(1, 5001):
-        board.take(event | {"index": index, "state": "started"})
+        board.on_event(event | {"index": index, "state": "started"})
         if index <= 4000:
-            board.take(event | {"index": index, "state": "finished" if index % 4 else "failed"})
+            board.on_event(event | {"index": index, "state": "finished" if index % 4 else "failed"})
     console.print(board)
     shown = console.file.getvalue()
     assert shown.count("\n") <= 20

@@ -141,7 +141,7 @@ def back_up(data_dir: Path, url: str | None, path: Path) -> int:
     return source.external_artifacts
 
 
-def restore(path: Path, data_dir: Path, url: str | None) -> BackupHeader:
+def restore_backup(path: Path, data_dir: Path, url: str | None) -> BackupHeader:
     try:
         with path.open("rb", buffering=1 << 20) as file:
             header, parts = read_backup(file)
@@ -160,7 +160,7 @@ def restore(path: Path, data_dir: Path, url: str | None) -> BackupHeader:
     return header
 
 
-def move(data_dir: Path, url: str | None, to: str) -> None:
+def move_database(data_dir: Path, url: str | None, to: str) -> None:
     """Copy SQLite to PostgreSQL. The data directory stays in use, so its secret and artifacts are not copied."""
     if is_shared(url):
         raise ConfigError("The source must be SQLite, but --database-url or its variable names PostgreSQL.")

@@ -1,4 +1,7 @@
-"""The `counterfoil` command. Each command imports what is heavy only when it runs."""
+"""The `counterfoil` command, with a module for each command or group.
+
+Every start imports all of these modules, so each command imports its heavy dependencies only when it runs.
+"""
 
 import sys
 from collections.abc import Callable
@@ -30,8 +33,8 @@ from counterfoil.cli.terminal import printable
 from counterfoil.core.errors import CounterfoilError
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+def _print_version(is_set: bool) -> None:
+    if is_set:
         print(f"counterfoil {__version__}")
         raise typer.Exit
 
@@ -70,12 +73,12 @@ _GROUPS = {
 }
 
 
-def application(*asked: str) -> typer.Typer:
+def application(*selected: str) -> typer.Typer:
     # Typer's tracebacks would print local variables, and so keys.
     app = typer.Typer(callback=_options, no_args_is_help=True, pretty_exceptions_enable=False)
     # Building every command takes a tenth of a second. Only the help and a mistyped name need them all.
     names = [*_COMMANDS, *_GROUPS]
-    for name in [name for name in asked if name in names] or names:
+    for name in [name for name in selected if name in names] or names:
         if name in _COMMANDS:
             app.command(name)(_COMMANDS[name])
         else:

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from counterfoil.cli.options import DatabaseUrl, DataDir, data_folder
+from counterfoil.cli.options import DatabaseUrl, DataDir, resolve_data_dir
 from counterfoil.cli.terminal import printable, say
-from counterfoil.cli.verify import check_stored, give_verdict
+from counterfoil.cli.verify import check_stored, run_check
 from counterfoil.core.clock import iso
 
 
@@ -18,34 +18,32 @@ def backup(
     database_url: DatabaseUrl = None,
 ) -> None:
     """Write the database, the journal and the jobs' artifacts to one file. The server may be running."""
-    from counterfoil.admin import backup as transfers
+    from counterfoil.admin.backup import back_up
 
-    folder = data_folder(data_dir)
-    elsewhere = transfers.back_up(folder, database_url, file)
+    directory = resolve_data_dir(data_dir)
+    external = back_up(directory, database_url, file)
     _print(f"Backed up to {file} ({file.stat().st_size:,} bytes).")
-    _print("The install's secret and the config file are not in it. Keep a copy of each, the secret in another place.")
-    if not folder.is_dir():
-        say(f"There is no {folder}, so the backup has no journal and no artifacts. Pass the server's --data-dir.")
-    if elsewhere:
-        say(
-            f"Also left out: the files of {elsewhere:,} of the jobs and uploads, which are where `runs.artifacts` says."
-        )
+    _print("It does not contain the config file or the secret. Back up both, and store the secret separately.")
+    if not directory.is_dir():
+        say(f"There is no {directory}, so the backup has no journal and no artifacts. Pass the server's --data-dir.")
+    if external:
+        say(f"Also left out: the files of {external:,} of the jobs and uploads, which are in `runs.artifacts`.")
 
 
 def restore(
-    file: Annotated[Path, typer.Argument(help="What `counterfoil backup` wrote.")],
+    file: Annotated[Path, typer.Argument(help="A file from `counterfoil backup`.")],
     data_dir: DataDir = None,
     database_url: DatabaseUrl = None,
 ) -> None:
-    """Fill a new data folder and an empty database from a backup, and verify the ledger."""
+    """Fill a new data directory and an empty database from a backup, and verify the ledger."""
     from counterfoil.access.install_secret import FILE, VARIABLE
-    from counterfoil.admin import backup as transfers
+    from counterfoil.admin.backup import restore_backup
 
-    folder = data_folder(data_dir)
-    opening = transfers.restore(file, folder, database_url)
-    _print(f"Restored the backup of {iso(opening.created_us)}.")
-    _print(f"A server needs the secret of the install that it came from, in {VARIABLE} or {folder / FILE}.\n")
-    _verify(folder, database_url)
+    directory = resolve_data_dir(data_dir)
+    header = restore_backup(file, directory, database_url)
+    _print(f"Restored the backup of {iso(header.created_us)}.")
+    _print(f"A server needs the original installation's secret, in {VARIABLE} or {directory / FILE}.\n")
+    _verify(directory, database_url)
 
 
 def move(
@@ -53,20 +51,20 @@ def move(
     data_dir: DataDir = None,
     database_url: DatabaseUrl = None,
 ) -> None:
-    """Copy a stopped install from SQLite to PostgreSQL, and verify the ledger there."""
-    from counterfoil.admin import backup as transfers
+    """Copy a stopped installation from SQLite to PostgreSQL, and verify the ledger there."""
+    from counterfoil.admin.backup import move_database
 
-    folder = data_folder(data_dir)
-    transfers.move(folder, database_url, to)
-    _print(f"Moved. Keep {folder} as the data folder, and set COUNTERFOIL_DATABASE_URL for every command from now on.")
-    _print("The SQLite file is as it was. A server that is started on it would fork the ledger.\n")
-    _verify(folder, to)
+    directory = resolve_data_dir(data_dir)
+    move_database(directory, database_url, to)
+    _print(f"Moved. Keep {directory} as the data directory, and from now on always set COUNTERFOIL_DATABASE_URL.")
+    _print("The SQLite file is unchanged. A server that is started on it would fork the ledger.\n")
+    _verify(directory, to)
 
 
-def _verify(folder: Path, url: str | None) -> None:
+def _verify(directory: Path, url: str | None) -> None:
     from counterfoil.ledger.verifier import TrustAnchors
 
-    give_verdict(partial(check_stored, folder, url, TrustAnchors(None, None)))
+    run_check(partial(check_stored, directory, url, TrustAnchors(None, None)))
 
 
 def _print(line: str) -> None:

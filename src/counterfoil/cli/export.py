@@ -11,9 +11,9 @@ import typer
 
 from counterfoil.cli import options
 from counterfoil.cli.options import DatabaseUrl, DataDir
-from counterfoil.cli.sources import kept_run, open_signer, operator_context
+from counterfoil.cli.sources import open_run, open_signer, operator_context
 from counterfoil.cli.terminal import counted, printable, progress_bar
-from counterfoil.cli.trust import kept_checkpoint
+from counterfoil.cli.trust import read_checkpoint
 from counterfoil.core.errors import ConfigError
 from counterfoil.core.files import atomic_write
 from counterfoil.wire import jsontext
@@ -36,15 +36,15 @@ _FORMATS = {
 def export(
     context: typer.Context,
     source: Annotated[
-        Path | None, typer.Argument(help="A recording or a sidecar's folder.", show_default="the server's log")
+        Path | None, typer.Argument(help="A recording or a sidecar's directory.", show_default="the server's log")
     ] = None,
     out: Annotated[Path | None, typer.Option("--out", "-o", help="The file to write.", show_default="stdout")] = None,
     format: Annotated[
         str | None,
         typer.Option(help="csv, jsonl, bundle, recording or atif.", show_default="by the file's name, or csv"),
     ] = None,
-    bodies: Annotated[bool, typer.Option("--bodies", help="Add each request and reply. Not in csv.")] = False,
-    checkpoint: Annotated[Path | None, typer.Option(help="One that the bundle will be verified against.")] = None,
+    bodies: Annotated[bool, typer.Option("--bodies", help="Add each request and response. Not in csv.")] = False,
+    checkpoint: Annotated[Path | None, typer.Option(help="A checkpoint to verify the bundle against.")] = None,
     start_date: options.Since = None,
     end_date: options.Until = None,
     log_type: options.LogType = None,
@@ -58,42 +58,44 @@ def export(
     data_dir: DataDir = None,
     database_url: DatabaseUrl = None,
 ) -> None:
-    """Write the calls as lines, a run or a period as evidence, or a run as a recording or a trajectory."""
+    """Export calls as CSV or JSON Lines, a run or a period as evidence, or a run as a recording or trajectory."""
     from counterfoil.evidence.bundles import Bundle, BundleQuery
     from counterfoil.logs.export import Export, ExportQuery
 
     by_name = _FORMATS.get(out.suffix.lower()) if out else None
     context.params["format"] = format = format or by_name or ("jsonl" if bodies else "csv")
-    narrowed = any((log_type, model, provider, workspace, user, api_key, tag))
+    is_filtered = any((log_type, model, provider, workspace, user, api_key, tag))
     if format not in _FORMATS.values():
         raise ConfigError("--format: must be csv, jsonl, bundle, recording or atif")
     if checkpoint and format != "bundle":
         raise ConfigError("--checkpoint: needs --format bundle")
     if format in ("recording", "atif"):
-        if narrowed or start_date or end_date or bool(run) == bool(source):
-            raise ConfigError(f"The format {format} is of one whole run. Give --run or a file, and no other filter.")
+        if is_filtered or start_date or end_date or bool(run) == bool(source):
+            raise ConfigError(f"The format {format} covers one whole run. Give --run or a file, and no other filter.")
         if source and out and source.resolve() == out.resolve():
             raise ConfigError("--out: names the file that is to be read")
         return _export_run(source, run or "", format, out, partial(operator_context, data_dir, database_url))
     if source:
-        raise ConfigError("A recording or a sidecar's folder can be exported only as recording or atif.")
+        raise ConfigError("A recording or a sidecar's directory can be exported only as recording or atif.")
     service = operator_context(data_dir, database_url)
     if format != "bundle":
-        return _export_records(Export(service, options.query_of(context, ExportQuery)), "call", out)
-    if narrowed:
+        return _export_records(Export(service, options.parse_query(context, ExportQuery)), "call", out)
+    if is_filtered:
         raise ConfigError("A bundle leaves nothing out, so its only filters are --run, or --since and --until.")
-    context.params["kept_size"] = kept_checkpoint(checkpoint).size if checkpoint else None
-    return _export_records(Bundle(service, open_signer(service), options.query_of(context, BundleQuery)), "record", out)
+    context.params["kept_size"] = read_checkpoint(checkpoint).size if checkpoint else None
+    return _export_records(
+        Bundle(service, open_signer(service), options.parse_query(context, BundleQuery)), "record", out
+    )
 
 
 def _export_records(records: "Bundle | Export", noun: str, out: Path | None) -> None:
     written = 0
-    with _opened(out) as file, progress_bar("Exporting", records.count, hidden=file.isatty()) as advance:
+    with _open_output(out) as file, progress_bar("Exporting", records.count, hidden=file.isatty()) as advance:
         for chunk in records.chunks():
             file.write(chunk.data)
             written += chunk.calls
             advance(chunk.calls)
-    _tell(written, noun, out)
+    _report(written, noun, out)
 
 
 def _export_run(
@@ -103,22 +105,22 @@ def _export_run(
     from counterfoil.formats.recording import encode_recording
     from counterfoil.logs.captured_runs import read_captured_run
 
-    run = kept_run(source) if source else read_captured_run(context(), run_id)
-    with _opened(out) as file:
+    run = open_run(source) if source else read_captured_run(context(), run_id)
+    with _open_output(out) as file:
         if format == "atif":
             file.write(jsontext.dumps(build_trajectory(run, source.absolute().stem if source else run_id)) + b"\n")
         else:
             file.writelines(encode_recording(run))
-    _tell(len(run.calls), "call", out)
+    _report(len(run.calls), "call", out)
 
 
-def _tell(number: int, noun: str, out: Path | None) -> None:
+def _report(number: int, noun: str, out: Path | None) -> None:
     if out:
         print(f"Wrote {counted(number, noun)} to {printable(str(out))}.", file=sys.stderr)
 
 
 @contextmanager
-def _opened(out: Path | None) -> Iterator[BinaryIO]:
+def _open_output(out: Path | None) -> Iterator[BinaryIO]:
     if out is None:
         yield sys.stdout.buffer
         return

@@ -15,14 +15,13 @@ from counterfoil.core.errors import ConfigError
 from counterfoil.wire.jsontext import JsonObject
 
 if TYPE_CHECKING:
-    from counterfoil.access.context import ServiceContext
     from counterfoil.admin.keys import KeyService
 
 
-def _service(context: "ServiceContext") -> "KeyService":
+def _service(data_dir: DataDir, database_url: DatabaseUrl) -> "KeyService":
     from counterfoil.admin.keys import KeyService
 
-    return KeyService(context)
+    return KeyService(operator_context(data_dir, database_url))
 
 
 def _state(key: JsonObject) -> str:
@@ -48,9 +47,9 @@ _KEYS = BudgetOwnerCommands(
 
 
 def commands() -> typer.Typer:
-    keys = _KEYS.group("Make, limit, stop and revoke API keys.")
-    keys.command("create", help="Make a key and print it, this once.")(create_or_update)
-    keys.command("update", help="Change a key. What is not given stays as it is.")(create_or_update)
+    keys = _KEYS.group("Create, limit, stop and revoke API keys.")
+    keys.command("create", help="Create a key and print it. It is shown only once.")(create_or_update)
+    keys.command("update", help="Change a key. Options that are left out keep their values.")(create_or_update)
     for command in (rotate, stop, resume, revoke):
         keys.command()(command)
     return keys
@@ -59,9 +58,9 @@ def commands() -> typer.Typer:
 def create_or_update(
     context: typer.Context,
     name: str,
-    member: Annotated[str | None, typer.Option(help="Whose key a new one is.", show_default="admin")] = None,
-    is_admin: Annotated[bool | None, typer.Option("--admin/--no-admin", help="Let it see and change all.")] = None,
-    tags: Annotated[str | None, typer.Option(metavar="A,B", help="Labels for its rows.")] = None,
+    member: Annotated[str | None, typer.Option(help="The member who owns a new key.", show_default="admin")] = None,
+    is_admin: Annotated[bool | None, typer.Option("--admin/--no-admin", help="Give it admin rights.")] = None,
+    tags: Annotated[str | None, typer.Option(metavar="A,B", help="Labels for its log rows.")] = None,
     allowed_models: Annotated[str | None, limit_option("--models", "A,B", "Names or globs, `all` or `none`.")] = None,
     allowed_mcp_servers: Annotated[str | None, limit_option("--mcp-servers", "A,B", "Names, `all` or `none`.")] = None,
     expires_at: Annotated[str | None, limit_option("--expires", "TIME", "An ISO date or time, or `none`.")] = None,
@@ -79,11 +78,11 @@ def create_or_update(
 
     fields = fields_given(context)
     if tags is not None:
-        fields["tags"] = _listed(tags)
+        fields["tags"] = _split_commas(tags)
     for field, names in (("allowed_models", allowed_models), ("allowed_mcp_servers", allowed_mcp_servers)):
         if names is not None:
-            fields[field] = {"all": None, "none": []}.get(names, _listed(names))
-    service = _service(operator_context(data_dir, database_url))
+            fields[field] = {"all": None, "none": []}.get(names, _split_commas(names))
+    service = _service(data_dir, database_url)
     if context.info_name == "create":
         return _print_secret(service.create(checked(context, NewKey, name=name, **fields)), as_json)
     if member is not None:
@@ -92,38 +91,38 @@ def create_or_update(
 
 
 def rotate(name: str, as_json: AsJson = False, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
-    """Give a key a new secret. Its limits, spend and rows stay."""
-    _print_secret(_service(operator_context(data_dir, database_url)).rotate(name), as_json)
+    """Give a key a new secret. It keeps its limits, spend and log rows."""
+    _print_secret(_service(data_dir, database_url).rotate(name), as_json)
 
 
 def stop(name: str, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
-    """Cut a key's open calls, and refuse new ones."""
-    _service(operator_context(data_dir, database_url)).stop(name)
+    """Interrupt a key's open calls, and refuse new ones."""
+    _service(data_dir, database_url).stop(name)
 
 
 def resume(name: str, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
     """Let a stopped key call again."""
     from counterfoil.admin.schemas import KeyChange
 
-    _service(operator_context(data_dir, database_url)).update(name, KeyChange(is_active=True))
+    _service(data_dir, database_url).update(name, KeyChange(is_active=True))
 
 
 def revoke(name: str, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
-    """End a key for good. Its rows stay."""
-    _service(operator_context(data_dir, database_url)).revoke(name)
+    """Revoke a key permanently. Its log rows are kept."""
+    _service(data_dir, database_url).revoke(name)
 
 
 def recover_admin(as_json: AsJson = False, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
     """Regain admin access: restore the member `admin`, and print a new admin key."""
-    _print_secret(_service(operator_context(data_dir, database_url)).recover_admin(), as_json)
+    _print_secret(_service(data_dir, database_url).recover_admin(), as_json)
 
 
-def _listed(text: str) -> list[str]:
+def _split_commas(text: str) -> list[str]:
     return [item.strip() for item in text.split(",") if item.strip()]
 
 
-def _print_secret(made: JsonObject, as_json: bool) -> None:
+def _print_secret(key: JsonObject, as_json: bool) -> None:
     if as_json:
-        return print_json(made)
+        return print_json(key)
     print("Keep this key now. Only its hash is stored.", file=sys.stderr)
-    return print(made["key"])
+    return print(key["key"])

@@ -1,4 +1,4 @@
-"""Log rows for people to read."""
+"""Formats log rows as table rows and as readable conversations."""
 
 import json
 import textwrap
@@ -36,7 +36,7 @@ def call_table(log_type: str | None = None) -> Table:
 
 
 def table_row(row: JsonObject, log_type: str | None = None) -> tuple[object, ...]:
-    """`log_type` is the one that the table was made for."""
+    """Return a row's cells for the table that `call_table` made with the same `log_type`."""
     failed_inside = row["status_code"] < 400 and row["error_message"]
     cells = (
         _time(row),
@@ -54,11 +54,12 @@ def table_row(row: JsonObject, log_type: str | None = None) -> tuple[object, ...
 
 
 def describe(row: JsonObject) -> str:
-    facts = [f"{name:<13}{' '.join(str(value).split())}" for name, value in _facts(row) if value]
-    return printable("\n".join([*facts, *_conversation(row)]))
+    """Format one call in full: its fields, and then its conversation."""
+    fields = [f"{name:<13}{' '.join(str(value).split())}" for name, value in _fields(row) if value]
+    return printable("\n".join([*fields, *_conversation(row)]))
 
 
-def _facts(row: JsonObject) -> Iterator[tuple[str, object]]:
+def _fields(row: JsonObject) -> Iterator[tuple[str, object]]:
     yield "Request", f"{row['request_id']}, {row['method']} {row['endpoint']}, {_time(row)} UTC"
     yield "Operation", _operation(row)
     yield "Reason", not row["error_message"] and row["log_metadata"].get("mcp_reason")
@@ -105,7 +106,10 @@ def _routing(routing: JsonObject) -> Iterator[tuple[str, object]]:
     if judge := routing["judge"]:
         yield "Judge", f"{judge['model']}, in {judge['request_id']}: {_verdict(judge)}. {judge['error'] or ''}"
     for each in routing.get("candidates", ()):
-        yield "Candidate", "{model}, {quality_tier}, score {score}".format_map(each) + ", resting" * each["resting"]
+        yield (
+            "Candidate",
+            "{model}, {quality_tier}, score {score}".format_map(each) + ", circuit breaker open" * each["resting"],
+        )
 
 
 def _verdict(judge: JsonObject) -> str:
@@ -139,7 +143,7 @@ def _conversation(row: JsonObject) -> Iterator[str]:
 
 
 def _tool_text(body: object) -> str:
-    """An MCP result that is all text is shown as that text."""
+    """Format a tool's arguments or result. An MCP result that has only text is shown as that text."""
     blocks = as_objects(as_object(body).get("content"))
     if blocks and all(isinstance(block.get("text"), str) for block in blocks):
         return "\n".join(block["text"] for block in blocks)

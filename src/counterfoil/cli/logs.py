@@ -12,7 +12,7 @@ import typer
 from counterfoil.cli import options
 from counterfoil.cli.log_view import call_table, describe, table_row
 from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir
-from counterfoil.cli.sources import existing_database, kept_run
+from counterfoil.cli.sources import existing_database, open_run
 from counterfoil.cli.terminal import print_json
 from counterfoil.core.errors import ConfigError
 
@@ -21,14 +21,14 @@ if TYPE_CHECKING:
     from counterfoil.logs.service import LogService
 
 _FOLLOW_SECONDS = 0.25
-_ROWS_OF_ONE_CALL = 64  # those of its judge and its searches are newer than its own
-_SUBJECTS = "A recording or a sidecar's folder, in place of the server's log. A call, to show it whole."
+_ROWS_OF_ONE_CALL = 64  # the rows of a call's judge and searches are newer than its own row
+_TARGETS_HELP = "A recording or a sidecar's directory, instead of the server's log. A call, to show it in full."
 
 
 def logs(
     context: typer.Context,
-    subjects: Annotated[
-        list[str] | None, typer.Argument(metavar="[FILE | FOLDER] [REQUEST_ID | last]", help=_SUBJECTS)
+    targets: Annotated[
+        list[str] | None, typer.Argument(metavar="[FILE | DIR] [REQUEST_ID | last]", help=_TARGETS_HELP)
     ] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing calls as they end.")] = False,
     limit: Annotated[int, typer.Option("--limit", "-n", min=1, metavar="N", help="How many calls to list.")] = 20,
@@ -59,11 +59,11 @@ def logs(
     from counterfoil.logs.query import LogQuery
     from counterfoil.logs.service import LogService
 
-    path, request_id = _read_subjects(subjects or [])
+    path, request_id = _parse_targets(targets or [])
     if path and follow:
         raise ConfigError("--follow works only on a server's log.")
-    query = options.query_of(context, LogQuery, "limit")
-    service = FileLog(kept_run(path)) if path else LogService(existing_database(data_dir, database_url), OPERATOR)
+    query = options.parse_query(context, LogQuery, "limit")
+    service = FileLog(open_run(path)) if path else LogService(existing_database(data_dir, database_url), OPERATOR)
     if request_id is not None:
         if request_id == "last" and (newest := service.newest(query, _ROWS_OF_ONE_CALL)):
             request_id = next((row for row in newest if not row["parent_request_id"]), newest[0])["request_id"]
@@ -80,9 +80,9 @@ def logs(
     return call_table(query.log_type).print(table_row(row, query.log_type) for row in reversed(rows))
 
 
-def _read_subjects(subjects: list[str]) -> tuple[Path | None, str | None]:
-    """A request id has no dot and no slash."""
-    match subjects:
+def _parse_targets(targets: list[str]) -> tuple[Path | None, str | None]:
+    """Split the arguments into a path and a request id, which never has a dot or a slash."""
+    match targets:
         case []:
             return None, None
         case [name] if name != "last" and (re.search(r"[./]", name) or os.path.lexists(name)):
@@ -91,7 +91,7 @@ def _read_subjects(subjects: list[str]) -> tuple[Path | None, str | None]:
             return None, request_id
         case [name, request_id]:
             return Path(name), request_id
-    raise ConfigError("Give at most a file or a folder, and then one call.")
+    raise ConfigError("Give at most a file or a directory, and then one call.")
 
 
 def _follow(service: "LogService", query: "LogQuery", limit: int, as_json: bool) -> None:

@@ -11,14 +11,13 @@ from counterfoil.cli.owners import Budget, BudgetOwnerCommands, Mode, Period, Re
 from counterfoil.cli.sources import operator_context
 
 if TYPE_CHECKING:
-    from counterfoil.access.context import ServiceContext
     from counterfoil.admin.members import MemberService
 
 
-def _service(context: "ServiceContext") -> "MemberService":
+def _service(data_dir: DataDir, database_url: DatabaseUrl) -> "MemberService":
     from counterfoil.admin.members import MemberService
 
-    return MemberService(context)
+    return MemberService(operator_context(data_dir, database_url))
 
 
 _MEMBERS = BudgetOwnerCommands(
@@ -35,9 +34,9 @@ _MEMBERS = BudgetOwnerCommands(
 def commands() -> typer.Typer:
     members = _MEMBERS.group("Add, limit and deactivate members.")
     members.command("create", help="Add a member.")(create_or_update)
-    members.command("update", help="Change a member. What is not given stays as it is.")(create_or_update)
-    members.command("deactivate", help="Revoke a member's keys and logins. Their rows stay.")(set_active)
-    members.command("activate", help="Let a member back in. Their old keys stay revoked.")(set_active)
+    members.command("update", help="Change a member. Options that are left out keep their values.")(create_or_update)
+    members.command("deactivate", help="Revoke a member's keys and logins. Their log rows are kept.")(set_active)
+    members.command("activate", help="Reactivate a member. Their old keys stay revoked.")(set_active)
     return members
 
 
@@ -59,7 +58,7 @@ def create_or_update(
 ) -> None:
     from counterfoil.admin.schemas import MemberChange, NewMember
 
-    service = _service(operator_context(data_dir, database_url))
+    service = _service(data_dir, database_url)
     fields = fields_given(context) | ({"password": _read_password()} if password else {})
     if context.info_name == "create":
         return _MEMBERS.show(service.create(checked(context, NewMember, name=name, **fields)), as_json)
@@ -69,12 +68,12 @@ def create_or_update(
 def set_active(context: typer.Context, name: str, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
     from counterfoil.admin.schemas import MemberChange
 
-    wanted = MemberChange(is_active=context.info_name == "activate")
-    _service(operator_context(data_dir, database_url)).update(name, wanted)
+    change = MemberChange(is_active=context.info_name == "activate")
+    _service(data_dir, database_url).update(name, change)
 
 
 def _read_password() -> str:
-    """Never from an argument, which other users of the machine can read."""
+    """Read a password, but never from an argument, which other users of the machine could see."""
     if sys.stdin.isatty():
         return str(typer.prompt("Password", hide_input=True, confirmation_prompt=True, err=True))
     return sys.stdin.buffer.readline().decode("utf-8-sig", errors="surrogateescape").rstrip("\r\n")

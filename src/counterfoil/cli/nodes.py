@@ -8,7 +8,7 @@ from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, has_subcommand
 from counterfoil.cli.sources import operator_context
 from counterfoil.cli.terminal import Table, counted, dollars, print_json, say
 
-_NO_CLAIM = ("-", "-", "-")
+_NO_ALLOCATION = ("-", "-", "-")
 
 
 def commands() -> typer.Typer:
@@ -20,7 +20,7 @@ def commands() -> typer.Typer:
 def show(
     context: typer.Context, as_json: AsJson = False, data_dir: DataDir = None, database_url: DatabaseUrl = None
 ) -> None:
-    """The servers on a PostgreSQL database, and what each has claimed of the caps."""
+    """List the servers on a PostgreSQL database, with their budget allocations."""
     if has_subcommand(context):
         return None
     from counterfoil.admin.nodes import list_nodes
@@ -32,22 +32,17 @@ def show(
         return say("No node is running. Only servers on PostgreSQL are listed.")
     rows = []
     for node in nodes:
-        about = (
-            node["id"],
-            node["host"],
-            node["pid"],
-            "alive" if node["is_alive"] else f"silent since {node['seen_at']}",
-        )
-        claims = [(claim["cap"], claim["day"], dollars(claim["amount_usd"])) for claim in node["claims"]]
-        rows += [(*about, *claim) for claim in claims or [_NO_CLAIM]]
-    return Table("NODE", "HOST", "PID", "STATE", "CAP", "DAY", "CLAIMED", numeric=["PID", "CLAIMED"]).print(rows)
+        state = "alive" if node["is_alive"] else f"silent since {node['seen_at']}"
+        allocations = [(each["cap"], each["day"], dollars(each["amount_usd"])) for each in node["claims"]]
+        rows += [(node["id"], node["host"], node["pid"], state, *each) for each in allocations or [_NO_ALLOCATION]]
+    return Table("NODE", "HOST", "PID", "STATE", "CAP", "DAY", "ALLOCATED", numeric=["PID", "ALLOCATED"]).print(rows)
 
 
 def release(
     node: Annotated[str, typer.Argument(metavar="ID")], data_dir: DataDir = None, database_url: DatabaseUrl = None
 ) -> None:
-    """Free the claims of a node whose disk is lost. The calls that it had not written are never counted."""
+    """Free the budget allocations of a node whose disk is lost. Calls that it had not written are never counted."""
     from counterfoil.admin.nodes import release_node
 
-    claims = release_node(operator_context(data_dir, database_url), node)
-    say(f"Released {counted(len(claims), 'claim')}.")
+    allocations = release_node(operator_context(data_dir, database_url), node)
+    say(f"Released {counted(len(allocations), 'allocation')}.")

@@ -1,11 +1,8 @@
-"""Options that several commands share.
-
-The filters that `logs`, `usage` and `export` share. A parameter is named after its field in the API.
-"""
+"""The options and filters that several commands share. Each parameter is named after its field in the API."""
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Literal, TypeVar, cast
 
 import typer
 
@@ -17,13 +14,13 @@ if TYPE_CHECKING:
     from pydantic import BaseModel
 
 
-Shape = TypeVar("Shape", bound="BaseModel")
+Schema = TypeVar("Schema", bound="BaseModel")
 
 DataDir = Annotated[
     Path | None,
     typer.Option(
         envvar="COUNTERFOIL_DATA_DIR",
-        help="The folder for the database and the journal.",
+        help="The directory for the database and the journal.",
         show_default="~/.local/share/counterfoil",
     ),
 ]
@@ -33,7 +30,7 @@ DatabaseUrl = Annotated[
         envvar="COUNTERFOIL_DATABASE_URL",
         metavar="URL",
         help="postgresql://user:password@host/database",
-        show_default="SQLite in the data folder",
+        show_default="SQLite in the data directory",
     ),
 ]
 ConfigFile = Annotated[
@@ -43,9 +40,9 @@ Upstream = Annotated[
     str | None, typer.Option(metavar="URL", help="A server such as Ollama, vLLM or llama.cpp, for every model.")
 ]
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
-Port = Annotated[int, typer.Option(min=0, max=65535, metavar="PORT", help="0 takes any free port.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, metavar="PORT", help="0 picks a free port.")]
 LogFormat = Annotated[
-    Literal["text", "json"], typer.Option(envvar="COUNTERFOIL_LOG_FORMAT", help="Of the lines on standard error.")
+    Literal["text", "json"], typer.Option(envvar="COUNTERFOIL_LOG_FORMAT", help="The format of the log.")
 ]
 LogLevel = Annotated[
     Literal["debug", "info", "warning", "error"] | None,
@@ -58,40 +55,13 @@ LogLevel = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def data_folder(given: Path | None) -> Path:
-    default = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share", "counterfoil")
-    return resolve_path(given or default)
-
-
-def checked(context: typer.Context, shape: type[Shape], **fields: object) -> Shape:
-    """Checks options as the API checks its fields. Each parameter of the command is named after its field."""
-    from pydantic import ValidationError
-
-    try:
-        return shape.model_validate(fields)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        option = next(param.opts[0] for param in context.command.params if param.name == problem["loc"][0])
-        raise ConfigError(f"{option}: {problem['msg'].removeprefix('Value error, ')}") from None
-
-
-def has_subcommand(context: typer.Context) -> bool:
-    """For a group that is a command too. Its own options would be lost, and another install changed."""
-    if context.invoked_subcommand is None:
-        return False
-    for option in context.command.params:
-        if (source := context.get_parameter_source(option.name or "")) and source.name == "COMMANDLINE":
-            raise ConfigError(f"{option.opts[0]}: must come after `{context.invoked_subcommand}`.")
-    return True
-
-
-def option(about: str, *flags: str) -> typer.models.OptionInfo:
-    info: typer.models.OptionInfo = typer.Option(*flags, help=about, rich_help_panel="Filters")
-    return info
+def option(description: str, *flags: str) -> typer.models.OptionInfo:
+    """Declare an option in the help's Filters panel."""
+    return cast(typer.models.OptionInfo, typer.Option(*flags, help=description, rich_help_panel="Filters"))
 
 
 Since = Annotated[str | None, option("An ISO date or time, in UTC unless it says otherwise.", "--since")]
-Until = Annotated[str | None, option("Likewise. A date covers that whole day.", "--until")]
+Until = Annotated[str | None, option("An ISO date or time. A date includes that whole day.", "--until")]
 Model = Annotated[str | None, option("The model, as the client named it.")]
 Provider = Annotated[str | None, option("The provider's name.")]
 Workspace = Annotated[str | None, option("The workspace's name.")]
@@ -102,6 +72,40 @@ Run = Annotated[str | None, option("A correlation id, or the session of a coding
 LogType = Annotated[str | None, option(f"One of {', '.join(LOG_TYPES)}. Model calls are endpoint.")]
 
 
-def query_of(context: typer.Context, shape: type[Shape], *but: str) -> Shape:
-    given = {name: value for name, value in context.params.items() if name in shape.model_fields and name not in but}
-    return checked(context, shape, **given)
+def resolve_data_dir(given: Path | None) -> Path:
+    default = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share", "counterfoil")
+    return resolve_path(given or default)
+
+
+def checked(context: typer.Context, schema: type[Schema], **fields: object) -> Schema:
+    """Validate options with an API schema. Raise `ConfigError`, naming the option, if one is invalid."""
+    from pydantic import ValidationError
+
+    try:
+        return schema.model_validate(fields)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        option = next(param.opts[0] for param in context.command.params if param.name == problem["loc"][0])
+        raise ConfigError(f"{option}: {problem['msg'].removeprefix('Value error, ')}") from None
+
+
+def has_subcommand(context: typer.Context) -> bool:
+    """Return whether a subcommand follows. Reject options before it, which would otherwise be silently ignored."""
+    if context.invoked_subcommand is None:
+        return False
+    for option in context.command.params:
+        if is_on_command_line(context, option.name or ""):
+            raise ConfigError(f"{option.opts[0]}: must come after `{context.invoked_subcommand}`.")
+    return True
+
+
+def is_on_command_line(context: typer.Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name == "COMMANDLINE"
+
+
+def parse_query(context: typer.Context, schema: type[Schema], *exclude: str) -> Schema:
+    given = {
+        name: value for name, value in context.params.items() if name in schema.model_fields and name not in exclude
+    }
+    return checked(context, schema, **given)

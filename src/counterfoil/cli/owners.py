@@ -1,4 +1,4 @@
-"""What `counterfoil keys`, `members` and `workspaces` have alike."""
+"""The commands and options that `counterfoil keys`, `members` and `workspaces` share."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,17 +7,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, has_subcommand
-from counterfoil.cli.sources import operator_context
 from counterfoil.cli.terminal import Table, dollars, print_json
 from counterfoil.wire.jsontext import JsonObject
 
 if TYPE_CHECKING:
-    from counterfoil.access.context import ServiceContext
     from counterfoil.admin.owners import BudgetOwnerService
 
 
-def limit_option(flag: str, metavar: str, about: str) -> Any:
-    return typer.Option(flag, metavar=metavar, help=about, rich_help_panel="Limits")
+def limit_option(flag: str, metavar: str, description: str) -> Any:
+    return typer.Option(flag, metavar=metavar, help=description, rich_help_panel="Limits")
 
 
 Budget = Annotated[str | None, limit_option("--budget", "USD", "The cap on spend, or `none`.")]
@@ -27,7 +25,7 @@ Mode = Annotated[str | None, limit_option("--mode", "MODE", "strict (the default
 
 
 def fields_given(context: typer.Context) -> dict[str, object]:
-    """The options that were given, by the names of the API's fields. `none` takes a limit away."""
+    """Return the options that were given, under the API's field names. `none` removes a limit."""
     others = ("name", "as_json", "data_dir", "database_url")
     given = {field: value for field, value in context.params.items() if value is not None and field not in others}
     limits = ("budget_usd", "run_budget_usd", "rate_limit_rpm", "expires_at", "run_quota")
@@ -39,40 +37,40 @@ def fields_given(context: typer.Context) -> dict[str, object]:
 
 @dataclass(frozen=True)
 class BudgetOwnerCommands:
-    """`columns` gives the cell for each heading of the list, between the name and the budget."""
+    """The `list`, `spend` and `reset` commands for one kind of budget owner."""
 
-    service: Callable[["ServiceContext"], "BudgetOwnerService[Any]"]
-    columns: Mapping[str, Callable[[JsonObject], object]]
+    service: Callable[[DataDir, DatabaseUrl], "BudgetOwnerService[Any]"]
+    columns: Mapping[str, Callable[[JsonObject], object]]  # by heading, between NAME and BUDGET
 
-    def group(self, about: str) -> typer.Typer:
-        group = typer.Typer(help=about, callback=self._list_by_default, invoke_without_command=True)
+    def group(self, description: str) -> typer.Typer:
+        group = typer.Typer(help=description, callback=self._list_by_default, invoke_without_command=True)
         group.command("list")(self.list_all)
         group.command()(self.spend)
         group.command()(self.reset)
         return group
 
     def list_all(self, as_json: AsJson = False, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
-        """List them."""
-        holders = self.service(operator_context(data_dir, database_url)).listing()
-        return print_json(holders) if as_json else self._print_table(holders)
+        """List them with their limits."""
+        owners = self.service(data_dir, database_url).listing()
+        return print_json(owners) if as_json else self._print_table(owners)
 
     def spend(self, as_json: AsJson = False, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
         """Show what each has spent, and what is left."""
-        summary = self.service(operator_context(data_dir, database_url)).spend()
+        summary = self.service(data_dir, database_url).spend()
         if as_json:
             return print_json(summary)
         headings = ("NAME", "CALLS", "UNPRICED", "TOTAL", "THIS PERIOD", "LEFT", "BUDGET", "RESETS")
         return Table(*headings, numeric=headings[1:6]).print(map(_spend_row, summary))
 
     def reset(self, name: str, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
-        """Start this period's spend from zero."""
-        self.service(operator_context(data_dir, database_url)).reset_budget(name)
+        """Reset this period's spend to zero."""
+        self.service(data_dir, database_url).reset_budget(name)
 
-    def show(self, holder: JsonObject, as_json: bool) -> None:
-        return print_json(holder) if as_json else self._print_table([holder])
+    def show(self, owner: JsonObject, as_json: bool) -> None:
+        return print_json(owner) if as_json else self._print_table([owner])
 
-    def _print_table(self, holders: Sequence[JsonObject]) -> None:
-        rows = [(each["name"], *(cell(each) for cell in self.columns.values()), _budget(each)) for each in holders]
+    def _print_table(self, owners: Sequence[JsonObject]) -> None:
+        rows = [(each["name"], *(cell(each) for cell in self.columns.values()), _budget(each)) for each in owners]
         Table("NAME", *self.columns, "BUDGET").print(rows)
 
     def _list_by_default(
@@ -98,10 +96,10 @@ def _spend_row(spend: JsonObject) -> tuple[object, ...]:
     )
 
 
-def _budget(holder: JsonObject) -> str | None:
+def _budget(owner: JsonObject) -> str | None:
     caps = []
-    if holder["budget_usd"] is not None:
-        caps.append(f"{dollars(holder['budget_usd'])} {holder['budget_period'] or 'in all'}")
-    if holder.get("run_budget_usd") is not None:
-        caps.append(f"{dollars(holder['run_budget_usd'])} a run")
-    return ", ".join(caps) + " (soft)" * (holder["budget_mode"] == "soft") if caps else None
+    if owner["budget_usd"] is not None:
+        caps.append(f"{dollars(owner['budget_usd'])} {owner['budget_period'] or 'in all'}")
+    if owner.get("run_budget_usd") is not None:
+        caps.append(f"{dollars(owner['run_budget_usd'])} a run")
+    return ", ".join(caps) + " (soft)" * (owner["budget_mode"] == "soft") if caps else None

@@ -1,7 +1,4 @@
-"""What a recorded run used and cost, for the end of `record`.
-
-`counterfoil record` and `counterfoil replay`.
-"""
+"""`counterfoil record` and `counterfoil replay`."""
 
 import gc
 import os
@@ -15,65 +12,23 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from counterfoil.cli.options import ConfigFile, Upstream
-from counterfoil.cli.sources import kept_run
+from counterfoil.cli.sources import open_run
 from counterfoil.cli.terminal import Table, counted, printable, say
 from counterfoil.core import money
 from counterfoil.core.errors import ConfigError
 
 if TYPE_CHECKING:
+    from counterfoil.config import Config
     from counterfoil.records.record import Record
+    from counterfoil.server.ephemeral import Outcome
 
 _FIGURES = ("CALLS", "IN", "CACHED", "OUT", "COST")
-
-
-def print_receipt(records: Sequence["Record"], budget: int | None) -> None:
-    by_model: defaultdict[str, list[Record]] = defaultdict(list)
-    for record in records:
-        if record.model and record.attempts:
-            by_model[record.model].append(record)
-    rows = [(model, *_figures(calls)) for model, calls in sorted(by_model.items())]
-    if len(rows) > 1:
-        rows.append(("Total", *_figures([call for calls in by_model.values() for call in calls])))
-    with redirect_stdout(sys.stderr):
-        Table("MODEL", *_FIGURES, numeric=_FIGURES).print(rows)
-        if budget is not None:
-            spent = sum(record.cost.worth or 0 for record in records)
-            print(f"Budget: ${money.format_usd(spent)} of ${money.format_usd(budget)} used.")
-        if refused := [record for record in records if record.metadata.get("rejected")]:
-            print(printable(f"{counted(len(refused), 'call')} refused. The last: {refused[-1].error_message}"))
-
-
-def _figures(calls: Sequence["Record"]) -> tuple[str, ...]:
-    usages = [call.usage for call in calls if call.usage]
-    sent, cached, received = (
-        sum(getattr(usage, name) or 0 for usage in usages)
-        for name in ("prompt_tokens", "cache_read_tokens", "completion_tokens")
-    )
-    return f"{len(calls):,}", f"{sent:,}", f"{cached / (sent or 1):.0%}", f"{received:,}", _cost(calls)
-
-
-def _cost(calls: Sequence["Record"]) -> str:
-    billed = [call.cost for call in calls if not call.metadata.get("notional")]
-    notional = [call.cost.notional for call in calls if call.metadata.get("notional")]
-    parts = []
-    if known := [cost.amount for cost in billed if cost.amount is not None]:
-        parts.append("~" * any(cost.source == "estimated" for cost in billed) + f"${money.format_usd(sum(known))}")
-    if worth := [amount for amount in notional if amount is not None]:
-        parts.append(f"${money.format_usd(sum(worth))} notional")
-    if unknown := len(calls) - len(known) - len(worth):
-        parts.append(f"{unknown:,} unknown" if parts else "unknown")
-    return " + ".join(parts)
-
-
-if TYPE_CHECKING:
-    from counterfoil.config import Config
-    from counterfoil.server.ephemeral import Outcome
 
 Command = Annotated[
     list[str] | None, typer.Argument(metavar="-- CMD...", help="The command to run.", show_default=False)
 ]
 BudgetUsd = Annotated[str | None, typer.Option(metavar="USD", help="A strict cap.", show_default="none")]
-Subscription = Annotated[bool, typer.Option("--subscription", help="The agent is signed in. Pass on its own login.")]
+Subscription = Annotated[bool, typer.Option("--subscription", help="The agent is signed in. Forward its own login.")]
 
 
 def record(
@@ -84,7 +39,7 @@ def record(
     upstream: Upstream = None,
     subscription: Subscription = False,
 ) -> None:
-    """Run a command behind a private gateway, and record its model calls."""
+    """Run a command behind a temporary gateway, and record its model calls."""
     gc.disable()  # until it is ready: imports make many objects and no garbage
     cap = None if budget is None else money.parse_usd(budget, "--budget")
 
@@ -98,7 +53,7 @@ def record(
 
 
 def replay(
-    file: Annotated[Path, typer.Argument(help="A recording, or a sidecar's folder.")],
+    file: Annotated[Path, typer.Argument(help="A recording, or a sidecar's directory.")],
     command: Command = None,
     ignore: Annotated[list[str] | None, typer.Option(metavar="FIELD", help="Such as user or messages.*.name.")] = None,
     ignore_pattern: Annotated[list[str] | None, typer.Option(metavar="REGEX", help="Text that may differ.")] = None,
@@ -125,7 +80,7 @@ def replay(
     from counterfoil.server.ephemeral import CommandSpec, Replay, run_with_gateway
 
     replaying = Replay(
-        kept_run(file), MatchNormalizer.named(ignore or [], ignore_pattern or [], with_usual=not exact), live, say
+        open_run(file), MatchNormalizer.named(ignore or [], ignore_pattern or [], with_usual=not exact), live, say
     )
     providers = _providers(config, upstream, subscription) if live else nobody(replaying.run)
     outcome = run_with_gateway(CommandSpec(command or [], os.environ, providers, cap, out, replaying))
@@ -162,7 +117,46 @@ def _print_outcome(outcome: "Outcome", budget: int | None, out: Path) -> None:
     elif outcome.is_saved:
         say(f"recorded {calls} in {out}")
     else:
-        say(f"no new call was answered, so {out} is left as it was.")
+        say(f"no new call was answered, so {out} is unchanged.")
     if not outcome.records:
         say("no call came through. Does the command read OPENAI_BASE_URL or ANTHROPIC_BASE_URL?")
-    print_receipt([each for each in outcome.records if not each.metadata.get("replayed")], budget)
+    _print_usage([each for each in outcome.records if not each.metadata.get("replayed")], budget)
+
+
+def _print_usage(records: Sequence["Record"], budget: int | None) -> None:
+    by_model: defaultdict[str, list[Record]] = defaultdict(list)
+    for record in records:
+        if record.model and record.attempts:
+            by_model[record.model].append(record)
+    rows = [(model, *_figures(calls)) for model, calls in sorted(by_model.items())]
+    if len(rows) > 1:
+        rows.append(("Total", *_figures([call for calls in by_model.values() for call in calls])))
+    with redirect_stdout(sys.stderr):
+        Table("MODEL", *_FIGURES, numeric=_FIGURES).print(rows)
+        if budget is not None:
+            spent = sum(record.cost.worth or 0 for record in records)
+            print(f"Budget: ${money.format_usd(spent)} of ${money.format_usd(budget)} used.")
+        if refused := [record for record in records if record.metadata.get("rejected")]:
+            print(printable(f"{counted(len(refused), 'call')} refused. The last: {refused[-1].error_message}"))
+
+
+def _figures(calls: Sequence["Record"]) -> tuple[str, ...]:
+    usages = [call.usage for call in calls if call.usage]
+    sent, cached, received = (
+        sum(getattr(usage, name) or 0 for usage in usages)
+        for name in ("prompt_tokens", "cache_read_tokens", "completion_tokens")
+    )
+    return f"{len(calls):,}", f"{sent:,}", f"{cached / (sent or 1):.0%}", f"{received:,}", _cost(calls)
+
+
+def _cost(calls: Sequence["Record"]) -> str:
+    billed = [call.cost for call in calls if not call.metadata.get("notional")]
+    notional = [call.cost.notional for call in calls if call.metadata.get("notional")]
+    parts = []
+    if known := [cost.amount for cost in billed if cost.amount is not None]:
+        parts.append("~" * any(cost.source == "estimated" for cost in billed) + f"${money.format_usd(sum(known))}")
+    if notional_known := [amount for amount in notional if amount is not None]:
+        parts.append(f"${money.format_usd(sum(notional_known))} notional")
+    if unknown := len(calls) - len(known) - len(notional_known):
+        parts.append(f"{unknown:,} unknown" if parts else "unknown")
+    return " + ".join(parts)

@@ -11,13 +11,13 @@ from counterfoil.core.errors import ConfigError
 
 
 def sweep(as_json: AsJson = False, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
-    """Delete what is past its retention now. The server does so once a day."""
+    """Delete everything that is past its retention now. The server does this once a day."""
     from counterfoil.logs.retention import RetentionService
 
-    swept = RetentionService(operator_context(data_dir, database_url)).sweep()
+    counts = RetentionService(operator_context(data_dir, database_url)).sweep()
     if as_json:
-        return print_json(swept)
-    return print("Deleted: " + ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in swept.items()))
+        return print_json(counts)
+    return print("Deleted: " + ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items()))
 
 
 def erase(
@@ -29,13 +29,13 @@ def erase(
     data_dir: DataDir = None,
     database_url: DatabaseUrl = None,
 ) -> None:
-    """Erase the requests and replies of one call, run or member, for good. Their rows and costs stay."""
+    """Permanently erase the requests and responses of one call, run or member. Their rows and costs are kept."""
     from counterfoil.logs.retention import Erasure, RetentionService
 
     if (request_id, run, member).count(None) != 2:
         raise ConfigError("Give one of --call, --run and --member.")
     erasure = checked(context, Erasure, request_id=request_id, run=run, member=member)
-    done = RetentionService(operator_context(data_dir, database_url)).erase(erasure)
+    result = RetentionService(operator_context(data_dir, database_url)).erase(erasure)
     if as_json:
-        return print_json(done)
-    return print(f"Erased the content of {counted(done['erased'], 'call')}. {done['note'] or ''}".rstrip())
+        return print_json(result)
+    return print(f"Erased the content of {counted(result['erased'], 'call')}. {result['note'] or ''}".rstrip())

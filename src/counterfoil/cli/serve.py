@@ -17,18 +17,14 @@ from counterfoil.cli.options import (
     LogLevel,
     Port,
     Upstream,
-    data_folder,
+    resolve_data_dir,
 )
 from counterfoil.core.errors import ConfigError
 
 Workers = Annotated[
     int,
     typer.Option(
-        envvar="COUNTERFOIL_WORKERS",
-        min=1,
-        max=256,
-        metavar="N",
-        help="Processes on this port. Several need PostgreSQL.",
+        envvar="COUNTERFOIL_WORKERS", min=1, max=256, metavar="N", help="Server processes. Several need PostgreSQL."
     ),
 ]
 GraceSeconds = Annotated[
@@ -38,7 +34,7 @@ GraceSeconds = Annotated[
         min=0,
         max=86_400,
         metavar="SECONDS",
-        help="How long open calls may go on after SIGTERM or Ctrl-C.",
+        help="How long open calls may continue after SIGTERM or Ctrl-C.",
     ),
 ]
 TlsCert = Annotated[
@@ -84,7 +80,7 @@ def serve(
 
     options = Options(
         config=loaded,
-        data_dir=data_folder(data_dir),
+        data_dir=resolve_data_dir(data_dir),
         database_url=database_url,
         host=host,
         port=port,

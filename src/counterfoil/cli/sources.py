@@ -1,4 +1,4 @@
-"""Opens what a command works on: an install, as its operator, or a run that is kept in files."""
+"""Opens what a command works on: an installation, as its operator, or a run that is stored in files."""
 
 import os
 import time
@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from counterfoil.cli.options import data_folder
+from counterfoil.cli.options import resolve_data_dir
 from counterfoil.cli.terminal import say
 
 if TYPE_CHECKING:
@@ -19,10 +19,11 @@ if TYPE_CHECKING:
 def existing_database(data_dir: Path | None, database_url: str | None) -> "Database":
     from counterfoil.store.database import open_database
 
-    return open_database(data_folder(data_dir), database_url, create=False)
+    return open_database(resolve_data_dir(data_dir), database_url, create=False)
 
 
 def operator_context(data_dir: Path | None, database_url: str | None) -> "ServiceContext":
+    """Open an installation with the operator's full rights."""
     from counterfoil.access.audit import AuditRecordFactory
     from counterfoil.access.cache import REFRESH_SECONDS
     from counterfoil.access.context import ServiceContext
@@ -32,14 +33,14 @@ def operator_context(data_dir: Path | None, database_url: str | None) -> "Servic
     from counterfoil.store.journal.drain import JournalDrainer
     from counterfoil.store.journal.files import JOURNAL
 
-    # A running server has seen a change by the time that the command ends.
+    # Wait after a change, so that a running server has seen it by the time the command ends.
     on_change = partial(time.sleep, 2 * REFRESH_SECONDS)
     database = existing_database(data_dir, database_url)
     secrets = [value for name, value in os.environ.items() if name.endswith(("_KEY", "_SECRET"))]
     audit_records = AuditRecordFactory(PrivacyFilter.create(LoggingSettings(), secrets))
-    folder = data_folder(data_dir)
+    directory = resolve_data_dir(data_dir)
     return ServiceContext(
-        database, OPERATOR, audit_records, on_change, JournalDrainer(database, folder / JOURNAL).flush_all, folder
+        database, OPERATOR, audit_records, on_change, JournalDrainer(database, directory / JOURNAL).flush_all, directory
     )
 
 
@@ -51,7 +52,7 @@ def open_signer(context: "ServiceContext") -> "CheckpointSigner":
     )
 
 
-def kept_run(path: Path) -> "CapturedRun":
+def open_run(path: Path) -> "CapturedRun":
     from counterfoil.formats.runs import read_run
 
     run = read_run(path)

@@ -1,4 +1,4 @@
-"""Prints users' text as text: never as markup, and never as a command to the terminal."""
+"""Terminal output. Users' text is printed as text, never as markup or as control sequences."""
 
 import json
 import re
@@ -17,11 +17,12 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud8
 
 
 def printable(text: str) -> str:
-    return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+    """Escape the characters that a terminal would act on."""
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def say(message: str) -> None:
-    """Beside the output of a command."""
+    """Print a message on standard error."""
     print(f"counterfoil: {printable(message)}", file=sys.stderr, flush=True)
 
 
@@ -34,13 +35,13 @@ def counted(number: int, noun: str) -> str:
 
 
 def dollars(usd: float) -> str:
-    """With every digit that it has: a call may cost a millionth of a dollar."""
+    """Format an amount with all of its digits, since a call may cost a millionth of a dollar."""
     exact = Decimal(repr(usd)).normalize()
     return f"${exact:,.2f}" if exact == round(exact, 2) else f"${exact:,f}"
 
 
 def about_dollars(usd: float, digits: int) -> str:
-    """To the cent, or to so many significant digits below a dollar."""
+    """Format an amount to the cent or, below a dollar, to `digits` significant digits."""
     return dollars(round(usd, 2) if usd >= 1 else float(f"{usd:.{digits}g}"))
 
 
@@ -52,7 +53,7 @@ def duration(ms: float | None) -> str | None:
 
 @contextmanager
 def progress_bar(label: str, total: Callable[[], int], *, hidden: bool = False) -> Iterator[Callable[[int], None]]:
-    """On stderr, if that is a terminal. Gives the function that moves it on."""
+    """Show a progress bar if standard error is a terminal. Yield the function that advances it."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
@@ -64,7 +65,7 @@ def progress_bar(label: str, total: Callable[[], int], *, hidden: bool = False) 
         def advance(steps: int) -> None:
             nonlocal done, drawn_at
             done += steps
-            if (now := time.monotonic()) > drawn_at + 0.1:  # telling Rich costs more than many a step
+            if (now := time.monotonic()) > drawn_at + 0.1:  # an update can cost more than the step itself
                 progress.update(task, completed=done)
                 drawn_at = now
 
@@ -73,7 +74,7 @@ def progress_bar(label: str, total: Callable[[], int], *, hidden: bool = False) 
 
 
 class Table:
-    """Columns that only ever widen, so that rows can be added for as long as they come. Nothing is cut off."""
+    """A text table that can be printed in parts. Its columns widen as needed, so nothing is cut off."""
 
     def __init__(self, *headings: str, numeric: Sequence[str] = ()) -> None:
         self._headings = headings

@@ -1,4 +1,4 @@
-"""Reads the checkpoint and the key that someone has kept."""
+"""Reads the checkpoint and the verifier key that a user saved earlier."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -14,23 +14,23 @@ Parsed = TypeVar("Parsed")
 _MAX_CHARACTERS = 1 << 16
 
 
-def kept_checkpoint(path: Path) -> "Checkpoint":
+def read_checkpoint(path: Path) -> "Checkpoint":
     from counterfoil.ledger.checkpoint import Checkpoint
 
-    return _parsed(Checkpoint.parse, _text_of(path, str(path)), str(path))
+    return _parse(Checkpoint.parse, _read_text(path, str(path)), str(path))
 
 
-def kept_key(given: str) -> "VerifierKey":
-    """The key itself, or a file that holds it. An error never quotes it, since it may be the secret by mistake."""
+def read_verifier_key(given: str) -> "VerifierKey":
+    """Read a key, given directly or as a file. Errors never quote it, since it may be the secret by mistake."""
     from counterfoil.ledger.checkpoint import VerifierKey
 
     is_file = given.count("+") < 2
-    return _parsed(
-        VerifierKey.parse, _text_of(Path(given), "--key: is no key, and as a file") if is_file else given, "--key"
+    return _parse(
+        VerifierKey.parse, _read_text(Path(given), "--key: is no key, and as a file") if is_file else given, "--key"
     )
 
 
-def _text_of(path: Path, name: str) -> str:
+def _read_text(path: Path, name: str) -> str:
     try:
         with path.open(encoding="utf-8-sig") as file:
             return file.read(_MAX_CHARACTERS)
@@ -40,7 +40,7 @@ def _text_of(path: Path, name: str) -> str:
         raise Unverifiable(f"{name}: is not UTF-8. Save it as UTF-8") from None
 
 
-def _parsed(parse: Callable[[str], Parsed], text: str, name: str) -> Parsed:
+def _parse(parse: Callable[[str], Parsed], text: str, name: str) -> Parsed:
     try:
         return parse(text)
     except Unverifiable as error:

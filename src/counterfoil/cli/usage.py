@@ -8,21 +8,21 @@ import typer
 
 from counterfoil.cli import options
 from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir
-from counterfoil.cli.sources import kept_run, operator_context
+from counterfoil.cli.sources import open_run, operator_context
 from counterfoil.cli.terminal import Table, about_dollars, counted, dollars, duration, print_json
 from counterfoil.wire.jsontext import JsonObject
 
 _FIGURES = ("CALLS", "COST", "UNPRICED", "IN", "CACHED", "OUT", "OK", "P50", "P95", "P99")
-_BY = "hour, day, month, model, provider, workspace, member, key, tag, run, session or agent. Several: month,key"
+_BY_HELP = "hour, day, month, model, provider, workspace, member, key, tag, run, session or agent. Several: month,key"
 
 
 def usage(
     context: typer.Context,
     group_by: Annotated[
-        list[str], typer.Option("--by", help=_BY, default_factory=lambda: ["model"], show_default="model")
+        list[str], typer.Option("--by", help=_BY_HELP, default_factory=lambda: ["model"], show_default="model")
     ],
     source: Annotated[
-        Path | None, typer.Argument(help="A recording or a sidecar's folder.", show_default="the server's log")
+        Path | None, typer.Argument(help="A recording or a sidecar's directory.", show_default="the server's log")
     ] = None,
     limit: Annotated[int, typer.Option("--limit", "-n", metavar="N", help="How many groups to list.")] = 1000,
     as_json: AsJson = False,
@@ -39,13 +39,13 @@ def usage(
     data_dir: DataDir = None,
     database_url: DatabaseUrl = None,
 ) -> None:
-    """Show where the money went."""
+    """Show usage and cost, grouped by model, key, day or another dimension."""
     from counterfoil.billing.usage import UsageQuery, UsageService, usage_report
     from counterfoil.logs.files import FileLog
 
-    query = options.query_of(context, UsageQuery)
+    query = options.parse_query(context, UsageQuery)
     if source:
-        report = usage_report(FileLog(kept_run(source)).usage_groups, query, {})
+        report = usage_report(FileLog(open_run(source)).usage_groups, query, {})
     else:
         report = UsageService(operator_context(data_dir, database_url)).stats(query)
     if as_json:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
-from counterfoil.cli.options import DatabaseUrl, DataDir, data_folder
+from counterfoil.cli.options import DatabaseUrl, DataDir, is_on_command_line, resolve_data_dir
 from counterfoil.cli.terminal import counted, printable, progress_bar
-from counterfoil.cli.trust import kept_checkpoint, kept_key
+from counterfoil.cli.trust import read_checkpoint, read_verifier_key
 from counterfoil.core.clock import iso
 from counterfoil.core.errors import CounterfoilError, stack_trace
 from counterfoil.ledger.errors import Tampered, Unverifiable
@@ -28,11 +28,11 @@ def verify(
     export: Annotated[
         Path | None,
         typer.Argument(
-            help="An evidence bundle, an export of SDK records, or a job's folder.", show_default="the database"
+            help="An evidence bundle, an export of SDK records, or a job's directory.", show_default="the database"
         ),
     ] = None,
-    checkpoint: Annotated[Path | None, typer.Option(help="A checkpoint that you kept earlier.")] = None,
-    key: Annotated[str | None, typer.Option(metavar="VKEY", help="The verifier key, or a file that holds it.")] = None,
+    checkpoint: Annotated[Path | None, typer.Option(help="A checkpoint that you saved earlier.")] = None,
+    key: Annotated[str | None, typer.Option(metavar="VKEY", help="The verifier key, or a file with it.")] = None,
     data_dir: DataDir = None,
     database_url: DatabaseUrl = None,
 ) -> None:
@@ -40,21 +40,22 @@ def verify(
     from counterfoil.ledger.verifier import TrustAnchors
 
     def check() -> "Report":
-        typed = [name for name in ("export", "data_dir", "database_url") if _is_typed(context, name)]
+        typed = [name for name in ("export", "data_dir", "database_url") if is_on_command_line(context, name)]
         if export and len(typed) > 1:
             raise Unverifiable("Give either a file or a database.")
         trust = TrustAnchors(
-            None if key is None else kept_key(key), kept_checkpoint(checkpoint) if checkpoint else None
+            None if key is None else read_verifier_key(key), read_checkpoint(checkpoint) if checkpoint else None
         )
         url = None if typed == ["data_dir"] else database_url
-        return _check_file(export, trust) if export else check_stored(data_folder(data_dir), url, trust)
+        return _check_file(export, trust) if export else check_stored(resolve_data_dir(data_dir), url, trust)
 
-    give_verdict(check)
+    run_check(check)
 
 
-def give_verdict(check: Callable[[], "Report"]) -> None:
+def run_check(check: Callable[[], "Report"]) -> None:
+    """Run a check and print its report. Exit with 1 if it finds tampering, and with 2 if it cannot tell."""
     try:
-        _print(check())
+        _print_report(check())
     except Tampered as error:
         print(f"TAMPERED. {printable(str(error))}")
         sys.exit(_TAMPERED)
@@ -62,11 +63,6 @@ def give_verdict(check: Callable[[], "Report"]) -> None:
         reason = str(error) if isinstance(error, CounterfoilError) else f"\n{stack_trace(error)}"
         print(f"counterfoil: could not check. {printable(reason)}", file=sys.stderr)
         sys.exit(_UNCHECKED)
-
-
-def _is_typed(context: typer.Context, name: str) -> bool:
-    source = context.get_parameter_source(name)
-    return source is not None and source.name == "COMMANDLINE"
 
 
 def _check_file(path: Path, trust: "TrustAnchors") -> "Report":
@@ -85,7 +81,7 @@ def _check_file(path: Path, trust: "TrustAnchors") -> "Report":
                 return check_export(file.read(), trust)
             return check_bundle(file, trust, advance)
     except IsADirectoryError:
-        raise Unverifiable(f"{path}: is a folder. For a data folder, pass --data-dir.") from None
+        raise Unverifiable(f"{path}: is a directory. For a data directory, pass --data-dir.") from None
     except OSError as error:
         raise Unverifiable(f"{path}: cannot be read: {error.strerror}") from None
     except Unverifiable as error:
@@ -103,11 +99,11 @@ def check_stored(data_dir: Path, url: str | None, trust: "TrustAnchors") -> "Rep
     return report
 
 
-def _print(report: "Report") -> None:
+def _print_report(report: "Report") -> None:
     shown = "" if report.records == report.size else f"{report.records:,} of "
     print(f"Intact: {shown}{report.size:,} entries checked.")
     sections = {
-        "Purges": [] if report.purges is None else list(map(_described, report.purges)) or ["None."],
+        "Purges": [] if report.purges is None else list(map(_describe_purge, report.purges)) or ["None."],
         "Established": report.established,
         "Not established": report.not_established,
     }
@@ -116,7 +112,7 @@ def _print(report: "Report") -> None:
             print(f"\n{heading}:", *(printable(line).replace("\n", " ") for line in lines), sep="\n  ")
 
 
-def _described(declared: "DeclaredPurge") -> str:
+def _describe_purge(declared: "DeclaredPurge") -> str:
     purge = declared.purge
     if purge.log_types:
         which = f"from before {iso(purge.before_us)} ({', '.join(purge.log_types)})"

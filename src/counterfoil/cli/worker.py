@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from counterfoil.cli.options import ConfigFile, DatabaseUrl, DataDir, LogFormat, LogLevel, data_folder
+from counterfoil.cli.options import ConfigFile, DatabaseUrl, DataDir, LogFormat, LogLevel, resolve_data_dir
 from counterfoil.cli.sources import existing_database
 
 
@@ -30,4 +30,4 @@ def worker(
 
     loaded, gateway_url = load_worker_config(config), gateway and checked_url(gateway, "--gateway").removesuffix("/v1")
     start_logging(log_format, log_level)
-    work(existing_database(data_dir, database_url), data_folder(data_dir), loaded, os.environ, gateway_url or None)
+    work(existing_database(data_dir, database_url), resolve_data_dir(data_dir), loaded, os.environ, gateway_url or None)

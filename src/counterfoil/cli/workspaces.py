@@ -10,14 +10,13 @@ from counterfoil.cli.owners import Budget, BudgetOwnerCommands, Mode, Period, Re
 from counterfoil.cli.sources import operator_context
 
 if TYPE_CHECKING:
-    from counterfoil.access.context import ServiceContext
     from counterfoil.admin.members import WorkspaceService
 
 
-def _service(context: "ServiceContext") -> "WorkspaceService":
+def _service(data_dir: DataDir, database_url: DatabaseUrl) -> "WorkspaceService":
     from counterfoil.admin.members import WorkspaceService
 
-    return WorkspaceService(context)
+    return WorkspaceService(operator_context(data_dir, database_url))
 
 
 _WORKSPACES = BudgetOwnerCommands(_service, {"MEMBERS": itemgetter("members")})
@@ -37,14 +36,14 @@ def create_or_update(
     budget_period: Period = None,
     budget_reset_day: ResetDay = None,
     budget_mode: Mode = None,
-    run_quota: Annotated[str | None, limit_option("--run-quota", "N", "Jobs at once, or `none`.")] = None,
+    run_quota: Annotated[str | None, limit_option("--run-quota", "N", "Concurrent jobs, or `none`.")] = None,
     as_json: AsJson = False,
     data_dir: DataDir = None,
     database_url: DatabaseUrl = None,
 ) -> None:
     from counterfoil.admin.schemas import NewWorkspace, WorkspaceChange
 
-    service, fields = _service(operator_context(data_dir, database_url)), fields_given(context)
+    service, fields = _service(data_dir, database_url), fields_given(context)
     if context.info_name == "create":
         return _WORKSPACES.show(service.create(checked(context, NewWorkspace, name=name, **fields)), as_json)
     return _WORKSPACES.show(service.update(name, checked(context, WorkspaceChange, **fields)), as_json)

@@ -1,7 +1,4 @@
-"""`counterfoil runs`.
-
-`counterfoil runs setup`.
-"""
+"""`counterfoil runs`. The commands here work on this machine, and those in `submit` and `manage` call a server."""
 
 import os
 from pathlib import Path
@@ -10,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from counterfoil.cli.options import AsJson, ConfigFile, DatabaseUrl, DataDir
-from counterfoil.cli.runs.manage import cancel, download, list_jobs, watch
-from counterfoil.cli.runs.submit import submit
+from counterfoil.cli.runs import manage, submit
 from counterfoil.cli.sources import operator_context
 from counterfoil.cli.terminal import Table, print_json, printable
 
@@ -23,13 +19,14 @@ RunId = Annotated[str, typer.Argument(help="A correlation id, or the session id 
 
 def commands() -> typer.Typer:
     runs = typer.Typer(help="Submit, watch and cancel jobs. Stop and resume runs.", no_args_is_help=True)
-    for command in (setup, submit, watch, list_jobs, cancel, download, stop, resume, stopped):
+    job_commands = submit.submit, manage.watch, manage.list_jobs, manage.cancel, manage.download
+    for command in (setup, *job_commands, stop, resume, stopped):
         runs.command(command.__name__.removesuffix("_jobs"))(command)
     return runs
 
 
 def stop(run_id: RunId, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
-    """Cut a run's open calls, and refuse new ones."""
+    """Interrupt a run's open calls, and refuse new ones."""
     _stops(data_dir, database_url).stop(run_id)
 
 
@@ -53,7 +50,7 @@ def _stops(data_dir: Path | None, database_url: str | None) -> "RunStopService":
 
 
 def setup(config: ConfigFile = None) -> None:
-    """Install Harbor, and say which sandbox and agents runs will have."""
+    """Install Harbor, and report which sandbox and agents are available."""
     from counterfoil.config.load import load_worker_config
     from counterfoil.runs.harbor.install import install
 

@@ -1,4 +1,4 @@
-"""Fetches a job's files into a folder, which appears whole or not at all."""
+"""Downloads a job's files into a directory, which is created completely or not at all."""
 
 import gzip
 import os
@@ -14,11 +14,11 @@ from counterfoil.cli.terminal import counted, printable
 from counterfoil.core.errors import ConfigError, CounterfoilError
 
 
-async def save_artifacts(server: ApiClient, job_id: str, folder: Path) -> None:
+async def save_artifacts(server: ApiClient, job_id: str, directory: Path) -> None:
     try:
-        target = Path(os.path.realpath(folder))
+        target = Path(os.path.realpath(directory))
         if target == Path.cwd() or (target.exists() and (not target.is_dir() or any(target.iterdir()))):
-            raise ConfigError(f"{folder} exists already, and nothing is overwritten. Name a new folder with -o.")
+            raise ConfigError(f"{directory} exists already, and nothing is overwritten. Name a new one with -o.")
         # On the same file system as the target, so that one rename puts everything in place.
         nearest = next(parent for parent in target.parents if parent.exists())
         with tempfile.TemporaryDirectory(prefix=".counterfoil-", dir=nearest) as scratch:
@@ -29,25 +29,25 @@ async def save_artifacts(server: ApiClient, job_id: str, folder: Path) -> None:
             target.parent.mkdir(parents=True, exist_ok=True)
             files.rename(target)  # which fails if something has been put there meanwhile
     except OSError as error:
-        raise CounterfoilError(f"{folder}: cannot be written: {error.strerror}.") from None
-    check = shlex.join(["counterfoil", "verify", str(folder)])
-    print(printable(f"Saved {counted(count, 'file')} in {folder}. To check them:\n  {check}"))
+        raise CounterfoilError(f"{directory}: cannot be written: {error.strerror}.") from None
+    check = shlex.join(["counterfoil", "verify", str(directory)])
+    print(printable(f"Saved {counted(count, 'file')} in {directory}. To check them:\n  {check}"))
 
 
 async def _fetch(server: ApiClient, job_id: str, archive: Path) -> None:
-    async with server.request("GET", f"{JOBS}/{job_id}/artifacts.tar.gz", "application/gzip") as reply:
+    async with server.request("GET", f"{JOBS}/{job_id}/artifacts.tar.gz", "application/gzip") as response:
         with archive.open("wb") as file:
-            async for piece in reply.content.iter_any():
-                file.write(piece)
+            async for chunk in response.content.iter_any():
+                file.write(chunk)
 
 
-def _unpack(archive: Path, job_id: str, top: Path) -> int:
-    """Gives the number of files. An agent chose their names, so each must be a plain file in the job's folder."""
+def _unpack(archive: Path, job_id: str, root: Path) -> int:
+    """Unpack and count the files. An agent chose the names, so allow only plain files in the job's directory."""
     count = 0
     try:
         with gzip.open(archive) as inflated, tarfile.open(fileobj=inflated, mode="r:") as tar:
             for entry in tar:
-                path = top.joinpath(*_parts_below(job_id, entry))
+                path = root.joinpath(*_parts_below(job_id, entry))
                 path.parent.mkdir(parents=True, exist_ok=True)
                 content = tar.extractfile(entry)
                 assert content is not None
@@ -65,5 +65,5 @@ def _parts_below(job_id: str, entry: tarfile.TarInfo) -> tuple[str, ...]:
     parts = PurePosixPath(entry.name).parts
     if not entry.isfile() or len(parts) < 2 or parts[0] != job_id or ".." in parts:
         problem = f"{entry.name[:200]!r}, which is not a plain file of the job's"
-        raise CounterfoilError(f"The server's archive holds {problem}, so nothing was saved.")
+        raise CounterfoilError(f"The server's archive contains {problem}, so nothing was saved.")
     return parts[1:]

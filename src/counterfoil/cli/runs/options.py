@@ -1,20 +1,16 @@
-"""What these commands share: their options, their exit codes and the way that they run."""
+"""The options and exit codes that the job commands share."""
 
 import re
 import sys
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
 from counterfoil.cli.terminal import say
 from counterfoil.core.errors import CounterfoilError
 
-if TYPE_CHECKING:
-    from counterfoil.cli.runs.client import ApiClient
-
 DEFAULT_URL = "http://127.0.0.1:8780"
-COULD_NOT, INTERRUPTED = 2, 130
+COMMAND_FAILED, INTERRUPTED = 2, 130
 
 
 def job_id(given: str | None) -> str | None:
@@ -35,24 +31,7 @@ Url = Annotated[
 ]
 
 
-def talk(url: str | None, conversation: Callable[["ApiClient"], Awaitable[int | None]]) -> NoReturn:
-    """Exits with what the conversation gives. An error has a code of its own, since 1 says that a job failed."""
-    import asyncio
-
-    from counterfoil.cli.runs.client import connected
-
-    async def converse() -> int | None:
-        async with connected(url) as server:
-            return await conversation(server)
-
-    try:
-        sys.exit(asyncio.run(converse()))
-    except CounterfoilError as error:
-        give_up(error)
-    except KeyboardInterrupt:
-        sys.exit(INTERRUPTED)
-
-
-def give_up(error: CounterfoilError) -> NoReturn:
+def exit_with_error(error: CounterfoilError) -> NoReturn:
+    """Print an error and exit with 2, since 1 means that a job failed."""
     say(str(error))
-    sys.exit(COULD_NOT)
+    sys.exit(COMMAND_FAILED)

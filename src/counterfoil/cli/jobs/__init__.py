@@ -1,1 +1,0 @@
-"""The commands of `counterfoil runs` that reach a server over HTTP."""
