@@ -37,7 +37,7 @@ def load(tmp_path):
         ('[logging]\nlog_input_output = "true"', "logging.log_input_output: must be true or false"),
         ("[logging]\nlog_input_output = True", "Write true or false, in lower case"),
         (MODEL + "input_cost_per_1m = 0,15", "input_cost_per_1m: is not valid TOML"),
-        (LOCAL + LOCAL, "may stand only once"),
+        (LOCAL + LOCAL, "may appear only once"),
         (LOCAL.encode("utf-16"), "Save it as UTF-8"),
     ],
 )

@@ -7,7 +7,7 @@ from typing import get_args
 
 import msgspec
 
-from counterfoil.config import file, mcp, models, providers, runs, runtime, types
+from counterfoil.config import load, mcp, models, providers, runs, runtime, types
 
 PAGE = Path(__file__).parents[2] / "docs/reference/settings.md"
 _PAGES = {
@@ -22,8 +22,8 @@ TABLES = {
     **{name: (shape, _PAGES.get(name, f"{name}.md")) for name, shape in runtime.LIVE_SECTIONS.items()},
     "timeouts": (types.Timeouts, "configuration.md#timeouts"),
     "security": (types.SecuritySettings, "access.md#lockout"),
-    "budgets": (file._BudgetsTable, "budgets.md#warnings"),
-    "ledger": (file._LedgerTable, "../how-to/ledger.md#publishing-checkpoints"),
+    "budgets": (load._BudgetsTable, "budgets.md#warnings"),
+    "ledger": (load._LedgerTable, "../how-to/ledger.md#publishing-checkpoints"),
     "tracing": (types.TracingSettings, "configuration.md#tracing-and-browsers"),
     "runs": (runs.JobSettings, "runs.md#settings"),
     "runs.sandbox": (runs._SandboxTable, "sandbox.md"),

@@ -7,7 +7,7 @@ from pathlib import Path
 import typer
 
 from counterfoil import cli
-from counterfoil.config import file, load_config
+from counterfoil.config import load, load_config
 from tests.docs import settings
 
 ROOT = Path(__file__).parents[2]
@@ -28,7 +28,7 @@ def anchors(text):
 
 
 def test_the_settings_reference_is_current():
-    assert {name.partition(".")[0] for name in settings.TABLES} == set(file._SECTIONS)
+    assert {name.partition(".")[0] for name in settings.TABLES} == set(load._SECTIONS)
     assert settings.PAGE.read_text() == settings.reference(), "run: python -m tests.docs.settings"
 
 

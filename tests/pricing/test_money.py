@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from counterfoil.config import Prices, Provider, Target
 from counterfoil.core.usage import Usage
 from counterfoil.pricing.pricer import Pricer, RateKey
+from counterfoil.profiles.providers import CUSTOM
 from counterfoil.wire.openai_usage import read_cost
 
 INPUT_BUCKETS = ("input", "cache_read", "cache_write", "cache_write_1h", "audio_input", "image_input")
@@ -37,4 +38,4 @@ def test_cost_is_exact(fresh, cached, output, input_price, cache_price, output_p
 @given(st.integers(0, 10**14))
 def test_a_reported_cost_keeps_every_digit(picodollars):
     usage = msgspec.json.decode(f'{{"cost": {Decimal(picodollars).scaleb(-12)}}}')
-    assert read_cost(usage) == picodollars
+    assert read_cost(usage, CUSTOM) == picodollars

@@ -78,7 +78,7 @@ def test_a_provider_searches_by_its_preset_its_host_or_its_setting(load):
         ('preset = "vllm"\nheaders.Host = "pasted"', "cannot set Host"),
         ('preset = "vllm"\nheaders.X = "pasted\\r\\nY: z"', "in plain ASCII"),
         ('preset = "vllm"\nquery_env.code = "pasted"', "the variable that it names is not set"),
-        ('preset = "vllm"\nfree = true\ndiscount_percent = 5', "cannot stand beside free"),
+        ('preset = "vllm"\nfree = true\ndiscount_percent = 5', "cannot be used with free"),
         ('preset = "vllm"\ndiscount = 0.15', 'Did you mean "discount_percent"?'),
     ],
 )

@@ -172,7 +172,7 @@ def test_the_settings_paths_start_at_the_config_file(tmp_path):
         ({"memory": 1}, 'Did you mean "memory_mb"'),
         ({"disk_mb": "2G"}, "a whole number of megabytes"),
         ({"agents": {"my.module:Agent": "/x"}}, "Harbor's name for an agent"),
-        ({"folders": ["/"]}, "cannot hold the root folder"),
+        ({"folders": ["/"]}, "cannot hold the root directory"),
     ],
 )
 def test_a_mistake_in_the_settings_is_named(tmp_path, table, words):

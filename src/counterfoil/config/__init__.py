@@ -1,16 +1,8 @@
-"""What the operator has set up: providers, models, prices and settings."""
+"""Reads and checks the operator's settings. Start with `load_config` in load.py, and `Config` in types.py."""
 
 from counterfoil.config.load import load_config
 from counterfoil.config.logging_settings import LoggingSettings
-from counterfoil.config.types import (
-    Config,
-    ModelRoute,
-    Prices,
-    Provider,
-    SecuritySettings,
-    Target,
-    Timeouts,
-)
+from counterfoil.config.types import Config, ModelRoute, Prices, Provider, SecuritySettings, Target, Timeouts
 
 __all__ = [
     "Config",

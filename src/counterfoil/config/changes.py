@@ -1,4 +1,4 @@
-"""What a running server takes from a config that it reads again, and what has to wait for its next start."""
+"""Compares two configs, to find what a running server can reload and what needs a restart."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace
@@ -6,42 +6,43 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from counterfoil.config.types import Config, Provider, Target
+from counterfoil.config.types import Config, ModelRoute, Provider, Target
 
 _Part = TypeVar("_Part", Provider, Target)
 
 # A field that is added later needs a restart until it is listed here.
 _RELOADED = ("providers", "routes", "mcp_servers", "pinned", "text")
-_AS_IN_THE_FILE = {"budget_webhook": "budgets.webhook_url", "runs.jobs": "runs"}
+_NAMES_IN_FILE = {"budget_webhook": "budgets.webhook_url", "runs.jobs": "runs"}
 
 
-def reloaded(running: Config, read: Config) -> Config:
-    """A provider or a target that has not changed stays the same object, and so keeps what was learnt of it."""
-    providers = {each: _kept(each, running.providers) for each in read.providers}
-    before = {route.pattern: route.targets for route in running.routes}
+def reloaded(running: Config, new: Config) -> Config:
+    """Return the running config with the reloadable parts of the new one.
 
-    def target_for(pattern: str, target: Target) -> Target:
-        return _kept(replace(target, provider=providers[target.provider]), before.get(pattern, ()))
+    An unchanged provider or target stays the same object, so that the state that is keyed by it survives.
+    """
+    providers = {each: _reuse(each, running.providers) for each in new.providers}
+    old_targets = {route.pattern: route.targets for route in running.routes}
 
-    routes = [
-        replace(route, targets=tuple(target_for(route.pattern, each) for each in route.targets))
-        for route in read.routes
-    ]
-    read = replace(read, providers=tuple(providers.values()), routes=tuple(routes))
-    return replace(running, **{name: getattr(read, name) for name in _RELOADED})
+    def targets_for(route: ModelRoute) -> tuple[Target, ...]:
+        known = old_targets.get(route.pattern, ())
+        return tuple(_reuse(replace(target, provider=providers[target.provider]), known) for target in route.targets)
+
+    routes = [replace(route, targets=targets_for(route)) for route in new.routes]
+    new = replace(new, providers=tuple(providers.values()), routes=tuple(routes))
+    return replace(running, **{name: getattr(new, name) for name in _RELOADED})
 
 
-def awaiting_restart(running: Config, read: Config) -> list[str]:
-    """By their names in the file."""
-    now, wanted = (
+def awaiting_restart(running: Config, new: Config) -> list[str]:
+    """Return the changed settings that need a restart, by their names in the file."""
+    before, after = (
         dict(flatten_settings({name: value for name, value in field_values(config).items() if name not in _RELOADED}))
-        for config in (running, read)
+        for config in (running, new)
     )
-    return [_spelled(path) for path in now | wanted if now.get(path) != wanted.get(path)]
+    return [_name_in_file(path) for path in before | after if before.get(path) != after.get(path)]
 
 
 def flatten_settings(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Every setting that has a value, however deep it lies."""
+    """Yield the path and value of every setting that is not None, at any depth."""
     if isinstance(value, msgspec.Struct):
         value = msgspec.structs.asdict(value)
     elif is_dataclass(value):
@@ -54,17 +55,18 @@ def flatten_settings(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[t
 
 
 def field_values(value: Any) -> dict[str, Any]:
+    """Return a dataclass's fields by name, without copying their values."""
     return {field.name: getattr(value, field.name) for field in fields(value)}
 
 
-def _kept(new: _Part, known: Sequence[_Part]) -> _Part:
+def _reuse(new: _Part, known: Sequence[_Part]) -> _Part:
     settings = field_values(new)
     return next((old for old in known if field_values(old) == settings), new)
 
 
-def _spelled(path: tuple[str, ...]) -> str:
+def _name_in_file(path: tuple[str, ...]) -> str:
     name = ".".join(path)
-    for ours, theirs in _AS_IN_THE_FILE.items():
+    for ours, theirs in _NAMES_IN_FILE.items():
         if name.startswith(ours):
             return theirs + name.removeprefix(ours)
     return name

@@ -1,4 +1,4 @@
-"""Checks the addresses and keys that an operator gives. No error quotes one."""
+"""Checks the URLs and keys that an operator gives. Errors never quote them, since they may be secret."""
 
 from collections.abc import Mapping
 from urllib.parse import urlsplit
@@ -19,7 +19,7 @@ def is_http_url(url: str) -> bool:
 
 
 def checked_url(url: str, origin: str) -> str:
-    """`url` as a base URL. `origin` says where the user wrote it."""
+    """Return a valid base URL, or raise `ConfigError`. `origin` names the setting for the message."""
     url = url.strip().rstrip("/")
     if not is_http_url(url):
         raise ConfigError(f'{origin}: must be an http or https URL, such as "http://127.0.0.1:11434/v1"')
@@ -32,6 +32,7 @@ def checked_url(url: str, origin: str) -> str:
 
 
 def key_from(env: Mapping[str, str], variable: str) -> str | None:
+    """Return the key in an environment variable, or None if it is unset or blank."""
     key = env.get(variable, "").strip()
     if not (key.isascii() and key.isprintable()):
         raise ConfigError(f"{variable}: holds a character that cannot be part of a key. Copy the key again")
@@ -42,7 +43,12 @@ def required_key(env: Mapping[str, str], variable: str, path: KeyPath) -> str:
     return required_secret(key_from(env, variable), variable, path)
 
 
+def required_keys(env: Mapping[str, str], variables: Mapping[str, str], path: KeyPath) -> dict[str, str]:
+    return {name: required_key(env, variable, (*path, name)) for name, variable in variables.items()}
+
+
 def required_secret(secret: str | None, variable: str, path: KeyPath) -> str:
+    """Return the secret, or raise `SettingError` for the setting at `path` if it is missing."""
     if not secret:
         # A real key can look like a variable's name, but seldom like one in capitals.
         shown = variable if variable.isupper() else "that it names"

@@ -1,4 +1,4 @@
-"""The settings of privacy and retention. The file may pin any of them, and the API changes the rest."""
+"""The `[logging]` settings. The API can change those that the file does not set."""
 
 from typing import Annotated
 
@@ -11,18 +11,18 @@ _DAYS = f"a whole number of days up to {MAX_DAYS}, or 0 for ever"
 
 Days = Annotated[int, Meta(ge=0, le=MAX_DAYS, description=_DAYS)]
 OwnDays = Annotated[Days | None, Meta(description=_DAYS)]  # None follows log_retention_days
+_Bytes = Annotated[int, Meta(ge=0, le=2**40, description="a number of bytes, or 0 for no limit")]
 
 
 class LoggingSettings(Struct, frozen=True):
+    """What is logged of each call, what is masked, and how long records are kept."""
+
     log_input_output: Switch = False
     sampling_rate: Rate = 1.0
-    # Clients of this API send this. It changes nothing.
-    audit_sampling_rate: OptionalRate = None
+    audit_sampling_rate: OptionalRate = None  # accepted because API clients send it, but has no effect
     verbose_routing_logs: Switch = False  # adds smart routing's signals and candidates to a row
     log_raw_stream: Switch = False
-    max_logged_body_bytes: Annotated[int, Meta(ge=0, le=2**40, description="a number of bytes, or 0 for no limit")] = (
-        1 << 20
-    )
+    max_logged_body_bytes: _Bytes = 1 << 20
     mask_sensitive_data: Switch = True
     sensitive_keys: Annotated[
         str,
@@ -42,5 +42,6 @@ class LoggingSettings(Struct, frozen=True):
     totals_retention_days: Days = 0
 
     def retention_days(self, log_type: str) -> int:
+        """Return how many days records of this type are kept. 0 means for ever."""
         own: int | None = getattr(self, f"{log_type}_retention_days", None)
         return self.log_retention_days if own is None else own

@@ -1,4 +1,4 @@
-"""Reads [mcp_servers.NAME]."""
+"""Reads the `[mcp_servers.NAME]` tables."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct
 
-from counterfoil.config.checks import is_http_url, required_key, required_secret
+from counterfoil.config.checks import is_http_url, required_key, required_keys, required_secret
 from counterfoil.config.toml import Ascii, Count, Seconds, SettingError, Text, as_table, read_table
 from counterfoil.config.types import McpServer
 from counterfoil.core.files import resolve_path
@@ -27,8 +27,7 @@ class _ServerTable(Struct):
     url: Annotated[str, Meta(description='a URL in quotes, such as "http://127.0.0.1:9000/mcp"')] = ""
     api_key_env: Annotated[_Variable, Meta(description="the name of the environment variable that holds the key")] = ""
     headers: Annotated[
-        dict[_Header, Ascii],
-        Meta(description='a table of headers in plain ASCII, such as { X-Team = "evals" }'),
+        dict[_Header, Ascii], Meta(description='a table of headers in plain ASCII, such as { X-Team = "evals" }')
     ] = {}
     headers_env: Annotated[
         dict[_Header, _Variable], Meta(description='a table of headers and variables, such as { X-Key = "DOCS_KEY" }')
@@ -44,18 +43,18 @@ class _ServerTable(Struct):
         dict[_Variable, _Variable],
         Meta(description='a table of its variables and the gateway\'s, such as { TOKEN = "GITHUB_TOKEN" }'),
     ] = {}
-    cwd: Annotated[Text, Meta(description="the path of a folder, in quotes")] = ""
+    cwd: Annotated[Text, Meta(description="the path of a directory, in quotes")] = ""
     timeout_seconds: Seconds = McpServer.timeout_seconds
     max_message_bytes: Count = McpServer.max_message_bytes
     max_processes: Count = McpServer.max_processes
     idle_seconds: Seconds = McpServer.idle_seconds
 
 
-def read_mcp_servers(value: object, folder: Path, env: Mapping[str, str]) -> tuple[McpServer, ...]:
-    return tuple(_server(name, table, folder, env) for name, table in as_table(value, ("mcp_servers",)).items())
+def read_mcp_servers(value: object, directory: Path, env: Mapping[str, str]) -> tuple[McpServer, ...]:
+    return tuple(_server(name, table, directory, env) for name, table in as_table(value, ("mcp_servers",)).items())
 
 
-def _server(name: str, value: object, folder: Path, env: Mapping[str, str]) -> McpServer:
+def _server(name: str, value: object, directory: Path, env: Mapping[str, str]) -> McpServer:
     path = ("mcp_servers", name)
     if not _NAME.fullmatch(name):
         raise SettingError(path, "a name goes into a URL, so it must be up to 64 letters, digits, dots, dashes and _")
@@ -74,9 +73,7 @@ def _server(name: str, value: object, folder: Path, env: Mapping[str, str]) -> M
     if table.command and not table.command[0]:
         raise SettingError((*path, "command"), "must start with a program")
 
-    secret_headers = {
-        key: required_key(env, name, (*path, "headers_env", key)) for key, name in table.headers_env.items()
-    }
+    secret_headers = required_keys(env, table.headers_env, (*path, "headers_env"))
     if table.api_key_env:
         secret_headers["authorization"] = f"Bearer {required_key(env, table.api_key_env, (*path, 'api_key_env'))}"
     # A header takes one line of ASCII. A process takes anything, such as a private key.
@@ -90,8 +87,8 @@ def _server(name: str, value: object, folder: Path, env: Mapping[str, str]) -> M
         headers={key.lower(): text for key, text in (table.headers | secret_headers).items()},
         command=table.command,
         env=table.env | secret_env,
-        cwd=resolve_path(table.cwd, folder) if table.command else None,
-        secrets=_as_they_turn_up(secret_headers.values(), secret_env.values()),
+        cwd=resolve_path(table.cwd, directory) if table.command else None,
+        secrets=_secret_forms(secret_headers.values(), secret_env.values()),
         timeout_seconds=table.timeout_seconds,
         max_message_bytes=table.max_message_bytes,
         max_processes=table.max_processes,
@@ -99,8 +96,8 @@ def _server(name: str, value: object, folder: Path, env: Mapping[str, str]) -> M
     )
 
 
-def _as_they_turn_up(headers: Iterable[str], variables: Iterable[str]) -> tuple[str, ...]:
-    """A header's also comes without its scheme. A tool's text is often JSON, in which line ends are escaped."""
+def _secret_forms(headers: Iterable[str], variables: Iterable[str]) -> tuple[str, ...]:
+    """Return each secret as it may be echoed: without a header's scheme, and both plain and escaped as JSON."""
     secrets = *(text.split(maxsplit=1)[-1] for text in headers), *variables
     forms = dict.fromkeys(form for secret in secrets for form in (json.dumps(secret)[1:-1], secret))
-    return tuple(sorted(forms, key=len, reverse=True))  # one may hold another
+    return tuple(sorted(forms, key=len, reverse=True))  # longest first, since one may contain another

@@ -1,20 +1,13 @@
-"""Reads [models.NAME]."""
+"""Reads the `[models.NAME]` tables."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-import msgspec
 from msgspec import Meta
 
 from counterfoil.config.smart_routing import TierSetting
 from counterfoil.config.toml import KeyPath, OptionalSwitch, SettingError, Switch, as_table, read_table, spell, suggest
-from counterfoil.config.types import (
-    LongContext,
-    ModelRoute,
-    Prices,
-    Provider,
-    Target,
-)
+from counterfoil.config.types import LongContext, ModelRoute, Prices, Provider, Target
 
 
 class _PricedTable(Prices, frozen=True, kw_only=True):
@@ -52,21 +45,19 @@ def _route(pattern: str, value: object, providers: Mapping[str, Provider]) -> Mo
     for entry in model.providers:
         target = read_table({"name": entry} if isinstance(entry, str) else entry, _TargetTable, (*path, "providers"))
         if target.name not in providers:
-            raise SettingError(
-                (*path, "providers"),
-                f"there is no [{spell(('providers', target.name))}]. {suggest(target.name, providers)}",
-            )
+            problem = f"there is no [{spell(('providers', target.name))}]. {suggest(target.name, providers)}"
+            raise SettingError((*path, "providers"), problem)
         targets.append(_target(providers[target.name], target, model, path))
     return ModelRoute(pattern, tuple(targets), quality_tier=model.quality_tier, auto_eligible=model.auto_eligible)
 
 
 def _target(provider: Provider, own: _TargetTable, model: _ModelTable, path: KeyPath) -> Target:
-    """What a provider's entry sets beats the model's."""
+    """Build one provider's target. Settings in its own entry override those of the model."""
     takes_effort = own.takes_reasoning_effort
     return Target(
         provider,
         own.model,
-        _overlay(model, own),
+        _merge_prices(model, own),
         _long_context(own, (*path, "providers")) or _long_context(model, path),
         own.max_output_tokens or model.max_output_tokens or None,
         price_as=own.price_as or model.price_as or None,
@@ -80,13 +71,6 @@ def _long_context(table: _PricedTable, path: KeyPath) -> LongContext | None:
     return read_table(table.long_context, LongContext, (*path, "long_context"))
 
 
-def _overlay(*tables: Prices) -> Prices:
-    """Each price from the last table that has it."""
-    return Prices(
-        **{
-            name: price
-            for table in tables
-            for name, price in msgspec.structs.asdict(table).items()
-            if price is not None and name in Prices.__struct_fields__
-        }
-    )
+def _merge_prices(model: Prices, own: Prices) -> Prices:
+    names = Prices.__struct_fields__
+    return Prices(**{name: getattr(model if getattr(own, name) is None else own, name) for name in names})

@@ -1,7 +1,4 @@
-"""Reads [providers.NAME].
-
-Providers that need no config file: those in the environment, and the one of `--upstream`.
-"""
+"""Builds providers from the `[providers.NAME]` tables, from keys in the environment and from `--upstream`."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,7 +9,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct
 
-from counterfoil.config.checks import checked_url, key_from, required_key
+from counterfoil.config.checks import checked_url, key_from, required_key, required_keys
 from counterfoil.config.toml import (
     Ascii,
     KeyPath,
@@ -25,13 +22,7 @@ from counterfoil.config.toml import (
     spell,
     suggest,
 )
-from counterfoil.config.types import (
-    Config,
-    KeyCommand,
-    ModelRoute,
-    Provider,
-    Target,
-)
+from counterfoil.config.types import Config, KeyCommand, ModelRoute, Provider, Target
 from counterfoil.profiles.providers import (
     ANTHROPIC,
     CUSTOM,
@@ -48,8 +39,9 @@ _Url = Annotated[str, Meta(description='a URL in quotes, such as "http://127.0.0
 _Variable = Annotated[str, Meta(pattern=r"\A[A-Za-z_][A-Za-z0-9_]{0,63}\Z")]
 _Header = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_.-]+\Z")]
 _Parameter = Annotated[str, Meta(min_length=1)]
+_Auth = Annotated[AuthStyle | None, Meta(description='"auto", "bearer", "x-api-key", "by-protocol" or "client"')]
 
-_OUR_OWN_HEADERS = frozenset(
+_GATEWAY_HEADERS = frozenset(
     {"host", "connection", "content-length", "content-type", "content-encoding", "transfer-encoding", "accept-encoding"}
 )
 _EXCLUSIVE = (
@@ -58,7 +50,7 @@ _EXCLUSIVE = (
     ("base_url", "region"),
     ("free", "discount_percent"),
 )
-_NEEDS = {
+_REQUIRES = {
     "auth_prefix": "auth_header",
     "api_key_refresh_seconds": "api_key_command",
     "api_key_timeout_seconds": "api_key_command",
@@ -84,9 +76,7 @@ class _ProviderTable(Struct):
     ] = ()
     api_key_refresh_seconds: Seconds = KeyCommand.refresh_seconds
     api_key_timeout_seconds: Seconds = KeyCommand.timeout_seconds
-    auth: Annotated[AuthStyle | None, Meta(description='"auto", "bearer", "x-api-key", "by-protocol" or "client"')] = (
-        None
-    )
+    auth: _Auth = None
     auth_header: Annotated[_Header, Meta(description='the name of a header, such as "api-key"')] = ""
     auth_prefix: Annotated[Ascii, Meta(description='a word in plain ASCII, such as "Bearer"')] = ""
     headers: Annotated[
@@ -123,11 +113,11 @@ def new_provider(name: str, base_url: str, key: str | None = None, preset: Provi
     )
 
 
-def read_providers(value: object, folder: Path, env: Mapping[str, str]) -> dict[str, Provider]:
-    return {name: _provider(name, table, folder, env) for name, table in as_table(value, ("providers",)).items()}
+def read_providers(value: object, directory: Path, env: Mapping[str, str]) -> dict[str, Provider]:
+    return {name: _provider(name, table, directory, env) for name, table in as_table(value, ("providers",)).items()}
 
 
-def _provider(name: str, value: object, folder: Path, env: Mapping[str, str]) -> Provider:
+def _provider(name: str, value: object, directory: Path, env: Mapping[str, str]) -> Provider:
     path = ("providers", name)
     given = as_table(value, path)
     if "api_key" in given:
@@ -141,13 +131,14 @@ def _provider(name: str, value: object, folder: Path, env: Mapping[str, str]) ->
     base_url, messages_url = preset.base_urls(_url(table, preset, path))
     if table.messages_base_url:
         messages_url = checked_url(table.messages_base_url, spell((*path, "messages_base_url")))
-    secret_headers = {
-        key: required_key(env, each, (*path, "headers_env", key)) for key, each in table.headers_env.items()
-    }
-    secret_query = {key: required_key(env, each, (*path, "query_env", key)) for key, each in table.query_env.items()}
-    command = KeyCommand(table.api_key_command, folder, table.api_key_refresh_seconds, table.api_key_timeout_seconds)
-    usual_header = None if table.auth or table.api_key_command else preset.key_header
-    key = _key(table, env, path) if "api_key_env" in given else _usual_key(table, preset, env, path)
+    secret_headers = required_keys(env, table.headers_env, (*path, "headers_env"))
+    secret_query = required_keys(env, table.query_env, (*path, "query_env"))
+    command = KeyCommand(table.api_key_command, directory, table.api_key_refresh_seconds, table.api_key_timeout_seconds)
+    preset_header = None if table.auth or table.api_key_command else preset.key_header
+    if "api_key_env" in given:
+        key = required_key(env, table.api_key_env, (*path, "api_key_env")) if table.api_key_env else None
+    else:
+        key = _preset_key(table, preset, env, path)
     defaults = new_provider(name, base_url, key, preset)
     return replace(
         defaults,
@@ -158,11 +149,11 @@ def _provider(name: str, value: object, folder: Path, env: Mapping[str, str]) ->
         searches_itself=defaults.searches_itself if table.web_search is None else table.web_search,
         messages_url=messages_url,
         key_command=command if table.api_key_command else None,
-        auth_header=table.auth_header.lower() or usual_header,
+        auth_header=table.auth_header.lower() or preset_header,
         auth_prefix=table.auth_prefix.strip() or None,
         headers={key.lower(): text.strip() for key, text in (table.headers | secret_headers).items()},
         query=table.query | secret_query,
-        # A header's secret also turns up without its scheme.
+        # A header's secret may also be echoed without its scheme.
         other_secrets=(*(text.split(maxsplit=1)[-1] for text in secret_headers.values()), *secret_query.values()),
         is_free=bool(table.free),
         discount_percent=Decimal(repr(table.discount_percent)) if table.discount_percent else None,
@@ -192,8 +183,8 @@ def _find_preset(kind: str, path: KeyPath) -> ProviderProfile:
 def _check_combination(given: Mapping[str, Any], path: KeyPath) -> None:
     for one, other in _EXCLUSIVE:
         if given.get(one) and given.get(other):
-            raise SettingError((*path, other), f"cannot stand beside {one}. Remove one of them")
-    for key, needed in _NEEDS.items():
+            raise SettingError((*path, other), f"cannot be used with {one}. Remove one of them")
+    for key, needed in _REQUIRES.items():
         if key in given and needed not in given:
             raise SettingError((*path, key), f"has no use without {needed}")
     for key in ("api_key_env", "api_key_command"):
@@ -202,7 +193,7 @@ def _check_combination(given: Mapping[str, Any], path: KeyPath) -> None:
     named = [(key, header) for key in ("headers", "headers_env") for header in given.get(key, ())]
     seen = set()
     for key, header in (*named, ("auth_header", given.get("auth_header", ""))):
-        if header.lower() in _OUR_OWN_HEADERS:
+        if header.lower() in _GATEWAY_HEADERS:
             raise SettingError((*path, key), f"cannot set {header}, which belongs to the gateway")
         if header.lower() in seen:
             raise SettingError((*path, key), f"names {header}, which is set already")
@@ -218,15 +209,11 @@ def _url(table: _ProviderTable, preset: ProviderProfile, path: KeyPath) -> str:
     if "{region}" in preset.origin and not table.region:
         raise SettingError((*path, "region"), 'is missing. It must be a region, such as "us-east-1"')
     if table.region and "{region}" not in preset.origin:
-        raise SettingError((*path, "region"), "has no use with this preset. Set base_url for another address")
+        raise SettingError((*path, "region"), "has no use with this preset. Set base_url for another URL")
     return preset.origin.format(region=table.region)
 
 
-def _key(table: _ProviderTable, env: Mapping[str, str], path: KeyPath) -> str | None:
-    return required_key(env, table.api_key_env, (*path, "api_key_env")) if table.api_key_env else None
-
-
-def _usual_key(table: _ProviderTable, preset: ProviderProfile, env: Mapping[str, str], path: KeyPath) -> str | None:
+def _preset_key(table: _ProviderTable, preset: ProviderProfile, env: Mapping[str, str], path: KeyPath) -> str | None:
     if table.api_key_command or table.auth == "client":
         return None
     if (key := key_from(env, preset.key_variable)) is None and preset.is_hosted:
@@ -244,10 +231,10 @@ def upstream_provider(url: str, env: Mapping[str, str]) -> Provider:
 
 
 def config_from_environment(env: Mapping[str, str]) -> Config:
-    """Claude models go to Anthropic, `vendor/model` names to OpenRouter, and the rest to OpenAI.
+    """Route Claude models to Anthropic, `vendor/model` names to OpenRouter, and the rest to OpenAI.
 
-    Where that provider is absent or cannot take the protocol, the next one in the route takes the call. It does not
-    take one that has failed: nobody asked for their prompts to go to a second company.
+    If that provider is absent or lacks the protocol, the next one takes the call. A failed call does not fall back,
+    since nobody asked for their prompts to go to a second company.
     """
 
     def base_url(profile: ProviderProfile) -> str:
@@ -281,7 +268,7 @@ def config_from_environment(env: Mapping[str, str]) -> Config:
 
 
 def subscription_config(upstream: str | None) -> Config:
-    """For agents that are signed in: each call goes out with its own login."""
+    """Return a config for agents that are signed in, in which each call is sent with the agent's own login."""
     if upstream:
         providers = [upstream_provider(upstream, {})]
     else:

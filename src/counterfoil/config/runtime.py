@@ -1,4 +1,4 @@
-"""The settings that steer calls. The file may pin any of them, and the API changes the rest."""
+"""The settings that apply to calls without a restart. The API can change those that the file does not set."""
 
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -15,6 +15,8 @@ _Seconds = Annotated[float, Meta(ge=0, le=3600, description="a number of seconds
 
 
 class Resilience(Struct, frozen=True):
+    """The settings for retries and circuit breakers."""
+
     max_retries: Annotated[int, Meta(ge=0, le=10, description="a whole number from 0 to 10")] = 3
     backoff_seconds: _Seconds = 0.25
     max_wait_seconds: _Seconds = 10
@@ -23,7 +25,7 @@ class Resilience(Struct, frozen=True):
 
 
 class RuntimeSettings(Struct, frozen=True):
-    """Each field is a table of the file, and a route under /api/config/server."""
+    """The settings that steer calls. Each field is a table of the file and a route under /api/config/server."""
 
     resilience: Resilience = Resilience()
     web_search: WebSearch = WebSearch()

@@ -1,4 +1,4 @@
-"""The settings of smart routing, and what a model's table says about its place in the pool."""
+"""The `[smart_routing]` settings and their checks."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -19,12 +19,16 @@ _RANGE = "two numbers from 0 to 1, the lower first, such as [0.25, 0.75]"
 
 
 class QualityWeights(Struct, frozen=True):
+    """How much a model's quality counts against its price in each mode, from 0 to 1."""
+
     fast: Rate = 0.35
     auto: Rate = 0.65
     best: Rate = 1.0
 
 
 class JudgeSettings(Struct, frozen=True):
+    """When and how a judge model is asked to rate a prompt."""
+
     enabled: Switch = False
     model: Annotated[
         Annotated[str, Meta(max_length=256, pattern=r"\A[^\x00-\x1f\ud800-\udfff]*\Z")] | None,
@@ -41,12 +45,14 @@ class JudgeSettings(Struct, frozen=True):
 
 
 class SmartRouting(Struct, frozen=True):
+    """The settings for choosing a model when a request asks for `fast`, `auto` or `best`."""
+
     enabled: Switch = False
     quality_weights: Annotated[QualityWeights, _Table] = QualityWeights()
     judge: Annotated[JudgeSettings, _Table] = JudgeSettings()
 
     def check(self, *within: str) -> None:
-        """The mistakes that take two values to make."""
+        """Raise `SettingError` if settings contradict each other. `within` is the path of their table."""
         judge, path = self.judge, (*within, "judge")
         if judge.enabled and not judge.model:
             raise SettingError((*path, "model"), "is missing. An enabled judge needs the name of a chat model")
@@ -57,7 +63,7 @@ class SmartRouting(Struct, frozen=True):
 
 
 def check_smart_routing(settings: SmartRouting, routes: Sequence[ModelRoute]) -> None:
-    """Of a whole file."""
+    """Raise `SettingError` if the settings contradict each other or the file's models."""
     settings.check("smart_routing")
     pool = [route for route in routes if route.auto_eligible]
     for route in pool:

@@ -1,8 +1,6 @@
-"""The kinds of value that several tables take. A description completes the sentence "it must be ..." in an error.
+"""Parses TOML and checks its tables against structs, with errors that name the setting and suggest a fix.
 
-Reads TOML, and guesses the fix for a line that is none.
-
-Checks a TOML table against a struct, and explains a mistake in terms of the file.
+Each field's type has a `description`, which completes the sentence "it must be ..." in an error.
 """
 
 import difflib
@@ -19,12 +17,12 @@ from msgspec import Meta
 from counterfoil.core.errors import ConfigError
 
 _SWITCH, _RATE = Meta(description="true or false, without quotes"), Meta(description="a number from 0 to 1")
-_Share = Annotated[float, Meta(ge=0, le=1)]
+_Fraction = Annotated[float, Meta(ge=0, le=1)]
 
 Switch = Annotated[bool, _SWITCH]
 OptionalSwitch = Annotated[bool | None, _SWITCH]
-Rate = Annotated[_Share, _RATE]
-OptionalRate = Annotated[_Share | None, _RATE]
+Rate = Annotated[_Fraction, _RATE]
+OptionalRate = Annotated[_Fraction | None, _RATE]
 Seconds = Annotated[float, Meta(gt=0, le=86_400, description="a number of seconds, above 0 and up to 86400")]
 Count = Annotated[int, Meta(ge=1, description="a whole number, 1 or more")]
 
@@ -32,8 +30,14 @@ Count = Annotated[int, Meta(ge=1, description="a whole number, 1 or more")]
 Text = Annotated[str, Meta(pattern=r"\A[^\x00]*\Z")]
 Ascii = Annotated[str, Meta(pattern=r"\A[ -~]*\Z")]
 
+Shape = TypeVar("Shape", bound=msgspec.Struct)
+KeyPath = tuple[str, ...]
 
-# The first that fits the line counts.
+# Rates are stored as 64-bit counts of picodollars per million units.
+_HIGHEST_PRICES = {"cost_per_image": 9, "web_search_cost_per_1k": 9_000}
+_HIGHEST_TOKEN_PRICE = 1_000_000
+
+# Hints for a line that is not valid TOML. The first pattern that matches is used.
 _FIXES = (
     (r"[\u00a0\u200b]", "The line holds an invisible character. Type it again"),
     (r"^\s*```", "Take out the Markdown fence"),
@@ -44,6 +48,14 @@ _FIXES = (
 )
 
 
+class SettingError(ConfigError):
+    """An invalid setting. The message never quotes its value, which may be a key pasted in the wrong place."""
+
+    def __init__(self, path: KeyPath, problem: str) -> None:
+        super().__init__(f"{spell(path)}: {problem}")
+        self.path = path
+
+
 def parse(text: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
@@ -51,34 +63,20 @@ def parse(text: str) -> dict[str, Any]:
         number = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(number[1]) - 1 if number else -1]
         if re.search("twice|overwrite", str(error)):
-            fix = "A table or a key may stand only once"
+            fix = "A table or a key may appear only once"
         else:
             fix = next(fix for pattern, fix in _FIXES if re.search(pattern, line))
         key = re.match(r"\s*([a-z_\d]{1,40})\s*[=:]", line)
         raise ConfigError(f"{f'{key[1]}: ' if key else ''}is not valid TOML: {error}. {fix}") from None
 
 
-Shape = TypeVar("Shape", bound=msgspec.Struct)
-KeyPath = tuple[str, ...]
-
-# Rates are stored as 64-bit counts of picodollars per million units.
-_HIGHEST_PRICES = {"cost_per_image": 9, "web_search_cost_per_1k": 9_000}
-_HIGHEST_TOKEN_PRICE = 1_000_000
-
-
-class SettingError(ConfigError):
-    """Values are never quoted back: the wrong one may be a key that was pasted in the wrong place."""
-
-    def __init__(self, path: KeyPath, problem: str) -> None:
-        super().__init__(f"{spell(path)}: {problem}")
-        self.path = path
-
-
 def spell(path: KeyPath) -> str:
+    """Return a key path as it is written in TOML."""
     return ".".join(key if re.fullmatch(r"[\w-]+", key, re.ASCII) else json.dumps(key) for key in path)
 
 
 def suggest(word: str, choices: Collection[str]) -> str:
+    """Return a sentence that names the closest choice, or all of them."""
     close = difflib.get_close_matches(word.lower(), choices, n=1)
     return f'Did you mean "{close[0]}"?' if close else f"The choices are: {', '.join(choices) or 'none yet'}."
 
@@ -90,6 +88,7 @@ def as_table(value: object, path: KeyPath) -> dict[str, object]:
 
 
 def read_table(value: object, shape: type[Shape], path: KeyPath) -> Shape:
+    """Convert a table to a struct. Raise `SettingError` for an unknown, missing or invalid key."""
     table = as_table(value, path)
     fields = {field.name: field for field in msgspec.structs.fields(shape)}
     for key in table:
@@ -112,7 +111,7 @@ def read_table(value: object, shape: type[Shape], path: KeyPath) -> Shape:
 
 
 def read_changes(value: object, shape: type[Shape], path: KeyPath) -> dict[str, object]:
-    """Only the fields that the table names. Those of a table within it get names such as `judge.model`."""
+    """Return only the settings that the table sets. Nested ones get dotted names, such as `judge.model`."""
     checked = dotted(msgspec.structs.asdict(read_table(value, shape, path)))
     named = as_table(value, path)
     return {name: each for name, each in checked.items() if _is_named(named, *name.split("."))}

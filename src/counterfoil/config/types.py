@@ -1,7 +1,7 @@
-"""The loaded configuration."""
+"""The types of the loaded configuration."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from decimal import Decimal
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +20,8 @@ Price = Annotated[Decimal | None, Meta(description="a number of US dollars, such
 
 
 class Prices(Struct, frozen=True, kw_only=True):
+    """The operator's prices for a model, in US dollars. None means that a price is not set."""
+
     input_cost_per_1m: Price = None
     output_cost_per_1m: Price = None
     cached_read_cost_per_1m: Price = None
@@ -34,12 +36,14 @@ class Prices(Struct, frozen=True, kw_only=True):
 
 
 class LongContext(Prices, frozen=True, kw_only=True):
-    """Prices for the whole of a request whose input is above a size."""
+    """The prices for the whole of a request whose input is longer than `above_tokens`."""
 
     above_tokens: Annotated[int, Meta(ge=0, description="a number of tokens, such as 200000")]
 
 
 class Timeouts(Struct, frozen=True):
+    """How long the gateway waits at each stage of a call."""
+
     connect_seconds: Seconds = 10
     silence_seconds: Seconds = 600
     keepalive_seconds: Seconds = 15
@@ -47,6 +51,8 @@ class Timeouts(Struct, frozen=True):
 
 
 class SecuritySettings(Struct, frozen=True):
+    """Which proxies and origins are trusted, and when failed logins lock a client out."""
+
     trusted_proxies: Annotated[
         tuple[str, ...], Meta(description='a list of addresses or networks, such as ["127.0.0.1", "10.0.0.0/8"]')
     ] = ()
@@ -61,6 +67,8 @@ class SecuritySettings(Struct, frozen=True):
 
 
 class TracingSettings(Struct, frozen=True):
+    """The private hosts to which traces may be sent."""
+
     allow_hosts: Annotated[
         tuple[Annotated[str, Meta(pattern=r"\A[\w.:\[\]-]+(/\d+)?\Z")], ...],
         Meta(description='a list of names, addresses or networks, such as ["langfuse.internal", "10.0.0.0/8"]'),
@@ -69,6 +77,8 @@ class TracingSettings(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class LedgerSettings:
+    """Where signed checkpoints are published, and how often."""
+
     publish_folder: Path | None = None
     publish_url: str | None = field(default=None, repr=False)
     publish_seconds: float = 300
@@ -76,6 +86,8 @@ class LedgerSettings:
 
 @dataclass(frozen=True)
 class KeyCommand:
+    """A program that prints a provider's key, and the directory in which it runs."""
+
     argv: tuple[str, ...] = field(repr=False)
     folder: Path
     refresh_seconds: float = 300
@@ -84,29 +96,32 @@ class KeyCommand:
 
 @dataclass(frozen=True, eq=False)
 class Provider:
+    """One configured provider: its profile's defaults, with the operator's settings applied."""
+
     name: str
     base_url: str
     api_key: str | None = field(default=None, repr=False)
     protocols: tuple[str, ...] = CUSTOM.protocols
     auth: AuthStyle = "auto"
-    reports_cost: bool | None = None  # its responses state their cost. None: not until one has done so
+    reports_cost: bool | None = None  # its responses state their cost. None: assume so once one has
     is_notional: bool = False  # its callers pay by a subscription of their own
-    kind: str = field(default="custom", kw_only=True)  # the name of its preset
-    profile: ProviderProfile = field(default=CUSTOM, kw_only=True, repr=False)  # its preset's, or else its host's
-    searches_itself: bool = field(default=False, kw_only=True)  # it runs a request's web search tool
-    messages_url: str | None = field(default=None, kw_only=True)  # the base URL of Messages, if that is another
-    key_command: KeyCommand | None = field(default=None, kw_only=True)
-    auth_header: str | None = field(default=None, kw_only=True)  # if set, it stands in for `auth`
-    auth_prefix: str | None = field(default=None, kw_only=True)
-    headers: Mapping[str, str] = field(default_factory=dict, kw_only=True, repr=False)
-    query: Mapping[str, str] = field(default_factory=dict, kw_only=True, repr=False)
-    other_secrets: tuple[str, ...] = field(default=(), kw_only=True, repr=False)  # among those headers and that query
-    is_free: bool = field(default=False, kw_only=True)
-    discount_percent: Decimal | None = field(default=None, kw_only=True)
+    _: KW_ONLY
+    kind: str = "custom"  # the name of its preset
+    profile: ProviderProfile = field(default=CUSTOM, repr=False)  # its preset's, or else its host's
+    searches_itself: bool = False  # it runs a request's web search tool
+    messages_url: str | None = None  # the base URL of Messages, if it differs
+    key_command: KeyCommand | None = None
+    auth_header: str | None = None  # if set, it replaces `auth`
+    auth_prefix: str | None = None
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    query: Mapping[str, str] = field(default_factory=dict, repr=False)
+    other_secrets: tuple[str, ...] = field(default=(), repr=False)  # the secret values in `headers` and `query`
+    is_free: bool = False
+    discount_percent: Decimal | None = None
 
     @cached_property
     def secrets(self) -> tuple[str, ...]:
-        """In each form that may be echoed. The longest come first, since one may hold another."""
+        """Every form in which its secrets may be echoed. The longest come first, since one may contain another."""
         forms = {self.api_key or "", *self.other_secrets, *(quote(each, safe="") for each in self.other_secrets)}
         return tuple(sorted(forms - {""}, key=len, reverse=True))
 
@@ -120,17 +135,21 @@ class Target:
     prices: Prices = field(default_factory=Prices)
     long_context: LongContext | None = None
     max_output_tokens: int | None = None
-    price_as: str | None = field(default=None, kw_only=True)  # the well-known model behind a deployment's name
-    takes_reasoning_effort: bool | None = field(default=None, kw_only=True)  # in a translated call. None: by its name
+    _: KW_ONLY
+    price_as: str | None = None  # the well-known model behind a deployment's name
+    takes_reasoning_effort: bool | None = None  # in a translated call. None: as its profile says
 
 
 @dataclass(frozen=True)
 class ModelRoute:
+    """The providers that serve the models whose names match a pattern, in order of preference."""
+
     pattern: str
     targets: tuple[Target, ...]
-    falls_back: bool = True  # or else only the first target that can take a call gets it
-    quality_tier: QualityTier | None = field(default=None, kw_only=True)
-    auto_eligible: bool = field(default=False, kw_only=True)  # for smart routing
+    falls_back: bool = True  # if false, only the first target that can take a call is tried
+    _: KW_ONLY
+    quality_tier: QualityTier | None = None
+    auto_eligible: bool = False  # smart routing may choose it
 
     @property
     def is_glob(self) -> bool:
@@ -139,7 +158,7 @@ class ModelRoute:
 
 @dataclass(frozen=True)
 class McpServer:
-    """It has a `url` or a `command`."""
+    """An MCP server, which is reached at a `url` or started by a `command`."""
 
     name: str
     url: str | None = field(default=None, repr=False)
@@ -156,6 +175,8 @@ class McpServer:
 
 @dataclass(frozen=True)
 class Config:
+    """Everything that the operator has set up."""
+
     providers: tuple[Provider, ...] = ()
     routes: tuple[ModelRoute, ...] = ()
     pinned: Mapping[str, Mapping[str, object]] = field(default_factory=dict)  # by section, what the API may not change
@@ -163,14 +184,15 @@ class Config:
     security: SecuritySettings = field(default_factory=SecuritySettings)
     budget_webhook: str | None = field(default=None, repr=False)
     ledger: LedgerSettings = field(default_factory=LedgerSettings)
-    file: Path | None = field(default=None, kw_only=True, compare=False)
-    text: str = field(default="", kw_only=True, compare=False, repr=False)  # of that file
-    upstream: str | None = field(default=None, kw_only=True, compare=False)  # as `--upstream` gave it
-    mcp_servers: tuple[McpServer, ...] = field(default=(), kw_only=True)
-    runs: RunSettings = field(default_factory=RunSettings, kw_only=True)
-    tracing: TracingSettings = field(default_factory=TracingSettings, kw_only=True)
+    _: KW_ONLY
+    file: Path | None = field(default=None, compare=False)
+    text: str = field(default="", compare=False, repr=False)  # the file's content
+    upstream: str | None = field(default=None, compare=False)  # as `--upstream` gave it
+    mcp_servers: tuple[McpServer, ...] = ()
+    runs: RunSettings = field(default_factory=RunSettings)
+    tracing: TracingSettings = field(default_factory=TracingSettings)
 
     @classmethod
     def of(cls, *providers: Provider) -> "Config":
-        """Every model goes to these, in this order."""
+        """Return a config that routes every model to these providers, in this order."""
         return cls(providers, (ModelRoute("*", tuple(map(Target, providers))),))

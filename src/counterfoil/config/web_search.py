@@ -15,6 +15,8 @@ _KEY_VARIABLES: Mapping[BackendName, str] = MappingProxyType({"searxng": "SEARXN
 
 
 class WebSearch(Struct, frozen=True):
+    """The search backend that the gateway uses for providers that do not search, and its limits."""
+
     enabled: Switch = False
     provider: Annotated[BackendName, Meta(description='"searxng" or "ollama"')] = "searxng"
     url: Annotated[
@@ -31,5 +33,5 @@ class WebSearch(Struct, frozen=True):
 
 
 def search_keys(env: Mapping[str, str]) -> dict[BackendName, str | None]:
-    """The variables have fixed names, or the API could name any secret of the process."""
+    """Return each backend's key. The variables' names are fixed, so that the API cannot name another secret."""
     return {backend: key_from(env, variable) for backend, variable in _KEY_VARIABLES.items()}

@@ -1,1 +1,1 @@
-"""Prices, and the cost of a usage under them. No I/O."""
+"""Turns token usage into cost, with no I/O. Start with `Pricer` in pricer.py."""

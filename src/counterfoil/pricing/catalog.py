@@ -1,7 +1,6 @@
-"""List prices, from the data that genai-prices bundles. Nothing is fetched.
+"""Looks up list prices in the data that genai-prices bundles. Nothing is fetched.
 
-Its own calculator takes 150 µs a call and remembers every name that it was ever asked for, so only its rates
-are used.
+Only its rates are used, since its calculator takes 150 µs a call and caches every model name without limit.
 """
 
 import re
@@ -40,26 +39,28 @@ _UNITS: MappingProxyType[str, tuple[Bucket, int]] = MappingProxyType(
 
 
 class Catalog:
+    """The price list, with a bounded cache of look-ups."""
+
     def __init__(self) -> None:
         self._find = lru_cache(1024)(find_listing)
 
     def find_rates(
         self, target: Target, models: Iterable[str], when: datetime, service_tier: str, speed: str
     ) -> Rates | None:
-        """Of the model that the target is priced as, or else of the first of these that is listed."""
+        """Return the rates of the target's `price_as` model, or else of the first of `models` that is listed."""
         provider = target.provider
         listing = self._find(provider, target.price_as, or_at_its_maker=True) if target.price_as else None
         listing = listing or next(filter(None, (self._find(provider, model) for model in models)), None)
-        return listing and listed_sheet(*listing, when, service_tier, speed)
+        return listing and _listed_rates(*listing, when, service_tier, speed)
 
 
 def find_listing(
     provider: Provider, model: str, *, or_at_its_maker: bool = False
 ) -> tuple[ListedProvider, ModelInfo] | None:
-    """The model as the provider at that address lists it.
+    """Return the model's entry in the price list, under the provider at its base URL, or None.
 
-    An address that is not listed, such as a company's proxy, is taken for its preset, for the provider that it is
-    named after, or else for the model's maker.
+    For a URL that is not listed, such as a company's proxy, try the provider's profile, then its name, then the
+    model's maker. `or_at_its_maker` tries those for a listed URL too.
     """
     model = model.lower()
     profile = model_profile(model)
@@ -77,21 +78,21 @@ def _listed_as(list_id: str | None) -> list[ListedProvider]:
     return [listed for listed in listed_providers if listed.id == list_id]
 
 
-def listed_sheet(host: ListedProvider, info: ModelInfo, when: datetime, service_tier: str, speed: str) -> Rates:
+def _listed_rates(host: ListedProvider, info: ModelInfo, when: datetime, service_tier: str, speed: str) -> Rates:
     context = {name: value for name, value in (("service_tier", service_tier), ("speed", speed)) if value}
     # A reseller that borrows the maker's list does not offer the maker's tiers.
     prices = info.get_prices(when, context if any(info is own for own in host.models) else None)
     rates: BucketRates = {}
-    cliffs: defaultdict[int, BucketRates] = defaultdict(dict)
+    tiers: defaultdict[int, BucketRates] = defaultdict(dict)
     for name, (bucket, per) in _UNITS.items():
         price = getattr(prices, name)
         if isinstance(price, TieredPrices):
             for tier in price.tiers:
-                cliffs[tier.start][bucket] = rate_from_usd(tier.price, per)
+                tiers[tier.start][bucket] = rate_from_usd(tier.price, per)
             price = price.base
         if price is not None:
             rates[bucket] = rate_from_usd(price, per)
     if not any(price is not None for price in vars(prices).values()):
         rates = {"input": 0, "output": 0}  # a listing with no prices at all is a free model
     origin = f"genai-prices {genai_prices.__version__}: {host.id}/{info.id}"
-    return Rates(origin, rates, tuple(sorted(cliffs.items())))
+    return Rates(origin, rates, tuple(sorted(tiers.items())))

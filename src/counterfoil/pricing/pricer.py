@@ -1,4 +1,4 @@
-"""Puts a cost on a usage: the provider's own figure, else the operator's prices, else list prices."""
+"""Prices a usage by the provider's reported cost, else by the operator's prices, else by list prices."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -43,18 +43,21 @@ class RateKey(NamedTuple):
     served_model: str = ""
     service_tier: str = ""
     speed: str = ""
-    is_discounted: bool = True  # if its provider gives a discount
+    is_discounted: bool = True  # whether the provider's discount, if any, applies
 
 
 class Pricer:
+    """Finds the rates of a model at a provider, and computes the cost of a usage."""
+
     def __init__(self, find_target: Callable[[Provider, str], Target]) -> None:
-        """`find_target` gives the operator's entry for a model that a provider brought in by itself."""
+        """Take a function that finds the operator's entry for a model that a provider used on its own."""
         self._find_target = find_target
-        self._sheet_in_minute = lru_cache(_CACHE_SIZE)(self._build_sheet)
+        self._rates_in_minute = lru_cache(_CACHE_SIZE)(self._build_rates)
 
     def find_rates(self, rate_key: RateKey) -> Rates | None:
+        """Return the rates that apply now, or None if the model has no price."""
         # Some list prices change with the date or the time of day.
-        return self._sheet_in_minute(rate_key, int(time.time()) // 60)
+        return self._rates_in_minute(rate_key, int(time.time()) // 60)
 
     def cost(
         self,
@@ -65,66 +68,65 @@ class Pricer:
         reported: int | None = None,
         estimated: bool = False,
     ) -> Cost:
-        sheet = self.find_rates(rate_key)
-        savings = None if sheet is None else sheet.cache_savings(usage)
+        """Return the cost of a usage. `reported` is the provider's own figure, in picodollars."""
+        rates = self.find_rates(rate_key)
+        savings = None if rates is None else rates.cache_savings(usage)
         if reported is not None and not rate_key.target.provider.is_free:
             return Cost(reported, "reported", cache_savings=savings)
-        if sheet is None or (lines := sheet.lines(usage)) is None:
+        if rates is None or (lines := rates.lines(usage)) is None:
             return UNKNOWN
         for side in side_usage:
-            side_sheet = sheet
+            side_rates = rates
             if side.model:
-                own_sheet = self.find_rates(
-                    RateKey(self._find_target(rate_key.target.provider, side.model), side.model)
-                )
-                estimated |= own_sheet is None
-                side_sheet = own_sheet or sheet
-            if (side_lines := side_sheet.lines(side.usage, side.kind)) is None:
+                side_target = self._find_target(rate_key.target.provider, side.model)
+                own_rates = self.find_rates(RateKey(side_target, side.model))
+                estimated |= own_rates is None
+                side_rates = own_rates or rates
+            if (side_lines := side_rates.lines(side.usage, side.kind)) is None:
                 return UNKNOWN
             lines += side_lines
         amount = sum([line.amount for line in lines])
         if amount > money.MAX_AMOUNT:
             return UNKNOWN
-        return Cost(amount, "estimated" if estimated else "computed", sheet.origin, tuple(lines), savings)
+        return Cost(amount, "estimated" if estimated else "computed", rates.origin, tuple(lines), savings)
 
     @cached_property
     def _catalog(self) -> "Catalog":
-        """Loading it is a third of a sidecar's start, so that waits for the first call."""
+        """The price list. It is loaded on first use, since loading takes a third of a sidecar's start."""
         from counterfoil.pricing.catalog import Catalog
 
         return Catalog()
 
-    def _build_sheet(self, rate_key: RateKey, minute: int) -> Rates | None:
+    def _build_rates(self, rate_key: RateKey, minute: int) -> Rates | None:
         provider = rate_key.target.provider
         if provider.is_free:
             return Rates("free", dict.fromkeys(_FREE_RATES, 0))
-        sheet = self._undiscounted(rate_key, minute)
-        if sheet and provider.discount_percent and rate_key.is_discounted:
-            return sheet.less(provider.discount_percent)
-        return sheet
+        rates = self._undiscounted(rate_key, minute)
+        if rates and provider.discount_percent and rate_key.is_discounted:
+            return rates.discounted(provider.discount_percent)
+        return rates
 
     def _undiscounted(self, rate_key: RateKey, minute: int) -> Rates | None:
         target, when = rate_key.target, datetime.fromtimestamp(minute * 60, UTC)
         models = filter(None, (rate_key.served_model, rate_key.model))
         listed = self._catalog.find_rates(target, models, when, rate_key.service_tier, rate_key.speed)
-        own = _rates(target.prices)
-        cliffs = ((target.long_context.above_tokens, _rates(target.long_context)),) if target.long_context else ()
-        if not own and not cliffs:
+        own, long_context = _configured_rates(target.prices), target.long_context
+        tiers = ((long_context.above_tokens, _configured_rates(long_context)),) if long_context else ()
+        if not own and not tiers:
             return listed
         if listed is None:
-            return Rates("config", own, cliffs)
+            return Rates("config", own, tiers)
         if "input" in own and "output" in own:
-            # Token prices come from one source, or a discount on input could make cache reads the dearer kind.
+            # Token prices come from one source, or a discount on input could make cache reads cost more than input.
             fees: BucketRates = {"web_search": listed.rates["web_search"]} if "web_search" in listed.rates else {}
-            return Rates("config", fees | own, cliffs)
-        listed_cliffs = [
-            (size, {bucket: rate for bucket, rate in rates.items() if bucket not in own})
-            for size, rates in listed.cliffs
+            return Rates("config", fees | own, tiers)
+        listed_tiers = [
+            (size, {bucket: rate for bucket, rate in tier.items() if bucket not in own}) for size, tier in listed.tiers
         ]
-        return Rates(f"config, then {listed.origin}", listed.rates | own, cliffs or tuple(listed_cliffs))
+        return Rates(f"config, then {listed.origin}", listed.rates | own, tiers or tuple(listed_tiers))
 
 
-def _rates(prices: Prices) -> BucketRates:
+def _configured_rates(prices: Prices) -> BucketRates:
     return {
         bucket: rate_from_usd(usd, per)
         for setting, (bucket, per) in _SETTINGS.items()

@@ -1,4 +1,4 @@
-"""One model's rates."""
+"""The rates of one model, and the cost lines that they give for a usage."""
 
 from bisect import bisect_left
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ FEES: Buckets = ("web_search", "request")
 
 # A bucket with no rate of its own costs a multiple of another. An hour of cache costs twice the input at Anthropic,
 # the one provider that reports it.
-_STAND_INS: Mapping[Bucket, tuple[Bucket, int]] = MappingProxyType(
+_FALLBACK_RATES: Mapping[Bucket, tuple[Bucket, int]] = MappingProxyType(
     {
         "cache_read": ("input", 1),
         "cache_write": ("input", 1),
@@ -33,36 +33,39 @@ _STAND_INS: Mapping[Bucket, tuple[Bucket, int]] = MappingProxyType(
 
 
 def rate_from_usd(usd: Decimal, per: int) -> int:
+    """Convert a price in US dollars for `per` units to picodollars per million units."""
     return money.from_usd(usd * 1_000_000 / per)
 
 
 @dataclass(frozen=True, slots=True)
 class Rates:
-    """`cliffs` holds, in rising order, the input sizes above which other rates apply to the whole request."""
+    """A model's rate for each kind of token and fee."""
 
-    origin: str
+    origin: str  # where the rates came from
     rates: BucketRates
-    cliffs: tuple[tuple[int, BucketRates], ...] = ()
+    # In rising order, the input sizes above which other rates apply to the whole request.
+    tiers: tuple[tuple[int, BucketRates], ...] = ()
     _highest: dict[tuple[Buckets, int], int | None] = field(default_factory=dict, init=False, compare=False, repr=False)
 
-    def less(self, percent: Decimal) -> "Rates":
-        share = 1 - Fraction(percent) / 100
+    def discounted(self, percent: Decimal) -> "Rates":
+        """Return these rates with a discount."""
+        factor = 1 - Fraction(percent) / 100
 
         def lowered(rates: BucketRates) -> BucketRates:
-            return {bucket: round(rate * share) for bucket, rate in rates.items()}
+            return {bucket: round(rate * factor) for bucket, rate in rates.items()}
 
-        cliffs = tuple((size, lowered(rates)) for size, rates in self.cliffs)
-        return Rates(f"{self.origin}, less {percent.normalize():f}%", lowered(self.rates), cliffs)
+        tiers = tuple((size, lowered(rates)) for size, rates in self.tiers)
+        return Rates(f"{self.origin}, less {percent.normalize():f}%", lowered(self.rates), tiers)
 
     def rates_at(self, prompt_tokens: int) -> BucketRates:
         rates = self.rates
-        for size, dearer in self.cliffs:
+        for size, tier_rates in self.tiers:
             if prompt_tokens > size:
-                rates = rates | dearer
+                rates = rates | tier_rates
         return rates
 
     def lines(self, usage: Usage, side: str | None = None) -> list[CostLine] | None:
-        """None if some of the tokens have no price."""
+        """Return the cost lines for a usage, or None if some of its tokens have no price."""
         rates = self.rates_at(usage.prompt_tokens or 0)
         buckets = usage.buckets()
         if images := buckets.pop("image", 0):
@@ -81,16 +84,16 @@ class Rates:
         return lines
 
     def highest_rate(self, buckets: Buckets, prompt_tokens: int) -> int | None:
-        """Among these buckets, for any input up to that size. None if none of them has a price."""
-        passed = bisect_left(self.cliffs, (prompt_tokens,))
+        """Return the highest rate of these buckets for any input up to this size, or None if none has a price."""
+        passed = bisect_left(self.tiers, (prompt_tokens,))
         if (buckets, passed) not in self._highest:
-            tiers = [self.rates, *(self.rates_at(size + 1) for size, _ in self.cliffs[:passed])]
-            found = [_rate(rates, bucket) for bucket in buckets for rates in tiers]
+            tables = [self.rates, *(self.rates_at(size + 1) for size, _ in self.tiers[:passed])]
+            found = [_rate(rates, bucket) for bucket in buckets for rates in tables]
             self._highest[buckets, passed] = max([rate for rate in found if rate is not None], default=None)
         return self._highest[buckets, passed]
 
     def cache_savings(self, usage: Usage) -> int | None:
-        """What the cache reads would have cost as input, less what they did cost."""
+        """Return how much less the cache reads cost than plain input would have, or None if that is not known."""
         rates = self.rates_at(usage.prompt_tokens or 0)
         if usage.cache_read_tokens is None or "cache_read" not in rates or "input" not in rates:
             return None
@@ -101,5 +104,5 @@ class Rates:
 def _rate(rates: BucketRates, bucket: Bucket) -> int | None:
     if bucket in rates:
         return rates[bucket]
-    other, multiple = _STAND_INS.get(bucket, (bucket, 1))
+    other, multiple = _FALLBACK_RATES.get(bucket, (bucket, 1))
     return rates[other] * multiple if other in rates else None

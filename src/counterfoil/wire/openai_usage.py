@@ -8,13 +8,13 @@ from decimal import Decimal
 
 from counterfoil.core import money
 from counterfoil.core.usage import Usage
-from counterfoil.profiles.providers import CUSTOM, ProviderProfile
+from counterfoil.profiles.providers import ProviderProfile
 from counterfoil.wire.jsontext import JsonObject, as_count, as_object
 
 _PICO_PER_XAI_TICK = 100
 
 
-def read_usage(reported: JsonObject, profile: ProviderProfile = CUSTOM) -> Usage | None:
+def read_usage(reported: JsonObject, profile: ProviderProfile) -> Usage | None:
     """Return the counts in a usage object, or None if it has no input, output or total count."""
     own = {name: n for name, path in profile.usage_fields.items() if (n := as_count(_find(reported, path))) is not None}
     prompt = own.get("prompt_tokens", _first_count(reported, "prompt_tokens", "input_tokens"))
@@ -49,7 +49,7 @@ def read_usage(reported: JsonObject, profile: ProviderProfile = CUSTOM) -> Usage
     return usage
 
 
-def read_cost(reported: JsonObject, profile: ProviderProfile = CUSTOM) -> int | None:
+def read_cost(reported: JsonObject, profile: ProviderProfile) -> int | None:
     """Return the cost that a usage object states, in picodollars, or None if it states none. Zero is a real cost."""
     if profile.cost_field and (own := _amount(_find(reported, profile.cost_field))) is not None:
         return own
