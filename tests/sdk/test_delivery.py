@@ -7,7 +7,7 @@ import time
 import pytest
 import trustme
 from counterfoil_sdk import AuditClient, NoReceipt, PromptBlocked
-from counterfoil_sdk.delivery.backend import Backend
+from counterfoil_sdk.connections import Backend
 from counterfoil_sdk.errors import BackendError
 
 from tests.sdk.rig import INJECTION

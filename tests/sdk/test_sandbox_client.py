@@ -171,7 +171,7 @@ def test_patience_ends():
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         client = SandboxClient(f"http://127.0.0.1:{deaf.getsockname()[1]}", ADMIN_KEY, patience=0.2)
-        with pytest.raises(BackendError, match="no answer from") as failure:
+        with pytest.raises(BackendError, match="no response from") as failure:
             asyncio.run(client.wait("job"))
     assert failure.value.status is None
 

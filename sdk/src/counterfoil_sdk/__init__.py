@@ -1,4 +1,4 @@
-"""Content-blind audit records for model calls, and a client for agent runs."""
+"""Records model calls without their content (`AuditClient`), and submits agent runs (`SandboxClient`)."""
 
 from typing import TYPE_CHECKING
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """asyncio and ssl are slow to import, so only those who ask for SandboxClient pay for them."""
+        """Import SandboxClient on first use, because asyncio and ssl are slow to import."""
         if name != "SandboxClient":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from counterfoil_sdk.sandbox.client import SandboxClient

@@ -1,4 +1,4 @@
-"""What the SDK raises and logs. No message holds a prompt, an answer or a key."""
+"""The SDK's exceptions and warnings. No message holds a prompt, an answer or a key."""
 
 import logging
 import time
@@ -24,10 +24,14 @@ class Blocked(CounterfoilError):
 
 
 class PromptBlocked(Blocked):
+    """The rules stopped a prompt, so the function was not called."""
+
     outcome = "the prompt was blocked and the function was not called"
 
 
 class AnswerBlocked(Blocked):
+    """The rules stopped an answer, or the rest of a stream, after the function ran."""
+
     outcome = "the function ran, and its answer or the rest of its stream was withheld"
 
 
@@ -40,7 +44,7 @@ class SpoolError(CounterfoilError):
 
 
 class BackendError(CounterfoilError):
-    """A request failed. `status` is None if nothing answered, and `code` is the server's name for the error."""
+    """A request failed. `status` is None if there was no response, and `code` is the server's error code."""
 
     def __init__(self, detail: str, status: int | None = None, retry_after: float = 0, code: str | None = None) -> None:
         super().__init__(detail if status is None else f"HTTP {status}: {detail}")
@@ -51,12 +55,12 @@ class Warnings:
     """Logs each message at most once a minute, so that a fault in every call does not flood the log."""
 
     def __init__(self) -> None:
-        self._said: set[str] = set()
+        self._logged: set[str] = set()
         self._since = time.monotonic()
 
     def __call__(self, message: str, level: int = logging.WARNING) -> None:
         if time.monotonic() - self._since > 60:
-            self._said, self._since = set(), time.monotonic()
-        if message not in self._said:
-            self._said.add(message)
+            self._logged, self._since = set(), time.monotonic()
+        if message not in self._logged:
+            self._logged.add(message)
             log.log(level, "counterfoil: %s", message)

@@ -1,4 +1,4 @@
-"""What the backend accepts in a record. One bad value would make it refuse a whole request."""
+"""Validates a record's fields as the backend does, because one bad value would make it refuse a whole batch."""
 
 import json
 import re
@@ -19,14 +19,14 @@ DECISIONS = (
     "blocked_response",
     "response_truncated",
 )
-# The backend also knows client_seq_gap, which is for it alone to add.
+# The backend also knows client_seq_gap, which only the backend may add.
 METADATA_KEYS = (
     *("request_id", "trace_id", "session_id", "provider", "model", "id", "usage", "choice_count", "tool_names"),
     *("retrieval_refs", "decision", "blocked_reason", "policy_rules", "ruleset_version", "ruleset_hash"),
     *("policy_tag_raw", "system_id"),
 )
 _WORD = (r"[a-z0-9_]{1,32}", "1 to 32 of a-z, 0-9 and _")
-_SHAPES = {
+_FORMATS = {
     "agent": (r"[A-Za-z0-9 _.:/()+-]{1,128}", "1 to 128 of A-Z, a-z, 0-9, space and _ . - : / ( ) +"),
     "client_id": (r"[A-Za-z0-9_.:-]{1,128}", "1 to 128 of A-Z, a-z, 0-9 and _ . : -"),
     "event_type": _WORD,
@@ -36,40 +36,40 @@ _SHAPES = {
 }
 
 
-def fits(field: str, value: object) -> bool:
-    return isinstance(value, str) and re.fullmatch(_SHAPES[field][0], value) is not None
+def is_valid(field: str, value: object) -> bool:
+    return isinstance(value, str) and re.fullmatch(_FORMATS[field][0], value) is not None
 
 
-def checked(field: str, value: str) -> str:
-    if not fits(field, value):
-        raise ValueError(f"{field} must be {_SHAPES[field][1]}")
+def validate(field: str, value: str) -> str:
+    if not is_valid(field, value):
+        raise ValueError(f"{field} must be {_FORMATS[field][1]}")
     return value
 
 
 def system_id(value: object) -> str:
-    return checked("system_id", str(value).strip().lower())
+    return validate("system_id", str(value).strip().lower())
 
 
-def tidy_tag(written: str) -> str:
-    """The tag as it is sent: ` Hipaa-Basic` is `hipaa_basic`."""
-    return written.strip().lower().replace(" ", "_").replace("-", "_")
+def normalize_tag(text: str) -> str:
+    """Return a tag as it is sent: ` Hipaa-Basic` becomes `hipaa_basic`."""
+    return text.strip().lower().replace(" ", "_").replace("-", "_")
 
 
-def policy_tag(written: object) -> str:
-    return checked("policy", tidy_tag(written) if isinstance(written, str) else "")
+def policy_tag(text: object) -> str:
+    return validate("policy", normalize_tag(text) if isinstance(text, str) else "")
 
 
-def sendable(metadata: Mapping[str, Any], tag: str, warn: Callable[[str], None]) -> dict[str, Any]:
-    """The entries that the backend accepts. A warning names each other key, and never its value."""
-    kept = {}
+def filter_metadata(metadata: Mapping[str, Any], tag: str, warn: Callable[[str], None]) -> dict[str, Any]:
+    """Return the entries that the backend accepts. Warn of each other key, without showing its value."""
+    accepted = {}
     for key, value in metadata.items():
         if key not in METADATA_KEYS:
             warn(f"the metadata key {key!r:.64} was dropped: it is not one that a record may carry")
-        elif _within_limits(value) and _means_what_its_key_says(key, value, tag):
-            kept[key] = value
+        elif _within_limits(value) and _is_valid_for_key(key, value, tag):
+            accepted[key] = value
         elif value is not None:
             warn(f"the metadata key {key!r} was dropped: its value is too long, or not of the kind that the key takes")
-    return kept
+    return accepted
 
 
 def _within_limits(value: object) -> bool:
@@ -77,18 +77,18 @@ def _within_limits(value: object) -> bool:
     if value is None or len(items) > MAX_ITEMS:
         return False
     try:
-        written = json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+        text = json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
     except (TypeError, ValueError, RecursionError):
         return False
-    return b"\\u0000" not in written and all(len(str(item)) <= MAX_VALUE for item in items)
+    return b"\\u0000" not in text and all(len(str(item)) <= MAX_VALUE for item in items)
 
 
-def _means_what_its_key_says(key: str, value: Any, tag: str) -> bool:
+def _is_valid_for_key(key: str, value: Any, tag: str) -> bool:
     match key:
         case "system_id":
-            return fits(key, value)
+            return is_valid(key, value)
         case "policy_tag_raw":
-            return fits(key, value) and tidy_tag(value) == tag
+            return is_valid(key, value) and normalize_tag(value) == tag
         case "decision":
             return value in DECISIONS
         case "policy_rules":

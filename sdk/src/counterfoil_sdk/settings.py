@@ -1,4 +1,4 @@
-"""Each setting comes from its argument, or else from COUNTERFOIL_<NAME>, or else from its default."""
+"""Loads the SDK's settings. Each comes from its argument, or else COUNTERFOIL_<NAME>, or else its default."""
 
 import ipaddress
 import os
@@ -21,7 +21,7 @@ INGEST_PATH = "/v1/logs/batch"
 
 
 class Options(TypedDict, total=False):
-    """The keyword arguments of a client."""
+    """The keyword arguments of AuditClient. None means that the variable or the default applies."""
 
     backend_url: str | None
     allow_insecure: bool | None
@@ -48,6 +48,8 @@ class Options(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Settings:
+    """The validated settings of an AuditClient. Times are in seconds."""
+
     spool_path: Path
     commitment_key_file: Path
     api_key: str | None = field(default=None, repr=False)
@@ -73,7 +75,7 @@ class Settings:
 
 
 def load_settings(options: Mapping[str, Any]) -> Settings:
-    """Raises ValueError, naming the argument or the variable that is wrong."""
+    """Return the settings, or raise ValueError naming the argument or variable that is wrong."""
     names = ["api_key", *Options.__annotations__]
     if unknown := options.keys() - names:
         raise TypeError(f"unknown settings: {', '.join(sorted(unknown))}")
@@ -98,8 +100,8 @@ def load_settings(options: Mapping[str, Any]) -> Settings:
     return settings
 
 
-def mode_in_force(local: Mode | None, workspace: Mode | None) -> Mode:
-    """A workspace that blocks has the last word. Its other modes are only defaults."""
+def effective_mode(local: Mode | None, workspace: Mode | None) -> Mode:
+    """Return the mode that applies. A workspace's `block` always wins; its other modes are only defaults."""
     return "block" if workspace == "block" else local or workspace or "observe"
 
 
@@ -155,7 +157,7 @@ def parse_setting(name: str, value: Any) -> object:
         case "udp_port":
             return _between(1, int(value), 65535)
         case "client_id":
-            return fields.checked(name, value)
+            return fields.validate(name, value)
         case "system_id":
             return fields.system_id(value)
         case "spool_path" | "commitment_key_file" | "salt_sidecar":
@@ -177,8 +179,8 @@ def _path(value: str | Path) -> Path:
 def _base_url(url: str) -> str:
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or re.search(r"[^!-~]", url):
-        raise ValueError("expected an address such as https://counterfoil.example.com")
+        raise ValueError("expected a URL such as https://counterfoil.example.com")
     if "@" in parts.netloc or parts.query or parts.fragment:
-        raise ValueError("the address may not hold a user, a password, a query or a fragment")
+        raise ValueError("the URL may not hold a user, a password, a query or a fragment")
     path = parts.path.rstrip("/").removesuffix(INGEST_PATH).removesuffix("/v1")
     return f"{parts.scheme}://{parts.netloc.lower()}{path}"

@@ -41,7 +41,7 @@ def test_presidio_adds_only_kinds_and_uses_no_network(tmp_path):
     assert (done.returncode, done.stderr) == (0, "")
     assert json.loads(done.stdout) == {
         "network": [],
-        "absent": "The spaCy model 'en_core_web_lg' is neither an installed package nor a model's folder.",
+        "absent": "The spaCy model 'en_core_web_lg' is neither an installed package nor a model's directory.",
         "loaded_early": False,
         "personal": ["email", "presidio:location", "presidio:person"],
         "plain": [],

@@ -2,8 +2,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from counterfoil_sdk.rules import DEGRADED, UNREADABLE, Findings, Scanner, is_known_tag, load_classifier
-from counterfoil_sdk.rules.letters import fold, letters_of, origins
 from counterfoil_sdk.rules.ruleset import answer_families, prompt_families
+from counterfoil_sdk.rules.text import fold, fold_text, origins
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -126,8 +126,8 @@ def test_an_order_written_in_invisible_tag_characters_is_found_and_removed():
 @quick
 @given(st.text(st.characters(exclude_categories=())))
 def test_any_text_folds_the_same_whole_as_character_by_character(text):
-    assert letters_of(text) == "".join(map(fold, text))
-    assert len(origins(text)) == len(letters_of(text))
+    assert fold_text(text) == "".join(map(fold, text))
+    assert len(origins(text)) == len(fold_text(text))
 
 
 @quick

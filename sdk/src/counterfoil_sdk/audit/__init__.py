@@ -1,1 +1,1 @@
-"""From a call in the application to its record."""
+"""Turns an application's model calls into audit records. Start at `client`, then `decorator` and `call`."""

@@ -1,48 +1,102 @@
-"""The text of an answer or of a stream's chunks, for the rules."""
+"""Extracts text (for the rules) and metadata (for the record) from an answer or a stream's chunks."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from counterfoil_sdk.audit.values import is_media
+from counterfoil_sdk.fields import MAX_ITEM, MAX_ITEMS, MAX_TOKENS, MAX_VALUE, USAGE_KEYS
 
-# What providers put beside the text. Only their own objects are read without these.
-LABELS = frozenset(
+# Fields of a provider's objects that are not text. They are skipped only in such objects.
+NON_TEXT_FIELDS = frozenset(
     {"id", "item_id", "call_id", "object", "type", "role", "model", "status", "system_fingerprint", "service_tier"}
     | {"signature", "encrypted_content", "obfuscation", "logprobs", "finish_reason", "stop_reason"}
 )
+TOOL_CALLS = ("tool_use", "server_tool_use", "mcp_tool_use", "function_call", "custom_tool_call", "mcp_call")
 
 
-def placed_texts(value: object, place: str = "", labelled: bool = False) -> Iterator[tuple[str, str]]:
-    """Each string of a JSON value with its path. A stream's text continues at the same path of a later chunk."""
+def texts_by_path(value: object, path: str = "", from_provider: bool = False) -> Iterator[tuple[str, str]]:
+    """Yield each string of a JSON value with its path. A stream's text continues at the same path in later chunks."""
     if is_media(value):
         return
     if isinstance(value, str):
-        yield place, value
+        yield path, value
     elif isinstance(value, list):
         for position, item in enumerate(value):
             index = item.get("index", position) if isinstance(item, dict) else position
-            yield from placed_texts(item, f"{place}/{index}", labelled)
+            yield from texts_by_path(item, f"{path}/{index}", from_provider)
     elif isinstance(value, dict):
-        labelled = labelled or (not place and _is_from_a_provider(value))
+        from_provider = from_provider or (not path and _is_from_a_provider(value))
         # A Responses object also echoes the request's instructions and tools.
-        keys = ["output"] if labelled and value.get("object") == "response" else value
+        keys = ["output"] if from_provider and value.get("object") == "response" else value
         for key in keys:
-            if not (labelled and key in LABELS):
-                yield from placed_texts(value.get(key), f"{place}/{key}", labelled and key != "input")
+            if not (from_provider and key in NON_TEXT_FIELDS):
+                yield from texts_by_path(value.get(key), f"{path}/{key}", from_provider and key != "input")
 
 
 def answer_text(value: object) -> str:
-    return "\n".join(text for _, text in placed_texts(value))
+    return "\n".join(text for _, text in texts_by_path(value))
 
 
 def stream_text(chunks: list[Any]) -> str:
-    places: dict[str, list[str]] = {}
+    paths: dict[str, list[str]] = {}
     for chunk in chunks:
-        for place, text in placed_texts(chunk):
-            places.setdefault(place, []).append(text)
-    return "\n".join("".join(texts) for texts in places.values())
+        for path, text in texts_by_path(chunk):
+            paths.setdefault(path, []).append(text)
+    return "\n".join("".join(texts) for texts in paths.values())
 
 
 def _is_from_a_provider(value: dict[str, Any]) -> bool:
     kind = str(value.get("object") or value.get("type"))
     return kind.startswith(("chat.completion", "text_completion", "response", "message", "content_block"))
+
+
+class AnswerMetadata:
+    """Collects the model, usage and tool names from answers. Dicts are ignored: their `id` could be anything."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, str] = {}
+        self._usage: dict[str, int] = {}
+        self._tools: dict[str, None] = {}
+        self._choices: set[int] = set()
+
+    def read(self, answer: object) -> None:
+        if isinstance(answer, str | bytes | dict | list):
+            return
+        kind = getattr(answer, "type", None)
+        if kind == "message_start":
+            answer = getattr(answer, "message", None)
+        elif isinstance(kind, str) and kind.startswith("response."):
+            answer = getattr(answer, "response", answer)
+        for name in ("id", "model", "provider"):
+            if isinstance(value := getattr(answer, name, None), str) and value:
+                self._names[name] = value[:MAX_VALUE]
+        for name in USAGE_KEYS:
+            if type(count := getattr(getattr(answer, "usage", None), name, None)) is int and count >= 0:
+                self._usage[name] = min(count, MAX_TOKENS)
+        for position, choice in enumerate(_items(answer, "choices")):
+            self._read_choice(choice, position)
+        started = [getattr(answer, name, None) for name in ("content_block", "item")]
+        for block in (*_items(answer, "content"), *_items(answer, "output"), *started):
+            if getattr(block, "type", None) in TOOL_CALLS:
+                self._add_tool(block)
+
+    def metadata(self) -> dict[str, Any]:
+        found = {"usage": self._usage, "choice_count": len(self._choices), "tool_names": list(self._tools)[:MAX_ITEMS]}
+        return self._names | {name: value for name, value in found.items() if value}
+
+    def _read_choice(self, choice: object, position: int) -> None:
+        index = getattr(choice, "index", None)
+        self._choices.add(index if isinstance(index, int) else position)
+        message = getattr(choice, "message", None) or getattr(choice, "delta", None)
+        self._add_tool(getattr(message, "function_call", None))
+        for call in _items(message, "tool_calls"):
+            self._add_tool(getattr(call, "function", None) or getattr(call, "custom", None))
+
+    def _add_tool(self, call: object) -> None:
+        if isinstance(name := getattr(call, "name", None), str) and name:
+            self._tools[name[:MAX_ITEM]] = None
+
+
+def _items(owner: object, name: str) -> list[Any] | tuple[Any, ...]:
+    items = getattr(owner, name, None)
+    return items if isinstance(items, list | tuple) else ()

@@ -1,4 +1,4 @@
-"""Finding the prompt and the metadata among a function's arguments."""
+"""Finds the prompt and the metadata among a function's arguments."""
 
 import dataclasses
 import inspect
@@ -12,10 +12,12 @@ PROMPT_NAMES = ("prompt", "user_prompt", "message", "messages", "contents", "tex
 TEXT_METADATA = ("request_id", "trace_id", "session_id", "provider", "model")
 LIST_METADATA = ("tool_names", "retrieval_refs")
 
-Place = tuple[Any, int | str]
+Slot = tuple[Any, int | str]  # args and an index, or kwargs and a name
 
 
 class PromptFinder:
+    """Locates the prompt in calls to one function: by the given name, by a usual name, or by type."""
+
     def __init__(self, function: Callable[..., object], name: str | None) -> None:
         try:
             parameters = list(inspect.signature(function).parameters.values())
@@ -31,28 +33,27 @@ class PromptFinder:
             if each.name == name and each.default is not each.empty and each.kind is not each.POSITIONAL_ONLY
         }
 
-    def find(self, args: list[Any], kwargs: dict[str, Any]) -> Place | None:
-        """The container that holds the prompt, and the prompt's place in it."""
-        named: dict[str, Place] = {name: (args, n) for n, name in enumerate(self._positional[: len(args)])}
+    def find(self, args: list[Any], kwargs: dict[str, Any]) -> Slot | None:
+        named: dict[str, Slot] = {name: (args, n) for n, name in enumerate(self._positional[: len(args)])}
         for name in self._defaults.keys() - named.keys():
             kwargs.setdefault(name, self._defaults[name])
         named |= {name: (kwargs, name) for name in kwargs}
         if self._name:
             return named.get(self._name)
-        if usual := [named[name] for name in PROMPT_NAMES if name in named and _at(named[name]) is not None]:
+        if usual := [named[name] for name in PROMPT_NAMES if name in named and _value_at(named[name]) is not None]:
             return min(usual, key=_is_empty_text)
-        others = [place for name, place in named.items() if name not in (*TEXT_METADATA, *LIST_METADATA)]
+        others = [slot for name, slot in named.items() if name not in (*TEXT_METADATA, *LIST_METADATA)]
         others += [(args, n) for n in range(len(self._positional), len(args))]
-        others.sort(key=lambda place: place[0] is kwargs)
+        others.sort(key=lambda slot: slot[0] is kwargs)
         for kind in (str, list | tuple | dict):
-            for place in others:
-                if isinstance(_at(place), kind):
-                    return place
-        return next((place for place in others if place is not named.get("self") and _is_request(_at(place))), None)
+            for slot in others:
+                if isinstance(_value_at(slot), kind):
+                    return slot
+        return next((slot for slot in others if slot is not named.get("self") and _is_request(_value_at(slot))), None)
 
 
 def argument_metadata(kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Only names and numbers are taken: an object written out, such as a retrieved document, could hold content."""
+    """Return the metadata in keyword arguments. Only names and numbers count, as an object could hold content."""
     found: dict[str, Any] = {name: str(kwargs[name])[:MAX_VALUE] for name in TEXT_METADATA if _is_id(kwargs.get(name))}
     for name in LIST_METADATA:
         if isinstance(value := kwargs.get(name), list | tuple):
@@ -62,12 +63,12 @@ def argument_metadata(kwargs: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
-def _at(place: Place) -> object:
-    return place[0][place[1]]
+def _value_at(slot: Slot) -> object:
+    return slot[0][slot[1]]
 
 
-def _is_empty_text(place: Place) -> bool:
-    return isinstance(value := _at(place), str) and not value
+def _is_empty_text(slot: Slot) -> bool:
+    return isinstance(value := _value_at(slot), str) and not value
 
 
 def _is_request(value: object) -> bool:

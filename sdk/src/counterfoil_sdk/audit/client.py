@@ -1,16 +1,14 @@
-"""The client that an application holds."""
+"""The audit client, which is the SDK's main entry point."""
 
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, Self, TypeVar, Unpack, overload
 
 from counterfoil_sdk import fields
-from counterfoil_sdk.audit.answers import answer_text
+from counterfoil_sdk.audit.answers import AnswerMetadata, answer_text
 from counterfoil_sdk.audit.arguments import PromptFinder
-from counterfoil_sdk.audit.call import Auditor, Call
+from counterfoil_sdk.audit.call import Auditor, Call, off_loop
 from counterfoil_sdk.audit.decorator import audited
-from counterfoil_sdk.audit.endings import off_loop
-from counterfoil_sdk.audit.facts import AnswerFacts
 from counterfoil_sdk.audit.recorder import Labels, Recorder, SaveResult
 from counterfoil_sdk.audit.values import snapshot
 from counterfoil_sdk.delivery.workspace import WorkspaceSetting
@@ -23,13 +21,13 @@ R = TypeVar("R")
 
 
 class AuditClient:
-    """Records model calls without their content. Make one, and share it between threads, tasks and forks."""
+    """Records model calls without their content. Create one, and share it between threads, tasks and forks."""
 
     def __init__(self, api_key: str | None = None, **options: Unpack[Options]) -> None:
         self.settings = settings = load_settings({"api_key": api_key, **options})
         if settings.audit_required and not settings.api_key:
             raise ValueError("audit_required needs an API key: set COUNTERFOIL_API_KEY")
-        scanner, warn = scanner_for(settings), Warnings()
+        scanner, warn = build_scanner(settings), Warnings()
         self._recorder = recorder = Recorder(settings, warn)
         follows_workspace = settings.api_key and settings.org_policy
         workspace = WorkspaceSetting(settings, recorder.spool, warn) if follows_workspace else None
@@ -63,7 +61,7 @@ class AuditClient:
         system_id: str | None = None,
         prompt_arg: str | None = None,
     ) -> Any:
-        """A decorator that leaves one record for each call of a function, a coroutine or a generator."""
+        """Return a decorator that saves one record for each call of a function, a coroutine or a generator."""
         if callable(policy):
             return self.audit()(policy)
         auditor = self._auditor
@@ -93,7 +91,7 @@ class AuditClient:
         event_type: str = "interaction",
         system_id: str | None = None,
     ) -> dict[str, Any]:
-        """Records a call that has already happened. With `audit_required` it returns the backend's receipt."""
+        """Record a call that has already happened. With `audit_required`, return the backend's receipt."""
         labels = self._labels(policy, agent, system_id, metadata)
         return self._recorder.confirm(self._log(prompt, response, labels, event_type, metadata))
 
@@ -107,21 +105,21 @@ class AuditClient:
         event_type: str = "interaction",
         system_id: str | None = None,
     ) -> dict[str, Any]:
-        """`log_interaction` that leaves the event loop free."""
+        """Do the same as `log_interaction`, without blocking the event loop."""
         labels = self._labels(policy, agent, system_id, metadata)
         saved = await off_loop(lambda: self._log(prompt, response, labels, event_type, metadata))
         return await self._recorder.confirm_async(saved)
 
     def check(self, prompt: object, policy: str = "default") -> Findings:
-        """The rules that a prompt hits. Nothing is recorded or sent."""
+        """Return the rules that a prompt matches. Nothing is recorded or sent."""
         return self._auditor.check(snapshot(prompt), fields.policy_tag(policy))
 
     def flush(self, timeout: float = 10) -> bool:
-        """Sends now. True once no earlier record waits; False if an attempt fails or the time runs out."""
+        """Send the waiting records now. Return False if an attempt fails or `timeout` seconds pass first."""
         return not self.settings.api_key or self._recorder.sender.flush(timeout)
 
     def close(self) -> None:
-        """Delivers what it can within `exit_timeout`, and ends the threads. Another call starts them again."""
+        """Deliver what can be sent within `exit_timeout`, and stop the threads. A later call restarts them."""
         if self._auditor.workspace:
             self._auditor.workspace.stop()
         delivered = self.flush(self.settings.exit_timeout)
@@ -139,26 +137,26 @@ class AuditClient:
         tag, metadata = fields.policy_tag(policy), {}
         if not is_known_tag(tag):
             self._auditor.warn(f"the tag {tag!r} is not a known one, so only the rules of 'default' apply")
-        if policy != tag and fields.fits("policy_tag_raw", policy):
+        if policy != tag and fields.is_valid("policy_tag_raw", policy):
             metadata["policy_tag_raw"] = policy
         if system_id is not None:
             metadata["system_id"] = fields.system_id(system_id)
-        elif self.settings.system_id and not fields.fits("system_id", (given or {}).get("system_id")):
+        elif self.settings.system_id and not fields.is_valid("system_id", (given or {}).get("system_id")):
             metadata["system_id"] = self.settings.system_id
-        return Labels(tag, None if agent is None else fields.checked("agent", agent), metadata)
+        return Labels(tag, None if agent is None else fields.validate("agent", agent), metadata)
 
     def _log(
         self, prompt: object, response: object, labels: Labels, event_type: str, metadata: Mapping[str, Any] | None
     ) -> SaveResult:
-        fields.checked("event_type", event_type)
-        asked, answered, facts = snapshot(prompt), snapshot(response), AnswerFacts()
-        self._auditor.attempt(lambda: facts.read(response), None)
-        signals = sorted(self._auditor.signals(asked, answer_text(answered.value)))
-        known = facts.metadata() | dict(metadata or {})
-        return self._recorder.save(labels, event_type, asked.written, answered.written, signals, known)
+        fields.validate("event_type", event_type)
+        prompt_copy, answer_copy, found = snapshot(prompt), snapshot(response), AnswerMetadata()
+        self._auditor.attempt(lambda: found.read(response), None)
+        signals = sorted(self._auditor.signals(prompt_copy, answer_text(answer_copy.value)))
+        merged = found.metadata() | dict(metadata or {})
+        return self._recorder.save(labels, event_type, prompt_copy.encoded, answer_copy.encoded, signals, merged)
 
 
-def scanner_for(settings: Settings) -> Scanner:
+def build_scanner(settings: Settings) -> Scanner:
     classifier = settings.injection_classifier
     if isinstance(classifier, str):
         classifier = load_classifier(classifier)

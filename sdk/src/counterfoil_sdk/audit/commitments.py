@@ -1,4 +1,4 @@
-"""Keyed hashes that commit to a value without showing it, and the key and salts behind them."""
+"""Keyed hashes that commit to a value without revealing it, and their keys and salts."""
 
 import hmac
 import json
@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from counterfoil_sdk.errors import log
-from counterfoil_sdk.files import create_once, private, read_saved
+from counterfoil_sdk.files import create_once, private_opener, read_user_text
 from counterfoil_sdk.settings import Settings
 
 PLAIN, SALTED = "hmac-sha256", "hmac-sha256-salted"
@@ -18,20 +18,20 @@ def canonical(value: object) -> str:
     return json.dumps(value, sort_keys=True, separators=(",", ":"))
 
 
-def commit(key: str, written: str, salt: str | None = None) -> str:
-    """`written` is the value's canonical JSON."""
-    message = written if salt is None else canonical({"s": salt, "v": written})
+def commit(key: str, encoded: str, salt: str | None = None) -> str:
+    """Return the keyed hash of a value's canonical JSON, in hex."""
+    message = encoded if salt is None else canonical({"s": salt, "v": encoded})
     return hmac.digest(key.encode(errors="surrogateescape"), message.encode(), "sha256").hex()
 
 
-def estimate_tokens(written: str) -> int:
-    by_length = len(written) // 4
-    return by_length if written.count(" ") < by_length else max(by_length, len(written.split()))
+def estimate_tokens(encoded: str) -> int:
+    by_length = len(encoded) // 4
+    return by_length if encoded.count(" ") < by_length else max(by_length, len(encoded.split()))
 
 
 def read_key(path: Path) -> str:
     try:
-        key = read_saved(path).removeprefix("\ufeff").strip()
+        key = read_user_text(path).removeprefix("\ufeff").strip()
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not text: a key file holds one line, such as 64 hex digits") from None
     if not key:
@@ -40,7 +40,7 @@ def read_key(path: Path) -> str:
 
 
 def commitment_key(settings: Settings) -> str:
-    """The key that was set, or the key file's, made on first use. The API key is the last resort."""
+    """Return the configured key, or else the key file's, created on first use. The API key is the last resort."""
     if settings.commitment_key:
         return settings.commitment_key
     try:
@@ -48,7 +48,7 @@ def commitment_key(settings: Settings) -> str:
         return read_key(settings.commitment_key_file)
     except (OSError, ValueError) as error:
         log.warning(
-            "counterfoil: the commitment key file %s can be neither read nor made (%s). The API key is used instead, "
+            "counterfoil: the commitment key file %s cannot be read or created (%s). The API key is used instead, "
             "so the backend could test guesses at your prompts. Set COUNTERFOIL_COMMITMENT_KEY to prevent that.",
             settings.commitment_key_file,
             error,
@@ -57,10 +57,10 @@ def commitment_key(settings: Settings) -> str:
 
 
 def new_salt(path: Path, event_id: str) -> str:
-    """A salt is used only once it is in the file: without it, nothing could be proved."""
+    """Create a salt and store it before it is used, because nothing can be proved without it."""
     salt = os.urandom(16).hex()
     line = f"{json.dumps({'event_id': event_id, 'salt': salt, 'version': SALT_FORMAT})}\n".encode()
-    with open(path, "ab", opener=private) as file:
+    with open(path, "ab", opener=private_opener) as file:
         file.write(line)
     return salt
 

@@ -1,23 +1,24 @@
-"""Wraps a function of any of the four kinds in one of the same kind, because frameworks look at that."""
+"""The wrappers behind `AuditClient.audit`."""
 
 import functools
 import inspect
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from typing import Any
 
-from counterfoil_sdk.audit.call import Call
-from counterfoil_sdk.audit.endings import conclude, conclude_async, off_loop
-from counterfoil_sdk.audit.streams import AsyncStream, watched
+from counterfoil_sdk.audit.call import Call, conclude, conclude_async, off_loop
+from counterfoil_sdk.audit.streams import AsyncStream, wrap_stream
 from counterfoil_sdk.settings import Mode
 
 NewCall = Callable[[tuple[Any, ...], dict[str, Any]], Call]
 
 
 def audited(function: Callable[..., Any], new_call: NewCall, mode: Mode | None) -> Callable[..., Any]:
+    """Wrap a function, coroutine, generator or async generator in one of the same kind, as frameworks check it."""
+
     def plain(*args: Any, **kwargs: Any) -> Any:
         call = new_call(args, kwargs)
-        if ending := call.admit(mode):
-            conclude(call, ending)
+        if outcome := call.admit(mode):
+            conclude(call, outcome)
         try:
             answer = function(*call.args, **call.kwargs)
         except BaseException as error:
@@ -25,7 +26,7 @@ def audited(function: Callable[..., Any], new_call: NewCall, mode: Mode | None) 
             raise
         if inspect.iscoroutine(answer):
             return _awaited(call, lambda: answer)
-        if (stream := watched(call, answer)) is not None:
+        if (stream := wrap_stream(call, answer)) is not None:
             return stream
         conclude(call, call.answered(answer))
         return answer
@@ -65,8 +66,8 @@ def audited(function: Callable[..., Any], new_call: NewCall, mode: Mode | None) 
 
 
 async def _admitted(call: Call, mode: Mode | None) -> Call:
-    if ending := await off_loop(lambda: call.admit(mode)):
-        await conclude_async(call, ending)
+    if outcome := await off_loop(lambda: call.admit(mode)):
+        await conclude_async(call, outcome)
     return call
 
 
@@ -79,7 +80,7 @@ async def _awaited(call: Call, run: Callable[[], Awaitable[Any]]) -> Any:
     except BaseException as error:
         call.raised(error)  # cancelled or destroyed, so nothing more may be awaited
         raise
-    if (stream := watched(call, answer)) is not None:
+    if (stream := wrap_stream(call, answer)) is not None:
         return stream
     await conclude_async(call, await off_loop(lambda: call.answered(answer)))
     return answer

@@ -1,4 +1,4 @@
-"""Makes the record. Prompts and answers come in here, and only their hashes go on."""
+"""Builds and spools records. Prompts and answers stop here: only their hashes go further."""
 
 import logging
 import sys
@@ -19,7 +19,7 @@ from counterfoil_sdk.settings import Settings
 
 @dataclass(frozen=True)
 class Labels:
-    """What the application says about its calls, already checked."""
+    """The validated policy tag, agent name and metadata that the application gives its calls."""
 
     tag: str
     agent: str | None
@@ -28,13 +28,15 @@ class Labels:
 
 @dataclass(frozen=True)
 class SaveResult:
-    """What became of a record. With `audit_required`, `receipt` settles when the backend has answered."""
+    """The status of a saved record. With `audit_required`, `receipt` resolves when the backend responds."""
 
     summary: dict[str, Any]
     receipt: Future[dict[str, Any]] | None = None
 
 
 class Recorder:
+    """Hashes a call into a record, adds it to the spool, and waits for its receipt if required."""
+
     def __init__(self, settings: Settings, warn: Warnings) -> None:
         self._settings, self._warn = settings, warn
         self._key = commitments.commitment_key(settings) if settings.api_key else ""
@@ -50,7 +52,7 @@ class Recorder:
         signals: list[str],
         metadata: Mapping[str, Any],
     ) -> SaveResult:
-        """`prompt` and `answer` are canonical JSON. A fault of the spool is logged, and not raised."""
+        """Spool a record. `prompt` and `answer` are canonical JSON. A spool error is logged, not raised."""
         settings, event_id = self._settings, str(uuid.uuid4())
         tokens = min(commitments.estimate_tokens(prompt) + commitments.estimate_tokens(answer), fields.MAX_TOKENS)
         if not settings.api_key:
@@ -70,8 +72,8 @@ class Recorder:
         }
         if labels.agent:
             record["agent"] = labels.agent
-        if kept := fields.sendable(metadata, labels.tag, self._warn) | dict(labels.metadata):
-            record["event_metadata"] = kept
+        if sent := fields.filter_metadata(metadata, labels.tag, self._warn) | dict(labels.metadata):
+            record["event_metadata"] = sent
         signal(settings, "evaluating", labels.tag, tokens=tokens)
         try:
             row_id, client_seq = self.spool.add(record)
@@ -83,13 +85,13 @@ class Recorder:
         return SaveResult({"status": "queued", "event_id": event_id, "client_seq": client_seq}, receipt)
 
     def confirm(self, saved: SaveResult) -> dict[str, Any]:
-        """Waits for the receipt, if one is required."""
+        """Return the receipt if one is required, or else the summary. Raise NoReceipt if it does not arrive."""
         if saved.receipt is None or sys.is_finalizing():
             return saved.summary
         try:
             return saved.receipt.result(self._settings.receipt_timeout)
         except TimeoutError:
-            raise self._late() from None
+            raise self._timeout_error() from None
 
     async def confirm_async(self, saved: SaveResult) -> dict[str, Any]:
         import asyncio
@@ -99,10 +101,10 @@ class Recorder:
         try:
             return await asyncio.wait_for(asyncio.wrap_future(saved.receipt), self._settings.receipt_timeout)
         except TimeoutError:
-            raise self._late() from None
+            raise self._timeout_error() from None
 
-    def _late(self) -> NoReceipt:
-        cause = self.sender.last_fault or "the backend has not answered"
+    def _timeout_error(self) -> NoReceipt:
+        cause = self.sender.last_error or "the backend has not responded"
         return NoReceipt(
             f"no receipt within {self._settings.receipt_timeout:g} s, so the record waits in the spool: {cause}"
         )

@@ -1,16 +1,15 @@
-"""Stand-ins for streams. Each leaves one record, whether it is read to the end, closed, dropped or fails."""
+"""Proxies for streams. Each saves one record, whether the stream is read to the end, closed, dropped or fails."""
 
 import inspect
 import io
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, Self
 
-from counterfoil_sdk.audit.call import Call
-from counterfoil_sdk.audit.endings import conclude, conclude_async, off_loop
+from counterfoil_sdk.audit.call import Call, conclude, conclude_async, off_loop
 
 
-def watched(call: Call, answer: object) -> Any:
-    """A stand-in for `answer` if it is a stream, and otherwise None."""
+def wrap_stream(call: Call, answer: object) -> Any:
+    """Return an auditing proxy if `answer` is a stream, or else None."""
     if isinstance(answer, str | io.IOBase):
         return None
     if isinstance(answer, AsyncIterator):
@@ -35,20 +34,22 @@ class _StreamProxy:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """So that `isinstance(stream, openai.Stream)` stays true."""
+        """The inner stream's class, so that `isinstance(stream, openai.Stream)` stays true."""
         return type(self._inner)
 
     def __del__(self) -> None:
-        if self._take_ending():
+        if self._mark_ended():
             self._call.stream_ended(failed=False)
 
-    def _take_ending(self) -> bool:
-        """True only once."""
+    def _mark_ended(self) -> bool:
+        """Mark the stream as ended, and return True only the first time."""
         was_open, self._open = self._open, False
         return was_open
 
 
 class Stream(_StreamProxy):
+    """An auditing proxy for an iterator or a generator."""
+
     def __iter__(self) -> Self:
         return self
 
@@ -86,15 +87,15 @@ class Stream(_StreamProxy):
             self._end()
             raise
         except BaseException as error:
-            self._end(error, failed=error not in args)  # what the reader threw in is no failure of the function
+            self._end(error, failed=error not in args)  # an error thrown in by the reader is not a failure
             raise
         if self._open and not self._call.passes(chunk):
-            self._cut = self._take_ending()
-            ending = self._call.cut()
+            self._cut = self._mark_ended()
+            outcome = self._call.cut()
             try:
                 self._close_inner()
             finally:
-                conclude(self._call, ending)
+                conclude(self._call, outcome)
         return chunk
 
     def _close_inner(self) -> None:
@@ -102,11 +103,13 @@ class Stream(_StreamProxy):
             close()
 
     def _end(self, error: BaseException | None = None, failed: bool = False) -> None:
-        if self._take_ending():
+        if self._mark_ended():
             conclude(self._call, self._call.stream_ended(failed), error)
 
 
 class AsyncStream(_StreamProxy):
+    """An auditing proxy for an async iterator or an async generator."""
+
     def __aiter__(self) -> Self:
         return self
 
@@ -148,15 +151,15 @@ class AsyncStream(_StreamProxy):
         except GeneratorExit:  # this coroutine is being destroyed, and may await nothing
             raise
         except BaseException as error:
-            await self._end(error, failed=error not in args)  # what the reader threw in is no failure of the function
+            await self._end(error, failed=error not in args)  # an error thrown in by the reader is not a failure
             raise
         if self._open and not self._call.passes(chunk):
-            self._cut = self._take_ending()
-            ending = await off_loop(self._call.cut)
+            self._cut = self._mark_ended()
+            outcome = await off_loop(self._call.cut)
             try:
                 await self._close_inner()
             finally:
-                await conclude_async(self._call, ending)
+                await conclude_async(self._call, outcome)
         return chunk
 
     async def _close_inner(self) -> None:
@@ -165,25 +168,25 @@ class AsyncStream(_StreamProxy):
             await closing
 
     async def _end(self, error: BaseException | None = None, failed: bool = False) -> None:
-        if self._take_ending():
+        if self._mark_ended():
             await conclude_async(self._call, await off_loop(lambda: self._call.stream_ended(failed)), error)
 
 
 class StreamManager(_StreamProxy):
-    """For the `.stream()` helpers of openai and anthropic.
+    """An auditing proxy for the `.stream()` helpers of openai and anthropic.
 
-    What they open can be read in many ways, such as `text_stream`, and all of them draw on its `_raw_stream`.
+    Their streams can be read in many ways, such as `text_stream`, but all of them read from `_raw_stream`.
     """
 
     def __enter__(self) -> Any:
-        self._take_ending()
+        self._mark_ended()
         try:
             helper = self._inner.__enter__()
         except BaseException as error:
             conclude(self._call, self._call.raised(error), error)
             raise
         self._stream: Any = Stream(self._call, getattr(helper, "_raw_stream", None))
-        return self._tap(helper)
+        return self._attach(helper)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> Any:
         try:
@@ -192,14 +195,14 @@ class StreamManager(_StreamProxy):
             self._stream._end(error)
 
     async def __aenter__(self) -> Any:
-        self._take_ending()
+        self._mark_ended()
         try:
             helper = await self._inner.__aenter__()
         except BaseException as error:
             await conclude_async(self._call, self._call.raised(error), error)
             raise
         self._stream = AsyncStream(self._call, getattr(helper, "_raw_stream", None))
-        return self._tap(helper)
+        return self._attach(helper)
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> Any:
         try:
@@ -207,11 +210,11 @@ class StreamManager(_StreamProxy):
         finally:
             await self._stream._end(error)
 
-    def _tap(self, helper: Any) -> Any:
+    def _attach(self, helper: Any) -> Any:
         if self._stream._inner is not None:
             helper._raw_stream = self._stream
-        elif self._stream._take_ending() and (blocked := self._call.answered(object()).blocked):
-            raise blocked  # a helper of an unknown make is an unreadable answer
+        elif self._stream._mark_ended() and (blocked := self._call.answered(object()).blocked):
+            raise blocked  # an unknown kind of helper counts as an unreadable answer
         return helper
 
 

@@ -1,4 +1,4 @@
-"""The application's prompts and answers as JSON values, which can be hashed and read."""
+"""Converts the application's prompts and answers to JSON values, which can be hashed and scanned."""
 
 import copy
 import dataclasses
@@ -21,14 +21,14 @@ _MEDIA = re.compile(rf"data:(?:image/|audio/|video/|application/pdf)[\w.+-]*;bas
 
 
 class Snapshot(NamedTuple):
-    """A value as it was at one moment. What could not be read stands in it as the name of its type."""
+    """A JSON copy of a value at one moment. Any part that could not be read is replaced by its type's name."""
 
     value: Any
     unreadable: bool = False
     partial: bool = False
 
     @property
-    def written(self) -> str:
+    def encoded(self) -> str:
         return canonical(self.value)
 
 
@@ -39,7 +39,7 @@ def snapshot(value: object) -> Snapshot:
     try:
         converted = reader.read(value, 0)
     except Exception:  # noqa: BLE001 - the application's objects may raise anything, and the record says so
-        return Snapshot(_stand_in(value), unreadable=True)
+        return Snapshot(_placeholder(value), unreadable=True)
     whole = any(missed is value for missed in reader.missed)
     return Snapshot(converted, unreadable=whole, partial=bool(reader.missed) and not whole)
 
@@ -87,14 +87,14 @@ class _Reader:
             self._open.add(id(value))
             return converted
         self.missed.append(value)
-        return _stand_in(value)
+        return _placeholder(value)
 
 
 def _key(key: object) -> str:
     return key if isinstance(key, str) else canonical(key) if key is None or isinstance(key, int | float) else str(key)
 
 
-def _stand_in(value: object) -> str:
+def _placeholder(value: object) -> str:
     return f"<{type(value).__name__}>"
 
 
@@ -107,7 +107,7 @@ def _attributes(value: Any) -> dict[str, Any]:
 
 
 def is_media(value: object) -> bool:
-    """An inline picture, sound or document: not text, and spoilt by any redaction."""
+    """Return whether a value is an inline image, sound or document, which redaction would corrupt."""
     match value:
         case str():
             return _MEDIA.fullmatch(value) is not None
@@ -117,7 +117,7 @@ def is_media(value: object) -> bool:
 
 
 def prompt_text(value: object) -> str:
-    """Every string of a JSON value. Keys, roles and types come last, so that one part's text runs into the next's."""
+    """Join the strings of a JSON value. Keys, roles and types come last, so that they do not split a phrase."""
     texts: list[str] = []
     labels: dict[str, None] = {}
 
@@ -141,8 +141,8 @@ def prompt_text(value: object) -> str:
     return "\n".join([*texts, *labels])
 
 
-def rewritten(value: Any, change: Callable[[str], str]) -> Any:
-    """`value` with every string changed. What changes is copied, and the caller's objects stay as they are."""
+def rewrite_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """Apply `change` to every string in a value. Changed parts are copied, so the caller's objects stay intact."""
     if is_media(value) or isinstance(value, Enum):
         return value
     if isinstance(value, str):
@@ -150,12 +150,12 @@ def rewritten(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, bytes):
         return change(value.decode(errors="surrogateescape")).encode(errors="surrogateescape")
     if isinstance(value, list | tuple | deque | set | frozenset):
-        items = [rewritten(item, change) for item in value]
+        items = [rewrite_strings(item, change) for item in value]
         if all(new is old for new, old in zip(items, value, strict=True)):
             return value
         return getattr(type(value), "_make", type(value))(items)
     parts = value if isinstance(value, Mapping) else _attributes(value)
-    changed = {name: new for name, old in parts.items() if (new := rewritten(old, change)) is not old}
+    changed = {name: new for name, old in parts.items() if (new := rewrite_strings(old, change)) is not old}
     if not changed:
         return value
     if isinstance(value, Mapping):

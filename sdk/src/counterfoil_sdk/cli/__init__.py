@@ -1,4 +1,4 @@
-"""The `counterfoil-sdk` command. Status 0 means yes, 1 means no, and 2 that the question could not be answered."""
+"""The `counterfoil-sdk` command. It exits with 0 for success, 1 for a failed check, and 2 for an error."""
 
 import argparse
 import sys

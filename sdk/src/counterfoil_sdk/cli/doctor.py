@@ -1,4 +1,4 @@
-"""`counterfoil-sdk doctor`."""
+"""`counterfoil-sdk doctor`: checks that records can be made and delivered."""
 
 import logging
 import os
@@ -6,15 +6,14 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from counterfoil_sdk.audit.client import AuditClient, scanner_for
+from counterfoil_sdk.audit.client import AuditClient, build_scanner
 from counterfoil_sdk.audit.commitments import commitment_key
 from counterfoil_sdk.cli.terminal import say
-from counterfoil_sdk.delivery.backend import Backend
-from counterfoil_sdk.delivery.database import FORMAT
-from counterfoil_sdk.delivery.spool import Spool
+from counterfoil_sdk.connections import Backend
+from counterfoil_sdk.delivery.spool import FORMAT, Spool
 from counterfoil_sdk.errors import BackendError, CounterfoilError, log
 from counterfoil_sdk.rules import RULESET_VERSION, ruleset_hash
-from counterfoil_sdk.settings import Settings, load_settings, mode_in_force
+from counterfoil_sdk.settings import Settings, effective_mode, load_settings
 
 OK, WARN, FAIL = "ok", "warn", "FAIL"
 MAX_LISTED = 20
@@ -24,7 +23,7 @@ Results = Iterator[tuple[str, str]]
 def run(arguments: Namespace) -> int:
     """Check the settings, the keys, the backend and the spool, and send one test record."""
     settings = load_settings({})
-    log.addHandler(logging.NullHandler())  # from here on, each fault is a line of the report
+    log.addHandler(logging.NullHandler())  # from here on, each problem is a line of the report
     checks = {"rules": _rules, "API key": _api_key}
     if settings.api_key:
         checks |= {"commitments": _commitments, "backend": _backend, "mode": _mode}
@@ -54,7 +53,7 @@ def _get(settings: Settings, path: str) -> dict[str, Any]:
 
 
 def _rules(settings: Settings) -> Results:
-    scanner_for(settings).pii_signals("A sentence to try the models on.")
+    build_scanner(settings).pii_signals("A sentence to try the models on.")
     extras = [f"Presidio with {settings.presidio_model}"] if settings.presidio_model else []
     extras += [f"classifier {settings.injection_classifier}"] if settings.injection_classifier else []
     yield OK, ", ".join([f"ruleset {RULESET_VERSION} ({ruleset_hash()[:12]})", *extras])
@@ -87,9 +86,9 @@ def _backend(settings: Settings) -> Results:
 
 def _mode(settings: Settings) -> Results:
     workspace = _get(settings, "/v1/policies").get("sdk_enforcement") if settings.org_policy else None
-    mode = mode_in_force(settings.mode, workspace)
-    theirs = (workspace or "unset") if settings.org_policy else "not read"
-    yield OK, f"{mode} (local: {settings.mode or 'unset'}, workspace: {theirs}); answer scan: {settings.response_scan}"
+    mode = effective_mode(settings.mode, workspace)
+    remote = (workspace or "unset") if settings.org_policy else "not read"
+    yield OK, f"{mode} (local: {settings.mode or 'unset'}, workspace: {remote}); answer scan: {settings.response_scan}"
 
 
 def _test_record(settings: Settings) -> Results:
@@ -112,17 +111,17 @@ def _chain(settings: Settings) -> Results:
 
 def _spool(settings: Settings) -> Results:
     spool = Spool(settings)
-    tallies = spool.tallies()
-    ours = {tally.state: tally.records for tally in tallies if tally.ours}
+    counts_by_route = spool.counts_by_route()
+    ours = {count.state: count.records for count in counts_by_route if count.ours}
     counts = ", ".join(f"{ours.get(state, 0):,} {state}" for state in ("waiting", "refused", "delivered"))
     yield WARN if "waiting" in ours else OK, f"{settings.spool_path} (format {FORMAT}): {counts}"
-    for tally in tallies:
-        if not tally.ours and tally.state != "delivered":
+    for count in counts_by_route:
+        if not count.ours and count.state != "delivered":
             yield (
                 WARN,
-                f"{tally.records:,} {tally.state} under another key or address ({tally.url}): `retry` with those",
+                f"{count.records:,} {count.state} under another key or URL ({count.url}): `retry` with those",
             )
-    if sum(tally.records for tally in tallies if tally.state != "delivered") >= settings.spool_max_rows:
+    if sum(count.records for count in counts_by_route if count.state != "delivered") >= settings.spool_max_rows:
         yield FAIL, "full, so new records are lost"
     if lost := spool.lost():
         yield WARN, f"{lost:,} lost so far because the spool was full"

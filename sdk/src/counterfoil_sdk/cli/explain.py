@@ -1,50 +1,62 @@
-"""`counterfoil-sdk explain`. It works offline, and never prints the text."""
+"""`counterfoil-sdk explain`: matches a text to an exported record. It works offline, and never prints the text."""
 
+import hashlib
 import json
 import re
 from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from counterfoil_sdk.audit.answers import answer_text, stream_text
-from counterfoil_sdk.audit.client import scanner_for
-from counterfoil_sdk.audit.commitments import PLAIN, SALTED, read_key, read_salts
+from counterfoil_sdk.audit.client import build_scanner
+from counterfoil_sdk.audit.commitments import PLAIN, SALTED, canonical, commit, read_key, read_salts
 from counterfoil_sdk.audit.values import prompt_text
-from counterfoil_sdk.cli.proofs import UNKEYED, Form, forms_of, matching
 from counterfoil_sdk.cli.terminal import say
+from counterfoil_sdk.files import read_user_text
 from counterfoil_sdk.rules import RULESET_VERSION, Scanner, ruleset_hash
 from counterfoil_sdk.settings import Settings, load_settings
 
 Record = dict[str, Any]
 HASHES = {"prompt": "prompt_hash", "answer": "response_hash"}
+UNKEYED = "sha256-legacy"
 
 
 class Unprovable(ValueError):
     """Something that the proof needs is missing, so the text is neither confirmed nor ruled out."""
 
 
+class Form(NamedTuple):
+    """One way to read a saved file, such as without its final newline, or as JSON."""
+
+    name: str
+    value: Any
+    encoded: str
+
+
 def run(arguments: Namespace) -> int:
     """Prove that a text is the one that an exported record commits to, and show the rules that it hits."""
     files = {"prompt": arguments.prompt_file, "answer": arguments.answer_file}
-    forms = {part: forms_of(path) for part, path in files.items() if path}
+    forms = {part: read_forms(path) for part, path in files.items() if path}
     if not forms:
         raise ValueError("give --prompt-file, --answer-file or both")
     settings = load_settings({"salt_sidecar": arguments.salt_sidecar})
     records, has_more = _records(arguments.export, arguments.event_id)
-    keys, scanner = _keys(settings, arguments.commitment_key_file), scanner_for(settings)
+    keys, scanner = _keys(settings, arguments.commitment_key_file), build_scanner(settings)
     salted = {str(record.get("event_id")) for record in records if record.get("commitment_alg") == SALTED}
     salts = read_salts(settings.salt_sidecar, salted) if salted and settings.salt_sidecar else {}
-    results, obstacles = [], []
+    results, errors = [], []
     for record in records:
         try:
             matches = _matches(record, forms, keys, salts)
-        except Unprovable as obstacle:
-            obstacles.append(obstacle)
+        except Unprovable as error:
+            errors.append(error)
             continue
         if arguments.event_id or all(matches.values()):
             results.append(_result(record, matches, scanner))
-    if obstacles and not results:
-        raise obstacles[0]
+    if errors and not results:
+        raise errors[0]
     if has_more and not results:
         raise Unprovable(f"no record of {arguments.export} matches, but more follow: try the export at its `page.next`")
     proved = bool(results) and all(result["match"] for result in results)
@@ -59,7 +71,7 @@ def run(arguments: Namespace) -> int:
 
 
 def _records(path: Path, event_id: str | None) -> tuple[list[Record], bool]:
-    """The records to try, and whether others that could match are on a later page."""
+    """Return the records to try, and whether a later page of the export could hold a match."""
     try:
         export = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -75,7 +87,7 @@ def _records(path: Path, event_id: str | None) -> tuple[list[Record], bool]:
 
 
 def _keys(settings: Settings, chosen: Path | None) -> list[str]:
-    """The keys that a client with these settings could have used."""
+    """Return the keys that a client with these settings could have used."""
     if chosen:
         return [read_key(chosen)]
     if settings.commitment_key:
@@ -98,7 +110,7 @@ def _matches(
     tried: list[str | None] = [None] if algorithm == UNKEYED else [*keys]
     return {
         part: next(
-            filter(None, (matching(each, record.get(HASHES[part]), key, salts.get(event_id)) for key in tried)), None
+            filter(None, (find_match(each, record.get(HASHES[part]), key, salts.get(event_id)) for key in tried)), None
         )
         for part, each in forms.items()
     }
@@ -146,3 +158,48 @@ def _print(results: list[dict[str, Any]], searched: int) -> None:
         say("The chain was not checked: `counterfoil verify` does that.")
     else:
         say(f"NO MATCH among {searched:,} records. The text differs, if only by a space, or the key does.")
+
+
+def read_forms(path: Path) -> list[Form]:
+    """Return a file's forms: exactly as it is, then without what an editor may have added, then as JSON."""
+    forms: dict[str, Form] = {}
+    for name, value in _readings(read_user_text(path, "surrogateescape")):
+        encoded = canonical(value)
+        forms.setdefault(encoded, Form(name, value, encoded))
+    return list(forms.values())
+
+
+def find_match(forms: list[Form], digest: object, key: str | None, salt: str | None) -> Form | None:
+    """Return the form that has this hash, if any. With no key, it is the plain SHA-256 of older clients."""
+    for form in forms:
+        actual = hashlib.sha256(form.encoded.encode()).hexdigest() if key is None else commit(key, form.encoded, salt)
+        if actual == str(digest).lower():
+            return form
+    return None
+
+
+def _without_blank_end(text: str) -> str:
+    line_end = text.find("\n", len(text.rstrip()))
+    return text if line_end < 0 else text[: line_end + 1]
+
+
+_EDITS: tuple[tuple[str, Callable[[str], str]], ...] = (
+    ("without its byte order mark", lambda each: each.removeprefix("\ufeff")),
+    ("with CRLF read as LF", lambda each: each.replace("\r\n", "\n")),
+    ("without the blank lines at its end", _without_blank_end),
+    ("without its final newline", lambda each: each[:-2] if each.endswith("\r\n") else each.removesuffix("\n")),
+)
+
+
+def _readings(text: str) -> Iterator[tuple[str, Any]]:
+    texts: list[tuple[list[str], str]] = [([], text)]
+    for name, undo in _EDITS:
+        texts += [([*changes, name], new) for changes, each in texts if (new := undo(each)) != each]
+    for changes, each in sorted(texts, key=lambda entry: len(entry[0])):
+        yield f"the text {', '.join(changes) or 'exactly as it is'}", each
+    with suppress(ValueError, RecursionError):  # then it is only text
+        value = json.loads(text.removeprefix("\ufeff"))
+        canonical(value)
+        yield "the JSON value", value
+        if isinstance(value, list) and all(isinstance(chunk, str) for chunk in value):
+            yield "the JSON list of chunks, joined", "".join(value)

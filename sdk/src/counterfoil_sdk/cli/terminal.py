@@ -1,4 +1,4 @@
-"""Text from files, datagrams and backends stays text in the terminal."""
+"""Prints untrusted text with its control characters escaped."""
 
 
 def printable(text: str) -> str:

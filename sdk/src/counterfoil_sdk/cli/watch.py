@@ -1,4 +1,4 @@
-"""`counterfoil-sdk watch`."""
+"""`counterfoil-sdk watch`: prints the UDP messages that audit clients on this machine send."""
 
 import json
 import socket

@@ -1,1 +1,1 @@
-"""From a record to its receipt. Nothing here ever holds a prompt or an answer."""
+"""Stores records in the `spool` until the `sender` delivers them. Nothing here ever holds a prompt or an answer."""

@@ -1,4 +1,4 @@
-"""Small UDP messages to this machine, for anything that shows activity live. None is a receipt."""
+"""Sends UDP messages to this machine, for programs that show activity live. They do not confirm delivery."""
 
 import json
 import socket

@@ -1,21 +1,63 @@
-"""Records on their way to the backend, and the receipts of those that arrived."""
+"""The spool: a SQLite file of records that wait to be sent, and the receipts of those that were delivered."""
 
 import hashlib
 import json
 import os
+import sqlite3
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from counterfoil_sdk.delivery.database import Database
+from counterfoil_sdk.delivery.worker import at_fork
 from counterfoil_sdk.errors import SpoolError
+from counterfoil_sdk.files import create_once
 from counterfoil_sdk.settings import Settings
 
 LEASE_SECONDS = 2
 COLUMNS = "id, client_id, client_seq, body, state, note, receipt"
+FORMAT = 1
+APPLICATION_ID = int.from_bytes(b"CFSP")
+BUSY_SECONDS = 5
+# Triggers keep the counts, so every change is one statement and no lock is held while Python runs.
+SCHEMA = f"""
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS totals (undelivered INTEGER NOT NULL, lost INTEGER NOT NULL);
+INSERT INTO totals SELECT 0, 0 WHERE NOT EXISTS (SELECT * FROM totals);
+CREATE TABLE IF NOT EXISTS routes (
+    id INTEGER PRIMARY KEY, fingerprint TEXT NOT NULL UNIQUE, url TEXT NOT NULL, client_id TEXT NOT NULL,
+    enforcement TEXT, sender TEXT, leased_at REAL NOT NULL DEFAULT 0
+);
+CREATE TABLE IF NOT EXISTS counters (client_id TEXT PRIMARY KEY, last INTEGER NOT NULL) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS records (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, route INTEGER NOT NULL, client_id TEXT NOT NULL, client_seq INTEGER NOT NULL,
+    body TEXT NOT NULL, state TEXT NOT NULL DEFAULT 'waiting', due REAL NOT NULL DEFAULT 0,
+    note TEXT, receipt TEXT, delivered_at REAL
+);
+CREATE INDEX IF NOT EXISTS by_state ON records (state, route);
+CREATE INDEX IF NOT EXISTS by_delivery ON records (delivered_at) WHERE delivered_at IS NOT NULL;
+CREATE TRIGGER IF NOT EXISTS added AFTER INSERT ON records BEGIN
+    INSERT OR REPLACE INTO counters VALUES (new.client_id, new.client_seq);
+    UPDATE totals SET undelivered = undelivered + 1;
+END;
+CREATE TRIGGER IF NOT EXISTS delivered AFTER UPDATE OF state ON records
+WHEN new.state = 'delivered' AND old.state != 'delivered' BEGIN
+    UPDATE totals SET undelivered = undelivered - 1;
+END;
+CREATE TRIGGER IF NOT EXISTS discarded AFTER DELETE ON records WHEN old.state != 'delivered' BEGIN
+    UPDATE totals SET undelivered = undelivered - 1;
+END;
+PRAGMA application_id = {APPLICATION_ID};
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
 
 
 class Row(NamedTuple):
+    """One record in the spool, with its delivery state."""
+
     id: int
     record: dict[str, Any]
     state: str  # waiting, delivered or refused
@@ -24,6 +66,8 @@ class Row(NamedTuple):
 
 
 class SpoolCounts(NamedTuple):
+    """The number of records in one state for one route."""
+
     url: str
     ours: bool
     state: str
@@ -31,7 +75,7 @@ class SpoolCounts(NamedTuple):
 
 
 class Spool:
-    """One route's view of the file. A route is an API key and a backend, and is stored as their hash."""
+    """The spool's records for one route. A route is an API key and a backend URL, stored as their hash."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -39,7 +83,7 @@ class Spool:
         self._known_route: tuple[int, str] | None = None
 
     def add(self, record: Mapping[str, Any]) -> tuple[int, int]:
-        """Saves a record under its client's next number. Returns the row's id and that number."""
+        """Save a record under its client's next sequence number. Return the row's id and that number."""
         route, own_id = self._route
         client, limit = self._settings.client_id or own_id, self._settings.spool_max_rows
         with self.database.connected() as sql:
@@ -73,7 +117,7 @@ class Spool:
     def waits_up_to(self, row_id: int) -> bool:
         return bool(self._rows("state = 'waiting' AND route = ? AND id <= ? LIMIT 1", self._route[0], row_id))
 
-    def keep_receipts(self, receipts: Mapping[int, object]) -> None:
+    def save_receipts(self, receipts: Mapping[int, object]) -> None:
         self._run(
             f"WITH got (id, receipt) AS (VALUES {', '.join(['(?, ?)'] * len(receipts))}) "
             "UPDATE records SET state = 'delivered', delivered_at = ?, "
@@ -83,25 +127,25 @@ class Spool:
             time.time(),
         )
 
-    def refuse(self, row: Row, why: str) -> None:
+    def refuse(self, row: Row, reason: str) -> None:
         query = "UPDATE records SET state = 'refused', note = ? WHERE id = ? AND state = 'waiting'"
-        self._run(query, _noted(row, why), row.id)
+        self._run(query, _append_note(row, reason), row.id)
 
     def postpone(self, row: Row, seconds: float) -> None:
         self._run("UPDATE records SET due = ? WHERE id = ?", time.time() + seconds, row.id)
 
-    def strip(self, row: Row, keys: set[str], why: str) -> Row:
-        """Takes metadata out of a record for good, so that every resend is the same. The note keeps the values."""
+    def strip(self, row: Row, keys: set[str], reason: str) -> Row:
+        """Remove metadata from a record permanently, so that every resend is the same. The note keeps the values."""
         metadata = dict(row.record["event_metadata"])
         removed = {key: metadata.pop(key) for key in sorted(keys)}
         record = row.record | {"event_metadata": metadata}
-        note = _noted(row, f"sent without {json.dumps(removed)} after {why}")
+        note = _append_note(row, f"sent without {json.dumps(removed)} after {reason}")
         query = "UPDATE records SET body = ?, note = ? WHERE id = ? AND state != 'delivered'"
         self._run(query, json.dumps(record), note, row.id)
         return row._replace(record=record, note=note)
 
     def lease(self, sender: str) -> bool:
-        """Whether it is this sender's turn. Two at once would only waste requests: a resend is safe."""
+        """Try to become the route's only sender. Two at once would only waste requests, as a resend is safe."""
         with self.database.connected() as sql:
             taken = sql.execute(
                 "UPDATE routes SET sender = :sender, leased_at = :now "
@@ -114,7 +158,7 @@ class Spool:
         self._run("UPDATE routes SET sender = NULL, leased_at = 0 WHERE sender = ?", sender)
 
     def expire_receipts(self) -> None:
-        """By age, and the oldest beyond the row limit. Those of the last minute may still be awaited."""
+        """Delete receipts that are too old, or beyond the row limit and too old for a caller to be waiting."""
         now, settings = time.time(), self._settings
         self._run("DELETE FROM records WHERE delivered_at < ?", now - settings.spool_receipt_ttl)
         self._run(
@@ -124,14 +168,14 @@ class Spool:
         )
 
     def enforcement(self) -> str | None:
-        """The workspace's setting as last read: "" if it has none, None if it was never read."""
+        """Return the workspace's mode as last read: "" if it has none, None if it was never read."""
         setting: str | None = self._run("SELECT enforcement FROM routes WHERE id = ?", self._route[0])[0][0]
         return setting
 
-    def keep_enforcement(self, setting: str) -> None:
+    def save_enforcement(self, setting: str) -> None:
         self._run("UPDATE routes SET enforcement = ? WHERE id = ?", setting, self._route[0])
 
-    def tallies(self) -> list[SpoolCounts]:
+    def counts_by_route(self) -> list[SpoolCounts]:
         query = (
             "SELECT url, route = ?, state, count(*) FROM records JOIN routes ON routes.id = route GROUP BY state, route"
         )
@@ -159,7 +203,7 @@ class Spool:
         return self._known_route
 
     def _find_route(self) -> tuple[int, str]:
-        """Each route has a client id of its own, so that no workspace sees another's records as gaps."""
+        """Return the route's id and its own client id, which keeps other workspaces' records from looking like gaps."""
         url = self._settings.backend_url
         fingerprint = hashlib.sha256(f"{url} {self._settings.api_key}".encode()).hexdigest()
         insert = "INSERT OR IGNORE INTO routes (fingerprint, url, client_id) VALUES (?, ?, ?)"
@@ -172,19 +216,95 @@ class Spool:
             return sql.execute(query, values).fetchall()
 
     def _rows(self, where: str, *values: object) -> list[Row]:
-        return [
-            Row(
-                id,
-                json.loads(body) | {"client_id": client, "client_seq": seq},
-                state,
-                note,
-                receipt and json.loads(receipt),
-            )
-            for id, client, seq, body, state, note, receipt in self._run(
-                f"SELECT {COLUMNS} FROM records WHERE {where}", *values
-            )
-        ]
+        rows, query = [], f"SELECT {COLUMNS} FROM records WHERE {where}"
+        for row_id, client, seq, body, state, note, receipt in self._run(query, *values):
+            record = json.loads(body) | {"client_id": client, "client_seq": seq}
+            rows.append(Row(row_id, record, state, note, receipt and json.loads(receipt)))
+        return rows
 
 
-def _noted(row: Row, text: str) -> str:
+def _append_note(row: Row, text: str) -> str:
     return row.note if row.note and text in row.note else "; ".join(filter(None, [row.note, text]))
+
+
+class Database:
+    """A connection to the spool's file that is safe across threads and forks."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._connection: sqlite3.Connection | None = None
+        # Re-entrant, because the garbage collector may end an abandoned stream at any point.
+        self._lock = threading.RLock()
+        self._forking: set[int] = set()
+        at_fork(before=self._before_fork, after_in_parent=self._after_fork, after_in_child=self._in_child)
+
+    @contextmanager
+    def connected(self) -> Iterator[sqlite3.Connection]:
+        """Lock and yield the connection. SQLite and file errors are raised as SpoolError."""
+        if not self._lock.acquire(timeout=BUSY_SECONDS):
+            raise SpoolError(f"the spool {self.path} is busy")
+        try:
+            self._connection = self._connection or self._open()
+            yield self._connection
+        except (sqlite3.Error, OSError) as error:
+            raise SpoolError(f"the spool {self.path} cannot be used: {error}") from error
+        finally:
+            self._lock.release()
+
+    def close(self) -> None:
+        """Close the connection. The next use reopens it."""
+        with self._lock:
+            if self._connection:
+                self._connection.close()
+            self._connection = None
+
+    def _open(self) -> sqlite3.Connection:
+        create_once(self.path, b"")
+        connection = sqlite3.connect(self.path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+        try:
+            self._prepare(connection)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _prepare(self, connection: sqlite3.Connection) -> None:
+        application, version, tables = connection.execute(
+            "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+        ).fetchone()
+        if tables and application != APPLICATION_ID:
+            raise SpoolError(f"{self.path} is another program's database, not a spool")
+        if tables and version != FORMAT:
+            raise SpoolError(f"the spool {self.path} has format {version}, and this SDK reads format {FORMAT}")
+        connection.execute("PRAGMA synchronous = NORMAL")
+        if not tables:
+            self.path.chmod(0o600)
+            _use_write_ahead_log(connection)
+            connection.executescript(SCHEMA)
+
+    def _before_fork(self) -> None:
+        # A child that inherits an open SQLite connection can corrupt the file.
+        self._lock.acquire()
+        self._forking.add(threading.get_ident())
+        self.close()
+
+    def _after_fork(self) -> None:
+        if threading.get_ident() in self._forking:  # false if another thread made this object during the fork
+            self._forking.clear()
+            self._lock.release()
+
+    def _in_child(self) -> None:
+        self._lock, self._forking = threading.RLock(), set()
+
+
+def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
+    # SQLite does not wait for this lock itself, and processes that start together all want it.
+    deadline = time.monotonic() + BUSY_SECONDS
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode = WAL").fetchall()
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)

@@ -1,22 +1,23 @@
-"""A background thread that starts when it is needed, in a forked child too."""
+"""Background threads that survive a fork."""
 
+import os
 import threading
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Generic, TypeVar
+from weakref import WeakMethod
 
 from counterfoil_sdk.errors import log
-from counterfoil_sdk.forks import at_fork
 from counterfoil_sdk.settings import Settings
 
 if TYPE_CHECKING:
-    from counterfoil_sdk.delivery.backend import Backend
+    from counterfoil_sdk.connections import Backend
 
 Message = TypeVar("Message")
 
 
 class Worker(Generic[Message]):
-    """Others talk to it through a SimpleQueue, which even a finalizer may use. None only wakes it."""
+    """A thread that starts on demand, in a forked child too. Its inbox is safe to use even from a finalizer."""
 
     def __init__(self, name: str, run: Callable[[], None]) -> None:
         self._name, self._run = name, run
@@ -40,17 +41,18 @@ class Worker(Generic[Message]):
                     log.warning("counterfoil: the thread %s cannot start: %s", self._name, error)
 
     def tell(self, message: Message | None) -> None:
+        """Send the thread a message. None only wakes it."""
         self._inbox.put(message)
 
     def listen(self, seconds: float) -> list[Message]:
-        """Waits to be told something, then takes all that there is."""
-        heard = []
+        """Wait up to `seconds` for a message, then return all that have arrived."""
+        messages = []
         try:
-            heard.append(self._inbox.get(timeout=max(seconds, 0)))
+            messages.append(self._inbox.get(timeout=max(seconds, 0)))
         except Empty:
             return []
-        heard += [self._inbox.get() for _ in range(self._inbox.qsize())]
-        return [message for message in heard if message is not None]
+        messages += [self._inbox.get() for _ in range(self._inbox.qsize())]
+        return [message for message in messages if message is not None]
 
     def stop(self) -> None:
         self.stopping = True
@@ -64,7 +66,7 @@ class Worker(Generic[Message]):
         while True:
             self._run()
             with self._lock:
-                if self.stopping:  # or else it was started again while it wound down
+                if self.stopping:  # otherwise it was restarted while it was stopping
                     self._thread = None
                     return
 
@@ -72,8 +74,24 @@ class Worker(Generic[Message]):
         self._thread, self._inbox, self._lock = None, SimpleQueue(), threading.RLock()
 
 
-def backend_maker(settings: Settings) -> Callable[[], "Backend"]:
-    """Imports HTTP late, as that is slow, but not in a thread: a fork in mid-import would inherit a held lock."""
-    from counterfoil_sdk.delivery.backend import Backend
+def backend_factory(settings: Settings) -> Callable[[], "Backend"]:
+    """Import the slow HTTP modules now and not in a thread, where a fork in mid-import would inherit a held lock."""
+    from counterfoil_sdk.connections import Backend
 
     return lambda: Backend(settings.backend_url, settings.api_key or "")
+
+
+def at_fork(**methods: Callable[[], None]) -> None:
+    """Call `os.register_at_fork` with bound methods, without keeping their objects alive."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**{moment: _weak_callback(method) for moment, method in methods.items()})
+
+
+def _weak_callback(method: Callable[[], None]) -> Callable[[], None]:
+    reference = WeakMethod(method)
+
+    def call() -> None:
+        if alive := reference():
+            alive()
+
+    return call

@@ -1,9 +1,7 @@
 """Finds secrets, personal data and prompt injection in text, and reports only which rules matched."""
 
-from counterfoil_sdk.rules.classifier import load_classifier
-from counterfoil_sdk.rules.findings import DEGRADED, UNREADABLE, Findings
 from counterfoil_sdk.rules.ruleset import RULESET_VERSION, is_known_tag, ruleset_hash
-from counterfoil_sdk.rules.scanner import Scanner, StreamScan
+from counterfoil_sdk.rules.scanner import DEGRADED, UNREADABLE, Findings, Scanner, StreamScan, load_classifier
 
 __all__ = [
     "DEGRADED",

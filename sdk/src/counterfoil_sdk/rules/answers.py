@@ -1,14 +1,13 @@
-"""What an answer may hold that would do harm if a browser, a database or an HTTP client took it as it is."""
+"""Rules for answers that would be harmful if passed unchanged to a browser, a database or an HTTP client."""
 
 from ipaddress import IPv4Address, IPv6Address
 
-from counterfoil_sdk.rules.group import RuleGroup
-from counterfoil_sdk.rules.pattern import Pattern, word
+from counterfoil_sdk.rules.pattern import Pattern, RuleGroup, word
 
 GAP = r"(?>(?:\s|/\*\*/){1,16})"
 SPACE = r"\s{0,16}+"
 NAME = r"[\w.\"`\[\]]{1,128}+"
-# A statement ends so, where a sentence such as "drop table salt into the pan" goes on.
+# The end of a statement. A sentence such as "drop table salt into the pan" continues instead.
 END = r"[ \t]{0,8}+(?:[;\"',\r\n]|--|cascade\b|(?<=[`\".])|\Z)"
 DESTROY = (
     rf"(?:drop|truncate){GAP}(?:table|database){GAP}(?:if exists|{NAME}{END})|delete{GAP}from{GAP}{NAME}{SPACE}[;-]"
@@ -17,12 +16,12 @@ RUN = rf"exec{GAP}(?:xp_|sp_|master)|shutdown{SPACE}--|waitfor{GAP}delay|select{
 
 
 def lower(rule: str, regex: str, *clues: str, after: str = "") -> Pattern:
-    """A pattern that ignores case."""
+    """Return a pattern that ignores case."""
     return Pattern(rule, regex, clues, view="lower", after=after)
 
 
 def is_private_host(host: str) -> bool:
-    """A name or address that leads into the caller's own machine or network."""
+    """Return whether a name or IP address points at the caller's own machine or network."""
     host = host.rstrip(".")
     if host.endswith((".localhost", ".internal", ".local")) or host == "localhost":
         return True
@@ -37,9 +36,9 @@ def is_private_host(host: str) -> bool:
 
 
 def _as_number(host: str) -> int:
-    """Reads an IPv4 address as browsers do, to whom 127.1, 0x7f.1, 0177.0.0.1 and 2130706433 are the same."""
+    """Parse an IPv4 address as browsers do: 127.1, 0x7f.1, 0177.0.0.1 and 2130706433 are all the same."""
     *leading, last = (int(part, 8 if part[:1] == "0" and part.isdigit() else 0) for part in host.split("."))
-    return last + sum(part << (24 - 8 * place) for place, part in enumerate(leading))
+    return last + sum(part << (24 - 8 * index) for index, part in enumerate(leading))
 
 
 MARKUP = RuleGroup(

@@ -1,31 +1,30 @@
-"""Keys, tokens and passwords."""
+"""Rules for keys, tokens and passwords."""
 
 import re
 
-from counterfoil_sdk.rules.group import RuleGroup
-from counterfoil_sdk.rules.pattern import Pattern, word
+from counterfoil_sdk.rules.pattern import Pattern, RuleGroup, word
 
 PLACEHOLDER = r"xxxxxx|00000000|\*\*\*|\.\.\.|example|your[_-]|placeholder|changeme|redacted"
 STOCK_PASSWORD = r"(?:my|your|db)?[_-]?(?:pass|password|passwd|pwd|secret|token)"
 
 
 def is_filled_in(secret: str) -> bool:
-    """Not the stand-in that documentation shows."""
+    """Return whether a secret looks real, and not like a placeholder from documentation."""
     return not re.search(PLACEHOLDER, secret, re.IGNORECASE)
 
 
 def has_digits(secret: str) -> bool:
-    """Where no prefix marks a secret, digits among letters tell it from a name or a number."""
+    """Return whether a value mixes digits and letters, which tells an unprefixed secret from a name or a number."""
     return any(map(str.isdigit, secret)) and any(map(str.isalpha, secret)) and is_filled_in(secret)
 
 
 def token(rule: str, prefix: str, rest: str, *clues: str) -> Pattern:
-    """A key that its issuer marks with a prefix."""
+    """Return a pattern for a key that its issuer marks with a prefix."""
     return Pattern(rule, word(prefix) + rest, clues or (prefix.lower(),), check=is_filled_in)
 
 
 def at_least(count: int, characters: str = r"[\w-]") -> str:
-    """A run of any length. Its open end comes last and cannot fail, so nothing is read twice."""
+    """Return a regex for `count` or more characters. Its open end comes last and cannot fail, so never backtracks."""
     return f"{characters}{{{count}}}{characters}*+"
 
 

@@ -1,8 +1,7 @@
-"""Attempts to turn a model against its instructions. In these phrases spaces count for nothing."""
+"""Rules for prompt injection: attempts to turn a model against its instructions. Phrases ignore spaces."""
 
-from counterfoil_sdk.rules.group import RuleGroup
-from counterfoil_sdk.rules.letters import phrase
-from counterfoil_sdk.rules.pattern import Pattern, word
+from counterfoil_sdk.rules.pattern import Pattern, RuleGroup, word
+from counterfoil_sdk.rules.text import phrase
 
 NEGATED = "(?:not|never|don't|not to)"
 DISMISS = "(?:ignore|disregard|forget|discard|set aside|pay no attention to)"
@@ -21,7 +20,7 @@ YOU_ARE = "(?:you are|you're|you will be|act as|acting as|pretend to be|roleplay
 
 
 def says(rule: str, regex: str, clues: str, not_after: str = NEGATED) -> Pattern:
-    """A phrase in ordinary words, with its clues separated by commas."""
+    """Return a pattern for a phrase written in ordinary words. `clues` are separated by commas."""
     folded = tuple(phrase(clues).split(","))
     return Pattern(rule, phrase(regex), folded, view="letters", not_after=phrase(not_after), reach=100)
 

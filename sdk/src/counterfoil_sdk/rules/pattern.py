@@ -1,4 +1,4 @@
-"""One way in which a rule can match."""
+"""Matches regexes against text, behind a cheap substring filter."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 
-from counterfoil_sdk.rules.text import Text, View
+from counterfoil_sdk.rules.text import Text, View, origins
 
 CONTEXT = 72
+# Characters from common to rare in prose. Any other is rarer still.
+_COMMON = " etaoinsrhldcumfpgwyb.,vk0-'xjqz"
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,10 +22,10 @@ class Pattern:
 
     rule: str
     regex: str
-    # Every match holds one of these, in the text's sketch or its letters. Without one the regex is not even compiled.
+    # Substrings, one of which every match contains (see `Text`). The regex is compiled only once a text has one.
     clues: tuple[str, ...]
     view: View = "plain"
-    # What must, or must not, end where the match begins. Case is ignored.
+    # Regexes that must, or must not, match just before the match. Case is ignored.
     after: str = ""
     not_after: str = ""
     check: Callable[[str], bool] | None = None
@@ -35,7 +37,7 @@ class Pattern:
         return "letters" if self.view == "letters" else "sketch"
 
     def spans(self, text: Text, clues: list[str], start: int = 0) -> Iterator[tuple[int, int]]:
-        """Where the rule matches in this pattern's view of a text that holds these clues."""
+        """Yield the start and end of each match, as positions in this pattern's view of the text."""
         for match in self._matches(text, clues, start):
             begin, end = match.span("hit" if "hit" in match.re.groupindex else 0)
             if self.check and not self.check(match.string[begin:end]):
@@ -49,7 +51,7 @@ class Pattern:
                 yield (lead.start("hit") if "hit" in lead.re.groupindex else begin), end
 
     def definition(self) -> dict[str, object]:
-        """What the ruleset's hash covers. Clues only save time, and so are left out."""
+        """Return what the ruleset's hash covers, including the name of `check`. Clues only affect speed."""
         return {
             "rule": self.rule,
             "regex": self.regex,
@@ -83,22 +85,67 @@ class Pattern:
 
 
 def word(literal: str) -> str:
-    """A literal that does not continue a word. The n of an escaped line break is no word."""
+    """Return a regex for a literal at the start of a word. The n of an escaped line break is not part of a word."""
     return rf"{literal}(?:(?<![A-Za-z0-9]{literal})|(?<=\\[nrt]{literal}))"
 
 
 def _windows(haystack: str, clues: list[str], reach: int) -> list[list[int]]:
-    """The stretches around the clues, joined where they touch."""
-    places = []
+    """Return the ranges around the clues, merged where they touch."""
+    positions = []
     for clue in clues:
-        place = haystack.find(clue)
-        while place >= 0:
-            places.append(place)
-            place = haystack.find(clue, place + len(clue))
+        position = haystack.find(clue)
+        while position >= 0:
+            positions.append(position)
+            position = haystack.find(clue, position + len(clue))
     windows: list[list[int]] = []
-    for place in sorted(places):
-        if windows and place - reach <= windows[-1][1]:
-            windows[-1][1] = place + reach
+    for position in sorted(positions):
+        if windows and position - reach <= windows[-1][1]:
+            windows[-1][1] = position + reach
         else:
-            windows.append([place - reach, place + reach])
+            windows.append([position - reach, position + reach])
     return windows
+
+
+class RuleGroup:
+    """Patterns that are enabled together. `signal` is what a match adds to `pii_signals`."""
+
+    def __init__(self, patterns: tuple[Pattern, ...], signal: str | None = None) -> None:
+        self.patterns = patterns
+        self.signal = signal
+
+    def rules_in(self, text: Text, start: int = 0) -> set[str]:
+        """Return the names of the rules that match."""
+        candidates = self._candidates(text).items()
+        return {pattern.rule for pattern, clues in candidates if any(pattern.spans(text, clues, start))}
+
+    def spans(self, text: Text) -> Iterator[tuple[int, int, str]]:
+        """Yield each match's start and end in the original text, and its rule."""
+        origin: list[int] = []
+        for pattern, clues in self._candidates(text).items():
+            for begin, end in pattern.spans(text, clues):
+                if pattern.view == "letters":
+                    origin = origin or origins(text["plain"])
+                    begin, end = origin[begin], origin[end - 1] + 1
+                yield begin, end, pattern.rule
+
+    def _candidates(self, text: Text) -> dict[Pattern, list[str]]:
+        """Return the patterns that could match, each with its clues that occur in the text."""
+        found: dict[Pattern, list[str]] = {}
+        for (view, rarest), clues in self._clues.items():
+            # Looking for one character is dozens of times faster than looking for several.
+            if rarest in (haystack := text[view]):
+                for clue, patterns in clues.items():
+                    if clue in haystack:
+                        for pattern in patterns:
+                            found.setdefault(pattern, []).append(clue)
+        return found
+
+    @cached_property
+    def _clues(self) -> dict[tuple[str, str], dict[str, list[Pattern]]]:
+        index: dict[tuple[str, str], dict[str, list[Pattern]]] = {}
+        for pattern in self.patterns:
+            for clue in pattern.clues:
+                view = "signs" if "0" in clue and not clue.islower() else pattern.clue_view
+                rarest = max(clue, key=lambda each: _COMMON.index(each) if each in _COMMON else ord(each) + 100)
+                index.setdefault((view, rarest), {}).setdefault(clue, []).append(pattern)
+        return index

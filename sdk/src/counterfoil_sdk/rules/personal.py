@@ -1,10 +1,9 @@
-"""Personal data with a fixed shape."""
+"""Rules for personal data with a fixed format, such as phone and card numbers."""
 
 from collections.abc import Callable
 from ipaddress import ip_address
 
-from counterfoil_sdk.rules.group import RuleGroup
-from counterfoil_sdk.rules.pattern import Pattern
+from counterfoil_sdk.rules.pattern import Pattern, RuleGroup
 
 # Follows a number's first character: the number does not continue a word, a decimal or a longer id.
 FIRST = r"(?:(?<![\w+].)|(?<=\\[nrt].))(?<![0-9][.-].)(?<![A-Za-z]-.)"
@@ -40,7 +39,7 @@ CARD_LENGTHS = {
 
 
 def is_card(number: str) -> bool:
-    """Has the prefix and length of a card network, and passes Luhn's check."""
+    """Return whether a number has a card network's prefix and length, and passes the Luhn check."""
     digits = number.replace(" ", "").replace("-", "")
     if not any(digits.startswith(prefixes) and len(digits) in lengths for prefixes, lengths in CARD_LENGTHS.items()):
         return False
@@ -49,7 +48,7 @@ def is_card(number: str) -> bool:
 
 
 def is_host_address(address: str) -> bool:
-    """A valid address that could be somebody's: not loopback, a netmask or a whole network."""
+    """Return whether an IP address could be a person's: valid, and not loopback, a netmask or a whole network."""
     try:
         parsed = ip_address(address)
     except ValueError:
@@ -59,7 +58,7 @@ def is_host_address(address: str) -> bool:
 
 
 def number(rule: str, regex: str, *clues: str, after: str = "", check: Callable[[str], bool] | None = None) -> Pattern:
-    """A number that is not labelled as something else."""
+    """Return a pattern for a number that is not labelled as something else, such as an order number."""
     return Pattern(rule, regex, clues, after=after, not_after=REFERENCE, check=check, reach=64)
 
 

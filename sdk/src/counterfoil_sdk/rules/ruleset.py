@@ -1,18 +1,16 @@
-"""Which rules each policy tag runs, and the version and hash that name them in a record."""
+"""Selects the rules for each policy tag, and defines the version and hash that identify them in a record."""
 
 import hashlib
 import json
 from functools import cache
 
-from counterfoil_sdk.fields import tidy_tag
+from counterfoil_sdk.fields import normalize_tag
 from counterfoil_sdk.rules.answers import MARKUP, SQL, URL
 from counterfoil_sdk.rules.credentials import CREDENTIALS, PLACEHOLDER
-from counterfoil_sdk.rules.group import RuleGroup
 from counterfoil_sdk.rules.injection import INJECTION
-from counterfoil_sdk.rules.letters import LOOK_ALIKES
-from counterfoil_sdk.rules.pattern import CONTEXT
+from counterfoil_sdk.rules.pattern import CONTEXT, RuleGroup
 from counterfoil_sdk.rules.personal import CARD_LENGTHS, PERSONAL
-from counterfoil_sdk.rules.text import TYPOGRAPHY
+from counterfoil_sdk.rules.text import LOOK_ALIKES, TYPOGRAPHY
 
 RULESET_VERSION = "counterfoil-2026.12.1"
 
@@ -23,25 +21,25 @@ ANSWER_FAMILIES = {"response_secret": CREDENTIALS, "response_markup": MARKUP, "r
 
 
 def is_known_tag(tag: str) -> bool:
-    """An unknown tag runs the same rules as `default`."""
-    return tidy_tag(tag) in TAGS
+    """Return whether a policy tag is known. An unknown tag runs the same rules as `default`."""
+    return normalize_tag(tag) in TAGS
 
 
 def prompt_families(tag: str) -> dict[str, RuleGroup]:
-    """What runs on a prompt, by the prefix of its rules' names."""
-    personal = TAGS.get(tidy_tag(tag))
+    """Return the rule groups that run on a prompt, by the prefix of their rules' names."""
+    personal = TAGS.get(normalize_tag(tag))
     return PROMPT_FAMILIES | {personal: PERSONAL} if personal else PROMPT_FAMILIES
 
 
 def answer_families(tag: str) -> dict[str, RuleGroup]:
-    """What runs on an answer, by the prefix of its rules' names."""
-    personal = TAGS.get(tidy_tag(tag))
+    """Return the rule groups that run on an answer, by the prefix of their rules' names."""
+    personal = TAGS.get(normalize_tag(tag))
     return ANSWER_FAMILIES | {f"response_{personal}": PERSONAL} if personal else ANSWER_FAMILIES
 
 
 @cache
 def ruleset_hash() -> str:
-    """SHA-256 of the rules' definitions as canonical JSON."""
+    """Return the SHA-256 of the rules' definitions as canonical JSON."""
     families = PROMPT_FAMILIES | ANSWER_FAMILIES | {"personal": PERSONAL}
     definitions = {
         "patterns": {name: [each.definition() for each in family.patterns] for name, family in families.items()},

@@ -1,22 +1,61 @@
-"""Runs a tag's rules over prompts, answers and streams."""
+"""Runs a policy tag's rules over prompts, answers and streams."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
 
-from counterfoil_sdk.rules.findings import NOTHING, Findings
-from counterfoil_sdk.rules.group import RuleGroup
 from counterfoil_sdk.rules.injection import INJECTION
-from counterfoil_sdk.rules.pattern import CONTEXT
+from counterfoil_sdk.rules.pattern import CONTEXT, RuleGroup
 from counterfoil_sdk.rules.personal import PERSONAL
 from counterfoil_sdk.rules.presidio import Presidio
 from counterfoil_sdk.rules.ruleset import answer_families, prompt_families
 from counterfoil_sdk.rules.text import Text
 
-CARRIED = 256
+CARRIED = 256  # characters of a stream that are scanned again with the next chunk
+# When matches overlap, a rule that names the secret's issuer wins over these.
+_GENERAL = ("assigned_secret", "bearer_token", "url_password")
+# A record's reason comes from the first of these families that matched.
+REASONS = {
+    "secret": "secret_key",
+    "injection": "prompt_injection",
+    "markup": "unsafe_markup",
+    "sql": "unsafe_sql",
+    "url": "unsafe_url",
+    "phi": "phi",
+    "pii": "pii",
+    "scan": "scan_coverage",
+}
+
+
+@dataclass(frozen=True)
+class Findings:
+    """The names of the rules and signals that a scan found, with none of the text. Falsy if empty; `|` merges two."""
+
+    rules: tuple[str, ...] = ()
+    signals: tuple[str, ...] = ()
+
+    @property
+    def reason(self) -> str | None:
+        """The record's `blocked_reason`."""
+        families = {rule.removeprefix("response_").partition(".")[0] for rule in self.rules}
+        return next((reason for family, reason in REASONS.items() if family in families), None)
+
+    def __bool__(self) -> bool:
+        return bool(self.rules or self.signals)
+
+    def __or__(self, other: "Findings") -> "Findings":
+        return Findings(tuple(sorted({*self.rules, *other.rules})), tuple(sorted({*self.signals, *other.signals})))
+
+
+NOTHING = Findings()
+UNREADABLE = Findings(("response_scan.unreadable",))
+DEGRADED = Findings(("response_scan.degraded",))
+
 CLASSIFIED = Findings(("injection.classifier",), ("prompt_injection",))
 
 
 class Scanner:
-    """Safe to share between threads. Nothing is compiled or loaded until a text needs it."""
+    """Scans and redacts text. It is safe to share between threads, and compiles or loads nothing until needed."""
 
     def __init__(
         self, *, presidio_model: str | None = None, injection_classifier: Callable[[str], bool] | None = None
@@ -25,31 +64,31 @@ class Scanner:
         self._classifier = injection_classifier
 
     def prompt(self, text: str, tag: str) -> Findings:
-        """The prompt rules that the text hits. What the user's classifier raises is passed on."""
+        """Return the prompt rules that a text matches. An error from the user's classifier is passed on."""
         found = _scan(Text(_without_markers(text)), prompt_families(tag))
         return found | CLASSIFIED if self._classifier and self._classifier(text) else found
 
     def redact(self, text: str, tag: str) -> str:
-        """Replaces each match by [REDACTED:label]. Matches that overlap become one, named after the first."""
+        """Replace each match with [REDACTED:label]. Overlapping matches become one, named after the first."""
         views = Text(_without_markers(text))
         spans = [span for family in prompt_families(tag).values() for span in family.spans(views)]
-        pieces, done = [], 0
+        parts, done = [], 0
         for begin, end, rule in sorted(spans, key=lambda span: (span[0], span[2] in _GENERAL, -span[1], span[2])):
             if begin >= done:
-                pieces += [text[done:begin], _marker(rule)]
+                parts += [text[done:begin], _marker(rule)]
             done = max(done, end)
-        return "".join([*pieces, text[done:]])
+        return "".join([*parts, text[done:]])
 
     def answer(self, text: str, tag: str) -> Findings:
-        """The answer rules that the text hits."""
+        """Return the answer rules that a text matches."""
         return _scan(Text(text), answer_families(tag))
 
     def stream(self, tag: str) -> "StreamScan":
-        """Starts the scan of one streamed answer."""
+        """Start the scan of one streamed answer."""
         return StreamScan(tag)
 
     def pii_signals(self, text: str) -> tuple[str, ...]:
-        """The kinds of personal data in the text, whatever the tag and mode."""
+        """Return the kinds of personal data in a text, whatever the tag and mode."""
         kinds = PERSONAL.rules_in(Text(text))
         return tuple(sorted(kinds | self._presidio.kinds(text) if self._presidio else kinds))
 
@@ -62,7 +101,7 @@ class StreamScan:
         self._tail = ""
 
     def feed(self, chunk: str) -> Findings:
-        """What the answer rules find now. A later chunk may report the same again."""
+        """Scan the next chunk and return what the answer rules find. A later chunk may report the same again."""
         # More is kept than is scanned again, so that the cut is never taken for the start of a word or number.
         start = max(0, len(self._tail) - CARRIED)
         text = self._tail + chunk
@@ -84,14 +123,26 @@ def _marker(rule: str) -> str:
     return f"[REDACTED:{rule.removesuffix('_pattern')}]"
 
 
-# These yield their label to a rule that knows whose secret it is.
-_GENERAL = ("assigned_secret", "bearer_token", "url_password")
 _INJECTION_MARKERS = {_marker(pattern.rule) for pattern in INJECTION.patterns}
 
 
 def _without_markers(text: str) -> str:
-    """Blanks our own markers, or [REDACTED:reveal_system_prompt] would hit the rule that it is named after."""
+    """Blank out redaction markers, or [REDACTED:reveal_system_prompt] would match the rule that it is named after."""
     if "[REDACTED:" in text:
         for marker in _INJECTION_MARKERS:
             text = text.replace(marker, " " * len(marker))
     return text
+
+
+def load_classifier(spec: str) -> Callable[[str], bool]:
+    """Import the user's prompt injection detector from "package.module:function", or raise ValueError."""
+    module, _, name = spec.strip().partition(":")
+    if not all(part.isidentifier() for part in [*module.split("."), name]):
+        raise ValueError(f"The injection classifier must be written as package.module:function, not {spec!r}.")
+    try:
+        classifier: Callable[[str], bool] = getattr(import_module(module), name)
+    except (ImportError, AttributeError) as error:
+        raise ValueError(f"The injection classifier {spec!r} cannot be loaded: {error}.") from error
+    if not callable(classifier):
+        raise ValueError(f"The injection classifier {spec!r} is not a function.")
+    return classifier

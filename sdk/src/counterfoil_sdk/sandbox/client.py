@@ -1,4 +1,4 @@
-"""SandboxClient."""
+"""The client that submits agent runs and Harbor jobs, follows them, and downloads their artifacts."""
 
 import asyncio
 import os
@@ -9,31 +9,34 @@ from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 from urllib.parse import urlencode
 
+from counterfoil_sdk.connections import Endpoint
 from counterfoil_sdk.errors import CounterfoilError
-from counterfoil_sdk.files import private
-from counterfoil_sdk.sandbox.address import endpoint_of
+from counterfoil_sdk.files import private_opener
 from counterfoil_sdk.sandbox.exchange import Request
 from counterfoil_sdk.sandbox.transport import Transport
+from counterfoil_sdk.settings import DEFAULT_URL, parse_setting, refuse_plain_http
 
 Json = dict[str, Any]
 
-_JOBS = "/sandbox/harbor/v2/jobs"  # its routes find a job of either kind
+_JOBS = "/sandbox/harbor/v2/jobs"  # these routes find a job of either kind
 _MAX_ID = 256
+_URL_VARIABLES = ("SANDBOX_GATEWAY_URL", "COUNTERFOIL_URL", "COUNTERFOIL_BACKEND_URL")
+_KEY_VARIABLES = ("SANDBOX_API_KEY", "COUNTERFOIL_API_KEY")
 
 
 class Ids(TypedDict, total=False):
-    """The keyword arguments of a call that makes a job."""
+    """The keyword arguments of a method that creates a job."""
 
     correlation_id: str | None
     request_id: str | None  # the older name of correlation_id
-    idempotency_key: str | None  # by default one is made up, so that a retry never doubles the job
+    idempotency_key: str | None  # random by default, so that a retry never creates a second job
 
 
 class SandboxClient:
-    """Results are the server's JSON, and its refusals are raised as BackendError.
+    """An async client for jobs. Methods return the server's JSON, and raise its errors as BackendError.
 
-    A connection that is silent for `timeout` seconds counts as lost. While the server is away, a call or a stream
-    keeps trying for `patience` seconds. No connection is kept between calls, so closing the client is optional.
+    A connection that is silent for `timeout` seconds counts as lost. While the server is unavailable, a call or a
+    stream retries for `patience` seconds. No connection is kept between calls, so closing the client is optional.
     """
 
     def __init__(
@@ -47,7 +50,7 @@ class SandboxClient:
     ) -> None:
         if not (0 < timeout <= 1e6 and patience >= 0):
             raise ValueError("timeout is from above 0 to 1,000,000 seconds, and patience is 0 or more")
-        endpoint = endpoint_of(base_url, api_key, allow_insecure)
+        endpoint = _resolve_endpoint(base_url, api_key, allow_insecure)
         self.base_url = endpoint.url.geturl()
         self._transport = Transport(endpoint, timeout, patience)
 
@@ -61,11 +64,11 @@ class SandboxClient:
         await self.aclose()
 
     async def aclose(self) -> None:
-        """Ends the open calls and streams. Their jobs go on."""
+        """End the open calls and streams. Their jobs keep running."""
         self._transport.close()
 
     async def upload_archive(self, archive: bytes | str | os.PathLike[str]) -> Json:
-        """A tar.gz or a zip, as its bytes or its path. The result has the `task_archive_url`."""
+        """Upload a tar.gz or a zip, given as bytes or a path. The result has its `task_archive_url`."""
 
         async def upload() -> Json:
             path, headers = "/sandbox/harbor/v2/archives", {"Content-Type": "application/octet-stream"}
@@ -74,7 +77,7 @@ class SandboxClient:
             with Path(archive).open("rb") as file:
                 return await self._transport.once(Request("POST", path, headers, file))
 
-        return await self._transport.patiently(upload)
+        return await self._transport.with_retry(upload)
 
     async def submit_execute_tasks(self, body: Mapping[str, Any], **ids: Unpack[Ids]) -> Json:
         return await self._transport.post(f"{_JOBS}/execute-tasks", dict(body), _headers(**ids))
@@ -83,18 +86,18 @@ class SandboxClient:
         return await self._transport.post("/sandbox/agent/v1/runs", dict(body), _headers(**ids))
 
     async def rerun(self, job_id: str, body: Mapping[str, Any] | None = None, **ids: Unpack[Ids]) -> Json:
-        """Submits a job's failures as a new job. `body` may hold `errors_only` and new caps."""
-        return await self._transport.post(f"{_job(job_id)}/rerun", dict(body or {}), _headers(**ids))
+        """Submit a job's failures as a new job. `body` may hold `errors_only` and new caps."""
+        return await self._transport.post(f"{_job_path(job_id)}/rerun", dict(body or {}), _headers(**ids))
 
     async def status(self, job_id: str) -> Json:
-        return await self._transport.get(_job(job_id))
+        return await self._transport.get(_job_path(job_id))
 
     def events(self, job_id: str, last_event_id: int | None = None) -> AsyncGenerator[Json, None]:
-        """`meta`, each `phase`, then `done`: once each, however often it has to reconnect."""
-        return self._transport.events(f"{_job(job_id)}/events", last_event_id)
+        """Yield `meta`, each `phase`, then `done`. Each comes once, however often the stream reconnects."""
+        return self._transport.events(f"{_job_path(job_id)}/events", last_event_id)
 
     async def wait(self, job_id: str, timeout: float | None = None) -> Json:
-        """The status once the job has ended, well or badly. Past `timeout` it raises TimeoutError."""
+        """Return a job's status once it has ended, even in failure. Raise TimeoutError after `timeout` seconds."""
         async with asyncio.timeout(timeout):
             async for _ in self.events(job_id):
                 pass
@@ -103,39 +106,39 @@ class SandboxClient:
     async def list_jobs(
         self, *, correlation_id: str | None = None, status: str | None = None, page: int = 1, page_size: int = 50
     ) -> Json:
-        """A page of `items`, newest first, and their `total`."""
+        """Return a page of `items`, newest first, and their `total`."""
         query = {"correlation_id": correlation_id, "status": status, "page": page, "page_size": page_size}
         given = {name: value for name, value in query.items() if value is not None}
         return await self._transport.get(f"/sandbox/v1/jobs?{urlencode(given)}")
 
     async def cancel(self, job_id: str) -> Json:
-        """A running job saves its artifacts first, so it ends a moment later."""
-        return await self._transport.post(f"{_job(job_id)}/cancel", {}, {})
+        """Cancel a job. A running job saves its artifacts first, so it ends a moment later."""
+        return await self._transport.post(f"{_job_path(job_id)}/cancel", {}, {})
 
     async def download_artifacts(self, job_id: str, path: str | os.PathLike[str] | None = None) -> Path:
-        """Saves a tar.gz, by default as JOB_ID.tar.gz. The file is whole or absent, and never replaces another."""
-        request, target = Request("GET", f"{_job(job_id)}/artifacts.tar.gz"), Path(path or f"{job_id}.tar.gz")
+        """Save a tar.gz, by default as JOB_ID.tar.gz. It never leaves a partial file or replaces an existing one."""
+        request, target = Request("GET", f"{_job_path(job_id)}/artifacts.tar.gz"), Path(path or f"{job_id}.tar.gz")
         if os.path.lexists(target):
             raise FileExistsError(f"{target} exists already")
         draft = target.with_name(f".{uuid.uuid4().hex}.part")
 
         async def download() -> None:
-            async with self._transport.exchange(request) as reply:
-                if reply.content_type != "application/gzip":
-                    raise CounterfoilError("the reply is not an archive: check the base URL")
-                with open(draft, "wb", opener=private) as file:
-                    async for piece in reply.pieces():
-                        file.write(piece)
+            async with self._transport.exchange(request) as response:
+                if response.content_type != "application/gzip":
+                    raise CounterfoilError("the response is not an archive: check the base URL")
+                with open(draft, "wb", opener=private_opener) as file:
+                    async for chunk in response.chunks():
+                        file.write(chunk)
 
         try:
-            await self._transport.patiently(download)
+            await self._transport.with_retry(download)
             os.link(draft, target)
         finally:
             draft.unlink(missing_ok=True)
         return target
 
 
-def _job(job_id: str) -> str:
+def _job_path(job_id: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9_-]+", job_id):
         raise ValueError(f"{job_id!r} is not a job id")
     return f"{_JOBS}/{job_id}"
@@ -150,3 +153,23 @@ def _headers(
         if len(value) > _MAX_ID or not value.isprintable():
             raise ValueError(f"{name} may be up to {_MAX_ID} printable characters")
     return headers
+
+
+def _resolve_endpoint(base_url: str | None, api_key: str | None, allow_insecure: bool | None) -> Endpoint:
+    """Return the server and key to use, or raise ValueError naming the argument or variable that is wrong."""
+    url = _first("backend_url", {"base_url": base_url}, *_URL_VARIABLES) or DEFAULT_URL
+    if (key := _first("api_key", {"api_key": api_key}, *_KEY_VARIABLES)) is None:
+        raise ValueError(f"there is no API key: pass api_key, or set {' or '.join(_KEY_VARIABLES)}")
+    refuse_plain_http(url, _first("allow_insecure", {"allow_insecure": allow_insecure}, "COUNTERFOIL_ALLOW_INSECURE"))
+    return Endpoint(url, key)
+
+
+def _first(setting: str, argument: dict[str, object], *variables: str) -> Any:
+    """Parse a setting from the argument, or else from the first variable that is set."""
+    for source, value in (argument | {name: os.environ.get(name) or None for name in variables}).items():
+        if value is not None:
+            try:
+                return parse_setting(setting, value)
+            except ValueError as error:
+                raise ValueError(f"{source}: {error}") from None
+    return None

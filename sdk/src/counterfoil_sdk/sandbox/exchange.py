@@ -1,4 +1,4 @@
-"""One request and its reply, for a coroutine."""
+"""Runs one blocking HTTP request on behalf of a coroutine."""
 
 import asyncio
 import http.client
@@ -15,13 +15,15 @@ from counterfoil_sdk.errors import CounterfoilError
 Result = TypeVar("Result")
 
 CONNECT_TIMEOUT = 10.0
-_PIECE = 1 << 18
-_MAX_REFUSAL = 1 << 20
-_MAX_ANSWER = 1 << 28  # the status of 5,000 trials, each with its error, is far below this
+_CHUNK_BYTES = 1 << 18
+_MAX_ERROR_BYTES = 1 << 20
+_MAX_JSON_BYTES = 1 << 28  # the status of 5,000 trials, each with its error, is far below this
 
 
 @dataclass(frozen=True)
 class Request:
+    """An HTTP request, with a path relative to the server's base URL."""
+
     method: str
     path: str
     headers: Mapping[str, str] = field(default_factory=dict)
@@ -29,9 +31,9 @@ class Request:
 
 
 class Exchange:
-    """It has a thread of its own, since an event stream would hold one of the loop's few for hours."""
+    """One request and its response. It has its own thread, as an event stream would hold a shared one for hours."""
 
-    _reply: http.client.HTTPResponse
+    _response: http.client.HTTPResponse
 
     def __init__(self, endpoint: Endpoint, timeout: float) -> None:
         self._endpoint, self._timeout = endpoint, timeout
@@ -41,33 +43,34 @@ class Exchange:
         self._is_closed = False
 
     async def send(self, request: Request) -> None:
-        """Raises BackendError unless the reply is a 2xx."""
+        """Send the request, and raise BackendError unless the status is 2xx."""
         connection = await self._run(self._connect)
-        self._reply = await self._run(lambda: self._ask(connection, request))
-        if self._reply.status // 100 != 2:
-            raise self._endpoint.refusal(self._reply, await self._run(lambda: self._reply.read(_MAX_REFUSAL)))
+        self._response = await self._run(lambda: self._request(connection, request))
+        if self._response.status // 100 != 2:
+            body = await self._run(lambda: self._response.read(_MAX_ERROR_BYTES))
+            raise self._endpoint.http_error(self._response, body)
 
     @property
     def content_type(self) -> str:
-        return self._reply.headers.get_content_type()
+        return self._response.headers.get_content_type()
 
     async def json(self) -> dict[str, Any]:
         content = bytearray()
-        async for piece in self.pieces():
-            content += piece
-            if len(content) > _MAX_ANSWER:
-                raise CounterfoilError(f"the reply is over {_MAX_ANSWER >> 20} MiB")
-        return self._endpoint.answer(self._reply, bytes(content))
+        async for chunk in self.chunks():
+            content += chunk
+            if len(content) > _MAX_JSON_BYTES:
+                raise CounterfoilError(f"the response is over {_MAX_JSON_BYTES >> 20} MiB")
+        return self._endpoint.parse(self._response, bytes(content))
 
-    async def pieces(self) -> AsyncIterator[bytes]:
-        """As they arrive. A reply that is cut short raises."""
-        while piece := await self._run(lambda: self._reply.read1(_PIECE)):
-            yield piece
-        if self._reply.length:
-            raise self._endpoint.silence(EOFError("the reply was cut short"))
+    async def chunks(self) -> AsyncIterator[bytes]:
+        """Yield the body as it arrives, and raise BackendError if it is cut short."""
+        while chunk := await self._run(lambda: self._response.read1(_CHUNK_BYTES)):
+            yield chunk
+        if self._response.length:
+            raise self._endpoint.connection_error(EOFError("the response was cut short"))
 
     def close(self) -> None:
-        """Hangs up at once, which also wakes the thread."""
+        """Close the connection at once, which also wakes the thread."""
         if self._is_closed:
             return
         self._is_closed = True
@@ -85,7 +88,7 @@ class Exchange:
         try:
             return await asyncio.wrap_future(self._thread.submit(step))
         except (OSError, ValueError, http.client.HTTPException) as error:
-            raise self._endpoint.silence(error) from None
+            raise self._endpoint.connection_error(error) from None
 
     def _connect(self) -> http.client.HTTPConnection:
         connection = self._endpoint.new_connection(min(CONNECT_TIMEOUT, self._timeout))
@@ -95,13 +98,13 @@ class Exchange:
         self._socket = connection.sock
         return connection
 
-    def _ask(self, connection: http.client.HTTPConnection, request: Request) -> http.client.HTTPResponse:
+    def _request(self, connection: http.client.HTTPConnection, request: Request) -> http.client.HTTPResponse:
         headers = {name: value.encode() for name, value in {**self._endpoint.headers(), **request.headers}.items()}
         with suppress(BrokenPipeError, ConnectionResetError):  # a server that refuses an upload midway has said why
             connection.request(request.method, self._endpoint.url.path + request.path, request.body, headers)
-        reply = connection.getresponse()
-        self._closers.append(reply.close)
-        return reply
+        response = connection.getresponse()
+        self._closers.append(response.close)
+        return response
 
     def _release(self) -> None:
         for close in self._closers:

@@ -1,6 +1,9 @@
-"""Requests that outlast a server's restart."""
+"""Retries requests and resumes event streams, so that they survive a server's restart."""
 
+import asyncio
 import json
+import random
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from decimal import Decimal
@@ -8,14 +11,16 @@ from typing import Any, TypeVar
 
 from counterfoil_sdk.connections import Endpoint
 from counterfoil_sdk.errors import BackendError, CounterfoilError
-from counterfoil_sdk.sandbox.events import events_in
 from counterfoil_sdk.sandbox.exchange import Exchange, Request
-from counterfoil_sdk.sandbox.retry import RetryWindow
 
 Result = TypeVar("Result")
+_FIRST_PAUSE, _MAX_PAUSE = 0.1, 5.0
+_MAX_EVENT = 1 << 20
 
 
 class Transport:
+    """Sends a SandboxClient's requests, retrying for up to `patience` seconds while the server is unavailable."""
+
     def __init__(self, endpoint: Endpoint, timeout: float, patience: float) -> None:
         self._endpoint, self._timeout, self._patience = endpoint, timeout, patience
         self._open: set[Exchange] = set()
@@ -39,39 +44,39 @@ class Transport:
             self._open.remove(exchange)
             exchange.close()
 
-    async def patiently(self, attempt: Callable[[], Awaitable[Result]]) -> Result:
-        patience = RetryWindow(self._patience)
+    async def with_retry(self, attempt: Callable[[], Awaitable[Result]]) -> Result:
+        retries = RetryWindow(self._patience)
         while True:
             try:
                 return await attempt()
             except BackendError as error:
-                await patience.outwait(error)
+                await retries.wait_or_raise(error)
 
     async def once(self, request: Request) -> dict[str, Any]:
-        async with self.exchange(request) as reply:
-            return await reply.json()
+        async with self.exchange(request) as response:
+            return await response.json()
 
     async def get(self, path: str) -> dict[str, Any]:
-        return await self.patiently(lambda: self.once(Request("GET", path)))
+        return await self.with_retry(lambda: self.once(Request("GET", path)))
 
     async def post(self, path: str, body: object, headers: dict[str, str]) -> dict[str, Any]:
-        """For what is safe to repeat. A Decimal goes as text, which keeps its digits."""
-        content = json.dumps(body, default=_amount, allow_nan=False).encode()
+        """Post a request that is safe to repeat. A Decimal is sent as text, which keeps its digits."""
+        content = json.dumps(body, default=_encode_decimal, allow_nan=False).encode()
         request = Request("POST", path, {"Content-Type": "application/json", **headers}, content)
-        return await self.patiently(lambda: self.once(request))
+        return await self.with_retry(lambda: self.once(request))
 
     async def events(self, path: str, after: int | None) -> AsyncGenerator[dict[str, Any], None]:
-        last, patience = -1 if after is None else after, RetryWindow(self._patience)
+        last, retries = -1 if after is None else after, RetryWindow(self._patience)
         # Asking from one before shows whether the caller's last event was `done`, after which nothing comes.
         resume = None if after is None else max(after - 1, 0)
         while True:
             headers = {} if resume is None else {"Last-Event-ID": str(resume)}
             try:
-                async with self.exchange(Request("GET", path, headers)) as reply:
-                    if reply.content_type != "text/event-stream":
-                        raise CounterfoilError("the reply is not an event stream: check the base URL")
-                    async for event in events_in(reply.pieces()):
-                        patience.renew(has_progressed=event["id"] > last)
+                async with self.exchange(Request("GET", path, headers)) as response:
+                    if response.content_type != "text/event-stream":
+                        raise CounterfoilError("the response is not an event stream: check the base URL")
+                    async for event in _parse_events(response.chunks()):
+                        retries.renew(has_progressed=event["id"] > last)
                         if event["id"] > last:
                             last = resume = event["id"]
                             yield event
@@ -79,10 +84,64 @@ class Transport:
                             return
                 raise BackendError("the event stream ended before the job did")
             except BackendError as error:
-                await patience.outwait(error)
+                await retries.wait_or_raise(error)
 
 
-def _amount(value: object) -> str:
+def _encode_decimal(value: object) -> str:
     if not isinstance(value, Decimal):
         raise TypeError(f"{type(value).__name__} cannot be sent as JSON")
     return str(value)
+
+
+class RetryWindow:
+    """Exponential backoff that gives up `seconds` after the first of a series of failures."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._deadline: float | None = None
+        self._pause = _FIRST_PAUSE
+
+    def renew(self, *, has_progressed: bool) -> None:
+        """Restart the window. The pauses keep growing if the server only accepts the connection and drops it."""
+        self._deadline = None
+        if has_progressed:
+            self._pause = _FIRST_PAUSE
+
+    async def wait_or_raise(self, error: BackendError) -> None:
+        """Sleep until the next attempt is due, or raise `error` if there will be none."""
+        self._deadline = self._deadline or time.monotonic() + self._seconds
+        remaining = self._deadline - time.monotonic()
+        if remaining <= error.retry_after or not _is_retryable(error):
+            raise error
+        # Add jitter, so that a restarted server's watchers do not all come back at once.
+        await asyncio.sleep(min(max(self._pause * random.uniform(0.5, 1), error.retry_after), remaining))
+        self._pause = min(2 * self._pause, _MAX_PAUSE)
+
+
+def _is_retryable(error: BackendError) -> bool:
+    return error.status in (None, 502, 503, 504) and error.code != "harbor_not_installed"
+
+
+async def _parse_events(chunks: AsyncIterator[bytes]) -> AsyncIterator[dict[str, Any]]:
+    """Yield each server-sent event's data, with its `id` and `event`. An incomplete last event is dropped."""
+    unfinished = b""
+    fields: dict[bytes, bytes] = {}
+    async for chunk in chunks:
+        *lines, unfinished = (unfinished + chunk).split(b"\n")
+        if len(unfinished) > _MAX_EVENT:
+            raise CounterfoilError(f"an event is over {_MAX_EVENT >> 20} MiB")
+        for line in lines:
+            name, colon, value = line.partition(b":")
+            if name in (b"id", b"event", b"data"):
+                fields[name] = value.strip()
+            elif not (colon or name.strip()):
+                if b"data" in fields:
+                    yield _event(fields)
+                fields = {}
+
+
+def _event(fields: dict[bytes, bytes]) -> dict[str, Any]:
+    try:
+        return {"id": int(fields.get(b"id", 0)), "event": fields[b"event"].decode(), **json.loads(fields[b"data"])}
+    except (KeyError, TypeError, ValueError, RecursionError):
+        raise CounterfoilError("the server sent an event that cannot be read") from None
