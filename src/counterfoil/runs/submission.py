@@ -19,6 +19,7 @@ from counterfoil.core import money
 from counterfoil.core.clock import now_us
 from counterfoil.core.errors import ConfigError, HttpError
 from counterfoil.gateway.visit import MAX_LABEL, RequestInfo
+from counterfoil.profiles.providers import profile_for_url
 from counterfoil.routing.router import Router
 from counterfoil.runs.context import WorkerContext
 from counterfoil.runs.harbor.tasks import DEFAULT_AGENT
@@ -71,7 +72,9 @@ class ModelResolver:
             return model
         if (route := self.router.route_for(model)) is None:
             return bare
-        return model if route.targets[0].provider.profile.prefixes_models or route.pattern not in ("*", "*/*") else bare
+        provider = route.targets[0].provider  # its preset may be another's, such as `openai` at OpenRouter's URL
+        needs_vendor = provider.profile.prefixes_models or profile_for_url(provider.base_url).prefixes_models
+        return model if needs_vendor or route.pattern not in ("*", "*/*") else bare
 
 
 @dataclass(frozen=True)
