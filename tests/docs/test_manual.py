@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = {page: page.read_text() for page in [ROOT / "README.md", ROOT / "sdk/README.md", *ROOT.glob("docs/**/*.md")]}
 SOURCE = "".join(path.read_text() for path in ROOT.glob("src/**/*.py"))
 PRESETS = (ROOT / "src/counterfoil/profiles/providers.py").read_text()
-OF_CODEX = re.compile("model_provider|bearer_token_env_var")
+OF_OTHER_PROGRAMS = re.compile("model_provider|bearer_token_env_var|project.entry-points")
 
 
 def blocks(language):
@@ -70,7 +70,7 @@ def test_every_command_and_option_in_an_example_exists():
 
 
 def test_every_example_of_settings_loads(tmp_path):
-    examples = [example for _, example in blocks("toml") if not OF_CODEX.search(example)]
+    examples = [example for _, example in blocks("toml") if not OF_OTHER_PROGRAMS.search(example)]
     assert len(examples) > 15
     for example in examples:
         named = tomllib.loads(example)
