@@ -62,7 +62,7 @@ def test_with_no_provider_it_says_how_to_add_one(start):
             ["--port", "0", "--data-dir", "other", "--database-url", "mysql://user:hunter2@127.0.0.1/x"],
             "must look like postgresql://",
         ),
-        (["--port", "0", "--data-dir", "counterfoil.toml"], "cannot be the data folder"),
+        (["--port", "0", "--data-dir", "counterfoil.toml"], "cannot be the data directory"),
     ],
 )
 def test_a_failed_start_names_its_cause_in_one_line(gateway, args, message):

@@ -1,11 +1,4 @@
-"""The thread that tells the other nodes that this one is alive, and how far its records are written.
-
-The thread that signs a checkpoint and sends it out of the house: at the start, on a timer, and at the end.
-
-The thread that enforces retention: at the start, once a day, and when its settings change.
-
-Has the config reloaded when its file changes, and on SIGHUP.
-"""
+"""A node's background work: heartbeats, checkpoint publishing, retention cleanup and config reloads."""
 
 import asyncio
 import logging
@@ -39,20 +32,24 @@ from counterfoil.store.journal.writer import JournalWriter
 logger = logging.getLogger(__name__)
 
 
-_BEAT_SECONDS = 0.4
-_LAST_BEAT_SECONDS = 2
+_HEARTBEAT_SECONDS = 0.4
+_STOP_SECONDS = 2  # how long a shutdown waits for each thread
+_DAY_SECONDS = 86_400
+_RETRY_SECONDS = 300
+_CONFIG_POLL_SECONDS = 0.25
+_FileState = tuple[int, ...]
 
 
 class Heartbeat:
-    """On SQLite there is nobody to tell."""
+    """A thread that tells other nodes that this one is alive and how far its records are written. Idle on SQLite."""
 
     def __init__(self, database: Database, writer: JournalWriter, node_id: str, url: str, local_url: str) -> None:
         self._database = database
         self._writer = writer
         self._node = Node(node_id, socket.gethostname(), os.getpid(), url, local_url, seen_us=0, catch_ups=0)
-        self._told_at = 0.0
+        self._reported_at = 0.0
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._keep_beating, name="presence", daemon=True)
+        self._thread = threading.Thread(target=self._loop, name="presence", daemon=True)
 
     def start(self) -> None:
         if self._database.is_shared:
@@ -62,59 +59,59 @@ class Heartbeat:
     def stop(self) -> None:
         self._stopping.set()
         if self._thread.is_alive():
-            self._thread.join(_LAST_BEAT_SECONDS)
+            self._thread.join(_STOP_SECONDS)
 
     def await_records(self) -> None:
-        """Returns once every call that has ended, on any living node, is in the database."""
+        """Wait until every call that has ended, on any live node, is in the database."""
         if self._database.is_shared:
             await_nodes(self._database, but=self._node.id)
         self._writer.flush()
 
-    def _keep_beating(self) -> None:
-        while not self._stopping.wait(_BEAT_SECONDS):
+    def _loop(self) -> None:
+        while not self._stopping.wait(_HEARTBEAT_SECONDS):
             try:
                 self._beat()
             except StoreUnavailable as error:
-                logger.debug("%s. To the others, this node falls silent.", error)
+                logger.debug("%s. Other nodes get no heartbeat from this one.", error)
 
     def _beat(self) -> None:
-        has_caught_up = self._writer.written_until > self._told_at
+        has_caught_up = self._writer.written_until > self._reported_at
         node = self._node._replace(seen_us=now_us(), catch_ups=self._node.catch_ups + has_caught_up)
         with self._database.write() as connection:
             save_node(connection, node)
         self._node = node
         if has_caught_up:
-            self._told_at = time.monotonic()
-
-
-_LAST_ROUND_SECONDS = 2
+            self._reported_at = time.monotonic()
 
 
 class CheckpointPublisher:
-    """Each place gets a checkpoint when the ledger has grown. One that fails is tried again in the next round."""
+    """A thread that signs and publishes a ledger checkpoint at start-up, on a timer and at shutdown.
+
+    A destination gets a checkpoint only if the ledger has grown. One that fails is retried in the next round.
+    """
 
     def __init__(self, checkpoints: CheckpointSigner, settings: LedgerSettings, env: Mapping[str, str]) -> None:
         self._checkpoints = checkpoints
         self._seconds = settings.publish_seconds
-        self._places: dict[str, Callable[[SignedCheckpoint], None]] = {"the database": checkpoints.save}
+        self._destinations: dict[str, Callable[[SignedCheckpoint], None]] = {"the database": checkpoints.save}
         if folder := settings.publish_folder:
             try:
                 folder.mkdir(parents=True, exist_ok=True)
             except OSError as error:
-                raise ConfigError(f"ledger.publish_folder: {folder} cannot be made: {error.strerror}") from None
-            self._places["its folder"] = partial(_save, folder)
+                raise ConfigError(f"ledger.publish_folder: {folder} cannot be created: {error.strerror}") from None
+            self._destinations["its directory"] = partial(_save, folder)
         if settings.publish_url:
-            self._places["its webhook"] = partial(_send, settings.publish_url, env)
+            self._destinations["its webhook"] = partial(_send, settings.publish_url, env)
         self._published: dict[str, SignedCheckpoint] = {}
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._keep_publishing, name="publish", daemon=True)
+        self._thread = threading.Thread(target=self._loop, name="publish", daemon=True)
         self.start = self._thread.start
 
     def stop(self) -> None:
         self._stopping.set()
-        self._thread.join(_LAST_ROUND_SECONDS)
+        self._thread.join(_STOP_SECONDS)
 
-    def _keep_publishing(self) -> None:
+    def _loop(self) -> None:
         self._try_publishing()
         while not self._stopping.wait(self._seconds):
             self._try_publishing()
@@ -129,23 +126,23 @@ class CheckpointPublisher:
             logger.error("Publishing a checkpoint failed:\n%s", stack_trace(bug))
 
     def _publish(self, signed: SignedCheckpoint) -> None:
-        for place, publish in self._places.items():
+        for destination, publish in self._destinations.items():
             try:
-                if self._published.get(place) != signed:
+                if self._published.get(destination) != signed:
                     publish(signed)
-                    self._published[place] = signed
+                    self._published[destination] = signed
             except (CounterfoilError, OSError) as error:
-                logger.warning("The checkpoint did not reach %s: %s", place, error)
+                logger.warning("The checkpoint did not reach %s: %s", destination, error)
 
 
 def _save(folder: Path, signed: SignedCheckpoint) -> None:
-    """A file that is there already may be the proof of a rollback, and is never replaced."""
+    """Write a checkpoint file. An existing file may be the proof of a rollback, so it is never replaced."""
     path, note = folder / f"checkpoint-{signed.size:012}.txt", signed.note.encode()
     if not path.exists():
         with atomic_write(path, mode=0o644) as file:
             file.write(note)
     elif path.read_bytes() != note:
-        raise CounterfoilError(f"{path} holds another one of the same size.")
+        raise CounterfoilError(f"{path} holds a different checkpoint of the same size.")
 
 
 def _send(url: str, env: Mapping[str, str], signed: SignedCheckpoint) -> None:
@@ -153,94 +150,86 @@ def _send(url: str, env: Mapping[str, str], signed: SignedCheckpoint) -> None:
         raise CounterfoilError(failure)
 
 
-_DAY_SECONDS = 86_400
-_RETRY_SECONDS = 300
-_LAST_STEP_SECONDS = 2
-
-
 class _Stopping(Exception):
-    """Ends a sweep between two of its steps."""
+    """Raised to end a cleanup between two of its steps."""
 
 
 class RetentionWorker:
+    """A thread that deletes expired data at start-up, once a day, and when the retention settings change."""
+
     def __init__(self, context: ServiceContext, settings: LoggingSettings) -> None:
         self._retention = RetentionService(context, self._pause)
-        self._periods = _periods(settings)
+        self._retention_periods = _retention_periods(settings)
         self._due = threading.Event()
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._keep_sweeping, name="sweep", daemon=True)
+        self._thread = threading.Thread(target=self._loop, name="sweep", daemon=True)
         self.start = self._thread.start
 
     def follow(self, settings: LoggingSettings) -> None:
-        if (periods := _periods(settings)) != self._periods:
-            self._periods = periods
+        if (periods := _retention_periods(settings)) != self._retention_periods:
+            self._retention_periods = periods
             self._due.set()
 
     def stop(self) -> None:
         self._stopping.set()
         self._due.set()
-        self._thread.join(_LAST_STEP_SECONDS)
+        self._thread.join(_STOP_SECONDS)
 
-    def _keep_sweeping(self) -> None:
+    def _loop(self) -> None:
         while not self._stopping.is_set():
             self._due.clear()
-            rest = _RETRY_SECONDS
+            delay = _RETRY_SECONDS
             try:
                 self._retention.enforce()
-                rest = _DAY_SECONDS
+                delay = _DAY_SECONDS
             except _Stopping:
                 return
             except (StoreUnavailable, ArtifactStoreUnavailable) as error:
-                logger.warning("%s. The sweep is tried again in %d s.", error, rest)
+                logger.warning("%s. Retention cleanup is retried in %d s.", error, delay)
             except Exception as bug:  # noqa: BLE001 - if this thread ended, nothing would expire any more
-                logger.error("The sweep failed, and is tried again in %d s:\n%s", rest, stack_trace(bug))
-            self._due.wait(rest)
+                logger.error("Retention cleanup failed, and is retried in %d s:\n%s", delay, stack_trace(bug))
+            self._due.wait(delay)
 
     def _pause(self, seconds: float) -> None:
         if self._stopping.wait(seconds):
             raise _Stopping
 
 
-def _periods(settings: LoggingSettings) -> list[object]:
+def _retention_periods(settings: LoggingSettings) -> list[object]:
     return [days for name, days in msgspec.structs.asdict(settings).items() if name.endswith("_retention_days")]
 
 
-_POLL_SECONDS = 0.25
-
-_Stamp = tuple[int, ...]
-
-
 class ConfigWatch:
-    """Make it on the event loop."""
+    """Reloads the config when its file changes, and on SIGHUP. Create it on the event loop."""
 
     def __init__(self, reloads: ConfigReloader, context: ServiceContext) -> None:
         self._reloads = reloads
         self._context = context
-        self._hung_up = asyncio.Event()
-        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._hung_up.set)
+        self._sighup = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._sighup.set)
 
     async def keep_watching(self) -> None:
-        """A file is read once it has stood still from one look to the next, so that a save is not read half done."""
+        """Watch until cancelled. A file is read once it is the same in two polls, so a half-written save is skipped."""
         file = self._reloads.config.file
         if file and not file.is_file():
             file = None  # a pipe can be read only once
-        seen: _Stamp | None = None
-        handled: _Stamp | None = None
+        seen: _FileState | None = None
+        handled: _FileState | None = None
         while True:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._hung_up.wait(), _POLL_SECONDS if file else None)
-            if self._hung_up.is_set():
-                self._hung_up.clear()
+                await asyncio.wait_for(self._sighup.wait(), _CONFIG_POLL_SECONDS if file else None)
+            if self._sighup.is_set():
+                self._sighup.clear()
                 if self._reloads.config.file is None:
                     logger.warning("There is nothing to reload: this server was started without a config file.")
                 await self._reload(only_if_changed=False)
             elif file:
-                before, seen = seen, await asyncio.to_thread(_stamp, file)
+                before, seen = seen, await asyncio.to_thread(_file_state, file)
                 if before == seen != handled and await self._reload(only_if_changed=True):
                     handled = seen
 
     async def _reload(self, *, only_if_changed: bool) -> bool:
-        """False if the same file is worth another try."""
+        """Reload the config, and return False if the same file should be tried again."""
         try:
             await self._reloads.reload(self._context, only_if_changed=only_if_changed)
         except HttpError as logged:
@@ -250,8 +239,8 @@ class ConfigWatch:
         return True
 
 
-def _stamp(file: Path) -> _Stamp:
-    """Of whatever the path leads to now, through any links."""
+def _file_state(file: Path) -> _FileState:
+    """Return values that change whenever the file does, following any links."""
     try:
         found = file.stat()
     except OSError as error:

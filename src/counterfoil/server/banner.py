@@ -1,4 +1,4 @@
-"""What the server says when it starts."""
+"""The message that the server prints when it starts."""
 
 import json
 import shlex

@@ -1,16 +1,10 @@
-"""The first signal lets open calls end. The second cuts them off.
-
-The certificate that a server shows.
-
-The listening socket, and uvicorn on it.
-"""
+"""Opens listening sockets, with TLS if asked, and serves HTTP on them with uvicorn."""
 
 import asyncio
 import errno
 import logging
 import re
 import resource
-import signal
 import socket
 import ssl
 import time
@@ -28,43 +22,23 @@ from counterfoil.config import Config
 from counterfoil.core.errors import ConfigError
 from counterfoil.gateway.client import Receive, Send
 from counterfoil.gateway.visit import Scope
+from counterfoil.server.shutdown import Shutdown
 
 logger = logging.getLogger(__name__)
 
-SHORT_GRACE_SECONDS = 3
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-HURRY_SIGNAL = signal.SIGUSR1
-
-
-class Shutdown:
-    def __init__(self, grace_seconds: float = SHORT_GRACE_SECONDS) -> None:
-        self.grace_seconds = grace_seconds
-        self.asked = asyncio.Event()
-        self.is_hurried = False
-
-    def heed_signals(self, *, is_supervised: bool = False) -> None:
-        """Ctrl-C reaches a worker twice, from the terminal and from its supervisor, so there the supervisor counts."""
-        loop = asyncio.get_running_loop()
-        for number in STOP_SIGNALS:
-            loop.add_signal_handler(number, self.asked.set if is_supervised else self._count_signal)
-        if is_supervised:
-            loop.add_signal_handler(HURRY_SIGNAL, self._hurry)
-
-    def _count_signal(self) -> None:
-        self.is_hurried = self.asked.is_set()
-        self.asked.set()
-
-    def _hurry(self) -> None:
-        self.is_hurried = True
-        self.asked.set()
-
-    async def greet_and_wait(self, greeting: str) -> None:
-        self.heed_signals()
-        print(greeting, flush=True)
-        await self.asked.wait()
+App = Callable[[Scope, Receive, Send], Awaitable[None]]
+Listeners = Mapping[socket.socket, ssl.SSLContext | None]
+Result = TypeVar("Result")
+_POLL_SECONDS = 0.02
+_TLS_CLOSE_SECONDS = 1
+_IDLE_SECONDS = 120  # longer than clients keep a connection, so that they are the ones to close it
+_BACKLOG = 2048
+_H2C_OFFER = re.compile(rb"\r\nupgrade: *h2c(?=\r\n|$)", re.IGNORECASE)
+_MAX_OPEN_FILES = 10_240  # the most that macOS allows
 
 
 def tls_context(cert: Path | None, key: Path | None) -> ssl.SSLContext | None:
+    """Load the server's certificate, or return None if TLS is off. Raise ConfigError naming the bad file."""
     if cert is None and key is None:
         return None
     if cert is None or key is None:
@@ -72,13 +46,13 @@ def tls_context(cert: Path | None, key: Path | None) -> ssl.SSLContext | None:
     _check_pem("--tls-cert", cert, "CERTIFICATE")
     _check_pem("--tls-key", key, "PRIVATE KEY")
 
-    def refuse_to_ask() -> NoReturn:
+    def refuse_password_prompt() -> NoReturn:
         raise ConfigError(f"--tls-key: {key} needs a password. Give a key that has none.")
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.set_alpn_protocols(["http/1.1"])
     try:
-        context.load_cert_chain(cert, key, refuse_to_ask)
+        context.load_cert_chain(cert, key, refuse_password_prompt)
     except ssl.SSLError as error:
         if error.reason in ("KEY_VALUES_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
             raise ConfigError(f"--tls-key: {key} is not the key of the first certificate in {cert}.") from None
@@ -87,25 +61,13 @@ def tls_context(cert: Path | None, key: Path | None) -> ssl.SSLContext | None:
 
 
 def _check_pem(option: str, path: Path, label: str) -> None:
-    """OpenSSL would not say which file is wrong."""
+    """Check one PEM file by itself, because OpenSSL's errors do not say which file is wrong."""
     try:
         content = path.read_bytes()
     except OSError as error:
         raise ConfigError(f"{option}: {path} cannot be read: {error.strerror}") from None
     if f"{label}-----".encode() not in content:
         raise ConfigError(f"{option}: {path} holds no {label.lower()} in PEM format.")
-
-
-App = Callable[[Scope, Receive, Send], Awaitable[None]]
-Listeners = Mapping[socket.socket, ssl.SSLContext | None]
-Result = TypeVar("Result")
-
-_POLL_SECONDS = 0.02
-_FAREWELL_SECONDS = 1
-_IDLE_SECONDS = 120  # longer than clients keep a connection, so that they are the ones to close it
-_BACKLOG = 2048
-_H2C_OFFER = re.compile(rb"\r\nupgrade: *h2c(?=\r\n|$)", re.IGNORECASE)
-_WANTED_FILES = 10_240  # the most that macOS allows
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -124,29 +86,29 @@ def listener_url(listener: socket.socket, scheme: str = "http") -> str:
 
 
 def loopback_url(listener: socket.socket) -> str:
-    """For a client on this machine."""
+    """Return the listener's URL for a client on this machine."""
     return listener_url(listener).replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
 
 
 def refuse_loops(config: Config, listener: socket.socket) -> None:
-    """A shell that points its clients at the gateway would point the gateway at itself."""
+    """Refuse a provider whose URL is this gateway, as happens in a shell that is set up for its clients."""
     host, port = listener.getsockname()[:2]
     for provider in config.providers:
-        address = urlsplit(provider.base_url)
-        if address.port == port and address.hostname in (host, "localhost", "127.0.0.1"):
+        url = urlsplit(provider.base_url)
+        if url.port == port and url.hostname in (host, "localhost", "127.0.0.1"):
             raise ConfigError(
-                f"The base URL of provider `{provider.name}` is this gateway's own address. "
+                f"The base URL of provider `{provider.name}` is this gateway's own URL. "
                 "Unset OPENAI_BASE_URL and ANTHROPIC_BASE_URL for the server: they are for its clients."
             )
 
 
 async def serve_during(
-    front: App, listeners: Listeners, work: Callable[[], Awaitable[Result]], stopping: Shutdown | None = None
+    app: App, listeners: Listeners, work: Callable[[], Awaitable[Result]], shutdown: Shutdown | None = None
 ) -> Result:
-    """Open calls then get their grace. The rest are cancelled, and have been recorded when this returns."""
+    """Serve HTTP until `work` returns. Calls still open after the grace period are cancelled and recorded."""
     _allow_more_files()
     config = uvicorn.Config(
-        front,
+        app,
         http=_Http1,
         ws="none",
         lifespan="off",
@@ -170,46 +132,46 @@ async def serve_during(
         for server, listener in zip(servers, listeners, strict=True):
             server.close()
             listener.close()
-        await _wind_down(state, stopping or Shutdown())
+        await _drain(state, shutdown or Shutdown())
 
 
-async def _wind_down(state: ServerState, stopping: Shutdown) -> None:
-    deadline = time.monotonic() + stopping.grace_seconds
+async def _drain(state: ServerState, shutdown: Shutdown) -> None:
+    deadline = time.monotonic() + shutdown.grace_seconds
     while state.tasks or state.connections:
         for connection in list(state.connections):
             if isinstance(connection, _Http1):
                 connection.close_when_idle()
-        if stopping.is_hurried or time.monotonic() > deadline:
+        if shutdown.is_forced or time.monotonic() > deadline:
             break
         await asyncio.sleep(_POLL_SECONDS)
     if cancelled := state.tasks:
-        logger.warning("The server stops, and cuts off %d open requests.", len(cancelled))
+        logger.warning("The server is stopping, and cancels %d open requests.", len(cancelled))
         for call in cancelled:
             call.cancel()
         await asyncio.wait(cancelled, timeout=1)
 
 
 class _Http1(HttpToolsProtocol):
-    """Java's client offers HTTP/2 on every call, and httptools drops the body of a request that does."""
+    """HTTP/1.1 that ignores h2c upgrades. Java offers one on every call, and httptools would drop the body."""
 
     def data_received(self, data: bytes) -> None:
         if self.cycle is None or self.cycle.response_complete:
-            head_size = data.find(b"\r\n\r\n")
-            head = data if head_size < 0 else data[:head_size]
-            if b"h2c" in head:
-                data = _H2C_OFFER.sub(b"", head) + data[len(head) :]
+            headers_size = data.find(b"\r\n\r\n")
+            headers = data if headers_size < 0 else data[:headers_size]
+            if b"h2c" in headers:
+                data = _H2C_OFFER.sub(b"", headers) + data[len(headers) :]
         super().data_received(data)
 
     def close_when_idle(self) -> None:
         if not self.transport.is_closing():
             self.shutdown()
         elif self.scheme == "https" and not self.flow.write_paused:
-            # An idle client does not read, and so would never answer TLS's farewell.
-            self.loop.call_later(_FAREWELL_SECONDS, self.transport.abort)
+            # An idle client does not read, so it would never answer the TLS close_notify.
+            self.loop.call_later(_TLS_CLOSE_SECONDS, self.transport.abort)
 
 
 def _allow_more_files() -> None:
-    """Each open call takes two sockets, and a shell's default may be 256 files."""
+    """Raise the limit on open files. Each call takes two sockets, and a shell's default may be 256."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _WANTED_FILES if hard == resource.RLIM_INFINITY else hard
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    target = _MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else hard
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, target), hard))

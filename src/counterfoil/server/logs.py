@@ -1,4 +1,4 @@
-"""The server's own log, on standard error, as text or as one JSON object a line."""
+"""Configures the server's own log, on standard error, as text or as one JSON object per line."""
 
 import json
 import logging
@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from counterfoil.core.clock import to_datetime
 from counterfoil.core.errors import stack_trace
 
-# Gives the ids of the request that this task or thread is serving.
+# Returns the ids of the request that this task or thread is serving.
 serving: ContextVar[Callable[[], Mapping[str, str]]] = ContextVar("serving", default=dict)
 
 # The pipeline leaves a broken stream unfinished on purpose, and answers WebSocket requests itself.
@@ -19,7 +19,7 @@ _PLAIN = re.compile(r"[\w./:{}-]+", re.ASCII)
 
 
 def start_logging(log_format: str = "text", level: str | None = None) -> None:
-    """With no `level`: warnings, and the progress of runs."""
+    """Configure logging. If `level` is None, log warnings and the progress of jobs."""
     handler = logging.StreamHandler()
     handler.setFormatter(_Json() if log_format == "json" else _Text())
     handler.addFilter(lambda record: not str(record.msg).startswith(_EXPECTED))
@@ -31,7 +31,7 @@ def start_logging(log_format: str = "text", level: str | None = None) -> None:
 
 
 class _Text(logging.Formatter):
-    """Only our own lines start at the margin, and no character acts on a terminal."""
+    """A text format that indents continuation lines and escapes control characters, so no line can be forged."""
 
     def format(self, record: logging.LogRecord) -> str:
         first, *more = map(_printable, "\n".join(filter(None, (record.getMessage(), _stack(record)))).split("\n"))

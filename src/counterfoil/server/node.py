@@ -1,4 +1,4 @@
-"""One node, from opening the database to the last drain."""
+"""Runs one node (a server process), from opening the database to writing its last records."""
 
 import asyncio
 import gc
@@ -18,9 +18,10 @@ from counterfoil.core.errors import ConfigError
 from counterfoil.server.app import Application
 from counterfoil.server.background import CheckpointPublisher, ConfigWatch, Heartbeat
 from counterfoil.server.banner import build_banner
-from counterfoil.server.listener import Shutdown, serve_during
+from counterfoil.server.listener import serve_during
 from counterfoil.server.options import Options, Ports
 from counterfoil.server.resources import Resources, lock_data_dir
+from counterfoil.server.shutdown import Shutdown
 from counterfoil.store.access.settings import write_gateway_url
 from counterfoil.store.database import open_database, sqlite_file
 from counterfoil.store.journal.files import JOURNAL, Journal
@@ -31,28 +32,31 @@ _YOUNG_OBJECTS = 20_000  # More than the open calls usually hold, so that a call
 
 @dataclass(frozen=True)
 class NodeOptions:
-    greets: bool = True
+    """The options that differ between the processes of one server."""
+
+    greets: bool = True  # whether to print the banner, with the first key
     on_ready: Callable[[], None] = lambda: None
 
 
-def run_node(options: Options, ports: Ports, role: NodeOptions) -> None:
+def run_node(options: Options, ports: Ports, node: NodeOptions) -> None:
     data_dir = options.data_dir
     with ExitStack() as stack:
         try:
-            say_stopping = stack.enter_context(lock_data_dir(data_dir, sqlite_file(data_dir, options.database_url)))
+            mark_stopping = stack.enter_context(lock_data_dir(data_dir, sqlite_file(data_dir, options.database_url)))
             database = open_database(data_dir, options.database_url, create=True)
             journal = Journal(data_dir / JOURNAL)
         except OSError as error:
-            raise ConfigError(f"{data_dir}: cannot be the data folder: {error.strerror}") from None
+            raise ConfigError(f"{data_dir}: cannot be the data directory: {error.strerror}") from None
         stack.callback(database.close)
         writer = JournalWriter(journal, database)
-        presence = Heartbeat(database, writer, journal.directory.name, options.public_url or ports.url, ports.local_url)
-        install = Resources.open(database, data_dir, options.config, options.env, presence.await_records)
-        stack.callback(install.tracing.close)
-        apply_config(install.context, options.config, install.secret)
+        url = options.public_url or ports.url
+        heartbeat = Heartbeat(database, writer, journal.directory.name, url, ports.local_url)
+        resources = Resources.open(database, data_dir, options.config, options.env, heartbeat.await_records)
+        stack.callback(resources.tracing.close)
+        apply_config(resources.context, options.config, resources.secret)
         with database.write() as connection:
             write_gateway_url(connection, ports.local_url)
-        publisher = CheckpointPublisher(install.checkpoints, options.config.ledger, options.env)
+        publisher = CheckpointPublisher(resources.checkpoints, options.config.ledger, options.env)
         publisher.start()
         stack.callback(publisher.stop)  # after the writer, so that the last checkpoint covers every call
         gc.freeze()  # what is loaded by now stays for good, and need not be scanned again
@@ -60,39 +64,39 @@ def run_node(options: Options, ports: Ports, role: NodeOptions) -> None:
         gc.enable()
         writer.start()
         stack.callback(writer.stop)
-        presence.start()
-        stack.callback(presence.stop)
+        heartbeat.start()
+        stack.callback(heartbeat.stop)
         uvloop.run(
-            _run(options, ports, role, partial(Application, options, ports, install, journal, writer), say_stopping)
+            _run(options, ports, node, partial(Application, options, ports, resources, journal, writer), mark_stopping)
         )
 
 
 async def _run(
     options: Options,
     ports: Ports,
-    role: NodeOptions,
+    node: NodeOptions,
     build: Callable[[], Application],
-    say_stopping: Callable[[], None],
+    mark_stopping: Callable[[], None],
 ) -> None:
-    app, stopping = build(), Shutdown(options.grace_seconds)
+    app, shutdown = build(), Shutdown(options.grace_seconds)
     backend, context = app.backend, app.backend.context
-    stopping.heed_signals(is_supervised=options.workers > 1)
-    # The key is made last: after a failure in between, nobody would ever have seen it.
-    link = issue_setup_link(context, backend.secret) if role.greets else None
-    new_key = KeyService(context).create_first(key_from(options.env, ADMIN_KEY)) if role.greets else None
+    shutdown.handle_signals(is_supervised=options.workers > 1)
+    # The key is created last, so that no start-up failure can leave a key that was never shown.
+    link = issue_setup_link(context, backend.secret) if node.greets else None
+    new_key = KeyService(context).create_first(key_from(options.env, ADMIN_KEY)) if node.greets else None
 
     async def until_the_signal() -> None:
-        chores = [asyncio.create_task(ConfigWatch(backend.reloads, context).keep_watching())]
+        tasks = [asyncio.create_task(ConfigWatch(backend.reloads, context).keep_watching())]
         if options.demo:
-            chores.append(asyncio.create_task(options.demo.run(context, ports.url, f"{ports.url}/login?token={link}")))
-        if role.greets:
+            tasks.append(asyncio.create_task(options.demo.run(context, ports.url, f"{ports.url}/login?token={link}")))
+        if node.greets:
             print(build_banner(ports.url, options, context.database.location or "", new_key, link), flush=True)
-        role.on_ready()
-        await stopping.asked.wait()
-        say_stopping()
-        for chore in chores:
-            chore.cancel()
+        node.on_ready()
+        await shutdown.requested.wait()
+        mark_stopping()
+        for task in tasks:
+            task.cancel()
         app.begin_shutdown()
 
     async with app.running():
-        await serve_during(app.front, ports.listeners, until_the_signal, stopping)
+        await serve_during(app.front, ports.listeners, until_the_signal, shutdown)

@@ -1,9 +1,4 @@
-"""Where a server is reached.
-
-What `counterfoil serve` was asked for.
-
-What only a server can tell of a config, at its start and at each reload.
-"""
+"""The options of `counterfoil serve`, the ports that it opens, and the config checks that depend on them."""
 
 import logging
 import socket
@@ -32,32 +27,8 @@ from counterfoil.upstream.aiohttp_client import check_proxies
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Ports:
-    listeners: dict[socket.socket, ssl.SSLContext | None]
-    url: str  # as it listens
-    local_url: str  # for runs on this machine, and never with TLS
-
-    def close(self) -> None:
-        for listener in self.listeners:
-            listener.close()
-
-
-@contextmanager
-def open_ports(options: "Options") -> Iterator[Ports]:
-    """A certificate rarely names 127.0.0.1, and a sandbox trusts no private authority. So runs get a plain port."""
-    tls = tls_context(options.tls_cert, options.tls_key)
-    with ExitStack() as stack:
-        main = stack.enter_context(listen(options.host, options.port))
-        if tls is None:
-            yield Ports({main: None}, listener_url(main), loopback_url(main))
-        else:
-            plain = stack.enter_context(listen("127.0.0.1", 0))
-            yield Ports({main: tls, plain: None}, listener_url(main, "https"), listener_url(plain))
-
-
 class DemoHooks(Protocol):
-    """What `counterfoil demo` adds to a server."""
+    """The sink wrapper and the sample traffic that `counterfoil demo` adds to a server."""
 
     def sink(self, sink: Sink) -> Sink: ...
 
@@ -66,6 +37,8 @@ class DemoHooks(Protocol):
 
 @dataclass(frozen=True)
 class Options:
+    """The config and the command-line options of a server."""
+
     config: Config
     data_dir: Path
     database_url: str | None
@@ -82,7 +55,34 @@ class Options:
     demo: DemoHooks | None = None
 
 
+@dataclass(frozen=True)
+class Ports:
+    """A server's listening sockets and their URLs."""
+
+    listeners: dict[socket.socket, ssl.SSLContext | None]
+    url: str  # the URL that the server listens on
+    local_url: str  # for jobs on this machine. It never uses TLS
+
+    def close(self) -> None:
+        for listener in self.listeners:
+            listener.close()
+
+
+@contextmanager
+def open_ports(options: Options) -> Iterator[Ports]:
+    """Open the server's port. With TLS, jobs also get a plain loopback port, as a sandbox may distrust the issuer."""
+    tls = tls_context(options.tls_cert, options.tls_key)
+    with ExitStack() as stack:
+        main = stack.enter_context(listen(options.host, options.port))
+        if tls is None:
+            yield Ports({main: None}, listener_url(main), loopback_url(main))
+        else:
+            plain = stack.enter_context(listen("127.0.0.1", 0))
+            yield Ports({main: tls, plain: None}, listener_url(main, "https"), listener_url(plain))
+
+
 def check_config(options: Options, ports: Ports, config: Config) -> None:
+    """Raise ConfigError if a config cannot work on this server. It runs at start-up and on each reload."""
     for listener in ports.listeners:
         refuse_loops(config, listener)
     check_proxies(config, options.env)
@@ -93,7 +93,7 @@ def check_config(options: Options, ports: Ports, config: Config) -> None:
                 " would scatter their requests. Give it a `url`, or leave it to a server with one worker."
             )
     for route in config.routes:
-        # Not a mistake: the name may be newer than the price list, and still give the model's limits.
+        # Only a warning: the name may be newer than the price list, and still give the model's limits.
         if any(
             target.price_as and not find_listing(target.provider, target.price_as, or_at_its_maker=True)
             for target in route.targets

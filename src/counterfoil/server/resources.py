@@ -1,7 +1,4 @@
-"""On SQLite, one server at a time has the data folder and the database file.
-
-What a server and a worker both set up around the database.
-"""
+"""The services that a server and a worker both set up, and the lock on the data directory."""
 
 import logging
 import os
@@ -37,48 +34,10 @@ _PAUSE_SECONDS = 0.05
 _SERVING, _STOPPING = 0, 1  # sizes of the lock file, which can be set on a full disk too
 
 
-@contextmanager
-def lock_data_dir(folder: Path, sqlite_file: Path | None) -> Iterator[Callable[[], None]]:
-    """Waits for a server that is stopping, whose last calls have to count against the budgets.
-
-    Gives the function by which this one says that it is stopping.
-    """
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if sqlite_file is None:
-        yield lambda: None
-        return
-    with ExitStack() as stack:
-        stack.callback(os.close, folder_fd := os.open(folder, os.O_RDONLY))
-        stack.callback(os.close, lock_fd := _open_lock(sqlite_file))
-        _take(lock_fd, sqlite_file, is_stopping=lambda: os.fstat(lock_fd).st_size == _STOPPING)
-        os.ftruncate(lock_fd, _SERVING)
-        _take(folder_fd, folder, is_stopping=lambda: False)
-        yield partial(os.ftruncate, lock_fd, _STOPPING)
-
-
-def _open_lock(sqlite_file: Path) -> int:
-    """A file of its own: closing a descriptor of the database would drop SQLite's locks."""
-    try:
-        return os.open(f"{sqlite_file.resolve()}.lock", os.O_RDWR | os.O_CREAT, 0o600)
-    except OSError as error:
-        raise ConfigError(f"{sqlite_file}: cannot be written: {error.strerror}") from None
-
-
-def _take(fd: int, place: Path, is_stopping: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + _WAIT_SECONDS
-    if not try_lock(fd):
-        logger.warning("Another server uses %s. Waiting for it to stop.", place)
-    while not try_lock(fd):
-        if time.monotonic() > deadline and not is_stopping():
-            raise ConfigError(
-                f"{place}: another server uses it. Stop that one, or give this one a data folder and a database of its"
-                " own. Several servers can share only a PostgreSQL database."
-            )
-        time.sleep(_PAUSE_SECONDS)
-
-
 @dataclass(frozen=True)
 class Resources:
+    """The long-lived services that one process builds on its database."""
+
     context: ServiceContext
     access_cache: AccessCache
     privacy: LivePrivacyFilter
@@ -114,9 +73,9 @@ class Resources:
     def worker_context(self, config: Config, env: Mapping[str, str], gateway_url: Callable[[], str]) -> WorkerContext:
         settings, context = config.runs.jobs, self.context
         if settings.artifacts:
-            ArtifactStore(settings.artifacts, context.data_dir)  # so that a store's missing library shows now
-        places = (context.data_dir, config.file, context.database.location, settings.artifacts)
-        hidden = [Path(place) for place in places if place and "://" not in str(place)]
+            ArtifactStore(settings.artifacts, context.data_dir)  # fails now if the store's library is missing
+        paths = (context.data_dir, config.file, context.database.location, settings.artifacts)
+        hidden = [Path(path) for path in paths if path and "://" not in str(path)]
         harbor = Harbor(config.runs.sandbox, env, hidden)
         return WorkerContext(
             settings,
@@ -129,3 +88,43 @@ class Resources:
             self.tracing.trial,
             gateway_url,
         )
+
+
+@contextmanager
+def lock_data_dir(directory: Path, sqlite_file: Path | None) -> Iterator[Callable[[], None]]:
+    """Lock the directory and its SQLite file, if any. Yield a function that marks this server as stopping.
+
+    This waits for a server that is stopping, because its last calls must count against the budgets.
+    """
+    directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if sqlite_file is None:
+        yield lambda: None
+        return
+    with ExitStack() as stack:
+        stack.callback(os.close, directory_fd := os.open(directory, os.O_RDONLY))
+        stack.callback(os.close, lock_fd := _open_lock(sqlite_file))
+        _acquire(lock_fd, sqlite_file, is_stopping=lambda: os.fstat(lock_fd).st_size == _STOPPING)
+        os.ftruncate(lock_fd, _SERVING)
+        _acquire(directory_fd, directory, is_stopping=lambda: False)
+        yield partial(os.ftruncate, lock_fd, _STOPPING)
+
+
+def _open_lock(sqlite_file: Path) -> int:
+    """Open a separate lock file, because closing a descriptor of the database would drop SQLite's locks."""
+    try:
+        return os.open(f"{sqlite_file.resolve()}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+    except OSError as error:
+        raise ConfigError(f"{sqlite_file}: cannot be written: {error.strerror}") from None
+
+
+def _acquire(fd: int, path: Path, is_stopping: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + _WAIT_SECONDS
+    if not try_lock(fd):
+        logger.warning("Another server uses %s. Waiting for it to stop.", path)
+    while not try_lock(fd):
+        if time.monotonic() > deadline and not is_stopping():
+            raise ConfigError(
+                f"{path}: another server uses it. Stop that one, or give this one a data directory and a database of"
+                " its own. Several servers can share only a PostgreSQL database."
+            )
+        time.sleep(_PAUSE_SECONDS)

@@ -1,7 +1,4 @@
-"""`counterfoil serve`: one node, or several that share a port.
-
-`serve --workers`: forks nodes that share the listening sockets, and keeps their number up.
-"""
+"""`counterfoil serve`: runs one node, or several worker processes that share a port."""
 
 import gc
 import logging
@@ -17,19 +14,21 @@ from multiprocessing.context import ForkProcess
 
 from counterfoil.config import load_config
 from counterfoil.core.errors import ConfigError, CounterfoilError
-from counterfoil.server.listener import HURRY_SIGNAL, STOP_SIGNALS
 from counterfoil.server.logs import start_logging
 from counterfoil.server.node import NodeOptions, run_node
 from counterfoil.server.options import Options, Ports, check_config, open_ports
+from counterfoil.server.shutdown import FORCE_SIGNAL, STOP_SIGNALS
 from counterfoil.store.database import is_shared
 
 logger = logging.getLogger(__name__)
+_SIGNALS = (*STOP_SIGNALS, signal.SIGHUP)
+_RETRY_SECONDS = 1
 
 
 def serve(options: Options) -> None:
     start_logging(options.log_format, options.log_level)
     if options.workers > 1 and not is_shared(options.database_url):
-        raise ConfigError("--workers: several can share only a PostgreSQL database. Pass its --database-url.")
+        raise ConfigError("--workers: several workers can share only a PostgreSQL database. Pass its --database-url.")
     with open_ports(options) as ports:
         check_config(options, ports, options.config)
         if options.workers == 1:
@@ -39,29 +38,25 @@ def serve(options: Options) -> None:
             Supervisor(options, ports).run()
 
 
-_SIGNALS = (*STOP_SIGNALS, signal.SIGHUP)
-_RETRY_SECONDS = 1
-
-
 class Supervisor:
-    """It has no thread and no connection to the database, so it is safe to fork."""
+    """Forks the workers and replaces any that die. It has no threads or database connections, so forking is safe."""
 
     def __init__(self, options: Options, ports: Ports) -> None:
         self._options = options
         self._ports = ports
         self._workers: list[ForkProcess] = []
         self._is_stopping = False
-        self._lifeline, self._our_end = os.pipe()  # which closes with this process, however that ends
+        self._pipe_read, self._pipe_write = os.pipe()  # the pipe closes however this process ends
 
     def run(self) -> None:
         for number in _SIGNALS:
-            signal.signal(number, self._pass_on)
+            signal.signal(number, self._forward_signal)
         try:
-            # The last one greets, so that all are listening by then.
+            # The last worker prints the banner, so that all are listening by then.
             self._start(self._options.workers - 1)
             self._start(1, greets=True)
             while not self._is_stopping:
-                self._replace_the_dead()
+                self._replace_dead_workers()
         finally:
             self._stop()
             for worker in self._workers:
@@ -79,7 +74,7 @@ class Supervisor:
 
     def _fork(self, greets: bool) -> Connection:
         report, theirs = multiprocessing.Pipe(duplex=False)
-        worker = ForkProcess(target=self._work, args=(theirs, greets))
+        worker = ForkProcess(target=self._run_worker, args=(theirs, greets))
         signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)  # or the worker could run this process's handler
         try:
             worker.start()
@@ -91,8 +86,8 @@ class Supervisor:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
         return report
 
-    def _replace_the_dead(self) -> None:
-        """Any other worker drains a dead one's journal."""
+    def _replace_dead_workers(self) -> None:
+        """Start a new worker for each one that died. The other workers drain a dead one's journal."""
         wait([worker.sentinel for worker in self._workers], _RETRY_SECONDS)
         for worker in [worker for worker in self._workers if not (self._is_stopping or worker.is_alive())]:
             self._workers.remove(worker)
@@ -106,21 +101,21 @@ class Supervisor:
                 time.sleep(_RETRY_SECONDS)
 
     def _read_config_again(self) -> None:
-        """The others may have reloaded it, and a new worker must not pin the old settings for them all."""
+        """Reload the config, as the workers may have. Otherwise a new worker would pin the old settings for all."""
         options, file = self._options, self._options.config.file
         if file and file.is_file():
             try:
                 config = load_config(file, options.config.upstream, options.env)
                 check_config(options, self._ports, config)
                 self._options = replace(options, config=config)
-            except ConfigError as mistake:
-                logger.warning("The new worker keeps earlier settings. %s", mistake)
+            except ConfigError as error:
+                logger.warning("The new worker keeps earlier settings. %s", error)
 
-    def _pass_on(self, number: int, _: object) -> None:
+    def _forward_signal(self, number: int, _: object) -> None:
         if number == signal.SIGHUP:
             self._signal_all(number)
         elif self._is_stopping:
-            self._signal_all(HURRY_SIGNAL)
+            self._signal_all(FORCE_SIGNAL)
         else:
             self._stop()
 
@@ -136,13 +131,12 @@ class Supervisor:
                 with suppress(ProcessLookupError):  # the signal came just as this process was collecting it
                     os.kill(worker.pid, number)
 
-    def _work(self, report: Connection, greets: bool) -> None:
-        """In the new process."""
+    def _run_worker(self, report: Connection, greets: bool) -> None:
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
         signal.signal(signal.SIGHUP, lambda *_: None)  # it is too early to reload
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
-        os.close(self._our_end)
+        os.close(self._pipe_write)
         threading.Thread(target=self._stop_with_the_supervisor, name="lifeline", daemon=True).start()
         try:
             run_node(self._options, self._ports, NodeOptions(greets, on_ready=lambda: report.send(None)))
@@ -151,5 +145,5 @@ class Supervisor:
             raise SystemExit(1) from None
 
     def _stop_with_the_supervisor(self) -> None:
-        os.read(self._lifeline, 1)
+        os.read(self._pipe_read, 1)
         os.kill(os.getpid(), signal.SIGTERM)

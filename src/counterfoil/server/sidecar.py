@@ -19,8 +19,9 @@ from counterfoil.gateway.visit import Scope, read_request_info
 from counterfoil.records.privacy import LivePrivacyFilter
 from counterfoil.records.record import Record
 from counterfoil.routing.router import Router
-from counterfoil.server.listener import Shutdown, listen, listener_url, refuse_loops, serve_during
+from counterfoil.server.listener import listen, listener_url, refuse_loops, serve_during
 from counterfoil.server.logs import start_logging
+from counterfoil.server.shutdown import Shutdown
 from counterfoil.sidecar.admission import SidecarAdmission, SpendTracker
 from counterfoil.sidecar.proxy import Proxy
 from counterfoil.sidecar.responses import refusal

@@ -1,4 +1,4 @@
-"""`counterfoil worker`: runs jobs beside a server, which still carries their model calls."""
+"""`counterfoil worker`: runs jobs in a process of its own. Their model calls still go through a server."""
 
 import asyncio
 import socket
@@ -15,8 +15,8 @@ from counterfoil.config import Config
 from counterfoil.core.errors import ConfigError
 from counterfoil.gateway.address import parse_address
 from counterfoil.runs.dispatcher import Dispatcher
-from counterfoil.server.listener import Shutdown
 from counterfoil.server.resources import Resources
+from counterfoil.server.shutdown import Shutdown
 from counterfoil.store.access.nodes import await_nodes, read_nodes
 from counterfoil.store.access.settings import read_gateway_url
 from counterfoil.store.database import Database
@@ -28,20 +28,19 @@ def work(database: Database, data_dir: Path, config: Config, env: Mapping[str, s
     if gateway_url is None:
         find_gateway(database)
     await_records = partial(await_nodes, database) if database.is_shared else partial(time.sleep, _RECORD_SECONDS)
-    install = Resources.open(database, data_dir, config, env, await_records)
-    with closing(database), closing(install.tracing):
-        # It is the server that has to learn of a trial's key.
-        context = replace(install.context, on_change=partial(time.sleep, 2 * REFRESH_SECONDS))
-        worker = replace(install, context=context).worker_context(
-            config, env, lambda: gateway_url or find_gateway(database)
-        )
+    resources = Resources.open(database, data_dir, config, env, await_records)
+    with closing(database), closing(resources.tracing):
+        # After a change, wait for the server's cache to refresh, since the server checks a trial's key.
+        context = replace(resources.context, on_change=partial(time.sleep, 2 * REFRESH_SECONDS))
+        resources = replace(resources, context=context)
+        worker = resources.worker_context(config, env, lambda: gateway_url or find_gateway(database))
         worker.harbor.check_installed()
         dispatcher = Dispatcher(worker, is_worker=True)
         dispatcher.open_queue()
         dispatcher.start()
         with closing(dispatcher):
             greeting = f"Counterfoil is working on the jobs of {database.location}, for {worker.gateway_url()}"
-            asyncio.run(_until_signal(install.access_cache, greeting))
+            asyncio.run(_until_signal(resources.access_cache, greeting))
 
 
 async def _until_signal(access_cache: AccessCache, greeting: str) -> None:
@@ -51,16 +50,16 @@ async def _until_signal(access_cache: AccessCache, greeting: str) -> None:
 
 
 def find_gateway(database: Database) -> str:
-    """For each trial anew: a living node on this machine, else one that others can reach, else the last to start."""
+    """Return the URL for a trial's calls: a live node on this machine, else a remote one, else the last to start."""
     with database.read() as connection:
-        living, last = [node for node in read_nodes(connection) if node.is_alive], read_gateway_url(connection)
+        live, last = [node for node in read_nodes(connection) if node.is_alive], read_gateway_url(connection)
     if last is None:
         raise ConfigError("No server has used this database. Start `counterfoil serve` first.")
-    living.sort(key=lambda node: node.seen_us, reverse=True)
-    here = [node.local_url for node in living if node.host == socket.gethostname()]
-    return next(iter(here or [node.url for node in living if _leads_off_the_machine(node.url)]), last)
+    live.sort(key=lambda node: node.seen_us, reverse=True)
+    here = [node.local_url for node in live if node.host == socket.gethostname()]
+    return next(iter(here or [node.url for node in live if _is_remote(node.url)]), last)
 
 
-def _leads_off_the_machine(url: str) -> bool:
+def _is_remote(url: str) -> bool:
     address = parse_address(urlsplit(url).hostname)
     return address is None or not (address.is_loopback or address.is_unspecified)

@@ -1,1 +1,1 @@
-"""`counterfoil demo`: a throwaway install with sample traffic."""
+"""`counterfoil demo`: a temporary installation with sample traffic."""

@@ -1,4 +1,4 @@
-"""Sets the throwaway install up, and removes it afterwards."""
+"""Sets up the demo's installation, serves it, and removes it afterwards."""
 
 import asyncio
 import socket
@@ -78,21 +78,21 @@ breaker_failures = 0
 
 
 def run_demo(port: int, env: Mapping[str, str], *, opens_browser: bool) -> None:
-    """Of the environment it takes only the admin key, so it can reach no provider and no trace backend."""
+    """Serve the demo. Only the admin key is read from `env`, so no real provider or trace backend is reached."""
     with tempfile.TemporaryDirectory(prefix="counterfoil-demo-") as name, listen("127.0.0.1", 0) as listener:
         file = Path(name, "counterfoil.toml")
         file.write_text(_CONFIG.format(url=listener_url(listener)))
-        own_env, sample = {ADMIN_KEY: env.get(ADMIN_KEY, "")}, _Sample(listener, opens_browser)
-        serve(Options(load_config(file, None, {}), Path(name, "data"), None, "127.0.0.1", port, own_env, demo=sample))
+        own_env, demo = {ADMIN_KEY: env.get(ADMIN_KEY, "")}, _Demo(listener, opens_browser)
+        serve(Options(load_config(file, None, {}), Path(name, "data"), None, "127.0.0.1", port, own_env, demo=demo))
 
 
 @dataclass(frozen=True)
-class _Sample:
+class _Demo:
     listener: socket.socket
     opens_browser: bool
 
     def sink(self, sink: Sink) -> Sink:
-        return _Backdating(sink)
+        return _BackdatingSink(sink)
 
     async def run(self, context: ServiceContext, url: str, link: str) -> None:
         runner = web.ServerRunner(web.Server(Provider().answer, access_log=None), shutdown_timeout=0.1)
@@ -101,7 +101,7 @@ class _Sample:
         try:
             async with aiohttp.ClientSession(url) as session:
                 traffic = await asyncio.to_thread(Traffic, context, session)
-                await traffic.send_the_past()
+                await traffic.send_history()
                 await asyncio.to_thread(context.await_records)
                 print(f"The sample traffic is in. Ctrl-C deletes it all.\nOpen {link}", flush=True)
                 if self.opens_browser:
@@ -111,7 +111,7 @@ class _Sample:
             await runner.cleanup()
 
 
-class _Backdating:
+class _BackdatingSink:
     """Spreads the samples over a week, so that the charts have something to show."""
 
     def __init__(self, sink: Sink) -> None:

@@ -1,4 +1,4 @@
-"""A provider on loopback that knows the samples by heart. It is the search engine and the MCP server too."""
+"""The demo's mock provider."""
 
 import asyncio
 import json
@@ -12,12 +12,14 @@ from counterfoil.wire.chat import CHAT
 from counterfoil.wire.jsontext import JsonObject
 from counterfoil.wire.request import BYTES_PER_TOKEN
 
-_OTHER = "This is a sample provider, which knows only a few answers."
-_FAILING_SHARE = 0.04
+_DEFAULT_ANSWER = "This is a sample provider, which knows only a few answers."
+_FAILURE_RATE = 0.04
 _CACHED_BLOCK = 64  # tokens
 
 
 class Provider:
+    """A loopback server with scripted answers. It also acts as the search engine and the MCP server."""
+
     def __init__(self) -> None:
         self._cached: set[int] = set()
 
@@ -30,16 +32,16 @@ class Provider:
         if exchange.path == "/mcp":
             return _mcp(request)
         await asyncio.sleep(min(random.lognormvariate(-1.8, 0.6), 1))
-        if exchange.path.startswith("/flaky/") and random.random() < _FAILING_SHARE:
+        if exchange.path.startswith("/flaky/") and random.random() < _FAILURE_RATE:
             return _failure(503, "A sample outage.")
         if failure := samples.FAILURES.get(str(request["messages"][-1].get("content"))):
             return _failure(*failure)
-        reply = self._completion(request)
+        response = self._completion(request)
         if not request.get("stream"):
-            return web.json_response(reply)
+            return web.json_response(response)
         stream = web.StreamResponse(headers={"content-type": "text/event-stream"})
         await stream.prepare(exchange)
-        for event in CHAT.restream(reply, request):
+        for event in CHAT.restream(response, request):
             await stream.write(event)
             await asyncio.sleep(0.03)
         return stream
@@ -52,11 +54,11 @@ class Provider:
             "prompt_tokens_details": {"cached_tokens": self._read_cache(history)},
         }
         choice = {"index": 0, "message": message, "finish_reason": "tool_calls" if "tool_calls" in message else "stop"}
-        head = {"id": f"sample-{new_ulid()}", "object": "chat.completion", "created": 0, "model": request["model"]}
-        return head | {"choices": [choice], "usage": usage}
+        envelope = {"id": f"sample-{new_ulid()}", "object": "chat.completion", "created": 0, "model": request["model"]}
+        return envelope | {"choices": [choice], "usage": usage}
 
     def _read_cache(self, history: list[JsonObject]) -> int:
-        """The tokens of its longest start that has been seen before."""
+        """Return the tokens in the longest prefix of the conversation that was seen before."""
         start = known = tokens = 0
         for message in history:
             start, tokens = hash((start, json.dumps(message))), tokens + _tokens(message)
@@ -70,25 +72,25 @@ def _message(request: JsonObject) -> JsonObject:
     question = str(next((each.get("content") for each in history if each["role"] == "user"), ""))
     done = sum(each["role"] == "tool" for each in history)
     if request["model"] == "sample-judge":
-        return _saying("simple")
+        return _text("simple")
     if question == samples.SIDE_TASK:
-        return _saying(samples.SIDE_ANSWER)
+        return _text(samples.SIDE_ANSWER)
     if question in samples.SEARCHES:
         query, answer = samples.SEARCHES[question]
-        return _saying(answer) if done else _calling(1, "That may have changed lately.", "web_search", query=query)
+        return _text(answer) if done else _tool_call(1, "That may have changed lately.", "web_search", query=query)
     if request.get("tools") != [samples.SHELL]:
-        return _saying(samples.QUESTIONS.get(question, _OTHER))
+        return _text(samples.QUESTIONS.get(question, _DEFAULT_ANSWER))
     if done >= len(steps):
-        return _saying(samples.SUMMARY)
+        return _text(samples.SUMMARY)
     thought, command, _ = steps[done]
-    return _calling(done + 1, thought, "shell", command=command)
+    return _tool_call(done + 1, thought, "shell", command=command)
 
 
-def _saying(text: str) -> JsonObject:
+def _text(text: str) -> JsonObject:
     return {"role": "assistant", "content": text}
 
 
-def _calling(number: int, thought: str, tool: str, **arguments: str) -> JsonObject:
+def _tool_call(number: int, thought: str, tool: str, **arguments: str) -> JsonObject:
     call = {"id": f"call_{number}", "type": "function", "function": {"name": tool, "arguments": json.dumps(arguments)}}
     return {"role": "assistant", "content": None, "reasoning_content": thought, "tool_calls": [call]}
 

@@ -1,4 +1,4 @@
-"""What the sample callers ask, and what the sample provider says."""
+"""The demo's sample prompts and answers."""
 
 from types import MappingProxyType
 
@@ -36,7 +36,7 @@ SHELL: JsonObject = {
     "function": {"name": "shell", "parameters": {"type": "object", "properties": {"command": {"type": "string"}}}},
 }
 
-# An agent's steps by its model: what it thinks, what it runs, and what that prints. The two runs part at the third.
+# An agent's steps by its model: what it thinks, what it runs, and what that prints. The two runs diverge at the third.
 _LOOKING = (
     ("The failure should say where to look.", "pytest -q", "FAILED test_cart.py::test_total - assert 1999 == 2000"),
     (
@@ -45,7 +45,7 @@ _LOOKING = (
         "def total(items):\n    return int(sum(items) * 100)",
     ),
 )
-_MENDING = (
+_FIXING = (
     ("int() cuts 1999.99 down. It has to round.", "sed -i 's/int(/round(/' cart.py", ""),
     ("Now the test again.", "pytest -q", "3 passed in 0.02s"),
 )
@@ -54,5 +54,5 @@ _GUESSING = (
     ("Now the test again.", "pytest -q", "FAILED test_cart.py::test_empty - assert 1 == 0"),
     ("That broke another test, so I will undo it.", "git checkout cart.py", "Updated 1 path from the index"),
 )
-STEPS = MappingProxyType({"sample-large": _LOOKING + _MENDING, "sample-small": _LOOKING + _GUESSING + _MENDING})
+STEPS = MappingProxyType({"sample-large": _LOOKING + _FIXING, "sample-small": _LOOKING + _GUESSING + _FIXING})
 SUMMARY = "`total` cut the fraction off instead of rounding it. It now rounds, and all three tests pass."

@@ -1,4 +1,4 @@
-"""Sample callers. They use the gateway over HTTP, as any client does."""
+"""The demo's sample traffic."""
 
 import asyncio
 import hmac
@@ -19,16 +19,18 @@ AGE_HEADER = "x-sample-age-seconds"
 _WEEK_SECONDS = 7 * 86_400
 _PAST_CALLS = 400
 _LIVE_SECONDS = 3
-_FAILING_SHARE = 0.03
-_STEP_OF_THE_MISS = 3
+_FAILURE_RATE = 0.03
+_CACHE_MISS_STEP = 3
 _MEMBER = "sample-team"
 _BOT, _EVALS, _NOTEBOOK = "sample-bot", "sample-evals", "sample-notebook"
 
 
 class Traffic:
+    """Creates sample keys, and calls the gateway with them over HTTP as any client does."""
+
     def __init__(self, context: ServiceContext, session: aiohttp.ClientSession) -> None:
         self._session = session
-        self._dice = random.Random(1)
+        self._rng = random.Random(1)
         MemberService(context).create(NewMember(name=_MEMBER, budget_usd=Decimal(5), budget_period="monthly"))
         keys = (
             NewKey(name=_BOT, tags=["sample"], budget_usd=Decimal("0.50"), member=_MEMBER),
@@ -37,10 +39,10 @@ class Traffic:
         )
         self._keys = {key.name: KeyService(context).create(key)["key"] for key in keys}
 
-    async def send_the_past(self) -> None:
-        ages = [self._dice.triangular(0, _WEEK_SECONDS, 0) for _ in range(_PAST_CALLS)]
+    async def send_history(self) -> None:
+        ages = [self._rng.triangular(0, _WEEK_SECONDS, 0) for _ in range(_PAST_CALLS)]
         await asyncio.gather(*map(self._agent_run, samples.STEPS), *map(self._question, ages))
-        # These come after the crowd, which would have the judge miss its deadline.
+        # These come after the burst above, which would make the judge miss its deadline.
         await asyncio.gather(
             *(self._chat(_BOT, _request("auto", question)) for question in samples.QUESTIONS),
             *(self._chat(_BOT, _request("auto", each) | {"web_search_options": {}}) for each in samples.SEARCHES),
@@ -56,11 +58,11 @@ class Traffic:
             await self._question(0)
 
     async def _question(self, age_seconds: float) -> None:
-        dice = self._dice
-        key = dice.choices((_BOT, _EVALS, _NOTEBOOK), (6, 2, 1))[0]
-        model = dice.choices(("sample-small", "sample-large", "sample-unpriced"), (20, 8, 3 * (key == _NOTEBOOK)))[0]
-        question = dice.choice(list(samples.FAILURES if dice.random() < _FAILING_SHARE else samples.QUESTIONS))
-        request = _request(model, question) | {"stream": dice.random() < 0.6}
+        rng = self._rng
+        key = rng.choices((_BOT, _EVALS, _NOTEBOOK), (6, 2, 1))[0]
+        model = rng.choices(("sample-small", "sample-large", "sample-unpriced"), (20, 8, 3 * (key == _NOTEBOOK)))[0]
+        question = rng.choice(list(samples.FAILURES if rng.random() < _FAILURE_RATE else samples.QUESTIONS))
+        request = _request(model, question) | {"stream": rng.random() < 0.6}
         await self._chat(key, request, {AGE_HEADER: f"{age_seconds:.0f}"})
 
     async def _agent_run(self, model: str) -> None:
@@ -70,7 +72,7 @@ class Traffic:
             message = (await (await self._chat(_EVALS, request, run)).json())["choices"][0]["message"]
             result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": printed}
             request["messages"] += [message, result]
-            if number == _STEP_OF_THE_MISS:
+            if number == _CACHE_MISS_STEP:
                 await self._mcp("tools/call", samples.LOOKUP, run)
                 side_task = _request("sample-small", samples.SIDE_TASK)
                 await self._chat(_EVALS, side_task, run | {"x-claude-code-agent-id": "sample-explorer"})
@@ -88,9 +90,9 @@ class Traffic:
         return await self._post(key, "/v1/chat/completions", request, headers or {})
 
     async def _post(self, key: str, path: str, body: object, headers: dict[str, str]) -> aiohttp.ClientResponse:
-        reply = await self._session.post(path, json=body, headers={"x-api-key": self._keys[key], **headers})
-        await reply.read()
-        return reply
+        response = await self._session.post(path, json=body, headers={"x-api-key": self._keys[key], **headers})
+        await response.read()
+        return response
 
 
 def _sdk_records() -> list[JsonObject]:
