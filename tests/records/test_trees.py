@@ -7,7 +7,7 @@ import pytest
 
 from counterfoil.records.blobs import BodyReader, BodySplitter
 from counterfoil.wire.prompt_diff import first_difference
-from counterfoil.wire.turn_differ import TurnDiffer
+from counterfoil.wire.transcript import TurnDiffer
 
 
 class Store:

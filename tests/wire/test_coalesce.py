@@ -7,9 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from counterfoil.wire.chat import CHAT
-from counterfoil.wire.coalesce import coalesce
 from counterfoil.wire.messages import MESSAGES
-from counterfoil.wire.observer import StreamObserver
+from counterfoil.wire.observer import StreamObserver, coalesce
 from tests.support.provider import event
 from tests.support.sizes import size
 

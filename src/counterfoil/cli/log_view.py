@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from counterfoil.cli.terminal import Table, dollars, duration, printable
 from counterfoil.wire import jsontext, transcript
 from counterfoil.wire.jsontext import JsonObject, as_json, as_object, as_objects
+from counterfoil.wire.registry import readable_body
 
 _MARKERS = {
     "_bodies_disabled": "was not kept: bodies were off. Set log_input_output = true under [logging] to keep them",
@@ -137,7 +138,7 @@ def _conversation(row: JsonObject) -> Iterator[str]:
             speaker = _TOOL_SPEAKERS[row["log_type"]][side == "response"]
             yield f"\n[{speaker}]\n{textwrap.indent(_tool_text(body), '  ')}"
         elif body is not None:
-            for turn in read_turns(body):
+            for turn in read_turns(readable_body(row["endpoint"], side, body)):
                 # Indented, so that no text can pass for the start of another turn.
                 yield f"\n[{' '.join(turn.speaker.split())}]\n{textwrap.indent(turn.text, '  ')}"
 

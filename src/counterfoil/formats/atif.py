@@ -12,11 +12,11 @@ from counterfoil.formats.sidecar import NOT_KEPT
 from counterfoil.records.captured import CapturedCall, CapturedRun
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import BadJson, JsonObject, as_object, as_objects
+from counterfoil.wire.registry import get_registry
 from counterfoil.wire.transcript import BILLING_HEADER, OF_THE_AGENT, Turn, request_turns, response_turns
 
 SCHEMA_VERSION = "ATIF-v1.7"
 
-_CONVERSATIONS = ("/v1/chat/completions", "/v1/responses", "/v1/messages")
 _TOTALS = ("prompt_tokens", "completion_tokens", "cached_tokens", "cost_usd")
 
 
@@ -24,8 +24,9 @@ def build_trajectory(run: CapturedRun, name: str) -> JsonObject:
     """Each sub-agent has a trajectory of its own inside it."""
     by_agent: defaultdict[str | None, list[CapturedCall]] = defaultdict(list)
     for call in sorted(run.calls, key=lambda call: call.record.timestamp_us):
-        record = call.record
-        if record.endpoint in _CONVERSATIONS and record.attempts and (record.attempts[-1].status_code or 500) < 300:
+        record, endpoint = call.record, get_registry().endpoint_at(call.record.endpoint)
+        was_answered = record.attempts and (record.attempts[-1].status_code or 500) < 300
+        if endpoint and endpoint.is_conversation and was_answered:
             by_agent[record.labels.agent_id].append(call)
     if not by_agent:
         raise ConfigError("The run has no answered call to a chat model, and so no trajectory.")
@@ -37,13 +38,13 @@ def build_trajectory(run: CapturedRun, name: str) -> JsonObject:
 def _trajectory(calls: Sequence[CapturedCall], session_id: str, trajectory_id: str) -> JsonObject:
     steps, tools = _Steps(), list[JsonObject]()
     for call in calls:
-        request = as_object(jsontext.loads(call.request()))
+        request = as_object(call.readable_request())
         if request.keys() & NOT_KEPT:
             raise ConfigError(f"The content of call {call.record.request_id} was not kept: see MAX_PAYLOAD_LOG_BYTES.")
         tools = tools or as_objects(request.get("tools"))
         is_continued = bool(request.get("previous_response_id") or request.get("conversation"))
         steps.add_request(list(request_turns(request)), call, is_continued=is_continued)
-        steps.add_reply(list(response_turns(jsontext.loads(call.unstreamed_response()))), call)
+        steps.add_reply(list(response_turns(call.readable_response())), call)
     metrics = [step["metrics"] for step in steps.all if "metrics" in step]
     totals = {f"total_{name}": sum(each.get(name, 0) for each in metrics) for name in _TOTALS[:3]}
     if None not in (costs := [call.record.cost.amount for call in calls]):

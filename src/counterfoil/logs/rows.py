@@ -19,6 +19,7 @@ from counterfoil.store.logs.filters import LogFilter
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import BadJson, JsonObject, as_object
 from counterfoil.wire.prompt_diff import first_difference
+from counterfoil.wire.registry import readable_body
 
 MAX_LISTED_BYTES = 64 << 10  # a page has up to 200 rows
 _NO_BODIES = MappingProxyType({"request_body": None, "response_body": None})
@@ -185,7 +186,9 @@ def explain_miss(
         "seconds_since": round((row["timestamp_us"] - previous["timestamp_us"]) / 1e6, 3),
         "missed_tokens": None if read is None else shortfall,
     }
-    before, after = as_object(read_request(previous)), as_object(read_request(row))
+    before, after = (
+        as_object(readable_body(row["endpoint"], "request", read_request(call))) for call in (previous, row)
+    )
     if not all(request.keys() & {"messages", "input"} for request in (before, after)):
         return None if read is None else miss | {"reason": "bodies_not_kept"}
     if difference := first_difference(before, after):

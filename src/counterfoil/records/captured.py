@@ -7,7 +7,7 @@ from msgspec import Struct
 from counterfoil.records.record import Record
 from counterfoil.wire import jsontext
 from counterfoil.wire.observer import StreamObserver
-from counterfoil.wire.registry import get_registry
+from counterfoil.wire.registry import get_registry, readable_body
 
 
 class CapturedCall(Struct, gc=False):
@@ -30,6 +30,14 @@ class CapturedCall(Struct, gc=False):
         tap.feed(jsontext.loads(self.response()).encode(errors="replace"))
         tap.flush()
         return tap.accumulated() or self.response()
+
+    def readable_request(self) -> object:
+        """Return the decoded request, in a form that `wire.transcript` reads."""
+        return readable_body(self.record.endpoint, "request", jsontext.loads(self.request()))
+
+    def readable_response(self) -> object:
+        """Return the decoded, unstreamed response, in a form that `wire.transcript` reads."""
+        return readable_body(self.record.endpoint, "response", jsontext.loads(self.unstreamed_response()))
 
 
 class CapturedRun(Struct):

@@ -30,6 +30,7 @@ from counterfoil.store.jobs.rows import Job, TrialRow
 from counterfoil.store.jobs.trial_keys import read_job_calls
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import JsonObject, as_object
+from counterfoil.wire.registry import get_registry
 
 
 class ArtifactPublisher:
@@ -136,7 +137,7 @@ def write_proxy_files(database: Database, job: Job, directory: Path) -> None:
 def _inference(seq: str, record: Record) -> Inference:
     return Inference(
         seq,
-        is_chat=not record.endpoint.endswith("/embeddings"),
+        is_chat=get_registry().protocol_at(record.endpoint).operation != "embeddings",
         status=(record.attempts[-1].status_code if record.attempts else None) or record.status_code,
         returned_status=record.status_code,
         error=record.error_message,

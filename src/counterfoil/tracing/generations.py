@@ -10,6 +10,7 @@ from counterfoil.records.record import Record
 from counterfoil.tracing.spans import Attributes, Span, observation, root_attributes, span_id_for, trace_attributes
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import JsonObject, as_json, as_object, as_objects, as_text
+from counterfoil.wire.registry import get_registry
 from counterfoil.wire.transcript import Turn, response_turns
 
 _NOT_PARAMETERS = frozenset({"model", "messages", "input", "prompt", "system", "instructions", "tools"})
@@ -53,14 +54,18 @@ def _read_content(record: Record) -> Content:
     if record.bodies is None:
         return content
     if request := record.bodies.request:
-        _add_request(content, jsontext.loads(request.assemble()), is_conversation=is_conversation(record))
+        _add_request(
+            content,
+            CapturedCall(record, request.assemble, bytes).readable_request(),
+            is_conversation=is_conversation(record),
+        )
     if response := record.bodies.response:
-        _add_response(content, jsontext.loads(CapturedCall(record, bytes, response.assemble).unstreamed_response()))
+        _add_response(content, CapturedCall(record, bytes, response.assemble).readable_response())
     return content
 
 
 def is_conversation(record: Record) -> bool:
-    return not record.endpoint.startswith(("/v1/embeddings", "/v1/images"))
+    return get_registry().protocol_at(record.endpoint).has_conversations
 
 
 def _arguments(call: Turn) -> str:
@@ -117,7 +122,11 @@ def _message(turns: list[Turn]) -> JsonObject:
 
 def call_spans(record: Record) -> list[Span]:
     """Build a call's generation span, and a child span for each tool call in its response."""
-    labels, content, operation = record.labels, _read_content(record), _operation(record)
+    labels, content, operation = (
+        record.labels,
+        _read_content(record),
+        get_registry().protocol_at(record.endpoint).operation,
+    )
     name = f"{operation} {record.model}" if record.model else operation
     trace_name = name if labels.correlation_id == record.request_id else labels.correlation_id
     otel_trace_id = record.metadata.get("otel_trace_id")
@@ -148,12 +157,6 @@ def usage_details(usage: Usage) -> dict[str, int]:
         if name := _BUCKETS.get(bucket):
             details[name] = details.get(name, 0) + count
     return details
-
-
-def _operation(record: Record) -> str:
-    if is_conversation(record):
-        return "chat"
-    return "embeddings" if record.endpoint == "/v1/embeddings" else "generate_content"
 
 
 def _langfuse_attributes(record: Record, content: Content) -> Attributes:

@@ -2,11 +2,11 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 from urllib.parse import quote
 
 from msgspec import Struct
@@ -15,7 +15,7 @@ from counterfoil.core.errors import HttpError
 from counterfoil.core.usage import Bucket
 from counterfoil.profiles.models import ModelProfile
 from counterfoil.profiles.providers import CUSTOM, ProviderProfile
-from counterfoil.wire import sse
+from counterfoil.wire import jsontext, sse
 from counterfoil.wire.accumulator import StreamAccumulator
 from counterfoil.wire.error_body import error_body
 from counterfoil.wire.framing import StreamFormat
@@ -26,7 +26,6 @@ from counterfoil.wire.output_limit import OutputLimit
 from counterfoil.wire.request import ModelRequest, read_form_request, read_json_request
 from counterfoil.wire.search.merger import SearchMerger
 from counterfoil.wire.search.requests import SearchRequests
-from counterfoil.wire.transcript import Turn, request_turns, response_turns
 
 # Each kind of input, with the bytes that a request must hold to be billed for it.
 _INPUT_SIGNS: tuple[tuple[Bucket, bytes], ...] = (
@@ -80,6 +79,16 @@ class PreparedRequest(Struct, frozen=True):
     filter_events: Callable[[bytes], bytes] | None = None  # removes the stream events that an edit caused
 
 
+class ChatView(NamedTuple):
+    """Two functions that restate a protocol's bodies as those of Chat Completions, for display and analysis only.
+
+    They get whatever JSON object was sent, so they must not assume that it is well formed.
+    """
+
+    request: Callable[[JsonObject], JsonObject]
+    response: Callable[[JsonObject], JsonObject]  # takes an unstreamed or accumulated response
+
+
 class WireProtocol(ABC):
     """One provider API, such as Chat Completions: its routes, and how to read and edit its bytes.
 
@@ -90,7 +99,6 @@ class WireProtocol(ABC):
     meter: ClassVar[type[Meter]]
     accumulator: ClassVar[type[StreamAccumulator]]
     base_path: ClassVar[str] = "/v1"  # the start of each route, which a provider's base URL already includes
-    has_conversations: ClassVar[bool] = True  # False for the likes of embeddings and images
     stream: ClassVar[StreamFormat] = sse.FORMAT
     output_limit: ClassVar[OutputLimit] = OutputLimit()
 
@@ -103,8 +111,16 @@ class WireProtocol(ABC):
     item_bucket: ClassVar[Bucket | None] = None
     tokens_per_item: ClassVar[int | None] = None
 
+    operation: ClassVar[str] = "chat"  # OpenTelemetry's name for its calls. Only those of "chat" hold a conversation
+    chat_view: ClassVar[ChatView | None] = None  # None if `transcript` reads its bodies as they are
+
     # The two halves of web search that the gateway runs itself. None if the protocol has no search tool.
     search: ClassVar[tuple[type[SearchRequests], type[SearchMerger]] | None] = None
+
+    @property
+    def has_conversations(self) -> bool:
+        """Whether its calls hold a conversation, unlike embeddings or images."""
+        return self.operation == "chat"
 
     @abstractmethod
     def endpoints(self) -> Sequence[Endpoint]:
@@ -193,13 +209,11 @@ class WireProtocol(ABC):
         """Return whether a request to another protocol's route comes from a client of this one."""
         return False
 
-    def request_turns(self, request: JsonObject) -> Iterator[Turn]:
-        """Yield the conversation that a request holds."""
-        return request_turns(request)
-
-    def response_turns(self, response: JsonObject) -> Iterator[Turn]:
-        """Yield what an unstreamed response adds to the conversation."""
-        return response_turns(response)
+    def readable_request(self, request: ModelRequest) -> ModelRequest:
+        """Return a request in a form that `transcript` reads."""
+        if self.chat_view is None:
+            return request
+        return read_json_request(jsontext.dumps(self.chat_view.request(jsontext.load_object(request.body))))
 
     def restream(self, response: JsonObject, request: JsonObject) -> list[bytes] | None:
         """Return the events of a stream that would have given `response`, or None if the protocol cannot."""

@@ -12,14 +12,16 @@ from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import JsonObject, as_text
 from counterfoil.wire.request import BYTES_PER_TOKEN
 
-_REPLY_FIELDS = frozenset({"id", "object", "type", "usage", "error", "choices", "content", "output", "data"})
-
 
 class Meter(ABC):
     """Reads one reply. It keeps counts and ids, and no content."""
 
     # Every event that can end or fail the stream holds one of these. Other events may be read later, in bulk.
     urgent: ClassVar[tuple[bytes, ...]]
+    # A JSON object with none of these fields is not a response of this protocol.
+    response_fields: ClassVar = frozenset(
+        ("id", "object", "type", "usage", "error", "choices", "content", "output", "data")
+    )
 
     response_id: str = ""
     model: str = ""
@@ -49,7 +51,7 @@ class Meter(ABC):
     def read_body(self, body: bytes) -> None:
         """Reads a reply that is not a stream. Raises `BadJson` if it is no JSON object."""
         self.read_object(reply := jsontext.load_object(body))
-        self.is_nonsense = _REPLY_FIELDS.isdisjoint(reply)
+        self.is_nonsense = self.response_fields.isdisjoint(reply)
         self.usage_is_final = self.usage is not None
 
     @abstractmethod
@@ -74,13 +76,13 @@ class Meter(ABC):
             completion_tokens=max(usage.completion_tokens or 0, seen),
         )
 
-    def _identify(self, reply: JsonObject) -> None:
+    def identify(self, reply: JsonObject) -> None:
         # Azure opens its streams with a chunk whose id and model are empty.
         self.response_id = self.response_id or as_text(reply.get("id"))
         self.model = self.model or as_text(reply.get("model"))
         self.service_tier = as_text(reply.get("service_tier")) or self.service_tier
 
-    def _count_output(self, chars: int) -> None:
+    def count_output(self, chars: int) -> None:
         if chars:
             self.output_deltas += 1
             self.output_chars += chars

@@ -1,16 +1,20 @@
-"""Watches a stream go by."""
+"""Watches a stream go by.
+
+Most events of a stream differ from the one before only in their text. A run of them is read as one.
+"""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 
 from counterfoil.wire import jsontext
 from counterfoil.wire.accumulator import StreamAccumulator
-from counterfoil.wire.coalesce import coalesce
 from counterfoil.wire.framing import StreamFormat
-from counterfoil.wire.jsontext import BadJson, JsonObject
+from counterfoil.wire.jsontext import BadJson, JsonObject, as_text
 from counterfoil.wire.meter import Meter
 
 logger = logging.getLogger(__name__)
+
 
 MAX_REBUILT_STREAM = 64 << 20
 _BATCH_BYTES = 32 << 10
@@ -95,3 +99,37 @@ class StreamObserver:
     def _give_up_rebuilding(self) -> None:
         logger.warning("A stream is nested too deeply to rebuild. It is still relayed and metered.")
         self._rebuilder = None
+
+
+FindText = Callable[[JsonObject], tuple[JsonObject, str] | None]
+
+
+@dataclass(slots=True)
+class _Run:
+    event: JsonObject  # the first, without its text
+    holder: JsonObject
+    name: str
+    texts: list[str]
+
+    def as_one(self) -> tuple[JsonObject, int]:
+        self.holder[self.name] = "".join(self.texts)
+        return self.event, len(self.texts)
+
+
+def coalesce(events: Iterable[JsonObject], find_text: FindText) -> Iterator[tuple[JsonObject, int]]:
+    """Each event, with how many it stands for."""
+    run: _Run | None = None
+    for event in events:
+        holder, name = find_text(event) or ({}, "")
+        if text := as_text(holder.get(name)):
+            holder[name] = ""
+            if run and event == run.event:
+                run.texts.append(text)
+                continue
+        if run:
+            yield run.as_one()
+        run = _Run(event, holder, name, [text]) if text else None
+        if not run:
+            yield event, 1
+    if run:
+        yield run.as_one()

@@ -113,3 +113,12 @@ def get_registry() -> Registry:
     for entry_point in entry_points(group=ENTRY_POINT_GROUP):
         entry_point.load()(registry)
     return registry
+
+
+def readable_body(path: str, side: str, body: object) -> object:
+    """Return a stored body in a form that `transcript` reads. `side` is "request" or "response"."""
+    view = get_registry().protocol_at(path).chat_view
+    # A marker that stands in for a body, such as `_truncated` or `$binary`, is the same in every protocol.
+    if view is None or not isinstance(body, dict) or any(name.startswith(("_", "$")) for name in body):
+        return body
+    return view.request(body) if side == "request" else view.response(body)

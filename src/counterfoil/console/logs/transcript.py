@@ -13,6 +13,7 @@ import msgspec
 from counterfoil.console.formatting import size
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import BadJson, JsonObject, as_count, as_object, as_objects, as_text
+from counterfoil.wire.registry import readable_body
 from counterfoil.wire.transcript import Turn, request_turns, response_turns
 
 _MAX_MARKER_BYTES = 80
@@ -113,7 +114,7 @@ def passage(row: JsonObject, side: str, end: int | None) -> TurnPage:
         return TurnPage([], gap=gap)
     try:
         reader = _READERS.get((row["log_type"], side), lambda value: [Turn(side, _as_text(value))])
-        turns = list(reader(jsontext.loads(body)))
+        turns = list(reader(readable_body(row["endpoint"], side, jsontext.loads(body))))
     except (BadJson, RecursionError):
         return TurnPage([], gap=_TOO_DEEP)
     start = end = min(end or len(turns), len(turns))

@@ -18,8 +18,8 @@ from counterfoil.store.logs.runs import RunFilter, Totals, calls_from, totals
 from counterfoil.store.rows import in_batches
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import JsonObject, as_object, as_objects, as_text
-from counterfoil.wire.transcript import Turn, response_turns
-from counterfoil.wire.turn_differ import TurnDiffer
+from counterfoil.wire.registry import readable_body
+from counterfoil.wire.transcript import Turn, TurnDiffer, response_turns
 
 PAGE = 500  # calls
 _PAGE_BYTES = 32 << 20  # of content. Calls that share none, such as images, make for shorter pages
@@ -114,12 +114,13 @@ class _Reader:
         if roots.request and request is not None:
             step.is_repeat = (agent, roots.request) in self._sent
             self._sent.add((agent, roots.request))
-            step.turns = [] if step.is_repeat else additions.of_request(as_object(request))
+            readable = as_object(readable_body(step.row["endpoint"], "request", request))
+            step.turns = [] if step.is_repeat else additions.of_request(readable)
         response = self._body(step, roots.response)
         if roots.response and isinstance(response, str):
             response = self._reassemble(step.row, self.trees.assemble(roots.response))
         if response is not None:
-            additions.note(turns := list(response_turns(response)))
+            additions.note(turns := list(response_turns(readable_body(step.row["endpoint"], "response", response))))
             step.turns += turns
 
     def _read_tool(self, step: Step, roots: Roots) -> None:

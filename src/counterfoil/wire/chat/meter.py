@@ -31,7 +31,7 @@ class ChatMeter(Meter):
     def _read(self, reply: JsonObject, content: str) -> None:
         choices = as_objects(reply.get("choices"))
         for choice in choices:
-            self._count_output(text_size(choice.get(content)))
+            self.count_output(text_size(choice.get(content)))
             if finish_reason := choice.get("finish_reason"):
                 self.complete = True
             if choice.get("error") or finish_reason == "error":
@@ -40,7 +40,7 @@ class ChatMeter(Meter):
             self.failed = True
         reported = reply.get("usage") or ("x_groq" in reply and as_object(reply["x_groq"]).get("usage"))
         if reported or not (self.model and self.response_id):
-            self._identify(reply)
+            self.identify(reply)
         # The last usage counts, never a sum: Perplexity repeats running totals.
         if isinstance(reported, dict):
             self.usage = read_usage(reported, self.profile) or self.usage

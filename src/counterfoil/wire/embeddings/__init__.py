@@ -31,7 +31,7 @@ class EmbeddingsProtocol(WireProtocol):
     name = "embeddings"
     meter = EmbeddingsMeter
     accumulator = ChatAccumulator
-    has_conversations = False
+    operation = "embeddings"
 
     def endpoints(self) -> list[Endpoint]:
         return [Endpoint(self, "/v1/embeddings")]

@@ -23,14 +23,14 @@ class ImagesMeter(Meter):
         elif kind == "error" or event.get("error"):
             self.failed = True
         else:
-            self._count_output(1)
+            self.count_output(1)
 
     def estimate(self, prompt_tokens: int, most_output: int | None = None) -> None:
         """Nothing that passes by tells what an unfinished image costs."""
 
     def _read(self, reply: JsonObject, images: int) -> None:
-        self._identify(reply)
-        self._count_output(images)
+        self.identify(reply)
+        self.count_output(images)
         self.failed = bool(reply.get("error"))
         reported = as_object(reply.get("usage"))
         self.reported_cost = read_cost(reported, self.profile)
@@ -65,7 +65,7 @@ class ImagesProtocol(WireProtocol):
     name = "images"
     meter = ImagesMeter
     accumulator = ImagesAccumulator
-    has_conversations = False
+    operation = "generate_content"
     item_bucket = "image"
     tokens_per_item = 8000
 

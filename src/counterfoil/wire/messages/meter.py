@@ -21,21 +21,21 @@ class MessagesMeter(Meter):
         self._reported: JsonObject = {}
 
     def read_object(self, reply: JsonObject) -> None:
-        self._identify(reply)
+        self.identify(reply)
         self._read_usage(reply.get("usage"))
-        self._count_output(text_size(reply.get("content")))
+        self.count_output(text_size(reply.get("content")))
         if reply.get("error") or reply.get("type") == "error":
             self.failed = True
 
     def read_event(self, event: JsonObject) -> None:
         match event.get("type"):
             case "content_block_delta":
-                self._count_output(text_size(event.get("delta")))
+                self.count_output(text_size(event.get("delta")))
             case "content_block_start":
                 block = as_object(event.get("content_block"))
                 if block.get("type") == "fallback":
                     self.model = as_text(as_object(block.get("to")).get("model")) or self.model
-                self._count_output(len(as_text(block.get("name") or block.get("text"))))
+                self.count_output(len(as_text(block.get("name") or block.get("text"))))
             case "message_start":
                 self.read_object(as_object(event.get("message")))
             case "message_delta":

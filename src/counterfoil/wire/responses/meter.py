@@ -12,16 +12,16 @@ class ResponsesMeter(Meter):
 
     def read_object(self, reply: JsonObject) -> None:
         self._read_response(reply)
-        self._count_output(text_size(reply.get("output")))
+        self.count_output(text_size(reply.get("output")))
 
     def read_event(self, event: JsonObject) -> None:
         kind = as_text(event.get("type"))
         if kind.endswith(".delta"):
-            self._count_output(len(as_text(event.get("delta"))))
+            self.count_output(len(as_text(event.get("delta"))))
         elif kind == "response.output_item.done":
             item = as_object(event.get("item"))
             if not self.output_deltas:
-                self._count_output(text_size(item))
+                self.count_output(text_size(item))
         elif kind == "error" or (not kind and event.get("error")):
             self.failed = True
         elif "response" in event:
@@ -33,7 +33,7 @@ class ResponsesMeter(Meter):
             self.failed |= kind == "response.failed"
 
     def _read_response(self, response: JsonObject) -> None:
-        self._identify(response)
+        self.identify(response)
         status = response.get("status")
         self.failed |= bool(response.get("error")) or status == "failed"
         self.in_background = status in ("queued", "in_progress") and (

@@ -11,15 +11,14 @@ from counterfoil.wire.messages import CREATE_MESSAGE, MESSAGES
 from counterfoil.wire.registry import Registry
 from counterfoil.wire.request import ModelRequest, nested_too_deeply, read_json_request
 from counterfoil.wire.responses import RESPONSES
-from counterfoil.wire.translate.replies.base import Reader
-from counterfoil.wire.translate.replies.from_chat import ChatReader
-from counterfoil.wire.translate.replies.messages_to_chat import MessagesReader
-from counterfoil.wire.translate.replies.to_messages import MessagesWriter
-from counterfoil.wire.translate.replies.to_responses import ResponsesWriter
-from counterfoil.wire.translate.requests import chat_to_messages, messages_to_chat, responses_to_chat
-from counterfoil.wire.translate.requests.chat_body import ChatBody
-from counterfoil.wire.translate.requests.fields import FieldReader
-from counterfoil.wire.translate.translation import EventTranslation
+from counterfoil.wire.translate import chat_via_messages_request, messages_via_chat_request, responses_via_chat_request
+from counterfoil.wire.translate.chat_request import ChatBody
+from counterfoil.wire.translate.chat_response import ChatReader
+from counterfoil.wire.translate.chat_via_messages_response import MessagesReader
+from counterfoil.wire.translate.fields import FieldReader
+from counterfoil.wire.translate.messages_via_chat_response import MessagesWriter
+from counterfoil.wire.translate.response import EventTranslation, Reader
+from counterfoil.wire.translate.responses_via_chat_response import ResponsesWriter
 from counterfoil.wire.translation import TargetModel, TranslationNotes
 
 
@@ -52,13 +51,13 @@ def _translate(
 
 
 def _responses_to_chat(request: FieldReader, target: TargetModel) -> tuple[JsonObject, Reader]:
-    responses_to_chat.fill(chat := ChatBody(request, target))
+    responses_via_chat_request.fill(chat := ChatBody(request, target))
     writer = ResponsesWriter(chat.toolbox, request.raw, request.notes)
     return chat.finished(), ChatReader(writer, target.model, request.notes)
 
 
 def _messages_to_chat(request: FieldReader, target: TargetModel) -> tuple[JsonObject, Reader]:
-    messages_to_chat.fill(chat := ChatBody(request, target))
+    messages_via_chat_request.fill(chat := ChatBody(request, target))
     writer = MessagesWriter(chat.toolbox, request.texts("stop_sequences"), request.notes)
     return chat.finished(), ChatReader(writer, target.model, request.notes)
 
@@ -66,4 +65,4 @@ def _messages_to_chat(request: FieldReader, target: TargetModel) -> tuple[JsonOb
 def _chat_to_messages(request: FieldReader, target: TargetModel) -> tuple[JsonObject, Reader]:
     wants_usage = bool(request.child("stream_options").flag("include_usage"))
     reader = MessagesReader(target.model, request.notes, wants_usage=wants_usage)
-    return chat_to_messages.body_for(request, target), reader
+    return chat_via_messages_request.body_for(request, target), reader

@@ -7,9 +7,8 @@ from types import MappingProxyType
 from counterfoil.core.usage import Usage
 from counterfoil.wire.jsontext import JsonObject, as_count, as_json, as_object, as_objects, as_text
 from counterfoil.wire.messages import stream
-from counterfoil.wire.translate.replies.base import new_id
-from counterfoil.wire.translate.replies.failure import Failure
-from counterfoil.wire.translate.requests.chat_turns import CLAUDE_FORMAT
+from counterfoil.wire.translate.chat_via_messages_request import CLAUDE_FORMAT
+from counterfoil.wire.translate.response import Failure, new_id
 from counterfoil.wire.translation import TranslationNotes, label
 
 _FINISH_REASONS = MappingProxyType(

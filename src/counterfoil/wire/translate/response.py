@@ -1,17 +1,131 @@
-"""One attempt at a translated call: the request for the provider, and the way back for its reply."""
+"""A provider's error, in any of the shapes that providers use, and in the client's.
+
+The two halves of a reply's way: a reader of the provider's events, and a writer of the client's.
+
+One attempt at a translated call: the request for the provider, and the way back for its reply.
+"""
+
+import secrets
+from abc import ABC, abstractmethod
+from typing import Literal, NamedTuple, Protocol
 
 from counterfoil.core.usage import Usage
 from counterfoil.profiles.providers import ProviderProfile
 from counterfoil.wire import jsontext, sse
 from counterfoil.wire.base import Endpoint, WireProtocol
 from counterfoil.wire.chat import CHAT
-from counterfoil.wire.jsontext import BadJson, JsonObject, as_objects
+from counterfoil.wire.error_body import error_type
+from counterfoil.wire.jsontext import BadJson, JsonObject, as_count, as_json, as_object, as_objects, as_text, without
 from counterfoil.wire.messages import MESSAGES
 from counterfoil.wire.request import ModelRequest
-from counterfoil.wire.translate.replies import failure
-from counterfoil.wire.translate.replies.base import Reader
-from counterfoil.wire.translate.replies.failure import Failure
 from counterfoil.wire.translation import TranslationNotes
+
+_MAX_PLAIN_MESSAGE = 4000
+
+
+class Failure(NamedTuple):
+    message: str
+    type: str
+    extras: JsonObject  # `code`, `param` and whatever else the provider said
+
+    def for_openai(self) -> JsonObject:
+        return {"error": {"param": None, "code": None} | self.extras | {"message": self.message, "type": self.type}}
+
+    def for_anthropic(self) -> JsonObject:
+        # Claude Code compacts its conversation when it reads these words.
+        lead = "prompt is too long: " if self.extras.get("code") == "context_length_exceeded" else ""
+        return {"type": "error", "error": self.extras | {"type": self.type, "message": lead + self.message}}
+
+
+def from_body(status: int, body: bytes) -> Failure:
+    try:
+        value = jsontext.loads(body)
+        return from_object(value if isinstance(value, dict) else as_objects(value)[0], status)  # Gemini sends a list
+    except (BadJson, IndexError, RecursionError):
+        text = body[:_MAX_PLAIN_MESSAGE].decode(errors="replace").strip()
+        return Failure(text or f"The provider answered {status}.", error_type(status), {})
+
+
+def from_object(reply: JsonObject, status: int | None = None) -> Failure:
+    """Without a status, the error came inside a 200."""
+    error = dict(as_object(reply.get("error")) or reply)
+    if "request_id" in reply:
+        error["request_id"] = reply["request_id"]
+    said = next((error.pop(name) for name in ("message", "error", "detail") if error.get(name)), None)
+    message = as_text(said) or (as_json(said) if said else "The provider reported an error.")
+    kind = as_text(error.pop("type", None))
+    code = as_count(error.get("code")) or 0
+    fallback = error_type(status or (code if 400 <= code < 600 else 502))
+    extras = without(error, "object", "choices", "usage")
+    return Failure(message, fallback if kind in ("", "error") else kind, extras)
+
+
+Ending = Literal["stop", "tool_calls", "length", "content_filter"]
+
+
+class Reader(Protocol):
+    """Adds the client's events to `out`."""
+
+    out: list[JsonObject]
+
+    @property
+    def is_holding(self) -> bool:
+        """Whether something has come that cannot be passed on yet."""
+
+    def read_event(self, event: JsonObject) -> None: ...
+
+    def read_reply(self, reply: JsonObject) -> None: ...
+
+    def finish(self, usage: Usage) -> None: ...
+
+    def fail(self, failure: Failure, usage: Usage | None) -> None: ...
+
+
+class Writer(ABC):
+    """Takes a Chat answer piece by piece. One call is open at a time, and text may come while it is."""
+
+    def __init__(self) -> None:
+        self.out: list[JsonObject] = []
+        self.is_holding = False
+
+    @abstractmethod
+    def begin(self, model: str) -> None: ...
+
+    @abstractmethod
+    def text(self, text: str) -> None: ...
+
+    @abstractmethod
+    def refusal(self, text: str) -> None: ...
+
+    @abstractmethod
+    def cite(self, annotation: JsonObject) -> None: ...
+
+    @abstractmethod
+    def think(self, text: str) -> None: ...
+
+    @abstractmethod
+    def end_thought(self, sealed: str) -> None:
+        """Closes the reasoning, which may have had no text."""
+
+    @abstractmethod
+    def begin_call(self, call_id: str, name: str) -> None: ...
+
+    @abstractmethod
+    def arguments(self, text: str) -> None: ...
+
+    @abstractmethod
+    def end_call(self, arguments: str) -> None: ...
+
+    @abstractmethod
+    def finish(self, ending: Ending, stop_sequence: str, usage: Usage) -> None: ...
+
+    @abstractmethod
+    def fail(self, failure: Failure, usage: Usage | None) -> None: ...
+
+
+def new_id(prefix: str) -> str:
+    """Clients tell messages and calls apart by id, and some providers repeat theirs."""
+    return f"{prefix}_{secrets.token_hex(12)}"
 
 
 class EventTranslation:
@@ -51,7 +165,7 @@ class EventTranslation:
             return self.error(502, body)
 
     def error(self, status: int, body: bytes) -> bytes:
-        found = failure.from_body(status, body)
+        found = from_body(status, body)
         return jsontext.dumps(found.for_anthropic() if self._client is MESSAGES else found.for_openai())
 
     def events(self, events: bytes) -> bytes:
@@ -130,6 +244,6 @@ def _failure_in(reply: JsonObject) -> Failure:
     choices = [choice for choice in as_objects(reply.get("choices")) if choice.get("error")]
     holder = next((each for each in (reply, *choices) if each.get("error")), None)
     if holder is None:
-        return failure.from_object({} if "choices" in reply else reply)
+        return from_object({} if "choices" in reply else reply)
     beside: JsonObject = {name: holder[name] for name in ("error", "code", "request_id") if name in holder}
-    return failure.from_object(beside)
+    return from_object(beside)

@@ -6,8 +6,7 @@ from types import MappingProxyType
 
 from counterfoil.core.usage import Usage
 from counterfoil.wire.jsontext import JsonObject, as_object
-from counterfoil.wire.translate.replies.base import Ending, Writer, new_id
-from counterfoil.wire.translate.replies.failure import Failure
+from counterfoil.wire.translate.response import Ending, Failure, Writer, new_id
 from counterfoil.wire.translate.tool_map import ToolMap, parsed_object
 from counterfoil.wire.translation import TranslationNotes, label
 

@@ -1,0 +1,271 @@
+"""Reads a Chat provider's answer, with each provider's quirks, and hands it to a writer.
+
+Passes on a Chat provider's reasoning text, and gathers what the provider will want back.
+
+Puts a Chat provider's tool calls one after another, as the other protocols have them.
+
+A call streams as it comes. One that starts while another is unfinished waits for the end of the answer.
+"""
+
+from collections import deque
+from dataclasses import dataclass, field
+from types import MappingProxyType
+
+from counterfoil.core.usage import Usage
+from counterfoil.wire.jsontext import JsonObject, as_count, as_json, as_object, as_objects, as_text
+from counterfoil.wire.translate import reasoning_state
+from counterfoil.wire.translate.response import Ending, Failure, Writer, new_id
+from counterfoil.wire.translate.tool_map import parsed_object
+from counterfoil.wire.translation import TranslationNotes, label
+
+_LABELS = ("id", "object", "created", "model", "system_fingerprint", "service_tier", "obfuscation", "p", "x_groq")
+_OF_REPLY = frozenset({*_LABELS, "choices", "usage", "error"})
+_OF_CHOICE = frozenset({"index", "delta", "message", "finish_reason", "native_finish_reason", "stop_reason", "error"})
+_OF_MESSAGE = frozenset(
+    {"role", "channel", "content", "refusal", "annotations", "tool_calls", "function_call", "reasoning_details"}
+    | {*reasoning_state.TEXT_FIELDS, *reasoning_state.SIGNATURE_FIELDS}
+)
+_EARLY_ENDINGS: MappingProxyType[str, Ending] = MappingProxyType(
+    {"length": "length", "model_length": "length", "content_filter": "content_filter"}
+)
+_USUAL_ENDINGS = ("", "stop", "eos", "tool_calls", "function_call")
+
+
+class ChatReader:
+    def __init__(self, writer: Writer, model: str, notes: TranslationNotes) -> None:
+        self.out = writer.out
+        self._writer = writer
+        self._model = model
+        self._notes = notes
+        self._reasoning = Reasoning(writer, model)
+        self._calls = Calls(writer, self._reasoning, notes)
+        self._has_begun = self._has_spoken = False
+        self._finish_reason = self._stop_sequence = ""
+
+    @property
+    def is_holding(self) -> bool:
+        return self._calls.is_holding or self._writer.is_holding
+
+    def read_event(self, event: JsonObject) -> None:
+        self._read(event, "delta")
+
+    def read_reply(self, reply: JsonObject) -> None:
+        self._read(reply, "message")
+
+    def finish(self, usage: Usage) -> None:
+        self._begin("")
+        self._calls.finish()
+        # Clients take the last block for the answer, and only a tool call needs its signatures back.
+        if self._calls or self._reasoning.is_open:
+            self._reasoning.close()
+        elif self._reasoning.has_state:
+            self._notes.left_out("reasoning signatures that followed the answer")
+        reason = self._finish_reason
+        if reason not in _EARLY_ENDINGS and reason not in _USUAL_ENDINGS:
+            self._notes.left_out(f"reply.finish_reason {label(reason)}")
+        ending = _EARLY_ENDINGS.get(reason, "tool_calls" if self._calls else "stop")
+        self._writer.finish(ending, self._stop_sequence, usage)
+
+    def fail(self, failure: Failure, usage: Usage | None) -> None:
+        self._writer.fail(failure, usage)
+
+    def _begin(self, model: str) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            self._writer.begin(model or self._model)
+
+    def _read(self, reply: JsonObject, content: str) -> None:
+        self._notes.others(reply, _OF_REPLY, "reply")
+        for place, choice in enumerate(as_objects(reply.get("choices"))):
+            if place:
+                self._notes.left_out("reply.choices after the first")
+                break
+            self._begin(as_text(reply.get("model")))
+            self._notes.others(choice, _OF_CHOICE, "reply.choices[]")
+            self._read_message(as_object(choice.get(content)), is_whole=content == "message")
+            self._finish_reason = as_text(choice.get("finish_reason")) or self._finish_reason
+            self._stop_sequence = as_text(choice.get("stop_reason")) or self._stop_sequence  # vLLM's
+
+    def _read_message(self, message: JsonObject, *, is_whole: bool) -> None:
+        self._notes.others(message, _OF_MESSAGE, "reply.message")
+        self._reasoning.read(message)
+        content = message.get("content")
+        self._say(as_text(content))
+        for part in as_objects(content):
+            if part.get("type") == "text":
+                self._say(as_text(part.get("text")))
+            elif part.get("type") == "thinking":
+                pieces = as_objects(part.get("thinking"))
+                self._reasoning.think("content", "".join(as_text(piece.get("text")) for piece in pieces))
+            else:
+                self._notes.left_out(f"reply.message.content[] of type {label(part.get('type'))}")
+        if refusal := as_text(message.get("refusal")):
+            self._reasoning.close()
+            self._writer.refusal(refusal)
+        for annotation in as_objects(message.get("annotations")):
+            self._writer.cite(annotation)
+        calls = as_objects(message.get("tool_calls"))
+        if not calls and (function := as_object(message.get("function_call"))) and any(function.values()):
+            calls = [{"function": function}]
+        for place, call in enumerate(calls):
+            self._calls.read(call | {"index": place} if is_whole else call)
+
+    def _say(self, text: str) -> None:
+        if text:
+            self._calls.interrupt()
+            # A signature alone must not cut the text in two.
+            if self._reasoning.is_open or not self._has_spoken:
+                self._reasoning.close()
+            self._has_spoken = True
+            self._writer.text(text)
+
+
+class Reasoning:
+    def __init__(self, writer: Writer, model: str) -> None:
+        self._writer = writer
+        self._model = model
+        self._state: JsonObject = {}
+
+    @property
+    def is_open(self) -> bool:
+        return "field" in self._state
+
+    @property
+    def has_state(self) -> bool:
+        return bool(self._state)
+
+    def read(self, message: JsonObject) -> None:
+        if details := as_objects(message.get("reasoning_details")):
+            self._state.setdefault("details", []).extend(details)
+        if signatures := reasoning_state.signatures(message):
+            self._state["message"] = signatures
+        # Providers that fill several of these fields put the same text in each.
+        for name in reasoning_state.TEXT_FIELDS:
+            if text := as_text(message.get(name)):
+                self.think(name, text)
+                return
+        if self._state.get("field") not in reasoning_state.TEXT_FIELDS:
+            for detail in details:
+                self.think("reasoning_details", as_text(detail.get("text") or detail.get("summary")))
+
+    def think(self, field: str, text: str) -> None:
+        if text:
+            self._state.setdefault("field", field)
+            self._writer.think(text)
+
+    def sign(self, call_id: str, signatures: JsonObject) -> None:
+        if signatures:
+            self._state.setdefault("calls", {})[call_id] = signatures
+
+    def close(self) -> None:
+        state, self._state = self._state, {}
+        if "details" in state:
+            state["details"] = reasoning_state.joined(state["details"])
+        if state:
+            self._writer.end_thought(reasoning_state.seal(self._model, state))
+
+
+@dataclass(slots=True)
+class _Call:
+    given_id: str = ""
+    name: str = ""
+    pieces: list[str] = field(default_factory=list)
+    signatures: JsonObject = field(default_factory=dict)
+    id: str = ""  # set once the client has heard of it
+
+    def is_whole(self) -> bool:
+        return parsed_object("".join(self.pieces)) is not None
+
+
+class Calls:
+    def __init__(self, writer: Writer, reasoning: Reasoning, notes: TranslationNotes) -> None:
+        self._writer = writer
+        self._reasoning = reasoning
+        self._notes = notes
+        self._at_index: dict[int | None, _Call] = {}
+        self._with_id: dict[tuple[int | None, str], _Call] = {}
+        self._latest: _Call | None = None
+        self._open: _Call | None = None
+        self._waiting: deque[_Call] = deque()
+        self._used_ids: set[str] = set()
+        self._is_interleaved = False
+
+    def __bool__(self) -> bool:
+        return bool(self._used_ids)
+
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._waiting)
+
+    def read(self, delta: JsonObject) -> None:
+        function = as_object(delta.get("function"))
+        name, given = as_text(function.get("name")), function.get("arguments")
+        piece = "" if given is None else given if isinstance(given, str) else as_json(given)
+        call = self._latest = self._find(as_count(delta.get("index")), as_text(delta.get("id")), name, piece)
+        call.name = call.name or name
+        if call.id:
+            self._reasoning.sign(call.id, reasoning_state.signatures(delta))
+        else:
+            call.signatures |= reasoning_state.signatures(delta)
+        if piece and (call.pieces or piece.strip() not in ("", "null")):
+            call.pieces.append(piece)
+            if call is self._open:
+                self._writer.arguments(piece)
+            elif call.id and piece.strip():
+                self._notes.left_out("text after a tool call's whole arguments")
+        if self._waiting and self._waiting[0].name:
+            self.interrupt()
+            if self._open is None:
+                self._begin(self._waiting.popleft())
+
+    def interrupt(self) -> None:
+        """Something else has come. The open call ends here if its arguments are whole."""
+        if self._open and not self._is_interleaved:
+            if self._open.is_whole():
+                self._end()
+            else:
+                self._is_interleaved = True
+
+    def finish(self) -> None:
+        self._end()
+        while self._waiting:
+            if (call := self._waiting.popleft()).name:
+                self._begin(call)
+                self._end()
+            else:
+                self._notes.left_out("a tool call without a name")
+
+    def _find(self, index: int | None, given_id: str, name: str, piece: str) -> _Call:
+        """Some providers give every call the same index, or none, and some give no id."""
+        call = self._with_id.get((index, given_id)) or (self._latest if index is None else self._at_index.get(index))
+        if call is None:
+            is_new = True
+        elif given_id and call.given_id and given_id != call.given_id:
+            is_new = bool(name)
+        else:
+            starts_again = piece.startswith("{") and bool(call.pieces) and call.pieces[-1].rstrip().endswith("}")
+            is_new = bool(name and call.name) and (name != call.name or (starts_again and call.is_whole()))
+        if call is None or is_new:
+            self._waiting.append(call := _Call())
+        self._at_index[index] = call
+        if given_id:
+            call.given_id = call.given_id or given_id
+            self._with_id[index, given_id] = call
+        return call
+
+    def _begin(self, call: _Call) -> None:
+        call.id = call.given_id if call.given_id and call.given_id not in self._used_ids else new_id("call")
+        self._used_ids.add(call.id)
+        self._open = call
+        self._reasoning.sign(call.id, call.signatures)
+        self._reasoning.close()
+        self._writer.begin_call(call.id, call.name)
+        if call.pieces:
+            self._writer.arguments("".join(call.pieces))
+
+    def _end(self) -> None:
+        if call := self._open:
+            if not call.pieces:
+                self._writer.arguments("{}")
+            self._writer.end_call("".join(call.pieces) or "{}")
+            self._open = None

@@ -1,1 +1,0 @@
-"""A provider's reply, written again for the client. A whole reply goes the way of a stream, and is then rebuilt."""

@@ -1,1 +1,0 @@
-"""A client's request, written again for the provider."""
