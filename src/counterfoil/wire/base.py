@@ -28,14 +28,14 @@ from counterfoil.wire.search.merger import SearchMerger
 from counterfoil.wire.search.requests import SearchRequests
 
 # Each kind of input, with the bytes that a request must hold to be billed for it.
-_INPUT_SIGNS: tuple[tuple[Bucket, bytes], ...] = (
+_INPUT_MARKERS: tuple[tuple[Bucket, bytes], ...] = (
     ("input", b""),
     ("cache_write", b""),
     ("cache_write_1h", b'"1h"'),
     ("audio_input", b'"input_audio"'),
     ("image_input", b"image"),
 )
-ALL_INPUT_BUCKETS = tuple(bucket for bucket, _ in _INPUT_SIGNS)
+ALL_INPUT_BUCKETS = tuple(bucket for bucket, _ in _INPUT_MARKERS)
 ALL_OUTPUT_BUCKETS: tuple[Bucket, ...] = ("output", "reasoning", "audio_output", "image_output")
 
 _PLACEHOLDER = re.compile(r"\\\{(\w+)(:path)?\\\}")  # in a route that `re.escape` has escaped
@@ -189,7 +189,7 @@ class WireProtocol(ABC):
 
     def input_buckets(self, request: ModelRequest) -> tuple[Bucket, ...]:
         """Return the kinds of input that a request can be billed for. This may search the whole body."""
-        return tuple(bucket for bucket, sign in _INPUT_SIGNS if sign in request.body)
+        return tuple(bucket for bucket, sign in _INPUT_MARKERS if sign in request.body)
 
     def output_buckets(self, request: ModelRequest) -> tuple[Bucket, ...]:
         """Return the kinds of output tokens that a request can be billed for, if any."""

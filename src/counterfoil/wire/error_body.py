@@ -1,4 +1,4 @@
-"""Our own errors, in the shape that the caller's SDK understands."""
+"""The gateway's own errors, in the formats that the providers' SDKs understand."""
 
 from types import MappingProxyType
 

@@ -1,4 +1,4 @@
-"""The most input tokens that a request can be, told without a tokenizer: no token is shorter than a byte."""
+"""An upper bound on a request's input tokens that needs no tokenizer: no token is shorter than a byte."""
 
 import re
 from collections import Counter
@@ -8,7 +8,7 @@ from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import BadJson, as_objects, as_text
 from counterfoil.wire.request import ModelRequest
 
-TOOL_PROMPT_TOKENS = 2000  # that a provider writes itself, to explain tools to the model
+TOOL_PROMPT_TOKENS = 2000  # a provider adds up to this many itself, to explain tools to the model
 
 _IMAGES = ("image", "image_url", "input_image", "computer_screenshot")
 _FILES = ("document", "file", "input_file", "input_audio")
@@ -25,7 +25,7 @@ def request_bound(request: ModelRequest, image_tokens: int) -> int:
 
 
 def token_bound(text: bytes, image_tokens: int) -> int:
-    """For a request or a part of one. An image counts as `image_tokens`, however many bytes it has."""
+    """Return the most tokens in JSON text, which is a request or a part of one."""
     bound = len(text)
     if _ATTACHMENT.search(text):
         try:
@@ -36,7 +36,7 @@ def token_bound(text: bytes, image_tokens: int) -> int:
 
 
 def split_parts(request: ModelRequest) -> Counter[tuple[str, bytes]]:
-    """Its members, with each list taken apart. A conversation's next turn repeats most of them."""
+    """Count the request's fields, with each list split into its items. The next turn repeats most of them."""
     return Counter((name, part) for name, member in request.members.items() for part in jsontext.elements(member))
 
 
@@ -56,7 +56,7 @@ def _corrections(blocks: object, image_tokens: int, depth: int = 0) -> Iterator[
 
 
 def _inline_size(block: dict[str, object]) -> int:
-    holders = [holder for holder in (block, *as_objects(list(block.values()))) if holder.get("type") != "text"]
+    parents = [parent for parent in (block, *as_objects(list(block.values()))) if parent.get("type") != "text"]
     return sum(
-        len(as_text(holder.get(name))) for holder in holders for name in ("data", "url", "image_url", "file_data")
+        len(as_text(parent.get(name))) for parent in parents for name in ("data", "url", "image_url", "file_data")
     )

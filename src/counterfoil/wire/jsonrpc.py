@@ -1,4 +1,4 @@
-"""JSON-RPC 2.0 messages as MCP uses them. Values stay undecoded, so passing one on changes no number in it."""
+"""JSON-RPC 2.0 messages as MCP uses them. Values stay undecoded, so relaying a message changes no number in it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -26,11 +26,13 @@ SUBSCRIPTION_ID = "io.modelcontextprotocol/subscriptionId"
 
 
 class BadMessage(BadJson):
-    """It is JSON, but no JSON-RPC message."""
+    """The text is JSON, but not a JSON-RPC message."""
 
 
 @dataclass(frozen=True, slots=True)
 class Message:
+    """A request, notification or response, with the text that it was parsed from."""
+
     text: bytes
     members: Members
     id: Id | None
@@ -56,7 +58,7 @@ class Message:
 
     @property
     def line(self) -> bytes:
-        """In JSON, a line break can only be white space."""
+        """The message on one line. In JSON, a line break can only be white space."""
         return self.text.removeprefix(b"\xef\xbb\xbf").translate(None, b"\r\n")
 
     def param(self, name: str) -> Any:
@@ -66,12 +68,13 @@ class Message:
         return jsontext.member(members_of(self.params.get("_meta")), name)
 
     def with_value(self, path: tuple[str, ...], value: object) -> "Message":
-        """The same message with the value at `path` replaced, if it has one there."""
+        """Return the message with the value at `path` replaced, if it has one there."""
         edited = _replaced(self.text, path, value)
         return self if edited is self.text else read(edited)
 
 
 def read(text: bytes) -> Message:
+    """Parse a message. Raise `BadJson` if it is malformed."""
     if text.lstrip()[:1] == b"[":
         raise BadMessage("is a batch, which MCP no longer has. Send one message at a time")
     members = jsontext.load_members(text)
@@ -82,7 +85,7 @@ def read(text: bytes) -> Message:
 
 
 def read_from_client(text: bytes) -> Message:
-    """Also refuses what a server might carry out as something other than what its row would say."""
+    """Parse a message, and refuse one that a server might read differently from the gateway's record."""
     message = read(text)
     if message.method is not None and message.method.startswith("notifications/") == (message.id is not None):
         raise BadMessage("needs an id that is a string or a whole number, unless it is a notification, which has none")
@@ -98,7 +101,7 @@ def as_id(value: object) -> Id | None:
 
 
 def members_of(value: bytes | msgspec.Raw | None) -> Members:
-    """A value that is no object has none."""
+    """Return the members of a JSON object. Any other value has none."""
     text = bytes(value or b"")
     return jsontext.load_members(text) if text.lstrip()[:1] == b"{" else {}
 

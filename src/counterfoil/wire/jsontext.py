@@ -1,7 +1,7 @@
-"""JSON as clients and providers really send it.
+"""Reads and edits JSON as clients and providers really send it.
 
-msgspec is fast and strict. JavaScript clients cut strings inside a surrogate pair and Python servers write
-`-Infinity`, and such calls must be served and recorded too, so the standard library reads what msgspec refuses.
+msgspec is fast and strict. JavaScript clients cut strings inside a surrogate pair and Python servers write `-Infinity`,
+and such calls must be served and recorded too, so the standard library reads what msgspec refuses.
 """
 
 import json
@@ -34,7 +34,7 @@ _BEFORE_ELEMENT = re.compile(rb"\s*[\[,]\s*")
 
 
 class BadJson(ValueError):
-    """The message completes "The body ...", and quotes none of it."""
+    """The bytes are not usable JSON. The message completes "The body ...", and quotes none of it."""
 
 
 def _finite_float(digits: str) -> float | str:
@@ -49,7 +49,7 @@ _lenient = json.JSONDecoder(parse_constant=str, parse_float=_finite_float, parse
 
 
 def loads(data: bytes | msgspec.Raw) -> Any:
-    """Numbers that JSON or Python cannot hold, such as NaN, come back as strings."""
+    """Decode JSON, or raise `BadJson`. Numbers that JSON or Python cannot hold, such as NaN, become strings."""
     try:
         try:
             return _decode(data)
@@ -73,7 +73,7 @@ def as_json(value: object) -> str:
 
 
 def strict(data: bytes) -> bytes:
-    """The same bytes if they are valid JSON, or else the same value written again."""
+    """Return the same bytes if they are valid JSON, or else the same value encoded again."""
     try:
         _decoded_in_place(data, _decode_raw)
     except (msgspec.DecodeError, RecursionError):
@@ -82,7 +82,7 @@ def strict(data: bytes) -> bytes:
 
 
 def has_non_finite(data: bytes) -> bool:
-    """Whether JSON that `loads` reads holds a number such as NaN."""
+    """Return whether JSON that `loads` accepts holds a number such as NaN."""
     try:
         _decode(data)
     except (msgspec.DecodeError, UnicodeDecodeError):
@@ -100,7 +100,7 @@ def load_object(data: bytes) -> JsonObject:
 
 
 def load_members(data: bytes) -> Members:
-    """The members of an object, each checked but left undecoded."""
+    """Return the members of an object, each checked but left undecoded. Raise `BadJson` for anything else."""
     try:
         return _decode_members(data)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
@@ -116,7 +116,7 @@ def member(members: Members, name: str) -> Any:
 
 
 def elements(value: msgspec.Raw) -> list[bytes]:
-    """The undecoded elements of a list. Any other value is its own one element."""
+    """Return the undecoded elements of a list. Any other value counts as a list of one."""
     try:
         return [bytes(element) for element in _decode_elements(value)]
     except (msgspec.DecodeError, RecursionError):
@@ -124,34 +124,34 @@ def elements(value: msgspec.Raw) -> list[bytes]:
 
 
 def is_inline_file(value: bytes) -> bool:
-    """Whether it is one long string of base64, bare or as a data URL."""
+    """Return whether a value is one long base64 string, bare or as a data URL."""
     start = _FILE_START.match(value)
     return start is not None and value[start.end() :].translate(None, _BASE64) == b'"'
 
 
 def add_member(data: bytes, name: str, value: object) -> bytes:
-    """Appends to an object that has members already. No other byte changes."""
+    """Append a member to an object that already has one. No other byte changes."""
     end = data.rindex(b"}")
     return b"".join((memoryview(data)[:end], b",", dumps(name), b":", dumps(value), data[end:]))
 
 
 def replace_member(data: bytes, name: str, value: object) -> bytes:
-    """Replaces the value of a top-level member, wherever its name is repeated. No other byte changes."""
-    pieces, copied = [], 0
+    """Replace the value of each top-level member with this name. No other byte changes."""
+    parts, copied = [], 0
     for found, start, end in _member_spans(data):
         if found == name:
-            pieces += [data[copied:start], dumps(value)]
+            parts += [data[copied:start], dumps(value)]
             copied = end
-    return b"".join([*pieces, data[copied:]])
+    return b"".join([*parts, data[copied:]])
 
 
 def repeats_a_name(data: bytes, members: Members) -> bool:
-    """Whether the object has more members than were kept. Parsers differ on which of two counts."""
+    """Return whether two members of the object have one name. Parsers differ on which of them counts."""
     return not _spans(data, members.values(), _BEFORE_MEMBER) and sum(1 for _ in _member_spans(data)) > len(members)
 
 
 def member_spans(data: bytes, members: Members | None = None) -> list[tuple[str, Span]]:
-    """Where each value of an object stands. Empty if that is unclear, as when a name is repeated."""
+    """Return the byte range of each value of an object, or nothing if that is unclear, as when a name repeats."""
     if members is None:
         try:
             data, members = _decoded_in_place(data, _decode_members)
@@ -161,14 +161,14 @@ def member_spans(data: bytes, members: Members | None = None) -> list[tuple[str,
 
 
 def element_spans(data: bytes, after: int = 0) -> list[Span]:
-    """Where each element of a list stands. `after` may be the end of one, up to which nothing is looked at."""
+    """Return the byte range of each element of a list. If `after` is the end of one, start from there."""
     if not after:
         return _spans(*_decoded_in_place(data, _decode_elements), _BEFORE_ELEMENT)
     return [(start + after - 2, end + after - 2) for start, end in element_spans(b"[0" + data[after:])[1:]]
 
 
 def _decoded_in_place(data: bytes, decode: Callable[[bytes], Decoded]) -> tuple[bytes, Decoded]:
-    """With the bytes that were decoded: `data`, or else a copy of the same length that has no surrogates."""
+    """Return the bytes that were decoded (`data`, or an equally long copy without surrogates) and their value."""
     try:
         return data, decode(data)
     except msgspec.DecodeError:
@@ -177,7 +177,7 @@ def _decoded_in_place(data: bytes, decode: Callable[[bytes], Decoded]) -> tuple[
 
 
 def _spans(data: bytes, values: Iterable[msgspec.Raw], before: re.Pattern[bytes]) -> list[Span]:
-    """Empty unless these values are all that `data` holds. Stepping over them is far quicker than parsing."""
+    """Return each value's range, or nothing if `data` holds more. Stepping over values is far quicker than parsing."""
     spans, position = [], 0
     for value in values:
         lead = before.match(data, position)
@@ -189,14 +189,14 @@ def _spans(data: bytes, values: Iterable[msgspec.Raw], before: re.Pattern[bytes]
 
 
 def all_members(data: bytes, members: Members) -> Iterable[tuple[str, msgspec.Raw]]:
-    """With those that a later one of the same name hides."""
+    """Return the members, including those that a later one of the same name hides."""
     if not (members and repeats_a_name(data, members)):
         return members.items()
     return [(name, msgspec.Raw(data[start:end])) for name, start, end in _member_spans(data)]
 
 
 def _member_spans(data: bytes) -> Iterator[tuple[str, int, int]]:
-    """Each top-level name, with where its value starts and ends."""
+    """Yield each top-level name, with the start and end of its value."""
     source = data.decode("latin-1")  # one character for each byte, so that offsets agree
     position = _skip_punctuation(source, source.index("{") + 1)
     while source[position] != "}":
@@ -212,7 +212,7 @@ def _skip_punctuation(source: str, position: int) -> int:
     return found.end() if found else position
 
 
-# A field may hold anything at all. These give it in the expected type, or as empty.
+# A field may hold anything at all. These return it if it has the expected type, and else an empty value.
 
 
 def as_object(value: object) -> JsonObject:

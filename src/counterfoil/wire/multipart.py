@@ -1,4 +1,4 @@
-"""Finds and replaces one text field of a multipart form (RFC 7578), leaving its files untouched."""
+"""Reads and replaces one text field of a multipart form (RFC 7578), leaving its files untouched."""
 
 import re
 from email.message import Message

@@ -1,4 +1,4 @@
-"""Where one request stops being a continuation of another, which is where a prompt cache stops helping."""
+"""Finds where one request stops continuing another, which is where a prompt cache stops helping."""
 
 import json
 from itertools import compress, count, zip_longest
@@ -20,6 +20,8 @@ _ABSENT = object()
 
 
 class Difference(NamedTuple):
+    """The first place where two requests differ, with an excerpt from each."""
+
     path: str
     offset: int | None  # in characters, if both sides are text
     before: str | None  # None if there was nothing
@@ -27,7 +29,7 @@ class Difference(NamedTuple):
 
 
 def first_difference(before: JsonObject, after: JsonObject) -> Difference | None:
-    """None if `after` only adds to the end of `before`, or only drops from it."""
+    """Return the first difference, or None if `after` only extends or shortens `before`."""
     for name in _PARTS:
         old, new = before.get(name, _ABSENT), after.get(name, _ABSENT)
         if name in _GROWING and isinstance(old, list | str) and isinstance(new, list | str):
@@ -38,10 +40,10 @@ def first_difference(before: JsonObject, after: JsonObject) -> Difference | None
 
 
 def shared_items(one: list[object], other: list[object]) -> int:
-    """How many at their start are equal. Those that are one and the same object cost next to nothing."""
+    """Count the equal items at the start of two lists. Identical objects are skipped without comparing them."""
     both = min(len(one), len(other))
     start = next(compress(count(), map(is_not, one, other)), both)
-    return next((place for place in range(start, both) if one[place] != other[place]), both)
+    return next((position for position in range(start, both) if one[position] != other[position]), both)
 
 
 def _compare(old: object, new: object, path: str, depth: int) -> Difference | None:
@@ -52,7 +54,7 @@ def _compare(old: object, new: object, path: str, depth: int) -> Difference | No
     elif depth < _MAX_DEPTH and isinstance(old, list) and isinstance(new, list):
         start = shared_items(old, new)
         places = enumerate(zip_longest(old[start:], new[start:], fillvalue=_ABSENT), start)
-        pairs = [(f"{path}[{place}]", *pair) for place, pair in places]
+        pairs = [(f"{path}[{position}]", *pair) for position, pair in places]
     elif path.endswith(("content", "system")) and {type(old), type(new)} == {str, list}:
         return _compare(_as_blocks(old), _as_blocks(new), path, depth)
     else:
@@ -64,7 +66,7 @@ def _compare(old: object, new: object, path: str, depth: int) -> Difference | No
 
 
 def _as_blocks(content: object) -> object:
-    """A client spells text out as a block to put a cache marker on it."""
+    """Return text as a block, since a client rewrites it so to put a cache marker on it."""
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 

@@ -1,4 +1,4 @@
-"""A request body, read just far enough to route it."""
+"""A request body, parsed just far enough to route it."""
 
 import re
 from dataclasses import dataclass, replace
@@ -12,16 +12,16 @@ from counterfoil.wire.jsontext import BadJson, Members, as_objects, as_text
 
 BYTES_PER_TOKEN = 4
 MAX_MODEL_NAME = 256
-MAX_STAND_INS = 32
+MAX_FALLBACK_MODELS = 32
 
 _INLINE_FILE = re.compile(rb'(?:;base64,|"data": ?")[A-Za-z0-9+/\\]{1000,}')
 _TOKENS_PER_FILE = 1500
-_SETS_THE_COST = re.compile(r"models?|fallbacks|tools|n|best_of|n_predict|max_\w*tokens|service_tier|speed", re.I)
+_AFFECTS_COST = re.compile(r"models?|fallbacks|tools|n|best_of|n_predict|max_\w*tokens|service_tier|speed", re.I)
 
 
 @dataclass(slots=True)
 class ModelRequest:
-    """JSON has `members`; a multipart form has a `boundary`."""
+    """A request's bytes and its model. JSON has undecoded `members`, and a multipart form has a `boundary`."""
 
     body: bytes
     model: str | None
@@ -36,31 +36,34 @@ class ModelRequest:
         return self.always_streams or self.get("stream") is True
 
     def get(self, name: str) -> Any:
+        """Return the decoded value of a top-level field, or None if it is absent."""
         if name not in self.members:
             return None if self.boundary is None else multipart.read_field(self.body, self.boundary, name)
         return read_value(self.members[name])
 
     def check_one_reading(self) -> None:
-        """A limit holds only if the provider reads what we read, and servers written in Go ignore a name's case."""
-        for name in self.members:
-            if not (name.isascii() and name.islower()) and _SETS_THE_COST.fullmatch(name):
+        """Raise `HttpError` if a provider might read the request differently, and so bypass a limit."""
+        for name in self.members:  # servers written in Go ignore a name's case
+            if not (name.isascii() and name.islower()) and _AFFECTS_COST.fullmatch(name):
                 raise _ambiguous(f"`{name[:40]}` must be written in lower case")
         if self.members and jsontext.repeats_a_name(self.body, self.members):
             raise _ambiguous("the request body may not have two fields of one name")
 
     def stand_in_models(self) -> list[str]:
-        """Those that the provider may use in place of `model`: OpenRouter's `models`, Anthropic's `fallbacks`."""
+        """Return the models that may replace `model`: OpenRouter's `models` and Anthropic's `fallbacks`."""
         if "models" not in self.members and "fallbacks" not in self.members:
             return []
         listed = [self.get("models"), self.get("fallbacks")]
         entries = [entry for value in listed for entry in (value if isinstance(value, list) else [value])]
         names = [entry.get("model") if isinstance(entry, dict) else entry for entry in entries]
-        if len(names) > MAX_STAND_INS:
-            raise HttpError(400, "invalid_model", f"A request may list up to {MAX_STAND_INS} models.", param="models")
+        if len(names) > MAX_FALLBACK_MODELS:
+            raise HttpError(
+                400, "invalid_model", f"A request may list up to {MAX_FALLBACK_MODELS} models.", param="models"
+            )
         return [name for name in map(_checked_model, names) if name]
 
     def tool_models(self) -> list[str]:
-        """Those that a tool run by the provider would call, such as an advisor or an image generator."""
+        """Return the models that the provider's own tools would call, such as an advisor or an image generator."""
         names = [as_text(tool.get("model")) for tool in as_objects(self.get("tools"))]
         return [name[:MAX_MODEL_NAME] for name in names if name]
 
@@ -84,7 +87,7 @@ class ModelRequest:
         return jsontext.replace_member(self.body, "model", model)
 
     def estimated_tokens(self) -> int:
-        """A guess at the input, for calls whose provider never gave a count. A file's bytes are not text."""
+        """Estimate the input tokens, for a call whose provider gave no count. Files do not count as text."""
         if not may_hold_files(self.body):
             return len(self.body) // BYTES_PER_TOKEN + 1
         text, files = _INLINE_FILE.subn(b"", self.body)
@@ -92,6 +95,7 @@ class ModelRequest:
 
 
 def read_value(value: msgspec.Raw) -> Any:
+    """Decode one member of a request. Raise `HttpError` if that fails."""
     try:
         return jsontext.loads(value)
     except BadJson as error:
@@ -99,7 +103,7 @@ def read_value(value: msgspec.Raw) -> Any:
 
 
 def may_hold_files(body: bytes) -> bool:
-    """Looks every 8 KB for a long stretch with no space, as base64 has. A search of all the bytes costs far more."""
+    """Check every 8 KB for a long stretch with no space, as in base64. Searching all the bytes costs far more."""
     return any(body.find(b" ", start, start + 1000) < 0 for start in range(0, len(body) - 1000, 8192))
 
 

@@ -1,6 +1,6 @@
 """Server-sent events (WHATWG HTML, section 9.2), handled as bytes.
 
-Text would go wrong twice: a piece can end inside a character, and U+2028 is no line break here.
+Decoding to text would go wrong twice: a chunk can end inside a character, and U+2028 is not a line break here.
 """
 
 import re
@@ -17,7 +17,7 @@ _BLANK_LINE = re.compile(rb"(?>\r\n|\n|\r){2}")
 
 
 class SseFramer:
-    """Takes a stream in any pieces, and gives it back cut only between events."""
+    """The `Framer` for server-sent events, which end at a blank line."""
 
     def __init__(self) -> None:
         self._tail = bytearray()
@@ -26,13 +26,12 @@ class SseFramer:
     def buffered(self) -> int:
         return len(self._tail)
 
-    def feed(self, piece: bytes) -> bytes:
-        """The events that this piece completes, perhaps none."""
+    def feed(self, chunk: bytes) -> bytes:
         tail = self._tail
-        if not tail and piece.endswith(b"\n\n"):
-            return piece
+        if not tail and chunk.endswith(b"\n\n"):
+            return chunk
         start = max(len(tail) - 3, 0)
-        tail += piece
+        tail += chunk
         # After CR LF CR, the last LF is still to come.
         stop = len(tail) - tail.endswith(b"\r\n\r")
         blank_line = max(tail.rfind(pair, start, stop) for pair in (b"\n\n", b"\n\r", b"\r\r"))
@@ -44,14 +43,13 @@ class SseFramer:
         return events
 
     def flush(self) -> bytes:
-        """What follows the last blank line."""
         rest = bytes(self._tail)
         self._tail.clear()
         return rest
 
 
 def event(data: bytes, name: str = "") -> bytes:
-    """`data` must be one line."""
+    """Return an event with this data, which must be one line."""
     return (b"event: %s\n" % name.encode() if name else b"") + b"data: %s\n\n" % data
 
 
@@ -62,7 +60,7 @@ def json_event(fields: JsonObject) -> bytes:
 
 
 def split_events(events: bytes) -> Iterator[bytes]:
-    """Each event with its blank line. Joined, they give `events` again."""
+    """Yield each event with its blank line. Joined, they give `events` again."""
     start = 0
     for blank_line in _BLANK_LINE.finditer(events):
         yield events[start : blank_line.end()]
@@ -72,7 +70,7 @@ def split_events(events: bytes) -> Iterator[bytes]:
 
 
 def event_data(events: bytes) -> Iterator[bytes]:
-    """The data of each event that has any."""
+    """Yield the data of each event that has any."""
     lines: list[bytes] = []
     for line in events.removeprefix(b"\xef\xbb\xbf").splitlines():
         if line[:5] == b"data:":

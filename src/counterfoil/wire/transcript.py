@@ -1,6 +1,6 @@
-"""A request and its reply as the turns of a conversation, in any protocol.
+"""Reads the bodies of Chat, Messages and Responses calls as the turns of a conversation.
 
-What each request of one agent adds to those before it, which it mostly repeats.
+Another protocol's bodies first go through `registry.readable_body`.
 """
 
 import json
@@ -16,9 +16,14 @@ BILLING_HEADER = re.compile(r"^x-anthropic-billing-header:.*")  # Claude Code's,
 
 _MAX_DEPTH = 8
 _MAX_OTHER = 300  # characters of a part that is not understood
+_SETUP_FIELDS = ("system", "instructions", "tools")
+_MESSAGE_FIELDS = ("messages", "input", "prompt")
+_LONGEST_ANSWER = 64  # messages between two of the agent's
 
 
 class Turn(NamedTuple):
+    """One thing that was said: a text, a tool call or a tool result."""
+
     speaker: str
     text: str
     call_id: str = ""  # of a tool call, or of the one that a result answers
@@ -27,6 +32,7 @@ class Turn(NamedTuple):
 
 
 def request_turns(request: object) -> Iterator[Turn]:
+    """Yield the system prompt, the tools and the messages of a request."""
     fields = as_object(request)
     for name in ("system", "instructions"):
         yield from _turns("system", fields.get(name))
@@ -36,8 +42,9 @@ def request_turns(request: object) -> Iterator[Turn]:
         yield from _turns("user", fields.get(name))
 
 
-def response_turns(reply: object) -> Iterator[Turn]:
-    fields = as_object(reply)
+def response_turns(response: object) -> Iterator[Turn]:
+    """Yield the turns of an unstreamed response. There is always at least one."""
+    fields = as_object(response)
     turns = list(_turns("assistant", [choice.get("message") for choice in as_objects(fields.get("choices"))]))
     for name in ("content", "output"):
         turns += _turns("assistant", fields.get(name))
@@ -45,8 +52,8 @@ def response_turns(reply: object) -> Iterator[Turn]:
         kind = "embedding" if "embedding" in items[0] else "image" if {"b64_json", "url"} & set(items[0]) else "item"
         turns.append(Turn("reply", f"{len(items)} {kind}{'s' * (len(items) > 1)}"))
     if error := fields.get("error"):
-        turns.append(Turn("error", as_text(as_object(error).get("message")) or _shown(error)))
-    return iter(turns or [Turn("reply", _shown(reply))])
+        turns.append(Turn("error", as_text(as_object(error).get("message")) or _as_string(error)))
+    return iter(turns or [Turn("reply", _as_string(response))])
 
 
 def _turns(speaker: str, content: object, depth: int = 0) -> Iterator[Turn]:
@@ -58,13 +65,13 @@ def _turns(speaker: str, content: object, depth: int = 0) -> Iterator[Turn]:
     elif isinstance(content, dict) and depth < _MAX_DEPTH:
         yield from (_message if "role" in content else _part)(speaker, content, depth + 1)
     else:
-        yield Turn(speaker, _shown(content))
+        yield Turn(speaker, _as_string(content))
 
 
 def _message(speaker: str, message: JsonObject, depth: int) -> Iterator[Turn]:
     speaker = "tool result" if message["role"] == "tool" else as_text(message["role"]) or speaker
     yield from _turns("reasoning", message.get("reasoning_content") or message.get("reasoning"), depth)
-    yield from _answering(message.get("tool_call_id"), _turns(speaker, message.get("content"), depth))
+    yield from _with_call_id(message.get("tool_call_id"), _turns(speaker, message.get("content"), depth))
     yield from _turns("refusal", message.get("refusal"), depth)
     for call in as_objects(message.get("tool_calls")):
         yield _tool_call({"id": call.get("id")} | as_object(call.get("function") or call.get("custom")))
@@ -80,23 +87,23 @@ def _part(speaker: str, part: JsonObject, depth: int) -> Iterator[Turn]:
         yield _tool_call(part)
     elif kind.endswith(("tool_result", "_call_output")):
         result = _turns("tool result", part.get("content") or part.get("output") or "(empty)", depth)
-        yield from _answering(part.get("tool_use_id") or part.get("call_id"), result)
+        yield from _with_call_id(part.get("tool_use_id") or part.get("call_id"), result)
     elif kind == "refusal":
         yield from _turns("refusal", part.get("refusal"), depth)
     elif any(word in kind for word in ("image", "audio", "file", "document", "redacted")):
         yield Turn(speaker, f"({kind.replace('_', ' ')})")
     else:
-        text = _shown(part)
+        text = _as_string(part)
         yield Turn(speaker, text if len(text) <= _MAX_OTHER else f"{text[:_MAX_OTHER]}...")
 
 
 def _tool_call(call: JsonObject) -> Turn:
     arguments = next((call[name] for name in ("arguments", "input", "action") if name in call), "")
     tool, call_id = _name(call) or as_text(call.get("type")), as_text(call.get("call_id") or call.get("id"))
-    return Turn("tool call", f"{tool}({_shown(arguments)})", call_id, tool, arguments)
+    return Turn("tool call", f"{tool}({_as_string(arguments)})", call_id, tool, arguments)
 
 
-def _answering(call_id: object, turns: Iterator[Turn]) -> Iterator[Turn]:
+def _with_call_id(call_id: object, turns: Iterator[Turn]) -> Iterator[Turn]:
     return (turn._replace(call_id=as_text(call_id) or turn.call_id) for turn in turns)
 
 
@@ -104,32 +111,31 @@ def _name(tool: JsonObject) -> str:
     return as_text(tool.get("name") or as_object(tool.get("function")).get("name"))
 
 
-def _shown(value: object) -> str:
+def _as_string(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-_SETTING = ("system", "instructions", "tools")
-_SAID = ("messages", "input", "prompt")
-_LONGEST_ANSWER = 64  # messages between two of the agent's
-
-
 class TurnDiffer:
-    """An object that an earlier request had too is not looked into again: see records/trees.py."""
+    """Finds the turns that each request of one agent adds to its earlier requests, which it mostly repeats.
+
+    An object that an earlier request shared (see `records.blobs.BodyReader`) is not read again.
+    """
 
     def __init__(self) -> None:
-        self._read: dict[int, tuple[object, list[Turn]]] = {}  # by identity. Holding an object keeps its id its own
+        self._read: dict[int, tuple[object, list[Turn]]] = {}  # by identity. Holding an object prevents reuse of its id
         self._seen: set[Hashable] = set()
         self._latest: list[object] = []
 
     def of_request(self, request: JsonObject) -> list[Turn]:
-        added = [turn for name in _SETTING for turn in self._unread(name, request.get(name))]
-        said = next(filter(None, map(request.get, _SAID)), None)
+        """Return the turns that are new in this request."""
+        added = [turn for name in _SETUP_FIELDS for turn in self._unread(name, request.get(name))]
+        said = next(filter(None, map(request.get, _MESSAGE_FIELDS)), None)
         messages = said if isinstance(said, list) and not isinstance(said[0], int) else [said]
         is_continued = request.get("previous_response_id") or request.get("conversation")
         history_ends = 0 if is_continued else self._end_of_history(messages)
         for message in messages[shared_items(self._latest, messages) : history_ends]:
             added += self._unread("input", message)
-        # What answers the agent is news even if it was said before, such as "Go on."
+        # What follows the agent's last turn is new even if it was said before, such as "Go on."
         for message in messages[history_ends:]:
             added += (turns := self._turns("input", message))
             self.note(turns)
@@ -137,7 +143,7 @@ class TurnDiffer:
         return added
 
     def note(self, turns: Iterable[Turn]) -> None:
-        """Such as those of a reply, which the next request will repeat."""
+        """Mark turns as seen, such as those of a response, which the next request will repeat."""
         self._seen.update(map(_identity, turns))
 
     def _end_of_history(self, messages: list[object]) -> int:
@@ -159,7 +165,7 @@ class TurnDiffer:
 
 
 def _identity(turn: Turn) -> Hashable:
-    """A client may write a tool call's arguments anew as it repeats them."""
+    """Identify a tool call by its id, since a client may reformat its arguments when it repeats them."""
     if turn.tool and turn.call_id:
         return turn.tool, turn.call_id
     return turn.speaker, turn.call_id, turn.text

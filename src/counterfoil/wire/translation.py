@@ -1,7 +1,4 @@
-"""What a translation left out or changed. Notes are kept with bodies off, so they hold names and never content.
-
-The model that a request is translated for, and what its name tells of it.
-"""
+"""The interface of a translator, which lets a client of one protocol use a provider of another."""
 
 import re
 from collections.abc import Callable, Set
@@ -20,6 +17,8 @@ _NAME = re.compile(r"[a-z][a-z0-9_.]{0,47}")
 
 
 class TranslationNotes(list[str]):
+    """What a translation left out or changed. Notes are recorded with bodies off, so they never hold content."""
+
     def add(self, note: str) -> None:
         if len(self) < MAX_NOTES and note not in self:
             self.append(note if len(self) < MAX_NOTES - 1 else "and more")
@@ -30,28 +29,30 @@ class TranslationNotes(list[str]):
     def changed(self, what: str) -> None:
         self.add(f"changed: {what}")
 
-    def others(self, fields: JsonObject, known: Set[str], place: str) -> None:
-        """Notes each field that holds something and is not known."""
+    def note_unknown(self, fields: JsonObject, known: Set[str], place: str) -> None:
+        """Note each field that has a value and is not in `known`."""
         for name, value in fields.items():
             if value and name not in known:
                 self.left_out(f"{place}.{label(name)}")
 
 
 def label(name: object) -> str:
-    """The name of a field or a type, if it looks like one. Anything else may be a user's text."""
+    """Return the name of a field or a type if it looks like one, and else "?": it may be a user's text."""
     return name if isinstance(name, str) and _NAME.fullmatch(name) else "?"
 
 
 @dataclass(frozen=True, slots=True)
 class TargetModel:
+    """The model that a request is translated for."""
+
     model: str  # as the provider names it
     profile: ModelProfile
     max_output_tokens: int | None = None
     takes_reasoning_effort: bool | None = None  # if the operator has said
     provider: ProviderProfile = CUSTOM
 
-    def fitted(self, limit: int, notes: TranslationNotes) -> int:
-        """A provider refuses a limit above its model's own."""
+    def clamp_limit(self, limit: int, notes: TranslationNotes) -> int:
+        """Return an output limit no higher than the model's maximum, since a provider refuses a higher one."""
         if self.max_output_tokens is None or limit <= self.max_output_tokens:
             return limit
         notes.changed(f"the output limit became the model's maximum, {self.max_output_tokens}")

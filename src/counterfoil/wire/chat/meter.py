@@ -1,4 +1,4 @@
-"""OpenAI's Chat Completions."""
+"""Meters Chat responses."""
 
 from counterfoil.wire.jsontext import JsonObject, as_object, as_objects
 from counterfoil.wire.meter import Meter, text_size
@@ -6,10 +6,12 @@ from counterfoil.wire.openai_usage import read_cost, read_usage
 
 
 class ChatMeter(Meter):
+    """Reads a chat completion or its chunks, in the variants that compatible providers send."""
+
     urgent = (b"[DONE]", b'"error"')
 
-    def read_object(self, reply: JsonObject) -> None:
-        self._read(reply, "message")
+    def read_object(self, response: JsonObject) -> None:
+        self._read(response, "message")
 
     def read_event(self, event: JsonObject) -> None:
         self._read(event, "delta")
@@ -28,19 +30,19 @@ class ChatMeter(Meter):
             return None
         return (delta, "content") if "content" in delta else _find_arguments(delta)
 
-    def _read(self, reply: JsonObject, content: str) -> None:
-        choices = as_objects(reply.get("choices"))
+    def _read(self, response: JsonObject, content: str) -> None:
+        choices = as_objects(response.get("choices"))
         for choice in choices:
             self.count_output(text_size(choice.get(content)))
             if finish_reason := choice.get("finish_reason"):
                 self.complete = True
             if choice.get("error") or finish_reason == "error":
                 self.failed = True
-        if reply.get("error") or reply.get("object") == "error":
+        if response.get("error") or response.get("object") == "error":
             self.failed = True
-        reported = reply.get("usage") or ("x_groq" in reply and as_object(reply["x_groq"]).get("usage"))
+        reported = response.get("usage") or ("x_groq" in response and as_object(response["x_groq"]).get("usage"))
         if reported or not (self.model and self.response_id):
-            self.identify(reply)
+            self.identify(response)
         # The last usage counts, never a sum: Perplexity repeats running totals.
         if isinstance(reported, dict):
             self.usage = read_usage(reported, self.profile) or self.usage

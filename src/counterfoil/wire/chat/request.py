@@ -21,7 +21,7 @@ OUTPUT_LIMIT = _ChatOutputLimit("max_tokens", "max_completion_tokens", "n_predic
 
 
 def with_usage_option(request: ModelRequest, body: bytes) -> bytes | None:
-    """`body` with `stream_options.include_usage` set, or None if it needs no change."""
+    """Return `body` with `stream_options.include_usage` set, or None if it needs no change."""
     if request.get("stream") is not True:
         return None
     if "stream_options" not in request.members:
@@ -33,7 +33,7 @@ def with_usage_option(request: ModelRequest, body: bytes) -> bytes | None:
 
 
 def without_usage_chunk(events: bytes) -> bytes:
-    """Takes out the chunk that `with_usage_option` caused. Usage that rides on a chunk with choices stays."""
+    """Remove the chunk that `with_usage_option` caused. Usage in a chunk that also has choices stays."""
     if not _HAS_USAGE.search(events):
         return events
     return b"".join(event for event in sse.split_events(events) if not _is_usage_chunk(event))

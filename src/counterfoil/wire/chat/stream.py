@@ -1,7 +1,4 @@
-"""Chat chunks to a chat completion.
-
-A chat completion as chunks.
-"""
+"""Converts between a chat completion and its chunks."""
 
 from counterfoil.wire import jsontext, sse
 from counterfoil.wire.accumulator import GrowingText, append_items, append_text, join_texts
@@ -14,13 +11,15 @@ _TEXT_FIELDS = frozenset(
 
 
 class ChatAccumulator:
+    """Builds a chat completion from its chunks."""
+
     def __init__(self) -> None:
-        self._reply: JsonObject = {}
+        self._response: JsonObject = {}
         self._choices: dict[int, _Choice] = {}
 
     def add(self, event: JsonObject) -> None:
-        if self._reply.get("system_fingerprint") == "":
-            del self._reply["system_fingerprint"]  # as in OpenAI's SDK, an empty one lasts only while it is repeated
+        if self._response.get("system_fingerprint") == "":
+            del self._response["system_fingerprint"]  # as in OpenAI's SDK, an empty one lasts only while it is repeated
         for name, value in event.items():
             if name == "choices":
                 for choice in as_objects(value):
@@ -29,20 +28,20 @@ class ChatAccumulator:
                         self._choices[index] = _Choice(index)
                     self._choices[index].add(choice)
             elif name == "usage":
-                self._reply[name] = value or self._reply.get(name)
+                self._response[name] = value or self._response.get(name)
             elif name == "x_groq":
-                self._reply[name] = as_object(self._reply.get(name)) | as_object(value)
-            elif not self._reply.get(name) and name not in _PADDING:
-                self._reply[name] = value
+                self._response[name] = as_object(self._response.get(name)) | as_object(value)
+            elif not self._response.get(name) and name not in _PADDING:
+                self._response[name] = value
 
     def result(self) -> JsonObject | None:
-        if not self._reply and not self._choices:
+        if not self._response and not self._choices:
             return None
         choices = [self._choices[index].result() for index in sorted(self._choices)]
-        reply = self._reply | {"object": "chat.completion", "choices": choices}
-        if not reply.get("usage") and (usage := as_object(reply.get("x_groq")).get("usage")):
-            reply["usage"] = usage
-        return reply
+        response = self._response | {"object": "chat.completion", "choices": choices}
+        if not response.get("usage") and (usage := as_object(response.get("x_groq")).get("usage")):
+            response["usage"] = usage
+        return response
 
 
 class _Choice:
@@ -91,39 +90,39 @@ class _Choice:
         _merge(call, without(delta, "index"))
 
     def _add_parts(self, content: object) -> None:
-        """Mistral's content switches between a list of parts and a string."""
+        """Add content from Mistral, which switches between a list of parts and a string."""
         if not self._parts and (earlier := join_texts(self._message["content"])):
             self._parts.append({"type": "text", "text": earlier})
         parts = [{"type": "text", "text": content}] if content and isinstance(content, str) else as_objects(content)
         _merge_runs(self._parts, parts, alike="type")
 
 
-def _merge(holder: JsonObject, delta: JsonObject) -> None:
+def _merge(parent: JsonObject, delta: JsonObject) -> None:
     for name, value in delta.items():
-        _merge_field(holder, name, value)
+        _merge_field(parent, name, value)
 
 
-def _merge_field(holder: JsonObject, name: str, value: object) -> None:
-    """Text and lists grow. Anything else is set once, since providers repeat roles, ids and names."""
-    current = holder.get(name)
+def _merge_field(parent: JsonObject, name: str, value: object) -> None:
+    """Append to text and lists. Set anything else only once, since providers repeat roles, ids and names."""
+    current = parent.get(name)
     if isinstance(value, str) and name in _TEXT_FIELDS:
-        append_text(holder, name, value)
+        append_text(parent, name, value)
     elif isinstance(value, dict):
         if not isinstance(current, dict):
-            current = holder[name] = {}
+            current = parent[name] = {}
         _merge(current, value)
     elif isinstance(value, list):
         if name in ("reasoning_details", "thinking"):
-            append_items(holder, name, [])
-            _merge_runs(holder[name], as_objects(value), alike="index" if name == "reasoning_details" else "type")
+            append_items(parent, name, [])
+            _merge_runs(parent[name], as_objects(value), alike="index" if name == "reasoning_details" else "type")
         else:
-            append_items(holder, name, value)
+            append_items(parent, name, value)
     elif current is None or (not current and not isinstance(current, GrowingText) and value is not None):
-        holder[name] = value
+        parent[name] = value
 
 
 def _merge_runs(items: list[JsonObject], deltas: list[JsonObject], alike: str) -> None:
-    """A delta continues the last item if it has the same type and the same `alike` field."""
+    """Merge each delta into the last item if both have the same type and `alike` field, and else append it."""
     for delta in deltas:
         last = items[-1] if items else {}
         if alike not in delta or any(delta.get(name) != last.get(name) for name in (alike, "type")):
@@ -131,20 +130,20 @@ def _merge_runs(items: list[JsonObject], deltas: list[JsonObject], alike: str) -
         _merge(last, delta)
 
 
-def _to_chunks(reply: JsonObject, wants_usage: bool) -> list[JsonObject]:
-    head = without(reply, "choices", "usage", "error") | {"object": "chat.completion.chunk"}
+def _to_chunks(response: JsonObject, wants_usage: bool) -> list[JsonObject]:
+    common = without(response, "choices", "usage", "error") | {"object": "chat.completion.chunk"}
     found = []
-    for place, choice in enumerate(as_objects(reply.get("choices"))):
+    for position, choice in enumerate(as_objects(response.get("choices"))):
         delta = {"role": "assistant"} | as_object(choice.get("message"))
         if calls := as_objects(delta.get("tool_calls")):
             delta["tool_calls"] = [call | {"index": index} for index, call in enumerate(calls)]
-        start = {"index": choice.get("index", place), "logprobs": choice.get("logprobs"), "finish_reason": None}
-        found.append(head | {"choices": [start | {"delta": delta}]})
-        found.append(head | {"choices": [start | without(choice, "message") | {"delta": {}, "logprobs": None}]})
+        start = {"index": choice.get("index", position), "logprobs": choice.get("logprobs"), "finish_reason": None}
+        found.append(common | {"choices": [start | {"delta": delta}]})
+        found.append(common | {"choices": [start | without(choice, "message") | {"delta": {}, "logprobs": None}]})
     # A client that has not asked for usage expects a choice in every chunk.
-    if not found or (wants_usage and reply.get("usage")):
-        found.append(head | {"choices": []})
-    found[-1] |= {name: reply[name] for name in ("usage", "error") if reply.get(name)}
+    if not found or (wants_usage and response.get("usage")):
+        found.append(common | {"choices": []})
+    found[-1] |= {name: response[name] for name in ("usage", "error") if response.get(name)}
     return found
 
 

@@ -1,4 +1,4 @@
-"""OpenAI's embeddings."""
+"""OpenAI's embeddings API."""
 
 from counterfoil.core.usage import Bucket, Usage
 from counterfoil.wire import jsontext
@@ -10,7 +10,7 @@ from counterfoil.wire.request import ModelRequest
 
 
 class EmbeddingsMeter(ChatMeter):
-    """The reply is a chat reply with vectors in place of choices."""
+    """Reads an embeddings response, which is laid out like a chat completion with vectors for choices."""
 
     def read_body(self, body: bytes) -> None:
         # The vectors can run to many megabytes, and stay undecoded.

@@ -1,4 +1,4 @@
-"""OpenAI's image generation and editing."""
+"""OpenAI's API for generating and editing images."""
 
 from counterfoil.core.usage import Bucket, Usage
 from counterfoil.wire.base import ALL_OUTPUT_BUCKETS, Endpoint, WireProtocol
@@ -10,10 +10,12 @@ from counterfoil.wire.request import ModelRequest
 
 
 class ImagesMeter(Meter):
+    """Counts the images in a response, and its tokens if the model reports them."""
+
     urgent = (b'.completed"', b'"error"')
 
-    def read_object(self, reply: JsonObject) -> None:
-        self._read(reply, images=len(as_objects(reply.get("data"))))
+    def read_object(self, response: JsonObject) -> None:
+        self._read(response, images=len(as_objects(response.get("data"))))
 
     def read_event(self, event: JsonObject) -> None:
         kind = as_text(event.get("type"))
@@ -26,13 +28,13 @@ class ImagesMeter(Meter):
             self.count_output(1)
 
     def estimate(self, prompt_tokens: int, most_output: int | None = None) -> None:
-        """Nothing that passes by tells what an unfinished image costs."""
+        """Return None, since no event tells what an unfinished image costs."""
 
-    def _read(self, reply: JsonObject, images: int) -> None:
-        self.identify(reply)
+    def _read(self, response: JsonObject, images: int) -> None:
+        self.identify(response)
         self.count_output(images)
-        self.failed = bool(reply.get("error"))
-        reported = as_object(reply.get("usage"))
+        self.failed = bool(response.get("error"))
+        reported = as_object(response.get("usage"))
         self.reported_cost = read_cost(reported, self.profile)
         # Older models are priced by the image and report no tokens.
         self.usage = read_usage(reported, self.profile) or (Usage() if images else None)
@@ -46,17 +48,17 @@ class ImagesAccumulator:
     """Builds an images response from its events. Partial images are previews, and are left out."""
 
     def __init__(self) -> None:
-        self._reply: JsonObject | None = None
+        self._response: JsonObject | None = None
 
     def add(self, event: JsonObject) -> None:
         if as_text(event.get("type")).endswith(".completed"):
             rest = without(event, "type", "created_at", "b64_json")
-            self._reply = {"created": event.get("created_at"), "data": [{"b64_json": event.get("b64_json")}], **rest}
+            self._response = {"created": event.get("created_at"), "data": [{"b64_json": event.get("b64_json")}], **rest}
         elif event.get("error"):
-            self._reply = {"error": event["error"]}
+            self._response = {"error": event["error"]}
 
     def result(self) -> JsonObject | None:
-        return self._reply
+        return self._response
 
 
 class ImagesProtocol(WireProtocol):

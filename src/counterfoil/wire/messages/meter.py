@@ -1,4 +1,4 @@
-"""Anthropic's Messages."""
+"""Meters Messages responses."""
 
 from types import MappingProxyType
 
@@ -14,17 +14,19 @@ _TEXT_NAMES = MappingProxyType({"text_delta": "text", "thinking_delta": "thinkin
 
 
 class MessagesMeter(Meter):
+    """Reads a message or its events."""
+
     urgent = (b'"message_stop"', b'"error"')
 
     def __init__(self, profile: ProviderProfile) -> None:
         super().__init__(profile)
         self._reported: JsonObject = {}
 
-    def read_object(self, reply: JsonObject) -> None:
-        self.identify(reply)
-        self._read_usage(reply.get("usage"))
-        self.count_output(text_size(reply.get("content")))
-        if reply.get("error") or reply.get("type") == "error":
+    def read_object(self, response: JsonObject) -> None:
+        self.identify(response)
+        self._read_usage(response.get("usage"))
+        self.count_output(text_size(response.get("content")))
+        if response.get("error") or response.get("type") == "error":
             self.failed = True
 
     def read_event(self, event: JsonObject) -> None:
@@ -68,7 +70,7 @@ class MessagesMeter(Meter):
 
 
 def update_usage(usage: JsonObject, latest: object) -> None:
-    """A stream's counts are cumulative: later values replace earlier ones, and absent ones stay."""
+    """Merge in a stream's latest counts. They are cumulative: later values replace earlier ones."""
     usage.update((name, value) for name, value in as_object(latest).items() if value is not None)
 
 

@@ -1,7 +1,4 @@
-"""Anthropic's `web_search_*` server tool, as a tool that any model can call.
-
-Rounds as one message, with `server_tool_use` and `web_search_tool_result` blocks.
-"""
+"""Web search by the gateway, for Messages requests."""
 
 from collections.abc import Iterator, Mapping
 from itertools import groupby
@@ -12,17 +9,20 @@ from counterfoil.wire import sse
 from counterfoil.wire.error_body import anthropic_error_body
 from counterfoil.wire.jsontext import JsonObject, as_count, as_object, as_objects, as_text, without
 from counterfoil.wire.messages.stream import MessagesAccumulator, to_events
-from counterfoil.wire.search.calls import NOT_KEPT, NOT_RUN, Result, SearchCall, SearchOutcome, explained
+from counterfoil.wire.search.calls import NOT_KEPT, NOT_RUN, Result, SearchCall, SearchOutcome, explain_error
 from counterfoil.wire.search.merger import Events, PartsMerger
 from counterfoil.wire.search.options import FUNCTION, SearchOptions
 from counterfoil.wire.search.requests import SearchCalls, SearchRequests
 
 # Starts a result's `encrypted_content`. The extract follows in the clear, so that masking can read it.
 EXTRACT_MARK = "counterfoil-1:"
+_CUT_SHORT = ("max_tokens", "refusal", "model_context_window_exceeded")
 
 
 class MessagesSearchRequests(SearchRequests):
-    trace = b'"server_tool_use"'
+    """Replaces Anthropic's `web_search_*` server tool with a tool that any model can call."""
+
+    history_marker = b'"server_tool_use"'
 
     def _no_calls(self) -> object:
         return {"type": "none"}
@@ -31,7 +31,7 @@ class MessagesSearchRequests(SearchRequests):
         return wish.function(self.function, "input_schema") | _cache_marker(self._search_tool() or {})
 
     def _first_choice(self) -> object:
-        choice = self._asked.get("tool_choice")
+        choice = self._original.get("tool_choice")
         name = as_text(as_object(choice).get("name"))
         return choice | {"name": self.function} if name.startswith(FUNCTION) and name not in self._own_names else choice
 
@@ -41,24 +41,24 @@ class MessagesSearchRequests(SearchRequests):
             return without(choice, "name") | {"type": "auto"}
         return choice or None
 
-    def _retold(self, history: list[Any]) -> list[Any]:
+    def _rewrite_history(self, history: list[Any]) -> list[Any]:
         return [turn for message in history for turn in self._turns(message)]
 
-    def _continued(self, reply: JsonObject, lookups: SearchCalls) -> list[Any]:
+    def _extend_history(self, response: JsonObject, lookups: SearchCalls) -> list[Any]:
         said, answers = [], []
-        for place, block in enumerate(as_objects(reply.get("content"))):
-            if lookup := lookups.get(place):
+        for position, block in enumerate(as_objects(response.get("content"))):
+            if lookup := lookups.get(position):
                 call_id = block.get("id") or f"toolu_{lookup.id}"
                 said.append(self._call(call_id, {"query": lookup.query}))
                 answers.append(_answer(call_id, lookup.finding.for_the_model(), failed=bool(lookup.finding.fault)))
-            elif block.get("text") != "":  # which is sent, but not taken back
+            elif block.get("text") != "":  # Anthropic sends empty text blocks, but refuses them in a request
                 said.append(block)
                 if block.get("type") == "tool_use":
                     answers.append(_answer(block.get("id"), NOT_RUN, failed=True))
         return [*self._history, {"role": "assistant", "content": said}, {"role": "user", "content": answers}]
 
     def _turns(self, message: object) -> Iterator[object]:
-        """One message of the assistant holds all its rounds. The answer to a call must come in a turn of the user."""
+        """Split an assistant's message at each search, since a call's result must come in a user turn."""
         blocks = as_objects(as_object(message).get("content"))
         if not any(map(_is_search, blocks)):
             yield message
@@ -100,12 +100,12 @@ def _earlier_answer(call_id: str, block: JsonObject) -> JsonObject:
     if isinstance(content, list):
         text = SearchOutcome(list(map(_result, as_objects(content)))).for_the_model()
     else:
-        text = explained(as_text(as_object(content).get("error_code"))) if content else NOT_KEPT
+        text = explain_error(as_text(as_object(content).get("error_code"))) if content else NOT_KEPT
     return _answer(call_id, text, failed=not isinstance(content, list)) | _cache_marker(block)
 
 
 def _result(entry: JsonObject) -> Result:
-    """Only Anthropic can read the content of its own results."""
+    """Read an earlier result. If it is Anthropic's own, its content is encrypted and is left out."""
     content = as_text(entry.get("encrypted_content"))
     extract = content.removeprefix(EXTRACT_MARK) if content.startswith(EXTRACT_MARK) else ""
     return Result(
@@ -119,14 +119,13 @@ def _without_search_citations(block: JsonObject) -> JsonObject:
     return block
 
 
-def _cache_marker(holder: JsonObject) -> JsonObject:
-    return {"cache_control": holder["cache_control"]} if holder.get("cache_control") else {}
-
-
-_CUT_SHORT = ("max_tokens", "refusal", "model_context_window_exceeded")
+def _cache_marker(parent: JsonObject) -> JsonObject:
+    return {"cache_control": parent["cache_control"]} if parent.get("cache_control") else {}
 
 
 class MessagesSearchMerger(PartsMerger):
+    """Merges rounds into one message, with `server_tool_use` and `web_search_tool_result` blocks."""
+
     new_accumulator = MessagesAccumulator
     parts_field = "content"
     _last_delta: JsonObject | None = None
@@ -141,9 +140,9 @@ class MessagesSearchMerger(PartsMerger):
         if self.round.get("stop_reason") in _CUT_SHORT or self.round.get("error"):
             return {}
         blocks = enumerate(as_objects(self.round.get("content")))
-        return {place: block.get("input") for place, block in blocks if self._is_search(block)}
+        return {position: block.get("input") for position, block in blocks if self._is_search(block)}
 
-    def _announcement(self, lookup: SearchCall) -> JsonObject:
+    def _search_part(self, lookup: SearchCall) -> JsonObject:
         call = {"id": f"srvtoolu_{lookup.id}", "name": FUNCTION, "input": {"query": lookup.query}}
         return {"type": "server_tool_use"} | call
 
@@ -155,18 +154,18 @@ class MessagesSearchMerger(PartsMerger):
             reason = "end_turn"
         return self.round | {"content": self._parts, "stop_reason": reason, "usage": usage}
 
-    def _passed(self, event: JsonObject) -> Events:
+    def _client_events(self, event: JsonObject) -> Events:
         kind, index = event.get("type"), as_count(event.get("index"))
         if kind == "message_delta":
             self._last_delta = event
         elif kind == "message_stop":
-            self._end_round(self._rebuilder.result() or {})
+            self._end_round(self._accumulator.result() or {})
             yield from self._events_from(self._first_unsent)
             if not self.lookups:
                 yield from (self._closing_delta(), event)
         elif index is not None:
-            if (place := self._place_of(index, as_object(event.get("content_block")))) is not None:
-                yield event | {"index": place}
+            if (position := self._merged_index(index, as_object(event.get("content_block")))) is not None:
+                yield event | {"index": position}
         elif not (kind == "message_start" and self._past):
             yield event
 
@@ -175,7 +174,7 @@ class MessagesSearchMerger(PartsMerger):
         delta = as_object(event.get("delta")) | {"stop_reason": answer["stop_reason"]}
         return event | {"delta": delta, "usage": answer["usage"]}
 
-    def _found(self) -> Events:
+    def _outcome_events(self) -> Events:
         start = len(self._parts)
         self._parts += map(_result_block, self.lookups.values())
         return self._events_from(start)

@@ -1,7 +1,4 @@
-"""Anthropic's events to a message.
-
-A message as Anthropic's events.
-"""
+"""Converts between a message and its events."""
 
 from collections.abc import Iterator
 
@@ -10,8 +7,12 @@ from counterfoil.wire.accumulator import append_items, append_text, join_texts
 from counterfoil.wire.jsontext import BadJson, JsonObject, as_count, as_json, as_object, as_objects, without
 from counterfoil.wire.messages.meter import update_usage
 
+_ENDING = ("stop_reason", "stop_sequence")
+
 
 class MessagesAccumulator:
+    """Builds a message from its events."""
+
     def __init__(self) -> None:
         self._message: JsonObject = {}
         self._usage: JsonObject = {}
@@ -76,26 +77,28 @@ def _finished(growing: JsonObject) -> JsonObject:
     return block
 
 
-_ENDING = ("stop_reason", "stop_sequence")
-
-
-def to_events(reply: JsonObject) -> Iterator[JsonObject]:
-    start = without(reply, "error") | dict.fromkeys(_ENDING)
+def to_events(response: JsonObject) -> Iterator[JsonObject]:
+    """Yield the events of a stream that would have given this message."""
+    start = without(response, "error") | dict.fromkeys(_ENDING)
     yield {"type": "message_start", "message": start | {"content": []}}
-    for index, block in enumerate(as_objects(reply.get("content"))):
-        emptied, deltas = _taken_apart(block)
+    for index, block in enumerate(as_objects(response.get("content"))):
+        emptied, deltas = _split_block(block)
         yield {"type": "content_block_start", "index": index, "content_block": emptied}
         yield from ({"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas)
         yield {"type": "content_block_stop", "index": index}
-    if error := reply.get("error"):
+    if error := response.get("error"):
         yield {"type": "error", "error": error}
         return
-    yield {"type": "message_delta", "delta": {name: reply.get(name) for name in _ENDING}, "usage": reply.get("usage")}
+    yield {
+        "type": "message_delta",
+        "delta": {name: response.get(name) for name in _ENDING},
+        "usage": response.get("usage"),
+    }
     yield {"type": "message_stop"}
 
 
-def _taken_apart(block: JsonObject) -> tuple[JsonObject, list[JsonObject]]:
-    """Clients read these fields from the deltas alone."""
+def _split_block(block: JsonObject) -> tuple[JsonObject, list[JsonObject]]:
+    """Split a block into its start and its deltas. Clients read these fields from the deltas alone."""
     emptied, deltas = dict(block), []
     for name in ("text", "thinking", "signature"):
         if isinstance(block.get(name), str) and block.get("type") in ("text", "thinking"):

@@ -1,4 +1,4 @@
-"""OpenAI's Responses."""
+"""Meters the responses of the Responses API."""
 
 from counterfoil.wire.jsontext import JsonObject, as_object, as_objects, as_text
 from counterfoil.wire.meter import Meter, text_size
@@ -8,11 +8,13 @@ CLOSING_EVENTS = ("response.completed", "response.incomplete", "response.failed"
 
 
 class ResponsesMeter(Meter):
+    """Reads a response object or its events."""
+
     urgent = (b'"error"', *(f'"{kind}"'.encode() for kind in CLOSING_EVENTS))
 
-    def read_object(self, reply: JsonObject) -> None:
-        self._read_response(reply)
-        self.count_output(text_size(reply.get("output")))
+    def read_object(self, response: JsonObject) -> None:
+        self._read_response(response)
+        self.count_output(text_size(response.get("output")))
 
     def read_event(self, event: JsonObject) -> None:
         kind = as_text(event.get("type"))
@@ -51,5 +53,5 @@ class ResponsesMeter(Meter):
 
 
 def _is_billed_search(item: JsonObject) -> bool:
-    """Opening a page or finding text in it is no search."""
+    """Return whether an item is a search. Opening a page or finding text in it is not billed as one."""
     return item.get("type") == "web_search_call" and as_object(item.get("action")).get("type", "search") == "search"

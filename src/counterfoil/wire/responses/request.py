@@ -11,7 +11,7 @@ from counterfoil.wire.request import ModelRequest, read_value
 
 
 class Reference(NamedTuple):
-    """Something stored at the provider that a request wants to read."""
+    """An object stored at the provider that a request wants to read."""
 
     id: str
     must_be_own: bool  # if not, it is enough that it is nobody else's
@@ -28,7 +28,7 @@ _decode_input = msgspec.json.Decoder(list[_InputItem] | str | None).decode
 
 
 def find_references(request: ModelRequest) -> list[Reference]:
-    """By every reading of the request: parsers differ on repeated names, and some ignore their case."""
+    """Return the references under every reading: parsers differ on repeated names, and some ignore case."""
     found = []
     for name, value in jsontext.all_members(request.body, request.members):
         match name.casefold():

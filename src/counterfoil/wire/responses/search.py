@@ -1,7 +1,4 @@
-"""The Responses API's `web_search` and `web_search_preview` tools, as a function.
-
-Rounds as one response, with `web_search_call` items.
-"""
+"""Web search by the gateway, for Responses requests."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
@@ -11,42 +8,45 @@ from counterfoil.core.errors import HttpError
 from counterfoil.wire.jsontext import JsonObject, as_count, as_object, as_objects, as_text
 from counterfoil.wire.responses.meter import CLOSING_EVENTS
 from counterfoil.wire.responses.stream import ResponsesAccumulator, to_events
-from counterfoil.wire.search import requests
-from counterfoil.wire.search.calls import NOT_KEPT, NOT_RUN, Result, SearchCall, SearchOutcome, arguments_for, explained
+from counterfoil.wire.search.calls import (
+    NOT_KEPT,
+    NOT_RUN,
+    Result,
+    SearchCall,
+    SearchOutcome,
+    build_arguments,
+    explain_error,
+)
 from counterfoil.wire.search.merger import Events, PartsMerger
 from counterfoil.wire.search.options import SearchOptions, unsupported
-from counterfoil.wire.search.requests import SearchCalls, SearchRequests
+from counterfoil.wire.search.requests import OpenAiSearchRequests, SearchCalls
 
 _ANSWERED_IN_TEXT = ("function_call", "custom_tool_call")
 
 
-class ResponsesSearchRequests(SearchRequests):
+class ResponsesSearchRequests(OpenAiSearchRequests):
+    """Replaces the `web_search` and `web_search_preview` tools with a function."""
+
     history_field = "input"
-    trace = b'"web_search_call"'
+    history_marker = b'"web_search_call"'
 
     def _search_tool(self) -> JsonObject | None:
         if (tool := super()._search_tool()) is None:
             return None
-        if self._asked.get("background") is True:
+        if self._original.get("background") is True:
             raise unsupported("background", "in the background")
-        return {"max_uses": as_count(self._asked.get("max_tool_calls"))} | tool
+        return {"max_uses": as_count(self._original.get("max_tool_calls"))} | tool
 
     def _function_tool(self, wish: SearchOptions) -> JsonObject:
         return {"type": "function", **wish.function(self.function), "strict": False}
 
-    def _first_choice(self) -> object:
-        return requests.rename_choice(self._asked.get("tool_choice"), self._named())
+    def _rewrite_history(self, history: list[Any]) -> list[Any]:
+        return [told for position, item in enumerate(history) for told in self._items(position, item)]
 
-    def _later_choice(self, *, may_search: bool) -> object:
-        return requests.relax_choice(self._first_choice(), self._named(), may_search=may_search)
-
-    def _retold(self, history: list[Any]) -> list[Any]:
-        return [told for place, item in enumerate(history) for told in self._items(place, item)]
-
-    def _continued(self, reply: JsonObject, lookups: SearchCalls) -> list[Any]:
+    def _extend_history(self, response: JsonObject, lookups: SearchCalls) -> list[Any]:
         said, answers = [], []
-        for place, item in enumerate(as_objects(reply.get("output"))):
-            if lookup := lookups.get(place):
+        for position, item in enumerate(as_objects(response.get("output"))):
+            if lookup := lookups.get(position):
                 call_id = item.get("call_id") or f"call_{lookup.id}"
                 said.append(item | {"call_id": call_id, "arguments": lookup.arguments})
                 answers.append(_answer(call_id, lookup.finding.for_the_model()))
@@ -56,15 +56,15 @@ class ResponsesSearchRequests(SearchRequests):
             elif "call_id" not in item:
                 said.append(item)
         # The provider has added the rest to a conversation itself.
-        return answers if self._asked.get("conversation") else [*self._history, *said, *answers]
+        return answers if self._original.get("conversation") else [*self._history, *said, *answers]
 
-    def _items(self, place: int, item: object) -> Iterator[object]:
+    def _items(self, position: int, item: object) -> Iterator[object]:
         search = as_object(item)
         if search.get("type") != "web_search_call":
             yield item
             return
-        action, call_id = as_object(search.get("action")), f"call_search_{place}"  # Codex sends no ids back
-        arguments = arguments_for(as_text(action.get("query") or action.get("url")))
+        action, call_id = as_object(search.get("action")), f"call_search_{position}"  # Codex sends no ids back
+        arguments = build_arguments(as_text(action.get("query") or action.get("url")))
         yield {"type": "function_call", "call_id": call_id, "name": self.function, "arguments": arguments}
         yield _answer(call_id, _outcome(search))
 
@@ -78,7 +78,7 @@ def _answer(call_id: object, text: str, call_type: str = "function_call") -> Jso
 
 def _outcome(search: JsonObject) -> str:
     if search.get("status") == "failed":
-        return explained("unavailable")
+        return explain_error("unavailable")
     if not isinstance(search.get("results"), list):
         return NOT_KEPT
     fields = (
@@ -88,17 +88,19 @@ def _outcome(search: JsonObject) -> str:
 
 
 class ResponsesSearchMerger(PartsMerger):
+    """Merges rounds into one response, with `web_search_call` items."""
+
     new_accumulator = ResponsesAccumulator
     parts_field = "output"
     _opening_id: object = None
     _next_number = 0
 
     def failure(self, error: HttpError) -> bytes:
-        """The SDKs raise on the first event, and Codex reads the second. It retries a code that it does not know."""
+        """Return two events: the SDKs raise on the first, and Codex reads the second and retries unknown codes."""
         detail = {"code": error.code, "message": error.message, "param": error.param}
         code = "insufficient_quota" if error.code.endswith("budget_exceeded") else error.code
         failed = self._answer() | {"status": "failed", "error": {"code": code, "message": error.message}}
-        return self._written(
+        return self._encode(
             [{"type": "error", **detail, "error": detail}, {"type": "response.failed", "response": failed}]
         )
 
@@ -109,42 +111,42 @@ class ResponsesSearchMerger(PartsMerger):
         if self.round.get("status") not in ("completed", None) or self.round.get("error"):
             return {}
         items = enumerate(as_objects(self.round.get("output")))
-        return {place: item.get("arguments") for place, item in items if self._is_search(item)}
+        return {position: item.get("arguments") for position, item in items if self._is_search(item)}
 
-    def _announcement(self, lookup: SearchCall) -> JsonObject:
+    def _search_part(self, lookup: SearchCall) -> JsonObject:
         action = {"type": "search", "query": lookup.query, "queries": [lookup.query]}
         return {"type": "web_search_call", "id": f"ws_{lookup.id}", "status": "in_progress", "action": action}
 
     def _answer(self) -> JsonObject:
-        answer = self._as_asked(self.round) | {"output": self._parts, "usage": self._usage or None}
+        answer = self._with_original_tools(self.round) | {"output": self._parts, "usage": self._usage or None}
         answer.pop("output_text", None)
         # OpenAI's SDK refuses a stream whose id changes.
         return answer | {"id": self._opening_id} if self._opening_id else answer
 
-    def _as_asked(self, response: JsonObject) -> JsonObject:
+    def _with_original_tools(self, response: JsonObject) -> JsonObject:
         asked = {"tools": self._request.get("tools"), "tool_choice": self._request.get("tool_choice") or "auto"}
         return response | {name: value for name, value in asked.items() if name in response}
 
-    def _passed(self, event: JsonObject) -> Events:
+    def _client_events(self, event: JsonObject) -> Events:
         if event.get("type") in CLOSING_EVENTS:
-            self._end_round(self._rebuilder.result() or {})
+            self._end_round(self._accumulator.result() or {})
             self._indexes.clear()
-            for place in range(self._first_unsent, len(self._parts)):
-                yield from (each | {"output_index": place} for each in _events_of(self._parts[place]))
+            for position in range(self._first_unsent, len(self._parts)):
+                yield from (each | {"output_index": position} for each in _item_events(self._parts[position]))
             if not self.lookups:
                 yield event | {"response": self._answer()}
         elif isinstance(response := event.get("response"), dict):
             if not self._past:
                 self._opening_id = response.get("id")
-                yield event | {"response": self._as_asked(response)}
+                yield event | {"response": self._with_original_tools(response)}
         elif (index := self._index_of(event)) is None:
             yield event
-        elif (shown_at := self._place_of(index, as_object(event.get("item")))) is not None:
+        elif (shown_at := self._merged_index(index, as_object(event.get("item")))) is not None:
             yield event | {"output_index": shown_at}
 
     @cached_property
     def _indexes(self) -> dict[str, int]:
-        """Of this round's items, by id, for servers that send no `output_index`."""
+        """The index of each item of this round by its id, for servers that send no `output_index`."""
         return {}
 
     def _index_of(self, event: JsonObject) -> int | None:
@@ -154,9 +156,9 @@ class ResponsesSearchMerger(PartsMerger):
         item_id = as_text(event.get("item_id") or item.get("id") or item.get("call_id"))
         return self._indexes.setdefault(item_id, len(self._indexes))
 
-    def _found(self) -> Events:
+    def _outcome_events(self) -> Events:
         findings = {f"ws_{lookup.id}": lookup.finding for lookup in self.lookups.values()}
-        for place, item in enumerate(self._parts):
+        for position, item in enumerate(self._parts):
             if (finding := findings.get(as_text(item.get("id")))) is None:
                 continue
             item["status"] = "failed" if finding.fault else "completed"
@@ -166,18 +168,18 @@ class ResponsesSearchMerger(PartsMerger):
                 for result in finding.results
             ]
             if not finding.fault:
-                yield {"type": "response.web_search_call.completed", "item_id": item["id"], "output_index": place}
-            yield {"type": "response.output_item.done", "item": item, "output_index": place}
+                yield {"type": "response.web_search_call.completed", "item_id": item["id"], "output_index": position}
+            yield {"type": "response.output_item.done", "item": item, "output_index": position}
 
-    def _written(self, events: Iterable[JsonObject]) -> bytes:
-        return super()._written(map(self._numbered, events))
+    def _encode(self, events: Iterable[JsonObject]) -> bytes:
+        return super()._encode(map(self._numbered, events))
 
     def _numbered(self, event: JsonObject) -> JsonObject:
         self._next_number += 1
         return event | {"sequence_number": self._next_number - 1}
 
 
-def _events_of(item: JsonObject) -> Events:
+def _item_events(item: JsonObject) -> Events:
     if item.get("type") == "web_search_call" and item.get("status") == "in_progress":
         yield {"type": "response.output_item.added", "item": item}
         for stage in ("in_progress", "searching"):

@@ -1,7 +1,4 @@
-"""Responses events to a response. The closing event has it whole; the rest is for streams that lack one.
-
-A response as the events of the Responses API.
-"""
+"""Converts between a response object and its events."""
 
 from collections.abc import Iterator
 
@@ -19,6 +16,8 @@ _FIELDS = {"response.function_call_arguments.delta": "arguments", "response.cust
 
 
 class ResponsesAccumulator:
+    """Builds a response from its events. The closing event has all of it; the others matter if that is lost."""
+
     def __init__(self) -> None:
         self._response: JsonObject = {}
         self._items: dict[int, JsonObject] = {}
@@ -53,26 +52,29 @@ def _add_text(item: JsonObject, parts: str, part_type: str, field: str, text: ob
     append_text(item[parts][-1], field, text)
 
 
-def to_events(reply: JsonObject) -> Iterator[JsonObject]:
-    return (event | {"sequence_number": number} for number, event in enumerate(_events(reply)))
+def to_events(response: JsonObject) -> Iterator[JsonObject]:
+    """Yield the events of a stream that would have given this response."""
+    return (event | {"sequence_number": number} for number, event in enumerate(_events(response)))
 
 
-def _events(reply: JsonObject) -> Iterator[JsonObject]:
-    begun: JsonObject = reply | {"status": "in_progress", "output": [], "usage": None, "error": None}
+def _events(response: JsonObject) -> Iterator[JsonObject]:
+    begun: JsonObject = response | {"status": "in_progress", "output": [], "usage": None, "error": None}
     yield {"type": "response.created", "response": begun}
-    for index, item in enumerate(as_objects(reply.get("output"))):
-        yield from (event | {"output_index": index} for event in _of_item(item))
-    ending = "failed" if reply.get("error") else "incomplete" if reply.get("status") == "incomplete" else "completed"
-    yield {"type": f"response.{ending}", "response": reply}
+    for index, item in enumerate(as_objects(response.get("output"))):
+        yield from (event | {"output_index": index} for event in _item_events(item))
+    ending = (
+        "failed" if response.get("error") else "incomplete" if response.get("status") == "incomplete" else "completed"
+    )
+    yield {"type": f"response.{ending}", "response": response}
 
 
-def _of_item(item: JsonObject) -> Iterator[JsonObject]:
+def _item_events(item: JsonObject) -> Iterator[JsonObject]:
     place = {"item_id": item.get("id")}
     match item.get("type"):
         case "message":
             yield {"type": "response.output_item.added", "item": item | {"content": []}}
             for index, part in enumerate(as_objects(item.get("content"))):
-                yield from (event | place | {"content_index": index} for event in _of_part(part))
+                yield from (event | place | {"content_index": index} for event in _part_events(part))
         case "function_call":
             yield {"type": "response.output_item.added", "item": item | {"arguments": ""}}
             yield {"type": "response.function_call_arguments.delta", "delta": item.get("arguments"), **place}
@@ -82,7 +84,7 @@ def _of_item(item: JsonObject) -> Iterator[JsonObject]:
     yield {"type": "response.output_item.done", "item": item}
 
 
-def _of_part(part: JsonObject) -> Iterator[JsonObject]:
+def _part_events(part: JsonObject) -> Iterator[JsonObject]:
     is_text = part.get("type") == "output_text"
     yield {"type": "response.content_part.added", "part": part | {"text": ""} if is_text else part}
     if is_text:

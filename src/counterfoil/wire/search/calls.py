@@ -1,4 +1,4 @@
-"""One search: what the model asked for, what came of it, and how the model is told."""
+"""One search: the model's query, the outcome, and the text that tells the model."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -29,6 +29,8 @@ _EXPLANATIONS = MappingProxyType(
 
 
 class Result(Struct, frozen=True, omit_defaults=True):
+    """One page that a search found."""
+
     title: str
     url: str
     snippet: str = ""
@@ -36,34 +38,38 @@ class Result(Struct, frozen=True, omit_defaults=True):
 
 
 class SearchOutcome(NamedTuple):
+    """The results of a search, or the reason why it failed."""
+
     results: Sequence[Result] = ()
     fault: Fault | None = None
 
     def for_the_model(self) -> str:
-        return explained(self.fault) if self.fault else as_json({"results": self.results})
+        return explain_error(self.fault) if self.fault else as_json({"results": self.results})
 
 
 @dataclass(slots=True)
 class SearchCall:
-    id: str  # the client's. Some providers number their calls from 0 in every round
+    """A search that the model asked for."""
+
+    id: str  # as the client sees it. Some providers number their calls from 0 in every round
     query: str  # empty if the model gave none
     finding: SearchOutcome = field(default_factory=SearchOutcome)
 
     @property
     def arguments(self) -> str:
-        return arguments_for(self.query)
+        return build_arguments(self.query)
 
 
-def explained(fault: str) -> str:
+def explain_error(fault: str) -> str:
     return f"Error ({fault}): {_EXPLANATIONS.get(fault, 'The search engine could not be used.')}"
 
 
-def arguments_for(query: str) -> str:
+def build_arguments(query: str) -> str:
     return as_json({"query": query})
 
 
-def query_in(arguments: object) -> str:
-    """They may be an object, or its JSON text."""
+def parse_query(arguments: object) -> str:
+    """Return the query in a call's arguments, which are an object or its JSON text, or "" if there is none."""
     if isinstance(arguments, str):
         with suppress(BadJson):  # the model is told that it gave no query
             arguments = jsontext.loads(arguments.encode(errors="replace"))

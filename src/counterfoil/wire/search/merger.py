@@ -1,9 +1,7 @@
-"""Joins the replies of a call's rounds into one.
+"""Merges the responses of a call's rounds into one.
 
-A stream's text goes out as it comes. Calls wait for the end of their round: only then is it known whether one of them
-is a search. If so, the client's calls are not passed on, and the model makes them again once it has the results.
-
-What Messages and Responses share: a reply is a numbered list of parts, some of which are calls.
+A stream's text is passed on as it comes. Tool calls wait for the end of their round: only then is it known whether one
+of them is a search. If so, the client's calls are dropped, and the model makes them again once it has the results.
 """
 
 from abc import ABC, abstractmethod
@@ -16,41 +14,45 @@ from counterfoil.wire import jsontext, sse
 from counterfoil.wire.accumulator import StreamAccumulator
 from counterfoil.wire.jsontext import BadJson, JsonObject, as_object, as_objects
 from counterfoil.wire.request import ModelRequest
-from counterfoil.wire.search.calls import SearchCall, query_in
+from counterfoil.wire.search.calls import SearchCall, parse_query
 
 Events = Iterator[JsonObject]
 
 
 class SearchMerger(ABC):
+    """Reads each round's response, finds its searches, and writes what the client gets."""
+
     new_accumulator: ClassVar[type[StreamAccumulator]]
 
     def __init__(self, request: ModelRequest, function: str, request_id: str) -> None:
         self._request = request
         self._function = function
         self._request_id = request_id
-        self._rebuilder = self.new_accumulator()
+        self._accumulator = self.new_accumulator()
         self._usage: JsonObject = {}
         self._past: list[SearchCall] = []
         self._is_round_over = False
         self.may_search = True
-        self.round: JsonObject = {}  # the last whole reply
-        self.lookups: dict[int, SearchCall] = {}  # that it asks for, by the place of their calls
+        self.round: JsonObject = {}  # the last whole response
+        self.lookups: dict[int, SearchCall] = {}  # its searches, by position
 
     def response(self, body: bytes) -> bytes:
+        """Read an unstreamed round, and return the merged response so far."""
         self._end_round(jsontext.load_object(body))
         return jsontext.dumps(self._answer())
 
     def events(self, events: bytes) -> bytes:
+        """Read whole events of a streamed round, and return those for the client."""
         return b"".join(map(self._event, sse.split_events(events)))
 
     def end(self) -> bytes:
         return b""
 
     def resume(self) -> bytes:
-        """Once each lookup has its finding. Gives the events that show them."""
-        events = self._written(self._found())
+        """Start the next round, once each search has its outcome. Return the events that show the outcomes."""
+        events = self._encode(self._outcome_events())
         self._past += self.lookups.values()
-        self._rebuilder, self.lookups, self._is_round_over = self.new_accumulator(), {}, False
+        self._accumulator, self.lookups, self._is_round_over = self.new_accumulator(), {}, False
         return events
 
     def _event(self, raw: bytes) -> bytes:
@@ -64,21 +66,21 @@ class SearchMerger(ABC):
             return raw
         if self._is_round_over:
             return b""
-        self._rebuilder.add(event)
-        return self._written(self._passed(event))
+        self._accumulator.add(event)
+        return self._encode(self._client_events(event))
 
     def _done(self, raw: bytes) -> bytes:
         return b"" if self.lookups else raw
 
-    def _end_round(self, reply: JsonObject) -> None:
-        self.round, self._is_round_over = reply, True
-        self._usage = _summed(self._usage, as_object(reply.get("usage")))
-        for place, arguments in self._searches().items() if self.may_search else ():
+    def _end_round(self, response: JsonObject) -> None:
+        self.round, self._is_round_over = response, True
+        self._usage = _sum_usage(self._usage, as_object(response.get("usage")))
+        for position, arguments in self._searches().items() if self.may_search else ():
             number = len(self._past) + len(self.lookups) + 1
-            self.lookups[place] = SearchCall(f"{self._request_id}_{number}", query_in(arguments))
+            self.lookups[position] = SearchCall(f"{self._request_id}_{number}", parse_query(arguments))
         self._take_round()
 
-    def _written(self, events: Iterable[JsonObject]) -> bytes:
+    def _encode(self, events: Iterable[JsonObject]) -> bytes:
         return b"".join(map(sse.json_event, events))
 
     @property
@@ -86,37 +88,40 @@ class SearchMerger(ABC):
         return sum(lookup.finding.fault is None for lookup in self._past)
 
     @abstractmethod
-    def failure(self, error: HttpError) -> bytes: ...
+    def failure(self, error: HttpError) -> bytes:
+        """Return the events that end the client's stream with an error."""
 
     @abstractmethod
     def _searches(self) -> Mapping[int, object]:
-        """The arguments of the round's searches, by place. A round that was cut short has none."""
+        """Return the arguments of the round's searches, by position. A round that was cut short has none."""
 
     @abstractmethod
     def _take_round(self) -> None:
-        """Adds the round to the answer."""
+        """Add the round to the merged response."""
 
     @abstractmethod
     def _answer(self) -> JsonObject: ...
 
     @abstractmethod
-    def _passed(self, event: JsonObject) -> Events:
-        """What the client gets for one of the provider's events."""
+    def _client_events(self, event: JsonObject) -> Events:
+        """Yield what the client gets for one of the provider's events."""
 
     @abstractmethod
-    def _found(self) -> Events:
-        """Adds the findings to the answer."""
+    def _outcome_events(self) -> Events:
+        """Add the outcomes of the searches to the merged response, and yield their events."""
 
 
-def _summed(earlier: Any, later: Any) -> Any:
+def _sum_usage(earlier: Any, later: Any) -> Any:
     if isinstance(earlier, dict) and isinstance(later, dict):
-        return earlier | {name: _summed(earlier.get(name), value) for name, value in later.items()}
+        return earlier | {name: _sum_usage(earlier.get(name), value) for name, value in later.items()}
     if {type(earlier), type(later)} <= {int, float} or type(earlier) is type(later) is list:
         return earlier + later
     return earlier if later is None else later
 
 
 class PartsMerger(SearchMerger):
+    """A merger for Messages and Responses, whose responses are numbered lists of parts, some of them calls."""
+
     parts_field: ClassVar[str]
 
     _first_unsent = 0  # among the answer's parts, once a round is over
@@ -125,11 +130,11 @@ class PartsMerger(SearchMerger):
 
     @cached_property
     def _parts(self) -> list[JsonObject]:
-        """Of the answer, without those of a round that is under way."""
+        """The parts of the merged response, without those of a round in progress."""
         return []
 
-    def _place_of(self, index: int, part: JsonObject) -> int | None:
-        """Where a part of this round stands in the answer, or None if its events must wait."""
+    def _merged_index(self, index: int, part: JsonObject) -> int | None:
+        """Return the index in the merged response of a part of this round, or None if its events must wait."""
         self._has_called |= self._is_call(part)
         if not self._has_called:
             self._streamed = max(self._streamed, index + 1)
@@ -137,12 +142,12 @@ class PartsMerger(SearchMerger):
 
     def _take_round(self) -> None:
         parts = as_objects(self.round.get(self.parts_field))
-        first_call = next((place for place, part in enumerate(parts) if self._is_call(part)), len(parts))
+        first_call = next((position for position, part in enumerate(parts) if self._is_call(part)), len(parts))
         self._first_unsent = len(self._parts) + min(self._streamed, first_call)
         self._streamed, self._has_called = 0, False
-        for place, part in enumerate(parts):
-            if place in self.lookups:
-                self._parts.append(self._announcement(self.lookups[place]))
+        for position, part in enumerate(parts):
+            if position in self.lookups:
+                self._parts.append(self._search_part(self.lookups[position]))
             elif not (self._is_search(part) or (self.lookups and self._is_call(part))):
                 self._parts.append(part)
 
@@ -151,8 +156,8 @@ class PartsMerger(SearchMerger):
 
     @abstractmethod
     def _is_call(self, part: JsonObject) -> bool:
-        """Of our function, or of a tool that the client runs."""
+        """Return whether a part calls the search function, or a tool that the client runs."""
 
     @abstractmethod
-    def _announcement(self, lookup: SearchCall) -> JsonObject:
-        """The part that shows a search to the client."""
+    def _search_part(self, lookup: SearchCall) -> JsonObject:
+        """Return the part that shows a search to the client."""

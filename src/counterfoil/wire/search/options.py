@@ -1,7 +1,4 @@
-"""Which pages a request wants among its results.
-
-What a request's search tool asks for. The three protocols use much the same words.
-"""
+"""The options of a request's search tool, which the three protocols name in much the same way."""
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -13,9 +10,13 @@ from urllib.parse import unquote, urlsplit
 from counterfoil.core.errors import HttpError
 from counterfoil.wire.jsontext import JsonObject, as_count, as_object, as_text
 
+FUNCTION = "web_search"
+_MAX_SITES = 500
+_MAX_SITE_LENGTH = 255
+
 
 class Site(NamedTuple):
-    """A domain with its subdomains, or one path on them. `*` in the path stands for anything."""
+    """A domain with its subdomains, or one path on them. `*` in the path matches anything."""
 
     host: str
     path: str
@@ -23,59 +24,60 @@ class Site(NamedTuple):
     @classmethod
     def named(cls, entry: str) -> "Site":
         host, _, path = entry.strip().split("://", 1)[-1].partition("/")
-        return cls(_plain(host.partition(":")[0].removeprefix("*.")), unquote(f"/{path}").rstrip("/"))
+        return cls(_normalize_host(host.partition(":")[0].removeprefix("*.")), unquote(f"/{path}").rstrip("/"))
 
     def holds(self, host: str, path: str) -> bool:
         return f".{host}".endswith(f".{self.host}") and fnmatchcase(f"{path}/", self.path.replace("[", "[[]") + "/*")
 
 
 class Domains(NamedTuple):
-    allowed: Sequence[Site] = ()  # with none, all are
+    """The sites that results may and may not come from."""
+
+    allowed: Sequence[Site] = ()  # if empty, every site is allowed
     blocked: Sequence[Site] = ()
 
     def admit(self, url: str) -> bool:
-        """Only a web address passes, and only one whose host every parser would agree on."""
+        """Return whether a URL may be a result. It must be HTTP or HTTPS, with a host that all parsers agree on."""
         try:
             parts = urlsplit(url)
         except ValueError:
             return False
         if parts.scheme not in ("http", "https") or not parts.hostname or set(parts.netloc) & set("\\@% "):
             return False
-        page = _plain(parts.hostname), unquote(parts.path)
+        page = _normalize_host(parts.hostname), unquote(parts.path)
         if any(site.holds(*page) for site in self.blocked):
             return False
         return not self.allowed or any(site.holds(*page) for site in self.allowed)
 
 
-def _plain(host: str) -> str:
+def _normalize_host(host: str) -> str:
     host = host.strip(".").lower()
-    with suppress(UnicodeError):  # it is no name that DNS could hold, and is compared as it stands
+    with suppress(UnicodeError):  # it is not a valid DNS name, and is compared as it is
         return host.encode("idna").decode()
     return host
 
 
-FUNCTION = "web_search"
-_MAX_SITES = 500
-_MAX_SITE_LENGTH = 255
-
-
 class SearchOptions(NamedTuple):
+    """The limits and the location that a request sets for its searches."""
+
     max_uses: int | None
     domains: Domains
     location: str
 
     @classmethod
     def of(cls, tool: JsonObject) -> "SearchOptions":
+        """Read a search tool's options. Raise `HttpError` if one is invalid."""
         options = tool | as_object(tool.get("filters"))
         most = as_count(options.get("max_uses"))
         if most is None and options.get("max_uses") is not None:
             raise _invalid("max_uses", "a whole number, 0 or more")
-        place = as_object(options.get("user_location"))
-        place = as_object(place.get("approximate")) or place
-        location = ", ".join(filter(None, (as_text(place.get(name)) for name in ("city", "region", "country"))))
+        position = as_object(options.get("user_location"))
+        position = as_object(position.get("approximate")) or position
+        location = ", ".join(filter(None, (as_text(position.get(name)) for name in ("city", "region", "country"))))
         return cls(most, Domains(_sites(options, "allowed_domains"), _sites(options, "blocked_domains")), location)
 
     def function(self, name: str, schema_field: str = "parameters") -> JsonObject:
+        """Return the definition of the function that replaces the search tool."""
         description = "Searches the web. Gives the title, URL and an extract of each page found. Cite the URLs you use."
         if self.location:
             description += f" The user is in or near {self.location}."
@@ -85,12 +87,12 @@ class SearchOptions(NamedTuple):
 
 
 def is_search_tool(tool: object) -> bool:
-    """Of any version, such as `web_search_20250305` or `web_search_preview`."""
+    """Return whether a tool is a web search of any version, such as `web_search_20250305`."""
     return as_text(as_object(tool).get("type")).startswith(FUNCTION)
 
 
 def free_name(taken: Collection[str]) -> str:
-    """A client may have a `web_search` of its own."""
+    """Return an unused name for the search function, since a client may have its own `web_search`."""
     names = (f"{FUNCTION}_{number}" if number > 1 else FUNCTION for number in count(1))
     return next(name for name in names if name not in taken)
 

@@ -1,4 +1,7 @@
-"""A call in one protocol, carried by a provider that speaks another."""
+"""Translators between the built-in protocols.
+
+Each pair has a request module and a response module, named CLIENT_via_PROVIDER. The other modules are shared.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -52,17 +55,17 @@ def _translate(
 
 def _responses_to_chat(request: FieldReader, target: TargetModel) -> tuple[JsonObject, Reader]:
     responses_via_chat_request.fill(chat := ChatBody(request, target))
-    writer = ResponsesWriter(chat.toolbox, request.raw, request.notes)
+    writer = ResponsesWriter(chat.tool_map, request.raw, request.notes)
     return chat.finished(), ChatReader(writer, target.model, request.notes)
 
 
 def _messages_to_chat(request: FieldReader, target: TargetModel) -> tuple[JsonObject, Reader]:
     messages_via_chat_request.fill(chat := ChatBody(request, target))
-    writer = MessagesWriter(chat.toolbox, request.texts("stop_sequences"), request.notes)
+    writer = MessagesWriter(chat.tool_map, request.texts("stop_sequences"), request.notes)
     return chat.finished(), ChatReader(writer, target.model, request.notes)
 
 
 def _chat_to_messages(request: FieldReader, target: TargetModel) -> tuple[JsonObject, Reader]:
     wants_usage = bool(request.child("stream_options").flag("include_usage"))
     reader = MessagesReader(target.model, request.notes, wants_usage=wants_usage)
-    return chat_via_messages_request.body_for(request, target), reader
+    return chat_via_messages_request.build_body(request, target), reader

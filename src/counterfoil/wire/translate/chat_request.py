@@ -1,7 +1,4 @@
-"""Builds Chat messages in an order that strict providers take: each tool call is followed at once by its result.
-
-What every request for a Chat provider has, whichever protocol it came in.
-"""
+"""Builds a request for a Chat provider, whichever protocol the client spoke."""
 
 from dataclasses import dataclass, field
 from types import MappingProxyType
@@ -9,10 +6,11 @@ from types import MappingProxyType
 from counterfoil.wire.jsontext import JsonObject
 from counterfoil.wire.translate import reasoning_state
 from counterfoil.wire.translate.fields import FieldReader
-from counterfoil.wire.translate.tool_map import Tool, ToolMap, plain
+from counterfoil.wire.translate.tool_map import Tool, ToolMap, sanitize
 from counterfoil.wire.translation import TargetModel, TranslationNotes
 
 Parts = list[JsonObject]
+_NEAREST_COMMON_EFFORT = MappingProxyType({"minimal": "low", "xhigh": "high", "max": "high"})
 
 
 @dataclass(slots=True)
@@ -25,6 +23,8 @@ class _Turn:
 
 
 class Conversation:
+    """Builds Chat messages in an order that strict providers accept: each tool call is followed by its result."""
+
     def __init__(self, target: TargetModel, notes: TranslationNotes) -> None:
         self._target = target
         self._notes = notes
@@ -80,12 +80,12 @@ class Conversation:
         return [*messages, {"role": "user", "content": files}] if files else messages
 
     def _answer(self, call: JsonObject, turn: _Turn, files: Parts) -> JsonObject:
-        """A tool message holds text only, so images and documents are added to `files`, for the next message."""
+        """Return a call's tool message. It can hold only text, so images and documents are added to `files`."""
         if (parts := turn.results.get(call["id"])) is None:
             self._notes.changed("a tool call without a result was given one")
             parts = [text_part("The call gave no result.")]
         if (longest := self._target.profile.max_tool_call_id_length) and len(call["id"]) > longest:
-            call["id"] = plain(call["id"], longest)
+            call["id"] = sanitize(call["id"], longest)
         texts = [part for part in parts if part["type"] == "text"]
         if len(texts) < len(parts):
             self._notes.changed("files of a tool result moved to a user message")
@@ -104,28 +104,27 @@ def text_part(text: str) -> JsonObject:
 
 
 def _content(parts: Parts, role: str) -> str | Parts:
-    """One string where that loses nothing, since some servers take no list."""
+    """Return one string where that loses nothing, since some servers accept no list."""
     if any(part.keys() != {"type", "text"} for part in parts):
         return parts
     # An answer is cut into blocks in mid-sentence, at each citation.
     return ("" if role == "assistant" else "\n\n").join(part["text"] for part in parts)
 
 
-_NEAREST_COMMON_EFFORT = MappingProxyType({"minimal": "low", "xhigh": "high", "max": "high"})
-
-
 class ChatBody:
+    """A Chat request under construction: its messages, tools and settings."""
+
     def __init__(self, request: FieldReader, target: TargetModel) -> None:
         self.request = request
         self.target = target
         self.notes = request.notes
-        self.toolbox = ToolMap()
+        self.tool_map = ToolMap()
         self.conversation = Conversation(target, request.notes)
         self.settings = request.copy("temperature", "top_p")
 
     def limit_output(self, name: str) -> None:
         if (limit := self.request.count(name)) is not None:
-            self.settings[self.target.profile.chat_limit_field] = self.target.fitted(limit, self.notes)
+            self.settings[self.target.profile.chat_limit_field] = self.target.clamp_limit(limit, self.notes)
 
     def set_effort(self, effort: str) -> None:
         if not effort:
@@ -143,8 +142,8 @@ class ChatBody:
                 self.notes.left_out(name)
 
     def choose(self, mode: str, parallel: bool | None) -> None:
-        """Providers refuse these settings in a request without tools."""
-        if not self.toolbox.offered:
+        """Set the tool choice, unless there are no tools: providers refuse it then."""
+        if not self.tool_map.offered:
             if mode == "required":
                 raise self.request.untranslatable("tool_choice", "it needs a tool that the provider lacks")
             return
@@ -154,14 +153,14 @@ class ChatBody:
             self.settings["parallel_tool_calls"] = False
 
     def force(self, tool: Tool) -> None:
-        if (name := self.toolbox.name_of(tool)) not in self.toolbox.offered:
+        if (name := self.tool_map.function_name(tool)) not in self.tool_map.offered:
             raise self.request.untranslatable("tool_choice", "it needs a tool that the provider lacks")
         self.settings["tool_choice"] = {"type": "function", "function": {"name": name}}
 
     def finished(self) -> JsonObject:
         body = {"model": self.target.model, "messages": self.conversation.messages()} | self.settings
-        if self.toolbox.offered:
-            body["tools"] = list(self.toolbox.offered.values())
+        if self.tool_map.offered:
+            body["tools"] = list(self.tool_map.offered.values())
         if self.request.flag("stream"):
             body |= {"stream": True, "stream_options": {"include_usage": True}}
         return body

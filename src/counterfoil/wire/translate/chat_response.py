@@ -1,11 +1,4 @@
-"""Reads a Chat provider's answer, with each provider's quirks, and hands it to a writer.
-
-Passes on a Chat provider's reasoning text, and gathers what the provider will want back.
-
-Puts a Chat provider's tool calls one after another, as the other protocols have them.
-
-A call streams as it comes. One that starts while another is unfinished waits for the end of the answer.
-"""
+"""Reads a Chat provider's response, in the variants that providers send, for a client of another protocol."""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -15,13 +8,15 @@ from counterfoil.core.usage import Usage
 from counterfoil.wire.jsontext import JsonObject, as_count, as_json, as_object, as_objects, as_text
 from counterfoil.wire.translate import reasoning_state
 from counterfoil.wire.translate.response import Ending, Failure, Writer, new_id
-from counterfoil.wire.translate.tool_map import parsed_object
+from counterfoil.wire.translate.tool_map import parse_object
 from counterfoil.wire.translation import TranslationNotes, label
 
 _LABELS = ("id", "object", "created", "model", "system_fingerprint", "service_tier", "obfuscation", "p", "x_groq")
-_OF_REPLY = frozenset({*_LABELS, "choices", "usage", "error"})
-_OF_CHOICE = frozenset({"index", "delta", "message", "finish_reason", "native_finish_reason", "stop_reason", "error"})
-_OF_MESSAGE = frozenset(
+_RESPONSE_FIELDS = frozenset({*_LABELS, "choices", "usage", "error"})
+_CHOICE_FIELDS = frozenset(
+    {"index", "delta", "message", "finish_reason", "native_finish_reason", "stop_reason", "error"}
+)
+_MESSAGE_FIELDS = frozenset(
     {"role", "channel", "content", "refusal", "annotations", "tool_calls", "function_call", "reasoning_details"}
     | {*reasoning_state.TEXT_FIELDS, *reasoning_state.SIGNATURE_FIELDS}
 )
@@ -32,6 +27,8 @@ _USUAL_ENDINGS = ("", "stop", "eos", "tool_calls", "function_call")
 
 
 class ChatReader:
+    """Reads a chat completion or its chunks, and passes text, reasoning and tool calls to a `Writer`."""
+
     def __init__(self, writer: Writer, model: str, notes: TranslationNotes) -> None:
         self.out = writer.out
         self._writer = writer
@@ -39,7 +36,7 @@ class ChatReader:
         self._notes = notes
         self._reasoning = Reasoning(writer, model)
         self._calls = Calls(writer, self._reasoning, notes)
-        self._has_begun = self._has_spoken = False
+        self._has_begun = self._has_text = False
         self._finish_reason = self._stop_sequence = ""
 
     @property
@@ -49,8 +46,8 @@ class ChatReader:
     def read_event(self, event: JsonObject) -> None:
         self._read(event, "delta")
 
-    def read_reply(self, reply: JsonObject) -> None:
-        self._read(reply, "message")
+    def read_response(self, response: JsonObject) -> None:
+        self._read(response, "message")
 
     def finish(self, usage: Usage) -> None:
         self._begin("")
@@ -74,20 +71,20 @@ class ChatReader:
             self._has_begun = True
             self._writer.begin(model or self._model)
 
-    def _read(self, reply: JsonObject, content: str) -> None:
-        self._notes.others(reply, _OF_REPLY, "reply")
-        for place, choice in enumerate(as_objects(reply.get("choices"))):
-            if place:
+    def _read(self, response: JsonObject, content: str) -> None:
+        self._notes.note_unknown(response, _RESPONSE_FIELDS, "reply")
+        for position, choice in enumerate(as_objects(response.get("choices"))):
+            if position:
                 self._notes.left_out("reply.choices after the first")
                 break
-            self._begin(as_text(reply.get("model")))
-            self._notes.others(choice, _OF_CHOICE, "reply.choices[]")
+            self._begin(as_text(response.get("model")))
+            self._notes.note_unknown(choice, _CHOICE_FIELDS, "reply.choices[]")
             self._read_message(as_object(choice.get(content)), is_whole=content == "message")
             self._finish_reason = as_text(choice.get("finish_reason")) or self._finish_reason
             self._stop_sequence = as_text(choice.get("stop_reason")) or self._stop_sequence  # vLLM's
 
     def _read_message(self, message: JsonObject, *, is_whole: bool) -> None:
-        self._notes.others(message, _OF_MESSAGE, "reply.message")
+        self._notes.note_unknown(message, _MESSAGE_FIELDS, "reply.message")
         self._reasoning.read(message)
         content = message.get("content")
         self._say(as_text(content))
@@ -95,8 +92,8 @@ class ChatReader:
             if part.get("type") == "text":
                 self._say(as_text(part.get("text")))
             elif part.get("type") == "thinking":
-                pieces = as_objects(part.get("thinking"))
-                self._reasoning.think("content", "".join(as_text(piece.get("text")) for piece in pieces))
+                fragments = as_objects(part.get("thinking"))
+                self._reasoning.think("content", "".join(as_text(fragment.get("text")) for fragment in fragments))
             else:
                 self._notes.left_out(f"reply.message.content[] of type {label(part.get('type'))}")
         if refusal := as_text(message.get("refusal")):
@@ -107,20 +104,22 @@ class ChatReader:
         calls = as_objects(message.get("tool_calls"))
         if not calls and (function := as_object(message.get("function_call"))) and any(function.values()):
             calls = [{"function": function}]
-        for place, call in enumerate(calls):
-            self._calls.read(call | {"index": place} if is_whole else call)
+        for position, call in enumerate(calls):
+            self._calls.read(call | {"index": position} if is_whole else call)
 
     def _say(self, text: str) -> None:
         if text:
             self._calls.interrupt()
             # A signature alone must not cut the text in two.
-            if self._reasoning.is_open or not self._has_spoken:
+            if self._reasoning.is_open or not self._has_text:
                 self._reasoning.close()
-            self._has_spoken = True
+            self._has_text = True
             self._writer.text(text)
 
 
 class Reasoning:
+    """Passes on reasoning text, and collects the state that the provider will want back."""
+
     def __init__(self, writer: Writer, model: str) -> None:
         self._writer = writer
         self._model = model
@@ -160,7 +159,7 @@ class Reasoning:
     def close(self) -> None:
         state, self._state = self._state, {}
         if "details" in state:
-            state["details"] = reasoning_state.joined(state["details"])
+            state["details"] = reasoning_state.join_details(state["details"])
         if state:
             self._writer.end_thought(reasoning_state.seal(self._model, state))
 
@@ -169,15 +168,20 @@ class Reasoning:
 class _Call:
     given_id: str = ""
     name: str = ""
-    pieces: list[str] = field(default_factory=list)
+    fragments: list[str] = field(default_factory=list)
     signatures: JsonObject = field(default_factory=dict)
     id: str = ""  # set once the client has heard of it
 
     def is_whole(self) -> bool:
-        return parsed_object("".join(self.pieces)) is not None
+        return parse_object("".join(self.fragments)) is not None
 
 
 class Calls:
+    """Puts interleaved tool calls in sequence, as the other protocols require.
+
+    A call streams as it comes. One that starts while another is unfinished waits for the end of the response.
+    """
+
     def __init__(self, writer: Writer, reasoning: Reasoning, notes: TranslationNotes) -> None:
         self._writer = writer
         self._reasoning = reasoning
@@ -200,18 +204,18 @@ class Calls:
     def read(self, delta: JsonObject) -> None:
         function = as_object(delta.get("function"))
         name, given = as_text(function.get("name")), function.get("arguments")
-        piece = "" if given is None else given if isinstance(given, str) else as_json(given)
-        call = self._latest = self._find(as_count(delta.get("index")), as_text(delta.get("id")), name, piece)
+        fragment = "" if given is None else given if isinstance(given, str) else as_json(given)
+        call = self._latest = self._find(as_count(delta.get("index")), as_text(delta.get("id")), name, fragment)
         call.name = call.name or name
         if call.id:
             self._reasoning.sign(call.id, reasoning_state.signatures(delta))
         else:
             call.signatures |= reasoning_state.signatures(delta)
-        if piece and (call.pieces or piece.strip() not in ("", "null")):
-            call.pieces.append(piece)
+        if fragment and (call.fragments or fragment.strip() not in ("", "null")):
+            call.fragments.append(fragment)
             if call is self._open:
-                self._writer.arguments(piece)
-            elif call.id and piece.strip():
+                self._writer.arguments(fragment)
+            elif call.id and fragment.strip():
                 self._notes.left_out("text after a tool call's whole arguments")
         if self._waiting and self._waiting[0].name:
             self.interrupt()
@@ -219,7 +223,7 @@ class Calls:
                 self._begin(self._waiting.popleft())
 
     def interrupt(self) -> None:
-        """Something else has come. The open call ends here if its arguments are whole."""
+        """End the open call if its arguments are whole, because other output has come."""
         if self._open and not self._is_interleaved:
             if self._open.is_whole():
                 self._end()
@@ -235,15 +239,17 @@ class Calls:
             else:
                 self._notes.left_out("a tool call without a name")
 
-    def _find(self, index: int | None, given_id: str, name: str, piece: str) -> _Call:
-        """Some providers give every call the same index, or none, and some give no id."""
+    def _find(self, index: int | None, given_id: str, name: str, fragment: str) -> _Call:
+        """Return the call that a delta belongs to. Some providers repeat the index, omit it, or omit the id."""
         call = self._with_id.get((index, given_id)) or (self._latest if index is None else self._at_index.get(index))
         if call is None:
             is_new = True
         elif given_id and call.given_id and given_id != call.given_id:
             is_new = bool(name)
         else:
-            starts_again = piece.startswith("{") and bool(call.pieces) and call.pieces[-1].rstrip().endswith("}")
+            starts_again = (
+                fragment.startswith("{") and bool(call.fragments) and call.fragments[-1].rstrip().endswith("}")
+            )
             is_new = bool(name and call.name) and (name != call.name or (starts_again and call.is_whole()))
         if call is None or is_new:
             self._waiting.append(call := _Call())
@@ -260,12 +266,12 @@ class Calls:
         self._reasoning.sign(call.id, call.signatures)
         self._reasoning.close()
         self._writer.begin_call(call.id, call.name)
-        if call.pieces:
-            self._writer.arguments("".join(call.pieces))
+        if call.fragments:
+            self._writer.arguments("".join(call.fragments))
 
     def _end(self) -> None:
         if call := self._open:
-            if not call.pieces:
+            if not call.fragments:
                 self._writer.arguments("{}")
-            self._writer.end_call("".join(call.pieces) or "{}")
+            self._writer.end_call("".join(call.fragments) or "{}")
             self._open = None

@@ -1,7 +1,4 @@
-"""A Chat request for a Messages provider.
-
-Chat messages as Anthropic's system blocks and turns.
-"""
+"""Translates a Chat request for a Messages provider."""
 
 import base64
 import re
@@ -10,7 +7,7 @@ from types import MappingProxyType
 from counterfoil.wire.jsontext import JsonObject
 from counterfoil.wire.output_limit import MIN_THINKING
 from counterfoil.wire.translate.fields import FieldReader
-from counterfoil.wire.translate.tool_map import object_schema, parsed_object, plain
+from counterfoil.wire.translate.tool_map import object_schema, parse_object, sanitize
 from counterfoil.wire.translation import TargetModel
 
 _THINKING_BUDGETS = MappingProxyType(
@@ -18,13 +15,18 @@ _THINKING_BUDGETS = MappingProxyType(
 )
 _CHOICES = MappingProxyType({"": "auto", "auto": "auto", "none": "none", "required": "any"})
 _JSON_ONLY = "Answer with one JSON object and nothing else, without a code fence."
+Blocks = list[JsonObject]
+CLAUDE_FORMAT = "anthropic-claude-v1"  # OpenRouter's label, which clients that keep `reasoning_details` know
+_MAX_CALL_ID = 64
+_DATA_URL = re.compile(r"data:([\w.+/-]+)(?:;[\w=.-]+)*;base64,")
 
 
-def body_for(request: FieldReader, target: TargetModel) -> JsonObject:
-    _refuse_what_cannot_be_answered(request)
-    system, messages = read_turns(request)
+def build_body(request: FieldReader, target: TargetModel) -> JsonObject:
+    """Return the Messages body for a Chat request."""
+    _refuse_unsupported(request)
+    system, messages = _read_turns(request)
     limits = [request.count("max_completion_tokens"), request.count("max_tokens"), target.usual_limit]
-    limit = target.fitted(next(filter(None, limits), 1), request.notes)
+    limit = target.clamp_limit(next(filter(None, limits), 1), request.notes)
     body: JsonObject = {"model": target.model, "max_tokens": limit, "messages": messages}
     body |= request.copy("cache_control") | _tools(request)
     if request.flag("stream"):
@@ -54,7 +56,7 @@ def body_for(request: FieldReader, target: TargetModel) -> JsonObject:
     return body
 
 
-def _refuse_what_cannot_be_answered(request: FieldReader) -> None:
+def _refuse_unsupported(request: FieldReader) -> None:
     request.refuse_any("audio", "functions", "function_call", "logprobs", "top_logprobs", "moderation")
     if request.take("web_search_options") is not None:
         raise request.untranslatable("web_search_options")
@@ -76,7 +78,7 @@ def _tools(request: FieldReader) -> JsonObject:
         names = {tool.child("function").text("name") for tool in allowed.children("tools") if tool.type}
         tools, choice = [tool for tool in tools if tool["name"] in names], _mode(allowed, "mode")
     elif given.type == "function":
-        choice = {"type": "tool", "name": given.child("function").needed("name")}
+        choice = {"type": "tool", "name": given.child("function").required("name")}
     else:
         raise given.untranslatable_type()
     if request.flag("parallel_tool_calls") is False and choice["type"] != "none":
@@ -86,19 +88,19 @@ def _tools(request: FieldReader) -> JsonObject:
     return {"tools": tools, "tool_choice": choice} if tools else {}
 
 
-def _mode(holder: FieldReader, name: str) -> JsonObject:
-    if holder.text(name) not in _CHOICES:
-        raise holder.malformed(name, "auto, none or required")
-    return {"type": _CHOICES[holder.text(name)]}
+def _mode(parent: FieldReader, name: str) -> JsonObject:
+    if parent.text(name) not in _CHOICES:
+        raise parent.malformed(name, "auto, none or required")
+    return {"type": _CHOICES[parent.text(name)]}
 
 
 def _tool(tool: FieldReader) -> JsonObject:
     if tool.type not in ("", "function"):
         raise tool.untranslatable_type()
     function = tool.child("function")
-    made = {"name": function.needed("name"), "input_schema": object_schema(function.mapping("parameters"))}
+    made = {"name": function.required("name"), "input_schema": object_schema(function.mapping("parameters"))}
     strict = {"strict": True} if function.flag("strict") else {}
-    return made | function.copy("description") | strict | cache_marker(tool)
+    return made | function.copy("description") | strict | _cache_marker(tool)
 
 
 def _set_thinking(request: FieldReader, target: TargetModel, body: JsonObject) -> None:
@@ -140,7 +142,7 @@ def _obstacle_to_thinking(target: TargetModel, body: JsonObject) -> str:
 
 
 def _sampling(request: FieldReader) -> JsonObject:
-    """Claude takes a temperature up to 1, and not together with `top_p`."""
+    """Return sampling fields that Claude accepts: a temperature up to 1, and never together with `top_p`."""
     sampling = request.copy("temperature", "top_k")
     if (temperature := sampling.get("temperature")) is None:
         return sampling | request.copy("top_p")
@@ -150,15 +152,7 @@ def _sampling(request: FieldReader) -> JsonObject:
     return sampling
 
 
-Blocks = list[JsonObject]
-
-CLAUDE_FORMAT = "anthropic-claude-v1"  # OpenRouter's label, which clients that keep `reasoning_details` know
-
-_MAX_CALL_ID = 64
-_DATA_URL = re.compile(r"data:([\w.+/-]+)(?:;[\w=.-]+)*;base64,")
-
-
-def read_turns(request: FieldReader) -> tuple[Blocks, list[JsonObject]]:
+def _read_turns(request: FieldReader) -> tuple[Blocks, list[JsonObject]]:
     system: Blocks = []
     turns: list[JsonObject] = []
     if not (messages := request.children("messages")):
@@ -168,7 +162,7 @@ def read_turns(request: FieldReader) -> tuple[Blocks, list[JsonObject]]:
         if not blocks:
             continue
         if blocks[-1]["type"] not in ("thinking", "redacted_thinking"):
-            blocks[-1] |= cache_marker(message)
+            blocks[-1] |= _cache_marker(message)
         if role == "system" and not turns:
             system += blocks
             continue
@@ -186,16 +180,16 @@ def read_turns(request: FieldReader) -> tuple[Blocks, list[JsonObject]]:
     return system, turns
 
 
-def cache_marker(holder: FieldReader) -> JsonObject:
-    if marker := holder.child("prompt_cache_breakpoint"):
+def _cache_marker(parent: FieldReader) -> JsonObject:
+    if marker := parent.child("prompt_cache_breakpoint"):
         marker.ignore("mode")
         return {"cache_control": {"type": "ephemeral"} | ({"ttl": "1h"} if marker.text("ttl") else {})}
-    return holder.copy("cache_control")
+    return parent.copy("cache_control")
 
 
 def _read_message(message: FieldReader) -> tuple[str, Blocks]:
     message.refuse_any("audio", "function_call")
-    content = [block | cache_marker(part) for part in message.parts("content") for block in _blocks(part)]
+    content = [block | _cache_marker(part) for part in message.parts("content") for block in _blocks(part)]
     match message.text("role"):
         case "system" | "developer":
             return "system", content
@@ -238,15 +232,15 @@ def _tool_use(call: FieldReader) -> JsonObject:
     call.ignore("index")
     function = call.child("function")
     function.ignore("parsed_arguments")
-    if (arguments := parsed_object(function.text("arguments").strip() or "{}")) is None:
+    if (arguments := parse_object(function.text("arguments").strip() or "{}")) is None:
         call.notes.changed("tool arguments that are no JSON object were wrapped in one")
         arguments = {"arguments": function.text("arguments")}
-    block = {"type": "tool_use", "id": _call_id(call, "id"), "name": function.needed("name"), "input": arguments}
-    return block | cache_marker(call)
+    block = {"type": "tool_use", "id": _call_id(call, "id"), "name": function.required("name"), "input": arguments}
+    return block | _cache_marker(call)
 
 
-def _call_id(holder: FieldReader, name: str) -> str:
-    return plain(holder.needed(name), _MAX_CALL_ID)
+def _call_id(parent: FieldReader, name: str) -> str:
+    return sanitize(parent.required(name), _MAX_CALL_ID)
 
 
 def _blocks(part: FieldReader) -> Blocks:
@@ -255,7 +249,7 @@ def _blocks(part: FieldReader) -> Blocks:
             return _text(part.text(part.type))
         case "image_url":
             is_bare = isinstance(part.raw.get("image_url"), str)
-            url = part.text("image_url") if is_bare else part.child("image_url").needed("url")
+            url = part.text("image_url") if is_bare else part.child("image_url").required("url")
             return [{"type": "image", "source": _source(url)}]
         case "file":
             (file := part.child("file")).refuse_any("file_id")
@@ -268,7 +262,7 @@ def _blocks(part: FieldReader) -> Blocks:
 
 
 def _document_source(file: FieldReader) -> JsonObject:
-    data = file.needed("file_data")
+    data = file.required("file_data")
     source = _source(data if ":" in data[:8] else f"data:application/pdf;base64,{data}")
     if not source.get("media_type", "").startswith("text/"):
         return source
@@ -285,5 +279,5 @@ def _source(url: str) -> JsonObject:
 
 
 def _text(text: str) -> Blocks:
-    """Anthropic refuses a blank text block."""
+    """Return a text block, or none for blank text, which Anthropic refuses."""
     return [{"type": "text", "text": text}] if text.strip() else []

@@ -1,4 +1,4 @@
-"""Anthropic's events as Chat chunks."""
+"""Translates a Messages provider's response for a Chat client."""
 
 import time
 from dataclasses import dataclass, field
@@ -16,35 +16,37 @@ _FINISH_REASONS = MappingProxyType(
     | dict.fromkeys(("max_tokens", "model_context_window_exceeded"), "length")
     | {"tool_use": "tool_calls", "refusal": "content_filter"}
 )
-_OF_MESSAGE = frozenset({"id", "type", "role", "model", "content", "usage", "stop_reason", "stop_details"})
+_MESSAGE_FIELDS = frozenset({"id", "type", "role", "model", "content", "usage", "stop_reason", "stop_details"})
 
 
 @dataclass(slots=True)
 class _Block:
     start: JsonObject
     call_index: int | None = None
-    pieces: list[str] = field(default_factory=list)
+    fragments: list[str] = field(default_factory=list)
     signature: str = ""
 
 
 class MessagesReader:
+    """Reads a message or its events, and writes Chat chunks."""
+
     is_holding = False
 
     def __init__(self, model: str, notes: TranslationNotes, *, wants_usage: bool) -> None:
         self.out: list[JsonObject] = []
         self._notes = notes
         self._wants_usage = wants_usage
-        self._head: JsonObject = {"id": new_id("chatcmpl"), "object": "chat.completion.chunk", "model": model}
-        self._head["created"] = int(time.time())
+        self._common: JsonObject = {"id": new_id("chatcmpl"), "object": "chat.completion.chunk", "model": model}
+        self._common["created"] = int(time.time())
         self._blocks: dict[int | None, _Block] = {}
         self._calls = self._details = 0
         self._stop_reason = self._refusal = ""
         self._has_begun = False
 
-    def read_reply(self, reply: JsonObject) -> None:
+    def read_response(self, response: JsonObject) -> None:
         self._wants_usage = True
-        if not reply.get("error") or reply.get("content"):
-            for event in stream.to_events(reply):
+        if not response.get("error") or response.get("content"):
+            for event in stream.to_events(response):
                 self.read_event(event)
 
     def read_event(self, event: JsonObject) -> None:
@@ -52,7 +54,7 @@ class MessagesReader:
         match event.get("type"):
             case "message_start":
                 message = as_object(event.get("message"))
-                self._head |= {name: message[name] for name in ("id", "model") if as_text(message.get(name))}
+                self._common |= {name: message[name] for name in ("id", "model") if as_text(message.get(name))}
                 self._read_ending(message)
                 self._emit({"content": None})
                 for block in as_objects(message.get("content")):
@@ -65,7 +67,7 @@ class MessagesReader:
                 self._stop(self._blocks.pop(index))
             case "message_delta":
                 self._read_ending(as_object(event.get("delta")))
-                self._notes.others(event, {"type", "delta", "usage"}, "reply")
+                self._notes.note_unknown(event, {"type", "delta", "usage"}, "reply")
             case kind if kind not in ("ping", "message_stop", "error"):
                 self._notes.left_out(f"an event of type {label(kind)}")
 
@@ -78,13 +80,13 @@ class MessagesReader:
             self._emit({"refusal": self._refusal})
         self._emit({}, _FINISH_REASONS.get(self._stop_reason, "stop"))
         if self._wants_usage:
-            self.out.append(self._head | {"choices": [], "usage": _usage(usage)})
+            self.out.append(self._common | {"choices": [], "usage": _usage(usage)})
 
     def fail(self, failure: Failure, usage: Usage | None) -> None:
         self.out.append(failure.for_openai())
 
     def _read_ending(self, fields: JsonObject) -> None:
-        self._notes.others(fields, _OF_MESSAGE, "reply")
+        self._notes.note_unknown(fields, _MESSAGE_FIELDS, "reply")
         self._stop_reason = as_text(fields.get("stop_reason")) or self._stop_reason
         self._refusal = as_text(as_object(fields.get("stop_details")).get("explanation")) or self._refusal
 
@@ -92,7 +94,7 @@ class MessagesReader:
         block = _Block(start, signature=as_text(start.get("signature")))
         match start.get("type"):
             case "text" | "thinking" as kind:
-                self._notes.others(start, {"type", "text", "thinking", "signature"}, "reply.content[]")
+                self._notes.note_unknown(start, {"type", "text", "thinking", "signature"}, "reply.content[]")
                 self._add(block, {"type": f"{kind}_delta", kind: start.get(kind)})
             case "tool_use":
                 block.call_index, self._calls = self._calls, self._calls + 1
@@ -111,22 +113,22 @@ class MessagesReader:
                     self._emit({"content": text})
             case "thinking_delta":
                 if text := as_text(delta.get("thinking")):
-                    block.pieces.append(text)
+                    block.fragments.append(text)
                     self._emit({"reasoning_content": text})
             case "signature_delta":
                 block.signature = as_text(delta.get("signature"))
             case "input_json_delta":
                 if block.call_index is not None and (text := as_text(delta.get("partial_json"))):
-                    block.pieces.append(text)
+                    block.fragments.append(text)
                     self._emit({"tool_calls": [{"index": block.call_index, "function": {"arguments": text}}]})
             case kind:
                 self._notes.left_out(f"a delta of type {label(kind)}")
 
     def _stop(self, block: _Block) -> None:
         if block.start.get("type") == "thinking":
-            # Once and whole, since the OpenAI SDK would join the labels of each piece too.
-            self._emit_detail(type="reasoning.text", text="".join(block.pieces), signature=block.signature)
-        elif block.call_index is not None and not block.pieces:
+            # Once and whole, since the OpenAI SDK would join the labels of each fragment too.
+            self._emit_detail(type="reasoning.text", text="".join(block.fragments), signature=block.signature)
+        elif block.call_index is not None and not block.fragments:
             arguments = as_json(as_object(block.start.get("input")))
             self._add(block, {"type": "input_json_delta", "partial_json": arguments})
 
@@ -137,7 +139,7 @@ class MessagesReader:
     def _emit(self, delta: JsonObject, finish_reason: str | None = None) -> None:
         if not self._has_begun:
             self._has_begun, delta = True, {"role": "assistant"} | delta
-        self.out.append(self._head | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]})
+        self.out.append(self._common | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]})
 
 
 def _usage(usage: Usage) -> JsonObject:

@@ -1,4 +1,4 @@
-"""Reads a request with its types checked, and remembers what nobody read, so that nothing is lost in silence."""
+"""Reads a request with its types checked, and tracks the unread fields so that none is dropped without a note."""
 
 import re
 from typing import Any
@@ -11,7 +11,7 @@ _INDEX = re.compile(r"\[\d+\]")
 
 
 class FieldReader:
-    """One object of a request. A null field is the same as an absent one."""
+    """One object of a request. A null field counts as absent, and one of the wrong type raises `HttpError`."""
 
     __slots__ = ("_children", "_path", "_unread", "notes", "raw")
 
@@ -34,14 +34,14 @@ class FieldReader:
         return self.raw.get(name)
 
     def copy(self, *names: str) -> JsonObject:
-        """Fields that mean the same to the provider, which is left to check them."""
+        """Return fields that mean the same to the provider, which is left to check them."""
         return {name: value for name in names if (value := self.take(name)) is not None}
 
     def text(self, name: str) -> str:
         text: str = self._typed(name, str, "a string") or ""
         return text
 
-    def needed(self, name: str) -> str:
+    def required(self, name: str) -> str:
         if not (text := self.text(name)):
             raise self.malformed(name, "given")
         return text
@@ -56,7 +56,7 @@ class FieldReader:
         return as_count(value)
 
     def mapping(self, name: str) -> JsonObject:
-        """An object of the user's own, such as a schema."""
+        """Return an object that the user defines, such as a schema. Its fields are not tracked."""
         return self._typed(name, dict, "an object") or {}
 
     def texts(self, name: str) -> list[str]:
@@ -76,27 +76,26 @@ class FieldReader:
         return [self._adopt(item, f"{name}[{index}]") for index, item in enumerate(items)]
 
     def parts(self, name: str) -> list["FieldReader"]:
-        """Content, where a string stands for one part of text."""
+        """Return the parts of a content field. A string counts as one text part."""
         if isinstance(self.raw.get(name), str):
             return [self._adopt({"type": "text", "text": self.take(name)}, name)]
         return self.children(name)
 
     def ignore(self, *names: str) -> None:
-        """For labels that mean nothing to the model."""
+        """Mark fields as read, for labels that mean nothing to the model."""
         for name in names:
             self.take(name)
 
-    def taken_whole(self) -> JsonObject:
-        self._unread.clear()
-        return self.raw
-
     def leave_out(self) -> None:
-        self.notes.left_out(f"{_INDEX.sub('[]', self._path)} of type {label(self.taken_whole().get('type'))}")
+        """Note that this whole object is left out."""
+        self._unread.clear()
+        self.notes.left_out(f"{_INDEX.sub('[]', self._path)} of type {label(self.raw.get('type'))}")
 
     def note_unread(self) -> None:
+        """Note each field that has a value and was never read, here and in nested objects."""
         for name, value in self._unread.items():
             if value not in (None, "", [], {}):
-                self.notes.left_out(_INDEX.sub("[]", self._place(label(name))))
+                self.notes.left_out(_INDEX.sub("[]", self._path_to(label(name))))
         for child in self._children:
             child.note_unread()
 
@@ -106,7 +105,7 @@ class FieldReader:
                 raise self.untranslatable(name)
 
     def untranslatable(self, name: str, what: str = "") -> HttpError:
-        place = self._place(name)
+        place = self._path_to(name)
         subject = f"`{place}` ({what})" if what else f"`{place}`"
         message = f"This model's provider speaks another protocol, and {subject} cannot be translated into it."
         return HttpError(400, "untranslatable", message, param=place)
@@ -115,7 +114,9 @@ class FieldReader:
         return self.untranslatable("type", label(self.type))
 
     def malformed(self, name: str, expected: str) -> HttpError:
-        return HttpError(400, "invalid_request", f"`{self._place(name)}` must be {expected}.", param=self._place(name))
+        return HttpError(
+            400, "invalid_request", f"`{self._path_to(name)}` must be {expected}.", param=self._path_to(name)
+        )
 
     def _typed(self, name: str, kind: Any, expected: str) -> Any:
         if (value := self.take(name)) is not None and not isinstance(value, kind):
@@ -123,8 +124,8 @@ class FieldReader:
         return value
 
     def _adopt(self, raw: JsonObject, name: str) -> "FieldReader":
-        self._children.append(child := FieldReader(raw, self.notes, self._place(name)))
+        self._children.append(child := FieldReader(raw, self.notes, self._path_to(name)))
         return child
 
-    def _place(self, name: str) -> str:
+    def _path_to(self, name: str) -> str:
         return f"{self._path}.{name}" if self._path else name

@@ -1,7 +1,4 @@
-"""A Messages request for a Chat provider.
-
-Anthropic's content blocks and tools, in Chat's terms.
-"""
+"""Translates a Messages request for a Chat provider."""
 
 from counterfoil.wire.jsontext import JsonObject, as_json, as_text
 from counterfoil.wire.messages.search import EXTRACT_MARK
@@ -10,20 +7,25 @@ from counterfoil.wire.translate.fields import FieldReader
 from counterfoil.wire.translate.tool_map import Tool
 
 _MAX_USER_ID = 64
+# The client runs these, but only Claude knows their schemas.
+_BUILT_IN_CLIENT_TOOLS = ("bash_", "text_editor_", "computer_", "memory_", "browser_")
+# Claude Code's first system block. It can change with every call, which would defeat the provider's cache.
+_BILLING_LINE = "x-anthropic-billing-header:"
 
 
 def fill(chat: ChatBody) -> None:
+    """Translate `chat.request` into `chat`."""
     request = chat.request
     request.refuse_any("container", "mcp_servers")
     for tool in request.children("tools"):
-        offer_tool(chat, tool)
-    add_blocks(chat, "system", request.parts("system"))
+        _offer_tool(chat, tool)
+    _add_blocks(chat, "system", request.parts("system"))
     if not (messages := request.children("messages")):
         raise request.malformed("messages", "a list of one message or more")
     for message in messages:
         if (role := message.text("role")) not in ("user", "assistant", "system"):
             raise message.malformed("role", "user, assistant or system")
-        add_blocks(chat, role, message.parts("content"))
+        _add_blocks(chat, role, message.parts("content"))
     if messages[-1].text("role") == "assistant":
         chat.notes.changed("a last assistant message is history, which the model may not continue")
 
@@ -49,7 +51,7 @@ def _choose_tool(chat: ChatBody, choice: FieldReader) -> None:
     mode = "required" if choice.type in ("any", "tool") else choice.type
     chat.choose(mode, parallel=not choice.flag("disable_parallel_tool_use"))
     if choice.type == "tool":
-        chat.force(Tool(choice.needed("name")))
+        chat.force(Tool(choice.required("name")))
 
 
 def _effort(thinking: FieldReader, output: FieldReader) -> str:
@@ -76,7 +78,7 @@ def _response_format(form: FieldReader) -> JsonObject:
 
 
 def _requires_everything(schema: JsonObject) -> bool:
-    """OpenAI's strict mode refuses any other schema."""
+    """Return whether all fields are required and no others allowed, as OpenAI's strict mode demands."""
     pending: list[object] = [schema]
     while pending:
         node = pending.pop()
@@ -92,13 +94,7 @@ def _requires_everything(schema: JsonObject) -> bool:
     return True
 
 
-# The client runs these, but only Claude knows their schemas.
-_BUILT_IN_CLIENT_TOOLS = ("bash_", "text_editor_", "computer_", "memory_", "browser_")
-# Claude Code's first system block. It can change with every call, which would defeat the provider's cache.
-_BILLING_LINE = "x-anthropic-billing-header:"
-
-
-def offer_tool(chat: ChatBody, tool: FieldReader) -> None:
+def _offer_tool(chat: ChatBody, tool: FieldReader) -> None:
     if tool.type.startswith(_BUILT_IN_CLIENT_TOOLS):
         raise tool.untranslatable_type()
     if tool.type not in ("", "custom"):
@@ -108,11 +104,11 @@ def offer_tool(chat: ChatBody, tool: FieldReader) -> None:
     if examples := tool.take("input_examples"):
         description += f"\n\nExamples of input: {as_json(examples)}"
     schema = tool.mapping("input_schema")
-    offered = chat.toolbox.offer(Tool(tool.needed("name")), description, schema, strict=tool.flag("strict"))
+    offered = chat.tool_map.offer(Tool(tool.required("name")), description, schema, strict=tool.flag("strict"))
     offered |= _cache_marker(chat, tool)
 
 
-def add_blocks(chat: ChatBody, role: str, blocks: list[FieldReader]) -> None:
+def _add_blocks(chat: ChatBody, role: str, blocks: list[FieldReader]) -> None:
     said: Parts = []
     for block in blocks:
         kind = block.type
@@ -132,14 +128,14 @@ def _is_billing_line(text: str) -> bool:
 
 
 def _add_step(chat: ChatBody, block: FieldReader) -> None:
-    """What a provider's own tool did becomes an ordinary call and its result."""
+    """Add reasoning, a tool call or its result. Those of a provider's own tool become ordinary ones."""
     conversation = chat.conversation
     block.ignore("caller")
     if block.type.endswith("thinking"):
         conversation.think(block.text("thinking"), block.text("signature") or block.text("data"))
     elif block.type.endswith("tool_use"):
-        name = chat.toolbox.name_of(Tool(block.needed("name")))
-        conversation.call(block.needed("id"), name, as_json(block.mapping("input")))
+        name = chat.tool_map.function_name(Tool(block.required("name")))
+        conversation.call(block.required("id"), name, as_json(block.mapping("input")))
     else:
         if isinstance(block.raw.get("content"), dict):
             parts = [text_part(as_json(block.take("content")))]
@@ -149,25 +145,25 @@ def _add_step(chat: ChatBody, block: FieldReader) -> None:
             parts.insert(0, text_part("The tool call failed."))
         if parts:
             parts[-1] |= _cache_marker(chat, block)
-        conversation.result(block.needed("tool_use_id"), parts)
+        conversation.result(block.required("tool_use_id"), parts)
 
 
 def _parts(chat: ChatBody, blocks: list[FieldReader]) -> Parts:
     parts: Parts = []
     for block in blocks:
-        if made := _parts_of(chat, block):
+        if made := _block_parts(chat, block):
             made[-1] |= _cache_marker(chat, block)
             parts += made
     return parts
 
 
-def _parts_of(chat: ChatBody, block: FieldReader) -> Parts:
+def _block_parts(chat: ChatBody, block: FieldReader) -> Parts:
     match block.type:
         case "text":
             return [text_part(block.text("text"))]
         case "image":
             source = block.child("source")
-            url = source.needed("url") if source.type == "url" else _data_url(source)
+            url = source.required("url") if source.type == "url" else _data_url(source)
             return [{"type": "image_url", "image_url": {"url": url}}]
         case "document":
             return _heading(block, "title", "context") + _document(chat, block.child("source"))
@@ -178,15 +174,19 @@ def _parts_of(chat: ChatBody, block: FieldReader) -> Parts:
         case "compaction":
             return _heading(block, "content")
         case "tool_reference":
-            return [text_part(f"The tool {chat.toolbox.name_of(Tool(block.needed('tool_name')))} can now be called.")]
+            return [
+                text_part(
+                    f"The tool {chat.tool_map.function_name(Tool(block.required('tool_name')))} can now be called."
+                )
+            ]
         case "tool_addition":
             # A tool that is only referred to is in `tools`, and so on offer already.
             if definition := (tool := block.child("tool")).child("definition"):
-                offer_tool(chat, definition)
+                _offer_tool(chat, definition)
             tool.ignore("type", "name")
         case "tool_removal":
             (tool := block.child("tool")).ignore("type")
-            chat.toolbox.offered.pop(chat.toolbox.name_of(Tool(tool.text("name"))), None)
+            chat.tool_map.offered.pop(chat.tool_map.function_name(Tool(tool.text("name"))), None)
         case "container_upload":
             raise block.untranslatable_type()
         case _:
@@ -195,7 +195,7 @@ def _parts_of(chat: ChatBody, block: FieldReader) -> Parts:
 
 
 def _extract(result: FieldReader) -> Parts:
-    """That of the gateway's own search can be read. Anthropic's is encrypted."""
+    """Return a search result's extract if the gateway wrote it. Anthropic's is encrypted."""
     if not as_text(result.raw.get("encrypted_content")).startswith(EXTRACT_MARK):
         return []
     return [text_part(result.text("encrypted_content").removeprefix(EXTRACT_MARK))]
@@ -213,7 +213,7 @@ def _document(chat: ChatBody, source: FieldReader) -> Parts:
 def _data_url(source: FieldReader) -> str:
     if source.type != "base64":
         raise source.untranslatable_type()
-    return f"data:{source.needed('media_type')};base64,{source.needed('data')}"
+    return f"data:{source.required('media_type')};base64,{source.required('data')}"
 
 
 def _heading(block: FieldReader, *names: str) -> Parts:
@@ -222,5 +222,5 @@ def _heading(block: FieldReader, *names: str) -> Parts:
 
 
 def _cache_marker(chat: ChatBody, block: FieldReader) -> JsonObject:
-    """Hosts of Claude take the marker in Chat too. Other models cache by themselves, and may refuse it."""
+    """Keep a cache marker for hosts of Claude. Other models cache by themselves, and may refuse it."""
     return block.copy(*chat.target.profile.accepted("cache_control"))

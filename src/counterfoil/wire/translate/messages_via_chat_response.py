@@ -1,11 +1,11 @@
-"""Writes an answer as Anthropic's events."""
+"""Translates a Chat provider's response for a Messages client."""
 
 from types import MappingProxyType
 
 from counterfoil.core.usage import Usage
 from counterfoil.wire.jsontext import JsonObject
 from counterfoil.wire.translate.response import Ending, Failure, Writer, new_id
-from counterfoil.wire.translate.tool_map import ToolMap, parsed_object
+from counterfoil.wire.translate.tool_map import ToolMap, parse_object
 from counterfoil.wire.translation import TranslationNotes
 
 _STOP_REASONS = MappingProxyType(
@@ -14,9 +14,11 @@ _STOP_REASONS = MappingProxyType(
 
 
 class MessagesWriter(Writer):
-    def __init__(self, toolbox: ToolMap, stop_sequences: list[str], notes: TranslationNotes) -> None:
-        super().__init__()
-        self._toolbox = toolbox
+    """Writes Chat output as the events of a message."""
+
+    def __init__(self, tool_map: ToolMap, stop_sequences: list[str], notes: TranslationNotes) -> None:
+        self.out = []
+        self._tool_map = tool_map
         self._stop_sequences = stop_sequences
         self._notes = notes
         self._blocks = 0
@@ -48,13 +50,13 @@ class MessagesWriter(Writer):
         self._stop("thinking")
 
     def begin_call(self, call_id: str, name: str) -> None:
-        self._start("tool_use", id=call_id, name=self._toolbox.tool_named(name).name, input={})
+        self._start("tool_use", id=call_id, name=self._tool_map.get_tool(name).name, input={})
 
     def arguments(self, text: str) -> None:
         self._delta("tool_use", type="input_json_delta", partial_json=text)
 
     def end_call(self, arguments: str) -> None:
-        if parsed_object(arguments) is None:
+        if parse_object(arguments) is None:
             self._notes.add("passed on: tool arguments that are no JSON object")
         self._stop("tool_use")
 

@@ -1,11 +1,12 @@
-"""A Chat provider's reasoning state, which the client keeps for us between turns.
+"""A Chat provider's reasoning state, which the client carries between turns.
 
 Providers want their reasoning back in a tool conversation, each in its own fields. Those travel as a thinking block's
-`signature`, or a reasoning item's `encrypted_content`. That is plain JSON, so the privacy gate can mask what is in it.
+`signature`, or a reasoning item's `encrypted_content`. That is plain JSON, so the privacy filter can mask what is in
+it.
 """
 
 from counterfoil.wire.jsontext import JsonObject, as_json, as_object, as_objects, as_text
-from counterfoil.wire.translate.tool_map import parsed_object
+from counterfoil.wire.translate.tool_map import parse_object
 
 TEXT_FIELDS = ("reasoning_content", "reasoning")
 SIGNATURE_FIELDS = ("extra_content", "thought_signature")  # Gemini's, on a message or on a tool call
@@ -14,13 +15,13 @@ _VERSION = "counterfoil.1:"
 
 
 def seal(model: str, state: JsonObject) -> str:
-    """`state` may hold `field` (where the text came from), `details`, `message` and `calls` (signatures by id)."""
+    """Encode a state. It may have `field` (the text's source), `details`, `message` and `calls` (signatures by id)."""
     return _VERSION + as_json({"model": model} | state)
 
 
 def unseal(sealed: str, model: str) -> JsonObject | None:
-    """None unless this model made it: another would refuse it."""
-    state = parsed_object(sealed.removeprefix(_VERSION)) if sealed.startswith(_VERSION) else None
+    """Decode a state. Return None unless this model made it, since another would refuse it."""
+    state = parse_object(sealed.removeprefix(_VERSION)) if sealed.startswith(_VERSION) else None
     return state if state and state.get("model") == model else None
 
 
@@ -29,7 +30,7 @@ def signatures(fields: JsonObject) -> JsonObject:
 
 
 def restore(message: JsonObject, thoughts: list[tuple[str, JsonObject]]) -> None:
-    """Puts texts and their states back into an assistant's message, as the provider gave them."""
+    """Put reasoning texts and their states back into an assistant's message, as the provider sent them."""
     states = [state for _, state in thoughts]
     for field in (*TEXT_FIELDS, "content"):
         if not (text := "".join(text for text, state in thoughts if state.get("field") == field)):
@@ -40,7 +41,7 @@ def restore(message: JsonObject, thoughts: list[tuple[str, JsonObject]]) -> None
             message["content"] = [{"type": "thinking", "thinking": [{"type": "text", "text": text}]}, *parts]
         else:
             message[field] = text
-    if details := joined([detail for state in states for detail in as_objects(state.get("details"))]):
+    if details := join_details([detail for state in states for detail in as_objects(state.get("details"))]):
         message["reasoning_details"] = details
     of_calls: JsonObject = {}
     for state in states:
@@ -50,8 +51,8 @@ def restore(message: JsonObject, thoughts: list[tuple[str, JsonObject]]) -> None
         call |= signatures(as_object(of_calls.get(call["id"])))
 
 
-def joined(fragments: list[JsonObject]) -> list[JsonObject]:
-    """OpenRouter's `reasoning_details`, with the pieces of each streamed text put together."""
+def join_details(fragments: list[JsonObject]) -> list[JsonObject]:
+    """Return OpenRouter's `reasoning_details` with the fragments of each streamed text joined."""
     runs: list[list[JsonObject]] = []
     for fragment in fragments:
         if runs and _continues(runs[-1][-1], fragment):

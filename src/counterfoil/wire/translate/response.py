@@ -1,12 +1,6 @@
-"""A provider's error, in any of the shapes that providers use, and in the client's.
-
-The two halves of a reply's way: a reader of the provider's events, and a writer of the client's.
-
-One attempt at a translated call: the request for the provider, and the way back for its reply.
-"""
+"""What all translators share for responses: the provider's errors, and the loop from its events to the client's."""
 
 import secrets
-from abc import ABC, abstractmethod
 from typing import Literal, NamedTuple, Protocol
 
 from counterfoil.core.usage import Usage
@@ -21,9 +15,12 @@ from counterfoil.wire.request import ModelRequest
 from counterfoil.wire.translation import TranslationNotes
 
 _MAX_PLAIN_MESSAGE = 4000
+Ending = Literal["stop", "tool_calls", "length", "content_filter"]
 
 
 class Failure(NamedTuple):
+    """A provider's error, which can be written in either client format."""
+
     message: str
     type: str
     extras: JsonObject  # `code`, `param` and whatever else the provider said
@@ -37,20 +34,21 @@ class Failure(NamedTuple):
         return {"type": "error", "error": self.extras | {"type": self.type, "message": lead + self.message}}
 
 
-def from_body(status: int, body: bytes) -> Failure:
+def parse_error_body(status: int, body: bytes) -> Failure:
+    """Parse the body of an error response, whatever its format."""
     try:
         value = jsontext.loads(body)
-        return from_object(value if isinstance(value, dict) else as_objects(value)[0], status)  # Gemini sends a list
+        return parse_error(value if isinstance(value, dict) else as_objects(value)[0], status)  # Gemini sends a list
     except (BadJson, IndexError, RecursionError):
         text = body[:_MAX_PLAIN_MESSAGE].decode(errors="replace").strip()
         return Failure(text or f"The provider answered {status}.", error_type(status), {})
 
 
-def from_object(reply: JsonObject, status: int | None = None) -> Failure:
-    """Without a status, the error came inside a 200."""
-    error = dict(as_object(reply.get("error")) or reply)
-    if "request_id" in reply:
-        error["request_id"] = reply["request_id"]
+def parse_error(response: JsonObject, status: int | None = None) -> Failure:
+    """Parse an error object. With no status, the error came inside a 200."""
+    error = dict(as_object(response.get("error")) or response)
+    if "request_id" in response:
+        error["request_id"] = response["request_id"]
     said = next((error.pop(name) for name in ("message", "error", "detail") if error.get(name)), None)
     message = as_text(said) or (as_json(said) if said else "The provider reported an error.")
     kind = as_text(error.pop("type", None))
@@ -60,76 +58,61 @@ def from_object(reply: JsonObject, status: int | None = None) -> Failure:
     return Failure(message, fallback if kind in ("", "error") else kind, extras)
 
 
-Ending = Literal["stop", "tool_calls", "length", "content_filter"]
-
-
 class Reader(Protocol):
-    """Adds the client's events to `out`."""
+    """Reads the provider's response, and appends the client's events to `out`."""
 
     out: list[JsonObject]
 
     @property
     def is_holding(self) -> bool:
-        """Whether something has come that cannot be passed on yet."""
+        """Whether output has come that cannot be passed on yet."""
 
     def read_event(self, event: JsonObject) -> None: ...
 
-    def read_reply(self, reply: JsonObject) -> None: ...
+    def read_response(self, response: JsonObject) -> None: ...
 
     def finish(self, usage: Usage) -> None: ...
 
     def fail(self, failure: Failure, usage: Usage | None) -> None: ...
 
 
-class Writer(ABC):
-    """Takes a Chat answer piece by piece. One call is open at a time, and text may come while it is."""
+class Writer(Protocol):
+    """Writes Chat output as the client's events. One tool call is open at a time, and text may come meanwhile."""
 
-    def __init__(self) -> None:
-        self.out: list[JsonObject] = []
-        self.is_holding = False
+    out: list[JsonObject]
+    is_holding: bool = False
 
-    @abstractmethod
     def begin(self, model: str) -> None: ...
 
-    @abstractmethod
     def text(self, text: str) -> None: ...
 
-    @abstractmethod
     def refusal(self, text: str) -> None: ...
 
-    @abstractmethod
     def cite(self, annotation: JsonObject) -> None: ...
 
-    @abstractmethod
     def think(self, text: str) -> None: ...
 
-    @abstractmethod
     def end_thought(self, sealed: str) -> None:
-        """Closes the reasoning, which may have had no text."""
+        """Close the reasoning, which may have had no text, with its encoded state."""
 
-    @abstractmethod
     def begin_call(self, call_id: str, name: str) -> None: ...
 
-    @abstractmethod
     def arguments(self, text: str) -> None: ...
 
-    @abstractmethod
     def end_call(self, arguments: str) -> None: ...
 
-    @abstractmethod
     def finish(self, ending: Ending, stop_sequence: str, usage: Usage) -> None: ...
 
-    @abstractmethod
     def fail(self, failure: Failure, usage: Usage | None) -> None: ...
 
 
 def new_id(prefix: str) -> str:
-    """Clients tell messages and calls apart by id, and some providers repeat theirs."""
+    """Return a random id. Clients tell messages and calls apart by id, and some providers repeat theirs."""
     return f"{prefix}_{secrets.token_hex(12)}"
 
 
 class EventTranslation:
-    """`notes` grows while the reply is read."""
+    """A `Translation` that converts events through a `Reader`. An unstreamed response takes the same path."""
 
     def __init__(
         self,
@@ -150,26 +133,24 @@ class EventTranslation:
         self._is_over = False
 
     def response(self, body: bytes) -> bytes:
-        """A whole 2xx reply, which may hold an error."""
         try:
             self._meter.read_body(body)
             if self._meter.is_nonsense:
                 return self.error(502, body)
-            self._reader.read_reply(reply := jsontext.load_object(body))
+            self._reader.read_response(response := jsontext.load_object(body))
             if self._meter.failed:
-                self._fail(_failure_in(reply))
+                self._fail(_find_error(response))
             else:
                 self._finish()
-            return jsontext.dumps(self._rebuilt())
+            return jsontext.dumps(self._accumulated())
         except (BadJson, RecursionError):
             return self.error(502, body)
 
     def error(self, status: int, body: bytes) -> bytes:
-        found = from_body(status, body)
+        found = parse_error_body(status, body)
         return jsontext.dumps(found.for_anthropic() if self._client is MESSAGES else found.for_openai())
 
     def events(self, events: bytes) -> bytes:
-        """Whole events in, the client's out."""
         if self._is_over:
             return b""
         is_idle = True
@@ -178,22 +159,21 @@ class EventTranslation:
                 is_idle &= not self._read(data)
                 if self._is_over:
                     break
-            written = self._written()
+            written = self._encode()
         except RecursionError:
             self._reader.out.clear()
-            self._fail(Failure("The provider's reply is nested too deeply to translate.", "api_error", {}))
-            return self._written()
+            self._fail(Failure("The provider's response is nested too deeply to translate.", "api_error", {}))
+            return self._encode()
         return written or (sse.KEEP_ALIVE if events and (is_idle or self._reader.is_holding) else b"")
 
     def end(self) -> bytes:
-        """The closing events, if the answer was complete and they are still owed."""
         if self._is_over or not self._meter.complete:
             return b""
         self._finish()
-        return self._written()
+        return self._encode()
 
     def _read(self, data: bytes) -> bool:
-        """Whether it was more than a sign of life."""
+        """Read one event's data, and return whether it was more than a keep-alive."""
         if data.startswith(b"[DONE]"):
             self._meter.read_done()
         else:
@@ -207,7 +187,7 @@ class EventTranslation:
             self._meter.read_event(event)
             self._reader.read_event(event)
             if self._meter.failed:
-                self._fail(_failure_in(event))
+                self._fail(_find_error(event))
         if self._meter.ended and not self._is_over:
             self._finish()
         return True
@@ -224,26 +204,26 @@ class EventTranslation:
         self._is_over = self._meter.failed = True
         self._reader.fail(found, self._meter.usage)
 
-    def _written(self) -> bytes:
+    def _encode(self) -> bytes:
         out = self._reader.out
-        events = [sse.event(jsontext.dumps(event), event.get("type", "")) for event in out]
+        events = [sse.json_event(event) for event in out]
         out.clear()
         if self._client is CHAT and self._is_over and not self._meter.failed:
             events.append(sse.event(b"[DONE]"))
         return b"".join(events)
 
-    def _rebuilt(self) -> JsonObject:
-        rebuilder = self._client.new_accumulator()
+    def _accumulated(self) -> JsonObject:
+        accumulator = self._client.new_accumulator()
         for event in self._reader.out:
-            rebuilder.add(event)
-        reply = rebuilder.result() or {}
-        return reply | {"type": "error"} if self._client is MESSAGES and self._meter.failed else reply
+            accumulator.add(event)
+        response = accumulator.result() or {}
+        return response | {"type": "error"} if self._client is MESSAGES and self._meter.failed else response
 
 
-def _failure_in(reply: JsonObject) -> Failure:
-    choices = [choice for choice in as_objects(reply.get("choices")) if choice.get("error")]
-    holder = next((each for each in (reply, *choices) if each.get("error")), None)
-    if holder is None:
-        return from_object({} if "choices" in reply else reply)
-    beside: JsonObject = {name: holder[name] for name in ("error", "code", "request_id") if name in holder}
-    return from_object(beside)
+def _find_error(response: JsonObject) -> Failure:
+    choices = [choice for choice in as_objects(response.get("choices")) if choice.get("error")]
+    parent = next((each for each in (response, *choices) if each.get("error")), None)
+    if parent is None:
+        return parse_error({} if "choices" in response else response)
+    beside: JsonObject = {name: parent[name] for name in ("error", "code", "request_id") if name in parent}
+    return parse_error(beside)

@@ -1,9 +1,4 @@
-"""A Responses request for a Chat provider.
-
-The tools of a Responses request as Chat functions.
-
-The input items of a Responses request, in Chat's terms.
-"""
+"""Translates a Responses request for a Chat provider."""
 
 from counterfoil.wire.jsontext import JsonObject, as_json
 from counterfoil.wire.translate.chat_request import ChatBody, Parts, text_part
@@ -12,22 +7,28 @@ from counterfoil.wire.translate.tool_map import Tool
 from counterfoil.wire.translation import label
 
 _OPTIONAL_FIELDS = ("prompt_cache_key", "prompt_cache_retention", "safety_identifier", "service_tier", "user")
+_TOOL_SEARCH = Tool("tool_search", kind="tool_search")
+# The client runs these, but only OpenAI's models know their schemas.
+_BUILT_IN_CLIENT_TOOLS = ("local_shell", "shell", "apply_patch", "computer", "computer_use_preview")
+# Codex labels a message between agents as encrypted even where it is plain text. OpenAI's ciphertext starts so.
+_CIPHERTEXT = "gAAAAA"
 
 
 def fill(chat: ChatBody) -> None:
+    """Translate `chat.request` into `chat`."""
     request = chat.request
     request.refuse_any("previous_response_id", "conversation", "prompt", "background", "moderation")
     chat.limit_output("max_output_tokens")
     chat.set_effort(request.child("reasoning").text("effort"))
     text = request.child("text")
-    set_format(chat, text.child("format"))
+    _set_format(chat, text.child("format"))
     accepted = chat.target.profile.accepted
     chat.settings |= request.copy(*accepted(*_OPTIONAL_FIELDS)) | text.copy(*accepted("verbosity"))
     if accepted("prompt_cache_options") and (options := request.child("prompt_cache_options").copy("mode", "ttl")):
         chat.settings["prompt_cache_options"] = options
     _note_storage(request)
 
-    offer_tools(chat, request.children("tools"))
+    _offer_tools(chat, request.children("tools"))
     chat.conversation.say("system", [text_part(request.text("instructions"))])
     if not request.raw.get("input"):
         raise request.malformed("input", "given")
@@ -35,8 +36,8 @@ def fill(chat: ChatBody) -> None:
         chat.conversation.say("user", [text_part(request.text("input"))])
     else:
         for item in request.children("input"):
-            add_item(chat, item)
-    choose_tool(chat)
+            _add_item(chat, item)
+    _choose_tool(chat)
 
 
 def _note_storage(request: FieldReader) -> None:
@@ -47,31 +48,27 @@ def _note_storage(request: FieldReader) -> None:
             request.notes.left_out(f"include {label(wanted)}")
 
 
-TOOL_SEARCH = Tool("tool_search", kind="tool_search")
-
-# The client runs these, but only OpenAI's models know their schemas.
-_BUILT_IN_CLIENT_TOOLS = ("local_shell", "shell", "apply_patch", "computer", "computer_use_preview")
-
-
-def offer_tools(chat: ChatBody, tools: list[FieldReader], namespace: str = "", preface: str = "") -> list[str]:
-    """Gives the functions' names. A namespace's description is the `preface` of its first tool."""
+def _offer_tools(chat: ChatBody, tools: list[FieldReader], namespace: str = "", preface: str = "") -> list[str]:
+    """Offer tools as functions and return their names. A namespace's description precedes its first tool's."""
     names = []
     for tool in tools:
         description = "\n\n".join(filter(None, (preface, tool.text("description"))))
         preface = ""
         match tool.type:
             case "namespace":
-                names += offer_tools(chat, tool.children("tools"), tool.needed("name"), description)
+                names += _offer_tools(chat, tool.children("tools"), tool.required("name"), description)
                 continue
             case "function":
                 schema = tool.mapping("parameters")
-                offered = chat.toolbox.offer(named(tool, namespace), description, schema, strict=tool.flag("strict"))
+                offered = chat.tool_map.offer(
+                    _read_tool(tool, namespace), description, schema, strict=tool.flag("strict")
+                )
             case "custom":
                 text = {"type": "string", "description": _describe_input(tool.child("format"))}
                 schema = {"type": "object", "properties": {"input": text}, "required": ["input"]}
-                offered = chat.toolbox.offer(named(tool, namespace), description, schema)
+                offered = chat.tool_map.offer(_read_tool(tool, namespace), description, schema)
             case "tool_search" if tool.text("execution") == "client":
-                offered = chat.toolbox.offer(TOOL_SEARCH, description, tool.mapping("parameters"))
+                offered = chat.tool_map.offer(_TOOL_SEARCH, description, tool.mapping("parameters"))
             case kind if kind in _BUILT_IN_CLIENT_TOOLS:
                 raise tool.untranslatable_type()
             case _:
@@ -81,9 +78,9 @@ def offer_tools(chat: ChatBody, tools: list[FieldReader], namespace: str = "", p
     return names
 
 
-def named(tool: FieldReader, namespace: str = "") -> Tool:
-    """The tool that a definition, a call or a choice names."""
-    name, namespace = tool.needed("name"), tool.text("namespace") or namespace
+def _read_tool(tool: FieldReader, namespace: str = "") -> Tool:
+    """Return the tool that a definition, a call or a choice names."""
+    name, namespace = tool.required("name"), tool.text("namespace") or namespace
     return Tool(name, namespace, "custom" if tool.type.startswith("custom") else "function")
 
 
@@ -95,7 +92,7 @@ def _describe_input(form: FieldReader) -> str:
     return f"{plain} It must match this {form.text('syntax')} grammar:\n{form.text('definition')}"
 
 
-def choose_tool(chat: ChatBody) -> None:
+def _choose_tool(chat: ChatBody) -> None:
     request = chat.request
     parallel = request.flag("parallel_tool_calls")
     if not isinstance(request.raw.get("tool_choice"), dict):
@@ -104,21 +101,17 @@ def choose_tool(chat: ChatBody) -> None:
     choice = request.child("tool_choice")
     if choice.type == "allowed_tools":
         listed = [tool for tool in choice.children("tools") if tool.type in ("function", "custom")]
-        allowed = {chat.toolbox.name_of(named(tool)) for tool in listed}
-        chat.toolbox.offered = {name: tool for name, tool in chat.toolbox.offered.items() if name in allowed}
+        allowed = {chat.tool_map.function_name(_read_tool(tool)) for tool in listed}
+        chat.tool_map.offered = {name: tool for name, tool in chat.tool_map.offered.items() if name in allowed}
         chat.choose(choice.text("mode"), parallel)
     elif choice.type in ("function", "custom"):
         chat.choose("required", parallel)
-        chat.force(named(choice))
+        chat.force(_read_tool(choice))
     else:
         raise choice.untranslatable_type()
 
 
-# Codex labels a message between agents as encrypted even where it is plain text. OpenAI's ciphertext starts so.
-_CIPHERTEXT = "gAAAAA"
-
-
-def add_item(chat: ChatBody, item: FieldReader) -> None:
+def _add_item(chat: ChatBody, item: FieldReader) -> None:
     conversation = chat.conversation
     item.ignore("id", "status")
     match item.type or ("message" if "role" in item.raw else "item_reference"):
@@ -132,25 +125,25 @@ def add_item(chat: ChatBody, item: FieldReader) -> None:
             parts = [part for name in ("summary", "content") for part in item.children(name) if part.type]
             conversation.think("".join(part.text("text") for part in parts), item.text("encrypted_content"))
         case "function_call":
-            _call(chat, item.needed("call_id"), named(item), item.text("arguments") or "{}")
+            _call(chat, item.required("call_id"), _read_tool(item), item.text("arguments") or "{}")
         case "custom_tool_call":
-            _call(chat, item.needed("call_id"), named(item), as_json({"input": item.text("input")}))
+            _call(chat, item.required("call_id"), _read_tool(item), as_json({"input": item.text("input")}))
         case "function_call_output" | "custom_tool_call_output":
             conversation.result(item.text("call_id"), _parts(chat, item, "output"))
         case "tool_search_call" if item.text("execution") != "server":
-            _call(chat, item.needed("call_id"), TOOL_SEARCH, as_json(item.take("arguments")))
+            _call(chat, item.required("call_id"), _TOOL_SEARCH, as_json(item.take("arguments")))
         case "tool_search_output":
-            names = ", ".join(offer_tools(chat, item.children("tools"))) or "none"
+            names = ", ".join(_offer_tools(chat, item.children("tools"))) or "none"
             if item.text("execution") != "server":
                 conversation.result(item.text("call_id"), [text_part(f"Tools that can now be called: {names}")])
         case "additional_tools":
             item.ignore("role")
-            offer_tools(chat, item.children("tools"))
+            _offer_tools(chat, item.children("tools"))
         case "web_search_call":
             _add_search(chat, item)
         case "configuration_update":
             chat.set_effort(item.child("reasoning").text("effort"))
-            set_format(chat, item.child("text").child("format"))
+            _set_format(chat, item.child("text").child("format"))
         case "item_reference":
             raise item.untranslatable("id", "it refers to a stored item")
         case "compaction" | "compaction_trigger":
@@ -159,7 +152,7 @@ def add_item(chat: ChatBody, item: FieldReader) -> None:
             item.leave_out()
 
 
-def set_format(chat: ChatBody, form: FieldReader) -> None:
+def _set_format(chat: ChatBody, form: FieldReader) -> None:
     if form.type == "json_schema":
         schema = form.copy("name", "description", "schema", "strict")
         chat.settings["response_format"] = {"type": "json_schema", "json_schema": schema}
@@ -172,7 +165,7 @@ def set_format(chat: ChatBody, form: FieldReader) -> None:
 
 
 def _call(chat: ChatBody, call_id: str, tool: Tool, arguments: str) -> None:
-    chat.conversation.call(call_id, chat.toolbox.name_of(tool), arguments)
+    chat.conversation.call(call_id, chat.tool_map.function_name(tool), arguments)
 
 
 def _add_search(chat: ChatBody, item: FieldReader) -> None:
@@ -202,14 +195,14 @@ def _part(part: FieldReader) -> JsonObject | None:
             return text_part(part.text("encrypted_content"))
         case "input_image":
             part.refuse_any("file_id")
-            image = {"url": part.needed("image_url")}
+            image = {"url": part.required("image_url")}
             if (detail := part.text("detail")) == "original":
                 part.notes.changed("image detail original became high")
                 detail = "high"
             return {"type": "image_url", "image_url": image | {"detail": detail} if detail else image}
         case "input_file":
             part.refuse_any("file_id", "file_url")
-            file = {"filename": part.text("filename") or "document.pdf", "file_data": part.needed("file_data")}
+            file = {"filename": part.text("filename") or "document.pdf", "file_data": part.required("file_data")}
             return {"type": "file", "file": file}
         case "input_audio" | "input_video" | "encrypted_content":
             raise part.untranslatable_type()

@@ -1,4 +1,4 @@
-"""Writes an answer as the events of the Responses API."""
+"""Translates a Chat provider's response for a Responses client."""
 
 import time
 from dataclasses import dataclass, field
@@ -7,11 +7,11 @@ from types import MappingProxyType
 from counterfoil.core.usage import Usage
 from counterfoil.wire.jsontext import JsonObject, as_object
 from counterfoil.wire.translate.response import Ending, Failure, Writer, new_id
-from counterfoil.wire.translate.tool_map import ToolMap, parsed_object
+from counterfoil.wire.translate.tool_map import ToolMap, parse_object
 from counterfoil.wire.translation import TranslationNotes, label
 
 _ECHOED = ("instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p")
-_OF_TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
+_TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls")
 _INCOMPLETE = MappingProxyType({"length": "max_output_tokens", "content_filter": "content_filter"})
 
 
@@ -19,18 +19,20 @@ _INCOMPLETE = MappingProxyType({"length": "max_output_tokens", "content_filter":
 class _Item:
     fields: JsonObject
     index: int
-    pieces: list[str] = field(default_factory=list)
+    fragments: list[str] = field(default_factory=list)
 
 
 class ResponsesWriter(Writer):
-    def __init__(self, toolbox: ToolMap, request: JsonObject, notes: TranslationNotes) -> None:
-        super().__init__()
-        self._toolbox = toolbox
+    """Writes Chat output as the events of the Responses API."""
+
+    def __init__(self, tool_map: ToolMap, request: JsonObject, notes: TranslationNotes) -> None:
+        self.out = []
+        self._tool_map = tool_map
         self._notes = notes
         self._response: JsonObject = {"id": new_id("resp"), "object": "response", "created_at": int(time.time())}
         self._response |= {"model": request.get("model"), "store": False, "error": None, "incomplete_details": None}
         self._response |= {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "usage": None}
-        self._response |= {name: request[name] for name in _ECHOED + _OF_TOOLS if request.get(name) is not None}
+        self._response |= {name: request[name] for name in _ECHOED + _TOOL_FIELDS if request.get(name) is not None}
         self._output: list[JsonObject] = []
         self._sequence = 0
         self._message: _Item | None = None
@@ -57,26 +59,26 @@ class ResponsesWriter(Writer):
         cited = citation | {"type": "url_citation"}
         place = {"content_index": 0, "annotation_index": len(self._part["annotations"])}
         self._part["annotations"].append(cited)
-        self._emit_of(self._message, "output_text.annotation.added", annotation=cited, **place)
+        self._emit_for(self._message, "output_text.annotation.added", annotation=cited, **place)
 
     def think(self, text: str) -> None:
         thought = self._open_thought()
-        if not thought.pieces:
+        if not thought.fragments:
             part = {"type": "summary_text", "text": ""}
-            self._emit_of(thought, "reasoning_summary_part.added", summary_index=0, part=part)
-        thought.pieces.append(text)
-        self._emit_of(thought, "reasoning_summary_text.delta", summary_index=0, delta=text)
+            self._emit_for(thought, "reasoning_summary_part.added", summary_index=0, part=part)
+        thought.fragments.append(text)
+        self._emit_for(thought, "reasoning_summary_text.delta", summary_index=0, delta=text)
 
     def end_thought(self, sealed: str) -> None:
         thought, self._thought = self._open_thought(), None
-        part = {"type": "summary_text", "text": "".join(thought.pieces)}
-        if thought.pieces:
-            self._emit_of(thought, "reasoning_summary_text.done", summary_index=0, text=part["text"])
-            self._emit_of(thought, "reasoning_summary_part.done", summary_index=0, part=part)
-        self._done(thought, summary=[part] if thought.pieces else [], encrypted_content=sealed)
+        part = {"type": "summary_text", "text": "".join(thought.fragments)}
+        if thought.fragments:
+            self._emit_for(thought, "reasoning_summary_text.done", summary_index=0, text=part["text"])
+            self._emit_for(thought, "reasoning_summary_part.done", summary_index=0, part=part)
+        self._done(thought, summary=[part] if thought.fragments else [], encrypted_content=sealed)
 
     def begin_call(self, call_id: str, name: str) -> None:
-        tool = self._toolbox.tool_named(name)
+        tool = self._tool_map.get_tool(name)
         call = {"call_id": call_id, "status": "in_progress"}
         names = {"name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
         # The other kinds are taken out of the function's arguments, which have to be whole first.
@@ -90,20 +92,20 @@ class ResponsesWriter(Writer):
 
     def arguments(self, text: str) -> None:
         if not self.is_holding:
-            self._emit_of(self._call, "function_call_arguments.delta", delta=text)
+            self._emit_for(self._call, "function_call_arguments.delta", delta=text)
 
     def end_call(self, arguments: str) -> None:
         call, self.is_holding = self._call, False
         if call.fields["type"] == "function_call":
-            self._emit_of(call, "function_call_arguments.done", arguments=arguments, name=call.fields["name"])
+            self._emit_for(call, "function_call_arguments.done", arguments=arguments, name=call.fields["name"])
             self._done(call, arguments=arguments, status="completed")
         elif call.fields["type"] == "custom_tool_call":
             text = _raw_input(arguments)
-            self._emit_of(call, "custom_tool_call_input.delta", delta=text)
-            self._emit_of(call, "custom_tool_call_input.done", input=text)
+            self._emit_for(call, "custom_tool_call_input.delta", delta=text)
+            self._emit_for(call, "custom_tool_call_input.done", input=text)
             self._done(call, input=text, status="completed")
         else:
-            parsed = parsed_object(arguments)
+            parsed = parse_object(arguments)
             self._done(call, arguments=arguments if parsed is None else parsed, status="completed")
 
     def finish(self, ending: Ending, stop_sequence: str, usage: Usage) -> None:
@@ -126,16 +128,16 @@ class ResponsesWriter(Writer):
             self._end_message()
             self._message = self._add("msg", type="message", role="assistant", status="in_progress", content=[])
             self._part = part | ({"annotations": []} if "annotations" in part else {})
-            self._emit_of(self._message, "content_part.added", content_index=0, part=part)
-        self._message.pieces.append(text)
-        self._emit_of(self._message, f"{part['type']}.delta", content_index=0, delta=text, **extras)
+            self._emit_for(self._message, "content_part.added", content_index=0, part=part)
+        self._message.fragments.append(text)
+        self._emit_for(self._message, f"{part['type']}.delta", content_index=0, delta=text, **extras)
 
     def _end_message(self, status: str = "completed") -> None:
         if message := self._message:
-            self._message, kind, text = None, self._part["type"], "".join(message.pieces)
+            self._message, kind, text = None, self._part["type"], "".join(message.fragments)
             said: JsonObject = {"refusal": text} if kind == "refusal" else {"text": text, "logprobs": []}
-            self._emit_of(message, f"{kind}.done", content_index=0, **said)
-            self._emit_of(message, "content_part.done", content_index=0, part=self._part | said)
+            self._emit_for(message, f"{kind}.done", content_index=0, **said)
+            self._emit_for(message, "content_part.done", content_index=0, part=self._part | said)
             self._done(message, content=[self._part | said], status=status)
 
     def _open_thought(self) -> _Item:
@@ -153,7 +155,7 @@ class ResponsesWriter(Writer):
         self._output[item.index] = item.fields | fields
         self._emit("output_item.done", output_index=item.index, item=self._output[item.index])
 
-    def _emit_of(self, item: _Item, kind: str, **fields: object) -> None:
+    def _emit_for(self, item: _Item, kind: str, **fields: object) -> None:
         self._emit(kind, item_id=item.fields["id"], output_index=item.index, **fields)
 
     def _emit(self, kind: str, **fields: object) -> None:
@@ -162,8 +164,8 @@ class ResponsesWriter(Writer):
 
 
 def _raw_input(arguments: str) -> str:
-    """Models also give the one argument another name, or write the text with no JSON around it."""
-    parsed = parsed_object(arguments) or {}
+    """Return a custom tool's input. Models also rename its one argument, or write the text without JSON."""
+    parsed = parse_object(arguments) or {}
     values = [parsed["input"]] if "input" in parsed else list(parsed.values())
     return values[0] if len(values) == 1 and isinstance(values[0], str) else arguments
 
