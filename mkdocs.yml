@@ -1,0 +1,87 @@
+# The manual as a static site: see scripts/docs. It loads nothing from other hosts.
+site_name: Counterfoil
+strict: true
+use_directory_urls: false
+hooks: [scripts/docs_hooks.py]
+watch: [sdk/README.md, CHANGELOG.md, CONTRIBUTING.md, SECURITY.md]
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer, navigation.sections, navigation.tabs, search.highlight]
+  palette:
+    - {media: "(prefers-color-scheme: light)", scheme: default, primary: blue grey}
+    - {media: "(prefers-color-scheme: dark)", scheme: slate, primary: blue grey}
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true}
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+nav:
+  - Home: index.md
+  - Tutorial:
+      - Your first call: tutorial/first-call.md
+  - How-to guides:
+      - Install: how-to/install.md
+      - Add a provider: how-to/providers.md
+      - Connect clients: how-to/clients.md
+      - Use the console: how-to/console.md
+      - Set budgets: how-to/budgets.md
+      - Verify records: how-to/ledger.md
+      - Record and replay: how-to/record-and-replay.md
+      - Set up agent runs: how-to/sandbox.md
+      - Run agents: how-to/runs-cli.md
+      - Proxy MCP servers: how-to/mcp.md
+      - Add web search: how-to/web-search.md
+      - Tracing and metrics: how-to/tracing.md
+      - Back up and restore: how-to/backup.md
+      - Run in production: how-to/nodes.md
+      - Troubleshooting: how-to/troubleshooting.md
+  - Reference:
+      - Configuration: reference/configuration.md
+      - Settings: reference/settings.md
+      - Providers: reference/providers.md
+      - Model routes: reference/model-routes.md
+      - Retries and fallback: reference/resilience.md
+      - Translation: reference/translation.md
+      - Access: reference/access.md
+      - Budgets: reference/budgets.md
+      - Logs: reference/logs.md
+      - Usage and export: reference/usage.md
+      - The audit log: reference/audit.md
+      - Agent runs: reference/runs.md
+      - The sandbox: reference/sandbox.md
+      - The sidecar: reference/sidecar.md
+      - The SDK: sdk/README.md
+      - Content-blind records: reference/sdk-records.md
+      - The SDK's rules: reference/sdk-rules.md
+      - Limits: reference/limits.md
+      - Benchmarks: reference/benchmarks.md
+      - Drills: reference/drills.md
+      - Glossary: reference/glossary.md
+  - Formats:
+      - Database and files: reference/formats/storage.md
+      - Ledger formats: reference/formats/ledger.md
+      - Backup format: reference/formats/backup.md
+      - Recording format: reference/formats/recording.md
+  - Explanation:
+      - Cost: explanation/cost.md
+      - How budgets are enforced: explanation/budgets.md
+      - Privacy and retention: explanation/privacy.md
+      - The ledger: explanation/ledger.md
+      - Storage: explanation/storage.md
+      - How nodes work together: explanation/nodes.md
+      - Smart routing: explanation/smart-routing.md
+      - Architecture: explanation/architecture.md
+      - Design decisions: explanation/decisions.md
+  - Project:
+      - Changelog: CHANGELOG.md
+      - Contributing: CONTRIBUTING.md
+      - Security: SECURITY.md
