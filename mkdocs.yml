@@ -30,7 +30,7 @@ nav:
       - Your first call: tutorial/first-call.md
   - How-to guides:
       - Install: how-to/install.md
-      - Add a provider: how-to/providers.md
+      - Connect a provider: how-to/providers.md
       - Connect clients: how-to/clients.md
       - Use the console: how-to/console.md
       - Set budgets: how-to/budgets.md
@@ -81,6 +81,8 @@ nav:
       - Smart routing: explanation/smart-routing.md
       - Architecture: explanation/architecture.md
       - Design decisions: explanation/decisions.md
+  - Extending:
+      - Add a provider: how-to/add-a-provider.md
   - Project:
       - Changelog: CHANGELOG.md
       - Contributing: CONTRIBUTING.md

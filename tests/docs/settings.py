@@ -1,4 +1,4 @@
-"""Writes the settings reference from the shapes that read the file: python -m tests.docs.settings"""
+"""Writes the settings reference from the types that parse the config file: python -m tests.docs.settings"""
 
 import json
 from decimal import Decimal
@@ -30,13 +30,13 @@ TABLES = {
 }
 _OPENING = """# Settings
 
-Every key of `counterfoil.toml`. A table's heading leads to the page that explains it. [Configuration](configuration.md)
-has the options and variables, and says which changes need a restart.
+This page lists every key of `counterfoil.toml`. Each heading links to the page that explains that table.
+[Configuration](configuration.md) covers options and environment variables, and says which changes need a restart.
 """
 
 
 def keys(shape, prefix=""):
-    """Each with what it takes and its default."""
+    """Yield each key's name, description and default."""
     for field in msgspec.structs.fields(shape):
         if isinstance(field.default, msgspec.Struct):
             yield from keys(type(field.default), f"{field.name}.")
@@ -56,7 +56,7 @@ def _default(field):
 def reference():
     lines = [_OPENING]
     for name, (shape, page) in TABLES.items():
-        lines += [f"## [`[{name}]`]({page})", "", "| Key | Takes | Default |", "|---|---|---|"]
+        lines += [f"## [`[{name}]`]({page})", "", "| Key | Value | Default |", "|---|---|---|"]
         lines += [f"| `{key}` | {takes} | {default} |" for key, takes, default in keys(shape)]
         lines += [""]
     return "\n".join(lines)

@@ -1,17 +1,16 @@
 """The manual says what the code does."""
 
+import ast
 import re
 import tomllib
-from pathlib import Path
 
 import typer
 
 from counterfoil import cli
 from counterfoil.config import load, load_config
 from tests.docs import settings
+from tests.docs.pages import MANUAL, PAGES, ROOT
 
-ROOT = Path(__file__).parents[2]
-PAGES = {page: page.read_text() for page in [ROOT / "README.md", ROOT / "sdk/README.md", *ROOT.glob("docs/**/*.md")]}
 SOURCE = "".join(path.read_text() for path in ROOT.glob("src/**/*.py"))
 PRESETS = (ROOT / "src/counterfoil/profiles/providers.py").read_text()
 OF_OTHER_PROGRAMS = re.compile("model_provider|bearer_token_env_var|project.entry-points")
@@ -49,10 +48,24 @@ def test_every_link_leads_somewhere():
     assert broken == []
 
 
-def test_the_readme_lists_every_page():
-    assert [
-        page.name for page in ROOT.glob("docs/**/*.md") if str(page.relative_to(ROOT)) not in PAGES[ROOT / "README.md"]
-    ] == []
+def test_the_readme_and_the_index_list_every_page():
+    index = ROOT / "docs/index.md"
+    for listing in (ROOT / "README.md", index):
+        links = {f"({page.relative_to(listing.parent)})" for page in MANUAL if page != listing}
+        assert [link for link in links if link not in PAGES[listing]] == []
+
+
+def test_troubleshooting_quotes_real_messages_and_covers_every_error_code():
+    first_cells = re.findall(r"^\| (`.*?`) \|", PAGES[ROOT / "docs/how-to/troubleshooting.md"], re.MULTILINE)
+    quoted = set(re.findall(r"`(.+?)`", " ".join(first_cells)))
+    nodes = [node for path in ROOT.glob("src/**/*.py") for node in ast.walk(ast.parse(path.read_text()))]
+    texts = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    assert [text for text in quoted if not all(part in texts for part in text.split("…"))] == []
+
+    rows = re.findall(r"^\| [45]\d\d.*", PAGES[ROOT / "docs/reference/model-routes.md"], re.MULTILINE)
+    codes = set(re.findall(r"`([a-z_]+)`", " ".join(rows)))
+    assert len(codes) > 30
+    assert codes - quoted == set()
 
 
 def test_every_command_and_option_in_an_example_exists():
