@@ -13,12 +13,12 @@ def browser(tmp_path_factory):
 
 
 @pytest.fixture
-def info(browser):
+def visit(browser):
     """Gives a page of this gateway, signed in as the member with that name and role, if any."""
     with ExitStack() as stack:
 
-        def info(gateway, name=None, role="member", **options):
+        def visit(gateway, name=None, role="member", **options):
             page = stack.enter_context(watched_page(browser, gateway, **options))
             return sign_in(page, gateway, name, role) if name else page
 
-        yield info
+        yield visit

@@ -54,8 +54,8 @@ def deed(gateway, who, operation):
     return {change["field"].rpartition(".")[2]: change["to"] for change in details.pop("changes", ())} | details
 
 
-def opened(info, install, who, address):
-    page = info(install, who, viewport={"width": 390, "height": 800})
+def opened(visit, install, who, address):
+    page = visit(install, who, viewport={"width": 390, "height": 800})
     page.goto(address)
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
     return page
@@ -102,9 +102,9 @@ def download(page, place, **fields):
     return downloading.value.path().read_bytes()
 
 
-def test_a_member_manages_their_own_keys(install, info):
-    page = opened(info, install, "ada", "/keys")
-    expect(page.locator("tbody tr")).to_have_text([re.compile(r"hers\s+active.*\$0.10 of \$1.00 in all", re.DOTALL)])
+def test_a_member_manages_their_own_keys(install, visit):
+    page = opened(visit, install, "ada", "/keys")
+    expect(page.locator("tbody tr")).to_have_text([re.compile(r"hers\s+active.*\$0.10 of \$1.00 in total", re.DOTALL)])
     dialog = dialog_of(page, "New key")
     refused(dialog, "Create key", "“Budget in dollars” must be a number.", name=HOSTILE_NAME, budget_usd="ten")
     limits = {"tags": f"{HOSTILE}\n\nweb", "allowed_mcp_servers": "-", "expires_at": "2099-01-02T03:04"}
@@ -127,7 +127,7 @@ def test_a_member_manages_their_own_keys(install, info):
     assert deed(install, "ada", "key.stop") == {"is_active": False}
     save(page, "Resume")
     assert deed(install, "ada", "key.update") == {"is_active": True}
-    press(dialog_of(page, "Rotate"), "Make a new secret")
+    press(dialog_of(page, "Rotate"), "Create a new secret")
     second = page.locator("dialog pre").text_content()
     assert deed(install, "ada", "key.rotate") == {"key": "***"}
     assert [install.http.get("/api/auth/me", headers=bearer(key)).status_code for key in (first, second)] == [
@@ -145,8 +145,8 @@ def test_a_member_manages_their_own_keys(install, info):
     expect(page.locator("[name=budget_usd]")).to_be_disabled()
 
 
-def test_an_admin_manages_workspaces_members_and_their_keys(install, info):
-    page = opened(info, install, "boss", "/members")
+def test_an_admin_manages_workspaces_members_and_their_keys(install, visit):
+    page = opened(visit, install, "boss", "/members")
     dialog_of(page, "New workspace")
     save(page, "Create workspace", "dialog[open]", name=HOSTILE_NAME, budget_usd="50")
     assert deed(install, "boss", "workspace.create").items() >= {"name": HOSTILE_NAME, "budget_usd": 50}.items()
@@ -196,8 +196,8 @@ def test_an_admin_manages_workspaces_members_and_their_keys(install, info):
     expect(page.locator(".stats b")).to_contain_text(["1", "$0.10", "$1.00", "Never"])
 
 
-def test_a_member_exports_their_own_and_sets_their_tracing(install, info, provider):
-    page = opened(info, install, "ada", "/evidence")
+def test_a_member_exports_their_own_and_sets_their_tracing(install, visit, provider):
+    page = opened(visit, install, "ada", "/evidence")
     assert [row["api_key_name"] for row in csv.DictReader(download(page, "#export").decode().splitlines())] == ["hers"]
     press(page.locator("#sdk"), "Verify Integrity")
     expect(page.locator("#sdk .notice")).to_have_text("Intact. Checked 1 record.")
@@ -211,13 +211,13 @@ def test_a_member_exports_their_own_and_sets_their_tracing(install, info, provid
     assert SECRET_KEY not in page.content()
     save(page, enabled=False)
     assert deed(install, "ada", "tracing.update") == {"enabled": False}
-    save(page, "Forget this Langfuse")
+    save(page, "Remove these settings")
     assert deed(install, "ada", "tracing.revoke") == dict.fromkeys(langfuse)
 
 
-def test_an_auditor_takes_evidence_away(install, info):
+def test_an_auditor_takes_evidence_away(install, visit):
     filters = {"log_type": "endpoint", "search": "hers", "run": HOSTILE_NAME}
-    page = opened(info, install, "otto", f"/logs?{urlencode(filters)}")
+    page = opened(visit, install, "otto", f"/logs?{urlencode(filters)}")
     page.get_by_role("link", name="Export").click()
     [line] = download(page, "#export", format=["jsonl-with-bodies"]).splitlines()
     assert b"Hi there" in line
@@ -243,7 +243,7 @@ def test_an_auditor_takes_evidence_away(install, info):
     expect(audit).to_contain_text(re.compile(r"Broken\. Found 1 fault\.\s+Row 3"))
 
 
-def test_each_role_is_offered_and_allowed_only_its_own(install, info):
+def test_each_role_is_offered_and_allowed_only_its_own(install, visit):
     overseen = ["/members", "/members/view?name=ada", "/members/workspace?name=default", "/providers"]
     of_admins = ["keys/reset", "providers/reload", "providers/reveal-key"]
     of_admins += [
@@ -257,7 +257,7 @@ def test_each_role_is_offered_and_allowed_only_its_own(install, info):
         token = {"form_token": page.locator("[name=form_token]").first.input_value()}
         return {page.request.post(f"/{path}?name=not-hers", form=token).status for path in paths}
 
-    member = opened(info, install, "ada", "/settings/policy")
+    member = opened(visit, install, "ada", "/settings/policy")
     expect(member.locator("main :is(button, input, select):enabled:visible")).to_have_count(0)
     assert statuses(member, [*of_admins, "evidence/verify"]) == {403}
     assert statuses(member, of_owners[2:]) == {404}
@@ -265,24 +265,24 @@ def test_each_role_is_offered_and_allowed_only_its_own(install, info):
     assert len(member.request.get("/evidence/export?log_type=audit").text().splitlines()) == 1
     assert member.request.get("/keys/view?name=not-hers").status == 404
 
-    auditor = opened(info, install, "otto", "/settings")
+    auditor = opened(visit, install, "otto", "/settings")
     assert statuses(auditor, [*of_admins, *of_owners, "settings/tracing", "settings/tracing/forget"]) == {403}
     for path in [*overseen, "/keys", "/keys/view?name=not-hers", "/settings"]:
         reply = auditor.request.get(path)
         assert (reply.status, re.findall("<button class=", reply.text().partition("<main")[2])) == (200, []), path
 
 
-def test_an_admin_manages_the_log(install, info):
-    page = opened(info, install, "boss", "/settings")
+def test_an_admin_manages_the_log(install, visit):
+    page = opened(visit, install, "boss", "/settings")
     expect(page.get_by_label("Pinned by the config file")).to_have_attribute("name", "log_input_output")
     expect(page.locator("[name=log_input_output]")).to_be_disabled()
-    refused(page, "Save", "“Share of bodies kept” must be a number from 0 to 1", sampling_rate="nan")
+    refused(page, "Save", "“Fraction of bodies kept” must be a number from 0 to 1", sampling_rate="nan")
     save(page, sampling_rate="0.5", sensitive_keys=HOSTILE, log_raw_stream=True, audit_retention_days="")
     expect(page.locator("[name=sensitive_keys]")).to_have_value(HOSTILE)
     changes = {"sampling_rate": 0.5, "sensitive_keys": HOSTILE, "log_raw_stream": True, "audit_retention_days": None}
     assert deed(install, "boss", "settings.update") == changes | {"sensitive_keys": "***"}
 
-    press(page, "Sweep now")
+    press(page, "Run now")
     expect(page.locator("#sweep .notice")).to_have_text("Nothing was past its retention.")
     assert deed(install, "boss", "logs.sweep") == {}
     press(page, "Erase", kind=["run"], which=HOSTILE_NAME)
@@ -293,10 +293,10 @@ def test_an_admin_manages_the_log(install, info):
     assert deed(install, "boss", "logs.clean_up") == {"older_than_days": 0}
 
 
-def test_providers_show_their_health_and_the_config_file_its_mistake(install, info, provider):
+def test_providers_show_their_health_and_the_config_file_its_mistake(install, visit, provider):
     provider.replies({"error": {"message": HOSTILE}}, status=503)
     assert dime(install, None).status_code == 503
-    page = opened(info, install, "boss", "/providers")
+    page = opened(visit, install, "boss", "/providers")
     expect(page.locator("main section").first).to_contain_text(re.compile(r"mock failing.*status 503", re.DOTALL))
     expect(page.locator("dl").first).to_contain_text(f"sent as {HOSTILE}")
     expect(page.locator("tbody tr")).to_contain_text(re.compile(r"docs\s+unknown"))
@@ -315,10 +315,10 @@ def test_providers_show_their_health_and_the_config_file_its_mistake(install, in
     expect(page.locator(".notice.bad")).to_have_count(0)
 
 
-def test_long_lists_are_paged_and_searched(install, info):
+def test_long_lists_are_paged_and_searched(install, visit):
     for number in range(51):
         install.new_key(f"Bulk-{number}")
-    page = opened(info, install, "otto", "/keys?find=bulk")
+    page = opened(visit, install, "otto", "/keys?find=bulk")
     expect(page.locator("main footer")).to_contain_text("1 to 50 of 51")
     page.get_by_role("link", name="Next").click()
     expect(page.locator("[data-row]")).to_have_text(["Bulk-50"])

@@ -104,7 +104,7 @@ def parameters(address):
 
 
 def turns(page, side):
-    speakers, texts = (page.locator(f"#{side} {part}").all_text_contents() for part in (".speaker", ".said pre"))
+    speakers, texts = (page.locator(f"#{side} {part}").all_text_contents() for part in (".speaker", ".turn-text pre"))
     return list(zip(speakers, texts, strict=True))
 
 
@@ -118,8 +118,8 @@ def fits(page):
     return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
-def test_each_tab_has_its_columns_and_keeps_the_filters(info, install):
-    page = info(install, "root", "admin")
+def test_each_tab_has_its_columns_and_keeps_the_filters(visit, install):
+    page = visit(install, "root", "admin")
 
     def rows_of(tab):
         page.get_by_role("link", name=tab, exact=True).click()
@@ -154,8 +154,8 @@ def test_each_tab_has_its_columns_and_keeps_the_filters(info, install):
     assert ("key.create", f"{HOSTILE_NAME} key") in [(row["Operation"], row["Resource"]) for row in rows_of("Audit")]
 
 
-def test_filters_search_and_pages_live_in_the_address(info, install):
-    page = info(install, "root", "admin")
+def test_filters_search_and_pages_live_in_the_address(visit, install):
+    page = visit(install, "root", "admin")
     page.goto("/logs")
     page.get_by_text("Filters", exact=True).click()
     page.get_by_label("Model").fill("bulk")
@@ -213,8 +213,8 @@ def test_a_search_reads_only_the_newest_rows_but_finds_any_whole_id(database, mo
     assert LogBrowser(database, OPERATOR).page(BrowseQuery(search="bulk-119", verdict="clean")).rows == []
 
 
-def test_the_live_tail_adds_the_rows_that_match(info, install):
-    page = info(install, "root", "admin")
+def test_the_live_tail_adds_the_rows_that_match(visit, install):
+    page = visit(install, "root", "admin")
     page.goto("/logs?model=tailed")
     with page.expect_navigation():
         page.get_by_role("link", name="Live tail").click()
@@ -227,8 +227,8 @@ def test_the_live_tail_adds_the_rows_that_match(info, install):
     assert listed(page) == [f"burst-{n}" for n in range(59, 9, -1)]
 
 
-def test_a_call_shows_its_conversation_cost_attempts_and_proof(info, install):
-    page, ids = info(install, "ada", viewport={"width": 390, "height": 800}), install.ids
+def test_a_call_shows_its_conversation_cost_attempts_and_proof(visit, install):
+    page, ids = visit(install, "ada", viewport={"width": 390, "height": 800}), install.ids
     page.goto(call(ids.missed))
     assert turns(page, "request") == [("system", f"It is {HOSTILE}"), ("user", f"Weather? {HOSTILE}")]
     said = [("reasoning", "The weather needs a tool."), ("assistant", "Let me look.")]
@@ -262,8 +262,8 @@ def test_a_call_shows_its_conversation_cost_attempts_and_proof(info, install):
     assert fits(page)
 
 
-def test_rows_of_other_kinds_and_their_relatives(info, install):
-    page, ids = info(install, "iris", "auditor"), install.ids
+def test_rows_of_other_kinds_and_their_relatives(visit, install):
+    page, ids = visit(install, "iris", "auditor"), install.ids
     page.goto(call(ids.routed))
     expect(page.locator("#routing")).to_contain_text("auto went to small")
     expect(page.locator("#routing tr", has_text="chosen")).to_contain_text("economy")
@@ -284,8 +284,8 @@ def test_rows_of_other_kinds_and_their_relatives(info, install):
     expect(page.locator("#changes tr", has_text=f"keys.{HOSTILE_NAME}.member")).to_contain_text("ada")
 
 
-def test_odd_rows_say_what_they_lack(info, install):
-    page, ids = info(install, "root", "admin"), install.ids
+def test_odd_rows_say_what_they_lack(visit, install):
+    page, ids = visit(install, "root", "admin"), install.ids
     expected = {
         "off": "Bodies off.",
         "sampled": "Sampled out.",
@@ -295,9 +295,9 @@ def test_odd_rows_say_what_they_lack(info, install):
         "pretender": "Still here",
         "deep": "nested too deeply",
         "crashed": "cut off before",
-        "silent": "no answer",
+        "silent": "no response",
         "guessed": "~$0.000005",
-        "eventful": "The budget held $0.50. It limited the output to 100 tokens. The call went $0.25 over.",
+        "eventful": "The budget reserved $0.50. It limited the output to 100 tokens. The call went $0.25 over.",
         ids.refused: "A refused call keeps no bodies.",
     }
     for request_id, words in expected.items():
@@ -317,8 +317,8 @@ def test_odd_rows_say_what_they_lack(info, install):
     assert len(downloaded(page, "Download all of it")["messages"]) == 100
 
 
-def test_a_member_sees_only_their_own(info, install):
-    page, ids = info(install, "ada"), install.ids
+def test_a_member_sees_only_their_own(visit, install):
+    page, ids = visit(install, "ada"), install.ids
     page.goto("/logs")
     assert listed(page) == [ids.erased, ids.unpriced, ids.routed, ids.missed, ids.first]
     expect(page.locator(".tabs a")).to_have_text(["Proxy", "MCP Calls", "Web Search", "Judge Calls", "SDK records"])
@@ -331,5 +331,5 @@ def test_a_member_sees_only_their_own(info, install):
         assert {page.request.get(call(request_id, view=view)).status for view in VIEWS} == {404}
         for part in ("row", "request", "receipt"):
             assert page.request.get("/logs/download", params={"id": request_id, "part": part}).status == 404
-    assert ids.not_hers in info(install, "iris", "auditor").request.get("/logs").text()
-    assert urlsplit(info(install).request.get(call(ids.first)).url).path == "/login"
+    assert ids.not_hers in visit(install, "iris", "auditor").request.get("/logs").text()
+    assert urlsplit(visit(install).request.get(call(ids.first)).url).path == "/login"

@@ -76,7 +76,7 @@ class Agent:
 
 
 def said(place):
-    return place.locator(".said > pre").all_text_contents()
+    return place.locator(".turn-text > pre").all_text_contents()
 
 
 def fits(page):
@@ -90,7 +90,7 @@ def downloaded(page, name):
     return download.value
 
 
-def test_a_timeline_shows_what_each_turn_added_with_everything_else_in_its_place(world, info):
+def test_a_timeline_shows_what_each_turn_added_with_everything_else_in_its_place(world, visit):
     gateway, main, helper = world.gateway, Agent(world, HOSTILE), Agent(world, HOSTILE, name=HOSTILE_NAME)
     first = main.ask(HOSTILE, "One.")
     main.ask("Go on.", "Two.")
@@ -109,7 +109,7 @@ def test_a_timeline_shows_what_each_turn_added_with_everything_else_in_its_place
     gateway.row(main.send(web_search_options={}))
     gateway.rows(9, run=HOSTILE)
 
-    page = info(gateway, "ann")
+    page = visit(gateway, "ann")
     page.goto("/runs")
     page.get_by_role("link", name=HOSTILE).click()
     expect(page.locator("h1")).to_have_text(HOSTILE)
@@ -149,13 +149,13 @@ def test_a_timeline_shows_what_each_turn_added_with_everything_else_in_its_place
     expect(page.get_by_label("Totals")).to_contain_text("unknown")
 
 
-def test_two_runs_are_shown_from_where_they_diverge(world, info):
+def test_two_runs_are_shown_from_where_they_diverge(world, visit):
     for run_id, answers in (("try-a", ["Look.", "Use a loop.", "Done."]), ("try-b", ["Look.", f"Use a {HOSTILE}"])):
         agent = Agent(world, run_id, "x-claude-code-session-id")
         for answer in answers:
             last = agent.ask("Next?", answer)
     world.gateway.row(last)
-    page = info(world.gateway, "audrey", "auditor")
+    page = visit(world.gateway, "audrey", "auditor")
     page.goto("/runs/view?id=try-a")
     assert downloaded(page, "Evidence bundle").path().stat().st_size
     page.get_by_role("link", name="Compare").click()
@@ -173,7 +173,7 @@ def test_two_runs_are_shown_from_where_they_diverge(world, info):
     assert "They do not diverge" in page.request.get("/runs/compare?a=try-a&b=try-a").text()
 
 
-def test_bodies_that_were_not_kept_say_why(world, info):
+def test_bodies_that_were_not_kept_say_why(world, visit):
     gateway, agent = world.gateway, Agent(world, "gaps")
     agent.messages[0]["content"] = "Hi."
     for settings in ({"max_logged_body_bytes": 10}, {"sampling_rate": 0}, {"log_input_output": False}):
@@ -184,7 +184,7 @@ def test_bodies_that_were_not_kept_say_why(world, info):
     agent.send(stream=True, messages=[[1], None, {"role": 7, "content": {"type": []}}])
     gateway.http.post("/v1/chat/completions", content="{", headers=agent.headers)
     gateway.rows(5, run="gaps")
-    pages = info(gateway, "ann").request
+    pages = visit(gateway, "ann").request
     html = pages.get("/runs/view?id=gaps").text()
     assert all(text in html for text in ("too large", "sampled out", "bodies off", "<pre>From frames.</pre>"))
     assert "cannot be compared" in pages.get("/runs/compare?a=gaps&b=gaps").text()
@@ -194,21 +194,21 @@ def test_bodies_that_were_not_kept_say_why(world, info):
     assert "fewer calls" in pages.get("/runs/view?id=gaps&start=999").text()
 
 
-def test_a_job_shows_its_phases_as_they_come_and_can_be_cancelled(world, info):
+def test_a_job_shows_its_phases_as_they_come_and_can_be_cancelled(world, visit):
     gateway, let_go = world.gateway, threading.Event()
     with Provider() as store:
         store.script = lambda exchange: let_go.wait(60) and exchange.reply(b"", 404)
         headers = bearer(world.key) | {"x-correlation-id": HOSTILE_NAME}
         doomed, unwanted = (submit(gateway, store.url, headers=headers, task_slug=HOSTILE_NAME) for _ in range(2))
         address = link("/runs/view", id=unwanted["job_id"])
-        auditor = info(gateway, "audrey", "auditor")
+        auditor = visit(gateway, "audrey", "auditor")
         auditor.goto(link("/runs/view", id=doomed["job_id"]))
         expect(auditor.locator("[aria-current=step]")).to_contain_text("Materialize")
         expect(auditor.get_by_role("button", name="Cancel job")).to_have_count(0)
         token = {"form_token": auditor.locator("[name=form_token]").first.input_value()}
         assert auditor.request.post(link("/runs/cancel", id=doomed["job_id"]), form=token).status == 403
 
-        page = info(gateway, "ann")
+        page = visit(gateway, "ann")
         page.goto(address)
         expect(page.locator("#run-head")).to_contain_text(HOSTILE_NAME)
         page.get_by_role("button", name="Cancel job").click()
@@ -223,12 +223,12 @@ def test_a_job_shows_its_phases_as_they_come_and_can_be_cancelled(world, info):
     assert auditor.evaluate("window.notReloaded")
 
 
-def test_a_job_has_its_trials_reward_and_artifacts(world, info):
+def test_a_job_has_its_trials_reward_and_artifacts(world, visit):
     gateway, job_id = world.gateway, world.job["job_id"]
     assert ended(gateway, world.job)["status"] == "succeeded"
     Agent(world, job_id, "session-id", "trial-1").ask("Its own.", "Yes.")
     gateway.row(Agent(world, job_id, "session-id", key=gateway.new_key("forger")).ask("Forged.", "No."))
-    page = info(gateway, "root", "admin")
+    page = visit(gateway, "root", "admin")
     page.goto("/runs?find=nightly")
     page.get_by_role("link", name=job_id).first.click()
     trial = page.get_by_label("Trials").locator("tbody td")
@@ -248,10 +248,10 @@ def test_a_job_has_its_trials_reward_and_artifacts(world, info):
     assert downloaded(page, "Download").path().read_text() == HOSTILE
 
 
-def test_a_member_sees_only_their_own_and_pages_through_them(world, info):
+def test_a_member_sees_only_their_own_and_pages_through_them(world, visit):
     gateway, job_id = world.gateway, world.job["job_id"]
     Agent(world, "shared").ask("Ann's secret.", "Yes.")
-    page = info(gateway, "bob")
+    page = visit(gateway, "bob")
     page.goto("/runs")
     expect(page.locator("main")).to_contain_text("No runs yet")
     for path in ("view", "news", "recording", "compare", "artifacts", "artifacts/all", "artifact", "artifact/download"):

@@ -22,9 +22,9 @@ def routes():
     return [route for route in iter_route_contexts(build_pages(backend=None).routes) if route.methods]
 
 
-def test_the_printed_link_works_once_and_until_an_admin_has_a_password(start, info):
+def test_the_printed_link_works_once_and_until_an_admin_has_a_password(start, visit):
     gateway = start()
-    page, late, link = info(gateway), info(gateway), printed_link(gateway)
+    page, late, link = visit(gateway), visit(gateway), printed_link(gateway)
     page.goto(link)
     late.goto(link)
     expect(late.get_by_role("alert").first).to_contain_text("has been used")
@@ -56,8 +56,8 @@ def test_the_printed_link_works_once_and_until_an_admin_has_a_password(start, in
     assert printed_link(gateway.start()) is None
 
 
-def test_every_page_needs_a_login_and_every_form_its_token_and_origin(gateway, info):
-    page = info(gateway, "console-admin", "admin")
+def test_every_page_needs_a_login_and_every_form_its_token_and_origin(gateway, visit):
+    page = visit(gateway, "console-admin", "admin")
     page.goto("/account")
     token = {"form_token": page.locator("[name=form_token]").first.input_value()}
     cookie = {"cookie": "; ".join(f"{each['name']}={each['value']}" for each in page.context.cookies())}
@@ -92,10 +92,10 @@ class Demo(Gateway):
     command = "demo"
 
 
-def test_the_demo_has_marked_traffic_in_its_ledger_and_leaves_nothing(tmp_path, info):
+def test_the_demo_has_marked_traffic_in_its_ledger_and_leaves_nothing(tmp_path, visit):
     with Demo(tmp_path, env={"OPENAI_API_KEY": "made-up-and-unused"}) as demo:
         eventually(lambda: "traffic is in" in demo.output, timeout=60)
-        page, folder = info(demo), Path(re.search(r"Records +(.+)/counterfoil.db", demo.output)[1])
+        page, folder = visit(demo), Path(re.search(r"Records +(.+)/counterfoil.db", demo.output)[1])
         page.goto(printed_link(demo))
         expect(page.locator("main")).to_contain_text("This is sample traffic")
         stats = demo.http.get("/api/logs/usage-stats", params={"tag": "sample"}).json()

@@ -78,8 +78,8 @@ def rows_behind(gateway, link):
     return {row["request_id"] for row in gateway.http.get("/api/logs", params=parse_qsl(address.query)).json()["items"]}
 
 
-def test_the_figures_add_up_and_lead_to_their_rows(info, install):
-    page = info(install, "audrey", "auditor")
+def test_the_figures_add_up_and_lead_to_their_rows(visit, install):
+    page = visit(install, "audrey", "auditor")
     page.goto("/?provider=past")
     assert stat(page, "Cost").inner_text().splitlines()[1:] == [
         "~$3.00",
@@ -109,8 +109,8 @@ def test_the_figures_add_up_and_lead_to_their_rows(info, install):
     expect(page.locator("[data-reading]").first).to_contain_text("~$3.00, 2 calls")
 
 
-def test_the_period_and_the_filters_stay_in_the_address(info, install):
-    page = info(install, "root", "admin")
+def test_the_period_and_the_filters_stay_in_the_address(visit, install):
+    page = visit(install, "root", "admin")
     page.goto("/")
     assert stat(page, "Calls").locator("b").inner_text() == "7"
     assert page.locator(".budgets b").all_inner_texts() == [HOSTILE_NAME, "ada", "not-hers"]
@@ -131,8 +131,8 @@ def test_the_period_and_the_filters_stay_in_the_address(info, install):
     assert rows_behind(install, page.get_by_role("figure", name="Tokens").locator("a")) == {"a", "b"}
 
 
-def test_a_member_sees_their_own_and_their_text_stays_text(info, install):
-    page = info(install, "ada", viewport={"width": 400, "height": 800})
+def test_a_member_sees_their_own_and_their_text_stays_text(visit, install):
+    page = visit(install, "ada", viewport={"width": 400, "height": 800})
     page.goto("/?range=24h")
     assert table(page, "model") == [["dime", "2", "2,020", "$0.20"], [HOSTILE, "1", "1,010", "unknown"]]
     assert table(page, "run") == table(page, "key")[:1] == [[HOSTILE_NAME, "2", "2,020", "$0.20"]]
@@ -159,8 +159,8 @@ def test_a_member_sees_their_own_and_their_text_stays_text(info, install):
         assert (reply.status, reason in reply.text()) == (422, True), query
 
 
-def test_a_newcomer_gets_the_documented_settings_until_a_call_arrives(info, install, provider):
-    page = info(install, "newcomer")
+def test_a_newcomer_gets_the_documented_settings_until_a_call_arrives(visit, install, provider):
+    page = visit(install, "newcomer")
     page.clock.install()
     page.goto("/")
     documented = (Path(__file__).parents[2] / "docs/how-to/clients.md").read_text()
@@ -175,8 +175,8 @@ def test_a_newcomer_gets_the_documented_settings_until_a_call_arrives(info, inst
     expect(stat(page, "Cost")).to_contain_text("$0.10")
 
 
-def test_an_install_with_no_provider_says_so(info, start):
-    page = info(start(config=""), "root", "admin")
+def test_an_install_with_no_provider_says_so(visit, start):
+    page = visit(start(config=""), "root", "admin")
     page.goto("/")
     expect(page.get_by_text("No provider is set up")).to_be_visible()
 

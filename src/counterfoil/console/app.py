@@ -1,4 +1,4 @@
-"""Puts the pages together, under headers that let no text act as script or reach another host."""
+"""Builds the console application. Its security headers keep users' text from running as script."""
 
 import hashlib
 from pathlib import Path
@@ -18,12 +18,12 @@ from counterfoil.core.errors import HttpError
 
 _SECTIONS = (sign_in, usage, logs, runs, evidence, keys, members, providers, settings)
 _STATIC = Path(__file__).with_name("static")
-_POLICY = (
+_CONTENT_SECURITY_POLICY = (
     b"default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
     b"form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
 )
 _HEADERS = (
-    (b"content-security-policy", _POLICY),
+    (b"content-security-policy", _CONTENT_SECURITY_POLICY),
     (b"x-content-type-options", b"nosniff"),
     (b"x-frame-options", b"DENY"),
     (b"referrer-policy", b"same-origin"),
@@ -32,18 +32,20 @@ _HEADERS = (
 
 
 def build_pages(backend: Backend) -> FastAPI:
+    """Return the application with all pages and static files."""
     app = bare_app(backend)
-    app.state.static = _address_of_static_files()
+    app.state.static = _static_url()
     app.state.templates = _templates(app.state.static)
-    handle_errors(app, _explain)
+    handle_errors(app, _error_page)
     for section in _SECTIONS:
         for router in section.ROUTERS:
             app.include_router(router)
-    app.mount("/static/{digest}", StaticFiles(directory=_STATIC))  # any, since another node may have made the page
+    app.mount("/static/{digest}", StaticFiles(directory=_STATIC))  # any digest: another node may have sent the page
     return app
 
 
 def build_console(backend: Backend) -> ASGIApp:
+    """Return the pages, with security and caching headers on every response."""
     pages = build_pages(backend)
 
     async def console(scope: Scope, receive: Receive, send: Send) -> None:
@@ -59,8 +61,8 @@ def build_console(backend: Backend) -> ASGIApp:
     return console
 
 
-def _address_of_static_files() -> str:
-    """It changes when they do, so a browser may keep them."""
+def _static_url() -> str:
+    """Return a URL prefix that changes with the files' content, so that browsers can cache them."""
     digest = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(_STATIC.iterdir())))
     return f"/static/{digest.hexdigest()[:12]}"
 
@@ -79,7 +81,7 @@ def _templates(static: str) -> Environment:
     return templates
 
 
-async def _explain(request: Request, raised: Exception) -> Response:
+async def _error_page(request: Request, raised: Exception) -> Response:
     if isinstance(raised, HTTPException) and raised.status_code == 404:
         raised = HttpError(404, "unknown_page", "There is no such page.")
-    return Page(request).refuse(as_http_error(raised, request.scope["path"]))
+    return Page(request).show_error(as_http_error(raised, request.scope["path"]))

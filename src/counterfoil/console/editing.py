@@ -1,4 +1,4 @@
-"""Forms that edit something. Each field posts what it showed, so only what the user altered is changed."""
+"""Describes the fields of edit forms. Each also posts its original value, so only what the user edited is changed."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -15,16 +15,17 @@ _ALLOWS_NOTHING = "-"
 
 @dataclass(frozen=True)
 class Field:
-    """templates/editing.html shows it."""
+    """One input of an edit form, which templates/editing.html renders."""
 
     name: str
     label: str
     kind: Kind = "text"
     hint: str = ""
-    blank: str = ""  # what it means to leave it empty
+    blank: str = ""  # what an empty value means
     options: tuple[tuple[str, str], ...] = ()
 
-    def text_of(self, value: Any) -> str:
+    def format(self, value: Any) -> str:
+        """Return the text that the input shows for a value."""
         if value is None or value is False:
             return ""
         match self.kind:
@@ -40,8 +41,8 @@ class Field:
                 return f"{datetime.fromisoformat(value):%Y-%m-%dT%H:%M:%S}"
         return str(value)
 
-    def value_of(self, typed: str) -> object:
-        """What cannot be read stays text, for the service's own check to refuse by name."""
+    def parse(self, typed: str) -> object:
+        """Return the value of the typed text. Invalid text is returned as it is, for the service to refuse."""
         text = typed.strip()
         lines = [line.strip() for line in text.splitlines() if line.strip()]
         try:
@@ -71,15 +72,16 @@ class Field:
 
 
 def choice(name: str, label: str, values: Iterable[str], hint: str = "", blank: str = "") -> Field:
+    """Return a drop-down field. `blank` labels an extra empty option."""
     options = [("", blank)] * bool(blank) + [(value, value) for value in values]
     return Field(name, label, "choice", hint, options=tuple(options))
 
 
-def altered(form: Mapping[str, str], *groups: Iterable[Field]) -> dict[str, object]:
-    """A page may be hours old, and must not undo what someone else has changed since."""
+def changed_values(form: Mapping[str, str], *groups: Iterable[Field]) -> dict[str, object]:
+    """Return the fields that the user edited. A page may be hours old, and must not undo others' changes."""
     fields = (field for group in groups for field in group if f"was.{field.name}" in form)
     return {
         field.name: value
         for field in fields
-        if (value := field.value_of(form.get(field.name, ""))) != field.value_of(form[f"was.{field.name}"])
+        if (value := field.parse(form.get(field.name, ""))) != field.parse(form[f"was.{field.name}"])
     }

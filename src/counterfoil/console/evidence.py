@@ -1,4 +1,4 @@
-"""Checking the chains, and taking records away."""
+"""The Evidence page: verifying the chains, and downloading records and proofs."""
 
 from fastapi import Response
 
@@ -8,9 +8,9 @@ from counterfoil.api.ledger import evidence_bundle
 from counterfoil.api.logs import export_calls
 from counterfoil.api.permissions import Rule
 from counterfoil.api.sdk import export_records
-from counterfoil.console.guard import NOT_BY_FOREIGN_LINK, pages_for
+from counterfoil.console.guard import SAME_ORIGIN_ONLY, pages_for
 from counterfoil.console.logs.selection import LABELS, TABS
-from counterfoil.console.page import ThePage, attachment
+from counterfoil.console.page import PageDep, attachment
 from counterfoil.evidence.bundles import BundleQuery
 from counterfoil.evidence.proofs import ProofService, SequenceRange
 from counterfoil.formats.sdk_export import MAX_ROWS
@@ -24,7 +24,7 @@ readers, overseers = ROUTERS = pages_for(Rule.OWN), pages_for(Rule.OVERSEER)
 
 
 @readers.get("/evidence")
-def show_evidence(page: ThePage, context: ContextDep) -> Response:
+def show_evidence(page: PageDep, context: ContextDep) -> Response:
     try:
         signed, fault = page.backend.checkpoints.checkpoint(), None
     except Tampered as error:  # which is when this page is needed most
@@ -42,45 +42,45 @@ def show_evidence(page: ThePage, context: ContextDep) -> Response:
 
 
 @overseers.post("/evidence/verify")
-def verify_audit_chain(page: ThePage, context: ContextDep) -> Response:
-    wanted = page.checked(SequenceRange, {name: value for name, value in page.form.items() if value})
+def verify_audit_chain(page: PageDep, context: ContextDep) -> Response:
+    query = page.validate(SequenceRange, {name: value for name, value in page.form.items() if value})
     return page.show(
-        "evidence/audit.html", found=ProofService(context, page.backend.checkpoints).audit_integrity(wanted)
+        "evidence/audit.html", result=ProofService(context, page.backend.checkpoints).audit_integrity(query)
     )
 
 
 @readers.post("/evidence/verify-sdk")
-def verify_sdk_chain(page: ThePage, context: ContextDep) -> Response:
-    where = page.checked(InWorkspace, page.form)
-    found = SdkRecordService(context, where).verify()
-    return page.show("evidence/sdk.html", found=found, workspace=where.workspace, in_a_file=MAX_ROWS)
+def verify_sdk_chain(page: PageDep, context: ContextDep) -> Response:
+    query = page.validate(InWorkspace, page.form)
+    result = SdkRecordService(context, query).verify()
+    return page.show("evidence/sdk.html", result=result, workspace=query.workspace, records_per_file=MAX_ROWS)
 
 
-@readers.get("/evidence/sdk-records", dependencies=NOT_BY_FOREIGN_LINK)
-def download_sdk_chain(page: ThePage, context: ContextDep) -> Response:
-    return export_records(page.checked(ChainExportQuery, page.query), context, page.backend)
+@readers.get("/evidence/sdk-records", dependencies=SAME_ORIGIN_ONLY)
+def download_sdk_chain(page: PageDep, context: ContextDep) -> Response:
+    return export_records(page.validate(ChainExportQuery, page.query), context, page.backend)
 
 
 @readers.get("/evidence/checkpoint")
-def download_checkpoint(page: ThePage, context: ContextDep) -> Response:
+def download_checkpoint(page: PageDep, context: ContextDep) -> Response:
     return attachment("checkpoint.txt", [ProofService(context, page.backend.checkpoints).checkpoint().encode()])
 
 
 @readers.get("/evidence/key")
-def download_verifier_key(page: ThePage) -> Response:
+def download_verifier_key(page: PageDep) -> Response:
     return attachment("ledger.key", [str(page.backend.checkpoints.key).encode()])
 
 
-@readers.get("/evidence/export", dependencies=NOT_BY_FOREIGN_LINK)
-def export_rows(page: ThePage, context: ContextDep) -> Response:
+@readers.get("/evidence/export", dependencies=SAME_ORIGIN_ONLY)
+def export_rows(page: PageDep, context: ContextDep) -> Response:
     file_format, _, bodies = page.query.get("format", "csv").partition("-with-")
-    wanted = _filters(page.query) | {"format": file_format, "bodies": bodies == "bodies"}
-    return export_calls(page.checked(ExportQuery, wanted), context)
+    query = _filters(page.query) | {"format": file_format, "bodies": bodies == "bodies"}
+    return export_calls(page.validate(ExportQuery, query), context)
 
 
-@overseers.get("/evidence/bundle", dependencies=NOT_BY_FOREIGN_LINK)
-def download_bundle(page: ThePage, context: ContextDep) -> Response:
-    return evidence_bundle(page.checked(BundleQuery, page.query), context, page.backend)
+@overseers.get("/evidence/bundle", dependencies=SAME_ORIGIN_ONLY)
+def download_bundle(page: PageDep, context: ContextDep) -> Response:
+    return evidence_bundle(page.validate(BundleQuery, page.query), context, page.backend)
 
 
 def _filters(query: dict[str, str]) -> dict[str, object]:

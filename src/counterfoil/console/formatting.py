@@ -1,4 +1,4 @@
-"""Figures, times, addresses and mistakes as the pages write them."""
+"""Formats numbers, times, URLs and error messages for the pages. Most of these are template filters."""
 
 import json
 import math
@@ -13,13 +13,16 @@ NOTHING = "\N{EN DASH}"
 
 
 def link(path: str, /, **params: object) -> str:
-    """A user's text goes in a parameter. In the path, `..` would lead elsewhere however it was escaped."""
+    """Build a URL, without blank parameters.
+
+    Pass a user's text as a parameter: in the path, `..` would lead elsewhere however it was escaped.
+    """
     query = urlencode({name: value for name, value in params.items() if value not in (None, "")}, errors="replace")
     return quote(path, errors="replace") + (f"?{query}" if query else "")
 
 
 def usd(amount: float | None) -> str:
-    """To the cent from a dollar up, and to three digits below that: a call may cost a millionth of a dollar."""
+    """Format dollars to the cent, or to three significant digits below $1: a call may cost a millionth of a dollar."""
     if amount is None:
         return "unknown"
     places = 2 if not amount or abs(amount) >= 1 else 2 - math.floor(math.log10(abs(amount)))
@@ -65,7 +68,7 @@ def size(count: int) -> str:
 
 
 def moment(value: float | str) -> datetime:
-    """From seconds since 1970, or ISO text."""
+    """Parse ISO text or seconds since 1970."""
     return datetime.fromisoformat(value) if isinstance(value, str) else datetime.fromtimestamp(value, UTC)
 
 
@@ -73,8 +76,8 @@ def pretty(value: object) -> str:
     return json.dumps(value, indent=2, ensure_ascii=False)
 
 
-def predicate(kind: str, complaint: str) -> str:
-    """One of pydantic's complaints, to follow the name of the field."""
+def reword_validation_error(kind: str, message: str) -> str:
+    """Reword a pydantic error message so that it can follow the field's name."""
     match kind:
         case "missing":
             return "is needed"
@@ -82,13 +85,16 @@ def predicate(kind: str, complaint: str) -> str:
             return "must be a number"
         case "int_parsing" | "int_type":
             return "must be a whole number"
-    return re.sub(r"^\w+ should ", "must ", complaint.removeprefix("Value error, "))
+    return re.sub(r"^\w+ should ", "must ", message.removeprefix("Value error, "))
 
 
-def said_of_field(error: HttpError) -> str | None:
-    """The rest of a message that starts with its field's name in the API, for a form to put its label in front."""
+def field_message(error: HttpError) -> str | None:
+    """Return an error's message without the field name that starts it, so that a form can use its own label.
+
+    Return None if the message does not start with the field's name.
+    """
     name, _, rest = error.message.partition(" ")
     return rest if name.strip("`:") == error.param else None
 
 
-FILTERS = (said_of_field, usd, exact_usd, number, compact, counted, duration, size, moment, pretty)
+FILTERS = (field_message, usd, exact_usd, number, compact, counted, duration, size, moment, pretty)

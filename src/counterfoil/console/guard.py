@@ -1,4 +1,4 @@
-"""Applies a page's rule, and reads its form. A change that is refused leaves an audit row."""
+"""Checks who may use each page, and reads its form."""
 
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -10,7 +10,7 @@ from fastapi.routing import APIRoute
 from counterfoil.api.errors import as_http_error
 from counterfoil.api.permissions import Rule, read_limited_body
 from counterfoil.console.formatting import link
-from counterfoil.console.page import Page, ThePage
+from counterfoil.console.page import Page, PageDep
 from counterfoil.core.errors import HttpError, Rejection
 from counterfoil.records.record import Caller
 
@@ -18,6 +18,8 @@ _MAX_FORM_BYTES = 1 << 20
 
 
 class PageRoute(APIRoute):
+    """A console route that checks its rule and form token first. A refused change leaves an audit row."""
+
     rule: Rule
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
@@ -26,9 +28,9 @@ class PageRoute(APIRoute):
         async def guarded(request: Request) -> Response:
             page, state = Page(request), request.state
             state.info.route, state.success_status = self.path_format, 200
-            await page.session.catch_up()
+            await page.session.refresh()
             if (caller := page.caller) is None and self.rule is not Rule.ANYONE:
-                return page.go(link("/login", next=page.here() if request.method == "GET" else None))
+                return page.redirect(link("/login", next=page.here() if request.method == "GET" else None))
             state.caller, state.info.credential = caller or Caller(), page.session.token or None
             try:
                 if request.method != "GET":
@@ -37,7 +39,7 @@ class PageRoute(APIRoute):
                     raise HttpError(403, "permission_denied", f"This needs {self.rule.value}.")
                 return await handle(request)
             except Rejection:
-                raise  # the door has recorded it
+                raise  # the authenticator has recorded it
             except Exception as raised:
                 error = as_http_error(raised, state.info.path)
                 if caller and (error.status == 403 or request.method != "GET"):
@@ -56,14 +58,14 @@ class PageRoute(APIRoute):
         return form
 
 
-async def _check_origin(page: ThePage) -> None:
+async def _check_origin(page: PageDep) -> None:
     page.session.check_origin()
 
 
-# For a GET that leaves an audit row, which another site could otherwise put in the reader's name.
-NOT_BY_FOREIGN_LINK = (Depends(_check_origin),)
+# For a GET that leaves an audit row, which another site could otherwise trigger in the user's name.
+SAME_ORIGIN_ONLY = (Depends(_check_origin),)
 
 
 def pages_for(rule: Rule) -> APIRouter:
-    """Anything but a GET is a form, which must carry the session's token."""
+    """Return a router whose pages need `rule`. Any request but a GET must carry the session's form token."""
     return APIRouter(route_class=type("PageRoute", (PageRoute,), {"rule": rule}))

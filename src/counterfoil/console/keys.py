@@ -1,4 +1,4 @@
-"""Keys, with their limits and their spend."""
+"""The pages for API keys, with their limits and spend."""
 
 from fastapi import Response
 
@@ -8,20 +8,22 @@ from counterfoil.admin.members import MemberService
 from counterfoil.admin.schemas import KeyChange, NewKey
 from counterfoil.api.context import ContextDep
 from counterfoil.api.permissions import Rule
-from counterfoil.console.editing import Field, altered, choice
+from counterfoil.console.editing import Field, changed_values, choice
 from counterfoil.console.formatting import link
 from counterfoil.console.guard import pages_for
-from counterfoil.console.owners import BUDGET, OwnerListQuery, one_with_spend, sheet_of
-from counterfoil.console.page import ThePage
+from counterfoil.console.owners import BUDGET, OwnerListQuery, get_with_spend, list_with_spend
+from counterfoil.console.page import PageDep
 from counterfoil.core.clock import iso, now_us
 
 readers, owners, admins = ROUTERS = pages_for(Rule.OWN), pages_for(Rule.KEY_OWNER), pages_for(Rule.ADMIN)
 
 _NAME = Field("name", "Name")
-_ADMIN = Field("is_admin", "Admin key", "switch", "It can manage this install. Only an admin can have one.")
+_ADMIN = Field("is_admin", "Admin key", "switch", "It can manage this installation. Only an admin can have one.")
 _LIMITS = (
-    Field("run_budget_usd", "Dollars for each run", "decimal", "A correlation id or an agent session.", "No limit"),
-    Field("rate_limit_rpm", "Calls a minute", "whole", blank="No limit"),
+    Field(
+        "run_budget_usd", "Budget per run in dollars", "decimal", "A correlation id or an agent session.", "No limit"
+    ),
+    Field("rate_limit_rpm", "Calls per minute", "whole", blank="No limit"),
     Field("expires_at", "Expires (UTC)", "time"),
     Field("tags", "Tags", "lines", "One on each line."),
     Field(
@@ -38,66 +40,68 @@ _LIMITS = (
 
 
 @readers.get("/keys")
-def list_keys(page: ThePage, context: ContextDep) -> Response:
-    listed = page.checked(OwnerListQuery, page.query)
-    keys = sheet_of(KeyService(context), page, listed.find, listed.start)
-    return page.render("keys/list.html", keys=keys, now=iso(now_us()), own=_new(context), budget=BUDGET, limits=_LIMITS)
+def list_keys(page: PageDep, context: ContextDep) -> Response:
+    query = page.validate(OwnerListQuery, page.query)
+    keys = list_with_spend(KeyService(context), page, query.find, query.start)
+    return page.render(
+        "keys/list.html", keys=keys, now=iso(now_us()), own=_new_key_fields(context), budget=BUDGET, limits=_LIMITS
+    )
 
 
 @readers.get("/keys/view")
-def view_key(name: str, page: ThePage, context: ContextDep) -> Response:
-    key, own = one_with_spend(KeyService(context), page, name), (_NAME, _ADMIN) if context.caller.is_admin else (_NAME,)
+def view_key(name: str, page: PageDep, context: ContextDep) -> Response:
+    key, own = get_with_spend(KeyService(context), page, name), (_NAME, _ADMIN) if context.caller.is_admin else (_NAME,)
     return page.render("keys/view.html", key=key, now=iso(now_us()), own=own, budget=BUDGET, limits=_LIMITS)
 
 
 @owners.post("/keys/create")
-def create_key(page: ThePage, context: ContextDep) -> Response:
-    new = page.checked(NewKey, altered(page.form, _new(context), BUDGET, _LIMITS))
+def create_key(page: PageDep, context: ContextDep) -> Response:
+    new = page.validate(NewKey, changed_values(page.form, _new_key_fields(context), BUDGET, _LIMITS))
     return page.show("keys/secret.html", key=KeyService(context).create(new))
 
 
 @owners.post("/keys/change")
-def change_key(name: str, page: ThePage, context: ContextDep) -> Response:
-    if changes := altered(page.form, (_NAME, _ADMIN), BUDGET, _LIMITS):
-        name = KeyService(context).update(name, page.checked(KeyChange, changes))["name"]
-    return page.go(_saved(name))
+def change_key(name: str, page: PageDep, context: ContextDep) -> Response:
+    if changes := changed_values(page.form, (_NAME, _ADMIN), BUDGET, _LIMITS):
+        name = KeyService(context).update(name, page.validate(KeyChange, changes))["name"]
+    return page.redirect(_saved_url(name))
 
 
 @owners.post("/keys/rotate")
-def rotate_key(name: str, page: ThePage, context: ContextDep) -> Response:
+def rotate_key(name: str, page: PageDep, context: ContextDep) -> Response:
     return page.show("keys/secret.html", key=KeyService(context).rotate(name))
 
 
 @owners.post("/keys/stop")
-def stop_key(name: str, page: ThePage, context: ContextDep) -> Response:
+def stop_key(name: str, page: PageDep, context: ContextDep) -> Response:
     KeyService(context).stop(name)
-    return page.go(_saved(name))
+    return page.redirect(_saved_url(name))
 
 
 @owners.post("/keys/resume")
-def resume_key(name: str, page: ThePage, context: ContextDep) -> Response:
+def resume_key(name: str, page: PageDep, context: ContextDep) -> Response:
     KeyService(context).update(name, KeyChange(is_active=True))
-    return page.go(_saved(name))
+    return page.redirect(_saved_url(name))
 
 
 @owners.post("/keys/revoke")
-def revoke_key(name: str, page: ThePage, context: ContextDep) -> Response:
+def revoke_key(name: str, page: PageDep, context: ContextDep) -> Response:
     KeyService(context).revoke(name)
-    return page.go("/keys?saved=1")
+    return page.redirect("/keys?saved=1")
 
 
 @admins.post("/keys/reset")
-def reset_key_budget(name: str, page: ThePage, context: ContextDep) -> Response:
+def reset_key_budget(name: str, page: PageDep, context: ContextDep) -> Response:
     KeyService(context).reset_budget(name)
-    return page.go(_saved(name))
+    return page.redirect(_saved_url(name))
 
 
-def _new(context: ServiceContext) -> tuple[Field, ...]:
+def _new_key_fields(context: ServiceContext) -> tuple[Field, ...]:
     if not context.caller.is_admin:
         return (_NAME,)
     members = (member["name"] for member in MemberService(context).listing() if member["is_active"])
     return _NAME, choice("member", "Member", members), _ADMIN
 
 
-def _saved(name: str) -> str:
+def _saved_url(name: str) -> str:
     return link("/keys/view", name=name, saved=1)

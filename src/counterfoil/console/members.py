@@ -1,4 +1,4 @@
-"""Members and their workspaces."""
+"""The pages for members and workspaces."""
 
 from fastapi import Response
 
@@ -7,11 +7,11 @@ from counterfoil.admin.members import MemberService, WorkspaceService
 from counterfoil.admin.schemas import MemberChange, NewMember, NewWorkspace, WorkspaceChange
 from counterfoil.api.context import ContextDep
 from counterfoil.api.permissions import Rule
-from counterfoil.console.editing import Field, altered, choice
+from counterfoil.console.editing import Field, changed_values, choice
 from counterfoil.console.formatting import link
 from counterfoil.console.guard import pages_for
-from counterfoil.console.owners import BUDGET, OwnerListQuery, one_with_spend, sheet_of
-from counterfoil.console.page import ThePage
+from counterfoil.console.owners import BUDGET, OwnerListQuery, get_with_spend, list_with_spend
+from counterfoil.console.page import PageDep
 
 overseers, admins = ROUTERS = pages_for(Rule.OVERSEER), pages_for(Rule.ADMIN)
 
@@ -20,82 +20,84 @@ _QUOTA = (Field("run_quota", "Jobs at once", "whole", blank="As in the config fi
 
 
 @overseers.get("/members")
-def list_members(page: ThePage, context: ContextDep) -> Response:
-    listed = page.checked(OwnerListQuery, page.query)
+def list_members(page: PageDep, context: ContextDep) -> Response:
+    query = page.validate(OwnerListQuery, page.query)
     return page.render(
         "members/list.html",
-        members=sheet_of(MemberService(context), page, listed.find, listed.start),
-        workspaces=sheet_of(WorkspaceService(context), page, listed.find, listed.workspaces_start),
-        of_member=_NAME + _standing(context),
-        of_workspace=_NAME + _QUOTA,
+        members=list_with_spend(MemberService(context), page, query.find, query.start),
+        workspaces=list_with_spend(WorkspaceService(context), page, query.find, query.workspaces_start),
+        member_fields=_NAME + _member_fields(context),
+        workspace_fields=_NAME + _QUOTA,
         budget=BUDGET,
     )
 
 
 @overseers.get("/members/view")
-def view_member(name: str, page: ThePage, context: ContextDep) -> Response:
-    member = one_with_spend(MemberService(context), page, name)
-    return page.render("members/member.html", member=member, own=_standing(context), budget=BUDGET)
+def view_member(name: str, page: PageDep, context: ContextDep) -> Response:
+    member = get_with_spend(MemberService(context), page, name)
+    return page.render("members/member.html", member=member, own=_member_fields(context), budget=BUDGET)
 
 
 @admins.post("/members/create")
-def create_member(page: ThePage, context: ContextDep) -> Response:
-    MemberService(context).create(page.checked(NewMember, altered(page.form, _NAME, _standing(context), BUDGET)))
-    return page.go("/members?saved=1")
+def create_member(page: PageDep, context: ContextDep) -> Response:
+    MemberService(context).create(
+        page.validate(NewMember, changed_values(page.form, _NAME, _member_fields(context), BUDGET))
+    )
+    return page.redirect("/members?saved=1")
 
 
 @admins.post("/members/change")
-def change_member(name: str, page: ThePage, context: ContextDep) -> Response:
-    return _changed(name, page, context, altered(page.form, _standing(context), BUDGET))
+def change_member(name: str, page: PageDep, context: ContextDep) -> Response:
+    return _change_member(name, page, context, changed_values(page.form, _member_fields(context), BUDGET))
 
 
 @admins.post("/members/deactivate")
-def deactivate_member(name: str, page: ThePage, context: ContextDep) -> Response:
-    return _changed(name, page, context, {"is_active": False})
+def deactivate_member(name: str, page: PageDep, context: ContextDep) -> Response:
+    return _change_member(name, page, context, {"is_active": False})
 
 
 @admins.post("/members/activate")
-def activate_member(name: str, page: ThePage, context: ContextDep) -> Response:
-    return _changed(name, page, context, {"is_active": True})
+def activate_member(name: str, page: PageDep, context: ContextDep) -> Response:
+    return _change_member(name, page, context, {"is_active": True})
 
 
 @admins.post("/members/remove-password")
-def remove_password(name: str, page: ThePage, context: ContextDep) -> Response:
-    return _changed(name, page, context, {"password": None})
+def remove_password(name: str, page: PageDep, context: ContextDep) -> Response:
+    return _change_member(name, page, context, {"password": None})
 
 
 @admins.post("/members/reset")
-def reset_member_budget(name: str, page: ThePage, context: ContextDep) -> Response:
+def reset_member_budget(name: str, page: PageDep, context: ContextDep) -> Response:
     MemberService(context).reset_budget(name)
-    return page.go(link("/members/view", name=name, saved=1))
+    return page.redirect(link("/members/view", name=name, saved=1))
 
 
 @overseers.get("/members/workspace")
-def view_workspace(name: str, page: ThePage, context: ContextDep) -> Response:
-    workspace = one_with_spend(WorkspaceService(context), page, name)
+def view_workspace(name: str, page: PageDep, context: ContextDep) -> Response:
+    workspace = get_with_spend(WorkspaceService(context), page, name)
     return page.render("members/workspace.html", workspace=workspace, own=_QUOTA, budget=BUDGET)
 
 
 @admins.post("/members/workspace/create")
-def create_workspace(page: ThePage, context: ContextDep) -> Response:
-    WorkspaceService(context).create(page.checked(NewWorkspace, altered(page.form, _NAME, _QUOTA, BUDGET)))
-    return page.go("/members?saved=1")
+def create_workspace(page: PageDep, context: ContextDep) -> Response:
+    WorkspaceService(context).create(page.validate(NewWorkspace, changed_values(page.form, _NAME, _QUOTA, BUDGET)))
+    return page.redirect("/members?saved=1")
 
 
 @admins.post("/members/workspace/change")
-def change_workspace(name: str, page: ThePage, context: ContextDep) -> Response:
-    if changes := altered(page.form, _QUOTA, BUDGET):
-        WorkspaceService(context).update(name, page.checked(WorkspaceChange, changes))
-    return page.go(link("/members/workspace", name=name, saved=1))
+def change_workspace(name: str, page: PageDep, context: ContextDep) -> Response:
+    if changes := changed_values(page.form, _QUOTA, BUDGET):
+        WorkspaceService(context).update(name, page.validate(WorkspaceChange, changes))
+    return page.redirect(link("/members/workspace", name=name, saved=1))
 
 
 @admins.post("/members/workspace/reset")
-def reset_workspace_budget(name: str, page: ThePage, context: ContextDep) -> Response:
+def reset_workspace_budget(name: str, page: PageDep, context: ContextDep) -> Response:
     WorkspaceService(context).reset_budget(name)
-    return page.go(link("/members/workspace", name=name, saved=1))
+    return page.redirect(link("/members/workspace", name=name, saved=1))
 
 
-def _standing(context: ServiceContext) -> tuple[Field, ...]:
+def _member_fields(context: ServiceContext) -> tuple[Field, ...]:
     return (
         choice("role", "Role", ("member", "auditor", "admin"), "An auditor reads everything, and changes nothing."),
         choice("workspace", "Workspace", (each["name"] for each in WorkspaceService(context).listing())),
@@ -103,7 +105,7 @@ def _standing(context: ServiceContext) -> tuple[Field, ...]:
     )
 
 
-def _changed(name: str, page: ThePage, context: ServiceContext, changes: dict[str, object]) -> Response:
+def _change_member(name: str, page: PageDep, context: ServiceContext, changes: dict[str, object]) -> Response:
     if changes:
-        MemberService(context).update(name, page.checked(MemberChange, changes))
-    return page.go(link("/members/view", name=name, saved=1))
+        MemberService(context).update(name, page.validate(MemberChange, changes))
+    return page.redirect(link("/members/view", name=name, saved=1))

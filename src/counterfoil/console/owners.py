@@ -1,4 +1,4 @@
-"""What the pages of keys, members and workspaces have alike: a list, a budget, and the spend against it."""
+"""Code that the pages for keys, members and workspaces share: the list, the budget fields and the spend."""
 
 from typing import Annotated, Any, NamedTuple
 
@@ -9,41 +9,46 @@ from counterfoil.console.editing import Field, choice
 from counterfoil.console.page import Page
 from counterfoil.wire.jsontext import JsonObject
 
-_PAGE = 50
+_PAGE_SIZE = 50
 
 BUDGET = (
     Field("budget_usd", "Budget in dollars", "decimal", blank="No limit"),
     choice("budget_period", "Period", ("daily", "weekly", "monthly"), blank="lifetime"),
-    choice("budget_mode", "Mode", ("strict", "soft"), "Strict holds each call's worst case. Soft may overshoot."),
-    Field("budget_reset_day", "Day of the reset", "whole", "For a monthly budget.", blank="1"),
+    choice("budget_mode", "Mode", ("strict", "soft"), "Strict reserves each call's maximum cost. Soft may overshoot."),
+    Field("budget_reset_day", "Reset day", "whole", "For a monthly budget.", blank="1"),
 )
 
 
 class OwnerListQuery(pydantic.BaseModel):
+    """The name filter and paging of a list of keys, members or workspaces."""
+
     find: str = ""
     start: Annotated[int, pydantic.Field(ge=0)] = 0
     workspaces_start: Annotated[int, pydantic.Field(ge=0)] = 0
 
 
 class ResultPage(NamedTuple):
+    """One page of keys, members or workspaces, each with its spend."""
+
     rows: list[JsonObject]
     start: int
     total: int
-    size: int = _PAGE
+    size: int = _PAGE_SIZE
 
 
-def sheet_of(service: BudgetOwnerService[Any], page: Page, find: str, start: int) -> ResultPage:
-    """Past the end it is the last one, since the list may have shrunk."""
-    found = [each for each in _with_spend(service, page) if find.strip().casefold() in each["name"].casefold()]
-    start = min(start, max(len(found) - 1, 0) // _PAGE * _PAGE)
-    return ResultPage(found[start : start + _PAGE], start, len(found))
+def list_with_spend(service: BudgetOwnerService[Any], page: Page, find: str, start: int) -> ResultPage:
+    """Return the page that begins at `start`, or the last page if the list has since become shorter."""
+    result = [each for each in _with_spend(service, page) if find.strip().casefold() in each["name"].casefold()]
+    start = min(start, max(len(result) - 1, 0) // _PAGE_SIZE * _PAGE_SIZE)
+    return ResultPage(result[start : start + _PAGE_SIZE], start, len(result))
 
 
-def one_with_spend(service: BudgetOwnerService[Any], page: Page, name: str) -> JsonObject:
+def get_with_spend(service: BudgetOwnerService[Any], page: Page, name: str) -> JsonObject:
+    """Return one key, member or workspace with its spend. Raise `HttpError` (404) if there is none."""
     return next((each for each in _with_spend(service, page) if each["name"] == name), None) or service.one(name)
 
 
 def _with_spend(service: BudgetOwnerService[Any], page: Page) -> list[JsonObject]:
-    holders = {holder["name"]: holder for holder in service.listing()}
+    owners = {owner["name"]: owner for owner in service.listing()}
     spends = service.spend(page.backend.budgets.held)
-    return [holders[spend["name"]] | spend for spend in spends if spend["name"] in holders]
+    return [owners[spend["name"]] | spend for spend in spends if spend["name"] in owners]

@@ -1,7 +1,4 @@
-"""What a page's route is given, and how it answers.
-
-Files, which no browser may take for a page whoever wrote and named them.
-"""
+"""The `Page` object that every console route receives, and file downloads."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -15,16 +12,17 @@ from pydantic import BaseModel, ValidationError
 
 from counterfoil.api.context import Backend, Json
 from counterfoil.api.permissions import Rule
-from counterfoil.console.formatting import link, predicate, said_of_field
+from counterfoil.console.formatting import field_message, link, reword_validation_error
 from counterfoil.console.session import Session
 from counterfoil.core.errors import HttpError
 from counterfoil.records.record import Caller
 
-Shape = TypeVar("Shape", bound=BaseModel)
+_UNSAFE_IN_FILE_NAMES = re.compile(r"[^A-Za-z0-9_.-]+")
+Model = TypeVar("Model", bound=BaseModel)
 
 
 class Page:
-    """Templates have it as `page`."""
+    """One request for a console page, with the ways to respond to it. Templates see it as `page`."""
 
     def __init__(self, request: Request) -> None:
         self._request = request
@@ -42,7 +40,7 @@ class Page:
 
     @property
     def form(self) -> dict[str, str]:
-        """As it was posted, blank fields included."""
+        """The posted form, including blank fields."""
         form: dict[str, str] = self._request.state.form
         return form
 
@@ -58,38 +56,43 @@ class Page:
         )
 
     def may(self, rule: str) -> bool:
-        """By the name of a `Rule`, so that a page offers only what its reader can do."""
+        """Return whether the caller passes the `Rule` of that name, so that a page offers only what they can do."""
         return self.caller is not None and Rule[rule].admits(self.caller)
 
     def here(self, **changes: object) -> str:
-        """This page's address, with other parameters. None takes one away."""
+        """Return this page's URL with some parameters changed. None removes one."""
         return link(self.path, **(self.query | {"saved": None} | changes))
 
-    def checked(self, shape: type[Shape], fields: Mapping[str, object]) -> Shape:
+    def validate(self, model: type[Model], fields: Mapping[str, object]) -> Model:
+        """Parse `fields` into `model`. Raise `HttpError` (422), naming the first invalid field."""
         try:
-            return shape.model_validate(fields)
+            return model.model_validate(fields)
         except ValidationError as error:
             problem = error.errors()[0]  # its value is left out: it may be a password
-            field, reason = "".join(map(str, problem["loc"][:1])), predicate(problem["type"], problem["msg"])
+            field, reason = (
+                "".join(map(str, problem["loc"][:1])),
+                reword_validation_error(problem["type"], problem["msg"]),
+            )
             named = f"`{field}` {reason}." if field else f"This {reason}."
             raise HttpError(422, "invalid_request", named, param=field or None) from None
 
     def render(self, template: str, /, status: int = 200, **values: object) -> Response:
         return Response(self._html(template, values), status, media_type="text/html")
 
-    def go(self, address: str) -> Response:
-        return Json({"go": address}) if self._is_scripted else RedirectResponse(address, 303)
+    def redirect(self, url: str) -> Response:
+        """Send the browser to `url`."""
+        return Json({"go": url}) if self._is_scripted else RedirectResponse(url, 303)
 
     def show(self, fragment: str, /, **values: object) -> Response:
-        """After a form, what can be shown only once, such as a new key."""
+        """Respond to a form with an HTML fragment, for a result that is shown only once, such as a new key."""
         if self._is_scripted:
             return Json({"html": self._html(fragment, values).decode()})
         return self.render("result.html", 200, fragment=fragment, **values)
 
-    def refuse(self, error: HttpError) -> Response:
-        """A form stays as it was typed, and shows the reason."""
+    def show_error(self, error: HttpError) -> Response:
+        """Respond with an error. A form that was sent by script keeps what the user typed."""
         if self._is_scripted:
-            return Json({"error": error.message, "field": error.param, "of_field": said_of_field(error)})
+            return Json({"error": error.message, "field": error.param, "field_message": field_message(error)})
         return self.render("error.html", error.status, error=error)
 
     @property
@@ -105,12 +108,10 @@ async def _page(request: Request) -> Page:
     return Page(request)
 
 
-ThePage = Annotated[Page, Depends(_page)]
-
-
-_UNSAFE = re.compile(r"[^A-Za-z0-9_.-]+")
+PageDep = Annotated[Page, Depends(_page)]
 
 
 def attachment(name: str, chunks: Iterable[bytes]) -> StreamingResponse:
-    headers = {"content-disposition": f'attachment; filename="{_UNSAFE.sub("_", name)[-120:]}"'}
+    """Return a download that a browser never renders as a page, whoever wrote or named the file."""
+    headers = {"content-disposition": f'attachment; filename="{_UNSAFE_IN_FILE_NAMES.sub("_", name)[-120:]}"'}
     return StreamingResponse(chunks, 200, headers, "application/octet-stream")

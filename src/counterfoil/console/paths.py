@@ -1,4 +1,4 @@
-"""Which paths are the console's. The server asks this before it has loaded any page."""
+"""Says which paths belong to the console. It imports nothing, so the server can load the pages on first use."""
 
 _SECTIONS = frozenset(
     {"", "login", "logout", "static", "logs", "runs", "evidence", "keys", "members", "providers", "settings", "account"}
@@ -6,4 +6,5 @@ _SECTIONS = frozenset(
 
 
 def is_page(path: str) -> bool:
+    """Return whether the console serves this path."""
     return path[1:].partition("/")[0] in _SECTIONS

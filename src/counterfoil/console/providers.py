@@ -1,4 +1,4 @@
-"""Providers, MCP servers and the config file that names them."""
+"""The Providers page: providers, MCP servers and the state of the config file."""
 
 from fastapi import Response
 
@@ -6,13 +6,13 @@ from counterfoil.admin.providers import list_providers, reveal_key
 from counterfoil.api.context import CallerDep, ContextDep
 from counterfoil.api.permissions import Rule
 from counterfoil.console.guard import pages_for
-from counterfoil.console.page import ThePage
+from counterfoil.console.page import PageDep
 
 overseers, admins = ROUTERS = pages_for(Rule.OVERSEER), pages_for(Rule.ADMIN)
 
 
 @overseers.get("/providers")
-async def show_providers(page: ThePage, caller: CallerDep) -> Response:
+async def show_providers(page: PageDep, caller: CallerDep) -> Response:
     backend = page.backend
     return page.render(
         "providers/list.html",
@@ -23,11 +23,11 @@ async def show_providers(page: ThePage, caller: CallerDep) -> Response:
 
 
 @admins.post("/providers/reveal-key")
-def reveal_provider_key(name: str, page: ThePage, context: ContextDep) -> Response:
+def reveal_provider_key(name: str, page: PageDep, context: ContextDep) -> Response:
     return page.show("providers/key.html", revealed=reveal_key(context, page.backend.config, name))
 
 
 @admins.post("/providers/reload")
-async def reload_config(page: ThePage, context: ContextDep) -> Response:
+async def reload_config(page: PageDep, context: ContextDep) -> Response:
     await page.backend.reloads.reload(context)
-    return page.go("/providers?saved=1")
+    return page.redirect("/providers?saved=1")

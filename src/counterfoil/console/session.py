@@ -1,4 +1,4 @@
-"""The login's cookie, and the proof that a form came from one of our pages."""
+"""The login cookie, and the protection against cross-site request forgery."""
 
 import hmac
 
@@ -15,21 +15,22 @@ _LOGIN_SECONDS = 12 * 3600
 
 
 class Session:
-    """Only pages accept the cookie. The API and the model routes never do, so a foreign page gains nothing there."""
+    """A browser's login. Only the console accepts its cookie, so another site cannot use it to call the API."""
 
     def __init__(self, request: Request) -> None:
         self._request = request
         self._backend: Backend = request.app.state.backend
-        # Cookies ignore ports, and two installs may share a host.
+        # Cookies ignore ports, and two installations may share a host.
         self._cookie = f"counterfoil_{self._backend.secret.fingerprint('cookie')[:8]}"
         self.token = request.cookies.get(self._cookie, "")
 
     def caller(self) -> Caller | None:
+        """Return the signed-in member, or None."""
         principal = self._backend.access_cache.principals.by_hash.get(hash_key(self.token))
         return principal.caller if isinstance(principal, LoginPrincipal) and principal.expires_us > now_us() else None
 
-    async def catch_up(self) -> None:
-        """The login may have begun on another node a moment ago."""
+    async def refresh(self) -> None:
+        """Reload the logins if this one is unknown. It may have just begun on another node."""
         if self.token and self.caller() is None:
             await self._backend.access_cache.wait_for_refresh()
 
@@ -38,6 +39,7 @@ class Session:
         return self._backend.secret.fingerprint(f"forms {self.token}")
 
     def check_origin(self) -> None:
+        """Raise `HttpError` (403) if another site sent this request."""
         headers = self._request.headers
         if site := headers.get("sec-fetch-site"):
             is_ours = site in ("same-origin", "none")
@@ -48,6 +50,7 @@ class Session:
             raise HttpError(403, "foreign_form", "Another site sent you here. Do this from the console itself.")
 
     def check_form_token(self, given: str) -> None:
+        """Raise `HttpError` (403) unless the form came from a page of this login."""
         if not hmac.compare_digest(given.encode(errors="replace"), self.form_token.encode()):
             raise HttpError(403, "stale_form", "This page is from another login. Reload it, and try again.")
 
@@ -61,7 +64,7 @@ class Session:
 
     @property
     def _is_https(self) -> bool:
-        """Anyone can send these headers, and gains only a stricter cookie by it."""
+        """Whether the browser uses HTTPS. A forged header gains only a stricter cookie."""
         request = self._request
         origin = request.headers.get("origin", "").partition(":")[0]
         public = (self._backend.public_url or "").partition(":")[0]

@@ -1,7 +1,4 @@
-"""What the settings pages call each setting.
-
-Log management, one's own tracing, and a workspace's policy.
-"""
+"""The Settings pages: log management, the member's own tracing, and a workspace's policy."""
 
 from fastapi import Response
 
@@ -10,21 +7,21 @@ from counterfoil.admin.settings import SettingsService
 from counterfoil.admin.tracing import TracingChange, TracingService
 from counterfoil.api.context import ContextDep
 from counterfoil.api.permissions import Rule
-from counterfoil.console.editing import Field, altered, choice
+from counterfoil.console.editing import Field, changed_values, choice
 from counterfoil.console.formatting import link
 from counterfoil.console.guard import pages_for
-from counterfoil.console.page import ThePage
+from counterfoil.console.page import PageDep
 from counterfoil.logs.retention import Cleanup, Erasure, RetentionService
 from counterfoil.sdk_records.service import InWorkspace, PolicyService
 
-_AS_ROWS = "As for rows"
+_AS_ROWS = "Same as rows"
 
 BODIES = (
     Field("log_input_output", "Keep bodies", "switch", "Without them, a row still has its tokens, cost and headers."),
     Field("mask_sensitive_data", "Mask sensitive data", "switch", "Hides credentials in headers, bodies and tools."),
-    Field("log_raw_stream", "Keep raw streams", "switch", "The events as they came, which take far more room."),
+    Field("log_raw_stream", "Keep raw streams", "switch", "The events as they arrived. They take far more space."),
     Field("verbose_routing_logs", "Explain smart routing", "switch", "Adds its signals and candidates to a row."),
-    Field("sampling_rate", "Share of bodies kept", "fraction", "From 0 to 1."),
+    Field("sampling_rate", "Fraction of bodies kept", "fraction", "From 0 to 1."),
     Field("max_logged_body_bytes", "Largest body in bytes", "whole", "0 is no limit."),
     Field("sensitive_keys", "More fields to mask", "long", "Their names, with commas between."),
 )
@@ -38,7 +35,7 @@ RETENTION = (
     Field("totals_retention_days", "Usage totals", "whole"),
 )
 TRACING = (
-    Field("host", "Address", hint="With https:// in front. A new one needs the secret key again."),
+    Field("host", "URL", hint="Starts with https://. A new URL needs the secret key again."),
     Field("public_key", "Public key", blank="pk-lf-…"),
     Field(
         "secret_key", "Secret key", "password", "It is stored encrypted, and never shown. Leave it blank to keep it."
@@ -46,8 +43,8 @@ TRACING = (
     Field("enabled", "Send traces", "switch"),
 )
 POLICY = (
-    choice("sdk_enforcement", "What the SDK does", ("observe", "redact", "block"), blank="as its own code says"),
-    Field("max_token_threshold", "Most tokens in a record", "whole", "A record with more is a breach."),
+    choice("sdk_enforcement", "What the SDK does", ("observe", "redact", "block"), blank="as set in its code"),
+    Field("max_token_threshold", "Maximum tokens per record", "whole", "A record with more is a breach."),
     Field("pii_detection", "Signs of sensitive data are a breach", "switch"),
 )
 POLICY_NOTES = (
@@ -63,66 +60,66 @@ readers, owners, admins = ROUTERS = pages_for(Rule.OWN), pages_for(Rule.KEY_OWNE
 
 
 @readers.get("/settings")
-def show_logging(page: ThePage, context: ContextDep) -> Response:
+def show_logging(page: PageDep, context: ContextDep) -> Response:
     if not page.may("ADMIN"):
-        return page.go("/settings/tracing" if page.may("KEY_OWNER") else "/settings/policy")
+        return page.redirect("/settings/tracing" if page.may("KEY_OWNER") else "/settings/policy")
     return page.render(
         "settings/logging.html", values=SettingsService(context).read(), bodies=BODIES, retention=RETENTION
     )
 
 
 @admins.post("/settings/logging")
-def change_logging(page: ThePage, context: ContextDep) -> Response:
-    if changes := altered(page.form, BODIES, RETENTION):
+def change_logging(page: PageDep, context: ContextDep) -> Response:
+    if changes := changed_values(page.form, BODIES, RETENTION):
         SettingsService(context).update(changes)
-    return page.go("/settings?saved=1")
+    return page.redirect("/settings?saved=1")
 
 
 @admins.post("/settings/sweep")
-def sweep(page: ThePage, context: ContextDep) -> Response:
+def sweep(page: PageDep, context: ContextDep) -> Response:
     return page.show("settings/swept.html", swept=RetentionService(context).sweep())
 
 
 @admins.post("/settings/clean-up")
-def clean_up(page: ThePage, context: ContextDep) -> Response:
-    cleanup = page.checked(Cleanup, {"older_than_days": page.form.get("older_than_days") or None})
+def clean_up(page: PageDep, context: ContextDep) -> Response:
+    cleanup = page.validate(Cleanup, {"older_than_days": page.form.get("older_than_days") or None})
     return page.show("settings/cleaned.html", done=RetentionService(context).clean_up(cleanup))
 
 
 @admins.post("/settings/erase")
-def erase(page: ThePage, context: ContextDep) -> Response:
-    erasure = page.checked(Erasure, {page.form.get("kind", ""): page.form.get("which", "").strip()})
+def erase(page: PageDep, context: ContextDep) -> Response:
+    erasure = page.validate(Erasure, {page.form.get("kind", ""): page.form.get("which", "").strip()})
     return page.show("settings/erased.html", done=RetentionService(context).erase(erasure))
 
 
 @owners.get("/settings/tracing")
-def show_tracing(page: ThePage, context: ContextDep) -> Response:
+def show_tracing(page: PageDep, context: ContextDep) -> Response:
     tracing = TracingService(context).read(context.caller.member_name or "")
     return page.render("settings/tracing.html", tracing=tracing, fields=TRACING)
 
 
 @owners.post("/settings/tracing")
-def change_tracing(page: ThePage, context: ContextDep) -> Response:
-    if changes := altered(page.form, TRACING):
-        wanted, backend = page.checked(TracingChange, changes), page.backend
+def change_tracing(page: PageDep, context: ContextDep) -> Response:
+    if changes := changed_values(page.form, TRACING):
+        change, backend = page.validate(TracingChange, changes), page.backend
         name, allowed = context.caller.member_name or "", backend.config.tracing.allow_hosts
-        TracingService(context).update(name, wanted, backend.secret, allowed)
-    return page.go("/settings/tracing?saved=1")
+        TracingService(context).update(name, change, backend.secret, allowed)
+    return page.redirect("/settings/tracing?saved=1")
 
 
 @owners.post("/settings/tracing/forget")
-def forget_tracing(page: ThePage, context: ContextDep) -> Response:
+def forget_tracing(page: PageDep, context: ContextDep) -> Response:
     TracingService(context).delete(context.caller.member_name or "")
-    return page.go("/settings/tracing?saved=1")
+    return page.redirect("/settings/tracing?saved=1")
 
 
 @readers.get("/settings/policy")
-def show_policy(page: ThePage, context: ContextDep) -> Response:
-    where = page.checked(InWorkspace, page.query)
+def show_policy(page: PageDep, context: ContextDep) -> Response:
+    query = page.validate(InWorkspace, page.query)
     return page.render(
         "settings/policy.html",
-        policy=PolicyService(context, where).read(),
-        workspace=where.resolve(context).name,
+        policy=PolicyService(context, query).read(),
+        workspace=query.resolve(context).name,
         workspaces=[(each["name"], each["name"]) for each in WorkspaceService(context).listing()],
         rules=POLICY,
         notes=POLICY_NOTES,
@@ -130,8 +127,8 @@ def show_policy(page: ThePage, context: ContextDep) -> Response:
 
 
 @admins.post("/settings/policy")
-def change_policy(page: ThePage, context: ContextDep) -> Response:
-    where = page.checked(InWorkspace, page.query)
-    if changes := altered(page.form, POLICY, POLICY_NOTES):
-        PolicyService(context, where).update(changes)
-    return page.go(link("/settings/policy", workspace=where.workspace, saved=1))
+def change_policy(page: PageDep, context: ContextDep) -> Response:
+    query = page.validate(InWorkspace, page.query)
+    if changes := changed_values(page.form, POLICY, POLICY_NOTES):
+        PolicyService(context, query).update(changes)
+    return page.redirect(link("/settings/policy", workspace=query.workspace, saved=1))

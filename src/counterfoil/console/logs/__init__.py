@@ -1,4 +1,4 @@
-"""The log: its tabs of rows, and one row in full."""
+"""The Logs pages: a tab for each kind of row (listing.py), and one row in full (call.py)."""
 
 from counterfoil.console.logs import call, listing
 

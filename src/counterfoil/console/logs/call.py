@@ -1,4 +1,4 @@
-"""One row of any kind, and its downloads."""
+"""The page for one log row of any kind, and its downloads."""
 
 from typing import Annotated, Literal
 
@@ -11,8 +11,8 @@ from counterfoil.api.context import ContextDep
 from counterfoil.api.permissions import Rule
 from counterfoil.console.guard import pages_for
 from counterfoil.console.logs import transcript
-from counterfoil.console.logs.selection import tab_of
-from counterfoil.console.page import Page, ThePage, attachment
+from counterfoil.console.logs.selection import get_tab
+from counterfoil.console.page import Page, PageDep, attachment
 from counterfoil.core.errors import HttpError
 from counterfoil.core.ids import ULID_LENGTH
 from counterfoil.evidence.proofs import ProofService
@@ -29,6 +29,8 @@ TurnCount = Annotated[int, Field(ge=1)]
 
 
 class CallPageQuery(BaseModel):
+    """Which row and view to show, and the last turn to show of each body."""
+
     id: Text
     view: Literal["overview", "raw", "headers", "receipt"] = "overview"
     request_end: TurnCount | None = None
@@ -36,39 +38,41 @@ class CallPageQuery(BaseModel):
 
 
 class DownloadQuery(BaseModel):
+    """Which part of a row to download."""
+
     id: Text
     part: Literal["row", "request", "response", "receipt"]
 
 
 @router.get("/logs/call")
-def show_row(page: ThePage, context: ContextDep) -> Response:
-    look = page.checked(CallPageQuery, page.query)
-    row = LogService(context.database, context.caller).row(look.id)
+def show_row(page: PageDep, context: ContextDep) -> Response:
+    query = page.validate(CallPageQuery, page.query)
+    row = LogService(context.database, context.caller).row(query.id)
     shown: JsonObject = {}
-    match look.view:
+    match query.view:
         case "overview":
-            shown["request"] = transcript.passage(row, "request", look.request_end)
-            shown["response"] = transcript.passage(row, "response", look.response_end)
+            shown["request"] = transcript.read_turns(row, "request", query.request_end)
+            shown["response"] = transcript.read_turns(row, "response", query.response_end)
             shown["children"] = LogBrowser(context.database, context.caller).children(row)
         case "raw":
             content = BODY_KEYS.get(row["log_type"], ("error_details",))
             metadata = {name: value for name, value in row["log_metadata"].items() if name not in content}
             shown = {"bodies": transcript, "metadata": msgspec.Raw(jsontext.dumps(metadata))}
         case "receipt":
-            shown = _receipt_or_fault(page, context, look.id)
-    about = {"row": row, "tab": tab_of(row["log_type"]), "run": _run_of(row), "view": look.view}
-    return page.render(f"logs/call/{look.view}.html", 200, **about, **shown)
+            shown = _receipt_or_fault(page, context, query.id)
+    common = {"row": row, "tab": get_tab(row["log_type"]), "run": _run_id(row), "view": query.view}
+    return page.render(f"logs/call/{query.view}.html", 200, **common, **shown)
 
 
 @router.get("/logs/download")
-def download(page: ThePage, context: ContextDep) -> Response:
-    wanted = page.checked(DownloadQuery, page.query)
-    if wanted.part == "receipt":
-        found = ProofService(context, page.backend.checkpoints).receipt(wanted.id)
+def download(page: PageDep, context: ContextDep) -> Response:
+    query = page.validate(DownloadQuery, page.query)
+    if query.part == "receipt":
+        result = ProofService(context, page.backend.checkpoints).receipt(query.id)
     else:
-        row = LogService(context.database, context.caller).row(wanted.id)
-        found = row if wanted.part == "row" else row[f"{wanted.part}_body"]
-    return attachment(f"{wanted.part}.json", [jsontext.dumps(found)])
+        row = LogService(context.database, context.caller).row(query.id)
+        result = row if query.part == "row" else row[f"{query.part}_body"]
+    return attachment(f"{query.part}.json", [jsontext.dumps(result)])
 
 
 def _receipt_or_fault(page: Page, context: ServiceContext, request_id: str) -> JsonObject:
@@ -79,8 +83,8 @@ def _receipt_or_fault(page: Page, context: ServiceContext, request_id: str) -> J
     return {"receipt": msgspec.to_builtins(receipt)}
 
 
-def _run_of(row: JsonObject) -> str | None:
-    """A call that sent no correlation id has its own request id for one."""
+def _run_id(row: JsonObject) -> str | None:
+    """Return the run that a row belongs to, if any. A call that sent no correlation id has its request id as one."""
     sent_none = row["request_id"][:ULID_LENGTH] == row["correlation_id"]
     run: str | None = row["session_id"] if sent_none else row["correlation_id"]
     return None if row["log_type"] == "sdk" or (row["log_type"] == "audit" and sent_none) else run

@@ -1,4 +1,4 @@
-"""The tab and the filters that the address names."""
+"""Reads the Logs page's tab and filters from its URL."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -40,11 +40,13 @@ LABELS = MappingProxyType(
     }
 )
 _PERIODS = (("Last hour", HOUR_US), ("24 hours", DAY_US), ("7 days", 7 * DAY_US), ("30 days", 30 * DAY_US))
-_OF_ANY_TAB = ("search", "start_date", "end_date", "api_key", "user", "workspace", "run")
+_COMMON_FILTERS = ("search", "start_date", "end_date", "api_key", "user", "workspace", "run")
 _IDS = ("correlation_id", "session_id", "agent_id", "trace_id")
 
 
 class Tab(NamedTuple):
+    """The tab for one log type, with the filters that only it has."""
+
     name: str
     title: str
     log_type: LogType
@@ -54,28 +56,30 @@ class Tab(NamedTuple):
 
     @property
     def filters(self) -> tuple[str, ...]:
-        return *_OF_ANY_TAB, *self.own_filters
+        return *_COMMON_FILTERS, *self.own_filters
 
 
-def tab_of(log_type: str) -> Tab:
+def get_tab(log_type: str) -> Tab:
     spec = get_log_type(log_type)
     rule = Rule.OVERSEER if spec.is_restricted else Rule.OWN
     return Tab(spec.tab or spec.name, spec.title, spec.name, spec.filters, rule, spec.is_billed)
 
 
-TABS = tuple(map(tab_of, LOG_TYPES))
+TABS = tuple(map(get_tab, LOG_TYPES))
 
 
 @dataclass(frozen=True)
 class Selection:
+    """The tab and filters that the Logs page shows."""
+
     tab: Tab
     filters: dict[str, str]
     is_paged: bool
     is_live: bool
 
     @classmethod
-    def of(cls, page: Page) -> Self:
-        """The API's `log_type` names a tab too."""
+    def from_page(cls, page: Page) -> Self:
+        """Read the selection from the URL, in which `log_type` can stand for `tab`. Raise `HttpError` for a bad tab."""
         named = page.query.get("tab") or page.query.get("log_type", "proxy")
         if (tab := next((each for each in TABS if named in (each.name, each.log_type)), None)) is None:
             raise HttpError(404, "unknown_page", "The log has no such tab.")
@@ -87,27 +91,31 @@ class Selection:
 
     @property
     def parameters(self) -> dict[str, str]:
-        """As the API takes them."""
+        """The selection as parameters of `GET /api/logs`."""
         return {"log_type": self.tab.log_type, **self.filters}
 
-    def address(self, path: str = "/logs", /, **changes: object) -> str:
-        """Of its newest rows. None takes a filter away."""
+    def url(self, path: str = "/logs", /, **changes: object) -> str:
+        """Return the URL of the newest selected rows, with some filters changed. None removes one."""
         return link(path, **{"tab": self.tab.name, **self.filters, "live": 1 if self.is_live else None} | changes)
 
-    def keeping(self, names: Collection[str], **changes: object) -> str:
-        """Its address with no filters but these."""
-        return self.address(**{name: None for name in self.filters if name not in names} | changes)
+    def url_with_only(self, names: Collection[str], **changes: object) -> str:
+        """Return the URL without any filters but `names`."""
+        return self.url(**{name: None for name in self.filters if name not in names} | changes)
 
-    def address_in(self, tab: Tab) -> str:
-        return self.keeping((*tab.filters, *_IDS), tab=tab.name)
+    def tab_url(self, tab: Tab) -> str:
+        """Return the URL of another tab, keeping the filters that apply to it."""
+        return self.url_with_only((*tab.filters, *_IDS), tab=tab.name)
 
     def periods(self) -> Iterator[tuple[str, str, bool]]:
-        """The address holds a time and no length, so a period counts as chosen until its start has aged a little."""
+        """Yield the label and URL of each preset period, and whether it is selected.
+
+        The URL has a start time and no length, so a period counts as selected until its start is 10% too old.
+        """
         start, is_open = self.filters.get("start_date", ""), "end_date" not in self.filters
-        yield "All time", self.address(start_date=None, end_date=None), is_open and not start
+        yield "All time", self.url(start_date=None, end_date=None), is_open and not start
         for label, length in _PERIODS:
             is_chosen = is_open and _ago(length + length // 10) <= start <= _ago(length)
-            yield label, self.address(start_date=_ago(length), end_date=None), is_chosen
+            yield label, self.url(start_date=_ago(length), end_date=None), is_chosen
 
 
 def _ago(microseconds: int) -> str:

@@ -1,7 +1,4 @@
-"""A stored body as much as a page can take of it, or the reason why there is none.
-
-A row's bodies as turns, a page of them at a time.
-"""
+"""Prepares a stored body for display: as raw text, as a page of turns, or as the reason why it is missing."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -16,19 +13,22 @@ from counterfoil.wire.jsontext import BadJson, JsonObject, as_count, as_object, 
 from counterfoil.wire.registry import readable_body
 from counterfoil.wire.transcript import Turn, request_turns, response_turns
 
+_MAX_TURNS = 60
+_MAX_CHARACTERS = 300_000
+_MAX_TURN_CHARACTERS = 50_000  # where templates/conversation.html truncates a turn
 _MAX_MARKER_BYTES = 80
 _MAX_RAW_CHARACTERS = 100_000
-_GLIMPSE_BYTES = 200
+_PREVIEW_BYTES = 200
 
 
 class MissingBody(NamedTuple):
-    """What stands in place of a body."""
+    """The label and explanation that are shown in place of a body."""
 
     name: str
-    why: str
+    reason: str
 
 
-_GAPS = MappingProxyType(
+_MARKERS = MappingProxyType(
     {
         "_bodies_disabled": MissingBody("Bodies off", "Bodies were not being kept at the time."),
         "_sampled_out": MissingBody(
@@ -38,23 +38,27 @@ _GAPS = MappingProxyType(
         "_erased": MissingBody("Erased", "An admin erased it. The row and its receipt remain."),
         "_expired": MissingBody("Expired", "It was past its retention."),
         "$binary": MissingBody("Binary", "It was {size} of binary data, which is not kept."),
-        "_assembled": MissingBody("Not rebuilt", "It was a stream that could not be put together again."),
-        "_capture_failed": MissingBody("Not captured", "The gateway failed to keep it. Its output says why."),
+        "_assembled": MissingBody("Not rebuilt", "It was a stream that could not be reassembled."),
+        "_capture_failed": MissingBody(
+            "Not captured", "The gateway failed to store it. The server's output says reason."
+        ),
     }
 )
 
 
 class Excerpt(NamedTuple):
+    """A text, or its start if the whole is too long to show."""
+
     text: str
-    is_cut: bool
+    is_truncated: bool
 
 
-def gap_in(body: msgspec.Raw | None) -> MissingBody | None:
-    """A body that has such a field among others is no marker."""
+def find_missing_body(body: msgspec.Raw | None) -> MissingBody | None:
+    """Return why a body is missing, or None if it is a real body. A marker has no other fields."""
     fields = as_object(jsontext.loads(body)) if body and len(body) <= _MAX_MARKER_BYTES else {}
     match [*fields.keys() - {"size", "streaming"}]:
-        case [marker] if gap := _GAPS.get(marker):
-            return gap._replace(why=gap.why.format(size=size(as_count(fields.get("size")) or 0)))
+        case [marker] if missing := _MARKERS.get(marker):
+            return missing._replace(reason=missing.reason.format(size=size(as_count(fields.get("size")) or 0)))
     return None
 
 
@@ -62,15 +66,15 @@ def is_absent(body: msgspec.Raw | None) -> bool:
     return body is None or body == msgspec.Raw(b"null")
 
 
-def glimpse(body: msgspec.Raw) -> tuple[str, MissingBody | None]:
-    """For a cell of a table."""
+def preview(body: msgspec.Raw) -> tuple[str, MissingBody | None]:
+    """Return the start of a body for a table cell, and why the body is missing if it is."""
     text = b"" if is_absent(body) else bytes(body)
-    start = jsontext.loads(text) if text.startswith(b'"') else text[:_GLIMPSE_BYTES].decode(errors="ignore")
-    return start, gap_in(body)
+    start = jsontext.loads(text) if text.startswith(b'"') else text[:_PREVIEW_BYTES].decode(errors="ignore")
+    return start, find_missing_body(body)
 
 
-def laid_out(body: msgspec.Raw) -> Excerpt:
-    """Indenting stops at the limit: deep nesting would make a small body huge. A raw stream keeps its lines."""
+def pretty_print(body: msgspec.Raw) -> Excerpt:
+    """Indent a body, stopping at the limit, since deep nesting makes a small body huge. Text is not changed."""
     try:
         value = jsontext.loads(body)
         text = value if isinstance(value, str) else _indented_start(value)
@@ -80,48 +84,45 @@ def laid_out(body: msgspec.Raw) -> Excerpt:
 
 
 def _indented_start(value: object) -> str:
-    pieces, length = [], 0
-    for piece in json.JSONEncoder(indent=2, ensure_ascii=False).iterencode(value):
-        pieces.append(piece)
-        if (length := length + len(piece)) > _MAX_RAW_CHARACTERS:
+    segments, length = [], 0
+    for segment in json.JSONEncoder(indent=2, ensure_ascii=False).iterencode(value):
+        segments.append(segment)
+        if (length := length + len(segment)) > _MAX_RAW_CHARACTERS:
             break
-    return "".join(pieces)
+    return "".join(segments)
 
 
 Reader = Callable[[object], Iterable[Turn]]
 
-_MAX_TURNS = 60
-_MAX_CHARACTERS = 300_000
-_MAX_OF_A_TURN = 50_000  # where templates/conversation.html cuts one off
 _TOO_DEEP = MissingBody("Unreadable", "It is nested too deeply to show as a conversation. See the raw body.")
 
 
 class TurnPage(NamedTuple):
-    """The turns of one body, from `start` on."""
+    """Some of a body's `total` turns, from `start` on."""
 
     turns: list[Turn]
     start: int = 0
     total: int = 0
-    gap: MissingBody | None = None
+    missing: MissingBody | None = None
 
 
-def passage(row: JsonObject, side: str, end: int | None) -> TurnPage:
-    """The last turns before `end`, since the end of a request is what is new in it."""
+def read_turns(row: JsonObject, side: str, end: int | None) -> TurnPage:
+    """Return the last turns before `end` of the request or response. A request's last turns are the new ones."""
     body: msgspec.Raw | None = row[f"{side}_body"]
     if body is None or is_absent(body):
         return TurnPage([])
-    if gap := gap_in(body):
-        return TurnPage([], gap=gap)
+    if missing := find_missing_body(body):
+        return TurnPage([], missing=missing)
     try:
         reader = _READERS.get((row["log_type"], side), lambda value: [Turn(side, _as_text(value))])
         turns = list(reader(readable_body(row["endpoint"], side, jsontext.loads(body))))
     except (BadJson, RecursionError):
-        return TurnPage([], gap=_TOO_DEEP)
+        return TurnPage([], missing=_TOO_DEEP)
     start = end = min(end or len(turns), len(turns))
     room = _MAX_CHARACTERS
     while start > max(end - _MAX_TURNS, 0) and room > 0:
         start -= 1
-        room -= min(len(turns[start].text), _MAX_OF_A_TURN)
+        room -= min(len(turns[start].text), _MAX_TURN_CHARACTERS)
     return TurnPage(turns[start:end], start, len(turns))
 
 

@@ -1,27 +1,27 @@
-// What every page does. Markup comes only from our own templates, which escape all text.
+// Behaviour that all pages share. Markup comes only from our own templates, which escape all text.
 
 const SCRIPTED = { "x-console-script": "1" };
 const UNREACHABLE = "The server cannot be reached. Try again.";
 
-/** A route's JSON, or its HTML as `{html}`. An ended login leads to the sign-in page. */
-export async function ask(address, options = {}) {
+/** Return a route's JSON, or its HTML as `{html}`. An ended login leads to the sign-in page. */
+export async function request(url, options = {}) {
   try {
-    const reply = await fetch(address, { ...options, headers: SCRIPTED });
-    const isJson = reply.headers.get("content-type")?.startsWith("application/json");
-    return isJson ? await reply.json() : { html: await reply.text() };
+    const response = await fetch(url, { ...options, headers: SCRIPTED });
+    const isJson = response.headers.get("content-type")?.startsWith("application/json");
+    return isJson ? await response.json() : { html: await response.text() };
   } catch {
     return { error: UNREACHABLE };
   }
 }
 
-/** Calls `take` with each answer while the tab is in view, until it returns false. */
-export async function poll(addressOf, take, milliseconds = 1000) {
+/** Call `handle` with each result while the tab is in view, until it returns false. */
+export async function poll(getUrl, handle, milliseconds = 1000) {
   for (;;) {
     await new Promise((resolve) => setTimeout(resolve, milliseconds));
     if (document.hidden) continue;
-    const answer = await ask(addressOf());
-    if (answer.go) return location.reload();
-    if (take(answer) === false) return;
+    const result = await request(getUrl());
+    if (result.go) return location.reload();
+    if (handle(result) === false) return;
   }
 }
 
@@ -30,23 +30,23 @@ async function send(form, button) {
   const problem = form.querySelector(".form-error");
   form.ariaBusy = "true";
   // A field named `action` would shadow the property.
-  const answer = await ask(form.getAttribute("action"), { method: "POST", body });
-  if (answer.go) return location.assign(answer.go);
+  const result = await request(form.getAttribute("action"), { method: "POST", body });
+  if (result.go) return location.assign(result.go);
   form.ariaBusy = null;
-  problem.hidden = !answer.error;
-  problem.textContent = answer.error ?? "";
+  problem.hidden = !result.error;
+  problem.textContent = result.error ?? "";
   for (const input of form.querySelectorAll("[name]")) {
-    input.ariaInvalid = input.name === answer.field ? "true" : null;
+    input.ariaInvalid = input.name === result.field ? "true" : null;
     if (!input.ariaInvalid) continue;
     const label = input.labels?.[0]?.querySelector("span").firstChild.textContent.trim();
-    if (label && answer.of_field) problem.textContent = `“${label}” ${answer.of_field}`;
+    if (label && result.field_message) problem.textContent = `“${label}” ${result.field_message}`;
     input.closest("details")?.setAttribute("open", "");
     input.focus();
   }
-  if (answer.html) showResult(form, answer.html);
+  if (result.html) showResult(form, result.html);
 }
 
-/** In the form's `data-result` if it has one, and else in its place. */
+/** Show it in the form's `data-result`, or else in place of the form. */
 function showResult(form, html) {
   const place = form.querySelector("[data-result]") ?? form;
   place.innerHTML = html;
@@ -61,7 +61,7 @@ document.addEventListener("submit", (event) => {
   if (!form.ariaBusy && (!form.dataset.confirm || confirm(form.dataset.confirm))) send(form, event.submitter);
 });
 
-// Blank filters stay out of the address.
+// Blank filters stay out of the URL.
 document.addEventListener("formdata", ({ target, formData }) => {
   if (target.getAttribute("method") === "post") return;
   for (const [name, value] of [...formData]) if (value === "") formData.delete(name);
@@ -107,7 +107,7 @@ document.addEventListener("keydown", (event) => {
 });
 
 if (new URLSearchParams(location.search).has("saved")) {
-  const address = new URL(location);
-  address.searchParams.delete("saved");
-  history.replaceState(null, "", address);
+  const url = new URL(location);
+  url.searchParams.delete("saved");
+  history.replaceState(null, "", url);
 }

@@ -1,33 +1,33 @@
-// The live tail: rows that were written since the last look come in at the top.
+// The live tail: rows that were written since the last poll appear at the top.
 
 import { poll } from "./console.js";
 
-const MOST_ROWS = 200;
+const MAX_ROWS = 200;
 const log = document.querySelector("[data-tail]");
 const table = log?.querySelector("table");
 const state = document.getElementById("tail-state");
 
-function say(text) {
+function showStatus(text) {
   state.hidden = !text;
   state.textContent = text ?? "";
 }
 
-function take({ html = "", error }) {
+function handle({ html = "", error }) {
   const template = document.createElement("template");
   template.innerHTML = html;
-  const news = template.content.querySelector("table");
-  if (!news) return say(error ?? "The server gave no rows. Trying again.");
-  const skips = "skips" in news.dataset;
+  const update = template.content.querySelector("table");
+  if (!update) return showStatus(error ?? "The server gave no rows. Trying again.");
+  const skips = "skips" in update.dataset;
   const body = table.tBodies[0];
-  say(skips ? "Too many rows came in to follow, so some were skipped." : null);
+  showStatus(skips ? "Too many rows came in to follow, so some were skipped." : null);
   if (skips) body.replaceChildren();
-  const rows = [...news.tBodies[0].rows].filter((row) => !document.getElementById(row.id));
+  const rows = [...update.tBodies[0].rows].filter((row) => !document.getElementById(row.id));
   for (const row of rows) row.classList.add("fresh");
   body.prepend(...rows);
-  while (body.rows.length > MOST_ROWS) body.lastElementChild.remove();
-  table.dataset.lastId = news.dataset.lastId;
+  while (body.rows.length > MAX_ROWS) body.lastElementChild.remove();
+  table.dataset.lastId = update.dataset.lastId;
   table.hidden = !body.rows.length;
   if (rows.length) log.querySelector(".empty")?.remove();
 }
 
-if (log) poll(() => `${log.dataset.tail}&after_id=${table.dataset.lastId}`, take);
+if (log) poll(() => `${log.dataset.tail}&after_id=${table.dataset.lastId}`, handle);

@@ -5,7 +5,7 @@ import { poll } from "./console.js";
 const OVERLAP = 20; // A long call is written after later ones, and so may belong among the last that are shown.
 const steps = document.getElementById("run-steps");
 
-function addressOfNews() {
+function updatesUrl() {
   const query = new URLSearchParams(location.search);
   query.set("start", Number(steps.dataset.start) + Math.max(steps.children.length - OVERLAP, 0));
   query.set("state", steps.dataset.state);
@@ -13,18 +13,18 @@ function addressOfNews() {
   return `/runs/news?${query}`;
 }
 
-/** Keeps the focus on the same link. */
+/** Replace an element, keeping the focus on the same link. */
 function swap(old, fresh) {
   if (old.isEqualNode(fresh)) return;
-  const address = old.contains(document.activeElement) && document.activeElement.href;
+  const url = old.contains(document.activeElement) && document.activeElement.href;
   old.replaceWith(fresh);
-  [...fresh.querySelectorAll("a")].find((link) => link.href === address)?.focus({ preventScroll: true });
+  [...fresh.querySelectorAll("a")].find((link) => link.href === url)?.focus({ preventScroll: true });
 }
 
-/** A step that is shown stays as its reader has opened it, and only gets its new number and running cost. */
-function addSteps(news) {
+/** Add new steps. Existing ones stay expanded as they are, and only get a new number and running cost. */
+function addSteps(update) {
   let before = null;
-  for (const fresh of [...news.children]) {
+  for (const fresh of [...update.children]) {
     const old = document.getElementById(fresh.id);
     if (old) swap(old.firstElementChild, fresh.firstElementChild);
     else if (before) before.after(fresh);
@@ -32,19 +32,19 @@ function addSteps(news) {
     before = old ?? fresh;
   }
   while (steps.children.length > steps.dataset.most) steps.lastElementChild.remove();
-  if (news.dataset.calls - steps.dataset.start > steps.dataset.most) {
+  if (update.dataset.calls - steps.dataset.start > steps.dataset.most) {
     for (const id of ["run-pages", "run-later"]) document.getElementById(id).hidden = false;
   }
-  steps.dataset.state = news.dataset.state;
+  steps.dataset.state = update.dataset.state;
 }
 
-function take({ html, is_over }) {
-  const news = Object.assign(document.createElement("template"), { innerHTML: html ?? "" });
-  for (const part of [...news.content.children]) {
+function handle({ html, is_over }) {
+  const update = Object.assign(document.createElement("template"), { innerHTML: html ?? "" });
+  for (const part of [...update.content.children]) {
     if (part.id === steps.id) addSteps(part);
     else swap(document.getElementById(part.id), part);
   }
   return !is_over;
 }
 
-if (steps && "live" in steps.dataset) poll(addressOfNews, take);
+if (steps && "live" in steps.dataset) poll(updatesUrl, handle);

@@ -1,4 +1,4 @@
-"""The first page: where the money went, or how to send the first call."""
+"""The Usage page, which is the console's home. Before the first call, it shows how to send one."""
 
 from fastapi import Request, Response
 
@@ -6,8 +6,8 @@ from counterfoil.api.context import ContextDep
 from counterfoil.api.permissions import Rule
 from counterfoil.billing import usage as usage_overview
 from counterfoil.console.guard import pages_for
-from counterfoil.console.page import ThePage
-from counterfoil.console.usage import charts, first_call, tables
+from counterfoil.console.page import PageDep
+from counterfoil.console.usage import charts, first_call
 from counterfoil.console.usage.selection import RANGES, Selection, UsagePageQuery
 
 router = pages_for(Rule.OWN)
@@ -15,19 +15,19 @@ ROUTERS = (router,)
 
 
 @router.get("/")
-def usage(page: ThePage, context: ContextDep, request: Request) -> Response:
-    selection = Selection.of(page.checked(UsagePageQuery, page.query))
-    found = usage_overview.overview(context, selection.as_filter(), selection.step)
-    if not found.total.parts and not usage_overview.has_had_calls(context):
+def usage(page: PageDep, context: ContextDep, request: Request) -> Response:
+    selection = Selection.from_query(page.validate(UsagePageQuery, page.query))
+    result = usage_overview.overview(context, selection.as_filter(), selection.step)
+    if not result.total.parts and not usage_overview.has_had_calls(context):
         return page.render("usage/first_call.html", clients=first_call.clients(request))
     return page.render(
         "usage/page.html",
         ranges=RANGES,
         selection=selection,
-        found=found,
-        total=tables.marked(found.total.detailed()),
-        charts=charts.of(found, selection),
-        tables=tables.of(found, selection),
+        result=result,
+        total=charts.with_estimate_flag(result.total.detailed()),
+        charts=charts.build_charts(result, selection),
+        tables=charts.build_tables(result, selection),
         calls_read_for_runs=usage_overview.CALLS_READ_FOR_RUNS,
         budgets=usage_overview.budgets(context),
     )

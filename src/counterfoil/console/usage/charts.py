@@ -1,41 +1,49 @@
-"""Lays out stacked bars. Places are percentages, so a chart takes any width and its text keeps its size.
+"""Builds the charts and tables of the Usage page.
 
-What each chart shows of an hour or a day.
+Chart positions are percentages, so a chart fits any width while its text keeps its size.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, islice
 
 from counterfoil.billing.usage import Overview
-from counterfoil.console.formatting import compact, counted, duration, usd
+from counterfoil.console.formatting import compact, counted, duration, link, usd
 from counterfoil.console.usage.selection import Selection
-from counterfoil.console.usage.tables import marked
 from counterfoil.core import money
 from counterfoil.core.clock import to_datetime
 from counterfoil.wire.jsontext import JsonObject
 
-_MOST_LABELS = 5
-_WIDEST_BAR = 7.0
+_NAMED_MODELS = 4
+_TABLE_ROWS = 10
+_LOG_FILTERS = {"model": "model", "provider": "provider", "key": "api_key"}
+_MAX_LABELS = 5
+_MAX_BAR_WIDTH = 7.0
+
+BarData = tuple[Sequence[float], str]  # a bar's amounts, and its caption
 
 
 @dataclass(frozen=True)
 class Column:
+    """One stacked bar, for an hour or a day."""
+
     label: str
     amounts: Sequence[float] = ()  # one for each series, from the bottom up
-    words: str = ""
-    address: str | None = None
+    caption: str = ""
+    url: str | None = None
     is_incomplete: bool = False
 
 
 @dataclass(frozen=True)
 class Chart:
+    """A stacked bar chart, which templates/usage/chart.html draws."""
+
     title: str
     series: Sequence[str]
     columns: Sequence[Column]
-    write: Callable[[float], str]
-    finest: float = 1  # the least distance between lines that `write` can tell apart
+    format: Callable[[float], str]
+    min_step: float = 1  # the smallest step between grid lines that `format` can show
 
     @property
     def slot(self) -> float:
@@ -43,81 +51,104 @@ class Chart:
 
     @property
     def bar_width(self) -> float:
-        return min(0.72 * self.slot, _WIDEST_BAR)
+        return min(0.72 * self.slot, _MAX_BAR_WIDTH)
 
-    def lines(self) -> list[float]:
-        """Round amounts, from zero to above the tallest bar."""
+    def grid_lines(self) -> list[float]:
+        """Return round amounts, from zero to above the tallest bar."""
         tallest = max(sum(column.amounts) for column in self.columns) or 1
-        rough = max(tallest / 4, self.finest)
+        rough = max(tallest / 4, self.min_step)
         unit = 10.0 ** math.floor(math.log10(rough))
         distance = next(unit * times for times in (1, 2, 5, 10) if unit * times >= rough)
         return [distance * count for count in range(math.ceil(tallest / distance) + 1)]
 
-    def has_label(self, place: int) -> bool:
-        every = math.ceil(len(self.columns) / _MOST_LABELS)
-        return place % every == every // 2
+    def has_label(self, index: int) -> bool:
+        every = math.ceil(len(self.columns) / _MAX_LABELS)
+        return index % every == every // 2
 
     @staticmethod
-    def pieces(column: Column, top: float) -> list[tuple[int, float, float]]:
-        """The series' number, the upper edge and the height of each piece of a bar."""
+    def segments(column: Column, top: float) -> list[tuple[int, float, float]]:
+        """Return the series number, upper edge and height of each segment of a bar."""
         heights = [100 * amount / top for amount in column.amounts]
         stacked = enumerate(zip(heights, accumulate(heights), strict=True), 1)
         return [(series, 100 - reach, height) for series, (height, reach) in stacked if height > 0]
 
 
-Reading = tuple[Sequence[float], str]  # a bar's amounts, and the same in words
-
-_NAMED_MODELS = 4
-
-
-def of(found: Overview, selection: Selection) -> list[Chart]:
-    costly = [model for model, totals in found.by["model"].items() if totals.weight[0]]
-    named = [model for model in costly if model][:_NAMED_MODELS]
+def build_charts(result: Overview, selection: Selection) -> list[Chart]:
+    """Return the charts of cost, tokens, latency and time to first token."""
+    models_with_cost = [model for model, totals in result.by["model"].items() if totals.weight[0]]
+    named = [model for model in models_with_cost if model][:_NAMED_MODELS]
     figures: dict[int, JsonObject] = {
-        start: marked(totals.detailed())
-        | {"by_model": {model: each.weight[0] for model, each in found.by_time_and_model[start].items()}}
-        for start, totals in found.by_time.items()
+        start: with_estimate_flag(totals.detailed())
+        | {"by_model": {model: each.weight[0] for model, each in result.by_time_and_model[start].items()}}
+        for start, totals in result.by_time.items()
     }
 
-    def columns(read: Callable[[JsonObject], Reading], *, needs_prices: bool = False) -> list[Column]:
+    def columns(read: Callable[[JsonObject], BarData], *, needs_prices: bool = False) -> list[Column]:
         def column(start: int) -> Column:
             moment, is_hourly = to_datetime(start), selection.step == "hour"
             day = f"{moment:%b} {moment.day}"
             label = f"{moment:%H:%M}" if is_hourly else day
             if (used := figures.get(start)) is None:
                 return Column(label)
-            amounts, words = read(used)
+            amounts, caption = read(used)
             when, lacks_prices = f"{day} {label}" if is_hourly else day, needs_prices and used["unpriced_requests"] > 0
-            return Column(label, amounts, f"{when}: {words}", selection.rows_from(start), lacks_prices)
+            return Column(label, amounts, f"{when}: {caption}", selection.interval_url(start), lacks_prices)
 
         return [column(start) for start in selection.starts]
 
-    models = [*named, "Other"] if len(costly) > len(named) else named
+    models = [*named, "Other"] if len(models_with_cost) > len(named) else named
     return [
-        Chart("Cost", models, columns(lambda used: _cost(used, named), needs_prices=True), usd, finest=1e-9),
+        Chart("Cost", models, columns(lambda used: _cost(used, named), needs_prices=True), usd, min_step=1e-9),
         Chart("Tokens", ("Input", "Input from cache", "Output"), columns(_tokens), compact),
-        Chart("Latency", ("p50", "p95"), columns(lambda used: _spread(used, "response_time")), duration),
-        Chart("Time to first token", ("p50", "p95"), columns(lambda used: _spread(used, "ttft")), duration),
+        Chart("Latency", ("p50", "p95"), columns(lambda used: _percentiles(used, "response_time")), duration),
+        Chart("Time to first token", ("p50", "p95"), columns(lambda used: _percentiles(used, "ttft")), duration),
     ]
 
 
-def _cost(used: JsonObject, named: Sequence[str]) -> Reading:
+def _cost(used: JsonObject, named: Sequence[str]) -> BarData:
     amounts = [used["by_model"].get(model, 0) for model in named]
     amounts.append(sum(used["by_model"].values()) - sum(amounts))
-    words = f"{'~' * used['is_estimated']}{usd(used['cost'])}, {counted(used['requests'], 'call')}"
+    caption = f"{'~' * used['is_estimated']}{usd(used['cost'])}, {counted(used['requests'], 'call')}"
     if unpriced := used["unpriced_requests"]:
-        words += f", {unpriced:,} of unknown cost"
-    return [amount / money.PICO_PER_USD for amount in amounts], words
+        caption += f", {unpriced:,} of unknown cost"
+    return [amount / money.PICO_PER_USD for amount in amounts], caption
 
 
-def _tokens(used: JsonObject) -> Reading:
+def _tokens(used: JsonObject) -> BarData:
     read, cached, written = used["input_tokens"], used["cache_read_tokens"], used["output_tokens"]
-    words = f"{compact(read)} in, {compact(cached)} of them cached, {compact(written)} out"
-    return (max(read - cached, 0), cached, written), words
+    caption = f"{compact(read)} in, {compact(cached)} of them cached, {compact(written)} out"
+    return (max(read - cached, 0), cached, written), caption
 
 
-def _spread(used: JsonObject, measure: str) -> Reading:
+def _percentiles(used: JsonObject, measure: str) -> BarData:
     p50, p95, p99 = (used[f"p{rank}_{measure}_ms"] for rank in (50, 95, 99))
     if p50 is None:
         return (), "not measured"
     return (p50, p95 - p50), f"p50 {duration(p50)}, p95 {duration(p95)}, p99 {duration(p99)}"
+
+
+@dataclass(frozen=True)
+class Table:
+    """Usage broken down by model, provider, key or run. `count` includes the rows that are not shown."""
+
+    noun: str
+    rows: list[JsonObject]  # the most expensive
+    count: int
+
+
+def build_tables(result: Overview, selection: Selection) -> list[Table]:
+    """Return the breakdowns, each row with the URL of its calls."""
+    tables = []
+    for noun, parameter in _LOG_FILTERS.items():
+        rows = [
+            with_estimate_flag(totals.brief()) | {"name": name, "url": name and selection.logs_url(**{parameter: name})}
+            for name, totals in islice(result.by[noun].items(), _TABLE_ROWS)
+        ]
+        tables.append(Table(noun, rows, len(result.by[noun])))
+    runs = [run | {"url": link("/runs/view", id=run["name"])} for run in result.runs[:_TABLE_ROWS]]
+    return [*tables, Table("run", runs, len(result.runs))]
+
+
+def with_estimate_flag(figures: JsonObject) -> JsonObject:
+    """Add `is_estimated`, which is true if any part of the cost is an estimate."""
+    return figures | {"is_estimated": figures["cost_by_source"]["estimated"] > 0}

@@ -1,4 +1,4 @@
-"""The period and the filters that the address names."""
+"""Reads the Usage page's period and filters from its URL."""
 
 from dataclasses import dataclass
 from datetime import date, datetime, time
@@ -19,7 +19,7 @@ _MAX_DAYS_BY_HOUR = 2
 
 
 class UsagePageQuery(BaseModel):
-    """Only what the totals can answer, so that no choice makes the page read every call."""
+    """The Usage page's parameters. Stored totals can answer them all, so the page never reads every call."""
 
     range: Literal["24h", "7d", "30d", "90d"] = "7d"
     start_date: date | None = None
@@ -34,19 +34,21 @@ class UsagePageQuery(BaseModel):
 
 @dataclass(frozen=True)
 class Selection:
+    """The period and filters that the Usage page shows. `preset` is None if dates were given."""
+
     preset: str | None
     starts: range  # of each hour or day, in microseconds
     filters: dict[str, str]
 
     @classmethod
-    def of(cls, choices: UsagePageQuery) -> Self:
-        """Dates win over a range, which ends with the present hour or day."""
-        filters = choices.model_dump(exclude={"range", "start_date", "end_date"}, exclude_none=True)
-        if choices.start_date or choices.end_date:
-            return cls(None, _between(choices.start_date, choices.end_date), filters)
-        count, step = int(choices.range[:-1]), HOUR_US if choices.range.endswith("h") else DAY_US
+    def from_query(cls, query: UsagePageQuery) -> Self:
+        """Resolve the period. Dates override a preset range, which ends with the current hour or day."""
+        filters = query.model_dump(exclude={"range", "start_date", "end_date"}, exclude_none=True)
+        if query.start_date or query.end_date:
+            return cls(None, _between(query.start_date, query.end_date), filters)
+        count, step = int(query.range[:-1]), HOUR_US if query.range.endswith("h") else DAY_US
         end = (now_us() // step + 1) * step
-        return cls(choices.range, range(end - count * step, end, step), filters)
+        return cls(query.range, range(end - count * step, end, step), filters)
 
     @property
     def step(self) -> str:
@@ -63,11 +65,12 @@ class Selection:
     def as_filter(self) -> LogFilter:
         return CallQuery.model_validate(self._parameters(self.starts.start, self.starts.stop)).as_filter()
 
-    def rows(self, **narrower: object) -> str:
-        """The address of its rows in the log."""
+    def logs_url(self, **narrower: object) -> str:
+        """Return the URL of the selected rows in the log, with any further filters."""
         return link("/logs", **self._parameters(self.starts.start, self.starts.stop) | narrower)
 
-    def rows_from(self, start: int) -> str:
+    def interval_url(self, start: int) -> str:
+        """Return the URL of the rows of the hour or day that begins at `start`."""
         return link("/logs", **self._parameters(start, start + self.starts.step))
 
     def _parameters(self, start: int, stop: int) -> dict[str, object]:

@@ -1,0 +1,185 @@
+"""The Runs pages: the list, one run's timeline, two runs side by side, and a job's artifacts.
+
+A run is a job, or the calls that share a correlation id or a session id.
+"""
+
+from typing import Annotated
+
+import msgspec
+from fastapi import Response
+from pydantic import BaseModel, Field
+
+from counterfoil.access.context import ServiceContext
+from counterfoil.api.context import ContextDep, Json
+from counterfoil.api.permissions import Rule
+from counterfoil.api.sandbox import cancel, download_artifacts
+from counterfoil.console.formatting import link
+from counterfoil.console.guard import SAME_ORIGIN_ONLY, pages_for
+from counterfoil.console.logs.transcript import Excerpt, pretty_print
+from counterfoil.console.page import PageDep, attachment
+from counterfoil.core.errors import HttpError
+from counterfoil.formats.recording import encode_recording
+from counterfoil.logs.captured_runs import read_captured_run
+from counterfoil.logs.query import Text
+from counterfoil.runs.schemas import JobQuery
+from counterfoil.runs.service import Artifacts, JobService
+from counterfoil.runs.timelines import listing, steps
+from counterfoil.runs.timelines.comparison import compare
+from counterfoil.runs.timelines.runs import Run, read_run
+from counterfoil.store.jobs.rows import Status
+from counterfoil.wire.jsontext import JsonObject
+
+readers, doers = ROUTERS = pages_for(Rule.OWN), pages_for(Rule.DOER)
+
+_JOBS_PER_PAGE = 10
+_SHOWN_BYTES = 256_000
+Start = Annotated[int, Field(ge=0, le=10**9)]  # how many items to skip
+
+
+class RunListQuery(BaseModel):
+    """The filters and paging of the list of runs."""
+
+    find: Text | None = None
+    status: Status | None = None
+    page: Annotated[int, Field(ge=1, le=10**6)] = 1  # pages the jobs
+    before: Annotated[int, Field(ge=1, le=2**62)] | None = None  # pages the other runs
+
+
+def _list_values(context: ServiceContext, filters: RunListQuery) -> dict[str, object]:
+    """Return the values for templates/runs/tables.html."""
+    find, service = (filters.find or "").strip(), JobService(context)
+    query = JobQuery(correlation_id=find or None, status=filters.status, page=filters.page, page_size=_JOBS_PER_PAGE)
+    jobs = service.listing(query)
+    if find and not jobs["total"]:
+        jobs = service.listing(query.model_copy(update={"correlation_id": None}), job_id=find)
+    runs = listing.starting_with(context, find) if find else listing.newest(context, filters.before)
+    return {"filters": filters, "jobs": jobs, "listing": runs, "limits": listing}
+
+
+@readers.get("/runs")
+def list_runs(page: PageDep, context: ContextDep) -> Response:
+    return page.render("runs/list.html", 200, **_list_values(context, page.validate(RunListQuery, page.query)))
+
+
+class TimelineQuery(BaseModel):
+    """Which run to show, and which part of it."""
+
+    id: Text
+    agent: Text | None = None
+    start: Start = 0
+    trials_start: Start = 0
+    state: Text | None = None  # the run's state as the open page last saw it
+    is_full: bool = False  # whether the open page has no room for more steps
+
+
+class CompareQuery(BaseModel):
+    """The two runs to compare. Without `b`, the page offers runs to choose from."""
+
+    a: Text
+    b: Text | None = None
+    a_agent: Text | None = None
+    b_agent: Text | None = None
+    a_start: Start = 0
+    b_start: Start = 0
+
+
+@readers.get("/runs/view")
+def show_run(page: PageDep, context: ContextDep) -> Response:
+    shown = page.validate(TimelineQuery, page.query)
+    run = read_run(context, shown.id, shown.agent, shown.start)
+    return page.render("runs/view.html", run=run, shown=shown, files=_list_files(context, run), page_size=steps.PAGE)
+
+
+@readers.get("/runs/news")
+def show_updates(page: PageDep, context: ContextDep) -> Response:
+    """Return what has changed in a live run. static/runs.js polls this."""
+    shown = page.validate(TimelineQuery, page.query)
+    run = read_run(context, shown.id, shown.agent, None if shown.is_full else shown.start, shown.state)
+    if run.state == shown.state:
+        return Json({"is_over": not run.is_live})
+    return page.show("runs/updates.html", run=run, shown=shown, files=_list_files(context, run))
+
+
+@readers.get("/runs/recording", dependencies=SAME_ORIGIN_ONLY)
+def download_recording(page: PageDep, context: ContextDep) -> Response:
+    run_id = page.validate(TimelineQuery, page.query).id
+    return attachment(f"{run_id}.cfr", encode_recording(read_captured_run(context, run_id)))
+
+
+@readers.get("/runs/compare")
+def compare_runs(page: PageDep, context: ContextDep) -> Response:
+    chosen = page.validate(CompareQuery, page.query)
+    if chosen.b is None:
+        run = read_run(context, chosen.a, chosen.a_agent, None)
+        return page.render(
+            "runs/choose.html", 200, run=run, **_list_values(context, page.validate(RunListQuery, page.query))
+        )
+    runs = (
+        read_run(context, chosen.a, chosen.a_agent, chosen.a_start),
+        read_run(context, chosen.b, chosen.b_agent, chosen.b_start),
+    )
+    return page.render("runs/compare.html", runs=runs, result=compare(*runs), chosen=chosen)
+
+
+class JobPageQuery(BaseModel):
+    """The job that a page is about."""
+
+    id: Text
+
+
+class FileListQuery(JobPageQuery):
+    """A filter and a page of a job's artifacts."""
+
+    find: Text = ""
+    start: Annotated[int, Field(ge=0)] = 0
+
+
+class FileQuery(JobPageQuery):
+    """One artifact of a job."""
+
+    path: str
+
+
+def _list_files(context: ServiceContext, run: Run) -> JsonObject | None:
+    """Return a job's artifacts or why they are unavailable, which must not hide the job. None if it is no job."""
+    try:
+        return Artifacts(context, run.id).listing() if run.job else None
+    except HttpError as error:
+        return {"problem": error.message}
+
+
+@doers.post("/runs/cancel")
+def cancel_job(page: PageDep, context: ContextDep) -> Response:
+    job_id = page.validate(JobPageQuery, page.query).id
+    cancel(job_id, context, page.backend)
+    return page.redirect(link("/runs/view", id=job_id))
+
+
+@readers.get("/runs/artifacts")
+def list_artifacts(page: PageDep, context: ContextDep) -> Response:
+    query = page.validate(FileListQuery, page.query)
+    listing = Artifacts(context, query.id).listing()
+    files = [file for file in listing["files"] if query.find in file["path"]]
+    return page.render("runs/artifacts.html", query=query, files=files, is_complete=listing["is_complete"])
+
+
+@readers.get("/runs/artifacts/all", dependencies=SAME_ORIGIN_ONLY)
+def download_all_artifacts(page: PageDep, context: ContextDep) -> Response:
+    return download_artifacts(page.validate(JobPageQuery, page.query).id, context)
+
+
+@readers.get("/runs/artifact", dependencies=SAME_ORIGIN_ONLY)
+def show_artifact(page: PageDep, context: ContextDep) -> Response:
+    query = page.validate(FileQuery, page.query)
+    start = next(Artifacts(context, query.id).read_file(query.path), b"")
+    if query.path.endswith(".json"):
+        shown = pretty_print(msgspec.Raw(start))
+    else:
+        shown = Excerpt(start[:_SHOWN_BYTES].decode(errors="replace"), len(start) > _SHOWN_BYTES)
+    return page.render("runs/artifact.html", query=query, shown=shown, is_text=b"\0" not in start)
+
+
+@readers.get("/runs/artifact/download", dependencies=SAME_ORIGIN_ONLY)
+def download_artifact(page: PageDep, context: ContextDep) -> Response:
+    query = page.validate(FileQuery, page.query)
+    return attachment(query.path.rpartition("/")[2], Artifacts(context, query.id).read_file(query.path))
