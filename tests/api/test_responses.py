@@ -5,7 +5,7 @@ import re
 import pytest
 from jsonschema import Draft202012Validator
 
-from counterfoil.records.record import LOG_TYPES
+from counterfoil.records.log_types import LOG_TYPES
 from tests.mcp.rig import TOKEN
 from tests.support import traffic
 from tests.support.gateway import Gateway
@@ -75,7 +75,7 @@ def test_a_wrong_missing_or_undocumented_field_fails_the_check(gateway, change):
         check({name: value for name, value in (row | change).items() if value is not ...}, schema)
 
 
-@pytest.mark.parametrize("log_type", LOG_TYPES)
+@pytest.mark.parametrize("log_type", list(LOG_TYPES))
 def test_every_kind_of_log_row_matches_the_document(gateway, log_type):
     def get(path, **params):
         response = gateway.http.get(path, params=params).raise_for_status()

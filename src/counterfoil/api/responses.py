@@ -20,7 +20,7 @@ from counterfoil.core.budget import Mode
 from counterfoil.core.usage import Bucket, Usage
 from counterfoil.formats.sdk_export import LedgerProof, Page
 from counterfoil.pricing.cost import CostSource
-from counterfoil.records.log_types import LogType
+from counterfoil.records.log_types import LOG_TYPES
 from counterfoil.records.record import MemberRole, Outcome, Role
 from counterfoil.records.sdk_batch import Submitted
 from counterfoil.records.sdk_policy import Policy
@@ -41,8 +41,16 @@ _SCALARS: MappingProxyType[str, JsonObject] = MappingProxyType(
     }
 )
 _ENUMS = MappingProxyType(
-    {"LogType": LogType, "Outcome": Outcome, "CostSource": CostSource, "Bucket": Bucket}
-    | {"Role": Role, "MemberRole": MemberRole, "BudgetMode": Mode, "JobStatus": Status}
+    {
+        "LogType": tuple(LOG_TYPES),
+        "Outcome": get_args(Outcome),
+        "CostSource": get_args(CostSource),
+        "Bucket": get_args(Bucket),
+        "Role": get_args(Role),
+        "MemberRole": get_args(MemberRole),
+        "BudgetMode": get_args(Mode),
+        "JobStatus": get_args(Status),
+    }
 )
 _STRUCTS: MappingProxyType[str, Any] = MappingProxyType(
     {f"_{struct.__name__}": struct for struct in LIVE_SECTIONS.values()}
@@ -75,7 +83,7 @@ def _parse_option(text: str) -> JsonObject:
     if name == "map":
         return {"type": "object", "additionalProperties": _parse_option(argument)}
     if name == "enum" or name in _ENUMS:
-        return {"type": "string", "enum": list(get_args(_ENUMS.get(name))) or argument.split(", ")}
+        return {"type": "string", "enum": list(_ENUMS.get(name, argument.split(", ")))}
     return _SCALARS.get(name, {"$ref": REF.format(name=name)})
 
 
