@@ -127,7 +127,7 @@ def test_a_worker_sends_a_trial_with_its_phases_when_it_closes(database, receive
 @pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
 @pytest.mark.parametrize(
     ("secret", "config", "warning"),
-    [(SECRET, Config(), "private address"), (InstallSecret("another", "test"), LOOPBACK, "another install secret")],
+    [(SECRET, Config(), "private address"), (InstallSecret("another", "test"), LOOPBACK, "a different secret")],
 )
 def test_what_was_saved_is_checked_again_when_it_is_used(database, receiver, caplog, secret, config, warning):
     member_id = member_with(database, "rae", receiver.origin)

@@ -42,7 +42,7 @@ class InstallSecret:
         try:
             return AESGCM(self.derive(purpose)).decrypt(sealed[1:13], sealed[13:], None)
         except InvalidTag:
-            raise ConfigError(f"What is stored for {purpose} was sealed under another install secret.") from None
+            raise ConfigError(f"What is stored for {purpose} was encrypted with a different secret.") from None
 
 
 def find_secret(data_dir: Path, env: Mapping[str, str]) -> InstallSecret | None:

@@ -105,7 +105,6 @@ def is_on_command_line(context: typer.Context, name: str) -> bool:
 
 
 def parse_query(context: typer.Context, schema: type[Schema], *exclude: str) -> Schema:
-    given = {
-        name: value for name, value in context.params.items() if name in schema.model_fields and name not in exclude
-    }
-    return checked(context, schema, **given)
+    """Build a query from the command's options that are fields of `schema`."""
+    fields = schema.model_fields.keys() - exclude
+    return checked(context, schema, **{name: value for name, value in context.params.items() if name in fields})

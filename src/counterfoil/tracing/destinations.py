@@ -70,7 +70,7 @@ def otlp_backend(env: Mapping[str, str]) -> Destination | None:
     return Destination(url, headers, endpoint, None, timeout, _gather_seconds(env), gzip, _tls(env))
 
 
-def resource_of(env: Mapping[str, str]) -> dict[str, str]:
+def read_resource(env: Mapping[str, str]) -> dict[str, str]:
     resource = {"service.name": "counterfoil", "service.version": __version__}
     resource |= _pairs(env, "OTEL_RESOURCE_ATTRIBUTES")
     return resource | {"service.name": _text(env, "OTEL_SERVICE_NAME") or resource["service.name"]}

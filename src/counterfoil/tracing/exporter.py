@@ -15,7 +15,7 @@ from typing import NamedTuple
 import aiohttp
 
 from counterfoil.core.errors import CounterfoilError, stack_trace
-from counterfoil.tracing.destinations import Destination, resource_of
+from counterfoil.tracing.destinations import Destination, read_resource
 from counterfoil.tracing.spans import Span
 from counterfoil.upstream.aiohttp_client import proxy_for
 
@@ -118,12 +118,12 @@ class SpanExporter:
 
     def __init__(
         self,
-        queue: ExportQueue,
+        export_queue: ExportQueue,
         env: Mapping[str, str],
         resource: Mapping[str, str],
         guarded_session: Callable[[], aiohttp.ClientSession],
     ) -> None:
-        self._backlog = queue
+        self._export_queue = export_queue
         self._env = env
         self._resource = resource
         self._guarded_session = guarded_session
@@ -160,24 +160,24 @@ class SpanExporter:
 
     async def _drain(self, queue: DestinationQueue) -> None:
         # A session each, so that no destination waits for another's connections, or gets its cookies.
-        is_members = queue.destination.member_id is not None
-        async with self._guarded_session() if is_members else aiohttp.ClientSession() as session:
+        is_member_owned = queue.destination.member_id is not None
+        async with self._guarded_session() if is_member_owned else aiohttp.ClientSession() as session:
             await self._pause(queue.destination.gather_seconds)
-            while batch := self._backlog.next_batch(queue):
+            while batch := self._export_queue.next_batch(queue):
                 try:
                     failure = await self._deliver(session, queue.destination, self._encode(queue.destination, batch))
                 except CounterfoilError as error:
                     failure = str(error).rstrip(".")
                 except Exception as bug:  # noqa: BLE001 - the queue must keep draining
                     failure = stack_trace(bug)
-                self._backlog.settle(queue, batch, failure)
+                self._export_queue.settle(queue, batch, failure)
                 if queue.size < BATCH_BYTES:
                     await self._pause(queue.destination.gather_seconds)
 
     def _encode(self, destination: Destination, batch: list[PendingSpans]) -> bytes:
         from counterfoil.tracing.otlp import OtlpBatch  # protobuf is slow to load, so it loads on this thread
 
-        export = OtlpBatch(self._resource if destination.member_id is None else resource_of({}))
+        export = OtlpBatch(self._resource if destination.member_id is None else read_resource({}))
         for pending in batch:
             try:
                 export.add(pending.build())

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from counterfoil.records.blobs import Blob
 from counterfoil.records.privacy import PrivacyFilter, looks_like_real_key
 from counterfoil.records.record import Bodies, Record
-from counterfoil.tracing.destinations import Destination, otlp_backend, platform_langfuse, resource_of
+from counterfoil.tracing.destinations import Destination, otlp_backend, platform_langfuse, read_resource
 from counterfoil.tracing.exporter import ExportQueue, PendingSpans, SpanExporter
 from counterfoil.tracing.generations import call_spans
 from counterfoil.tracing.spans import Parent, RequestSummary, TrialTrace, request_spans, trial_spans
@@ -37,7 +37,7 @@ class Tracing:
         self._for_everyone = tuple(dict.fromkeys(filter(None, (otlp, platform_langfuse(env)))))
         self._by_member: dict[int | None, tuple[Destination, ...]] = {}
         self._secrets: dict[int | None, tuple[str, ...]] = {}
-        resource = resource_of(env if self._for_everyone else {})
+        resource = read_resource(env if self._for_everyone else {})
         self._new_exporter = partial(SpanExporter, self.queue, env, resource, guarded_session)
         self._exporter: SpanExporter | None = None  # until there is something to send
         self._is_closed = False
