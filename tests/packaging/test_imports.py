@@ -1,0 +1,35 @@
+"""What the modules import: no cycles, and nothing heavy before a command needs it."""
+
+import subprocess
+import sys
+from graphlib import TopologicalSorter
+
+import grimp
+import pytest
+
+HEAVY = {"aiohttp", "argon2", "cryptography", "fastapi", "opentelemetry", "pydantic", "sqlalchemy"}
+
+
+@pytest.mark.parametrize("package", ["counterfoil", "counterfoil_sdk"])
+def test_no_modules_import_each_other_in_a_cycle(package):
+    """Imports inside functions and under TYPE_CHECKING count too."""
+    graph = grimp.build_graph(package, cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+
+    assert any(imports.values())
+    TopologicalSorter(imports).prepare()  # raises CycleError, which lists the modules
+
+
+@pytest.mark.parametrize(
+    ("code", "unneeded"),
+    [
+        ("import counterfoil.cli; counterfoil.cli.application()", HEAVY),
+        ("import counterfoil.server.ephemeral", {"argon2", "cryptography", "fastapi", "opentelemetry"}),
+    ],
+    ids=["help", "record"],
+)
+def test_a_command_does_not_load_libraries_that_it_does_not_need(code, unneeded):
+    command = [sys.executable, "-c", f"{code}; import sys; print(*sys.modules)"]
+    loaded = subprocess.run(command, env={}, capture_output=True, text=True, check=True).stdout.split()
+
+    assert unneeded.intersection(loaded) == set()
