@@ -83,6 +83,7 @@ nav:
       - Design decisions: explanation/decisions.md
   - Extending:
       - Add a provider: how-to/add-a-provider.md
+      - Add a protocol: how-to/add-a-protocol.md
   - Project:
       - Changelog: CHANGELOG.md
       - Contributing: CONTRIBUTING.md

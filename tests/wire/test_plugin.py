@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 
@@ -30,9 +31,14 @@ base_url = "{origin}/v1"
 providers = [{{ name = "shop", model = "teddy-2" }}]
 input_cost_per_1m = 1
 output_cost_per_1m = 1000
+quality_tier = "economy"
+auto_eligible = true
 
 [models.elsewhere]
 providers = ["other"]
+
+[smart_routing]
+enabled = true
 
 [logging]
 log_input_output = true
@@ -42,6 +48,13 @@ REQUEST = {"script": [{"human": True, "says": "Who are you?"}], "longest": 5000}
 BILL = {"words": {"heard": 30, "said": 4}}
 COST = 0.00403
 LINES = b'{"says":"A small "}\n{"says":"bear."}\n{"bill":%s}\n' % json.dumps(BILL).encode()
+CLIENT = f"""
+import os, urllib.request
+url = os.environ["OPENAI_BASE_URL"].removesuffix("/v1") + "/toybox/teddy/chatter"
+headers = {{"authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}}
+with urllib.request.urlopen(urllib.request.Request(url, {json.dumps(REQUEST).encode()}, headers)) as response:
+    print(response.headers["content-type"], response.read().decode(), end="")
+"""
 
 
 @pytest.fixture(scope="module")
@@ -55,11 +68,11 @@ def gateway(provider_server, tmp_path_factory):
         yield running
 
 
-def chatter(gateway, provider, request=REQUEST):
+def chatter(gateway, provider, request=REQUEST, **options):
     """The provider's chunks end in the middle of lines."""
     chunks = [LINES[start : start + 7] for start in range(0, len(LINES), 7)]
     provider.streams(chunks, headers={"content-type": "application/x-ndjson"})
-    return gateway.http.post("/toybox/teddy/chatter", json=request)
+    return gateway.http.post("/toybox/teddy/chatter", json=request, **options)
 
 
 def test_a_call_is_relayed_metered_priced_and_recorded(gateway, provider):
@@ -114,6 +127,28 @@ def test_the_console_and_the_command_line_show_a_conversation(gateway, provider,
         page.goto(f"{gateway.url}/logs/call?id={request_id}")
         turns = [" ".join(text.lower().split()) for text in page.locator(".turn").all_inner_texts()]
     assert turns == ["user who are you?", "assistant a small bear."]
+
+
+def test_a_run_is_exported_as_a_trajectory_and_replayed(gateway, provider, tmp_path):
+    gateway.row(chatter(gateway, provider, headers={"x-correlation-id": "play"}))
+    gateway.run("export", "--run", "play", "--format", "atif", "-o", tmp_path / "run.json")
+    steps = json.loads((tmp_path / "run.json").read_text())["steps"]
+    assert [(step["source"], step["message"]) for step in steps] == [
+        ("user", "Who are you?"),
+        ("agent", "A small bear."),
+    ]
+    gateway.run("export", "--run", "play", "-o", tmp_path / "run.cfr")
+    replayed = gateway.run("replay", tmp_path / "run.cfr", "--", sys.executable, "-c", CLIENT)
+    content_type, _, line = replayed.stdout.partition(" ")
+    assert content_type == "application/x-ndjson", replayed.stderr
+    assert (json.loads(line), len(provider.received)) == ({"says": "A small bear.", "bill": BILL}, 1)
+
+
+def test_smart_routing_reads_the_prompt(gateway, provider):
+    provider.replies({"says": "No.", "bill": BILL})
+    response = gateway.http.post("/toybox/auto/talk", json={"script": [{"human": True, "says": "Prove this theorem."}]})
+    assert provider.received[0].path == "/api/teddy-2/talk"
+    assert "hard words" in gateway.row(response)["log_metadata"]["routing"]["reasoning"]
 
 
 def test_a_provider_that_lists_no_protocols_does_not_get_the_new_one(gateway, provider):

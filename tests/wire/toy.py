@@ -87,6 +87,9 @@ class ToyProtocol(WireProtocol):
     def error_body(self, error, request_id):
         return jsontext.dumps({"oops": error.code})
 
+    def restream(self, response, request):
+        return [jsontext.dumps(response) + b"\n"]
+
 
 def register(registry):
     registry.add(ToyProtocol())

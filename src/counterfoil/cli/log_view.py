@@ -8,7 +8,6 @@ from datetime import UTC, datetime
 from counterfoil.cli.terminal import Table, dollars, duration, printable
 from counterfoil.wire import jsontext, transcript
 from counterfoil.wire.jsontext import JsonObject, as_json, as_object, as_objects
-from counterfoil.wire.registry import readable_body
 
 _MARKERS = {
     "_bodies_disabled": "was not kept: bodies were off. Set log_input_output = true under [logging] to keep them",
@@ -129,6 +128,8 @@ def _cache_miss(miss: JsonObject) -> Iterator[tuple[str, object]]:
 
 
 def _conversation(row: JsonObject) -> Iterator[str]:
+    from counterfoil.wire.registry import readable_body  # only now, since every command imports this module
+
     sides = (("request", transcript.request_turns), ("response", transcript.response_turns))
     for side, read_turns in sides:
         body = jsontext.loads(row[f"{side}_body"] or b"null")

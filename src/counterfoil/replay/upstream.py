@@ -7,7 +7,6 @@ The admission of a replay that may go live.
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from types import MappingProxyType
 
 from msgspec.structs import replace
 
@@ -23,11 +22,10 @@ from counterfoil.records.privacy import PrivacyFilter, looks_like_real_key
 from counterfoil.records.record import Caller, Record
 from counterfoil.replay.matching import MatchNormalizer, RequestMatcher
 from counterfoil.upstream.base import ProviderRequest, ProviderResponse, Upstream
-from counterfoil.wire import jsontext, sse
+from counterfoil.wire import jsontext
+from counterfoil.wire.framing import StreamFormat
 from counterfoil.wire.jsontext import JsonObject, as_object, as_objects
 from counterfoil.wire.registry import get_registry
-
-_STREAM = MappingProxyType({"content-type": "text/event-stream"})
 
 
 class RecordedResponse:
@@ -62,26 +60,29 @@ def answer_of(call: CapturedCall, request: JsonObject) -> RecordedResponse:
     """Raises the gateway's own error, if that is what the command got."""
     record, protocol, body = call.record, get_registry().protocol_at(call.record.endpoint), call.response()
     if call.has_frames:
-        return _stream(record, jsontext.loads(body))
+        return _stream(record, protocol.stream, jsontext.loads(body))
     status = record.attempts[-1].status_code if record.attempts else None
     has_no_reply = body == b"null" and not record.response_headers
     is_our_error = "error_code" in record.metadata or status != record.status_code or has_no_reply
     if is_our_error and (record.error_message or status is None):
         raise _error_of(record)
     reply, headers = jsontext.loads(body), {"content-type": "application/json", **record.response_headers}
-    is_stream = record.status_code < 300 and request.get("stream") is True
-    if is_stream and (events := protocol.restream(as_object(reply), request)):
-        return RecordedResponse(record.status_code, headers | _STREAM, events)
+    endpoint = get_registry().endpoint_at(record.endpoint)
+    is_stream = request.get("stream") is True or (endpoint and endpoint.always_streams)
+    if is_stream and record.status_code < 300 and (events := protocol.restream(as_object(reply), request)):
+        return RecordedResponse(record.status_code, headers | protocol.stream.headers, events)
     text = reply.encode(errors="replace") if isinstance(reply, str) else b"" if reply is None else body
     return RecordedResponse(record.status_code, headers, [text])
 
 
-def _stream(record: Record, text: str) -> RecordedResponse:
+def _stream(record: Record, stream: StreamFormat, text: str) -> RecordedResponse:
     """The record's status and headers may be those of a later round of search, which the command never saw."""
-    frames = list(sse.split_events(text.encode(errors="replace")))
+    frames = list(stream.split_events(text.encode(errors="replace")))
     tells_its_error = bool(frames) and b'"message":' + jsontext.dumps(record.error_message) in frames[-1]
     is_cut = "error_code" in record.metadata and not tells_its_error
-    return RecordedResponse(200, record.response_headers | _STREAM, frames, _error_of(record) if is_cut else None)
+    return RecordedResponse(
+        200, record.response_headers | stream.headers, frames, _error_of(record) if is_cut else None
+    )
 
 
 def _error_of(record: Record) -> HttpError:
@@ -131,7 +132,7 @@ class ReplayUpstream:
         if self._live and self.has_gone_live:
             return await self._live.send(outbound)
         # The gateway's own requests, such as for the list of models.
-        errand = self._errands.get("/v1" + outbound.path.partition("?")[0])
+        errand = self._errands.get(outbound.protocol.base_path + outbound.path.partition("?")[0])
         return answer_of(errand, {}) if errand else RecordedResponse(404, {}, [])
 
     def _look_up(self, call: Call) -> CapturedCall | None:

@@ -45,7 +45,10 @@ class SmartRouter:
         assert mode is not None
         left = await self._pool.admission.left(call) if call.endpoint.billed else None
         candidates = self._pool.candidates(call, keepers, is_capped=left is not None)
-        opening, weight = read_opening(request), getattr(self._pool.router.smart_routing.quality_weights, mode)
+        opening, weight = (
+            read_opening(call.endpoint.protocol.readable_request(request)),
+            getattr(self._pool.router.smart_routing.quality_weights, mode),
+        )
         case = _RoutingInput(call, mode, weight, opening, conversation_of(call, opening), candidates, left)
         decision, why = await self._decide(case)
         if call.endpoint.is_conversation:  # counting tokens settles nothing

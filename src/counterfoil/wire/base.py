@@ -103,7 +103,7 @@ class WireProtocol(ABC):
     output_limit: ClassVar[OutputLimit] = OutputLimit()
 
     key_header: ClassVar[str] = "authorization"  # carries the provider's key; only this one takes "Bearer"
-    header_prefixes: ClassVar[tuple[str, ...]] = ("openai-",)  # of headers that mean nothing in another protocol
+    header_prefixes: ClassVar[tuple[str, ...]] = ("anthropic-", "openai-")  # of headers that translation drops
     required_headers: ClassVar[Mapping[str, str]] = MappingProxyType({})  # for requests that the gateway writes
 
     # For output that comes in whole items, such as images: the price bucket of an item, and the most output tokens

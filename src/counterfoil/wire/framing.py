@@ -26,3 +26,8 @@ class StreamFormat(NamedTuple):
     split_events: Callable[[bytes], Iterable[bytes]]  # each event as it was sent
     event_data: Callable[[bytes], Iterable[bytes]]  # the JSON object in each event
     keep_alive: bytes = b""  # what clients ignore between events; empty if there is no such thing
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """The headers that announce such a stream."""
+        return {"content-type": self.content_type.decode()}

@@ -25,7 +25,6 @@ class MessagesProtocol(WireProtocol):
     accumulator = MessagesAccumulator
     output_limit = OutputLimit("max_tokens")
     key_header = "x-api-key"
-    header_prefixes = ("anthropic-",)
     required_headers = MappingProxyType({"anthropic-version": "2023-06-01"})
     search = MessagesSearchRequests, MessagesSearchMerger
 
