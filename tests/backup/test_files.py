@@ -142,7 +142,11 @@ def test_every_cut_and_every_changed_byte_is_found():
         return list(read_backup(io.BytesIO(data))[1])
 
     assert read(whole) == parts
-    cases = [(b"", "is empty"), (whole * 2, "follows its end"), (b"SQLite format 3\0" * 2, "is no backup")]
+    cases = [
+        (b"", "is empty"),
+        (whole * 2, "follows its end"),
+        (b"SQLite format 3\0" * 2, "is not a Counterfoil backup"),
+    ]
     cases += [(whole.replace(b"backup 1", b"backup 2"), "newer format"), (whole.replace(b"\n", b"\r\n"), "damaged")]
     cases += [(whole[:size], "is cut short") for size in range(1, len(whole))]
     cases += [(flipped(whole, place), "is damaged") for place in range(whole.index(b"\n") + 1, len(whole))]

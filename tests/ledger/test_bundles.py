@@ -106,7 +106,7 @@ def test_a_period_cannot_be_passed_off_as_a_longer_one(history, end):
 def test_a_changed_or_missing_body_is_found(history):
     without = b"".join(line for line in history.period.splitlines(keepends=True) if b"reply 40" not in line)
     for changed in (history.period.replace(b"reply 40", b"reply 41"), without):
-        with pytest.raises(Tampered, match=r"call-40\): its request or its reply"):
+        with pytest.raises(Tampered, match=r"call-40\): its request or its response"):
             verified_bundle(changed)
 
 

@@ -165,11 +165,11 @@ def test_bad_input_is_one_line_and_the_command_never_starts(studio):
     reasons = {
         "record -o run.cfr --budget abc": "--budget",
         "record -o absent/run.cfr": "cannot be written",
-        "record -o counterfoil.toml": "is no recording",
+        "record -o counterfoil.toml": "is not a recording",
         "record -o run.cfr -- no-such-program": "command not found",
         "replay absent.cfr": "cannot be read",
         "replay newer.cfr": "version 2",
-        "replay counterfoil.toml": "is no recording",
+        "replay counterfoil.toml": "is not a recording",
         "replay newer.cfr --live": "--out",
     }
     for arguments, reason in reasons.items():

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from counterfoil.core.errors import ConfigError
 from counterfoil.formats.recording import encode_recording, read_recording
-from counterfoil.formats.stream_delta import folded, unfolded, unfolded_size
+from counterfoil.formats.stream_delta import decode_stream, decoded_size, encode_stream
 from counterfoil.records.captured import CapturedCall, CapturedRun
 from counterfoil.records.privacy import EXACT, PrivacyFilter
 from counterfoil.replay.matching import MatchNormalizer, RequestMatcher
@@ -176,8 +176,8 @@ def test_a_miss_in_a_long_line_shows_the_place():
     st.lists(st.sampled_from(["data: {", '"the same long start"', "\n\n", "\r\n", "\n", "\u00e9", "x"])).map("".join)
 )
 def test_a_stream_unfolds_to_what_it_was(stream):
-    frames = json.loads(json.dumps(folded(stream)))
-    assert (unfolded(frames), unfolded_size(frames)) == (stream, len(stream))
+    frames = json.loads(json.dumps(encode_stream(stream)))
+    assert (decode_stream(frames), decoded_size(frames)) == (stream, len(stream))
 
 
 @pytest.fixture(scope="module")

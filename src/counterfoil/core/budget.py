@@ -1,4 +1,4 @@
-"""A cap on spend, and the windows of time that it applies to. Days are counted from 1970, in UTC."""
+"""Budgets, the accounts that spend is counted in, and budget periods. Days are counted from 1970, in UTC."""
 
 import calendar
 from dataclasses import dataclass
@@ -10,12 +10,12 @@ Period = Literal["daily", "weekly", "monthly", "lifetime"]
 Mode = Literal["strict", "soft"]
 
 LONGEST_WINDOW_DAYS = 31
-RUN_PREFIX = "run:"  # of the accounts of runs
+RUN_PREFIX = "run:"  # starts the name of a run's account
 _FIRST_DAY = date(1970, 1, 1)
 
 
 class AccountId(NamedTuple):
-    """Where spend adds up. A reset by hand opens a new account, so nothing is ever subtracted."""
+    """An account in which spend adds up. A manual reset opens a new account, so nothing is ever subtracted."""
 
     name: str  # such as "key:3"
     reset_us: int
@@ -29,15 +29,19 @@ class Charge(NamedTuple):
 
 
 class Window(NamedTuple):
+    """One budget period, as a range of days. `next_first_day` is None if it never ends."""
+
     first_day: int
     next_first_day: int | None
 
 
 @dataclass(frozen=True, slots=True)
 class Budget:
+    """A spending limit in picodollars for each period. An amount of None is no limit."""
+
     amount: int | None = None
     period: Period = "lifetime"
-    reset_day: int = 1  # of a month
+    reset_day: int = 1  # the day of the month
     mode: Mode = "strict"
 
     def window(self, today: int) -> Window:
@@ -45,7 +49,7 @@ class Budget:
 
 
 class Cap(NamedTuple):
-    """A budget with its owner. One with no amount still counts spend."""
+    """A budget together with its owner and account. Spend is counted even if the budget has no amount."""
 
     kind: str  # "key", "member", "workspace" or "run"
     name: str
@@ -54,6 +58,8 @@ class Cap(NamedTuple):
 
 
 class Spent(NamedTuple):
+    """What one account spent on one day, in picodollars."""
+
     account: AccountId
     day: int  # 0 for all the days that only a lifetime budget reaches back to
     amount: int

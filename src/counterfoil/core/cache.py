@@ -1,4 +1,4 @@
-"""A cache that is bounded in bytes."""
+"""A cache whose size is limited in bytes."""
 
 from collections.abc import Hashable
 from typing import Generic, TypeVar
@@ -9,7 +9,7 @@ _ENTRY_BYTES = 400
 
 
 class SizedCache(Generic[Value]):
-    """Holds two generations, and forgets the older when the newer is full. Any thread may use it."""
+    """A thread-safe cache with two generations. When the newer one is full, the older one is dropped."""
 
     def __init__(self, generation_bytes: int) -> None:
         self._generation_bytes = generation_bytes

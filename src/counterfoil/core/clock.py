@@ -1,4 +1,4 @@
-"""Moments, which are kept as microseconds since 1970."""
+"""Timestamps, which are stored as microseconds since 1970."""
 
 import time
 from datetime import UTC, datetime, timedelta
@@ -13,7 +13,7 @@ def now_us() -> int:
 
 
 def to_us(moment: datetime) -> int:
-    """A moment with no zone is in UTC."""
+    """Convert a datetime to microseconds since 1970. One with no time zone is taken as UTC."""
     return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1)
 
 

@@ -6,7 +6,7 @@ from pathlib import PurePath
 
 
 class CounterfoilError(Exception):
-    """An error that a user can understand and put right."""
+    """An error that a user can understand and fix."""
 
     error_type = ""  # what a failed job reports as its `error_type`, if that is not the class name
 
@@ -16,7 +16,7 @@ class ConfigError(CounterfoilError):
 
 
 class HttpError(CounterfoilError):
-    """Ends a request with this status. The message is our own diagnosis, never a provider's text."""
+    """An error that ends a request with an HTTP status. The message is our own, never a provider's text."""
 
     def __init__(
         self,
@@ -36,11 +36,11 @@ class HttpError(CounterfoilError):
 
 
 class Rejection(HttpError):
-    """A refusal by a limit. A client can repeat it cheaply, so repeats share one row."""
+    """A request that a limit refused. A client can repeat it cheaply, so repeats share one log row."""
 
 
 class StoreUnavailable(HttpError):
-    """The database cannot be reached, or cannot take writes, for now."""
+    """The database is temporarily unreachable, or cannot take writes."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(503, "database_unavailable", "The database is unavailable. Try again shortly.")
@@ -52,7 +52,7 @@ class StoreUnavailable(HttpError):
 
 
 def stack_trace(error: BaseException) -> str:
-    """Where it happened and of what type. An exception's own text may quote a prompt or a key."""
+    """Return an exception's frames and type, without its message, which may quote a prompt or a key."""
     frames = traceback.extract_tb(error.__traceback__)
     places = [f"{'/'.join(PurePath(frame.filename).parts[-2:])}:{frame.lineno} in {frame.name}" for frame in frames]
     return "\n".join([*places, type(error).__name__])

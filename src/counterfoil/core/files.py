@@ -1,4 +1,4 @@
-"""Paths that users give, and files that nobody ever sees half of."""
+"""Atomic file writes, and paths that users give."""
 
 import os
 from collections.abc import Iterator
@@ -9,24 +9,24 @@ from typing import BinaryIO
 
 @contextmanager
 def atomic_write(path: Path, mode: int = 0o600) -> Iterator[BinaryIO]:
-    """The file gets its name only once it is on the disk, so a failure leaves an earlier one as it was."""
-    unfinished = path.with_name(f".{path.name}.{os.getpid()}")
+    """Write to a temporary file, sync it and rename it to `path`. A failure leaves any earlier file unchanged."""
+    temporary = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        unfinished.touch(mode=mode)
-        with unfinished.open("wb", buffering=1 << 20) as file:
+        temporary.touch(mode=mode)
+        with temporary.open("wb", buffering=1 << 20) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        unfinished.replace(path)
+        temporary.replace(path)
     finally:
-        unfinished.unlink(missing_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
+        temporary.unlink(missing_ok=True)
+    directory = os.open(path.parent, os.O_RDONLY)
     try:
-        os.fsync(folder)
+        os.fsync(directory)
     finally:
-        os.close(folder)
+        os.close(directory)
 
 
-def resolve_path(path: str | Path, folder: Path = Path()) -> Path:
-    """Where a path that a user wrote leads from `folder`. Its links stay as named."""
-    return (folder / os.path.expanduser(path)).absolute()  # noqa: PTH111 - Path's own raises for an unknown user
+def resolve_path(path: str | Path, directory: Path = Path()) -> Path:
+    """Make a user's path absolute, relative to `directory`. Expand `~`, but do not follow symbolic links."""
+    return (directory / os.path.expanduser(path)).absolute()  # noqa: PTH111 - Path's own raises for an unknown user

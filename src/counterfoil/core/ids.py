@@ -1,4 +1,4 @@
-"""Identifiers."""
+"""Request ids and trace ids."""
 
 import hashlib
 import random
@@ -10,11 +10,11 @@ _PAIRS = tuple(first + second for first in _CROCKFORD for second in _CROCKFORD)
 
 
 def new_ulid() -> str:
-    """48 bits of milliseconds and 80 random bits, in Crockford's base 32. It is unique, but no secret."""
+    """Return a ULID: 48 bits of milliseconds and 80 random bits in Crockford's base 32. It is unique but not secret."""
     value = time.time_ns() // 1_000_000 << 80 | random.getrandbits(80)
     return "".join([_PAIRS[value >> shift & 1023] for shift in range(120, -1, -10)])
 
 
 def trace_id_for(correlation_id: str) -> str:
-    """The id that Langfuse derives from the same seed, so that either id finds the other."""
+    """Return the trace id that Langfuse derives from the same seed, so that either id finds the other."""
     return hashlib.sha256(correlation_id.encode()).hexdigest()[:32]

@@ -1,4 +1,4 @@
-"""Money is an integer count of picodollars (10⁻¹² USD). Floats appear only on the way out, in JSON."""
+"""Money is an integer count of picodollars (10⁻¹² USD). Floats appear only in JSON output."""
 
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
@@ -6,7 +6,7 @@ from decimal import Decimal, InvalidOperation
 from counterfoil.core.errors import ConfigError
 
 PICO_PER_USD = 10**12
-MAX_AMOUNT = 2**63 - 1  # what a database integer holds: about 9.2 million USD
+MAX_AMOUNT = 2**63 - 1  # the largest database integer: about 9.2 million USD
 _MAX_USD = 9_000_000
 
 
@@ -15,7 +15,7 @@ def from_usd(usd: Decimal) -> int:
 
 
 def parse_usd(usd: str, source: str) -> int:
-    """`source` says where the user wrote it."""
+    """Parse a dollar amount into picodollars. Raise `ConfigError`, which names `source`, if it is invalid."""
     with suppress(InvalidOperation):
         if 0 <= (amount := Decimal(usd)) <= _MAX_USD:
             return from_usd(amount)
@@ -23,7 +23,7 @@ def parse_usd(usd: str, source: str) -> int:
 
 
 def format_usd(amount: int) -> str:
-    """In dollars, with every digit that it has: a call may cost a millionth of a dollar."""
+    """Format picodollars as dollars without rounding, since a call may cost a millionth of a dollar."""
     whole, fraction = divmod(amount, PICO_PER_USD)
     return f"{whole}.{f'{fraction:012}'.rstrip('0'):0<2}"
 

@@ -1,4 +1,4 @@
-"""What a call used, in the same terms for every protocol."""
+"""Token usage, in the same terms for every protocol."""
 
 from collections.abc import Iterable
 from typing import Literal
@@ -23,13 +23,13 @@ Bucket = Literal[
 
 
 def known_sum(counts: Iterable[int | None]) -> int | None:
-    """None if none of them is known."""
+    """Sum the counts that are known. Return None if none is."""
     known = [count for count in counts if count is not None]
     return sum(known) if known else None
 
 
 class Usage(msgspec.Struct, omit_defaults=True):
-    """Two totals and their parts, as the provider reported them. None means that it did not say."""
+    """Prompt and completion tokens with their breakdown, as the provider reported them. None means not reported."""
 
     prompt_tokens: int | None = None
     cache_read_tokens: int | None = None
@@ -54,32 +54,22 @@ class Usage(msgspec.Struct, omit_defaults=True):
         return cls(*(known_sum(column) for column in columns))
 
     def buckets(self) -> dict[Bucket, int]:
-        """The same usage in buckets that do not overlap. Empty ones are left out.
+        """Split the usage into buckets that do not overlap, leaving out empty ones.
 
-        Providers report parts that exceed their total, so no remainder may go below zero.
+        Providers sometimes report parts that exceed their total, so no remainder may go below zero.
         """
         read, written = self.cache_read_tokens or 0, self.cache_write_tokens or 0
         uncached = max((self.prompt_tokens or 0) - read - written, 0)
         buckets: dict[Bucket, int] = {"cache_read": read} if read else {}
+        media: tuple[tuple[Bucket, int | None], ...]
         if written:
             _divide(buckets, written, "cache_write", ("cache_write_1h", self.cache_write_1h_tokens))
         if uncached:
-            _divide(
-                buckets,
-                uncached,
-                "input",
-                ("audio_input", self.audio_input_tokens),
-                ("image_input", self.image_input_tokens),
-            )
+            media = ("audio_input", self.audio_input_tokens), ("image_input", self.image_input_tokens)
+            _divide(buckets, uncached, "input", *media)
         if self.completion_tokens:
-            _divide(
-                buckets,
-                self.completion_tokens,
-                "output",
-                ("reasoning", self.reasoning_tokens),
-                ("audio_output", self.audio_output_tokens),
-                ("image_output", self.image_output_tokens),
-            )
+            media = ("audio_output", self.audio_output_tokens), ("image_output", self.image_output_tokens)
+            _divide(buckets, self.completion_tokens, "output", ("reasoning", self.reasoning_tokens), *media)
         if self.web_searches:
             buckets["web_search"] = self.web_searches
         if self.images:
@@ -97,7 +87,7 @@ def _divide(buckets: dict[Bucket, int], total: int, rest: Bucket, *parts: tuple[
 
 
 class SideUsage(msgspec.Struct, omit_defaults=True):
-    """Tokens that are billed beside a call's totals, such as a compaction or a word from an advisor model."""
+    """Tokens that are billed in addition to a call's totals, such as for compaction or an advisor model."""
 
     kind: str
     usage: Usage

@@ -1,1 +1,1 @@
-"""Files that leave the gateway."""
+"""The file formats that Counterfoil reads and writes, one module each. See docs/reference/formats/."""

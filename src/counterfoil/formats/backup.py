@@ -1,4 +1,4 @@
-"""A backup: a line that names its version, then parts in checksummed frames. See docs/reference/formats/backup.md."""
+"""The backup file format: a version line, then checksummed frames. See docs/reference/formats/backup.md."""
 
 import re
 import struct
@@ -20,16 +20,20 @@ _MAX_PART_BYTES = 1 << 30  # as much as either database takes in a row
 
 
 class BadBackup(CounterfoilError):
-    """The message follows the file's name."""
+    """A backup cannot be read. The message is written to follow the file's name."""
 
 
 class BackupHeader(msgspec.Struct, tag="opening"):
+    """The first frame of a backup: the database schema, the Counterfoil version and the time."""
+
     schema: str
     version: str
     created_us: int
 
 
 class Rows(msgspec.Struct, tag="rows"):
+    """A batch of rows of one table."""
+
     table: str
     columns: list[str]
     rows: list[tuple[Any, ...]]
@@ -40,7 +44,7 @@ class Rows(msgspec.Struct, tag="rows"):
 
 
 class Chunk(msgspec.Struct, tag="chunk"):
-    """The next bytes of a file in the data folder."""
+    """The next bytes of a file in the data directory."""
 
     path: bytes
     data: bytes
@@ -53,27 +57,27 @@ class _End(msgspec.Struct, tag="end"):
 Part = Rows | Chunk
 
 
-def write_backup(file: BinaryIO, opening: BackupHeader, parts: Iterable[Part]) -> None:
+def write_backup(file: BinaryIO, backup_header: BackupHeader, parts: Iterable[Part]) -> None:
     compress, checksum = zstandard.ZstdCompressor().compress, 0
     file.write(HEADER)
-    for part in chain([opening], parts, [_End()]):
+    for part in chain([backup_header], parts, [_End()]):
         payload = compress(msgspec.msgpack.encode(part))
         checksum = zlib.crc32(payload, checksum)
-        file.write(_FRAME.pack(len(payload), _crc_of(len(payload)), checksum) + payload)
+        file.write(_FRAME.pack(len(payload), _length_crc(len(payload)), checksum) + payload)
 
 
 def read_backup(file: BinaryIO) -> tuple[BackupHeader, Iterator[Part]]:
-    """Only when the parts have run out without an error is the file known to be whole."""
+    """Return a backup's header and parts. The file is known to be intact only once the parts end without an error."""
     if (header := file.read(len(HEADER))) != HEADER:
         if HEADER.startswith(header):
             raise BadBackup("is cut short" if header else "is empty")
         if re.fullmatch(NAME + rb"\d[\d\n]", header):
             raise BadBackup("is in a newer format of backup. Upgrade Counterfoil")
-        raise BadBackup("is damaged at its start" if header.startswith(NAME) else "is no backup of Counterfoil's")
+        raise BadBackup("is damaged at its start" if header.startswith(NAME) else "is not a Counterfoil backup")
     frames = _frames(file)
-    if not isinstance(opening := next(frames), BackupHeader):
+    if not isinstance(backup_header := next(frames), BackupHeader):
         raise BadBackup("is damaged at its start")
-    return opening, _parts(frames, file)
+    return backup_header, _parts(frames, file)
 
 
 def _parts(frames: Iterator[BackupHeader | Part | _End], file: BinaryIO) -> Iterator[Part]:
@@ -90,7 +94,7 @@ def _frames(file: BinaryIO) -> Iterator[BackupHeader | Part | _End]:
     while True:
         damaged = BadBackup(f"is damaged at or after byte {position:,}")
         length, length_crc, expected = _FRAME.unpack(_exactly(file, _FRAME.size))
-        if length_crc != _crc_of(length) or length > _MAX_PART_BYTES:
+        if length_crc != _length_crc(length) or length > _MAX_PART_BYTES:
             raise damaged
         payload = _exactly(file, length)
         checksum = zlib.crc32(payload, checksum)
@@ -109,5 +113,5 @@ def _exactly(file: BinaryIO, size: int) -> bytes:
     return data
 
 
-def _crc_of(length: int) -> int:
+def _length_crc(length: int) -> int:
     return zlib.crc32(length.to_bytes(4, "little"))

@@ -1,6 +1,6 @@
-"""An evidence bundle, line by line. Its entries and subtrees, in order, make up the whole tree of its checkpoint.
+"""The evidence bundle format, and its verification, which needs nothing but the file.
 
-Verifies an evidence bundle. It needs nothing but the file.
+A bundle is JSON Lines. Its entries and subtrees, in order, make up the whole tree of its checkpoint.
 """
 
 import codecs
@@ -24,9 +24,12 @@ VERSION = 1
 
 Hash = Annotated[bytes, Meta(min_length=32, max_length=32)]
 
+MAX_LINE = 1 << 30
+_MAX_HEADER = 1 << 16
+
 
 class Period(Struct, frozen=True):
-    """Of the times at which entries were written. Both ends count, and None is no end."""
+    """A range of the times at which entries were written. Both ends are inclusive, and None is unbounded."""
 
     start_us: int | None
     end_us: int | None
@@ -42,6 +45,8 @@ class Period(Struct, frozen=True):
 
 
 class Header(Struct, forbid_unknown_fields=True):
+    """The first line of a bundle: its signed checkpoint, and the run or period that it covers."""
+
     format: str
     version: int
     key: str
@@ -56,16 +61,22 @@ class _Line(Struct, omit_defaults=True, forbid_unknown_fields=True):
 
 
 class PurgeLine(_Line, tag="purge"):
+    """The log row of a purge. These come before all entries."""
+
     index: int
     row: str
 
 
 class SubtreeLine(_Line, tag="subtree"):
+    """The hash of a subtree whose entries the bundle leaves out."""
+
     level: Annotated[int, Meta(ge=0, le=62)]
     hash: Hash
 
 
-class BlobLine(_Line, tag="piece"):
+class BlobLine(_Line, tag="piece"):  # the tag is part of the format
+    """One blob of a request or a response. It comes after its children."""
+
     text: str = ""
     data: bytes = b""  # in place of text that is not UTF-8
     children: tuple[Hash, ...] = ()
@@ -78,12 +89,14 @@ class BlobLine(_Line, tag="piece"):
             return cls(data=text, children=children)
 
     def digest(self) -> bytes | None:
-        """None if its holes and its children do not pair up."""
+        """Return the blob's digest, or None if it has not exactly one child for each hole."""
         text = self.text.encode() + self.data
         return blob_digest(text, self.children) if text.count(HOLE) == len(self.children) else None
 
 
 class EntryLine(_Line, tag="entry"):
+    """A ledger entry: its leaf, and those of its parts that are included."""
+
     index: int
     leaf: bytes
     usage: str | None = None
@@ -92,7 +105,7 @@ class EntryLine(_Line, tag="entry"):
 
 
 class EndLine(_Line, tag="end"):
-    pass
+    """The last line, which shows that the file is complete."""
 
 
 Line = PurgeLine | SubtreeLine | BlobLine | EntryLine | EndLine
@@ -100,10 +113,6 @@ Line = PurgeLine | SubtreeLine | BlobLine | EntryLine | EndLine
 
 def encode(line: Header | Line) -> bytes:
     return msgspec.json.encode(line) + b"\n"
-
-
-MAX_LINE = 1 << 30
-_MAX_HEADER = 1 << 16
 
 
 class _Versioned(msgspec.Struct):
@@ -122,7 +131,7 @@ class _Content(msgspec.Struct):
 
 
 def check_bundle(file: BinaryIO, trust: TrustAnchors, advance: Callable[[int], None]) -> Report:
-    """`advance` is told of the bytes that are read."""
+    """Verify a bundle, or raise `Tampered` or `Unverifiable`. `advance` is called with each count of bytes read."""
     header = _header(first := file.readline(_MAX_HEADER))
     advance(len(first))
     checkpoint = signed_checkpoint(header.key, header.checkpoint, trust)
@@ -134,9 +143,11 @@ def check_bundle(file: BinaryIO, trust: TrustAnchors, advance: Callable[[int], N
     lines, purges = _lines(file, advance), []
     while isinstance(line := next(lines), PurgeLine):
         purges.append(DeclaredPurge.read(line.index, line.row.encode()))
-    walk = _Walk(header, LedgerVerifier(Purges(purges), [checkpoint], trust), {purge.position for purge in purges})
+    walk = _BundleWalk(
+        header, LedgerVerifier(Purges(purges), [checkpoint], trust), {purge.position for purge in purges}
+    )
     for each in chain([line], lines):
-        walk.take(each)
+        walk.add(each)
     report = walk.finish()
     if report.size != checkpoint.size:
         raise Tampered(f"It has {report.size:,} entries, and its checkpoint has {checkpoint.size:,}.")
@@ -145,43 +156,41 @@ def check_bundle(file: BinaryIO, trust: TrustAnchors, advance: Callable[[int], N
     return report
 
 
-class _Walk:
-    def __init__(self, header: Header, checker: LedgerVerifier, purge_positions: set[int]) -> None:
+class _BundleWalk:
+    def __init__(self, header: Header, verifier: LedgerVerifier, purge_positions: set[int]) -> None:
         self._header = header
-        self._checker = checker
+        self._verifier = verifier
         self._purge_positions = purge_positions
-        self._pieces: set[bytes] = set()
-        self._unused: set[bytes | None] = set()  # pieces that nothing vouches for yet. None is a broken one
+        self._blobs: set[bytes] = set()
+        self._unused: set[bytes | None] = set()  # blobs that no entry refers to yet. None is a broken one
         self._logged_us: int | None = None  # of the last entry shown
         self._gap_from: int | None = None  # where leaves were skipped that may lie in the period
 
-    def take(self, line: Line) -> None:
+    def add(self, line: Line) -> None:
         match line:
             case EntryLine():
                 self._entry(Entry(line.index, line.leaf, _utf8(line.usage), _utf8(line.row), _utf8(line.content)))
             case SubtreeLine():
                 period = self._header.period
                 if period and self._gap_from is None and not self._is_past(period):
-                    self._gap_from = self._checker.tree.size
-                self._checker.skip(line.level, line.hash)
+                    self._gap_from = self._verifier.tree.size
+                self._verifier.skip(line.level, line.hash)
             case BlobLine():
-                digest = line.digest() if self._pieces.issuperset(line.children) else None
-                self._pieces.update(filter(None, [digest]))
+                digest = line.digest() if self._blobs.issuperset(line.children) else None
+                self._blobs.update(filter(None, [digest]))
                 self._unused.difference_update(line.children)
                 self._unused.add(digest)
             case PurgeLine():
-                raise Unverifiable("A purge stands after the first entry.")
+                raise Unverifiable("A purge comes after the first entry.")
 
     def finish(self) -> Report:
         self._close_gap(None)
-        report, header = self._checker.finish(), self._header
+        report, header = self._verifier.finish(), self._header
         if self._unused:
-            raise Tampered("It holds a piece of content that belongs to none of its records.")
+            raise Tampered("It holds content that belongs to none of its records.")
         if period := header.period:
-            start, end = (
-                iso(period.start_us) or "the start",
-                period.end_us if self._is_past(period) else self._logged_us,
-            )
+            start = iso(period.start_us) or "the start"
+            end = period.end_us if self._is_past(period) else self._logged_us
             if period.starts_after(self._logged_us or 0):
                 report.not_established.append(f"Anything about its period, which starts after its last entry: {start}.")
             else:
@@ -194,30 +203,30 @@ class _Walk:
         if report.records < report.size:
             report.not_established.append("That there were no other purges among the entries that it does not show.")
         if not header.bodies:
-            report.not_established.append("Anything about requests and replies. It was exported without --bodies.")
+            report.not_established.append("Anything about requests and responses. It was exported without --bodies.")
         return report
 
     def _entry(self, entry: Entry) -> None:
-        header, leaf = self._header, self._checker.next_leaf(entry)
+        header, leaf = self._header, self._verifier.next_leaf(entry)
         self._close_gap(leaf)
         self._logged_us = leaf.logged_us
-        is_wanted = (
+        is_included = (
             header.period.holds(leaf.logged_us) if header.period else entry.position not in self._purge_positions
         )
-        self._checker.add(entry, leaf, (PART_NAMES if header.bodies else PART_NAMES[:2]) if is_wanted else ())
+        self._verifier.add(entry, leaf, (PART_NAMES if header.bodies else PART_NAMES[:2]) if is_included else ())
         try:
-            if is_wanted and not header.period:
+            if is_included and not header.period:
                 usage = msgspec.json.decode(entry.usage or b"", type=_Usage)
                 if header.run is None or header.run not in (usage.correlation_id, usage.session_id):
                     raise entry_error(entry, "it is not of the run that the bundle names")
             if entry.content:
                 content = msgspec.json.decode(entry.content, type=_Content)
                 bodies = set(filter(None, (content.request, content.response)))
-                if not bodies <= self._pieces:
-                    raise entry_error(entry, "its request or its reply was changed or left out")
+                if not bodies <= self._blobs:
+                    raise entry_error(entry, "its request or its response was changed or left out")
                 self._unused -= bodies
         except msgspec.DecodeError:
-            raise entry_error(entry, "it is no record") from None
+            raise entry_error(entry, "it is not a record") from None
 
     def _is_past(self, period: Period) -> bool:
         return self._logged_us is not None and period.ends_before(self._logged_us)
@@ -244,18 +253,18 @@ def _header(line: bytes) -> Header:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         if FORMAT.encode() in line[:40]:
             raise Unverifiable("Its first line is cut short or damaged.") from None
-    raise Unverifiable("It is no evidence bundle, and no export of SDK records.")
+    raise Unverifiable("It is neither an evidence bundle nor an export of SDK records.")
 
 
 def _lines(file: BinaryIO, advance: Callable[[int], None]) -> Iterator[Line]:
-    """Up to and with the last."""
+    """Yield every line after the header, including the end line."""
     decode, has_ended = msgspec.json.Decoder(Line).decode, False
     for number, text in enumerate(iter(partial(file.readline, MAX_LINE), b""), 2):
         advance(len(text))
         if text.isspace():
             continue
         if has_ended:
-            raise Unverifiable(f"Line {number} stands after its end.")
+            raise Unverifiable(f"Line {number} comes after its end.")
         try:
             line = decode(text)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):

@@ -1,4 +1,4 @@
-"""A job's artifacts: a manifest names every file's hash, and a ledger receipt names the manifest's."""
+"""Verifies a job's artifacts. A manifest lists every file's hash, and a ledger receipt proves the manifest's hash."""
 
 import hashlib
 import json
@@ -41,12 +41,12 @@ def build_manifest(job_id: str, digests: Mapping[str, str]) -> bytes:
     return json.dumps(msgspec.to_builtins(_Manifest(_VERSION, job_id, covered)), indent=2).encode()
 
 
-def check_job_directory(folder: Path, trust: TrustAnchors) -> Report:
+def check_job_directory(directory: Path, trust: TrustAnchors) -> Report:
     if trust.kept:
         raise Unverifiable("A job's receipt has no proof for a kept checkpoint. An evidence bundle of the run does.")
-    text = (folder / MANIFEST).read_bytes()
+    text = (directory / MANIFEST).read_bytes()
     try:
-        receipt = msgspec.json.decode((folder / RECEIPT).read_text(encoding="utf-8-sig"), type=_Receipt)
+        receipt = msgspec.json.decode((directory / RECEIPT).read_text(encoding="utf-8-sig"), type=_Receipt)
     except (msgspec.DecodeError, UnicodeDecodeError):
         raise Unverifiable(f"{RECEIPT} is damaged.") from None
     size = _check_receipt(receipt, hashlib.sha256(text).hexdigest(), trust)
@@ -54,12 +54,14 @@ def check_job_directory(folder: Path, trust: TrustAnchors) -> Report:
     if manifest.version != _VERSION:
         raise Unverifiable(f"Its manifest has version {manifest.version}. Upgrade Counterfoil.")
     for path, digest in manifest.sha256.items():
-        _check_file(folder, path, digest)
+        _check_file(directory, path, digest)
     report = Report(size, 1, None)
     report.established.append(f"{len(manifest.sha256):,} files are as the ledger has them for {manifest.job_id}.")
     if trust.key:
         report.established.append("Its checkpoint is signed by the given key.")
-    present = {os.path.relpath(Path(parent, name), folder) for parent, _, names in os.walk(folder) for name in names}
+    present = {
+        os.path.relpath(Path(parent, name), directory) for parent, _, names in os.walk(directory) for name in names
+    }
     if added := sorted(present - manifest.sha256.keys() - {MANIFEST, RECEIPT}):
         report.not_established.append(f"Files that the job did not leave: {', '.join(added[:10])}.")
     report.not_established += trust.caveats(size)
@@ -67,7 +69,7 @@ def check_job_directory(folder: Path, trust: TrustAnchors) -> Report:
 
 
 def _check_receipt(receipt: _Receipt, manifest_digest: str, trust: TrustAnchors) -> int:
-    """Gives the size of its ledger."""
+    """Verify the receipt, and return the size of its ledger."""
     checkpoint, leaf = signed_checkpoint(receipt.key, receipt.checkpoint, trust), Leaf.decode(receipt.leaf)
     row = (receipt.parts.get("row") or "").encode()
     is_logged = proves_inclusion(receipt.proof, receipt.leaf, receipt.index, checkpoint.size, checkpoint.root)
@@ -79,9 +81,9 @@ def _check_receipt(receipt: _Receipt, manifest_digest: str, trust: TrustAnchors)
     return checkpoint.size
 
 
-def _check_file(folder: Path, path: str, digest: str) -> None:
-    if not (folder / path).is_file():
+def _check_file(directory: Path, path: str, digest: str) -> None:
+    if not (directory / path).is_file():
         raise Tampered(f"{path} is missing.")
-    with (folder / path).open("rb") as file:
+    with (directory / path).open("rb") as file:
         if hashlib.file_digest(file, "sha256").hexdigest() != digest:
             raise Tampered(f"{path} was changed.")

@@ -1,18 +1,18 @@
-"""A recording: a header, a line for each call, and a last line. See docs/reference/formats/recording.md."""
+"""The recording format: a header, a line for each call, and an end line. See docs/reference/formats/recording.md."""
 
 import codecs
 import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from counterfoil.core.errors import ConfigError
-from counterfoil.formats.stream_delta import Frame, folded, unfolded, unfolded_size
+from counterfoil.formats.stream_delta import Frame, decode_stream, decoded_size, encode_stream
 from counterfoil.records.blobs import HOLE, Blob
 from counterfoil.records.captured import CapturedCall, CapturedRun
 from counterfoil.records.privacy import EXACT, PrivacyFilter
@@ -29,7 +29,7 @@ _KEPT_HEADERS = ("content-type", "x-should-retry")
 _CHECK = b'{"check":"%08x",'
 _CHECK_BYTES = len(_CHECK % 0)
 
-Parts = list[str | int]  # of a piece: its text, and between that the numbers of its children
+Parts = list[str | int]  # a blob's text, with the number of a child in place of each hole
 
 
 class _Header(Struct, omit_defaults=True):
@@ -40,7 +40,7 @@ class _Header(Struct, omit_defaults=True):
 
 class _Line(Struct, omit_defaults=True):
     call: Record | None = None
-    pieces: list[Parts] = []
+    pieces: list[Parts] = []  # the blobs that are new in this line. The name is part of the format
     request: int | None = None
     response: int | None = None
     frames: list[Frame] | None = None
@@ -48,7 +48,7 @@ class _Line(Struct, omit_defaults=True):
 
 
 class RecordingWriter:
-    """Gives the bytes of each line in turn."""
+    """Encodes the lines of a recording in order. Each blob is written once, and then referred to by its number."""
 
     def __init__(self, *, is_masked: bool = False) -> None:
         self.header = msgspec.json.encode(_Header(FORMAT, VERSION, is_masked)) + b"\n"
@@ -56,26 +56,26 @@ class RecordingWriter:
         self._numbers: dict[bytes, int] = {}
 
     def call(self, record: Record) -> bytes:
-        bodies, line = record.bodies or Bodies(), _Line(_fit_to_share(record))
-        line.request = self._number_of(bodies.request, line.pieces) if bodies.request else None
+        bodies, line = record.bodies or Bodies(), _Line(_without_private_fields(record))
+        line.request = self._add_blob(bodies.request, line.pieces) if bodies.request else None
         if bodies.response and record.metadata.get("streaming") and bodies.response.text.startswith(b'"'):
-            line.frames = folded(jsontext.loads(bodies.response.text))
+            line.frames = encode_stream(jsontext.loads(bodies.response.text))
         elif bodies.response:
-            line.response = self._number_of(bodies.response, line.pieces)
+            line.response = self._add_blob(bodies.response, line.pieces)
         return self._checked(line)
 
     def end(self) -> bytes:
         return self._checked(_Line(end=True))
 
-    def _number_of(self, piece: Blob, new: list[Parts]) -> int:
-        if piece.digest not in self._numbers:
-            first, *rest = (text.decode(errors="replace") for text in piece.text.split(HOLE))
+    def _add_blob(self, blob: Blob, new: list[Parts]) -> int:
+        if blob.digest not in self._numbers:
+            first, *rest = (text.decode(errors="replace") for text in blob.text.split(HOLE))
             parts: Parts = [first]
-            for child, text in zip(piece.children, rest, strict=True):
-                parts += [self._number_of(child, new), text]
+            for child, text in zip(blob.children, rest, strict=True):
+                parts += [self._add_blob(child, new), text]
             new.append([part for part in parts if part != ""])
-            self._numbers[piece.digest] = len(self._numbers)
-        return self._numbers[piece.digest]
+            self._numbers[blob.digest] = len(self._numbers)
+        return self._numbers[blob.digest]
 
     def _checked(self, line: _Line) -> bytes:
         rest = msgspec.json.encode(line)[1:]
@@ -87,22 +87,15 @@ def encode_recording(run: CapturedRun) -> Iterator[bytes]:
     writer, privacy = RecordingWriter(is_masked=run.is_masked), PrivacyFilter.create(EXACT)
     yield writer.header
     for call in run.calls:
-        yield writer.call(
-            replace(call.record, bodies=Bodies(privacy.body(call.request()), privacy.body(call.response())))
-        )
+        bodies = Bodies(privacy.body(call.request()), privacy.body(call.response()))
+        yield writer.call(replace(call.record, bodies=bodies))
     yield writer.end()
 
 
-def _fit_to_share(record: Record) -> Record:
+def _without_private_fields(record: Record) -> Record:
     headers = {name: value for name, value in record.response_headers.items() if name in _KEPT_HEADERS}
-    private: dict[str, Any] = {
-        "client_ip": None,
-        "charge": None,
-        "error_stack_trace": None,
-        "stored_ids": (),
-        "request_headers": {},
-    }
-    return replace(record, caller=Caller(), response_headers=headers, bodies=None, **private)
+    anonymous = replace(record, caller=Caller(), client_ip=None, charge=None, stored_ids=(), error_stack_trace=None)
+    return replace(anonymous, request_headers={}, response_headers=headers, bodies=None)
 
 
 def is_recording(path: Path) -> bool:
@@ -113,13 +106,13 @@ def is_recording(path: Path) -> bool:
 def read_recording(path: Path) -> CapturedRun:
     with path.open("rb") as file:
         first = file.readline(_MAX_HEADER).removeprefix(codecs.BOM_UTF8).strip()
-        run, pieces, has_ended = CapturedRun([], _header(first, path).masked), _Pieces(), False
+        run, blobs, has_ended = CapturedRun([], _header(first, path).masked), _BlobTable(), False
         for number, line in _lines(file, zlib.crc32(first), path):
             try:
-                pieces.add(line.pieces)
+                blobs.add(line.pieces)
                 if line.call:
-                    response = pieces.reader(line.response) if line.frames is None else _stream_reader(line.frames)
-                    run.calls.append(CapturedCall(line.call, pieces.reader(line.request), response))
+                    response = blobs.reader(line.response) if line.frames is None else _stream_reader(line.frames)
+                    run.calls.append(CapturedCall(line.call, blobs.reader(line.request), response))
             except (IndexError, ValueError):
                 raise _damaged(path, number) from None
             has_ended = line.end
@@ -134,7 +127,7 @@ def _header(line: bytes, path: Path) -> _Header:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         header = _Header("", 0)
     if header.format != FORMAT:
-        raise ConfigError(f"{path}: is {'no recording, or a damaged one' if path.stat().st_size else 'empty'}.")
+        raise ConfigError(f"{path}: is {'not a recording, or is damaged' if path.stat().st_size else 'empty'}.")
     if header.version != VERSION:
         raise ConfigError(
             f"{path}: is a recording of version {header.version}, and this reads {VERSION}. Upgrade Counterfoil."
@@ -155,14 +148,14 @@ def _lines(file: BinaryIO, check: int, path: Path) -> Iterator[tuple[int, _Line]
             raise _damaged(path, number) from None
 
 
-class _Pieces:
+class _BlobTable:
     def __init__(self) -> None:
         self._parts: list[list[bytes | int]] = []
         self._sizes: list[int] = []
         self._depths: list[int] = []
 
-    def add(self, pieces: list[Parts]) -> None:
-        for parts in pieces:
+    def add(self, blobs: list[Parts]) -> None:
+        for parts in blobs:
             children = [part for part in parts if isinstance(part, int)]
             size = sum(len(part) if isinstance(part, str) else self._sizes[part] + 1 for part in parts)
             depth = 1 + max((self._depths[child] for child in children), default=0)
@@ -180,9 +173,9 @@ class _Pieces:
 
 
 def _stream_reader(frames: list[Frame]) -> Callable[[], bytes]:
-    if unfolded_size(frames) > _MAX_BODY:
+    if decoded_size(frames) > _MAX_BODY:
         raise ValueError
-    return lambda: jsontext.dumps(unfolded(frames))
+    return lambda: jsontext.dumps(decode_stream(frames))
 
 
 def _damaged(path: Path, number: int) -> ConfigError:

@@ -1,4 +1,4 @@
-"""Opens a run that is kept in files."""
+"""Reads a run from a recording or from a sidecar's directory."""
 
 from pathlib import Path
 

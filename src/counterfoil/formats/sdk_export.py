@@ -1,7 +1,4 @@
-"""One page of a workspace's SDK records, as JSON or CSV.
-
-Verifies an export of SDK records. It needs nothing but the file.
-"""
+"""The export of a workspace's SDK records as JSON or CSV, and its verification, which needs nothing but the file."""
 
 import csv
 import io
@@ -29,6 +26,8 @@ _JSON_COLUMNS = ("client_seq", "token_count", "pii_signals", "event_metadata", "
 
 
 class Page(Struct):
+    """Which part of the chain an export holds, and where the next page starts."""
+
     from_seq: int | None = None
     to_seq: int | None = None
     prev_chain_hash: str | None = None
@@ -53,6 +52,8 @@ class LedgerProof(Struct):
 
 
 class Export(Struct):
+    """One page of a workspace's SDK records, with the ledger's proof if it has one."""
+
     org_id: str
     logs: list[Link]
     count: int | None = None
@@ -60,43 +61,37 @@ class Export(Struct):
     ledger: LedgerProof | None = None
 
 
-def json_chunks(export: Export, lots: Iterable[list[Link]]) -> Iterator[bytes]:
-    """With a record on each line."""
-    head = {
-        "org_id": export.org_id,
-        "count": export.count,
-        "page": export.page,
-        "anchor": None,
-        "ledger": export.ledger,
-    }
-    yield msgspec.json.encode(head)[:-1] + b',"logs":['
-    for place, lot in enumerate(lots):
-        yield (b",\n" if place else b"\n") + b",\n".join(map(msgspec.json.encode, lot))
+def json_chunks(export: Export, batches: Iterable[list[Link]]) -> Iterator[bytes]:
+    """Encode an export as JSON, with one record on each line."""
+    fields = {"org_id": export.org_id, "count": export.count, "page": export.page}
+    yield msgspec.json.encode(fields | {"anchor": None, "ledger": export.ledger})[:-1] + b',"logs":['
+    for index, batch in enumerate(batches):
+        yield (b",\n" if index else b"\n") + b",\n".join(map(msgspec.json.encode, batch))
     yield b"\n]}\n"
 
 
-def csv_chunks(export: Export, lots: Iterable[list[Link]]) -> Iterator[bytes]:
+def csv_chunks(export: Export, batches: Iterable[list[Link]]) -> Iterator[bytes]:
     yield csv_lines([COLUMNS])
-    for lot in lots:
-        links = (link | {"org_id": export.org_id} for link in lot)
+    for batch in batches:
+        links = (link | {"org_id": export.org_id} for link in batch)
         yield csv_lines([_cell(name, link.get(name)) for name in COLUMNS] for link in links)
 
 
 def is_export(start: bytes) -> bool:
-    """From the first bytes of a file. An evidence bundle names its format before anything else."""
-    text = _text_of(start, errors="ignore")
+    """Tell from a file's first bytes whether it is an export. An evidence bundle names its own format first."""
+    text = _decode_text(start, errors="ignore")
     return '"counterfoil-bundle"' not in text[:100] and any(name in text for name in ("org_id", "chain_hash"))
 
 
 def read_export(data: bytes) -> Export:
     try:
-        text = _text_of(data)
+        text = _decode_text(data)
         return msgspec.json.decode(text, type=Export) if text.lstrip().startswith("{") else _from_csv(text)
     except (ValueError, msgspec.DecodeError, csv.Error, RecursionError) as error:
         raise Unverifiable(f"It is not a whole export of SDK records: {str(error)[:200]}") from None
 
 
-def _text_of(data: bytes, errors: str = "strict") -> str:
+def _decode_text(data: bytes, errors: str = "strict") -> str:
     return data.decode(json.detect_encoding(data), errors)
 
 
@@ -108,7 +103,7 @@ def _cell(name: str, value: Any) -> str:
 
 
 def _from_csv(text: str) -> Export:
-    def value_of(name: str, cell: str | None) -> object:
+    def parse_cell(name: str, cell: str | None) -> object:
         if not cell:
             return None
         return msgspec.json.decode(cell) if name in _JSON_COLUMNS else cell.removeprefix("'")
@@ -119,18 +114,18 @@ def _from_csv(text: str) -> Export:
     if missing := [name for name in COLUMNS if name not in (rows.fieldnames or ())]:
         raise ValueError(f"it has no column `{missing[0]}`")
     filled = (row for row in rows if any((row[name] or "").strip() for name in COLUMNS))
-    logs = [{name: value_of(name, row[name]) for name in COLUMNS} for row in filled]
+    logs = [{name: parse_cell(name, row[name]) for name in COLUMNS} for row in filled]
     return Export(str(logs[0]["org_id"]) if logs else "", logs)
 
 
 def check_export(data: bytes, trust: TrustAnchors) -> Report:
     export = read_export(data)
-    end = _walk(export)
-    first = end.seq - len(export.logs) + 1
+    head = _walk(export)
+    first = head.seq - len(export.logs) + 1
     report = Report(len(export.logs), len(export.logs), None)
-    report.established.append(f"Records {first:,} to {end.seq:,} are one unbroken chain.")
+    report.established.append(f"Records {first:,} to {head.seq:,} are one unbroken chain.")
     if export.ledger:
-        _check_seal(export.ledger, end, trust)
+        _check_ledger_proof(export.ledger, head, trust)
         report.established.append("They are in the ledger of its checkpoint.")
         if trust.key:
             report.established.append("Its checkpoint is signed by the given key.")
@@ -140,7 +135,7 @@ def check_export(data: bytes, trust: TrustAnchors) -> Report:
             )
         report.not_established += trust.caveats(export.ledger.index + 1)
     elif trust.key or trust.kept:
-        raise Unverifiable("It has no `ledger` part to hold against a key or a checkpoint. An export as JSON has one.")
+        raise Unverifiable("It has no `ledger` part to check against a key or a checkpoint. An export as JSON has one.")
     else:
         report.not_established.append("That it was not written anew, or cut short. That takes JSON, with its `ledger`.")
     if any(link.get("local_verdict") is None for link in export.logs):
@@ -160,42 +155,42 @@ def _walk(export: Export) -> ChainHead:
         raise Unverifiable(f"Its records are not of chain version {VERSION}.")
     page, first = export.page, export.logs[0]
     seq, previous = (page.from_seq, page.prev_chain_hash) if page else (first.get("seq"), first.get("prev_hash"))
-    end = (
+    head = (
         ChainHead(seq - 1, previous) if isinstance(seq, int) and seq > 1 and isinstance(previous, str) else ChainHead()
     )
     for link in export.logs:
         if link.setdefault("org_id", export.org_id) != export.org_id:
-            raise BrokenChain(end.seq + 1, "is of another workspace")
-        end.follow(link)
-    if page and page.to_seq != end.seq:
-        raise Tampered(f"It ends at record {end.seq:,}, and says that it ends at another.")
-    return end
+            raise BrokenChain(head.seq + 1, "is of another workspace")
+        head.follow(link)
+    if page and page.to_seq != head.seq:
+        raise Tampered(f"It ends at record {head.seq:,}, and says that it ends at another.")
+    return head
 
 
-def _check_seal(seal: LedgerProof, end: ChainHead, trust: TrustAnchors) -> None:
-    checkpoint, leaf = signed_checkpoint(seal.key, seal.checkpoint, trust), Leaf.decode(seal.leaf)
-    is_logged = proves_inclusion(seal.proof, seal.leaf, seal.index, checkpoint.size, checkpoint.root)
-    if not (is_logged and leaf and leaf.log_type == "sdk" and leaf.row == part_digest(seal.row.encode())):
+def _check_ledger_proof(ledger: LedgerProof, head: ChainHead, trust: TrustAnchors) -> None:
+    checkpoint, leaf = signed_checkpoint(ledger.key, ledger.checkpoint, trust), Leaf.decode(ledger.leaf)
+    is_logged = proves_inclusion(ledger.proof, ledger.leaf, ledger.index, checkpoint.size, checkpoint.root)
+    if not (is_logged and leaf and leaf.log_type == "sdk" and leaf.row == part_digest(ledger.row.encode())):
         raise Tampered("Its proof does not fit its checkpoint.")
-    logged = msgspec.json.decode(seal.row)
+    logged = msgspec.json.decode(ledger.row)
     for name in ("details", "metadata", "sdk_record"):
         logged = as_object(logged).get(name)
-    if as_object(logged).get("chain_hash") != end.hash:
+    if as_object(logged).get("chain_hash") != head.hash:
         raise Tampered("Its last record is not the one that the ledger holds. It was written anew, or cut short.")
     if trust.kept:
-        _check_growth(seal, trust.kept, checkpoint)
+        _check_consistency(ledger, trust.kept, checkpoint)
 
 
-def _check_growth(seal: LedgerProof, kept: Checkpoint, checkpoint: Checkpoint) -> None:
+def _check_consistency(ledger: LedgerProof, kept: Checkpoint, checkpoint: Checkpoint) -> None:
     if (kept.size, kept.root) == (checkpoint.size, checkpoint.root):
         return
     if kept.size > checkpoint.size:
         raise Unverifiable("Its checkpoint is smaller than the kept one. If a new export's is too, that is a rollback.")
-    if kept.size < checkpoint.size and seal.kept_size != kept.size:
+    if kept.size < checkpoint.size and ledger.kept_size != kept.size:
         raise Unverifiable(f"It holds no proof for the kept checkpoint. Export it again with kept_size={kept.size}.")
-    tree, hashes = Frontier(), iter(seal.kept_proof)
-    for wanted in (kept, checkpoint):
-        for subtree, digest in zip(cover(tree.size, wanted.size), hashes, strict=False):
+    tree, hashes = Frontier(), iter(ledger.kept_proof)
+    for target in (kept, checkpoint):
+        for subtree, digest in zip(cover(tree.size, target.size), hashes, strict=False):
             tree.add(digest, subtree.level)
-        if (tree.size, tree.root) != (wanted.size, wanted.root):
+        if (tree.size, tree.root) != (target.size, target.root):
             raise Tampered("Its ledger does not start with the entries of the kept checkpoint.")

@@ -1,7 +1,4 @@
-"""Writes the sidecar's three files. Several processes may share them, and any may be killed at any time.
-
-Reads a sidecar's folder.
-"""
+"""Writes and reads the sidecar's three files. Several processes may share them, and any may be killed at any time."""
 
 import codecs
 import fcntl
@@ -37,32 +34,39 @@ PAYLOADS = "proxy_inference_payloads.jsonl"
 _REMEMBERED_BLOBS = 200_000
 _LINE_BREAKS = {character.encode(): b"\\u%04x" % ord(character) for character in "\x85\u2028\u2029"}
 
+LOG_FULL = b'{"_log_full":true}'
+MISSING = b'{"_missing":true}'
+NOT_KEPT = ("_log_full", "_missing")
+
+_NULL = Raw(b"null")
+_CALLER = Caller(auth_method="local")
+
 
 class SidecarFiles:
-    """Its methods raise `OSError`."""
+    """Writes the usage snapshot, the statistics and the payloads in one directory. Its methods raise `OSError`."""
 
-    def __init__(self, folder: Path, max_payload_bytes: int) -> None:
-        self.directory = folder
+    def __init__(self, directory: Path, max_payload_bytes: int) -> None:
+        self.directory = directory
         self._max_payload_bytes = max_payload_bytes
         self._defined: OrderedDict[int, None] = OrderedDict()  # hashes, as numbers to spare memory
-        folder.mkdir(parents=True, exist_ok=True)
+        directory.mkdir(parents=True, exist_ok=True)
         for name in (STATS, PAYLOADS):
             with self._locked(name):
                 pass
 
     @contextmanager
     def usage(self) -> Iterator[bytes | None]:
-        """Gives the snapshot as it is, and keeps other processes from it meanwhile."""
+        """Lock the usage snapshot against other processes, and yield its content, or None if there is none yet."""
         with self._locked(STATS):
             path = self.directory / USAGE
             yield path.read_bytes() if path.exists() else None
 
     def replace_usage(self, snapshot: JsonObject) -> None:
-        """Call within `usage`."""
+        """Replace the usage snapshot. Call this inside `usage`, which holds the lock."""
         self._replace(self.directory / USAGE, _line(snapshot))
 
     def archive_usage(self, run_id: str, snapshot: bytes) -> None:
-        """Keeps the snapshot of a run whose folder another run has taken over."""
+        """Save the snapshot of a run whose directory another run has taken over."""
         self._replace(self._snapshot_path(run_id), snapshot)
 
     def archived_usage(self, run_id: str) -> bytes | None:
@@ -72,18 +76,18 @@ class SidecarFiles:
         with self._locked(STATS) as fd:
             _append(fd, stats)
 
-    def add_payload(self, head: JsonObject, received: object, sent: JsonObject | None, response: object) -> None:
-        """`sent` is None if the request was refused before its rewrite. It shares its messages and tools."""
+    def add_payload(self, common: JsonObject, received: object, sent: JsonObject | None, response: object) -> None:
+        """Append a call's bodies. `sent` shares the messages and tools of `received`, and is None if it was refused."""
         with self._locked(PAYLOADS) as fd:
             if os.fstat(fd).st_size >= self._max_payload_bytes:
-                return _append(fd, head | {"request": None, "response": None, "truncated": True})
+                return _append(fd, common | {"request": None, "response": None, "truncated": True})
             blobs: JsonObject = {}
             hashes = self._hashes(received, blobs) if isinstance(received, dict) else {}
             requests = {"request": received | hashes if isinstance(received, dict) else received}
             if sent is not None:
                 rewritten = {name: hashes.get(name, value) for name, value in sent.items()}
                 requests = {"request": rewritten, "received_request": requests["request"]}
-            _append(fd, head | requests | {"blobs": blobs, "response": response})
+            _append(fd, common | requests | {"blobs": blobs, "response": response})
         self._defined.update((int(name, 16), None) for name in blobs)
         while len(self._defined) > _REMEMBERED_BLOBS:
             self._defined.popitem(last=False)
@@ -93,9 +97,9 @@ class SidecarFiles:
         return self.directory / f".{USAGE}.{blake2b(run_id.encode(), digest_size=8).hexdigest()}"
 
     def _replace(self, path: Path, content: bytes) -> None:
-        unfinished = self.directory / f".{USAGE}.tmp"
-        unfinished.write_bytes(content)
-        unfinished.replace(path)
+        temporary = self.directory / f".{USAGE}.tmp"
+        temporary.write_bytes(content)
+        temporary.replace(path)
 
     def _hashes(self, request: JsonObject, blobs: JsonObject) -> JsonObject:
         def stored(value: object) -> str:
@@ -135,14 +139,6 @@ def _line(value: JsonObject) -> bytes:
     return text + b"\n"
 
 
-LOG_FULL = b'{"_log_full":true}'
-MISSING = b'{"_missing":true}'
-NOT_KEPT = ("_log_full", "_missing")
-
-_NULL = Raw(b"null")
-_CALLER = Caller(auth_method="local")
-
-
 class _Line(Struct, gc=False):
     seq: str
     timestamp: datetime
@@ -177,31 +173,32 @@ class _Payload(_Line, gc=False):
 Line = TypeVar("Line", bound=_Line)
 
 
-def read_sidecar_directory(folder: Path) -> CapturedRun:
-    if not any((folder / name).exists() for name in (STATS, PAYLOADS)):
-        raise ConfigError(f"{folder}: holds neither {STATS} nor {PAYLOADS}. For a server's folder, pass --data-dir.")
+def read_sidecar_directory(directory: Path) -> CapturedRun:
+    if not any((directory / name).exists() for name in (STATS, PAYLOADS)):
+        raise ConfigError(
+            f"{directory}: holds neither {STATS} nor {PAYLOADS}. For a server's directory, pass --data-dir."
+        )
     warnings: list[str] = []
-    payloads = {line.seq: line for line in _lines(folder / PAYLOADS, _Payload, warnings)}
-    stats = {line.seq: line for line in _lines(folder / STATS, _Stats, warnings)}
+    payloads = {line.seq: line for line in _lines(directory / PAYLOADS, _Payload, warnings)}
+    stats = {line.seq: line for line in _lines(directory / STATS, _Stats, warnings)}
     blobs = {name: value for line in payloads.values() if line.blobs for name, value in line.blobs.items()}
     if lost := [line for seq, line in payloads.items() if seq not in stats]:
         warnings.append(f"{len(lost):,} of its calls have no line in {STATS}, so their cost is unknown.")
         stats |= {line.seq: _Stats(*msgspec.structs.astuple(line)[: len(_Line.__struct_fields__)]) for line in lost}
-    run_id = _run_id(folder)
+    run_id = _run_id(directory)
     trace_id, calls = trace_id_for(run_id), []
     for seq, line in stats.items():
         payload, labels = payloads.get(seq), Labels(run_id, trace_id, session_id=seq.rpartition("-")[0])
-        calls.append(
-            CapturedCall(_record(line, payload, labels), partial(_request, payload, blobs), partial(_response, payload))
-        )
+        request, response = partial(_request, payload, blobs), partial(_response, payload)
+        calls.append(CapturedCall(_record(line, payload, labels), request, response))
     return CapturedRun(calls, warnings=warnings)
 
 
-def _lines(path: Path, shape: type[Line], warnings: list[str]) -> Iterator[Line]:
-    """A line that a crash tore may stand anywhere, since later processes go on after it."""
+def _lines(path: Path, line_type: type[Line], warnings: list[str]) -> Iterator[Line]:
+    """Yield the readable lines. A crash may have cut any line short, since later processes append after it."""
     if not path.exists():
         return
-    decode, unreadable = msgspec.json.Decoder(shape).decode, []
+    decode, unreadable = msgspec.json.Decoder(line_type).decode, []
     with path.open("rb", buffering=1 << 20) as file:
         for number, text in enumerate(file, 1):
             try:
@@ -209,7 +206,7 @@ def _lines(path: Path, shape: type[Line], warnings: list[str]) -> Iterator[Line]
                     yield decode(text)
                 except (msgspec.DecodeError, UnicodeDecodeError):
                     if text.removeprefix(codecs.BOM_UTF8).strip():
-                        yield _read_leniently(text, shape)
+                        yield _read_leniently(text, line_type)
             except (BadJson, msgspec.DecodeError, RecursionError):
                 unreadable.append(number)
     if unreadable:
@@ -217,18 +214,18 @@ def _lines(path: Path, shape: type[Line], warnings: list[str]) -> Iterator[Line]
         warnings.append(f"{path.name}: line {unreadable[0]}{more} torn or damaged, and left out.")
 
 
-def _read_leniently(text: bytes, shape: type[Line]) -> Line:
-    """For what msgspec refuses, such as half a surrogate pair."""
+def _read_leniently(text: bytes, line_type: type[Line]) -> Line:
+    """Read a line that msgspec refuses, such as one with half a surrogate pair."""
     fields = jsontext.load_object(text)
     for name in fields.keys() & {"request", "received_request", "response"}:
         fields[name] = Raw(jsontext.dumps(fields[name]))
     fields["blobs"] = {name: Raw(jsontext.dumps(value)) for name, value in as_object(fields.get("blobs")).items()}
-    return msgspec.convert(fields, shape)
+    return msgspec.convert(fields, line_type)
 
 
-def _run_id(folder: Path) -> str:
+def _run_id(directory: Path) -> str:
     with suppress(OSError, BadJson):  # the snapshot adds nothing but this name
-        return as_text(jsontext.load_object((folder / USAGE).read_bytes()).get("evaluation_run_id")) or "sidecar"
+        return as_text(jsontext.load_object((directory / USAGE).read_bytes()).get("evaluation_run_id")) or "sidecar"
     return "sidecar"
 
 
@@ -264,13 +261,13 @@ def _record(line: _Stats, payload: _Payload | None, labels: Labels) -> Record:
 def _cost(line: _Stats, payload: _Payload | None) -> Cost:
     if line.cost_usd is None or not 0 <= line.cost_usd < 1e6:
         return UNKNOWN
-    # The files do not say where a cost came from, but a reply that states none cannot have been the source.
+    # The files do not say where a cost came from, but a response that states none cannot have been the source.
     is_ours = payload is not None and not payload.truncated and b'"cost' not in bytes(payload.response)
     return Cost(round(line.cost_usd * money.PICO_PER_USD), "computed" if is_ours else "reported")
 
 
 def _request(payload: _Payload | None, blobs: dict[str, Raw]) -> bytes:
-    """As the agent sent it."""
+    """Rebuild the request as the agent sent it."""
     if payload is None or payload.truncated:
         return LOG_FULL if payload else MISSING
     request = jsontext.loads(payload.request if payload.received_request == _NULL else payload.received_request)

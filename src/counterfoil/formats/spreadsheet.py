@@ -1,4 +1,4 @@
-"""CSV whose text stays text in a spreadsheet."""
+"""Writes CSV that a spreadsheet cannot mistake for formulas."""
 
 import csv
 import io
@@ -10,7 +10,7 @@ _FORMULA = re.compile(r"(?:^|(?<=[;\t\r\n]))(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\u
 
 
 def escape_formulas(text: str) -> str:
-    """A spreadsheet shows what starts with an apostrophe as text."""
+    """Put an apostrophe before anything that looks like a formula, so that a spreadsheet shows it as text."""
     if text[:1].isalnum() and ";" not in text and text.isprintable():
         return text
     return _FORMULA.sub("'", text)

@@ -1,1 +1,4 @@
-"""The formats and the arithmetic that make history provable. docs/reference/formats/ledger.md describes them."""
+"""The hashes, proofs and signatures that make the log verifiable, with no I/O. Start with `leaf.py` and `verifier.py`.
+
+docs/reference/formats/ledger.md describes the formats.
+"""

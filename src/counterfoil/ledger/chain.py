@@ -1,4 +1,4 @@
-"""The hash chain of the audit log. Its recipe is fixed, so that others can work it out from the API's rows."""
+"""The hash chain of the audit log. The algorithm is fixed, so that others can recompute it from the API's rows."""
 
 from collections.abc import Mapping
 from hashlib import sha256

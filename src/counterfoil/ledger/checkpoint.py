@@ -21,6 +21,8 @@ _NOTE = re.compile(
 
 @dataclass(frozen=True)
 class VerifierKey:
+    """A ledger's name and its Ed25519 public key. `str()` gives the form that users copy."""
+
     name: str
     public: bytes
 
@@ -28,7 +30,7 @@ class VerifierKey:
     def parse(cls, text: str) -> "VerifierKey":
         found = _KEY.fullmatch(text := text.strip())
         if found is None or str(key := cls(found[1], b64decode(found[2])[1:])) != text:
-            raise Unverifiable("is no verifier key, such as /api/ledger/key gives")
+            raise Unverifiable("is not a verifier key, such as /api/ledger/key gives")
         return key
 
     @property
@@ -41,6 +43,8 @@ class VerifierKey:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A signed statement of the ledger's size and root hash."""
+
     origin: str
     size: int
     root: bytes
@@ -51,23 +55,27 @@ class Checkpoint:
     def parse(cls, text: str) -> "Checkpoint":
         tidied = "".join(f"{line.strip()}\n" for line in text.strip().split("\n"))  # a mail may have padded it
         if (found := _NOTE.fullmatch(tidied)) is None:
-            raise Unverifiable("is no signed checkpoint, such as /api/ledger/checkpoint gives")
+            raise Unverifiable("is not a signed checkpoint, such as /api/ledger/checkpoint gives")
         lines = (line.split(" ") for line in found["signatures"].splitlines())
         signatures = tuple((name, b64decode(signature)) for _, name, signature in lines)
         return cls(found["origin"], int(found["size"]), b64decode(found["root"]), found["body"], signatures)
 
     def is_signed_by(self, key: VerifierKey) -> bool:
-        """False if that key does not claim to have signed it. A false claim raises."""
-        claims = [signature[4:] for name, signature in self.signatures if (name, signature[:4]) == (key.name, key.id)]
+        """Return whether it has a signature by this key. Raise `Tampered` if that signature is invalid."""
+        signatures = [
+            signature[4:] for name, signature in self.signatures if (name, signature[:4]) == (key.name, key.id)
+        ]
         try:
-            for signature in claims:
+            for signature in signatures:
                 Ed25519PublicKey.from_public_bytes(key.public).verify(signature, self.body.encode())
         except InvalidSignature:
             raise Tampered(f"The checkpoint of size {self.size:,} does not match its signature.") from None
-        return bool(claims)
+        return bool(signatures)
 
 
 class Signer:
+    """Signs checkpoints with a private key that is derived from a seed."""
+
     def __init__(self, origin: str, seed: bytes) -> None:
         self._private = Ed25519PrivateKey.from_private_bytes(seed)
         self.key = VerifierKey(origin, self._private.public_key().public_bytes_raw())

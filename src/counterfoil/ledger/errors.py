@@ -1,11 +1,11 @@
-"""The two ways that a check can fail."""
+"""The two ways in which verification can fail."""
 
 from counterfoil.core.errors import CounterfoilError
 
 
 class Tampered(CounterfoilError):
-    """What was checked is not what was recorded."""
+    """The data differs from what was recorded."""
 
 
 class Unverifiable(CounterfoilError):
-    """There is no telling either way."""
+    """The data can be neither confirmed nor refuted."""

@@ -1,4 +1,4 @@
-"""A leaf: when and what a record was, and a digest of each of its three parts. A part can go, and its digest stays."""
+"""The leaves of the ledger, one for each record."""
 
 import struct
 from hashlib import sha256
@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 PartName = Literal["usage", "row", "content"]
-PART_NAMES: tuple[PartName, ...] = ("usage", "row", "content")  # each is deleted no sooner than the next
+PART_NAMES: tuple[PartName, ...] = ("usage", "row", "content")  # deleting a part also deletes those after it
 NO_CONTENT = bytes(32)
 
 _VERSION = 1
@@ -16,7 +16,9 @@ LOG_TYPE_AT = _HEAD.size
 
 
 class Leaf(Struct, frozen=True, gc=False):
-    logged_us: int  # when it entered the ledger. This never goes back
+    """A record's times, its type and a digest of each of its three parts. A digest remains when its part is deleted."""
+
+    logged_us: int  # when it entered the ledger. This never decreases
     timestamp_us: int
     usage: bytes
     row: bytes
@@ -25,20 +27,19 @@ class Leaf(Struct, frozen=True, gc=False):
 
     @classmethod
     def decode(cls, data: bytes) -> "Leaf | None":
+        """Decode a leaf. Return None if it is damaged or of another version."""
         if not isinstance(data, bytes) or len(data) <= LOG_TYPE_AT or data[0] != _VERSION:
             return None
         _, logged_us, timestamp_us, usage, row, content = _HEAD.unpack_from(data)
         return cls(logged_us, timestamp_us, usage, row, content, data[LOG_TYPE_AT:].decode("latin-1"))
 
     def encode(self) -> bytes:
-        return (
-            _HEAD.pack(_VERSION, self.logged_us, self.timestamp_us, self.usage, self.row, self.content)
-            + self.log_type.encode()
-        )
+        fixed = _HEAD.pack(_VERSION, self.logged_us, self.timestamp_us, self.usage, self.row, self.content)
+        return fixed + self.log_type.encode()
 
 
 class Entry(Struct, frozen=True, gc=False):
-    """A leaf with those of its parts that are at hand, each as JSON text."""
+    """An encoded leaf with those of its parts that are available, each as JSON text."""
 
     position: int  # its index in the tree
     leaf: bytes

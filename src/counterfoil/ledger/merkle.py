@@ -11,7 +11,7 @@ Span = tuple[int, int]  # of leaves: the first, and the one after the last
 
 
 class Subtree(NamedTuple):
-    """The 2**level leaves from `start`, which is a multiple of that."""
+    """A complete subtree: the 2**level leaves from `start`, which is a multiple of 2**level."""
 
     level: int
     start: int
@@ -30,12 +30,12 @@ def node_hash(left: bytes, right: bytes) -> bytes:
 
 
 def root_hash(peaks: Sequence[bytes]) -> bytes:
-    """Takes the hashes of the subtrees that `cover` a tree."""
+    """Return a tree's root hash, given the hashes of the subtrees that `cover` it."""
     return reduce(lambda right, left: node_hash(left, right), reversed(peaks)) if peaks else sha256().digest()
 
 
 class Frontier:
-    """All that it takes to go on with a tree: one hash for each set bit of its size."""
+    """The state needed to append to a tree: one hash for each set bit of its size."""
 
     def __init__(self, size: int = 0, peaks: Iterable[bytes] = ()) -> None:
         self.size = size
@@ -46,7 +46,7 @@ class Frontier:
         return root_hash(self.peaks)
 
     def add(self, digest: bytes, level: int = 0) -> list[bytes]:
-        """Adds the hash of a leaf or a subtree. Gives it, and then that of each larger subtree that it completes."""
+        """Append the hash of a leaf or a subtree. Return it, followed by the hash of each subtree that it completes."""
         completed, position = [digest], self.size >> level
         while position & 1:
             completed.append(digest := node_hash(self.peaks.pop(), digest))
@@ -57,7 +57,7 @@ class Frontier:
 
 
 def cover(start: int, end: int) -> Iterator[Subtree]:
-    """The fewest subtrees that hold exactly these leaves."""
+    """Yield the fewest subtrees that hold exactly these leaves."""
     while start < end:
         level = (end - start).bit_length() - 1
         subtree = Subtree(min(level, (start & -start).bit_length() - 1) if start else level, start)
@@ -66,7 +66,7 @@ def cover(start: int, end: int) -> Iterator[Subtree]:
 
 
 def inclusion_path(index: int, size: int) -> list[Span]:
-    """The spans whose hashes prove a leaf, from the leaf upwards."""
+    """Return the spans whose hashes prove a leaf, from the leaf upwards."""
     path, start, end = [], 0, size
     while end - start > 1:
         middle = _middle(start, end)
@@ -76,7 +76,7 @@ def inclusion_path(index: int, size: int) -> list[Span]:
 
 
 def consistency_path(old_size: int, size: int) -> list[Span]:
-    """The spans whose hashes prove that a tree only grew, for 0 < old_size <= size."""
+    """Return the spans whose hashes prove that a tree only grew, for 0 < old_size <= size."""
     path, start, end = [], 0, size
     while end != old_size:
         middle = _middle(start, end)
@@ -95,5 +95,5 @@ def proves_inclusion(proof: Sequence[bytes], leaf: bytes, index: int, size: int,
 
 
 def _middle(start: int, end: int) -> int:
-    """After the largest power of two that leaves something over."""
+    """Split after the largest power of two that is smaller than the span."""
     return start + (1 << (end - start - 1).bit_length() - 1)

@@ -1,4 +1,4 @@
-"""A purge is an entry that says what is about to be deleted. A missing part needs one, later in the ledger."""
+"""Purges: ledger entries that declare a deletion in advance. Every missing part needs one, later in the ledger."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
@@ -11,10 +11,12 @@ from counterfoil.ledger.leaf import PART_NAMES, Leaf, PartName
 
 
 class Purge(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A declaration of which parts of which records are about to be deleted, and why."""
+
     reason: Literal["retention", "cleanup", "erasure"]
-    part: PartName  # with the parts after it
+    part: PartName  # the parts after it are deleted too
     records: int
-    # It takes the records of these types from before this time, or else the content of these ranges of indexes.
+    # It covers either the records of these types from before this time, or the content at these ranges of positions.
     log_types: tuple[str, ...] = ()
     before_us: int = 0
     ranges: tuple[tuple[int, int], ...] = ()
@@ -35,6 +37,8 @@ class _Row(msgspec.Struct):
 
 
 class DeclaredPurge(NamedTuple):
+    """A purge as read from the ledger, with its position, its time and who made it."""
+
     position: int
     row: bytes
     timestamp_us: int
@@ -46,22 +50,26 @@ class DeclaredPurge(NamedTuple):
         try:
             read = msgspec.json.decode(row or b"", type=_Row)
         except (msgspec.DecodeError, UnicodeDecodeError):
-            raise Tampered(f"Entry {position} is listed as a purge, and its row is gone or is none.") from None
+            raise Tampered(
+                f"Entry {position} is listed as a purge, and its row is missing or is not a purge."
+            ) from None
         return cls(position, row or b"", read.timestamp_us, read.user_identity, read.details.metadata.purge)
 
 
 class Purges:
+    """All the purges of a ledger, indexed to find the one that explains a missing part."""
+
     def __init__(self, declared: Iterable[DeclaredPurge]) -> None:
         self.by_position = {each.position: each for each in sorted(declared, key=lambda each: each.position)}
         self._by_time = [each for each in reversed(self.by_position.values()) if each.purge.log_types]
         self._ranges = list(_disjoint(self.by_position.values()))
 
     def covering(self, position: int, leaf: Leaf, part: PartName) -> int | None:
-        """The position of a purge that accounts for this part being gone."""
+        """Return the position of a purge that deleted this part, or None if there is none."""
         if position in self.by_position:
             return None  # purges stay for ever
-        if part == "content" and (place := bisect_right(self._ranges, position, key=lambda each: each[0])):
-            _, last, purge_position = self._ranges[place - 1]
+        if part == "content" and (index := bisect_right(self._ranges, position, key=lambda each: each[0])):
+            _, last, purge_position = self._ranges[index - 1]
             if position <= last:
                 return purge_position
         for declared in self._by_time:
@@ -82,7 +90,7 @@ def is_purge(row: bytes) -> bool:
 
 
 def to_ranges(positions: Iterable[int]) -> tuple[tuple[int, int], ...]:
-    """Each is its first and its last."""
+    """Merge positions into inclusive ranges of consecutive numbers."""
     ranges: list[tuple[int, int]] = []
     for position in sorted(positions):
         first = ranges.pop()[0] if ranges and ranges[-1][1] == position - 1 else position

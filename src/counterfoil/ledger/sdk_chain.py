@@ -1,4 +1,4 @@
-"""The hash chain of a workspace's SDK records. Its recipe is fixed, so that others can work it out from an export."""
+"""The hash chain of a workspace's SDK records. The algorithm is fixed, so others can recompute it from an export."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -29,6 +29,8 @@ def chain_hash(link: Mapping[str, object], previous: str) -> str:
 
 
 class BrokenChain(Tampered):
+    """A chain of SDK records fails verification at record `seq`."""
+
     def __init__(self, seq: int, problem: str) -> None:
         super().__init__(f"Record {seq} {problem}.")
         self.seq = seq
@@ -36,7 +38,7 @@ class BrokenChain(Tampered):
 
 @dataclass
 class ChainHead:
-    """Where a chain has got to."""
+    """The sequence number and the hash of the last record of a chain."""
 
     seq: int = 0
     hash: str = GENESIS
@@ -47,6 +49,7 @@ class ChainHead:
         return link | {"chain_hash": self.hash}
 
     def follow(self, link: Link) -> None:
+        """Advance to `link`. Raise `BrokenChain` unless it is the valid next record."""
         seq = self.seq + 1
         if link.get("seq") != seq:
             raise BrokenChain(seq, "is missing, or out of its place")

@@ -1,4 +1,4 @@
-"""Walks a ledger from its first leaf to its last, in flat memory, and stops at the first thing that is wrong."""
+"""Verifies a ledger from its first leaf to its last, in constant memory, and stops at the first fault."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -12,12 +12,12 @@ from counterfoil.ledger.merkle import Frontier, leaf_hash
 from counterfoil.ledger.purges import DeclaredPurge, Purges, is_purge
 
 _REQUEST_ID = re.compile(rb'"request_id":"([^"\\]{1,80})"')
-_DESCRIBED = {"usage": "usage record", "row": "log row", "content": "content"}
+_PART_LABELS = {"usage": "usage record", "row": "log row", "content": "content"}
 
 
 @dataclass(frozen=True)
 class TrustAnchors:
-    """What the checker brings along, from a source other than what is checked."""
+    """A verifier key and a kept checkpoint that the user got independently of the data being verified."""
 
     key: VerifierKey | None = None
     kept: Checkpoint | None = None
@@ -28,7 +28,7 @@ class TrustAnchors:
 
     @property
     def signed_size(self) -> int:
-        """Of the kept checkpoint, if the key has signed it. One from before a rotation has another's signature."""
+        """The kept checkpoint's size if the key signed it, or else 0, as for one from before a key rotation."""
         return self.kept.size if self.key and self.kept and self.kept.is_signed_by(self.key) else 0
 
     def caveats(self, size: int) -> Iterable[str]:
@@ -44,20 +44,26 @@ class TrustAnchors:
 
 @dataclass
 class Report:
+    """The result of a successful verification: what it established, and what it could not."""
+
     size: int
-    records: int  # that were shown with their parts
+    records: int  # the entries that were verified with their parts
     purges: list[DeclaredPurge] | None  # None where nothing can be purged
     established: list[str] = field(default_factory=list)
     not_established: list[str] = field(default_factory=list)
 
 
 class LedgerVerifier:
+    """Rebuilds the tree from entries in order, and checks them against their leaves, the purges and the checkpoints."""
+
     def __init__(self, purges: Purges, checkpoints: Iterable[Checkpoint], trust: TrustAnchors) -> None:
         self.tree = Frontier()
         self._purges = purges
         self._trust = trust
         self._unseen_purges = set(purges.by_position)
-        self._ahead = sorted([*checkpoints, *filter(None, [trust.kept])], key=lambda each: each.size, reverse=True)
+        self._pending_checkpoints = sorted(
+            [*checkpoints, *filter(None, [trust.kept])], key=lambda each: each.size, reverse=True
+        )
         self.logged_us = self._records = 0
         self._pass_checkpoints()
 
@@ -69,7 +75,7 @@ class LedgerVerifier:
         return leaf
 
     def add(self, entry: Entry, leaf: Leaf, required: Sequence[PartName] = PART_NAMES) -> list[bytes]:
-        """Gives the hashes that it completes."""
+        """Verify the next entry and append it. Return the hashes of the subtrees that it completes."""
         self.check_parts(entry, leaf, required)
         if leaf.logged_us < self.logged_us:
             raise entry_error(entry, "its time is before that of an earlier entry")
@@ -94,7 +100,7 @@ class LedgerVerifier:
             self._account_for(entry, leaf, "content", required)
 
     def skip(self, level: int, digest: bytes) -> None:
-        """Passes over a subtree of which only the hash is shown."""
+        """Append a subtree of which only the hash is given."""
         if self.tree.size % (1 << level):
             raise Tampered(f"The proof is broken at entry {self.tree.size}.")
         self.tree.add(digest, level)
@@ -102,8 +108,8 @@ class LedgerVerifier:
 
     def finish(self) -> Report:
         size, kept = self.tree.size, self._trust.kept
-        if self._ahead:
-            missed = self._ahead[-1]
+        if self._pending_checkpoints:
+            missed = self._pending_checkpoints[-1]
             raise Tampered(f"It ends after {size:,} entries, and {self._name(missed)} has {missed.size:,}.")
         if self._unseen_purges:
             raise Tampered(f"A purge is claimed for entry {min(self._unseen_purges)}, which is not there.")
@@ -115,13 +121,13 @@ class LedgerVerifier:
 
     def _account_for(self, entry: Entry, leaf: Leaf, name: PartName, required: Sequence[PartName]) -> None:
         if getattr(entry, name) is not None:
-            raise entry_error(entry, f"its {_DESCRIBED[name]} was changed")
+            raise entry_error(entry, f"its {_PART_LABELS[name]} was changed")
         if name in required and self._purges.covering(entry.position, leaf, name) is None:
-            raise entry_error(entry, f"its {_DESCRIBED[name]} is gone, and no purge accounts for that")
+            raise entry_error(entry, f"its {_PART_LABELS[name]} is gone, and no purge accounts for that")
 
     def _pass_checkpoints(self) -> None:
-        while self._ahead and self._ahead[-1].size <= self.tree.size:
-            checkpoint = self._ahead.pop()
+        while self._pending_checkpoints and self._pending_checkpoints[-1].size <= self.tree.size:
+            checkpoint = self._pending_checkpoints.pop()
             if checkpoint.size < self.tree.size:
                 raise Unverifiable(
                     f"It holds no proof for a checkpoint of size {checkpoint.size:,}. "

@@ -1,1 +1,1 @@
-"""The record of a call, and the privacy gate that all its text passes."""
+"""The record of a call, and the privacy filter that all its text passes through. Start with `record.py`."""

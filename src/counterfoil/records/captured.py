@@ -1,4 +1,4 @@
-"""A call with its content, from wherever it was kept: a recording, a sidecar's folder or a server."""
+"""Calls with their bodies, as read from a recording, a sidecar's directory or a server."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,7 @@ from counterfoil.wire.registry import get_registry, readable_body
 
 
 class CapturedCall(Struct, gc=False):
-    """Each body is put together only when it is asked for. It is JSON, and a stream's frames are one string."""
+    """A record with functions that assemble its two bodies as JSON on demand. A raw stream is one JSON string."""
 
     record: Record
     request: Callable[[], bytes]
@@ -22,14 +22,14 @@ class CapturedCall(Struct, gc=False):
         return bool(self.record.metadata.get("streaming")) and self.response().startswith(b'"')
 
     def unstreamed_response(self) -> bytes:
-        """The response as it would have been unstreamed."""
+        """Return the response as it would have been without streaming."""
         if not self.has_frames:
             return self.response()
         protocol = get_registry().protocol_at(self.record.endpoint)
-        tap = StreamObserver(protocol.stream, protocol.new_meter(), protocol.new_accumulator())
-        tap.feed(jsontext.loads(self.response()).encode(errors="replace"))
-        tap.flush()
-        return tap.accumulated() or self.response()
+        observer = StreamObserver(protocol.stream, protocol.new_meter(), protocol.new_accumulator())
+        observer.feed(jsontext.loads(self.response()).encode(errors="replace"))
+        observer.flush()
+        return observer.accumulated() or self.response()
 
     def readable_request(self) -> object:
         """Return the decoded request, in a form that `wire.transcript` reads."""
@@ -41,6 +41,8 @@ class CapturedCall(Struct, gc=False):
 
 
 class CapturedRun(Struct):
+    """The calls of one run, with any warnings from reading them."""
+
     calls: list[CapturedCall]  # in the order in which they ended
-    is_masked: bool = False  # by a server's heuristics, and so not exact
+    is_masked: bool = False  # a server has masked the bodies, so they are not exact
     warnings: list[str] = []

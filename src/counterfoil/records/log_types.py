@@ -9,6 +9,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Literal
 
 _STATUS_FILTERS = ("outcome", "status_code", "status_code_from", "status_code_to")
+_MODEL_FILTERS = (*_STATUS_FILTERS, "model", "provider", "tag")
 SDK_FILTERS = ("policy_tag", "agent", "verdict")
 
 
@@ -33,7 +34,6 @@ class LogTypeSpec:
             raise ValueError(f"{self.name}: a call cannot be restricted, because members see the calls of their runs")
 
 
-_MODEL_FILTERS = (*_STATUS_FILTERS, "model", "provider", "tag")
 _SPECS = (
     LogTypeSpec("endpoint", "Proxy", tab="proxy", filters=(*_MODEL_FILTERS, "endpoint", "content"), is_billed=True),
     LogTypeSpec(

@@ -1,4 +1,4 @@
-"""The privacy gate. Text from a client or a provider enters a record through here and nowhere else."""
+"""The privacy filter. Text from a client or a provider enters a record only through here."""
 
 import re
 import threading
@@ -17,20 +17,22 @@ from counterfoil.wire.jsontext import BadJson, Members
 from counterfoil.wire.request import ModelRequest
 
 NOT_ASSEMBLED = b'{"streaming":true,"_assembled":false}'
-# For one run: all of it is kept, byte for byte but for the credentials that the gateway has seen.
+# For recordings: everything is kept byte for byte, except the credentials that the gateway has seen.
 EXACT = LoggingSettings(log_input_output=True, log_raw_stream=True, max_logged_body_bytes=0, mask_sensitive_data=False)
 
 MIN_SECRET = 8  # a shorter key is a placeholder, such as "ollama", and would match ordinary words
-_OWN_SECRET = re.compile(r"[0-9a-f]{64,}")  # what our keys and tokens end in, whatever stands before it
+_OWN_SECRET = re.compile(r"[0-9a-f]{64,}")  # the end of our own keys and tokens, whatever their prefix
 _FETCHED_KEYS_KEPT = 4
 _MAX_LABEL = 256
 _MAX_HEADER = 2048
 _MAX_ALL_HEADERS = 16 << 10
-# With masking off too: these would let a reader of the log in.
+# Masked even with masking off, since a reader of the log could authenticate with them.
 _ALWAYS_MASKED = ("authorization", "x-api-key", "x-counterfoil-key", "cookie", "set-cookie", "proxy-authorization")
 
 
 class PrivacyFilter(Struct, frozen=True, eq=False):
+    """Masks and limits labels, headers and bodies according to the logging settings."""
+
     settings: LoggingSettings
     _masker: Masker
     _splitter: BodySplitter
@@ -39,7 +41,7 @@ class PrivacyFilter(Struct, frozen=True, eq=False):
 
     @classmethod
     def create(cls, settings: LoggingSettings, secrets: Iterable[str | None] = ()) -> "PrivacyFilter":
-        """These secrets are masked wherever they turn up, whatever the settings."""
+        """Build a filter. The given secrets are masked wherever they occur, whatever the settings."""
         masker = Masker(SecretNames(settings.sensitive_keys))
         known = tuple(sorted(_long_enough(secrets), key=len, reverse=True))  # one may hold another
         if settings.mask_sensitive_data:
@@ -49,11 +51,11 @@ class PrivacyFilter(Struct, frozen=True, eq=False):
         return cls(settings, masker, splitter, known)
 
     def without_secrets(self, json: bytes) -> bytes:
-        """Masks only the secrets that it knows."""
+        """Mask only the known secrets in this JSON."""
         return _without(self._secrets + self._callers_secrets, json)
 
     def with_secrets(self, *secrets: str | None) -> "PrivacyFilter":
-        """A gate that also masks a caller's own secrets."""
+        """Return a filter that also masks a caller's own secrets."""
         return PrivacyFilter(self.settings, self._masker, self._splitter, self._secrets, _long_enough(secrets))
 
     def text(self, text: str) -> str:
@@ -63,7 +65,7 @@ class PrivacyFilter(Struct, frozen=True, eq=False):
         return text
 
     def label(self, text: str | None) -> str | None:
-        """An id or a name, made fit for any database."""
+        """Make an id or a name safe to store: printable, masked and short. Return None if it is empty."""
         if not text:
             return None
         if not text.isprintable():
@@ -71,25 +73,26 @@ class PrivacyFilter(Struct, frozen=True, eq=False):
         return self.text(text)[:_MAX_LABEL]
 
     def audit_label(self, text: str) -> str:
-        """A label for the audit log, which is kept for good. So it is masked whatever the settings."""
+        """Make a label for the audit log. That is kept for ever, so it is masked whatever the settings."""
         return self.label(_OWN_SECRET.sub(lambda found: mask(found[0]), self._masker.text(self.text(text)))) or ""
 
     def headers(self, headers: Mapping[str, str]) -> dict[str, str]:
         masks = self.settings.mask_sensitive_data
-        secrecy_of = self._masker.names.of_header if masks else self._secrecy_unmasked
+        rate_header = self._masker.names.of_header if masks else self._rate_header_unmasked
         masked = {
-            name: mask_as(secrecy, value) if (secrecy := secrecy_of(name)) else value for name, value in headers.items()
+            name: mask_as(sensitivity, value) if (sensitivity := rate_header(name)) else value
+            for name, value in headers.items()
         }
         whole = "".join(masked) + "\n".join(masked.values())
         is_plain = len(whole) <= _MAX_HEADER and self.text(whole) == whole
         if is_plain and (not masks or self._masker.leaves_alone(masked.values())):
             return masked
-        pairs = [(self.text(name)[:_MAX_LABEL], self._prose(value)[:_MAX_HEADER]) for name, value in masked.items()]
+        pairs = [(self.text(name)[:_MAX_LABEL], self._mask_text(value)[:_MAX_HEADER]) for name, value in masked.items()]
         sizes = accumulate(len(name) + len(value) for name, value in pairs)
         return dict(pair for pair, size in zip(pairs, sizes, strict=True) if size <= _MAX_ALL_HEADERS)
 
     def body(self, body: bytes, members: Members | None = None, *, binary: bool = False) -> Blob | None:
-        """The body as masked JSON, or a marker that says why it is not kept. A large one takes a while."""
+        """Return the body as masked JSON, a marker that says why it is not kept, or None if it is empty."""
         if not body:
             return None
         if binary or 0 in body:
@@ -97,8 +100,8 @@ class PrivacyFilter(Struct, frozen=True, eq=False):
         if marker := self.truncated(len(body)):
             return marker
         try:
-            if members and (piece := self._splitter.split_parsed(_without(self._callers_secrets, body), members)):
-                return piece
+            if members and (blob := self._splitter.split_parsed(_without(self._callers_secrets, body), members)):
+                return blob
             return self._split(jsontext.strict(body))
         except (BadJson, RecursionError):
             return self.body_as_text(body)
@@ -110,20 +113,20 @@ class PrivacyFilter(Struct, frozen=True, eq=False):
         return self.body(request.body, request.members, binary=bool(request.boundary))
 
     def response(self, body: bytes) -> Blob | None:
-        piece = self.body(body)
-        if piece and b'"logprob"' in body and not self.truncated(len(body)) and piece.assemble() != body:
+        blob = self.body(body)
+        if blob and b'"logprob"' in body and not self.truncated(len(body)) and blob.assemble() != body:
             return self.body(mask_logprobs(body))
-        return piece
+        return blob
 
     def masking_work(self, body: bytes, members: Members) -> int:
-        """In bytes to mask. Copying one costs about a fiftieth of that."""
+        """Estimate the work of masking a body, in bytes. Copying a byte costs about a fiftieth of masking one."""
         return len(body) - self._splitter.known_bytes(members) + len(body) // 50
 
     def body_as_text(self, body: bytes) -> Blob:
         return self._split(jsontext.dumps(body.decode(errors="replace")))
 
     def truncated(self, size: int) -> Blob | None:
-        """The marker for a body of this size, if that is over the cap."""
+        """Return the marker for a body of this size, or None if the size is within the limit."""
         if 0 < self.settings.max_logged_body_bytes < size:
             return Blob.of(b'{"_truncated":true,"size":%d}' % size)
         return None
@@ -134,47 +137,47 @@ class PrivacyFilter(Struct, frozen=True, eq=False):
     def _split(self, json: bytes) -> Blob:
         return self._splitter.split(_without(self._callers_secrets, json))
 
-    def _prose(self, text: str) -> str:
+    def _mask_text(self, text: str) -> str:
         return self._masker.text(self.text(text)) if self.settings.mask_sensitive_data else self.text(text)
 
-    def _secrecy_unmasked(self, header: str) -> Sensitivity:
+    def _rate_header_unmasked(self, header: str) -> Sensitivity:
         return self._masker.names.of_header(header) if header in _ALWAYS_MASKED else Sensitivity.NONE
 
 
 class LivePrivacyFilter:
-    """The gate under the settings of the moment."""
+    """Keeps `current`, a privacy filter, up to date as settings and provider keys change."""
 
     def __init__(self, settings: LoggingSettings, secrets: Iterable[str | None]) -> None:
-        self._lasting = tuple(secrets)
+        self._permanent = tuple(secrets)
         self._fetched: dict[str, tuple[str, ...]] = {}
-        self._changing = threading.Lock()
-        self.current = PrivacyFilter.create(settings, self._lasting)
+        self._lock = threading.Lock()
+        self.current = PrivacyFilter.create(settings, self._permanent)
 
     def apply_settings(self, settings: LoggingSettings) -> None:
-        with self._changing:
+        with self._lock:
             if settings != self.current.settings:
                 self._rebuild(settings)
 
     def add_secrets(self, secrets: Iterable[str | None]) -> None:
-        """For good: a key that the config file no longer names still works. The environment holds only so many."""
-        with self._changing:
-            if added := [secret for secret in dict.fromkeys(secrets) if secret not in self._lasting]:
-                self._lasting += tuple(added)
+        """Mask these secrets from now on. None is dropped, since a key still works after the config stops naming it."""
+        with self._lock:
+            if added := [secret for secret in dict.fromkeys(secrets) if secret not in self._permanent]:
+                self._permanent += tuple(added)
                 self._rebuild(self.current.settings)
 
     def add_fetched_key(self, provider: str, key: str) -> None:
-        """These never stop coming, so only each provider's latest are kept."""
-        with self._changing:
+        """Mask a key from a key command. New ones keep coming, so only each provider's latest few are remembered."""
+        with self._lock:
             if key not in (earlier := self._fetched.get(provider, ())):
                 self._fetched[provider] = (key, *earlier)[:_FETCHED_KEYS_KEPT]
                 self._rebuild(self.current.settings)
 
     def _rebuild(self, settings: LoggingSettings) -> None:
-        self.current = PrivacyFilter.create(settings, chain(self._lasting, *self._fetched.values()))
+        self.current = PrivacyFilter.create(settings, chain(self._permanent, *self._fetched.values()))
 
 
 def looks_like_real_key(key: str) -> bool:
-    """Not a placeholder such as "anything" or "not-needed", whose masking would change the words of a reply."""
+    """Return False for a placeholder such as "not-needed", whose masking would change the words of a response."""
     return len(key) >= MIN_SECRET and (len(key) >= 16 or key.startswith("sk-") or any(map(str.isdigit, key)))
 
 

@@ -1,4 +1,4 @@
-"""What is kept of one call. The journal stores these structs, so a field may be added but never renamed."""
+"""The record of one call. The journal stores these structs by field name, so a field may be added but never renamed."""
 
 from typing import Any, Literal
 
@@ -12,7 +12,7 @@ from counterfoil.records.log_types import LogType
 
 Outcome = Literal["success", "failure", "error", "interrupted"]
 MemberRole = Literal["admin", "member", "auditor"]
-# "key" is an admin's key that was not made an admin key. It stands for itself alone.
+# "key" is an admin's key that was not made an admin key. It sees only its own calls.
 Role = Literal[MemberRole, "key"]
 
 DEFAULT_WORKSPACE = 1
@@ -36,7 +36,7 @@ class Caller(Struct, frozen=True, omit_defaults=True):
 
 
 class AuditEvent(Struct, frozen=True, omit_defaults=True):
-    """What an audit row is about."""
+    """What happened in an audit record, and to which resource."""
 
     event_type: Literal[
         "authentication", "authorization", "data_access", "data_modification", "admin_operation", "system_event"
@@ -70,16 +70,20 @@ class Attempt(Struct, omit_defaults=True):
 
 
 class Bodies(Struct, frozen=True, omit_defaults=True):
+    """The masked request and response of a call. `sampled_out` means that sampling left them out."""
+
     request: Blob | None = None
     response: Blob | None = None
     sampled_out: bool = False
 
     @property
     def blobs(self) -> list[Blob]:
-        return [piece for piece in (self.request, self.response) if piece]
+        return [blob for blob in (self.request, self.response) if blob]
 
 
 class Record(Struct, kw_only=True, omit_defaults=True):
+    """Everything that is stored about one model call, tool call, audit event or SDK record."""
+
     request_id: str
     timestamp_us: int
     log_type: LogType = "endpoint"
@@ -103,7 +107,7 @@ class Record(Struct, kw_only=True, omit_defaults=True):
     charge: Charge | None = None
     event: AuditEvent | None = None
     metadata: dict[str, Any] = {}
-    stored_ids: tuple[str, ...] = ()  # what the provider now keeps for this key
+    stored_ids: tuple[str, ...] = ()  # of the objects that the provider now stores for this key
 
     request_headers: dict[str, str] = {}
     response_headers: dict[str, str] = {}
@@ -115,7 +119,7 @@ class Record(Struct, kw_only=True, omit_defaults=True):
 
     @property
     def usage(self) -> Usage | None:
-        """Of all its attempts."""
+        """The total usage of all attempts, or None if none reported any."""
         if len(self.attempts) == 1:
             return self.attempts[0].usage
         return Usage.total([attempt.usage for attempt in self.attempts if attempt.usage])

@@ -1,6 +1,6 @@
-"""A batch of content-blind records as an SDK sends it, and the rules of each field.
+"""Parses and validates a batch of records from an SDK. They hold hashes, and no prompts or responses.
 
-Clients act on the words "unsupported fields: KEY" by sending again without that key, so they are fixed.
+Clients react to the words "unsupported fields: KEY" by resending without that key, so that wording is fixed.
 """
 
 import re
@@ -25,7 +25,7 @@ METADATA_KEYS = frozenset(
 UUID_TEXT = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _MAX_VALUE, _MAX_ITEMS = 256, 64
 _RAW_TAG = re.compile(r"[A-Za-z0-9 _-]{1,64}")
-_PLACE = re.compile(r"`\$\[(\d+)\](?:\.(\w+))?")
+_ERROR_PATH = re.compile(r"`\$\[(\d+)\](?:\.(\w+))?")
 _MISSING = re.compile(r"missing required field `(\w+)`")
 
 _Hash = Annotated[str, Meta(pattern=r"\A[0-9a-fA-F]{64}\Z")]
@@ -33,6 +33,8 @@ _Word = Annotated[str, Meta(pattern=r"\A[a-z0-9_]{1,32}\Z")]
 _Signals = Annotated[list[Annotated[str, Meta(max_length=_MAX_VALUE)]], Meta(max_length=1024)]
 _WORD = Meta(description="1 to 32 of a-z, 0-9 and _")
 _HASH = Meta(description="64 hex digits")
+
+SdkFields = dict[str, Any]  # the same fields, as they are stored
 
 
 class Submitted(Struct, gc=False):
@@ -63,17 +65,16 @@ class Submitted(Struct, gc=False):
     occurred_at: Annotated[datetime | None, Meta(description="an ISO time, such as 2026-01-31T09:00:00Z")] = None
 
 
-SdkFields = dict[str, Any]  # the same fields, as they are stored
-
 _decode = msgspec.json.Decoder(list[Submitted]).decode
 
 
 def read_batch(body: bytes) -> list[SdkFields]:
+    """Parse a request body into the fields to store. Raise `HttpError` 422 at the first invalid record."""
     try:
         batch = _decode(body.removeprefix("\ufeff".encode()))
-        return [_as_stored(place, submitted) for place, submitted in enumerate(batch)]
+        return [_as_stored(index, submitted) for index, submitted in enumerate(batch)]
     except msgspec.ValidationError as error:
-        raise _explained(str(error)) from None
+        raise _validation_error(str(error)) from None
     except (msgspec.DecodeError, UnicodeDecodeError):
         raise HttpError(422, "invalid_json", "The request body is not valid JSON in UTF-8.") from None
     except RecursionError:
@@ -81,7 +82,7 @@ def read_batch(body: bytes) -> list[SdkFields]:
 
 
 def is_resend(sent: SdkFields, stored: SdkFields) -> bool:
-    """Whether it is a resend. The raw tag may have been dropped on the way."""
+    """Return whether `sent` repeats a stored record. The client may have dropped the raw tag in between."""
 
     def own_metadata(record: SdkFields) -> SdkFields:
         metadata = record["event_metadata"] or {}
@@ -91,19 +92,19 @@ def is_resend(sent: SdkFields, stored: SdkFields) -> bool:
     return differing <= {"event_metadata"} and own_metadata(sent) == own_metadata(stored)
 
 
-def unsupported(place: int, key: str, reason: str) -> HttpError:
-    message = f"`[{place}].event_metadata` has unsupported fields: {key} ({reason})."
-    return HttpError(422, "invalid_record", message, param=f"[{place}].event_metadata")
+def unsupported(index: int, key: str, reason: str) -> HttpError:
+    message = f"`[{index}].event_metadata` has unsupported fields: {key} ({reason})."
+    return HttpError(422, "invalid_record", message, param=f"[{index}].event_metadata")
 
 
-def _as_stored(place: int, submitted: Submitted) -> SdkFields:
+def _as_stored(index: int, submitted: Submitted) -> SdkFields:
     if submitted.event_metadata:
-        _check_metadata(place, submitted.event_metadata, submitted.policy_tag)
+        _check_metadata(index, submitted.event_metadata, submitted.policy_tag)
     try:
         moment = submitted.occurred_at
         occurred_at = moment and moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC).isoformat()
     except OverflowError:
-        raise _bad_field(place, "occurred_at", "must be") from None
+        raise _bad_field(index, "occurred_at", "must be") from None
     return msgspec.structs.asdict(submitted) | {
         "event_id": submitted.event_id and str(submitted.event_id),
         "prompt_hash": submitted.prompt_hash.lower(),
@@ -112,18 +113,18 @@ def _as_stored(place: int, submitted: Submitted) -> SdkFields:
     }
 
 
-def _check_metadata(place: int, metadata: dict[str, Any], policy_tag: str) -> None:
+def _check_metadata(index: int, metadata: dict[str, Any], policy_tag: str) -> None:
     for key, value in metadata.items():
         if key not in METADATA_KEYS:
-            raise unsupported(place, key[:64], "it is not one of the keys that are allowed")
+            raise unsupported(index, key[:64], "it is not one of the keys that are allowed")
         items = value if isinstance(value, list) else [value]
         if len(items) > _MAX_ITEMS or any(len(str(item)) > _MAX_VALUE for item in items):
             limits = f"a value may have {_MAX_VALUE} characters, and a list {_MAX_ITEMS} of those"
-            raise unsupported(place, key, limits)
+            raise unsupported(index, key, limits)
     if "policy_tag_raw" in metadata and not _is_spelling_of(metadata["policy_tag_raw"], policy_tag):
-        raise unsupported(place, "policy_tag_raw", "it must be a spelling of `policy_tag`")
+        raise unsupported(index, "policy_tag_raw", "it must be a spelling of `policy_tag`")
     if "system_id" in metadata and not UUID_TEXT.fullmatch(str(metadata["system_id"])):
-        raise unsupported(place, "system_id", "it must be a UUID in lower case, or be left out")
+        raise unsupported(index, "system_id", "it must be a UUID in lower case, or be left out")
 
 
 def _is_spelling_of(raw: object, policy_tag: str) -> bool:
@@ -131,18 +132,18 @@ def _is_spelling_of(raw: object, policy_tag: str) -> bool:
     return bool(is_valid) and re.sub("[ -]", "_", str(raw).strip().lower()) == policy_tag
 
 
-def _explained(complaint: str) -> HttpError:
-    """In our own words, which quote no value."""
-    if not (found := _PLACE.search(complaint)):
+def _validation_error(message: str) -> HttpError:
+    """Restate msgspec's message without quoting any value."""
+    if not (found := _ERROR_PATH.search(message)):
         return HttpError(422, "invalid_request", "The request body must be a JSON list of records.")
-    place, field = int(found[1]), found[2]
-    if missing := _MISSING.search(complaint):
-        return _bad_field(place, missing[1], "is missing. It must be")
+    index, field = int(found[1]), found[2]
+    if missing := _MISSING.search(message):
+        return _bad_field(index, missing[1], "is missing. It must be")
     if field:
-        return _bad_field(place, field, "must be")
-    return HttpError(422, "invalid_record", f"`[{place}]` must be an object.", param=f"[{place}]")
+        return _bad_field(index, field, "must be")
+    return HttpError(422, "invalid_record", f"`[{index}]` must be an object.", param=f"[{index}]")
 
 
-def _bad_field(place: int, field: str, verb: str) -> HttpError:
+def _bad_field(index: int, field: str, verb: str) -> HttpError:
     rule = get_args(get_type_hints(Submitted, include_extras=True)[field])[-1].description
-    return HttpError(422, "invalid_record", f"`[{place}].{field}` {verb} {rule}.", param=f"[{place}].{field}")
+    return HttpError(422, "invalid_record", f"`[{index}].{field}` {verb} {rule}.", param=f"[{index}].{field}")

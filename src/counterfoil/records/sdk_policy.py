@@ -1,4 +1,4 @@
-"""A workspace's policy for SDK records, and the verdict that it gives on one."""
+"""A workspace's policy for SDK records, and its verdicts."""
 
 from types import MappingProxyType
 from typing import Annotated, Any, Literal
@@ -24,6 +24,8 @@ _REASONS = MappingProxyType(
 
 
 class Verdict(Struct, frozen=True):
+    """A policy's decision on one SDK record, with the rules that the record broke."""
+
     decision: Decision
     rules: tuple[str, ...] = ()
 
@@ -40,6 +42,8 @@ class Verdict(Struct, frozen=True):
 
 
 class Policy(Struct, frozen=True):
+    """The settings by which a workspace judges its SDK records."""
+
     sdk_enforcement: Annotated[
         Literal["observe", "redact", "block"] | None, Meta(description="observe, redact, block or null")
     ] = None
@@ -63,7 +67,7 @@ class Policy(Struct, frozen=True):
         return {"schema": _SNAPSHOT_SCHEMA, **fields}
 
     def evaluate(self, sent: SdkFields) -> Verdict:
-        """What the SDK stopped or redacted never reached a model or a user, and so is no breach."""
+        """Judge a record. What the SDK blocked or redacted never reached a model or a user, so it is not a breach."""
         match sent["event_type"]:
             case "blocked" | "response_blocked":
                 return Verdict("blocked")

@@ -1,11 +1,7 @@
-"""Which field names and headers stand for a credential.
+"""Recognises credentials by a field or header name, by their own pattern, or by an assignment in text.
 
-What credentials look like in text.
-
-A pattern is tried only where its start stands, which a plain search finds many times faster than a pattern could.
-A pattern that fails must do so within a bounded distance, so that masking takes linear time.
-
-Finds values that follow a secret's name in text: in a shell, a URL, a header, a config file or code.
+A pattern is tried only where its prefix occurs, which a plain search finds many times faster than a regex could. A
+pattern that fails must do so within a bounded distance, so that masking takes linear time.
 """
 
 import re
@@ -14,15 +10,6 @@ from collections.abc import Iterator
 from enum import IntEnum
 from functools import lru_cache
 from typing import NamedTuple
-
-
-class Sensitivity(IntEnum):
-    NONE = 0
-    IF_LONG = 1  # the name has innocent uses too
-    CREDENTIAL = 2
-    LISTED = 3  # the operator named it
-    PASSWORD = 4  # no part of it is ever shown
-
 
 _HINTS = ("key", "secret", "pass", "pwd", "auth", "credential", "cookie", "jwt")
 _LONGEST_NAME = 128
@@ -34,54 +21,93 @@ _CREDENTIAL = re.compile(
     r"|(?:authorization|jwt|token)$"
 )
 _NO_CREDENTIAL = re.compile(r"(?:eos|bos|eot|pad|unk|sep|cls|mask|stop|page|next|max|per|first|last)token$")
-_PERHAPS = re.compile(r"^_?auth$|_KEY$|_PASS$")
+_POSSIBLE_SECRET = re.compile(r"^_?auth$|_KEY$|_PASS$")
 _PASSWORD_HEADER = re.compile(r"cookie|passw|passphrase|proxy-authorization")
 _CREDENTIAL_HEADER = re.compile(
     r"authorization|secret|credential|signature|apikey|(?<![a-z])(?:key|token|auth|jwt)(?![a-z])"
 )
 
+VERSION = re.compile(rb"[\^~<>=]*\d+\.\d+\.[\dx*]")  # of a package such as js-cookie
+_NAME_BYTES = (string.ascii_letters + string.digits + "_-").encode()
+_AFTER_NAME = re.compile(
+    rb"""(?P<rest>[\w-]{0,64}+)(?:
+        \\{0,3}["']?,?\s{1,40}\\{0,3}"?value\\{0,3}"?:                         # a name and a value
+      | :[ ]?&?(?:[Ss]tr(?:ing)?|SecretStr|Optional\[str\])[ ]{0,3}=           # with a type
+      | [\\"'`*\]]{0,4}[ \t]{0,40}(?::=|=>|=(?!=)|:(?!:)|\xef\xbc\x9a)(?:\*\*(?=[ ]))?
+      | (?P<loose>>|[ ]|["'],)                                                 # needs one of _LEADS
+    )[ \t]{0,40}""",
+    re.VERBOSE,
+)
+_LEADS = (b"<", b"--", b"ENV ", b"define('", b'define("')
+_QUOTED = re.compile(rb"""\\{1,3}"([^"\\\n]*)|"((?:[^"\\\n]|\\.)*+)|'([^'\n]*)|`([^`\n]*)""")
+_STRING_PREFIX = re.compile(rb"""[bfr]["']""")
+_BARE = re.compile(rb"""([^\s"'`,;&<\\]*)""")
+_BARE_IN_A_SHELL = re.compile(rb"""([^\s"'`\\]*)""")
+_BARE_COOKIES = re.compile(rb"""([^\s"'`\\=]{1,128}=[^\r\n"'`\\]*|)""")
+_SCHEME = re.compile(rb"(?i:bearer|basic|token|api-?key|bot|key) +")
+_NO_SECRET = re.compile(
+    rb"\$[{(]|\$(?:[A-Z_][A-Z0-9_]*|[a-z_]+)$|[{<]|%[s(]|\*|(?:Bearer|Basic) (?:\$?\{|$)"  # a placeholder
+    rb"|[\s),;\]]"  # what follows a closing quote, as in input("Password: ")
+)
+_CODE = re.compile(
+    rb"[\w.:]*[(\[<]|--|[A-Za-z_$][\w$]{0,30}(?:\??\.[A-Za-z_]\w{0,30})+[!;,)\]}]*$"
+    rb"|(?i:none|null|nil|undefined|true|false|str|string|text|bytes|int|bool|any|required|await|new)[,;)]*$"
+)
+_IDENTIFIER = re.compile(rb"[A-Za-z_]*+[)\]}:]*$")
+_LAST_WORD = re.compile(rb"[A-Za-z]+(?:[ \t]{0,40}(?:[\r\n]|\\n|$)|[;&<\"'`])")
+
+
+class Sensitivity(IntEnum):
+    """How certain it is that a value is secret, which decides how much of it is masked."""
+
+    NONE = 0
+    IF_LONG = 1  # the name has innocent uses too
+    CREDENTIAL = 2
+    LISTED = 3  # the operator named it
+    PASSWORD = 4  # no part of it is ever shown
+
 
 class SecretNames:
-    """Case and separators do not count: `api_key`, `apiKey` and `API-KEY` are one name."""
+    """Rates field and header names. Case and separators are ignored: `api_key`, `apiKey` and `API-KEY` are one name."""
 
     def __init__(self, listed: str) -> None:
-        names = [name for name in listed.split(",") if _plain(name)]
-        self._listed = frozenset(map(_plain, names))
+        names = [name for name in listed.split(",") if _normalize(name)]
+        self._listed = frozenset(map(_normalize, names))
         self._hints = {*_HINTS, *(hint for name in names for hint in _hints(name.strip()))}
-        self._of_field = lru_cache(4096)(self._judge_field)
-        self.of_header = lru_cache(1024)(self._judge_header)
+        self._of_field = lru_cache(4096)(self._rate_field)
+        self.of_header = lru_cache(1024)(self._rate_header)
 
     def hints_in(self, lowered: str) -> list[str]:
-        """Parts of secrets' names that this text has. Most text has none, and needs no closer look."""
+        """Return the fragments of secret names that occur in the text. Most text has none, and needs no closer look."""
         hints = list(filter(lowered.__contains__, self._hints))
         return [*hints, "token"] if (count := lowered.count("token")) and count > lowered.count("tokens") else hints
 
     def of_field(self, name: str) -> Sensitivity:
         return self._of_field(name[-_LONGEST_NAME:])
 
-    def _judge_field(self, name: str) -> Sensitivity:
-        plain = _plain(name)
+    def _rate_field(self, name: str) -> Sensitivity:
+        plain = _normalize(name)
         if _PASSWORD.search(plain) and name not in ("pwd", "PWD", "OLDPWD"):
             return Sensitivity.PASSWORD
         if plain in self._listed:
             return Sensitivity.LISTED
         if _CREDENTIAL.search(plain) and not _NO_CREDENTIAL.search(plain):
             return Sensitivity.CREDENTIAL
-        return Sensitivity.IF_LONG if _PERHAPS.search(name) else Sensitivity.NONE
+        return Sensitivity.IF_LONG if _POSSIBLE_SECRET.search(name) else Sensitivity.NONE
 
-    def _judge_header(self, name: str) -> Sensitivity:
+    def _rate_header(self, name: str) -> Sensitivity:
         if _PASSWORD_HEADER.search(name):
             return Sensitivity.PASSWORD
-        is_listed = _plain(name) in self._listed or _plain(name.removeprefix("x-")) in self._listed
+        is_listed = _normalize(name) in self._listed or _normalize(name.removeprefix("x-")) in self._listed
         return Sensitivity.CREDENTIAL if is_listed or _CREDENTIAL_HEADER.search(name) else Sensitivity.NONE
 
 
-def _plain(name: str) -> str:
+def _normalize(name: str) -> str:
     return _SEPARATORS.sub("", name).casefold()
 
 
 def _hints(name: str) -> list[str]:
-    """Every spelling of the name has one of these."""
+    """Return fragments of which every spelling of the name contains at least one."""
     if not name.isascii():
         return [name.encode().lower().decode("latin-1"), "\\u"]
     parts: list[str] = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+", name)
@@ -89,7 +115,9 @@ def _hints(name: str) -> list[str]:
 
 
 class SecretPattern(NamedTuple):
-    start: str  # in lower case
+    """The pattern of one kind of credential, with the prefix at which it is tried."""
+
+    prefix: str  # in lower case
     pattern: re.Pattern[bytes]  # its first group is the secret
     is_password: bool = False
 
@@ -98,14 +126,14 @@ class SecretPattern(NamedTuple):
 _WORD_START = rb"(?:(?<!\w)(?<![\w-]-)|(?<=\\[nrt])|(?<=\[m)|(?<=[\[;]\dm)|(?<=[\[;]\d\dm))"
 
 
-def _key(start: str, pattern: bytes) -> SecretPattern:
-    return SecretPattern(start, re.compile(_WORD_START + rb"(" + pattern + rb")"))
+def _key(prefix: str, pattern: bytes) -> SecretPattern:
+    return SecretPattern(prefix, re.compile(_WORD_START + rb"(" + pattern + rb")"))
 
 
 # Prose and code have words such as "sk-learn-compatible-estimator", and those have neither digits nor capitals.
 _RANDOM = rb"(?=[a-z_-]{0,64}+[A-Z0-9]|[\w-]{32})"
 
-SHAPES = (
+PATTERNS = (
     _key("sk-", rb"sk-" + _RANDOM + rb"[\w-]{16,}"),  # OpenAI, Anthropic, OpenRouter, and our own
     _key("login-", rb"login-[0-9a-f]{64}"),
     _key("counterfoil-secret-", rb"counterfoil-secret-\d+-[0-9a-f]{64}"),
@@ -148,39 +176,11 @@ SHAPES = (
 )
 
 
-Found = tuple[int, int, Sensitivity]  # from, to, and how secret
-
-VERSION = re.compile(rb"[\^~<>=]*\d+\.\d+\.[\dx*]")  # of a package such as js-cookie
-_NAME_BYTES = (string.ascii_letters + string.digits + "_-").encode()
-_AFTER_NAME = re.compile(
-    rb"""(?P<rest>[\w-]{0,64}+)(?:
-        \\{0,3}["']?,?\s{1,40}\\{0,3}"?value\\{0,3}"?:                         # a name and a value
-      | :[ ]?&?(?:[Ss]tr(?:ing)?|SecretStr|Optional\[str\])[ ]{0,3}=           # with a type
-      | [\\"'`*\]]{0,4}[ \t]{0,40}(?::=|=>|=(?!=)|:(?!:)|\xef\xbc\x9a)(?:\*\*(?=[ ]))?
-      | (?P<loose>>|[ ]|["'],)                                                 # needs one of _LEADS
-    )[ \t]{0,40}""",
-    re.VERBOSE,
-)
-_LEADS = (b"<", b"--", b"ENV ", b"define('", b'define("')
-_QUOTED = re.compile(rb"""\\{1,3}"([^"\\\n]*)|"((?:[^"\\\n]|\\.)*+)|'([^'\n]*)|`([^`\n]*)""")
-_STRING_PREFIX = re.compile(rb"""[bfr]["']""")
-_BARE = re.compile(rb"""([^\s"'`,;&<\\]*)""")
-_BARE_IN_A_SHELL = re.compile(rb"""([^\s"'`\\]*)""")
-_BARE_COOKIES = re.compile(rb"""([^\s"'`\\=]{1,128}=[^\r\n"'`\\]*|)""")
-_SCHEME = re.compile(rb"(?i:bearer|basic|token|api-?key|bot|key) +")
-_NO_SECRET = re.compile(
-    rb"\$[{(]|\$(?:[A-Z_][A-Z0-9_]*|[a-z_]+)$|[{<]|%[s(]|\*|(?:Bearer|Basic) (?:\$?\{|$)"  # a placeholder
-    rb"|[\s),;\]]"  # what follows a closing quote, as in input("Password: ")
-)
-_CODE = re.compile(
-    rb"[\w.:]*[(\[<]|--|[A-Za-z_$][\w$]{0,30}(?:\??\.[A-Za-z_]\w{0,30})+[!;,)\]}]*$"
-    rb"|(?i:none|null|nil|undefined|true|false|str|string|text|bytes|int|bool|any|required|await|new)[,;)]*$"
-)
-_IDENTIFIER = re.compile(rb"[A-Za-z_]*+[)\]}:]*$")
-_LAST_WORD = re.compile(rb"[A-Za-z]+(?:[ \t]{0,40}(?:[\r\n]|\\n|$)|[;&<\"'`])")
+SecretSpan = tuple[int, int, Sensitivity]  # the start, the end and the sensitivity
 
 
-def assigned_secrets(names: SecretNames, hints: list[str], data: bytes, lowered: str) -> Iterator[Found]:
+def assigned_secrets(names: SecretNames, hints: list[str], data: bytes, lowered: str) -> Iterator[SecretSpan]:
+    """Find values that follow a secret's name in a shell command, a URL, a header, a config file or code."""
     for hint in hints:
         position = 0
         while (found := lowered.find(hint, position)) >= 0:
@@ -192,14 +192,14 @@ def assigned_secrets(names: SecretNames, hints: list[str], data: bytes, lowered:
             name = before[len(lead) :] + data[found : after.end("rest")]
             if after["loose"] and not (lead.endswith(_LEADS) or name.startswith(_LEADS)):
                 continue
-            if secrecy := _secrecy(names, lead, name):
+            if sensitivity := _rate_name(names, lead, name):
                 start, position, is_bare = _value(data, after.end(), name, after["loose"])
-                if _is_secret(data, start, position, name, secrecy, is_bare and not after["loose"], lead):
+                if _is_secret(data, start, position, name, sensitivity, is_bare and not after["loose"], lead):
                     is_basic = lowered.startswith("basic ", after.end())
-                    yield start, position, Sensitivity.PASSWORD if is_basic else secrecy
+                    yield start, position, Sensitivity.PASSWORD if is_basic else sensitivity
 
 
-def _secrecy(names: SecretNames, lead: bytes, name: bytes) -> Sensitivity:
+def _rate_name(names: SecretNames, lead: bytes, name: bytes) -> Sensitivity:
     if name.lower() == b"token":
         return Sensitivity.IF_LONG
     if name.lower() == b"key" and lead.endswith(b" "):  # as in "API key"
@@ -208,7 +208,7 @@ def _secrecy(names: SecretNames, lead: bytes, name: bytes) -> Sensitivity:
 
 
 def _value(data: bytes, position: int, name: bytes, loose: bytes | None) -> tuple[int, int, bool]:
-    """Where it starts and ends, and whether it has no quotes."""
+    """Return a value's start, its end, and whether it is unquoted."""
     if quoted := _QUOTED.match(data, position + bool(_STRING_PREFIX.match(data, position))):
         return *quoted.span(quoted.lastindex or 0), False
     scheme = _SCHEME.match(data, position)
@@ -220,7 +220,7 @@ def _value(data: bytes, position: int, name: bytes, loose: bytes | None) -> tupl
 
 
 def _is_secret(
-    data: bytes, start: int, end: int, name: bytes, secrecy: Sensitivity, may_be_code: bool, lead: bytes
+    data: bytes, start: int, end: int, name: bytes, sensitivity: Sensitivity, may_be_code: bool, lead: bytes
 ) -> bool:
     if _NO_SECRET.match(data, start, end) or VERSION.match(data, start, end):
         return False
@@ -230,10 +230,9 @@ def _is_secret(
         return True
     if _CODE.match(data, start, end + 1 if data.startswith(b"<", end) else end):
         return False
-    if name.isupper() or secrecy is Sensitivity.LISTED or not _IDENTIFIER.match(data, start, end):
+    if name.isupper() or sensitivity is Sensitivity.LISTED or not _IDENTIFIER.match(data, start, end):
         return True
     # A lone word is a variable if it is assigned as in code, or echoes the name, or has more after it.
     echoes = name.lower()[-5:] in data[start:end].lower()
-    return not (lead.endswith(b".") or echoes or data.endswith(b" = ", 0, start)) and bool(
-        _LAST_WORD.match(data, start)
-    )
+    is_variable = lead.endswith(b".") or echoes or data.endswith(b" = ", 0, start)
+    return not is_variable and bool(_LAST_WORD.match(data, start))

@@ -1,4 +1,4 @@
-"""Compressed values: a byte for the version, then one zstd frame."""
+"""Compresses stored values. Each is a version byte followed by one zstd frame."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -17,23 +17,25 @@ class CorruptValue(Tampered):
 
 
 class Codec:
-    """For one thread at a time."""
+    """Compresses and decompresses values, with an optional dictionary. It is not thread-safe."""
 
     def __init__(self, dictionary: bytes | None = None) -> None:
-        self._words = zstandard.ZstdCompressionDict(dictionary, zstandard.DICT_TYPE_RAWCONTENT) if dictionary else None
+        self._dictionary = (
+            zstandard.ZstdCompressionDict(dictionary, zstandard.DICT_TYPE_RAWCONTENT) if dictionary else None
+        )
 
     @cached_property
     def _compressor(self) -> zstandard.ZstdCompressor:
-        return zstandard.ZstdCompressor(level=3 if self._words is None else 1, dict_data=self._words)
+        return zstandard.ZstdCompressor(level=3 if self._dictionary is None else 1, dict_data=self._dictionary)
 
     @cached_property
     def _decompress(self) -> Callable[..., bytes]:
-        return zstandard.ZstdDecompressor(dict_data=self._words).decompress
+        return zstandard.ZstdDecompressor(dict_data=self._dictionary).decompress
 
-    def pack_all(self, many: Sequence[bytes]) -> list[bytes]:
+    def pack_all(self, values: Sequence[bytes]) -> list[bytes]:
         # One call for all, because each call gives up the GIL and must then wait for the event loop to yield it.
-        packed = self._compressor.multi_compress_to_buffer(list(many))
-        return [_VERSION + packed[place].tobytes() for place in range(len(many))]
+        packed = self._compressor.multi_compress_to_buffer(list(values))
+        return [_VERSION + packed[index].tobytes() for index in range(len(values))]
 
     def unpack(self, packed: bytes) -> bytes:
         if not isinstance(packed, bytes) or packed[:1] != _VERSION:

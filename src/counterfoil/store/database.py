@@ -1,4 +1,4 @@
-"""Connections and transactions, alike on SQLite and PostgreSQL."""
+"""Connections and transactions that behave the same on SQLite and PostgreSQL."""
 
 import sqlite3
 import threading
@@ -7,27 +7,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Connection, Engine, Row, Select, create_engine, event, exc, make_url, tuple_
+from sqlalchemy import URL, Engine, Row, Select, create_engine, event, exc, make_url, tuple_
+from sqlalchemy import Connection as Connection  # other packages name the type without importing SQLAlchemy
 
 from counterfoil.core.errors import ConfigError, CounterfoilError, StoreUnavailable
 from counterfoil.store import migrations
 from counterfoil.store.rows import fetch
-
-__all__ = [
-    "Connection",
-    "DataError",
-    "Database",
-    "advance",
-    "counter_value",
-    "is_shared",
-    "is_sqlite",
-    "lock_records",
-    "open_database",
-    "open_read_only",
-    "resolve_url",
-    "sqlite_file",
-    "translate_errors",
-]
 
 SQLITE_FILE = "counterfoil.db"
 
@@ -42,27 +27,29 @@ _SQLITE_PRAGMAS = (
 )
 _WAIT_SECONDS = 5
 _VACUUM_PAGES = 1000
-_SHRINKING = "usage_records, request_logs, bodies, blobs, blob_links, blob_words"
+_VACUUMED_TABLES = "usage_records, request_logs, bodies, blobs, blob_links, blob_words"
 # PostgreSQL's classes for bad data, a broken constraint, a passed limit and a trigger's objection.
-_REFUSAL_STATES = ("22", "23", "54", "P0")
+_DATA_ERROR_STATES = ("22", "23", "54", "P0")
 
 
 class DataError(CounterfoilError):
-    """The database works, and will not take this data."""
+    """The database is working, but rejects this data."""
 
     error_type = "Refused"
 
 
 class Database:
+    """A connection pool for SQLite or PostgreSQL. Failures surface as `StoreUnavailable` or `DataError`."""
+
     def __init__(self, url: URL, *, read_only: bool = False) -> None:
         self.location = url.database if url.drivername == "sqlite" else url.set(query={}).render_as_string()
         self._engine = _sqlite_engine(url, read_only) if url.drivername == "sqlite" else _postgres_engine(url)
         self.is_shared = url.drivername != "sqlite"  # other servers may be using it
-        self._turn = None if self.is_shared else threading.Lock()
+        self._write_lock = None if self.is_shared else threading.Lock()
 
     @property
     def queue_url(self) -> str:
-        """For the job queue, which has a schema of its own in PostgreSQL, and a file of its own beside SQLite's."""
+        """The URL of the job queue, which has its own schema in PostgreSQL, and its own file beside SQLite's."""
         url = self._engine.url
         if url.drivername == "sqlite":
             return f"sqlite:///{Path(url.database or '').with_suffix('.queue.db')}"
@@ -75,7 +62,7 @@ class Database:
 
     @contextmanager
     def snapshot(self) -> Iterator[Connection]:
-        """A read that sees one state throughout."""
+        """Open a read transaction that sees one consistent state throughout."""
         with self.read() as connection:
             if is_sqlite(connection):
                 connection.exec_driver_sql("BEGIN")
@@ -85,7 +72,7 @@ class Database:
 
     @contextmanager
     def write(self) -> Iterator[Connection]:
-        with self._in_turn(), translate_errors(), self._engine.begin() as connection:
+        with self._write_turn(), translate_errors(), self._engine.begin() as connection:
             if is_sqlite(connection):
                 # A transaction that starts as a reader fails, without waiting, if another has written since.
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
@@ -95,7 +82,7 @@ class Database:
             yield connection
 
     def in_order(self, query: Select[*tuple[Any, ...]], size: int) -> Iterator[Sequence[Row[*tuple[Any, ...]]]]:
-        """In lots, by its `timestamp_us` and `id`. Each is a read of its own, so a slow taker holds nothing up."""
+        """Yield batches of rows by `timestamp_us` and `id`. Each is a separate read, so a slow caller blocks nobody."""
         order = query.selected_columns["timestamp_us", "id"]
         query, last = query.order_by(*order).limit(size), (-1, 0)
         while True:
@@ -107,15 +94,15 @@ class Database:
             last = rows[-1].timestamp_us, rows[-1].id
 
     @contextmanager
-    def _in_turn(self) -> Iterator[None]:
-        """SQLite only polls for its lock, so a busy writer could keep an admin's change out."""
-        if self._turn and not self._turn.acquire(timeout=_WAIT_SECONDS):
+    def _write_turn(self) -> Iterator[None]:
+        """Queue this process's writers. SQLite only polls for its lock, so a busy writer could starve the others."""
+        if self._write_lock and not self._write_lock.acquire(timeout=_WAIT_SECONDS):
             raise StoreUnavailable("database is locked")
         try:
             yield
         finally:
-            if self._turn:
-                self._turn.release()
+            if self._write_lock:
+                self._write_lock.release()
 
     def migrate(self) -> None:
         with self.read() as connection:
@@ -125,11 +112,11 @@ class Database:
             migrations.upgrade(connection)
 
     def shrink(self) -> bool:
-        """For an idle moment, since merging the search index leaves free pages. False if there is more to do."""
+        """Release the free pages that merging the search index leaves. Return False if there is more to do."""
         return self._engine.dialect.name != "sqlite" or (not self.vacuum_step() and self.empty_wal(0))
 
     def empty_wal(self, wait_seconds: float = _WAIT_SECONDS) -> bool:
-        """Cuts SQLite's log, which holds old pages, to nothing. False if a reader is still using it."""
+        """Truncate SQLite's write-ahead log, which holds old pages. Return False if a reader is still using it."""
         with self.read() as connection:
             if not is_sqlite(connection):
                 return True
@@ -140,11 +127,11 @@ class Database:
                 connection.exec_driver_sql(f"PRAGMA busy_timeout = {_WAIT_SECONDS * 1000}")
 
     def vacuum_step(self) -> bool:
-        """Gives some free space back, and tells whether there is more."""
+        """Release some free space, and return whether there is more."""
         with self.read() as connection:
             if not is_sqlite(connection):
                 # This frees the space for new rows, and blocks nobody.
-                connection.execution_options(isolation_level="AUTOCOMMIT").exec_driver_sql(f"VACUUM {_SHRINKING}")
+                connection.execution_options(isolation_level="AUTOCOMMIT").exec_driver_sql(f"VACUUM {_VACUUMED_TABLES}")
                 return False
             if not (before := connection.exec_driver_sql("PRAGMA freelist_count").scalar_one()):
                 return False
@@ -169,7 +156,7 @@ def sqlite_file(data_dir: Path, url: str | None) -> Path | None:
 
 
 def open_read_only(data_dir: Path, url: str | None) -> Database:
-    """For checking: nothing is written or migrated."""
+    """Open a database for verification, without writing to it or migrating it."""
     database = Database(resolve_url(data_dir, url, must_exist=True), read_only=True)
     with database.read() as connection:
         migrations.check_readable(connection)
@@ -199,13 +186,13 @@ def open_database(data_dir: Path, url: str | None, *, create: bool) -> Database:
 
 
 def advance(connection: Connection, counter: str, by: int = 1) -> int:
-    """The counter's new value. Its row stays locked until the commit, so values are committed in order."""
+    """Add to a counter and return its new value. The row stays locked until the commit, so values commit in order."""
     query = "UPDATE counters SET value = value + ? WHERE name = ? RETURNING value"
     return int(fetch(connection, query, by, counter)[0][0])
 
 
 def lock_records(connection: Connection) -> int:
-    """Until the commit, nobody else adds or deletes records or content. Gives the last record's id."""
+    """Stop others from adding or deleting records and content until the commit. Return the last record's id."""
     return advance(connection, "records", by=0)
 
 
@@ -264,7 +251,7 @@ def translate_errors() -> Iterator[None]:
         # Later lines of PostgreSQL's messages may quote a row.
         reason = str(error.orig).partition("\n")[0]
         state = getattr(error.orig, "sqlstate", None) or ""
-        if isinstance(error, exc.DataError | exc.IntegrityError) or state.startswith(_REFUSAL_STATES):
+        if isinstance(error, exc.DataError | exc.IntegrityError) or state.startswith(_DATA_ERROR_STATES):
             raise DataError(reason) from None
         raise StoreUnavailable(reason) from None
     except exc.TimeoutError:

@@ -1,10 +1,10 @@
-"""Handles many rows at once, and sums money."""
+"""SQL helpers for bulk reads and writes, and for sums of money."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, TypeVar
 
-from sqlalchemy import ColumnElement, Connection, Table, TableClause, func
+from sqlalchemy import ColumnElement, Connection, Select, Table, TableClause, func
 
 from counterfoil.core.money import MAX_AMOUNT
 
@@ -17,27 +17,33 @@ _SPLIT = 10**9
 
 
 def in_batches(items: Iterable[Item], size: int = 2000) -> Iterator[list[Item]]:
-    """Few enough at a time for one statement."""
+    """Split items into lists that are small enough for one statement."""
     remaining = iter(items)
-    while lot := list(islice(remaining, size)):
-        yield lot
+    while batch := list(islice(remaining, size)):
+        yield batch
 
 
 def fetch(connection: Connection, query: str, *values: object) -> Sequence[Any]:
-    """For the few queries of every commit, which would cost more to build than to run. `?` stands for a value."""
+    """Run raw SQL with `?` placeholders. It is for frequent queries that cost more to build than to run."""
     if connection.dialect.name == "postgresql":
         query = query.replace("?", "%s")
     return connection.exec_driver_sql(query, values).all()
 
 
 def fetch_among(connection: Connection, query: str, values: Iterable[object], *first: object) -> Iterator[Any]:
-    """The query ends in `IN`."""
-    for lot in in_batches(values):
-        yield from fetch(connection, f"{query} ({','.join('?' * len(lot))})", *first, *lot)
+    """Run a query that ends in `IN` over `values`, in batches. `first` fills its earlier placeholders."""
+    for batch in in_batches(values):
+        yield from fetch(connection, f"{query} ({','.join('?' * len(batch))})", *first, *batch)
+
+
+def select_by_ids(connection: Connection, query: Select[*tuple[Any, ...]], ids: Iterable[object]) -> Iterator[Any]:
+    """Yield the rows of a query whose `id` column has one of these values."""
+    for batch in in_batches(ids):
+        yield from connection.execute(query.where(query.selected_columns.id.in_(batch)))
 
 
 def insert_rows(connection: Connection, table: TableClause, rows: Sequence[Row], ending: str = "") -> None:
-    """Goes to the driver directly: SQLAlchemy's handling of each value would cost more than the insert."""
+    """Insert rows directly through the driver. SQLAlchemy's handling of each value would cost more than the insert."""
     if not rows:
         return
     # A null is the slowest value to hand over, so a column of nothing else is left out.
@@ -49,19 +55,17 @@ def insert_rows(connection: Connection, table: TableClause, rows: Sequence[Row],
         connection.exec_driver_sql(f"{start} ({', '.join(['%s'] * width)}) {ending}", list(trimmed))
         return
     # sqlite3's executemany gives up the GIL for every row, and then waits for the event loop to yield it.
-    places = f"({','.join('?' * width)})"
-    for some in in_batches(trimmed, _MAX_SQLITE_VALUES // width):
-        connection.exec_driver_sql(
-            f"{start} {','.join([places] * len(some))} {ending}", tuple(chain.from_iterable(some))
-        )
+    placeholders = f"({','.join('?' * width)})"
+    for batch in in_batches(trimmed, _MAX_SQLITE_VALUES // width):
+        statement = f"{start} {','.join([placeholders] * len(batch))} {ending}"
+        connection.exec_driver_sql(statement, tuple(chain.from_iterable(batch)))
 
 
 def add_to_rows(connection: Connection, table: Table, rows: Sequence[Row]) -> None:
-    """Adds each value to the one that its row has already. A sum stops at the largest that a column holds."""
+    """Insert rows, or add their values to the existing ones. A sum stops at the largest value that a column holds."""
     old, added = f"{table.name}.{{name}}", "excluded.{name}"
-    _upsert(
-        connection, table, rows, f"CASE WHEN {added} > {MAX_AMOUNT} - {old} THEN {MAX_AMOUNT} ELSE {old} + {added} END"
-    )
+    capped_sum = f"CASE WHEN {added} > {MAX_AMOUNT} - {old} THEN {MAX_AMOUNT} ELSE {old} + {added} END"
+    _upsert(connection, table, rows, capped_sum)
 
 
 def replace_rows(connection: Connection, table: Table, rows: Sequence[Row]) -> None:
@@ -75,7 +79,7 @@ def _upsert(connection: Connection, table: Table, rows: Sequence[Row], value: st
 
 
 def split_sum(amount: ColumnElement[int]) -> tuple[ColumnElement[int], ColumnElement[int]]:
-    """Two sums for `joined_sum`. One alone would overflow SQLite's integers at 9.2 million USD."""
+    """Sum an amount in two halves, for `joined_sum`. A single sum would overflow SQLite at 9.2 million USD."""
     return func.sum(amount // _SPLIT), func.sum(amount % _SPLIT)
 
 

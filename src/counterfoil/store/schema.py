@@ -24,8 +24,8 @@ metadata = MetaData()
 RecordId = BigInteger().with_variant(Integer, "sqlite")
 
 
-def _holder_columns() -> list[Column[Any]]:
-    """What workspaces, members and keys have alike."""
+def _owner_columns() -> list[Column[Any]]:
+    """Return the columns that workspaces, members and keys have in common."""
     return [
         Column("created_us", BigInteger, nullable=False),
         Column("budget", BigInteger),
@@ -60,7 +60,7 @@ workspaces = Table(
     metadata,
     Column("id", Integer, primary_key=True),
     Column("name", Text, nullable=False, unique=True),
-    *_holder_columns(),
+    *_owner_columns(),
     Column("run_quota", Integer),
 )
 
@@ -73,7 +73,7 @@ members = Table(
     Column("role", Text, nullable=False),
     Column("is_active", Boolean, nullable=False),
     Column("password_hash", Text),
-    *_holder_columns(),
+    *_owner_columns(),
 )
 
 logins = Table(
@@ -102,7 +102,7 @@ api_keys = Table(
     Column("run_budget", BigInteger),
     Column("expires_us", BigInteger),
     Column("revoked_us", BigInteger),
-    *_holder_columns(),
+    *_owner_columns(),
     _partial_index("api_keys_by_live_name", "name", where="revoked_us IS NULL", unique=True),
 )
 
@@ -223,6 +223,9 @@ request_logs = Table(
     Index("logs_by_kind", "kind_id", "timestamp_us", "id"),
 )
 
+# The columns of a usage record joined with its log row, each name once.
+RECORD_COLUMNS = (*usage_records.c, *(column for column in request_logs.c if column.name not in usage_records.c))
+
 bodies = Table(
     "bodies",
     metadata,
@@ -265,7 +268,7 @@ blob_links = Table(
     sqlite_with_rowid=False,
 )
 
-# The search index, `blob_words`, differs between the databases. See store/search.py.
+# The search index, `blob_words`, differs between the databases. See store/content/search.py.
 
 call_kinds = Table(
     "call_kinds",

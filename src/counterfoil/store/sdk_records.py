@@ -1,8 +1,6 @@
-"""A workspace's chain of SDK records.
+"""Stores each workspace's chain of SDK records, and the systems that those records may name.
 
-Each record is in its log row, which the ledger covers. `sdk_records` only finds it there.
-
-The systems that SDK records may name. One is retired and never deleted, since old records still name it.
+A record is stored in its log row, which the ledger covers. The `sdk_records` table is only an index.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -25,11 +23,13 @@ LINK = "sdk_record"  # its key in a record's metadata
 BATCH_SIZE = 500
 
 _index, _log, _usage = sdk_records.c, request_logs.c, usage_records.c
-_KEPT = "SELECT id, request_logs.timestamp_us, details FROM {} JOIN request_logs USING (id)"
+_SELECT_LINKS = "SELECT id, request_logs.timestamp_us, details FROM {} JOIN request_logs USING (id)"
 _LINKS = select(_index.id, _log.timestamp_us, _log.details).join(request_logs, _log.id == _index.id)
 
 
 class StoredLink(NamedTuple):
+    """An SDK record as stored, with its position in the ledger."""
+
     position: int  # in the ledger
     timestamp_us: int
     link: Link
@@ -37,6 +37,8 @@ class StoredLink(NamedTuple):
 
 @dataclass(frozen=True)
 class ChainFilter:
+    """The conditions that select SDK records from a chain."""
+
     start_us: int | None = None
     end_us: int | None = None
     after_seq: int = 0
@@ -59,45 +61,49 @@ class ChainFilter:
 
 
 class Chain:
+    """Reads, extends and verifies one workspace's chain of SDK records."""
+
     def __init__(self, connection: Connection, workspace_id: int) -> None:
         self._connection = connection
         self._workspace_id = workspace_id
 
     @property
-    def _is_its(self) -> Condition:
+    def _in_workspace(self) -> Condition:
         return _index.workspace_id == self._workspace_id
 
-    def newest(self, wanted: ChainFilter, limit: int, offset: int = 0) -> list[StoredLink]:
-        query = _LINKS.where(self._is_its, *wanted.conditions()).order_by(_index.seq.desc())
+    def newest(self, filters: ChainFilter, limit: int, offset: int = 0) -> list[StoredLink]:
+        query = _LINKS.where(self._in_workspace, *filters.conditions()).order_by(_index.seq.desc())
         return self._read(query.limit(limit).offset(offset))
 
     def last(self) -> StoredLink | None:
-        query = _KEPT.format("sdk_records") + " WHERE workspace_id = ? ORDER BY seq DESC LIMIT 1"
+        query = _SELECT_LINKS.format("sdk_records") + " WHERE workspace_id = ? ORDER BY seq DESC LIMIT 1"
         return next(iter(_unpacked(fetch(self._connection, query, self._workspace_id))), None)
 
     def between(self, first: int, last: int) -> list[StoredLink]:
-        return self._read(_LINKS.where(self._is_its, _index.seq.between(first, last)).order_by(_index.seq))
+        return self._read(_LINKS.where(self._in_workspace, _index.seq.between(first, last)).order_by(_index.seq))
 
-    def seqs(self, wanted: ChainFilter, limit: int) -> Sequence[int]:
-        query = select(_index.seq).where(self._is_its, *wanted.conditions()).order_by(_index.seq)
+    def seqs(self, filters: ChainFilter, limit: int) -> Sequence[int]:
+        query = select(_index.seq).where(self._in_workspace, *filters.conditions()).order_by(_index.seq)
         return self._connection.scalars(query.limit(limit)).all()
 
-    def counts(self, wanted: ChainFilter) -> Sequence[tuple[str, str, int, int]]:
-        """Records and tokens, by tag and verdict."""
+    def counts(self, filters: ChainFilter) -> Sequence[tuple[str, str, int, int]]:
+        """Count records and tokens, by tag and verdict."""
         groups = _index["policy_tag", "verdict"]
-        query = select(*groups, func.count(), func.sum(_index.token_count)).where(self._is_its, *wanted.conditions())
+        query = select(*groups, func.count(), func.sum(_index.token_count)).where(
+            self._in_workspace, *filters.conditions()
+        )
         return [tuple(row) for row in self._connection.execute(query.group_by(*groups))]
 
     def by_request_ids(self, request_ids: Collection[str]) -> list[Link]:
-        query = _KEPT.format("usage_records") + " WHERE request_id IN"
-        return [kept.link for kept in _unpacked([*fetch_among(self._connection, query, request_ids)])]
+        query = _SELECT_LINKS.format("usage_records") + " WHERE request_id IN"
+        return [stored.link for stored in _unpacked([*fetch_among(self._connection, query, request_ids)])]
 
     def highest_seqs(self, client_ids: Collection[str]) -> dict[str, int]:
         query = "SELECT client_id, highest_seq FROM sdk_clients WHERE workspace_id = ? AND client_id IN"
         return dict(fetch_among(self._connection, query, client_ids, self._workspace_id))
 
     def add(self, records: Sequence[Record], highest_seqs: Mapping[str, int]) -> None:
-        """They must be new, and linked under the lock on records."""
+        """Append records. They must be new, and must have been linked while holding `lock_records`."""
         rows = []
         for record_id, record in zip(append(self._connection, records), records, strict=True):
             link = record.metadata[LINK]
@@ -106,22 +112,22 @@ class Chain:
         insert_rows(self._connection, sdk_records, rows)
         replace_rows(self._connection, sdk_clients, [(self._workspace_id, *each) for each in highest_seqs.items()])
 
-    def check(self, end: ChainHead) -> None:
-        """Moves `end` as far as the chain holds. The connection must be a snapshot."""
+    def check(self, head: ChainHead) -> None:
+        """Advance `head` to the end of the chain, or raise `BrokenChain`. The connection must be a snapshot."""
         of_chain = LogFilter({"log_type": "sdk", "workspace_id": self._workspace_id}).kind_ids()
         logged = self._connection.execute(select(func.count()).where(_log.kind_id.in_(of_chain))).scalar_one()
-        last_seq = self._connection.scalar(select(func.max(_index.seq)).where(self._is_its)) or 0
-        while end.seq < max(logged, last_seq):
+        last_seq = self._connection.scalar(select(func.max(_index.seq)).where(self._in_workspace)) or 0
+        while head.seq < max(logged, last_seq):
             try:
-                lot = self.between(end.seq + 1, end.seq + BATCH_SIZE)
+                batch = self.between(head.seq + 1, head.seq + BATCH_SIZE)
             except CorruptValue:
-                lot = self._one_by_one(end.seq + 1)
-            if not lot:
-                raise BrokenChain(end.seq + 1, "is missing")
-            for kept in lot:
-                end.follow(kept.link)
+                batch = self._read_one(head.seq + 1)
+            if not batch:
+                raise BrokenChain(head.seq + 1, "is missing")
+            for stored in batch:
+                head.follow(stored.link)
 
-    def _one_by_one(self, seq: int) -> list[StoredLink]:
+    def _read_one(self, seq: int) -> list[StoredLink]:
         try:
             return self.between(seq, seq)
         except CorruptValue:
@@ -148,6 +154,8 @@ def check_chains(connection: Connection) -> None:
 
 
 class System(NamedTuple):
+    """An application that sends SDK records. It is retired rather than deleted, since old records still name it."""
+
     id: str
     workspace_id: int
     name: str

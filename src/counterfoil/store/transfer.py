@@ -1,7 +1,4 @@
-"""Opens the two ends of a move or a restore. Neither is migrated.
-
-Takes every row out of one database, and puts them into an empty one of either kind.
-"""
+"""Copies every row of one database into an empty one of either kind, for backups, restores and moves."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -19,10 +16,16 @@ from counterfoil.store.jobs.schema import archives, jobs
 from counterfoil.store.rows import Row, in_batches, insert_rows
 from counterfoil.store.schema import blobs, counters, metadata, nodes, permits, shares
 
+_TRANSIENT = (nodes, shares, permits)
+_BATCH_BYTES = 1 << 20
+_INSERTED_ROWS = 200  # sqlite3 keeps its last statements, and a long one takes megabytes
+_FETCHED_ROWS = 500
+_FETCHED_BLOBS = 8  # one may be as large as a request
+
 
 @contextmanager
 def open_exclusive(data_dir: Path, url: str | None) -> Iterator[Database]:
-    """SQLite, to read. Its own lock finds any process that has the file open, whatever data folder that one uses."""
+    """Open SQLite read-only and lock it. The lock detects any process that has the file open, from any directory."""
     with closing(Database(resolve_url(data_dir, url, must_exist=True), read_only=True)) as database:
         try:
             with database.read() as connection:
@@ -38,17 +41,17 @@ def open_exclusive(data_dir: Path, url: str | None) -> Iterator[Database]:
 
 @contextmanager
 def open_new(data_dir: Path, url: str | None) -> Iterator[Database]:
-    """A file that is made here is removed again if a failure leaves it without tables."""
+    """Open a database without migrating it. A file created here is removed if a failure leaves it without tables."""
     path = sqlite_file(data_dir, url)
-    if made := None if path is None or path.exists() else path:
-        made.touch(mode=0o600, exist_ok=False)
+    if created := None if path is None or path.exists() else path:
+        created.touch(mode=0o600, exist_ok=False)
     database = Database(resolve_url(data_dir, url, must_exist=False))
     try:
         yield database
     except BaseException:
-        if made and not _is_filled(database):
+        if created and not _is_filled(database):
             database.close()
-            made.unlink()
+            created.unlink()
         raise
     finally:
         database.close()
@@ -59,33 +62,26 @@ def _is_filled(database: Database) -> bool:
         return migrations.is_current(connection)
 
 
-_TRANSIENT = (nodes, shares, permits)
-_LOT_BYTES = 1 << 20
-_INSERTED_ROWS = 200  # sqlite3 keeps its last statements, and a long one takes megabytes
-_FETCHED_ROWS = 500
-_FETCHED_BLOBS = 8  # one may be as large as a request
-
-
 def all_rows(connection: Connection) -> Iterator[tuple[str, list[str], list[Row]]]:
-    """Lots of a snapshot, each with its table and columns. A row comes after those that it refers to."""
+    """Yield a snapshot's rows in batches, with their table and columns. A row comes after those that it refers to."""
     migrations.check_readable(connection)
     for table in metadata.sorted_tables:
         if table not in _TRANSIENT:
             # As text, JSON keeps its spelling, and its null stays apart from SQL's.
             columns = [cast(column, Text) if isinstance(column.type, JSON) else column for column in table.c]
             query = select(*columns).order_by(*table.primary_key)
-            for lot in _lots(connection, query, _FETCHED_BLOBS if table is blobs else _FETCHED_ROWS):
-                yield str(table.name), list(map(str, table.c.keys())), lot
+            for batch in _batches(connection, query, _FETCHED_BLOBS if table is blobs else _FETCHED_ROWS):
+                yield str(table.name), list(map(str, table.c.keys())), batch
 
 
 def artifact_locations(connection: Connection) -> list[tuple[str, str]]:
-    """The id of each job and upload, and where its files are."""
+    """Return the id of each job and upload, with the URL of its artifact store."""
     query = select(jobs.c.id, jobs.c.shelf).union_all(select(archives.c.id, archives.c.shelf))
     return [(name, artifact_store) for name, artifact_store in connection.execute(query)]
 
 
 class RowImporter:
-    """Holds the tables as an earlier or the present schema has them, without the rows that a new install gets."""
+    """Creates empty tables at a given schema revision, fills them, and then migrates them to the current one."""
 
     def __init__(self, connection: Connection, schema: str) -> None:
         self._connection = connection
@@ -101,10 +97,10 @@ class RowImporter:
 
     def add(self, name: str, columns: list[str], rows: Sequence[Row]) -> None:
         table = self._tables[name]
-        places = [columns.index(column.name) for column in table.c]
+        order = [columns.index(column.name) for column in table.c]
         with translate_errors():
-            for lot in in_batches(rows, _INSERTED_ROWS):
-                insert_rows(self._connection, table, [tuple(map(row.__getitem__, places)) for row in lot])
+            for batch in in_batches(rows, _INSERTED_ROWS):
+                insert_rows(self._connection, table, [tuple(map(row.__getitem__, order)) for row in batch])
 
     def finish(self) -> None:
         connection = self._connection
@@ -124,7 +120,7 @@ class RowImporter:
 
 @contextmanager
 def importing(database: Database, schema: str) -> Iterator[RowImporter]:
-    """One transaction, which makes the tables too."""
+    """Create and fill the tables in one transaction. Raise `ConfigError` if the database is not empty."""
     with database.write() as connection:
         if not is_sqlite(connection):
             # Files are written between the statements, and no node is there to be held up.
@@ -138,30 +134,30 @@ def importing(database: Database, schema: str) -> Iterator[RowImporter]:
 
 
 def _index_words(connection: Connection) -> None:
-    """The index differs between the databases, so it is never copied."""
+    """Rebuild the search index. It differs between the databases, so it is never copied."""
     unpack = Codec().unpack
     texts: dict[int, bytes] = {}
     size = 0
     query = select(blobs.c.id, blobs.c.data).order_by(blobs.c.id).execution_options(yield_per=_FETCHED_BLOBS)
     for blob_id, data in connection.execute(query):
-        with suppress(CorruptValue):  # which `verify` reports. All else is still worth having
+        with suppress(CorruptValue):  # `verify` reports it, and the rest is still worth restoring
             texts[blob_id] = unpack(data)
             size += len(texts[blob_id])
-        if size > _LOT_BYTES:
+        if size > _BATCH_BYTES:
             search.index(connection, texts)
             texts, size = {}, 0
     search.index(connection, texts)
     connection.execute(update(counters).where(counters.c.name == "dead_words").values(value=0))
 
 
-def _lots(connection: Connection, query: Select[*tuple[Any, ...]], fetched: int) -> Iterator[list[Row]]:
-    lot: list[Row] = []
+def _batches(connection: Connection, query: Select[*tuple[Any, ...]], fetched: int) -> Iterator[list[Row]]:
+    batch: list[Row] = []
     size = 0
     for row in connection.execute(query.execution_options(yield_per=fetched)):
-        lot.append(tuple(row))
+        batch.append(tuple(row))
         size += 16 * len(row) + sum(len(value) for value in row if isinstance(value, str | bytes))
-        if size > _LOT_BYTES:
-            yield lot
-            lot, size = [], 0
-    if lot:
-        yield lot
+        if size > _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

@@ -1,1 +1,1 @@
-"""access."""
+"""The stored state of an installation: who may call it, its settings and its nodes."""

@@ -1,4 +1,4 @@
-"""Workspaces, members, keys and logins. Of a secret, only the hash is kept."""
+"""Stores workspaces, members, keys and logins. Secrets are stored only as hashes."""
 
 from dataclasses import dataclass
 from typing import ClassVar, TypeVar
@@ -14,7 +14,7 @@ from counterfoil.store.schema import api_keys, logins, members, stopped_runs, wo
 
 @dataclass(frozen=True)
 class BudgetOwner:
-    """Whatever can have a budget."""
+    """A workspace, a member or a key: anything that can have a budget. The fields are its table's columns."""
 
     kind: ClassVar[str]
     table: ClassVar[Table]
@@ -39,6 +39,8 @@ class BudgetOwner:
 
 @dataclass(frozen=True)
 class Workspace(BudgetOwner):
+    """A group of members with a shared budget."""
+
     kind = "workspace"
     table = workspaces
 
@@ -47,6 +49,8 @@ class Workspace(BudgetOwner):
 
 @dataclass(frozen=True)
 class Member(BudgetOwner):
+    """A person or a service that belongs to a workspace and owns keys."""
+
     kind = "member"
     table = members
 
@@ -58,6 +62,8 @@ class Member(BudgetOwner):
 
 @dataclass(frozen=True)
 class Key(BudgetOwner):
+    """An API key, with the limits on its use."""
+
     kind = "key"
     table = api_keys
 
@@ -78,6 +84,8 @@ class Key(BudgetOwner):
 
 @dataclass(frozen=True)
 class Login:
+    """A member's signed-in session."""
+
     token_hash: str
     member_id: int
     expires_us: int
@@ -111,10 +119,9 @@ def read_access_snapshot(connection: Connection) -> AccessSnapshot:
 
 
 def read_quotas(connection: Connection, default: int) -> dict[int, int]:
-    """How many jobs each workspace may run at once."""
-    return {
-        each.id: default if each.run_quota is None else each.run_quota for each in _read(connection, Workspace).values()
-    }
+    """Return how many jobs each workspace may run at once, by workspace id."""
+    found = _read(connection, Workspace).values()
+    return {each.id: default if each.run_quota is None else each.run_quota for each in found}
 
 
 def has_had_keys(connection: Connection) -> bool:
@@ -126,9 +133,9 @@ def add(connection: Connection, kind: type[AnyOwner], **values: object) -> AnyOw
     return kind(**connection.execute(addition.returning(kind.table)).mappings().one())
 
 
-def change(connection: Connection, holder: AnyOwner, **values: object) -> AnyOwner:
-    statement = update(holder.table).where(holder.table.c.id == holder.id).values({"name": holder.name} | values)
-    return type(holder)(**connection.execute(statement.returning(holder.table)).mappings().one())
+def change(connection: Connection, owner: AnyOwner, **values: object) -> AnyOwner:
+    statement = update(owner.table).where(owner.table.c.id == owner.id).values({"name": owner.name} | values)
+    return type(owner)(**connection.execute(statement.returning(owner.table)).mappings().one())
 
 
 def add_login(connection: Connection, login: Login) -> None:

@@ -1,8 +1,6 @@
-"""The servers that share a PostgreSQL database. A node is named as its journal is.
+"""Coordinates the servers that share a PostgreSQL database: heartbeats, budget allocations and rate-limit permits.
 
-What each node has set aside of a cap, beyond the spend that is on record. A node is named as its journal is.
-
-Calls that nodes have been allowed under a rate limit, in lots.
+A node's id is the name of its journal's directory.
 """
 
 import socket
@@ -22,17 +20,23 @@ from counterfoil.store.schema import nodes, permits, shares
 
 _SILENT_US = 5_000_000
 _POLL_SECONDS = 0.05
-_CATCH_UP_SECONDS = 30
+_FLUSH_SECONDS = 30
+
+PERMIT_BATCH_SECONDS = 1  # a batch of permits must be used within this time
+_MINUTE_US = 60_000_000
+_BATCH_DIVISOR = 8  # a batch takes at most this fraction of the free permits
 
 
 class Node(NamedTuple):
+    """One server process, as of its last heartbeat."""
+
     id: str
     host: str
     pid: int
     url: str
     local_url: str
     seen_us: int
-    catch_ups: int  # counts each time that it has written every call which ended before it last said so
+    catch_ups: int  # how many times it has flushed its journal to the database
 
     @property
     def is_alive(self) -> bool:
@@ -44,26 +48,26 @@ def read_nodes(connection: Connection) -> list[Node]:
 
 
 def save_node(connection: Connection, node: Node) -> None:
-    news = update(nodes).where(nodes.c.id == node.id).values(seen_us=node.seen_us, catch_ups=node.catch_ups)
-    if not connection.execute(news).rowcount:
+    heartbeat = update(nodes).where(nodes.c.id == node.id).values(seen_us=node.seen_us, catch_ups=node.catch_ups)
+    if not connection.execute(heartbeat).rowcount:
         connection.execute(insert(nodes).values(node._asdict()))
 
 
 def forget_node(connection: Connection, node_id: str) -> None:
-    """With its claims."""
-    lock_allocations(connection)  # its last statement of them may still be committing
+    """Delete a node and its budget allocations."""
+    lock_allocations(connection)  # the node's last write of them may still be committing
     write_allocations(connection, node_id, [])
     connection.execute(delete(nodes).where(nodes.c.id == node_id))
 
 
 def await_nodes(database: Database, but: str | None = None) -> None:
-    """Returns once the living have written every call that has ended. The next catch-up may have begun too early."""
+    """Wait until every live node has written its ended calls. That takes two flushes: one may have begun too early."""
 
     def catch_ups() -> dict[str, int]:
         with database.read() as connection:
             return {node.id: node.catch_ups for node in read_nodes(connection) if node.is_alive and node.id != but}
 
-    deadline = time.monotonic() + _CATCH_UP_SECONDS
+    deadline = time.monotonic() + _FLUSH_SECONDS
     first = latest = catch_ups()
     while any(latest[node] < first[node] + 2 for node in first.keys() & latest.keys()):
         if time.monotonic() > deadline:
@@ -73,6 +77,8 @@ def await_nodes(database: Database, but: str | None = None) -> None:
 
 
 class AllocationRow(NamedTuple):
+    """The picodollars of a budget that a node has set aside, beyond the spend that is in the database."""
+
     account: AccountId
     day: int
     amount: int
@@ -80,10 +86,12 @@ class AllocationRow(NamedTuple):
 
 
 class NodeAllocation(NamedTuple):
+    """A budget allocation, with the node that holds it and the time when it was written."""
+
     node: str
     host: str
     stated_us: int
-    claim: AllocationRow
+    allocation: AllocationRow
 
 
 def lock_allocations(connection: Connection) -> None:
@@ -97,58 +105,55 @@ def read_allocations(connection: Connection) -> list[NodeAllocation]:
     ]
 
 
-def write_allocations(connection: Connection, node: str, claims: Iterable[AllocationRow]) -> None:
-    """In place of all that the node had."""
+def write_allocations(connection: Connection, node: str, allocations: Iterable[AllocationRow]) -> None:
+    """Replace all of a node's budget allocations."""
     connection.execute(delete(shares).where(shares.c.node == node))
     ending = socket.gethostname(), now_us()
     rows = [
         (node, *account, day, min(amount, MAX_AMOUNT), is_waiting, *ending)
-        for account, day, amount, is_waiting in claims
+        for account, day, amount, is_waiting in allocations
         if amount or is_waiting
     ]
     insert_rows(connection, shares, rows)
 
 
-PERMIT_BATCH_SECONDS = 1  # within which a lot must be used
-_MINUTE_US = 60_000_000
-_LOTS_OF_THE_REST = 8
-
-
 class PermitBatch(NamedTuple):
+    """A number of calls that one node may make under a rate limit."""
+
     id: int
     calls: int
     wait_seconds: float = 0  # until there are permits again, if it has none
 
 
-def take_permits(database: Database, rate: str, per_minute: int, wanted: int, unused: PermitBatch) -> PermitBatch:
-    """Lots shrink as the limit nears, so that no node sits on the last permits."""
+def take_permits(database: Database, rate: str, per_minute: int, requested: int, unused: PermitBatch) -> PermitBatch:
+    """Return unused permits and take new ones. Batches shrink near the limit, so no node hoards the last permits."""
     with database.write() as connection:
-        lot_id, now = advance(connection, "permits"), now_us()
-        _give_back(connection, rate, unused)
+        batch_id, now = advance(connection, "permits"), now_us()
+        _return_unused(connection, rate, unused)
         connection.execute(delete(permits).where(permits.c.expires_us <= now))
         taken = connection.scalar(select(func.sum(permits.c.calls)).where(permits.c.rate == rate))
         if (free := per_minute - int(taken or 0)) <= 0:
-            return PermitBatch(lot_id, 0, (_next_permit_us(connection, rate, free) - now) / 1e6)
-        calls = max(min(wanted, free // _LOTS_OF_THE_REST), 1)
+            return PermitBatch(batch_id, 0, (_next_permit_us(connection, rate, free) - now) / 1e6)
+        calls = max(min(requested, free // _BATCH_DIVISOR), 1)
         expires_us = now + _MINUTE_US + (calls > 1) * PERMIT_BATCH_SECONDS * 1_000_000
-        connection.execute(insert(permits).values(rate=rate, id=lot_id, calls=calls, expires_us=expires_us))
-    return PermitBatch(lot_id, calls)
+        connection.execute(insert(permits).values(rate=rate, id=batch_id, calls=calls, expires_us=expires_us))
+    return PermitBatch(batch_id, calls)
 
 
 def return_permits(database: Database, rate: str, unused: PermitBatch) -> None:
     with database.write() as connection:
-        _give_back(connection, rate, unused)
+        _return_unused(connection, rate, unused)
 
 
-def _give_back(connection: Connection, rate: str, unused: PermitBatch) -> None:
+def _return_unused(connection: Connection, rate: str, unused: PermitBatch) -> None:
     if unused.calls:
-        lot = update(permits).where(permits.c.rate == rate, permits.c.id == unused.id)
-        connection.execute(lot.values(calls=permits.c.calls - unused.calls))
+        batch = update(permits).where(permits.c.rate == rate, permits.c.id == unused.id)
+        connection.execute(batch.values(calls=permits.c.calls - unused.calls))
 
 
 def _next_permit_us(connection: Connection, rate: str, free: int) -> int:
-    lots = select(permits.c.calls, permits.c.expires_us).where(permits.c.rate == rate).order_by(permits.c.expires_us)
-    for calls, expires_us in connection.execute(lots).all():
+    batches = select(permits.c.calls, permits.c.expires_us).where(permits.c.rate == rate).order_by(permits.c.expires_us)
+    for calls, expires_us in connection.execute(batches).all():
         if (free := free + calls) > 0:
             return int(expires_us)
     return now_us()  # another node has just given some back

@@ -1,7 +1,4 @@
-"""Settings in two layers: what the API has set, under what the config file pins.
-
-Each member's own Langfuse, kept among the settings.
-"""
+"""Stores settings: the live sections of the config, workspaces' SDK policies and members' tracing destinations."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,9 +16,13 @@ Source = Literal["api", "file"]
 
 _LAYERS = select(settings.c.source, settings.c.chosen).where(settings.c.section == bindparam("section"))
 
+_TRACING_PREFIX = "tracing:"
+
 
 @dataclass(frozen=True)
 class SettingsLayers:
+    """One section's settings from the API and from the config file. The file takes precedence."""
+
     api: Mapping[str, Any]
     file: Mapping[str, Any]
 
@@ -41,7 +42,7 @@ def write_layer(connection: Connection, section: str, source: Source, chosen: Ma
 
 
 def pin(connection: Connection, from_file: Mapping[str, Mapping[str, object]]) -> None:
-    """Kept in the database, so that commands go by the same settings as the server."""
+    """Store the config file's settings, so that commands use the same ones as the server."""
     for section in LIVE_SECTIONS:
         write_layer(connection, section, "file", from_file.get(section, {}))
 
@@ -71,7 +72,7 @@ def write_link_nonce(connection: Connection, nonce: str | None) -> None:
 
 
 def read_gateway_url(connection: Connection) -> str | None:
-    """Where the server last listened, for a worker on the same machine."""
+    """Return the URL at which the server last listened, for a worker on the same machine."""
     return read_layers(connection, "gateway").file.get("url")
 
 
@@ -79,10 +80,9 @@ def write_gateway_url(connection: Connection, url: str) -> None:
     write_layer(connection, "gateway", "file", {"url": url})
 
 
-_PREFIX = "tracing:"
-
-
 class MemberTracing(msgspec.Struct, frozen=True):
+    """A member's own Langfuse destination. The secret key is encrypted."""
+
     host: str
     public_key: str
     sealed_secret_key: bytes
@@ -90,15 +90,14 @@ class MemberTracing(msgspec.Struct, frozen=True):
 
 
 def read_tracing(connection: Connection) -> dict[int, MemberTracing]:
-    """By member id."""
-    rows = connection.execute(
-        select(settings.c.section, settings.c.chosen).where(settings.c.section.startswith(_PREFIX))
-    )
-    return {int(section.removeprefix(_PREFIX)): msgspec.convert(chosen, MemberTracing) for section, chosen in rows}
+    """Return the tracing destinations, by member id."""
+    query = select(settings.c.section, settings.c.chosen).where(settings.c.section.startswith(_TRACING_PREFIX))
+    rows = connection.execute(query)
+    return {int(name.removeprefix(_TRACING_PREFIX)): msgspec.convert(chosen, MemberTracing) for name, chosen in rows}
 
 
 def write_tracing(connection: Connection, member_id: int, chosen: MemberTracing | None) -> None:
     if chosen is None:
-        connection.execute(delete(settings).where(settings.c.section == f"{_PREFIX}{member_id}"))
+        connection.execute(delete(settings).where(settings.c.section == f"{_TRACING_PREFIX}{member_id}"))
     else:
-        write_layer(connection, f"{_PREFIX}{member_id}", "api", msgspec.to_builtins(chosen))
+        write_layer(connection, f"{_TRACING_PREFIX}{member_id}", "api", msgspec.to_builtins(chosen))

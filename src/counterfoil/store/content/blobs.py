@@ -1,6 +1,6 @@
-"""Pieces of content, each stored once for its workspace. Whoever adds or releases any holds the lock on the records.
+"""Stores each call's bodies, or the reason why it has none.
 
-Which content each call has, or why it has none.
+A blob is stored once for each workspace. Code that adds or releases blobs must hold `lock_records`.
 """
 
 import secrets
@@ -16,113 +16,10 @@ from counterfoil.store.codec import Codec, CorruptValue
 from counterfoil.store.content import search
 from counterfoil.store.database import advance
 from counterfoil.store.ledger.entries import content_part
-from counterfoil.store.rows import Row, fetch, fetch_among, in_batches, insert_rows
+from counterfoil.store.rows import Row, fetch, fetch_among, in_batches, insert_rows, select_by_ids
 from counterfoil.store.schema import blob_links, blobs, bodies
 
 _KNOWN = "SELECT digest, id FROM blobs WHERE workspace_id = ? AND digest IN"
-
-
-def store(connection: Connection, workspace_id: int, roots: Iterable[Blob]) -> dict[bytes, int]:
-    """Gives ids by digest. What lies under a piece that is stored already is not looked at."""
-    ids: dict[bytes, int] = {}
-    new: dict[bytes, Blob] = {}
-    level = {piece.digest: piece for piece in roots}
-    while level:
-        ids.update(fetch_among(connection, _KNOWN, level, workspace_id))
-        missing = [piece for digest, piece in level.items() if digest not in ids]
-        new |= {piece.digest: piece for piece in missing}
-        level = {
-            child.digest: child
-            for piece in missing
-            for child in piece.children
-            if child.digest not in ids and child.digest not in new
-        }
-    if new:
-        ids |= {
-            digest: number for number, digest in enumerate(new, advance(connection, "blobs", len(new)) - len(new) + 1)
-        }
-        _insert(connection, workspace_id, list(new.values()), ids)
-    return ids
-
-
-def read(connection: Connection, root_id: int) -> bytes | None:
-    """None if it is being deleted."""
-    trees = BodyReader()
-    return trees.assemble(root_id) if load(connection, trees, [root_id]) else None
-
-
-def load(connection: Connection, trees: BodyReader, root_ids: Iterable[int]) -> bool:
-    """Adds the pieces that `trees` lacks. False if one is being deleted."""
-    level = set(root_ids)
-    while level := {blob_id for blob_id in level if blob_id not in trees.blobs}:
-        found = read_blobs(connection, level)
-        if len(found) < len(level):
-            return False
-        trees.blobs |= found
-        level = {child for _, children in found.values() for child in children}
-    return True
-
-
-def release(connection: Connection, root_ids: Iterable[int]) -> set[int]:
-    """Deletes those that nothing uses any longer, and so on downwards. Gives the ones at which that stopped."""
-    users = (blob_links.c.child_id, bodies.c.request_blob, bodies.c.response_blob)
-    is_unused = [~exists().where(user == blobs.c.id) for user in users]
-    kept, level = set(), set(root_ids)
-    while level:
-        kept |= level
-        below = set()
-        for lot in in_batches(level, 500):
-            unused = read_blobs(
-                connection, connection.scalars(select(blobs.c.id).where(blobs.c.id.in_(lot), *is_unused)).all()
-            )
-            if unused:
-                kept -= unused.keys()
-                below |= _delete(connection, unused)
-        level = below
-    return kept
-
-
-def still_stored(connection: Connection, ids: Iterable[int]) -> int:
-    return sum(len(connection.scalars(select(blobs.c.id).where(blobs.c.id.in_(lot))).all()) for lot in in_batches(ids))
-
-
-def _insert(connection: Connection, workspace_id: int, pieces: Sequence[Blob], ids: dict[bytes, int]) -> None:
-    packed = Codec().pack_all([piece.text for piece in pieces])
-    rows, links = [], set()
-    for place, piece in enumerate(pieces):
-        blob_id, children = ids[piece.digest], [ids[child.digest] for child in piece.children]
-        rows.append((blob_id, workspace_id, piece.digest, " ".join(map(str, children)), packed[place]))
-        links |= {(child, blob_id) for child in children}
-    insert_rows(connection, blobs, rows)
-    insert_rows(connection, blob_links, sorted(links))
-    search.index(connection, {ids[piece.digest]: piece.text for piece in pieces})
-
-
-def _delete(connection: Connection, unused: dict[int, tuple[bytes, list[int]]]) -> set[int]:
-    """Gives their children."""
-    links = {(child, blob_id) for blob_id, (_, children) in unused.items() for child in children}
-    search.unindex(connection, {blob_id: text for blob_id, (text, _) in unused.items()})
-    connection.execute(delete(blobs).where(blobs.c.id.in_(unused)))
-    for lot in in_batches(links, 500):
-        # SQLite would scan the table for the pairs alone.
-        among = blob_links.c.child_id.in_({child for child, _ in lot}), tuple_(*blob_links.c).in_(lot)
-        connection.execute(delete(blob_links).where(*among))
-    return {child for child, _ in links}
-
-
-def read_blobs(connection: Connection, ids: Collection[int]) -> dict[int, tuple[bytes, list[int]]]:
-    """Each with the ids of its children."""
-    if not ids:
-        return {}
-    unpack = Codec().unpack
-    return {
-        blob_id: (unpack(data), [int(child) for child in children.split()])
-        for lot in in_batches(ids)
-        for blob_id, data, children in connection.execute(
-            select(blobs.c.id, blobs.c.data, blobs.c.children).where(blobs.c.id.in_(lot))
-        )
-    }
-
 
 Absence = Literal["bodies_disabled", "sampled_out", "erased", "expired"]
 
@@ -130,22 +27,112 @@ _SALT_BYTES = 16
 _LATER_ERASURES = "SELECT before_us, request_id, run_id, member_id FROM erasures WHERE before_us > ?"
 
 
+def store(connection: Connection, workspace_id: int, roots: Iterable[Blob]) -> dict[bytes, int]:
+    """Store the blobs that are new, and return ids by digest. The children of an already stored blob are skipped."""
+    ids: dict[bytes, int] = {}
+    new: dict[bytes, Blob] = {}
+    level = {blob.digest: blob for blob in roots}
+    while level:
+        ids.update(fetch_among(connection, _KNOWN, level, workspace_id))
+        missing = [blob for digest, blob in level.items() if digest not in ids]
+        new |= {blob.digest: blob for blob in missing}
+        children = (child for blob in missing for child in blob.children)
+        level = {child.digest: child for child in children if child.digest not in ids and child.digest not in new}
+    if new:
+        first_id = advance(connection, "blobs", len(new)) - len(new) + 1
+        ids |= {digest: number for number, digest in enumerate(new, first_id)}
+        _insert(connection, workspace_id, list(new.values()), ids)
+    return ids
+
+
+def read(connection: Connection, root_id: int) -> bytes | None:
+    """Assemble a body. Return None if it is being deleted."""
+    reader = BodyReader()
+    return reader.assemble(root_id) if load(connection, reader, [root_id]) else None
+
+
+def load(connection: Connection, reader: BodyReader, root_ids: Iterable[int]) -> bool:
+    """Load the blobs that `reader` lacks. Return False if one is being deleted."""
+    level = set(root_ids)
+    while level := {blob_id for blob_id in level if blob_id not in reader.blobs}:
+        found = read_blobs(connection, level)
+        if len(found) < len(level):
+            return False
+        reader.blobs |= found
+        level = {child for _, children in found.values() for child in children}
+    return True
+
+
+def release(connection: Connection, root_ids: Iterable[int]) -> set[int]:
+    """Delete the blobs that nothing uses any more, and then their unused children. Return those still in use."""
+    users = (blob_links.c.child_id, bodies.c.request_blob, bodies.c.response_blob)
+    is_unused = [~exists().where(user == blobs.c.id) for user in users]
+    in_use, level = set(), set(root_ids)
+    while level:
+        in_use |= level
+        below = set()
+        for batch in in_batches(level, 500):
+            unused_ids = connection.scalars(select(blobs.c.id).where(blobs.c.id.in_(batch), *is_unused)).all()
+            if unused := read_blobs(connection, unused_ids):
+                in_use -= unused.keys()
+                below |= _delete(connection, unused)
+        level = below
+    return in_use
+
+
+def still_stored(connection: Connection, ids: Iterable[int]) -> int:
+    return sum(1 for _ in select_by_ids(connection, select(blobs.c.id), ids))
+
+
+def _insert(connection: Connection, workspace_id: int, new_blobs: Sequence[Blob], ids: dict[bytes, int]) -> None:
+    packed = Codec().pack_all([blob.text for blob in new_blobs])
+    rows, links = [], set()
+    for index, blob in enumerate(new_blobs):
+        blob_id, children = ids[blob.digest], [ids[child.digest] for child in blob.children]
+        rows.append((blob_id, workspace_id, blob.digest, " ".join(map(str, children)), packed[index]))
+        links |= {(child, blob_id) for child in children}
+    insert_rows(connection, blobs, rows)
+    insert_rows(connection, blob_links, sorted(links))
+    search.index(connection, {ids[blob.digest]: blob.text for blob in new_blobs})
+
+
+def _delete(connection: Connection, unused: dict[int, tuple[bytes, list[int]]]) -> set[int]:
+    """Delete blobs, and return the ids of their children."""
+    links = {(child, blob_id) for blob_id, (_, children) in unused.items() for child in children}
+    search.unindex(connection, {blob_id: text for blob_id, (text, _) in unused.items()})
+    connection.execute(delete(blobs).where(blobs.c.id.in_(unused)))
+    for batch in in_batches(links, 500):
+        # SQLite would scan the table for the pairs alone.
+        among = blob_links.c.child_id.in_({child for child, _ in batch}), tuple_(*blob_links.c).in_(batch)
+        connection.execute(delete(blob_links).where(*among))
+    return {child for child, _ in links}
+
+
+def read_blobs(connection: Connection, ids: Collection[int]) -> dict[int, tuple[bytes, list[int]]]:
+    """Return each blob's text and the ids of its children, by id."""
+    if not ids:
+        return {}
+    unpack = Codec().unpack
+    rows = select_by_ids(connection, select(blobs.c.id, blobs.c.data, blobs.c.children), ids)
+    return {blob_id: (unpack(data), [int(child) for child in children.split()]) for blob_id, data, children in rows}
+
+
 class Content(NamedTuple):
-    """Two JSON texts."""
+    """A call's request and response, as JSON text."""
 
     request: bytes
     response: bytes
 
 
 class Roots(NamedTuple):
-    """The ids of two pieces."""
+    """The ids of the root blobs of a call's request and response."""
 
     request: int | None
     response: int | None
 
 
 def add_content(connection: Connection, numbered: Iterable[tuple[int, Record]]) -> dict[int, bytes]:
-    """Gives the content part of each call that has one."""
+    """Store the bodies of new records. Return the ledger's content part for each that has one, by record id."""
     if not (calls := [(number, record, record.bodies) for number, record in numbered if record.bodies]):
         return {}
     # An erasure also covers the calls that were still open, or in a journal.
@@ -153,21 +140,21 @@ def add_content(connection: Connection, numbered: Iterable[tuple[int, Record]]) 
     later_erasures = fetch(connection, _LATER_ERASURES, earliest)
     absences: dict[int, Absence] = {}
     roots: defaultdict[int, list[Blob]] = defaultdict(list)
-    for number, record, kept in calls:
-        if kept.sampled_out:
+    for number, record, content in calls:
+        if content.sampled_out:
             absences[number] = "sampled_out"
         elif later_erasures and any(_covers(record, *erasure) for erasure in later_erasures):
             absences[number] = "erased"
         else:
-            roots[record.caller.workspace_id] += kept.blobs
-    ids = {workspace_id: store(connection, workspace_id, pieces) for workspace_id, pieces in roots.items()}
+            roots[record.caller.workspace_id] += content.blobs
+    ids = {workspace_id: store(connection, workspace_id, new_blobs) for workspace_id, new_blobs in roots.items()}
     rows: list[Row] = []
     parts = {}
     salts = secrets.token_bytes(_SALT_BYTES * len(calls))
-    for place, (number, record, kept) in enumerate(calls):
-        sides = (None, None) if number in absences else (kept.request, kept.response)
+    for index, (number, record, content) in enumerate(calls):
+        sides = (None, None) if number in absences else (content.request, content.response)
         blob_ids = [side and ids[record.caller.workspace_id][side.digest] for side in sides]
-        salt = salts[place * _SALT_BYTES : (place + 1) * _SALT_BYTES] if any(sides) else None
+        salt = salts[index * _SALT_BYTES : (index + 1) * _SALT_BYTES] if any(sides) else None
         rows.append((number, record.timestamp_us, *blob_ids, absences.get(number), salt))
         request, response = (side.digest if side else None for side in sides)
         parts[number] = content_part(salt, request, response, absences.get(number))
@@ -194,18 +181,18 @@ def read_content(connection: Connection, call_id: int) -> Content | Absence:
     return "erased" if request is None or response is None else Content(request, response)
 
 
-def load_content(connection: Connection, trees: BodyReader, call_ids: Sequence[int]) -> dict[int, Roots | Absence]:
-    """Of many calls, with each piece read once. The connection must be a snapshot."""
+def load_content(connection: Connection, reader: BodyReader, call_ids: Sequence[int]) -> dict[int, Roots | Absence]:
+    """Load the bodies of many calls into `reader`, reading each blob once. The connection must be a snapshot."""
     found: dict[int, Roots | Absence] = dict.fromkeys(call_ids, "bodies_disabled")
     rows = connection.execute(select(bodies).where(bodies.c.id.in_(call_ids))).all()
     sides = [side for row in rows for side in (row.request_blob, row.response_blob) if side]
-    if not load(connection, trees, sides):
-        raise CorruptValue("A piece of a stored body is missing.")
+    if not load(connection, reader, sides):
+        raise CorruptValue("A blob of a stored body is missing.")
     return found | {row.id: row.absence or Roots(row.request_blob, row.response_blob) for row in rows}
 
 
 def drop_content(connection: Connection, call_ids: Sequence[int], reason: Absence | None) -> set[int]:
-    """With no reason, the call's row is going too. Gives the pieces that other calls still use."""
+    """Delete calls' bodies, and return the blobs that others still use. A `reason` of None deletes the rows too."""
     chosen = bodies.c.id.in_(call_ids)
     sides = connection.execute(select(bodies.c.request_blob, bodies.c.response_blob).where(chosen)).all()
     emptied = update(bodies).values(request_blob=None, response_blob=None, salt=None, absence=reason)

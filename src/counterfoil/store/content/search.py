@@ -1,8 +1,7 @@
-"""The words of a piece of content, and of a search. Both databases index the same ones.
+"""The full-text index of stored bodies: FTS5 on SQLite, and a GIN index on PostgreSQL. Each blob is indexed once.
 
-SQLite's index forgets a piece only when given its words again, so a change here needs a migration that rebuilds it.
-
-The index of stored content: FTS5 on SQLite, and a GIN index on PostgreSQL. It holds each piece once.
+Both databases index the same words. SQLite removes a blob from its index only when given the same words again, so a
+change to the tokenizer needs a migration that rebuilds the index.
 """
 
 import re
@@ -36,7 +35,7 @@ from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import STRING, BadJson
 
 MAX_WORD = 32  # characters. The rest of a longer one is ignored
-MAX_WORDS = 100_000  # different ones in a piece
+MAX_WORDS = 100_000  # distinct words in a blob
 _MAX_BYTES = 900_000  # PostgreSQL takes 1 MB of them
 
 _WINDOW = 32 << 10  # other threads get the processor between windows
@@ -47,42 +46,47 @@ _SHORTEST_FILE = 200
 _BASE64 = re.compile(rf"[A-Za-z0-9+/=_-]{{{_SHORTEST_FILE},}}")
 _ASCII_WORDS = bytes(ord(chr(code).lower()) if code < 128 and chr(code).isalnum() else 32 for code in range(256))
 
+COMMON_BLOBS = 1000
+
+_INDEX = table("blob_words", column("rowid"), column("words"))
+_COMMANDS = table("blob_words", column("blob_words"), column("rowid"), column("words"))
+_MERGED_PAGES = 200
+
 
 def blob_words(text: bytes) -> str:
-    """The different words in its strings, with spaces between. Names of fields and inline files have none."""
+    """Return the distinct words in a blob's strings, joined by spaces. Field names and inline files are skipped."""
     words: dict[str, None] = {}
     for string in _strings(text):
         start = 0
         while start < len(string) and len(words) < MAX_WORDS:
             end = max(string.find(" ", start + _WINDOW, start + 2 * _WINDOW), start + _WINDOW)
-            words |= dict.fromkeys(tokenize(_worth_reading(string[start:end])))
+            words |= dict.fromkeys(tokenize(_without_repeats_and_files(string[start:end])))
             start = end
     return " ".join(words).encode()[:_MAX_BYTES].decode(errors="ignore")
 
 
 def tokenize(text: str) -> list[str]:
-    """A script without spaces gives each character with the next."""
+    """Split text into words. A script that has no spaces gives overlapping pairs of characters."""
     if text.isascii():
         words = text.encode().translate(_ASCII_WORDS).decode().split()
     else:
         words = []
         for unspaced, word in _WORD.findall(unicodedata.normalize("NFKC", text).casefold()):
-            words += [word] if word else [unspaced[place : place + 2] for place in range(len(unspaced))]
+            words += [word] if word else [unspaced[offset : offset + 2] for offset in range(len(unspaced))]
     return [word[:MAX_WORD] for word in words] if max(map(len, words), default=0) > MAX_WORD else words
 
 
 def search_terms(text: str) -> list[tuple[str, bool]]:
-    """Each with whether it may be only the start of a word."""
+    """Return the words of a search, each with whether it may match as a prefix."""
     # The lone last character of a run is indexed only where a run ends, and the pair before it has it already.
     words = tokenize(text)
     terms = [word for before, word in pairwise(["", *words]) if not (_is_unspaced(word) and before[1:] == word)]
-    return [(term, place == len(terms) or _is_unspaced(term)) for place, term in enumerate(terms, 1)]
+    return [(term, offset == len(terms) or _is_unspaced(term)) for offset, term in enumerate(terms, 1)]
 
 
-def _worth_reading(text: str) -> str:
-    """Without repeats and inline files."""
-    stretches = dict.fromkeys(text.split())
-    return " ".join([each if len(each) < _SHORTEST_FILE else _BASE64.sub(" ", each) for each in stretches])
+def _without_repeats_and_files(text: str) -> str:
+    words = dict.fromkeys(text.split())
+    return " ".join([each if len(each) < _SHORTEST_FILE else _BASE64.sub(" ", each) for each in words])
 
 
 def _is_unspaced(word: str) -> bool:
@@ -104,15 +108,8 @@ def _strings(text: bytes, nesting: int = 0) -> Iterator[str]:
     yield " ".join(plain)
 
 
-COMMON_BLOBS = 1000
-
-_INDEX = table("blob_words", column("rowid"), column("words"))
-_COMMANDS = table("blob_words", column("blob_words"), column("rowid"), column("words"))
-_MERGED_PAGES = 200
-
-
 def index(connection: Connection, texts: Mapping[int, bytes]) -> None:
-    """Takes the text of each piece by its id. Words hold only letters and digits, so neither database reads syntax."""
+    """Index blobs, given their texts by id. Words hold only letters and digits, so neither database sees syntax."""
     insert_rows(connection, _INDEX, _words(texts))
 
 
@@ -125,7 +122,7 @@ def unindex(connection: Connection, texts: Mapping[int, bytes]) -> None:
 
 
 def purge_step(connection: Connection, since: int | None) -> int | None:
-    """SQLite keeps a deleted word until its index is merged. Call with each result until that is None."""
+    """Merge part of SQLite's index, which keeps deleted words until then. Pass each result back in until it is None."""
     dead = counter_value(connection, "dead_words")
     if not dead:
         return None
@@ -140,33 +137,33 @@ def purge_step(connection: Connection, since: int | None) -> int | None:
     return None
 
 
-def calls_containing(connection: Connection, wanted: str, among_ids: tuple[int, int] | None = None) -> Select[int]:
-    """The ids of calls with a piece that has all these words. The last may be the start of a word."""
-    holders = select(_holders(connection, wanted).c.id)
+def calls_containing(connection: Connection, phrase: str, among_ids: tuple[int, int] | None = None) -> Select[int]:
+    """Select the ids of calls with a blob that has all these words. The last word may be a prefix."""
+    matching = select(_matching_blobs(connection, phrase).c.id)
     sides = (bodies.c.request_blob, bodies.c.response_blob)
     if among_ids:
-        # The sum has the database go through these few calls, and not through every holder.
-        holds = or_(*((side + 0).in_(holders) for side in sides))
-        return select(bodies.c.id).where(bodies.c.id.between(*among_ids), holds)
-    return select(union(*(select(bodies.c.id).where(side.in_(holders)) for side in sides)).subquery())
+        # The `+ 0` makes the database go through these few calls, and not through every matching blob.
+        has_match = or_(*((side + 0).in_(matching) for side in sides))
+        return select(bodies.c.id).where(bodies.c.id.between(*among_ids), has_match)
+    return select(union(*(select(bodies.c.id).where(side.in_(matching)) for side in sides)).subquery())
 
 
-def is_common(connection: Connection, wanted: str) -> bool:
-    return connection.scalar(select(_holders(connection, wanted)).offset(COMMON_BLOBS).limit(1)) is not None
+def is_common(connection: Connection, phrase: str) -> bool:
+    return connection.scalar(select(_matching_blobs(connection, phrase)).offset(COMMON_BLOBS).limit(1)) is not None
 
 
-def _holders(connection: Connection, wanted: str) -> CTE:
-    """The pieces that have the words, and all that those are part of."""
+def _matching_blobs(connection: Connection, phrase: str) -> CTE:
+    """Select the blobs that have the words, and all their ancestors."""
     matches: ColumnElement[bool]
-    if not (terms := search_terms(wanted)):
+    if not (terms := search_terms(phrase)):
         matches = false()
     elif is_sqlite(connection):
         matches = column("blob_words").op("MATCH")(" ".join(f'"{word}"{"*" * is_start}' for word, is_start in terms))
     else:
         query = " & ".join(f"'{word}'{':*' * is_start}" for word, is_start in terms)
         matches = _INDEX.c.words.op("@@")(cast(literal(query), TSQUERY))
-    holders = select(_INDEX.c.rowid.label("id")).where(matches).cte(recursive=True)
-    return holders.union(select(blob_links.c.parent_id).join(holders, blob_links.c.child_id == holders.c.id))
+    matching = select(_INDEX.c.rowid.label("id")).where(matches).cte(recursive=True)
+    return matching.union(select(blob_links.c.parent_id).join(matching, blob_links.c.child_id == matching.c.id))
 
 
 def _words(texts: Mapping[int, bytes]) -> list[tuple[int, str]]:

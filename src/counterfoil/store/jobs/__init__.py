@@ -1,1 +1,1 @@
-"""Jobs, with their trials, events, leases and files."""
+"""Stores jobs, with their trials, events, trial keys and files. Start with `rows.py`."""

@@ -1,7 +1,4 @@
-"""Where artifacts and uploaded archives are kept: a folder, or whatever else fsspec can open.
-
-Task archives that were uploaded.
-"""
+"""Stores the files of jobs: their artifacts, and the task archives that users upload."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,12 +12,12 @@ from counterfoil.core.clock import now_us
 from counterfoil.core.errors import ConfigError, HttpError
 from counterfoil.store.jobs.schema import archives
 
-ARTIFACTS = "artifacts"  # in the data folder
-IN_DATA_DIR = ""  # so that the data folder can be moved
+ARTIFACTS = "artifacts"  # in the data directory
+IN_DATA_DIR = ""  # so that the data directory can be moved
 
 
 class ArtifactStoreUnavailable(HttpError):
-    """A library's own message may quote a signed URL, so only a file system's reason is passed on."""
+    """The artifact store failed. A library's message may quote a signed URL, so only an OS error's text is shown."""
 
     error_type = "ShelfUnavailable"
 
@@ -30,6 +27,8 @@ class ArtifactStoreUnavailable(HttpError):
 
 
 class ArtifactStore:
+    """Files in a local directory, or at any URL that fsspec can open."""
+
     def __init__(self, location: str, data_dir: Path) -> None:
         from fsspec.core import url_to_fs  # most commands never get here
 
@@ -40,27 +39,27 @@ class ArtifactStore:
             raise ConfigError(f"runs.artifacts: {error}") from None
 
     def put(self, source: Path, name: str) -> None:
-        with _explained():
+        with _translate_errors():
             self._files.makedirs(self._path(name).rpartition("/")[0], exist_ok=True)
             self._files.put_file(str(source), self._path(name))
 
-    def sizes(self, folder: str) -> dict[str, int]:
-        """Of every file under it, by its path from there."""
-        top = f"{self._path(folder)}/"
-        with _explained():
+    def sizes(self, directory: str) -> dict[str, int]:
+        """Return the size in bytes of every file under a directory, by relative path."""
+        top = f"{self._path(directory)}/"
+        with _translate_errors():
             self._files.invalidate_cache()  # another process may have written
             found = self._files.find(top, detail=True)
         return {path.removeprefix(top): found[path]["size"] for path in sorted(found)}
 
     def chunks(self, name: str) -> Iterator[bytes]:
-        with _explained():
+        with _translate_errors():
             file: BinaryIO = self._files.open(self._path(name))
             with file:
                 while chunk := file.read(1 << 20):
                     yield chunk
 
     def remove(self, name: str) -> None:
-        with _explained():
+        with _translate_errors():
             self._files.invalidate_cache()
             if self._files.exists(self._path(name)):
                 self._files.rm(self._path(name), recursive=True)
@@ -70,7 +69,7 @@ class ArtifactStore:
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _translate_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # each store's library has errors of its own
@@ -79,6 +78,8 @@ def _explained() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Archive:
+    """A task archive that a member uploaded."""
+
     id: str
     member_id: int
     key_id: int

@@ -1,4 +1,4 @@
-"""Takes away what jobs hold of users' content: the order, the errors, the artifacts and the uploaded archive."""
+"""Deletes the user content of jobs: their specs, errors, artifacts and uploaded archives."""
 
 import shutil
 from pathlib import Path
@@ -11,17 +11,19 @@ from counterfoil.store.jobs.rows import Absence, lock_jobs
 from counterfoil.store.jobs.schema import archives, job_trials, jobs
 from counterfoil.store.schema import usage_records
 
-WORK_DIR = "runs"  # in the data folder
+WORK_DIR = "runs"  # in the data directory
 _ENDED = jobs.c.finished_us.is_not(None)
 
 
 class JobPurger:
+    """Erases and expires jobs. It marks them first, and deletes their content once they have ended."""
+
     def __init__(self, database: Database, data_dir: Path) -> None:
         self._database = database
         self._data_dir = data_dir
 
     def erase(self, request_id: str | None, run_id: str | None, member_id: int | None) -> int:
-        """A call's content is in its job's artifacts too. A job that is under way loses its content when it ends."""
+        """Erase the jobs of a call, a run or a member, and return their number. Artifacts repeat the calls' content."""
         chosen: ColumnElement[bool]
         if request_id is not None:
             call = usage_records.c
@@ -43,14 +45,14 @@ class JobPurger:
         self._drop_archives(archives.c.used_us < before_us)
 
     def expire(self, before_us: int) -> int:
-        """By the time of submission, so that no job outlives the rows which its cost is read from."""
+        """Delete old jobs by their submission time, so that none outlives the rows from which its cost is read."""
         is_old = _ENDED & (jobs.c.created_us < before_us)
         self._mark(is_old, "expired")
         with self._database.write() as connection:
             return connection.execute(delete(jobs).where(is_old, jobs.c.sealed_order.is_(None))).rowcount
 
     def purge_marked(self) -> None:
-        """The order goes last, so a removal that broke off is found again."""
+        """Delete the content of marked jobs that have ended. The spec goes last, so an interrupted purge is resumed."""
         is_due = _ENDED & jobs.c.absence.is_not(None) & jobs.c.sealed_order.is_not(None)
         with self._database.read() as connection:
             due = connection.execute(select(*jobs.c["id", "shelf", "archive_id", "absence"]).where(is_due)).all()

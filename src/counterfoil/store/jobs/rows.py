@@ -1,7 +1,4 @@
-"""Jobs and their trials.
-
-What watchers are told. A job's events are numbered from 1, in the order of their commits.
-"""
+"""Reads and writes jobs, their trials and their events."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +8,7 @@ from sqlalchemy import ColumnElement, Connection, func, insert, select, update
 
 from counterfoil.store.database import advance
 from counterfoil.store.jobs.schema import job_events, job_trials, jobs
-from counterfoil.store.rows import in_batches
+from counterfoil.store.rows import select_by_ids
 
 Kind = Literal["agent", "harbor"]
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
@@ -22,6 +19,8 @@ _UNFINISHED = jobs.c.status.in_(("queued", "running"))
 
 @dataclass(frozen=True)
 class Job:
+    """A row of the `jobs` table: one submitted job and its progress."""
+
     id: str
     kind: Kind
     workspace_id: int
@@ -51,6 +50,8 @@ class Job:
 
 @dataclass(frozen=True)
 class TrialRow:
+    """A row of the `job_trials` table: one attempt by one agent at one task."""
+
     job_id: str
     number: int
     name: str
@@ -75,7 +76,7 @@ class TrialRow:
 
 
 def lock_jobs(connection: Connection) -> None:
-    """Until the commit, nobody else adds, admits or writes to a job. Take it before any other lock."""
+    """Stop others from adding, admitting or changing jobs until the commit. Take this before any other lock."""
     advance(connection, "jobs", by=0)
 
 
@@ -94,14 +95,14 @@ def find_job(connection: Connection, **equal: object) -> Job | None:
 
 
 def newest_jobs(connection: Connection, limit: int, offset: int, **equal: object) -> tuple[list[Job], int]:
-    """A page, and how many there are in all."""
+    """Return a page of jobs, newest first, and the total number that match."""
     page = select(jobs).where(*_matching(equal)).order_by(jobs.c.created_us.desc()).limit(limit).offset(offset)
     total = connection.execute(select(func.count()).select_from(jobs).where(*_matching(equal))).scalar_one()
     return [Job(**row) for row in connection.execute(page).mappings()], total
 
 
 def unfinished_jobs(connection: Connection) -> list[Job]:
-    """Oldest first, and without their orders."""
+    """Return the queued and running jobs, oldest first, without their specs."""
     columns = [column for column in jobs.c if column is not jobs.c.sealed_order]
     query = select(*columns).where(_UNFINISHED).order_by(jobs.c.created_us)
     return [Job(sealed_order=None, **row) for row in connection.execute(query).mappings()]
@@ -130,6 +131,8 @@ def _matching(equal: dict[str, object]) -> list[ColumnElement[bool]]:
 
 
 class JobEvent(NamedTuple):
+    """A progress event for those who watch a job. A job's events are numbered from 1, in commit order."""
+
     id: int
     name: str
     data: dict[str, Any]
@@ -148,7 +151,6 @@ def read_events(connection: Connection, job_id: str, after: int = 0) -> list[Job
 
 
 def read_new_events(connection: Connection, seen: Mapping[str, int]) -> dict[str, list[JobEvent]]:
-    """For each of these jobs, the events after the one that was seen."""
-    latest = select(jobs.c.id, jobs.c.last_event)
-    rows = [row for lot in in_batches(list(seen)) for row in connection.execute(latest.where(jobs.c.id.in_(lot)))]
+    """Return each job's new events. `seen` maps a job's id to the last event that the caller has."""
+    rows = list(select_by_ids(connection, select(jobs.c.id, jobs.c.last_event), seen))
     return {job_id: read_events(connection, job_id, seen[job_id]) for job_id, last in rows if last > seen[job_id]}

@@ -1,6 +1,6 @@
-"""The short-lived keys of trials. Of each, only the hash is kept.
+"""Stores the short-lived keys of trials, and finds the model calls that were made with them.
 
-The model calls that a job's trials made. Their session is the job, and their agent id starts with the trial's.
+Such a call has the job's id as its session id, and its agent id starts with the trial's id.
 """
 
 from collections import Counter, defaultdict
@@ -17,11 +17,17 @@ from counterfoil.store.jobs.schema import leases
 from counterfoil.store.logs.append import record_from_row
 from counterfoil.store.logs.details import DetailsCodec
 from counterfoil.store.rows import joined_sum, split_sum
-from counterfoil.store.schema import request_logs, usage_records
+from counterfoil.store.schema import RECORD_COLUMNS, SUMS, request_logs, usage_records
+
+TOKENS = tuple(name for name in SUMS if name.endswith("_tokens"))
+_BATCH_SIZE = 500
+_usage, _log = usage_records.c, request_logs.c
 
 
 @dataclass(frozen=True)
 class Lease:
+    """A trial's short-lived key, stored as a hash, with the budgets that apply to it."""
+
     token_hash: str
     key_id: int  # the submitter's
     job_id: str
@@ -52,19 +58,8 @@ def end_leases(connection: Connection, job_id: str, trial_id: str | None = None)
     connection.execute(delete(leases).where(leases.c.job_id == job_id, *of_trial))
 
 
-TOKENS = (
-    "prompt_tokens",
-    "completion_tokens",
-    "cache_read_input_tokens",
-    "cache_creation_input_tokens",
-    "reasoning_tokens",
-)
-_LOT = 500
-_usage, _log = usage_records.c, request_logs.c
-
-
 def usage_by_trial(connection: Connection, job: Job) -> dict[str, Counter[str]]:
-    """Of the calls that reached a provider."""
+    """Sum the calls that reached a provider, by trial id. Costs are in picodollars."""
     counts = {
         "requests": func.count(),
         "unpriced_requests": func.count() - func.count(_usage.cost),
@@ -82,14 +77,13 @@ def usage_by_trial(connection: Connection, job: Job) -> dict[str, Counter[str]]:
 
 
 def read_job_calls(database: Database, job: Job, trial_id: str | None = None) -> Iterator[tuple[int, Record]]:
-    """Oldest first, each with its number. Refused ones are among them."""
-    columns = *_usage, *(column for column in _log if column.name not in _usage)
-    query = select(*columns).join(request_logs, _log.id == _usage.id).where(*_made_by(job))
+    """Yield the id and the record of each call, oldest first, including refused calls."""
+    query = select(*RECORD_COLUMNS).join(request_logs, _log.id == _usage.id).where(*_made_by(job))
     if trial_id:
         query = query.where((_usage.agent_id == trial_id) | _usage.agent_id.startswith(f"{trial_id}/"))
     codec = DetailsCodec()
-    for lot in database.in_order(query, _LOT):
-        for row in lot:
+    for batch in database.in_order(query, _BATCH_SIZE):
+        for row in batch:
             yield row.id, record_from_row(row._mapping, codec.details(row.details))
 
 

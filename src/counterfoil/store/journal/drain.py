@@ -1,4 +1,4 @@
-"""Moves journal files into the database. Doing so twice does no harm."""
+"""Moves records from journal files into the database. Draining a file twice does no harm."""
 
 import logging
 import os
@@ -25,30 +25,32 @@ _BATCH_BYTES = 8 << 20
 
 
 class JournalDrainer:
+    """Writes journal segments to the database. Damaged files and rejected records are set aside, never dropped."""
+
     def __init__(self, database: Database, root: Path) -> None:
         self._database = database
         self._root = root
         self._aside = root / SET_ASIDE
 
     def drain_segment(self, path: Path) -> None:
-        """Writes the calls that ended in a segment of the live journal."""
+        """Write the calls that ended in a segment of the live journal, and remove the segment."""
         self._retire(path, self._write_from(path, FrameType.END))
 
     def recover_abandoned(self) -> None:
-        """Writes what processes that are gone left behind. Calls that they never ended come back as interrupted."""
-        for folder in sorted(self._root.glob("[0-9]*")):
+        """Write the journals of processes that have exited. Calls that never ended are recorded as interrupted."""
+        for directory in sorted(self._root.glob("[0-9]*")):
             try:
-                fd = os.open(folder, os.O_RDONLY)
+                fd = os.open(directory, os.O_RDONLY)
             except FileNotFoundError:
                 continue  # another process has just finished with it
             try:
                 if _is_abandoned(fd):
-                    self._recover(folder)
+                    self._recover(directory)
             finally:
                 os.close(fd)
 
     def flush_all(self) -> None:
-        """For a command beside the server, which may be running or may have crashed."""
+        """Get every ended call into the database, for a command whose server may be running or may have crashed."""
         self.recover_abandoned()
         if self._database.is_shared:
             await_nodes(self._database)
@@ -56,7 +58,7 @@ class JournalDrainer:
             time.sleep(_LIVE_WRITER_SECONDS)
 
     def retry_set_aside(self) -> None:
-        """Offers the database once more what it refused. Of nodes that start together, one does."""
+        """Retry the records that the database rejected. If several nodes start together, only one does it."""
         if not self._aside.exists():
             return
         fd = os.open(self._aside, os.O_RDONLY)
@@ -67,52 +69,52 @@ class JournalDrainer:
         finally:
             os.close(fd)
 
-    def release(self, folder: Path) -> None:
-        """All that this journal's node spent is on record, so it needs no share of any cap."""
+    def release(self, directory: Path) -> None:
+        """Release a node's budget allocations, once all that it spent is in the database."""
         if self._database.is_shared:
             with self._database.write() as connection:
-                forget_node(connection, folder.name)
+                forget_node(connection, directory.name)
 
     def write(self, records: Sequence[Record]) -> None:
         try:
             with self._database.write() as connection:
                 append(connection, records)
-        except (DataError, OverflowError) as refusal:
+        except (DataError, OverflowError) as error:
             if len(records) == 1:
-                self._set_aside(records[0], refusal)
+                self._set_aside(records[0], error)
             else:
                 self.write(records[: len(records) // 2])
                 self.write(records[len(records) // 2 :])
 
-    def _recover(self, folder: Path) -> None:
-        paths = segments_in(folder)
+    def _recover(self, directory: Path) -> None:
+        paths = segments_in(directory)
         # Every end goes in before any start, so a start is only written for a call that has no end.
         problems = [self._write_from(path, FrameType.END) for path in paths]
         self._write_latest_attempts(paths)
         for path in paths:
             self._write_from(path, FrameType.START)
-        self.release(folder)
+        self.release(directory)
         for path, problem in zip(paths, problems, strict=True):
             self._retire(path, problem)
-        folder.rmdir()
+        directory.rmdir()
 
     def _write_latest_attempts(self, paths: list[Path]) -> None:
-        """A call has a start for each attempt, and only the last holds what the others cost."""
+        """Write each call's last start frame. There is one per attempt, and only the last has the others' costs."""
         latest = {}
         for path in paths:
-            with suppress(CorruptSegment):  # which reading its ends has reported
+            with suppress(CorruptSegment):  # already reported when its end frames were read
                 for record in files.read_records(path, FrameType.START):
                     if len(record.attempts) > 1:
                         latest[record.request_id] = record
         for batch in _batches(iter(latest.values())):
             self.write(batch)
 
-    def _write_from(self, path: Path, kind: FrameType) -> CorruptSegment | None:
+    def _write_from(self, path: Path, frame_type: FrameType) -> CorruptSegment | None:
         problems: list[CorruptSegment] = []
 
         def readable() -> Iterator[Record]:
             try:
-                yield from files.read_records(path, kind)
+                yield from files.read_records(path, frame_type)
             except CorruptSegment as problem:
                 problems.append(problem)
 
@@ -125,22 +127,22 @@ class JournalDrainer:
             path.unlink()
             return
         self._aside.mkdir(mode=0o700, exist_ok=True)
-        kept = path.rename(self._aside / f"{path.parent.name}-{path.stem}.damaged")
-        logger.error("Part of a journal file could not be read: %s. It is kept as %s.", problem, kept)
+        moved = path.rename(self._aside / f"{path.parent.name}-{path.stem}.damaged")
+        logger.error("Part of a journal file could not be read: %s. It is kept as %s.", problem, moved)
 
-    def _set_aside(self, record: Record, refusal: Exception) -> None:
+    def _set_aside(self, record: Record, error: Exception) -> None:
         self._aside.mkdir(mode=0o700, exist_ok=True)
         path = self._aside / f"{new_ulid()}{files.SUFFIX}"
         with atomic_write(path) as file:
             file.write(files.HEADER + files.frame(FrameType.END, record))
         logger.error(
             "The database refused the record of %s: %s. It is kept as %s, and offered again at each start.",
-            *(record.request_id, refusal, path),
+            *(record.request_id, error, path),
         )
 
 
-def _is_abandoned(folder_fd: int) -> bool:
-    return try_lock(folder_fd) and os.fstat(folder_fd).st_nlink > 0
+def _is_abandoned(directory_fd: int) -> bool:
+    return try_lock(directory_fd) and os.fstat(directory_fd).st_nlink > 0
 
 
 def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
@@ -148,7 +150,7 @@ def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
     size = 0
     for record in records:
         batch.append(record)
-        size += sum(piece.size for piece in record.bodies.blobs) if record.bodies else 0
+        size += sum(blob.size for blob in record.bodies.blobs) if record.bodies else 0
         if len(batch) == _BATCH_RECORDS or size > _BATCH_BYTES:
             yield batch
             batch, size = [], 0

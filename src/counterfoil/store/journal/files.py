@@ -1,10 +1,6 @@
-"""A folder is in use for as long as a process holds its lock, which ends with the process.
+"""The journal's files, called segments. Each has a version line, then checksummed MessagePack frames.
 
-The format of a journal file: a line that names its version, then checksummed MessagePack frames.
-
-Where a record is safe the moment it is written: this process's append-only files.
-
-How far the database is behind the journal.
+Each process writes to a directory of its own. It holds a lock on that directory, which is released when it exits.
 """
 
 import fcntl
@@ -27,24 +23,29 @@ from counterfoil.records.record import Record
 
 logger = logging.getLogger(__name__)
 
+HEADER = b"counterfoil-journal 1\n"
+SUFFIX = ".journal"
 
-def try_lock(folder_fd: int) -> bool:
+_FRAME = struct.Struct("<BII")  # type, length and CRC-32 of the payload
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(Record).decode
+
+JOURNAL = "journal"  # in the data directory
+
+_SPARE_BYTES = 4 << 20  # so that the database has room to take what the journal holds
+
+
+def try_lock(directory_fd: int) -> bool:
     try:
-        fcntl.flock(folder_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(directory_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True
 
 
-HEADER = b"counterfoil-journal 1\n"
-SUFFIX = ".journal"
-
-_FRAME = struct.Struct("<BII")  # kind, length and CRC-32 of the payload
-_encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(Record).decode
-
-
 class FrameType(IntEnum):
+    """Whether a frame holds a call's record from before it was sent, or from after it ended."""
+
     START = 1
     END = 2
 
@@ -53,20 +54,20 @@ class CorruptSegment(CounterfoilError):
     """The rest of a journal file cannot be read."""
 
 
-def frame(kind: FrameType, record: Record) -> bytes:
+def frame(frame_type: FrameType, record: Record) -> bytes:
     payload = _encode(record)
-    return _FRAME.pack(kind, len(payload), zlib.crc32(payload)) + payload
+    return _FRAME.pack(frame_type, len(payload), zlib.crc32(payload)) + payload
 
 
-def read_records(path: Path, kind: FrameType) -> Iterator[Record]:
-    """The records of one kind, up to the first frame that is damaged or that a crash cut short."""
+def read_records(path: Path, frame_type: FrameType) -> Iterator[Record]:
+    """Yield the records of one frame type. Raise `CorruptSegment` at the first damaged or incomplete frame."""
     with path.open("rb", buffering=1 << 20) as file:
         if not HEADER.startswith(file.read(len(HEADER))):
             raise CorruptSegment("it is damaged, or a newer version wrote it")
         size = path.stat().st_size
         position = len(HEADER)
-        while len(head := file.read(_FRAME.size)) == _FRAME.size:
-            found, length, checksum = _FRAME.unpack(head)
+        while len(frame_header := file.read(_FRAME.size)) == _FRAME.size:
+            found, length, checksum = _FRAME.unpack(frame_header)
             if found not in (FrameType.START, FrameType.END):
                 raise CorruptSegment(f"it is damaged at byte {position}")
             if position + _FRAME.size + length > size:
@@ -74,33 +75,28 @@ def read_records(path: Path, kind: FrameType) -> Iterator[Record]:
             payload = file.read(length)
             if zlib.crc32(payload) != checksum:
                 raise CorruptSegment(f"it is damaged at byte {position}")
-            if found == kind:
+            if found == frame_type:
                 try:
                     yield _decode(payload)
                 except msgspec.DecodeError:
-                    raise CorruptSegment(f"the frame at byte {position} is no record") from None
+                    raise CorruptSegment(f"the frame at byte {position} is not a record") from None
             position += _FRAME.size + length
 
 
-JOURNAL = "journal"  # in the data folder
-
-_SPARE_BYTES = 4 << 20  # so that the database has room to take what the journal holds
-
-
 class Journal:
-    """The pipeline's sink. Calls append to the last segment, and the writer drains and deletes the others.
+    """This process's journal. Calls append to the last segment, and the writer drains and deletes the others.
 
-    Each new segment repeats the starts of the calls still open, so no segment needs an earlier one.
+    Each new segment repeats the start frames of the calls that are still open, so no segment needs an earlier one.
     """
 
     def __init__(self, root: Path) -> None:
         self.root = root
         root.mkdir(mode=0o700, exist_ok=True)
-        # Named only once it is locked, or another process could take it for a dead one's.
+        # Named only once it is locked, or another process could mistake it for an abandoned one.
         unnamed = root / f".{new_ulid()}"
         unnamed.mkdir(mode=0o700)
-        self._folder_fd = os.open(unnamed, os.O_RDONLY)
-        fcntl.flock(self._folder_fd, fcntl.LOCK_EX)
+        self._directory_fd = os.open(unnamed, os.O_RDONLY)
+        fcntl.flock(self._directory_fd, fcntl.LOCK_EX)
         self.directory = unnamed.rename(root / unnamed.name[1:])
 
         self._lock = threading.Lock()
@@ -117,6 +113,7 @@ class Journal:
             raise _full()
 
     def begin(self, record: Record, room: int) -> None:
+        """Record that a call is about to be sent, and reserve `room` bytes. Raise `HttpError` if the disk is full."""
         self.check_room(room)
         start = frame(FrameType.START, record)
         with self._lock:
@@ -136,7 +133,7 @@ class Journal:
                 self._stranded.append(record)
 
     def stranded(self) -> list[Record]:
-        """Records that the disk would not take. No call is admitted until they are `rescued`."""
+        """Return the records that could not be written to disk. Calls are refused until they are `rescued`."""
         return self._stranded.copy()
 
     def rescued(self, records: list[Record]) -> None:
@@ -146,11 +143,11 @@ class Journal:
                 self._close_call(record)
 
     def sealed(self) -> list[Path]:
-        """The segments that are no longer written to, oldest first."""
+        """Return the segments that are no longer written to, oldest first."""
         return [path for path in segments_in(self.directory) if path != self._path]
 
     def seal(self) -> None:
-        """Starts a new segment, if the present one holds anything to drain."""
+        """Start a new segment, if the current one holds anything to drain."""
         with self._lock:
             if self._has_ends:
                 retired = self._fd
@@ -158,13 +155,13 @@ class Journal:
                 self._retired_fds.append(retired)
 
     def sync(self) -> None:
-        """Makes what was written safe from a power cut, and looks how much room is left."""
+        """Sync what was written to the disk, and measure the free space."""
         with self._lock:
             retired, self._retired_fds = self._retired_fds, []
             current, is_dirty, self._is_dirty = self._fd, self._is_dirty, False
         try:
             # A segment with no links has been drained.
-            for fd in [*retired, current, self._folder_fd] if is_dirty else []:
+            for fd in [*retired, current, self._directory_fd] if is_dirty else []:
                 if os.fstat(fd).st_nlink:
                     os.fsync(fd)
         finally:
@@ -176,25 +173,25 @@ class Journal:
         return not (self._has_ends or self._open_calls or self.sealed())
 
     def close(self) -> None:
-        """Leaves the folder for the next start if it still holds anything."""
+        """Close the journal. If it still holds records, leave its directory for the next start."""
         self.sync()
         if self.is_empty():
             shutil.rmtree(self.directory)
         os.close(self._fd)
-        os.close(self._folder_fd)
+        os.close(self._directory_fd)
 
     def _start_segment(self) -> None:
         path = self.directory / f"{self._number + 1:012}{SUFFIX}"
-        opening = b"".join([HEADER, *(start for start, _ in self._open_calls.values())])
+        preamble = b"".join([HEADER, *(start for start, _ in self._open_calls.values())])
         fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         try:
-            _write_all(fd, opening)
+            _write_all(fd, preamble)
         except OSError:
             os.close(fd)
             path.unlink()
             raise
         self._number += 1
-        self._path, self._fd, self._size = path, fd, len(opening)
+        self._path, self._fd, self._size = path, fd, len(preamble)
         self._has_ends, self._is_dirty = False, True
 
     def _append(self, frame: bytes) -> bool:
@@ -215,8 +212,8 @@ class Journal:
         self._reserved -= room
 
 
-def segments_in(folder: Path) -> list[Path]:
-    return sorted(folder.glob(f"*{SUFFIX}"))
+def segments_in(directory: Path) -> list[Path]:
+    return sorted(directory.glob(f"*{SUFFIX}"))
 
 
 def _write_all(fd: int, data: bytes) -> None:

@@ -1,4 +1,4 @@
-"""The threads behind the journal: one drains it into the database, and one syncs it to the disk."""
+"""The journal's background threads: one drains it into the database, and one syncs it to the disk."""
 
 import logging
 import threading
@@ -18,13 +18,14 @@ _IDLE_SECONDS = 0.6
 _FAILURES_TO_OPEN = 5
 _OPEN_SECONDS = 5.0
 _LAST_DRAIN_SECONDS = 5.0
-_CATCH_UP_SECONDS = 30.0
+_FLUSH_SECONDS = 30.0
 
 
 class JournalWriter:
-    """A failed drain is tried again after a pause that doubles. Five in a row open the breaker.
+    """Drains and syncs a journal in the background.
 
-    While it is open, the database is tried only every few seconds. Calls go on, and their records wait in the journal.
+    A failed drain is retried after a pause that doubles, and five failures in a row open the circuit breaker. While it
+    is open, the database is tried only every few seconds. Calls continue, and their records wait in the journal.
     """
 
     def __init__(self, journal: Journal, database: Database) -> None:
@@ -37,15 +38,15 @@ class JournalWriter:
         self.written_until = time.monotonic()  # every call that ended before this is in the database
         self._stopping = threading.Event()
         # The drainer can hang on the database, and must hold up neither a sync nor the exit.
-        self._drainer = threading.Thread(target=self._keep_draining, name="drain", daemon=True)
-        self._syncer = threading.Thread(target=self._keep_syncing, name="sync", daemon=True)
+        self._drainer = threading.Thread(target=self._drain_loop, name="drain", daemon=True)
+        self._syncer = threading.Thread(target=self._sync_loop, name="sync", daemon=True)
 
     @property
     def breaker_is_open(self) -> bool:
         return self._failures >= _FAILURES_TO_OPEN
 
     def start(self) -> None:
-        """Returns once all that earlier processes left is in the database."""
+        """Write what earlier processes left to the database, and then start the threads."""
         self._drain.retry_set_aside()
         self._drain.recover_abandoned()
         self._drainer.start()
@@ -62,17 +63,17 @@ class JournalWriter:
             self._journal.close()
 
     def flush(self) -> None:
-        """Returns once every call that has ended is in the database."""
-        asked = time.monotonic()
-        while self.written_until < asked:
-            if time.monotonic() - asked > _CATCH_UP_SECONDS:
+        """Wait until every call that has ended is in the database. Raise `StoreUnavailable` on a timeout."""
+        requested_at = time.monotonic()
+        while self.written_until < requested_at:
+            if time.monotonic() - requested_at > _FLUSH_SECONDS:
                 raise StoreUnavailable("records are still waiting in the journal")
             time.sleep(_DRAIN_SECONDS / 10)
 
-    def _keep_draining(self) -> None:
+    def _drain_loop(self) -> None:
         while not self._stopping.wait(self._pause()):
             self._try(self._drain_once)
-        self._try(self._drain_for_good)
+        self._try(self._final_drain)
 
     def _pause(self) -> float:
         return _OPEN_SECONDS if self.breaker_is_open else _DRAIN_SECONDS * 2.0 ** max(self._failures - 1, 0)
@@ -104,13 +105,13 @@ class JournalWriter:
         if is_sealed and not journal.stranded():
             self.written_until = began
         if self._database.is_shared:
-            self._drain.recover_abandoned()  # of nodes that shared this folder
+            self._drain.recover_abandoned()  # of nodes that shared this directory
         is_idle = self._wrote_at is not None and began - self._wrote_at > _IDLE_SECONDS
         if is_idle and self._database.shrink():
             self._wrote_at = None
 
     def _seal(self) -> bool:
-        """A full disk is no fault of the database, and must not open its breaker."""
+        """Start a new segment. A full disk is not the database's fault, so it must not open the circuit breaker."""
         try:
             self._journal.seal()
             self._can_seal = True
@@ -120,7 +121,7 @@ class JournalWriter:
             self._can_seal = False
         return self._can_seal
 
-    def _drain_for_good(self) -> None:
+    def _final_drain(self) -> None:
         self._drain_once()
         if self._journal.is_empty():
             self._drain.release(self._journal.directory)
@@ -130,9 +131,9 @@ class JournalWriter:
         if self._failures == 1:
             logger.warning("%s. Records wait in the journal.", reason)
         elif self._failures == _FAILURES_TO_OPEN:
-            logger.error("%s. The breaker is open: it is now tried every %g s.", reason, _OPEN_SECONDS)
+            logger.error("%s. The circuit breaker is open: it is now tried every %g s.", reason, _OPEN_SECONDS)
 
-    def _keep_syncing(self) -> None:
+    def _sync_loop(self) -> None:
         while not self._stopping.wait(_SYNC_SECONDS):
             try:
                 self._journal.sync()

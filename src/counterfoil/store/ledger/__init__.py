@@ -1,1 +1,1 @@
-"""ledger."""
+"""Stores the ledger, and verifies the database against it. Start with `tree.py`."""

@@ -1,7 +1,4 @@
-"""What the audit chain hashes of a stored row.
-
-Verifies the audit chain: each row's hash, each link, and that the chain is all there.
-"""
+"""Hashes audit rows, and verifies their chain: each row's hash, each link, and that no row is missing."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -22,20 +19,20 @@ from counterfoil.store.logs.details import Details, DetailsCodec
 from counterfoil.store.logs.filters import LogFilter
 from counterfoil.store.schema import ledger_leaves, request_logs, usage_records
 
+_EVENT_FIELDS = ("event_type", "action_category", "resource_type", "resource_id")
+_leaf = ledger_leaves.c
+_IS_CHAINED = _leaf.sequence_number.is_not(None)
+
 
 def content_hash(usage_row: Sequence[object], log_row: Sequence[object], details: Details) -> str:
-    """Each field has the value that the API shows. An audit row has no tokens and no bodies."""
+    """Hash an audit row, with each field as the API shows it. An audit row has no tokens and no bodies."""
     row: dict[str, Any] = dict(zip(usage_records.c.keys(), usage_row, strict=True))
     row |= zip(request_logs.c.keys(), log_row, strict=False)
-    event = details.event
     return chain.content_hash(
         {
             **row,
             **dict.fromkeys(("total_tokens", "request_body", "response_body")),
-            **{
-                name: getattr(event, name, None)
-                for name in ("event_type", "action_category", "resource_type", "resource_id")
-            },
+            **{name: getattr(details.event, name, None) for name in _EVENT_FIELDS},
             **{name: getattr(details, name) for name in ("server_hostname", "request_headers", "response_headers")},
             "user_id": row["member_id"],
             "user_agent": details.request_headers.get("user-agent"),
@@ -48,11 +45,9 @@ def content_hash(usage_row: Sequence[object], log_row: Sequence[object], details
     )
 
 
-_leaf = ledger_leaves.c
-_IS_CHAINED = _leaf.sequence_number.is_not(None)
-
-
 class ChainFault(msgspec.Struct, omit_defaults=True):
+    """One fault in the audit chain, as the API reports it."""
+
     sequence: int | None
     error: str
     expected: str | None = None
@@ -60,7 +55,7 @@ class ChainFault(msgspec.Struct, omit_defaults=True):
 
 
 class AuditCheck:
-    """Of the rows from `start` to `end`. The connection must be a snapshot."""
+    """Verifies the audit rows with sequence numbers from `start` to `end`. The connection must be a snapshot."""
 
     def __init__(self, connection: Connection, start: int, end: int | None) -> None:
         self._connection = connection
@@ -76,16 +71,14 @@ class AuditCheck:
 
     def _faults(self) -> Iterator[ChainFault]:
         head = Head.read(self._connection)
-        checker = LedgerVerifier(entries.purges(self._connection), [], TrustAnchors())
-        length = max(
-            head.sequence_number,
-            self._connection.scalar(select(func.max(_leaf.sequence_number)).where(_IS_CHAINED)) or 0,
-        )
+        verifier = LedgerVerifier(entries.purges(self._connection), [], TrustAnchors())
+        highest = self._connection.scalar(select(func.max(_leaf.sequence_number)).where(_IS_CHAINED))
+        length = max(head.sequence_number, highest or 0)
         last = length if self._end is None else min(self._end, length)
         link = chain.GENESIS if self._start == 1 else None  # None after a row that is gone
         for sequence, stored in self._rows(max(self._start - 1, 1), last):
             if sequence >= self._start:
-                faults = list(self._faults_of(sequence, stored, link, checker))
+                faults = list(self._row_faults(sequence, stored, link, verifier))
                 self.verified += bool(not faults and stored and stored.entry.row)
                 yield from faults
             link = chain.link_hash(*stored.log_row[CHAIN]) if stored and stored.entry.row else None
@@ -102,8 +95,8 @@ class AuditCheck:
             by_sequence = {stored.sequence_number: stored for stored in found}
             yield from ((sequence, by_sequence.get(sequence)) for sequence in range(start, end + 1))
 
-    def _faults_of(
-        self, sequence: int, stored: StoredEntry | None, link: str | None, checker: LedgerVerifier
+    def _row_faults(
+        self, sequence: int, stored: StoredEntry | None, link: str | None, verifier: LedgerVerifier
     ) -> Iterator[ChainFault]:
         if stored is None or (leaf := Leaf.decode(stored.entry.leaf)) is None:
             yield ChainFault(sequence, "The row is missing from the ledger.")
@@ -116,7 +109,7 @@ class AuditCheck:
                 yield ChainFault(sequence, "The row does not match its content hash.", computed, recorded)
                 return
         try:
-            checker.check_parts(stored.entry, leaf)
+            verifier.check_parts(stored.entry, leaf)
         except Tampered as error:
             yield ChainFault(sequence, str(error))
 
@@ -127,14 +120,13 @@ class AuditCheck:
             return None  # no row that the gateway wrote is unreadable
 
     def _has_unchained_tail(self) -> bool:
-        last_id = self._connection.scalar(
-            select(_leaf.id).where(_IS_CHAINED).order_by(_leaf.sequence_number.desc()).limit(1)
-        )
+        newest_first = select(_leaf.id).where(_IS_CHAINED).order_by(_leaf.sequence_number.desc())
+        last_id = self._connection.scalar(newest_first.limit(1))
         is_audit = func.substr(_leaf.leaf, LOG_TYPE_AT + 1, type_=_leaf.leaf.type) == b"audit"
         return self._connection.scalar(select(_leaf.id).where(_leaf.id > (last_id or 0), is_audit).limit(1)) is not None
 
     def _strays(self) -> Iterator[ChainFault]:
-        """Rows that show as audit rows, and have no place in the chain."""
+        """Find the rows that are listed as audit rows, but are not in the chain."""
         log = request_logs.c
         is_chained = select(_leaf.id).where(_leaf.id == log.id, _IS_CHAINED).exists()
         is_audit = log.kind_id.in_(LogFilter({"log_type": "audit"}).kind_ids())

@@ -1,8 +1,6 @@
-"""Stored rows as the three JSON texts that a leaf commits to.
+"""Encodes stored rows as the three JSON parts that a leaf hashes, and reads ledger entries back.
 
-Old leaves must go on matching, so a column is never renamed, moved or given another type. A new one may be null.
-
-Reads the ledger's entries, with whatever is left of their parts.
+Old leaves must keep matching, so a column is never renamed, moved or given another type. A new one must allow null.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -27,39 +25,6 @@ CHAIN = slice(SEQUENCE, SEQUENCE + 3)  # with the two hashes
 
 _encode = msgspec.json.Encoder().encode
 
-
-def _shape(table: Table) -> type[Any]:
-    return msgspec.defstruct(
-        table.name, [(str(column.name), Any, None) for column in table.c], omit_defaults=True, gc=False
-    )
-
-
-_Usage, _Row = _shape(usage_records), _shape(request_logs)
-
-
-class _Content(msgspec.Struct, omit_defaults=True):
-    salt: bytes | None = None
-    request: bytes | None = None
-    response: bytes | None = None
-    absence: str | None = None
-
-
-def usage_part(row: Sequence[object]) -> bytes:
-    return _encode(_Usage(*row))
-
-
-def row_part(row: Sequence[object], details: bytes) -> bytes:
-    """`details` is their JSON, which takes the place of the compressed value."""
-    shaped = _Row(*row)
-    shaped.details = msgspec.Raw(details)
-    return _encode(shaped)
-
-
-def content_part(salt: bytes | None, request: bytes | None, response: bytes | None, absence: str | None) -> bytes:
-    """Takes the digests of the two bodies. The salt goes with them, so the leaf leaves nothing to guess from."""
-    return _encode(_Content(salt, request, response, absence))
-
-
 BATCH_SIZE = 1000
 ALTERED = b"{}"  # stands for a part that cannot be read, or that is in a state which the gateway never leaves
 
@@ -78,26 +43,59 @@ _BODIES = (
     .outerjoin(_response, _response.c.id == _body.response_blob)
 )
 _USAGE = slice(len(_leaf), len(_leaf) + len(usage_records.c))
-_texts = itemgetter(*(place for place, column in enumerate(_ROWS.selected_columns) if isinstance(column.type, Text)))
+_texts = itemgetter(*(index for index, column in enumerate(_ROWS.selected_columns) if isinstance(column.type, Text)))
+
+
+def _row_struct(table: Table) -> type[Any]:
+    fields = [(str(column.name), Any, None) for column in table.c]
+    return msgspec.defstruct(table.name, fields, omit_defaults=True, gc=False)
+
+
+_Usage, _Row = _row_struct(usage_records), _row_struct(request_logs)
+
+
+class _Content(msgspec.Struct, omit_defaults=True):
+    salt: bytes | None = None
+    request: bytes | None = None
+    response: bytes | None = None
+    absence: str | None = None
+
+
+def usage_part(row: Sequence[object]) -> bytes:
+    return _encode(_Usage(*row))
+
+
+def row_part(row: Sequence[object], details: bytes) -> bytes:
+    """Encode a log row. `details` is the JSON that replaces its compressed column."""
+    struct = _Row(*row)
+    struct.details = msgspec.Raw(details)
+    return _encode(struct)
+
+
+def content_part(salt: bytes | None, request: bytes | None, response: bytes | None, absence: str | None) -> bytes:
+    """Encode the digests of two bodies. The salt is deleted with them, so erased text cannot be guessed from a leaf."""
+    return _encode(_Content(salt, request, response, absence))
 
 
 class StoredEntry(Struct, gc=False):
+    """A ledger entry, with the database rows from which it was built."""
+
     entry: Entry
     nodes: bytes | None
     sequence_number: int | None
-    usage_row: Sequence[Any]  # all null if it is gone, like the next
+    usage_row: Sequence[Any]  # all null if the row is deleted, as is `log_row`
     log_row: Sequence[Any]
     blob_ids: Sequence[int] = ()
 
 
 def between(connection: Connection, start: int, end: int) -> Iterator[StoredEntry]:
-    """One lot, by position and without the end. A leaf that is missing is passed over."""
+    """Yield the entries from position `start` up to but excluding `end`. Missing leaves are skipped."""
     return where(connection, _leaf.id.between(start + 1, end))
 
 
 def at(connection: Connection, positions: Iterable[int]) -> Iterator[StoredEntry]:
-    for lot in in_batches(positions, BATCH_SIZE):
-        yield from where(connection, _leaf.id.in_([position + 1 for position in lot]))
+    for batch in in_batches(positions, BATCH_SIZE):
+        yield from where(connection, _leaf.id.in_([position + 1 for position in batch]))
 
 
 def where(connection: Connection, of_leaves: Condition) -> Iterator[StoredEntry]:
@@ -120,10 +118,10 @@ def where(connection: Connection, of_leaves: Condition) -> Iterator[StoredEntry]
         yield StoredEntry(entry, nodes, sequence_number, usage_row, log_row, blob_ids)
 
 
-def positions(connection: Connection, wanted: LogFilter) -> list[int]:
-    """Of the records that still have their usage. The filter must name calls."""
-    is_of_kind = (usage_records.c.kind_id + 0).in_(wanted.kind_ids())
-    query = select(usage_records.c.id).where(is_of_kind, *wanted.calls(connection))
+def positions(connection: Connection, filters: LogFilter) -> list[int]:
+    """Return the positions of matching records that still have their usage. The filter must name calls."""
+    is_of_kind = (usage_records.c.kind_id + 0).in_(filters.kind_ids())
+    query = select(usage_records.c.id).where(is_of_kind, *filters.calls(connection))
     return sorted(record_id - 1 for record_id in connection.scalars(query))
 
 

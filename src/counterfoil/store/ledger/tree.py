@@ -1,9 +1,7 @@
-"""The ledger's Merkle tree. A record's leaf has the index of its id less one.
+"""Stores the ledger's Merkle tree, and the public keys that have signed it.
 
-The row of a leaf also holds the hashes of the subtrees that it completes, from 16 leaves up. So an append reads one
-row, and a proof reads one for each level and a few leaves.
-
-The public halves of the keys that have signed the ledger, each with the last checkpoint that it signed.
+A record's leaf has the index of its id minus one. A leaf's row also holds the hashes of the subtrees that it completes,
+from 16 leaves up. So an append reads one row, and a proof reads one for each level and a few leaves.
 """
 
 from collections.abc import Iterable, Sequence
@@ -19,7 +17,7 @@ from counterfoil.ledger.errors import Tampered, Unverifiable
 from counterfoil.ledger.leaf import Leaf, part_digest
 from counterfoil.ledger.merkle import HASH_BYTES, Frontier, Span, Subtree, cover, leaf_hash, root_hash
 from counterfoil.records.record import Record
-from counterfoil.store.rows import Row, fetch, in_batches, insert_rows
+from counterfoil.store.rows import Row, fetch, insert_rows, select_by_ids
 from counterfoil.store.schema import ledger_head, ledger_keys, ledger_leaves
 
 Parts = tuple[bytes, bytes, bytes | None]
@@ -30,6 +28,8 @@ _UPDATE_HEAD = update(ledger_head)
 
 @dataclass
 class Head:
+    """The current end of the ledger and of the audit chain."""
+
     tree: Frontier
     logged_us: int
     sequence_number: int  # of the last audit row
@@ -48,7 +48,7 @@ class Head:
         connection.execute(_UPDATE_HEAD, dict(zip(ledger_head.c.keys(), values, strict=True)))
 
     def link(self, content_hash: str) -> tuple[int, str, str]:
-        """Chains one more audit row. Gives its sequence number, its hash and the previous one."""
+        """Append an audit row to the chain. Return its sequence number, its content hash and the previous hash."""
         self.sequence_number += 1
         link = self.sequence_number, content_hash, self.link_hash
         self.link_hash = chain.link_hash(*link)
@@ -56,7 +56,7 @@ class Head:
 
 
 def add_leaves(connection: Connection, head: Head, new: Iterable[tuple[Record, Parts, object]]) -> None:
-    """Each record comes with its number in the audit chain, if it has one."""
+    """Append a leaf for each record. Each comes with its parts, and its audit sequence number or None."""
     head.logged_us = max(head.logged_us, now_us())
     rows: list[Row] = []
     for record, parts, sequence_number in new:
@@ -73,27 +73,21 @@ def stored_nodes(completed: list[bytes]) -> bytes | None:
 
 
 def subtree_hashes(connection: Connection, subtrees: Sequence[Subtree]) -> list[bytes]:
-    def ids_of(subtree: Subtree) -> Iterable[int]:
+    def leaf_ids(subtree: Subtree) -> Iterable[int]:
         return [subtree.end] if subtree.level >= _LOWEST_STORED else range(subtree.start + 1, subtree.end + 1)
 
-    wanted = {leaf_id for subtree in subtrees for leaf_id in ids_of(subtree)}
-    query = select(ledger_leaves)
-    rows = {
-        row.id: row
-        for lot in in_batches(wanted)
-        for row in connection.execute(query.where(ledger_leaves.c.id.in_(lot)))
-    }
-    if missing := wanted - rows.keys():
+    needed = {leaf_id for subtree in subtrees for leaf_id in leaf_ids(subtree)}
+    rows = {row.id: row for row in select_by_ids(connection, select(ledger_leaves), needed)}
+    if missing := needed - rows.keys():
         raise Tampered(f"Entry {min(missing) - 1} is missing.")
     hashes = []
     for subtree in subtrees:
         if subtree.level >= _LOWEST_STORED:
-            hashes.append(
-                (rows[subtree.end].nodes or b"")[(subtree.level - _LOWEST_STORED) * HASH_BYTES :][:HASH_BYTES]
-            )
+            offset = (subtree.level - _LOWEST_STORED) * HASH_BYTES
+            hashes.append((rows[subtree.end].nodes or b"")[offset : offset + HASH_BYTES])
         else:
             small = Frontier()
-            for leaf_id in ids_of(subtree):
+            for leaf_id in leaf_ids(subtree):
                 small.add(leaf_hash(rows[leaf_id].leaf))
             hashes.append(small.root)
     return hashes
@@ -125,6 +119,8 @@ def logged_at(connection: Connection, position: int) -> int:
 
 
 class SigningKey(NamedTuple):
+    """The public half of a key that has signed the ledger, with the last checkpoint that it signed."""
+
     id: int
     verifier_key: str
     checkpoint: str
@@ -140,7 +136,7 @@ class SigningKey(NamedTuple):
 
 
 def all_keys(connection: Connection) -> list[SigningKey]:
-    """Oldest first."""
+    """Return the signing keys, oldest first."""
     return [SigningKey(*row) for row in connection.execute(select(ledger_keys).order_by(ledger_keys.c.id))]
 
 
@@ -153,6 +149,5 @@ def add_key(connection: Connection, verifier_key: str, checkpoint: str) -> None:
 
 
 def save_checkpoint(connection: Connection, verifier_key: str, checkpoint: str) -> None:
-    connection.execute(
-        update(ledger_keys).where(ledger_keys.c.verifier_key == verifier_key).values(checkpoint=checkpoint)
-    )
+    key_row = update(ledger_keys).where(ledger_keys.c.verifier_key == verifier_key)
+    connection.execute(key_row.values(checkpoint=checkpoint))

@@ -13,7 +13,7 @@ from counterfoil.store.codec import Codec, CorruptValue
 from counterfoil.store.ledger import entries
 from counterfoil.store.ledger.tree import Head, all_keys, stored_nodes
 from counterfoil.store.logs.dimensions import CallDimensions
-from counterfoil.store.rows import in_batches
+from counterfoil.store.rows import select_by_ids
 from counterfoil.store.schema import blobs, bodies, call_kinds, ledger_leaves, request_logs, usage_records
 from counterfoil.store.sdk_records import check_chains
 
@@ -22,26 +22,25 @@ _KIND = usage_records.c.keys().index("kind_id")
 
 
 def steps(connection: Connection) -> int:
-    """How far `check_database` advances."""
+    """Return the total amount of progress that `check_database` reports."""
     return Head.read(connection).tree.size + connection.execute(select(func.count(blobs.c.id))).scalar_one()
 
 
 def check_database(connection: Connection, trust: TrustAnchors, advance: Callable[[int], None]) -> Report:
-    """The connection must be a snapshot."""
+    """Verify everything, or raise `Tampered` or `Unverifiable`. The connection must be a snapshot."""
     head, signed = Head.read(connection), [key.checked() for key in all_keys(connection)]
-    checker = LedgerVerifier(entries.purges(connection), [checkpoint for _, checkpoint in signed], trust)
-    kinds = {
-        kind_id for kind_id, *kind in connection.execute(select(call_kinds)) if CallDimensions(*kind).id() == kind_id
-    }
+    verifier = LedgerVerifier(entries.purges(connection), [checkpoint for _, checkpoint in signed], trust)
+    kind_rows = connection.execute(select(call_kinds))
+    kinds = {kind_id for kind_id, *kind in kind_rows if CallDimensions(*kind).id() == kind_id}
     bad_blobs = _bad_blobs(connection, advance)
     audit_rows = 0
     last_id = connection.scalar(select(func.max(ledger_leaves.c.id))) or 0
     for start in range(0, last_id, entries.BATCH_SIZE):
         for stored in entries.between(connection, start, start + entries.BATCH_SIZE):
-            leaf = checker.next_leaf(entry := stored.entry)
-            completed = checker.add(entry, leaf)
+            leaf = verifier.next_leaf(entry := stored.entry)
+            completed = verifier.add(entry, leaf)
             if not bad_blobs.isdisjoint(stored.blob_ids):
-                raise entry_error(entry, "its request or its reply was changed")
+                raise entry_error(entry, "its request or its response was changed")
             if entry.usage and stored.usage_row[_KIND] not in kinds:
                 raise entry_error(entry, "its row of call_kinds was changed")
             audit_rows += (is_audit := leaf.log_type == "audit")
@@ -49,22 +48,22 @@ def check_database(connection: Connection, trust: TrustAnchors, advance: Callabl
                 raise entry_error(entry, "its place in the audit chain was changed")
             if stored.nodes != stored_nodes(completed):
                 raise entry_error(entry, "the tree's hash here does not fit this entry, or one of the 15 before it")
-        if checker.tree.size < min(start + entries.BATCH_SIZE, last_id):
-            raise Tampered(f"Entry {checker.tree.size} is missing.")
-        advance(checker.tree.size - start)
-    report = checker.finish()
-    _check_ends(connection, head, checker, audit_rows)
+        if verifier.tree.size < min(start + entries.BATCH_SIZE, last_id):
+            raise Tampered(f"Entry {verifier.tree.size} is missing.")
+        advance(verifier.tree.size - start)
+    report = verifier.finish()
+    _check_ends(connection, head, verifier, audit_rows)
     check_chains(connection)
     _add_signatures(report, signed, trust)
     report.not_established.append("That the totals, the spend, the indexes and the keys agree with the records.")
     return report
 
 
-def _check_ends(connection: Connection, head: Head, checker: LedgerVerifier, audit_rows: int) -> None:
-    size = checker.tree.size
+def _check_ends(connection: Connection, head: Head, verifier: LedgerVerifier, audit_rows: int) -> None:
+    size = verifier.tree.size
     if size < head.tree.size:
         raise Tampered(f"Entry {size} is missing.")
-    found = size, checker.tree.peaks, checker.logged_us, audit_rows
+    found = size, verifier.tree.peaks, verifier.logged_us, audit_rows
     if (head.tree.size, head.tree.peaks, head.logged_us, head.sequence_number) != found:
         raise Tampered("The head of the ledger does not fit its last entries.")
     for table in (usage_records, request_logs, bodies, ledger_leaves):
@@ -90,14 +89,14 @@ def _add_signatures(report: Report, signed: list[tuple[VerifierKey, Checkpoint]]
 
 
 def _bad_blobs(connection: Connection, advance: Callable[[int], None]) -> set[int]:
-    """Those that do not match their digest, and all that hold one of them."""
+    """Return the blobs that do not match their digests, and all their ancestors."""
     found = set()
-    for lot in _all_blobs(connection):
-        children = {blob.id: _child_ids(blob.children) for blob in lot}
+    for batch in _all_blobs(connection):
+        children = {blob.id: _child_ids(blob.children) for blob in batch}
         query, unpack = select(blobs.c.id, blobs.c.digest), Codec().unpack
-        needed = in_batches({child for ids in children.values() for child in ids})
-        digests = {row.id: row.digest for ids in needed for row in connection.execute(query.where(blobs.c.id.in_(ids)))}
-        for blob in lot:
+        needed = {child for ids in children.values() for child in ids}
+        digests = {row.id: row.digest for row in select_by_ids(connection, query, needed)}
+        for blob in batch:
             held = [digests.get(child, b"") for child in children[blob.id]]
             try:
                 text = unpack(blob.data)
@@ -105,23 +104,22 @@ def _bad_blobs(connection: Connection, advance: Callable[[int], None]) -> set[in
                     found.add(blob.id)
             except CorruptValue:
                 found.add(blob.id)
-        advance(len(lot))
+        advance(len(batch))
     # By the blobs' own lists of children, since the table of links may have been changed too.
     known = 0
     while len(found) > known:
         known = len(found)
-        found |= {
-            blob.id for lot in _all_blobs(connection) for blob in lot if found.intersection(_child_ids(blob.children))
-        }
+        for batch in _all_blobs(connection):
+            found |= {blob.id for blob in batch if found.intersection(_child_ids(blob.children))}
     return found
 
 
 def _all_blobs(connection: Connection) -> Iterator[list[Any]]:
     query = select(blobs).order_by(blobs.c.id).limit(_BLOBS_AT_ONCE)
-    lot = connection.execute(query).all()
-    while lot:
-        yield list(lot)
-        lot = connection.execute(query.where(blobs.c.id > lot[-1].id)).all()
+    batch = connection.execute(query).all()
+    while batch:
+        yield list(batch)
+        batch = connection.execute(query.where(blobs.c.id > batch[-1].id)).all()
 
 
 def _child_ids(children: str) -> list[int]:

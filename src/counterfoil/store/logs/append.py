@@ -1,7 +1,4 @@
-"""A record as the rows that store it.
-
-The one way that records enter the database.
-"""
+"""Converts records to rows and writes them. Every record enters the database through `append`."""
 
 import socket
 from collections import Counter
@@ -27,15 +24,17 @@ from counterfoil.store.rows import Row, add_to_rows, fetch_among, insert_rows
 from counterfoil.store.schema import log_counts, request_logs, stored_objects, usage_records
 from counterfoil.store.usage.totals import add_spend, add_totals
 
+_UNCHAINED = (None, None, None)
+
 
 def as_stored_row(number: int, record: Record) -> dict[str, Any]:
-    """By the names of the columns."""
+    """Return the columns that a record would have if it were stored, by name."""
     usage = zip(usage_records.c.keys(), usage_row(number, record, CallDimensions.of(record), 0), strict=True)
     return dict(usage) | dict(zip_longest(request_logs.c.keys(), log_row(number, record, 0, b"")))
 
 
 def record_from_row(row: Mapping[Any, Any], details: Details) -> Record:
-    """Without its caller and its bodies."""
+    """Rebuild a record from its stored row, without its caller and its bodies."""
     return Record(
         caller=Caller(),
         labels=Labels(row["correlation_id"], row["trace_id"], row["session_id"], row["agent_id"]),
@@ -83,7 +82,7 @@ def usage_row(number: int, record: Record, kind: CallDimensions, kind_id: int) -
 
 
 def _as_read_back(number: float | None) -> float | None:
-    """A leaf hashes the text of a value, and 0 or -0.0 would come back as 0.0."""
+    """Normalise a number. A leaf hashes a value's text, and the database would return 0 or -0.0 as 0.0."""
     return None if number is None else number + 0.0
 
 
@@ -118,11 +117,8 @@ def build_details(record: Record, host: str) -> Details:
     )
 
 
-_UNCHAINED = (None, None, None)
-
-
 def append(connection: Connection, records: Sequence[Record]) -> range:
-    """Writes the records that are not there yet, and gives their ids. Ids are given in the order of commit."""
+    """Write the records that are not stored yet, and return their ids. Ids are assigned in commit order."""
     last_id = lock_records(connection)
     unwritten = {record.request_id: record for record in records}
     for (written,) in fetch_among(connection, "SELECT request_id FROM usage_records WHERE request_id IN", [*unwritten]):
@@ -134,20 +130,16 @@ def append(connection: Connection, records: Sequence[Record]) -> range:
     advance(connection, "records", by=len(new))
 
     kinds = list(map(CallDimensions.of, new))
-    id_of = add_kinds(connection, kinds)
-    kind_ids = [id_of[kind] for kind in kinds]
+    id_by_kind = add_kinds(connection, kinds)
+    kind_ids = [id_by_kind[kind] for kind in kinds]
     usage_rows = list(map(usage_row, numbers, new, kinds, kind_ids))
     _write_rows(connection, numbers, new, usage_rows, kind_ids)
     per_day = Counter(zip((record.timestamp_us // DAY_US * DAY_US for record in new), kind_ids, strict=True))
-    add_to_rows(connection, log_counts, [(*place, calls) for place, calls in per_day.items()])
-    insert_rows(
-        connection,
-        stored_objects,
-        [(object_id, record.caller.key_id, record.provider) for record in new for object_id in record.stored_ids],
-        ending="ON CONFLICT DO NOTHING",
-    )
+    add_to_rows(connection, log_counts, [(*key, calls) for key, calls in per_day.items()])
+    owned = [(object_id, record.caller.key_id, record.provider) for record in new for object_id in record.stored_ids]
+    insert_rows(connection, stored_objects, owned, ending="ON CONFLICT DO NOTHING")
     add_spend(connection, new)
-    add_totals(connection, zip(new, kinds, strict=True), id_of)
+    add_totals(connection, zip(new, kinds, strict=True), id_by_kind)
     return numbers
 
 

@@ -1,6 +1,6 @@
-"""The parts of a record that are never filtered by, as one compressed value.
+"""Stores the parts of a record that no query filters by, as one compressed value.
 
-Its first byte is the version, which names the dictionary. A released dictionary never changes.
+Its first byte is the version, which identifies the compression dictionary. A released dictionary never changes.
 """
 
 from typing import Any
@@ -49,6 +49,8 @@ _DICTIONARY = (
 
 
 class Details(msgspec.Struct, omit_defaults=True):
+    """The contents of a log row's `details` column. Ledger leaves hash its JSON, so never rename a field."""
+
     server_hostname: str
     service_version: str
     attempts: tuple[Attempt, ...] = ()
@@ -60,6 +62,8 @@ class Details(msgspec.Struct, omit_defaults=True):
 
 
 class DetailsCodec(Codec):
+    """A codec with the dictionary for `Details`."""
+
     def __init__(self) -> None:
         super().__init__(_DICTIONARY)
 

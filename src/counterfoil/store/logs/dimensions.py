@@ -1,6 +1,6 @@
-"""Calls that agree in who made them, what they asked for and how they ended are of one kind.
+"""Groups calls into kinds, which are the rows of `call_kinds`.
 
-A million calls have some hundred kinds, so filters and totals are worked out over kinds and not over calls.
+A million calls have a few hundred kinds, so filters and totals are computed over kinds instead of calls.
 """
 
 import hashlib
@@ -18,6 +18,8 @@ CALLER_COLUMNS = ("member_id", "key_id", "user_identity", "api_key_name", "tags"
 
 
 class CallDimensions(NamedTuple):
+    """The values that define a kind of call: who made it, what it asked for and how it ended."""
+
     log_type: str
     workspace_id: int
     member_id: int | None
@@ -35,7 +37,7 @@ class CallDimensions(NamedTuple):
     @classmethod
     def of(cls, record: Record) -> "CallDimensions":
         caller = record.caller
-        # Other paths hold ids, or whatever a stranger wrote.
+        # Other paths hold ids, or whatever an unauthenticated client sent.
         has_fixed_path = record.method == "POST" and record.model is not None
         return cls(
             record.log_type,
@@ -54,17 +56,17 @@ class CallDimensions(NamedTuple):
         )
 
     def id(self) -> int:
-        """A hash, which needs no lookup."""
+        """Return the kind's id. It is a hash, so it needs no lookup."""
         return int.from_bytes(hashlib.sha256(jsontext.dumps(self)).digest()[:8]) >> 1
 
-    def by_anyone(self) -> "CallDimensions":
+    def without_caller(self) -> "CallDimensions":
         return self._replace(member_id=None, key_id=None, user_identity=None, api_key_name=None, tags=None)
 
 
 def add_kinds(connection: Connection, kinds: Iterable[CallDimensions]) -> dict[CallDimensions, int]:
-    """Gives the ids of these, and of the same by anyone."""
+    """Store these kinds, each also without its caller, and return the ids of all of them."""
     distinct = set(kinds)
-    distinct |= {kind.by_anyone() for kind in distinct}
+    distinct |= {kind.without_caller() for kind in distinct}
     ids = {kind: kind.id() for kind in distinct}
     insert_rows(connection, call_kinds, [(ids[kind], *kind) for kind in ids], ending="ON CONFLICT DO NOTHING")
     return ids

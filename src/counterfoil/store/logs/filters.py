@@ -1,10 +1,11 @@
-"""Which calls are wanted, and that as SQL."""
+"""Translates a filter on the log into SQL conditions."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from sqlalchemy import Column, ColumnElement, Connection, Select, func, or_, select, union
+from sqlalchemy import Column, ColumnElement, Connection, FromClause, Select, case, func, or_, select, union
 
+from counterfoil.core.ids import ULID_LENGTH
 from counterfoil.records.log_types import LOG_TYPES
 from counterfoil.store.content.search import calls_containing
 from counterfoil.store.database import is_sqlite
@@ -20,8 +21,18 @@ _LATEST_US = 2**62
 _SEARCHED_NAMES = _kind["model", "provider", "api_key_name", "user_identity", "route"]
 
 
+def has_default_correlation_id(calls: FromClause) -> Condition:
+    """Match the calls that sent no correlation id, and so were given their request id as one."""
+    return func.substr(calls.c.request_id, 1, ULID_LENGTH) == calls.c.correlation_id
+
+
+RUN_ID = case((has_default_correlation_id(usage_records), _usage.session_id), else_=_usage.correlation_id)
+
+
 @dataclass(frozen=True)
 class LogFilter:
+    """The conditions that select log rows. All of them must hold."""
+
     equal: dict[str, object] = field(default_factory=dict)  # by column name. A tuple allows any of its values
     start_us: int | None = None
     end_us: int | None = None
@@ -33,18 +44,18 @@ class LogFilter:
     run_id: str | None = None
     search: str | None = None
     search_bodies: bool = False
-    scans_after_id: int | None = None  # `search` reads no earlier row, and finds those by a whole id
+    scans_after_id: int | None = None  # `search` scans no earlier row, and matches those only by a complete id
     named: str | None = None  # text in one of the names that a kind has
     content: str | None = None
     of_sdk_record: dict[str, str] = field(default_factory=dict)  # by the columns of `sdk_records`
     after_id: int | None = None
-    among_ids: tuple[int, int] | None = None  # the lowest and highest of the few calls in which words are looked for
+    among_ids: tuple[int, int] | None = None  # limits the search for words to this inclusive range of ids
     with_restricted: bool = True  # the log types that only admins and auditors may read
     with_non_calls: bool = True  # the other log types that are not calls
 
     @property
     def names_calls(self) -> bool:
-        """Whether it asks for more than a kind, a path and a time can tell."""
+        """Whether it has conditions beyond the kind, the path and the time, which totals cannot answer."""
         return bool(self.run_id or self.search or self.content or self.equal.keys() - _kind.keys())
 
     @property
@@ -53,15 +64,15 @@ class LogFilter:
 
     @property
     def words(self) -> list[str]:
-        """What it looks for in bodies."""
+        """The texts that it looks for in bodies."""
         return [text for text in (self.content, self.search if self.search_bodies else None) if text]
 
     def halves(self) -> list["LogFilter"]:
-        """Filters with no call in common, which together find its calls. A `search` itself leaves names out."""
+        """Split a search into two filters with no call in common: matches in a kind's names, and all other matches."""
         return [replace(self, search=None, named=self.search), self] if self.search else [self]
 
     def kinds(self) -> Iterator[Condition]:
-        """Conditions on `call_kinds`."""
+        """Yield the conditions on `call_kinds`."""
         for name, value in self.equal.items():
             if name in _kind:
                 yield _kind[name].in_(value) if isinstance(value, tuple) else _kind[name] == value
@@ -73,9 +84,8 @@ class LogFilter:
         if self.highest_status is not None:
             yield _kind.status_code <= self.highest_status
         if self.workspace:
-            yield _kind.workspace_id.in_(
-                select(workspaces.c.id).where(workspaces.c.name == self.workspace).correlate(None)
-            )
+            workspace = select(workspaces.c.id).where(workspaces.c.name == self.workspace).correlate(None)
+            yield _kind.workspace_id.in_(workspace)
         if self.tag:
             # With commas for its brackets, a list has each tag between two commas.
             between_commas = "," + func.substr(_kind.tags, 2, func.length(_kind.tags) - 2, type_=_kind.tags.type) + ","
@@ -91,7 +101,7 @@ class LogFilter:
         return select(_kind.id).where(*self.kinds(), *more).correlate(None)
 
     def calls(self, connection: Connection) -> Iterator[Condition]:
-        """Conditions on `usage_records` and `request_logs`, apart from the time."""
+        """Yield the conditions on `usage_records` and `request_logs`, except for the time."""
         for name, value in self.equal.items():
             if name not in _kind:
                 yield (_usage if name in _usage else _log)[name] == value
@@ -107,13 +117,13 @@ class LogFilter:
         if self.after_id is not None:
             yield _usage.id > self.after_id
         if self.search:
-            yield _usage.id.in_(union(*self._found(connection, self.search)))
+            yield _usage.id.in_(union(*self._search_queries(connection, self.search)))
 
-    def _found(self, connection: Connection, text: str) -> Iterator[Select[int]]:
-        """One query for each index, since scanning an index is many times quicker than scanning the rows."""
+    def _search_queries(self, connection: Connection, text: str) -> Iterator[Select[int]]:
+        """Yield one query for each index, since scanning an index is many times faster than scanning the rows."""
         last_unread = max(self.after_id or 0, self.scans_after_id or 0)
 
-        def holding(*columns: Column[str]) -> Select[int]:
+        def containing(*columns: Column[str]) -> Select[int]:
             call_id = columns[0].table.c.id
             # SQLite's LIKE ignores case by itself, and ten times faster than with lower().
             tests = [each.contains if is_sqlite(connection) else each.icontains for each in columns]
@@ -123,11 +133,11 @@ class LogFilter:
         if self.scans_after_id:
             for whole in (*_usage["request_id", "correlation_id", "session_id"], _log.trace_id):
                 yield select(whole.table.c.id).where(whole == text).correlate(None)
-        yield holding(_usage.request_id)
-        yield holding(_usage.correlation_id)
-        yield holding(_usage.session_id).where(_usage.session_id.is_not(None))
+        yield containing(_usage.request_id)
+        yield containing(_usage.correlation_id)
+        yield containing(_usage.session_id).where(_usage.session_id.is_not(None))
         odd_kinds = select(_kind.id).where(_kind.route.is_(None) | (_kind.outcome != "success")).correlate(None)
-        yield holding(_log.endpoint, _log.error_message).where(_log.kind_id.in_(odd_kinds))
+        yield containing(_log.endpoint, _log.error_message).where(_log.kind_id.in_(odd_kinds))
         if self.search_bodies:
             yield calls_containing(connection, text, self.among_ids)
 
@@ -140,18 +150,18 @@ class LogFilter:
         if self.end_us is not None:
             yield moment <= self.end_us
 
-    def stretches(self, grains: Sequence[int]) -> list[TimeRange]:
-        """Covers its time with the coarsest of these grains that fit. They are given from coarse to fine."""
+    def time_ranges(self, grains: Sequence[int]) -> list[TimeRange]:
+        """Cover the period with the coarsest grains that fit. `grains` are in microseconds, from coarse to fine."""
         start = self.start_us or 0
         end = _LATEST_US // grains[0] * grains[0] if self.end_us is None else self.end_us + 1
-        return list(_stretches(start, end, grains))
+        return list(_time_ranges(start, end, grains))
 
 
 def _has_name(text: str) -> Condition:
     return or_(*(func.coalesce(name, "").icontains(text, autoescape=True) for name in _SEARCHED_NAMES))
 
 
-def _stretches(start: int, end: int, grains: Sequence[int]) -> Iterator[TimeRange]:
+def _time_ranges(start: int, end: int, grains: Sequence[int]) -> Iterator[TimeRange]:
     if start >= end:
         return
     if not grains:
@@ -160,8 +170,8 @@ def _stretches(start: int, end: int, grains: Sequence[int]) -> Iterator[TimeRang
     grain, *finer = grains
     first, last = -(-start // grain) * grain, end // grain * grain
     if first < last:
-        yield from _stretches(start, first, finer)
+        yield from _time_ranges(start, first, finer)
         yield grain, first, last
-        yield from _stretches(last, end, finer)
+        yield from _time_ranges(last, end, finer)
     else:
-        yield from _stretches(start, end, finer)
+        yield from _time_ranges(start, end, finer)

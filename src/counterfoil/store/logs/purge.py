@@ -1,8 +1,4 @@
-"""Deletes old records, and erases content.
-
-Each removal is first entered in the ledger as a purge. The work then comes in small transactions with a pause after
-each, so that the writer never waits long.
-"""
+"""Deletes old records, and erases content."""
 
 import time
 from collections import Counter
@@ -38,44 +34,51 @@ from counterfoil.store.usage.totals import DAY, GRAINS, WORKSPACE_DAY
 _ROWS_AT_ONCE = 500
 _BODIES_AT_ONCE = 100
 _ERASED_AT_ONCE = 5000  # under one purge, which lists them
-_LEAST_PAUSE_SECONDS = 0.02
+_MIN_PAUSE_SECONDS = 0.02
 
 
 class PurgeResult(NamedTuple):
+    """How many calls lost their content, and how many of their blobs remain because other calls use them."""
+
     calls: int
     shared_blobs: int  # that other calls still use
 
 
 class Purger:
+    """Deletes from the log, after declaring each deletion in the ledger as a purge.
+
+    It works in small transactions with a pause after each, so that the journal writer never waits long.
+    """
+
     def __init__(
-        self, database: Database, record_of: Callable[[Purge], Record], pause: Callable[[float], None]
+        self, database: Database, build_record: Callable[[Purge], Record], pause: Callable[[float], None]
     ) -> None:
         self._database = database
-        self._record_of = record_of
+        self._build_record = build_record
         self._pause = pause
 
     def expire(self, log_types: tuple[str, ...], before_us: int) -> tuple[int, int]:
-        """Gives the numbers of log rows and of usage records."""
+        """Delete old records of these types. Return the numbers of log rows and of usage records deleted."""
         if not (last_id := self._declare_old(usage_records, Purge("retention", "usage", 0, log_types, before_us))):
             return 0, 0
         logs = self._delete_logs(self._oldest(request_logs, log_types, before_us, last_id))
         return logs, self._delete_usage(self._oldest(usage_records, log_types, before_us, last_id))
 
     def clean_up(self, log_types: tuple[str, ...], before_us: int) -> int:
-        """Deletes log rows with their content. Their usage records stay."""
+        """Delete old log rows with their content, but keep their usage records. Return the number deleted."""
         last_id = self._declare_old(request_logs, Purge("cleanup", "row", 0, log_types, before_us))
         return last_id and self._delete_logs(self._oldest(request_logs, log_types, before_us, last_id))
 
     def delete_totals(self, before_us: int) -> int:
-        """Of whole days."""
+        """Delete the totals of whole days before a time. Return the number of rows deleted."""
         deleted, totals = 0, usage_totals.c
         starts = select(totals.start_us).where(totals.grain == DAY, totals.start_us <= before_us - DAY_US)
         for day in self._read(starts.distinct()):
-            with self._step() as connection:
+            with self._transaction() as connection:
                 of_day = totals.grain.in_(GRAINS), totals.start_us.between(day, day + DAY_US - HOUR_US)
                 deleted += connection.execute(delete(usage_totals).where(*of_day)).rowcount
         if deleted:
-            self._forget_kinds()
+            self._delete_unused_kinds()
         return deleted
 
     def expire_content(self, before_us: int) -> int:
@@ -88,8 +91,8 @@ class Purger:
         return expired
 
     def erase_content(self, request_id: str | None, run_id: str | None, member_id: int | None) -> PurgeResult:
-        """A call goes together with those that the gateway made for it."""
-        with self._step() as connection:
+        """Erase the bodies of a call, a run or a member. A call includes those that the gateway made for it."""
+        with self._transaction() as connection:
             insert_rows(connection, erasures, [(now_us(), request_id, run_id, member_id)])
         call = usage_records.c
         chosen: Condition
@@ -104,21 +107,21 @@ class Purger:
         has_content = bodies.c.request_blob.is_not(None) | bodies.c.response_blob.is_not(None)
         ids = self._read(select(call.id).join(bodies, bodies.c.id == call.id).where(chosen, has_content))
         shared = set()
-        for lot in in_batches(sorted(ids), _ERASED_AT_ONCE):
-            self._declare(Purge("erasure", "content", len(lot), ranges=to_ranges(call_id - 1 for call_id in lot)))
-            shared |= self._drop(lot, "erased")
+        for batch in in_batches(sorted(ids), _ERASED_AT_ONCE):
+            self._declare(Purge("erasure", "content", len(batch), ranges=to_ranges(call_id - 1 for call_id in batch)))
+            shared |= self._drop(batch, "erased")
         with self._database.read() as connection:
             return PurgeResult(len(ids), blobs.still_stored(connection, shared))
 
     def reclaim_space(self) -> bool:
-        """Clears what was deleted out of the search index and the files. False if a reader kept some in the WAL."""
+        """Clear deleted data from the search index and the files. Return False if a reader kept some in the WAL."""
         merging = None
         while True:
-            with self._step() as connection:
+            with self._transaction() as connection:
                 if (merging := search.purge_step(connection, merging)) is None:
                     break
         while self._database.vacuum_step():
-            self._pause(_LEAST_PAUSE_SECONDS)
+            self._pause(_MIN_PAUSE_SECONDS)
         # While this waits for a reader, the writer waits too. So it tries often, and briefly.
         for _ in range(25):
             if self._database.empty_wal(0.1):
@@ -126,47 +129,47 @@ class Purger:
             self._pause(0.1)
         return False
 
-    def _delete_logs(self, lots: Iterable[list[int]]) -> int:
+    def _delete_logs(self, batches: Iterable[list[int]]) -> int:
         deleted = 0
-        for ids in lots:
+        for ids in batches:
             self._drop(self._read(select(bodies.c.id).where(bodies.c.id.in_(ids))), "expired")
-            with self._step() as connection:
+            with self._transaction() as connection:
                 drop_content(connection, ids, None)
                 deleted += _delete_log_rows(connection, ids)
         return deleted
 
-    def _delete_usage(self, lots: Iterable[list[int]]) -> int:
+    def _delete_usage(self, batches: Iterable[list[int]]) -> int:
         deleted = 0
-        for ids in lots:
-            with self._step() as connection:
+        for ids in batches:
+            with self._transaction() as connection:
                 has_log_row = select(request_logs.c.id).where(request_logs.c.id.in_(ids))
                 chosen = usage_records.c.id.in_(ids), usage_records.c.id.not_in(has_log_row)
                 deleted += connection.execute(delete(usage_records).where(*chosen)).rowcount
         return deleted
 
-    def _forget_kinds(self) -> None:
-        """They hold names, which should not outlive the last figure about them."""
+    def _delete_unused_kinds(self) -> None:
+        """Delete the kinds that nothing refers to. They hold names, which should not outlive their figures."""
         kind_id = call_kinds.c.id
         in_totals, in_usage = (select(table.c.kind_id) for table in (usage_totals, usage_records))
-        for lot in in_batches(self._read(select(kind_id).except_(in_usage, in_totals).subquery().select())):
-            with self._step() as connection:
+        for batch in in_batches(self._read(select(kind_id).except_(in_usage, in_totals).subquery().select())):
+            with self._transaction() as connection:
                 # A call that has been written since is in the totals, whose days are quick to look through.
                 used_since = in_totals.where(usage_totals.c.grain.in_([DAY, WORKSPACE_DAY]))
-                is_unused = kind_id.in_(lot), kind_id.not_in(used_since), call_kinds.c.log_type.in_(CALL_TYPES)
+                is_unused = kind_id.in_(batch), kind_id.not_in(used_since), call_kinds.c.log_type.in_(CALL_TYPES)
                 connection.execute(delete(call_kinds).where(*is_unused))
 
     def _drop(self, ids: Sequence[int], reason: Absence) -> set[int]:
         shared = set()
-        for lot in in_batches(ids, _BODIES_AT_ONCE):
-            with self._step() as connection:
-                shared |= drop_content(connection, lot, reason)
+        for batch in in_batches(ids, _BODIES_AT_ONCE):
+            with self._transaction() as connection:
+                shared |= drop_content(connection, batch, reason)
         return shared
 
     def _declare_old(self, table: Table, purge: Purge) -> int:
         return self._declare_counted(table, _is_old(table, purge.log_types, purge.before_us), purge)
 
     def _declare_counted(self, table: Table, chosen: Condition, purge: Purge) -> int:
-        """Gives the last id that the purge takes, or 0 if there is nothing to take and so no purge."""
+        """Declare a purge and return the last id that it covers. If no row matches, declare nothing and return 0."""
         with self._database.read() as connection:
             records, last_id = connection.execute(select(func.count(), func.max(table.c.id + 0)).where(chosen)).one()
         if records:
@@ -174,8 +177,8 @@ class Purger:
         return last_id or 0
 
     def _declare(self, purge: Purge) -> None:
-        with self._step() as connection:
-            insert_rows(connection, ledger_purges, [tuple(append(connection, [self._record_of(purge)]))])
+        with self._transaction() as connection:
+            insert_rows(connection, ledger_purges, [tuple(append(connection, [self._build_record(purge)]))])
 
     def _oldest(self, table: Table, log_types: tuple[str, ...], before_us: int, last_id: int) -> Iterator[list[int]]:
         is_chosen = _is_old(table, log_types, before_us), table.c.id + 0 <= last_id
@@ -187,16 +190,16 @@ class Purger:
             return connection.scalars(ids).all()
 
     @contextmanager
-    def _step(self) -> Iterator[Connection]:
+    def _transaction(self) -> Iterator[Connection]:
         with self._database.write() as connection:
             began = time.monotonic()
             lock_records(connection)
             yield connection
-        self._pause(max(time.monotonic() - began, _LEAST_PAUSE_SECONDS))
+        self._pause(max(time.monotonic() - began, _MIN_PAUSE_SECONDS))
 
 
 def _is_old(table: Table, log_types: tuple[str, ...], before_us: int) -> Condition:
-    # A sum, here and elsewhere, keeps the database to the index by time.
+    # Here and elsewhere, `+ 0` stops the database from using that column's index instead of the one by time.
     of_type = (table.c.kind_id + 0).in_(LogFilter({"log_type": log_types}).kind_ids())
     return (table.c.timestamp_us < before_us) & of_type & table.c.id.not_in(select(ledger_purges.c.id))
 
@@ -205,7 +208,7 @@ def _delete_log_rows(connection: Connection, ids: Sequence[int]) -> int:
     log = request_logs.c
     rows = connection.execute(delete(request_logs).where(log.id.in_(ids)).returning(log.timestamp_us, log.kind_id))
     per_day = Counter((timestamp_us // DAY_US * DAY_US, kind_id) for timestamp_us, kind_id in rows)
-    add_to_rows(connection, log_counts, [(*place, -calls) for place, calls in per_day.items()])
+    add_to_rows(connection, log_counts, [(*key, -calls) for key, calls in per_day.items()])
     days = {day for day, _ in per_day}
     connection.execute(delete(log_counts).where(log_counts.c.day_us.in_(days), log_counts.c.calls == 0))
     return per_day.total()

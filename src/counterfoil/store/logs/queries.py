@@ -1,4 +1,4 @@
-"""Finds log rows."""
+"""Finds and counts the log rows that match a filter."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -10,8 +10,8 @@ from counterfoil.core.clock import DAY_US
 from counterfoil.store.content.search import is_common
 from counterfoil.store.database import counter_value
 from counterfoil.store.logs.filters import Condition, LogFilter
-from counterfoil.store.rows import in_batches
-from counterfoil.store.schema import call_kinds, log_counts, request_logs, usage_records
+from counterfoil.store.rows import select_by_ids
+from counterfoil.store.schema import RECORD_COLUMNS, call_kinds, log_counts, request_logs, usage_records
 
 Position = tuple[int, int]  # a row's timestamp and id
 Positions = Select[int, int]
@@ -20,18 +20,17 @@ NEAR_CALLS = 5000
 
 _DEEP = 200  # from this offset on, walking through time beats merging the newest rows of each kind
 _usage, _log, _kind = usage_records.c, request_logs.c, call_kinds.c
-_COLUMNS = (*_usage, *(column for column in _log if column.name not in _usage))
 _ROWS = usage_records.join(request_logs, _log.id == _usage.id)
-# Named calls are found through the indexes of their ids. A join leaves the database no other way in.
+# Named calls are found through the indexes of their ids. The `+ 0` stops the database from starting at the kinds.
 _ROWS_WITH_KINDS = _ROWS.join(call_kinds, _kind.id == _usage.kind_id + 0)
 
 
-def count(connection: Connection, wanted: LogFilter) -> int:
-    return sum(_count(connection, half) for half in wanted.halves())
+def count(connection: Connection, filters: LogFilter) -> int:
+    return sum(_count(connection, half) for half in filters.halves())
 
 
 def newest(
-    connection: Connection, wanted: LogFilter, limit: int, *, offset: int = 0, before: Position | None = None
+    connection: Connection, filters: LogFilter, limit: int, *, offset: int = 0, before: Position | None = None
 ) -> list[RowMapping]:
     def in_order(query: Positions) -> Positions:
         order = query.selected_columns
@@ -40,37 +39,37 @@ def newest(
         return query.order_by(*(column.desc() for column in order))
 
     found: list[Position] = []
-    skipped = 0 if wanted.search else offset
-    for half in wanted.halves():
+    skipped = 0 if filters.search else offset
+    for half in filters.halves():
         found += _first(connection, half, in_order, limit + offset - skipped, skipped, by_time=offset >= _DEEP)
     return _rows(connection, sorted(found, reverse=True)[offset - skipped :][:limit])
 
 
-def oldest(connection: Connection, wanted: LogFilter, limit: int, *, after: Position) -> list[RowMapping]:
+def oldest(connection: Connection, filters: LogFilter, limit: int, *, after: Position) -> list[RowMapping]:
     def in_order(query: Positions) -> Positions:
         order = query.selected_columns
         return query.where(tuple_(*order) > after).order_by(*order)
 
-    found = [position for half in wanted.halves() for position in _first(connection, half, in_order, limit)]
+    found = [position for half in filters.halves() for position in _first(connection, half, in_order, limit)]
     return _rows(connection, sorted(found)[:limit])
 
 
-def written_after(connection: Connection, wanted: LogFilter, limit: int, *, last_id: int) -> list[RowMapping]:
-    """In the order of writing. A long call is written after later ones, so following by time would miss it."""
+def written_after(connection: Connection, filters: LogFilter, limit: int, *, last_id: int) -> list[RowMapping]:
+    """Return rows in write order. A long call is written after later ones, so following by time would miss it."""
     # Without this bound, a row that is written between the two halves' queries could hide an earlier one.
     newest_id = counter_value(connection, "records")
     is_written = _usage.id <= newest_id
     if newest_id - last_id <= NEAR_CALLS:
-        wanted = replace(wanted, among_ids=(last_id, newest_id))
+        filters = replace(filters, among_ids=(last_id, newest_id))
     found: list[Position] = []
-    for half in replace(wanted, after_id=last_id).halves():
+    for half in replace(filters, after_id=last_id).halves():
         found += connection.execute(_named(connection, half).where(is_written).order_by(_usage.id).limit(limit))
     return _rows(connection, sorted(found, key=itemgetter(1))[:limit])
 
 
 def _first(
     connection: Connection,
-    wanted: LogFilter,
+    filters: LogFilter,
     in_order: Callable[[Positions], Positions],
     limit: int,
     offset: int = 0,
@@ -78,7 +77,7 @@ def _first(
     by_time: bool = False,
 ) -> list[Position]:
     found: list[Position] = []
-    for reach in (*_nearby(connection, wanted, in_order), wanted):
+    for reach in (*_nearby(connection, filters, in_order), filters):
         query = in_order(_positions(connection, reach, by_time=by_time)).limit(limit).offset(offset)
         if len(found := list(connection.execute(query))) == limit:
             break
@@ -86,48 +85,48 @@ def _first(
 
 
 def _nearby(
-    connection: Connection, wanted: LogFilter, in_order: Callable[[Positions], Positions]
+    connection: Connection, filters: LogFilter, in_order: Callable[[Positions], Positions]
 ) -> Iterator[LogFilter]:
-    """The calls that come first mostly fill a page of a common word, which spares sorting all that have it."""
-    wordless = replace(wanted, content=None, search=None)
-    if wordless.names_calls or not any(is_common(connection, words) for words in wanted.words):
+    """Narrow a search for a common word to the first calls. They usually fill a page, which avoids a large sort."""
+    wordless = replace(filters, content=None, search=None)
+    if wordless.names_calls or not any(is_common(connection, words) for words in filters.words):
         return
     near = in_order(_positions(connection, wordless)).limit(NEAR_CALLS).subquery()
     moment, call_id = near.c
     ends = select(func.min(moment), func.max(moment), func.min(call_id), func.max(call_id))
     start_us, end_us, lowest_id, highest_id = connection.execute(ends).one()
     if start_us is not None:
-        yield replace(wanted, start_us=start_us, end_us=end_us, among_ids=(lowest_id, highest_id))
+        yield replace(filters, start_us=start_us, end_us=end_us, among_ids=(lowest_id, highest_id))
 
 
-def _count(connection: Connection, wanted: LogFilter) -> int:
+def _count(connection: Connection, filters: LogFilter) -> int:
     def counted(calls: Positions) -> int:
         return connection.execute(calls.with_only_columns(func.count())).scalar_one()
 
-    if wanted.names_calls or wanted.of_sdk_record:
-        return counted(_positions(connection, wanted))
-    total, kinds = 0, wanted.kind_ids()
-    if wanted.endpoint_prefix:
+    if filters.names_calls or filters.of_sdk_record:
+        return counted(_positions(connection, filters))
+    total, kinds = 0, filters.kind_ids()
+    if filters.endpoint_prefix:
         # The kind tells the path of most calls, and the rest are looked at one by one.
-        total = counted(_positions(connection, wanted, _kind.route.is_(None)))
-        kinds = wanted.kind_ids(_kind.route.is_not(None))
-    for grain, start, end in wanted.stretches([DAY_US]):
+        total = counted(_positions(connection, filters, _kind.route.is_(None)))
+        kinds = filters.kind_ids(_kind.route.is_not(None))
+    for grain, start, end in filters.time_ranges([DAY_US]):
         table, moment = (log_counts, log_counts.c.day_us) if grain else (request_logs, _log.timestamp_us)
         calls = select(func.sum(log_counts.c.calls) if grain else func.count())
         total += int(connection.scalar(calls.where(moment >= start, moment < end, table.c.kind_id.in_(kinds))) or 0)
     return total
 
 
-def _positions(connection: Connection, wanted: LogFilter, *of_kind: Condition, by_time: bool = False) -> Positions:
-    if wanted.names_calls:
-        return _named(connection, wanted)
-    is_of_kind = (_log.kind_id + 0 if by_time else _log.kind_id).in_(wanted.kind_ids(*of_kind))
-    conditions = is_of_kind, *wanted.during(_log.timestamp_us), *wanted.calls(connection)
+def _positions(connection: Connection, filters: LogFilter, *of_kind: Condition, by_time: bool = False) -> Positions:
+    if filters.names_calls:
+        return _named(connection, filters)
+    is_of_kind = (_log.kind_id + 0 if by_time else _log.kind_id).in_(filters.kind_ids(*of_kind))
+    conditions = is_of_kind, *filters.during(_log.timestamp_us), *filters.calls(connection)
     return select(_log.timestamp_us, _log.id).where(*conditions)
 
 
-def _named(connection: Connection, wanted: LogFilter) -> Positions:
-    conditions = *wanted.kinds(), *wanted.during(_usage.timestamp_us), *wanted.calls(connection)
+def _named(connection: Connection, filters: LogFilter) -> Positions:
+    conditions = *filters.kinds(), *filters.during(_usage.timestamp_us), *filters.calls(connection)
     return select(_usage.timestamp_us, _usage.id).select_from(_ROWS_WITH_KINDS).where(*conditions)
 
 
@@ -136,10 +135,6 @@ def _rows(connection: Connection, positions: Sequence[Position]) -> list[RowMapp
 
 
 def with_ids(connection: Connection, ids: Sequence[int]) -> list[RowMapping]:
-    query = select(*_COLUMNS).select_from(_ROWS)
-    by_id = {
-        row["id"]: row
-        for lot in in_batches(ids)
-        for row in connection.execute(query.where(_usage.id.in_(lot))).mappings()
-    }
+    query = select(*RECORD_COLUMNS).select_from(_ROWS)
+    by_id = {row.id: row._mapping for row in select_by_ids(connection, query, ids)}
     return [by_id[row_id] for row_id in ids if row_id in by_id]

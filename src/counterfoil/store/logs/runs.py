@@ -1,6 +1,6 @@
-"""The calls of one run, and which runs there are. No table holds runs, so a listing reads a bounded number of calls.
+"""Lists runs, and reads their calls and costs.
 
-What runs cost. No totals are kept by run, so only a bounded number of calls is read.
+No table holds runs or their totals, so each listing reads a bounded number of calls.
 """
 
 from collections.abc import Iterator, Mapping
@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Connection, FromClause, Text, case, cast, exists, func, select
 
 from counterfoil.core import money
-from counterfoil.core.ids import ULID_LENGTH
 from counterfoil.records.log_types import CALL_TYPES
 from counterfoil.store.jobs.schema import jobs
-from counterfoil.store.logs.filters import Condition, LogFilter
+from counterfoil.store.logs.filters import RUN_ID, Condition, LogFilter, has_default_correlation_id
 from counterfoil.store.rows import joined_sum, split_sum
-from counterfoil.store.schema import request_logs, usage_records
+from counterfoil.store.schema import RECORD_COLUMNS, request_logs, usage_records
 
 _PADDING = 10**15  # gives counts one length, so that they sort as text
 _call, _log = usage_records.c, request_logs.c
@@ -25,6 +24,8 @@ Owner = Mapping[str, object]  # the columns that a call must match
 
 @dataclass(frozen=True)
 class RunFilter:
+    """Selects the calls of one run, by correlation id or session id."""
+
     run_id: str
     owner: Owner
     agent_id: str | None = None  # with the agents under it
@@ -37,6 +38,8 @@ class RunFilter:
 
 
 class Totals(NamedTuple):
+    """The sums over the calls of a run or of one of its agents. The cost is in picodollars."""
+
     calls: int = 0
     turns: int = 0  # calls to a model
     failed: int = 0
@@ -55,7 +58,7 @@ class Totals(NamedTuple):
 
     @property
     def usd(self) -> float | None:
-        """Of the calls that have a price."""
+        """The cost in dollars of the priced calls, or None if that is zero and some calls are unpriced."""
         return None if self.unpriced and not self.cost else money.to_usd(self.cost)
 
     @property
@@ -64,8 +67,10 @@ class Totals(NamedTuple):
 
 
 class RunRef(NamedTuple):
+    """A run's id, with the column that holds it and the time of its last call."""
+
     run_id: str
-    column: str  # that holds it
+    column: str  # "correlation_id" or "session_id"
     last_us: int = 0
 
 
@@ -77,18 +82,17 @@ def totals(connection: Connection, run: RunFilter, among_first: int | None = Non
 
 
 def totals_by_agent(connection: Connection, run: RunFilter, limit: int) -> dict[str | None, Totals]:
-    """In the order of their first calls."""
+    """Return the totals by agent id, in the order of each agent's first call."""
     query = select(_call.agent_id, *_sums(usage_records)).where(*run.conditions()).group_by(_call.agent_id)
     rows = connection.execute(query.order_by(func.min(_call.timestamp_us)).limit(limit))
     return {agent_id: _totals(*figures) for agent_id, *figures in rows}
 
 
 def calls_from(connection: Connection, run: RunFilter, start: int, limit: int) -> list[dict[str, Any]]:
-    """In the order in which they began."""
+    """Return up to `limit` rows from offset `start`, in the order in which the calls began."""
     order = _call.timestamp_us, _call.id
     chosen = select(_call.id).where(*run.conditions()).order_by(*order).offset(start).limit(limit).correlate(None)
-    columns = *_call, *(column for column in _log if column.name not in _call)
-    query = select(*columns).join(request_logs, _log.id == _call.id).where(_call.id.in_(chosen))
+    query = select(*RECORD_COLUMNS).join(request_logs, _log.id == _call.id).where(_call.id.in_(chosen))
     rows = connection.execute(query.order_by(*order))
     names = list(rows.keys())
     return [dict(zip(names, row, strict=True)) for row in rows]
@@ -103,43 +107,42 @@ def newest_totals(connection: Connection, run: RunRef, owner: Owner, among_newes
 def newest_runs(
     connection: Connection, owner: Owner, before_us: int, among: int, limit: int
 ) -> tuple[list[RunRef], int | None]:
-    """Those whose last call is among so many before that time. With the time of the next call, if there is one."""
+    """Return the runs that end among the last `among` calls before a time, and the next older call's time if any."""
     kinds = LogFilter({"log_type": CALL_TYPES, **owner}).kind_ids()
-    # The sum keeps the database on the index of time, where it can stop early. One member's calls may be far apart.
-    newest = select(_log.id).where(
-        (_log.kind_id if owner else _log.kind_id + 0).in_(kinds), _log.timestamp_us < before_us
-    )
+    # The `+ 0` keeps the database on the index of time, where it can stop early. One member's calls may be far apart.
+    is_of_kind = (_log.kind_id if owner else _log.kind_id + 0).in_(kinds)
+    newest = select(_log.id).where(is_of_kind, _log.timestamp_us < before_us)
     newest = newest.order_by(_log.timestamp_us.desc(), _log.id.desc())
-    is_alone = _is_alone(usage_records)
+    is_default = has_default_correlation_id(usage_records)
     runs = (
         select(
-            case((is_alone, _call.session_id), else_=_call.correlation_id).label("run_id"),
-            case((is_alone, "session_id"), else_="correlation_id").label("held_in"),
+            RUN_ID.label("run_id"),
+            case((is_default, "session_id"), else_="correlation_id").label("held_in"),
             func.max(_call.timestamp_us).label("last_us"),
         )
-        .where(_call.id.in_(newest.limit(among)), ~_is_of_a_job(usage_records))
+        .where(_call.id.in_(newest.limit(among)), ~_belongs_to_job(usage_records))
         .group_by("run_id", "held_in")
         .subquery()
     )
-    goes_on = (
+    continues = (
         exists().where(column == runs.c.run_id, _call.timestamp_us >= before_us, *_owned(usage_records, owner))
         for column in (_call.correlation_id, _call.session_id)
     )
-    query = select(runs).where(runs.c.run_id.is_not(None), *(~later for later in goes_on))
+    query = select(runs).where(runs.c.run_id.is_not(None), *(~later for later in continues))
     found = connection.execute(query.order_by(runs.c.last_us.desc()).limit(limit))
     beyond = connection.scalar(newest.with_only_columns(_log.timestamp_us).offset(among).limit(1))
     return list(map(RunRef._make, found)), beyond
 
 
 def runs_starting(connection: Connection, owner: Owner, text: str, among: int, limit: int) -> Iterator[RunRef]:
-    """Those whose ids start with it, as far as so many calls tell."""
+    """Yield the runs whose ids start with `text`, looking at no more than `among` calls for each kind of id."""
     for column in (_call.correlation_id, _call.session_id):
         calls = select(usage_records).where(column >= text).order_by(column).limit(among).subquery()
         run_id = calls.c[column.name]
-        wanted = [func.substr(run_id, 1, len(text)) == text, *_owned(calls, owner), ~_is_of_a_job(calls)]
+        conditions = [func.substr(run_id, 1, len(text)) == text, *_owned(calls, owner), ~_belongs_to_job(calls)]
         if column is _call.correlation_id:
-            wanted.append(~_is_alone(calls) | (run_id == text))
-        query = select(run_id).where(*wanted).distinct().order_by(run_id).limit(limit)
+            conditions.append(~has_default_correlation_id(calls) | (run_id == text))
+        query = select(run_id).where(*conditions).distinct().order_by(run_id).limit(limit)
         yield from (RunRef(each, column.name) for each in connection.scalars(query).all())
 
 
@@ -148,12 +151,7 @@ def _owned(calls: FromClause, owner: Owner) -> Iterator[Condition]:
     yield from (calls.c[name] == value for name, value in owner.items())
 
 
-def _is_alone(calls: FromClause) -> Condition:
-    """A call that sent no correlation id has its own id for one."""
-    return func.substr(calls.c.request_id, 1, ULID_LENGTH) == calls.c.correlation_id
-
-
-def _is_of_a_job(calls: FromClause) -> Condition:
+def _belongs_to_job(calls: FromClause) -> Condition:
     return exists().where(jobs.c.id == calls.c.session_id, jobs.c.key_id == calls.c.key_id)
 
 
@@ -182,6 +180,8 @@ def _totals(high: int, low: int, model: str | None, model_count: int, member_id:
 
 
 class RunCost(NamedTuple):
+    """The calls, tokens and cost in picodollars of one run."""
+
     run_id: str
     calls: int
     unpriced_calls: int
@@ -191,19 +191,18 @@ class RunCost(NamedTuple):
     cost: int
 
 
-def run_costs(connection: Connection, wanted: LogFilter, among_newest: int) -> list[RunCost]:
-    """`wanted` may ask only for kinds and a time."""
-    # The sum keeps the database on the index of time, where it can stop early.
+def run_costs(connection: Connection, filters: LogFilter, among_newest: int) -> list[RunCost]:
+    """Sum the newest calls by run. The filter may have conditions only on kinds and on the time."""
+    # The `+ 0` keeps the database on the index of time, where it can stop early.
     newest = (
         select(_log.id)
-        .where((_log.kind_id + 0).in_(wanted.kind_ids()), *wanted.during(_log.timestamp_us))
+        .where((_log.kind_id + 0).in_(filters.kind_ids()), *filters.during(_log.timestamp_us))
         .order_by(_log.timestamp_us.desc(), _log.id.desc())
         .limit(among_newest)
     )
-    is_alone = func.substr(_call.request_id, 1, ULID_LENGTH) == _call.correlation_id
     query = (
         select(
-            case((is_alone, _call.session_id), else_=_call.correlation_id).label("run"),
+            RUN_ID.label("run"),
             func.count(),
             *(func.count(case((_call.cost_source == source, 1))) for source in ("unknown", "estimated")),
             *map(func.sum, (_call.prompt_tokens, _call.completion_tokens)),

@@ -16,7 +16,7 @@ def is_current(connection: Connection) -> bool:
 
 def check_readable(connection: Connection) -> None:
     if (revision := _revision(connection)) is None:
-        raise ConfigError("What was given is empty, or no database of Counterfoil's.")
+        raise ConfigError("What was given is empty, or is not a Counterfoil database.")
     if revision != HEAD:
         raise ConfigError(
             f"The database has schema {revision}, and this version reads {HEAD}. Use the version that serves it."
@@ -28,13 +28,13 @@ def is_known(revision: str) -> bool:
 
 
 def lock(connection: Connection) -> None:
-    """Until the commit, nobody else makes or changes tables. On SQLite, a write transaction sees to that."""
+    """Stop others from creating or changing tables until the commit. On SQLite, a write transaction does that."""
     if connection.dialect.name == "postgresql":
         connection.execute(text("SELECT pg_advisory_xact_lock(:lock)"), {"lock": _POSTGRES_LOCK})
 
 
 def upgrade(connection: Connection, to: str = HEAD) -> None:
-    """Call in a write transaction. Of several processes that start together, one migrates and the others wait."""
+    """Migrate, inside a write transaction. If several processes start together, one migrates and the others wait."""
     # Importing Alembic takes a tenth of a second, which most starts can spare.
     from alembic import command
     from alembic.config import Config

@@ -1,1 +1,1 @@
-"""usage."""
+"""Keeps totals of usage and spend (`totals.py`), and answers reports and exports (`reports.py`)."""

@@ -1,7 +1,4 @@
-"""Adds up usage: from the totals of days and hours where they fit, and else from single calls.
-
-Usage records in the order of time, with what their log rows add if those are still there.
-"""
+"""Queries for usage reports and usage exports."""
 
 from array import array
 from collections.abc import Iterator, Sequence
@@ -12,17 +9,16 @@ from sqlalchemy import ColumnElement, Connection, Row, Select, and_, case, func,
 
 from counterfoil.core.clock import DAY_US, HOUR_US
 from counterfoil.core.errors import HttpError
-from counterfoil.core.ids import ULID_LENGTH
 from counterfoil.pricing.cost import CostSource
 from counterfoil.store.database import Database, counter_value
-from counterfoil.store.logs.filters import LogFilter, TimeRange
+from counterfoil.store.logs.filters import RUN_ID, LogFilter, TimeRange
 from counterfoil.store.rows import joined_sum, split_sum
 from counterfoil.store.schema import SUMS, call_kinds, request_logs, usage_records, usage_totals, workspaces
 from counterfoil.store.usage.totals import DAY, HOUR, WORKSPACE_DAY, call_columns
 
 MAX_GROUPS = 100_000
 
-_kind, _call = call_kinds.c, usage_records.c
+_kind, _usage, _log = call_kinds.c, usage_records.c, request_logs.c
 _MONEY = ("cost", "cache_savings", "notional_cost")
 _COUNTS = tuple(name for name in SUMS if name not in _MONEY)
 _OF_KINDS: dict[str, ColumnElement[Any]] = {
@@ -31,77 +27,11 @@ _OF_KINDS: dict[str, ColumnElement[Any]] = {
     "workspace": select(workspaces.c.name).where(workspaces.c.id == _kind.workspace_id).scalar_subquery(),
 }
 _OF_CALLERS = {"member": _kind.user_identity, "key": _kind.api_key_name, "tag": _kind.tags}
-_OF_CALLS: dict[str, ColumnElement[Any]] = {
-    # A call that was sent no correlation id has its own request id for one.
-    "run": case(
-        (func.substr(_call.request_id, 1, ULID_LENGTH) == _call.correlation_id, _call.session_id),
-        else_=_call.correlation_id,
-    ),
-    "session": _call.session_id,
-    "agent": _call.agent_id,
-}
+_OF_CALLS: dict[str, ColumnElement[Any]] = {"run": RUN_ID, "session": _usage.session_id, "agent": _usage.agent_id}
 _PERIODS = {"hour": HOUR_US, "day": DAY_US, "month": DAY_US}
 DIMENSIONS = (*_PERIODS, *_OF_KINDS, *_OF_CALLERS, *_OF_CALLS)
 
-
-@dataclass(slots=True)
-class UsageGroup:
-    """Some of the calls of one group. A group may have several parts."""
-
-    group: tuple[Any, ...]  # a time is its start, a month one of its days, and a tag the JSON list that holds it
-    cost_source: CostSource
-    successes: int
-    sums: dict[str, int]
-    response_times: str
-    ttfts: str
-
-
-def usage_groups(connection: Connection, wanted: LogFilter, by: Sequence[str]) -> Iterator[UsageGroup]:
-    stretches = wanted.stretches([HOUR_US] if "hour" in by else [DAY_US, HOUR_US])
-    if stretches and (wanted.names_calls or _OF_CALLS.keys() & by):
-        stretches = [(0, stretches[0][1], stretches[-1][2])]
-    for stretch in stretches:
-        rows = connection.execute(_query(connection, wanted, by, stretch).limit(MAX_GROUPS + 1)).all()
-        if len(rows) > MAX_GROUPS:
-            message = f"That makes over {MAX_GROUPS:,} groups. Ask for a shorter period, or for fewer groups."
-            raise HttpError(422, "too_many_groups", message, param="group_by")
-        for row in rows:
-            source, successes, response_times, ttfts, *numbers = row[len(by) :]
-            sums = {name: int(number or 0) for name, number in zip(_COUNTS, numbers, strict=False)}
-            halves = numbers[len(_COUNTS) :]
-            sums |= zip(_MONEY, map(joined_sum, halves[::2], halves[1::2]), strict=True)
-            yield UsageGroup(row[: len(by)], source, int(successes or 0), sums, response_times or "", ttfts or "")
-
-
-def _query(
-    connection: Connection, wanted: LogFilter, by: Sequence[str], stretch: TimeRange
-) -> Select[*tuple[Any, ...]]:
-    grain, start, end = stretch
-    table, column = (usage_totals, dict(usage_totals.c.items())) if grain else (usage_records, call_columns())
-    daily = DAY if wanted.names_callers or _OF_CALLERS.keys() & by else WORKSPACE_DAY
-    moment = column["start_us"]
-    periods = {name: moment // length * length for name, length in _PERIODS.items()}
-    groups = [(_OF_KINDS | _OF_CALLERS | _OF_CALLS | periods)[name].label(f"by_{name}") for name in by]
-    return (
-        select(
-            *groups,
-            _kind.cost_source,
-            func.sum(case((_kind.outcome == "success", column["calls"]))),
-            *(func.aggregate_strings(column[name], " ") for name in ("response_times", "ttfts")),
-            *(func.sum(column[name]) for name in _COUNTS),
-            *(half for name in _MONEY for half in split_sum(column[name])),
-        )
-        .select_from(table.join(call_kinds, _kind.id == table.c.kind_id))
-        .where(moment >= start, moment < end, *wanted.kinds())
-        .where(
-            *([usage_totals.c.grain == (HOUR if grain == HOUR_US else daily)] if grain else wanted.calls(connection))
-        )
-        .group_by(*(group.name for group in groups), _kind.cost_source)
-    )
-
-
 _ROWS_AT_ONCE = 200
-_usage, _log = usage_records.c, request_logs.c
 _JOINED = (
     usage_records.join(call_kinds, _kind.id == _usage.kind_id + 0)
     .outerjoin(workspaces, workspaces.c.id == _usage.workspace_id)
@@ -127,7 +57,66 @@ _COLUMNS = (
 _EVERYTHING = select(*_COLUMNS).select_from(_JOINED)
 
 
+@dataclass(slots=True)
+class UsageGroup:
+    """The sums over some of the calls in one group of a report. A group may consist of several of these."""
+
+    group: tuple[Any, ...]  # a time is its start, a month one of its days, and a tag the JSON list that holds it
+    cost_source: CostSource
+    successes: int
+    sums: dict[str, int]
+    response_times: str
+    ttfts: str
+
+
+def usage_groups(connection: Connection, filters: LogFilter, by: Sequence[str]) -> Iterator[UsageGroup]:
+    """Sum usage by dimensions, from daily and hourly totals where they fit the period, and else from single calls."""
+    time_ranges = filters.time_ranges([HOUR_US] if "hour" in by else [DAY_US, HOUR_US])
+    if time_ranges and (filters.names_calls or _OF_CALLS.keys() & by):
+        time_ranges = [(0, time_ranges[0][1], time_ranges[-1][2])]
+    for time_range in time_ranges:
+        rows = connection.execute(_query(connection, filters, by, time_range).limit(MAX_GROUPS + 1)).all()
+        if len(rows) > MAX_GROUPS:
+            message = f"That makes over {MAX_GROUPS:,} groups. Ask for a shorter period, or for fewer groups."
+            raise HttpError(422, "too_many_groups", message, param="group_by")
+        for row in rows:
+            source, successes, response_times, ttfts, *numbers = row[len(by) :]
+            sums = {name: int(number or 0) for name, number in zip(_COUNTS, numbers, strict=False)}
+            halves = numbers[len(_COUNTS) :]
+            sums |= zip(_MONEY, map(joined_sum, halves[::2], halves[1::2]), strict=True)
+            yield UsageGroup(row[: len(by)], source, int(successes or 0), sums, response_times or "", ttfts or "")
+
+
+def _query(
+    connection: Connection, filters: LogFilter, by: Sequence[str], time_range: TimeRange
+) -> Select[*tuple[Any, ...]]:
+    grain, start, end = time_range
+    table, column = (usage_totals, dict(usage_totals.c.items())) if grain else (usage_records, call_columns())
+    daily = DAY if filters.names_callers or _OF_CALLERS.keys() & by else WORKSPACE_DAY
+    moment = column["start_us"]
+    periods = {name: moment // length * length for name, length in _PERIODS.items()}
+    groups = [(_OF_KINDS | _OF_CALLERS | _OF_CALLS | periods)[name].label(f"by_{name}") for name in by]
+    return (
+        select(
+            *groups,
+            _kind.cost_source,
+            func.sum(case((_kind.outcome == "success", column["calls"]))),
+            *(func.aggregate_strings(column[name], " ") for name in ("response_times", "ttfts")),
+            *(func.sum(column[name]) for name in _COUNTS),
+            *(half for name in _MONEY for half in split_sum(column[name])),
+        )
+        .select_from(table.join(call_kinds, _kind.id == table.c.kind_id))
+        .where(moment >= start, moment < end, *filters.kinds())
+        .where(
+            *([usage_totals.c.grain == (HOUR if grain == HOUR_US else daily)] if grain else filters.calls(connection))
+        )
+        .group_by(*(group.name for group in groups), _kind.cost_source)
+    )
+
+
 class ExportRow(NamedTuple):
+    """A usage record for export, with what its log row adds if that still exists."""
+
     timestamp_us: int
     id: int
     cost: int | None
@@ -138,31 +127,35 @@ class ExportRow(NamedTuple):
     fields: Sequence[object]  # as in FIELDS
 
 
-def count(database: Database, wanted: LogFilter) -> int:
+def count(database: Database, filters: LogFilter) -> int:
     with database.read() as connection:
-        return connection.execute(_export_query(connection, wanted).with_only_columns(func.count())).scalar_one()
+        return connection.execute(_export_query(connection, filters).with_only_columns(func.count())).scalar_one()
 
 
-def batches(database: Database, wanted: LogFilter) -> Iterator[list[ExportRow]]:
-    """Of what was written before the first."""
+def batches(database: Database, filters: LogFilter) -> Iterator[list[ExportRow]]:
+    """Yield the matching records in time order. Records written after the export starts are left out."""
     with database.read() as connection:
-        query = _export_query(connection, wanted).where(_usage.id + 0 <= counter_value(connection, "records"))
-    for rows in _found(database, query) if wanted.search or wanted.content else database.in_order(query, _ROWS_AT_ONCE):
+        query = _export_query(connection, filters).where(_usage.id + 0 <= counter_value(connection, "records"))
+    for rows in (
+        _search_batches(database, query)
+        if filters.search or filters.content
+        else database.in_order(query, _ROWS_AT_ONCE)
+    ):
         yield [ExportRow._make((*row[:7], row[7:])) for row in rows]
 
 
-def _found(database: Database, query: Select[*tuple[Any, ...]]) -> Iterator[Sequence[Row[*tuple[Any, ...]]]]:
-    """Searches once, and not again for each lot."""
+def _search_batches(database: Database, query: Select[*tuple[Any, ...]]) -> Iterator[Sequence[Row[*tuple[Any, ...]]]]:
+    """Search once, rather than again for each batch."""
     order = _usage.timestamp_us, _usage.id
     with database.read() as connection:
         ids = array("q", connection.scalars(query.with_only_columns(_usage.id).order_by(*order)))
     for start in range(0, len(ids), _ROWS_AT_ONCE):
-        is_in_lot = _usage.id.in_(list(ids[start : start + _ROWS_AT_ONCE]))
+        is_in_batch = _usage.id.in_(list(ids[start : start + _ROWS_AT_ONCE]))
         with database.read() as connection:
-            rows = connection.execute(_EVERYTHING.where(is_in_lot).order_by(*order)).all()
+            rows = connection.execute(_EVERYTHING.where(is_in_batch).order_by(*order)).all()
         yield rows
 
 
-def _export_query(connection: Connection, wanted: LogFilter) -> Select[*tuple[Any, ...]]:
-    halves = (and_(true(), *half.kinds(), *half.calls(connection)) for half in wanted.halves())
-    return _EVERYTHING.where(or_(*halves), *wanted.during(_usage.timestamp_us))
+def _export_query(connection: Connection, filters: LogFilter) -> Select[*tuple[Any, ...]]:
+    halves = (and_(true(), *half.kinds(), *half.calls(connection)) for half in filters.halves())
+    return _EVERYTHING.where(or_(*halves), *filters.during(_usage.timestamp_us))

@@ -1,10 +1,7 @@
-"""Durations as text: entries of `milliseconds:count`, with spaces between. Joining two such texts adds them up.
+"""Running totals that are written with the records and outlive them: usage by kind of call, and spend by account.
 
-A lone number counts once. Stored totals round each duration to a step, which moves it by at most 5%.
-
-Usage by kind of call, for each hour and each day. It is written with the records, and outlives them.
-
-Spend by account and day. It is written with the records, and never deleted with them.
+Durations are stored as histograms in text: entries of `milliseconds:count`, separated by spaces, where a lone number
+counts once. Joining two such texts adds them up. Durations are rounded to steps, which moves each by at most 5%.
 """
 
 import math
@@ -28,9 +25,14 @@ from counterfoil.store.schema import SUMS, spend, usage_records, usage_totals
 _STEP = math.log(1.09)
 _SHORTEST_MS = 0.1
 
+# Each call is in one row of each. The last leaves out who called, and so has few rows however many keys there are.
+HOUR, DAY, WORKSPACE_DAY = GRAINS = ("hour", "day", "workspace_day")
+
+TotalsKey = tuple[str, int, int]  # the key of a row of totals
+
 
 def in_steps(durations: Iterable[float | None]) -> Counter[float]:
-    """How many there are of each, once they are rounded."""
+    """Round durations to steps, and count each step."""
     steps = Counter([round(math.log(max(ms, _SHORTEST_MS)) / _STEP) for ms in durations if ms])
     return Counter({float(f"{math.exp(step * _STEP):.3g}"): count for step, count in steps.items()})
 
@@ -43,7 +45,7 @@ def with_steps(histogram: str, added: Iterable[Counter[float]]) -> str:
 
 
 def percentiles(histograms: Iterable[str], ranks: Sequence[int]) -> list[float | None]:
-    """By the nearest rank, for ranks in rising order."""
+    """Return nearest-rank percentiles in milliseconds, or None if there is no data. `ranks` must be ascending."""
     counts = _counts(" ".join(histograms))
     total, seen = counts.total(), 0
     found: list[float | None] = []
@@ -59,12 +61,6 @@ def _counts(histogram: str) -> Counter[float]:
         ms, _, count = entry.partition(":")
         counts[float(ms)] += int(count or 1) * repeats
     return counts
-
-
-# Each call is in one row of each. The last leaves out who called, and so has few rows however many keys there are.
-HOUR, DAY, WORKSPACE_DAY = GRAINS = ("hour", "day", "workspace_day")
-
-Place = tuple[str, int, int]  # the key of a row of totals
 
 
 class _Part(NamedTuple):
@@ -85,38 +81,33 @@ class _Part(NamedTuple):
 
 
 def add_totals(
-    connection: Connection, calls: Iterable[tuple[Record, CallDimensions]], id_of: Mapping[CallDimensions, int]
+    connection: Connection, calls: Iterable[tuple[Record, CallDimensions]], id_by_kind: Mapping[CallDimensions, int]
 ) -> None:
     by_hour: defaultdict[tuple[int, CallDimensions], list[Record]] = defaultdict(list)
     for record, kind in calls:
         if record.log_type in CALL_TYPES:
             by_hour[record.timestamp_us // HOUR_US * HOUR_US, kind].append(record)
-    added: defaultdict[Place, list[_Part]] = defaultdict(list)
-    for (hour, kind), alike in by_hour.items():
-        part, day = _Part.of(alike), hour // DAY_US * DAY_US
-        added[HOUR, hour, id_of[kind]].append(part)
-        added[DAY, day, id_of[kind]].append(part)
-        added[WORKSPACE_DAY, day, id_of[kind.by_anyone()]].append(part)
+    added: defaultdict[TotalsKey, list[_Part]] = defaultdict(list)
+    for (hour, kind), records in by_hour.items():
+        part, day = _Part.of(records), hour // DAY_US * DAY_US
+        added[HOUR, hour, id_by_kind[kind]].append(part)
+        added[DAY, day, id_by_kind[kind]].append(part)
+        added[WORKSPACE_DAY, day, id_by_kind[kind.without_caller()]].append(part)
 
     before = _totals_near(connection, added)
     rows: list[Row] = []
-    for place, parts in added.items():
-        *old_sums, response_times, ttfts = before.get(place, (*[0] * len(SUMS), "", ""))
+    for key, parts in added.items():
+        *old_sums, response_times, ttfts = before.get(key, (*[0] * len(SUMS), "", ""))
         columns = zip(old_sums, *(part.sums for part in parts), strict=True)
-        rows.append(
-            (
-                *place,
-                *(min(sum(column), MAX_AMOUNT) for column in columns),
-                with_steps(response_times, (part.response_times for part in parts)),
-                with_steps(ttfts, (part.ttfts for part in parts)),
-            )
-        )
+        sums = [min(sum(column), MAX_AMOUNT) for column in columns]
+        response_times = with_steps(response_times, (part.response_times for part in parts))
+        rows.append((*key, *sums, response_times, with_steps(ttfts, (part.ttfts for part in parts))))
     replace_rows(connection, usage_totals, rows)
 
 
-def _totals_near(connection: Connection, places: Collection[Place]) -> dict[Place, Sequence[Any]]:
-    """Those at these places, and perhaps a few more."""
-    starts, kind_ids = {start for _, start, _ in places}, {kind_id for *_, kind_id in places}
+def _totals_near(connection: Connection, keys: Collection[TotalsKey]) -> dict[TotalsKey, Sequence[Any]]:
+    """Read the totals with these keys, and perhaps a few more."""
+    starts, kind_ids = {start for _, start, _ in keys}, {kind_id for *_, kind_id in keys}
     query = (
         f"SELECT {', '.join(usage_totals.c.keys())} FROM usage_totals"
         f" WHERE grain IN (?,?,?) AND start_us IN ({','.join('?' * len(starts))}) AND kind_id IN"
@@ -125,7 +116,7 @@ def _totals_near(connection: Connection, places: Collection[Place]) -> dict[Plac
 
 
 def record_sums(record: Record) -> tuple[int, ...]:
-    """In the order of `SUMS`. `call_columns` says the same in SQL."""
+    """Return what a record adds to each of `SUMS`, in order. `call_columns` says the same in SQL."""
     usage, took, ttft = record.usage or Usage(), record.response_time_ms or 0, record.ttft_ms or 0
     output, cost = usage.completion_tokens or 0, record.cost
     return (
@@ -148,7 +139,7 @@ def record_sums(record: Record) -> tuple[int, ...]:
 
 
 def call_columns() -> dict[str, ColumnElement[Any]]:
-    """A usage record in the columns of `usage_totals`."""
+    """Express a usage record as the columns of `usage_totals`."""
     call = usage_records.c
     took, ttft, output = call.response_time_ms, call.ttft_ms, call.completion_tokens
     derived: dict[str, ColumnElement[Any]] = {
@@ -179,14 +170,14 @@ def add_spend(connection: Connection, records: Sequence[Record]) -> None:
         for account in charge.accounts:
             costs[*account, charge.day] += amounts
     rows = [
-        (*place, min(sum(filter(None, amounts)), MAX_AMOUNT), len(amounts), amounts.count(None))
-        for place, amounts in costs.items()
+        (*key, min(sum(filter(None, amounts)), MAX_AMOUNT), len(amounts), amounts.count(None))
+        for key, amounts in costs.items()
     ]
     add_to_rows(connection, spend, rows)
 
 
 def read_spend(connection: Connection, today: int, *names: str) -> list[Spent]:
-    """Of the accounts with those names, or else of every workspace, member and key."""
+    """Read the spend of the named accounts or, with no names, of every workspace, member and key."""
     day = case((spend.c.day > today - LONGEST_WINDOW_DAYS, spend.c.day), else_=0).label("since")
     totals = (*split_sum(spend.c.amount), func.sum(spend.c.calls), func.sum(spend.c.unpriced_calls))
     query = (
