@@ -23,7 +23,10 @@ def test_no_modules_import_each_other_in_a_cycle(package):
 @pytest.mark.parametrize(
     ("code", "unneeded"),
     [
-        ("import counterfoil.cli; counterfoil.cli.application()", HEAVY),
+        (
+            "import counterfoil.cli; counterfoil.cli.application()",
+            HEAVY | {"counterfoil.config", "counterfoil.wire.registry"},
+        ),
         ("import counterfoil.server.ephemeral", {"argon2", "cryptography", "fastapi", "opentelemetry"}),
     ],
     ids=["help", "record"],

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from counterfoil.cli import options
-from counterfoil.cli.log_view import call_table, describe, table_row
 from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir
 from counterfoil.cli.sources import existing_database, open_run
 from counterfoil.cli.terminal import print_json
@@ -55,6 +54,7 @@ def logs(
 ) -> None:
     """List the latest calls, or show one as a conversation."""
     from counterfoil.access.scope import OPERATOR
+    from counterfoil.cli.log_view import call_table, describe, table_row
     from counterfoil.logs.files import FileLog
     from counterfoil.logs.query import LogQuery
     from counterfoil.logs.service import LogService
@@ -95,6 +95,8 @@ def _parse_targets(targets: list[str]) -> tuple[Path | None, str | None]:
 
 
 def _follow(service: "LogService", query: "LogQuery", limit: int, as_json: bool) -> None:
+    from counterfoil.cli.log_view import call_table, table_row
+
     last_id, table = service.last_id(), call_table(query.log_type)
     rows = [row for row in reversed(service.newest(query, limit)) if row["id"] <= last_id]
     while True:
