@@ -24,7 +24,8 @@ def test_a_second_setup_installs_nothing_and_says_what_runs_will_have(tmp_path):
     done = subprocess.run([COMMAND, "runs", "setup"], env=env, cwd=tmp_path, capture_output=True, text=True)
 
     assert (done.returncode, done.stderr) == (0, "")
-    assert done.stdout.startswith(f"Harbor {HARBOR_VERSION} is in {env['COUNTERFOIL_HARBOR']}.\nSandbox: bubblewrap.")
+    harbor = Path(env["COUNTERFOIL_HARBOR"]).resolve()
+    assert done.stdout.startswith(f"Harbor {HARBOR_VERSION} is in {harbor}.\nSandbox: bubblewrap.")
     assert re.search(r"codex: found at /.*/codex\.\nAgent claude-code: missing\. Install `claude`", done.stdout)
 
 

@@ -18,11 +18,12 @@ from counterfoil.store.database import Database
 from counterfoil.store.jobs.rows import Job, change_job, find_job, lock_jobs, unfinished_jobs
 from counterfoil.store.jobs.trial_keys import end_leases
 
+if TYPE_CHECKING:
+    from counterfoil.runs.queue import Queue
+
 logger = logging.getLogger(__name__)
 
 HANDED_OVER = 0  # the heartbeat time of a job whose worker shut down cleanly
-if TYPE_CHECKING:
-    from counterfoil.runs.queue import Queue
 _INTERVAL_SECONDS = 1
 _SHUTDOWN_SECONDS = 8
 

@@ -94,12 +94,12 @@ class CheckpointPublisher:
         self._checkpoints = checkpoints
         self._seconds = settings.publish_seconds
         self._destinations: dict[str, Callable[[SignedCheckpoint], None]] = {"the database": checkpoints.save}
-        if folder := settings.publish_folder:
+        if directory := settings.publish_folder:
             try:
-                folder.mkdir(parents=True, exist_ok=True)
+                directory.mkdir(parents=True, exist_ok=True)
             except OSError as error:
-                raise ConfigError(f"ledger.publish_folder: {folder} cannot be created: {error.strerror}") from None
-            self._destinations["its directory"] = partial(_save, folder)
+                raise ConfigError(f"ledger.publish_folder: {directory} cannot be created: {error.strerror}") from None
+            self._destinations["its directory"] = partial(_save, directory)
         if settings.publish_url:
             self._destinations["its webhook"] = partial(_send, settings.publish_url, env)
         self._published: dict[str, SignedCheckpoint] = {}
@@ -135,9 +135,9 @@ class CheckpointPublisher:
                 logger.warning("The checkpoint did not reach %s: %s", destination, error)
 
 
-def _save(folder: Path, signed: SignedCheckpoint) -> None:
+def _save(directory: Path, signed: SignedCheckpoint) -> None:
     """Write a checkpoint file. An existing file may be the proof of a rollback, so it is never replaced."""
-    path, note = folder / f"checkpoint-{signed.size:012}.txt", signed.note.encode()
+    path, note = directory / f"checkpoint-{signed.size:012}.txt", signed.note.encode()
     if not path.exists():
         with atomic_write(path, mode=0o644) as file:
             file.write(note)

@@ -62,7 +62,7 @@ class Sender:
         self.start()
         if self._idle:
             self._idle = False
-            self._worker.tell(None)
+            self._worker.send(None)
 
     def receipt(self, row_id: int) -> Future[dict[str, Any]]:
         return self._add_waiter(Waiter(row_id, time.monotonic() + self._settings.receipt_timeout))
@@ -89,7 +89,7 @@ class Sender:
     def _add_waiter(self, waiter: Waiter) -> Future[Any]:
         waiter.outcome.set_running_or_notify_cancel()  # so that a caller who gives up cannot cancel the future
         self.start()
-        self._worker.tell(waiter)
+        self._worker.send(waiter)
         return waiter.outcome
 
     def _run(self) -> None:
@@ -109,9 +109,9 @@ class Sender:
         self._spool.database.close()
 
     def _listen(self, pause: float) -> None:
-        arrived = self._worker.listen(min(pause, GATHER_SECONDS) if self._worker.stopping else pause)
+        arrived = self._worker.receive(min(pause, GATHER_SECONDS) if self._worker.stopping else pause)
         if pause >= IDLE_SECONDS and not arrived and not self._worker.stopping:
-            arrived = self._worker.listen(GATHER_SECONDS)
+            arrived = self._worker.receive(GATHER_SECONDS)
         if arrived:
             self._waiters += arrived
             self._retry_at = self._blocked_until  # someone is waiting, so skip any backoff except a Retry-After

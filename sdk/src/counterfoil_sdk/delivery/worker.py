@@ -40,11 +40,11 @@ class Worker(Generic[Message]):
                     self._thread = None
                     log.warning("counterfoil: the thread %s cannot start: %s", self._name, error)
 
-    def tell(self, message: Message | None) -> None:
+    def send(self, message: Message | None) -> None:
         """Send the thread a message. None only wakes it."""
         self._inbox.put(message)
 
-    def listen(self, seconds: float) -> list[Message]:
+    def receive(self, seconds: float) -> list[Message]:
         """Wait up to `seconds` for a message, then return all that have arrived."""
         messages = []
         try:
@@ -56,7 +56,7 @@ class Worker(Generic[Message]):
 
     def stop(self) -> None:
         self.stopping = True
-        self.tell(None)
+        self.send(None)
 
     def join(self, seconds: float) -> None:
         if thread := self._thread:

@@ -60,7 +60,7 @@ class WorkspaceSetting:
                 pause = min(pause, RETRY_SECONDS)
             self._first_read.set()
             backend.close()
-            self._worker.listen(pause)
+            self._worker.receive(pause)
 
     def _update(self, setting: object) -> None:
         if setting is not None and setting not in MODES:
