@@ -55,7 +55,8 @@ def check_response(response):
     media_type = response.headers["content-type"].partition(";")[0]
     content = described["content"][media_type]
     if media_type == "application/json":
-        check(response.json(), content["schema"])
+        # A stored body may have a number that is too long for `int`.
+        check(response.json(parse_int=lambda digits: int(digits[:100])), content["schema"])
     elif "x-itemSchema" in content:
         pattern = rb"^data: (.+)$" if media_type == "text/event-stream" else rb"^(.+)$"
         for item in re.findall(pattern, response.content, re.MULTILINE):
