@@ -72,7 +72,7 @@ class BudgetMachine(RuleBasedStateMachine):
         caps, quote = [run, key, *ABOVE], CostBound(fixed, PICO_PER_TOKEN, limit, min(limit, 50), limit)
         room = min(each.budget.amount - self.committed(each) for each in caps if each.budget.amount is not None)
         try:
-            hold = self.loop.run_until_complete(self.budgets.hold(lambda: caps, lambda _: quote))
+            hold = self.loop.run_until_complete(self.budgets.reserve(lambda: caps, lambda _: quote))
         except Rejection:
             assert quote.amount > 0
             assert quote.least_amount > room or room == 0
@@ -137,7 +137,8 @@ class BudgetMachine(RuleBasedStateMachine):
         call = _, caps, hold = self.open.pop(which % len(self.open))
         cost = hold.amount * percent // 100
         self.journal.end(self.record_of(call, cost))
-        hold.settle(cost)
+        hold.book_attempt(cost)
+        hold.settle()
         self.booked.append((hold.charge.day, caps, cost))
 
     def record_of(self, call, cost):

@@ -4,7 +4,7 @@ import pytest
 
 from counterfoil.access.authenticator import Lockout
 from counterfoil.core.errors import Rejection
-from counterfoil.gateway.address import client_address
+from counterfoil.gateway.request_info import find_client_ip
 from tests.support.budgets import at_once, statuses
 from tests.support.people import PASSWORD, add_member, code_of, log_in
 from tests.support.samples import CHAT
@@ -74,4 +74,4 @@ def test_a_lockout_ends_and_covers_a_whole_ipv6_network():
     ],
 )
 def test_only_a_trusted_proxy_names_the_client(peer, forwarded, client):
-    assert client_address(peer, forwarded, [ip_network("10.0.0.0/8")]) == client
+    assert find_client_ip(peer, forwarded, [ip_network("10.0.0.0/8")]) == client

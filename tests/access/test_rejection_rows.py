@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from counterfoil.gateway.rejections import MAX_STRANGERS, WINDOW_SECONDS, RejectionAggregator
+from counterfoil.gateway.rejections import MAX_ADDRESSES, WINDOW_SECONDS, RejectionAggregator
 from counterfoil.records.record import Caller
 from tests.support.budgets import MODELS, dime, unique
 from tests.support.flood import flood
@@ -40,7 +40,7 @@ def test_the_next_row_counts_those_left_out_and_addresses_cannot_multiply_rows()
     assert [(row.status_code, row.metadata["suppressed_since_last"]) for row in rows] == [(429, 0), (403, 0), (429, 2)]
     for number in range(5000):
         rejections.note(record("stranger", status_code=401, caller=Caller(), client_ip=f"10.0.{number}"))
-    assert len(rows) == 3 + MAX_STRANGERS + 1
+    assert len(rows) == 3 + MAX_ADDRESSES + 1
 
 
 def resident_mb(gateway):

@@ -78,7 +78,7 @@ def test_a_route_that_is_not_metered_is_not_relayed(gateway, provider, path):
         lambda exchange: exchange.reply(b""),
         lambda exchange: exchange.reply(b"", status=307, headers={"location": "/elsewhere"}),
         lambda exchange: (exchange.wfile.write(b"SSH-2.0-nonsense\r\n\r\n"), exchange.drop()),
-        lambda exchange: (exchange.send_head(200, {"content-length": 99}), exchange.drop()),
+        lambda exchange: (exchange.start_response(200, {"content-length": 99}), exchange.drop()),
         lambda exchange: exchange.drop(),
     ],
     ids=["html", "empty", "redirect", "no HTTP", "cut", "closed"],

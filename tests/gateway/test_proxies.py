@@ -26,7 +26,7 @@ def tunnel_to(port):
     def script(exchange):
         exchange.close_connection = True
         with socket.create_connection(("127.0.0.1", port)) as far:
-            exchange.send_head(200, {})
+            exchange.start_response(200, {})
             other_end = {far: exchange.connection, exchange.connection: far}
             while data := (ready := select.select(list(other_end), [], [])[0][0]).recv(65536):
                 other_end[ready].sendall(data)

@@ -11,7 +11,7 @@ from counterfoil.config.load import load_config, load_worker_config
 from counterfoil.config.types import McpServer
 from counterfoil.core.errors import ConfigError
 from counterfoil.gateway.client import ClientConnection
-from counterfoil.gateway.visit import read_request_info
+from counterfoil.gateway.request_info import read_request_info
 from counterfoil.mcp.proxy import McpProxy
 from counterfoil.records.privacy import LivePrivacyFilter
 from counterfoil.records.record import Caller

@@ -47,7 +47,7 @@ def test_every_kind_of_reply_comes_again_byte_for_byte(studio, provider):
             exchange.start_stream(), exchange.write(CHAT.events[0]), exchange.drop()
         elif b"untyped" in exchange.body:
             (
-                exchange.send_head(200, {"content-length": len(body := b"".join(MESSAGES.events))}),
+                exchange.start_response(200, {"content-length": len(body := b"".join(MESSAGES.events))}),
                 exchange.wfile.write(body),
             )
         else:

@@ -189,7 +189,7 @@ def test_the_key_follows_no_redirect_and_shows_in_no_error(provider):
 
 def test_a_download_that_is_cut_short_leaves_no_file(provider, tmp_path):
     def script(call):
-        call.send_head(200, {"content-type": "application/gzip", "content-length": 100})
+        call.start_response(200, {"content-type": "application/gzip", "content-length": 100})
         call.wfile.write(b"half")
         call.drop()
 

@@ -3,10 +3,9 @@ import json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from counterfoil.smart_routing.conversations import Conversation, SessionAffinity
+from counterfoil.smart_routing.affinity import Conversation, SessionAffinity
 from counterfoil.smart_routing.decision import Decision
-from counterfoil.smart_routing.heuristic import Assessment, assess
-from counterfoil.smart_routing.opening import PromptFeatures, read_opening
+from counterfoil.smart_routing.features import Assessment, PromptFeatures, assess, read_opening
 from counterfoil.wire.request import read_json_request
 from tests.smart_routing.rig import EASY, HARD
 

@@ -32,7 +32,7 @@ class Exchange(BaseHTTPRequestHandler):
 
     def reply(self, body, status=200, headers=None, content_type="application/json"):
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
-        self.send_head(status, {"content-type": content_type, "content-length": len(body), **(headers or {})})
+        self.start_response(status, {"content-type": content_type, "content-length": len(body), **(headers or {})})
         self.wfile.write(body)
 
     def stream(self, pieces, headers=None):
@@ -42,7 +42,9 @@ class Exchange(BaseHTTPRequestHandler):
         self.end_stream()
 
     def start_stream(self, headers=None):
-        self.send_head(200, {"content-type": "text/event-stream", "transfer-encoding": "chunked", **(headers or {})})
+        self.start_response(
+            200, {"content-type": "text/event-stream", "transfer-encoding": "chunked", **(headers or {})}
+        )
 
     def write(self, piece):
         self.wfile.write(b"%x\r\n%s\r\n" % (len(piece), piece))
@@ -50,7 +52,7 @@ class Exchange(BaseHTTPRequestHandler):
     def end_stream(self):
         self.wfile.write(b"0\r\n\r\n")
 
-    def send_head(self, status, headers):
+    def start_response(self, status, headers):
         self.send_response_only(status)
         for name, value in headers.items():
             self.send_header(name, str(value))

@@ -1,28 +1,18 @@
-"""Keeps a key to the models on its list, by whatever name or field a request reaches for another.
+"""Who may make a call on the server, with which models, and under which caps."""
 
-The pipeline's admission. Each question is answered from the grants as they are at that moment.
-
-The admission of a private gateway: one command, one key and one strict cap.
-"""
-
-import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 from counterfoil.access.authenticator import Authenticator, key_disabled, lapse_of
 from counterfoil.access.cache import AccessCache, KeyPrincipal
 from counterfoil.access.secrets import hash_key
-from counterfoil.budgets.accounts import Accounts
 from counterfoil.budgets.budgets import BudgetReservation, Budgets
 from counterfoil.budgets.rate_limits import ClusterRateLimiter
-from counterfoil.budgets.warnings import BudgetWarnings
-from counterfoil.config import Config
 from counterfoil.core.budget import RUN_PREFIX, AccountId, Budget, Cap
-from counterfoil.core.errors import HttpError, Rejection
-from counterfoil.gateway.admission import AllowAll
-from counterfoil.gateway.call import Call
-from counterfoil.gateway.visit import RequestInfo
-from counterfoil.pricing.cost import CostBound
+from counterfoil.core.errors import Rejection
+from counterfoil.gateway.ports import Admission, MaxCost
+from counterfoil.gateway.request_info import RequestInfo
+from counterfoil.gateway.types import Call, PreparedAttempt
 from counterfoil.records.privacy import LivePrivacyFilter
 from counterfoil.records.record import Caller
 from counterfoil.routing.router import Router, matches
@@ -30,16 +20,18 @@ from counterfoil.wire.request import ModelRequest
 
 
 class ModelAllowlist:
+    """Keeps a key to the models on its list, by whatever name or field a request asks for another."""
+
     def __init__(self, router: Router) -> None:
         self._router = router
 
     def allows(self, allowed: Sequence[str], model: str) -> bool:
-        """A virtual model is open to a key that may use any model of the pool."""
+        """Tell whether the list allows a name. A virtual model is open to a key that may use any of the pool."""
         names = self._router.pool if self._router.is_virtual(model) else (model,)
         return any(self._allows_as_named(allowed, name) for name in names)
 
     def _allows_as_named(self, allowed: Sequence[str], model: str) -> bool:
-        """An alias that the list names is meant. One that only fits a glob must lead to allowed models too."""
+        # An alias that the list names is allowed. One that only matches a glob must also lead to allowed models.
         if model in allowed:
             return True
         route = self._router.route_for(model)
@@ -73,13 +65,18 @@ def _refusal(message: str, param: str) -> Rejection:
 
 
 class Authenticated(Protocol):
-    """A model call, or an operation on an MCP server."""
+    """A model call, or a call to an MCP server."""
 
-    info: RequestInfo
-    caller: Caller
+    @property
+    def info(self) -> RequestInfo: ...
+
+    @property
+    def caller(self) -> Caller: ...
 
 
-class KeyAdmission:
+class KeyAdmission(Admission):
+    """The server's admission. Each check uses the keys and caps as they are at that moment."""
+
     def __init__(
         self,
         authenticator: Authenticator,
@@ -89,12 +86,15 @@ class KeyAdmission:
         rates: ClusterRateLimiter,
         privacy: LivePrivacyFilter,
     ) -> None:
-        self.identify = authenticator.identify
+        self._authenticator = authenticator
         self._access_cache = access_cache
         self._models = models
         self._budgets = budgets
         self._privacy = privacy
         self._rates = rates
+
+    async def identify(self, info: RequestInfo) -> Caller:
+        return await self._authenticator.identify(info)
 
     async def admit(self, call: Authenticated) -> None:
         self.check_open(call)
@@ -119,10 +119,10 @@ class KeyAdmission:
         allowed = self._principal(call).key.allowed_models
         return allowed is None or self._models.allows(allowed, model)
 
-    def check_models(self, call: Call) -> None:
+    def check_attempt(self, call: Call, attempt: PreparedAttempt) -> None:
         allowed = self._principal(call).key.allowed_models
-        if allowed is not None and call.asked is not None:
-            self._models.check(allowed, call.asked)
+        if allowed is not None and attempt.routed_request is not None:
+            self._models.check(allowed, attempt.routed_request)
 
     def may_use_server(self, caller: Caller, name: str) -> bool:
         principal = self._access_cache.principals.by_key_id.get(caller.key_id)
@@ -130,7 +130,7 @@ class KeyAdmission:
         return allowed is None or name in allowed
 
     def check_server(self, call: Authenticated, name: str) -> None:
-        """An MCP stream may stay open for days, so this also sees whether the key has expired since."""
+        """Refuse a key that may not use an MCP server. A stream may stay open for days, so expiry is checked too."""
         self.check_open(call)
         if refusal := lapse_of(self._principal(call)):
             raise refusal
@@ -140,18 +140,17 @@ class KeyAdmission:
     async def check_budget(self, call: Authenticated) -> None:
         await self._budgets.check_left(self._caps(self._principal(call), call))
 
-    async def hold(self, call: Call, quote: Callable[[int], CostBound | None]) -> BudgetReservation | None:
-        if call.is_notional:
+    async def reserve(self, call: Call, attempt: PreparedAttempt, max_cost: MaxCost) -> BudgetReservation | None:
+        if attempt.target.provider.is_notional:
             return None  # the caller's own subscription pays
-        return await self._budgets.hold(lambda: self._caps(self._principal(call), call), quote)
+        return await self._budgets.reserve(lambda: self._caps(self._principal(call), call), max_cost)
 
-    def remaining(self, call: Call) -> int | None:
+    def remaining_budget(self, call: Call) -> int | None:
         principal = self._find_principal(call)
         return self._budgets.remaining(self._caps(principal, call)) if principal else None
 
-    async def left(self, call: Call) -> int | None:
+    async def load_budgets(self, call: Call) -> None:
         await self._budgets.load(self._caps(self._principal(call), call))
-        return self.remaining(call)
 
     def _principal(self, call: Authenticated) -> KeyPrincipal:
         if (principal := self._find_principal(call)) is None:
@@ -170,35 +169,3 @@ class KeyAdmission:
         account = AccountId(f"{RUN_PREFIX}{key.id}:{hash_key(run_id)[:32]}", key.budget_reset_us)
         name = self._privacy.current.with_secrets(call.info.credential).text(run_id)
         return Cap("run", name, account, Budget(key.run_budget, mode=key.budget_mode)), *principal.caps
-
-
-class SingleRunAdmission(AllowAll):
-    def __init__(self, config: Config, name: str, budget: int | None) -> None:
-        # A mask keeps the two ends, which are thus the same in every run.
-        self.key = f"sk-{secrets.token_hex(24)}-once"
-        self._takes_logins = any(provider.auth == "client" for provider in config.providers)
-        self._caps = (Cap("run", name, AccountId("command", 0), Budget(budget)),)
-        accounts = Accounts(read_spend=lambda *_: [], written_until=float)
-        self._budgets = Budgets(accounts, BudgetWarnings(None), config.timeouts.budget_wait_seconds)
-
-    async def identify(self, info: RequestInfo) -> Caller:
-        if self.key in info.credentials():
-            info.credential = self.key
-        elif not self._takes_logins:
-            raise _stranger()
-        return await super().identify(info)
-
-    def check_models(self, call: Call) -> None:
-        """Other users of the machine can reach the port too. They may spend only by their own login."""
-        if call.info.credential is None and call.target and call.target.provider.auth != "client":
-            raise _stranger()
-
-    async def hold(self, call: Call, quote: Callable[[int], CostBound | None]) -> BudgetReservation:
-        return await self._budgets.hold(lambda: self._caps, quote)
-
-    def remaining(self, call: Call) -> int | None:
-        return self._budgets.remaining(self._caps)
-
-
-def _stranger() -> HttpError:
-    return HttpError(401, "invalid_api_key", "Send the key that this run has in OPENAI_API_KEY and ANTHROPIC_API_KEY.")

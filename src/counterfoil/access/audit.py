@@ -11,7 +11,7 @@ from counterfoil.core import money
 from counterfoil.core.clock import iso, now_us
 from counterfoil.core.errors import HttpError
 from counterfoil.core.ids import new_ulid, trace_id_for
-from counterfoil.gateway.visit import KEY_HEADERS, RequestInfo
+from counterfoil.gateway.request_info import KEY_HEADERS, RequestInfo
 from counterfoil.records.masking import HIDDEN
 from counterfoil.records.privacy import PrivacyFilter
 from counterfoil.records.record import AuditEvent, Caller, Labels, Record, failed_outcome

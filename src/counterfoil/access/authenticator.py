@@ -20,11 +20,10 @@ from counterfoil.access.secrets import hash_key
 from counterfoil.config.types import SecuritySettings
 from counterfoil.core.clock import iso, now_us
 from counterfoil.core.errors import HttpError, Rejection
-from counterfoil.gateway.address import parse_address
 from counterfoil.gateway.ports import Sink
-from counterfoil.gateway.recorder import record_of
+from counterfoil.gateway.recorder import build_record
 from counterfoil.gateway.rejections import RejectionAggregator
-from counterfoil.gateway.visit import RequestInfo
+from counterfoil.gateway.request_info import RequestInfo, parse_address
 from counterfoil.records.privacy import LivePrivacyFilter, PrivacyFilter
 from counterfoil.records.record import AuditEvent, Caller
 
@@ -92,7 +91,7 @@ class AuthFailureLog:
         is_model_call = info.route is None
         if not (is_model_call and caller.key_id):
             return self._unrecognised("model keys" if is_model_call else "api keys", info, caller, refusal)
-        record = record_of(info, caller, self._filter_for(info))
+        record = build_record(info, caller, self._filter_for(info))
         record.status_code, record.outcome, record.error_message = refusal.status, "failure", refusal.message
         record.metadata = {"error_code": refusal.code}
         if info.path.startswith("/servers/"):

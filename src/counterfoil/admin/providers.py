@@ -9,8 +9,8 @@ from counterfoil.access.context import ServiceContext
 from counterfoil.config import Config, Provider
 from counterfoil.core.clock import iso
 from counterfoil.core.errors import HttpError
-from counterfoil.gateway.breakers import Breakers
 from counterfoil.records.masking import HIDDEN
+from counterfoil.routing.breakers import Breakers
 from counterfoil.wire.jsontext import JsonObject
 
 _COMMON_SEGMENT = re.compile(r"|v\d\w{0,8}|api|openai|anthropic|inference|deployments|models")
@@ -24,7 +24,7 @@ class ProviderHealth:
     key_trouble: Callable[[Provider], str | None]
 
     def view(self, provider: Provider) -> JsonObject:
-        trouble = self.breakers.trouble_of(provider)
+        trouble = self.breakers.get_state(provider)
         latest = trouble.latest if trouble else None
         return {
             "state": "resting" if self.breakers.is_open(provider) else "failing" if trouble else "ok",

@@ -3,7 +3,7 @@
 from counterfoil.access.context import ServiceContext
 from counterfoil.core.clock import iso
 from counterfoil.core.errors import HttpError
-from counterfoil.gateway.visit import MAX_LABEL
+from counterfoil.gateway.request_info import MAX_LABEL
 from counterfoil.store.access.directory import resume_run, stop_run
 from counterfoil.wire.jsontext import JsonObject
 

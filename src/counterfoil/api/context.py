@@ -17,7 +17,7 @@ from counterfoil.admin.reload import ConfigReloader
 from counterfoil.budgets.budgets import Budgets
 from counterfoil.config import Config
 from counterfoil.evidence.checkpoints import CheckpointSigner
-from counterfoil.gateway.visit import RequestInfo
+from counterfoil.gateway.request_info import RequestInfo
 from counterfoil.mcp.proxy import McpProxy
 from counterfoil.records.privacy import LivePrivacyFilter
 from counterfoil.records.record import Caller

@@ -13,7 +13,7 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from counterfoil.api.context import Json
 from counterfoil.api.permissions import RULES, GuardedRoute, Rule
 from counterfoil.config.runtime import LIVE_SECTIONS
-from counterfoil.gateway.visit import MAX_LABEL
+from counterfoil.gateway.request_info import MAX_LABEL
 from counterfoil.records.sdk_batch import Submitted
 from counterfoil.records.sdk_policy import Policy
 from counterfoil.wire import jsontext

@@ -35,14 +35,14 @@ class BudgetReservation:
     def overshoot(self, cost: int) -> int:
         return max(0, cost - max(min(map(BudgetStatus.left, self.standings)), 0))
 
-    def book(self, cost: int | None) -> None:
+    def book_attempt(self, cost: int | None) -> None:
         for account in self.accounts:
             account.hold(self.charge.day, 0)  # so that a run's account is kept until the call is on record
         self._charge(cost or 0)
         self.amount, self.standings = 0, ()
 
-    def settle(self, cost: int | None) -> None:
-        self._charge(cost or 0)
+    def settle(self) -> None:
+        self._charge(0)
         for share in self.shares:
             share.close(self.cost)
 
@@ -66,7 +66,7 @@ class Budgets:
         self._alerts = alerts
         self._wait_seconds = wait_seconds
 
-    async def hold(
+    async def reserve(
         self, current_caps: Callable[[], Sequence[Cap]], quote: Callable[[int], CostBound | None]
     ) -> BudgetReservation:
         """`quote` gives None for a call that only its provider can price."""

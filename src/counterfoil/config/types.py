@@ -119,6 +119,9 @@ class Provider:
     is_free: bool = False
     discount_percent: Decimal | None = None
 
+    def base_url_for(self, protocol: str) -> str:
+        return (protocol == "messages" and self.messages_url) or self.base_url
+
     @cached_property
     def secrets(self) -> tuple[str, ...]:
         """Every form in which its secrets may be echoed. The longest come first, since one may contain another."""

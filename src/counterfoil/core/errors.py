@@ -39,6 +39,14 @@ class Rejection(HttpError):
     """A request that a limit refused. A client can repeat it cheaply, so repeats share one log row."""
 
 
+class ProviderError(HttpError):
+    """A provider could not be reached, or gave no usable response. Another attempt or provider may do better."""
+
+    def __init__(self, status: int, code: str, message: str, *, retryable: bool = True) -> None:
+        super().__init__(status, code, message)
+        self.retryable = retryable  # at the same provider
+
+
 class StoreUnavailable(HttpError):
     """The database is temporarily unreachable, or cannot take writes."""
 

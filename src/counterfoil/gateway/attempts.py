@@ -1,132 +1,104 @@
-"""Gets a call its answer: attempt after attempt while they fail, and round after round while the model searches."""
+"""Repeats the exchange with a provider until a call has its answer: retries, fallback and rounds of tool use."""
 
 import asyncio
-import time
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Sequence
 
-from counterfoil.config import Target, Timeouts
-from counterfoil.config.runtime import Resilience, RuntimeSettings
-from counterfoil.core.errors import HttpError
-from counterfoil.gateway import headers, relay, reshaping
-from counterfoil.gateway.admission import Admission
-from counterfoil.gateway.breakers import Breakers
-from counterfoil.gateway.call import Call
+from counterfoil.config.runtime import Resilience
+from counterfoil.core.errors import HttpError, ProviderError
 from counterfoil.gateway.client import ClientConnection
-from counterfoil.gateway.failures import failure_of
-from counterfoil.gateway.itinerary import Itinerary
-from counterfoil.gateway.legs import Leg, Searches
-from counterfoil.gateway.outbound import address
-from counterfoil.gateway.ports import SearchLoop
-from counterfoil.gateway.quoter import CostEstimator
-from counterfoil.gateway.recorder import Recorder
-from counterfoil.gateway.stored import StoredObjects
-from counterfoil.gateway.watch import Watchdog
-from counterfoil.upstream.base import Upstream
-from counterfoil.wire.responses import CREATE_RESPONSE
+from counterfoil.gateway.exchange import Exchange, Finish
+from counterfoil.gateway.hooks import CallHook
+from counterfoil.gateway.provider_request import AttemptBuilder
+from counterfoil.gateway.recorder import OpenRecord
+from counterfoil.gateway.services import Services
+from counterfoil.gateway.types import Call, Plan, ToolLoop
+from counterfoil.gateway.watchdog import Watchdog
+from counterfoil.routing.retry import RetryPolicy
 
-Finish = Callable[[Call], Awaitable[None]]
-
-_ONCE = Resilience(max_retries=0, breaker_failures=0)
+_NO_RETRIES = Resilience(max_retries=0, breaker_failures=0)
 
 
-@dataclass(frozen=True)
 class Attempts:
-    admission: Admission
-    upstream: Upstream
-    estimator: CostEstimator
-    recorder: Recorder
-    stored: StoredObjects
-    timeouts: Timeouts
-    runtime_settings: Callable[[], RuntimeSettings]
-    searches: Searches | None
-    finish: Finish
-    breakers: Breakers = field(default_factory=Breakers)
-    under_way: dict[Call, Watchdog] = field(default_factory=dict)
+    """The attempts of one call. Raises `HttpError` if none of the plan's providers can take the request."""
 
-    async def answer(self, client: ClientConnection, call: Call) -> bytes:
-        """Returns what is left of a stream after its last event."""
-        settings, searches = (_ONCE, None) if call.is_verbatim else (self.runtime_settings().resilience, self.searches)
-        itinerary, pause = Itinerary(call, settings, self.breakers, searches, self._lacks_a_price), 0.0
-        itinerary.first().take(call)
+    def __init__(
+        self,
+        services: Services,
+        hooks: Sequence[CallHook],
+        call: Call,
+        plan: Plan,
+        record: OpenRecord,
+        client: ClientConnection,
+    ) -> None:
+        self._services = services
+        self._hooks = hooks
+        self._call = call
+        self._record = record
+        self._client = client
+        self._passthrough = plan.passthrough
+        self._settings = _NO_RETRIES if plan.passthrough else services.router.runtime_settings().resilience
+        self._builder = builder = AttemptBuilder(services, call, plan, record)
+        self._policy = RetryPolicy(
+            plan.targets, self._settings, services.breakers, record.metadata, builder.prepare, builder.is_unpriced
+        )
+        self.exchange = Exchange(services, call, self._policy.first(), record)  # the current attempt's
+
+    async def run(self, finish: Finish) -> bytes:
+        """Run attempts until one gives the answer, and return the unsent end of its stream, if it is one.
+
+        A provider's error response is an answer too, once no other attempt is left. Raises `HttpError` for no answer.
+        """
+        delay = 0.0
         while True:
-            rest, error = b"", None
+            exchange, stream_end, error = self.exchange, b"", None
             try:
-                rest = await self._attempt(client, call, pause)
-            except HttpError as raised:
-                if not raised.code.startswith("provider_"):
-                    raise  # it is the client's doing, or ours
-                if not (call.search and call.search.wants_more):  # or else only the connection broke, after a round
+                stream_end = await self._attempt(exchange, delay, finish)
+            except ProviderError as raised:
+                if not exchange.wants_tools:  # otherwise the round was complete, and only its connection broke
                     error = raised
-            assert call.target is not None
-            failure = failure_of(call, error)
-            if not call.is_verbatim:
-                self.breakers.note(call.target.provider, failure, settings)
-            if failure is None and call.search and call.search.wants_more:
-                await self._search(client, call, call.search, rest)
-                leg, pause = itinerary.next_round(), 0
-            elif failure and not client.has_head and (step := itinerary.after(failure)):
-                leg, pause = step
+            failure = exchange.describe_failure(error)
+            if not self._passthrough:
+                self._services.breakers.note(exchange.attempt.target.provider, failure, self._settings)
+
+            if failure is None and (tool_loop := exchange.attempt.tool_loop) and tool_loop.wants_more:
+                await self._run_tools(exchange, tool_loop, stream_end)
+                attempt, delay = self._policy.next_round(), 0
+            elif failure and not self._client.has_started and (retry := self._policy.after(failure)):
+                attempt, delay = retry
             elif error:
                 raise error
-            elif call.shown and call.tap is None:
-                raise reshaping.lost_round(call.provider_status or 200)
+            elif exchange.client_stream and not exchange.response.stream:
+                raise _round_not_streamed(exchange.response.status or 200)
             else:
-                return rest
-            self._move_on(call, leg)
+                return stream_end
+            exchange.close()
+            self.exchange = Exchange(self._services, self._call, attempt, self._record, exchange.client_stream)
 
-    def tell_budget(self, call: Call) -> None:
-        call.info.budget_headers = headers.about_budget(self.admission.remaining(call), call.lowered_limit)
+    async def _attempt(self, exchange: Exchange, delay: float, finish: Finish) -> bytes:
+        self._services.admission.check_open(self._call)  # the body may have been slow to arrive
+        self._services.admission.check_attempt(self._call, exchange.attempt)
+        for hook in self._hooks:
+            hook.before_attempt(exchange)
+        with self._watchdog() as watchdog:
+            if delay:
+                watchdog.last_read_at += delay
+                await asyncio.sleep(delay)
+            return await exchange.run(self._client, watchdog, finish)
 
-    async def _attempt(self, client: ClientConnection, call: Call, pause: float) -> bytes:
-        self.admission.check_open(call)  # its body may have been slow to come
-        self.admission.check_models(call)
-        with Watchdog(client, call, self.timeouts) as watch:
-            self.under_way[call] = watch
-            try:
-                if pause:
-                    watch.heard_at += pause
-                    await asyncio.sleep(pause)
-                if call.endpoint.billed:
-                    call.hold = await self.admission.hold(call, partial(self.estimator.quote, call))
-                return await self._exchange(client, call, watch)
-            finally:
-                del self.under_way[call]
+    async def _run_tools(self, exchange: Exchange, tool_loop: ToolLoop, stream_end: bytes) -> None:
+        self._builder.tool_loop = tool_loop  # later rounds continue it, at whichever provider
+        with self._watchdog():
+            if exchange.client_stream:
+                await self._client.write(stream_end)
+            if (events := await tool_loop.run_tools()) and exchange.client_stream:
+                exchange.client_stream.feed(events)
+                await self._client.write(events)
 
-    async def _exchange(self, client: ClientConnection, call: Call, watch: Watchdog) -> bytes:
-        outbound = address(call)
-        self.recorder.begin(call)
-        if call.endpoint is CREATE_RESPONSE and call.translation is None:
-            self.stored.expect(call)
-        watch.heard_at = time.monotonic()
-        reply = await self.upstream.send(outbound)
-        try:
-            if not relay.take_head(call, reply):
-                await relay.take_body(call, reply, watch)
-                return b""
-            self.tell_budget(call)
-            return await relay.relay_stream(call, reply, client, watch, self.finish)
-        finally:
-            reply.close()
+    def _watchdog(self) -> Watchdog:
+        return Watchdog(self._call, self._client, self._record, self._services.timeouts, self._services.open_calls)
 
-    async def _search(self, client: ClientConnection, call: Call, search: SearchLoop, rest: bytes) -> None:
-        with Watchdog(client, call, self.timeouts) as watch:
-            self.under_way[call] = watch
-            try:
-                if call.shown:
-                    await client.write(rest)
-                if (events := await search.search()) and call.shown:
-                    call.shown.feed(events)
-                    await client.write(events)
-            finally:
-                del self.under_way[call]
 
-    def _lacks_a_price(self, call: Call, target: Target) -> bool:
-        is_capped = call.endpoint.billed and self.admission.remaining(call) is not None
-        return is_capped and not self.estimator.can_price(target, call.model or "")
-
-    def _move_on(self, call: Call, leg: Leg) -> None:
-        self.recorder.close_attempt(call)
-        call.forget_attempt()
-        leg.take(call)
+def _round_not_streamed(status: int) -> HttpError:
+    if status >= 400:
+        return HttpError(status, "provider_error", f"After a search, the provider answered with status {status}.")
+    return HttpError(502, "provider_bad_reply", "After a search, the provider answered with no stream.")

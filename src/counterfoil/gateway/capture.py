@@ -1,4 +1,4 @@
-"""Decides what is kept of one call's content, and takes it through the gate."""
+"""Decides what is kept of one call's request and response, and passes it through the privacy filter."""
 
 import asyncio
 import logging
@@ -17,17 +17,17 @@ logger = logging.getLogger(__name__)
 CAPTURE_FAILED = Blob.of(b'{"_capture_failed":true}')
 OFF_THE_LOOP_FROM = 32 << 10  # bytes
 
-Reply = bytes | StreamObserver
+Response = bytes | StreamObserver
 
 
 class BodyCapture:
-    """For a call that began with bodies on."""
+    """The bodies of a call that began with bodies on: whether they are sampled, and their masked form."""
 
     def __init__(self, privacy: PrivacyFilter, headers: Mapping[str, str]) -> None:
         self._privacy = privacy
-        detailed = headers.get("x-log-full", "").lower() in ("true", "1")
-        self.is_sampled = detailed or random.random() < privacy.settings.sampling_rate
-        self._wants_raw = self.is_sampled and (detailed or privacy.settings.log_raw_stream)
+        wants_all = headers.get("x-log-full", "").lower() in ("true", "1")
+        self.is_sampled = wants_all or random.random() < privacy.settings.sampling_rate
+        self._wants_raw = self.is_sampled and (wants_all or privacy.settings.log_raw_stream)
         self.withheld_raw = False
         self._bodies = None if self.is_sampled else Bodies(sampled_out=True)
 
@@ -36,41 +36,43 @@ class BodyCapture:
         """How many bytes of a stream to keep as they came. 0 is no limit."""
         return self._privacy.settings.max_logged_body_bytes if self._wants_raw else None
 
-    async def prepare(self, request: ModelRequest | None, reply: Reply) -> None:
-        """Does the work of `bodies` in a thread, if there is enough of it to hold up other calls."""
+    async def prepare(self, request: ModelRequest | None, response: Response) -> None:
+        """Do the work of `bodies` in a thread, if there is enough of it to delay other calls."""
         if self._bodies is not None:
             return
         effort = (
-            len(reply)
-            if not isinstance(reply, StreamObserver)
-            else reply.size
+            len(response)
+            if not isinstance(response, StreamObserver)
+            else response.size
             if self._wants_raw
-            else reply.content_size
+            else response.content_size
         )
         if request and effort + len(request.body) >= OFF_THE_LOOP_FROM:
             effort += self._privacy.masking_work(request.body, request.members)
         if effort >= OFF_THE_LOOP_FROM:
-            await asyncio.to_thread(self.bodies, request, reply)
+            await asyncio.to_thread(self.bodies, request, response)
 
-    def bodies(self, request: ModelRequest | None, reply: Reply) -> Bodies:
+    def bodies(self, request: ModelRequest | None, response: Response) -> Bodies:
         if self._bodies is None:
             try:
                 self._bodies = Bodies(
                     self._privacy.request(request) if request else None,
-                    self._stream(reply) if isinstance(reply, StreamObserver) else self._privacy.response(reply),
+                    self._stream(response)
+                    if isinstance(response, StreamObserver)
+                    else self._privacy.response(response),
                 )
-            except Exception as bug:  # noqa: BLE001 - the call keeps its reply and its record
+            except Exception as bug:  # noqa: BLE001 - the call keeps its response and its record
                 logger.error("The bodies of a call could not be kept:\n%s", stack_trace(bug))
                 self._bodies = Bodies(CAPTURE_FAILED, CAPTURE_FAILED)
         return self._bodies
 
-    def _stream(self, tap: StreamObserver) -> Blob | None:
-        rebuilt = tap.accumulated()
+    def _stream(self, stream: StreamObserver) -> Blob | None:
+        rebuilt = stream.accumulated()
         if self._wants_raw:
-            if marker := self._privacy.truncated(tap.size):
+            if marker := self._privacy.truncated(stream.size):
                 return marker
-            # Frames cut a secret into scraps that no mask would find.
+            # Events cut a secret into fragments that masking would not find.
             self.withheld_raw = rebuilt is not None and self._privacy.would_mask(rebuilt)
             if not self.withheld_raw:
-                return self._privacy.body_as_text(b"".join(tap.raw))
+                return self._privacy.body_as_text(b"".join(stream.raw))
         return self._privacy.response(rebuilt or NOT_ASSEMBLED)

@@ -1,10 +1,18 @@
-"""The caller's end of the connection, over ASGI."""
+"""The client's end of a call, over ASGI: reading its request body and sending its response."""
 
+import asyncio
+import gzip
+import io
+import zlib
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
+import zstandard
+
 from counterfoil.core.errors import HttpError
-from counterfoil.gateway.visit import RawHeaders, RequestInfo
+from counterfoil.gateway.headers import budget_headers
+from counterfoil.gateway.request_info import RawHeaders, RequestInfo
+from counterfoil.gateway.types import CallResult
 from counterfoil.wire.registry import get_registry
 
 Message = MutableMapping[str, Any]
@@ -12,64 +20,108 @@ Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 
 JSON = (b"content-type", b"application/json")
-
-
-def hung_up() -> HttpError:
-    return HttpError(499, "client_closed_request", "The client hung up before the reply was complete.")
-
-
-def headers_of(error: HttpError) -> RawHeaders:
-    return [JSON, *((name.encode(), value.encode()) for name, value in error.headers.items())]
+MAX_BODY = 64 << 20
 
 
 class ClientConnection:
-    __slots__ = ("_receive", "_send", "has_head", "info", "is_writing")
+    """One HTTP request and its response."""
+
+    __slots__ = ("_budget_headers", "_receive", "_send", "has_started", "info", "is_writing")
 
     def __init__(self, info: RequestInfo, receive: Receive, send: Send) -> None:
         self.info = info
         self._receive = receive
         self._send = send
-        self.has_head = False
+        self._budget_headers: RawHeaders = []
+        self.has_started = False  # the response's headers have been sent
         self.is_writing = False
 
+    @property
+    def is_compressed(self) -> bool:
+        return self.info.headers.get("content-encoding", "identity").lower() != "identity"
+
     async def read_body(self, limit: int) -> bytes | None:
-        """None if the body is over `limit`. No more than that is ever held."""
+        """Return the body as it was sent, or None if it is over `limit` bytes. No more than that is ever held."""
         if int(self.info.headers.get("content-length", 0)) > limit:
             return None
-        pieces, size = [], 0
+        chunks, size = [], 0
         while True:
             message = await self._receive()
             if message["type"] == "http.disconnect":
                 raise hung_up()
-            pieces.append(message["body"])
+            chunks.append(message["body"])
             size += len(message["body"])
             if size > limit:
                 return None
             if not message["more_body"]:
-                return b"".join(pieces)
+                return b"".join(chunks)
+
+    async def read_decoded_body(self) -> bytes:
+        """Return the body, decompressed. Raise `HttpError` if it is too large or not validly compressed."""
+        body = await self.read_body(MAX_BODY)
+        if body and self.is_compressed:
+            body = await asyncio.to_thread(_decompress, body, self.info.headers["content-encoding"].lower())
+        if body is None or len(body) > MAX_BODY:
+            message = f"The request body is over the limit of 64 MiB ({MAX_BODY} bytes)."
+            raise HttpError(413, "request_too_large", message)
+        return body
 
     async def wait_for_hang_up(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
 
-    async def send_head(self, status: int, headers: RawHeaders) -> None:
-        self.has_head = True
-        headers = [*headers, *self.info.reply_headers, *self.info.budget_headers]
+    def set_budget_headers(self, remaining: int | None, output_limit: int | None) -> None:
+        self._budget_headers = budget_headers(remaining, output_limit)
+
+    async def start_response(self, status: int, headers: RawHeaders) -> None:
+        self.has_started = True
+        headers = [*headers, *self.info.response_headers, *self._budget_headers]
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
-    async def write(self, piece: bytes, *, more: bool = True) -> None:
-        """Waits while the client is behind, so that the provider is read no faster than the client reads."""
+    async def write(self, chunk: bytes, *, more: bool = True) -> None:
+        """Send part of the body. This waits for a slow client, so that the provider is read no faster than it reads."""
         self.is_writing = True
-        await self._send({"type": "http.response.body", "body": piece, "more_body": more})
+        await self._send({"type": "http.response.body", "body": chunk, "more_body": more})
         self.is_writing = False
 
-    async def reply(self, status: int, headers: RawHeaders, body: bytes) -> None:
-        await self.send_head(status, [*headers, (b"content-length", b"%d" % len(body))])
+    async def send_response(self, status: int, headers: RawHeaders, body: bytes) -> None:
+        await self.start_response(status, [*headers, (b"content-length", b"%d" % len(body))])
         await self.write(body, more=False)
 
-    async def refuse(self, error: HttpError) -> None:
-        """Once a stream has begun, it can only be left unfinished, which closes the connection."""
-        if not self.has_head:
-            protocol = get_registry().client_protocol(self.info.path, self.info.headers)
-            body = protocol.error_body(error, self.info.request_id)
-            await self.reply(error.status, headers_of(error), body)
+    async def send_error(self, error: HttpError) -> None:
+        """Send one of the gateway's own errors, in the shape that the client's SDK understands."""
+        protocol = get_registry().client_protocol(self.info.path, self.info.headers)
+        await self.send_response(error.status, error_headers(error), protocol.error_body(error, self.info.request_id))
+
+    async def send_result(self, result: CallResult) -> None:
+        """Send whatever of a call's result is still unsent. Leaving a stream unfinished closes the connection."""
+        if self.has_started:
+            if result.stream_end is not None:
+                await self.write(result.stream_end, more=False)
+        elif result.error:
+            await self.send_error(result.error)
+        elif response := result.response:
+            await self.send_response(response.status or 200, response.headers, response.body)
+
+
+def hung_up() -> HttpError:
+    return HttpError(499, "client_closed_request", "The client hung up before the response was complete.")
+
+
+def error_headers(error: HttpError) -> RawHeaders:
+    return [JSON, *((name.encode(), value.encode()) for name, value in error.headers.items())]
+
+
+def _decompress(body: bytes, encoding: str) -> bytes:
+    """Decompress up to one byte past the limit."""
+    try:
+        match encoding:
+            case "gzip" | "x-gzip":
+                return gzip.GzipFile(fileobj=io.BytesIO(body)).read(MAX_BODY + 1)
+            case "deflate":
+                return zlib.decompressobj().decompress(body, MAX_BODY + 1)
+            case "zstd":
+                return zstandard.ZstdDecompressor().stream_reader(body, read_across_frames=True).read(MAX_BODY + 1)
+    except (OSError, EOFError, zlib.error, zstandard.ZstdError):
+        raise HttpError(400, "invalid_encoding", f"The request body is not valid {encoding} data.") from None
+    raise HttpError(415, "unsupported_encoding", "`content-encoding` must be gzip, deflate or zstd.")

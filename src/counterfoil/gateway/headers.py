@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from counterfoil.config import Provider
 from counterfoil.core import money
-from counterfoil.gateway.visit import (
+from counterfoil.gateway.request_info import (
     AGENT_HEADERS,
     KEY_HEADERS,
     SESSION_HEADERS,
@@ -68,16 +68,16 @@ def to_provider(info: RequestInfo, provider: Provider, protocol: WireProtocol) -
     return headers
 
 
-def with_operators(headers: dict[str, str], operators: Mapping[str, str]) -> dict[str, str]:
-    """The operator's win, but for the list of betas: an agent's request is invalid without its own."""
-    merged = headers | dict(operators)
-    if "anthropic-beta" in headers and "anthropic-beta" in operators:
+def add_configured(headers: dict[str, str], configured: Mapping[str, str]) -> dict[str, str]:
+    """Add the operator's headers, which win. Betas are joined, since an agent's request is invalid without its own."""
+    merged = headers | dict(configured)
+    if "anthropic-beta" in headers and "anthropic-beta" in configured:
         merged["anthropic-beta"] += f",{headers['anthropic-beta']}"
     return merged
 
 
-def translated(headers: dict[str, str], client: WireProtocol, provider: WireProtocol) -> dict[str, str]:
-    """Those of the client's protocol would mean nothing in the provider's."""
+def translate(headers: dict[str, str], client: WireProtocol, provider: WireProtocol) -> dict[str, str]:
+    """Drop the headers of the client's protocol, and add those that the provider's protocol requires."""
     prefixes = client.header_prefixes + provider.header_prefixes
     kept = {name: value for name, value in headers.items() if not name.startswith(prefixes)}
     return kept | dict(provider.required_headers)
@@ -91,6 +91,6 @@ def to_client(headers: Iterable[tuple[bytes, bytes]]) -> RawHeaders:
     ]
 
 
-def about_budget(remaining: int | None, output_limit: int | None) -> RawHeaders:
+def budget_headers(remaining: int | None, output_limit: int | None) -> RawHeaders:
     headers = [] if remaining is None else [(_REMAINING.encode(), money.format_usd(remaining).encode())]
     return headers if output_limit is None else [*headers, (_CLAMPED.encode(), b"%d" % output_limit)]

@@ -1,186 +1,139 @@
-"""The way of a call: admit, route, hold, relay, record."""
+"""The steps of every model call: identify the caller, admit the call, plan it, run its attempts, and record it."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 
-from counterfoil.config import Target
+from msgspec.structs import replace
+
 from counterfoil.core.errors import HttpError
-from counterfoil.gateway import reshaping
-from counterfoil.gateway.admission import Admission
 from counterfoil.gateway.attempts import Attempts
-from counterfoil.gateway.background import BackgroundPoller
-from counterfoil.gateway.call import Call
-from counterfoil.gateway.client import JSON, ClientConnection
-from counterfoil.gateway.intake import read_request
-from counterfoil.gateway.legs import Searches
-from counterfoil.gateway.models import ModelList
-from counterfoil.gateway.ports import OwnerLookup, Sink
-from counterfoil.gateway.quoter import CostEstimator
-from counterfoil.gateway.recorder import INTERRUPTED, Recorder, internal_error
-from counterfoil.gateway.rejections import RejectionAggregator
-from counterfoil.gateway.stored import StoredObjects
-from counterfoil.pricing.pricer import Pricer
-from counterfoil.records.privacy import LivePrivacyFilter
-from counterfoil.routing.router import Router, missing_model
-from counterfoil.smart_routing.chooser import SmartRouter
-from counterfoil.smart_routing.conversations import OnRecord, SessionAffinity
-from counterfoil.smart_routing.judge import Judge
-from counterfoil.smart_routing.pool import CandidatePool
-from counterfoil.upstream.base import Upstream
+from counterfoil.gateway.client import ClientConnection
+from counterfoil.gateway.exchange import Exchange
+from counterfoil.gateway.hooks import CallHook
+from counterfoil.gateway.recorder import INTERRUPTED, OpenRecord, internal_error
+from counterfoil.gateway.services import Services
+from counterfoil.gateway.types import Call, CallResult, Plan
+from counterfoil.routing.router import missing_model
 from counterfoil.wire.registry import get_registry
-from counterfoil.wire.responses import RESPONSES
-from counterfoil.wire.responses.request import stored_response_id
-
-
-@dataclass(frozen=True)
-class PipelineOptions:
-    """What only some gateways have."""
-
-    rejections: RejectionAggregator | None = None
-    owners: OwnerLookup = lambda _: {}
-    member_secrets: Callable[[int | None], Sequence[str]] = lambda _: ()
-    searches: Searches | None = None
-    past_routing: OnRecord | None = None
-    recorded_at: Callable[[Call], Target | None] | None = None  # in a replay, for a call that has its answer
-    record_lag_seconds: float = 0  # of other nodes
 
 
 class Pipeline:
-    def __init__(
-        self,
-        router: Router,
-        privacy: LivePrivacyFilter,
-        admission: Admission,
-        upstream: Upstream,
-        sink: Sink,
-        extras: PipelineOptions = PipelineOptions(),
-    ) -> None:
-        config, pricer = router.config, Pricer(router.target_at)
-        self._router = router
-        self._admission = admission
-        self._member_secrets = extras.member_secrets
-        self._recorded_at = extras.recorded_at
-        self._estimator = CostEstimator(pricer, router)
-        self._recorder = Recorder(privacy, pricer, sink, extras.rejections)
-        self._stored = StoredObjects(extras.owners, extras.record_lag_seconds)
-        self._background = BackgroundPoller(upstream, self._recorder, self._stored)
-        self._models = ModelList(router, upstream, self._recorder)
-        self._attempts = Attempts(
-            admission=admission,
-            upstream=upstream,
-            estimator=self._estimator,
-            recorder=self._recorder,
-            stored=self._stored,
-            timeouts=config.timeouts,
-            runtime_settings=router.runtime_settings,
-            searches=extras.searches,
-            finish=self._finish,
-        )
-        self.breakers = self._attempts.breakers
-        self._chooser = SmartRouter(
-            CandidatePool(router, admission, self._estimator, self.breakers, extras.searches),
-            Judge(router, admission, upstream, self._estimator, self._recorder, self.breakers),
-            SessionAffinity(extras.past_routing),
-            privacy,
-        )
+    """Serves the model routes. It knows no protocol, provider, feature or database."""
+
+    def __init__(self, services: Services, hooks: Sequence[CallHook] = ()) -> None:
+        self._services = services
+        self._hooks = hooks
+        self._registry = get_registry()
 
     async def serve(self, client: ClientConnection) -> None:
+        """Answer one HTTP request."""
         info = client.info
         try:
-            caller = await self._admission.identify(info)
-            call = Call.open(info, caller, get_registry().match(info.method, info.path))
-            call.member_secrets = self._member_secrets(caller.member_id)
-            self._recorder.check_room()
+            caller = await self._services.admission.identify(info)
+            call = Call(info, caller, self._registry.match(info.method, info.path))
+            self._services.recorder.sink.check_room()
         except HttpError as refusal:
-            return await client.refuse(refusal)
-        return await self.carry(client, call)
+            return await client.send_error(refusal)
+        result = await self.execute(call, client)
+        with suppress(asyncio.CancelledError):  # a shutdown need not wait for a slow reader, since the record is safe
+            await client.send_result(result)
+        return None
 
-    async def carry(self, client: ClientConnection, call: Call) -> None:
-        """Takes a call whose caller is known to its end."""
+    async def execute(self, call: Call, client: ClientConnection) -> CallResult:
+        """Take a call to its end and record it, whatever ends it. Only a stream is sent to the client from here."""
+        record, attempts = self._services.open_record(call), None
         try:
-            await self._admission.admit(call)
-            if call.endpoint.lists_models:
-                return await client.reply(200, [JSON], await self._models.answer(call, self._admission.may_use))
-            call.targets = await self._route(client, call)
-            rest = await self._attempts.answer(client, call)
-            await self._finish(call)
-            if call.tap is None:
-                return await client.reply(call.provider_status or 200, call.reply_headers, call.reply_body)
-            return await client.write(rest, more=False)
+            await self._services.admission.admit(call)
+            for hook in self._hooks:
+                if response := await hook.answer(call):
+                    return CallResult(response)
+            call = await self._read_request(call, client, record)
+            plan = await self._plan(call, record)
+            attempts = Attempts(self._services, self._hooks, call, plan, record, client)
+            finish = partial(self._finish, call, record, client)
+            stream_end = await attempts.run(finish)
+            await finish(attempts.exchange)
+            return CallResult(attempts.exchange.response, None, record.finished, stream_end)
         except HttpError as known:
             error = known
         except asyncio.CancelledError:
-            # Only a shutdown cancels a call, and it waits for this exit.
-            error = INTERRUPTED
+            error = INTERRUPTED  # only a shutdown cancels a call, and it waits for the record
         except Exception as bug:  # noqa: BLE001 - whatever ends a call, it leaves a record
             error = internal_error(call.info, bug)
-        ended_well, last_event = call.is_recorded, reshaping.failure_between_rounds(call, error)
+        exchange = attempts.exchange if attempts else None
+        last_bytes = exchange.end_stream_after(error) if exchange else None
         try:
-            await self._finish(call, error)
+            await self._finish(call, record, client, exchange, error)
         except asyncio.CancelledError:
-            await self._finish(call, INTERRUPTED)
-        if ended_well and client.has_head and error.status == 502:
-            return await client.write(b"", more=False)  # only the connection broke, after the closing event
-        if last_event:
-            return await client.write(last_event, more=False)
-        return await client.refuse(error)
+            await self._finish(call, record, client, exchange, INTERRUPTED)
+        return CallResult(exchange.response if exchange else None, error, record.finished, last_bytes)
 
     def cut_stopped_calls(self) -> None:
-        for call, watch in self._attempts.under_way.items():
+        """End the open calls whose key or run has been stopped."""
+        for watchdog, call in self._services.open_calls.items():
             try:
-                self._admission.check_open(call)
-            except HttpError as verdict:
-                watch.stop(verdict)
+                self._services.admission.check_open(call)
+            except HttpError as refusal:
+                watchdog.stop(refusal)
 
     def close(self) -> None:
-        self._background.close()
+        for hook in self._hooks:
+            hook.close()
 
-    async def _route(self, client: ClientConnection, call: Call) -> Sequence[Target]:
-        endpoint = call.endpoint
-        request = None if endpoint.is_stored_response else await read_request(client, call)
-        call.request = call.asked = request
-        if self._recorded_at and (target := self._recorded_at(call)):
-            call.is_verbatim = True  # a recording holds what the client got
-            return (target,)
-        if request is None:
-            self._stored.follow_rounds(call)
-            name = await self._stored.provider_of(stored_response_id(call.info.path), call.caller.key_id)
-            if (provider := self._router.provider(name)) is None:
-                raise HttpError(404, "response_not_found", f"Its provider, `{name}`, is no longer set up.")
-            return (Target(provider),)
-        if request.model is None and endpoint.needs_model:
-            raise missing_model()
-        if endpoint.protocol is RESPONSES:
-            self._stored.follow_rounds(call)
-        keepers = (
-            await self._stored.check_references(call, call.asked or request) if endpoint.protocol is RESPONSES else ()
-        )
-        if self._router.is_virtual(request.model) and endpoint.protocol.has_conversations:
-            await self._chooser.choose(call, keepers)
-        targets = self._router.targets(call.model, endpoint.protocol.name, endpoint.is_conversation)
-        if keepers:
-            # No other provider would know what it refers to.
-            return [target for target in targets if target.provider.name in keepers] or targets
-        return targets
+    async def _read_request(self, call: Call, client: ClientConnection, record: OpenRecord) -> Call:
+        endpoint, info = call.endpoint, call.info
+        if not endpoint.has_body:
+            return call
+        body = await client.read_decoded_body()
+        if client.is_compressed:
+            record.note_edit("request_decoded")
+        request = endpoint.protocol.parse_request(endpoint, info.path, info.headers, body)
+        record.model = request.model
+        return Call(info, call.caller, endpoint, request)
 
-    async def _finish(self, call: Call, error: HttpError | None = None) -> None:
-        """The one exit of every call. It runs before the client has its last byte."""
-        if call.is_recorded:
+    async def _plan(self, call: Call, record: OpenRecord) -> Plan:
+        """Let the hooks change the request, then find its providers unless a hook has."""
+        plan = Plan(call.info.path, call.request)
+        for hook in self._hooks:
+            if (plan := await hook.plan(call, plan)).targets:
+                break
+        record.model = model = plan.request.model if plan.request else None
+        record.edits += plan.edits
+        record.metadata |= plan.metadata
+        if not plan.targets:
+            if model is None and call.endpoint.needs_model:
+                raise missing_model()
+            targets = self._services.router.targets(model, call.endpoint.protocol.name, call.endpoint.is_conversation)
+            # Only a provider that stores what the request refers to can answer it.
+            owners = [target for target in targets if target.provider.name in plan.owning_providers]
+            plan = replace(plan, targets=owners or targets)
+        record.secrets = self._services.find_secrets(call, plan.targets)
+        return plan
+
+    async def _finish(
+        self,
+        call: Call,
+        record: OpenRecord,
+        client: ClientConnection,
+        exchange: Exchange | None,
+        error: HttpError | None = None,
+    ) -> None:
+        """Write the call's record. This is the one exit of every call, and it runs before the client's last byte."""
+        if record.finished:
             return
-        if call.tap is not None:
-            call.tap.flush()
-        if call.shown is not None:
-            call.shown.flush()
-        if call.capture is not None and error is not INTERRUPTED:
-            await call.capture.prepare(call.request, call.reply)
-        call.is_recorded = True
-        if call.endpoint.is_stored_response:
-            self._background.take_result(call)
-        elif call.meter.in_background and error is not INTERRUPTED:
-            self._background.follow(call)
-        self._stored.claim(call)
-        self._chooser.learn(call)
-        self._recorder.end(call, error)
-        self._estimator.learn(call)
-        self._attempts.tell_budget(call)
+        if exchange:
+            exchange.flush()
+            if record.capture and error is not INTERRUPTED:
+                await record.capture.prepare(call.request, exchange.client_response)
+        for hook in self._hooks:
+            hook.before_record(call, exchange, error)
+        if call.info.otel_trace_id:
+            record.metadata["otel_trace_id"] = call.info.otel_trace_id
+        if exchange:
+            exchange.finish_record(error)
+        else:
+            record.finish(error, bodies=record.capture_bodies(call.request, b""))
+        remaining = self._services.admission.remaining_budget(call)
+        client.set_budget_headers(remaining, exchange.output_limit if exchange else None)

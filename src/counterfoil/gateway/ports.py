@@ -1,71 +1,82 @@
-"""What the pipeline needs from the rest of the program."""
+"""What the pipeline needs from the rest of the program, beside an `Upstream`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable
 from typing import Protocol
 
 from counterfoil.core.budget import Charge
-from counterfoil.core.errors import HttpError
-from counterfoil.records.record import Record
-from counterfoil.wire.request import ModelRequest
+from counterfoil.gateway.request_info import RequestInfo
+from counterfoil.gateway.types import Call, PreparedAttempt
+from counterfoil.pricing.cost import CostBound
+from counterfoil.records.record import Caller, Record
+
+# Takes the picodollars that are free to reserve. Returns None if only the provider can price the call.
+MaxCost = Callable[[int], CostBound | None]
 
 
 class Reservation(Protocol):
-    """Money set aside for a call that is under way."""
+    """Money set aside for one attempt. Amounts are in picodollars."""
 
     charge: Charge
     amount: int
-    output_limit: int | None  # set if the call must ask for less than it did
+    output_limit: int | None  # set if the attempt must ask for fewer tokens than the client did
 
     @property
     def is_capped(self) -> bool:
         """Whether any budget applies."""
 
     def overshoot(self, cost: int) -> int:
-        """How far this cost takes the spend past a cap."""
+        """Return how far this cost takes the spend past a cap."""
 
-    def book(self, cost: int | None) -> None:
-        """For an attempt that another follows. It frees the money, and must still be settled."""
+    def book_attempt(self, cost: int | None) -> None:
+        """Count the attempt's cost and release the reservation. Call `settle` once the record is written."""
 
-    def settle(self, cost: int | None) -> None:
-        """Books the cost and frees the hold, once the call's record is in the sink."""
+    def settle(self) -> None:
+        """Note that the cost is now on record."""
 
 
 class Sink(Protocol):
+    """Where records go: the journal, a recording, or nowhere."""
+
     def check_room(self) -> None:
-        """Raises `HttpError` if nothing more can be recorded."""
+        """Raise `HttpError` if nothing more can be recorded."""
 
     def begin(self, record: Record, room: int) -> None:
-        """Keeps `record` in case the call never ends, and `room` bytes for its end. Raises like `check_room`."""
+        """Keep `record` in case the call never ends, and `room` bytes for its final record. Raise like `check_room`."""
 
     def end(self, record: Record) -> None:
-        """Keeps the final record. Never raises."""
+        """Keep the final record. Never raises."""
 
 
-class OwnerLookup(Protocol):
-    def __call__(self, ids: Sequence[str], /) -> Mapping[str, Mapping[int, str]]:
-        """For each id on record: the keys that were given it, each with the provider that keeps it. May block."""
+class Admission:
+    """Decides who may call, and how much they may spend. Each refusal is an `HttpError`.
 
+    This base class allows everything. The server, the sidecar and `record` each have a subclass.
+    """
 
-class SearchLoop(Protocol):
-    """One call's web searches, which the gateway runs between rounds. All of it is in the client's protocol."""
+    async def identify(self, info: RequestInfo) -> Caller:
+        """Authenticate a request."""
+        return Caller(key_id=1, role="admin", auth_method="local")
 
-    request: ModelRequest  # of the next round
+    async def admit(self, call: Call) -> None:
+        """Apply the limits that need no body, such as the rate limit."""
 
-    @property
-    def wants_more(self) -> bool:
-        """Known once a round's reply has been read."""
+    def check_open(self, call: Call) -> None:
+        """Refuse a call whose key or run has been stopped since it was admitted."""
 
-    def reply(self, body: bytes) -> bytes:
-        """Reads a round's whole reply. Gives the answer of all rounds so far."""
+    def may_use(self, call: Call, model: str) -> bool:
+        """Tell whether the caller may ask for a model by this name."""
+        return True
 
-    def events(self, events: bytes) -> bytes:
-        """Reads whole events of a round's stream, and gives those for the client."""
+    def check_attempt(self, call: Call, attempt: PreparedAttempt) -> None:
+        """Refuse an attempt that could reach a model or provider which the caller may not use."""
 
-    def end(self) -> bytes:
-        """After the last of them."""
+    async def reserve(self, call: Call, attempt: PreparedAttempt, max_cost: MaxCost) -> Reservation | None:
+        """Set the attempt's maximum cost aside, waiting for other calls if need be. Return None if it is free."""
+        return None
 
-    async def search(self) -> bytes:
-        """Runs what the model asked for, and prepares the next round. Gives events for the client, if it streams."""
+    def remaining_budget(self, call: Call) -> int | None:
+        """Return the picodollars left in the caller's tightest budget, or None if no budget applies."""
+        return None
 
-    def failure(self, error: HttpError) -> bytes:
-        """The event that ends the client's stream when a later round fails."""
+    async def load_budgets(self, call: Call) -> None:
+        """Make `remaining_budget` exact for a call that has no reservation yet."""

@@ -1,142 +1,204 @@
-"""Turns a call into its record, through the gate and into the sink."""
+"""The lifecycle that every record shares: open it, write it before work begins, and finish it exactly once."""
 
 import logging
 import time
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from counterfoil.core import money
-from counterfoil.core.budget import Charge
 from counterfoil.core.errors import HttpError, Rejection, stack_trace
-from counterfoil.gateway import billing
-from counterfoil.gateway.call import Call
 from counterfoil.gateway.capture import BodyCapture
-from counterfoil.gateway.endpoints import JUDGE, JUDGE_PATH
 from counterfoil.gateway.ports import Reservation, Sink
 from counterfoil.gateway.rejections import MISTAKES_PER_WINDOW, RejectionAggregator
-from counterfoil.gateway.visit import RequestInfo, decode_headers
-from counterfoil.pricing.cost import FREE, Cost
-from counterfoil.pricing.pricer import Pricer
+from counterfoil.gateway.request_info import RequestInfo
+from counterfoil.pricing.cost import Cost
 from counterfoil.records.privacy import LivePrivacyFilter, PrivacyFilter
 from counterfoil.records.record import Attempt, Bodies, Caller, Labels, Outcome, Record, failed_outcome
+from counterfoil.wire.observer import StreamObserver
+from counterfoil.wire.request import ModelRequest
 
 logger = logging.getLogger(__name__)
 
 INTERRUPTED = HttpError(503, "interrupted", "The call was interrupted: the gateway stopped before it ended.")
-ROOM_WITHOUT_BODIES = 8 << 10
-_ROOM_FOR_A_REPLY = 1 << 20
+
+# Disk space that the journal sets aside for a record, in bytes.
+_SPACE_WITHOUT_BODIES = 8 << 10
+_SPACE_FOR_A_RESPONSE = 1 << 20
 
 
+class Status(NamedTuple):
+    """How a call ended. The message is our own diagnosis, never a provider's text."""
+
+    code: int = 200
+    outcome: Outcome = "success"
+    message: str | None = None
+
+    @classmethod
+    def from_error(cls, error: HttpError) -> "Status":
+        outcome = "interrupted" if error.code == INTERRUPTED.code else failed_outcome(error.status)
+        return cls(error.status, outcome, error.message)
+
+
+@dataclass(frozen=True)
 class Recorder:
+    """Opens records. With `rejections`, repeated refusals share one record."""
+
+    privacy: LivePrivacyFilter
+    sink: Sink
+    rejections: RejectionAggregator | None = None
+
+    def open(self, info: RequestInfo, caller: Caller, secrets: Sequence[str | None], **fields: Any) -> "OpenRecord":
+        """Open a record for a request. `fields` replace those of `Record` that the request's headers would give."""
+        return OpenRecord(self, info, caller, secrets, fields)
+
+
+class OpenRecord:
+    """The record of a model call, MCP call or web search that is still in progress.
+
+    `begin` must precede any work that may be billed, and `finish` is the only way out. Text from outside that is put
+    into `fields` or `metadata` must have passed `privacy`.
+    """
+
     def __init__(
-        self, privacy: LivePrivacyFilter, pricer: Pricer, sink: Sink, rejections: RejectionAggregator | None
+        self,
+        recorder: Recorder,
+        info: RequestInfo,
+        caller: Caller,
+        secrets: Sequence[str | None],
+        fields: dict[str, Any],
     ) -> None:
-        """With no `rejections`, each refusal has a record of its own, with its request."""
-        self._privacy = privacy
-        self._pricer = pricer
-        self._sink = sink
-        self._rejections = rejections
+        self._recorder = recorder
+        self._info = info
+        self._caller = caller
+        self.started = time.monotonic()
+        self._attempts: tuple[Attempt, ...] = ()
+        self._reservations: tuple[Reservation, ...] = ()
+        self._provisional: Record | None = None
+        self.secrets = secrets  # the caller's own, which no record may contain
+        self.fields = fields
+        self.model: str | None = None
+        self.metadata: dict[str, Any] = {}
+        self.edits: list[str] = []
+        self.capture: BodyCapture | None = None  # set by `begin` if bodies are on
+        self.finished: Record | None = None
 
-    def check_room(self) -> None:
-        self._sink.check_room()
+    @property
+    def privacy(self) -> PrivacyFilter:
+        """The privacy filter under the current settings, which also masks the caller's secrets."""
+        return self._recorder.privacy.current.with_secrets(*self.secrets)
 
-    def begin(self, call: Call) -> None:
-        """Writes the record that stands if the process dies. No provider may be called before this."""
-        assert call.target is not None
-        privacy = self._privacy.current.with_secrets(*call.secrets)
-        usage, cost = billing.estimate(call, call.target, self._pricer)
-        opening = _opening(call, privacy)
-        opening.charge, opening.metadata = _charge(call, call.hold), call.metadata.copy()
-        cost = billing.as_billed(call, billing.at_worst(call, cost))
-        attempt = Attempt(call.target.provider.name, privacy.label(call.provider_model), cost, usage=usage)
-        opening.attempts = *call.earlier, attempt
-        room = ROOM_WITHOUT_BODIES
-        if privacy.settings.log_input_output and call.endpoint is not JUDGE:
-            call.capture = call.capture or BodyCapture(privacy, call.info.headers)
-            if call.capture.is_sampled and call.request is not None:
-                room += len(call.request.body) + min(privacy.settings.max_logged_body_bytes, _ROOM_FOR_A_REPLY)
-        self._sink.begin(opening, room)
-        call.opening = opening
+    @property
+    def has_begun(self) -> bool:
+        return self._provisional is not None
 
-    def close_attempt(self, call: Call) -> None:
-        """Another follows. What this one cost counts against the budget from now."""
-        if call.tap is not None:
-            call.tap.flush()
-        privacy = self._privacy.current.with_secrets(*call.secrets)
-        attempt = self._attempt(
-            call, privacy, privacy.headers(decode_headers(call.reply_headers)), is_interrupted=False
-        )
-        call.earlier += (attempt,)
-        if call.hold:
-            _note_budget(call.metadata, call.hold, attempt.cost)
-            call.hold.book(attempt.cost.worth)
-            call.booked += (call.hold,)
+    @property
+    def elapsed_ms(self) -> float:
+        return round((time.monotonic() - self.started) * 1000, 2)
 
-    def end(self, call: Call, error: HttpError | None) -> Record:
-        privacy = self._privacy.current.with_secrets(*call.secrets)
-        record = call.ending = replace(call.opening or _opening(call, privacy), attempts=())
-        record.status_code, record.outcome, message = _ending(call, error)
+    def note_edit(self, edit: str) -> None:
+        """Name a change that the gateway made to the request or the response."""
+        if edit not in self.edits:
+            self.edits.append(edit)
+
+    def begin(self, body_size: int, estimate: Attempt | None = None, reservation: Reservation | None = None) -> None:
+        """Write the provisional record, which stands if the process dies. Call it again before each attempt.
+
+        Raises `HttpError` if the journal has no space for the finished record.
+        """
+        privacy = self.privacy
+        record = self._build(privacy)
+        record.metadata = self.metadata.copy()
+        record.attempts = (*self._attempts, estimate) if estimate else self._attempts
+        if charged := reservation or (self._reservations and self._reservations[-1]):
+            record.charge = charged.charge
+        space = _SPACE_WITHOUT_BODIES
+        if record.bodies is not None:
+            self.capture = self.capture or BodyCapture(privacy, self._info.headers)
+            if self.capture.is_sampled:
+                space += body_size + _SPACE_FOR_A_RESPONSE
+        self._recorder.sink.begin(record, space)
+        self._provisional = record
+
+    def add_attempt(self, attempt: Attempt) -> None:
+        self._attempts += (attempt,)
+
+    def charge(self, reservation: Reservation, cost: Cost) -> None:
+        """Replace an attempt's reservation with its cost, and note what the cap did to that attempt."""
+        if reservation.is_capped:
+            budget = self.metadata.get("budget", {}) | {"held_usd": money.to_usd(reservation.amount)}
+            if reservation.output_limit is not None:
+                budget["clamped_max_tokens"] = reservation.output_limit
+            if overshoot := reservation.overshoot(cost.amount or 0):
+                budget["overshoot_usd"] = money.to_usd(overshoot)
+            self.metadata["budget"] = budget
+        reservation.book_attempt(cost.worth)
+        self._reservations += (reservation,)
+
+    def capture_bodies(self, request: ModelRequest | None, response: bytes | StreamObserver) -> Bodies | None:
+        """Return what to keep of a model call's content, or None if bodies are off."""
+        if not (privacy := self.privacy).settings.log_input_output:
+            return None
+        if not self.has_begun:
+            # Where each refusal has its own record, that keeps the request, so that a replay can refuse it again.
+            return None if self._recorder.rejections else BodyCapture(privacy, {}).bodies(request, b"")
+        if self.capture is None:
+            return None
+        bodies = self.capture.bodies(request, response)
+        if self.capture.withheld_raw:
+            self.metadata["raw_stream_withheld"] = True
+        return bodies
+
+    def finish(
+        self,
+        error: HttpError | None,
+        status: Status | None = None,
+        bodies: Bodies | None = None,
+        *,
+        is_refusal: bool = True,
+    ) -> Record:
+        """Write the final record, then settle the budget. Further calls return the same record.
+
+        Without `status`, the error decides it. A record that never began is a refusal, unless `is_refusal` denies it.
+        """
+        if self.finished is not None:
+            return self.finished
+        privacy = self.privacy
+        record = replace(self._provisional, **self.fields) if self._provisional else self._build(privacy)
+        record.status_code, record.outcome, message = status or (Status.from_error(error) if error else Status())
         record.error_message = message and privacy.text(message)
-        if error is not None and error.status == 500 and error.__cause__ is not None:
-            record.error_stack_trace = stack_trace(error.__cause__)
-        record.response_time_ms = _ms(time.monotonic() - call.started)
-        if call.first_output_at is not None:
-            record.ttft_ms = _ms(call.first_output_at - call.started)
-        record.metadata = _metadata(call, privacy, error)
-        if call.opening is not None:
-            self._add_exchange(record, call, privacy)
-        elif self._rejections is None or call.endpoint is JUDGE:
+        record.response_time_ms, record.attempts = self.elapsed_ms, self._attempts
+        record.charge = self._reservations[-1].charge if self._reservations else None
+        record.metadata = self.metadata | {"edits": self.edits.copy()} if self.edits else self.metadata.copy()
+        if error is not None:
+            record.metadata["error_code"] = error.code
+            if error.status == 500 and error.__cause__ is not None:
+                record.error_stack_trace = stack_trace(error.__cause__)
+        if record.bodies is not None and (self.has_begun or bodies):
+            # Switching bodies off also applies to calls that are in progress.
+            record.bodies = bodies if privacy.settings.log_input_output else None
+        self.finished = record
+        if self.has_begun or not is_refusal:
+            self._recorder.sink.end(record)
+        elif (rejections := self._recorder.rejections) and record.parent_request_id is None:
+            rejections.note(record, own_rows=1 if isinstance(error, Rejection) else MISTAKES_PER_WINDOW)
+        else:
             record.metadata["rejected"] = True
-            record.bodies = record.bodies and BodyCapture(privacy, {}).bodies(call.request, b"")
-        elif error is not None:
-            self._rejections.note(record, own_rows=1 if isinstance(error, Rejection) else MISTAKES_PER_WINDOW)
-            return record
-        hold = None if call.billed_later else call.hold
-        record.charge = _charge(call, hold)
-        cost = record.attempts[-1].cost if len(record.attempts) > len(call.earlier) else FREE
-        if hold:
-            _note_budget(record.metadata, hold, cost)
-        self._sink.end(record)
-        if hold:
-            hold.settle(cost.worth)
-        for booked in call.booked:
-            booked.settle(0)
+            self._recorder.sink.end(record)
+        for reservation in self._reservations:
+            reservation.settle()
         return record
 
-    def _add_exchange(self, record: Record, call: Call, privacy: PrivacyFilter) -> None:
-        headers = record.response_headers = privacy.headers(decode_headers(call.reply_headers))
-        record.attempts = call.earlier
-        if call.outbound is not None:
-            record.attempts += (self._attempt(call, privacy, headers, is_interrupted=record.outcome == "interrupted"),)
-        record.stored_ids = call.stored_ids
-        record.bodies = None
-        # Switching bodies off holds for the calls that are under way too.
-        if call.capture is not None and privacy.settings.log_input_output:
-            record.bodies = call.capture.bodies(call.request, call.reply)
-            if call.capture.withheld_raw:
-                record.metadata["raw_stream_withheld"] = True
-
-    def _attempt(self, call: Call, privacy: PrivacyFilter, headers: dict[str, str], *, is_interrupted: bool) -> Attempt:
-        assert call.target is not None
-        usage, cost = billing.bill(call, call.target, self._pricer)
-        if is_interrupted or billing.may_run_on(call):
-            cost = billing.at_worst(call, cost)
-        return Attempt(
-            call.target.provider.name,
-            privacy.label(call.provider_model),
-            billing.as_billed(call, cost),
-            call.provider_status,
-            usage,
-            tuple(replace(side, model=privacy.label(side.model)) for side in call.meter.side_usage if usage),
-            privacy.label(call.meter.model),
-            privacy.label(headers.get("x-provider-request-id") or headers.get("request-id")),
-            privacy.label(call.meter.response_id),
-        )
+    def _build(self, privacy: PrivacyFilter) -> Record:
+        record = build_record(self._info, self._caller, privacy)
+        record.model = privacy.label(self.model)
+        return replace(record, **self.fields) if self.fields else record
 
 
-def record_of(info: RequestInfo, caller: Caller, privacy: PrivacyFilter) -> Record:
-    """What the head of a request says. Until it is given an ending, it stands as interrupted."""
+def build_record(info: RequestInfo, caller: Caller, privacy: PrivacyFilter) -> Record:
+    """Build a record from a request's headers. Its outcome is `interrupted` until it is given another."""
     labels = info.labels
     return Record(
         request_id=info.request_id,
@@ -155,78 +217,14 @@ def record_of(info: RequestInfo, caller: Caller, privacy: PrivacyFilter) -> Reco
         outcome="interrupted",
         error_message=INTERRUPTED.message,
         request_headers=privacy.headers(info.headers),
-        # Empty, and a refusal's stay so: it is cheap to provoke, and must not be a way to fill the disk.
+        # A refusal's bodies stay empty: it is cheap to provoke, and must not be a way to fill the disk.
         bodies=Bodies() if privacy.settings.log_input_output else None,
     )
 
 
 def internal_error(info: RequestInfo, bug: Exception) -> HttpError:
+    """Log an unexpected exception, and return the error that the client and the record get for it."""
     logger.error("Call %s failed unexpectedly:\n%s", info.request_id, stack_trace(bug))
     error = HttpError(500, "internal_error", "Counterfoil failed on this call. Its log row says where.")
     error.__cause__ = bug
     return error
-
-
-def _opening(call: Call, privacy: PrivacyFilter) -> Record:
-    record = record_of(call.info, call.caller, privacy)
-    record.parent_request_id, record.model = call.parent_request_id, privacy.label(call.model)
-    if call.endpoint is JUDGE:
-        record.log_type, record.endpoint, record.bodies = "judge", JUDGE_PATH, None
-    return record
-
-
-def _ending(call: Call, error: HttpError | None) -> tuple[int, Outcome, str | None]:
-    """The status, the outcome and our own diagnosis."""
-    status, meter = call.provider_status or 200, call.meter
-    # An SDK hangs up as soon as it reads an error event, so that comes before the hang-up.
-    if meter.failed and status < 300 and call.endpoint.billed:
-        return status, "error", f"The provider reported an error inside a reply with status {status}."
-    if error is INTERRUPTED:
-        return error.status, "interrupted", error.message
-    if error is not None:
-        return error.status, failed_outcome(error.status), error.message
-    if status >= 400:
-        return status, failed_outcome(status), f"The provider answered with status {status}."
-    if call.tap is not None and not meter.complete:
-        return 502, "error", "The provider's stream ended before its closing event."
-    return status, "success", None
-
-
-def _charge(call: Call, hold: Reservation | None) -> Charge | None:
-    return hold.charge if hold else call.booked[-1].charge if call.booked else None
-
-
-def _metadata(call: Call, privacy: PrivacyFilter, error: HttpError | None) -> dict[str, Any]:
-    metadata = call.metadata.copy()
-    if call.tap or call.shown:
-        metadata["streaming"] = True
-    if call.tap and call.tap.unreadable_events:
-        metadata["unreadable_events"] = call.tap.unreadable_events
-    if call.translation:
-        metadata["translation"] = {"to": call.protocol.name, "notes": list(map(privacy.label, call.translation.notes))}
-    if call.edits:
-        metadata["edits"] = call.edits.copy()
-    if call.info.otel_trace_id:
-        metadata["otel_trace_id"] = call.info.otel_trace_id
-    if call.is_notional:
-        metadata["notional"] = True
-    if call.billed_later:
-        metadata["billed_on"] = f"{call.info.request_id}:background"
-    if error is not None:
-        metadata["error_code"] = error.code
-    return metadata
-
-
-def _note_budget(metadata: dict[str, Any], hold: Reservation, cost: Cost) -> None:
-    """What a cap did to an earlier attempt stays on record."""
-    if not hold.is_capped:
-        return
-    budget = metadata["budget"] = metadata.get("budget", {}) | {"held_usd": money.to_usd(hold.amount)}
-    if hold.output_limit is not None:
-        budget["clamped_max_tokens"] = hold.output_limit
-    if overshoot := hold.overshoot(cost.amount or 0):
-        budget["overshoot_usd"] = money.to_usd(overshoot)
-
-
-def _ms(seconds: float) -> float:
-    return round(seconds * 1000, 2)

@@ -9,7 +9,7 @@ from counterfoil.gateway.ports import Sink
 from counterfoil.records.record import Record
 
 WINDOW_SECONDS = 10
-MAX_STRANGERS = 20  # addresses that get a row of their own in one window
+MAX_ADDRESSES = 20  # addresses that get a row of their own in one window
 MISTAKES_PER_WINDOW = 100  # such as bad JSON or an unknown model, where each row may say something new
 _MAX_WINDOWS = 1024
 
@@ -23,18 +23,21 @@ class _Window:
 
 
 class RejectionAggregator:
-    """A key or address gets `own_rows` rows for each status in a window. Its next row says how many were left out."""
+    """Limits the rows that refusals write.
+
+    A key or IP address gets `own_rows` rows for each status in a time window. Its next row says how many were left out.
+    """
 
     def __init__(self, sink: Sink, clock: Callable[[], float] = time.monotonic) -> None:
         self._sink = sink
         self._clock = clock
         self._windows: OrderedDict[tuple[int | str | None, int], _Window] = OrderedDict()
-        self._strangers = 0
-        self._strangers_until = 0.0
+        self._addresses = 0
+        self._addresses_until = 0.0
 
     def note(self, record: Record, own_rows: int = 1) -> None:
         now = self._clock()
-        name = _trial_of(record) or record.caller.key_id or self._stranger(record, now), record.status_code
+        name = _trial_id(record) or record.caller.key_id or self._address_group(record, now), record.status_code
         window = self._windows.get(name)
         if window is not None and now < window.ends_at:
             if window.written < own_rows:
@@ -54,15 +57,15 @@ class RejectionAggregator:
         while self._windows:
             self._forget_oldest()
 
-    def _stranger(self, record: Record, now: float) -> str | None:
-        """Addresses cost nothing, so past the first few they all count as one."""
+    def _address_group(self, record: Record, now: float) -> str | None:
+        """Return the address to count under. A sender can have many, so past the first few they all count as one."""
         window = self._windows.get((record.client_ip, record.status_code))
         if window is not None and now < window.ends_at:
             return record.client_ip
-        if now >= self._strangers_until:
-            self._strangers, self._strangers_until = 0, now + WINDOW_SECONDS
-        self._strangers += 1
-        return record.client_ip if self._strangers <= MAX_STRANGERS else None
+        if now >= self._addresses_until:
+            self._addresses, self._addresses_until = 0, now + WINDOW_SECONDS
+        self._addresses += 1
+        return record.client_ip if self._addresses <= MAX_ADDRESSES else None
 
     def _forget_oldest(self) -> None:
         _, window = self._windows.popitem(last=False)
@@ -74,8 +77,8 @@ class RejectionAggregator:
         self._sink.end(record)
 
 
-def _trial_of(record: Record) -> str | None:
-    """Trials share their submitter's key id, and each needs a row to show that a cap stopped it."""
+def _trial_id(record: Record) -> str | None:
+    # Trials share their submitter's key id, and each needs a row to show that a cap stopped it.
     if record.caller.auth_method != "lease":
         return None
     return f"{record.labels.session_id}/{(record.labels.agent_id or '').partition('/')[0]}"

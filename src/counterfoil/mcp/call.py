@@ -12,8 +12,9 @@ from typing import Protocol
 
 from counterfoil.config.types import McpServer
 from counterfoil.core.errors import HttpError
-from counterfoil.gateway.visit import RequestInfo
-from counterfoil.records.record import Caller, Record
+from counterfoil.gateway.recorder import OpenRecord
+from counterfoil.gateway.request_info import RequestInfo
+from counterfoil.records.record import Caller
 from counterfoil.upstream.base import ProviderResponse
 from counterfoil.wire import jsonrpc
 from counterfoil.wire.jsonrpc import Id, Message
@@ -32,10 +33,10 @@ class McpCall:
 
     message: Message | None = None
     session: str | None = None  # as the server knows it
-    opening: Record | None = None  # what stands if the process dies
+    record: OpenRecord | None = None  # set once its provisional record is written
 
     status: int | None = None
-    reply_headers: dict[str, str] = field(default_factory=dict)
+    response_headers: dict[str, str] = field(default_factory=dict)
     answer: Message | None = None
     verdict: HttpError | None = None  # why the gateway ended it
     is_recorded: bool = False

@@ -4,22 +4,20 @@ The way of an operation at /servers/{name}/mcp: admit, relay, record.
 """
 
 import asyncio
-import base64
 import re
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
 from functools import partial
 
 from counterfoil.config import Config
 from counterfoil.config.types import McpServer
 from counterfoil.core.errors import HttpError, Rejection
-from counterfoil.gateway.client import ClientConnection, headers_of
+from counterfoil.gateway.client import ClientConnection, error_headers
 from counterfoil.gateway.ports import Sink
 from counterfoil.gateway.recorder import internal_error
-from counterfoil.gateway.visit import RequestInfo
+from counterfoil.gateway.request_info import RequestInfo
 from counterfoil.mcp import call
 from counterfoil.mcp.call import Admission, McpCall, Server
-from counterfoil.mcp.recorder import McpRecorder, kind_of
+from counterfoil.mcp.recorder import McpRecorder
 from counterfoil.mcp.registry import ServerRegistry
 from counterfoil.mcp.relay import Relay
 from counterfoil.mcp.sessions import Resumptions, SessionIds
@@ -39,7 +37,7 @@ def check_origin(info: RequestInfo, allowed: Collection[str]) -> None:
         return
     if origin not in allowed:
         raise Rejection(403, "origin_not_allowed", "This Origin is not in allow_origins, under [security].")
-    info.reply_headers.append((b"access-control-expose-headers", b"mcp-session-id, mcp-protocol-version"))
+    info.response_headers.append((b"access-control-expose-headers", b"mcp-session-id, mcp-protocol-version"))
 
 
 async def read_message(client: ClientConnection, server: McpServer) -> Message | None:
@@ -56,26 +54,6 @@ async def read_message(client: ClientConnection, server: McpServer) -> Message |
     except BadJson as problem:
         code = "invalid_message" if isinstance(problem, BadMessage) else "invalid_json"
         raise HttpError(400, code, f"The request body {problem}.") from None
-
-
-def check_headers(headers: dict[str, str], request: Message) -> None:
-    """For a server that will never see the headers: whatever stands in front of the gateway may have relied on them."""
-    named_by = kind_of(request.method).named_by
-    in_body = {
-        "mcp-protocol-version": request.meta(jsonrpc.PROTOCOL_VERSION),
-        "mcp-method": request.method,
-        "mcp-name": request.param(named_by) if named_by else None,
-    }
-    for name, value in in_body.items():
-        if value is not None and name in headers and _decoded(headers[name]) != value:
-            raise HttpError(400, "header_mismatch", f"The header `{name}` does not match the body.")
-
-
-def _decoded(value: str) -> str:
-    if value.startswith("=?base64?") and value.endswith("?="):
-        with suppress(ValueError):  # then it matches nothing
-            return base64.b64decode(value[9:-2], validate=True).decode()
-    return value
 
 
 _PATH = re.compile(r"/servers/([^/]+)/mcp/?")
@@ -108,7 +86,7 @@ class McpProxy:
     async def serve(self, client: ClientConnection) -> None:
         info, found = client.info, _PATH.fullmatch(client.info.path)
         if found is None:
-            return await client.refuse(HttpError(404, "unknown_route", "An MCP server is at /servers/{name}/mcp."))
+            return await client.send_error(HttpError(404, "unknown_route", "An MCP server is at /servers/{name}/mcp."))
         operation = McpCall.open(info, found[1])
         try:
             await self._identify(operation)
@@ -123,8 +101,8 @@ class McpProxy:
         owes_an_answer = operation.request_id is not None and (operation.is_standing or not operation.is_recorded)
         await self._rows.end(operation, error)
         body = call.as_json_rpc(error, operation)
-        if not client.has_head:
-            await client.reply(error.status, headers_of(error), body)
+        if not client.has_started:
+            await client.send_response(error.status, error_headers(error), body)
         elif not client.is_writing:
             await client.write(sse.event(body, "message") if owes_an_answer else b"", more=False)
         return None

@@ -6,22 +6,21 @@ Turns an operation into its record, through the gate and into the sink.
 import asyncio
 import logging
 import re
-import time
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from counterfoil.core.clock import now_us
-from counterfoil.core.errors import HttpError, Rejection, stack_trace
+from counterfoil.core.errors import HttpError, stack_trace
 from counterfoil.core.ids import new_ulid
 from counterfoil.gateway.capture import CAPTURE_FAILED, OFF_THE_LOOP_FROM, BodyCapture
 from counterfoil.gateway.ports import Sink
-from counterfoil.gateway.recorder import ROOM_WITHOUT_BODIES, record_of
-from counterfoil.gateway.rejections import MISTAKES_PER_WINDOW, RejectionAggregator
+from counterfoil.gateway.recorder import OpenRecord, Recorder, Status, build_record
+from counterfoil.gateway.rejections import RejectionAggregator
 from counterfoil.mcp.call import McpCall
 from counterfoil.records.privacy import LivePrivacyFilter, PrivacyFilter
-from counterfoil.records.record import Bodies, Outcome, Record, failed_outcome
+from counterfoil.records.record import Bodies, failed_outcome
 from counterfoil.wire import jsonrpc, jsontext
 from counterfoil.wire.jsonrpc import Message
 from counterfoil.wire.jsontext import JsonObject, as_object, as_objects
@@ -105,14 +104,12 @@ def _leave_out(block: JsonObject, name: str) -> None:
         block[name] = {"$binary": True, "size": len(encoded.rstrip("=")) * 3 // 4}
 
 
-_ROOM_FOR_A_RESULT = 1 << 20
-
-
 class McpRecorder:
     def __init__(self, privacy: LivePrivacyFilter, sink: Sink) -> None:
         self._privacy = privacy
         self._sink = sink
         self._rejections = RejectionAggregator(sink)
+        self._recorder = Recorder(privacy, sink, self._rejections)
 
     def filter_for(self, operation: McpCall) -> PrivacyFilter:
         return self._privacy.current.with_secrets(operation.info.credential, *operation.secrets)
@@ -124,10 +121,9 @@ class McpRecorder:
         if operation.is_handshake:
             self._sink.check_room()
             return
-        opening = self._record(operation)
-        room = len(operation.message.text) + _ROOM_FOR_A_RESULT if opening.bodies else 0
-        self._sink.begin(opening, ROOM_WITHOUT_BODIES + room)
-        operation.opening = opening
+        record = self._open(operation)
+        record.begin(len(operation.message.text))
+        operation.record = record
 
     async def end(self, operation: McpCall, error: HttpError | None = None) -> None:
         """The one exit of every operation. It runs before the client has its last byte."""
@@ -135,31 +131,22 @@ class McpRecorder:
             return
         bodies = await self._bodies(operation)
         operation.is_recorded = True
-        status, outcome, message = _ending(operation, error)
-        if operation.opening is None and _is_routine(operation, status, outcome):
+        status = _status(operation, error)
+        if operation.record is None and _is_routine(operation, status):
             return
-        privacy, record = self.filter_for(operation), replace(operation.opening or self._record(operation))
-        record.status_code, record.outcome, record.error_message = status, outcome, message and privacy.text(message)
-        record.response_time_ms = round((time.monotonic() - operation.started) * 1000, 2)
-        record.response_headers = privacy.headers(operation.reply_headers)
-        if error is not None:
-            record.metadata = record.metadata | {"error_code": error.code}
-            record.error_stack_trace = stack_trace(error.__cause__) if error.__cause__ else None
-        if operation.opening is not None:
-            record.bodies = bodies if privacy.settings.log_input_output else None
-            self._sink.end(record)
-        elif operation.is_handshake and (status >= 500 or error is None):
-            self._sink.end(record)
-        else:
-            self._rejections.note(record, 1 if isinstance(error, Rejection) else MISTAKES_PER_WINDOW)
+        record = operation.record or self._open(operation)
+        record.fields["response_headers"] = record.privacy.headers(operation.response_headers)
+        is_servers_doing = operation.is_handshake and (status.code >= 500 or error is None)
+        record.finish(error, status, bodies, is_refusal=not is_servers_doing)
 
     def note_process(self, opener: McpCall, name: str, why: str, failed: bool, last_words: bytes = b"") -> None:
-        """A `server_start` or `server_stop`, under the key and the run that the process was started for."""
+        """Record a `server_start` or `server_stop`, under the key and the run that the process was started for."""
         privacy = self.filter_for(opener)
         record = replace(
-            self._record(opener),
+            build_record(opener.info, opener.caller, privacy),
             request_id=new_ulid(),
             timestamp_us=now_us(),
+            log_type="mcp",
             endpoint=f"/mcp/{opener.server_name}/{name}",
             status_code=502 if failed else 200,
             outcome="error" if failed else "success",
@@ -176,12 +163,13 @@ class McpRecorder:
     def close(self) -> None:
         self._rejections.close()
 
-    def _record(self, operation: McpCall) -> Record:
+    def _open(self, operation: McpCall) -> OpenRecord:
         privacy, message = self.filter_for(operation), operation.message
         kind = kind_of(operation.method or operation.info.method)
         server, name = privacy.audit_label(operation.server_name), message and resource_name(message)
-        record = record_of(operation.info, operation.caller, privacy)
-        record.log_type, record.endpoint = "mcp", f"/mcp/{server}/{kind.operation}"
+        secrets, endpoint = (operation.info.credential, *operation.secrets), f"/mcp/{server}/{kind.operation}"
+        record = self._recorder.open(operation.info, operation.caller, secrets, log_type="mcp", endpoint=endpoint)
+        record.started = operation.started
         record.metadata = _metadata(
             server, kind.operation, kind.resource_type, privacy.audit_label(name) if name else None
         )
@@ -191,9 +179,9 @@ class McpRecorder:
 
     async def _bodies(self, operation: McpCall) -> Bodies | None:
         request, answer, privacy = operation.message, operation.answer, self.filter_for(operation)
-        if not (request and operation.opening and operation.opening.bodies):
+        if not (request and operation.record and operation.record.capture):
             return None
-        if not BodyCapture(privacy, operation.headers).is_sampled:
+        if not operation.record.capture.is_sampled:
             return Bodies(sampled_out=True)
         if len(request.text) + len(answer.text if answer else b"") < OFF_THE_LOOP_FROM:
             return _masked(privacy, request, answer)
@@ -218,28 +206,28 @@ def _metadata(server: str, name: str, resource_type: str | None, resource: str |
     }
 
 
-def _ending(operation: McpCall, error: HttpError | None) -> tuple[int, Outcome, str | None]:
-    """The status, the outcome and our own diagnosis. The server's words are content."""
+def _status(operation: McpCall, error: HttpError | None) -> Status:
+    """Describe how the call ended in our own words, since the server's are content."""
     status, answer = operation.status or 200, operation.answer
     if error is not None and answer is None:
-        outcome = failed_outcome(error.status)
-        return error.status, "interrupted" if error.code == "interrupted" else outcome, error.message
+        return Status.from_error(error)
     outcome = failed_outcome(status)
     if answer and answer.is_error:
-        return status, outcome, f"The server answered with JSON-RPC error {answer.error_code or 'of no known code'}."
+        code = answer.error_code or "of no known code"
+        return Status(status, outcome, f"The server answered with JSON-RPC error {code}.")
     if status >= 400:
-        return status, outcome, f"The server answered with status {status}."
+        return Status(status, outcome, f"The server answered with status {status}.")
     if answer and is_tool_failure(answer):
-        return status, outcome, "The tool reported a failure."
-    return status, "success", None
+        return Status(status, outcome, "The tool reported a failure.")
+    return Status(status)
 
 
-def _is_routine(operation: McpCall, status: int, outcome: Outcome) -> bool:
-    """Whether it is a step of the protocol that went as it should, which is no operation and gets no row."""
-    if outcome == "success":
+def _is_routine(operation: McpCall, status: Status) -> bool:
+    """Tell whether this is a step of the protocol that went as it should, which gets no record."""
+    if status.outcome == "success":
         return True
     if operation.status is None:
         return False
     if operation.method == "server/discover":
-        return status in (200, 400, 404, 405)  # how a server of the older generation says so
-    return operation.info.method != "POST" and status == 405
+        return status.code in (200, 400, 404, 405)  # how a server of the older generation says so
+    return operation.info.method != "POST" and status.code == 405

@@ -7,7 +7,7 @@ from contextlib import suppress
 from counterfoil.config.types import McpServer
 from counterfoil.gateway.client import ClientConnection
 from counterfoil.gateway.headers import to_client
-from counterfoil.gateway.visit import RawHeaders, decode_headers
+from counterfoil.gateway.request_info import RawHeaders, decode_headers
 from counterfoil.mcp import call
 from counterfoil.mcp.call import SESSION_HEADER, McpCall
 from counterfoil.mcp.recorder import McpRecorder
@@ -33,12 +33,12 @@ class Relay:
         on_standing: Callable[[], None],
     ) -> None:
         headers = self._take_head(operation, server, reply)
-        is_stream = operation.reply_headers.get("content-type", "").lower().startswith("text/event-stream")
+        is_stream = operation.response_headers.get("content-type", "").lower().startswith("text/event-stream")
         if is_stream and reply.status < 300:
             if operation.is_standing:
                 on_standing()
                 await self._rows.end(operation)
-            await client.send_head(reply.status, headers)
+            await client.start_response(reply.status, headers)
             return await self._stream(operation, server, reply, client)
 
         body = bytearray()
@@ -54,13 +54,13 @@ class Relay:
             if operation.answer is None and reply.status < 300:
                 raise call.server_failed(server, "mcp_bad_reply", "replied with no JSON-RPC answer")
         await self._rows.end(operation)
-        return await client.reply(reply.status, headers, text)
+        return await client.send_response(reply.status, headers, text)
 
     def _take_head(self, operation: McpCall, server: McpServer, reply: ProviderResponse) -> RawHeaders:
         # A challenge is about the gateway's key for that server, and would send the client off to log in.
         headers = [header for header in to_client(reply.headers) if header[0] != b"www-authenticate"]
-        operation.status, operation.reply_headers = reply.status, decode_headers(headers)
-        if session := operation.reply_headers.pop(SESSION_HEADER, None):
+        operation.status, operation.response_headers = reply.status, decode_headers(headers)
+        if session := operation.response_headers.pop(SESSION_HEADER, None):
             name = SESSION_HEADER.encode()
             headers = [header for header in headers if header[0] != name]
             headers.append((name, self._sessions.for_client(operation, server, session).encode()))

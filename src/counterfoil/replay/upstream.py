@@ -12,16 +12,15 @@ from msgspec.structs import replace
 
 from counterfoil.config import Config, Provider, Target
 from counterfoil.core.errors import HttpError
-from counterfoil.gateway.admission import Admission, AllowAll
-from counterfoil.gateway.call import Call
-from counterfoil.gateway.ports import Reservation
-from counterfoil.gateway.visit import RequestInfo
-from counterfoil.pricing.cost import CostBound
+from counterfoil.gateway.hooks import CallHook
+from counterfoil.gateway.ports import Admission, MaxCost, Reservation
+from counterfoil.gateway.request_info import RequestInfo
+from counterfoil.gateway.types import Call, Plan, PreparedAttempt
 from counterfoil.records.captured import CapturedCall, CapturedRun
 from counterfoil.records.privacy import PrivacyFilter, looks_like_real_key
 from counterfoil.records.record import Caller, Record
 from counterfoil.replay.matching import MatchNormalizer, RequestMatcher
-from counterfoil.upstream.base import ProviderRequest, ProviderResponse, Upstream
+from counterfoil.upstream.base import ProviderRequest, ProviderResponse, SendState, Upstream
 from counterfoil.wire import jsontext
 from counterfoil.wire.framing import StreamFormat
 from counterfoil.wire.jsontext import JsonObject, as_object, as_objects
@@ -91,7 +90,7 @@ def _error_of(record: Record) -> HttpError:
     return HttpError(record.status_code, code, record.error_message or "", headers=headers)
 
 
-class ReplayUpstream:
+class ReplayUpstream(CallHook):
     def __init__(
         self,
         run: CapturedRun,
@@ -115,22 +114,23 @@ class ReplayUpstream:
     def has_gone_live(self) -> bool:
         return self._live is not None and self.misses > 0
 
-    def recorded_at(self, call: Call) -> Target | None:
-        """Cues the call's answer, and names the provider that gave it. None for a call that goes live."""
+    async def plan(self, call: Call, plan: Plan) -> Plan:
+        """Find the call's recorded response, and route it to the provider that gave that, unless it goes live."""
         if not self.has_gone_live and (found := self._look_up(call)):
             self.cued[call.info.request_id] = found
             namesakes = (each for each in self._providers if each.name == found.record.provider)
-            return Target(next(namesakes, self._providers[0]))
+            # A recording has what the client got, so nothing may change it again.
+            return replace(plan, targets=(Target(next(namesakes, self._providers[0])),), passthrough=True)
         if self._live is None:
             message = "This request is not in the recording. The output of `counterfoil replay` shows how it differs."
             raise HttpError(400, "replay_miss", message, headers={"x-should-retry": "false"})
-        return None
+        return plan
 
-    async def send(self, outbound: ProviderRequest) -> ProviderResponse:
+    async def send(self, outbound: ProviderRequest, state: SendState) -> ProviderResponse:
         if found := self.cued.get(outbound.request_id):
             return answer_of(found, as_object(jsontext.loads(outbound.body)) if outbound.body.startswith(b"{") else {})
         if self._live and self.has_gone_live:
-            return await self._live.send(outbound)
+            return await self._live.send(outbound, state)
         # The gateway's own requests, such as for the list of models.
         errand = self._errands.get(outbound.protocol.base_path + outbound.path.partition("?")[0])
         return answer_of(errand, {}) if errand else RecordedResponse(404, {}, [])
@@ -159,21 +159,25 @@ def nobody(run: CapturedRun) -> Config:
     return Config.of(Provider(name, "http://recording.invalid", auth="client" if by_login else "auto"))
 
 
-class OnlyLiveCalls(AllowAll):
-    """A call that the recording answers costs nothing, so no limit applies to it."""
+class OnlyLiveCalls(Admission):
+    """The admission of a replay that may go live. A call that the recording answers is free, so no limit applies."""
 
-    def __init__(self, admission: Admission) -> None:
+    def __init__(self, admission: Admission, replay: ReplayUpstream) -> None:
         self._admission = admission
+        self._replay = replay
 
     async def identify(self, info: RequestInfo) -> Caller:
         return await self._admission.identify(info)
 
-    def check_models(self, call: Call) -> None:
-        if not call.is_verbatim:
-            self._admission.check_models(call)
+    def check_attempt(self, call: Call, attempt: PreparedAttempt) -> None:
+        if self._is_live(call):
+            self._admission.check_attempt(call, attempt)
 
-    async def hold(self, call: Call, quote: Callable[[int], CostBound | None]) -> Reservation | None:
-        return None if call.is_verbatim else await self._admission.hold(call, quote)
+    async def reserve(self, call: Call, attempt: PreparedAttempt, max_cost: MaxCost) -> Reservation | None:
+        return await self._admission.reserve(call, attempt, max_cost) if self._is_live(call) else None
 
-    def remaining(self, call: Call) -> int | None:
-        return None if call.is_verbatim else self._admission.remaining(call)
+    def remaining_budget(self, call: Call) -> int | None:
+        return self._admission.remaining_budget(call) if self._is_live(call) else None
+
+    def _is_live(self, call: Call) -> bool:
+        return self._replay.has_gone_live and call.info.request_id not in self._replay.cued

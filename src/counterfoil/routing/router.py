@@ -17,14 +17,14 @@ NO_PROVIDER = (
 
 
 class Router:
-    """A name wins over a glob, and a longer glob over a shorter one."""
+    """Maps model names to providers. A name wins over a glob, and a longer glob over a shorter one."""
 
     def __init__(self, config: Config, runtime_settings: Callable[[], RuntimeSettings] | None = None) -> None:
         self.runtime_settings = runtime_settings or cache(lambda: RuntimeSettings.of(config.pinned))
         self.load(config)
 
     def load(self, config: Config) -> None:
-        """Calls that are under way keep the targets that they have."""
+        """Apply a config. Calls that are in progress keep the targets that they have."""
         self.config = config
         self.routes = sorted(config.routes, key=lambda route: (route.is_glob, -len(route.pattern)))
         self.pool = {
@@ -38,11 +38,11 @@ class Router:
         return self.runtime_settings().smart_routing
 
     def is_virtual(self, model: str | None) -> bool:
-        """Whether smart routing chooses a model of the pool for this name."""
+        """Tell whether smart routing chooses a model of the pool for this name."""
         return model in MODES and self.smart_routing.enabled
 
     def target_at(self, provider: Provider, model: str) -> Target:
-        """The operator's entry for a model at one provider, or a bare one."""
+        """Return the operator's entry for a model at one provider, or a bare one."""
         route = self.route_for(model)
         targets = route.targets if route else ()
         return next((target for target in targets if target.provider.name == provider.name), None) or Target(provider)
@@ -51,7 +51,7 @@ class Router:
         return next((provider for provider in self.config.providers if provider.name == name), None)
 
     def _find_targets(self, model: str | None, protocol: str, may_translate: bool) -> Sequence[Target]:
-        """In the order in which they are to be tried."""
+        """Return the providers that can take the call, in the order to try them."""
         route = self._route(model)
         targets = [
             target
@@ -84,5 +84,5 @@ def missing_model() -> HttpError:
 
 
 def matches(pattern: str, model: str) -> bool:
-    """Only `*` and `?` are special: real model names hold brackets."""
+    """Match a glob in which only `*` and `?` are special, since real model names contain brackets."""
     return fnmatchcase(model, pattern.replace("[", "[[]"))

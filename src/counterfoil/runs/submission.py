@@ -18,7 +18,7 @@ from counterfoil.access.context import ServiceContext
 from counterfoil.core import money
 from counterfoil.core.clock import now_us
 from counterfoil.core.errors import ConfigError, HttpError
-from counterfoil.gateway.visit import MAX_LABEL, RequestInfo
+from counterfoil.gateway.request_info import MAX_LABEL, RequestInfo
 from counterfoil.profiles.providers import profile_for_url
 from counterfoil.routing.router import Router
 from counterfoil.runs.context import WorkerContext

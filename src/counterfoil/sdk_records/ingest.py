@@ -14,7 +14,7 @@ from counterfoil.budgets.rate_limits import ClusterRateLimiter
 from counterfoil.core.clock import now_us
 from counterfoil.core.errors import HttpError
 from counterfoil.core.ids import new_ulid
-from counterfoil.gateway.visit import RequestInfo
+from counterfoil.gateway.request_info import RequestInfo
 from counterfoil.ledger.sdk_chain import ChainHead, Link, digest
 from counterfoil.records.privacy import LivePrivacyFilter, PrivacyFilter
 from counterfoil.records.record import Caller, Labels, Record

@@ -17,8 +17,9 @@ from counterfoil.budgets.allocation import Allocator
 from counterfoil.budgets.budgets import Budgets
 from counterfoil.budgets.rate_limits import ClusterRateLimiter
 from counterfoil.budgets.warnings import BudgetWarnings
-from counterfoil.gateway.pipeline import Pipeline, PipelineOptions
+from counterfoil.gateway.recorder import Recorder
 from counterfoil.gateway.rejections import RejectionAggregator
+from counterfoil.gateway.services import Services
 from counterfoil.mcp.proxy import McpProxy
 from counterfoil.routing.router import Router
 from counterfoil.runs.components import Runs
@@ -26,19 +27,17 @@ from counterfoil.sdk_records.ingest import BatchIngester
 from counterfoil.server.asgi import AsgiRouter, RequestObserver
 from counterfoil.server.background import RetentionWorker
 from counterfoil.server.options import Options, Ports, check_config
+from counterfoil.server.pipeline import build_pipeline
 from counterfoil.server.resources import Resources
-from counterfoil.smart_routing.history import past_routing
 from counterfoil.store.journal.files import Journal, bytes_waiting
 from counterfoil.store.journal.writer import JournalWriter
-from counterfoil.store.logs.stored_objects import find_owners
 from counterfoil.store.usage.totals import find_spend
 from counterfoil.tracing.metrics import Metrics
 from counterfoil.tracing.sink import TracingSink
 from counterfoil.upstream.aiohttp_client import HttpUpstream
+from counterfoil.upstream.auth import AuthenticatedUpstream
 from counterfoil.web_search.backends import Backends
 from counterfoil.web_search.loop import Interceptor
-
-_RECORD_LAG_SECONDS = 2  # within which another node has written a call that ended
 
 
 class Application:
@@ -69,8 +68,14 @@ class Application:
         )
 
         sink = TracingSink(options.demo.sink(journal) if options.demo else journal, install.tracing, self._metrics)
-        self._rejections, self._upstream = RejectionAggregator(sink), HttpUpstream(config, env, privacy.add_fetched_key)
-        self._pipeline = Pipeline(self._router, privacy, admission, self._upstream, sink, self._new_extras(sink))
+        self._rejections, self._http = RejectionAggregator(sink), HttpUpstream(config, env)
+        self._upstream = AuthenticatedUpstream(self._http, env, privacy.add_fetched_key)
+        recorder, backends = Recorder(privacy, sink, self._rejections), Backends(lambda: self._router.config, env)
+        search = Interceptor(lambda: access_cache.runtime_settings.web_search, backends, recorder)
+        self._services = Services(
+            self._router, admission, self._upstream, recorder, search, install.tracing.member_secrets
+        )
+        self._pipeline = build_pipeline(self._services, self._database)
         self._mcp = McpProxy(config, env, privacy, admission, journal, install.secret.fingerprint)
         self._runs = Runs(install.worker_context(config, env, lambda: ports.local_url), self._router)
         self._sweeper = RetentionWorker(install.context, access_cache.logging)
@@ -102,6 +107,7 @@ class Application:
             self._rejections.close()
             self._refusals.close()
             await self._upstream.close()
+            await self._http.close()
 
     def begin_shutdown(self) -> None:
         """Ends what would never end by itself."""
@@ -133,17 +139,6 @@ class Application:
         self._chores.append(rates.keep_giving_back)
         return rates
 
-    def _new_extras(self, sink: TracingSink) -> PipelineOptions:
-        install, backends = self._install, Backends(lambda: self._router.config, self._options.env)
-        return PipelineOptions(
-            self._rejections,
-            partial(find_owners, self._database),
-            install.tracing.member_secrets,
-            Interceptor(lambda: install.access_cache.runtime_settings.web_search, backends, install.privacy, sink),
-            past_routing=partial(past_routing, self._database),
-            record_lag_seconds=_RECORD_LAG_SECONDS if self._database.is_shared else 0,
-        )
-
     def _connect_watchers(self) -> None:
         access_cache, on_the_loop = self._install.access_cache, asyncio.get_running_loop().call_soon_threadsafe
         access_cache.watch(lambda: self._sweeper.follow(access_cache.logging))
@@ -158,7 +153,7 @@ class Application:
         check, followers = partial(check_config, options, ports), (self._mcp.load, self._router.load)
         return Backend(
             reloads=ConfigReloader(options.config, options.env, install.privacy, install.secret, check, followers),
-            health=ProviderHealth(self._pipeline.breakers, self._upstream.key_trouble),
+            health=ProviderHealth(self._services.breakers, self._upstream.key_problem),
             context=install.context,
             privacy=install.privacy,
             authenticator=self._authenticator,

@@ -17,10 +17,9 @@ from counterfoil.api.app import build_api
 from counterfoil.api.context import Backend
 from counterfoil.console.paths import is_page
 from counterfoil.core.clock import now_us
-from counterfoil.gateway.address import Networks
 from counterfoil.gateway.client import ClientConnection, Message, Receive, Send
 from counterfoil.gateway.pipeline import Pipeline
-from counterfoil.gateway.visit import TRACE_HEADERS, RawHeaders, RequestInfo, Scope, read_request_info
+from counterfoil.gateway.request_info import TRACE_HEADERS, Networks, RawHeaders, RequestInfo, Scope, read_request_info
 from counterfoil.mcp.proxy import McpProxy
 from counterfoil.records.privacy import LivePrivacyFilter, looks_like_real_key
 from counterfoil.server.logs import serving
@@ -130,11 +129,11 @@ class AsgiRouter:
 
     async def _serve(self, info: RequestInfo, scope: Scope, receive: Receive, send: Send) -> None:
         if "origin" in info.headers:
-            info.reply_headers += cors_headers(info, self._origins)
+            info.response_headers += cors_headers(info, self._origins)
             if leave := preflight_headers(info, self._origins):
-                return await ClientConnection(info, receive, send).reply(200, leave, b"")
+                return await ClientConnection(info, receive, send).send_response(200, leave, b"")
         if info.fault is not None:
-            return await ClientConnection(info, receive, send).refuse(info.fault)
+            return await ClientConnection(info, receive, send).send_error(info.fault)
         is_under_v1 = info.path.startswith("/v1/") and not info.path.startswith(sdk.PREFIXES)
         if is_under_v1 or self._protocols.endpoint_at(info.path):
             return await self._pipeline.serve(ClientConnection(info, receive, send))
@@ -143,7 +142,7 @@ class AsgiRouter:
 
         async def send_labelled(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], *info.reply_headers]
+                message["headers"] = [*message["headers"], *info.response_headers]
             await send(message)
 
         scope["state"] = {"info": info}

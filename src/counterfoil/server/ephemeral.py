@@ -18,16 +18,16 @@ from pathlib import Path
 import uvloop
 from msgspec.structs import replace
 
-from counterfoil.access.admission import SingleRunAdmission
+from counterfoil.access.single_run import SingleRunAdmission
 from counterfoil.config import Config, load_config
 from counterfoil.config.runtime import RuntimeSettings
 from counterfoil.config.web_search import search_keys
 from counterfoil.core.errors import ConfigError
-from counterfoil.gateway.admission import Admission, AllowAll
 from counterfoil.gateway.client import ClientConnection, Receive, Send
-from counterfoil.gateway.pipeline import Pipeline, PipelineOptions
-from counterfoil.gateway.ports import Sink
-from counterfoil.gateway.visit import Scope, read_request_info
+from counterfoil.gateway.ports import Admission, Sink
+from counterfoil.gateway.recorder import Recorder
+from counterfoil.gateway.request_info import Scope, read_request_info
+from counterfoil.gateway.services import Services
 from counterfoil.records.captured import CapturedRun
 from counterfoil.records.privacy import EXACT, LivePrivacyFilter, looks_like_real_key
 from counterfoil.records.record import Record
@@ -37,7 +37,9 @@ from counterfoil.replay.upstream import OnlyLiveCalls, ReplayUpstream
 from counterfoil.routing.router import Router
 from counterfoil.server.listener import listen, listener_url, serve_during
 from counterfoil.server.logs import start_logging
+from counterfoil.server.pipeline import build_pipeline
 from counterfoil.upstream.aiohttp_client import HttpUpstream
+from counterfoil.upstream.auth import AuthenticatedUpstream
 from counterfoil.web_search.backends import Backends
 from counterfoil.web_search.loop import Interceptor
 
@@ -188,20 +190,18 @@ async def _run(plan: CommandSpec, listener: socket.socket, tape: RecordingSink) 
     privacy = LivePrivacyFilter(
         replace(EXACT, mask_sensitive_data=bool(replay and replay.run.is_masked)), [one_run.key, *keys]
     )
-    upstream = HttpUpstream(config, plan.env, privacy.add_fetched_key)
+    http = HttpUpstream(config, plan.env)
+    upstream = AuthenticatedUpstream(http, plan.env, privacy.add_fetched_key)
     admission: Admission = one_run
     sink: Sink = tape
     if replay:
         live = upstream if replay.may_go_live else None
         player = ReplayUpstream(replay.run, replay.volatile, privacy.current, config.providers, live, replay.report)
-        admission, sink = OnlyLiveCalls(one_run) if live else AllowAll(), ReplaySink(tape, player)
-    extras = PipelineOptions(
-        searches=Interceptor(
-            lambda: router.runtime_settings().web_search, Backends(lambda: config, plan.env), privacy, tape
-        ),
-        recorded_at=player.recorded_at if player else None,
-    )
-    pipeline = Pipeline(router, privacy, admission, player or upstream, sink, extras)
+        admission, sink = OnlyLiveCalls(one_run, player) if live else Admission(), ReplaySink(tape, player)
+    backends = Backends(lambda: config, plan.env)
+    search = Interceptor(lambda: router.runtime_settings().web_search, backends, Recorder(privacy, tape))
+    services = Services(router, admission, player or upstream, Recorder(privacy, sink), search)
+    pipeline = build_pipeline(services, first=[player] if player else [])
 
     async def front(scope: Scope, receive: Receive, send: Send) -> None:
         # A sidecar's agent has OpenRouter's paths.
@@ -215,4 +215,5 @@ async def _run(plan: CommandSpec, listener: socket.socket, tape: RecordingSink) 
     finally:
         pipeline.close()
         await upstream.close()
+        await http.close()
     return Outcome(exit_status, tape.records, *((player.misses, player.script.size) if player else (0, 0)))

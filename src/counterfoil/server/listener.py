@@ -21,7 +21,7 @@ from uvicorn.server import ServerState
 from counterfoil.config import Config
 from counterfoil.core.errors import ConfigError
 from counterfoil.gateway.client import Receive, Send
-from counterfoil.gateway.visit import Scope
+from counterfoil.gateway.request_info import Scope
 from counterfoil.server.shutdown import Shutdown
 
 logger = logging.getLogger(__name__)

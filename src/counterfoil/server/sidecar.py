@@ -14,8 +14,9 @@ from counterfoil.core import money
 from counterfoil.core.errors import ConfigError, HttpError
 from counterfoil.formats.sidecar import SidecarFiles
 from counterfoil.gateway.client import JSON, ClientConnection, Receive, Send
-from counterfoil.gateway.pipeline import Pipeline
-from counterfoil.gateway.visit import Scope, read_request_info
+from counterfoil.gateway.recorder import Recorder
+from counterfoil.gateway.request_info import Scope, read_request_info
+from counterfoil.gateway.services import Services
 from counterfoil.records.privacy import LivePrivacyFilter
 from counterfoil.records.record import Record
 from counterfoil.routing.router import Router
@@ -76,21 +77,21 @@ async def _run(
 ) -> None:
     privacy, upstream = LivePrivacyFilter(LoggingSettings(), ()), HttpUpstream(config, env)
     turnstile = SidecarAdmission(tally, settings.is_cap_chosen)
-    pipeline = Pipeline(Router(config), privacy, turnstile, upstream, _NoSink())
-    proxy = Proxy(settings, privacy.current, pipeline, turnstile, tally, files)
+    services = Services(Router(config), turnstile, upstream, Recorder(privacy, _NoSink()))
+    proxy = Proxy(settings, privacy.current, services, turnstile, tally, files)
 
     async def front(scope: Scope, receive: Receive, send: Send) -> None:
         client = ClientConnection(read_request_info(scope, ()), receive, send)
         match scope["method"], scope["path"]:
             case "POST", "/api/v1/chat/completions" | "/api/v1/embeddings":
-                await client.reply(*await proxy.infer(client))
+                await client.send_response(*await proxy.infer(client))
             case "GET", "/api/v1/usage":
-                await client.reply(200, [JSON], jsontext.dumps(tally.snapshot()))
+                await client.send_response(200, [JSON], jsontext.dumps(tally.snapshot()))
             case "GET", "/healthz":
-                await client.reply(200, [(b"content-type", b"text/plain")], b"ok")
+                await client.send_response(200, [(b"content-type", b"text/plain")], b"ok")
             case _:
                 message = "Only POST /api/v1/chat/completions and /api/v1/embeddings are relayed."
-                await client.reply(*refusal(HttpError(403, "unknown_route", message)))
+                await client.send_response(*refusal(HttpError(403, "unknown_route", message)))
 
     greeting = (
         f"Counterfoil {__version__} sidecar is listening on {listener_url(listener)}\n"

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from counterfoil.access.cache import REFRESH_SECONDS, AccessCache
 from counterfoil.config import Config
 from counterfoil.core.errors import ConfigError
-from counterfoil.gateway.address import parse_address
+from counterfoil.gateway.request_info import parse_address
 from counterfoil.runs.dispatcher import Dispatcher
 from counterfoil.server.resources import Resources
 from counterfoil.server.shutdown import Shutdown

@@ -5,7 +5,6 @@ The sidecar's admission. The call that crosses the cap is let through, so it mus
 
 import asyncio
 import errno
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -19,9 +18,9 @@ from counterfoil.core.budget import Charge
 from counterfoil.core.errors import HttpError
 from counterfoil.core.usage import Usage
 from counterfoil.formats.sidecar import USAGE, SidecarFiles
-from counterfoil.gateway.admission import AllowAll
-from counterfoil.gateway.call import Call
-from counterfoil.pricing.cost import UNPRICED_RESERVATION, CostBound
+from counterfoil.gateway.ports import Admission, MaxCost
+from counterfoil.gateway.types import Call, PreparedAttempt
+from counterfoil.pricing.cost import UNPRICED_RESERVATION
 from counterfoil.wire.jsontext import JsonObject
 
 _COUNTS = ("requests", "prompt_tokens", "completion_tokens")
@@ -120,18 +119,18 @@ class _Slot:
     def overshoot(self, cost: int) -> int:
         return 0
 
-    def book(self, cost: int | None) -> None:
+    def book_attempt(self, cost: int | None) -> None:
         """A sidecar's call has only one attempt."""
 
-    def settle(self, cost: int | None) -> None:
+    def settle(self) -> None:
         pass
 
 
-class SidecarAdmission(AllowAll):
+class SidecarAdmission(Admission):
     def __init__(self, tally: SpendTracker, is_cap_chosen: bool) -> None:
         self._tally = tally
         self._pass = _Slot(is_capped=is_cap_chosen)
-        self._worst_cases: dict[Call, int] = {}
+        self._open: dict[str, tuple[str | None, int]] = {}  # by request id: the model and the maximum cost
         self._dearest: dict[str | None, int] = {}  # by model
         self._someone_left = asyncio.Event()
 
@@ -142,21 +141,27 @@ class SidecarAdmission(AllowAll):
             message = f"The run is over its budget: ${spent} of ${cap} is spent."
             raise HttpError(429, "budget_exceeded", message, headers={"x-should-retry": "false"})
 
-    async def hold(self, call: Call, quote: Callable[[int], CostBound | None]) -> _Slot:
+    async def reserve(self, call: Call, attempt: PreparedAttempt, max_cost: MaxCost) -> _Slot:
         """Waits while the calls under way could take the run over its cap."""
         self.check_budget()
-        while self._tally.spent + sum(self._worst_cases.values()) > self._tally.cap:
+        while self._tally.spent + sum(amount for _, amount in self._open.values()) > self._tally.cap:
             await self._someone_left.wait()
             self.check_budget()
         # The provider's own figure counts, and only an answer shows how that compares with the list price.
-        dearest = self._dearest.get(call.model)
-        listed = None if dearest is None else quote(money.MAX_AMOUNT)
-        self._worst_cases[call] = max(listed.amount if listed else UNPRICED_RESERVATION, dearest or 0)
+        dearest = self._dearest.get(attempt.model)
+        listed = None if dearest is None else max_cost(money.MAX_AMOUNT)
+        self._open[call.info.request_id] = (
+            attempt.model,
+            max(listed.amount if listed else UNPRICED_RESERVATION, dearest or 0),
+        )
         return self._pass
 
+    def was_sent(self, call: Call) -> bool:
+        return call.info.request_id in self._open
+
     def leave(self, call: Call, cost: int | None) -> None:
-        """`cost` is None for a call that was not answered."""
-        if self._worst_cases.pop(call, None) is not None and cost is not None:
-            self._dearest[call.model] = max(cost, self._dearest.get(call.model, 0))
+        """Release a call's reservation. `cost` is None for a call that was not answered."""
+        if (entry := self._open.pop(call.info.request_id, None)) and cost is not None:
+            self._dearest[entry[0]] = max(cost, self._dearest.get(entry[0], 0))
         self._someone_left.set()
         self._someone_left = asyncio.Event()

@@ -7,13 +7,16 @@ from dataclasses import replace
 from hashlib import sha256
 from itertools import count
 
+import msgspec
+
 from counterfoil.core.clock import now_us
 from counterfoil.core.errors import HttpError
 from counterfoil.formats.sidecar import SidecarFiles
-from counterfoil.gateway.call import Call
 from counterfoil.gateway.client import ClientConnection, Message
-from counterfoil.gateway.intake import read_body
+from counterfoil.gateway.hooks import CallHook
 from counterfoil.gateway.pipeline import Pipeline
+from counterfoil.gateway.services import Services
+from counterfoil.gateway.types import Call, CallResult, Plan
 from counterfoil.records.privacy import PrivacyFilter, looks_like_real_key
 from counterfoil.records.record import Caller
 from counterfoil.sidecar.admission import SidecarAdmission, SpendTracker
@@ -28,19 +31,24 @@ from counterfoil.wire.registry import get_registry
 logger = logging.getLogger(__name__)
 
 
+class _Passthrough(CallHook):
+    async def plan(self, call: Call, plan: Plan) -> Plan:
+        return msgspec.structs.replace(plan, passthrough=True)
+
+
 class Proxy:
     def __init__(
         self,
         settings: Settings,
         privacy: PrivacyFilter,
-        pipeline: Pipeline,
+        services: Services,
         turnstile: SidecarAdmission,
         tally: SpendTracker,
         files: SidecarFiles | None,
     ) -> None:
         self._settings = settings
         self._privacy = privacy
-        self._pipeline = pipeline
+        self._pipeline = Pipeline(services, [_Passthrough()])
         self._turnstile = turnstile
         self._tally = tally
         self._files = files
@@ -53,8 +61,8 @@ class Proxy:
         privacy = self._privacy.with_secrets(*filter(looks_like_real_key, info.credentials()))
         try:
             request = await self._admitted(client, inference, privacy)
-            call = await self._carried(client, request, inference, privacy)
-            answer = passed_on(call, request)
+            result = await self._carried(client, request, inference, privacy)
+            answer = passed_on(result, request, is_chat=inference.is_chat)
         except HttpError as error:
             inference.error, inference.status = privacy.text(error.message), inference.status or error.status
             answer = refusal(error)
@@ -63,7 +71,7 @@ class Proxy:
         return answer
 
     async def _admitted(self, client: ClientConnection, inference: Inference, privacy: PrivacyFilter) -> JsonObject:
-        body, _ = await read_body(client)
+        body = await client.read_decoded_body()
         try:
             request = inference.received = jsontext.loads(body)
             if (masked := privacy.without_secrets(body)) != body:
@@ -87,17 +95,16 @@ class Proxy:
 
     async def _carried(
         self, client: ClientConnection, request: JsonObject, inference: Inference, privacy: PrivacyFilter
-    ) -> Call:
+    ) -> CallResult:
         info, policy = client.info, self._settings.policy
         inference.sent = rewritten(policy, as_object(inference.received), is_chat=inference.is_chat)
         headers = {"authorization": info.headers["authorization"], "content-type": "application/json"}
         inner = replace(info, path=info.path.removeprefix("/api"), query="", headers=headers)
-        call = Call.open(inner, Caller(), get_registry().match("POST", inner.path))
-        call.is_verbatim = True
+        call = Call(inner, Caller(), get_registry().match("POST", inner.path))
         try:
             body = jsontext.dumps(rewritten(policy, request, is_chat=inference.is_chat))
-            await self._pipeline.carry(_stand_in(client, call, body), call)
-            failure = read_reply(call, inference, privacy)
+            result = await self._pipeline.execute(call, _stand_in(client, call, body, self._turnstile))
+            failure = read_reply(result, inference, privacy)
             if inference.is_answered or inference.cost:
                 self._book(inference)
         finally:
@@ -108,7 +115,7 @@ class Proxy:
             raise failure
         if inference.is_answered:
             self._turnstile.check_budget()
-        return call
+        return result
 
     def _book(self, inference: Inference) -> None:
         try:
@@ -143,7 +150,7 @@ class Proxy:
         self._disk_failed = True
 
 
-def _stand_in(agent: ClientConnection, call: Call, body: bytes) -> ClientConnection:
+def _stand_in(agent: ClientConnection, call: Call, body: bytes, admission: SidecarAdmission) -> ClientConnection:
     """The pipeline's client. It stays once the call has left, so one that the agent gives up is billed exactly."""
     unread = [body]
 
@@ -151,11 +158,11 @@ def _stand_in(agent: ClientConnection, call: Call, body: bytes) -> ClientConnect
         if unread:
             return {"type": "http.request", "body": unread.pop(), "more_body": False}
         await agent.wait_for_hang_up()
-        if call.outbound:
+        if admission.was_sent(call):
             await asyncio.Event().wait()
         return {"type": "http.disconnect"}
 
     async def ignore(_: Message) -> None:
-        pass  # the call holds all of the reply
+        pass  # the result has the whole response
 
     return ClientConnection(call.info, receive, ignore)

@@ -1,9 +1,9 @@
 """What the sidecar makes of a provider's reply, and what the agent gets."""
 
 from counterfoil.core.errors import HttpError
-from counterfoil.gateway.call import Call
-from counterfoil.gateway.client import JSON, headers_of
-from counterfoil.gateway.visit import RawHeaders
+from counterfoil.gateway.client import JSON, error_headers
+from counterfoil.gateway.request_info import RawHeaders
+from counterfoil.gateway.types import CallResult
 from counterfoil.records.privacy import PrivacyFilter
 from counterfoil.sidecar.inference import Inference
 from counterfoil.wire import jsontext, sse
@@ -15,47 +15,44 @@ Answer = tuple[int, RawHeaders, bytes]
 _MAX_RAW_TEXT = 4096
 
 
-def read_reply(call: Call, inference: Inference, privacy: PrivacyFilter) -> HttpError | None:
+def read_reply(result: CallResult, inference: Inference, privacy: PrivacyFilter) -> HttpError | None:
     """Gives the error that the agent gets in its place, if any."""
-    record = call.ending
+    record, received = result.record, result.response
     assert record is not None
-    inference.cost = call.meter.reported_cost or 0  # also of a reply that is of no use
-    if call.provider_status is None:
+    if received is None or received.status is None:
         if record.outcome == "interrupted" or record.status_code == 504:
             inference.cost = record.cost.amount  # an estimate: the provider has the call, and may finish it
         retry = {"x-should-retry": "false"} if record.status_code == 429 else {}
         status = 502 if record.status_code == 504 else record.status_code
         return HttpError(status, record.metadata["error_code"], record.error_message or "", headers=retry)
-    inference.status = call.provider_status
+    inference.status, meter = received.status, received.meter
+    inference.cost = meter.reported_cost or 0  # also of a response that is of no use
     try:
-        response = inference.response = jsontext.load_object(privacy.without_secrets(call.reply_body))
+        response = inference.response = jsontext.load_object(privacy.without_secrets(received.body))
     except BadJson:
-        inference.response = as_raw_text(privacy, call.reply_body)
+        inference.response = as_raw_text(privacy, received.body)
         return HttpError(
             502, "provider_bad_reply", f"The provider's reply, of status {inference.status}, is no JSON object."
         )
     inference.error = _error_in(response) or (record.error_message if record.outcome != "success" else None)
     if not _has_sound_usage(response):
         return HttpError(502, "provider_bad_reply", "The usage in the provider's reply cannot be read.")
-    if call.meter.usage or call.meter.reported_cost is not None or not inference.error:
+    if meter.usage or meter.reported_cost is not None or not inference.error:
         inference.usage = record.usage or inference.usage
-        inference.cost = record.cost.amount if call.meter.reported_cost is None else call.meter.reported_cost
+        inference.cost = record.cost.amount if meter.reported_cost is None else meter.reported_cost
     if record.metadata.get("error_code"):
         return HttpError(502, "provider_bad_reply", record.error_message or "")
     inference.is_answered = inference.status < 400
     return None
 
 
-def passed_on(call: Call, request: JsonObject) -> Answer:
-    status = call.provider_status or 200
-    headers = [header for header in call.reply_headers if header[0] != b"content-type"]
-    if status >= 400 or call.endpoint.protocol is not CHAT or request.get("stream") is not True:
-        return status, [*headers, JSON], call.reply_body
-    return (
-        status,
-        [*headers, sse.CONTENT_TYPE],
-        b"".join(CHAT.restream(jsontext.load_object(call.reply_body), request)),
-    )
+def passed_on(result: CallResult, request: JsonObject, *, is_chat: bool) -> Answer:
+    response = result.response
+    assert response is not None
+    status, headers = response.status or 200, [header for header in response.headers if header[0] != JSON[0]]
+    if status >= 400 or not is_chat or request.get("stream") is not True:
+        return status, [*headers, JSON], response.body
+    return status, [*headers, sse.CONTENT_TYPE], b"".join(CHAT.restream(jsontext.load_object(response.body), request))
 
 
 def as_raw_text(privacy: PrivacyFilter, body: bytes) -> JsonObject:
@@ -63,7 +60,7 @@ def as_raw_text(privacy: PrivacyFilter, body: bytes) -> JsonObject:
 
 
 def refusal(error: HttpError) -> Answer:
-    return error.status, headers_of(error), jsontext.dumps({"detail": error.message})
+    return error.status, error_headers(error), jsontext.dumps({"detail": error.message})
 
 
 def _error_in(response: JsonObject) -> str | None:

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from counterfoil.core import money
-from counterfoil.smart_routing.heuristic import Assessment, Tier
-from counterfoil.smart_routing.ranking import Candidate, score
+from counterfoil.smart_routing.candidates import ASSUMED_OUTPUT_TOKENS, Candidate, score
+from counterfoil.smart_routing.features import Assessment, Tier
 from counterfoil.wire.jsontext import JsonObject
 
-ASSUMED_OUTPUT_TOKENS = 500
 _COST_BASIS = f"a guess from the request's size, with {ASSUMED_OUTPUT_TOKENS} output tokens and no cache"
 
 

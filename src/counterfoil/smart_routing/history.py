@@ -1,7 +1,7 @@
 """What the log says of the model that smart routing gave a session."""
 
 from counterfoil.records.record import Labels
-from counterfoil.smart_routing.heuristic import Tier
+from counterfoil.smart_routing.features import Tier
 from counterfoil.store.database import Database
 from counterfoil.store.logs import queries
 from counterfoil.store.logs.details import DetailsCodec

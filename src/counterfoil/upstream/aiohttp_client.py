@@ -1,26 +1,22 @@
 """Reaches providers over HTTP."""
 
-import asyncio
 import ssl
 import time
-from collections.abc import Callable, Coroutine, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import quote
 from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
-from weakref import WeakKeyDictionary
 
 import aiohttp
 from aiohttp.connector import Connection
 from yarl import URL
 
 from counterfoil.config import Config, Provider
-from counterfoil.core.errors import ConfigError, HttpError
-from counterfoil.upstream.auth import CommandAuth, add_key
-from counterfoil.upstream.base import ProviderRequest
+from counterfoil.core.errors import ConfigError, ProviderError
+from counterfoil.upstream.base import ProviderRequest, SendState
 
 _IDLE_CONNECTION_SECONDS = 30
 _STALE_SECONDS = 1  # a connection that closes later than this was alive, and its call may be billed
@@ -28,16 +24,12 @@ _MAX_HEADER_LINE = 64 << 10
 
 
 class HttpUpstream:
-    def __init__(
-        self, config: Config, env: Mapping[str, str], hide: Callable[[str, str], None] = lambda provider, key: None
-    ) -> None:
-        """`hide` is told each key that a command gives, before it is used."""
+    """The `Upstream` that sends requests with aiohttp, over pooled connections and through any configured proxy."""
+
+    def __init__(self, config: Config, env: Mapping[str, str]) -> None:
         check_proxies(config, env)
-        self._env = env
-        self._hide = hide
         self._proxy_for = lru_cache(1024)(partial(proxy_for, env=env))
-        self._url_of = lru_cache(64)(_url_of)
-        self._keys: WeakKeyDictionary[Provider, CommandAuth] = WeakKeyDictionary()
+        self._build_url = lru_cache(64)(_build_url)
         self._connector = _Connector()
         self._session = aiohttp.ClientSession(
             connector=self._connector,
@@ -48,66 +40,38 @@ class HttpUpstream:
         )
 
     async def close(self) -> None:
-        commands = [key.running for key in self._keys.values() if key.running]
-        for command in commands:
-            command.cancel()
-        await asyncio.gather(*commands, return_exceptions=True)
         await self._session.close()
 
-    def key_trouble(self, provider: Provider) -> str | None:
-        return self._keys[provider].trouble if provider in self._keys else None
-
-    def send(self, outbound: ProviderRequest) -> Coroutine[None, None, "HttpResponse"]:
-        return self._send_with_fetched_key(outbound) if outbound.provider.key_command else self._send(outbound)
-
-    async def _send_with_fetched_key(self, outbound: ProviderRequest) -> "HttpResponse":
-        provider = outbound.provider
-        assert provider.key_command is not None
-        if (source := self._keys.get(provider)) is None:
-            hide = partial(self._hide, provider.name)
-            source = self._keys[provider] = CommandAuth(provider.name, provider.key_command, self._env, hide)
-        reply = await self._send(_signed(outbound, key := await source.get()))
-        if reply.status != 401:
-            return reply
-        outbound.left = False  # should the call end while it waits, nothing was billed
-        with ExitStack() as unless_it_stands:
-            unless_it_stands.callback(reply.close)
-            if (newer := await source.replacement_for(key)) is None:
-                unless_it_stands.pop_all()
-                return reply
-        reply = await self._send(_signed(outbound, newer))
-        if reply.status == 401:
-            source.pause()
-        return reply
-
-    async def _send(self, outbound: ProviderRequest) -> "HttpResponse":
-        provider = outbound.provider
-        base_url = (outbound.protocol.name == "messages" and provider.messages_url) or provider.base_url
-        url = self._url_of(base_url, outbound.path)
+    async def send(self, request: ProviderRequest, state: SendState) -> "HttpResponse":
+        provider = request.provider
+        base_url = provider.base_url_for(request.protocol.name)
+        url = self._build_url(base_url, request.path)
         for may_retry in (True, False):
-            self._connector.dial.set(dial := _ConnectState(outbound, time.monotonic()))
+            self._connector.connecting.set(connecting := _ConnectState(state, time.monotonic()))
             try:
                 response = await self._session.request(
-                    outbound.method,
+                    request.method,
                     url,
-                    data=outbound.body or None,
-                    headers=outbound.headers,
-                    skip_auto_headers=None if "content-type" in outbound.headers else ("content-type",),
+                    data=request.body or None,
+                    headers=request.headers,
+                    skip_auto_headers=None if "content-type" in request.headers else ("content-type",),
                     proxy=self._proxy_for(base_url),
                     allow_redirects=False,
                 )
                 break
             except (aiohttp.ClientError, TimeoutError) as error:
                 # A provider may close an idle connection just as we use it again.
-                stale = not dial.fresh and isinstance(error, aiohttp.ClientConnectionError)
-                if not (stale and may_retry and time.monotonic() - dial.began < _STALE_SECONDS):
+                stale = not connecting.fresh and isinstance(error, aiohttp.ClientConnectionError)
+                if not (stale and may_retry and time.monotonic() - connecting.began < _STALE_SECONDS):
                     raise _failure(provider, error) from None
-                outbound.left = False
+                state.may_be_billed = False
                 self._connector.forget_idle()
         return HttpResponse(provider, response)
 
 
 class HttpResponse:
+    """A `ProviderResponse` that aiohttp is reading."""
+
     __slots__ = ("_provider", "_response", "headers", "status")
 
     def __init__(self, provider: Provider, response: aiohttp.ClientResponse) -> None:
@@ -124,8 +88,8 @@ class HttpResponse:
             # aiohttp reports a break ahead of the bytes that came before it, and those may hold the usage.
             if rest := content._read_nowait(-1):
                 return rest
-            message = f"The reply of provider `{self._provider.name}` broke off."
-            raise HttpError(502, "provider_broke_off", message) from None
+            message = f"The response of provider `{self._provider.name}` broke off."
+            raise ProviderError(502, "provider_broke_off", message) from None
 
     def close(self) -> None:
         self._response.release()
@@ -133,7 +97,7 @@ class HttpResponse:
 
 @dataclass(slots=True)
 class _ConnectState:
-    outbound: ProviderRequest
+    send: SendState
     began: float
     fresh: bool = False
 
@@ -143,36 +107,30 @@ class _Connector(aiohttp.TCPConnector):
 
     def __init__(self) -> None:
         super().__init__(limit=0, keepalive_timeout=_IDLE_CONNECTION_SECONDS)
-        self.dial: ContextVar[_ConnectState] = ContextVar("dial")
+        self.connecting: ContextVar[_ConnectState] = ContextVar("connecting")
 
     async def connect(self, *args: Any, **options: Any) -> Connection:
         connection = await super().connect(*args, **options)
-        self.dial.get().outbound.left = True
+        self.connecting.get().send.may_be_billed = True
         return connection
 
     async def _create_connection(self, *args: Any, **options: Any) -> Any:
-        self.dial.get().fresh = True
+        self.connecting.get().fresh = True
         return await super()._create_connection(*args, **options)
 
     def forget_idle(self) -> None:
-        """Where one idle connection has gone stale, the others mostly have too."""
+        """Close all idle connections: where one has gone stale, the others mostly have too."""
         for idle in self._conns.values():
             for connection, _ in idle:
                 connection.close()
 
 
-def _url_of(base_url: str, path: str) -> URL:
+def _build_url(base_url: str, path: str) -> URL:
     return URL(base_url + quote(path, safe="%/?&=:+,;@[]!$'()*"), encoded=True)
 
 
-def _signed(outbound: ProviderRequest, key: str) -> ProviderRequest:
-    add_key(outbound.headers, outbound.provider, key, outbound.protocol)
-    outbound.secrets = key, *outbound.secrets
-    return outbound
-
-
 def check_proxies(config: Config, env: Mapping[str, str]) -> None:
-    """Raises `ConfigError` now for a bad proxy variable that a call would meet later."""
+    """Raise `ConfigError` now for a bad proxy variable that a call would meet later."""
     urls = [url for provider in config.providers for url in (provider.base_url, provider.messages_url)]
     for url in filter(None, (*urls, *(server.url for server in config.mcp_servers))):
         proxy_for(url, env)
@@ -194,11 +152,11 @@ def proxy_for(address: str, env: Mapping[str, str]) -> URL | None:
     return proxy_url
 
 
-def _failure(provider: Provider, error: Exception) -> HttpError:
-    """The exception's own text may hold addresses and the provider's bytes, so it is not passed on."""
+def _failure(provider: Provider, error: Exception) -> ProviderError:
+    """Describe a failure in our own words: the exception's text may contain URLs and the provider's bytes."""
     match error:
         case TimeoutError():
-            return HttpError(
+            return ProviderError(
                 504, "provider_timeout", f"Provider `{provider.name}` did not accept a connection in time."
             )
         case aiohttp.ClientHttpProxyError() | aiohttp.ClientProxyConnectionError():
@@ -212,7 +170,7 @@ def _failure(provider: Provider, error: Exception) -> HttpError:
         case aiohttp.ClientConnectorError():
             reason = "nothing accepts connections at its address"
         case aiohttp.ClientResponseError():
-            reason = "its reply is not valid HTTP"
+            reason = "its response is not valid HTTP"
         case _:
-            reason = "it closed the connection without a reply"
-    return HttpError(502, "provider_unreachable", f"The call to provider `{provider.name}` failed: {reason}.")
+            reason = "it closed the connection without a response"
+    return ProviderError(502, "provider_unreachable", f"The call to provider `{provider.name}` failed: {reason}.")

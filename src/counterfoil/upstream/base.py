@@ -1,40 +1,65 @@
 """The interface between the gateway and a provider."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
+
+from msgspec import Struct
 
 from counterfoil.config import Provider
 from counterfoil.wire.base import WireProtocol
 
 
-@dataclass(slots=True)
-class ProviderRequest:
-    """A request on its way to a provider."""
+class ProviderRequest(Struct, frozen=True):
+    """An HTTP request for a provider."""
 
     provider: Provider
     protocol: WireProtocol
     method: str
     path: str  # after the base URL, with its query
-    headers: dict[str, str]
+    headers: Mapping[str, str]
     body: bytes
     request_id: str
     filter_events: Callable[[bytes], bytes] | None = None  # hides the events that the client did not ask for
-    left: bool = False  # set once the provider may have received it, and so may bill it
-    secrets: tuple[str, ...] = ()  # that it carries, and a reply may echo
+
+
+@dataclass(slots=True)
+class SendState:
+    """What is known about sending a request. It is no return value, because a cancelled send must report it too."""
+
+    secrets: tuple[str, ...]  # those that the request carries, which a response may echo
+    may_be_billed: bool = False  # the provider may have received the request
 
 
 class ProviderResponse(Protocol):
+    """A response whose headers have arrived. Whoever called `Upstream.send` must close it."""
+
     status: int
     headers: Sequence[tuple[bytes, bytes]]
 
     async def read(self) -> bytes:
-        """The next piece of the body, or nothing at its end. Raises `HttpError` if it breaks off."""
+        """Return the next chunk of the body, or nothing at its end. Raise `ProviderError` if it breaks off."""
 
     def close(self) -> None:
-        """Cancels the call if its body is unread."""
+        """Release the connection, which cancels the call if its body is unread."""
 
 
 class Upstream(Protocol):
-    async def send(self, outbound: ProviderRequest) -> ProviderResponse:
-        """Returns when the reply's headers have come. Raises `HttpError` if they never do."""
+    """Where requests go: the network, or a recording."""
+
+    async def send(self, request: ProviderRequest, state: SendState) -> ProviderResponse:
+        """Return once the response's headers have arrived. Raise `ProviderError` if they never do."""
+
+
+class ProviderAuth(Protocol):
+    """Credentials of one provider that change over time, so that they cannot be a fixed header."""
+
+    problem: str | None  # why they could not be fetched the last time
+
+    async def sign(self, request: ProviderRequest, state: SendState) -> ProviderRequest:
+        """Return the request with its credentials, and add them to `state.secrets`. The body is final."""
+
+    async def renew(self, state: SendState, *, may_retry: bool) -> bool:
+        """Handle a 401 for the request last signed with `state`. Tell whether signing it again may help."""
+
+    async def close(self) -> None: ...

@@ -1,28 +1,18 @@
-"""Turns a search into its record, through the gate and into the sink.
-
-The searches of one call, from round to round.
-
-Decides which calls the gateway searches for.
-"""
+"""Web search that the gateway runs for a model: which calls get it, the rounds of one call, and their records."""
 
 import asyncio
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import MappingProxyType
 
-from msgspec.structs import replace
-
 from counterfoil.config import Target
 from counterfoil.config.web_search import WebSearch
 from counterfoil.core.clock import now_us
 from counterfoil.core.errors import HttpError
-from counterfoil.gateway.call import Call
-from counterfoil.gateway.ports import SearchLoop, Sink
-from counterfoil.gateway.recorder import ROOM_WITHOUT_BODIES, record_of
-from counterfoil.records.privacy import LivePrivacyFilter, PrivacyFilter
-from counterfoil.records.record import Bodies, failed_outcome
+from counterfoil.gateway.recorder import OpenRecord, Recorder
+from counterfoil.gateway.types import Call, ToolLoop
+from counterfoil.records.record import Bodies
 from counterfoil.web_search.backends import Backends
 from counterfoil.wire import jsontext
 from counterfoil.wire.request import ModelRequest, nested_too_deeply
@@ -31,62 +21,46 @@ from counterfoil.wire.search.merger import SearchMerger
 from counterfoil.wire.search.options import SearchOptions
 from counterfoil.wire.search.requests import SearchRequests
 
-_ROOM_FOR_RESULTS = 1 << 20
+_EDIT = "web_search_intercepted"
 
 
 class SearchRecorder:
-    """Writes the record that stands if the process dies. No backend may be asked before this."""
+    """The record of one search. Creating it writes the provisional record, which must precede any backend request."""
 
     def __init__(
-        self, privacy: LivePrivacyFilter, sink: Sink, call: Call, backend: str, use: int, max_uses: int
+        self, recorder: Recorder, call: Call, parent: OpenRecord, backend: str, use: int, max_uses: int
     ) -> None:
-        self._live_privacy = privacy
-        self._sink = sink
-        self._call = call
-        self._started = time.monotonic()
-        self._opening = replace(
-            record_of(call.info, call.caller, self._privacy),
+        self._record = record = recorder.open(
+            call.info,
+            call.caller,
+            parent.secrets,
             request_id=f"{call.info.request_id}:search-{use}",
             parent_request_id=call.info.request_id,
             timestamp_us=now_us(),
             log_type="web_search",
             endpoint="/tools/web_search",
             request_headers={},
-            metadata={
-                "web_search_status": "error",
-                "web_search_result_count": 0,
-                "web_search_provider": backend,
-                "web_search_max_uses": max_uses,
-                "web_search_current_use": use,
-            },
         )
-        sink.begin(self._opening, ROOM_WITHOUT_BODIES + (_ROOM_FOR_RESULTS if self._opening.bodies else 0))
+        record.capture = self._capture = parent.capture  # so that sampling keeps all of a call or none of it
+        record.metadata = {
+            "web_search_status": "error",
+            "web_search_result_count": 0,
+            "web_search_provider": backend,
+            "web_search_max_uses": max_uses,
+            "web_search_current_use": use,
+        }
+        record.begin(0)
 
     def end(self, query: str, results: Sequence[Result], error: HttpError | None) -> None:
-        record = replace(self._opening, status_code=200, outcome="success", error_message=None)
-        record.metadata = record.metadata | {
-            "web_search_status": _status(error),
-            "web_search_result_count": len(results),
-        }
-        if error is not None:
-            record.status_code, record.error_message = error.status, self._privacy.text(error.message)
-            record.outcome = failed_outcome(error.status)
-            record.metadata["error_code"] = error.code
-        record.response_time_ms = round((time.monotonic() - self._started) * 1000, 2)
-        record.bodies = self._bodies(query, results)
-        self._sink.end(record)
-
-    @property
-    def _privacy(self) -> PrivacyFilter:
-        return self._live_privacy.current.with_secrets(*self._call.secrets)
+        self._record.metadata |= {"web_search_status": _status(error), "web_search_result_count": len(results)}
+        self._record.finish(error, bodies=self._bodies(query, results))
 
     def _bodies(self, query: str, results: Sequence[Result]) -> Bodies | None:
-        """Kept if those of its call are, so that sampling keeps all of a call or none of it."""
-        privacy, capture = self._privacy, self._call.capture
-        if capture is None or self._opening.bodies is None or not privacy.settings.log_input_output:
+        if self._capture is None:
             return None
-        if not capture.is_sampled:
+        if not self._capture.is_sampled:
             return Bodies(sampled_out=True)
+        privacy = self._record.privacy
         return Bodies(privacy.body(jsontext.dumps(query)), privacy.body(jsontext.dumps(results)))
 
 
@@ -118,13 +92,14 @@ class WebSearchLoop:
     settings: WebSearch
     backends: Backends
     open_row: Callable[[int, int], SearchRecorder]
+    edit: str = _EDIT
     _uses: int = 0
 
     @property
     def wants_more(self) -> bool:
         return bool(self.splice.lookups)
 
-    def reply(self, body: bytes) -> bytes:
+    def response(self, body: bytes) -> bytes:
         return self.splice.response(body)
 
     def events(self, events: bytes) -> bytes:
@@ -136,7 +111,7 @@ class WebSearchLoop:
     def failure(self, error: HttpError) -> bytes:
         return self.splice.failure(error)
 
-    async def search(self) -> bytes:
+    async def run_tools(self) -> bytes:
         splice = self.splice
         searches = [self._look_up(lookup, use) for use, lookup in enumerate(splice.lookups.values(), self._uses + 1)]
         self._uses += len(searches)
@@ -181,9 +156,10 @@ class HistoryRewriter:
     """For a request that offers no search, but has searches in its history. Its reply passes as it is."""
 
     request: ModelRequest
+    edit: str = _EDIT
     wants_more = False
 
-    def reply(self, body: bytes) -> bytes:
+    def response(self, body: bytes) -> bytes:
         return body
 
     def events(self, events: bytes) -> bytes:
@@ -195,7 +171,7 @@ class HistoryRewriter:
     def failure(self, error: HttpError) -> bytes:
         return b""
 
-    async def search(self) -> bytes:
+    async def run_tools(self) -> bytes:
         return b""
 
 
@@ -203,13 +179,12 @@ class HistoryRewriter:
 class Interceptor:
     settings: Callable[[], WebSearch]
     backends: Backends
-    privacy: LivePrivacyFilter
-    sink: Sink
+    recorder: Recorder
 
-    def __call__(self, call: Call, target: Target) -> SearchLoop | None:
+    def __call__(self, call: Call, asked: ModelRequest, target: Target, record: OpenRecord) -> ToolLoop | None:
         """A call keeps the settings that it began with."""
-        settings, asked, protocol = self.settings(), call.asked, call.endpoint.protocol
-        if not settings.enabled or asked is None or protocol.search is None:
+        settings, protocol = self.settings(), call.endpoint.protocol
+        if not settings.enabled or protocol.search is None:
             return None
         is_translated = protocol.name not in target.provider.protocols
         new_dialogue, new_splice = protocol.search
@@ -223,5 +198,5 @@ class Interceptor:
         if request is None or dialogue.wish is None:
             return HistoryRewriter(request) if request else None
         splice = new_splice(asked, dialogue.function, call.info.request_id)
-        open_row = partial(SearchRecorder, self.privacy, self.sink, call, settings.provider)
+        open_row = partial(SearchRecorder, self.recorder, call, record, settings.provider)
         return WebSearchLoop(request, dialogue.wish, dialogue, splice, settings, self.backends, open_row)

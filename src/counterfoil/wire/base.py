@@ -63,6 +63,10 @@ class Endpoint:
     is_stored_response: bool = False  # it reads, cancels or deletes a response that the provider stores
     has_websocket: bool = False  # the provider also serves it as a WebSocket, which the gateway does not
 
+    @property
+    def has_body(self) -> bool:
+        return "POST" in self.methods and not self.is_stored_response
+
     @cached_property
     def pattern(self) -> re.Pattern[str]:
         """The regular expression for the paths of this route, with a named group for each placeholder."""

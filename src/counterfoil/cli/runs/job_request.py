@@ -14,7 +14,7 @@ from counterfoil.cli.runs.tasks import find_tasks
 from counterfoil.cli.terminal import say
 from counterfoil.core import money
 from counterfoil.core.errors import ConfigError
-from counterfoil.gateway.visit import MAX_LABEL
+from counterfoil.gateway.request_info import MAX_LABEL
 from counterfoil.runs.harbor.tasks import DEFAULT_AGENT
 from counterfoil.runs.schemas import MAX_TRIALS, UPLOADED, AgentRun, ExecuteTasks, Rerun
 from counterfoil.runs.status import PREFIXES

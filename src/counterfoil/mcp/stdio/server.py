@@ -1,15 +1,16 @@
 """Starts, finds and bounds the processes of one stdio server."""
 
 import asyncio
+import base64
 import math
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 
 from counterfoil.config.types import McpServer
 from counterfoil.core.errors import HttpError
 from counterfoil.mcp.call import McpCall, no_such_session, server_failed
-from counterfoil.mcp.proxy import check_headers
-from counterfoil.mcp.recorder import McpRecorder
+from counterfoil.mcp.recorder import McpRecorder, kind_of
 from counterfoil.mcp.stdio.channel import Channel
 from counterfoil.mcp.stdio.process import Process
 from counterfoil.mcp.stdio.responses import Empty
@@ -138,3 +139,23 @@ class StdioServer:
             channel.end(what)
             name = "server_stop" if has_spoken else "server_start"
             self._rows.note_process(opener, name, why, failed, channel.process.last_words if failed else b"")
+
+
+def check_headers(headers: dict[str, str], request: Message) -> None:
+    """For a server that will never see the headers: whatever stands in front of the gateway may have relied on them."""
+    named_by = kind_of(request.method).named_by
+    in_body = {
+        "mcp-protocol-version": request.meta(jsonrpc.PROTOCOL_VERSION),
+        "mcp-method": request.method,
+        "mcp-name": request.param(named_by) if named_by else None,
+    }
+    for name, value in in_body.items():
+        if value is not None and name in headers and _decoded(headers[name]) != value:
+            raise HttpError(400, "header_mismatch", f"The header `{name}` does not match the body.")
+
+
+def _decoded(value: str) -> str:
+    if value.startswith("=?base64?") and value.endswith("?="):
+        with suppress(ValueError):  # then it matches nothing
+            return base64.b64decode(value[9:-2], validate=True).decode()
+    return value

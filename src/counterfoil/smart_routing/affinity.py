@@ -8,11 +8,10 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from counterfoil.core.errors import StoreUnavailable
-from counterfoil.gateway.call import Call
+from counterfoil.gateway.types import Call
 from counterfoil.records.record import Labels
 from counterfoil.smart_routing.decision import Decision
-from counterfoil.smart_routing.heuristic import Tier, assess
-from counterfoil.smart_routing.opening import PromptFeatures
+from counterfoil.smart_routing.features import PromptFeatures, Tier, assess
 from counterfoil.wire.jsontext import as_text
 from counterfoil.wire.responses.request import get_conversation_id
 
@@ -76,9 +75,8 @@ class SessionAffinity:
         if len(self._decisions) > self._most:
             self._decisions.popitem(last=False)
 
-    def keep_for_response(self, call: Call, decision: Decision) -> None:
-        if call.meter.response_id in call.stored_ids:
-            self.keep(_name(call, "response", call.meter.response_id), decision)
+    def keep_for_response(self, call: Call, response_id: str, decision: Decision) -> None:
+        self.keep(_name(call, "response", response_id), decision)
 
 
 def _name(call: Call, *parts: object) -> bytes:

@@ -1,38 +1,44 @@
-"""GET /v1/models: the names in the config file, and what providers offer under its globs."""
+"""GET /v1/models: the model names in the config file, and what providers offer under its globs."""
 
 import asyncio
 import time
-from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
 from counterfoil.config import Provider, Target
 from counterfoil.config.smart_routing import MODES
 from counterfoil.core.errors import HttpError
-from counterfoil.gateway.call import Call
-from counterfoil.gateway.errands import errand, fetch
-from counterfoil.gateway.recorder import Recorder
-from counterfoil.routing.router import Router
-from counterfoil.upstream.base import Upstream
+from counterfoil.gateway.client import JSON
+from counterfoil.gateway.hooks import CallHook
+from counterfoil.gateway.services import Services
+from counterfoil.gateway.subrequests import child_call, fetch_within, open_exchange
+from counterfoil.gateway.types import Call, ObservedResponse
 from counterfoil.wire import jsontext
 from counterfoil.wire.base import Endpoint
 from counterfoil.wire.chat import CHAT
 from counterfoil.wire.jsontext import JsonObject, as_objects, as_text
 from counterfoil.wire.messages import MESSAGES
 
-_PATIENCE_SECONDS = 2.5  # Claude Code waits for 3
+_TIMEOUT_SECONDS = 2.5  # Claude Code waits for 3
 _KEEP_SECONDS = 300
 _KEEP_FAILURE_SECONDS = 10
 
 
-class ModelList:
-    def __init__(self, router: Router, upstream: Upstream, recorder: Recorder) -> None:
-        self._router = router
-        self._upstream = upstream
-        self._recorder = recorder
+class ModelList(CallHook):
+    """Answers requests for the list of models, with those that the caller may use."""
+
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._router = services.router
         self._offers: WeakKeyDictionary[Provider, tuple[float, list[JsonObject]]] = WeakKeyDictionary()
         self._refreshing = asyncio.Lock()
 
-    async def answer(self, call: Call, may_use: Callable[[Call, str], bool]) -> bytes:
+    async def answer(self, call: Call) -> ObservedResponse | None:
+        if not call.endpoint.lists_models:
+            return None
+        return ObservedResponse(call.endpoint.protocol.new_meter(), 200, [JSON], await self._body(call))
+
+    async def _body(self, call: Call) -> bytes:
+        may_use = self._services.admission.may_use
         models = {name: entry for name, entry in (await self._models(call)).items() if may_use(call, name)}
         name = call.info.path.removeprefix("/v1/models").removeprefix("/")
         if name in models:
@@ -54,7 +60,7 @@ class ModelList:
             dict.fromkeys(target.provider for route in routes if route.is_glob for target in route.targets)
         )
         async with self._refreshing:
-            await asyncio.gather(*(self._refresh(call, provider, place) for place, provider in enumerate(providers)))
+            await asyncio.gather(*(self._refresh(call, provider, index) for index, provider in enumerate(providers)))
         for provider in providers:
             for offer in self._offers[provider][1]:
                 name = as_text(offer.get("id"))
@@ -65,24 +71,22 @@ class ModelList:
             models |= {mode: _entry(mode, "counterfoil", {}) for mode in MODES if self._router.is_virtual(mode)}
         return dict(sorted(models.items()))
 
-    async def _refresh(self, parent: Call, provider: Provider, place: int) -> None:
+    async def _refresh(self, parent: Call, provider: Provider, index: int) -> None:
         if provider in self._offers and time.monotonic() < self._offers[provider][0]:
             return
-        anthropic = provider.protocols[0] == MESSAGES.name
-        endpoint = Endpoint(MESSAGES if anthropic else CHAT, "/v1/models", ("GET",), billed=False)
-        query = "limit=1000" if anthropic else ""
-        call = errand(parent, f"models-{place + 1}", endpoint, Target(provider), "/v1/models", query)
-        if call.outbound:
-            call.outbound.headers = {**endpoint.protocol.required_headers, **call.outbound.headers}
-        self._recorder.begin(call)
+        protocol, query = (MESSAGES, "?limit=1000") if provider.protocols[0] == MESSAGES.name else (CHAT, "")
+        endpoint = Endpoint(protocol, "/v1/models", ("GET",), billed=False)
+        call = child_call(parent, f"models-{index + 1}", endpoint, endpoint.route + query)
+        exchange = open_exchange(self._services, parent, call, Target(provider))
+        request = await exchange.prepare()
         try:
-            await fetch(call, self._upstream, _PATIENCE_SECONDS)
+            await fetch_within(_TIMEOUT_SECONDS, exchange, request)
         except HttpError as error:
-            record = self._recorder.end(call, error)
+            record = exchange.finish_record(error)
         else:
-            record = self._recorder.end(call, None)
-        if record.outcome == "success" and call.reply_body:
-            offers = as_objects(jsontext.load_object(call.reply_body).get("data"))
+            record = exchange.finish_record(None)
+        if record.outcome == "success" and exchange.response.body:
+            offers = as_objects(jsontext.load_object(exchange.response.body).get("data"))
             self._offers[provider] = time.monotonic() + _KEEP_SECONDS, offers
         else:
             _, offers = self._offers.get(provider, (0, []))

@@ -1,8 +1,9 @@
-"""What the head of any request says: who it claims to be, and which run it belongs to."""
+"""What the headers of any HTTP request say: who it claims to be, where it is from, and which run it belongs to."""
 
 import re
-from collections.abc import Iterable, MutableMapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, MutableMapping, Sequence
+from dataclasses import dataclass
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
 from typing import Any
 
 from msgspec.structs import replace
@@ -10,8 +11,12 @@ from msgspec.structs import replace
 from counterfoil.core.clock import now_us
 from counterfoil.core.errors import HttpError
 from counterfoil.core.ids import new_ulid, trace_id_for
-from counterfoil.gateway.address import Networks, client_address
 from counterfoil.records.record import Labels
+
+Networks = Sequence[IPv4Network | IPv6Network]
+
+_MAX_HOPS = 16
+
 
 Scope = MutableMapping[str, Any]
 RawHeaders = list[tuple[bytes, bytes]]
@@ -27,6 +32,8 @@ _TRACE_ID = re.compile(r"(?!0{32})[0-9a-f]{32}")
 
 @dataclass(slots=True)
 class RequestInfo:
+    """One HTTP request, without its body. Authentication completes it, and the call path then only reads it."""
+
     request_id: str
     timestamp_us: int
     method: str
@@ -36,22 +43,21 @@ class RequestInfo:
     client_ip: str | None
     labels: Labels
     run_id: str  # the correlation id that it sent, else its agent's session, else ""
-    reply_headers: RawHeaders  # ours, for whatever reply it gets
-    fault: HttpError | None = None
+    response_headers: RawHeaders  # the gateway's own, for whatever response it gets
+    fault: HttpError | None = None  # set if a header is invalid
     credential: str | None = None  # the one that was accepted
-    lease: str | None = None  # its hash, if that credential was a trial's
-    route: str | None = None  # if it is no model call: the path, with placeholders for its names
-    budget_headers: RawHeaders = field(default_factory=list)
+    lease: str | None = None  # that credential's hash, if it is a trial's key
+    route: str | None = None  # the path template, if it is not a model call
     otel_trace_id: str | None = None  # the trace of its HTTP server span, if it has one
 
     def join_trial(self, lease: str, correlation_id: str, job_id: str, trial_id: str) -> None:
-        """A trial's key settles which run the call belongs to, whatever its agent says."""
+        """Put the call in the trial that its key was issued for, whatever its agent says."""
         agent_id = f"{trial_id}/{self.labels.agent_id}" if self.labels.agent_id else trial_id
         self.lease, self.labels = lease, replace(self.labels, session_id=job_id, agent_id=agent_id)
         self.correlate(correlation_id)
 
     def correlate(self, correlation_id: str) -> None:
-        """Puts it under the id of a run that it continues."""
+        """Put the request under the id of a run that it continues."""
         trace_id = trace_id_for(correlation_id)
         self.run_id, self.labels = (
             correlation_id,
@@ -60,15 +66,15 @@ class RequestInfo:
         ours = {b"x-correlation-id": correlation_id.encode()} | {
             name.encode(): trace_id.encode() for name in TRACE_HEADERS
         }
-        self.reply_headers[:] = [(name, ours.get(name, value)) for name, value in self.reply_headers]
+        self.response_headers[:] = [(name, ours.get(name, value)) for name, value in self.response_headers]
 
     def logins(self) -> dict[str, str]:
-        """The headers with a credential that is not for us."""
+        """Return the headers with a credential that is meant for the provider."""
         ours = self.credential or "\0"
         return {name: value for name in KEY_HEADERS[1:] if (value := self.headers.get(name)) and ours not in value}
 
     def credentials(self) -> list[str]:
-        """Every key that it offers. Claude Code may send a second one that is meant for Anthropic."""
+        """Return every key in the headers. Claude Code may send a second one that is meant for Anthropic."""
         values = [self.headers[name] for name in KEY_HEADERS if name in self.headers]
         return [(value[7:] if value[:7].lower() == "bearer " else value).strip() for value in values]
 
@@ -76,24 +82,24 @@ class RequestInfo:
 def read_request_info(scope: Scope, trusted_proxies: Networks) -> RequestInfo:
     headers = decode_headers(scope["headers"])
     request_id = new_ulid()
-    reply_headers = [(b"x-request-id", request_id.encode())]
+    response_headers = [(b"x-request-id", request_id.encode())]
     given, fault = {}, None
     for name in _ECHOED.intersection(headers):
         if len(headers[name]) > MAX_LABEL:
             fault = HttpError(400, "invalid_header", f"`{name}` may be up to {MAX_LABEL} characters.", param=name)
         elif headers[name]:
             given[name] = headers[name]
-            reply_headers.append((name.encode(), headers[name].encode()))
+            response_headers.append((name.encode(), headers[name].encode()))
     run_id = _first(given, ("x-correlation-id", *SESSION_HEADERS)) or ""
     if "x-correlation-id" not in given:
         given["x-correlation-id"] = request_id
-        reply_headers.append((b"x-correlation-id", request_id.encode()))
+        response_headers.append((b"x-correlation-id", request_id.encode()))
 
     correlation_id = given["x-correlation-id"]
     trace_id = (_first(headers, TRACE_HEADERS) or "").lower()
     if not _TRACE_ID.fullmatch(trace_id):
         trace_id = trace_id_for(correlation_id)
-    reply_headers += (b"x-trace-id", trace_id.encode()), (b"x-langfuse-trace-id", trace_id.encode())
+    response_headers += (b"x-trace-id", trace_id.encode()), (b"x-langfuse-trace-id", trace_id.encode())
     return RequestInfo(
         request_id,
         now_us(),
@@ -101,18 +107,44 @@ def read_request_info(scope: Scope, trusted_proxies: Networks) -> RequestInfo:
         scope["path"],
         scope["query_string"].decode("latin-1"),
         headers,
-        client_address(
+        find_client_ip(
             scope["client"][0] if scope["client"] else None, headers.get("x-forwarded-for"), trusted_proxies
         ),
         Labels(correlation_id, trace_id, _first(given, SESSION_HEADERS), _agent_id(given, headers)),
         run_id,
-        reply_headers,
+        response_headers,
         fault,
     )
 
 
+def find_client_ip(peer: str | None, forwarded_for: str | None, trusted: Networks) -> str | None:
+    """Return the client's IP address. Anyone can send `x-forwarded-for`, so only a trusted proxy's entry counts."""
+    if not (trusted and forwarded_for and (address := parse_address(peer))):
+        return peer
+    # Each proxy appends the address that it saw, so the list is read from its end.
+    for hop in reversed(forwarded_for.split(",")[-_MAX_HOPS:]):
+        if not any(address in network for network in trusted) or (earlier := parse_address(hop)) is None:
+            break
+        address = earlier
+    return str(address)
+
+
+def parse_address(text: str | None) -> IPv4Address | IPv6Address | None:
+    """Parse an IP address, to which some proxies add a port. Return None if it is not one."""
+    host = (text or "").strip().partition("%")[0]
+    if host.startswith("["):
+        host = host[1:].partition("]")[0]
+    elif host.count(":") == 1:
+        host = host.partition(":")[0]
+    try:
+        address = ip_address(host)
+    except ValueError:
+        return None
+    return (address.ipv4_mapped if isinstance(address, IPv6Address) else None) or address
+
+
 def decode_headers(raw: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
-    """Repeated headers are joined by commas, which means the same in HTTP."""
+    """Decode headers, joining repeated ones with commas, which means the same in HTTP."""
     headers: dict[str, str] = {}
     for raw_name, raw_value in raw:
         name, value = raw_name.decode("latin-1"), raw_value.decode(errors="backslashreplace")
@@ -121,7 +153,7 @@ def decode_headers(raw: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
 
 
 def _agent_id(given: dict[str, str], headers: dict[str, str]) -> str | None:
-    """Codex's header names only the kind of sub-agent. Its thread tells one from another."""
+    """Return the sub-agent's id. Codex's header names only its kind, so its thread id is used."""
     if "x-openai-subagent" in given and "thread-id" in headers:
         return headers["thread-id"]
     return _first(given, AGENT_HEADERS)

@@ -1,0 +1,346 @@
+"""One attempt at one provider: reserve its cost, send the request, relay and meter the response, and book the cost."""
+
+import time
+from collections.abc import Awaitable, Callable
+
+from msgspec.structs import replace
+
+from counterfoil.core.errors import HttpError, ProviderError
+from counterfoil.gateway import costs, headers
+from counterfoil.gateway.client import JSON, ClientConnection
+from counterfoil.gateway.estimator import Outline
+from counterfoil.gateway.ports import Reservation
+from counterfoil.gateway.provider_request import build_provider_request
+from counterfoil.gateway.recorder import INTERRUPTED, OpenRecord, Status
+from counterfoil.gateway.request_info import decode_headers
+from counterfoil.gateway.services import Services
+from counterfoil.gateway.types import Call, ObservedResponse, PreparedAttempt
+from counterfoil.gateway.watchdog import Watchdog
+from counterfoil.pricing.cost import FREE, CostBound
+from counterfoil.records.masking import mask
+from counterfoil.records.privacy import MIN_SECRET
+from counterfoil.records.record import Attempt, Record, failed_outcome
+from counterfoil.routing.breakers import Failure
+from counterfoil.routing.retry import classify_status
+from counterfoil.upstream.base import ProviderRequest, ProviderResponse, SendState
+from counterfoil.wire.jsontext import BadJson
+from counterfoil.wire.meter import Meter
+from counterfoil.wire.observer import StreamObserver
+
+Finish = Callable[["Exchange"], Awaitable[None]]  # writes the call's record
+
+MAX_RESPONSE = 256 << 20  # bytes, for a whole response or for one event of a stream
+_UNMISTAKABLE_SECRET = 20  # a model may well write a shorter "key", such as sk-no-key-required, of its own accord
+
+
+class Exchange:
+    """One attempt. It owns its reservation and its response, and adds itself to the call's record when it closes."""
+
+    def __init__(
+        self,
+        services: Services,
+        call: Call,
+        attempt: PreparedAttempt,
+        record: OpenRecord,
+        client_stream: StreamObserver | None = None,
+    ) -> None:
+        provider = attempt.target.provider
+        self._services = services
+        self.call = call
+        self.attempt = attempt
+        self.record = record
+        self.reservation: Reservation | None = None
+        self.output_limit: int | None = None  # set if a budget lowered it
+        self.send_state = SendState(provider.secrets)
+        self.response = ObservedResponse(attempt.endpoint.protocol.new_meter(provider.profile))
+        # Set if the client's stream is not the provider's: it is translated, or it joins several rounds.
+        self.client_stream = client_stream
+        self._outline: Outline | None = None
+        self._is_open = False  # from `begin` to `close`
+
+    @property
+    def wants_tools(self) -> bool:
+        return self.attempt.tool_loop is not None and self.attempt.tool_loop.wants_more
+
+    @property
+    def client_response(self) -> StreamObserver | bytes:
+        """What the client gets, which is also what the record keeps."""
+        return self.client_stream or self.response.stream or self.response.body
+
+    # Sending
+
+    async def run(self, client: ClientConnection, watchdog: Watchdog, finish: Finish) -> bytes:
+        """Make the attempt. A stream goes to the client as it arrives, and its unsent end is returned."""
+        request = await self.prepare()
+        watchdog.last_read_at = time.monotonic()
+        source = await self._services.upstream.send(request, self.send_state)
+        try:
+            if not self._read_headers(source):
+                await self._read_body(source, watchdog)
+                return b""
+            client.set_budget_headers(self._services.admission.remaining_budget(self.call), self.output_limit)
+            return await self._relay_stream(request, source, client, watchdog, finish)
+        finally:
+            source.close()
+
+    async def fetch(self, request: ProviderRequest) -> None:
+        """Send a request of the gateway's own, which has no client, and read all of its response."""
+        source = await self._services.upstream.send(request, self.send_state)
+        try:
+            self._read_headers(source)
+            await self._read_body(source, None)
+        finally:
+            source.close()
+
+    async def prepare(self) -> ProviderRequest:
+        """Reserve the maximum cost, build the request and write the provisional record. Nothing is sent before this."""
+        if self.call.endpoint.billed:
+            self.reservation = await self._services.admission.reserve(self.call, self.attempt, self._max_cost)
+            self.output_limit = self.reservation.output_limit if self.reservation else None
+        request, edits = build_provider_request(self.call, self.attempt, self.output_limit)
+        for edit in edits:
+            self.record.note_edit(edit)
+        self.begin()
+        return request
+
+    def begin(self) -> None:
+        """Write the record that stands if the process dies, in which this attempt counts at its maximum cost."""
+        attempt, request = self.attempt, self.call.request
+        usage, cost = costs.price_unfinished(self._services.pricer, attempt, self.response.meter, self.reservation)
+        model = self.record.privacy.label(attempt.provider_model)
+        estimate = Attempt(attempt.target.provider.name, model, cost, usage=usage)
+        self.record.begin(len(request.body) if request else 0, estimate, self.reservation)
+        self._is_open = True
+
+    def _max_cost(self, room: int) -> CostBound | None:
+        bound, self._outline = self._services.estimator.max_cost(self.call, self.attempt, room)
+        return bound
+
+    # Receiving
+
+    def _read_headers(self, source: ProviderResponse) -> bool:
+        """Note the status and the headers, and tell whether a stream follows."""
+        response = self.response
+        response.status = status = source.status
+        response.headers = passed = headers.to_client(source.headers)
+        if (values := b"\n".join([value for _, value in passed])) != self._mask_key(values, is_header=True):
+            response.headers = [(name, self._mask_key(value, is_header=True)) for name, value in passed]
+        if not (200 <= status < 300 or 400 <= status < 600):
+            # Following a redirect would hand our key to whichever host it names.
+            raise _bad_response(f"The provider answered with status {status}. Check its base URL.")
+        content_type = dict(response.headers).get(b"content-type")
+        return status < 300 and self.attempt.endpoint.protocol.is_stream(content_type, self.attempt.request)
+
+    async def _read_body(self, source: ProviderResponse, watchdog: Watchdog | None) -> None:
+        """Read and meter an unstreamed response. It is held back whole, since nonsense must become a 502."""
+        chunks, size = [], 0
+        while chunk := await source.read():
+            chunks.append(chunk)
+            if (size := size + len(chunk)) > MAX_RESPONSE:
+                raise _too_large()
+            if watchdog:
+                watchdog.last_read_at = time.monotonic()
+        response, is_ok, billed = self.response, source.status < 400, self.call.endpoint.billed
+        response.body = body = b"".join(chunks)
+        try:
+            response.meter.read_body(body)
+        except BadJson as error:
+            if is_ok and (body or billed):
+                raise _bad_response(f"The provider's response {error}.") from None
+        if response.meter.is_nonsense and is_ok and billed:
+            raise _bad_response("The provider's response is JSON, but no answer. Check its base URL.")
+        response.body = body = self._mask_key(body)
+        if self.client_stream:
+            return  # an earlier round began a stream, so this body cannot reach the client
+        if translation := self.attempt.translation:
+            response.body = translation.response(body) if is_ok else translation.error(source.status, body)
+            response.headers = [*(header for header in response.headers if header[0] != JSON[0]), JSON]
+        if self.attempt.tool_loop and is_ok and not response.meter.failed:
+            response.body = self.attempt.tool_loop.response(response.body)
+
+    async def _relay_stream(
+        self,
+        request: ProviderRequest,
+        source: ProviderResponse,
+        client: ClientConnection,
+        watchdog: Watchdog,
+        finish: Finish,
+    ) -> bytes:
+        """Pass on whole events as they arrive, and return the bytes after the last one."""
+        meter, framer, filter_events = self.response.meter, request.protocol.stream.new_framer(), request.filter_events
+        observe, client_stream = self._observe_stream(), self.client_stream
+        client_meter = client_stream.meter if client_stream else meter
+        awaits_output = "ttft_ms" not in self.record.fields
+        watchdog.start()
+        if not client.has_started:
+            await client.start_response(source.status, self.response.headers)
+        while True:
+            try:
+                chunk = await source.read()
+            except HttpError:
+                if rest := framer.flush():
+                    observe(rest)
+                    await client.write(b"" if client_stream else self._mask_key(rest))
+                raise
+            if not chunk:
+                break
+            watchdog.last_read_at = now = time.monotonic()
+            if not (events := framer.feed(chunk)):
+                if framer.buffered > MAX_RESPONSE:
+                    raise _too_large()
+                continue
+            observe(events)
+            if awaits_output and meter.output_deltas:
+                self.record.fields["ttft_ms"], awaits_output = self.record.elapsed_ms, False
+            events = self._mask_key(filter_events(events) if filter_events else events)
+            if client_stream:
+                client_stream.feed(events := self._rewrite(events))
+            if client_meter.ended:
+                await finish(self)  # before the closing event is sent, since a client takes that for its last byte
+            if events:
+                await client.write(events)
+                watchdog.last_write_at = now
+        observe(rest := framer.flush())
+        rest = self._mask_key(filter_events(rest) if filter_events else rest)
+        if client_stream:
+            client_stream.feed(rest := self._rewrite(rest and rest + b"\n\n", is_last=True))
+        return rest
+
+    def _observe_stream(self) -> Callable[[bytes], None]:
+        """Set up the observers of the provider's stream and the client's, and return what feeds the first."""
+        meter = self.response.meter
+        if self.attempt.translation or self.attempt.tool_loop:
+            stream = StreamObserver(self.attempt.endpoint.protocol.stream, meter)
+            self.client_stream = self.client_stream or self._capturing_observer(self.call.endpoint.protocol.new_meter())
+        else:
+            stream = self._capturing_observer(meter)
+        self.response.stream = stream
+        if self.attempt.target.provider.key_command:
+            # The privacy filter of this call's bodies may be older than a key that was fetched for it.
+            return lambda events: stream.feed(self._mask_key(events))
+        return stream.feed
+
+    def _capturing_observer(self, meter: Meter) -> StreamObserver:
+        protocol, capture = self.call.endpoint.protocol, self.record.capture
+        if capture and capture.is_sampled:
+            return StreamObserver(protocol.stream, meter, protocol.new_accumulator(), capture.raw_limit)
+        return StreamObserver(protocol.stream, meter)
+
+    def _rewrite(self, events: bytes, *, is_last: bool = False) -> bytes:
+        for stage in (self.attempt.translation, self.attempt.tool_loop):
+            if stage:
+                events = stage.events(events) + (stage.end() if is_last else b"")
+        return events
+
+    def _mask_key(self, data: bytes, *, is_header: bool = False) -> bytes:
+        """Mask the provider's key, which its errors may echo."""
+        for key in self.send_state.secrets:
+            if data.find(key.encode()) >= 0:  # `in` first tries it as a number, which costs more than the search
+                by_model = not (is_header or self.response.meter.failed or (self.response.status or 0) >= 400)
+                is_fetched = self.attempt.target.provider.key_command is not None
+                if len(key) >= (_UNMISTAKABLE_SECRET if by_model and not is_fetched else MIN_SECRET):
+                    self.record.note_edit("provider_key_masked")
+                    data = data.replace(key.encode(), mask(key).encode())
+        return data
+
+    # Ending
+
+    def describe_failure(self, error: ProviderError | None = None) -> Failure | None:
+        """Return what went wrong with this attempt, or None if it succeeded."""
+        status = self.response.status
+        if error:
+            timed_out = error.status == 504 and self.send_state.may_be_billed  # a second wait would take as long
+            return Failure(error.code, error.message, status, error.retryable and not timed_out, is_outage=True)
+        if status is not None and status >= 400:
+            is_notional = self.attempt.target.provider.is_notional
+            return classify_status(status, dict(self.response.headers), is_callers_account=is_notional)
+        if self.response.meter.failed and self.call.endpoint.billed:
+            message = f"The provider reported an error inside a response with status {status}."
+            return Failure("provider_error", message, status)
+        return None
+
+    def end_stream_after(self, error: HttpError) -> bytes | None:
+        """Return the bytes that end the client's stream properly in spite of an error, or None if nothing can."""
+        if self.record.finished and error.status == 502:
+            return b""  # only the connection broke, after the closing event
+        tool_loop, is_between_rounds = self.attempt.tool_loop, self.wants_tools or not self.response.stream
+        if tool_loop and self.client_stream and is_between_rounds and error.status != 499:
+            self.client_stream.feed(event := tool_loop.failure(error))
+            return event or None
+        return None
+
+    def hand_over_billing(self, request_id: str) -> None:
+        """Leave the reservation and the cost to another record, which outlives this call."""
+        self.reservation, self.send_state.may_be_billed = None, False
+        self.record.metadata["billed_on"] = request_id
+
+    def flush(self) -> None:
+        """Meter the events that are still waiting to be read in a batch."""
+        for stream in (self.response.stream, self.client_stream):
+            if stream:
+                stream.flush()
+
+    def close(self, *, is_interrupted: bool = False) -> dict[str, str]:
+        """Add this attempt to the record and count its cost. Return its response headers, as a record keeps them."""
+        self.flush()
+        attempt, response, privacy, cost = self.attempt, self.response, self.record.privacy, FREE
+        meter, kept = response.meter, privacy.headers(decode_headers(response.headers))
+        if self._is_open:
+            self._is_open, usage = False, None
+            if self.send_state.may_be_billed:
+                pricer = self._services.pricer
+                usage, cost = costs.price_response(pricer, attempt, response, self.reservation, is_interrupted)
+            closed = Attempt(
+                attempt.target.provider.name,
+                privacy.label(attempt.provider_model),
+                cost,
+                response.status,
+                usage,
+                tuple(replace(side, model=privacy.label(side.model)) for side in meter.side_usage if usage),
+                privacy.label(meter.model),
+                privacy.label(kept.get("x-provider-request-id") or kept.get("request-id")),
+                privacy.label(meter.response_id),
+            )
+            self.record.add_attempt(closed)
+            self._services.estimator.learn(self.call, attempt, meter, self._outline)
+        if self.reservation:
+            self.record.charge(self.reservation, cost)
+            self.reservation = None
+        return kept
+
+    def finish_record(self, error: HttpError | None) -> Record:
+        """Close this attempt as the call's last, and write the record."""
+        record, stream, translation = self.record, self.response.stream, self.attempt.translation
+        record.fields["response_headers"] = self.close(is_interrupted=error is INTERRUPTED)
+        bodies, metadata = record.capture_bodies(self.call.request, self.client_response), record.metadata
+        if stream or self.client_stream:
+            metadata["streaming"] = True
+        if stream and stream.unreadable_events:
+            metadata["unreadable_events"] = stream.unreadable_events
+        if translation:
+            notes = list(map(record.privacy.label, translation.notes))
+            metadata["translation"] = {"to": translation.endpoint.protocol.name, "notes": notes}
+        if self.attempt.target.provider.is_notional:
+            metadata["notional"] = True
+        return record.finish(error, self._status(error), bodies)
+
+    def _status(self, error: HttpError | None) -> Status:
+        status, failure = self.response.status or 200, self.describe_failure()
+        # An SDK hangs up as soon as it reads an error event, so that event is the cause, and not the hang-up.
+        if failure and status < 300:
+            return Status(status, "error", failure.message)
+        if error:
+            return Status.from_error(error)
+        if failure:
+            return Status(status, failed_outcome(status), failure.message)
+        if self.response.stream and not self.response.meter.complete:
+            return Status(502, "error", "The provider's stream ended before its closing event.")
+        return Status(status)
+
+
+def _bad_response(message: str) -> ProviderError:
+    return ProviderError(502, "provider_bad_reply", message, retryable=False)  # nonsense comes back the same
+
+
+def _too_large() -> ProviderError:
+    return _bad_response(f"The provider sent over {MAX_RESPONSE >> 20} MiB in one piece.")

@@ -1,0 +1,88 @@
+"""Builds the request that a provider gets: the client's own, with the few edits that the record names."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from urllib.parse import quote, unquote_plus, urlencode
+
+from counterfoil.config import Target
+from counterfoil.gateway import headers
+from counterfoil.gateway.recorder import OpenRecord
+from counterfoil.gateway.services import Services
+from counterfoil.gateway.types import Call, Plan, PreparedAttempt, ToolLoop
+from counterfoil.profiles.models import model_profile
+from counterfoil.upstream.base import ProviderRequest
+from counterfoil.wire.registry import get_registry
+from counterfoil.wire.translation import TargetModel
+
+
+@dataclass(slots=True)
+class AttemptBuilder:
+    """Prepares one call for whichever provider the retry policy chooses."""
+
+    services: Services
+    call: Call
+    plan: Plan
+    record: OpenRecord
+    tool_loop: ToolLoop | None = None  # set once its first tools have run
+
+    def prepare(self, target: Target) -> PreparedAttempt:
+        call, plan, start = self.call, self.plan, self.services.start_tool_loop
+        tool_loop = self.tool_loop
+        if tool_loop is None and start and plan.request and call.endpoint.is_conversation and not plan.passthrough:
+            tool_loop = start(call, plan.request, target, self.record)
+        return prepare_attempt(call, plan, target, tool_loop)
+
+    def is_unpriced(self, target: Target) -> bool:
+        """Tell whether a budget applies that could not be kept at this provider."""
+        is_capped = self.call.endpoint.billed and self.services.admission.remaining_budget(self.call) is not None
+        return is_capped and not self.services.estimator.can_price(target, self.record.model or "")
+
+
+def prepare_attempt(call: Call, plan: Plan, target: Target, tool_loop: ToolLoop | None = None) -> PreparedAttempt:
+    """Prepare a request for one provider, translating it if needed. Raise `HttpError` if it cannot be translated."""
+    provider, endpoint, path, translation = target.provider, call.endpoint, plan.path, None
+    request = tool_loop.request if tool_loop else plan.request
+    model = plan.request.model if plan.request else None
+    provider_model = target.model or model or ""
+    profile = model_profile(target.price_as or provider_model)
+    if request and endpoint.protocol.name not in provider.protocols and not plan.passthrough:
+        most = target.max_output_tokens or profile.max_output_tokens
+        target_model = TargetModel(provider_model, profile, most, target.takes_reasoning_effort, provider.profile)
+        translation = get_registry().translate(request, endpoint.protocol.name, provider.protocols, target_model)
+        endpoint, path, request = translation.endpoint, translation.endpoint.route, translation.request
+    return PreparedAttempt(target, endpoint, path, request, plan.request, model, profile, translation, tool_loop)
+
+
+def build_provider_request(
+    call: Call, attempt: PreparedAttempt, output_limit: int | None
+) -> tuple[ProviderRequest, list[str]]:
+    """Return the request to send, and the name of each edit made to it. `output_limit` is a budget's."""
+    info, request, provider, protocol = call.info, attempt.request, attempt.target.provider, attempt.endpoint.protocol
+    sent_headers, query, edits = headers.to_provider(info, provider, protocol), info.query, []
+    if attempt.translation:
+        sent_headers, query = headers.translate(sent_headers, call.endpoint.protocol, protocol), ""
+        edits.append("translated")
+    if provider.headers:
+        sent_headers = headers.add_configured(sent_headers, provider.headers)
+    if request and request.boundary is None and "json" not in sent_headers.get("content-type", ""):
+        sent_headers["content-type"] = "application/json"  # `curl -d` calls every body a form
+    if provider.query:
+        query = _merge_query(query, provider.query)
+    if attempt.tool_loop:
+        edits.append(attempt.tool_loop.edit)
+
+    # The protocol renames the model, asks for a stream's usage and lowers the output limit.
+    prepared = protocol.prepare(
+        attempt.endpoint, attempt.path, request, attempt.target.model, output_limit, attempt.model_profile
+    )
+    path = f"{prepared.path}?{query}" if query else prepared.path
+    sent = ProviderRequest(
+        provider, protocol, info.method, path, sent_headers, prepared.body, info.request_id, prepared.filter_events
+    )
+    return sent, [*edits, *prepared.edits]
+
+
+def _merge_query(query: str, configured: Mapping[str, str]) -> str:
+    """Add the operator's parameters, which win. The client's others stay as it wrote them."""
+    kept = [pair for pair in query.split("&") if pair and unquote_plus(pair.partition("=")[0]) not in configured]
+    return "&".join([*kept, urlencode(configured, quote_via=quote)])

@@ -1,0 +1,225 @@
+"""Responses that a provider stores: who may refer to them, and billing those that finish in the background."""
+
+import asyncio
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from urllib.parse import quote
+
+from msgspec.structs import replace
+
+from counterfoil.config import Target
+from counterfoil.core.errors import HttpError
+from counterfoil.gateway.exchange import Exchange
+from counterfoil.gateway.hooks import CallHook
+from counterfoil.gateway.provider_request import build_provider_request
+from counterfoil.gateway.recorder import INTERRUPTED
+from counterfoil.gateway.services import Services
+from counterfoil.gateway.subrequests import child_call, fetch_within, open_exchange
+from counterfoil.gateway.types import Call, Plan
+from counterfoil.wire import jsontext
+from counterfoil.wire.request import ModelRequest, read_json_request
+from counterfoil.wire.responses import CREATE_RESPONSE, RESPONSES
+from counterfoil.wire.responses.request import find_references, get_conversation_id, stored_response_id
+
+logger = logging.getLogger(__name__)
+
+Owners = Mapping[str, Mapping[int, str]]  # for each id: the keys that were given it, each with its provider's name
+OwnerLookup = Callable[[Sequence[str]], Owners]  # reads the database, so it may block
+
+_MAX_ID = 1024
+_MAX_IDS_PER_CALL = 1000
+_RECENT_IDS = 20_000  # enough to cover those whose records are still in the journal
+_OWNER_POLL_SECONDS = 0.1
+
+_FIRST_POLL_SECONDS = 2.0
+_LONGEST_POLL_SECONDS = 30.0
+_GIVE_UP_SECONDS = 24 * 3600
+_LOST = HttpError(504, "background_response_lost", "The provider never gave the result of this background response.")
+
+
+class StoredResponses(CallHook):
+    """Keeps each key's stored responses to itself. To the provider, all of our keys are one customer.
+
+    `lag_seconds` is how long a record may take to get from another node to the database.
+    """
+
+    def __init__(self, services: Services, find_owners: OwnerLookup = lambda ids: {}, lag_seconds: float = 0) -> None:
+        self._router = services.router
+        self._find_owners = find_owners
+        self._lag_seconds = lag_seconds
+        self._recent: OrderedDict[str, dict[int, str]] = OrderedDict()
+        self._open: dict[str, Exchange] = {}  # by request id
+        self._last_rounds: OrderedDict[tuple[int, str], str] = OrderedDict()  # by key id and the first round's id
+
+    async def plan(self, call: Call, plan: Plan) -> Plan:
+        if call.endpoint.protocol is not RESPONSES:
+            return plan
+        key_id = call.caller.key_id
+        if self._last_rounds:
+            plan = self._refer_to_last_round(plan, key_id)
+        if plan.request:
+            providers = await self._check_references(call, plan.request)
+            return replace(plan, owning_providers=providers) if providers else plan
+        response_id = stored_response_id(plan.path)
+        owners = await self._await_owners([response_id], [response_id], key_id)
+        if (name := owners[response_id].get(key_id)) is None:
+            raise _not_found()
+        if (provider := self._router.provider(name)) is None:
+            raise HttpError(404, "response_not_found", f"Its provider, `{name}`, is no longer set up.")
+        return replace(plan, targets=(Target(provider),))
+
+    def before_attempt(self, exchange: Exchange) -> None:
+        # A stream names its response long before it ends, and the client may ask for it at once.
+        if exchange.call.endpoint is CREATE_RESPONSE and exchange.attempt.translation is None:
+            self._open[exchange.call.info.request_id] = exchange
+
+    def before_record(self, call: Call, exchange: Exchange | None, error: HttpError | None) -> None:
+        """Note what the provider now stores for the caller's key."""
+        if self._open.pop(call.info.request_id, None) is not exchange or exchange is None:
+            return
+        request, meter, key_id = call.request, exchange.response.meter, call.caller.key_id
+        if not (request and meter.response_id):
+            return
+        ids = [get_conversation_id(request)]
+        if request.get("store") is not False or request.get("background") is True:
+            ids += [meter.response_id, *meter.item_ids[:_MAX_IDS_PER_CALL]]
+        stored_ids = exchange.record.fields["stored_ids"] = tuple(filter(_is_usable, dict.fromkeys(ids)))
+        for object_id in stored_ids:
+            self._recent.setdefault(object_id, {})[key_id] = exchange.attempt.target.provider.name
+        while len(self._recent) > _RECENT_IDS:
+            self._recent.popitem(last=False)
+        shown_id = exchange.client_stream.meter.response_id if exchange.client_stream else ""
+        if _is_usable(shown_id) and shown_id != meter.response_id and meter.response_id in stored_ids:
+            self._last_rounds[key_id, shown_id] = meter.response_id
+            if len(self._last_rounds) > _RECENT_IDS:
+                self._last_rounds.popitem(last=False)
+
+    def _refer_to_last_round(self, plan: Plan, key_id: int) -> Plan:
+        """Follow a stream that searched: it has its first round's id, but only its last holds the whole exchange."""
+        request, field = plan.request, "previous_response_id"
+        named = jsontext.as_text(request.get(field)) if request else stored_response_id(plan.path)
+        if (last := self._last_rounds.get((key_id, named))) is None:
+            return plan
+        return replace(
+            plan,
+            request=request and read_json_request(jsontext.replace_member(request.body, field, last)),
+            path=plan.path.replace(f"/responses/{named}", f"/responses/{last}"),
+            edits=(*plan.edits, "web_search_intercepted"),
+        )
+
+    async def _check_references(self, call: Call, request: ModelRequest) -> frozenset[str]:
+        """Refuse another key's ids, and return the providers that store the caller's own.
+
+        An id that this gateway never saw belongs to the admins, as the provider's account does.
+        """
+        if not (references := find_references(request)):
+            return frozenset()
+        own = [reference.id for reference in references if reference.must_be_own]
+        owners = await self._await_owners([reference.id for reference in references], own, call.caller.key_id)
+        for reference in references:
+            known = owners[reference.id]
+            if call.caller.key_id not in known if known else reference.must_be_own and not call.caller.is_admin:
+                raise _not_found()
+        return frozenset(provider for object_id in own for provider in owners[object_id].values())
+
+    async def _await_owners(self, ids: Sequence[str], own: Sequence[str], key_id: int) -> Owners:
+        """Look ids up, waiting for those in `own`, whose records may still be in another node's journal."""
+        deadline, owners = time.monotonic() + self._lag_seconds, await self._look_up_owners(ids, key_id)
+        while time.monotonic() < deadline and (unknown := [each for each in own if not owners[each]]):
+            await asyncio.sleep(_OWNER_POLL_SECONDS)
+            owners = {**owners, **await self._look_up_owners(unknown, key_id)}
+        return owners
+
+    async def _look_up_owners(self, ids: Sequence[str], key_id: int) -> Owners:
+        found = {object_id: dict(self._recent.get(object_id, {})) for object_id in ids}
+        for exchange in self._open.values():
+            if (response_id := exchange.response.meter.response_id) in found:
+                found[response_id][exchange.call.caller.key_id] = exchange.attempt.target.provider.name
+        if unsure := [object_id for object_id in found if key_id not in found[object_id] and _is_usable(object_id)]:
+            for object_id, owners in (await asyncio.to_thread(self._find_owners, unsure)).items():
+                found[object_id].update(owners)
+        return found
+
+
+class BackgroundPoller(CallHook):
+    """Bills background responses, whose usage arrives long after their call has been answered.
+
+    Each gets a second record, which takes over the call's reservation. That record stays open until the poller or the
+    client has fetched the result.
+    """
+
+    def __init__(self, services: Services, stored: StoredResponses) -> None:
+        self._services = services
+        self._stored = stored
+        self._open: dict[str, tuple[Exchange, asyncio.Task[None]]] = {}  # by response id
+
+    def before_record(self, call: Call, exchange: Exchange | None, error: HttpError | None) -> None:
+        if exchange and call.endpoint.is_stored_response:
+            self._take_result(exchange)
+        elif exchange and exchange.response.meter.in_background and error is not INTERRUPTED:
+            self._take_over(exchange)
+
+    def close(self) -> None:
+        for response_id in list(self._open):
+            self._finish(response_id, INTERRUPTED)
+
+    def _take_over(self, parent: Exchange) -> None:
+        response_id, target = parent.response.meter.response_id, parent.attempt.target
+        if not response_id or response_id in self._open:
+            return
+        path = f"/v1/responses/{quote(response_id, '', errors='replace')}"
+        call = replace(child_call(parent.call, "background", CREATE_RESPONSE, path), request=parent.call.request)
+        record = self._services.open_record(call, (target,), parent_request_id=parent.call.info.request_id)
+        record.model = parent.attempt.model
+        child = Exchange(self._services, call, replace(parent.attempt, tool_loop=None), record)
+        child.reservation, child.send_state.may_be_billed = parent.reservation, True
+        try:
+            child.begin()
+        except HttpError as error:
+            logger.warning("A background response is billed as an estimate: %s", error.message)
+            return
+        parent.hand_over_billing(call.info.request_id)
+        self._stored.before_attempt(child)
+        self._open[response_id] = child, asyncio.create_task(self._poll(response_id, child))
+
+    def _take_result(self, lookup: Exchange) -> None:
+        """Finish the record that waits for the response which `lookup` has just fetched, if one does."""
+        response = lookup.response
+        if response.meter.response_id in self._open and response.meter.is_settled and (response.status or 0) < 300:
+            child, _ = self._open[response.meter.response_id]
+            child.response = response
+            self._finish(response.meter.response_id, None)
+
+    def _finish(self, response_id: str, error: HttpError | None) -> None:
+        child, poller = self._open.pop(response_id)
+        poller.cancel()
+        self._stored.before_record(child.call, child, error)
+        child.finish_record(error)
+
+    async def _poll(self, response_id: str, child: Exchange) -> None:
+        call = child_call(child.call, "poll", CREATE_RESPONSE, child.call.info.path)
+        deadline, delay = time.monotonic() + _GIVE_UP_SECONDS, _FIRST_POLL_SECONDS
+        while time.monotonic() < deadline:
+            await asyncio.sleep(delay)
+            delay = min(delay * 1.5, _LONGEST_POLL_SECONDS)
+            lookup = open_exchange(self._services, child.call, call, child.attempt.target)  # free, and not recorded
+            request, _ = build_provider_request(call, lookup.attempt, None)
+            try:
+                await fetch_within(_LONGEST_POLL_SECONDS, lookup, request)
+            except HttpError as error:
+                logger.warning("A background response could not be fetched, and will be again: %s", error.message)
+                continue
+            if lookup.response.status == 404:
+                break
+            self._take_result(lookup)
+        self._finish(response_id, _LOST)
+
+
+def _is_usable(object_id: str) -> bool:
+    return 0 < len(object_id) <= _MAX_ID and object_id.isascii() and object_id.isprintable()
+
+
+def _not_found() -> HttpError:
+    return HttpError(404, "response_not_found", "This key has no stored response, item or conversation with that id.")

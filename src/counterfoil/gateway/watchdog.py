@@ -1,0 +1,90 @@
+"""Ends a call whose client has left or whose provider has gone silent, and keeps a quiet stream open."""
+
+import asyncio
+import time
+from types import TracebackType
+from typing import Self
+
+from counterfoil.config import Timeouts
+from counterfoil.core.errors import HttpError, ProviderError
+from counterfoil.gateway.client import ClientConnection, hung_up
+from counterfoil.gateway.recorder import OpenRecord
+from counterfoil.gateway.types import Call
+
+_START_AFTER_SECONDS = 0.1  # a call that ends sooner is spared the cost of a second task
+
+
+class Watchdog:
+    """A context manager that interrupts its block with an `HttpError`.
+
+    The block only notes when it last read and wrote, so a stream's events set no timers. While the block runs, the
+    watchdog is listed in `open_calls`, through which others can stop it.
+    """
+
+    def __init__(
+        self,
+        call: Call,
+        client: ClientConnection,
+        record: OpenRecord,
+        timeouts: Timeouts,
+        open_calls: "dict[Watchdog, Call]",
+    ) -> None:
+        self._call = call
+        self._client = client
+        self._record = record
+        self._timeouts = timeouts
+        self._open_calls = open_calls
+        self._error: HttpError | None = None
+        self._watcher: asyncio.Task[None] | None = None
+        self.last_read_at = self.last_write_at = time.monotonic()
+
+    def __enter__(self) -> Self:
+        task = asyncio.current_task()
+        assert task is not None
+        self._task = task
+        self._start_timer = task.get_loop().call_later(_START_AFTER_SECONDS, self.start)
+        self._open_calls[self] = self._call
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        del self._open_calls[self]
+        self._start_timer.cancel()
+        if self._watcher is not None:
+            self._watcher.cancel()
+        if self._error is not None and kind is asyncio.CancelledError and self._task.uncancel() == 0:
+            raise self._error from None
+
+    def start(self) -> None:
+        if self._watcher is None:
+            self._watcher = asyncio.create_task(self._watch())
+
+    def stop(self, error: HttpError) -> None:
+        """Interrupt the block with this error, unless it has been stopped already."""
+        if self._error is None:
+            self._error = error
+            self._task.cancel()
+
+    async def _watch(self) -> None:
+        client, timeouts = self._client, self._timeouts
+        while (time_left := self.last_read_at + timeouts.silence_seconds - time.monotonic()) > 0:
+            try:
+                if (due := self.last_write_at + timeouts.keepalive_seconds - time.monotonic()) <= 0:
+                    async with asyncio.timeout(time_left):
+                        await self._keep_alive()
+                    due = timeouts.keepalive_seconds
+                async with asyncio.timeout(min(time_left, due)):
+                    await client.wait_for_hang_up()
+                return self.stop(hung_up())
+            except TimeoutError:
+                continue
+        seconds = f"{timeouts.silence_seconds:g} s"
+        if client.is_writing:
+            return self.stop(HttpError(499, "client_stalled", f"The client read nothing for {seconds}."))
+        return self.stop(ProviderError(504, "provider_timeout", f"The provider sent nothing for {seconds}."))
+
+    async def _keep_alive(self) -> None:
+        keep_alive = self._call.endpoint.protocol.stream.keep_alive
+        if keep_alive and self._client.has_started and not self._client.is_writing:
+            self._record.note_edit("keep_alive_sent")
+            await self._client.write(keep_alive)
+        self.last_write_at = time.monotonic()

@@ -1,0 +1,148 @@
+"""Decides whether a failed attempt is retried, and which provider is tried next."""
+
+import random
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import Any, Generic, TypeVar
+
+from counterfoil.config import Target
+from counterfoil.config.runtime import Resilience
+from counterfoil.core.errors import HttpError
+from counterfoil.routing.breakers import Breakers, Failure
+
+Prepared = TypeVar("Prepared")
+
+MAX_PROVIDERS = 10
+_RETRYABLE_STATUSES = frozenset({408, 429, 500, 502, 503, 504, 529})
+_BREAKER_OPEN = Failure("circuit_open", "It was not called, since its circuit breaker is open.")
+_UNPRICED = Failure("model_not_priced", "It was not called: a budget applies, and the model has no price there.")
+_UNTRANSLATABLE = "It was not called: the request cannot be translated to its protocol."
+
+
+class RetryPolicy(Generic[Prepared]):
+    """Walks through one call's providers, and lists its retries and fallbacks in the record's `metadata`.
+
+    `prepare` makes the attempt for a provider. If it raises `HttpError`, that provider is skipped.
+    """
+
+    def __init__(
+        self,
+        targets: Sequence[Target],
+        settings: Resilience,
+        breakers: Breakers,
+        metadata: dict[str, Any],
+        prepare: Callable[[Target], Prepared],
+        is_unpriced: Callable[[Target], bool] = lambda target: False,
+    ) -> None:
+        self._targets = targets
+        self._settings = settings
+        self._breakers = breakers
+        self._metadata = metadata
+        self._prepare = prepare
+        self._is_unpriced = is_unpriced
+        self._index = -1  # of the current target
+        self._tries = 1  # at the current target
+
+    def first(self) -> Prepared:
+        """Return the first attempt. If every breaker is open, one provider is called anyway: refusing gains nothing."""
+        skipped: list[tuple[Target, Failure]] = []
+        attempt = self._advance(skipped, obey_breakers=True) or self._advance(skipped := [], obey_breakers=False)
+        if attempt is None:
+            raise self._refusal
+        if skipped:
+            self._note_fallbacks(skipped)
+        return attempt
+
+    def after(self, failure: Failure) -> tuple[Prepared, float] | None:
+        """Return the next attempt and the seconds to wait before it, or None if this failure is final."""
+        target = self._targets[self._index]
+        delay = self._retry_delay(failure, target)
+        if delay is not None or self._tries > 1:
+            self._note_retry(target, failure, is_retried=delay is not None)
+        if delay is not None:
+            self._tries += 1
+            return self._prepare(target), delay
+        skipped = [(target, failure)]
+        if (attempt := self._advance(skipped, obey_breakers=True)) is None:
+            return None
+        self._note_fallbacks(skipped)
+        return attempt, 0
+
+    def next_round(self) -> Prepared:
+        """Return a further request to the provider that has just answered, with a fresh count of retries."""
+        self._tries = 1
+        return self._prepare(self._targets[self._index])
+
+    def _advance(self, skipped: list[tuple[Target, Failure]], *, obey_breakers: bool) -> Prepared | None:
+        for index in range(self._index + 1, min(len(self._targets), MAX_PROVIDERS)):
+            target = self._targets[index]
+            if index and self._is_unpriced(target):
+                skipped.append((target, _UNPRICED))
+            elif obey_breakers and not self._breakers.allows(target.provider, self._settings):
+                skipped.append((target, _BREAKER_OPEN))
+            else:
+                try:
+                    attempt = self._prepare(target)
+                except HttpError as refusal:
+                    self._refusal = refusal
+                    skipped.append((target, Failure(refusal.code, _UNTRANSLATABLE)))
+                else:
+                    self._index, self._tries = index, 1
+                    return attempt
+        return None
+
+    def _retry_delay(self, failure: Failure, target: Target) -> float | None:
+        settings = self._settings
+        if not failure.retryable or self._tries > settings.max_retries or self._breakers.is_open(target.provider):
+            return None
+        if failure.retry_after is not None:
+            return failure.retry_after if failure.retry_after <= settings.max_wait_seconds else None
+        backoff: float = settings.backoff_seconds * 2 ** (self._tries - 1)
+        return min(backoff, settings.max_wait_seconds) * random.uniform(0.5, 1)
+
+    def _note_retry(self, target: Target, failure: Failure, *, is_retried: bool) -> None:
+        counts = {"attempt": self._tries, "total": self._settings.max_retries + 1, "retried": is_retried}
+        metadata = self._metadata
+        metadata["retry_attempts"] = [*metadata.get("retry_attempts", ()), _describe(target, failure) | counts]
+        metadata["retry_count"] = metadata.get("retry_count", 0) + is_retried
+
+    def _note_fallbacks(self, skipped: list[tuple[Target, Failure]]) -> None:
+        metadata = self._metadata
+        entries = [_describe(target, failure) | {"provider_type": target.provider.kind} for target, failure in skipped]
+        entries = metadata["fallback_attempts"] = [*metadata.get("fallback_attempts", ()), *entries]
+        metadata["fallback_providers"] = [entry["provider"] for entry in entries]
+        metadata["fallback_count"] = len(entries)
+
+
+def classify_status(status: int, headers: Mapping[bytes, bytes], *, is_callers_account: bool) -> Failure:
+    """Describe an error response. A 429 on the caller's own subscription is no outage of the provider."""
+    advice, is_transient = headers.get(b"x-should-retry"), status in _RETRYABLE_STATUSES
+    return Failure(
+        "rate_limited" if status == 429 else "server_error" if status >= 500 else "request_refused",
+        f"The provider answered with status {status}.",
+        status,
+        retryable=advice == b"true" or (is_transient and advice != b"false"),
+        is_outage=is_transient and not (status == 429 and is_callers_account),
+        retry_after=_parse_retry_after(headers),
+    )
+
+
+def _parse_retry_after(headers: Mapping[bytes, bytes]) -> float | None:
+    for name, per_second in ((b"retry-after-ms", 1000), (b"retry-after", 1)):
+        with suppress(KeyError, ValueError):
+            if (seconds := float(headers[name]) / per_second) >= 0:
+                return seconds
+    with suppress(KeyError, ValueError, OverflowError):
+        return max(parsedate_to_datetime(headers[b"retry-after"].decode()).timestamp() - time.time(), 0)
+    return None
+
+
+def _describe(target: Target, failure: Failure) -> dict[str, object]:
+    return {
+        "provider": target.provider.name,
+        "status_code": failure.status,
+        "error_type": failure.error_type,
+        "error_message": failure.message,
+    }
