@@ -54,7 +54,7 @@ def test_a_long_conversation_is_parsed_once_and_each_turn_adds_only_its_own():
         # The marker moves on with each turn, and the oldest messages are dropped in the end.
         marked = {"role": "user", "content": [result | {"cache_control": {"type": "ephemeral"}}]}
         requests.append(store.read_back({"system": system, "messages": [*messages[-300:], marked]}))
-        added = [turn.text for turn in additions.of_request(requests[-1]) if turn.speaker != "tool call"]
+        added = [turn.text for turn in additions.new_turns(requests[-1]) if turn.speaker != "tool call"]
         assert added == ["Be brief."] * (number == 0) + [text]
         call = {"type": "tool_use", "id": f"c{number + 1}", "name": "read", "input": {}}
         messages += [{"role": "user", "content": [result]}, {"role": "assistant", "content": [call]}]

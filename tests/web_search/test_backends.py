@@ -112,8 +112,8 @@ def test_odd_results_are_mended_or_left_out(gateway, provider, engine):
     ],
 )
 def test_a_domain_holds_its_subdomains_and_paths(entry, url, holds):
-    assert SearchOptions.of({"filters": {"allowed_domains": [entry]}}).domains.admit(url) is holds
-    assert SearchOptions.of({"blocked_domains": [entry]}).domains.admit(url) is not holds
+    assert SearchOptions.parse({"filters": {"allowed_domains": [entry]}}).domains.allows(url) is holds
+    assert SearchOptions.parse({"blocked_domains": [entry]}).domains.allows(url) is not holds
 
 
 def test_a_search_has_its_row_when_the_client_hangs_up(gateway, provider, engine):

@@ -39,13 +39,13 @@ class ModelAllowlist:
         return all(_is_listed(allowed, name) for name in (model, *behind))
 
     def check(self, allowed: Sequence[str], request: ModelRequest) -> None:
-        request.check_one_reading()
+        request.check_unambiguous()
         if request.model is None:
             raise _refusal("This key is kept to certain models, so the request must name its `model`.", "model")
         if not self._allows_as_named(allowed, request.model):
             raise _not_allowed(request.model, "model")
         # These go to the provider as they are, so no alias applies.
-        for param, names in (("models", request.stand_in_models()), ("tools", request.tool_models())):
+        for param, names in (("models", request.fallback_models()), ("tools", request.tool_models())):
             for name in names:
                 if not _is_listed(allowed, name):
                     raise _not_allowed(name, param)

@@ -14,7 +14,7 @@ from counterfoil.records.captured import CapturedCall, CapturedRun
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import BadJson, JsonObject, as_object, as_objects
 from counterfoil.wire.registry import get_registry
-from counterfoil.wire.transcript import BILLING_HEADER, OF_THE_AGENT, Turn, request_turns, response_turns
+from counterfoil.wire.transcript import AGENT_SPEAKERS, BILLING_HEADER, Turn, request_turns, response_turns
 
 SCHEMA_VERSION = "ATIF-v1.7"
 
@@ -136,7 +136,7 @@ def _author(turn: Turn) -> tuple[str, str]:
             return turn.speaker, turn.call_id
         case "system" | "developer":
             return "system", ""
-    return "agent" if turn.speaker in OF_THE_AGENT else "tools" if turn.speaker == "tools" else "user", ""
+    return "agent" if turn.speaker in AGENT_SPEAKERS else "tools" if turn.speaker == "tools" else "user", ""
 
 
 def _arguments(turn: Turn) -> JsonObject:

@@ -43,7 +43,7 @@ class CostEstimator:
         """
         request, protocol = attempt.request, attempt.endpoint.protocol
         assert request is not None
-        request.check_one_reading()
+        request.check_unambiguous()
         all_rates = self._possible_rates(request, attempt.target, attempt.provider_model or "")
         image_tokens = attempt.model_profile.image_tokens
         tokens = protocol.input_bound(request, image_tokens)
@@ -77,7 +77,7 @@ class CostEstimator:
         """Return each set of rates that the provider may bill by, or none at all if one of them is unknown."""
         provider = target.provider
         keys = [RateKey(target, model)]
-        keys += [RateKey(self._router.target_at(provider, name), name) for name in request.stand_in_models()]
+        keys += [RateKey(self._router.target_at(provider, name), name) for name in request.fallback_models()]
         tier, speed = as_text(request.get("service_tier"))[:32], as_text(request.get("speed"))[:32]
         if tier or speed:
             keys += [key._replace(service_tier=tier, speed=speed) for key in keys]

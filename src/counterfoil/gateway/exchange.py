@@ -147,7 +147,7 @@ class Exchange:
         except BadJson as error:
             if is_ok and (body or billed):
                 raise _bad_response(f"The provider's response {error}.") from None
-        if response.meter.is_nonsense and is_ok and billed:
+        if response.meter.is_unrecognised and is_ok and billed:
             raise _bad_response("The provider's response is JSON, but no answer. Check its base URL.")
         response.body = body = self._mask_key(body)
         if self.client_stream:

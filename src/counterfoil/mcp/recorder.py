@@ -77,7 +77,7 @@ def arguments(request: Message) -> bytes:
 
 
 def is_tool_failure(answer: Message) -> bool:
-    return jsontext.member(jsonrpc.members_of(answer.members.get("result")), "isError") is True
+    return jsontext.member(jsonrpc.parse_members(answer.members.get("result")), "isError") is True
 
 
 def result_summary(request: Message, answer: Message) -> bytes:

@@ -88,7 +88,7 @@ def _results(reply: JsonObject, domains: Domains) -> Iterator[Result]:
     seen = set()
     for entry in as_objects(reply["results"])[:_MAX_ENTRIES]:
         url = as_text(entry.get("url")).strip()
-        if len(url) <= _MAX_URL and url.isprintable() and url not in seen and domains.admit(url):
+        if len(url) <= _MAX_URL and url.isprintable() and url not in seen and domains.allows(url):
             seen.add(url)
             title, snippet = _line(entry.get("title"), _MAX_TITLE), _line(entry.get("content"), MAX_SNIPPET)
             yield Result(title or url, url, snippet, _line(entry.get("publishedDate"), 40) or None)

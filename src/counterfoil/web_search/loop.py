@@ -16,7 +16,7 @@ from counterfoil.records.record import Bodies
 from counterfoil.web_search.backends import Backends
 from counterfoil.wire import jsontext
 from counterfoil.wire.request import ModelRequest, nested_too_deeply
-from counterfoil.wire.search.calls import MAX_QUERY, Fault, Result, SearchCall, SearchOutcome
+from counterfoil.wire.search.calls import MAX_QUERY, Result, SearchCall, SearchError, SearchOutcome
 from counterfoil.wire.search.merger import SearchMerger
 from counterfoil.wire.search.options import SearchOptions
 from counterfoil.wire.search.requests import SearchRequests
@@ -71,7 +71,7 @@ def _status(error: HttpError | None) -> str:
 
 
 _REFUSALS_ON_RECORD = 10  # a model that is stuck can ask for thousands in one round
-_FAULTS: MappingProxyType[str, Fault] = MappingProxyType(
+_FAULTS: MappingProxyType[str, SearchError] = MappingProxyType(
     {
         "invalid_query": "invalid_tool_input",
         "query_too_long": "query_too_long",
@@ -97,7 +97,7 @@ class WebSearchLoop:
 
     @property
     def wants_more(self) -> bool:
-        return bool(self.splice.lookups)
+        return bool(self.splice.searches)
 
     def response(self, body: bytes) -> bytes:
         return self.splice.response(body)
@@ -113,14 +113,14 @@ class WebSearchLoop:
 
     async def run_tools(self) -> bytes:
         splice = self.splice
-        searches = [self._look_up(lookup, use) for use, lookup in enumerate(splice.lookups.values(), self._uses + 1)]
+        searches = [self._look_up(lookup, use) for use, lookup in enumerate(splice.searches.values(), self._uses + 1)]
         self._uses += len(searches)
         # Waiting for all of them, whatever happens to one, leaves no row open.
         for raised in await asyncio.gather(*searches, return_exceptions=True):
             if raised is not None:
                 raise raised
         splice.may_search = self._uses <= self._max_uses
-        self.request = self.dialogue.next(splice.round, splice.lookups, may_search=splice.may_search)
+        self.request = self.dialogue.next(splice.round, splice.searches, may_search=splice.may_search)
         return splice.resume()
 
     @property
@@ -135,9 +135,9 @@ class WebSearchLoop:
         try:
             self._check(lookup.query, use)
             results, error = await self.backends.search(self.settings, lookup.query, self.wish.domains), None
-            lookup.finding = SearchOutcome(results)
+            lookup.outcome = SearchOutcome(results)
         except HttpError as failure:
-            lookup.finding, error = SearchOutcome(fault=_FAULTS.get(failure.code, "unavailable")), failure
+            lookup.outcome, error = SearchOutcome(error=_FAULTS.get(failure.code, "unavailable")), failure
         finally:
             if row is not None:
                 row.end(lookup.query, results, error)
@@ -188,15 +188,15 @@ class Interceptor:
             return None
         is_translated = protocol.name not in target.provider.protocols
         new_dialogue, new_splice = protocol.search
-        if (target.provider.searches_itself and not is_translated) or not new_dialogue.may_concern(asked):
+        if (target.provider.searches_itself and not is_translated) or not new_dialogue.may_apply(asked):
             return None
         try:
             dialogue = new_dialogue(asked)
             request = dialogue.first()
         except RecursionError:
             raise nested_too_deeply() from None
-        if request is None or dialogue.wish is None:
+        if request is None or dialogue.options is None:
             return HistoryRewriter(request) if request else None
         splice = new_splice(asked, dialogue.function, call.info.request_id)
         open_row = partial(SearchRecorder, self.recorder, call, record, settings.provider)
-        return WebSearchLoop(request, dialogue.wish, dialogue, splice, settings, self.backends, open_row)
+        return WebSearchLoop(request, dialogue.options, dialogue, splice, settings, self.backends, open_row)

@@ -53,7 +53,7 @@ class Message:
 
     @property
     def error_code(self) -> int | None:
-        code = jsontext.member(members_of(self.members.get("error")), "code")
+        code = jsontext.member(parse_members(self.members.get("error")), "code")
         return code if type(code) is int and abs(code) <= jsontext.MAX_COUNT else None
 
     @property
@@ -65,7 +65,7 @@ class Message:
         return jsontext.member(self.params, name)
 
     def meta(self, name: str) -> Any:
-        return jsontext.member(members_of(self.params.get("_meta")), name)
+        return jsontext.member(parse_members(self.params.get("_meta")), name)
 
     def with_value(self, path: tuple[str, ...], value: object) -> "Message":
         """Return the message with the value at `path` replaced, if it has one there."""
@@ -81,7 +81,7 @@ def read(text: bytes) -> Message:
     method, given_id = jsontext.member(members, "method"), jsontext.member(members, "id")
     if not (isinstance(method, str) or ("method" not in members and ("result" in members or "error" in members))):
         raise BadMessage("must be a JSON-RPC message, with a method, a result or an error")
-    return Message(text, members, as_id(given_id), method, members_of(members.get("params")))
+    return Message(text, members, as_id(given_id), method, parse_members(members.get("params")))
 
 
 def read_from_client(text: bytes) -> Message:
@@ -100,7 +100,7 @@ def as_id(value: object) -> Id | None:
     return value if isinstance(value, str | int) and not isinstance(value, bool) else None
 
 
-def members_of(value: bytes | msgspec.Raw | None) -> Members:
+def parse_members(value: bytes | msgspec.Raw | None) -> Members:
     """Return the members of a JSON object. Any other value has none."""
     text = bytes(value or b"")
     return jsontext.load_members(text) if text.lstrip()[:1] == b"{" else {}

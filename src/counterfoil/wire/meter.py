@@ -36,7 +36,7 @@ class Meter(ABC):
     usage_is_final = False
     has_uncounted_work = False  # the provider bills for something that no count covers
 
-    is_nonsense = False  # the body is a JSON object, but not a response
+    is_unrecognised = False  # the body is a JSON object, but not a response
     failed = False  # the provider reported an error
     complete = False  # the stream may end here and still be whole
     ended = False  # the closing event has come, so a client may stop reading
@@ -53,7 +53,7 @@ class Meter(ABC):
     def read_body(self, body: bytes) -> None:
         """Read an unstreamed response. Raise `BadJson` if it is not a JSON object."""
         self.read_object(response := jsontext.load_object(body))
-        self.is_nonsense = self.response_fields.isdisjoint(response)
+        self.is_unrecognised = self.response_fields.isdisjoint(response)
         self.usage_is_final = self.usage is not None
 
     @abstractmethod

@@ -41,7 +41,7 @@ class ModelRequest:
             return None if self.boundary is None else multipart.read_field(self.body, self.boundary, name)
         return read_value(self.members[name])
 
-    def check_one_reading(self) -> None:
+    def check_unambiguous(self) -> None:
         """Raise `HttpError` if a provider might read the request differently, and so bypass a limit."""
         for name in self.members:  # servers written in Go ignore a name's case
             if not (name.isascii() and name.islower()) and _AFFECTS_COST.fullmatch(name):
@@ -49,7 +49,7 @@ class ModelRequest:
         if self.members and jsontext.repeats_a_name(self.body, self.members):
             raise _ambiguous("the request body may not have two fields of one name")
 
-    def stand_in_models(self) -> list[str]:
+    def fallback_models(self) -> list[str]:
         """Return the models that may replace `model`: OpenRouter's `models` and Anthropic's `fallbacks`."""
         if "models" not in self.members and "fallbacks" not in self.members:
             return []

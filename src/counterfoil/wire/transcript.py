@@ -11,7 +11,7 @@ from typing import NamedTuple
 from counterfoil.wire.jsontext import JsonObject, as_object, as_objects, as_text
 from counterfoil.wire.prompt_diff import shared_items
 
-OF_THE_AGENT = ("assistant", "reasoning", "tool call", "refusal")
+AGENT_SPEAKERS = ("assistant", "reasoning", "tool call", "refusal")
 BILLING_HEADER = re.compile(r"^x-anthropic-billing-header:.*")  # Claude Code's, which is new in each call
 
 _MAX_DEPTH = 8
@@ -126,7 +126,7 @@ class TurnDiffer:
         self._seen: set[Hashable] = set()
         self._latest: list[object] = []
 
-    def of_request(self, request: JsonObject) -> list[Turn]:
+    def new_turns(self, request: JsonObject) -> list[Turn]:
         """Return the turns that are new in this request."""
         added = [turn for name in _SETUP_FIELDS for turn in self._unread(name, request.get(name))]
         said = next(filter(None, map(request.get, _MESSAGE_FIELDS)), None)
@@ -148,7 +148,7 @@ class TurnDiffer:
 
     def _end_of_history(self, messages: list[object]) -> int:
         for end in range(len(messages), max(len(messages) - _LONGEST_ANSWER, 0), -1):
-            if any(turn.speaker in OF_THE_AGENT for turn in self._turns("input", messages[end - 1])):
+            if any(turn.speaker in AGENT_SPEAKERS for turn in self._turns("input", messages[end - 1])):
                 return end
         return len(messages)
 

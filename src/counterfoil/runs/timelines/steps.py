@@ -115,7 +115,7 @@ class _Reader:
             step.is_repeat = (agent, roots.request) in self._sent
             self._sent.add((agent, roots.request))
             readable = as_object(readable_body(step.row["endpoint"], "request", request))
-            step.turns = [] if step.is_repeat else additions.of_request(readable)
+            step.turns = [] if step.is_repeat else additions.new_turns(readable)
         response = self._body(step, roots.response)
         if roots.response and isinstance(response, str):
             response = self._reassemble(step.row, self.trees.assemble(roots.response))

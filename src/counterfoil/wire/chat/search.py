@@ -35,21 +35,21 @@ class ChatSearchRequests(OpenAiSearchRequests):
             raise unsupported("n", "for more than one answer")
         return as_object(options) | (tool or {})
 
-    def _function_tool(self, wish: SearchOptions) -> JsonObject:
-        return {"type": "function", "function": wish.function(self.function)}
+    def _function_tool(self, options: SearchOptions) -> JsonObject:
+        return {"type": "function", "function": options.function(self.function)}
 
     def _rewrite_history(self, history: list[Any]) -> list[Any]:
         return [_without_citations(each) if as_object(each).get("annotations") else each for each in history]
 
-    def _extend_history(self, response: JsonObject, lookups: SearchCalls) -> list[Any]:
+    def _extend_history(self, response: JsonObject, searches: SearchCalls) -> list[Any]:
         message = as_object(first_choice(response).get("message"))
         calls, answers = [], []
         for position, call in enumerate(as_objects(message.get("tool_calls"))):
             made, text = call, NOT_RUN
-            if lookup := lookups.get(position):
-                function = {"name": self.function, "arguments": lookup.arguments}
-                made = call | {"id": call.get("id") or f"call_{lookup.id}", "type": "function", "function": function}
-                text = lookup.finding.for_the_model()
+            if search := searches.get(position):
+                function = {"name": self.function, "arguments": search.arguments}
+                made = call | {"id": call.get("id") or f"call_{search.id}", "type": "function", "function": function}
+                text = search.outcome.to_text()
             calls.append(made)
             answers.append({"role": "tool", "tool_call_id": made.get("id"), "content": text})
         said = {name: value for name, value in _without_citations(message).items() if value is not None}
@@ -85,7 +85,7 @@ class ChatSearchMerger(SearchMerger):
     def failure(self, error: HttpError) -> bytes:
         return sse.event(error_body(error, self._request_id))
 
-    def _searches(self) -> Mapping[int, object]:
+    def _find_searches(self) -> Mapping[int, object]:
         if first_choice(self.round).get("finish_reason") in _CUT_SHORT or self._has_failed:
             return {}
         calls = enumerate(self._calls())
@@ -103,7 +103,7 @@ class ChatSearchMerger(SearchMerger):
             if (before := as_text(earlier.get(name))) and isinstance(text := message.get(name) or "", str):
                 message[name] = before + (_BETWEEN_ROUNDS if text and name == "content" else "") + text
         message.pop("tool_calls", None)
-        if calls := [call for call in self._calls() if not self._is_search(call) and not self.lookups]:
+        if calls := [call for call in self._calls() if not self._is_search(call) and not self.searches]:
             message["tool_calls"] = calls
         self._message, self._has_text = message, False
 
@@ -121,7 +121,7 @@ class ChatSearchMerger(SearchMerger):
 
     def _citations(self) -> list[JsonObject]:
         text = as_text((self._message or {}).get("content"))
-        titles = {result.url: result.title for lookup in self._past for result in lookup.finding.results}
+        titles = {result.url: result.title for search in self._past for result in search.outcome.results}
         cited = (
             {"url": url, "title": title, "start_index": found.start(), "end_index": found.end()}
             for url, title in titles.items()
@@ -152,7 +152,7 @@ class ChatSearchMerger(SearchMerger):
         if self._is_round_over:
             return b""
         self._end_round(self._accumulator.result() or {})
-        if self.lookups:
+        if self.searches:
             return b""
         return raw if self._has_failed else self._encode(self._closing_chunks()) + raw
 

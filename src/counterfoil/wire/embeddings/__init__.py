@@ -16,7 +16,7 @@ class EmbeddingsMeter(ChatMeter):
         # The vectors can run to many megabytes, and stay undecoded.
         members = jsontext.load_members(body)
         self.read_object({name: jsontext.member(members, name) for name in ("id", "model", "usage", "error")})
-        self.is_nonsense = "data" not in members and self.usage is None and not self.failed
+        self.is_unrecognised = "data" not in members and self.usage is None and not self.failed
         if self.usage is not None:
             self.usage.completion_tokens = self.usage.completion_tokens or None  # an embedding has no output to count
             self.usage_is_final = True

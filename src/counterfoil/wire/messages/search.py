@@ -27,8 +27,8 @@ class MessagesSearchRequests(SearchRequests):
     def _no_calls(self) -> object:
         return {"type": "none"}
 
-    def _function_tool(self, wish: SearchOptions) -> JsonObject:
-        return wish.function(self.function, "input_schema") | _cache_marker(self._search_tool() or {})
+    def _function_tool(self, options: SearchOptions) -> JsonObject:
+        return options.function(self.function, "input_schema") | _cache_marker(self._search_tool() or {})
 
     def _first_choice(self) -> object:
         choice = self._original.get("tool_choice")
@@ -44,13 +44,13 @@ class MessagesSearchRequests(SearchRequests):
     def _rewrite_history(self, history: list[Any]) -> list[Any]:
         return [turn for message in history for turn in self._turns(message)]
 
-    def _extend_history(self, response: JsonObject, lookups: SearchCalls) -> list[Any]:
+    def _extend_history(self, response: JsonObject, searches: SearchCalls) -> list[Any]:
         said, answers = [], []
         for position, block in enumerate(as_objects(response.get("content"))):
-            if lookup := lookups.get(position):
-                call_id = block.get("id") or f"toolu_{lookup.id}"
-                said.append(self._call(call_id, {"query": lookup.query}))
-                answers.append(_answer(call_id, lookup.finding.for_the_model(), failed=bool(lookup.finding.fault)))
+            if search := searches.get(position):
+                call_id = block.get("id") or f"toolu_{search.id}"
+                said.append(self._call(call_id, {"query": search.query}))
+                answers.append(_answer(call_id, search.outcome.to_text(), failed=bool(search.outcome.error)))
             elif block.get("text") != "":  # Anthropic sends empty text blocks, but refuses them in a request
                 said.append(block)
                 if block.get("type") == "tool_use":
@@ -98,7 +98,7 @@ def _answer(call_id: object, text: str, *, failed: bool) -> JsonObject:
 def _earlier_answer(call_id: str, block: JsonObject) -> JsonObject:
     content = block.get("content")
     if isinstance(content, list):
-        text = SearchOutcome(list(map(_result, as_objects(content)))).for_the_model()
+        text = SearchOutcome(list(map(_result, as_objects(content)))).to_text()
     else:
         text = explain_error(as_text(as_object(content).get("error_code"))) if content else NOT_KEPT
     return _answer(call_id, text, failed=not isinstance(content, list)) | _cache_marker(block)
@@ -136,14 +136,14 @@ class MessagesSearchMerger(PartsMerger):
     def _is_call(self, part: JsonObject) -> bool:
         return part.get("type") == "tool_use"
 
-    def _searches(self) -> Mapping[int, object]:
+    def _find_searches(self) -> Mapping[int, object]:
         if self.round.get("stop_reason") in _CUT_SHORT or self.round.get("error"):
             return {}
         blocks = enumerate(as_objects(self.round.get("content")))
         return {position: block.get("input") for position, block in blocks if self._is_search(block)}
 
-    def _search_part(self, lookup: SearchCall) -> JsonObject:
-        call = {"id": f"srvtoolu_{lookup.id}", "name": FUNCTION, "input": {"query": lookup.query}}
+    def _search_part(self, search: SearchCall) -> JsonObject:
+        call = {"id": f"srvtoolu_{search.id}", "name": FUNCTION, "input": {"query": search.query}}
         return {"type": "server_tool_use"} | call
 
     def _answer(self) -> JsonObject:
@@ -161,7 +161,7 @@ class MessagesSearchMerger(PartsMerger):
         elif kind == "message_stop":
             self._end_round(self._accumulator.result() or {})
             yield from self._events_from(self._first_unsent)
-            if not self.lookups:
+            if not self.searches:
                 yield from (self._closing_delta(), event)
         elif index is not None:
             if (position := self._merged_index(index, as_object(event.get("content_block")))) is not None:
@@ -176,7 +176,7 @@ class MessagesSearchMerger(PartsMerger):
 
     def _outcome_events(self) -> Events:
         start = len(self._parts)
-        self._parts += map(_result_block, self.lookups.values())
+        self._parts += map(_result_block, self.searches.values())
         return self._events_from(start)
 
     def _events_from(self, start: int) -> Events:
@@ -184,7 +184,7 @@ class MessagesSearchMerger(PartsMerger):
         return (event | {"index": start + event["index"]} for event in events if "index" in event)
 
 
-def _result_block(lookup: SearchCall) -> JsonObject:
+def _result_block(search: SearchCall) -> JsonObject:
     content: object = [
         {
             "type": "web_search_result",
@@ -193,8 +193,8 @@ def _result_block(lookup: SearchCall) -> JsonObject:
             "encrypted_content": EXTRACT_MARK + result.snippet,
             "page_age": result.published,
         }
-        for result in lookup.finding.results
+        for result in search.outcome.results
     ]
-    if lookup.finding.fault:
-        content = {"type": "web_search_tool_result_error", "error_code": lookup.finding.fault}
-    return {"type": "web_search_tool_result", "tool_use_id": f"srvtoolu_{lookup.id}", "content": content}
+    if search.outcome.error:
+        content = {"type": "web_search_tool_result_error", "error_code": search.outcome.error}
+    return {"type": "web_search_tool_result", "tool_use_id": f"srvtoolu_{search.id}", "content": content}

@@ -37,19 +37,19 @@ class ResponsesSearchRequests(OpenAiSearchRequests):
             raise unsupported("background", "in the background")
         return {"max_uses": as_count(self._original.get("max_tool_calls"))} | tool
 
-    def _function_tool(self, wish: SearchOptions) -> JsonObject:
-        return {"type": "function", **wish.function(self.function), "strict": False}
+    def _function_tool(self, options: SearchOptions) -> JsonObject:
+        return {"type": "function", **options.function(self.function), "strict": False}
 
     def _rewrite_history(self, history: list[Any]) -> list[Any]:
         return [told for position, item in enumerate(history) for told in self._items(position, item)]
 
-    def _extend_history(self, response: JsonObject, lookups: SearchCalls) -> list[Any]:
+    def _extend_history(self, response: JsonObject, searches: SearchCalls) -> list[Any]:
         said, answers = [], []
         for position, item in enumerate(as_objects(response.get("output"))):
-            if lookup := lookups.get(position):
-                call_id = item.get("call_id") or f"call_{lookup.id}"
-                said.append(item | {"call_id": call_id, "arguments": lookup.arguments})
-                answers.append(_answer(call_id, lookup.finding.for_the_model()))
+            if search := searches.get(position):
+                call_id = item.get("call_id") or f"call_{search.id}"
+                said.append(item | {"call_id": call_id, "arguments": search.arguments})
+                answers.append(_answer(call_id, search.outcome.to_text()))
             elif item.get("type") in _ANSWERED_IN_TEXT:
                 said.append(item)
                 answers.append(_answer(item.get("call_id"), NOT_RUN, item["type"]))
@@ -84,7 +84,7 @@ def _outcome(search: JsonObject) -> str:
     fields = (
         [as_text(each.get(name)) for name in ("title", "url", "snippet")] for each in as_objects(search["results"])
     )
-    return SearchOutcome([Result(*each) for each in fields]).for_the_model()
+    return SearchOutcome([Result(*each) for each in fields]).to_text()
 
 
 class ResponsesSearchMerger(PartsMerger):
@@ -107,15 +107,15 @@ class ResponsesSearchMerger(PartsMerger):
     def _is_call(self, part: JsonObject) -> bool:
         return part.get("type") == "function_call" or "call_id" in part
 
-    def _searches(self) -> Mapping[int, object]:
+    def _find_searches(self) -> Mapping[int, object]:
         if self.round.get("status") not in ("completed", None) or self.round.get("error"):
             return {}
         items = enumerate(as_objects(self.round.get("output")))
         return {position: item.get("arguments") for position, item in items if self._is_search(item)}
 
-    def _search_part(self, lookup: SearchCall) -> JsonObject:
-        action = {"type": "search", "query": lookup.query, "queries": [lookup.query]}
-        return {"type": "web_search_call", "id": f"ws_{lookup.id}", "status": "in_progress", "action": action}
+    def _search_part(self, search: SearchCall) -> JsonObject:
+        action = {"type": "search", "query": search.query, "queries": [search.query]}
+        return {"type": "web_search_call", "id": f"ws_{search.id}", "status": "in_progress", "action": action}
 
     def _answer(self) -> JsonObject:
         answer = self._with_original_tools(self.round) | {"output": self._parts, "usage": self._usage or None}
@@ -133,7 +133,7 @@ class ResponsesSearchMerger(PartsMerger):
             self._indexes.clear()
             for position in range(self._first_unsent, len(self._parts)):
                 yield from (each | {"output_index": position} for each in _item_events(self._parts[position]))
-            if not self.lookups:
+            if not self.searches:
                 yield event | {"response": self._answer()}
         elif isinstance(response := event.get("response"), dict):
             if not self._past:
@@ -157,17 +157,17 @@ class ResponsesSearchMerger(PartsMerger):
         return self._indexes.setdefault(item_id, len(self._indexes))
 
     def _outcome_events(self) -> Events:
-        findings = {f"ws_{lookup.id}": lookup.finding for lookup in self.lookups.values()}
+        outcomes = {f"ws_{search.id}": search.outcome for search in self.searches.values()}
         for position, item in enumerate(self._parts):
-            if (finding := findings.get(as_text(item.get("id")))) is None:
+            if (outcome := outcomes.get(as_text(item.get("id")))) is None:
                 continue
-            item["status"] = "failed" if finding.fault else "completed"
-            item["action"]["sources"] = [{"type": "url", "url": result.url} for result in finding.results]
+            item["status"] = "failed" if outcome.error else "completed"
+            item["action"]["sources"] = [{"type": "url", "url": result.url} for result in outcome.results]
             item["results"] = [
                 {"type": "text_result", "title": result.title, "url": result.url, "snippet": result.snippet}
-                for result in finding.results
+                for result in outcome.results
             ]
-            if not finding.fault:
+            if not outcome.error:
                 yield {"type": "response.web_search_call.completed", "item_id": item["id"], "output_index": position}
             yield {"type": "response.output_item.done", "item": item, "output_index": position}
 

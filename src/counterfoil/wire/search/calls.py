@@ -14,7 +14,7 @@ from counterfoil.wire.jsontext import BadJson, as_json, as_object, as_text
 MAX_QUERY = 1000  # characters
 
 # These are Anthropic's error codes, the only ones that a client is ever shown.
-Fault = Literal["invalid_tool_input", "query_too_long", "max_uses_exceeded", "too_many_requests", "unavailable"]
+SearchError = Literal["invalid_tool_input", "query_too_long", "max_uses_exceeded", "too_many_requests", "unavailable"]
 
 NOT_RUN = "This call was not run, because it came together with a web search. Make it again if you still need it."
 NOT_KEPT = "The results of this search were not kept. Search again if you need them."
@@ -41,10 +41,10 @@ class SearchOutcome(NamedTuple):
     """The results of a search, or the reason why it failed."""
 
     results: Sequence[Result] = ()
-    fault: Fault | None = None
+    error: SearchError | None = None
 
-    def for_the_model(self) -> str:
-        return explain_error(self.fault) if self.fault else as_json({"results": self.results})
+    def to_text(self) -> str:
+        return explain_error(self.error) if self.error else as_json({"results": self.results})
 
 
 @dataclass(slots=True)
@@ -53,15 +53,15 @@ class SearchCall:
 
     id: str  # as the client sees it. Some providers number their calls from 0 in every round
     query: str  # empty if the model gave none
-    finding: SearchOutcome = field(default_factory=SearchOutcome)
+    outcome: SearchOutcome = field(default_factory=SearchOutcome)
 
     @property
     def arguments(self) -> str:
         return build_arguments(self.query)
 
 
-def explain_error(fault: str) -> str:
-    return f"Error ({fault}): {_EXPLANATIONS.get(fault, 'The search engine could not be used.')}"
+def explain_error(error: str) -> str:
+    return f"Error ({error}): {_EXPLANATIONS.get(error, 'The search engine could not be used.')}"
 
 
 def build_arguments(query: str) -> str:

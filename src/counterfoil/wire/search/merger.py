@@ -34,7 +34,7 @@ class SearchMerger(ABC):
         self._is_round_over = False
         self.may_search = True
         self.round: JsonObject = {}  # the last whole response
-        self.lookups: dict[int, SearchCall] = {}  # its searches, by position
+        self.searches: dict[int, SearchCall] = {}  # those of that response, by position
 
     def response(self, body: bytes) -> bytes:
         """Read an unstreamed round, and return the merged response so far."""
@@ -51,8 +51,8 @@ class SearchMerger(ABC):
     def resume(self) -> bytes:
         """Start the next round, once each search has its outcome. Return the events that show the outcomes."""
         events = self._encode(self._outcome_events())
-        self._past += self.lookups.values()
-        self._accumulator, self.lookups, self._is_round_over = self.new_accumulator(), {}, False
+        self._past += self.searches.values()
+        self._accumulator, self.searches, self._is_round_over = self.new_accumulator(), {}, False
         return events
 
     def _event(self, raw: bytes) -> bytes:
@@ -70,14 +70,14 @@ class SearchMerger(ABC):
         return self._encode(self._client_events(event))
 
     def _done(self, raw: bytes) -> bytes:
-        return b"" if self.lookups else raw
+        return b"" if self.searches else raw
 
     def _end_round(self, response: JsonObject) -> None:
         self.round, self._is_round_over = response, True
         self._usage = _sum_usage(self._usage, as_object(response.get("usage")))
-        for position, arguments in self._searches().items() if self.may_search else ():
-            number = len(self._past) + len(self.lookups) + 1
-            self.lookups[position] = SearchCall(f"{self._request_id}_{number}", parse_query(arguments))
+        for position, arguments in self._find_searches().items() if self.may_search else ():
+            number = len(self._past) + len(self.searches) + 1
+            self.searches[position] = SearchCall(f"{self._request_id}_{number}", parse_query(arguments))
         self._take_round()
 
     def _encode(self, events: Iterable[JsonObject]) -> bytes:
@@ -85,14 +85,14 @@ class SearchMerger(ABC):
 
     @property
     def _search_count(self) -> int:
-        return sum(lookup.finding.fault is None for lookup in self._past)
+        return sum(search.outcome.error is None for search in self._past)
 
     @abstractmethod
     def failure(self, error: HttpError) -> bytes:
         """Return the events that end the client's stream with an error."""
 
     @abstractmethod
-    def _searches(self) -> Mapping[int, object]:
+    def _find_searches(self) -> Mapping[int, object]:
         """Return the arguments of the round's searches, by position. A round that was cut short has none."""
 
     @abstractmethod
@@ -146,9 +146,9 @@ class PartsMerger(SearchMerger):
         self._first_unsent = len(self._parts) + min(self._streamed, first_call)
         self._streamed, self._has_called = 0, False
         for position, part in enumerate(parts):
-            if position in self.lookups:
-                self._parts.append(self._search_part(self.lookups[position]))
-            elif not (self._is_search(part) or (self.lookups and self._is_call(part))):
+            if position in self.searches:
+                self._parts.append(self._search_part(self.searches[position]))
+            elif not (self._is_search(part) or (self.searches and self._is_call(part))):
                 self._parts.append(part)
 
     def _is_search(self, part: JsonObject) -> bool:
@@ -159,5 +159,5 @@ class PartsMerger(SearchMerger):
         """Return whether a part calls the search function, or a tool that the client runs."""
 
     @abstractmethod
-    def _search_part(self, lookup: SearchCall) -> JsonObject:
+    def _search_part(self, search: SearchCall) -> JsonObject:
         """Return the part that shows a search to the client."""

@@ -26,7 +26,7 @@ class Site(NamedTuple):
         host, _, path = entry.strip().split("://", 1)[-1].partition("/")
         return cls(_normalize_host(host.partition(":")[0].removeprefix("*.")), unquote(f"/{path}").rstrip("/"))
 
-    def holds(self, host: str, path: str) -> bool:
+    def matches(self, host: str, path: str) -> bool:
         return f".{host}".endswith(f".{self.host}") and fnmatchcase(f"{path}/", self.path.replace("[", "[[]") + "/*")
 
 
@@ -36,7 +36,7 @@ class Domains(NamedTuple):
     allowed: Sequence[Site] = ()  # if empty, every site is allowed
     blocked: Sequence[Site] = ()
 
-    def admit(self, url: str) -> bool:
+    def allows(self, url: str) -> bool:
         """Return whether a URL may be a result. It must be HTTP or HTTPS, with a host that all parsers agree on."""
         try:
             parts = urlsplit(url)
@@ -45,9 +45,9 @@ class Domains(NamedTuple):
         if parts.scheme not in ("http", "https") or not parts.hostname or set(parts.netloc) & set("\\@% "):
             return False
         page = _normalize_host(parts.hostname), unquote(parts.path)
-        if any(site.holds(*page) for site in self.blocked):
+        if any(site.matches(*page) for site in self.blocked):
             return False
-        return not self.allowed or any(site.holds(*page) for site in self.allowed)
+        return not self.allowed or any(site.matches(*page) for site in self.allowed)
 
 
 def _normalize_host(host: str) -> str:
@@ -65,7 +65,7 @@ class SearchOptions(NamedTuple):
     location: str
 
     @classmethod
-    def of(cls, tool: JsonObject) -> "SearchOptions":
+    def parse(cls, tool: JsonObject) -> "SearchOptions":
         """Read a search tool's options. Raise `HttpError` if one is invalid."""
         options = tool | as_object(tool.get("filters"))
         most = as_count(options.get("max_uses"))

@@ -29,11 +29,11 @@ class SearchRequests(ABC):
         self._own_names = {_tool_name(tool) for tool in self._own_tools}
         self.function = free_name(self._own_names)
         tool = self._search_tool()
-        self.wish = None if tool is None else SearchOptions.of(tool)
+        self.options = None if tool is None else SearchOptions.parse(tool)
         self._history: list[Any] = []
 
     @classmethod
-    def may_concern(cls, request: ModelRequest) -> bool:
+    def may_apply(cls, request: ModelRequest) -> bool:
         """Return whether a request may have a search tool or earlier searches, without parsing it."""
         members = request.members
         in_tools = b'"web_search' in bytes(members.get("tools", b""))
@@ -47,15 +47,15 @@ class SearchRequests(ABC):
         self._history = self._rewrite_history(
             [{"role": "user", "content": given}] if isinstance(given, str) else given or []
         )
-        if self.wish is None:
+        if self.options is None:
             return self._request({}) if isinstance(given, list) and self._history != given else None
-        return self._request({"tools": self._with_function(self.wish), "tool_choice": self._first_choice()})
+        return self._request({"tools": self._with_function(self.options), "tool_choice": self._first_choice()})
 
-    def next(self, response: JsonObject, lookups: SearchCalls, *, may_search: bool) -> ModelRequest:
+    def next(self, response: JsonObject, searches: SearchCalls, *, may_search: bool) -> ModelRequest:
         """Return the request that follows a round's response and its searches."""
-        assert self.wish is not None
-        self._history = self._extend_history(response, lookups)
-        tools, choice = self._with_function(self.wish), self._later_choice(may_search=may_search)
+        assert self.options is not None
+        self._history = self._extend_history(response, searches)
+        tools, choice = self._with_function(self.options), self._later_choice(may_search=may_search)
         if not may_search:
             # Some providers refuse a history of calls from a request that has no tools.
             tools, choice = (self._own_tools, choice) if self._own_tools else (tools, self._no_calls())
@@ -67,12 +67,12 @@ class SearchRequests(ABC):
     def _no_calls(self) -> object:
         return "none"
 
-    def _with_function(self, wish: SearchOptions) -> list[Any]:
+    def _with_function(self, options: SearchOptions) -> list[Any]:
         """Return the tools with the function in the search tool's place: a cache marker covers those before it."""
         position = next(
             (position for position, tool in enumerate(self._tools) if is_search_tool(tool)), len(self._tools)
         )
-        return [*self._own_tools[:position], self._function_tool(wish), *self._own_tools[position:]]
+        return [*self._own_tools[:position], self._function_tool(options), *self._own_tools[position:]]
 
     def _request(self, changes: JsonObject) -> ModelRequest:
         """Return the request with these changes. None removes a field, and unchanged fields keep their bytes."""
@@ -82,7 +82,7 @@ class SearchRequests(ABC):
         return read_json_request(jsontext.dumps(members))
 
     @abstractmethod
-    def _function_tool(self, wish: SearchOptions) -> JsonObject: ...
+    def _function_tool(self, options: SearchOptions) -> JsonObject: ...
 
     @abstractmethod
     def _first_choice(self) -> object:
@@ -97,7 +97,7 @@ class SearchRequests(ABC):
         """Return the history with earlier searches rewritten as calls of the function."""
 
     @abstractmethod
-    def _extend_history(self, response: JsonObject, lookups: SearchCalls) -> list[Any]:
+    def _extend_history(self, response: JsonObject, searches: SearchCalls) -> list[Any]:
         """Return the history followed by a round's response, and a result for each of its calls."""
 
 

@@ -135,7 +135,7 @@ class EventTranslation:
     def response(self, body: bytes) -> bytes:
         try:
             self._meter.read_body(body)
-            if self._meter.is_nonsense:
+            if self._meter.is_unrecognised:
                 return self.error(502, body)
             self._reader.read_response(response := jsontext.load_object(body))
             if self._meter.failed:
