@@ -27,6 +27,7 @@ def parse_options() -> argparse.Namespace:
     add("--rounds", type=int, default=5, help="rounds to take the median of (default: 5)")
     add("--seconds", type=float, default=1.5, help="load per gateway, workload and round (default: 1.5)")
     add("--bodies", action="store_true", help="have counterfoil and capped log bodies too")
+    add("--baseline", type=Path, metavar="PROGRAM", help="also measure this other `counterfoil`, with everything on")
     add("--json", action="store_true", help="print JSON, with every round")
     add(
         "--profile",
@@ -37,6 +38,10 @@ def parse_options() -> argparse.Namespace:
     options = parser.parse_args()
     if options.rounds < 1 or not 0 < options.seconds < math.inf:
         parser.error("--rounds and --seconds must be above zero")
+    if options.baseline:
+        options.only = [*options.only, "baseline"]
+    elif "baseline" in options.only:
+        parser.error("--only baseline needs --baseline PROGRAM")
     if options.profile and len(options.workloads) > 1:
         parser.error("--profile takes one workload, such as --workloads small")
     if options.profile:
@@ -50,6 +55,7 @@ def chosen_recipes(
     """The gateways that can run, and why each of the others cannot."""
     makers = {
         "everything": recipes.everything,
+        "baseline": partial(recipes.baseline, program=options.baseline),
         "tls": lambda _: recipes.over_tls(tls_mock),
         "counterfoil": partial(recipes.counterfoil, bodies=options.bodies),
         "capped": partial(recipes.capped, bodies=options.bodies),

@@ -99,6 +99,12 @@ def everything(mock_port: int, scheme: str = "http") -> Recipe:
     return replace(counterfoil(mock_port, bodies=True, scheme=scheme), name="everything", key_limits=LIMITS)
 
 
+def baseline(mock_port: int, program: Path) -> Recipe:
+    """Everything on, in another installation of Counterfoil, such as the last release."""
+    ours = everything(mock_port)
+    return replace(ours, name="baseline", version="", command=[str(program.absolute()), *ours.command[1:]])
+
+
 def over_tls(provider: Recipe) -> Recipe:
     """Everything on, with TLS towards the client and towards the provider."""
     assert provider.authority is not None

@@ -14,6 +14,7 @@ from bench.results import GatewayResult, fraction, ratios_to_litellm, targets
 
 TITLES = {
     "everything": "Everything on",
+    "baseline": "Baseline",
     "tls": "Over TLS",
     "counterfoil": "Plain",
     "capped": "Capped",

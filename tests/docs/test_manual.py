@@ -94,3 +94,11 @@ def test_every_example_of_settings_loads(tmp_path):
         (path := tmp_path / "counterfoil.toml").write_text(example)
         variables = re.findall(r'"([A-Z][A-Z_]+)"', example + PRESETS)
         assert load_config(path, None, dict.fromkeys(variables, "https://made-up.example")).routes
+
+
+def test_the_architecture_page_names_real_files_and_every_package():
+    page, source = (ROOT / "docs/explanation/architecture.md").read_text(), ROOT / "src/counterfoil"
+    paths = re.findall(r"`(\w+/[\w/]+\.py)`", page)
+    assert len(paths) > 20
+    assert [path for path in paths if not (source / path).exists()] == []
+    assert [init.parent.name for init in source.glob("*/__init__.py") if f"`{init.parent.name}`" not in page] == []
