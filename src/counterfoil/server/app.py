@@ -1,4 +1,4 @@
-"""A node's parts on the event loop, and how they fit together."""
+"""Creates a node's services and wires them together."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine
@@ -41,132 +41,122 @@ from counterfoil.web_search.loop import Interceptor
 
 
 class Application:
-    """Make it on the event loop."""
+    """The services of one node, and the ASGI app that serves them. Create it on the event loop."""
 
     def __init__(
-        self, options: Options, ports: Ports, install: Resources, journal: Journal, writer: JournalWriter
+        self, options: Options, ports: Ports, resources: Resources, journal: Journal, writer: JournalWriter
     ) -> None:
-        config, env, access_cache, privacy = options.config, options.env, install.access_cache, install.privacy
-        self._options, self._install, self._journal, self._writer = options, install, journal, writer
-        self._database = install.context.database
-        self._chores: list[Callable[[], Coroutine[None, None, None]]] = [access_cache.refresh_forever]
-        self._leaving = asyncio.Event()
+        config, env, access_cache, privacy = options.config, options.env, resources.access_cache, resources.privacy
+        self._options, self._resources, self._journal, self._writer = options, resources, journal, writer
+        self._database = resources.context.database
+        self._loops: list[Callable[[], Coroutine[None, None, None]]] = [access_cache.refresh_forever]
+        self._stopping = asyncio.Event()
         self._metrics, self._router = Metrics(), Router(config, lambda: access_cache.runtime_settings)
 
-        self._refusals = AuthFailureLog(privacy, journal)
-        self._authenticator, self._budgets = (
-            Authenticator(config.security, access_cache, self._refusals),
-            self._new_budgets(),
-        )
-        admission = KeyAdmission(
-            self._authenticator,
-            access_cache,
-            ModelAllowlist(self._router),
-            self._budgets,
-            self._new_rates("calls"),
-            privacy,
-        )
+        self._auth_failures = AuthFailureLog(privacy, journal)
+        self._authenticator = Authenticator(config.security, access_cache, self._auth_failures)
+        self._budgets = self._new_budgets()
+        allowlist, limiter = ModelAllowlist(self._router), self._limiter("calls")
+        admission = KeyAdmission(self._authenticator, access_cache, allowlist, self._budgets, limiter, privacy)
 
-        sink = TracingSink(options.demo.sink(journal) if options.demo else journal, install.tracing, self._metrics)
+        sink = TracingSink(options.demo.sink(journal) if options.demo else journal, resources.tracing, self._metrics)
         self._rejections, self._http = RejectionAggregator(sink), HttpUpstream(config, env)
         self._upstream = AuthenticatedUpstream(self._http, env, privacy.add_fetched_key)
         recorder, backends = Recorder(privacy, sink, self._rejections), Backends(lambda: self._router.config, env)
         search = Interceptor(lambda: access_cache.runtime_settings.web_search, backends, recorder)
         self._services = Services(
-            self._router, admission, self._upstream, recorder, search, install.tracing.member_secrets
+            self._router, admission, self._upstream, recorder, search, resources.tracing.member_secrets
         )
         self._pipeline = build_pipeline(self._services, self._database)
-        self._mcp = McpProxy(config, env, privacy, admission, journal, install.secret.fingerprint)
-        self._runs = Runs(install.worker_context(config, env, lambda: ports.local_url), self._router)
-        self._sweeper = RetentionWorker(install.context, access_cache.logging)
+        self._mcp = McpProxy(config, env, privacy, admission, journal, resources.secret.fingerprint)
+        self._runs = Runs(resources.worker_context(config, env, lambda: ports.local_url), self._router)
+        self._retention = RetentionWorker(resources.context, access_cache.logging)
         self._connect_watchers()
 
         self.backend = self._new_backend(ports)
         proxies = [ip_network(proxy, strict=False) for proxy in config.security.trusted_proxies]
-        witness = RequestObserver(privacy, install.tracing)
-        self.front = AsgiRouter(
-            self._pipeline, self._mcp, self.backend, proxies, config.security.allow_origins, witness
-        )
+        observer, origins = RequestObserver(privacy, resources.tracing), config.security.allow_origins
+        self.asgi = AsgiRouter(self._pipeline, self._mcp, self.backend, proxies, origins, observer)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        self._sweeper.start()
+        """Run the background work, and close every service on exit."""
+        self._retention.start()
         self._runs.dispatcher.start()
-        chores = [asyncio.create_task(chore()) for chore in self._chores]
+        tasks = [asyncio.create_task(loop()) for loop in self._loops]
         handover = asyncio.create_task(self._hand_jobs_over())
         try:
             yield
         finally:
-            self._leaving.set()
+            self._stopping.set()
             await self._mcp.close()
             await handover
-            for chore in chores:
-                chore.cancel()
+            for task in tasks:
+                task.cancel()
             self._pipeline.close()
-            self._sweeper.stop()
+            self._retention.stop()
             self._rejections.close()
-            self._refusals.close()
+            self._auth_failures.close()
             await self._upstream.close()
             await self._http.close()
 
     def begin_shutdown(self) -> None:
-        """Ends what would never end by itself."""
+        """End the jobs and streams that would otherwise stay open through the grace period."""
         self._runs.begin_shutdown()
         self._mcp.leave()
-        self._leaving.set()
+        self._stopping.set()
 
     async def _hand_jobs_over(self) -> None:
-        """While open calls end. Until its queue is closed, this node would take jobs and drop them."""
-        await self._leaving.wait()
+        """Close the job queue while open calls finish, or this node would keep taking jobs and dropping them."""
+        await self._stopping.wait()
         await asyncio.to_thread(self._runs.dispatcher.close)
 
     def _new_budgets(self) -> Budgets:
         config, database, writer = self._options.config, self._database, self._writer
         webhook = Webhook(config.budget_webhook, self._options.env) if config.budget_webhook else None
         accounts = Accounts(partial(find_spend, database), lambda: writer.written_until)
-        alerts, shares = BudgetWarnings(webhook.send if webhook else None), None
+        alerts, allocator = BudgetWarnings(webhook.send if webhook else None), None
         if webhook:
-            self._chores.append(webhook.post_forever)
+            self._loops.append(webhook.post_forever)
         if database.is_shared:
-            shares = Allocator(
-                database, self._journal.directory.name, alerts, lambda: writer.written_until, accounts.today
-            )
-            self._chores.append(shares.keep_in_step)
-        return Budgets(accounts, alerts, config.timeouts.budget_wait_seconds, shares)
+            node_id = self._journal.directory.name
+            allocator = Allocator(database, node_id, alerts, lambda: writer.written_until, accounts.today)
+            self._loops.append(allocator.keep_in_step)
+        return Budgets(accounts, alerts, config.timeouts.budget_wait_seconds, allocator)
 
-    def _new_rates(self, counted: str) -> ClusterRateLimiter:
-        rates = ClusterRateLimiter(self._database, counted)
-        self._chores.append(rates.keep_giving_back)
-        return rates
+    def _limiter(self, counted: str) -> ClusterRateLimiter:
+        limiter = ClusterRateLimiter(self._database, counted)
+        self._loops.append(limiter.keep_giving_back)
+        return limiter
 
     def _connect_watchers(self) -> None:
-        access_cache, on_the_loop = self._install.access_cache, asyncio.get_running_loop().call_soon_threadsafe
-        access_cache.watch(lambda: self._sweeper.follow(access_cache.logging))
-        access_cache.watch(partial(on_the_loop, self._pipeline.cut_stopped_calls))
-        access_cache.watch(partial(on_the_loop, self._mcp.cut_stopped_operations))
+        access_cache, call_on_loop = self._resources.access_cache, asyncio.get_running_loop().call_soon_threadsafe
+        access_cache.watch(lambda: self._retention.follow(access_cache.logging))
+        access_cache.watch(partial(call_on_loop, self._pipeline.cut_stopped_calls))
+        access_cache.watch(partial(call_on_loop, self._mcp.cut_stopped_operations))
         backlog = partial(bytes_waiting, self._journal)
-        self._metrics.gauge("journal_backlog_bytes", "Records that wait for the database.", backlog)
-        self._metrics.gauge("jobs", "Jobs that are on record.", self._runs.count_by_status, label="status")
+        self._metrics.gauge("journal_backlog_bytes", "Bytes of records waiting for the database.", backlog)
+        self._metrics.gauge("jobs", "Stored jobs, by status.", self._runs.count_by_status, label="status")
 
     def _new_backend(self, ports: Ports) -> Backend:
-        options, install = self._options, self._install
+        options, resources = self._options, self._resources
         check, followers = partial(check_config, options, ports), (self._mcp.load, self._router.load)
         return Backend(
-            reloads=ConfigReloader(options.config, options.env, install.privacy, install.secret, check, followers),
+            reloads=ConfigReloader(options.config, options.env, resources.privacy, resources.secret, check, followers),
             health=ProviderHealth(self._services.breakers, self._upstream.key_problem),
-            context=install.context,
-            privacy=install.privacy,
+            context=resources.context,
+            privacy=resources.privacy,
             authenticator=self._authenticator,
-            refusals=self._refusals,
+            refusals=self._auth_failures,
             budgets=self._budgets,
-            checkpoints=install.checkpoints,
-            intake=BatchIngester(self._database, install.access_cache, self._new_rates("batches"), install.privacy),
+            checkpoints=resources.checkpoints,
+            intake=BatchIngester(self._database, resources.access_cache, self._limiter("batches"), resources.privacy),
             check_room=self._journal.check_room,
             is_behind=lambda: self._writer.breaker_is_open,
-            secret=install.secret,
+            secret=resources.secret,
             metrics=self._metrics,
             runs=self._runs,
-            access_cache=install.access_cache,
+            access_cache=resources.access_cache,
             public_url=options.public_url,
             is_sample=options.demo is not None,
             mcp=self._mcp,

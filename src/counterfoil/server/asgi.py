@@ -1,9 +1,4 @@
-"""What a page of another origin may do. Unless the config file names that origin, its browser lets it do nothing.
-
-Ties what happens during a request to its correlation id: the server's log lines, and the HTTP server span.
-
-The front door. Model routes go straight to the pipeline, MCP to its proxy, and the rest to FastAPI.
-"""
+"""The ASGI entry point: routing, CORS, and the log line and span of each request."""
 
 import asyncio
 import logging
@@ -27,72 +22,52 @@ from counterfoil.tracing.spans import Parent, RequestSummary, parse_traceparent
 from counterfoil.tracing.tracer import Tracing
 from counterfoil.wire.registry import get_registry
 
-_EXPOSED = ", ".join((*TRACE_HEADERS, "x-correlation-id", "x-request-id", "retry-after")).encode()
-
-
-def cors_headers(info: RequestInfo, allowed_origins: Collection[str]) -> RawHeaders:
-    """For a request that names its origin. Cookies are never allowed: a page has to hold a key."""
-    headers = [(b"access-control-expose-headers", _EXPOSED), (b"vary", b"origin")]
-    if (origin := info.headers["origin"]) in allowed_origins:
-        headers.append((b"access-control-allow-origin", origin.encode()))
-    return headers
-
-
-def preflight_headers(info: RequestInfo, allowed_origins: Collection[str]) -> RawHeaders | None:
-    """None unless this is a browser asking leave for an origin that has it."""
-    if info.method != "OPTIONS" or info.headers["origin"] not in allowed_origins:
-        return None
-    return [
-        (b"access-control-allow-methods", b"GET, POST, PUT, PATCH, DELETE"),
-        (b"access-control-allow-headers", info.headers.get("access-control-request-headers", "").encode()),
-        (b"access-control-max-age", b"600"),
-    ]
-
-
+_EXPOSED_HEADERS = ", ".join((*TRACE_HEADERS, "x-correlation-id", "x-request-id", "retry-after")).encode()
 logger = logging.getLogger("counterfoil.requests")
-
-_POLLED = ("/api/health", "/api/health/ready", "/api/health/live", "/metrics")
+_POLLED_PATHS = ("/api/health", "/api/health/ready", "/api/health/live", "/metrics")
 
 
 class RequestObserver:
+    """Labels the server's log lines with a request's ids, and reports the finished request as a line and a span."""
+
     def __init__(self, privacy: LivePrivacyFilter, tracing: Tracing) -> None:
         self._privacy = privacy
         self._tracing = tracing
-        self._wants_endings = tracing.has_server_spans or logger.isEnabledFor(logging.INFO)
+        self._is_enabled = tracing.has_server_spans or logger.isEnabledFor(logging.INFO)
 
     def watch(self, info: RequestInfo, send: Send, serve: Callable[[Send], Awaitable[None]]) -> Awaitable[None]:
-        # It ends with the request's task, and so also covers what uvicorn logs of an exception.
+        # The value lasts as long as the request's task, so it also labels uvicorn's log of an exception.
         serving.set(partial(self._ids, info))
-        return self._to_the_end(info, send, serve) if self._wants_endings else serve(send)
+        return self._serve_and_report(info, send, serve) if self._is_enabled else serve(send)
 
-    async def _to_the_end(self, info: RequestInfo, send: Send, serve: Callable[[Send], Awaitable[None]]) -> None:
+    async def _serve_and_report(self, info: RequestInfo, send: Send, serve: Callable[[Send], Awaitable[None]]) -> None:
         status, parent = 500, None
-        if self._tracing.has_server_spans and info.path not in _POLLED:
+        if self._tracing.has_server_spans and info.path not in _POLLED_PATHS:
             parent = parse_traceparent(info.headers.get("traceparent", ""))
             info.otel_trace_id = parent.trace_id if parent else None
 
-        def send_noted(message: Message) -> Awaitable[None]:
+        def send_and_note_status(message: Message) -> Awaitable[None]:
             nonlocal status
             status = message.get("status", status)
             return send(message)
 
         try:
-            await serve(send_noted)
+            await serve(send_and_note_status)
         finally:
-            self._note(info, status, parent)
+            self._report(info, status, parent)
 
-    def _note(self, info: RequestInfo, status: int, parent: Parent | None) -> None:
+    def _report(self, info: RequestInfo, status: int, parent: Parent | None) -> None:
         route, times = info.route or get_registry().route_at(info.path), (info.timestamp_us, now_us())
-        served = RequestSummary(
+        summary = RequestSummary(
             info.request_id, self._correlation_id(info), info.method, route, status, info.client_ip, *times
         )
         if parent is not None:
-            self._tracing.request(served, parent)
-        level = logging.DEBUG if info.path in _POLLED else logging.INFO
+            self._tracing.request(summary, parent)
+        level = logging.DEBUG if info.path in _POLLED_PATHS else logging.INFO
         if logger.isEnabledFor(level):
-            duration_ms = round((served.finished_us - served.started_us) / 1000, 1)
-            facts = {"method": info.method, "route": route, "status": status, "duration_ms": duration_ms}
-            logger.log(level, "Served", extra=facts | {"otel_trace_id": info.otel_trace_id})
+            duration_ms = round((summary.finished_us - summary.started_us) / 1000, 1)
+            fields = {"method": info.method, "route": route, "status": status, "duration_ms": duration_ms}
+            logger.log(level, "Served", extra=fields | {"otel_trace_id": info.otel_trace_id})
 
     def _ids(self, info: RequestInfo) -> dict[str, str]:
         return {"correlation_id": self._correlation_id(info), "request_id": info.request_id}
@@ -104,7 +79,35 @@ class RequestObserver:
         return self._privacy.current.with_secrets(*filter(looks_like_real_key, info.credentials())).text(given)
 
 
+def cors_headers(info: RequestInfo, allowed_origins: Collection[str]) -> RawHeaders:
+    """Return the headers for a request with an Origin. Cookies are never allowed, so a page must send a key."""
+    headers = [(b"access-control-expose-headers", _EXPOSED_HEADERS), (b"vary", b"origin")]
+    if (origin := info.headers["origin"]) in allowed_origins:
+        headers.append((b"access-control-allow-origin", origin.encode()))
+    return headers
+
+
+def preflight_headers(info: RequestInfo, allowed_origins: Collection[str]) -> RawHeaders | None:
+    """Return the headers for a CORS preflight from an allowed origin, or None for any other request."""
+    if info.method != "OPTIONS" or info.headers["origin"] not in allowed_origins:
+        return None
+    return [
+        (b"access-control-allow-methods", b"GET, POST, PUT, PATCH, DELETE"),
+        (b"access-control-allow-headers", info.headers.get("access-control-request-headers", "").encode()),
+        (b"access-control-max-age", b"600"),
+    ]
+
+
+def _console(backend: Backend) -> ASGIApp:
+    """Build the console on its first request, since many servers never get one."""
+    from counterfoil.console.app import build_console
+
+    return build_console(backend)
+
+
 class AsgiRouter:
+    """Sends model routes to the pipeline, MCP to its proxy, pages to the console, and the rest to the API."""
+
     def __init__(
         self,
         pipeline: Pipeline,
@@ -112,10 +115,10 @@ class AsgiRouter:
         backend: Backend,
         trusted_proxies: Networks,
         origins: Collection[str],
-        witness: RequestObserver,
+        observer: RequestObserver,
     ) -> None:
         self._origins = origins
-        self._witness = witness
+        self._observer = observer
         self._pipeline = pipeline
         self._mcp = mcp
         self._protocols = get_registry()
@@ -125,13 +128,13 @@ class AsgiRouter:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         info = read_request_info(scope, self._trusted_proxies)
-        await self._witness.watch(info, send, partial(self._serve, info, scope, receive))
+        await self._observer.watch(info, send, partial(self._serve, info, scope, receive))
 
     async def _serve(self, info: RequestInfo, scope: Scope, receive: Receive, send: Send) -> None:
         if "origin" in info.headers:
             info.response_headers += cors_headers(info, self._origins)
-            if leave := preflight_headers(info, self._origins):
-                return await ClientConnection(info, receive, send).send_response(200, leave, b"")
+            if preflight := preflight_headers(info, self._origins):
+                return await ClientConnection(info, receive, send).send_response(200, preflight, b"")
         if info.fault is not None:
             return await ClientConnection(info, receive, send).send_error(info.fault)
         is_under_v1 = info.path.startswith("/v1/") and not info.path.startswith(sdk.PREFIXES)
@@ -140,18 +143,11 @@ class AsgiRouter:
         if info.path.startswith("/servers/"):
             return await self._mcp.serve(ClientConnection(info, receive, send))
 
-        async def send_labelled(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message["headers"], *info.response_headers]
             await send(message)
 
         scope["state"] = {"info": info}
         app = await asyncio.to_thread(self._console) if is_page(info.path) else self._api
-        return await app(scope, receive, send_labelled)
-
-
-def _console(backend: Backend) -> ASGIApp:
-    """Many a server is never looked at, so the pages are loaded when the first is asked for."""
-    from counterfoil.console.app import build_console
-
-    return build_console(backend)
+        return await app(scope, receive, send_with_headers)

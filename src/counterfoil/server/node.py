@@ -99,4 +99,4 @@ async def _run(
         app.begin_shutdown()
 
     async with app.running():
-        await serve_during(app.front, ports.listeners, until_the_signal, shutdown)
+        await serve_during(app.asgi, ports.listeners, until_the_signal, shutdown)

@@ -1,4 +1,4 @@
-"""`counterfoil sidecar`: its parts and its routes."""
+"""`counterfoil sidecar`: wires up the single-run proxy and serves its routes."""
 
 import gc
 import logging
@@ -36,7 +36,7 @@ _TIMEOUTS = Timeouts(silence_seconds=300)
 
 
 class _NoSink:
-    """The proxy writes a call's lines itself, once it knows what the agent gets."""
+    """Discards records. The proxy writes a call's lines itself, once it knows what the agent gets."""
 
     def check_room(self) -> None:
         pass
@@ -57,12 +57,12 @@ def serve_sidecar(settings: Settings, host: str, port: int, env: Mapping[str, st
         refuse_loops(config, listener)
         try:
             files = SidecarFiles(settings.folder, settings.max_payload_bytes) if settings.folder else None
-            tally = SpendTracker(settings.run_id, settings.cap, files)
-            tally.save()
+            spend = SpendTracker(settings.run_id, settings.cap, files)
+            spend.save()
             gc.freeze()
             gc.enable()
-            uvloop.run(_run(settings, config, listener, tally, files, env))
-            tally.save()
+            uvloop.run(_run(settings, config, listener, spend, files, env))
+            spend.save()
         except OSError as error:
             raise ConfigError(f"PROXY_DATA_DIR: {error.filename or settings.folder}: {error.strerror}") from None
 
@@ -71,22 +71,22 @@ async def _run(
     settings: Settings,
     config: Config,
     listener: socket.socket,
-    tally: SpendTracker,
+    spend: SpendTracker,
     files: SidecarFiles | None,
     env: Mapping[str, str],
 ) -> None:
     privacy, upstream = LivePrivacyFilter(LoggingSettings(), ()), HttpUpstream(config, env)
-    turnstile = SidecarAdmission(tally, settings.is_cap_chosen)
-    services = Services(Router(config), turnstile, upstream, Recorder(privacy, _NoSink()))
-    proxy = Proxy(settings, privacy.current, services, turnstile, tally, files)
+    admission = SidecarAdmission(spend, settings.is_cap_chosen)
+    services = Services(Router(config), admission, upstream, Recorder(privacy, _NoSink()))
+    proxy = Proxy(settings, privacy.current, services, admission, spend, files)
 
-    async def front(scope: Scope, receive: Receive, send: Send) -> None:
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
         client = ClientConnection(read_request_info(scope, ()), receive, send)
         match scope["method"], scope["path"]:
             case "POST", "/api/v1/chat/completions" | "/api/v1/embeddings":
                 await client.send_response(*await proxy.infer(client))
             case "GET", "/api/v1/usage":
-                await client.send_response(200, [JSON], jsontext.dumps(tally.snapshot()))
+                await client.send_response(200, [JSON], jsontext.dumps(spend.snapshot()))
             case "GET", "/healthz":
                 await client.send_response(200, [(b"content-type", b"text/plain")], b"ok")
             case _:
@@ -97,11 +97,11 @@ async def _run(
         f"Counterfoil {__version__} sidecar is listening on {listener_url(listener)}\n"
         f"  Base URL   {listener_url(listener)}/api/v1\n"
         f"  Provider   {settings.provider.base_url}\n"
-        f"  Spent      ${money.format_usd(tally.spent)} of ${money.format_usd(tally.cap)}\n"
+        f"  Spent      ${money.format_usd(spend.spent)} of ${money.format_usd(spend.cap)}\n"
         f"  Files      {settings.folder or 'none'}"
     )
-    stopping = Shutdown()
+    shutdown = Shutdown()
     try:
-        await serve_during(front, {listener: None}, lambda: stopping.greet_and_wait(greeting), stopping)
+        await serve_during(app, {listener: None}, lambda: shutdown.greet_and_wait(greeting), shutdown)
     finally:
         await upstream.close()
