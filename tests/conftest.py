@@ -27,6 +27,7 @@ LONGEST = (
     "tests/backup/",
     "tests/packaging/",
     "tests/access/",
+    "tests/budgets/",
     "tests/api/test_rules.py",
     "tests/ledger/",
     "tests/routing/",

@@ -50,11 +50,11 @@ def test_password_guesses_sent_together_are_still_counted(start):
 def test_a_lockout_ends_and_covers_a_whole_ipv6_network():
     now = 0
     lockout = Lockout(2, count_seconds=60, lock_seconds=300, clock=lambda: now)
-    lockout.strike("2001:db8::1")
+    lockout.add_failure("2001:db8::1")
     now = 61
-    lockout.strike("2001:db8::2")
+    lockout.add_failure("2001:db8::2")
     lockout.check("2001:db8::3")
-    lockout.strike("2001:db8::3")
+    lockout.add_failure("2001:db8::3")
     now = 360
     with pytest.raises(Rejection):
         lockout.check("2001:db8::4")

@@ -82,5 +82,5 @@ def test_both_sdks_understand_the_gateways_errors(gateway):
     with pytest.raises(openai.AuthenticationError) as caught:
         openai_client.chat.completions.create(**CHAT.request)
     assert caught.value.code == "invalid_api_key"
-    with pytest.raises(anthropic.AuthenticationError, match="no valid Counterfoil key"):
+    with pytest.raises(anthropic.AuthenticationError, match="not a valid Counterfoil key"):
         anthropic_client.messages.create(**MESSAGES.request)

@@ -26,10 +26,10 @@ def says(text):
     return {"role": "user", "content": text}
 
 
-def test_the_folder_and_the_limit_have_their_defaults():
+def test_the_directory_and_the_limit_have_their_defaults():
     settings = read_settings({})
-    assert (str(settings.folder), settings.max_payload_bytes) == ("/proxy-data", 64 * 2**20)
-    assert read_settings({"PROXY_DATA_DIR": ""}).folder is None
+    assert (str(settings.directory), settings.max_payload_bytes) == ("/proxy-data", 64 * 2**20)
+    assert read_settings({"PROXY_DATA_DIR": ""}).directory is None
 
 
 def test_it_writes_three_files_and_no_header(sidecar, provider):
@@ -110,12 +110,12 @@ PARTIAL = {"choices": [{"message": {"content": "Half an ans"}, "error": {"messag
         (200, PARTIAL, None, "x" * 200, None),
         (402, {"error": {"message": "No credit"}}, None, "No credit", None),
         (500, {}, None, "The provider answered with status 500.", None),
-        (200, b"<html>" * 1000, 502, "no JSON object", {"raw_text": ("<html>" * 1000)[:4096]}),
-        (503, b"down", 502, "no JSON object", {"raw_text": "down"}),
-        (200, b"[1]", 502, "no JSON object", {"raw_text": "[1]"}),
+        (200, b"<html>" * 1000, 502, "not a JSON object", {"raw_text": ("<html>" * 1000)[:4096]}),
+        (503, b"down", 502, "not a JSON object", {"raw_text": "down"}),
+        (200, b"[1]", 502, "not a JSON object", {"raw_text": "[1]"}),
         (200, billed("free"), 502, "usage", None),
         (200, billed(-1), 502, "usage", None),
-        (302, {}, 502, "no JSON object", {"raw_text": ""}),
+        (302, {}, 502, "not a JSON object", {"raw_text": ""}),
     ],
     ids=lambda value: str(value)[:20],
 )

@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from counterfoil.core.errors import ConfigError
-from counterfoil.sidecar.policy import rewritten
+from counterfoil.sidecar.policy import rewrite_request
 from counterfoil.sidecar.settings import read_settings
 from tests.support.gateway import ADMIN_KEY, eventually
 from tests.support.samples import HELLO, completion
@@ -168,7 +168,7 @@ def test_another_provider_is_priced_and_gets_no_fields_of_openrouters(start_side
     ids=str,
 )
 def test_openrouters_fields_go_to_others_only_on_request(env, sends):
-    sent = rewritten(read_settings(env).policy, {"provider": {"zdr": False}, "seed": 3}, is_chat=True)
+    sent = rewrite_request(read_settings(env).policy, {"provider": {"zdr": False}, "seed": 3}, is_chat=True)
     assert ("usage" in sent, sent.get("provider", {}).get("zdr", False), sent["seed"]) == (sends, sends, 3)
 
 

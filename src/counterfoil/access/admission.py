@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from counterfoil.access.authenticator import Authenticator, key_disabled, lapse_of
+from counterfoil.access.authenticator import Authenticator, get_credential_error, key_disabled
 from counterfoil.access.cache import AccessCache, KeyPrincipal
 from counterfoil.access.secrets import hash_key
 from counterfoil.budgets.budgets import BudgetReservation, Budgets
@@ -132,7 +132,7 @@ class KeyAdmission(Admission):
     def check_server(self, call: Authenticated, name: str) -> None:
         """Refuse a key that may not use an MCP server. A stream may stay open for days, so expiry is checked too."""
         self.check_open(call)
-        if refusal := lapse_of(self._principal(call)):
+        if refusal := get_credential_error(self._principal(call)):
             raise refusal
         if not self.may_use_server(call.caller, name):
             raise Rejection(403, "mcp_server_not_allowed", "This server is not in the key's allowed_mcp_servers.")

@@ -1,9 +1,4 @@
-"""Counts bad credentials by address, and shuts out an address that sends too many.
-
-Records those who are turned away. Each kind of refusal has its own allowance of rows, so none crowds out another.
-
-Finds out who is calling.
-"""
+"""Authenticates requests, locks out addresses that send too many bad credentials, and records the failures."""
 
 import asyncio
 import math
@@ -29,6 +24,17 @@ from counterfoil.records.record import AuditEvent, Caller
 
 _MAX_ADDRESSES = 10_000
 _MAX_NAMES = 20
+_OPERATIONS_PER_WINDOW = 10
+_BAD_KEY_DELAY_SECONDS = 0.1
+_LOGIN_COUNT_SECONDS = 60
+_ACTIONS: dict[str, Literal["read", "update", "delete", "execute"]] = {
+    "GET": "read",
+    "PUT": "update",
+    "PATCH": "update",
+    "DELETE": "delete",
+}
+
+Result = TypeVar("Result")
 
 
 @dataclass(slots=True)
@@ -39,7 +45,7 @@ class _Failures:
 
 
 class Lockout:
-    """`limit` strikes within `count_seconds` lock an address for `lock_seconds`."""
+    """Locks an IP address out for `lock_seconds` after `limit` failures within `count_seconds`."""
 
     def __init__(
         self, limit: int, count_seconds: float, lock_seconds: float, clock: Callable[[], float] = time.monotonic
@@ -48,64 +54,64 @@ class Lockout:
         self._count_seconds = count_seconds
         self._lock_seconds = lock_seconds
         self._clock = clock
-        self._strikes: OrderedDict[object, _Failures] = OrderedDict()
+        self._failures: OrderedDict[object, _Failures] = OrderedDict()
 
-    def check(self, address: str | None, name: str = "") -> None:
-        """An office shares one address, so a name that has not failed from it still gets its try."""
-        strikes = self._strikes.get(_origin(address))
-        if strikes is None or strikes.count < self._limit or (seconds := strikes.until - self._clock()) <= 0:
+    def check(self, client_ip: str | None, name: str = "") -> None:
+        """Raise `Rejection` if locked out. Offices share an address, so a name that has not failed may still try."""
+        failures = self._failures.get(_network(client_ip))
+        if failures is None or failures.count < self._limit or (seconds := failures.until - self._clock()) <= 0:
             return
-        if name in strikes.names or len(strikes.names) >= _MAX_NAMES:
+        if name in failures.names or len(failures.names) >= _MAX_NAMES:
             message = f"Too many bad credentials came from this address. Try again in {math.ceil(seconds)} s."
             raise Rejection(429, "too_many_auth_failures", message, headers={"retry-after": str(math.ceil(seconds))})
 
-    def strike(self, address: str | None, name: str = "") -> None:
-        origin, now = _origin(address), self._clock()
-        strikes = self._strikes.pop(origin, None)
-        if strikes is None or strikes.until <= now:
-            strikes = _Failures(now + self._count_seconds)
-        strikes.count += 1
-        strikes.names.add(name)
-        if strikes.count == self._limit:
-            strikes.until = now + self._lock_seconds
-        self._strikes[origin] = strikes
-        if len(self._strikes) > _MAX_ADDRESSES:
-            self._strikes.popitem(last=False)
+    def add_failure(self, client_ip: str | None, name: str = "") -> None:
+        network, now = _network(client_ip), self._clock()
+        failures = self._failures.pop(network, None)
+        if failures is None or failures.until <= now:
+            failures = _Failures(now + self._count_seconds)
+        failures.count += 1
+        failures.names.add(name)
+        if failures.count == self._limit:
+            failures.until = now + self._lock_seconds
+        self._failures[network] = failures
+        if len(self._failures) > _MAX_ADDRESSES:
+            self._failures.popitem(last=False)
 
 
-def _origin(address: str | None) -> object:
-    """One IPv6 client has a whole /64 to choose from."""
-    parsed = parse_address(address)
+def _network(client_ip: str | None) -> object:
+    """Return what failures are counted by. For IPv6 that is the /64, since one client can use all of it."""
+    parsed = parse_address(client_ip)
     return parsed.packed[:8] if isinstance(parsed, IPv6Address) else parsed
 
 
-_OPERATIONS_PER_WINDOW = 10
-
-
 class AuthFailureLog:
+    """Records refused requests. Each kind has its own limit on rows, so that none crowds out another."""
+
     def __init__(self, privacy: LivePrivacyFilter, sink: Sink) -> None:
         self._privacy = privacy
         self._by_kind: defaultdict[str, RejectionAggregator] = defaultdict(lambda: RejectionAggregator(sink))
 
-    def of_key(self, info: RequestInfo, caller: Caller, refusal: Rejection) -> Rejection:
+    def record_key_failure(self, info: RequestInfo, caller: Caller, refusal: Rejection) -> Rejection:
         is_model_call = info.route is None
         if not (is_model_call and caller.key_id):
-            return self._unrecognised("model keys" if is_model_call else "api keys", info, caller, refusal)
+            return self._record_auth_failure("model keys" if is_model_call else "api keys", info, caller, refusal)
         record = build_record(info, caller, self._filter_for(info))
         record.status_code, record.outcome, record.error_message = refusal.status, "failure", refusal.message
         record.metadata = {"error_code": refusal.code}
         if info.path.startswith("/servers/"):
             record.log_type = "mcp"
-        self._by_kind["lapsed keys"].note(record)
+        self._by_kind["inactive keys"].note(record)
         return refusal
 
-    def of_password(self, info: RequestInfo, refusal: Rejection) -> Rejection:
-        """The name stays out of the row: people type their password there."""
-        return self._unrecognised("passwords", info, Caller(auth_method="password"), refusal)
+    def record_password_failure(self, info: RequestInfo, refusal: Rejection) -> Rejection:
+        """Record a failed login without the name, since people type their password there by mistake."""
+        return self._record_auth_failure("passwords", info, Caller(auth_method="password"), refusal)
 
-    def of_operation(self, info: RequestInfo, caller: Caller, error: HttpError) -> None:
-        """The error's message stays out of the row, since it may quote the request."""
-        event = AuditEvent("authorization" if error.status == 403 else "admin_operation", _action_of(info.method))
+    def record_refused_operation(self, info: RequestInfo, caller: Caller, error: HttpError) -> None:
+        """Record a refused management request without the error's message, which may quote the request."""
+        action = _ACTIONS.get(info.method, "execute")
+        event = AuditEvent("authorization" if error.status == 403 else "admin_operation", action)
         message = f"The request was refused: {error.code.replace('_', ' ')}."
         record = AuditRecordFactory(self._filter_for(info), info).refused(caller, event, error, message)
         self._by_kind["operations"].note(record, _OPERATIONS_PER_WINDOW)
@@ -114,7 +120,7 @@ class AuthFailureLog:
         for rejections in self._by_kind.values():
             rejections.close()
 
-    def _unrecognised(self, kind: str, info: RequestInfo, caller: Caller, refusal: Rejection) -> Rejection:
+    def _record_auth_failure(self, kind: str, info: RequestInfo, caller: Caller, refusal: Rejection) -> Rejection:
         event = AuditEvent("authentication", "execute")
         self._by_kind[kind].note(
             AuditRecordFactory(self._filter_for(info), info).refused(caller, event, refusal, refusal.message)
@@ -125,55 +131,41 @@ class AuthFailureLog:
         return self._privacy.current.with_secrets(*info.credentials())
 
 
-def _action_of(method: str) -> Literal["read", "update", "delete", "execute"]:
-    match method:
-        case "GET":
-            return "read"
-        case "PUT" | "PATCH":
-            return "update"
-        case "DELETE":
-            return "delete"
-    return "execute"
-
-
-Result = TypeVar("Result")
-
-_BAD_KEY_DELAY_SECONDS = 0.1
-_LOGIN_COUNT_SECONDS = 60
-
-
 class Authenticator:
-    def __init__(self, settings: SecuritySettings, access_cache: AccessCache, refusals: AuthFailureLog) -> None:
+    """Identifies the caller of a request by its key, login token or password."""
+
+    def __init__(self, settings: SecuritySettings, access_cache: AccessCache, failure_log: AuthFailureLog) -> None:
         self._access_cache = access_cache
-        self._refusals = refusals
+        self._failure_log = failure_log
         self._bad_keys = Lockout(settings.max_bad_keys, settings.lockout_seconds, settings.lockout_seconds)
         self._bad_logins = Lockout(settings.max_bad_logins, _LOGIN_COUNT_SECONDS, settings.lockout_seconds)
         self._checking_password = asyncio.Lock()
 
     async def identify(self, info: RequestInfo) -> Caller:
+        """Return the caller, or raise `HttpError` with status 401 or 429."""
         if not (credentials := info.credentials()):
             message = "Send a Counterfoil key as `Authorization: Bearer`, `x-api-key` or `x-counterfoil-key`."
             raise HttpError(401, "missing_api_key", message)
-        if caller := self._known(info, credentials):
+        if caller := self._find_caller(info, credentials):
             return caller
         self._check_lockout(info)
         await self._access_cache.wait_for_refresh()  # another node may have made the key a moment ago
-        if caller := self._known(info, credentials):
+        if caller := self._find_caller(info, credentials):
             return caller
         self._check_lockout(info)
-        self._bad_keys.strike(info.client_ip)
+        self._bad_keys.add_failure(info.client_ip)
         await asyncio.sleep(_BAD_KEY_DELAY_SECONDS)
-        message = "This is no valid Counterfoil key. A provider's own key does not work here."
-        raise self._refusals.of_key(info, Caller(), Rejection(401, "invalid_api_key", message))
+        message = "This is not a valid Counterfoil key. A provider's own key does not work here."
+        raise self._failure_log.record_key_failure(info, Caller(), Rejection(401, "invalid_api_key", message))
 
-    def _known(self, info: RequestInfo, credentials: list[str]) -> Caller | None:
+    def _find_caller(self, info: RequestInfo, credentials: list[str]) -> Caller | None:
         for credential in credentials:
             if principal := self._access_cache.principals.by_hash.get(hash_key(credential)):
                 info.credential = credential
                 if isinstance(principal, KeyPrincipal) and (lease := principal.lease):
                     info.join_trial(lease.token_hash, lease.correlation_id, lease.job_id, lease.trial_id)
-                if refusal := lapse_of(principal):
-                    raise self._refusals.of_key(info, principal.caller, refusal)
+                if refusal := get_credential_error(principal):
+                    raise self._failure_log.record_key_failure(info, principal.caller, refusal)
                 return principal.caller
         return None
 
@@ -181,29 +173,30 @@ class Authenticator:
         try:
             self._bad_keys.check(info.client_ip)
         except Rejection as lockout:
-            raise self._refusals.of_key(info, Caller(), lockout) from None
+            raise self._failure_log.record_key_failure(info, Caller(), lockout) from None
 
-    async def with_password(self, info: RequestInfo, name: str, act: Callable[[], Result]) -> Result:
-        """Runs `act`, which checks this member's password and raises a `Rejection` if it is wrong."""
+    async def with_password(self, info: RequestInfo, name: str, check_password: Callable[[], Result]) -> Result:
+        """Run `check_password` in a thread, under the login lockout. It must raise `Rejection` for a wrong password."""
         # One at a time: guesses sent together are still counted, and take one core at most.
         async with self._checking_password:
             try:
                 self._bad_logins.check(info.client_ip, name)
-                return await asyncio.to_thread(act)
+                return await asyncio.to_thread(check_password)
             except Rejection as refusal:
                 if refusal.status != 429:
-                    self._bad_logins.strike(info.client_ip, name)
-                raise self._refusals.of_password(info, refusal) from None
+                    self._bad_logins.add_failure(info.client_ip, name)
+                raise self._failure_log.record_password_failure(info, refusal) from None
 
 
 def key_disabled() -> Rejection:
     return Rejection(401, "key_disabled", "This key has been stopped.")
 
 
-def lapse_of(principal: KeyPrincipal | LoginPrincipal) -> Rejection | None:
+def get_credential_error(principal: KeyPrincipal | LoginPrincipal) -> Rejection | None:
+    """Return the error for a key or login that has expired or been stopped, or None if it is still valid."""
     if isinstance(principal, LoginPrincipal):
-        has_ended = principal.expires_us <= now_us()
-        return Rejection(401, "login_expired", "This login has expired. Log in again.") if has_ended else None
+        has_expired = principal.expires_us <= now_us()
+        return Rejection(401, "login_expired", "This login has expired. Log in again.") if has_expired else None
     if principal.lease and principal.lease.expires_us <= now_us():
         return Rejection(401, "key_expired", "This trial's key has expired.")
     if not principal.key.is_active:

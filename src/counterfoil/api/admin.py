@@ -27,7 +27,7 @@ def _owner_router(prefix: str, service: type[BudgetOwnerService[Any]]) -> APIRou
 
     @router.get("/spend/summary", openapi_extra=returns("Spend[]"))
     def spend_summary(context: ContextDep, backend: BackendDep) -> Json:
-        return Json(service(context).spend(backend.budgets.held))
+        return Json(service(context).spend(backend.budgets.reserved))
 
     @router.get("/{name}", openapi_extra=returns(schema))
     def read_one(name: str, context: ContextDep) -> Json:

@@ -174,7 +174,7 @@ class GuardedRoute(APIRoute):
             except Exception as raised:
                 error = as_http_error(raised, info.path)
                 if error.status == 403 or (method != "GET" and rule is not Rule.ANYONE):
-                    backend.refusals.of_operation(info, caller, error)
+                    backend.refusals.record_refused_operation(info, caller, error)
                 raise
 
         return guarded

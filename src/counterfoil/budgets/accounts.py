@@ -1,7 +1,4 @@
-"""Spend and holds in memory. The database has the same spend, a moment later.
-
-Where a cap stands in its window, and how that is put to a caller.
-"""
+"""Tracks spend and reservations in memory, and compares them with caps. The database follows a moment later."""
 
 import asyncio
 import logging
@@ -17,33 +14,32 @@ from counterfoil.core.errors import Rejection, StoreUnavailable
 
 logger = logging.getLogger(__name__)
 
-
 _MAX_RUNS = 2048
 
-ReadSpend = Callable[[int, str | None], list[Spent]]  # today, and a run's account or None for all the others
+ReadSpend = Callable[[int, str | None], list[Spent]]  # takes today, and a run's account or None for all but runs
 
 
 class Account:
-    """Amounts are kept by the day of admission, so a call that outlasts its window stays in it."""
+    """The spend and reservations under one cap. A call counts on the day of its admission, however long it lasts."""
 
     __slots__ = (
-        "_held",
+        "_reserved",
         "_settled",
         "_spent",
         "_window",
         "_window_spent",
-        "elsewhere",
         "last_warning",
+        "on_other_nodes",
         "open_calls",
         "settled_at",
     )
 
     def __init__(self) -> None:
         self._spent: dict[int, int] = {}
-        self._window = self._window_spent = 0  # the last sum that was asked for, by its first day
-        self._held: dict[int, int] = {}
+        self._window = self._window_spent = 0  # caches the last result of `spent_since`
+        self._reserved: dict[int, int] = {}
         self._settled: asyncio.Event | None = None
-        self.elsewhere = 0  # claimed by other nodes
+        self.on_other_nodes = 0  # the sum of their allocations
         self.open_calls = 0
         self.settled_at = 0.0
         self.last_warning: object = None
@@ -54,9 +50,9 @@ class Account:
             self._window_spent = sum(amount for day, amount in self._spent.items() if day >= first_day)
         return self._window_spent
 
-    def held_since(self, first_day: int) -> int:
-        """May be called from any thread."""
-        return sum([amount for day, amount in self._held.copy().items() if day >= first_day])
+    def reserved_since(self, first_day: int) -> int:
+        """Return the amount that this node has reserved since that day. Safe to call from any thread."""
+        return sum([amount for day, amount in self._reserved.copy().items() if day >= first_day])
 
     def book(self, day: int, cost: int) -> None:
         if day not in self._spent:
@@ -66,25 +62,25 @@ class Account:
         if day >= self._window:
             self._window_spent += cost
 
-    def hold(self, day: int, amount: int) -> None:
+    def reserve(self, day: int, amount: int) -> None:
         self.open_calls += 1
         if amount:
-            self._held[day] = self._held.get(day, 0) + amount
+            self._reserved[day] = self._reserved.get(day, 0) + amount
 
     def settle(self, day: int, amount: int, cost: int) -> None:
         self.book(day, cost)
         self.open_calls -= 1
         self.settled_at = time.monotonic()
-        if amount and (rest := self._held.pop(day) - amount):
-            self._held[day] = rest
+        if amount and (rest := self._reserved.pop(day) - amount):
+            self._reserved[day] = rest
         self._wake()
 
-    def catch_up(self, today: int, on_record: Iterable[Spent], elsewhere: int) -> None:
-        """The database has the other nodes' spend, and lacks this one's latest. The larger sum is the nearer."""
-        self.book(today, 0)  # so that old days are folded as they are there
-        for spent in on_record:
+    def refresh(self, today: int, recorded: Iterable[Spent], on_other_nodes: int) -> None:
+        """Take the larger sum for each day: the database has other nodes' spend, but lacks this node's latest."""
+        self.book(today, 0)  # so that old days are merged as they are in the database
+        for spent in recorded:
             self.book(spent.day, max(spent.amount - self._spent.get(spent.day, 0), 0))
-        self.elsewhere = elsewhere
+        self.on_other_nodes = on_other_nodes
         self._wake()
 
     def _wake(self) -> None:
@@ -98,7 +94,7 @@ class Account:
 
 
 class Accounts:
-    """Those of keys, members and workspaces are read once. Runs are countless, so theirs come and go."""
+    """All accounts. Those of runs are loaded on demand and evicted, since there is no limit to their number."""
 
     def __init__(
         self, read_spend: ReadSpend, written_until: Callable[[], float], clock: Callable[[], int] = now_us
@@ -106,30 +102,30 @@ class Accounts:
         self._read_spend = read_spend
         self._written_until = written_until
         self._clock = clock
-        self._lasting: dict[AccountId, Account] = {}
+        self._permanent: dict[AccountId, Account] = {}
         self._runs: OrderedDict[AccountId, Account] = OrderedDict()
         self._loading: dict[AccountId, asyncio.Task[bool]] = {}
         self._is_unreadable = False
         for spent in self._read(None):
-            self._lasting.setdefault(spent.account, Account()).book(spent.day, spent.amount)
+            self._permanent.setdefault(spent.account, Account()).book(spent.day, spent.amount)
 
     def today(self) -> int:
         return self._clock() // DAY_US
 
     def find(self, account_id: AccountId) -> Account | None:
-        """None for a run whose spend must be loaded first."""
-        if account := self._lasting.get(account_id):
+        """Return the account, or None for a run that must be loaded first."""
+        if account := self._permanent.get(account_id):
             return account
         if account_id.name.startswith(RUN_PREFIX):
             return self._runs.get(account_id)
-        return self._lasting.setdefault(account_id, Account())
+        return self._permanent.setdefault(account_id, Account())
 
     async def load(self, run: AccountId) -> None:
         if run not in self._loading:
             self._loading[run] = asyncio.create_task(self._load(run))
         # The first calls of a run share one read, which must outlive any of them.
         if not await asyncio.shield(self._loading[run]):
-            raise unchecked()
+            raise budget_check_unavailable()
 
     async def _load(self, run: AccountId) -> bool:
         try:
@@ -144,26 +140,28 @@ class Accounts:
         self._is_unreadable = False
         self._make_room()
         account = self._runs[run] = Account()
-        account.catch_up(self.today(), (spent for spent in history if spent.account == run), elsewhere=0)
+        account.refresh(self.today(), (spent for spent in history if spent.account == run), on_other_nodes=0)
         return True
 
     def _read(self, name: str | None) -> list[Spent]:
         return self._read_spend(self.today(), name)
 
     def _make_room(self) -> None:
-        """A run may be forgotten only when the database has all of its spend."""
+        """Evict the oldest runs, but only those whose whole spend is in the database."""
         for _ in range(min(len(self._runs) - _MAX_RUNS + 1, 8)):
             run, account = self._runs.popitem(last=False)
             if account.open_calls or account.settled_at >= self._written_until():
                 self._runs[run] = account
 
 
-def unchecked() -> Rejection:
-    message = "The spend cannot be read just now, so the budget cannot be kept. Try again shortly."
+def budget_check_unavailable() -> Rejection:
+    message = "The spend cannot be read right now, so the budget cannot be checked. Try again shortly."
     return Rejection(503, "budget_check_unavailable", message)
 
 
 class BudgetStatus(NamedTuple):
+    """How much of a cap is spent and reserved in its current window."""
+
     cap: Cap
     amount: int
     account: Account
@@ -172,26 +170,27 @@ class BudgetStatus(NamedTuple):
     def spent(self) -> int:
         return self.account.spent_since(self.window.first_day)
 
-    def held(self) -> int:
-        return self.account.held_since(self.window.first_day) + self.account.elsewhere
+    def reserved(self) -> int:
+        return self.account.reserved_since(self.window.first_day) + self.account.on_other_nodes
 
     @property
     def is_strict(self) -> bool:
         return self.cap.budget.mode == "strict"
 
     def left(self) -> int:
-        return self.amount - self.account.spent_since(self.window.first_day)
+        return self.amount - self.spent()
 
     def room(self) -> int:
-        return self.left() - self.held()
+        """Return the amount that is neither spent nor reserved."""
+        return self.left() - self.reserved()
 
     @property
     def resets_at(self) -> str | None:
         return iso(self.window.next_first_day and self.window.next_first_day * DAY_US)
 
     @property
-    def title(self) -> str:
-        """Such as "daily budget of $5.00 for key `ci`"."""
+    def description(self) -> str:
+        """The cap in words, such as "daily budget of $5.00 for key `ci`"."""
         cap, amount = self.cap, money.format_usd(self.amount)
         if cap.kind in ("job", "trial"):
             return f"budget of ${amount} for {cap.kind} `{cap.name}`"
@@ -202,11 +201,13 @@ class BudgetStatus(NamedTuple):
     def refusal(self, needed: int | None = None) -> Rejection:
         facts = f"${money.format_usd(self.spent())} is spent"
         if needed is None:
-            message = f"The {self.title} is used up: {facts}."
+            message = f"The {self.description} is used up: {facts}."
         else:
-            if held := self.held():
-                facts += f", ${money.format_usd(held)} is held for calls under way"
-            message = f"The {self.title} has no room for this call: {facts}, and it needs ${money.format_usd(needed)}."
+            if reserved := self.reserved():
+                facts += f", ${money.format_usd(reserved)} is reserved for calls in progress"
+            message = (
+                f"The {self.description} has no room for this call: {facts}, and it needs ${money.format_usd(needed)}."
+            )
         reset = f"It resets at {self.resets_at}." if self.resets_at else "It does not reset by itself."
         code = "user_budget_exceeded" if self.cap.kind == "member" else "budget_exceeded"
         return Rejection(429, code, f"{message} {reset}", headers={"x-should-retry": "false"})

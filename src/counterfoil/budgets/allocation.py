@@ -1,9 +1,8 @@
-"""One node's part of one cap, and how the cap is divided.
+"""Divides each cap among the nodes, so that most calls need no query.
 
-A node may spend only what it has claimed, and gives up a claim only when the spend is on record. Claims are made under
-one lock, and with the recorded spend they never pass the cap. So the cap holds, whichever nodes stall or die.
-
-Keeps this node's shares of the caps in step with the database, so that most calls need no query.
+A node spends only from its allocation, and releases it only once the spend is in the database. Allocations are made
+under one lock, and together with the recorded spend they never exceed the cap. So the cap holds even if nodes stall or
+die.
 """
 
 import asyncio
@@ -26,189 +25,198 @@ from counterfoil.store.usage.totals import read_spend
 
 logger = logging.getLogger(__name__)
 
-_HOLDS_AHEAD = 16
-_PARTS_OF_THE_REST = 8
+_SPARE_RESERVATIONS = 16  # a busy node asks for enough to make this many more
+_SPARE_DIVISOR = 8  # but gets at most this fraction of what is free
+_SYNC_SECONDS = 0.25
+_MIN_PAUSE_SECONDS = 0.02
+_IDLE_SECONDS = 10
+_QUERY_TIMEOUT_SECONDS = 5
+_STALE_US = 3_000_000  # after this long, a row's `is_waiting` is ignored
 
 
 class AllocationRequest(NamedTuple):
-    claim: AllocationRow  # as it stands, with the slack
-    standing: BudgetStatus
-    slack: int
-    wish: int
-    wants: Sequence[int]  # of the calls that wait
+    """What a node has of one cap, and what it needs."""
+
+    row: AllocationRow  # the current allocation, including `spare`
+    status: BudgetStatus
+    spare: int
+    target_spare: int
+    pending: Sequence[int]  # the amounts that waiting calls need
 
 
 class AllocationResult(NamedTuple):
-    claim: AllocationRow
-    slack: int
-    elsewhere: int
+    """A node's new allocation, with the other nodes' total and the recorded spend."""
+
+    row: AllocationRow
+    spare: int
+    on_other_nodes: int
     spent: Sequence[Spent]
 
 
 class Allocation:
-    def __init__(self, standing: BudgetStatus, day: int) -> None:
-        self.standing = standing
+    """This node's part of one cap on one day."""
+
+    def __init__(self, status: BudgetStatus, day: int) -> None:
+        self.status = status
         self.day = day
-        self.slack = 0  # claimed, and free for the next calls
+        self.spare = 0  # allocated, and free for the next calls
         self.used_at = 0.0
-        self.is_known = False  # whether the other nodes' spend has been read
+        self.is_synced = False  # whether the other nodes' spend has been read
         self.is_waiting = False
-        self.wants: list[int] = []
-        self._out = 0  # with calls under way
+        self.pending: list[int] = []
+        self._in_flight = 0  # drawn by calls in progress
         self._largest = 0
         self._unwritten: deque[tuple[float, int]] = deque()
 
-    def follow(self, standing: BudgetStatus) -> None:
-        if standing.cap.budget != self.standing.cap.budget:
-            self.slack = 0
-        self.standing, self.used_at = standing, time.monotonic()
+    def update(self, status: BudgetStatus) -> None:
+        if status.cap.budget != self.status.cap.budget:
+            self.spare = 0
+        self.status, self.used_at = status, time.monotonic()
 
     def draw(self, amount: int) -> None:
-        """A negative amount is what a call held and did not spend."""
-        self.slack -= amount
-        self._out += amount
+        """Take from the spare amount. A negative amount returns what a call reserved and did not spend."""
+        self.spare -= amount
+        self._in_flight += amount
         self._largest = max(self._largest, amount)
 
     def close(self, cost: int) -> None:
-        """The call's record is in the journal."""
-        self._out -= cost
+        """Note that a call's record is in the journal. Its cost stays allocated until it reaches the database."""
+        self._in_flight -= cost
         if cost:
             self._unwritten.append((time.monotonic(), cost))
 
     def request(self, written_until: float, *, is_in_use: bool) -> AllocationRequest:
         while self._unwritten and self._unwritten[0][0] < written_until:
             self._unwritten.popleft()
-        needed = self._out + sum(cost for _, cost in self._unwritten)
-        self.slack = max(self.slack, 0) if is_in_use else 0
-        wish = 2 * needed + _HOLDS_AHEAD * max([self._largest, *self.wants]) if is_in_use else 0
-        claim = AllocationRow(self.standing.cap.account, self.day, needed + self.slack, self.is_waiting)
-        request = AllocationRequest(claim, self.standing, self.slack, wish, self.wants if is_in_use else [])
-        self.is_waiting, self.wants = False, []
+        needed = self._in_flight + sum(cost for _, cost in self._unwritten)
+        self.spare = max(self.spare, 0) if is_in_use else 0
+        target_spare = 2 * needed + _SPARE_RESERVATIONS * max([self._largest, *self.pending]) if is_in_use else 0
+        row = AllocationRow(self.status.cap.account, self.day, needed + self.spare, self.is_waiting)
+        request = AllocationRequest(row, self.status, self.spare, target_spare, self.pending if is_in_use else [])
+        self.is_waiting, self.pending = False, []
         return request
 
-    def apply(self, request: AllocationRequest, answer: AllocationResult) -> None:
-        """Calls have come and gone since the request."""
-        self.is_known = True
-        if answer.slack < request.slack:
-            self.slack = min(self.slack, answer.slack)
-        elif request.standing.cap.budget == self.standing.cap.budget:
-            self.slack += answer.slack - request.slack
+    def apply(self, request: AllocationRequest, result: AllocationResult) -> None:
+        """Apply the result as a difference, since calls have started and ended since the request."""
+        self.is_synced = True
+        if result.spare < request.spare:
+            self.spare = min(self.spare, result.spare)
+        elif request.status.cap.budget == self.status.cap.budget:
+            self.spare += result.spare - request.spare
 
 
 def divide(
     request: AllocationRequest, own: Sequence[AllocationRow], others: Sequence[AllocationRow], spent: Sequence[Spent]
 ) -> AllocationResult:
-    """Each list is of the request's account. Slack shrinks as the cap nears, and goes to a node whose calls wait."""
-    first_day = request.standing.window.first_day
-    elsewhere = sum(claim.amount for claim in others if claim.day >= first_day)
-    here = sum(claim.amount for claim in own if claim.day >= first_day) - request.slack
-    free = request.standing.amount - sum(each.amount for each in spent if each.day >= first_day) - elsewhere - here
-    slack = 0 if any(claim.is_waiting for claim in others) else min(request.wish, max(free, 0) // _PARTS_OF_THE_REST)
-    if request.wants and min(request.wants) <= free:
-        slack = min(slack + sum(request.wants), free)
-    # Slack that is to go may be drawn on until the answer is in, so it stays claimed for this round.
-    amount = request.claim.amount + max(slack - request.slack, 0)
-    claim = request.claim._replace(amount=amount, is_waiting=request.claim.is_waiting or slack < sum(request.wants))
-    return AllocationResult(claim, slack, elsewhere, spent)
-
-
-_ROUND_SECONDS = 0.25
-_LEAST_PAUSE_SECONDS = 0.02
-_IDLE_SECONDS = 10
-_ANSWER_SECONDS = 5
-_SILENT_US = 3_000_000  # after which a node's calls are not taken to be waiting
+    """Compute an allocation from one account's rows. Spare money shrinks near the cap, and waiting nodes come first."""
+    first_day = request.status.window.first_day
+    on_other_nodes = sum(row.amount for row in others if row.day >= first_day)
+    here = sum(row.amount for row in own if row.day >= first_day) - request.spare
+    free = request.status.amount - sum(each.amount for each in spent if each.day >= first_day) - on_other_nodes - here
+    spare = 0 if any(row.is_waiting for row in others) else min(request.target_spare, max(free, 0) // _SPARE_DIVISOR)
+    if request.pending and min(request.pending) <= free:
+        spare = min(spare + sum(request.pending), free)
+    # Calls can draw on the old spare amount until the result is applied, so the row keeps it until the next sync.
+    amount = request.row.amount + max(spare - request.spare, 0)
+    row = request.row._replace(amount=amount, is_waiting=request.row.is_waiting or spare < sum(request.pending))
+    return AllocationResult(row, spare, on_other_nodes, spent)
 
 
 class Allocator:
+    """Syncs this node's allocations with the database, in a background task."""
+
     def __init__(
         self,
         database: Database,
         node: str,
-        alerts: BudgetWarnings,
+        warnings: BudgetWarnings,
         written_until: Callable[[], float],
         today: Callable[[], int],
     ) -> None:
         self._database = database
         self._node = node
-        self._alerts = alerts
+        self._warnings = warnings
         self._written_until = written_until
         self._today = today
-        self._shares: dict[tuple[AccountId, int], Allocation] = {}
+        self._allocations: dict[tuple[AccountId, int], Allocation] = {}
         self._is_due = asyncio.Event()
-        self._next_round = asyncio.Event()
-        self.is_cut_off = False
+        self._next_sync = asyncio.Event()
+        self.is_disconnected = False
 
-    def of(self, standing: BudgetStatus, day: int) -> Allocation:
-        place = standing.cap.account, day
-        if (share := self._shares.get(place)) is None:
-            share = self._shares[place] = Allocation(standing, day)
+    def get(self, status: BudgetStatus, day: int) -> Allocation:
+        key = status.cap.account, day
+        if (allocation := self._allocations.get(key)) is None:
+            allocation = self._allocations[key] = Allocation(status, day)
             self._is_due.set()
-        share.follow(standing)
-        return share
+        allocation.update(status)
+        return allocation
 
-    async def next_round(self) -> None:
-        """Returns when what the shares want now has been answered, or the database is found to be out of reach."""
+    async def next_sync(self) -> None:
+        """Wait until the pending amounts have been requested, or the database is found to be unreachable."""
         self._is_due.set()
         try:
-            async with asyncio.timeout(_ANSWER_SECONDS):
-                await self._next_round.wait()
+            async with asyncio.timeout(_QUERY_TIMEOUT_SECONDS):
+                await self._next_sync.wait()
         except TimeoutError:
-            self._cut_off("The database does not answer")
+            self._disconnect("The database does not respond")
 
-    async def keep_in_step(self) -> None:
+    async def run(self) -> None:
         while True:
-            await asyncio.sleep(_LEAST_PAUSE_SECONDS)
+            await asyncio.sleep(_MIN_PAUSE_SECONDS)
             with suppress(TimeoutError):
-                async with asyncio.timeout(_ROUND_SECONDS if self._shares or self.is_cut_off else None):
+                async with asyncio.timeout(_SYNC_SECONDS if self._allocations or self.is_disconnected else None):
                     await self._is_due.wait()
             self._is_due.clear()
-            this_round, self._next_round = self._next_round, asyncio.Event()
+            this_sync, self._next_sync = self._next_sync, asyncio.Event()
             try:
-                await self.round()
-                self.is_cut_off = False
+                await self.sync()
+                self.is_disconnected = False
             except StoreUnavailable as error:
-                self._cut_off(str(error))
+                self._disconnect(str(error))
             except Exception as bug:  # noqa: BLE001 - if this task ended, no capped call would be admitted any more
-                self._cut_off(f"Sharing the caps failed:\n{stack_trace(bug)}")
-            this_round.set()
+                self._disconnect(f"Syncing budget allocations failed:\n{stack_trace(bug)}")
+            this_sync.set()
 
-    async def round(self) -> None:
+    async def sync(self) -> None:
         today, written_until, began = self._today(), self._written_until(), time.monotonic()
-        shares = list(self._shares.values())
-        in_use = [share.day == today and share.used_at > began - _IDLE_SECONDS for share in shares]
-        requests = [share.request(written_until, is_in_use=used) for share, used in zip(shares, in_use, strict=True)]
-        answers = await asyncio.to_thread(self._ask, requests, today)
-        for share, used, request, answer in zip(shares, in_use, requests, answers, strict=True):
-            standing, was_known, before = share.standing, share.is_known, share.standing.spent()
-            share.apply(request, answer)
-            if share.day == today:
-                standing.account.catch_up(today, answer.spent, answer.elsewhere if used else 0)
-                self._alerts.after_spending(standing, (standing.spent() - before) * was_known)
-            if not (used or request.claim.amount or share.used_at > began):
-                del self._shares[request.claim.account, share.day]
+        allocations = list(self._allocations.values())
+        in_use = [allocation.day == today and allocation.used_at > began - _IDLE_SECONDS for allocation in allocations]
+        requests = [
+            allocation.request(written_until, is_in_use=used)
+            for allocation, used in zip(allocations, in_use, strict=True)
+        ]
+        results = await asyncio.to_thread(self._exchange, requests, today)
+        for allocation, used, request, result in zip(allocations, in_use, requests, results, strict=True):
+            status, was_synced, before = allocation.status, allocation.is_synced, allocation.status.spent()
+            allocation.apply(request, result)
+            if allocation.day == today:
+                status.account.refresh(today, result.spent, result.on_other_nodes if used else 0)
+                self._warnings.after_spending(status, (status.spent() - before) * was_synced)
+            if not (used or request.row.amount or allocation.used_at > began):
+                del self._allocations[request.row.account, allocation.day]
 
-    def _ask(self, requests: Sequence[AllocationRequest], today: int) -> list[AllocationResult]:
+    def _exchange(self, requests: Sequence[AllocationRequest], today: int) -> list[AllocationResult]:
         own: defaultdict[AccountId, list[AllocationRow]] = defaultdict(list)
         others: defaultdict[AccountId, list[AllocationRow]] = defaultdict(list)
         spent: defaultdict[AccountId, list[Spent]] = defaultdict(list)
         for request in requests:
-            own[request.claim.account].append(request.claim)
+            own[request.row.account].append(request.row)
         with self._database.write() as connection:
             lock_allocations(connection)
-            # Claims first: a claim goes only after its spend has come, so none of it can slip between the two reads.
-            for node, _, stated_us, claim in read_allocations(connection):
+            # Allocations first: one is released only after its spend is recorded, so no spend is missed by both reads.
+            for node, _, written_us, row in read_allocations(connection):
                 if node != self._node:
-                    is_waiting = claim.is_waiting and stated_us > now_us() - _SILENT_US
-                    others[claim.account].append(claim._replace(is_waiting=is_waiting))
+                    is_waiting = row.is_waiting and written_us > now_us() - _STALE_US
+                    others[row.account].append(row._replace(is_waiting=is_waiting))
             for names in in_batches({account.name for account in own}):
                 for each in read_spend(connection, today, *names):
                     spent[each.account].append(each)
-            places = [(request, request.claim.account) for request in requests]
-            answers = [divide(request, own[account], others[account], spent[account]) for request, account in places]
-            write_allocations(connection, self._node, (answer.claim for answer in answers))
-        return answers
+            pairs = [(request, request.row.account) for request in requests]
+            results = [divide(request, own[account], others[account], spent[account]) for request, account in pairs]
+            write_allocations(connection, self._node, (result.row for result in results))
+        return results
 
-    def _cut_off(self, reason: str) -> None:
-        if not self.is_cut_off:
-            logger.warning("%s. Calls under a strict cap are refused once this node's share is used.", reason)
-        self.is_cut_off = True
+    def _disconnect(self, reason: str) -> None:
+        if not self.is_disconnected:
+            logger.warning("%s. Calls under a strict cap are refused once this node's allocation is used.", reason)
+        self.is_disconnected = True

@@ -11,43 +11,45 @@ _NEARLY, _FULLY = 80, 100
 
 
 class BudgetWarnings:
+    """Sends one event for each threshold that a cap's spend crosses. If `send` is None, it does nothing."""
+
     def __init__(self, send: Callable[[JsonObject], None] | None) -> None:
         self._send = send
 
-    def after_spending(self, standing: BudgetStatus, cost: int) -> None:
+    def after_spending(self, status: BudgetStatus, cost: int) -> None:
         if self._send is not None and cost:
-            spent = standing.spent()
+            spent = status.spent()
             for percent in (_NEARLY, _FULLY):
-                if (spent - cost) * 100 < standing.amount * percent <= spent * 100:
-                    self._warn(standing, percent)
+                if (spent - cost) * 100 < status.amount * percent <= spent * 100:
+                    self._warn(status, percent)
 
-    def after_refusing(self, standing: BudgetStatus) -> None:
-        """A strict cap starts to refuse calls a little before it is reached, and may never be."""
-        if standing.spent() * 100 >= standing.amount * _NEARLY:
-            self._warn(standing, _FULLY)
+    def after_refusing(self, status: BudgetStatus) -> None:
+        """Warn that a strict cap is used up. It refuses calls a little before 100%, which it may never reach."""
+        if status.spent() * 100 >= status.amount * _NEARLY:
+            self._warn(status, _FULLY)
 
-    def _warn(self, standing: BudgetStatus, percent: int) -> None:
-        warning = standing.window, standing.amount, percent
-        if self._send is None or standing.account.last_warning == warning:
+    def _warn(self, status: BudgetStatus, percent: int) -> None:
+        warning = status.window, status.amount, percent
+        if self._send is None or status.account.last_warning == warning:
             return
-        standing.account.last_warning = warning
-        spent, state = standing.spent(), "is used up" if percent == _FULLY else f"has passed {percent}%"
+        status.account.last_warning = warning
+        spent, state = status.spent(), "is used up" if percent == _FULLY else f"has passed {percent}%"
         self._send(
             {
                 "event": "budget_threshold",
                 "threshold_percent": percent,
-                "scope": standing.cap.kind,
-                "name": standing.cap.name,
-                "budget_usd": money.to_usd(standing.amount),
+                "scope": status.cap.kind,
+                "name": status.cap.name,
+                "budget_usd": money.to_usd(status.amount),
                 "spend_usd": money.to_usd(spent),
-                "budget_period": standing.cap.budget.period,
-                "resets_at": standing.resets_at,
+                "budget_period": status.cap.budget.period,
+                "resets_at": status.resets_at,
                 "timestamp": iso(now_us()),
-                "text": _without_markup(f"The {standing.title} {state} (${money.format_usd(spent)})."),
+                "text": _without_markup(f"The {status.description} {state} (${money.format_usd(spent)})."),
             }
         )
 
 
 def _without_markup(text: str) -> str:
-    """Chat services read `<…>` as a link or a mention, and a client names its own runs."""
+    """Escape `<…>`, which chat services read as a link or a mention. Run names come from clients."""
     return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")

@@ -43,7 +43,7 @@ class PageRoute(APIRoute):
             except Exception as raised:
                 error = as_http_error(raised, state.info.path)
                 if caller and (error.status == 403 or request.method != "GET"):
-                    page.backend.refusals.of_operation(state.info, caller, error)
+                    page.backend.refusals.record_refused_operation(state.info, caller, error)
                 raise
 
         return guarded

@@ -50,5 +50,5 @@ def get_with_spend(service: BudgetOwnerService[Any], page: Page, name: str) -> J
 
 def _with_spend(service: BudgetOwnerService[Any], page: Page) -> list[JsonObject]:
     owners = {owner["name"]: owner for owner in service.listing()}
-    spends = service.spend(page.backend.budgets.held)
+    spends = service.spend(page.backend.budgets.reserved)
     return [owners[spend["name"]] | spend for spend in spends if spend["name"] in owners]

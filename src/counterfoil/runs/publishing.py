@@ -126,7 +126,7 @@ def write_proxy_files(database: Database, job: Job, directory: Path) -> None:
             inference.response = as_object(jsontext.loads(response)) or None
         has_succeeded = record.outcome == "success"
         spend.book(inference.cost or 0, inference.usage, record.model if has_succeeded else None)
-        common = inference.head(record.timestamp_us) | _id_fields(record)
+        common = inference.common_fields(record.timestamp_us) | _id_fields(record)
         files.add_stats(common | inference.stats(spend.snapshot()) | _stats_fields(record))
         absence = {} if isinstance(content, Content) else {"content_absence": content}
         files.add_payload(common | absence, inference.received, None, inference.logged_response())

@@ -121,12 +121,12 @@ class Application:
         if database.is_shared:
             node_id = self._journal.directory.name
             allocator = Allocator(database, node_id, alerts, lambda: writer.written_until, accounts.today)
-            self._loops.append(allocator.keep_in_step)
+            self._loops.append(allocator.run)
         return Budgets(accounts, alerts, config.timeouts.budget_wait_seconds, allocator)
 
     def _limiter(self, counted: str) -> ClusterRateLimiter:
         limiter = ClusterRateLimiter(self._database, counted)
-        self._loops.append(limiter.keep_giving_back)
+        self._loops.append(limiter.return_unused_permits)
         return limiter
 
     def _connect_watchers(self) -> None:

@@ -25,7 +25,7 @@ from counterfoil.server.logs import start_logging
 from counterfoil.server.shutdown import Shutdown
 from counterfoil.sidecar.admission import SidecarAdmission, SpendTracker
 from counterfoil.sidecar.proxy import Proxy
-from counterfoil.sidecar.responses import refusal
+from counterfoil.sidecar.responses import error_response
 from counterfoil.sidecar.settings import Settings
 from counterfoil.upstream.aiohttp_client import HttpUpstream
 from counterfoil.wire import jsontext
@@ -56,7 +56,7 @@ def serve_sidecar(settings: Settings, host: str, port: int, env: Mapping[str, st
     with listen(host, port) as listener:
         refuse_loops(config, listener)
         try:
-            files = SidecarFiles(settings.folder, settings.max_payload_bytes) if settings.folder else None
+            files = SidecarFiles(settings.directory, settings.max_payload_bytes) if settings.directory else None
             spend = SpendTracker(settings.run_id, settings.cap, files)
             spend.save()
             gc.freeze()
@@ -64,7 +64,7 @@ def serve_sidecar(settings: Settings, host: str, port: int, env: Mapping[str, st
             uvloop.run(_run(settings, config, listener, spend, files, env))
             spend.save()
         except OSError as error:
-            raise ConfigError(f"PROXY_DATA_DIR: {error.filename or settings.folder}: {error.strerror}") from None
+            raise ConfigError(f"PROXY_DATA_DIR: {error.filename or settings.directory}: {error.strerror}") from None
 
 
 async def _run(
@@ -76,7 +76,7 @@ async def _run(
     env: Mapping[str, str],
 ) -> None:
     privacy, upstream = LivePrivacyFilter(LoggingSettings(), ()), HttpUpstream(config, env)
-    admission = SidecarAdmission(spend, settings.is_cap_chosen)
+    admission = SidecarAdmission(spend, settings.is_cap_set)
     services = Services(Router(config), admission, upstream, Recorder(privacy, _NoSink()))
     proxy = Proxy(settings, privacy.current, services, admission, spend, files)
 
@@ -91,14 +91,14 @@ async def _run(
                 await client.send_response(200, [(b"content-type", b"text/plain")], b"ok")
             case _:
                 message = "Only POST /api/v1/chat/completions and /api/v1/embeddings are relayed."
-                await client.send_response(*refusal(HttpError(403, "unknown_route", message)))
+                await client.send_response(*error_response(HttpError(403, "unknown_route", message)))
 
     greeting = (
         f"Counterfoil {__version__} sidecar is listening on {listener_url(listener)}\n"
         f"  Base URL   {listener_url(listener)}/api/v1\n"
         f"  Provider   {settings.provider.base_url}\n"
         f"  Spent      ${money.format_usd(spend.spent)} of ${money.format_usd(spend.cap)}\n"
-        f"  Files      {settings.folder or 'none'}"
+        f"  Files      {settings.directory or 'none'}"
     )
     shutdown = Shutdown()
     try:

@@ -1,1 +1,1 @@
-"""The proxy for one run that `counterfoil sidecar` serves. docs/reference/sidecar.md describes it."""
+"""The proxy for one run, served by `counterfoil sidecar`. Start with `proxy.py` and docs/reference/sidecar.md."""

@@ -1,7 +1,4 @@
-"""What the run has spent. The snapshot on disk carries it over a restart, and between processes.
-
-The sidecar's admission. The call that crosses the cap is let through, so it must be the only one that can.
-"""
+"""Tracks what the sidecar's run has spent, and admits calls under its cap. Amounts are in picodollars."""
 
 import asyncio
 import errno
@@ -36,7 +33,7 @@ class _Snapshot(Struct):
 
 
 class SpendTracker:
-    """Whatever touches the snapshot raises `OSError`."""
+    """A run's spend, shared with restarts and other processes through a file. Disk failures raise `OSError`."""
 
     def __init__(self, run_id: str, cap: int, files: SidecarFiles | None) -> None:
         self._run_id = run_id
@@ -56,8 +53,8 @@ class SpendTracker:
             "models": sorted(self._models),
         }
 
-    def catch_up(self) -> None:
-        """With what other processes of the run have spent."""
+    def refresh(self) -> None:
+        """Read what other processes of the run have spent."""
         if self._files:
             with self._files.usage() as stored:
                 self._merge(self._files, stored)
@@ -66,7 +63,7 @@ class SpendTracker:
         self.book(0, Usage(), None)
 
     def book(self, cost: int, usage: Usage, model: str | None) -> None:
-        """With no model, it counts no request."""
+        """Add a call's cost and usage, and save the snapshot. If `model` is None, no request is counted."""
         with ExitStack() as locked:
             try:
                 if self._files:
@@ -108,8 +105,8 @@ def _usd(amount: int) -> float:
 
 
 @dataclass
-class _Slot:
-    """The pipeline's hold. It is given back by `leave`, once the cost is in the tally."""
+class _Reservation:
+    """A placeholder for the pipeline. `SidecarAdmission.release` frees the money, once the cost is booked."""
 
     is_capped: bool
     charge: Charge = field(default=Charge(0, ()))
@@ -120,48 +117,50 @@ class _Slot:
         return 0
 
     def book_attempt(self, cost: int | None) -> None:
-        """A sidecar's call has only one attempt."""
+        """Do nothing, since a sidecar's call has only one attempt."""
 
     def settle(self) -> None:
         pass
 
 
 class SidecarAdmission(Admission):
-    def __init__(self, tally: SpendTracker, is_cap_chosen: bool) -> None:
-        self._tally = tally
-        self._pass = _Slot(is_capped=is_cap_chosen)
+    """Admits calls until the run is over its cap. At most one call in progress can be the one that crosses it."""
+
+    def __init__(self, spend: SpendTracker, is_cap_set: bool) -> None:
+        self._spend = spend
+        self._reservation = _Reservation(is_capped=is_cap_set)
         self._open: dict[str, tuple[str | None, int]] = {}  # by request id: the model and the maximum cost
-        self._dearest: dict[str | None, int] = {}  # by model
-        self._someone_left = asyncio.Event()
+        self._highest_cost: dict[str | None, int] = {}  # by model
+        self._released = asyncio.Event()
 
     def check_budget(self) -> None:
-        tally = self._tally
-        if tally.spent > tally.cap:
-            spent, cap = money.format_usd(tally.spent), money.format_usd(tally.cap)
+        spend = self._spend
+        if spend.spent > spend.cap:
+            spent, cap = money.format_usd(spend.spent), money.format_usd(spend.cap)
             message = f"The run is over its budget: ${spent} of ${cap} is spent."
             raise HttpError(429, "budget_exceeded", message, headers={"x-should-retry": "false"})
 
-    async def reserve(self, call: Call, attempt: PreparedAttempt, max_cost: MaxCost) -> _Slot:
-        """Waits while the calls under way could take the run over its cap."""
+    async def reserve(self, call: Call, attempt: PreparedAttempt, max_cost: MaxCost) -> _Reservation:
+        """Reserve the call's maximum cost, first waiting while the calls in progress could exceed the cap."""
         self.check_budget()
-        while self._tally.spent + sum(amount for _, amount in self._open.values()) > self._tally.cap:
-            await self._someone_left.wait()
+        while self._spend.spent + sum(amount for _, amount in self._open.values()) > self._spend.cap:
+            await self._released.wait()
             self.check_budget()
-        # The provider's own figure counts, and only an answer shows how that compares with the list price.
-        dearest = self._dearest.get(attempt.model)
-        listed = None if dearest is None else max_cost(money.MAX_AMOUNT)
+        # The provider's reported cost is what counts, and only a response shows how it compares with the list price.
+        highest = self._highest_cost.get(attempt.model)
+        bound = None if highest is None else max_cost(money.MAX_AMOUNT)
         self._open[call.info.request_id] = (
             attempt.model,
-            max(listed.amount if listed else UNPRICED_RESERVATION, dearest or 0),
+            max(bound.amount if bound else UNPRICED_RESERVATION, highest or 0),
         )
-        return self._pass
+        return self._reservation
 
     def was_sent(self, call: Call) -> bool:
         return call.info.request_id in self._open
 
-    def leave(self, call: Call, cost: int | None) -> None:
-        """Release a call's reservation. `cost` is None for a call that was not answered."""
+    def release(self, call: Call, cost: int | None) -> None:
+        """Release a call's reservation. `cost` is None unless the call succeeded."""
         if (entry := self._open.pop(call.info.request_id, None)) and cost is not None:
-            self._dearest[entry[0]] = max(cost, self._dearest.get(entry[0], 0))
-        self._someone_left.set()
-        self._someone_left = asyncio.Event()
+            self._highest_cost[entry[0]] = max(cost, self._highest_cost.get(entry[0], 0))
+        self._released.set()
+        self._released = asyncio.Event()

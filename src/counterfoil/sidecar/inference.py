@@ -1,4 +1,4 @@
-"""One request to the sidecar, and its two lines."""
+"""Describes one request to the sidecar, for its lines in the stats file and the payload file."""
 
 import time
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ _MAX_NAME = 256
 
 @dataclass
 class Inference:
-    """All of its text has passed the gate."""
+    """One request and its outcome. All of its text has passed the privacy filter."""
 
     seq: str
     is_chat: bool
@@ -22,12 +22,12 @@ class Inference:
     received: object = None
     sent: JsonObject | None = None
     response: JsonObject | None = None
-    status: int = 0  # the provider's, or ours if that gave none
+    status: int = 0  # the provider's, or the sidecar's own if the provider sent none
     returned_status: int = 0
     error: str | None = None
     usage: Usage = field(default_factory=Usage)
     cost: int | None = 0
-    is_answered: bool = False
+    is_completed: bool = False
 
     @property
     def model(self) -> str | None:
@@ -37,11 +37,11 @@ class Inference:
     def routed_model(self) -> str | None:
         return _name(as_object(self.response).get("model"))
 
-    def head(self, moment_us: int) -> JsonObject:
-        """What both lines have."""
+    def common_fields(self, time_us: int) -> JsonObject:
+        """Return the fields that the stats line and the payload line both have."""
         return {
             "seq": self.seq,
-            "timestamp": to_datetime(moment_us).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+            "timestamp": to_datetime(time_us).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
             "endpoint": "chat" if self.is_chat else "embedding",
             "status_code": self.status,
             **({} if self.returned_status == self.status else {"returned_status_code": self.returned_status}),

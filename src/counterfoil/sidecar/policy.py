@@ -1,4 +1,4 @@
-"""Which requests the sidecar takes, and what it makes of them."""
+"""Checks which models a request names, and rewrites it for the provider."""
 
 from counterfoil.core.errors import HttpError
 from counterfoil.sidecar.settings import Policy
@@ -24,7 +24,7 @@ def check_models(policy: Policy, request: JsonObject) -> None:
             raise HttpError(403, "model_not_allowed", f"The model `{model[:100]}` is restricted.")
 
 
-def rewritten(policy: Policy, request: JsonObject, *, is_chat: bool) -> JsonObject:
+def rewrite_request(policy: Policy, request: JsonObject, *, is_chat: bool) -> JsonObject:
     sent = {name: value for name, value in request.items() if name in (_CHAT_FIELDS if is_chat else _EMBEDDING_FIELDS)}
     if policy.provider_preferences is not None:
         sent["provider"] = policy.provider_preferences

@@ -1,4 +1,4 @@
-"""The way of a request through the sidecar: checked, rewritten, sent down the pipeline, booked, logged, answered."""
+"""Handles a request to the sidecar: check it, rewrite it, send it through the pipeline, book its cost and log it."""
 
 import asyncio
 import logging
@@ -21,8 +21,8 @@ from counterfoil.records.privacy import PrivacyFilter, looks_like_real_key
 from counterfoil.records.record import Caller
 from counterfoil.sidecar.admission import SidecarAdmission, SpendTracker
 from counterfoil.sidecar.inference import Inference
-from counterfoil.sidecar.policy import check_models, rewritten
-from counterfoil.sidecar.responses import Answer, as_raw_text, passed_on, read_reply, refusal
+from counterfoil.sidecar.policy import check_models, rewrite_request
+from counterfoil.sidecar.responses import Response, as_raw_text, build_response, error_response, read_response
 from counterfoil.sidecar.settings import Settings
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import BadJson, JsonObject, as_object
@@ -37,40 +37,42 @@ class _Passthrough(CallHook):
 
 
 class Proxy:
+    """Relays one run's chat and embedding requests to its provider."""
+
     def __init__(
         self,
         settings: Settings,
         privacy: PrivacyFilter,
         services: Services,
-        turnstile: SidecarAdmission,
-        tally: SpendTracker,
+        admission: SidecarAdmission,
+        spend: SpendTracker,
         files: SidecarFiles | None,
     ) -> None:
         self._settings = settings
         self._privacy = privacy
         self._pipeline = Pipeline(services, [_Passthrough()])
-        self._turnstile = turnstile
-        self._tally = tally
+        self._admission = admission
+        self._spend = spend
         self._files = files
         self._seqs = map(f"{secrets.token_hex(4)}-{{}}".format, count(1))
         self._disk_failed = False
 
-    async def infer(self, client: ClientConnection) -> Answer:
+    async def infer(self, client: ClientConnection) -> Response:
         info = client.info
         inference = Inference(next(self._seqs), is_chat=info.path.endswith("/completions"))
         privacy = self._privacy.with_secrets(*filter(looks_like_real_key, info.credentials()))
         try:
-            request = await self._admitted(client, inference, privacy)
-            result = await self._carried(client, request, inference, privacy)
-            answer = passed_on(result, request, is_chat=inference.is_chat)
+            request = await self._admit(client, inference, privacy)
+            result = await self._execute(client, request, inference, privacy)
+            response = build_response(result, request, is_chat=inference.is_chat)
         except HttpError as error:
             inference.error, inference.status = privacy.text(error.message), inference.status or error.status
-            answer = refusal(error)
-        inference.returned_status = answer[0]
+            response = error_response(error)
+        inference.returned_status = response[0]
         self._log(inference)
-        return answer
+        return response
 
-    async def _admitted(self, client: ClientConnection, inference: Inference, privacy: PrivacyFilter) -> JsonObject:
+    async def _admit(self, client: ClientConnection, inference: Inference, privacy: PrivacyFilter) -> JsonObject:
         body = await client.read_decoded_body()
         try:
             request = inference.received = jsontext.loads(body)
@@ -85,7 +87,7 @@ class Proxy:
         if not isinstance(request, dict) or jsontext.has_non_finite(body):
             raise HttpError(400, "invalid_json", "The request body must be an object in strict JSON.")
         self._check_files()
-        self._turnstile.check_budget()
+        self._admission.check_budget()
         scheme, _, key = authorization.partition(" ")
         if scheme.lower() != "bearer" or not key.strip():
             raise HttpError(401, "invalid_api_key", "The Authorization header must be `Bearer` and a key.")
@@ -93,50 +95,50 @@ class Proxy:
             raise HttpError(403, "invalid_api_key", "This is not the key that was issued for this run.")
         return request
 
-    async def _carried(
+    async def _execute(
         self, client: ClientConnection, request: JsonObject, inference: Inference, privacy: PrivacyFilter
     ) -> CallResult:
         info, policy = client.info, self._settings.policy
-        inference.sent = rewritten(policy, as_object(inference.received), is_chat=inference.is_chat)
+        inference.sent = rewrite_request(policy, as_object(inference.received), is_chat=inference.is_chat)
         headers = {"authorization": info.headers["authorization"], "content-type": "application/json"}
         inner = replace(info, path=info.path.removeprefix("/api"), query="", headers=headers)
         call = Call(inner, Caller(), get_registry().match("POST", inner.path))
         try:
-            body = jsontext.dumps(rewritten(policy, request, is_chat=inference.is_chat))
-            result = await self._pipeline.execute(call, _stand_in(client, call, body, self._turnstile))
-            failure = read_reply(result, inference, privacy)
-            if inference.is_answered or inference.cost:
+            body = jsontext.dumps(rewrite_request(policy, request, is_chat=inference.is_chat))
+            result = await self._pipeline.execute(call, _pipeline_client(client, call, body, self._admission))
+            failure = read_response(result, inference, privacy)
+            if inference.is_completed or inference.cost:
                 self._book(inference)
         finally:
-            self._turnstile.leave(
-                call, (inference.cost or 0) if inference.is_answered and not inference.error else None
+            self._admission.release(
+                call, (inference.cost or 0) if inference.is_completed and not inference.error else None
             )
         if failure:
             raise failure
-        if inference.is_answered:
-            self._turnstile.check_budget()
+        if inference.is_completed:
+            self._admission.check_budget()
         return result
 
     def _book(self, inference: Inference) -> None:
         try:
-            self._tally.book(inference.cost or 0, inference.usage, inference.routed_model or inference.model)
+            self._spend.book(inference.cost or 0, inference.usage, inference.routed_model or inference.model)
         except OSError as error:
             self._note_failure(error)
 
     def _log(self, inference: Inference) -> None:
         if self._files:
-            head = inference.head(now_us())
+            common_fields = inference.common_fields(now_us())
             try:
-                self._files.add_stats(head | inference.stats(self._tally.snapshot()))
-                self._files.add_payload(head, inference.received, inference.sent, inference.logged_response())
+                self._files.add_stats(common_fields | inference.stats(self._spend.snapshot()))
+                self._files.add_payload(common_fields, inference.received, inference.sent, inference.logged_response())
             except OSError as error:
                 self._note_failure(error)
 
     def _check_files(self) -> None:
         try:
-            self._tally.catch_up()
+            self._spend.refresh()
             if self._disk_failed:
-                self._tally.save()
+                self._spend.save()
         except OSError as error:
             self._note_failure(error)
             raise HttpError(503, "cannot_record", "The sidecar cannot write its files, so it makes no calls.") from None
@@ -150,8 +152,8 @@ class Proxy:
         self._disk_failed = True
 
 
-def _stand_in(agent: ClientConnection, call: Call, body: bytes, admission: SidecarAdmission) -> ClientConnection:
-    """The pipeline's client. It stays once the call has left, so one that the agent gives up is billed exactly."""
+def _pipeline_client(agent: ClientConnection, call: Call, body: bytes, admission: SidecarAdmission) -> ClientConnection:
+    """Build the pipeline's client. It ignores a hang-up once the request is sent, so the exact cost is still read."""
     unread = [body]
 
     async def receive() -> Message:

@@ -1,4 +1,4 @@
-"""The sidecar's environment variables."""
+"""Reads the sidecar's settings from environment variables."""
 
 import re
 from collections.abc import Mapping
@@ -15,13 +15,15 @@ from counterfoil.profiles.providers import OPENROUTER, profile_for_url
 DEFAULT_CAP_USD = 9999
 DEFAULT_PAYLOAD_BYTES = 64 << 20
 
-_NOT_HONOURED = ("OPENROUTER_MANAGEMENT_KEY", "OPENROUTER_WORKSPACE_ID")
+_UNSUPPORTED = ("OPENROUTER_MANAGEMENT_KEY", "OPENROUTER_WORKSPACE_ID")
 _VERSIONED_PATH = re.compile(r"/v\d\w*(/|$)")
 _SEEDS = range(2**31)
 
 
 @dataclass(frozen=True)
 class Policy:
+    """The models that the sidecar refuses, and the fields that it adds to requests."""
+
     restricted_models: frozenset[str]
     provider_preferences: Mapping[str, object] | None  # None for a provider that is not OpenRouter
     seed: int | None
@@ -29,12 +31,14 @@ class Policy:
 
 @dataclass(frozen=True)
 class Settings:
+    """The sidecar's checked settings. `cap` is in picodollars, and `directory` is None if no files are written."""
+
     provider: Provider
     policy: Policy
     run_id: str
     cap: int
-    is_cap_chosen: bool
-    folder: Path | None
+    is_cap_set: bool
+    directory: Path | None
     max_payload_bytes: int
     key_hash: str | None
     warnings: tuple[str, ...]
@@ -42,7 +46,7 @@ class Settings:
 
 def read_settings(environment: Mapping[str, str]) -> Settings:
     env = {name: value.strip() for name, value in environment.items() if value.strip()}
-    for name in _NOT_HONOURED:
+    for name in _UNSUPPORTED:
         if name in env:
             raise ConfigError(
                 f"{name}: is set, but this sidecar does not check OpenRouter workspaces. Unset it to go on."
@@ -50,12 +54,12 @@ def read_settings(environment: Mapping[str, str]) -> Settings:
     key_hash = env.get("OPENROUTER_EXPECTED_API_KEY_SHA256", "").lower() or None
     if key_hash and not re.fullmatch("[0-9a-f]{64}", key_hash):
         raise ConfigError("OPENROUTER_EXPECTED_API_KEY_SHA256: must be 64 hex digits, the SHA-256 of the key")
-    provider, seed = _provider(env), _whole_number(env.get("INFERENCE_SEED", ""))
+    provider, seed = _provider(env), _parse_int(env.get("INFERENCE_SEED", ""))
     seed = seed if seed is not None and seed in _SEEDS else None
-    if (max_payload_bytes := _whole_number(env.get("MAX_PAYLOAD_LOG_BYTES", str(DEFAULT_PAYLOAD_BYTES)))) is None:
+    if (max_payload_bytes := _parse_int(env.get("MAX_PAYLOAD_LOG_BYTES", str(DEFAULT_PAYLOAD_BYTES)))) is None:
         raise ConfigError("MAX_PAYLOAD_LOG_BYTES: must be a whole number of bytes, such as 67108864")
-    folder = environment.get("PROXY_DATA_DIR", "/proxy-data").strip()
-    restricted = frozenset(name.lower() for name in _listed(env, "RESTRICTED_MODELS"))
+    directory = environment.get("PROXY_DATA_DIR", "/proxy-data").strip()
+    restricted = frozenset(name.lower() for name in _parse_list(env, "RESTRICTED_MODELS"))
     has_bad_seed = seed is None and "INFERENCE_SEED" in env
     return Settings(
         provider,
@@ -63,7 +67,7 @@ def read_settings(environment: Mapping[str, str]) -> Settings:
         env.get("EVALUATION_RUN_ID", "unknown-eval-run").encode(errors="replace").decode(),
         money.parse_usd(env.get("MAX_COST_USD", str(DEFAULT_CAP_USD)), "MAX_COST_USD"),
         "MAX_COST_USD" in env,
-        Path(folder) if folder else None,
+        Path(directory) if directory else None,
         max_payload_bytes,
         key_hash,
         (f"INFERENCE_SEED is not a whole number from 0 to {_SEEDS[-1]}, so no seed is set.",) * has_bad_seed,
@@ -71,32 +75,32 @@ def read_settings(environment: Mapping[str, str]) -> Settings:
 
 
 def _provider(env: Mapping[str, str]) -> Provider:
-    """OpenRouter is given by its origin. Any other provider is given by the URL that its SDK would take."""
+    """Build the provider. The URL is OpenRouter's origin, or for any other provider the base URL that its SDK takes."""
     url = checked_url(env.get("UPSTREAM_BASE_URL", OPENROUTER.origin), "UPSTREAM_BASE_URL")
-    is_whole = _VERSIONED_PATH.search(urlsplit(url).path) is not None
-    profile = profile_for_url(url) if is_whole else OPENROUTER
+    is_base_url = _VERSIONED_PATH.search(urlsplit(url).path) is not None
+    profile = profile_for_url(url) if is_base_url else OPENROUTER
     name = profile.kind if profile.takes_routing_preferences else "upstream"
-    return Provider(name, url if is_whole else url + profile.path, auth="client", reports_cost=True, profile=profile)
+    return Provider(name, url if is_base_url else url + profile.path, auth="client", reports_cost=True, profile=profile)
 
 
 def _preferences(env: Mapping[str, str], provider: Provider) -> dict[str, object] | None:
-    order, allow_fallbacks = _listed(env, "PROVIDER_ORDER"), _switch(env, "PROVIDER_ALLOW_FALLBACKS", True)
+    order, allow_fallbacks = _parse_list(env, "PROVIDER_ORDER"), _parse_bool(env, "PROVIDER_ALLOW_FALLBACKS", True)
     is_implied = provider.profile.takes_routing_preferences or bool(order) or "PROVIDER_ALLOW_FALLBACKS" in env
-    if not _switch(env, "SEND_OPENROUTER_FIELDS", is_implied):
+    if not _parse_bool(env, "SEND_OPENROUTER_FIELDS", is_implied):
         return None
     return {"allow_fallbacks": allow_fallbacks, "zdr": True, **({"order": order} if order else {})}
 
 
-def _switch(env: Mapping[str, str], name: str, default: bool) -> bool:
+def _parse_bool(env: Mapping[str, str], name: str, default: bool) -> bool:
     value = env.get(name, str(default)).lower()
     if value not in ("true", "1", "yes", "on", "false", "0", "no", "off"):
         raise ConfigError(f"{name}: must be true or false")
     return value in ("true", "1", "yes", "on")
 
 
-def _listed(env: Mapping[str, str], name: str) -> list[str]:
+def _parse_list(env: Mapping[str, str], name: str) -> list[str]:
     return [entry.strip() for entry in env.get(name, "").split(",") if entry.strip()]
 
 
-def _whole_number(text: str) -> int | None:
+def _parse_int(text: str) -> int | None:
     return int(text) if re.fullmatch("[0-9]{1,18}", text) else None

@@ -43,8 +43,8 @@ PICO_PER_TOKEN = 1_000_000
 class BudgetMachine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.folder = Path(tempfile.mkdtemp())
-        self.database = open_database(self.folder, new_database(self.folder), create=False)
+        self.directory = Path(tempfile.mkdtemp())
+        self.database = open_database(self.directory, new_database(self.directory), create=False)
         self.loop = asyncio.new_event_loop()
         self.today = 20_480
         self.ids = count()
@@ -52,7 +52,7 @@ class BudgetMachine(RuleBasedStateMachine):
         self.boot()
 
     def boot(self):
-        self.root = self.folder / f"journal-{next(self.ids)}"
+        self.root = self.directory / f"journal-{next(self.ids)}"
         self.journal = Journal(self.root)
         self.written_until = 0
         self.accounts = Accounts(
@@ -65,21 +65,21 @@ class BudgetMachine(RuleBasedStateMachine):
         self.journal.close()
         self.database.close()
         self.loop.close()
-        shutil.rmtree(self.folder)
+        shutil.rmtree(self.directory)
 
     @rule(key=st.sampled_from(KEYS), run=st.sampled_from(RUNS), fixed=st.integers(0, 300), limit=st.integers(0, 900))
     def admit(self, key, run, fixed, limit):
-        caps, quote = [run, key, *ABOVE], CostBound(fixed, PICO_PER_TOKEN, limit, min(limit, 50), limit)
+        caps, bound = [run, key, *ABOVE], CostBound(fixed, PICO_PER_TOKEN, limit, min(limit, 50), limit)
         room = min(each.budget.amount - self.committed(each) for each in caps if each.budget.amount is not None)
         try:
-            hold = self.loop.run_until_complete(self.budgets.reserve(lambda: caps, lambda _: quote))
+            reservation = self.loop.run_until_complete(self.budgets.reserve(lambda: caps, lambda _: bound))
         except Rejection:
-            assert quote.amount > 0
-            assert quote.least_amount > room or room == 0
+            assert bound.amount > 0
+            assert bound.least_amount > room or room == 0
             return
-        assert hold.amount == min(quote.amount, room) == quote.amount_for(hold.output_limit or limit)
-        call = (f"call-{next(self.ids)}", caps, hold)
-        self.journal.begin(self.record_of(call, hold.amount), 0)
+        assert reservation.amount == min(bound.amount, room) == bound.amount_for(reservation.output_limit or limit)
+        call = (f"call-{next(self.ids)}", caps, reservation)
+        self.journal.begin(self.record_of(call, reservation.amount), 0)
         self.open.append(call)
 
     @precondition(lambda self: self.open)
@@ -101,9 +101,9 @@ class BudgetMachine(RuleBasedStateMachine):
 
     @rule()
     def crash(self):
-        for _, caps, hold in self.open:
-            self.booked.append((hold.charge.day, caps, hold.amount))
-        left_behind = shutil.copytree(self.root, self.folder / f"dead-{next(self.ids)}")
+        for _, caps, reservation in self.open:
+            self.booked.append((reservation.charge.day, caps, reservation.amount))
+        left_behind = shutil.copytree(self.root, self.directory / f"dead-{next(self.ids)}")
         self.journal.close()
         JournalDrainer(self.database, left_behind).recover_abandoned()
         self.boot()
@@ -120,33 +120,40 @@ class BudgetMachine(RuleBasedStateMachine):
                 assert sum(costs) <= each.budget.amount
 
     @invariant()
-    def spend_is_what_was_booked_and_no_hold_has_leaked(self):
+    def spend_is_what_was_booked_and_no_reservation_has_leaked(self):
         for each in [*KEYS, *RUNS, *ABOVE]:
             if account := self.accounts.find(each.account):
                 first_day = each.budget.window(self.today).first_day
-                assert account.spent_since(first_day) + account.held_since(first_day) == self.committed(each)
-                assert account.held_since(0) == sum(hold.amount for _, caps, hold in self.open if each in caps)
+                assert account.spent_since(first_day) + account.reserved_since(first_day) == self.committed(each)
+                assert account.reserved_since(0) == sum(
+                    reservation.amount for _, caps, reservation in self.open if each in caps
+                )
 
     def committed(self, one):
-        amounts = [*self.booked, *((hold.charge.day, caps, hold.amount) for _, caps, hold in self.open)]
+        amounts = [
+            *self.booked,
+            *((reservation.charge.day, caps, reservation.amount) for _, caps, reservation in self.open),
+        ]
         return sum(
             cost for day, caps, cost in amounts if one in caps and day >= one.budget.window(self.today).first_day
         )
 
     def end(self, which, percent):
-        call = _, caps, hold = self.open.pop(which % len(self.open))
-        cost = hold.amount * percent // 100
+        call = _, caps, reservation = self.open.pop(which % len(self.open))
+        cost = reservation.amount * percent // 100
         self.journal.end(self.record_of(call, cost))
-        hold.book_attempt(cost)
-        hold.settle()
-        self.booked.append((hold.charge.day, caps, cost))
+        reservation.book_attempt(cost)
+        reservation.settle()
+        self.booked.append((reservation.charge.day, caps, cost))
 
     def record_of(self, call, cost):
-        request_id, _, hold = call
-        return record(request_id, charge=hold.charge, attempts=(Attempt("mock", "model", Cost(cost, "computed")),))
+        request_id, _, reservation = call
+        return record(
+            request_id, charge=reservation.charge, attempts=(Attempt("mock", "model", Cost(cost, "computed")),)
+        )
 
 
-def test_no_order_of_events_overspends_or_leaks_a_hold(monkeypatch):
+def test_no_order_of_events_overspends_or_leaks_a_reservation(monkeypatch):
     monkeypatch.setattr(accounts, "_MAX_RUNS", 1)  # so that runs are forgotten and read again
     run_state_machine_as_test(BudgetMachine, settings=settings(max_examples=size(25, full=60), stateful_step_count=40))
 
