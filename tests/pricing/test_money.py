@@ -9,7 +9,7 @@ from counterfoil.config import Prices, Provider, Target
 from counterfoil.core.usage import Usage
 from counterfoil.pricing.pricer import Pricer, RateKey
 from counterfoil.profiles.providers import CUSTOM
-from counterfoil.wire.openai_usage import read_cost
+from counterfoil.wire.meter import read_cost
 
 INPUT_BUCKETS = ("input", "cache_read", "cache_write", "cache_write_1h", "audio_input", "image_input")
 counts = st.integers(0, 5_000_000)

@@ -4,7 +4,7 @@ import json
 import sys
 
 from counterfoil.formats.atif import build_trajectory
-from counterfoil.records.captured import CapturedCall, CapturedRun
+from counterfoil.records.record import CapturedCall, CapturedRun
 from tests.support.agents import observations, validated
 from tests.support.recording import Studio
 from tests.support.records import record

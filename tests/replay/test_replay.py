@@ -6,10 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from counterfoil.core.errors import ConfigError
-from counterfoil.formats.recording import encode_recording, read_recording
-from counterfoil.formats.stream_delta import decode_stream, decoded_size, encode_stream
-from counterfoil.records.captured import CapturedCall, CapturedRun
+from counterfoil.formats.recording import decode_stream, decoded_size, encode_recording, encode_stream, read_recording
 from counterfoil.records.privacy import EXACT, PrivacyFilter
+from counterfoil.records.record import CapturedCall, CapturedRun
 from counterfoil.replay.matching import MatchNormalizer, RequestMatcher
 from counterfoil.wire.request import ModelRequest
 from tests.support.recording import Studio, asks

@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from counterfoil.runs.harbor.mounts import HostMounts
-from counterfoil.runs.harbor.paths import find_program
+from counterfoil.runs.harbor.host import HostMounts, find_program
 from counterfoil.runs.harbor.tasks import DEFAULT_AGENT, task_from_instruction
 from tests.clients.test_claude_code import calls, tool_results, turn
 from tests.support.harbor import PROGRAMS, run_trial, saved, trial_in, write_task

@@ -10,8 +10,8 @@ from counterfoil.config.runs import SandboxSettings
 from counterfoil.core.errors import ConfigError, HttpError
 from counterfoil.runs.errors import RunError
 from counterfoil.runs.harbor import install as installer
+from counterfoil.runs.harbor.host import HARBOR_VERSION
 from counterfoil.runs.harbor.install import install
-from counterfoil.runs.harbor.paths import HARBOR_VERSION
 from counterfoil.runs.harbor.trial import Harbor
 from tests.support.gateway import COMMAND
 from tests.support.harbor import harbor_env, lent

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import httpx2
 from counterfoil_sdk import AuditClient
-from counterfoil_sdk.audit.commitments import canonical, commit
+from counterfoil_sdk.audit.values import canonical, commit
 
 from tests.support.provider import Provider
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 from counterfoil_sdk import AuditClient, PromptBlocked
-from counterfoil_sdk.audit.commitments import canonical, commit, estimate_tokens
+from counterfoil_sdk.audit.values import canonical, commit, estimate_tokens
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -150,7 +150,7 @@ def test_metadata_that_the_server_would_refuse_is_dropped_with_a_warning(rig, ca
 
 
 def test_a_token_count_is_capped(rig, monkeypatch):
-    monkeypatch.setattr("counterfoil_sdk.audit.commitments.estimate_tokens", lambda written: 6_000_000)
+    monkeypatch.setattr("counterfoil_sdk.audit.values.estimate_tokens", lambda written: 6_000_000)
     client = rig.client()
     client.log_interaction("a", "b")
     assert rig.stored(client)[0]["token_count"] == 10_000_000

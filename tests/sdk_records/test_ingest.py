@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from counterfoil.core.errors import HttpError
-from counterfoil.records.sdk_batch import METADATA_KEYS, Submitted, read_batch
+from counterfoil.records.sdk import METADATA_KEYS, Submitted, read_batch
 from tests.support.gateway import PROVIDER_KEY
 from tests.support.people import bearer
 from tests.support.sdk_records import sent

@@ -11,8 +11,7 @@ from counterfoil.pricing.cost import Cost
 from counterfoil.records.privacy import PrivacyFilter
 from counterfoil.records.record import Attempt, Bodies, Caller, Labels, Record
 from counterfoil.runs.timelines import listing, steps
-from counterfoil.runs.timelines.comparison import compare
-from counterfoil.runs.timelines.runs import read_run
+from counterfoil.runs.timelines.runs import compare, read_run
 from counterfoil.store.logs.append import append
 
 PRIVACY = PrivacyFilter.create(LoggingSettings())

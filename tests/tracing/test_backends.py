@@ -98,7 +98,7 @@ def test_with_no_keys_nothing_is_started_or_loaded():
     threads, tracing = set(threading.enumerate()), tracing_with({})
     tracing.call(record("one"))
     assert (tracing.queue.size, set(threading.enumerate()) - threads) == (0, set())
-    code = "import sys, counterfoil.tracing.sink; print(*sys.modules)"
+    code = "import sys, counterfoil.tracing.tracer; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True, env={}).split()
     assert [name for name in loaded if name.startswith(("opentelemetry", "google", "prometheus"))] == []
 

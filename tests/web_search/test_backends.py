@@ -5,7 +5,7 @@ import json
 import pytest
 
 from counterfoil.web_search.backends import MAX_REPLY, MAX_SNIPPET
-from counterfoil.wire.search.options import SearchOptions
+from counterfoil.wire.search.calls import SearchOptions
 from tests.support.gateway import eventually
 from tests.support.samples import MESSAGES
 from tests.web_search.rig import ANSWER, PAGES, SEARCH_KEY, Messages, plays, search

@@ -6,11 +6,10 @@ The model is in the path, the key has its own header, and a stream is one JSON o
 from counterfoil.profiles.providers import ProviderProfile
 from counterfoil.wire import jsontext
 from counterfoil.wire.base import ChatView, Endpoint, WireProtocol
-from counterfoil.wire.framing import StreamFormat
 from counterfoil.wire.jsontext import as_object, as_objects, as_text
-from counterfoil.wire.meter import Meter
-from counterfoil.wire.openai_usage import read_usage
-from counterfoil.wire.output_limit import OutputLimit
+from counterfoil.wire.meter import Meter, read_usage
+from counterfoil.wire.stream import StreamFormat
+from counterfoil.wire.token_limits import OutputLimit
 
 
 class LineFramer:

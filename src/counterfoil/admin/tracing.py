@@ -16,7 +16,7 @@ from counterfoil.access.secrets import ADMIN_KEY
 from counterfoil.admin.members import MemberService
 from counterfoil.config import Config, LoggingSettings
 from counterfoil.config.checks import is_http_url, key_from
-from counterfoil.config.web_search import search_keys
+from counterfoil.config.runtime import search_keys
 from counterfoil.core.errors import ConfigError, HttpError
 from counterfoil.records.privacy import PrivacyFilter
 from counterfoil.store.access.directory import Member

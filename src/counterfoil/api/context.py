@@ -13,7 +13,7 @@ from counterfoil.access.cache import AccessCache
 from counterfoil.access.context import ServiceContext
 from counterfoil.access.install_secret import InstallSecret
 from counterfoil.admin.providers import ProviderHealth
-from counterfoil.admin.reload import ConfigReloader
+from counterfoil.admin.settings import ConfigReloader
 from counterfoil.budgets.budgets import Budgets
 from counterfoil.config import Config
 from counterfoil.evidence.checkpoints import CheckpointSigner

@@ -14,8 +14,7 @@ from counterfoil.api.context import Json
 from counterfoil.api.permissions import RULES, GuardedRoute, Rule
 from counterfoil.config.runtime import LIVE_SECTIONS
 from counterfoil.gateway.request_info import MAX_LABEL
-from counterfoil.records.sdk_batch import Submitted
-from counterfoil.records.sdk_policy import Policy
+from counterfoil.records.sdk import Policy, Submitted
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import JsonObject
 

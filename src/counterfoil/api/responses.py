@@ -22,8 +22,7 @@ from counterfoil.formats.sdk_export import LedgerProof, Page
 from counterfoil.pricing.cost import CostSource
 from counterfoil.records.log_types import LOG_TYPES
 from counterfoil.records.record import MemberRole, Outcome, Role
-from counterfoil.records.sdk_batch import Submitted
-from counterfoil.records.sdk_policy import Policy
+from counterfoil.records.sdk import Policy, Submitted
 from counterfoil.store.jobs.rows import Status
 from counterfoil.store.ledger.audit import ChainFault
 from counterfoil.wire.jsontext import JsonObject

@@ -8,7 +8,7 @@ from fastapi.responses import StreamingResponse
 from counterfoil.api.context import BackendDep, ContextDep, Json
 from counterfoil.api.openapi import returns
 from counterfoil.api.permissions import GuardedRoute
-from counterfoil.records.sdk_batch import MAX_BYTES
+from counterfoil.records.sdk import MAX_BYTES
 from counterfoil.sdk_records.export import ChainExport, ChainExportQuery
 from counterfoil.sdk_records.service import (
     InWorkspace,

@@ -10,25 +10,7 @@ from typing import Annotated
 import typer
 
 from counterfoil import __version__
-from counterfoil.cli import (
-    backup,
-    demo,
-    export,
-    keys,
-    ledger,
-    logs,
-    members,
-    nodes,
-    record,
-    retention,
-    runs,
-    serve,
-    sidecar,
-    usage,
-    verify,
-    worker,
-    workspaces,
-)
+from counterfoil.cli import export, keys, logs, maintenance, members, record, runs, serve, verify
 from counterfoil.cli.terminal import printable
 from counterfoil.core.errors import CounterfoilError
 
@@ -47,29 +29,29 @@ def _options(
 
 _COMMANDS: dict[str, Callable[..., None]] = {
     "serve": serve.serve,
-    "demo": demo.demo,
-    "worker": worker.worker,
-    "sidecar": sidecar.sidecar,
+    "demo": serve.demo,
+    "worker": serve.worker,
+    "sidecar": serve.sidecar,
     "record": record.record,
     "replay": record.replay,
     "logs": logs.logs,
-    "usage": usage.usage,
+    "usage": logs.usage,
     "export": export.export,
     "verify": verify.verify,
-    "backup": backup.backup,
-    "restore": backup.restore,
-    "move": backup.move,
-    "erase": retention.erase,
-    "sweep": retention.sweep,
+    "backup": maintenance.backup,
+    "restore": maintenance.restore,
+    "move": maintenance.move,
+    "erase": maintenance.erase,
+    "sweep": maintenance.sweep,
     "recover-admin": keys.recover_admin,
 }
 _GROUPS = {
     "keys": keys.commands,
-    "members": members.commands,
-    "workspaces": workspaces.commands,
+    "members": members.member_commands,
+    "workspaces": members.workspace_commands,
     "runs": runs.commands,
-    "ledger": ledger.commands,
-    "nodes": nodes.commands,
+    "ledger": verify.ledger_commands,
+    "nodes": maintenance.node_commands,
 }
 
 

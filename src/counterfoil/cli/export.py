@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Annotated, BinaryIO
 import typer
 
 from counterfoil.cli import options
-from counterfoil.cli.options import DatabaseUrl, DataDir
-from counterfoil.cli.sources import open_run, open_signer, operator_context
+from counterfoil.cli.options import DatabaseUrl, DataDir, open_run, open_signer, operator_context
 from counterfoil.cli.terminal import counted, printable, progress_bar
-from counterfoil.cli.trust import read_checkpoint
+from counterfoil.cli.verify import read_checkpoint
 from counterfoil.core.errors import ConfigError
 from counterfoil.core.files import atomic_write
 from counterfoil.wire import jsontext
@@ -103,7 +102,7 @@ def _export_run(
 ) -> None:
     from counterfoil.formats.atif import build_trajectory
     from counterfoil.formats.recording import encode_recording
-    from counterfoil.logs.captured_runs import read_captured_run
+    from counterfoil.logs.export import read_captured_run
 
     run = open_run(source) if source else read_captured_run(context(), run_id)
     with _open_output(out) as file:

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, checked
+from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, checked, operator_context
 from counterfoil.cli.owners import Budget, BudgetOwnerCommands, Mode, Period, ResetDay, fields_given, limit_option
-from counterfoil.cli.sources import operator_context
 from counterfoil.cli.terminal import print_json
 from counterfoil.core.clock import iso, now_us
 from counterfoil.core.errors import ConfigError

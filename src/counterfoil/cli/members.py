@@ -1,4 +1,4 @@
-"""`counterfoil members`."""
+"""`counterfoil members` and `counterfoil workspaces`."""
 
 import sys
 from operator import itemgetter
@@ -6,22 +6,21 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, checked
-from counterfoil.cli.owners import Budget, BudgetOwnerCommands, Mode, Period, ResetDay, fields_given
-from counterfoil.cli.sources import operator_context
+from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, checked, operator_context
+from counterfoil.cli.owners import Budget, BudgetOwnerCommands, Mode, Period, ResetDay, fields_given, limit_option
 
 if TYPE_CHECKING:
-    from counterfoil.admin.members import MemberService
+    from counterfoil.admin.members import MemberService, WorkspaceService
 
 
-def _service(data_dir: DataDir, database_url: DatabaseUrl) -> "MemberService":
+def _member_service(data_dir: DataDir, database_url: DatabaseUrl) -> "MemberService":
     from counterfoil.admin.members import MemberService
 
     return MemberService(operator_context(data_dir, database_url))
 
 
 _MEMBERS = BudgetOwnerCommands(
-    _service,
+    _member_service,
     {
         "ROLE": itemgetter("role"),
         "WORKSPACE": itemgetter("workspace"),
@@ -31,16 +30,16 @@ _MEMBERS = BudgetOwnerCommands(
 )
 
 
-def commands() -> typer.Typer:
+def member_commands() -> typer.Typer:
     members = _MEMBERS.group("Add, limit and deactivate members.")
-    members.command("create", help="Add a member.")(create_or_update)
-    members.command("update", help="Change a member. Options that are left out keep their values.")(create_or_update)
+    members.command("create", help="Add a member.")(_save_member)
+    members.command("update", help="Change a member. Options that are left out keep their values.")(_save_member)
     members.command("deactivate", help="Revoke a member's keys and logins. Their log rows are kept.")(set_active)
     members.command("activate", help="Reactivate a member. Their old keys stay revoked.")(set_active)
     return members
 
 
-def create_or_update(
+def _save_member(
     context: typer.Context,
     name: str,
     role: Annotated[str | None, typer.Option(help="admin, member (the default) or auditor.")] = None,
@@ -58,7 +57,7 @@ def create_or_update(
 ) -> None:
     from counterfoil.admin.schemas import MemberChange, NewMember
 
-    service = _service(data_dir, database_url)
+    service = _member_service(data_dir, database_url)
     fields = fields_given(context) | ({"password": _read_password()} if password else {})
     if context.info_name == "create":
         return _MEMBERS.show(service.create(checked(context, NewMember, name=name, **fields)), as_json)
@@ -69,7 +68,7 @@ def set_active(context: typer.Context, name: str, data_dir: DataDir = None, data
     from counterfoil.admin.schemas import MemberChange
 
     change = MemberChange(is_active=context.info_name == "activate")
-    _service(data_dir, database_url).update(name, change)
+    _member_service(data_dir, database_url).update(name, change)
 
 
 def _read_password() -> str:
@@ -77,3 +76,39 @@ def _read_password() -> str:
     if sys.stdin.isatty():
         return str(typer.prompt("Password", hide_input=True, confirmation_prompt=True, err=True))
     return sys.stdin.buffer.readline().decode("utf-8-sig", errors="surrogateescape").rstrip("\r\n")
+
+
+def _workspace_service(data_dir: DataDir, database_url: DatabaseUrl) -> "WorkspaceService":
+    from counterfoil.admin.members import WorkspaceService
+
+    return WorkspaceService(operator_context(data_dir, database_url))
+
+
+_WORKSPACES = BudgetOwnerCommands(_workspace_service, {"MEMBERS": itemgetter("members")})
+
+
+def workspace_commands() -> typer.Typer:
+    workspaces = _WORKSPACES.group("Add workspaces, and set their budgets.")
+    workspaces.command("create", help="Add a workspace.")(_save_workspace)
+    workspaces.command("update", help="Change a workspace's limits.")(_save_workspace)
+    return workspaces
+
+
+def _save_workspace(
+    context: typer.Context,
+    name: str,
+    budget_usd: Budget = None,
+    budget_period: Period = None,
+    budget_reset_day: ResetDay = None,
+    budget_mode: Mode = None,
+    run_quota: Annotated[str | None, limit_option("--run-quota", "N", "Concurrent jobs, or `none`.")] = None,
+    as_json: AsJson = False,
+    data_dir: DataDir = None,
+    database_url: DatabaseUrl = None,
+) -> None:
+    from counterfoil.admin.schemas import NewWorkspace, WorkspaceChange
+
+    service, fields = _workspace_service(data_dir, database_url), fields_given(context)
+    if context.info_name == "create":
+        return _WORKSPACES.show(service.create(checked(context, NewWorkspace, name=name, **fields)), as_json)
+    return _WORKSPACES.show(service.update(name, checked(context, WorkspaceChange, **fields)), as_json)

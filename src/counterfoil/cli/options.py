@@ -1,17 +1,28 @@
-"""The options and filters that several commands share. Each parameter is named after its field in the API."""
+"""The options and filters that several commands share, and the installation or run that they point to.
+
+Each parameter is named after its field in the API.
+"""
 
 import os
+import time
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal, TypeVar, cast
 
 import typer
 
+from counterfoil.cli.terminal import say
 from counterfoil.core.errors import ConfigError
 from counterfoil.core.files import resolve_path
 from counterfoil.records.log_types import LOG_TYPES
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
+
+    from counterfoil.access.context import ServiceContext
+    from counterfoil.evidence.checkpoints import CheckpointSigner
+    from counterfoil.records.record import CapturedRun
+    from counterfoil.store.database import Database
 
 
 Schema = TypeVar("Schema", bound="BaseModel")
@@ -108,3 +119,48 @@ def parse_query(context: typer.Context, schema: type[Schema], *exclude: str) -> 
     """Build a query from the command's options that are fields of `schema`."""
     fields = schema.model_fields.keys() - exclude
     return checked(context, schema, **{name: value for name, value in context.params.items() if name in fields})
+
+
+def existing_database(data_dir: Path | None, database_url: str | None) -> "Database":
+    from counterfoil.store.database import open_database
+
+    return open_database(resolve_data_dir(data_dir), database_url, create=False)
+
+
+def operator_context(data_dir: Path | None, database_url: str | None) -> "ServiceContext":
+    """Open an installation with the operator's full rights."""
+    from counterfoil.access.audit import AuditRecordFactory
+    from counterfoil.access.cache import REFRESH_SECONDS
+    from counterfoil.access.context import ServiceContext
+    from counterfoil.access.scope import OPERATOR
+    from counterfoil.config import LoggingSettings
+    from counterfoil.records.privacy import PrivacyFilter
+    from counterfoil.store.journal.drain import JournalDrainer
+    from counterfoil.store.journal.files import JOURNAL
+
+    # Wait after a change, so that a running server has seen it by the time the command ends.
+    on_change = partial(time.sleep, 2 * REFRESH_SECONDS)
+    database = existing_database(data_dir, database_url)
+    secrets = [value for name, value in os.environ.items() if name.endswith(("_KEY", "_SECRET"))]
+    audit_records = AuditRecordFactory(PrivacyFilter.create(LoggingSettings(), secrets))
+    directory = resolve_data_dir(data_dir)
+    return ServiceContext(
+        database, OPERATOR, audit_records, on_change, JournalDrainer(database, directory / JOURNAL).flush_all, directory
+    )
+
+
+def open_signer(context: "ServiceContext") -> "CheckpointSigner":
+    from counterfoil.evidence.checkpoints import CheckpointSigner, load_secret, load_signer
+
+    return CheckpointSigner(
+        context.database, load_signer(context, load_secret(context.database, context.data_dir, os.environ))
+    )
+
+
+def open_run(path: Path) -> "CapturedRun":
+    from counterfoil.formats.runs import read_run
+
+    run = read_run(path)
+    for warning in run.warnings:
+        say(warning)
+    return run

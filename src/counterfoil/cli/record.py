@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from counterfoil.cli.options import ConfigFile, Upstream
-from counterfoil.cli.sources import open_run
+from counterfoil.cli.options import ConfigFile, Upstream, open_run
 from counterfoil.cli.terminal import Table, counted, printable, say
 from counterfoil.core import money
 from counterfoil.core.errors import ConfigError

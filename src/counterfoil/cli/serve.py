@@ -1,8 +1,9 @@
-"""`counterfoil serve`."""
+"""The commands that run until they are stopped: `counterfoil serve`, `demo`, `worker` and `sidecar`."""
 
 import gc
 import os
 import re
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -17,6 +18,7 @@ from counterfoil.cli.options import (
     LogLevel,
     Port,
     Upstream,
+    existing_database,
     resolve_data_dir,
 )
 from counterfoil.core.errors import ConfigError
@@ -103,3 +105,46 @@ def _origin(public_url: str) -> str:
     if not (is_http_url(url) and re.fullmatch(r"https?://[\w.:\[\]-]+", url, re.ASCII)):
         raise ConfigError('--public-url: must be http or https and a host, with no path, such as "https://llm.example"')
     return url
+
+
+def demo(
+    port: Port = 0, browser: Annotated[bool, typer.Option(help="Open the console, if run from a terminal.")] = True
+) -> None:
+    """Explore a temporary installation with sample traffic. It needs no key and no network."""
+    from counterfoil.server.demo.demo import run_demo
+
+    run_demo(port, os.environ, opens_browser=browser and sys.stdout.isatty())
+
+
+def worker(
+    config: ConfigFile = None,
+    data_dir: DataDir = None,
+    database_url: DatabaseUrl = None,
+    gateway: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL", help="Where this machine reaches the server.", show_default="where it last listened"
+        ),
+    ] = None,
+    log_format: LogFormat = "text",
+    log_level: LogLevel = None,
+) -> None:
+    """Run a server's queued jobs, to add capacity."""
+    from counterfoil.config.checks import checked_url
+    from counterfoil.config.load import load_worker_config
+    from counterfoil.server.process import start_logging
+    from counterfoil.server.worker import work
+
+    loaded, gateway_url = load_worker_config(config), gateway and checked_url(gateway, "--gateway").removesuffix("/v1")
+    start_logging(log_format, log_level)
+    work(existing_database(data_dir, database_url), resolve_data_dir(data_dir), loaded, os.environ, gateway_url or None)
+
+
+def sidecar(host: Host = "127.0.0.1", port: Port = 8780) -> None:
+    """Run a proxy for one run, with a cap and three log files. See docs/reference/sidecar.md for its variables."""
+    gc.disable()  # until it is ready: imports make many objects and no garbage
+
+    from counterfoil.server.sidecar import serve_sidecar
+    from counterfoil.sidecar.settings import read_settings
+
+    serve_sidecar(read_settings(os.environ), host, port, os.environ)

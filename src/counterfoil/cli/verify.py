@@ -1,26 +1,39 @@
-"""`counterfoil verify`."""
+"""`counterfoil verify`, and `counterfoil ledger`, which gives the key and the checkpoints to verify against."""
 
+import os
 import sys
 from collections.abc import Callable
 from io import BufferedReader
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, cast
+from typing import TYPE_CHECKING, Annotated, TypeVar, cast
 
 import typer
 
-from counterfoil.cli.options import DatabaseUrl, DataDir, is_on_command_line, resolve_data_dir
+from counterfoil.cli.options import (
+    DatabaseUrl,
+    DataDir,
+    is_on_command_line,
+    open_signer,
+    operator_context,
+    resolve_data_dir,
+)
 from counterfoil.cli.terminal import counted, printable, progress_bar
-from counterfoil.cli.trust import read_checkpoint, read_verifier_key
 from counterfoil.core.clock import iso
 from counterfoil.core.errors import CounterfoilError, stack_trace
 from counterfoil.ledger.errors import Tampered, Unverifiable
 
 if TYPE_CHECKING:
-    from counterfoil.ledger.purges import DeclaredPurge
+    from counterfoil.ledger.checkpoint import Checkpoint, VerifierKey
+    from counterfoil.ledger.leaf import DeclaredPurge
     from counterfoil.ledger.verifier import Report, TrustAnchors
+
 
 _TAMPERED, _UNCHECKED = 1, 2
 _PURGED = {"usage": "", "row": "the log rows of ", "content": "the content of "}
+
+Parsed = TypeVar("Parsed")
+
+_MAX_CHARACTERS = 1 << 16
 
 
 def verify(
@@ -122,3 +135,67 @@ def _describe_purge(declared: "DeclaredPurge") -> str:
     who = f"{purge.reason} by {declared.member or 'the operator'}"
     what = f"{_PURGED[purge.part]}{counted(purge.records, 'record')} {which}"
     return f"Entry {declared.position}, {iso(declared.timestamp_us)}: {who} removed {what}."
+
+
+def ledger_commands() -> typer.Typer:
+    ledger = typer.Typer(help="Manage the ledger's key and checkpoints.", no_args_is_help=True)
+    for command in (key, checkpoint, rotate_key):
+        ledger.command()(command)
+    return ledger
+
+
+def key(data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
+    """Print the verifier key. It is public."""
+    print(printable(str(open_signer(operator_context(data_dir, database_url)).key)))
+
+
+def checkpoint(data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
+    """Print a signed checkpoint of everything written so far."""
+    context = operator_context(data_dir, database_url)
+    context.await_records()
+    sys.stdout.buffer.write(open_signer(context).checkpoint().note.encode())
+
+
+def rotate_key(data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
+    """Sign with a new key from now on, after a secret was lost or leaked. The ledger records this."""
+    from counterfoil.evidence.checkpoints import rotate_signing_key
+
+    new_key, secret = rotate_signing_key(
+        operator_context(data_dir, database_url), resolve_data_dir(data_dir), os.environ
+    )
+    print(printable(str(new_key)))
+    advice = f"The new secret is in {secret.source}. Back it up, restart the server, and give your auditors this key."
+    print(printable(advice), file=sys.stderr)
+
+
+def read_checkpoint(path: Path) -> "Checkpoint":
+    from counterfoil.ledger.checkpoint import Checkpoint
+
+    return _parse(Checkpoint.parse, _read_text(path, str(path)), str(path))
+
+
+def read_verifier_key(given: str) -> "VerifierKey":
+    """Read a key, given directly or as a file. Errors never quote it, since it may be the secret by mistake."""
+    from counterfoil.ledger.checkpoint import VerifierKey
+
+    is_file = given.count("+") < 2
+    return _parse(
+        VerifierKey.parse, _read_text(Path(given), "--key: is no key, and as a file") if is_file else given, "--key"
+    )
+
+
+def _read_text(path: Path, name: str) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            return file.read(_MAX_CHARACTERS)
+    except OSError as error:
+        raise Unverifiable(f"{name}: cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise Unverifiable(f"{name}: is not UTF-8. Save it as UTF-8") from None
+
+
+def _parse(parse: Callable[[str], Parsed], text: str, name: str) -> Parsed:
+    try:
+        return parse(text)
+    except Unverifiable as error:
+        raise Unverifiable(f"{name}: {error if text.strip() else 'is empty'}") from None

@@ -1,7 +1,7 @@
 """Reads and checks the operator's settings. Start with `load_config` in load.py, and `Config` in types.py."""
 
 from counterfoil.config.load import load_config
-from counterfoil.config.logging_settings import LoggingSettings
+from counterfoil.config.runtime import LoggingSettings
 from counterfoil.config.types import Config, ModelRoute, Prices, Provider, SecuritySettings, Target, Timeouts
 
 __all__ = [

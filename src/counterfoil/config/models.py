@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from counterfoil.config.smart_routing import TierSetting
+from counterfoil.config.runtime import TierSetting
 from counterfoil.config.toml import KeyPath, OptionalSwitch, SettingError, Switch, as_table, read_table, spell, suggest
 from counterfoil.config.types import LongContext, ModelRoute, Prices, Provider, Target
 

@@ -1,17 +1,159 @@
-"""The settings that apply to calls without a restart. The API can change those that the file does not set."""
+"""The settings that apply without a restart: `[logging]`, `[web_search]`, `[smart_routing]` and `[resilience]`.
 
-from collections.abc import Mapping
+The API can change those that the file does not set.
+"""
+
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from types import MappingProxyType
-from typing import Annotated, Any, get_type_hints
+from typing import Annotated, Any, Literal, get_args, get_type_hints
 
 from msgspec import Meta, Struct
 
-from counterfoil.config.logging_settings import LoggingSettings
-from counterfoil.config.smart_routing import SmartRouting
-from counterfoil.config.toml import from_dotted
-from counterfoil.config.web_search import WebSearch
+from counterfoil.config.checks import key_from
+from counterfoil.config.toml import OptionalRate, Rate, SettingError, Switch, from_dotted
+from counterfoil.config.types import ModelRoute, QualityTier
+
+MAX_DAYS = 36_500
+_DAYS = f"a whole number of days up to {MAX_DAYS}, or 0 for ever"
+
+Days = Annotated[int, Meta(ge=0, le=MAX_DAYS, description=_DAYS)]
+OwnDays = Annotated[Days | None, Meta(description=_DAYS)]  # None follows log_retention_days
+_Bytes = Annotated[int, Meta(ge=0, le=2**40, description="a number of bytes, or 0 for no limit")]
+
+BackendName = Literal["searxng", "ollama"]
+
+_KEY_VARIABLES: Mapping[BackendName, str] = MappingProxyType({"searxng": "SEARXNG_API_KEY", "ollama": "OLLAMA_API_KEY"})
+
+Mode = Literal["fast", "auto", "best"]
+MODES: tuple[Mode, ...] = get_args(Mode)
+QUALITY_TIERS: tuple[QualityTier, ...] = get_args(QualityTier)
+
+TierSetting = Annotated[QualityTier | None, Meta(description='"economy", "balanced" or "premium"')]
+_Table = Meta(description="a table")
+_RANGE = "two numbers from 0 to 1, the lower first, such as [0.25, 0.75]"
 
 _Seconds = Annotated[float, Meta(ge=0, le=3600, description="a number of seconds from 0 to 3600")]
+
+
+class LoggingSettings(Struct, frozen=True):
+    """What is logged of each call, what is masked, and how long records are kept."""
+
+    log_input_output: Switch = False
+    sampling_rate: Rate = 1.0
+    audit_sampling_rate: OptionalRate = None  # accepted because API clients send it, but has no effect
+    verbose_routing_logs: Switch = False  # adds smart routing's signals and candidates to a row
+    log_raw_stream: Switch = False
+    max_logged_body_bytes: _Bytes = 1 << 20
+    mask_sensitive_data: Switch = True
+    sensitive_keys: Annotated[
+        str,
+        Meta(
+            max_length=2000,
+            pattern=r"\A[^\x00\ud800-\udfff]*\Z",
+            description='field names in one string of up to 2000 characters, such as "ssn, card_number"',
+        ),
+    ] = ""
+
+    log_retention_days: Days = 30
+    audit_retention_days: OwnDays = 0
+    mcp_retention_days: OwnDays = None
+    web_search_retention_days: OwnDays = None
+    judge_retention_days: OwnDays = None
+    body_retention_days: OwnDays = None
+    totals_retention_days: Days = 0
+
+    def retention_days(self, log_type: str) -> int:
+        """Return how many days records of this type are kept. 0 means for ever."""
+        own: int | None = getattr(self, f"{log_type}_retention_days", None)
+        return self.log_retention_days if own is None else own
+
+
+class WebSearch(Struct, frozen=True):
+    """The search backend that the gateway uses for providers that do not search, and its limits."""
+
+    enabled: Switch = False
+    provider: Annotated[BackendName, Meta(description='"searxng" or "ollama"')] = "searxng"
+    url: Annotated[
+        str,
+        Meta(
+            pattern=r"(?a)\A(https?://[\w.:\[\]-]+(/[\w.~%/-]*)?)?\Z",
+            max_length=2000,
+            description='an http or https URL with no password or query, such as "http://127.0.0.1:8888"',
+        ),
+    ] = ""
+    timeout_seconds: Annotated[float, Meta(gt=0, le=300, description="a number of seconds, above 0 and up to 300")] = 30
+    max_results: Annotated[int, Meta(ge=1, le=50, description="a whole number from 1 to 50")] = 10
+    max_uses: Annotated[int, Meta(ge=1, le=50, description="a whole number from 1 to 50")] = 8
+
+
+def search_keys(env: Mapping[str, str]) -> dict[BackendName, str | None]:
+    """Return each backend's key. The variables' names are fixed, so that the API cannot name another secret."""
+    return {backend: key_from(env, variable) for backend, variable in _KEY_VARIABLES.items()}
+
+
+class QualityWeights(Struct, frozen=True):
+    """How much a model's quality counts against its price in each mode, from 0 to 1."""
+
+    fast: Rate = 0.35
+    auto: Rate = 0.65
+    best: Rate = 1.0
+
+
+class JudgeSettings(Struct, frozen=True):
+    """When and how a judge model is asked to rate a prompt."""
+
+    enabled: Switch = False
+    model: Annotated[
+        Annotated[str, Meta(max_length=256, pattern=r"\A[^\x00-\x1f\ud800-\udfff]*\Z")] | None,
+        Meta(description="the name of a chat model, in quotes"),
+    ] = None
+    modes: Annotated[tuple[Mode, ...], Meta(description='a list out of "fast", "auto" and "best"')] = ("auto", "best")
+    deadline_s: Annotated[float, Meta(gt=0, le=2, description="a number of seconds, above 0 and up to 2")] = 0.5
+    confidence_below: OptionalRate = None
+    complexity_between: Annotated[tuple[Rate, Rate] | None, Meta(description=_RANGE)] = None
+    shadow: Switch = True
+    shadow_sample_rate: Rate = 0.05
+    context_turns: Annotated[int, Meta(ge=1, le=32, description="a whole number from 1 to 32")] = 3
+    context_chars: Annotated[int, Meta(ge=100, le=100_000, description="a whole number from 100 to 100000")] = 4000
+
+
+class SmartRouting(Struct, frozen=True):
+    """The settings for choosing a model when a request asks for `fast`, `auto` or `best`."""
+
+    enabled: Switch = False
+    quality_weights: Annotated[QualityWeights, _Table] = QualityWeights()
+    judge: Annotated[JudgeSettings, _Table] = JudgeSettings()
+
+    def check(self, *within: str) -> None:
+        """Raise `SettingError` if settings contradict each other. `within` is the path of their table."""
+        judge, path = self.judge, (*within, "judge")
+        if judge.enabled and not judge.model:
+            raise SettingError((*path, "model"), "is missing. An enabled judge needs the name of a chat model")
+        if judge.model in MODES:
+            raise SettingError((*path, "model"), "must be a real model, and not fast, auto or best")
+        if judge.complexity_between and judge.complexity_between[0] > judge.complexity_between[1]:
+            raise SettingError((*path, "complexity_between"), f"must be {_RANGE}")
+
+
+def check_smart_routing(settings: SmartRouting, routes: Sequence[ModelRoute]) -> None:
+    """Raise `SettingError` if the settings contradict each other or the file's models."""
+    settings.check("smart_routing")
+    pool = [route for route in routes if route.auto_eligible]
+    for route in pool:
+        path = ("models", route.pattern)
+        if route.is_glob or route.pattern in MODES:
+            problem = "needs a table that names one real model: no glob, and not fast, auto or best"
+            raise SettingError((*path, "auto_eligible"), problem)
+        if route.quality_tier is None:
+            problem = 'is missing. With auto_eligible it must be "economy", "balanced" or "premium"'
+            raise SettingError((*path, "quality_tier"), problem)
+    if settings.enabled and not pool:
+        problem = "there is no model to choose. Give a [models.NAME] a quality_tier and auto_eligible = true"
+        raise SettingError(("smart_routing", "enabled"), problem)
+    judge = settings.judge.model
+    if judge and not any(judge == route.pattern or fnmatchcase(judge, route.pattern) for route in routes):
+        raise SettingError(("smart_routing", "judge", "model"), "must be one of the models under [models]")
 
 
 class Resilience(Struct, frozen=True):

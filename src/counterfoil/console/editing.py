@@ -1,16 +1,27 @@
-"""Describes the fields of edit forms. Each also posts its original value, so only what the user edited is changed."""
+"""The fields of edit forms, and the lists and budget forms that the pages for keys, members and workspaces share.
+
+Each field also posts its original value, so only what the user edited is changed.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
+
+import pydantic
+
+from counterfoil.admin.owners import BudgetOwnerService
+from counterfoil.console.page import Page
+from counterfoil.wire.jsontext import JsonObject
 
 Kind = Literal[
     "text", "long", "password", "decimal", "whole", "fraction", "lines", "allowed", "time", "switch", "choice"
 ]
 
 _ALLOWS_NOTHING = "-"
+
+_PAGE_SIZE = 50
 
 
 @dataclass(frozen=True)
@@ -85,3 +96,46 @@ def changed_values(form: Mapping[str, str], *groups: Iterable[Field]) -> dict[st
         for field in fields
         if (value := field.parse(form.get(field.name, ""))) != field.parse(form[f"was.{field.name}"])
     }
+
+
+BUDGET = (
+    Field("budget_usd", "Budget in dollars", "decimal", blank="No limit"),
+    choice("budget_period", "Period", ("daily", "weekly", "monthly"), blank="lifetime"),
+    choice("budget_mode", "Mode", ("strict", "soft"), "Strict reserves each call's maximum cost. Soft may overshoot."),
+    Field("budget_reset_day", "Reset day", "whole", "For a monthly budget.", blank="1"),
+)
+
+
+class OwnerListQuery(pydantic.BaseModel):
+    """The name filter and paging of a list of keys, members or workspaces."""
+
+    find: str = ""
+    start: Annotated[int, pydantic.Field(ge=0)] = 0
+    workspaces_start: Annotated[int, pydantic.Field(ge=0)] = 0
+
+
+class ResultPage(NamedTuple):
+    """One page of keys, members or workspaces, each with its spend."""
+
+    rows: list[JsonObject]
+    start: int
+    total: int
+    size: int = _PAGE_SIZE
+
+
+def list_with_spend(service: BudgetOwnerService[Any], page: Page, find: str, start: int) -> ResultPage:
+    """Return the page that begins at `start`, or the last page if the list has since become shorter."""
+    result = [each for each in _with_spend(service, page) if find.strip().casefold() in each["name"].casefold()]
+    start = min(start, max(len(result) - 1, 0) // _PAGE_SIZE * _PAGE_SIZE)
+    return ResultPage(result[start : start + _PAGE_SIZE], start, len(result))
+
+
+def get_with_spend(service: BudgetOwnerService[Any], page: Page, name: str) -> JsonObject:
+    """Return one key, member or workspace with its spend. Raise `HttpError` (404) if there is none."""
+    return next((each for each in _with_spend(service, page) if each["name"] == name), None) or service.one(name)
+
+
+def _with_spend(service: BudgetOwnerService[Any], page: Page) -> list[JsonObject]:
+    owners = {owner["name"]: owner for owner in service.listing()}
+    spends = service.spend(page.backend.budgets.reserved)
+    return [owners[spend["name"]] | spend for spend in spends if spend["name"] in owners]

@@ -8,9 +8,8 @@ from counterfoil.api.ledger import evidence_bundle
 from counterfoil.api.logs import export_calls
 from counterfoil.api.permissions import Rule
 from counterfoil.api.sdk import export_records
-from counterfoil.console.guard import SAME_ORIGIN_ONLY, pages_for
 from counterfoil.console.logs.selection import LABELS, TABS
-from counterfoil.console.page import PageDep, attachment
+from counterfoil.console.page import SAME_ORIGIN_ONLY, PageDep, attachment, pages_for
 from counterfoil.evidence.bundles import BundleQuery
 from counterfoil.evidence.proofs import ProofService, SequenceRange
 from counterfoil.formats.sdk_export import MAX_ROWS

@@ -7,11 +7,17 @@ from counterfoil.admin.members import MemberService, WorkspaceService
 from counterfoil.admin.schemas import MemberChange, NewMember, NewWorkspace, WorkspaceChange
 from counterfoil.api.context import ContextDep
 from counterfoil.api.permissions import Rule
-from counterfoil.console.editing import Field, changed_values, choice
+from counterfoil.console.editing import (
+    BUDGET,
+    Field,
+    OwnerListQuery,
+    changed_values,
+    choice,
+    get_with_spend,
+    list_with_spend,
+)
 from counterfoil.console.formatting import link
-from counterfoil.console.guard import pages_for
-from counterfoil.console.owners import BUDGET, OwnerListQuery, get_with_spend, list_with_spend
-from counterfoil.console.page import PageDep
+from counterfoil.console.page import PageDep, pages_for
 
 overseers, admins = ROUTERS = pages_for(Rule.OVERSEER), pages_for(Rule.ADMIN)
 

@@ -1,24 +1,91 @@
-"""The `Page` object that every console route receives, and file downloads."""
+"""What every console route relies on: the login session, the `Page` object, and the check of who may use a page."""
 
+import hmac
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from functools import cached_property
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
+from urllib.parse import parse_qsl
 
-from fastapi import Depends, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import RedirectResponse, StreamingResponse
+from fastapi.routing import APIRoute
 from jinja2 import Environment
 from pydantic import BaseModel, ValidationError
 
+from counterfoil.access.cache import LoginPrincipal
+from counterfoil.access.secrets import hash_key
 from counterfoil.api.context import Backend, Json
-from counterfoil.api.permissions import Rule
+from counterfoil.api.errors import as_http_error
+from counterfoil.api.permissions import Rule, read_limited_body
 from counterfoil.console.formatting import field_message, link, reword_validation_error
-from counterfoil.console.session import Session
-from counterfoil.core.errors import HttpError
+from counterfoil.core.clock import now_us
+from counterfoil.core.errors import HttpError, Rejection
 from counterfoil.records.record import Caller
+
+_LOGIN_SECONDS = 12 * 3600
 
 _UNSAFE_IN_FILE_NAMES = re.compile(r"[^A-Za-z0-9_.-]+")
 Model = TypeVar("Model", bound=BaseModel)
+
+_MAX_FORM_BYTES = 1 << 20
+
+
+class Session:
+    """A browser's login. Only the console accepts its cookie, so another site cannot use it to call the API."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._backend: Backend = request.app.state.backend
+        # Cookies ignore ports, and two installations may share a host.
+        self._cookie = f"counterfoil_{self._backend.secret.fingerprint('cookie')[:8]}"
+        self.token = request.cookies.get(self._cookie, "")
+
+    def caller(self) -> Caller | None:
+        """Return the signed-in member, or None."""
+        principal = self._backend.access_cache.principals.by_hash.get(hash_key(self.token))
+        return principal.caller if isinstance(principal, LoginPrincipal) and principal.expires_us > now_us() else None
+
+    async def refresh(self) -> None:
+        """Reload the logins if this one is unknown. It may have just begun on another node."""
+        if self.token and self.caller() is None:
+            await self._backend.access_cache.wait_for_refresh()
+
+    @property
+    def form_token(self) -> str:
+        return self._backend.secret.fingerprint(f"forms {self.token}")
+
+    def check_origin(self) -> None:
+        """Raise `HttpError` (403) if another site sent this request."""
+        headers = self._request.headers
+        if site := headers.get("sec-fetch-site"):
+            is_ours = site in ("same-origin", "none")
+        else:  # browsers send that header only over HTTPS and to loopback
+            is_ours = "origin" not in headers or headers["origin"].partition("://")[2] == headers.get("host")
+            is_ours = is_ours or headers["origin"] == self._backend.public_url
+        if not is_ours:
+            raise HttpError(403, "foreign_form", "Another site sent you here. Do this from the console itself.")
+
+    def check_form_token(self, given: str) -> None:
+        """Raise `HttpError` (403) unless the form came from a page of this login."""
+        if not hmac.compare_digest(given.encode(errors="replace"), self.form_token.encode()):
+            raise HttpError(403, "stale_form", "This page is from another login. Reload it, and try again.")
+
+    def begin(self, response: Response, token: str) -> Response:
+        response.set_cookie(self._cookie, token, _LOGIN_SECONDS, secure=self._is_https, httponly=True, samesite="lax")
+        return response
+
+    def end(self, response: Response) -> Response:
+        response.delete_cookie(self._cookie, secure=self._is_https, httponly=True, samesite="lax")
+        return response
+
+    @property
+    def _is_https(self) -> bool:
+        """Whether the browser uses HTTPS. A forged header gains only a stricter cookie."""
+        request = self._request
+        origin = request.headers.get("origin", "").partition(":")[0]
+        public = (self._backend.public_url or "").partition(":")[0]
+        return "https" in (request.scope["scheme"], request.headers.get("x-forwarded-proto"), origin, public)
 
 
 class Page:
@@ -115,3 +182,57 @@ def attachment(name: str, chunks: Iterable[bytes]) -> StreamingResponse:
     """Return a download that a browser never renders as a page, whoever wrote or named the file."""
     headers = {"content-disposition": f'attachment; filename="{_UNSAFE_IN_FILE_NAMES.sub("_", name)[-120:]}"'}
     return StreamingResponse(chunks, 200, headers, "application/octet-stream")
+
+
+class PageRoute(APIRoute):
+    """A console route that checks its rule and form token first. A refused change leaves an audit row."""
+
+    rule: Rule
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def guarded(request: Request) -> Response:
+            page, state = Page(request), request.state
+            state.info.route, state.success_status = self.path_format, 200
+            await page.session.refresh()
+            if (caller := page.caller) is None and self.rule is not Rule.ANYONE:
+                return page.redirect(link("/login", next=page.here() if request.method == "GET" else None))
+            state.caller, state.info.credential = caller or Caller(), page.session.token or None
+            try:
+                if request.method != "GET":
+                    state.form = await self._form(request, page)
+                if not self.rule.admits(state.caller):
+                    raise HttpError(403, "permission_denied", f"This needs {self.rule.value}.")
+                return await handle(request)
+            except Rejection:
+                raise  # the authenticator has recorded it
+            except Exception as raised:
+                error = as_http_error(raised, state.info.path)
+                if caller and (error.status == 403 or request.method != "GET"):
+                    page.backend.refusals.record_refused_operation(state.info, caller, error)
+                raise
+
+        return guarded
+
+    async def _form(self, request: Request, page: Page) -> dict[str, str]:
+        page.session.check_origin()
+        body = await read_limited_body(request, _MAX_FORM_BYTES)
+        form = dict(parse_qsl(body.decode(errors="replace"), keep_blank_values=True))
+        given = form.pop("form_token", "")
+        if self.rule is not Rule.ANYONE:
+            page.session.check_form_token(given)
+        return form
+
+
+async def _check_origin(page: PageDep) -> None:
+    page.session.check_origin()
+
+
+# For a GET that leaves an audit row, which another site could otherwise trigger in the user's name.
+SAME_ORIGIN_ONLY = (Depends(_check_origin),)
+
+
+def pages_for(rule: Rule) -> APIRouter:
+    """Return a router whose pages need `rule`. Any request but a GET must carry the session's form token."""
+    return APIRouter(route_class=type("PageRoute", (PageRoute,), {"rule": rule}))

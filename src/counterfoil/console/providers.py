@@ -5,8 +5,7 @@ from fastapi import Response
 from counterfoil.admin.providers import list_providers, reveal_key
 from counterfoil.api.context import CallerDep, ContextDep
 from counterfoil.api.permissions import Rule
-from counterfoil.console.guard import pages_for
-from counterfoil.console.page import PageDep
+from counterfoil.console.page import PageDep, pages_for
 
 overseers, admins = ROUTERS = pages_for(Rule.OVERSEER), pages_for(Rule.ADMIN)
 

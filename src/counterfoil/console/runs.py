@@ -14,18 +14,16 @@ from counterfoil.api.context import ContextDep, Json
 from counterfoil.api.permissions import Rule
 from counterfoil.api.sandbox import cancel, download_artifacts
 from counterfoil.console.formatting import link
-from counterfoil.console.guard import SAME_ORIGIN_ONLY, pages_for
 from counterfoil.console.logs.transcript import Excerpt, pretty_print
-from counterfoil.console.page import PageDep, attachment
+from counterfoil.console.page import SAME_ORIGIN_ONLY, PageDep, attachment, pages_for
 from counterfoil.core.errors import HttpError
 from counterfoil.formats.recording import encode_recording
-from counterfoil.logs.captured_runs import read_captured_run
+from counterfoil.logs.export import read_captured_run
 from counterfoil.logs.query import Text
 from counterfoil.runs.schemas import JobQuery
 from counterfoil.runs.service import Artifacts, JobService
 from counterfoil.runs.timelines import listing, steps
-from counterfoil.runs.timelines.comparison import compare
-from counterfoil.runs.timelines.runs import Run, read_run
+from counterfoil.runs.timelines.runs import Run, compare, read_run
 from counterfoil.store.jobs.rows import Status
 from counterfoil.wire.jsontext import JsonObject
 

@@ -9,8 +9,7 @@ from counterfoil.api.context import ContextDep
 from counterfoil.api.permissions import Rule
 from counterfoil.console.editing import Field, changed_values, choice
 from counterfoil.console.formatting import link
-from counterfoil.console.guard import pages_for
-from counterfoil.console.page import PageDep
+from counterfoil.console.page import PageDep, pages_for
 from counterfoil.logs.retention import Cleanup, Erasure, RetentionService
 from counterfoil.sdk_records.service import InWorkspace, PolicyService
 

@@ -9,8 +9,7 @@ from counterfoil.admin.logins import LoginService, use_setup_link
 from counterfoil.admin.schemas import Credentials, FirstPassword, PasswordChange
 from counterfoil.api.context import ContextDep, InfoDep
 from counterfoil.api.permissions import Rule
-from counterfoil.console.guard import pages_for
-from counterfoil.console.page import PageDep
+from counterfoil.console.page import PageDep, pages_for
 from counterfoil.core.errors import HttpError, Rejection
 
 anyone, signed_in = ROUTERS = pages_for(Rule.ANYONE), pages_for(Rule.LOGIN)

@@ -10,7 +10,7 @@ from counterfoil.core.clock import to_datetime
 from counterfoil.core.errors import ConfigError
 from counterfoil.core.usage import Usage
 from counterfoil.formats.sidecar import NOT_KEPT
-from counterfoil.records.captured import CapturedCall, CapturedRun
+from counterfoil.records.record import CapturedCall, CapturedRun
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import BadJson, JsonObject, as_object, as_objects
 from counterfoil.wire.registry import get_registry

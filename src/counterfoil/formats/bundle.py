@@ -14,8 +14,7 @@ from msgspec import Meta, Struct
 
 from counterfoil.core.clock import iso
 from counterfoil.ledger.errors import Tampered, Unverifiable
-from counterfoil.ledger.leaf import PART_NAMES, Entry, Leaf
-from counterfoil.ledger.purges import DeclaredPurge, Purges
+from counterfoil.ledger.leaf import PART_NAMES, DeclaredPurge, Entry, Leaf, Purges
 from counterfoil.ledger.verifier import LedgerVerifier, Report, TrustAnchors, entry_error, signed_checkpoint
 from counterfoil.records.blobs import HOLE, blob_digest
 

@@ -1,22 +1,25 @@
-"""The recording format: a header, a line for each call, and an end line. See docs/reference/formats/recording.md."""
+"""The recording format: a header, a line for each call, and an end line. See docs/reference/formats/recording.md.
+
+Event streams are delta-encoded: each event mostly repeats the one before, so only the part that differs is kept.
+"""
 
 import codecs
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import Annotated, BinaryIO
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from counterfoil.core.errors import ConfigError
-from counterfoil.formats.stream_delta import Frame, decode_stream, decoded_size, encode_stream
+from counterfoil.core.text import common_prefix_length
 from counterfoil.records.blobs import HOLE, Blob
-from counterfoil.records.captured import CapturedCall, CapturedRun
 from counterfoil.records.privacy import EXACT, PrivacyFilter
-from counterfoil.records.record import Bodies, Caller, Record
+from counterfoil.records.record import Bodies, Caller, CapturedCall, CapturedRun, Record
 from counterfoil.wire import jsontext
 
 FORMAT = "counterfoil-recording"
@@ -30,6 +33,13 @@ _CHECK = b'{"check":"%08x",'
 _CHECK_BYTES = len(_CHECK % 0)
 
 Parts = list[str | int]  # a blob's text, with the number of a child in place of each hole
+
+_Length = Annotated[int, Meta(ge=0)]
+# A whole event, or its middle between the lengths of the prefix and the suffix that it shares with the previous one.
+Frame = str | tuple[_Length, str, _Length]
+
+_AFTER_AN_EVENT = re.compile(r"(?<=\n\n)|(?<=\n\r\n)")
+_MIN_SHARED = 16  # characters
 
 
 class _Header(Struct, omit_defaults=True):
@@ -180,3 +190,29 @@ def _stream_reader(frames: list[Frame]) -> Callable[[], bytes]:
 
 def _damaged(path: Path, number: int) -> ConfigError:
     return ConfigError(f"{path}: is damaged or cut short at line {number}. The lines before that still work.")
+
+
+def encode_stream(stream: str) -> list[Frame]:
+    frames: list[Frame] = []
+    previous = ""
+    for event in filter(None, _AFTER_AN_EVENT.split(stream)):
+        start = common_prefix_length(previous, event)
+        end = common_prefix_length(previous[start:][::-1], event[start:][::-1])
+        frames.append((start, event[start : len(event) - end], end) if start + end >= _MIN_SHARED else event)
+        previous = event
+    return frames
+
+
+def decoded_size(frames: list[Frame]) -> int:
+    """Return an upper bound on the characters that the frames decode to."""
+    return sum(len(frame) if isinstance(frame, str) else frame[0] + len(frame[1]) + frame[2] for frame in frames)
+
+
+def decode_stream(frames: list[Frame]) -> str:
+    events = [""]
+    for frame in frames:
+        if not isinstance(frame, str):
+            (start, middle, end), previous = frame, events[-1]
+            frame = previous[:start] + middle + previous[len(previous) - end :]
+        events.append(frame)
+    return "".join(events)

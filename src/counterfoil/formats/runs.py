@@ -5,7 +5,7 @@ from pathlib import Path
 from counterfoil.core.errors import ConfigError
 from counterfoil.formats.recording import read_recording
 from counterfoil.formats.sidecar import read_sidecar_directory
-from counterfoil.records.captured import CapturedRun
+from counterfoil.records.record import CapturedRun
 
 
 def read_run(path: Path) -> CapturedRun:

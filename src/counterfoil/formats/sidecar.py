@@ -22,8 +22,7 @@ from counterfoil.core.ids import trace_id_for
 from counterfoil.core.text import canonical
 from counterfoil.core.usage import Usage
 from counterfoil.pricing.cost import UNKNOWN, Cost
-from counterfoil.records.captured import CapturedCall, CapturedRun
-from counterfoil.records.record import Attempt, Caller, Labels, Outcome, Record
+from counterfoil.records.record import Attempt, Caller, CapturedCall, CapturedRun, Labels, Outcome, Record
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import BadJson, JsonObject, as_count, as_object, as_text
 

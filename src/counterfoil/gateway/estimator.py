@@ -8,16 +8,15 @@ from counterfoil.config import Provider, Target
 from counterfoil.core.errors import Rejection
 from counterfoil.core.usage import Bucket, Usage
 from counterfoil.gateway.types import Call, PreparedAttempt
-from counterfoil.pricing.cost import CostBound, cost_rounded_up
+from counterfoil.pricing.cost import Buckets, CostBound, Rates, cost_rounded_up
 from counterfoil.pricing.pricer import Pricer, RateKey
-from counterfoil.pricing.rates import Buckets, Rates
 from counterfoil.profiles.models import ASSUMED_OUTPUT_TOKENS, SAFE_OUTPUT_LIMIT
 from counterfoil.routing.router import Router
 from counterfoil.wire.base import ALL_INPUT_BUCKETS
-from counterfoil.wire.input_bound import TOOL_PROMPT_TOKENS, split_parts, token_bound
 from counterfoil.wire.jsontext import as_text
 from counterfoil.wire.meter import Meter
 from counterfoil.wire.request import ModelRequest
+from counterfoil.wire.token_limits import TOOL_PROMPT_TOKENS, split_parts, token_bound
 
 Outline = Counter[int]  # a hash of each part of a request
 

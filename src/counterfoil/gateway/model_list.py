@@ -5,7 +5,7 @@ import time
 from weakref import WeakKeyDictionary
 
 from counterfoil.config import Provider, Target
-from counterfoil.config.smart_routing import MODES
+from counterfoil.config.runtime import MODES
 from counterfoil.core.errors import HttpError
 from counterfoil.gateway.client import JSON
 from counterfoil.gateway.hooks import CallHook

@@ -7,9 +7,8 @@ from hashlib import sha256
 
 from counterfoil.ledger.checkpoint import Checkpoint, VerifierKey
 from counterfoil.ledger.errors import Tampered, Unverifiable
-from counterfoil.ledger.leaf import PART_NAMES, Entry, Leaf, PartName, part_digest
+from counterfoil.ledger.leaf import PART_NAMES, DeclaredPurge, Entry, Leaf, PartName, Purges, is_purge, part_digest
 from counterfoil.ledger.merkle import Frontier, leaf_hash
-from counterfoil.ledger.purges import DeclaredPurge, Purges, is_purge
 
 _REQUEST_ID = re.compile(rb'"request_id":"([^"\\]{1,80})"')
 _PART_LABELS = {"usage": "usage record", "row": "log row", "content": "content"}

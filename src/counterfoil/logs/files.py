@@ -12,9 +12,8 @@ from counterfoil.logs.query import LogQuery
 from counterfoil.logs.rows import full_row, list_item
 from counterfoil.logs.service import no_such_row
 from counterfoil.pricing.cost import CostSource
-from counterfoil.records.captured import CapturedCall, CapturedRun
 from counterfoil.records.log_types import BILLED_TYPES
-from counterfoil.records.record import Record
+from counterfoil.records.record import CapturedCall, CapturedRun, Record
 from counterfoil.store.content.blobs import Content
 from counterfoil.store.logs.append import as_stored_row, build_details
 from counterfoil.store.logs.filters import LogFilter

@@ -12,7 +12,7 @@ from counterfoil.core.clock import to_us
 from counterfoil.core.errors import HttpError
 from counterfoil.records.log_types import SDK_FILTERS, LogType
 from counterfoil.records.record import Outcome
-from counterfoil.records.sdk_policy import Decision
+from counterfoil.records.sdk import Decision
 from counterfoil.store.logs.filters import LogFilter
 from counterfoil.store.logs.queries import Position
 

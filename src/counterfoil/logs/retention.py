@@ -10,11 +10,11 @@ from pydantic import BaseModel, Field, model_validator
 from counterfoil.access.context import ServiceContext
 from counterfoil.admin.members import MemberService
 from counterfoil.config import LoggingSettings
-from counterfoil.config.logging_settings import MAX_DAYS
+from counterfoil.config.runtime import MAX_DAYS
 from counterfoil.core.clock import DAY_US, now_us
 from counterfoil.core.errors import HttpError
 from counterfoil.core.ids import new_ulid
-from counterfoil.ledger.purges import Purge
+from counterfoil.ledger.leaf import Purge
 from counterfoil.logs.service import LogService
 from counterfoil.records.log_types import CALL_TYPES, LOG_TYPES
 from counterfoil.records.record import Record

@@ -17,7 +17,7 @@ from genai_prices.types import Provider as ListedProvider
 
 from counterfoil.config import Provider, Target
 from counterfoil.core.usage import Bucket
-from counterfoil.pricing.rates import BucketRates, Rates, rate_from_usd
+from counterfoil.pricing.cost import BucketRates, Rates, rate_from_usd
 from counterfoil.profiles.models import model_profile
 
 _UNITS: MappingProxyType[str, tuple[Bucket, int]] = MappingProxyType(

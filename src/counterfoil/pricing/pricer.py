@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from counterfoil.config import Prices, Provider, Target
 from counterfoil.core import money
 from counterfoil.core.usage import Bucket, SideUsage, Usage
-from counterfoil.pricing.cost import UNKNOWN, Cost
-from counterfoil.pricing.rates import BucketRates, Rates, rate_from_usd
+from counterfoil.pricing.cost import UNKNOWN, BucketRates, Cost, Rates, rate_from_usd
 
 if TYPE_CHECKING:
     from counterfoil.pricing.catalog import Catalog

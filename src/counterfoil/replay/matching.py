@@ -18,7 +18,7 @@ from typing import Any
 from counterfoil.core.errors import ConfigError
 from counterfoil.core.text import canonical, common_prefix_length
 from counterfoil.formats.sidecar import NOT_KEPT
-from counterfoil.records.captured import CapturedCall
+from counterfoil.records.record import CapturedCall
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import JsonObject, as_object
 

@@ -16,15 +16,14 @@ from counterfoil.gateway.hooks import CallHook
 from counterfoil.gateway.ports import Admission, MaxCost, Reservation
 from counterfoil.gateway.request_info import RequestInfo
 from counterfoil.gateway.types import Call, Plan, PreparedAttempt
-from counterfoil.records.captured import CapturedCall, CapturedRun
 from counterfoil.records.privacy import PrivacyFilter, looks_like_real_key
-from counterfoil.records.record import Caller, Record
+from counterfoil.records.record import Caller, CapturedCall, CapturedRun, Record
 from counterfoil.replay.matching import MatchNormalizer, RequestMatcher
 from counterfoil.upstream.base import ProviderRequest, ProviderResponse, SendState, Upstream
 from counterfoil.wire import jsontext
-from counterfoil.wire.framing import StreamFormat
 from counterfoil.wire.jsontext import JsonObject, as_object, as_objects
 from counterfoil.wire.registry import get_registry
+from counterfoil.wire.stream import StreamFormat
 
 
 class RecordedResponse:

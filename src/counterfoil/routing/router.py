@@ -5,8 +5,7 @@ from fnmatch import fnmatchcase
 from functools import cache, lru_cache
 
 from counterfoil.config import Config, ModelRoute, Provider, Target
-from counterfoil.config.runtime import RuntimeSettings
-from counterfoil.config.smart_routing import MODES, SmartRouting
+from counterfoil.config.runtime import MODES, RuntimeSettings, SmartRouting
 from counterfoil.core.errors import HttpError
 from counterfoil.wire.registry import get_registry, protocol_not_supported
 

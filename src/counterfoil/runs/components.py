@@ -5,7 +5,7 @@ from typing import get_args
 from counterfoil.routing.router import Router
 from counterfoil.runs.context import WorkerContext
 from counterfoil.runs.dispatcher import Dispatcher
-from counterfoil.runs.events import EventBroadcaster
+from counterfoil.runs.status import EventBroadcaster
 from counterfoil.runs.submission import ModelResolver
 from counterfoil.store.jobs.rows import Status, count_by_status
 

@@ -13,10 +13,9 @@ from counterfoil.core.usage import Usage
 from counterfoil.evidence.proofs import ProofService
 from counterfoil.formats.job_artifacts import MANIFEST, RECEIPT, STATUS, build_manifest
 from counterfoil.formats.sidecar import PAYLOADS, STATS, SidecarFiles
-from counterfoil.records.captured import CapturedCall
-from counterfoil.records.record import Record
+from counterfoil.records.record import CapturedCall, Record
 from counterfoil.runs.context import WorkerContext, job_logger
-from counterfoil.runs.harbor.results import mask_keys
+from counterfoil.runs.harbor.trial import mask_keys
 from counterfoil.runs.lease import JobLease
 from counterfoil.runs.materialize import file_name
 from counterfoil.runs.status import audit_job, build_status

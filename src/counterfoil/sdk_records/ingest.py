@@ -18,8 +18,7 @@ from counterfoil.gateway.request_info import RequestInfo
 from counterfoil.ledger.sdk_chain import ChainHead, Link, digest
 from counterfoil.records.privacy import LivePrivacyFilter, PrivacyFilter
 from counterfoil.records.record import Caller, Labels, Record
-from counterfoil.records.sdk_batch import SdkFields, is_resend, read_batch, unsupported
-from counterfoil.records.sdk_policy import Verdict
+from counterfoil.records.sdk import SdkFields, Verdict, is_resend, read_batch, unsupported
 from counterfoil.sdk_records.service import derive_org_id, derive_request_id
 from counterfoil.store.access.directory import read_access_snapshot
 from counterfoil.store.access.settings import read_policy

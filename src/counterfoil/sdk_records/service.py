@@ -19,8 +19,7 @@ from counterfoil.core.clock import iso, now_us, to_datetime
 from counterfoil.core.errors import HttpError
 from counterfoil.ledger.sdk_chain import BrokenChain, ChainHead
 from counterfoil.logs.query import PageSize, Text, parse_period
-from counterfoil.records.sdk_batch import UUID_TEXT
-from counterfoil.records.sdk_policy import Decision, Policy
+from counterfoil.records.sdk import UUID_TEXT, Decision, Policy
 from counterfoil.store.access.directory import Workspace
 from counterfoil.store.access.settings import read_policy, write_policy
 from counterfoil.store.database import Connection

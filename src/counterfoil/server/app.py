@@ -9,7 +9,7 @@ from ipaddress import ip_network
 from counterfoil.access.admission import KeyAdmission, ModelAllowlist
 from counterfoil.access.authenticator import Authenticator, AuthFailureLog
 from counterfoil.admin.providers import ProviderHealth
-from counterfoil.admin.reload import ConfigReloader
+from counterfoil.admin.settings import ConfigReloader
 from counterfoil.alerts.webhook import Webhook
 from counterfoil.api.context import Backend
 from counterfoil.budgets.accounts import Accounts
@@ -33,7 +33,7 @@ from counterfoil.store.journal.files import Journal, bytes_waiting
 from counterfoil.store.journal.writer import JournalWriter
 from counterfoil.store.usage.totals import find_spend
 from counterfoil.tracing.metrics import Metrics
-from counterfoil.tracing.sink import TracingSink
+from counterfoil.tracing.tracer import TracingSink
 from counterfoil.upstream.aiohttp_client import HttpUpstream
 from counterfoil.upstream.auth import AuthenticatedUpstream
 from counterfoil.web_search.backends import Backends

@@ -17,7 +17,7 @@ from counterfoil.gateway.pipeline import Pipeline
 from counterfoil.gateway.request_info import TRACE_HEADERS, Networks, RawHeaders, RequestInfo, Scope, read_request_info
 from counterfoil.mcp.proxy import McpProxy
 from counterfoil.records.privacy import LivePrivacyFilter, looks_like_real_key
-from counterfoil.server.logs import serving
+from counterfoil.server.process import serving
 from counterfoil.tracing.spans import Parent, RequestSummary, parse_traceparent
 from counterfoil.tracing.tracer import Tracing
 from counterfoil.wire.registry import get_registry

@@ -15,7 +15,7 @@ from pathlib import Path
 import msgspec
 
 from counterfoil.access.context import ServiceContext
-from counterfoil.admin.reload import ConfigReloader
+from counterfoil.admin.settings import ConfigReloader
 from counterfoil.alerts.webhook import post
 from counterfoil.config import LoggingSettings
 from counterfoil.config.types import LedgerSettings

@@ -17,24 +17,22 @@ from msgspec.structs import replace
 
 from counterfoil.access.single_run import SingleRunAdmission
 from counterfoil.config import Config, load_config
-from counterfoil.config.runtime import RuntimeSettings
-from counterfoil.config.web_search import search_keys
+from counterfoil.config.runtime import RuntimeSettings, search_keys
 from counterfoil.core.errors import ConfigError
 from counterfoil.gateway.client import ClientConnection, Receive, Send
 from counterfoil.gateway.ports import Admission, Sink
 from counterfoil.gateway.recorder import Recorder
 from counterfoil.gateway.request_info import Scope, read_request_info
 from counterfoil.gateway.services import Services
-from counterfoil.records.captured import CapturedRun
 from counterfoil.records.privacy import EXACT, LivePrivacyFilter, looks_like_real_key
-from counterfoil.records.record import Record
+from counterfoil.records.record import CapturedRun, Record
 from counterfoil.replay.matching import MatchNormalizer
 from counterfoil.replay.sinks import RecordingSink, ReplaySink
 from counterfoil.replay.upstream import OnlyLiveCalls, ReplayUpstream
 from counterfoil.routing.router import Router
 from counterfoil.server.listener import listen, listener_url, serve_during
-from counterfoil.server.logs import start_logging
 from counterfoil.server.pipeline import build_pipeline
+from counterfoil.server.process import start_logging
 from counterfoil.upstream.aiohttp_client import HttpUpstream
 from counterfoil.upstream.auth import AuthenticatedUpstream
 from counterfoil.web_search.backends import Backends

@@ -22,7 +22,7 @@ from counterfoil.config import Config
 from counterfoil.core.errors import ConfigError
 from counterfoil.gateway.client import Receive, Send
 from counterfoil.gateway.request_info import Scope
-from counterfoil.server.shutdown import Shutdown
+from counterfoil.server.process import Shutdown
 
 logger = logging.getLogger(__name__)
 

@@ -1,7 +1,9 @@
-"""Runs one node (a server process), from opening the database to writing its last records."""
+"""Runs one node (a server process), from opening the database and printing the banner to writing its last records."""
 
 import asyncio
 import gc
+import json
+import shlex
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -9,19 +11,21 @@ from functools import partial
 
 import uvloop
 
+from counterfoil import __version__
 from counterfoil.access.secrets import ADMIN_KEY
 from counterfoil.admin.keys import KeyService
 from counterfoil.admin.logins import issue_setup_link
-from counterfoil.admin.reload import apply_config
+from counterfoil.admin.settings import apply_config
+from counterfoil.config import Config
 from counterfoil.config.checks import key_from
 from counterfoil.core.errors import ConfigError
+from counterfoil.profiles.providers import PROFILES
 from counterfoil.server.app import Application
 from counterfoil.server.background import CheckpointPublisher, ConfigWatch, Heartbeat
-from counterfoil.server.banner import build_banner
 from counterfoil.server.listener import serve_during
 from counterfoil.server.options import Options, Ports
+from counterfoil.server.process import Shutdown
 from counterfoil.server.resources import Resources, lock_data_dir
-from counterfoil.server.shutdown import Shutdown
 from counterfoil.store.access.settings import write_gateway_url
 from counterfoil.store.database import open_database, sqlite_file
 from counterfoil.store.journal.files import JOURNAL, Journal
@@ -100,3 +104,50 @@ async def _run(
 
     async with app.running():
         await serve_during(app.asgi, ports.listeners, until_the_signal, shutdown)
+
+
+_HOW_TO_ADD_A_PROVIDER = """\
+No provider is set up, so no model can be called yet. Do one of these and start again:
+  export OPENAI_API_KEY=...               or ANTHROPIC_API_KEY, or OPENROUTER_API_KEY
+  add --upstream http://127.0.0.1:11434   for Ollama, vLLM or llama.cpp
+  write a counterfoil.toml                see docs/reference/configuration.md"""
+
+
+def build_banner(url: str, options: Options, database: str, new_key: str | None, link_token: str | None) -> str:
+    lines = [f"Counterfoil {__version__} is listening on {url}", f"  Records    {database}"]
+    lines += [f"  Workers    {options.workers}"] if options.workers > 1 else []
+    config, reached_at = options.config, options.public_url or url.replace("0.0.0.0", "127.0.0.1")
+    lines += [f"  Console    {reached_at}/" + (f"login?token={link_token}" if link_token else "")]
+    lines += [f"  Provider   {provider.name}: {provider.base_url}" for provider in config.providers]
+    if new_key:
+        lines += ["", "Admin key (shown only now):", f"  {new_key}"]
+    if config.providers:
+        lines += ["", *_first_call(reached_at, config, new_key)]
+    else:
+        lines += ["", _HOW_TO_ADD_A_PROVIDER]
+    return "\n".join(lines) + "\n"
+
+
+def _first_call(url: str, config: Config, key: str | None) -> list[str]:
+    authorization = f'-H "Authorization: Bearer {key or "$COUNTERFOIL_ADMIN_KEY"}"'
+    heading = "Try it:" if key else "Try it, with your key in COUNTERFOIL_ADMIN_KEY:"
+    named = [
+        (route.pattern, route.targets[0].provider)
+        for route in config.routes
+        if not route.is_glob and {"chat", "messages"} & set(route.targets[0].provider.protocols)
+    ]
+    # A provider behind a proxy has no profile, but may be named after one.
+    usual = [(name, each) for each in config.providers if (name := PROFILES.get(each.name, each.profile).example_model)]
+    if not (named or usual):
+        # Only the provider knows what its models are called.
+        model, provider = "MODEL", config.providers[0]
+        first = [f"  curl {url}/v1/models {authorization}", "Then, with one of those ids for MODEL:"]
+    else:
+        (model, provider), first = (named or usual)[0], []
+    body: dict[str, object] = {"model": model, "messages": [{"role": "user", "content": "Hello"}]}
+    if "chat" in provider.protocols:
+        call = f"curl {url}/v1/chat/completions {authorization}"
+    else:
+        call = f'curl {url}/v1/messages {authorization} -H "anthropic-version: 2023-06-01"'
+        body["max_tokens"] = 100
+    return [heading, *first, f"  {call} -d {shlex.quote(json.dumps(body))}"]

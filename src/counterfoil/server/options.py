@@ -15,7 +15,7 @@ from counterfoil.core.errors import ConfigError
 from counterfoil.gateway.ports import Sink
 from counterfoil.pricing.catalog import find_listing
 from counterfoil.server.listener import listen, listener_url, loopback_url, refuse_loops, tls_context
-from counterfoil.server.shutdown import SHORT_GRACE_SECONDS
+from counterfoil.server.process import SHORT_GRACE_SECONDS
 from counterfoil.upstream.aiohttp_client import check_proxies
 
 logger = logging.getLogger(__name__)

@@ -24,7 +24,7 @@ def build_pipeline(services: Services, database: "Database | None" = None, first
     if database is not None:
         # `record` has no database, and starts sooner without SQLAlchemy.
         from counterfoil.smart_routing.history import past_routing
-        from counterfoil.store.logs.stored_objects import find_owners
+        from counterfoil.store.logs.queries import find_owners
 
         lag_seconds = _RECORD_LAG_SECONDS if database.is_shared else 0
         stored = StoredResponses(services, partial(find_owners, database), lag_seconds)

@@ -14,10 +14,9 @@ from multiprocessing.context import ForkProcess
 
 from counterfoil.config import load_config
 from counterfoil.core.errors import ConfigError, CounterfoilError
-from counterfoil.server.logs import start_logging
 from counterfoil.server.node import NodeOptions, run_node
 from counterfoil.server.options import Options, Ports, check_config, open_ports
-from counterfoil.server.shutdown import FORCE_SIGNAL, STOP_SIGNALS
+from counterfoil.server.process import FORCE_SIGNAL, STOP_SIGNALS, start_logging
 from counterfoil.store.database import is_shared
 
 logger = logging.getLogger(__name__)

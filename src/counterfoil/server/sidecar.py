@@ -21,8 +21,7 @@ from counterfoil.records.privacy import LivePrivacyFilter
 from counterfoil.records.record import Record
 from counterfoil.routing.router import Router
 from counterfoil.server.listener import listen, listener_url, refuse_loops, serve_during
-from counterfoil.server.logs import start_logging
-from counterfoil.server.shutdown import Shutdown
+from counterfoil.server.process import Shutdown, start_logging
 from counterfoil.sidecar.admission import SidecarAdmission, SpendTracker
 from counterfoil.sidecar.proxy import Proxy
 from counterfoil.sidecar.responses import error_response

@@ -15,8 +15,8 @@ from counterfoil.config import Config
 from counterfoil.core.errors import ConfigError
 from counterfoil.gateway.request_info import parse_address
 from counterfoil.runs.dispatcher import Dispatcher
+from counterfoil.server.process import Shutdown
 from counterfoil.server.resources import Resources
-from counterfoil.server.shutdown import Shutdown
 from counterfoil.store.access.nodes import await_nodes, read_nodes
 from counterfoil.store.access.settings import read_gateway_url
 from counterfoil.store.database import Database

@@ -6,8 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from counterfoil.config import Target
-from counterfoil.config.runtime import Resilience
-from counterfoil.config.smart_routing import QUALITY_TIERS
+from counterfoil.config.runtime import QUALITY_TIERS, Resilience
 from counterfoil.config.types import QualityTier
 from counterfoil.core.errors import HttpError, Rejection
 from counterfoil.gateway.provider_request import AttemptBuilder

@@ -4,7 +4,7 @@ import asyncio
 import re
 from collections.abc import Callable
 
-from counterfoil.config.smart_routing import JudgeSettings
+from counterfoil.config.runtime import JudgeSettings
 from counterfoil.core.errors import HttpError
 from counterfoil.gateway.exchange import Exchange
 from counterfoil.gateway.provider_request import prepare_attempt

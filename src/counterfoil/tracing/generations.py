@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from counterfoil.core import money
 from counterfoil.core.clock import to_datetime
 from counterfoil.core.usage import Usage
-from counterfoil.records.captured import CapturedCall
-from counterfoil.records.record import Record
+from counterfoil.records.record import CapturedCall, Record
 from counterfoil.tracing.spans import Attributes, Span, observation, root_attributes, span_id_for, trace_attributes
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import JsonObject, as_json, as_object, as_objects, as_text

@@ -1,19 +1,24 @@
-"""Routes spans to their destinations."""
+"""Turns the gateway's records into metrics and spans, and routes the spans to their destinations."""
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 
 import aiohttp
 from msgspec.structs import replace
 
+from counterfoil.core import money
+from counterfoil.gateway.ports import Sink
 from counterfoil.records.blobs import Blob
 from counterfoil.records.privacy import PrivacyFilter, looks_like_real_key
 from counterfoil.records.record import Bodies, Record
 from counterfoil.tracing.destinations import Destination, otlp_backend, platform_langfuse, read_resource
 from counterfoil.tracing.exporter import ExportQueue, PendingSpans, SpanExporter
 from counterfoil.tracing.generations import call_spans
+from counterfoil.tracing.metrics import Metrics
 from counterfoil.tracing.spans import Parent, RequestSummary, TrialTrace, request_spans, trial_spans
+from counterfoil.wire.registry import get_registry
 
 MAX_BODY = 2 << 20  # bytes, whatever the log's limit: a backend refuses a whole batch that is too large
 
@@ -87,3 +92,44 @@ class Tracing:
 
 def _within_limit(body: Blob | None) -> Blob | None:
     return Blob.of(b'{"_truncated":true,"size":%d}' % body.size) if body and body.size > MAX_BODY else body
+
+
+class TracingSink:
+    """A sink that counts and traces each model call after the wrapped sink has stored its record."""
+
+    def __init__(self, sink: Sink, tracing: Tracing, metrics: Metrics) -> None:
+        self._sink = sink
+        self._tracing = tracing
+        self._metrics = metrics
+        self._open: set[str] = set()
+        self._judge_calls: Counter[str] = Counter()
+        self._judge_cost = 0
+        queue = tracing.queue
+        metrics.gauge("open_calls", "Calls that a provider is working on.", self._open.__len__)
+        metrics.gauge("trace_backlog_bytes", "Memory used by spans that are not yet sent.", lambda: queue.size)
+        metrics.counter("traces_sent", "Calls, requests and trials whose spans were accepted.", lambda: queue.sent)
+        metrics.counter("traces_dropped", "Those whose spans were dropped.", queue.dropped.copy, label="reason")
+        metrics.counter("judge_calls", "Calls to smart routing's judge.", self._judge_calls.copy, label="outcome")
+        metrics.counter(
+            "judge_cost_usd", "Cost of judge calls, where it is known.", lambda: self._judge_cost / money.PICO_PER_USD
+        )
+
+    def check_room(self) -> None:
+        self._sink.check_room()
+
+    def begin(self, record: Record, room: int) -> None:
+        self._sink.begin(record, room)
+        self._open.add(record.request_id)
+
+    def end(self, record: Record) -> None:
+        self._sink.end(record)
+        self._open.discard(record.request_id)
+        # Listing models, counting tokens and fetching a stored response generate nothing.
+        endpoint = get_registry().endpoint_at(record.endpoint)
+        if (endpoint and endpoint.billed) or record.request_id.endswith(":background"):
+            self._metrics.count(record)
+            self._tracing.call(record)
+        elif record.log_type == "judge":  # it costs money, but is not a client's request
+            self._judge_calls[record.outcome] += 1
+            self._judge_cost += record.cost.amount or 0
+            self._tracing.call(record)

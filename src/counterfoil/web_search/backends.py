@@ -8,13 +8,12 @@ from typing import Any
 import aiohttp
 
 from counterfoil.config import Config
-from counterfoil.config.web_search import WebSearch, search_keys
+from counterfoil.config.runtime import WebSearch, search_keys
 from counterfoil.core.errors import ConfigError, HttpError
 from counterfoil.upstream.aiohttp_client import proxy_for
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import BadJson, JsonObject, as_objects, as_text
-from counterfoil.wire.search.calls import Result
-from counterfoil.wire.search.options import Domains
+from counterfoil.wire.search.calls import Domains, Result
 
 MAX_REPLY = 4 << 20
 MAX_SNIPPET = 2000  # characters. Ollama sends whole pages

@@ -7,7 +7,7 @@ from functools import partial
 from types import MappingProxyType
 
 from counterfoil.config import Target
-from counterfoil.config.web_search import WebSearch
+from counterfoil.config.runtime import WebSearch
 from counterfoil.core.clock import now_us
 from counterfoil.core.errors import HttpError
 from counterfoil.gateway.recorder import OpenRecord, Recorder
@@ -16,9 +16,8 @@ from counterfoil.records.record import Bodies
 from counterfoil.web_search.backends import Backends
 from counterfoil.wire import jsontext
 from counterfoil.wire.request import ModelRequest, nested_too_deeply
-from counterfoil.wire.search.calls import MAX_QUERY, Result, SearchCall, SearchError, SearchOutcome
+from counterfoil.wire.search.calls import MAX_QUERY, Result, SearchCall, SearchError, SearchOptions, SearchOutcome
 from counterfoil.wire.search.merger import SearchMerger
-from counterfoil.wire.search.options import SearchOptions
 from counterfoil.wire.search.requests import SearchRequests
 
 _EDIT = "web_search_intercepted"

@@ -16,16 +16,14 @@ from counterfoil.core.usage import Bucket
 from counterfoil.profiles.models import ModelProfile
 from counterfoil.profiles.providers import CUSTOM, ProviderProfile
 from counterfoil.wire import jsontext, sse
-from counterfoil.wire.accumulator import StreamAccumulator
 from counterfoil.wire.error_body import error_body
-from counterfoil.wire.framing import StreamFormat
-from counterfoil.wire.input_bound import request_bound
 from counterfoil.wire.jsontext import JsonObject
 from counterfoil.wire.meter import Meter
-from counterfoil.wire.output_limit import OutputLimit
 from counterfoil.wire.request import ModelRequest, read_form_request, read_json_request
 from counterfoil.wire.search.merger import SearchMerger
 from counterfoil.wire.search.requests import SearchRequests
+from counterfoil.wire.stream import StreamAccumulator, StreamFormat
+from counterfoil.wire.token_limits import OutputLimit, request_bound
 
 # Each kind of input, with the bytes that a request must hold to be billed for it.
 _INPUT_MARKERS: tuple[tuple[Bucket, bytes], ...] = (

@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from counterfoil.wire import jsontext
-from counterfoil.wire.accumulator import StreamAccumulator
-from counterfoil.wire.framing import StreamFormat
 from counterfoil.wire.jsontext import BadJson, JsonObject, as_text
 from counterfoil.wire.meter import Meter
+from counterfoil.wire.stream import StreamAccumulator, StreamFormat
 
 logger = logging.getLogger(__name__)
 

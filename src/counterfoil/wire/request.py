@@ -1,13 +1,17 @@
-"""A request body, parsed just far enough to route it."""
+"""A request body, parsed just far enough to route it.
+
+The body is JSON or a multipart form (RFC 7578). A form's text fields can be replaced, leaving its files untouched.
+"""
 
 import re
 from dataclasses import dataclass, replace
+from email.message import Message
 from typing import Any
 
 import msgspec
 
 from counterfoil.core.errors import HttpError
-from counterfoil.wire import jsontext, multipart
+from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import BadJson, Members, as_objects, as_text
 
 BYTES_PER_TOKEN = 4
@@ -17,6 +21,9 @@ MAX_FALLBACK_MODELS = 32
 _INLINE_FILE = re.compile(rb'(?:;base64,|"data": ?")[A-Za-z0-9+/\\]{1000,}')
 _TOKENS_PER_FILE = 1500
 _AFFECTS_COST = re.compile(r"models?|fallbacks|tools|n|best_of|n_predict|max_\w*tokens|service_tier|speed", re.I)
+
+MAX_PARTS = 1000
+_MAX_PART_HEADERS = 8192
 
 
 @dataclass(slots=True)
@@ -38,7 +45,7 @@ class ModelRequest:
     def get(self, name: str) -> Any:
         """Return the decoded value of a top-level field, or None if it is absent."""
         if name not in self.members:
-            return None if self.boundary is None else multipart.read_field(self.body, self.boundary, name)
+            return None if self.boundary is None else read_field(self.body, self.boundary, name)
         return read_value(self.members[name])
 
     def check_unambiguous(self) -> None:
@@ -83,7 +90,7 @@ class ModelRequest:
         if self.has_model_in_path:
             return self.body
         if self.boundary is not None:
-            return multipart.replace_field(self.body, self.boundary, "model", model)
+            return replace_field(self.body, self.boundary, "model", model)
         return jsontext.replace_member(self.body, "model", model)
 
     def estimated_tokens(self) -> int:
@@ -118,8 +125,8 @@ def read_json_request(body: bytes, path_model: str | None = None, *, always_stre
 
 
 def read_form_request(body: bytes, content_type: str) -> ModelRequest:
-    boundary = multipart.parse_boundary(content_type)
-    return ModelRequest(body, _checked_model(multipart.read_field(body, boundary, "model")), {}, boundary)
+    boundary = parse_boundary(content_type)
+    return ModelRequest(body, _checked_model(read_field(body, boundary, "model")), {}, boundary)
 
 
 def _checked_model(model: object) -> str | None:
@@ -138,3 +145,48 @@ def nested_too_deeply() -> HttpError:
 
 def _bad_body(error: BadJson) -> HttpError:
     return HttpError(400, "invalid_json", f"The request body {error}.")
+
+
+def parse_boundary(content_type: str) -> bytes:
+    header = Message()
+    header["content-type"] = content_type
+    if not (boundary := header.get_boundary()):
+        raise _malformed("its content type names no boundary")
+    return boundary.encode()
+
+
+def read_field(body: bytes, boundary: bytes, name: str) -> str | None:
+    span = _find_field(body, boundary, name)
+    return None if span is None else body[span].decode(errors="replace")
+
+
+def replace_field(body: bytes, boundary: bytes, name: str, value: str) -> bytes:
+    span = _find_field(body, boundary, name)
+    return body if span is None else body[: span.start] + value.encode() + body[span.stop :]
+
+
+def _find_field(body: bytes, boundary: bytes, name: str) -> slice | None:
+    named = re.compile(rb'(?im)^content-disposition:.*;[ \t]*name="?%b"?[ \t]*(?:;|\r|$)' % re.escape(name.encode()))
+    delimiter = b"--" + boundary
+    position = body.find(delimiter)
+    found = None
+    for _ in range(MAX_PARTS + 1):
+        if position < 0:
+            raise _malformed("a boundary is missing")
+        position += len(delimiter)
+        if body.startswith(b"--", position):
+            return found
+        headers_end = body.find(b"\r\n\r\n", position, position + _MAX_PART_HEADERS)
+        if headers_end < 0:
+            raise _malformed("the headers of a part do not end")
+        end = body.find(b"\r\n" + delimiter, headers_end + 2)
+        if named.search(body, position, headers_end):
+            if found is not None:
+                raise _malformed(f"it has two `{name}` fields")
+            found = slice(headers_end + 4, end)
+        position = end + 2 if end >= 0 else -1
+    raise _malformed(f"it has over {MAX_PARTS} parts")
+
+
+def _malformed(reason: str) -> HttpError:
+    return HttpError(400, "invalid_form", f"The request body is not a usable multipart form: {reason}.")

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator
 
 from counterfoil.wire import jsontext
-from counterfoil.wire.framing import StreamFormat
 from counterfoil.wire.jsontext import JsonObject, as_text
+from counterfoil.wire.stream import StreamFormat
 
 CONTENT_TYPE = (b"content-type", b"text/event-stream")
 KEEP_ALIVE = b": keep-alive\n\n"

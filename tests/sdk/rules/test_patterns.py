@@ -5,9 +5,8 @@ from random import Random
 from re import _parser
 
 import pytest
-from counterfoil_sdk.rules.pattern import CONTEXT
+from counterfoil_sdk.rules.pattern import CONTEXT, Text
 from counterfoil_sdk.rules.ruleset import answer_families, prompt_families
-from counterfoil_sdk.rules.text import Text
 
 FAMILIES = dict.fromkeys((prompt_families("hipaa") | answer_families("hipaa")).values())
 PATTERNS = [pattern for family in FAMILIES for pattern in family.patterns]

@@ -2,8 +2,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from counterfoil_sdk.rules import DEGRADED, UNREADABLE, Findings, Scanner, is_known_tag, load_classifier
+from counterfoil_sdk.rules.pattern import fold, fold_text, origins
 from counterfoil_sdk.rules.ruleset import answer_families, prompt_families
-from counterfoil_sdk.rules.text import fold, fold_text, origins
 from hypothesis import given, settings
 from hypothesis import strategies as st
 

@@ -4,8 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from counterfoil_sdk.audit.answers import AnswerMetadata, answer_text, stream_text, texts_by_path
-from counterfoil_sdk.audit.arguments import PromptFinder, argument_metadata
+from counterfoil_sdk.audit.extraction import (
+    AnswerMetadata,
+    PromptFinder,
+    answer_text,
+    argument_metadata,
+    stream_text,
+    texts_by_path,
+)
 from counterfoil_sdk.audit.recorder import Labels, Recorder, SaveResult
 from counterfoil_sdk.audit.values import Snapshot, prompt_text, rewrite_strings, snapshot
 from counterfoil_sdk.delivery.desktop import MAX_RULES, signal

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from counterfoil_sdk import fields
-from counterfoil_sdk.audit import commitments
+from counterfoil_sdk.audit import values
 from counterfoil_sdk.delivery.desktop import signal
 from counterfoil_sdk.delivery.sender import Sender
 from counterfoil_sdk.delivery.spool import Spool
@@ -39,7 +39,7 @@ class Recorder:
 
     def __init__(self, settings: Settings, warn: Warnings) -> None:
         self._settings, self._warn = settings, warn
-        self._key = commitments.commitment_key(settings) if settings.api_key else ""
+        self._key = values.commitment_key(settings) if settings.api_key else ""
         self.spool = Spool(settings)
         self.sender = Sender(settings, self.spool, warn)
 
@@ -54,7 +54,7 @@ class Recorder:
     ) -> SaveResult:
         """Spool a record. `prompt` and `answer` are canonical JSON. A spool error is logged, not raised."""
         settings, event_id = self._settings, str(uuid.uuid4())
-        tokens = min(commitments.estimate_tokens(prompt) + commitments.estimate_tokens(answer), fields.MAX_TOKENS)
+        tokens = min(values.estimate_tokens(prompt) + values.estimate_tokens(answer), fields.MAX_TOKENS)
         if not settings.api_key:
             signal(settings, "evaluating", labels.tag, tokens=tokens)
             signal(settings, "hash_ok", labels.tag, tokens=tokens, delivery="local_only")
@@ -63,9 +63,9 @@ class Recorder:
         record = {
             "event_id": event_id,
             "event_type": event_type,
-            "commitment_alg": commitments.SALTED if salt else commitments.PLAIN,
-            "prompt_hash": commitments.commit(self._key, prompt, salt),
-            "response_hash": commitments.commit(self._key, answer, salt),
+            "commitment_alg": values.SALTED if salt else values.PLAIN,
+            "prompt_hash": values.commit(self._key, prompt, salt),
+            "response_hash": values.commit(self._key, answer, salt),
             "token_count": tokens,
             "policy_tag": labels.tag,
             "pii_signals": signals,
@@ -119,7 +119,7 @@ class Recorder:
         if not (path := self._settings.salt_sidecar):
             return None
         try:
-            return commitments.new_salt(path, event_id)
+            return values.new_salt(path, event_id)
         except OSError as error:
             self._warn(f"records are not salted, because {path} cannot be written: {error.strerror}")
             return None

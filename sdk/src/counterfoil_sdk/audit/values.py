@@ -1,23 +1,32 @@
-"""Converts the application's prompts and answers to JSON values, which can be hashed and scanned."""
+"""Converts prompts and answers to JSON values, and commits to them with keyed hashes that do not reveal them."""
 
 import copy
 import dataclasses
+import hmac
+import json
+import os
 import re
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from datetime import date, time
 from enum import Enum
 from numbers import Number
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from types import ModuleType
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from counterfoil_sdk.audit.commitments import canonical
+from counterfoil_sdk.errors import log
+from counterfoil_sdk.files import create_once, private_opener, read_user_text
+from counterfoil_sdk.settings import Settings
 
 MAX_DEPTH = 100
 _BASE64 = re.compile(r"[A-Za-z0-9+/=]*")
 _MEDIA = re.compile(rf"data:(?:image/|audio/|video/|application/pdf)[\w.+-]*;base64,{_BASE64.pattern}")
+
+PLAIN, SALTED = "hmac-sha256", "hmac-sha256-salted"
+SALT_FORMAT = 1
 
 
 class Snapshot(NamedTuple):
@@ -164,3 +173,65 @@ def rewrite_strings(value: Any, change: Callable[[str], str]) -> Any:
     for name, new in changed.items():
         object.__setattr__(clone, name, new)
     return clone
+
+
+def canonical(value: object) -> str:
+    return json.dumps(value, sort_keys=True, separators=(",", ":"))
+
+
+def commit(key: str, encoded: str, salt: str | None = None) -> str:
+    """Return the keyed hash of a value's canonical JSON, in hex."""
+    message = encoded if salt is None else canonical({"s": salt, "v": encoded})
+    return hmac.digest(key.encode(errors="surrogateescape"), message.encode(), "sha256").hex()
+
+
+def estimate_tokens(encoded: str) -> int:
+    by_length = len(encoded) // 4
+    return by_length if encoded.count(" ") < by_length else max(by_length, len(encoded.split()))
+
+
+def read_key(path: Path) -> str:
+    try:
+        key = read_user_text(path).removeprefix("\ufeff").strip()
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not text: a key file holds one line, such as 64 hex digits") from None
+    if not key:
+        raise ValueError(f"{path} is empty")
+    return key
+
+
+def commitment_key(settings: Settings) -> str:
+    """Return the configured key, or else the key file's, created on first use. The API key is the last resort."""
+    if settings.commitment_key:
+        return settings.commitment_key
+    try:
+        create_once(settings.commitment_key_file, f"{os.urandom(32).hex()}\n".encode())
+        return read_key(settings.commitment_key_file)
+    except (OSError, ValueError) as error:
+        log.warning(
+            "counterfoil: the commitment key file %s cannot be read or created (%s). The API key is used instead, "
+            "so the backend could test guesses at your prompts. Set COUNTERFOIL_COMMITMENT_KEY to prevent that.",
+            settings.commitment_key_file,
+            error,
+        )
+        return settings.api_key or ""
+
+
+def new_salt(path: Path, event_id: str) -> str:
+    """Create a salt and store it before it is used, because nothing can be proved without it."""
+    salt = os.urandom(16).hex()
+    line = f"{json.dumps({'event_id': event_id, 'salt': salt, 'version': SALT_FORMAT})}\n".encode()
+    with open(path, "ab", opener=private_opener) as file:
+        file.write(line)
+    return salt
+
+
+def read_salts(path: Path, event_ids: set[str]) -> dict[str, str]:
+    salts = {}
+    with path.open(encoding="utf-8-sig", errors="replace") as lines:
+        for line in lines:
+            with suppress(ValueError):  # a full disk can leave half an entry, which the next one then follows
+                match json.loads(line[line.rfind("{") :]):
+                    case {"event_id": str(event_id), "salt": str(salt)} if event_id in event_ids:
+                        salts[event_id] = salt
+    return salts

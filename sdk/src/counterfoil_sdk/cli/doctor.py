@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from counterfoil_sdk.audit.client import AuditClient, build_scanner
-from counterfoil_sdk.audit.commitments import commitment_key
+from counterfoil_sdk.audit.values import commitment_key
 from counterfoil_sdk.cli.terminal import say
 from counterfoil_sdk.connections import Backend
 from counterfoil_sdk.delivery.spool import FORMAT, Spool

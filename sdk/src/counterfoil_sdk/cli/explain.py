@@ -9,10 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from counterfoil_sdk.audit.answers import answer_text, stream_text
 from counterfoil_sdk.audit.client import build_scanner
-from counterfoil_sdk.audit.commitments import PLAIN, SALTED, canonical, commit, read_key, read_salts
-from counterfoil_sdk.audit.values import prompt_text
+from counterfoil_sdk.audit.extraction import answer_text, stream_text
+from counterfoil_sdk.audit.values import PLAIN, SALTED, canonical, commit, prompt_text, read_key, read_salts
 from counterfoil_sdk.cli.terminal import say
 from counterfoil_sdk.files import read_user_text
 from counterfoil_sdk.rules import RULESET_VERSION, Scanner, ruleset_hash

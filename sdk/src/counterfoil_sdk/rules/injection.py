@@ -1,7 +1,6 @@
 """Rules for prompt injection: attempts to turn a model against its instructions. Phrases ignore spaces."""
 
-from counterfoil_sdk.rules.pattern import Pattern, RuleGroup, word
-from counterfoil_sdk.rules.text import phrase
+from counterfoil_sdk.rules.pattern import Pattern, RuleGroup, phrase, word
 
 NEGATED = "(?:not|never|don't|not to)"
 DISMISS = "(?:ignore|disregard|forget|discard|set aside|pay no attention to)"

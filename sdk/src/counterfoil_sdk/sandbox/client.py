@@ -12,8 +12,7 @@ from urllib.parse import urlencode
 from counterfoil_sdk.connections import Endpoint
 from counterfoil_sdk.errors import CounterfoilError
 from counterfoil_sdk.files import private_opener
-from counterfoil_sdk.sandbox.exchange import Request
-from counterfoil_sdk.sandbox.transport import Transport
+from counterfoil_sdk.sandbox.transport import Request, Transport
 from counterfoil_sdk.settings import DEFAULT_URL, parse_setting, refuse_plain_http
 
 Json = dict[str, Any]

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from counterfoil.cli.options import AsJson, ConfigFile, DatabaseUrl, DataDir
-from counterfoil.cli.runs import manage, submit
-from counterfoil.cli.sources import operator_context
+from counterfoil.cli.options import AsJson, ConfigFile, DatabaseUrl, DataDir, operator_context
+from counterfoil.cli.runs import jobs
 from counterfoil.cli.terminal import Table, print_json, printable
 
 if TYPE_CHECKING:
@@ -19,7 +18,7 @@ RunId = Annotated[str, typer.Argument(help="A correlation id, or the session id 
 
 def commands() -> typer.Typer:
     runs = typer.Typer(help="Submit, watch and cancel jobs. Stop and resume runs.", no_args_is_help=True)
-    job_commands = submit.submit, manage.watch, manage.list_jobs, manage.cancel, manage.download
+    job_commands = jobs.submit, jobs.watch, jobs.list_jobs, jobs.cancel, jobs.download
     for command in (setup, *job_commands, stop, resume, stopped):
         runs.command(command.__name__.removesuffix("_jobs"))(command)
     return runs

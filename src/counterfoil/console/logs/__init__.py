@@ -1,5 +1,125 @@
-"""The Logs pages: a tab for each kind of row (listing.py), and one row in full (call.py)."""
+"""The Logs pages: a tab for each kind of row, with new rows as they arrive, and one row in full with its downloads."""
 
-from counterfoil.console.logs import call, listing
+from typing import Annotated, Literal
 
-ROUTERS = (listing.router, call.router)
+import msgspec
+from fastapi import Query, Response
+from pydantic import BaseModel, Field
+
+from counterfoil.access.context import ServiceContext
+from counterfoil.api.context import ContextDep
+from counterfoil.api.permissions import Rule
+from counterfoil.console.logs import transcript
+from counterfoil.console.logs.selection import LABELS, TABS, Selection, get_tab
+from counterfoil.console.logs.transcript import preview
+from counterfoil.console.page import Page, PageDep, attachment, pages_for
+from counterfoil.core.errors import HttpError
+from counterfoil.core.ids import ULID_LENGTH
+from counterfoil.evidence.proofs import ProofService
+from counterfoil.ledger.errors import Tampered
+from counterfoil.logs.query import Text
+from counterfoil.logs.service import ROWS_SCANNED, BrowseQuery, LogBrowser, LogService
+from counterfoil.records.log_types import BODY_KEYS
+from counterfoil.wire import jsontext
+from counterfoil.wire.jsontext import JsonObject
+
+TurnCount = Annotated[int, Field(ge=1)]
+
+
+router = pages_for(Rule.OWN)
+ROUTERS = (router,)
+
+
+@router.get("/logs")
+def list_rows(page: PageDep, context: ContextDep) -> Response:
+    selection, browser = Selection.from_page(page), LogBrowser(context.database, context.caller)
+    paging = {name: page.query[name] for name in ("cursor", "before_cursor", "limit") if name in page.query}
+    try:
+        query = page.validate(BrowseQuery, selection.parameters | paging)
+        results, total, problem = browser.page(query, scans_all="scan" in page.query), browser.total(query), None
+    except HttpError as error:  # shown beside the filters, where the user can correct it
+        results, total, problem = None, None, error
+    return page.render(
+        "logs/list.html",
+        problem.status if problem else 200,
+        selection=selection,
+        results=results,
+        total=total,
+        problem=problem,
+        tabs=TABS,
+        labels=LABELS,
+        rows_scanned=ROWS_SCANNED,
+        preview=preview,
+    )
+
+
+@router.get("/logs/tail")
+def tail(page: PageDep, context: ContextDep, after_id: Annotated[int, Query(ge=0, lt=2**63)]) -> Response:
+    """Return the rows written after `after_id`. A browser that has fallen too far behind skips to the newest."""
+    selection, browser = Selection.from_page(page), LogBrowser(context.database, context.caller)
+    query = page.validate(BrowseQuery, selection.parameters)
+    new_rows = browser.written_since(query, after_id)
+    results = new_rows or browser.page(query)
+    return page.show("logs/table.html", selection=selection, results=results, skips=new_rows is None, preview=preview)
+
+
+class CallPageQuery(BaseModel):
+    """Which row and view to show, and the last turn to show of each body."""
+
+    id: Text
+    view: Literal["overview", "raw", "headers", "receipt"] = "overview"
+    request_end: TurnCount | None = None
+    response_end: TurnCount | None = None
+
+
+class DownloadQuery(BaseModel):
+    """Which part of a row to download."""
+
+    id: Text
+    part: Literal["row", "request", "response", "receipt"]
+
+
+@router.get("/logs/call")
+def show_row(page: PageDep, context: ContextDep) -> Response:
+    query = page.validate(CallPageQuery, page.query)
+    row = LogService(context.database, context.caller).row(query.id)
+    shown: JsonObject = {}
+    match query.view:
+        case "overview":
+            shown["request"] = transcript.read_turns(row, "request", query.request_end)
+            shown["response"] = transcript.read_turns(row, "response", query.response_end)
+            shown["children"] = LogBrowser(context.database, context.caller).children(row)
+        case "raw":
+            content = BODY_KEYS.get(row["log_type"], ("error_details",))
+            metadata = {name: value for name, value in row["log_metadata"].items() if name not in content}
+            shown = {"bodies": transcript, "metadata": msgspec.Raw(jsontext.dumps(metadata))}
+        case "receipt":
+            shown = _receipt_or_fault(page, context, query.id)
+    common = {"row": row, "tab": get_tab(row["log_type"]), "run": _run_id(row), "view": query.view}
+    return page.render(f"logs/call/{query.view}.html", 200, **common, **shown)
+
+
+@router.get("/logs/download")
+def download(page: PageDep, context: ContextDep) -> Response:
+    query = page.validate(DownloadQuery, page.query)
+    if query.part == "receipt":
+        result = ProofService(context, page.backend.checkpoints).receipt(query.id)
+    else:
+        row = LogService(context.database, context.caller).row(query.id)
+        result = row if query.part == "row" else row[f"{query.part}_body"]
+    return attachment(f"{query.part}.json", [jsontext.dumps(result)])
+
+
+def _receipt_or_fault(page: Page, context: ServiceContext, request_id: str) -> JsonObject:
+    try:
+        receipt = ProofService(context, page.backend.checkpoints).receipt(request_id)
+    except (Tampered, HttpError) as error:
+        return {"receipt": None, "fault": error.message if isinstance(error, HttpError) else str(error)}
+    return {"receipt": msgspec.to_builtins(receipt)}
+
+
+def _run_id(row: JsonObject) -> str | None:
+    """Return the run that a row belongs to, if any. A call that sent no correlation id has its request id as one."""
+    sent_none = row["request_id"][:ULID_LENGTH] == row["correlation_id"]
+    run: str | None = row["session_id"] if sent_none else row["correlation_id"]
+    return None if row["log_type"] == "sdk" or (row["log_type"] == "audit" and sent_none) else run

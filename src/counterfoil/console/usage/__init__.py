@@ -1,13 +1,19 @@
-"""The Usage page, which is the console's home. Before the first call, it shows how to send one."""
+"""The Usage page, which is the console's home.
+
+Before the first call, it shows how to point each client at this gateway, as docs/how-to/clients.md does.
+"""
+
+import json
+import shlex
+from typing import NamedTuple
 
 from fastapi import Request, Response
 
 from counterfoil.api.context import ContextDep
 from counterfoil.api.permissions import Rule
 from counterfoil.billing import usage as usage_overview
-from counterfoil.console.guard import pages_for
-from counterfoil.console.page import PageDep
-from counterfoil.console.usage import charts, first_call
+from counterfoil.console.page import PageDep, pages_for
+from counterfoil.console.usage import charts
 from counterfoil.console.usage.selection import RANGES, Selection, UsagePageQuery
 
 router = pages_for(Rule.OWN)
@@ -19,7 +25,7 @@ def usage(page: PageDep, context: ContextDep, request: Request) -> Response:
     selection = Selection.from_query(page.validate(UsagePageQuery, page.query))
     result = usage_overview.overview(context, selection.as_filter(), selection.step)
     if not result.total.parts and not usage_overview.has_had_calls(context):
-        return page.render("usage/first_call.html", clients=first_call.clients(request))
+        return page.render("usage/first_call.html", clients=clients(request))
     return page.render(
         "usage/page.html",
         ranges=RANGES,
@@ -31,3 +37,39 @@ def usage(page: PageDep, context: ContextDep, request: Request) -> Response:
         calls_read_for_runs=usage_overview.CALLS_READ_FOR_RUNS,
         budgets=usage_overview.budgets(context),
     )
+
+
+class ClientSetup(NamedTuple):
+    """The settings that point one client at this gateway."""
+
+    name: str
+    settings: str
+    next_step: str
+
+
+def clients(request: Request) -> list[ClientSetup]:
+    """Return each client's setup. Without a public URL, use the browser's, which is known to work."""
+    scheme = "https" if request.headers.get("x-forwarded-proto") == "https" else request.url.scheme
+    url = request.app.state.backend.public_url or f"{scheme}://{request.url.netloc}"
+
+    def exports(url_variable: str, base_url: str, key_variable: str) -> str:
+        return f"export {url_variable}={shlex.quote(base_url)}\nexport {key_variable}=$COUNTERFOIL_KEY"
+
+    codex = (
+        'model_provider = "counterfoil"\n\n[model_providers.counterfoil]\nname = "Counterfoil"\n'
+        f'base_url = {json.dumps(f"{url}/v1")}\nwire_api = "responses"\nenv_key = "COUNTERFOIL_KEY"'
+    )
+    return [
+        ClientSetup(
+            "OpenAI SDK",
+            exports("OPENAI_BASE_URL", f"{url}/v1", "OPENAI_API_KEY"),
+            "Then run your program. openai.OpenAI() reads both.",
+        ),
+        ClientSetup(
+            "Anthropic SDK",
+            exports("ANTHROPIC_BASE_URL", url, "ANTHROPIC_API_KEY"),
+            "Then run your program. anthropic.Anthropic() reads both.",
+        ),
+        ClientSetup("Claude Code", exports("ANTHROPIC_BASE_URL", url, "ANTHROPIC_AUTH_TOKEN"), "Then start claude."),
+        ClientSetup("Codex", codex, "Add this to ~/.codex/config.toml, with the first line above every table."),
+    ]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from counterfoil.config.runs import SandboxSettings
 from counterfoil.runs.errors import RunError
-from counterfoil.runs.harbor.paths import find_program
+from counterfoil.runs.harbor.host import find_program
 
 # Harbor's name for each protocol, the prefix that it expects before a model, and the path after the gateway's URL.
 _PROTOCOLS = {

@@ -9,9 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from counterfoil.runs.errors import RunError
+from counterfoil.runs.harbor.host import PLUGIN, HostMounts
 from counterfoil.runs.harbor.job import HarborJob
-from counterfoil.runs.harbor.mounts import HostMounts
-from counterfoil.runs.harbor.paths import PLUGIN
 from counterfoil.runs.harbor.plugin.control import GATEWAY_PORT
 from counterfoil.runs.harbor.process import ProcessSpec
 from counterfoil.runs.harbor.tasks import TaskRequirements

@@ -15,8 +15,8 @@ from typing import Any
 import yaml
 
 from counterfoil.runs.errors import RunError
+from counterfoil.runs.harbor.host import PLUGIN, command_output, find_program, home_dir
 from counterfoil.runs.harbor.job import HarborJob
-from counterfoil.runs.harbor.paths import PLUGIN, command_output, find_program, home_dir
 from counterfoil.runs.harbor.plugin.control import GATEWAY_PORT
 from counterfoil.runs.harbor.process import ProcessSpec
 from counterfoil.runs.harbor.tasks import TaskRequirements

@@ -12,10 +12,10 @@ from pathlib import Path
 from counterfoil.config.runs import SandboxSettings
 from counterfoil.core.errors import ConfigError
 from counterfoil.runs.errors import RunError
-from counterfoil.runs.harbor import paths
+from counterfoil.runs.harbor import host
 from counterfoil.runs.harbor.agents import AGENTS, find_agent_program, get_agent
+from counterfoil.runs.harbor.host import HARBOR_VERSION, UNFINISHED, command_output, find_program
 from counterfoil.runs.harbor.job import OFFLINE
-from counterfoil.runs.harbor.paths import HARBOR_VERSION, UNFINISHED, command_output, find_program
 from counterfoil.runs.harbor.trial import Harbor
 
 _VERSIONS = ("3.13", "3.12", "3.14")  # for which every pinned package has a wheel
@@ -29,7 +29,7 @@ _BUBBLEWRAP = "bubblewrap=0.11.1"
 
 def install(env: Mapping[str, str], report: Report, settings: SandboxSettings | None = None) -> Path:
     """Install whatever is missing and return Harbor's directory. Raise if trials still cannot run."""
-    settings, directory = settings or SandboxSettings(), paths.harbor_dir(env)
+    settings, directory = settings or SandboxSettings(), host.harbor_dir(env)
     try:
         if not _is_current(directory):
             with _locked(directory, report):
@@ -68,7 +68,7 @@ def _pins_digest() -> str:
 def _is_current(directory: Path) -> bool:
     """Return whether Harbor is up to date. An installation without our stamp is the operator's, and is accepted."""
     stamp = directory / _STAMP
-    return paths.has_harbor(directory) and (not stamp.exists() or stamp.read_text() == _pins_digest())
+    return host.has_harbor(directory) and (not stamp.exists() or stamp.read_text() == _pins_digest())
 
 
 def _install_harbor(directory: Path, env: Mapping[str, str], report: Report) -> None:
@@ -90,7 +90,7 @@ def _install_harbor(directory: Path, env: Mapping[str, str], report: Report) -> 
     _run([python, "-m", "venv", "--without-pip", directory], env)
     _install_packages(directory, env)
     # Compiling what trials import takes a fraction of the time that compiling everything would.
-    _run([directory / "bin/python", "-I", paths.PLUGIN / "warm_up.py"], {"HOME": str(directory / "scratch"), **OFFLINE})
+    _run([directory / "bin/python", "-I", host.PLUGIN / "warm_up.py"], {"HOME": str(directory / "scratch"), **OFFLINE})
     shutil.rmtree(directory / "scratch")
     stamp.write_text(_pins_digest())
     marker.unlink()
@@ -162,7 +162,7 @@ def _engine(settings: SandboxSettings, env: Mapping[str, str], report: Report) -
 
 
 def _from_conda_forge(name: str, package: str, env: Mapping[str, str], report: Report) -> Path:
-    prefix = paths.cache_dir(env) / name
+    prefix = host.cache_dir(env) / name
     with _locked(prefix, report):
         if not (prefix / _STAMP).exists():
             report(f"Installing {package} from conda-forge...")

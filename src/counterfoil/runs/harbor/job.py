@@ -6,7 +6,7 @@ from pathlib import Path
 
 from counterfoil.config.runs import SandboxSettings
 from counterfoil.runs.harbor.agents import Agent, model_config
-from counterfoil.runs.harbor.mounts import HostMounts
+from counterfoil.runs.harbor.host import HostMounts
 from counterfoil.runs.harbor.tasks import TaskRequirements
 
 OFFLINE = {"HARBOR_TELEMETRY": "0", "LITELLM_LOCAL_MODEL_COST_MAP": "True", "HF_HUB_OFFLINE": "1"}

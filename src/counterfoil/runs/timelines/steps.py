@@ -8,8 +8,8 @@ from types import MappingProxyType
 from counterfoil.core import money
 from counterfoil.logs.rows import MAX_EARLIER_CALLS, StoredRow, explain_miss, peer_columns
 from counterfoil.records.blobs import BodyReader
-from counterfoil.records.captured import CapturedCall
 from counterfoil.records.log_types import get_log_type
+from counterfoil.records.record import CapturedCall
 from counterfoil.store.content.blobs import Absence, Roots, load_content
 from counterfoil.store.database import Connection
 from counterfoil.store.logs.append import record_from_row

@@ -12,7 +12,7 @@ from counterfoil.access.context import ServiceContext
 from counterfoil.admin.keys import KeyService
 from counterfoil.admin.members import MemberService
 from counterfoil.admin.schemas import NewKey, NewMember
-from counterfoil.server.demo import samples
+from counterfoil.server.demo import provider
 from counterfoil.wire.jsontext import JsonObject
 
 AGE_HEADER = "x-sample-age-seconds"
@@ -41,14 +41,14 @@ class Traffic:
 
     async def send_history(self) -> None:
         ages = [self._rng.triangular(0, _WEEK_SECONDS, 0) for _ in range(_PAST_CALLS)]
-        await asyncio.gather(*map(self._agent_run, samples.STEPS), *map(self._question, ages))
+        await asyncio.gather(*map(self._agent_run, provider.STEPS), *map(self._question, ages))
         # These come after the burst above, which would make the judge miss its deadline.
         await asyncio.gather(
-            *(self._chat(_BOT, _request("auto", question)) for question in samples.QUESTIONS),
-            *(self._chat(_BOT, _request("auto", each) | {"web_search_options": {}}) for each in samples.SEARCHES),
-            self._chat(_NOTEBOOK, _request("sample-misspelt", samples.TASK)),
+            *(self._chat(_BOT, _request("auto", question)) for question in provider.QUESTIONS),
+            *(self._chat(_BOT, _request("auto", each) | {"web_search_options": {}}) for each in provider.SEARCHES),
+            self._chat(_NOTEBOOK, _request("sample-misspelt", provider.TASK)),
             self._mcp("tools/list", {}, {}),
-            self._mcp("tools/call", samples.LOOKUP | {"arguments": {"query": "refunds"}}, {}),
+            self._mcp("tools/call", provider.LOOKUP | {"arguments": {"query": "refunds"}}, {}),
             self._post(_BOT, "/v1/logs/batch", _sdk_records(), {}),
         )
 
@@ -61,23 +61,23 @@ class Traffic:
         rng = self._rng
         key = rng.choices((_BOT, _EVALS, _NOTEBOOK), (6, 2, 1))[0]
         model = rng.choices(("sample-small", "sample-large", "sample-unpriced"), (20, 8, 3 * (key == _NOTEBOOK)))[0]
-        question = rng.choice(list(samples.FAILURES if rng.random() < _FAILURE_RATE else samples.QUESTIONS))
+        question = rng.choice(list(provider.FAILURES if rng.random() < _FAILURE_RATE else provider.QUESTIONS))
         request = _request(model, question) | {"stream": rng.random() < 0.6}
         await self._chat(key, request, {AGE_HEADER: f"{age_seconds:.0f}"})
 
     async def _agent_run(self, model: str) -> None:
-        request = _request(model, samples.TASK) | {"tools": [samples.SHELL]}
+        request = _request(model, provider.TASK) | {"tools": [provider.SHELL]}
         run = {"x-correlation-id": f"fix-cart-with-{model}"}
-        for number, (*_, printed) in enumerate(samples.STEPS[model], 1):
+        for number, (*_, printed) in enumerate(provider.STEPS[model], 1):
             message = (await (await self._chat(_EVALS, request, run)).json())["choices"][0]["message"]
             result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": printed}
             request["messages"] += [message, result]
             if number == _CACHE_MISS_STEP:
-                await self._mcp("tools/call", samples.LOOKUP, run)
-                side_task = _request("sample-small", samples.SIDE_TASK)
+                await self._mcp("tools/call", provider.LOOKUP, run)
+                side_task = _request("sample-small", provider.SIDE_TASK)
                 await self._chat(_EVALS, side_task, run | {"x-claude-code-agent-id": "sample-explorer"})
                 # A common way to lose the cache: the start of the prompt changes.
-                request["messages"][0]["content"] = f"You are {model}, on step {number + 1}. {samples.HANDBOOK}"
+                request["messages"][0]["content"] = f"You are {model}, on step {number + 1}. {provider.HANDBOOK}"
         await self._chat(_EVALS, request, run)
 
     async def _mcp(self, method: str, params: JsonObject, headers: dict[str, str]) -> None:
@@ -107,10 +107,10 @@ def _sdk_records() -> list[JsonObject]:
             "agent": "sample-intake",
             "pii_signals": ["address"] * ("address" in question),
         }
-        for question, answer in samples.QUESTIONS.items()
+        for question, answer in provider.QUESTIONS.items()
     ]
 
 
 def _request(model: str, question: str) -> JsonObject:
-    messages = [{"role": "system", "content": samples.HANDBOOK}, {"role": "user", "content": question}]
+    messages = [{"role": "system", "content": provider.HANDBOOK}, {"role": "user", "content": question}]
     return {"model": model, "messages": messages, "max_tokens": 300}

@@ -9,7 +9,7 @@ from sqlalchemy import Connection, bindparam, delete, insert, select
 
 from counterfoil.config import LoggingSettings
 from counterfoil.config.runtime import LIVE_SECTIONS, RUNTIME_SECTIONS, RuntimeSettings
-from counterfoil.records.sdk_policy import Policy
+from counterfoil.records.sdk import Policy
 from counterfoil.store.schema import settings
 
 Source = Literal["api", "file"]

@@ -11,8 +11,7 @@ import msgspec
 from msgspec import Struct
 from sqlalchemy import Connection, Table, Text, select
 
-from counterfoil.ledger.leaf import Entry, Leaf, part_digest
-from counterfoil.ledger.purges import DeclaredPurge, Purges
+from counterfoil.ledger.leaf import DeclaredPurge, Entry, Leaf, Purges, part_digest
 from counterfoil.store.codec import CorruptValue
 from counterfoil.store.logs.details import DetailsCodec
 from counterfoil.store.logs.filters import Condition, LogFilter

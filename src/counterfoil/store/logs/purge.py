@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from sqlalchemy import Select, Table, delete, func, select
 
 from counterfoil.core.clock import DAY_US, HOUR_US, now_us
-from counterfoil.ledger.purges import Purge, to_ranges
+from counterfoil.ledger.leaf import Purge, to_ranges
 from counterfoil.records.log_types import CALL_TYPES, LOG_TYPES
 from counterfoil.records.record import Record
 from counterfoil.store.content import blobs, search

@@ -1,8 +1,7 @@
 """Meters Chat responses."""
 
 from counterfoil.wire.jsontext import JsonObject, as_object, as_objects
-from counterfoil.wire.meter import Meter, text_size
-from counterfoil.wire.openai_usage import read_cost, read_usage
+from counterfoil.wire.meter import Meter, read_cost, read_usage, text_size
 
 
 class ChatMeter(Meter):

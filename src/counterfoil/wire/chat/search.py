@@ -10,9 +10,8 @@ from counterfoil.wire.chat.request import OUTPUT_LIMIT
 from counterfoil.wire.chat.stream import ChatAccumulator
 from counterfoil.wire.error_body import error_body
 from counterfoil.wire.jsontext import JsonObject, as_object, as_objects, as_text, without
-from counterfoil.wire.search.calls import NOT_RUN
+from counterfoil.wire.search.calls import NOT_RUN, SearchOptions, unsupported
 from counterfoil.wire.search.merger import Events, SearchMerger
-from counterfoil.wire.search.options import SearchOptions, unsupported
 from counterfoil.wire.search.requests import OpenAiSearchRequests, SearchCalls
 
 _BETWEEN_ROUNDS = "\n\n"

@@ -1,8 +1,8 @@
 """Converts between a chat completion and its chunks."""
 
 from counterfoil.wire import jsontext, sse
-from counterfoil.wire.accumulator import GrowingText, append_items, append_text, join_texts
 from counterfoil.wire.jsontext import JsonObject, as_count, as_object, as_objects, without
+from counterfoil.wire.stream import GrowingText, append_items, append_text, join_texts
 
 _PADDING = ("obfuscation", "p")
 _TEXT_FIELDS = frozenset(

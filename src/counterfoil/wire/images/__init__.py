@@ -3,8 +3,7 @@
 from counterfoil.core.usage import Bucket, Usage
 from counterfoil.wire.base import ALL_OUTPUT_BUCKETS, Endpoint, WireProtocol
 from counterfoil.wire.jsontext import JsonObject, as_object, as_objects, as_text, without
-from counterfoil.wire.meter import Meter
-from counterfoil.wire.openai_usage import read_cost, read_usage
+from counterfoil.wire.meter import Meter, read_cost, read_usage
 from counterfoil.wire.registry import Registry
 from counterfoil.wire.request import ModelRequest
 

@@ -11,8 +11,8 @@ from counterfoil.wire.jsontext import JsonObject
 from counterfoil.wire.messages.meter import MessagesMeter
 from counterfoil.wire.messages.search import MessagesSearchMerger, MessagesSearchRequests
 from counterfoil.wire.messages.stream import MessagesAccumulator, to_events
-from counterfoil.wire.output_limit import OutputLimit
 from counterfoil.wire.registry import Registry
+from counterfoil.wire.token_limits import OutputLimit
 
 _FIRST_BEARER_VERSION = "2026-10-21"
 

@@ -5,8 +5,7 @@ from types import MappingProxyType
 from counterfoil.core.usage import SideUsage, Usage
 from counterfoil.profiles.providers import ProviderProfile
 from counterfoil.wire.jsontext import MAX_COUNT, JsonObject, as_count, as_object, as_objects, as_text
-from counterfoil.wire.meter import Meter, text_size
-from counterfoil.wire.openai_usage import read_cost
+from counterfoil.wire.meter import Meter, read_cost, text_size
 
 # Iterations of these kinds are billed, but are not in the top-level counts.
 _SIDE_ITERATIONS = ("compaction", "advisor_message")

@@ -9,9 +9,17 @@ from counterfoil.wire import sse
 from counterfoil.wire.error_body import anthropic_error_body
 from counterfoil.wire.jsontext import JsonObject, as_count, as_object, as_objects, as_text, without
 from counterfoil.wire.messages.stream import MessagesAccumulator, to_events
-from counterfoil.wire.search.calls import NOT_KEPT, NOT_RUN, Result, SearchCall, SearchOutcome, explain_error
+from counterfoil.wire.search.calls import (
+    FUNCTION,
+    NOT_KEPT,
+    NOT_RUN,
+    Result,
+    SearchCall,
+    SearchOptions,
+    SearchOutcome,
+    explain_error,
+)
 from counterfoil.wire.search.merger import Events, PartsMerger
-from counterfoil.wire.search.options import FUNCTION, SearchOptions
 from counterfoil.wire.search.requests import SearchCalls, SearchRequests
 
 # Starts a result's `encrypted_content`. The extract follows in the clear, so that masking can read it.

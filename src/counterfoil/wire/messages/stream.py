@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from counterfoil.wire import jsontext
-from counterfoil.wire.accumulator import append_items, append_text, join_texts
 from counterfoil.wire.jsontext import BadJson, JsonObject, as_count, as_json, as_object, as_objects, without
 from counterfoil.wire.messages.meter import update_usage
+from counterfoil.wire.stream import append_items, append_text, join_texts
 
 _ENDING = ("stop_reason", "stop_sequence")
 

@@ -1,8 +1,7 @@
 """Meters the responses of the Responses API."""
 
 from counterfoil.wire.jsontext import JsonObject, as_object, as_objects, as_text
-from counterfoil.wire.meter import Meter, text_size
-from counterfoil.wire.openai_usage import read_cost, read_usage
+from counterfoil.wire.meter import Meter, read_cost, read_usage, text_size
 
 CLOSING_EVENTS = ("response.completed", "response.incomplete", "response.failed", "response.cancelled")
 

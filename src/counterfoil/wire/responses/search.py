@@ -13,12 +13,13 @@ from counterfoil.wire.search.calls import (
     NOT_RUN,
     Result,
     SearchCall,
+    SearchOptions,
     SearchOutcome,
     build_arguments,
     explain_error,
+    unsupported,
 )
 from counterfoil.wire.search.merger import Events, PartsMerger
-from counterfoil.wire.search.options import SearchOptions, unsupported
 from counterfoil.wire.search.requests import OpenAiSearchRequests, SearchCalls
 
 _ANSWERED_IN_TEXT = ("function_call", "custom_tool_call")

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from counterfoil.wire.accumulator import append_items, append_text, join_texts
 from counterfoil.wire.jsontext import JsonObject, as_count, as_object, as_objects
+from counterfoil.wire.stream import append_items, append_text, join_texts
 
 # The list that a text delta belongs to, and the type of its part.
 _PARTS = {

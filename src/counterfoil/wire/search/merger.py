@@ -11,10 +11,10 @@ from typing import Any, ClassVar
 
 from counterfoil.core.errors import HttpError
 from counterfoil.wire import jsontext, sse
-from counterfoil.wire.accumulator import StreamAccumulator
 from counterfoil.wire.jsontext import BadJson, JsonObject, as_object, as_objects
 from counterfoil.wire.request import ModelRequest
 from counterfoil.wire.search.calls import SearchCall, parse_query
+from counterfoil.wire.stream import StreamAccumulator
 
 Events = Iterator[JsonObject]
 

@@ -10,8 +10,7 @@ from counterfoil.core.errors import HttpError
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import JsonObject, as_object, as_objects, as_text
 from counterfoil.wire.request import ModelRequest, read_json_request
-from counterfoil.wire.search.calls import SearchCall
-from counterfoil.wire.search.options import SearchOptions, free_name, is_search_tool
+from counterfoil.wire.search.calls import SearchCall, SearchOptions, free_name, is_search_tool
 
 SearchCalls = Mapping[int, SearchCall]  # by their position in a round's response
 

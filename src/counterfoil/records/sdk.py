@@ -1,16 +1,20 @@
-"""Parses and validates a batch of records from an SDK. They hold hashes, and no prompts or responses.
+"""Validates a batch of records from an SDK, and gives each a verdict under its workspace's policy.
 
-Clients react to the words "unsupported fields: KEY" by resending without that key, so that wording is fixed.
+The records hold hashes, and no prompts or responses. Clients react to the words "unsupported fields: KEY" by resending
+without that key, so that wording is fixed.
 """
 
 import re
 from datetime import UTC, datetime
-from typing import Annotated, Any, get_args, get_type_hints
+from types import MappingProxyType
+from typing import Annotated, Any, Literal, get_args, get_type_hints
 from uuid import UUID
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import asdict
 
+from counterfoil.config.toml import Switch
 from counterfoil.core.errors import HttpError
 
 MAX_BYTES = 2 << 20
@@ -35,6 +39,19 @@ _WORD = Meta(description="1 to 32 of a-z, 0-9 and _")
 _HASH = Meta(description="64 hex digits")
 
 SdkFields = dict[str, Any]  # the same fields, as they are stored
+
+Decision = Literal["clean", "breach", "blocked", "redacted"]
+
+_SNAPSHOT_SCHEMA = "foxy-policy-v1"  # the wire format's name for this set of fields
+_REASONS = MappingProxyType(
+    {
+        "clean": "No rule applies.",
+        "blocked": "The SDK stopped it.",
+        "redacted": "The SDK redacted it.",
+        "local_pii_signal": "The SDK saw signs of sensitive data.",
+        "token_threshold_exceeded": "It has more tokens than the policy allows.",
+    }
+)
 
 
 class Submitted(Struct, gc=False):
@@ -147,3 +164,61 @@ def _validation_error(message: str) -> HttpError:
 def _bad_field(index: int, field: str, verb: str) -> HttpError:
     rule = get_args(get_type_hints(Submitted, include_extras=True)[field])[-1].description
     return HttpError(422, "invalid_record", f"`[{index}].{field}` {verb} {rule}.", param=f"[{index}].{field}")
+
+
+class Verdict(Struct, frozen=True):
+    """A policy's decision on one SDK record, with the rules that the record broke."""
+
+    decision: Decision
+    rules: tuple[str, ...] = ()
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "policy_breach": bool(self.rules),
+            "reason": " ".join(_REASONS[name] for name in self.rules or [self.decision]),
+            "risk_score": 50 + 10 * len(self.rules) if self.rules else 0,
+            "decision": self.decision,
+            "rules": self.rules,
+            "judge_provider": None,
+            "judge_model": None,
+        }
+
+
+class Policy(Struct, frozen=True):
+    """The settings by which a workspace judges its SDK records."""
+
+    sdk_enforcement: Annotated[
+        Literal["observe", "redact", "block"] | None, Meta(description="observe, redact, block or null")
+    ] = None
+    pii_detection: Switch = True
+    max_token_threshold: Annotated[int, Meta(ge=1, le=10_000_000, description="a number from 1 to 10,000,000")] = 50_000
+    # These go into each record's snapshot, and change nothing else.
+    prompt_injection: Switch = True
+    regulated_data_mode: Switch = False
+    enforcement_mode: Annotated[Literal["block", "flag", "monitor"], Meta(description="block, flag or monitor")] = (
+        "flag"
+    )
+    confidence_threshold: Annotated[Literal["high", "balanced", "low"], Meta(description="high, balanced or low")] = (
+        "balanced"
+    )
+    notify_on_breach: Annotated[
+        Literal["immediate", "digest", "none"], Meta(description="immediate, digest or none")
+    ] = "immediate"
+
+    def snapshot(self) -> dict[str, Any]:
+        fields = {name: value for name, value in asdict(self).items() if name != "sdk_enforcement"}
+        return {"schema": _SNAPSHOT_SCHEMA, **fields}
+
+    def evaluate(self, sent: SdkFields) -> Verdict:
+        """Judge a record. What the SDK blocked or redacted never reached a model or a user, so it is not a breach."""
+        match sent["event_type"]:
+            case "blocked" | "response_blocked":
+                return Verdict("blocked")
+            case "redacted":
+                return Verdict("redacted")
+        rules: tuple[str, ...] = ()
+        if self.pii_detection and sent["pii_signals"]:
+            rules += ("local_pii_signal",)
+        if sent["token_count"] > self.max_token_threshold:
+            rules += ("token_threshold_exceeded",)
+        return Verdict("breach" if rules else "clean", rules)

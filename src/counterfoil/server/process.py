@@ -1,8 +1,13 @@
-"""Configures the server's own log, on standard error, as text or as one JSON object per line."""
+"""Sets up a server process: its own log on standard error, as text or JSON lines, and a graceful shutdown.
 
+This is apart from `listener` so that a worker need not import uvicorn.
+"""
+
+import asyncio
 import json
 import logging
 import re
+import signal
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 
@@ -16,6 +21,10 @@ serving: ContextVar[Callable[[], Mapping[str, str]]] = ContextVar("serving", def
 _EXPECTED = ("ASGI callable returned without completing", "Unsupported upgrade request", "No supported WebSocket")
 _FIELDS = ("correlation_id", "job_id", "request_id", "otel_trace_id", "method", "route", "status", "duration_ms")
 _PLAIN = re.compile(r"[\w./:{}-]+", re.ASCII)
+
+SHORT_GRACE_SECONDS = 3
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+FORCE_SIGNAL = signal.SIGUSR1
 
 
 def start_logging(log_format: str = "text", level: str | None = None) -> None:
@@ -66,3 +75,33 @@ def _quoted(value: str) -> str:
 
 def _printable(text: str) -> str:
     return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+
+
+class Shutdown:
+    """The state of a shutdown. The first signal lets open calls finish, and the second cancels them."""
+
+    def __init__(self, grace_seconds: float = SHORT_GRACE_SECONDS) -> None:
+        self.grace_seconds = grace_seconds
+        self.requested = asyncio.Event()
+        self.is_forced = False
+
+    def handle_signals(self, *, is_supervised: bool = False) -> None:
+        """Install signal handlers. A supervised worker gets each Ctrl-C twice, so its supervisor counts them."""
+        loop = asyncio.get_running_loop()
+        for number in STOP_SIGNALS:
+            loop.add_signal_handler(number, self.requested.set if is_supervised else self._count_signal)
+        if is_supervised:
+            loop.add_signal_handler(FORCE_SIGNAL, self._force)
+
+    def _count_signal(self) -> None:
+        self.is_forced = self.requested.is_set()
+        self.requested.set()
+
+    def _force(self) -> None:
+        self.is_forced = True
+        self.requested.set()
+
+    async def greet_and_wait(self, greeting: str) -> None:
+        self.handle_signals()
+        print(greeting, flush=True)
+        await self.requested.wait()

@@ -1,0 +1,150 @@
+"""The commands that maintain an installation: `backup`, `restore`, `move`, `sweep`, `erase` and `nodes`."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from counterfoil.cli.options import (
+    AsJson,
+    DatabaseUrl,
+    DataDir,
+    checked,
+    has_subcommand,
+    operator_context,
+    resolve_data_dir,
+)
+from counterfoil.cli.terminal import Table, counted, dollars, print_json, printable, say
+from counterfoil.cli.verify import check_stored, run_check
+from counterfoil.core.clock import iso
+from counterfoil.core.errors import ConfigError
+
+_NO_ALLOCATION = ("-", "-", "-")
+
+
+def backup(
+    file: Annotated[Path, typer.Argument(help="The file to write. An earlier backup of that name is replaced.")],
+    data_dir: DataDir = None,
+    database_url: DatabaseUrl = None,
+) -> None:
+    """Write the database, the journal and the jobs' artifacts to one file. The server may be running."""
+    from counterfoil.admin.backup import back_up
+
+    directory = resolve_data_dir(data_dir)
+    external = back_up(directory, database_url, file)
+    _print(f"Backed up to {file} ({file.stat().st_size:,} bytes).")
+    _print("It does not contain the config file or the secret. Back up both, and store the secret separately.")
+    if not directory.is_dir():
+        say(f"There is no {directory}, so the backup has no journal and no artifacts. Pass the server's --data-dir.")
+    if external:
+        say(f"Also left out: the files of {external:,} of the jobs and uploads, which are in `runs.artifacts`.")
+
+
+def restore(
+    file: Annotated[Path, typer.Argument(help="A file from `counterfoil backup`.")],
+    data_dir: DataDir = None,
+    database_url: DatabaseUrl = None,
+) -> None:
+    """Fill a new data directory and an empty database from a backup, and verify the ledger."""
+    from counterfoil.access.install_secret import FILE, VARIABLE
+    from counterfoil.admin.backup import restore_backup
+
+    directory = resolve_data_dir(data_dir)
+    header = restore_backup(file, directory, database_url)
+    _print(f"Restored the backup of {iso(header.created_us)}.")
+    _print(f"A server needs the original installation's secret, in {VARIABLE} or {directory / FILE}.\n")
+    _verify(directory, database_url)
+
+
+def move(
+    to: Annotated[str, typer.Option(metavar="URL", help="An empty database: postgresql://user:password@host/database")],
+    data_dir: DataDir = None,
+    database_url: DatabaseUrl = None,
+) -> None:
+    """Copy a stopped installation from SQLite to PostgreSQL, and verify the ledger there."""
+    from counterfoil.admin.backup import move_database
+
+    directory = resolve_data_dir(data_dir)
+    move_database(directory, database_url, to)
+    _print(f"Moved. Keep {directory} as the data directory, and from now on always set COUNTERFOIL_DATABASE_URL.")
+    _print("The SQLite file is unchanged. A server that is started on it would fork the ledger.\n")
+    _verify(directory, to)
+
+
+def _verify(directory: Path, url: str | None) -> None:
+    from counterfoil.ledger.verifier import TrustAnchors
+
+    run_check(partial(check_stored, directory, url, TrustAnchors(None, None)))
+
+
+def _print(line: str) -> None:
+    print(printable(line), flush=True)
+
+
+def sweep(as_json: AsJson = False, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
+    """Delete everything that is past its retention now. The server does this once a day."""
+    from counterfoil.logs.retention import RetentionService
+
+    counts = RetentionService(operator_context(data_dir, database_url)).sweep()
+    if as_json:
+        return print_json(counts)
+    return print("Deleted: " + ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items()))
+
+
+def erase(
+    context: typer.Context,
+    request_id: Annotated[str | None, typer.Option("--call", help="A request id.")] = None,
+    run: Annotated[str | None, typer.Option(help="A correlation id, or the session of a coding agent.")] = None,
+    member: Annotated[str | None, typer.Option(help="A member's name.")] = None,
+    as_json: AsJson = False,
+    data_dir: DataDir = None,
+    database_url: DatabaseUrl = None,
+) -> None:
+    """Permanently erase the requests and responses of one call, run or member. Their rows and costs are kept."""
+    from counterfoil.logs.retention import Erasure, RetentionService
+
+    if (request_id, run, member).count(None) != 2:
+        raise ConfigError("Give one of --call, --run and --member.")
+    erasure = checked(context, Erasure, request_id=request_id, run=run, member=member)
+    result = RetentionService(operator_context(data_dir, database_url)).erase(erasure)
+    if as_json:
+        return print_json(result)
+    return print(f"Erased the content of {counted(result['erased'], 'call')}. {result['note'] or ''}".rstrip())
+
+
+def node_commands() -> typer.Typer:
+    nodes = typer.Typer(callback=show, invoke_without_command=True)
+    nodes.command()(release)
+    return nodes
+
+
+def show(
+    context: typer.Context, as_json: AsJson = False, data_dir: DataDir = None, database_url: DatabaseUrl = None
+) -> None:
+    """List the servers on a PostgreSQL database, with their budget allocations."""
+    if has_subcommand(context):
+        return None
+    from counterfoil.admin.nodes import list_nodes
+
+    nodes = list_nodes(operator_context(data_dir, database_url))
+    if as_json:
+        return print_json(nodes)
+    if not nodes:
+        return say("No node is running. Only servers on PostgreSQL are listed.")
+    rows = []
+    for node in nodes:
+        state = "alive" if node["is_alive"] else f"silent since {node['seen_at']}"
+        allocations = [(each["cap"], each["day"], dollars(each["amount_usd"])) for each in node["claims"]]
+        rows += [(node["id"], node["host"], node["pid"], state, *each) for each in allocations or [_NO_ALLOCATION]]
+    return Table("NODE", "HOST", "PID", "STATE", "CAP", "DAY", "ALLOCATED", numeric=["PID", "ALLOCATED"]).print(rows)
+
+
+def release(
+    node: Annotated[str, typer.Argument(metavar="ID")], data_dir: DataDir = None, database_url: DatabaseUrl = None
+) -> None:
+    """Free the budget allocations of a node whose disk is lost. Calls that it had not written are never counted."""
+    from counterfoil.admin.nodes import release_node
+
+    allocations = release_node(operator_context(data_dir, database_url), node)
+    say(f"Released {counted(len(allocations), 'allocation')}.")
