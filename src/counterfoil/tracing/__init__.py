@@ -1,1 +1,1 @@
-"""Exports OpenTelemetry spans and Prometheus metrics. Start at `sink`, which passes each call to both."""
+"""Exports OpenTelemetry spans and Prometheus metrics. Start at `tracer`, which passes each call to both."""

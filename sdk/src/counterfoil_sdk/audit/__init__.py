@@ -1,1 +1,1 @@
-"""Turns an application's model calls into audit records. Start at `client`, then `decorator` and `call`."""
+"""Turns an application's model calls into audit records. Start at `client`, then `call`."""

@@ -1,4 +1,4 @@
-"""`counterfoil runs`. The commands here work on this machine, and those in `submit` and `manage` call a server."""
+"""`counterfoil runs`. The commands here work on this machine, and those in `jobs` call a server."""
 
 import os
 from pathlib import Path
