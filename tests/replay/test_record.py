@@ -165,7 +165,7 @@ def test_bad_input_is_one_line_and_the_command_never_starts(studio):
     reasons = {
         "record -o run.cfr --budget abc": "--budget",
         "record -o absent/run.cfr": "cannot be written",
-        "record -o counterfoil.toml": "is no recording",
+        "record -o counterfoil.toml": "is not a recording",
         "record -o run.cfr -- no-such-program": "command not found",
         "replay absent.cfr": "cannot be read",
         "replay newer.cfr": "version 2",

@@ -79,7 +79,7 @@ def test_repeats_come_in_order_and_parallel_calls_in_any(studio, provider):
     first = texts(studio.record([asks(CHAT, "same"), asks(CHAT, "same"), [asks(CHAT, name) for name in "abc"]]))
     again = studio.replay([*(asks(CHAT, name) for name in "cba"), *[asks(CHAT, "same")] * 3])
     assert texts(again) == [*first[:1:-1], "same 1", "same 2", 400]
-    assert (again.returncode, "not made so often" in again.stderr) == (1, True)
+    assert (again.returncode, "more often than it was recorded" in again.stderr) == (1, True)
 
 
 def test_a_miss_shows_a_diff_unless_it_is_ignored_or_goes_live(studio, provider):
@@ -125,9 +125,9 @@ def kept(*requests):
     ]
 
 
-def takes(recorded, asked, fields=(), with_usual=True):
-    script = RequestMatcher(kept(recorded), MatchNormalizer.named(fields, (), with_usual=with_usual))
-    return script.take(ROUTE, json.dumps(asked, indent=1).encode()) is not None
+def takes(recorded, asked, fields=(), with_defaults=True):
+    matcher = RequestMatcher(kept(recorded), MatchNormalizer.from_options(fields, (), with_defaults=with_defaults))
+    return matcher.take(ROUTE, json.dumps(asked, indent=1).encode()) is not None
 
 
 def test_a_nonce_in_the_first_system_block_does_not_matter():
@@ -135,7 +135,7 @@ def test_a_nonce_in_the_first_system_block_does_not_matter():
         {"system": [{"text": f"x-anthropic-billing-header: cc_version=2; cch={nonce};"}]}
         for nonce in ("1a2b3", "4c5d6")
     )
-    assert (takes(one, other), takes(one, other, with_usual=False)) == (True, False)
+    assert (takes(one, other), takes(one, other, with_defaults=False)) == (True, False)
 
 
 def test_the_order_of_fields_does_not_matter_and_named_ones_may_differ():
@@ -162,8 +162,8 @@ def test_forms_differ_by_their_content_and_not_by_their_boundary():
 
 def test_a_miss_in_a_long_line_shows_the_place():
     text = prose(5000, 1)
-    script = RequestMatcher(kept({"messages": ["x"]}, {"messages": ["a", f"{text} before"]}), MatchNormalizer([], []))
-    lines = list(script.explain(ROUTE, json.dumps({"messages": ["a", f"{text} after"]}).encode()))
+    matcher = RequestMatcher(kept({"messages": ["x"]}, {"messages": ["a", f"{text} before"]}), MatchNormalizer([], []))
+    lines = list(matcher.explain(ROUTE, json.dumps({"messages": ["a", f"{text} after"]}).encode()))
     assert lines[:2] == ["The nearest is call 2 of 2.", "It first differs in messages[1]:"]
     assert [(line[:4], line.split()[-1], len(line) < 200) for line in lines[-2:]] == [
         ("-...", 'before"', True),

@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from counterfoil.smart_routing.affinity import Conversation, SessionAffinity
-from counterfoil.smart_routing.decision import Decision
-from counterfoil.smart_routing.features import Assessment, PromptFeatures, assess, read_opening
+from counterfoil.smart_routing.candidates import Decision
+from counterfoil.smart_routing.features import Assessment, PromptFeatures, assess, read_features
 from counterfoil.wire.request import read_json_request
 from tests.smart_routing.rig import EASY, HARD
 
@@ -18,8 +18,8 @@ ANYTHING = st.recursive(
 FIELDS = st.sampled_from(["messages", "input", "system", "tools", "reasoning", "thinking", "text", "response_format"])
 
 
-def opening_of(**fields):
-    return read_opening(read_json_request(json.dumps(fields).encode()))
+def features_of(**fields):
+    return read_features(read_json_request(json.dumps(fields).encode()))
 
 
 def said(role, *texts):
@@ -33,20 +33,20 @@ def test_the_bounds_of_the_tiers():
 
 def test_what_an_agent_adds_is_not_taken_for_the_users_words():
     messages = [said("developer", HARD), said("user", f"<system-reminder>{HARD}</system-reminder>", EASY)]
-    assert opening_of(system=HARD, messages=messages).asked == (EASY,)
+    assert features_of(system=HARD, messages=messages).user_texts == (EASY,)
 
 
 def test_a_greeting_and_a_prefill_leave_it_a_first_turn():
     messages = [said("assistant", "How can I help?"), said("user", HARD), said("assistant", "{")]
-    assert opening_of(messages=messages).reply_digest is None
-    assert opening_of(messages=[*messages, said("user", "Go on")]).reply_digest is not None
+    assert features_of(messages=messages).response_digest is None
+    assert features_of(messages=[*messages, said("user", "Go on")]).response_digest is not None
 
 
 def test_later_turns_change_nothing():
     call = {"type": "function_call", "call_id": "c", "name": "run", "arguments": "{}"}
     second = [said("user", EASY), {"type": "reasoning"}, call, {"type": "function_call_output", "output": HARD}]
-    assert opening_of(input=second) == opening_of(input=second + [said("user", HARD)] * 500)
-    assert opening_of(input=second)._replace(reply_digest=None) == opening_of(input=EASY)
+    assert features_of(input=second) == features_of(input=second + [said("user", HARD)] * 500)
+    assert features_of(input=second)._replace(response_digest=None) == features_of(input=EASY)
 
 
 def test_asking_for_reasoning_counts_in_every_protocol():
@@ -55,20 +55,20 @@ def test_asking_for_reasoning_counts_in_every_protocol():
         {"reasoning": {"effort": "high"}},
         {"output_config": {"effort": "max"}},
     ):
-        assert assess(opening_of(input=EASY, **field)).tier == "MEDIUM"
+        assert assess(features_of(input=EASY, **field)).tier == "MEDIUM"
 
 
 @settings(max_examples=30)
 @given(st.dictionaries(FIELDS, ANYTHING, max_size=4))
 def test_any_request_gets_scores_within_bounds(fields):
-    complexity, confidence, _ = assess(opening_of(**fields))
+    complexity, confidence, _ = assess(features_of(**fields))
     assert 0 <= complexity <= 1
     assert 0 < confidence < 1
 
 
 def test_memory_is_bounded_and_the_idlest_conversation_goes_first():
-    conversations, decision = SessionAffinity(None, most=2), Decision(assess(PromptFeatures()), "SIMPLE", "small")
+    conversations, decision = SessionAffinity(None, limit=2), Decision(assess(PromptFeatures()), "SIMPLE", "small")
     for name in (b"a", b"b", b"a", b"c"):
-        conversations.keep(name, decision)
-    found = [conversations.recent(Conversation((name,), name, False)) for name in (b"a", b"b", b"c")]
+        conversations.remember(name, decision)
+    found = [conversations.find(Conversation((name,), name, False)) for name in (b"a", b"b", b"c")]
     assert found == [decision, None, decision]

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from counterfoil.web_search.backends import MAX_REPLY, MAX_SNIPPET
+from counterfoil.web_search.backends import MAX_RESPONSE_BYTES, MAX_SNIPPET
 from counterfoil.wire.search.calls import SearchOptions
 from tests.support.gateway import eventually
 from tests.support.samples import MESSAGES
@@ -65,9 +65,9 @@ def test_a_failed_search_is_told_to_the_model_and_on_record(gateway, provider, e
     ways = {
         "dead": (lambda exchange: exchange.drop(), "could not be reached"),
         "silent": (lambda exchange: exchange.wait_for_hang_up(), "within 1 s"),
-        "html": (lambda exchange: exchange.reply(b"<html>"), "no JSON"),
+        "html": (lambda exchange: exchange.reply(b"<html>"), "did not send a JSON object"),
         "other": (lambda exchange: exchange.reply({"results": 3}), "no list"),
-        "huge": (lambda exchange: exchange.reply(b" " * (MAX_REPLY + 1)), "4 MiB"),
+        "huge": (lambda exchange: exchange.reply(b" " * (MAX_RESPONSE_BYTES + 1)), "4 MiB"),
         "forbidden": (lambda exchange: exchange.reply({}, 403), "search.formats"),
         "moved": (lambda exchange: exchange.reply({}, 307, {"location": engine.url}), "status 307"),
         "busy": (lambda exchange: exchange.reply({}, 429), "status 429"),

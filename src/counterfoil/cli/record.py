@@ -75,13 +75,16 @@ def replay(
     cap = None if budget is None else money.parse_usd(budget, "--budget")
 
     from counterfoil.replay.matching import MatchNormalizer
-    from counterfoil.replay.upstream import nobody
+    from counterfoil.replay.upstream import offline_config
     from counterfoil.server.ephemeral import CommandSpec, Replay, run_with_gateway
 
     replaying = Replay(
-        open_run(file), MatchNormalizer.named(ignore or [], ignore_pattern or [], with_usual=not exact), live, say
+        open_run(file),
+        MatchNormalizer.from_options(ignore or [], ignore_pattern or [], with_defaults=not exact),
+        live,
+        say,
     )
-    providers = _providers(config, upstream, subscription) if live else nobody(replaying.run)
+    providers = _providers(config, upstream, subscription) if live else offline_config(replaying.run)
     outcome = run_with_gateway(CommandSpec(command or [], os.environ, providers, cap, out, replaying))
     replayed = [each for each in outcome.records if each.metadata.get("replayed")]
     answered = sum(

@@ -1,1 +1,1 @@
-"""The MCP proxy: both generations of the protocol, for servers over HTTP and stdio."""
+"""Proxies and records calls to MCP servers over HTTP or stdio, with or without sessions. Start with `proxy.py`."""

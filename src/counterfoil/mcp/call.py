@@ -1,9 +1,4 @@
-"""Everything known so far about one HTTP request to an MCP server.
-
-The proxy's own errors, and their shape on the wire.
-
-What the proxy needs from the rest of the program, and from each kind of server.
-"""
+"""The types of the MCP proxy: a call, its errors, and the interfaces to admission and to servers."""
 
 import time
 from dataclasses import dataclass, field
@@ -20,13 +15,22 @@ from counterfoil.wire import jsonrpc
 from counterfoil.wire.jsonrpc import Id, Message
 
 SESSION_HEADER = "mcp-session-id"
+_CODES = MappingProxyType(
+    {
+        "invalid_json": jsonrpc.PARSE_ERROR,
+        "header_mismatch": jsonrpc.HEADER_MISMATCH,
+        "mcp_timeout": jsonrpc.REQUEST_TIMEOUT,
+    }
+)
 
 
 @dataclass(slots=True, eq=False)
 class McpCall:
+    """One HTTP request to an MCP server, and what is known about it so far."""
+
     info: RequestInfo
     server_name: str
-    headers: dict[str, str]  # as they came. The visit's are without the content that some of them carry
+    headers: dict[str, str]  # as received, whereas `info.headers` has arguments masked
     caller: Caller = field(default_factory=Caller)
     started: float = field(default_factory=time.monotonic)
     secrets: tuple[str, ...] = ()  # the server's
@@ -37,13 +41,13 @@ class McpCall:
 
     status: int | None = None
     response_headers: dict[str, str] = field(default_factory=dict)
-    answer: Message | None = None
-    verdict: HttpError | None = None  # why the gateway ended it
+    rpc_response: Message | None = None
+    error: HttpError | None = None  # why the gateway ended it
     is_recorded: bool = False
 
     @classmethod
     def open(cls, info: RequestInfo, server_name: str) -> "McpCall":
-        """From here on no row can keep an argument as a header, not even the row of a wrong key."""
+        """Start a call, and mask the headers that carry arguments, so that not even a refusal's record has them."""
         headers = info.headers
         info.headers = {
             name: "***" if name == "mcp-name" or name.startswith("mcp-param-") else value
@@ -53,7 +57,7 @@ class McpCall:
 
     @property
     def owner(self) -> str:
-        """Trials share their submitter's key id, but not each other's sessions."""
+        """Who owns the call's session. Trials share their submitter's key id, but not each other's sessions."""
         return f"{self.caller.key_id}:{self.info.lease or ''}"
 
     @property
@@ -62,12 +66,12 @@ class McpCall:
 
     @property
     def request_id(self) -> Id | None:
-        """Set if the client waits for an answer."""
+        """The JSON-RPC id, or None if the client expects no response."""
         return self.message.id if self.message and self.message.is_request else None
 
     @property
     def is_limited(self) -> bool:
-        """The rest keeps a session alive or winds it up, which a client at its limit must still be able to do."""
+        """Whether limits apply. A client at its limit must still be able to keep a session alive or end it."""
         return self.request_id is not None and self.method != "ping"
 
     @property
@@ -75,34 +79,25 @@ class McpCall:
         return self.method in ("initialize", "server/discover")
 
     @property
-    def is_standing(self) -> bool:
-        """Whether it opens a stream for whatever the server may have to say, for as long as the client likes."""
+    def is_listening(self) -> bool:
+        """Whether the call opens a stream for the server's own messages, which has no time limit."""
         return self.info.method == "GET" or self.method == "subscriptions/listen"
 
 
-_CODES = MappingProxyType(
-    {
-        "invalid_json": jsonrpc.PARSE_ERROR,
-        "header_mismatch": jsonrpc.HEADER_MISMATCH,
-        "mcp_timeout": jsonrpc.REQUEST_TIMEOUT,
-    }
-)
-
-
-def as_json_rpc(error: HttpError, operation: McpCall) -> bytes:
-    """MCP clients show the message of this shape, and of no other."""
+def as_json_rpc(error: HttpError, call: McpCall) -> bytes:
+    """Encode an error as JSON-RPC, the only form whose message MCP clients show."""
     code = _CODES.get(error.code, jsonrpc.INTERNAL_ERROR if error.status >= 500 else jsonrpc.INVALID_REQUEST)
-    data = {"code": error.code, "request_id": operation.info.request_id}
-    return jsonrpc.error(operation.request_id, code, error.message, data)
+    data = {"code": error.code, "request_id": call.info.request_id}
+    return jsonrpc.error(call.request_id, code, error.message, data)
 
 
-def server_failed(server: McpServer, code: str, what: str) -> HttpError:
-    return HttpError(502, code, f"MCP server `{server.name}` {what}.")
+def server_failed(server: McpServer, code: str, problem: str) -> HttpError:
+    return HttpError(502, code, f"MCP server `{server.name}` {problem}.")
 
 
 def too_large(server: McpServer) -> HttpError:
-    what = f"sent a message over its max_message_bytes, {server.max_message_bytes:,}"
-    return server_failed(server, "mcp_reply_too_large", what)
+    problem = f"sent a message over its max_message_bytes, {server.max_message_bytes:,}"
+    return server_failed(server, "mcp_reply_too_large", problem)
 
 
 def timed_out(server: McpServer) -> HttpError:
@@ -111,7 +106,7 @@ def timed_out(server: McpServer) -> HttpError:
 
 
 def no_such_session() -> HttpError:
-    return HttpError(404, "mcp_session_not_found", "This key has no such session. Start afresh with `initialize`.")
+    return HttpError(404, "mcp_session_not_found", "This key has no such session. Start a new one with `initialize`.")
 
 
 def cancelled() -> HttpError:
@@ -119,34 +114,34 @@ def cancelled() -> HttpError:
 
 
 class Admission(Protocol):
-    """Each check raises `HttpError` to refuse."""
+    """Decides who may use an MCP server. Each refusal is an `HttpError`."""
 
     async def identify(self, info: RequestInfo) -> Caller: ...
 
     def may_use_server(self, caller: Caller, name: str, /) -> bool: ...
 
-    def check_server(self, operation: McpCall, name: str, /) -> None:
-        """Asked again and again while the operation lasts."""
+    def check_server(self, call: McpCall, name: str, /) -> None:
+        """Refuse a caller who may not use the server. This is repeated while the call lasts."""
 
-    async def admit(self, operation: McpCall, /) -> None:
-        """Counts it against the key's rate limit."""
+    async def admit(self, call: McpCall, /) -> None:
+        """Count the call against the key's rate limit."""
 
-    async def check_budget(self, operation: McpCall, /) -> None: ...
+    async def check_budget(self, call: McpCall, /) -> None: ...
 
 
 class Server(Protocol):
-    """Speaks streamable HTTP, whatever is behind it."""
+    """An MCP server, seen as streamable HTTP whatever its real transport."""
 
     settings: McpServer
-    trouble: str | None  # why it is down, or "" while it is up. None until it has been tried
+    failure: str | None  # why it is down, or "" while it is up. None until it has been tried
 
     @property
     def process_count(self) -> int | None: ...
 
-    async def send(self, operation: McpCall) -> ProviderResponse:
-        """Returns when the reply's headers have come. Raises `HttpError` if they never do."""
+    async def send(self, call: McpCall) -> ProviderResponse:
+        """Return the response once its headers have arrived, or raise `HttpError`."""
 
-    def give_up(self, operation: McpCall) -> None:
-        """Says that the gateway has ended a request that the server may still be working on."""
+    def abandon(self, call: McpCall) -> None:
+        """Note that the gateway has ended a request that the server may still be working on."""
 
     async def close(self, reason: str) -> None: ...

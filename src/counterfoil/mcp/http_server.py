@@ -1,4 +1,4 @@
-"""Reaches an MCP server over HTTP."""
+"""Connects to an MCP server over HTTP."""
 
 import asyncio
 import logging
@@ -15,50 +15,52 @@ from counterfoil.wire import jsonrpc
 
 logger = logging.getLogger(__name__)
 
-# Only these and Mcp-* cross, so no key, cookie or address of a client can.
-_PASSED_ON = frozenset(
+# Only these and Mcp-* are forwarded, so a client's key, cookies and IP address never are.
+_FORWARDED_HEADERS = frozenset(
     {"accept", "content-type", "last-event-id", "user-agent", "traceparent", "tracestate", "x-correlation-id"}
 )
 _IDLE_CONNECTION_SECONDS = 4  # uvicorn and Node.js close theirs after 5, and a tool call cannot be sent twice
-_NOTICE_SECONDS = 2
+_CANCEL_SECONDS = 2
 
 
 class HttpServer:
+    """An MCP server at a URL. It implements `call.Server`."""
+
     process_count = None
 
     def __init__(self, settings: McpServer, url: str, env: Mapping[str, str]) -> None:
         self.settings = settings
-        self.trouble: str | None = None
+        self.failure: str | None = None
         self._url = url
         self._proxy = proxy_for(url, env)
-        self._notices: set[asyncio.Task[None]] = set()
+        self._cancellations: set[asyncio.Task[None]] = set()
 
-    async def send(self, operation: McpCall) -> "HttpResponse":
-        body = operation.message.text if operation.message else None
+    async def send(self, call: McpCall) -> "HttpResponse":
+        body = call.message.text if call.message else None
         try:
-            response = await self._request(operation.info.method, self._headers(operation), body)
+            response = await self._request(call.info.method, self._headers(call), body)
         except aiohttp.ClientError as error:
-            raise self._down("mcp_unreachable", f"cannot be reached: {_reason(error)}") from None
+            raise self._mark_down("mcp_unreachable", f"cannot be reached: {_reason(error)}") from None
         if 300 <= response.status < 400:
             response.close()  # a client would follow it, with its key
-            raise self._down("mcp_redirected", "answered with a redirect. Set its url to the final address")
-        self.trouble = ""
+            raise self._mark_down("mcp_redirected", "answered with a redirect. Set its url to the redirect's target")
+        self.failure = ""
         if response.status >= 500 or response.status == 401:
-            self._down("mcp_refused", f"answered with status {response.status}")
+            self._mark_down("mcp_refused", f"answered with status {response.status}")
         return HttpResponse(self.settings, response)
 
-    def give_up(self, operation: McpCall) -> None:
-        """In a session, hanging up cancels nothing. So only the client's own hang-up goes without a notice."""
-        assert operation.verdict is not None and operation.request_id is not None
-        if operation.verdict.status == 504 and operation.status is None:
-            self.trouble = operation.verdict.message
-        if operation.session and operation.verdict.status != 499 and not operation.is_handshake:
-            notice = asyncio.create_task(self._cancel(self._headers(operation), operation.request_id))
-            self._notices.add(notice)
-            notice.add_done_callback(self._notices.discard)
+    def abandon(self, call: McpCall) -> None:
+        """Send a cancellation, since hanging up cancels nothing in a session. Send none if the client hung up."""
+        assert call.error is not None and call.request_id is not None
+        if call.error.status == 504 and call.status is None:
+            self.failure = call.error.message
+        if call.session and call.error.status != 499 and not call.is_handshake:
+            cancellation = asyncio.create_task(self._cancel(self._headers(call), call.request_id))
+            self._cancellations.add(cancellation)
+            cancellation.add_done_callback(self._cancellations.discard)
 
     async def close(self, reason: str) -> None:
-        await asyncio.gather(*self._notices)
+        await asyncio.gather(*self._cancellations)
         await self._session.close()
 
     @cached_property
@@ -74,31 +76,33 @@ class HttpServer:
             method, self._url, data=body, headers=headers, proxy=self._proxy, allow_redirects=False
         )
 
-    def _headers(self, operation: McpCall) -> dict[str, str]:
-        credential = operation.info.credential or "\0"
+    def _headers(self, call: McpCall) -> dict[str, str]:
+        credential = call.info.credential or "\0"
         headers = {
             name: value
-            for name, value in operation.headers.items()
-            if (name in _PASSED_ON or name.startswith("mcp-")) and credential not in value
+            for name, value in call.headers.items()
+            if (name in _FORWARDED_HEADERS or name.startswith("mcp-")) and credential not in value
         }
-        if operation.session:
-            headers[SESSION_HEADER] = operation.session
+        if call.session:
+            headers[SESSION_HEADER] = call.session
         return headers | {"accept-encoding": "identity", **self.settings.headers}  # a compressor would hold events back
 
     async def _cancel(self, headers: dict[str, str], request_id: jsonrpc.Id) -> None:
         try:
-            async with asyncio.timeout(_NOTICE_SECONDS):
+            async with asyncio.timeout(_CANCEL_SECONDS):
                 (await self._request("POST", headers, jsonrpc.cancellation(request_id))).release()
         except (aiohttp.ClientError, TimeoutError):
             logger.info("MCP server `%s` could not be told to cancel a request.", self.settings.name)
 
-    def _down(self, code: str, what: str) -> HttpError:
-        error = server_failed(self.settings, code, what)
-        self.trouble = error.message
+    def _mark_down(self, code: str, problem: str) -> HttpError:
+        error = server_failed(self.settings, code, problem)
+        self.failure = error.message
         return error
 
 
 class HttpResponse:
+    """An MCP server's HTTP response, read in chunks."""
+
     def __init__(self, settings: McpServer, response: aiohttp.ClientResponse) -> None:
         self._settings = settings
         self._response = response
@@ -109,14 +113,14 @@ class HttpResponse:
         try:
             return await self._response.content.readany()
         except aiohttp.ClientError:
-            raise server_failed(self._settings, "mcp_broke_off", "broke its reply off") from None
+            raise server_failed(self._settings, "mcp_broke_off", "closed the connection during its response") from None
 
     def close(self) -> None:
         self._response.release()
 
 
 def _reason(error: aiohttp.ClientError) -> str:
-    """The exception's own text may hold the URL, and that may hold a key."""
+    """Describe a connection error without its own text, which may contain the URL and so a key."""
     match error:
         case aiohttp.ClientHttpProxyError() | aiohttp.ClientProxyConnectionError():
             return "the outbound proxy is down or refused the connection"
@@ -126,4 +130,4 @@ def _reason(error: aiohttp.ClientError) -> str:
             return "its host name was not found"
         case aiohttp.ClientConnectorError():
             return "nothing accepts connections at its address"
-    return "it gave no valid HTTP reply"
+    return "it sent no valid HTTP response"

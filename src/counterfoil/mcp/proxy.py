@@ -1,7 +1,4 @@
-"""Reads and checks what a client sends.
-
-The way of an operation at /servers/{name}/mcp: admit, relay, record.
-"""
+"""Handles a request to /servers/{name}/mcp: admit it, relay it and record it."""
 
 import asyncio
 import re
@@ -15,13 +12,10 @@ from counterfoil.gateway.client import ClientConnection, error_headers
 from counterfoil.gateway.ports import Sink
 from counterfoil.gateway.recorder import internal_error
 from counterfoil.gateway.request_info import RequestInfo
-from counterfoil.mcp import call
-from counterfoil.mcp.call import Admission, McpCall, Server
+from counterfoil.mcp.call import Admission, McpCall, Server, as_json_rpc, cancelled
 from counterfoil.mcp.recorder import McpRecorder
-from counterfoil.mcp.registry import ServerRegistry
-from counterfoil.mcp.relay import Relay
-from counterfoil.mcp.sessions import Resumptions, SessionIds
-from counterfoil.mcp.watchdog import Watchdog
+from counterfoil.mcp.registry import ServerRegistry, Watchdog
+from counterfoil.mcp.relay import Relay, Resumptions, SessionIds
 from counterfoil.records.privacy import LivePrivacyFilter
 from counterfoil.records.record import Caller
 from counterfoil.wire import jsonrpc, sse
@@ -29,10 +23,141 @@ from counterfoil.wire.jsonrpc import BadMessage, Message
 from counterfoil.wire.jsontext import BadJson, JsonObject
 
 _METHODS = ("GET", "POST", "DELETE")
+_PATH = re.compile(r"/servers/([^/]+)/mcp/?")
+_INTERRUPTED = HttpError(503, "interrupted", "The call was interrupted: the gateway stopped before it ended.")
+
+
+class McpProxy:
+    """Serves all configured MCP servers to callers with a Counterfoil key."""
+
+    def __init__(
+        self,
+        config: Config,
+        env: Mapping[str, str],
+        privacy: LivePrivacyFilter,
+        admission: Admission,
+        sink: Sink,
+        keyed_hash: Callable[[str], str],
+    ) -> None:
+        self._origins = config.security.allow_origins
+        self._admission = admission
+        self._recorder = McpRecorder(privacy, sink)
+        self._sessions = SessionIds(keyed_hash)
+        self._resumptions = Resumptions(self._recorder)
+        self._relay = Relay(self._recorder, self._sessions, self._resumptions)
+        self._registry = ServerRegistry(env, self._recorder)
+        self.load(config)
+
+    def load(self, config: Config) -> None:
+        """Apply a new config, on the event loop. If this raises `ConfigError`, nothing has changed."""
+        self._registry.load(config.mcp_servers)
+
+    async def serve(self, client: ClientConnection) -> None:
+        info, match = client.info, _PATH.fullmatch(client.info.path)
+        if match is None:
+            return await client.send_error(HttpError(404, "unknown_route", "An MCP server is at /servers/{name}/mcp."))
+        call = McpCall.open(info, match[1])
+        try:
+            await self._identify(call)
+            info.route = "/servers/{name}/mcp"
+            return await self._forward(client, call, await self._admit(client, call))
+        except HttpError as known:
+            error = known
+        except asyncio.CancelledError:
+            error = _INTERRUPTED  # only a shutdown cancels a call, and it waits for this exit
+        except Exception as bug:  # noqa: BLE001 - whatever ends a call, it leaves a record
+            error = internal_error(info, bug)
+        owes_response = call.request_id is not None and (call.is_listening or not call.is_recorded)
+        await self._recorder.end(call, error)
+        body = as_json_rpc(error, call)
+        if not client.has_started:
+            await client.send_response(error.status, error_headers(error), body)
+        elif not client.is_writing:
+            await client.write(sse.event(body, "message") if owes_response else b"", more=False)
+        return None
+
+    def listing(self, caller: Caller) -> list[JsonObject]:
+        """List the servers that the caller may use. Logins and auditors use none, and see them all."""
+        sees_all = not caller.key_id or caller.role == "auditor"
+        return [
+            {
+                "name": name,
+                "kind": "http" if server.settings.url else "stdio",
+                "path": f"/servers/{name}/mcp",
+                "health": "unknown" if server.failure is None else "down" if server.failure else "up",
+                "error": server.failure or None,
+                "processes": server.process_count,
+            }
+            for name, server in self._registry.servers.items()
+            if sees_all or self._admission.may_use_server(caller, name)
+        ]
+
+    def cut_stopped_calls(self) -> None:
+        for watchdog in self._registry.active:
+            watchdog.check()
+
+    def end_listeners(self) -> None:
+        """End the streams that never end by themselves, so that a shutdown need not wait for them."""
+        for watchdog in self._registry.active:
+            if watchdog.call.is_listening:
+                watchdog.stop(_INTERRUPTED)
+
+    async def close(self) -> None:
+        await self._resumptions.close(_INTERRUPTED)
+        await self._registry.close()
+        self._recorder.close()
+
+    async def _identify(self, call: McpCall) -> None:
+        check_origin(call.info, self._origins)
+        try:
+            call.caller = await self._admission.identify(call.info)
+        except HttpError:
+            call.is_recorded = True  # by the authenticator, as on every route
+            raise
+
+    async def _admit(self, client: ClientConnection, call: McpCall) -> Server:
+        name = call.server_name
+        self._admission.check_server(call, name)
+        call.message = await read_message(client, self._registry.server_for(call).settings)
+        if call.is_limited:
+            await self._admission.check_budget(call)
+            await self._admission.admit(call)
+        # Both the key and the servers may have changed while the body was read.
+        self._admission.check_server(call, name)
+        server = self._registry.server_for(call)
+        call.secrets = server.settings.secrets
+        call.session = self._sessions.for_server(call, server.settings)
+        return server
+
+    async def _forward(self, client: ClientConnection, call: McpCall, server: Server) -> None:
+        self._recorder.begin(call)
+        if call.session and call.message and call.method == jsonrpc.CANCELLED:
+            self._cancel(call, jsonrpc.as_id(call.message.param("requestId")))
+        watchdog = Watchdog(call, server, partial(self._admission.check_server, call, call.server_name))
+        with self._registry.track(watchdog):
+            try:
+                async with watchdog.guard(client):
+                    response = await server.send(call)
+                    try:
+                        await self._relay.forward(call, server.settings, response, client, watchdog.lift_deadline)
+                    finally:
+                        response.close()
+            finally:
+                if call.error and call.request_id is not None and call.rpc_response is None:
+                    server.abandon(call)
+
+    def _cancel(self, cancellation: McpCall, request_id: jsonrpc.Id | None) -> None:
+        """End a cancelled request now. The server need not respond to it, so its record cannot wait."""
+        self._resumptions.cancel(cancellation, request_id)
+        for watchdog in self._registry.active:
+            other = watchdog.call
+            in_session = (other.server_name, other.session) == (cancellation.server_name, cancellation.session)
+            if in_session and request_id is not None and other.request_id == request_id:
+                watchdog.stop(cancelled())
 
 
 def check_origin(info: RequestInfo, allowed: Collection[str]) -> None:
-    """Our own origin is no exception: after DNS rebinding, any page's origin matches the Host header."""
+    """Refuse an unlisted origin, even our own: after DNS rebinding, any page's origin matches the Host header."""
     if (origin := info.headers.get("origin")) is None:
         return
     if origin not in allowed:
@@ -54,134 +179,3 @@ async def read_message(client: ClientConnection, server: McpServer) -> Message |
     except BadJson as problem:
         code = "invalid_message" if isinstance(problem, BadMessage) else "invalid_json"
         raise HttpError(400, code, f"The request body {problem}.") from None
-
-
-_PATH = re.compile(r"/servers/([^/]+)/mcp/?")
-_INTERRUPTED = HttpError(503, "interrupted", "The operation was interrupted: the gateway stopped before it ended.")
-
-
-class McpProxy:
-    def __init__(
-        self,
-        config: Config,
-        env: Mapping[str, str],
-        privacy: LivePrivacyFilter,
-        admission: Admission,
-        sink: Sink,
-        keyed_hash: Callable[[str], str],
-    ) -> None:
-        self._origins = config.security.allow_origins
-        self._admission = admission
-        self._rows = McpRecorder(privacy, sink)
-        self._sessions = SessionIds(keyed_hash)
-        self._resumptions = Resumptions(self._rows)
-        self._relay = Relay(self._rows, self._sessions, self._resumptions)
-        self._registry = ServerRegistry(env, self._rows)
-        self.load(config)
-
-    def load(self, config: Config) -> None:
-        """Call it on the event loop. If it raises `ConfigError`, nothing has changed."""
-        self._registry.load(config.mcp_servers)
-
-    async def serve(self, client: ClientConnection) -> None:
-        info, found = client.info, _PATH.fullmatch(client.info.path)
-        if found is None:
-            return await client.send_error(HttpError(404, "unknown_route", "An MCP server is at /servers/{name}/mcp."))
-        operation = McpCall.open(info, found[1])
-        try:
-            await self._identify(operation)
-            info.route = "/servers/{name}/mcp"
-            return await self._carry(client, operation, await self._admit(client, operation))
-        except HttpError as known:
-            error = known
-        except asyncio.CancelledError:
-            error = _INTERRUPTED  # only a shutdown cancels an operation, and it waits for this exit
-        except Exception as bug:  # noqa: BLE001 - whatever ends an operation, it leaves a record
-            error = internal_error(info, bug)
-        owes_an_answer = operation.request_id is not None and (operation.is_standing or not operation.is_recorded)
-        await self._rows.end(operation, error)
-        body = call.as_json_rpc(error, operation)
-        if not client.has_started:
-            await client.send_response(error.status, error_headers(error), body)
-        elif not client.is_writing:
-            await client.write(sse.event(body, "message") if owes_an_answer else b"", more=False)
-        return None
-
-    def listing(self, caller: Caller) -> list[JsonObject]:
-        """A login or an auditor uses no server, and is shown them all."""
-        sees_all = not caller.key_id or caller.role == "auditor"
-        return [
-            {
-                "name": name,
-                "kind": "http" if server.settings.url else "stdio",
-                "path": f"/servers/{name}/mcp",
-                "health": "unknown" if server.trouble is None else "down" if server.trouble else "up",
-                "error": server.trouble or None,
-                "processes": server.process_count,
-            }
-            for name, server in self._registry.servers.items()
-            if sees_all or self._admission.may_use_server(caller, name)
-        ]
-
-    def cut_stopped_operations(self) -> None:
-        for watch in self._registry.under_way:
-            watch.check()
-
-    def leave(self) -> None:
-        """Ends the streams that would never end by themselves, so that a shutdown need not wait for them."""
-        for watch in self._registry.under_way:
-            if watch.operation.is_standing:
-                watch.stop(_INTERRUPTED)
-
-    async def close(self) -> None:
-        await self._resumptions.close(_INTERRUPTED)
-        await self._registry.close()
-        self._rows.close()
-
-    async def _identify(self, operation: McpCall) -> None:
-        check_origin(operation.info, self._origins)
-        try:
-            operation.caller = await self._admission.identify(operation.info)
-        except HttpError:
-            operation.is_recorded = True  # by the door, as on every route
-            raise
-
-    async def _admit(self, client: ClientConnection, operation: McpCall) -> Server:
-        name = operation.server_name
-        self._admission.check_server(operation, name)
-        operation.message = await read_message(client, self._registry.server_for(operation).settings)
-        if operation.is_limited:
-            await self._admission.check_budget(operation)
-            await self._admission.admit(operation)
-        # Both the key and the servers may have changed while the body came.
-        self._admission.check_server(operation, name)
-        server = self._registry.server_for(operation)
-        operation.secrets = server.settings.secrets
-        operation.session = self._sessions.for_server(operation, server.settings)
-        return server
-
-    async def _carry(self, client: ClientConnection, operation: McpCall, server: Server) -> None:
-        self._rows.begin(operation)
-        if operation.session and operation.message and operation.method == jsonrpc.CANCELLED:
-            self._cancel(operation, jsonrpc.as_id(operation.message.param("requestId")))
-        watch = Watchdog(operation, server, partial(self._admission.check_server, operation, operation.server_name))
-        with self._registry.busy_with(watch):
-            try:
-                async with watch.guarding(client):
-                    reply = await server.send(operation)
-                    try:
-                        await self._relay.carry(operation, server.settings, reply, client, watch.lift_deadline)
-                    finally:
-                        reply.close()
-            finally:
-                if operation.verdict and operation.request_id is not None and operation.answer is None:
-                    server.give_up(operation)
-
-    def _cancel(self, notice: McpCall, request_id: jsonrpc.Id | None) -> None:
-        """A server need not answer a request that is cancelled, so its row cannot wait for one."""
-        self._resumptions.cancel(notice, request_id)
-        for watch in self._registry.under_way:
-            other = watch.operation
-            in_session = (other.server_name, other.session) == (notice.server_name, notice.session)
-            if in_session and request_id is not None and other.request_id == request_id:
-                watch.stop(call.cancelled())

@@ -1,1 +1,1 @@
-"""Recording one command's calls, and answering them again. docs/how-to/record-and-replay.md describes it."""
+"""Records one command's calls and replays them. Start with `upstream.py` and docs/how-to/record-and-replay.md."""

@@ -1,9 +1,4 @@
-"""What may differ between two requests that count as the same.
-
-Explains a request that is not in the recording, by the first message in which it differs from the nearest.
-
-Finds the recorded call that a request repeats. Each is given once, and equal ones in their order.
-"""
+"""Matches requests to recorded calls, and explains how a request without a match differs from the nearest one."""
 
 import difflib
 import json
@@ -25,137 +20,68 @@ from counterfoil.wire.jsontext import JsonObject, as_object
 IGNORED = "<ignored>"
 
 # What Claude Code and Codex change from one run to the next by themselves.
-_USUAL_FIELDS = (
+_DEFAULT_FIELDS = (
     *("metadata.user_id", "prompt_cache_key", "client_metadata"),
     *("input.*.id", "input.*.internal_chat_message_metadata_passthrough"),
 )
-_USUAL_PATTERNS = (
+_DEFAULT_PATTERNS = (
     r"x-anthropic-billing-header:[^\n]*",
     r"Today's date is \d{4}[-/]\d\d[-/]\d\d",
     r"<current_date>[^<]{0,40}</current_date>",
     r"Chunk ID: [0-9a-f]{6}\n",
     r"Wall time:? \d{1,9}(?:\.\d{1,9})? seconds",
 )
-
-
-@dataclass(frozen=True)
-class MatchNormalizer:
-    fields: Sequence[Sequence[str]]
-    patterns: Sequence[re.Pattern[str]]
-
-    @classmethod
-    def named(cls, fields: Sequence[str], patterns: Sequence[str], *, with_usual: bool) -> "MatchNormalizer":
-        try:
-            compiled = [re.compile(pattern) for pattern in (*_USUAL_PATTERNS * with_usual, *patterns)]
-        except (re.error, OverflowError) as error:
-            raise ConfigError(f"--ignore-pattern: is no regular expression: {error}") from None
-        # As a miss names a field, such as messages[0].name, or with dots alone.
-        paths = (re.findall(r"[^.\[\]]+", field) for field in (*_USUAL_FIELDS * with_usual, *fields))
-        return cls([path for path in paths if path], compiled)
-
-    def removed_from(self, request: JsonObject) -> JsonObject:
-        """It changes `request`."""
-        for path in self.fields:
-            _drop(request, path)
-        steady: JsonObject = self._blanked(request) if self.patterns else request
-        return steady
-
-    def _blanked(self, value: Any) -> Any:
-        if isinstance(value, str):
-            for pattern in self.patterns:
-                value = pattern.sub(IGNORED, value)
-        elif isinstance(value, dict):
-            value = {name: self._blanked(each) for name, each in value.items()}
-        elif isinstance(value, list):
-            value = [self._blanked(each) for each in value]
-        return value
-
-
-def _drop(value: Any, path: Sequence[str]) -> None:
-    step, *rest = path
-    places = value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
-    for place in [place for place in places if step in ("*", str(place))]:
-        if rest:
-            _drop(value[place], rest)
-        elif isinstance(value, dict):
-            if place != "id" or value.keys() - {"id", "type"}:  # a reference is nothing but its id
-                del value[place]
-        else:
-            value[place] = IGNORED
-
-
-_IN_ORDER = ("model", "system", "instructions", "messages", "input", "tools")
+_FIELD_ORDER = ("model", "system", "instructions", "messages", "input", "tools")
 _MAX_LINES, _MAX_WIDTH, _LEAD = 40, 160, 60
 _COMPARED_LINES = 400  # difflib is quadratic
 _ABSENT = object()
 
-
-def likeness(recorded: JsonObject, asked: JsonObject) -> tuple[int, int]:
-    """How many parts at the start agree, and then how few differ."""
-    agreements = [old == new for _, old, new in _pairs(recorded, asked)]
-    return sum(takewhile(bool, agreements)), -agreements.count(False)
-
-
-def first_diff(recorded: JsonObject, asked: JsonObject) -> Iterator[str]:
-    name, old, new = next(
-        (pair for pair in _pairs(recorded, asked) if pair[1] != pair[2]), ("the body", recorded, asked)
-    )
-    before, after = (list(_lines(side, "")) if side is not _ABSENT else [] for side in (old, new))
-    same = sum(takewhile(bool, map(str.__eq__, before, after)))
-    offset = common_prefix_length(before[same], after[same]) if same < min(len(before), len(after)) else 0
-    before, after = (
-        [_excerpt(line, offset * (place == same)) for place, line in _near(lines, same)] for lines in (before, after)
-    )
-    yield f"It first differs in {name}:"
-    diff = difflib.unified_diff(before, after, "recorded", "this run", lineterm="", n=2)
-    yield from islice((line for line in diff if not line.startswith("@@")), _MAX_LINES)
-
-
-def _pairs(recorded: JsonObject, asked: JsonObject) -> Iterator[tuple[str, object, object]]:
-    for name in (*_IN_ORDER, *sorted((recorded.keys() | asked.keys()) - set(_IN_ORDER))):
-        old, new = recorded.get(name, _ABSENT), asked.get(name, _ABSENT)
-        if isinstance(old, list) and isinstance(new, list):
-            for place, pair in enumerate(zip_longest(old, new, fillvalue=_ABSENT)):
-                yield f"{name}[{place}]", *pair
-        elif old is not _ABSENT or new is not _ABSENT:
-            yield name, old, new
-
-
-def _lines(value: object, path: str) -> Iterator[str]:
-    """A text keeps its own lines."""
-    if isinstance(value, dict) and value:
-        for name in sorted(value):
-            yield from _lines(value[name], f"{path}.{name}".lstrip("."))
-    elif isinstance(value, list) and value:
-        for place, each in enumerate(value):
-            yield from _lines(each, f"{path}[{place}]")
-    elif isinstance(value, str) and "\n" in value:
-        yield f"{path}:"
-        yield from (f"  {line}" for line in value.split("\n"))
-    else:
-        yield f"{path}: {json.dumps(value, ensure_ascii=False)}".removeprefix(": ")
-
-
-def _near(lines: list[str], place: int) -> Iterator[tuple[int, str]]:
-    return islice(enumerate(lines), max(place - 2, 0), place + _COMPARED_LINES)
-
-
-def _excerpt(line: str, offset: int) -> str:
-    start = offset - _LEAD if offset > _MAX_WIDTH - _LEAD else 0
-    return "..." * (start > 0) + line[start : start + _MAX_WIDTH] + "..." * (len(line) > start + _MAX_WIDTH)
-
-
 Route = tuple[str, str]  # a method and a path
 
-_NEAREST_AMONG = 30  # calls on each side of where the replay stands
+_NEARBY_CALLS = 30  # calls on each side of the replay's position
+
+
+@dataclass(frozen=True)
+class MatchNormalizer:
+    """Removes the fields and text that may differ between two requests that count as the same."""
+
+    fields: Sequence[Sequence[str]]
+    patterns: Sequence[re.Pattern[str]]
+
+    @classmethod
+    def from_options(cls, fields: Sequence[str], patterns: Sequence[str], *, with_defaults: bool) -> "MatchNormalizer":
+        try:
+            compiled = [re.compile(pattern) for pattern in (*_DEFAULT_PATTERNS * with_defaults, *patterns)]
+        except (re.error, OverflowError) as error:
+            raise ConfigError(f"--ignore-pattern: is not a regular expression: {error}") from None
+        # A field is written as in the report of a miss, such as messages[0].name, or with dots only.
+        paths = (re.findall(r"[^.\[\]]+", field) for field in (*_DEFAULT_FIELDS * with_defaults, *fields))
+        return cls([path for path in paths if path], compiled)
+
+    def normalize(self, request: JsonObject) -> JsonObject:
+        """Return the request without its ignored parts. This also modifies `request`."""
+        for path in self.fields:
+            _drop(request, path)
+        normalized: JsonObject = self._mask_patterns(request) if self.patterns else request
+        return normalized
+
+    def _mask_patterns(self, value: Any) -> Any:
+        if isinstance(value, str):
+            for pattern in self.patterns:
+                value = pattern.sub(IGNORED, value)
+        elif isinstance(value, dict):
+            value = {name: self._mask_patterns(each) for name, each in value.items()}
+        elif isinstance(value, list):
+            value = [self._mask_patterns(each) for each in value]
+        return value
 
 
 class RequestMatcher:
-    """A recorded request is read only once a request comes that none before it matches."""
+    """Hands out each recorded call once, and equal calls in order. It reads them only as far as it needs to."""
 
-    def __init__(self, calls: list[CapturedCall], volatile: MatchNormalizer) -> None:
-        self._volatile = volatile
-        self._calls = sorted(filter(_can_be_answered, calls), key=lambda call: call.record.timestamp_us)
+    def __init__(self, calls: list[CapturedCall], normalizer: MatchNormalizer) -> None:
+        self._normalizer = normalizer
+        self._calls = sorted(filter(_is_replayable, calls), key=lambda call: call.record.timestamp_us)
         self._unread = enumerate(self._calls)
         self._waiting: defaultdict[tuple[Route, bytes], deque[int]] = defaultdict(deque)
         self._unused = set(range(len(self._calls)))
@@ -167,51 +93,117 @@ class RequestMatcher:
     def take(self, route: Route, request: bytes) -> CapturedCall | None:
         waiting = self._waiting[self._key(route, request)]
         while not waiting and (unread := next(self._unread, None)):
-            place, call = unread
-            self._waiting[self._key(_route_of(call), call.request())].append(place)
+            index, call = unread
+            self._waiting[self._key(_get_route(call), call.request())].append(index)
         if not waiting:
             return None
-        self._unused.remove(place := waiting.popleft())
-        return self._calls[place]
+        self._unused.remove(index := waiting.popleft())
+        return self._calls[index]
 
     def explain(self, route: Route, request: bytes) -> Iterator[str]:
-        asked, reached = self._steady(request), min(self._unused, default=self.size)
-        places = [place for place, call in enumerate(self._calls) if _route_of(call) == route]
-        nearby = sorted(places, key=lambda place: abs(place - reached))[: 2 * _NEAREST_AMONG]
+        actual, reached = self._normalize(request), min(self._unused, default=self.size)
+        indexes = [index for index, call in enumerate(self._calls) if _get_route(call) == route]
+        nearby = sorted(indexes, key=lambda index: abs(index - reached))[: 2 * _NEARBY_CALLS]
         if not nearby:
             yield "The recording has no call to that route."
             return
 
-        def nearness(place: int) -> tuple[object, ...]:
-            agreeing, differing = likeness(self._steady(self._calls[place].request()), asked)
-            return differing == 0, place in self._unused, agreeing, differing, -place
+        def nearness(index: int) -> tuple[object, ...]:
+            agreeing, differing = _similarity(self._normalize(self._calls[index].request()), actual)
+            return differing == 0, index in self._unused, agreeing, differing, -index
 
-        place = max(nearby, key=nearness)
-        recorded = self._steady(self._calls[place].request())
-        if canonical(recorded) == canonical(asked):
-            yield f"It repeats call {place + 1}, and was not made so often when it was recorded."
+        index = max(nearby, key=nearness)
+        recorded = self._normalize(self._calls[index].request())
+        if canonical(recorded) == canonical(actual):
+            yield f"It repeats call {index + 1}, more often than it was recorded."
         elif recorded.keys() & NOT_KEPT:
-            yield f"The sidecar did not keep the content of call {place + 1}. See MAX_PAYLOAD_LOG_BYTES."
+            yield f"The sidecar did not keep the content of call {index + 1}. See MAX_PAYLOAD_LOG_BYTES."
         else:
-            used = "" if place in self._unused else ", which has been answered"
-            yield f"The nearest is call {place + 1} of {self.size}{used}."
-            yield from first_diff(recorded, asked)
+            used = "" if index in self._unused else ", which was already replayed"
+            yield f"The nearest is call {index + 1} of {self.size}{used}."
+            yield from _first_diff(recorded, actual)
 
     def _key(self, route: Route, request: bytes) -> tuple[Route, bytes]:
-        return route, sha256(canonical(self._steady(request))).digest()
+        return route, sha256(canonical(self._normalize(request))).digest()
 
-    def _steady(self, request: bytes) -> JsonObject:
-        return self._volatile.removed_from(as_object(jsontext.loads(request)))
+    def _normalize(self, request: bytes) -> JsonObject:
+        return self._normalizer.normalize(as_object(jsontext.loads(request)))
 
 
-def _route_of(call: CapturedCall) -> Route:
+def _get_route(call: CapturedCall) -> Route:
     return call.record.method, call.record.endpoint
 
 
-def _can_be_answered(call: CapturedCall) -> bool:
-    """Not the gateway's own requests, nor those that were given up before any reply."""
+def _is_replayable(call: CapturedCall) -> bool:
+    """Exclude the gateway's own requests, and calls that were abandoned before any response."""
     record = call.record
-    was_given_up = (record.status_code == 499 or record.outcome == "interrupted") and not record.metadata.get(
-        "streaming"
+    was_abandoned = record.status_code == 499 or record.outcome == "interrupted"
+    return record.parent_request_id is None and (not was_abandoned or bool(record.metadata.get("streaming")))
+
+
+def _drop(value: Any, path: Sequence[str]) -> None:
+    step, *rest = path
+    indexes = value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
+    for index in [index for index in indexes if step in ("*", str(index))]:
+        if rest:
+            _drop(value[index], rest)
+        elif isinstance(value, dict):
+            if index != "id" or value.keys() - {"id", "type"}:  # a reference is nothing but its id
+                del value[index]
+        else:
+            value[index] = IGNORED
+
+
+def _similarity(recorded: JsonObject, actual: JsonObject) -> tuple[int, int]:
+    """Return how many leading parts agree, and the negated number of parts that differ."""
+    agreements = [old == new for _, old, new in _pairs(recorded, actual)]
+    return sum(takewhile(bool, agreements)), -agreements.count(False)
+
+
+def _first_diff(recorded: JsonObject, actual: JsonObject) -> Iterator[str]:
+    name, old, new = next(
+        (pair for pair in _pairs(recorded, actual) if pair[1] != pair[2]), ("the body", recorded, actual)
     )
-    return record.parent_request_id is None and not was_given_up
+    before, after = (list(_lines(side, "")) if side is not _ABSENT else [] for side in (old, new))
+    same = sum(takewhile(bool, map(str.__eq__, before, after)))
+    offset = common_prefix_length(before[same], after[same]) if same < min(len(before), len(after)) else 0
+    before, after = (
+        [_excerpt(line, offset * (index == same)) for index, line in _near(lines, same)] for lines in (before, after)
+    )
+    yield f"It first differs in {name}:"
+    diff = difflib.unified_diff(before, after, "recorded", "this run", lineterm="", n=2)
+    yield from islice((line for line in diff if not line.startswith("@@")), _MAX_LINES)
+
+
+def _pairs(recorded: JsonObject, actual: JsonObject) -> Iterator[tuple[str, object, object]]:
+    for name in (*_FIELD_ORDER, *sorted((recorded.keys() | actual.keys()) - set(_FIELD_ORDER))):
+        old, new = recorded.get(name, _ABSENT), actual.get(name, _ABSENT)
+        if isinstance(old, list) and isinstance(new, list):
+            for index, pair in enumerate(zip_longest(old, new, fillvalue=_ABSENT)):
+                yield f"{name}[{index}]", *pair
+        elif old is not _ABSENT or new is not _ABSENT:
+            yield name, old, new
+
+
+def _lines(value: object, path: str) -> Iterator[str]:
+    """Flatten a JSON value into lines for a diff. Text with line breaks keeps them."""
+    if isinstance(value, dict) and value:
+        for name in sorted(value):
+            yield from _lines(value[name], f"{path}.{name}".lstrip("."))
+    elif isinstance(value, list) and value:
+        for index, each in enumerate(value):
+            yield from _lines(each, f"{path}[{index}]")
+    elif isinstance(value, str) and "\n" in value:
+        yield f"{path}:"
+        yield from (f"  {line}" for line in value.split("\n"))
+    else:
+        yield f"{path}: {json.dumps(value, ensure_ascii=False)}".removeprefix(": ")
+
+
+def _near(lines: list[str], index: int) -> Iterator[tuple[int, str]]:
+    return islice(enumerate(lines), max(index - 2, 0), index + _COMPARED_LINES)
+
+
+def _excerpt(line: str, offset: int) -> str:
+    start = offset - _LEAD if offset > _MAX_WIDTH - _LEAD else 0
+    return "..." * (start > 0) + line[start : start + _MAX_WIDTH] + "..." * (len(line) > start + _MAX_WIDTH)

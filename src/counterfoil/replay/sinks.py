@@ -1,7 +1,4 @@
-"""The sink of a private gateway. Each call is in the recording before the command has its last byte.
-
-The sink of a replay. A replayed call is marked, and keeps the duration and the cost that it first had.
-"""
+"""The sinks of `counterfoil record` and `counterfoil replay`."""
 
 import logging
 import os
@@ -19,7 +16,10 @@ logger = logging.getLogger(__name__)
 
 
 class RecordingSink:
-    """With no path, it only remembers the calls. An earlier file stays until a provider has answered a new call."""
+    """Writes each call to a recording before the command has its last byte, or only to memory if `path` is None.
+
+    An existing file is replaced only once a provider has answered a new call.
+    """
 
     def __init__(self, path: Path | None, *, is_masked: bool = False) -> None:
         self.path = path
@@ -31,7 +31,7 @@ class RecordingSink:
             return
         try:
             if path.exists() and not (path.is_file() and (path.stat().st_size == 0 or is_recording(path))):
-                raise ConfigError(f"{path}: is there already, and is no recording. Choose another --out.")
+                raise ConfigError(f"{path}: already exists, and is not a recording. Choose another --out.")
             self._unfinished = path.with_name(f".{path.name}.{os.getpid()}")
             self._file = self._unfinished.open("wb", buffering=0)
             self._file.write(self._writer.header)
@@ -48,11 +48,11 @@ class RecordingSink:
     def end(self, record: Record) -> None:
         self.records.append(replace(record, bodies=None, request_headers={}, response_headers={}))
         if self.path and not self.failure:
-            is_new_answer = bool(record.model and record.outcome == "success" and "replayed" not in record.metadata)
-            self._write(self._writer.call(record), publish=is_new_answer or not self.path.exists())
+            is_new_response = bool(record.model and record.outcome == "success" and "replayed" not in record.metadata)
+            self._write(self._writer.call(record), publish=is_new_response or not self.path.exists())
 
     def close(self, *, has_run: bool) -> bool:
-        """Tells whether the file was written."""
+        """Finish the recording, and return whether the file was written."""
         if self.path is None:
             return False
         if not self.failure:
@@ -72,15 +72,17 @@ class RecordingSink:
                 self._unfinished.replace(self.path)
                 self._unfinished = None
         except OSError as error:
-            self.failure = f"{self.path}: cannot be written: {error.strerror}. It lacks the calls from then on."
+            self.failure = f"{self.path}: cannot be written: {error.strerror}. Later calls are missing from it."
             logger.error(self.failure)
             self._file.truncate(size)  # what is there stays readable
 
 
 class ReplaySink:
-    def __init__(self, sink: Sink, player: ReplayUpstream) -> None:
+    """Marks a replayed call, and gives it its original duration and cost, before it reaches another sink."""
+
+    def __init__(self, sink: Sink, upstream: ReplayUpstream) -> None:
         self._sink = sink
-        self._player = player
+        self._upstream = upstream
 
     def check_room(self) -> None:
         self._sink.check_room()
@@ -89,7 +91,7 @@ class ReplaySink:
         self._sink.begin(record, room)
 
     def end(self, record: Record) -> None:
-        if recorded := self._player.cued.pop(record.request_id, None):
+        if recorded := self._upstream.matched.pop(record.request_id, None):
             record = replace(
                 recorded.record,
                 timestamp_us=record.timestamp_us,
@@ -97,6 +99,6 @@ class ReplaySink:
                 response_headers=record.response_headers,
                 metadata=recorded.record.metadata | record.metadata,
             )
-        if recorded or not self._player.has_gone_live:
+        if recorded or not self._upstream.has_gone_live:
             record.metadata["replayed"] = True
         self._sink.end(record)

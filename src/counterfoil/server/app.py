@@ -103,7 +103,7 @@ class Application:
     def begin_shutdown(self) -> None:
         """End the jobs and streams that would otherwise stay open through the grace period."""
         self._runs.begin_shutdown()
-        self._mcp.leave()
+        self._mcp.end_listeners()
         self._stopping.set()
 
     async def _hand_jobs_over(self) -> None:
@@ -133,7 +133,7 @@ class Application:
         access_cache, call_on_loop = self._resources.access_cache, asyncio.get_running_loop().call_soon_threadsafe
         access_cache.watch(lambda: self._retention.follow(access_cache.logging))
         access_cache.watch(partial(call_on_loop, self._pipeline.cut_stopped_calls))
-        access_cache.watch(partial(call_on_loop, self._mcp.cut_stopped_operations))
+        access_cache.watch(partial(call_on_loop, self._mcp.cut_stopped_calls))
         backlog = partial(bytes_waiting, self._journal)
         self._metrics.gauge("journal_backlog_bytes", "Bytes of records waiting for the database.", backlog)
         self._metrics.gauge("jobs", "Stored jobs, by status.", self._runs.count_by_status, label="status")

@@ -50,7 +50,7 @@ class Replay:
     """A recorded run to answer calls from, and how to match them."""
 
     run: CapturedRun
-    volatile: MatchNormalizer
+    normalizer: MatchNormalizer
     may_go_live: bool
     report: Callable[[str], None]
 
@@ -96,7 +96,7 @@ def run_with_gateway(spec: CommandSpec) -> Outcome:
 
 
 async def _run(spec: CommandSpec, listener: socket.socket, recording: RecordingSink) -> Outcome:
-    config, replay, player = spec.config, spec.replay, None
+    config, replay, replay_upstream = spec.config, spec.replay, None
     router, keys = Router(config), _find_real_keys(spec.env, config)
     single_run = SingleRunAdmission(config, Path(spec.command[0]).name, spec.budget)
     settings = replace(EXACT, mask_sensitive_data=bool(replay and replay.run.is_masked))
@@ -107,12 +107,17 @@ async def _run(spec: CommandSpec, listener: socket.socket, recording: RecordingS
     sink: Sink = recording
     if replay:
         live = upstream if replay.may_go_live else None
-        player = ReplayUpstream(replay.run, replay.volatile, privacy.current, config.providers, live, replay.report)
-        admission, sink = OnlyLiveCalls(single_run, player) if live else Admission(), ReplaySink(recording, player)
+        replay_upstream = ReplayUpstream(
+            replay.run, replay.normalizer, privacy.current, config.providers, live, replay.report
+        )
+        admission, sink = (
+            OnlyLiveCalls(single_run, replay_upstream) if live else Admission(),
+            ReplaySink(recording, replay_upstream),
+        )
     backends = Backends(lambda: config, spec.env)
     search = Interceptor(lambda: router.runtime_settings().web_search, backends, Recorder(privacy, recording))
-    services = Services(router, admission, player or upstream, Recorder(privacy, sink), search)
-    pipeline = build_pipeline(services, first=[player] if player else [])
+    services = Services(router, admission, replay_upstream or upstream, Recorder(privacy, sink), search)
+    pipeline = build_pipeline(services, first=[replay_upstream] if replay_upstream else [])
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         # An agent written for the sidecar uses OpenRouter's paths.
@@ -127,7 +132,11 @@ async def _run(spec: CommandSpec, listener: socket.socket, recording: RecordingS
         pipeline.close()
         await upstream.close()
         await http.close()
-    return Outcome(exit_status, recording.records, *((player.misses, player.script.size) if player else (0, 0)))
+    return Outcome(
+        exit_status,
+        recording.records,
+        *((replay_upstream.misses, replay_upstream.matcher.size) if replay_upstream else (0, 0)),
+    )
 
 
 def _check_runnable(command: Sequence[str]) -> None:

@@ -23,11 +23,11 @@ def build_pipeline(services: Services, database: "Database | None" = None, first
     stored, affinity = StoredResponses(services), SessionAffinity(None)
     if database is not None:
         # `record` has no database, and starts sooner without SQLAlchemy.
-        from counterfoil.smart_routing.history import past_routing
+        from counterfoil.smart_routing.history import find_past_routing
         from counterfoil.store.logs.queries import find_owners
 
         lag_seconds = _RECORD_LAG_SECONDS if database.is_shared else 0
         stored = StoredResponses(services, partial(find_owners, database), lag_seconds)
-        affinity = SessionAffinity(partial(past_routing, database))
+        affinity = SessionAffinity(partial(find_past_routing, database))
     features = ModelList(services), BackgroundPoller(services, stored), stored, SmartRouter(services, affinity)
     return Pipeline(services, (*first, *features))

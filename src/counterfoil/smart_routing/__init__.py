@@ -1,1 +1,1 @@
-"""Smart routing: the virtual models `fast`, `auto` and `best` stand for a model of the pool."""
+"""Chooses a real model for calls to the virtual models `fast`, `auto` and `best`. Start with `router.py`."""

@@ -1,4 +1,4 @@
-"""Remembers each conversation's model, since another would have nothing of it in its prompt cache."""
+"""Keeps each conversation on one model, since another model would have none of it in its prompt cache."""
 
 import asyncio
 import logging
@@ -10,76 +10,80 @@ from typing import NamedTuple
 from counterfoil.core.errors import StoreUnavailable
 from counterfoil.gateway.types import Call
 from counterfoil.records.record import Labels
-from counterfoil.smart_routing.decision import Decision
+from counterfoil.smart_routing.candidates import Decision
 from counterfoil.smart_routing.features import PromptFeatures, Tier, assess
 from counterfoil.wire.jsontext import as_text
 from counterfoil.wire.responses.request import get_conversation_id
 
 logger = logging.getLogger(__name__)
 
-MAX_NAMES = 20_000
-_LOG_PATIENCE_SECONDS = 1
+MAX_KEYS = 20_000
+_LOG_TIMEOUT_SECONDS = 1
 
-# From a key's id, its labels and the virtual model: the tier and model that the log has for that session. May block.
-OnRecord = Callable[[int, Labels, str], tuple[Tier, str] | None]
+# Takes a key's id, labels and the virtual model, and returns the session's tier and model from the log. May block.
+FindRouting = Callable[[int, Labels, str], tuple[Tier, str] | None]
 
 
 class Conversation(NamedTuple):
-    known_as: tuple[bytes, ...]  # the surest name first
-    kept_as: bytes
+    """The keys under which a conversation's decision is looked up and stored."""
+
+    lookup_keys: tuple[bytes, ...]  # the most reliable first
+    store_key: bytes
     is_first_turn: bool
 
 
-def conversation_of(call: Call, opening: PromptFeatures) -> Conversation:
+def identify_conversation(call: Call, features: PromptFeatures) -> Conversation:
     assert call.request is not None
     labels, previous = call.info.labels, as_text(call.request.get("previous_response_id"))
     stored = get_conversation_id(call.request)
-    is_first_turn = opening.reply_digest is None and not previous
-    known_as = (_name(call, "response", previous),) if previous else ()
+    is_first_turn = features.response_digest is None and not previous
+    lookup_keys = (_affinity_key(call, "response", previous),) if previous else ()
     if labels.session_id or stored:
         # An agent's side calls, such as for a title, have no tools. They must not settle the model for its work.
-        name = _name(call, "session", stored or labels.session_id, labels.agent_id, bool(opening.tools))
-        return Conversation((*known_as, name), name, is_first_turn)
-    name = _name(call, "opening", opening.digest, opening.tools, previous)
-    if opening.reply_digest is None:
-        return Conversation(known_as, name, is_first_turn)
-    # Many conversations open alike. With its first reply in its name, no later one can move this one.
-    own_name = _name(call, "opening", name, opening.reply_digest)
-    return Conversation((*known_as, own_name, name), own_name, is_first_turn)
+        key = _affinity_key(call, "session", stored or labels.session_id, labels.agent_id, bool(features.tools))
+        return Conversation((*lookup_keys, key), key, is_first_turn)
+    key = _affinity_key(call, "opening", features.digest, features.tools, previous)
+    if features.response_digest is None:
+        return Conversation(lookup_keys, key, is_first_turn)
+    # Many conversations start alike. With the first response in the key, a later one cannot reroute this one.
+    own_key = _affinity_key(call, "opening", key, features.response_digest)
+    return Conversation((*lookup_keys, own_key, key), own_key, is_first_turn)
 
 
 class SessionAffinity:
-    def __init__(self, on_record: OnRecord | None, most: int = MAX_NAMES) -> None:
-        self._on_record = on_record
-        self._most = most
+    """Remembers the routing decisions of the most recently active conversations."""
+
+    def __init__(self, find_routing: FindRouting | None, limit: int = MAX_KEYS) -> None:
+        self._find_routing = find_routing
+        self._limit = limit
         self._decisions: OrderedDict[bytes, Decision] = OrderedDict()
 
-    def recent(self, conversation: Conversation) -> Decision | None:
-        return next(filter(None, map(self._decisions.get, conversation.known_as)), None)
+    def find(self, conversation: Conversation) -> Decision | None:
+        return next(filter(None, map(self._decisions.get, conversation.lookup_keys)), None)
 
-    async def from_the_log(self, call: Call, mode: str, opening: PromptFeatures) -> Decision | None:
-        """For a session that began before a restart, or on another node."""
-        if self._on_record is None or call.info.labels.session_id is None:
+    async def find_in_log(self, call: Call, mode: str, features: PromptFeatures) -> Decision | None:
+        """Find the decision for a session that began before a restart, or on another node."""
+        if self._find_routing is None or call.info.labels.session_id is None:
             return None
         try:
-            async with asyncio.timeout(_LOG_PATIENCE_SECONDS):
-                found = await asyncio.to_thread(self._on_record, call.caller.key_id, call.info.labels, mode)
+            async with asyncio.timeout(_LOG_TIMEOUT_SECONDS):
+                found = await asyncio.to_thread(self._find_routing, call.caller.key_id, call.info.labels, mode)
         except (StoreUnavailable, TimeoutError):
-            logger.info("Call %s is routed afresh: the log cannot be read just now.", call.info.request_id)
+            logger.info("Call %s is routed as a new conversation: the log cannot be read.", call.info.request_id)
             return None
-        return Decision(assess(opening), *found) if found else None
+        return Decision(assess(features), *found) if found else None
 
-    def keep(self, name: bytes, decision: Decision) -> None:
-        self._decisions[name] = decision
-        self._decisions.move_to_end(name)
-        if len(self._decisions) > self._most:
+    def remember(self, key: bytes, decision: Decision) -> None:
+        self._decisions[key] = decision
+        self._decisions.move_to_end(key)
+        if len(self._decisions) > self._limit:
             self._decisions.popitem(last=False)
 
-    def keep_for_response(self, call: Call, response_id: str, decision: Decision) -> None:
-        self.keep(_name(call, "response", response_id), decision)
+    def remember_response(self, call: Call, response_id: str, decision: Decision) -> None:
+        self.remember(_affinity_key(call, "response", response_id), decision)
 
 
-def _name(call: Call, *parts: object) -> bytes:
-    """Of one size, whatever a client sends, and never shared between keys or virtual models."""
+def _affinity_key(call: Call, *parts: object) -> bytes:
+    """Hash the parts to a fixed size, separately for each API key and virtual model."""
     assert call.request is not None
     return sha256(ascii((call.caller.key_id, call.request.model, *parts)).encode()).digest()[:16]

@@ -1,4 +1,4 @@
-"""The models of the pool that could serve a call, ranked by weighing quality against cost."""
+"""Finds the models that could serve a call, ranks them by quality and cost, and explains the choice for the record."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -8,40 +8,46 @@ from msgspec.structs import replace
 from counterfoil.config import Target
 from counterfoil.config.runtime import QUALITY_TIERS, Resilience
 from counterfoil.config.types import QualityTier
+from counterfoil.core import money
 from counterfoil.core.errors import HttpError, Rejection
 from counterfoil.gateway.provider_request import AttemptBuilder
 from counterfoil.gateway.services import Services
 from counterfoil.gateway.types import Call, Plan, PreparedAttempt
 from counterfoil.routing.retry import RetryPolicy
-from counterfoil.smart_routing.features import TIERS, Tier
+from counterfoil.smart_routing.features import TIERS, Assessment, Tier
+from counterfoil.wire.jsontext import JsonObject
+
+ASSUMED_OUTPUT_TOKENS = 500
+_NO_POOL = "Smart routing is on, but no model in counterfoil.toml has a quality_tier and auto_eligible = true."
+_NOT_ALLOWED = "This key may use none of the models that `{}` chooses from. GET /v1/models lists those that it may."
+_NOT_PRICED = "A budget applies to this key, and none of its models that `{}` chooses from has a known price."
+
+_COST_BASIS = f"a guess from the request's size, with {ASSUMED_OUTPUT_TOKENS} output tokens and no cache"
 
 
 class Candidate(NamedTuple):
+    """A model of the pool that could serve this call."""
+
     model: str
     quality_tier: QualityTier
-    cost: int | None  # a guess, for this request
-    is_resting: bool = False  # at all of its providers
+    cost: int | None  # in picodollars, estimated for this request
+    is_breaker_open: bool = False  # at all of its providers
 
 
 def score(candidate: Candidate, tier: Tier, quality_weight: float) -> float:
-    """A model below the request's tier loses much quality, and one above it gains little."""
+    """Score a model. One below the request's tier loses much quality, and one above it gains little."""
     level = QUALITY_TIERS.index(candidate.quality_tier)
     surplus = level - TIERS.index(tier)
     quality = 0.05 * surplus if surplus >= 0 else -(surplus**2) / 2
     return quality_weight * quality - (1 - quality_weight) * level / 2
 
 
-def ranked(pool: Sequence[Candidate], tier: Tier, quality_weight: float) -> list[Candidate]:
-    """Within a quality tier the cheapest comes first, and then the order of the file."""
+def rank(pool: Sequence[Candidate], tier: Tier, quality_weight: float) -> list[Candidate]:
+    """Sort the best first. Within a quality tier, cost decides, and then the order in the config file."""
     return sorted(
-        pool, key=lambda each: (each.is_resting, -score(each, tier, quality_weight), each.cost is None, each.cost or 0)
+        pool,
+        key=lambda each: (each.is_breaker_open, -score(each, tier, quality_weight), each.cost is None, each.cost or 0),
     )
-
-
-ASSUMED_OUTPUT_TOKENS = 500
-_NO_POOL = "Smart routing is on, but no model in counterfoil.toml has a quality_tier and auto_eligible = true."
-_NOT_ALLOWED = "This key may use none of the models that `{}` chooses from. GET /v1/models lists those that it may."
-_NOT_PRICED = "A budget applies to this key, and none of its models that `{}` chooses from has a known price."
 
 
 class CandidatePool:
@@ -55,30 +61,30 @@ class CandidatePool:
         self._breakers = services.breakers
 
     def candidates(self, call: Call, owners: Collection[str], *, is_capped: bool) -> list[Candidate]:
-        """`owners` are the providers that hold what the request refers to. Raises `HttpError` if none is left."""
+        """Return the candidates, or raise `HttpError`. Prefer `owners`, which store what the request refers to."""
         assert call.request is not None
         if not self._router.pool:
             raise HttpError(404, "model_not_found", _NO_POOL, param="model")
         allowed = {model: tier for model, tier in self._router.pool.items() if self._admission.may_use(call, model)}
         if not allowed:
             raise Rejection(403, "model_not_allowed", _NOT_ALLOWED.format(call.request.model), param="model")
-        offers = self._offers(call, allowed)
+        routes = self._routes(call, allowed)
         if is_capped:
-            offers = {
-                model: targets for model, targets in offers.items() if self._estimator.can_price(targets[0], model)
+            routes = {
+                model: targets for model, targets in routes.items() if self._estimator.can_price(targets[0], model)
             }
-        if not offers:
+        if not routes:
             raise Rejection(403, "model_not_priced", _NOT_PRICED.format(call.request.model), param="model")
-        at_owners = [model for model in offers if any(target.provider.name in owners for target in offers[model])]
+        at_owners = [model for model in routes if any(target.provider.name in owners for target in routes[model])]
         tokens = call.request.estimated_tokens()
         return [
             Candidate(
                 model,
                 allowed[model],
-                self._estimator.guess(offers[model][0], model, tokens, ASSUMED_OUTPUT_TOKENS),
-                all(self._breakers.is_cooling_down(target.provider) for target in offers[model]),
+                self._estimator.guess(routes[model][0], model, tokens, ASSUMED_OUTPUT_TOKENS),
+                all(self._breakers.is_cooling_down(target.provider) for target in routes[model]),
             )
-            for model in at_owners or offers
+            for model in at_owners or routes
         ]
 
     def first_usable(self, call: Call, plan: Plan, ranking: Sequence[Candidate]) -> str:
@@ -91,29 +97,29 @@ class CandidatePool:
             return candidate.model
         return ranking[-1].model
 
-    def would_be_refused(self, call: Call, plan: Plan, model: str, left: int | None) -> bool:
+    def would_be_refused(self, call: Call, plan: Plan, model: str, remaining_budget: int | None) -> bool:
         """Predict a refusal without recording it. The call itself meets it a moment later."""
         try:
             attempt = self._first_attempt(call, plan, model)
             self._admission.check_open(call)
             self._admission.check_attempt(call, attempt)
-            if left is None or attempt.target.provider.is_notional:
+            if remaining_budget is None or attempt.target.provider.is_notional:
                 return False
-            bound, _ = self._estimator.max_cost(call, attempt, left)
+            bound, _ = self._estimator.max_cost(call, attempt, remaining_budget)
         except HttpError:
             return True
-        return left < (bound.least_amount if bound else 1)
+        return remaining_budget < (bound.least_amount if bound else 1)
 
-    def _offers(self, call: Call, models: Collection[str]) -> dict[str, Sequence[Target]]:
-        offers, refusals = {}, []
+    def _routes(self, call: Call, models: Collection[str]) -> dict[str, Sequence[Target]]:
+        routes, refusals = {}, []
         for model in models:
             try:
-                offers[model] = self._targets(call, model)
+                routes[model] = self._targets(call, model)
             except HttpError as refusal:
                 refusals.append(refusal)
-        if not offers:
+        if not routes:
             raise refusals[0]
-        return offers
+        return routes
 
     def _targets(self, call: Call, model: str) -> Sequence[Target]:
         return self._router.targets(model, call.endpoint.protocol.name, call.endpoint.is_conversation)
@@ -124,3 +130,51 @@ class CandidatePool:
         builder = AttemptBuilder(self._services, call, plan, self._services.open_record(call))
         targets = self._targets(call, model)
         return RetryPolicy(targets, Resilience(breaker_failures=0), self._breakers, {}, builder.prepare).first()
+
+
+class Decision(NamedTuple):
+    """The model chosen for a conversation, and the assessment behind the choice."""
+
+    assessment: Assessment
+    tier: Tier  # the assessment's, or the judge's
+    model: str
+
+
+def explain(
+    decision: Decision, mode: str, pool: Sequence[Candidate], reason: str, judge: JsonObject | None
+) -> JsonObject:
+    assessment = decision.assessment
+    cost = next(each.cost for each in pool if each.model == decision.model)
+    most_expensive = max(pool, key=lambda each: each.cost or 0)
+    signals = sorted(assessment.signals, key=lambda name: -abs(assessment.signals[name]))
+    reading = f"The prompt is rated {assessment.tier}: {', '.join(signals).replace('_', ' ') or 'no signal'}."
+    cost_estimate = savings = None
+    if cost is not None:
+        cost_estimate = {"usd": money.to_usd(cost), "basis": _COST_BASIS}
+        basis = f"not measured: the same guess for {most_expensive.model}, less this one"
+        savings = {"usd": money.to_usd((most_expensive.cost or 0) - cost), "basis": basis}
+    return {
+        "complexity": assessment.complexity,
+        "confidence": assessment.confidence,
+        "reasoning": f"{reading} {reason}",
+        "cost_estimate": cost_estimate,
+        "savings": savings,
+        "tier": decision.tier,
+        "requested_model": mode,
+        "resolved_model": decision.model,
+        "judge": judge,
+    }
+
+
+def explain_in_detail(decision: Decision, pool: Sequence[Candidate], quality_weight: float) -> JsonObject:
+    candidates = [
+        {
+            "model": each.model,
+            "quality_tier": each.quality_tier,
+            "score": round(score(each, decision.tier, quality_weight), 3),
+            "cost_estimate_usd": money.to_usd(each.cost),
+            "resting": each.is_breaker_open,
+        }
+        for each in pool
+    ]
+    return {"signals": dict(decision.assessment.signals), "candidates": candidates}

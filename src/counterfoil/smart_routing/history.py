@@ -1,4 +1,4 @@
-"""What the log says of the model that smart routing gave a session."""
+"""Finds in the log which model smart routing chose for a session."""
 
 from counterfoil.records.record import Labels
 from counterfoil.smart_routing.features import Tier
@@ -10,11 +10,11 @@ from counterfoil.store.logs.filters import LogFilter
 _CALLS_BACK = 20
 
 
-def past_routing(database: Database, key_id: int, labels: Labels, mode: str) -> tuple[Tier, str] | None:
-    """Of its recent calls, the one with the most input has the most in a prompt cache."""
-    wanted = LogFilter({"key_id": key_id, "session_id": labels.session_id, "agent_id": labels.agent_id})
+def find_past_routing(database: Database, key_id: int, labels: Labels, mode: str) -> tuple[Tier, str] | None:
+    """Return the tier and model of the recent call with the most input, which has the most in a prompt cache."""
+    session = LogFilter({"key_id": key_id, "session_id": labels.session_id, "agent_id": labels.agent_id})
     with database.read() as connection:
-        rows = queries.newest(connection, wanted, _CALLS_BACK)
+        rows = queries.newest(connection, session, _CALLS_BACK)
     codec = DetailsCodec()
     for row in sorted((row for row in rows if row["prompt_tokens"]), key=lambda row: -row["prompt_tokens"]):
         routing = codec.details(row["details"]).metadata.get("routing")

@@ -13,7 +13,7 @@ from counterfoil.gateway.services import Services
 from counterfoil.gateway.subrequests import child_call
 from counterfoil.gateway.types import Call, Plan
 from counterfoil.profiles.models import ModelProfile, model_profile
-from counterfoil.smart_routing.features import TIERS, Assessment, PromptFeatures, shortened
+from counterfoil.smart_routing.features import TIERS, Assessment, PromptFeatures, shorten
 from counterfoil.wire import jsontext
 from counterfoil.wire.chat import COMPLETIONS
 from counterfoil.wire.jsontext import JsonObject
@@ -35,8 +35,8 @@ _VERDICT = re.compile(rf"(?:<think>\s*</think>)?\W*({'|'.join(TIERS)}|ambiguous)
 _MAX_ANSWER = 200  # characters
 
 
-def gate_passed(settings: JudgeSettings, mode: str, assessment: Assessment, chance: Callable[[], float]) -> str | None:
-    """The name of the gate that lets this call through to the judge, if one does."""
+def find_gate(settings: JudgeSettings, mode: str, assessment: Assessment, chance: Callable[[], float]) -> str | None:
+    """Return the name of the condition under which the judge is called, or None if it is not."""
     if not (settings.enabled and settings.model and mode in settings.modes):
         return None
     if settings.shadow and chance() >= settings.shadow_sample_rate:
@@ -49,11 +49,11 @@ def gate_passed(settings: JudgeSettings, mode: str, assessment: Assessment, chan
     return "always" if below is None and between is None else None
 
 
-def question(settings: JudgeSettings, opening: PromptFeatures, model: ModelProfile) -> ModelRequest:
+def build_judge_request(settings: JudgeSettings, features: PromptFeatures, model: ModelProfile) -> ModelRequest:
     excerpt = {
-        "user_text": shortened("\n\n".join(opening.asked[-settings.context_turns :]), settings.context_chars),
-        "tools_offered": opening.tools,
-        "attachments": opening.attachments,
+        "user_text": shorten("\n\n".join(features.user_texts[-settings.context_turns :]), settings.context_chars),
+        "tools_offered": features.tools,
+        "attachments": features.attachments,
     }
     messages = [
         {"role": "system", "content": _INSTRUCTIONS},
@@ -63,9 +63,9 @@ def question(settings: JudgeSettings, opening: PromptFeatures, model: ModelProfi
     return read_json_request(jsontext.dumps({"model": settings.model, "messages": messages, limit: MAX_ANSWER_TOKENS}))
 
 
-def verdict_in(reply: bytes) -> str | None:
-    """A tier or "ambiguous", if the answer is that one word. Nothing else of it is ever used."""
-    answer = "".join(turn.text for turn in response_turns(jsontext.loads(reply)) if turn.speaker == "assistant")
+def parse_verdict(body: bytes) -> str | None:
+    """Return a tier or "ambiguous" if the answer is that one word, or else None. No other output is ever used."""
+    answer = "".join(turn.text for turn in response_turns(jsontext.loads(body)) if turn.speaker == "assistant")
     if len(answer) > _MAX_ANSWER or not (found := _VERDICT.fullmatch(answer.strip())):
         return None
     return found[1].upper() if found[1].upper() in TIERS else "ambiguous"
@@ -77,17 +77,19 @@ class Judge:
     def __init__(self, services: Services) -> None:
         self._services = services
 
-    async def ask(self, parent: Call, settings: JudgeSettings, opening: PromptFeatures, gate: str) -> JsonObject:
-        """Return an account of the judge's call, whatever goes wrong. Its record is written by then."""
-        call = child_call(parent, "judge", COMPLETIONS, COMPLETIONS.route, question(settings, opening, ModelProfile()))
+    async def ask(self, parent: Call, settings: JudgeSettings, features: PromptFeatures, gate: str) -> JsonObject:
+        """Return a summary of the judge's call, whatever goes wrong. Its record is written by then."""
+        call = child_call(
+            parent, "judge", COMPLETIONS, COMPLETIONS.route, build_judge_request(settings, features, ModelProfile())
+        )
         record = self._services.open_record(
             call, parent_request_id=parent.info.request_id, log_type="judge", endpoint=_RECORDED_PATH, bodies=None
         )
-        account = {"gate": gate, "shadow": settings.shadow, "verdict": None, "error": None}
-        record.model, record.metadata = settings.model, account.copy()
+        summary = {"gate": gate, "shadow": settings.shadow, "verdict": None, "error": None}
+        record.model, record.metadata = settings.model, summary.copy()
         exchange = error = None
         try:
-            exchange = self._open_exchange(call, record, settings, opening)
+            exchange = self._open_exchange(call, record, settings, features)
             async with asyncio.timeout(settings.deadline_s):
                 record.metadata["verdict"] = await _fetch_verdict(exchange)
         except HttpError as known:
@@ -102,17 +104,19 @@ class Judge:
         except Exception as bug:  # noqa: BLE001 - the caller's own call goes on
             error = internal_error(call.info, bug)
         _finish(record, exchange, error)
-        outcome = {name: record.metadata[name] for name in account}
+        outcome = {name: record.metadata[name] for name in summary}
         return {"request_id": call.info.request_id, "model": settings.model, **outcome}
 
     def _open_exchange(
-        self, call: Call, record: OpenRecord, settings: JudgeSettings, opening: PromptFeatures
+        self, call: Call, record: OpenRecord, settings: JudgeSettings, features: PromptFeatures
     ) -> Exchange:
         # The breakers are not told how it goes: a short deadline must not open one for everyone.
         services = self._services
         targets = services.router.targets(settings.model, COMPLETIONS.protocol.name, True)
         target = min(targets, key=lambda each: services.breakers.is_cooling_down(each.provider))
-        request = question(settings, opening, model_profile(target.price_as or target.model or settings.model or ""))
+        request = build_judge_request(
+            settings, features, model_profile(target.price_as or target.model or settings.model or "")
+        )
         record.secrets = services.find_secrets(call, (target,))
         return Exchange(services, call, prepare_attempt(call, Plan(call.info.path, request), target), record)
 
@@ -121,7 +125,7 @@ async def _fetch_verdict(exchange: Exchange) -> str | None:
     await exchange.fetch(await exchange.prepare())
     if exchange.describe_failure():
         return None
-    if (verdict := verdict_in(exchange.response.body)) is None:
+    if (verdict := parse_verdict(exchange.response.body)) is None:
         raise HttpError(502, "judge_unreadable", "The judge's answer was not one of the verdicts.")
     return verdict
 

@@ -1,1 +1,1 @@
-"""Web search for providers that have none."""
+"""Runs web searches for models whose providers have none. Start with `loop.py`."""

@@ -21,6 +21,15 @@ from counterfoil.wire.search.merger import SearchMerger
 from counterfoil.wire.search.requests import SearchRequests
 
 _EDIT = "web_search_intercepted"
+_MAX_RECORDED_REFUSALS = 10  # a model that is stuck can ask for thousands in one round
+_SEARCH_ERRORS: MappingProxyType[str, SearchError] = MappingProxyType(
+    {
+        "invalid_query": "invalid_tool_input",
+        "query_too_long": "query_too_long",
+        "max_uses_exceeded": "max_uses_exceeded",
+        "search_rate_limited": "too_many_requests",
+    }
+)
 
 
 class SearchRecorder:
@@ -69,77 +78,66 @@ def _status(error: HttpError | None) -> str:
     return {"search_rate_limited": "rate_limited", "max_uses_exceeded": "max_uses_exceeded"}.get(error.code, "error")
 
 
-_REFUSALS_ON_RECORD = 10  # a model that is stuck can ask for thousands in one round
-_FAULTS: MappingProxyType[str, SearchError] = MappingProxyType(
-    {
-        "invalid_query": "invalid_tool_input",
-        "query_too_long": "query_too_long",
-        "max_uses_exceeded": "max_uses_exceeded",
-        "search_rate_limited": "too_many_requests",
-    }
-)
-
-
 @dataclass
 class WebSearchLoop:
-    """Every search counts as a use, however it ends. After one too many, a last round has no search to call."""
+    """Runs the searches of one call. Failed ones count too, and past the limit a last round offers no search tool."""
 
     request: ModelRequest
-    wish: SearchOptions
-    dialogue: SearchRequests
-    splice: SearchMerger
+    options: SearchOptions
+    requests: SearchRequests
+    merger: SearchMerger
     settings: WebSearch
     backends: Backends
-    open_row: Callable[[int, int], SearchRecorder]
+    open_record: Callable[[int, int], SearchRecorder]
     edit: str = _EDIT
     _uses: int = 0
 
     @property
     def wants_more(self) -> bool:
-        return bool(self.splice.searches)
+        return bool(self.merger.searches)
 
     def response(self, body: bytes) -> bytes:
-        return self.splice.response(body)
+        return self.merger.response(body)
 
     def events(self, events: bytes) -> bytes:
-        return self.splice.events(events)
+        return self.merger.events(events)
 
     def end(self) -> bytes:
-        return self.splice.end()
+        return self.merger.end()
 
     def failure(self, error: HttpError) -> bytes:
-        return self.splice.failure(error)
+        return self.merger.failure(error)
 
     async def run_tools(self) -> bytes:
-        splice = self.splice
-        searches = [self._look_up(lookup, use) for use, lookup in enumerate(splice.searches.values(), self._uses + 1)]
+        merger = self.merger
+        searches = [self._search(search, use) for use, search in enumerate(merger.searches.values(), self._uses + 1)]
         self._uses += len(searches)
-        # Waiting for all of them, whatever happens to one, leaves no row open.
+        # Waiting for all of them, whatever happens to one, leaves no record open.
         for raised in await asyncio.gather(*searches, return_exceptions=True):
             if raised is not None:
                 raise raised
-        splice.may_search = self._uses <= self._max_uses
-        self.request = self.dialogue.next(splice.round, splice.searches, may_search=splice.may_search)
-        return splice.resume()
+        merger.may_search = self._uses <= self._max_uses
+        self.request = self.requests.next(merger.round, merger.searches, may_search=merger.may_search)
+        return merger.resume()
 
     @property
     def _max_uses(self) -> int:
         ceiling = self.settings.max_uses
-        return ceiling if self.wish.max_uses is None else min(self.wish.max_uses, ceiling)
+        return ceiling if self.options.max_uses is None else min(self.options.max_uses, ceiling)
 
-    async def _look_up(self, lookup: SearchCall, use: int) -> None:
-        row = self.open_row(use, self._max_uses) if use <= self._max_uses + _REFUSALS_ON_RECORD else None
+    async def _search(self, search: SearchCall, use: int) -> None:
+        record = self.open_record(use, self._max_uses) if use <= self._max_uses + _MAX_RECORDED_REFUSALS else None
         results: Sequence[Result] = ()
         error: HttpError | None = HttpError(499, "call_ended", "The call ended before its search did.")
         try:
-            self._check(lookup.query, use)
-            results, error = await self.backends.search(self.settings, lookup.query, self.wish.domains), None
-            lookup.outcome = SearchOutcome(results)
+            self._check(search.query, use)
+            results, error = await self.backends.search(self.settings, search.query, self.options.domains), None
+            search.outcome = SearchOutcome(results)
         except HttpError as failure:
-            lookup.outcome, error = SearchOutcome(error=_FAULTS.get(failure.code, "unavailable")), failure
+            search.outcome, error = SearchOutcome(error=_SEARCH_ERRORS.get(failure.code, "unavailable")), failure
         finally:
-            if row is not None:
-                row.end(lookup.query, results, error)
+            if record is not None:
+                record.end(search.query, results, error)
 
     def _check(self, query: str, use: int) -> None:
         if use > self._max_uses:
@@ -152,7 +150,7 @@ class WebSearchLoop:
 
 @dataclass
 class HistoryRewriter:
-    """For a request that offers no search, but has searches in its history. Its reply passes as it is."""
+    """Rewrites the past searches of a request that offers no search tool. The response is unchanged."""
 
     request: ModelRequest
     edit: str = _EDIT
@@ -176,26 +174,27 @@ class HistoryRewriter:
 
 @dataclass(frozen=True)
 class Interceptor:
+    """Decides whether the gateway searches for a call. The call keeps the settings that it began with."""
+
     settings: Callable[[], WebSearch]
     backends: Backends
     recorder: Recorder
 
-    def __call__(self, call: Call, asked: ModelRequest, target: Target, record: OpenRecord) -> ToolLoop | None:
-        """A call keeps the settings that it began with."""
+    def __call__(self, call: Call, client_request: ModelRequest, target: Target, record: OpenRecord) -> ToolLoop | None:
         settings, protocol = self.settings(), call.endpoint.protocol
         if not settings.enabled or protocol.search is None:
             return None
         is_translated = protocol.name not in target.provider.protocols
-        new_dialogue, new_splice = protocol.search
-        if (target.provider.searches_itself and not is_translated) or not new_dialogue.may_apply(asked):
+        new_requests, new_merger = protocol.search
+        if (target.provider.searches_itself and not is_translated) or not new_requests.may_apply(client_request):
             return None
         try:
-            dialogue = new_dialogue(asked)
-            request = dialogue.first()
+            requests = new_requests(client_request)
+            request = requests.first()
         except RecursionError:
             raise nested_too_deeply() from None
-        if request is None or dialogue.options is None:
+        if request is None or requests.options is None:
             return HistoryRewriter(request) if request else None
-        splice = new_splice(asked, dialogue.function, call.info.request_id)
-        open_row = partial(SearchRecorder, self.recorder, call, record, settings.provider)
-        return WebSearchLoop(request, dialogue.options, dialogue, splice, settings, self.backends, open_row)
+        merger = new_merger(client_request, requests.function, call.info.request_id)
+        open_record = partial(SearchRecorder, self.recorder, call, record, settings.provider)
+        return WebSearchLoop(request, requests.options, requests, merger, settings, self.backends, open_record)

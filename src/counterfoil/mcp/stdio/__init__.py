@@ -1,1 +1,1 @@
-"""Puts streamable HTTP in front of a server that reads and writes lines."""
+"""Serves a stdio MCP server as if it spoke streamable HTTP. Start with `server.py`."""

@@ -18,17 +18,17 @@ _GRACE_SECONDS = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def keep(lifeline: int, command: list[str]) -> int:
+def supervise(lifeline: int, command: list[str]) -> int:
     os.set_inheritable(lifeline, False)
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # a child that leaves the group falls to us
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # a child that leaves the group becomes ours
     try:
         server = os.posix_spawnp(command[0], command, os.environ, setpgroup=0, setsigdef=[signal.SIGPIPE])
     except OSError as error:
         return NOT_FOUND if isinstance(error, FileNotFoundError) else NOT_RUNNABLE
     os.closerange(0, 2)
     signal.signal(signal.SIGTERM, lambda *_: _signal_group(server, signal.SIGTERM))
-    threading.Thread(target=_stop_when_cut, args=(lifeline, server), daemon=True).start()
+    threading.Thread(target=_stop_when_closed, args=(lifeline, server), daemon=True).start()
     ended, status = os.wait()
     while ended != server:
         ended, status = os.wait()
@@ -41,8 +41,8 @@ def keep(lifeline: int, command: list[str]) -> int:
     return code if code >= 0 else SIGNALLED - code
 
 
-def _stop_when_cut(lifeline: int, server: int) -> None:
-    """In the order that MCP asks for. The server's input has closed by now."""
+def _stop_when_closed(lifeline: int, server: int) -> None:
+    """Once the lifeline closes, signal the server in the order that MCP specifies. Its input is closed by then."""
     os.read(lifeline, 1)
     for number in (signal.SIGTERM, signal.SIGKILL):
         time.sleep(_GRACE_SECONDS)
@@ -50,7 +50,7 @@ def _stop_when_cut(lifeline: int, server: int) -> None:
 
 
 def _signal_group(group: int, number: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):  # it is empty. macOS gives the second
+    with suppress(ProcessLookupError, PermissionError):  # the group is empty; macOS raises the latter
         os.killpg(group, number)
 
 
@@ -64,4 +64,4 @@ def _children() -> list[int]:
 
 
 if __name__ == "__main__":
-    sys.exit(keep(int(sys.argv[1]), sys.argv[2:]))
+    sys.exit(supervise(int(sys.argv[1]), sys.argv[2:]))
