@@ -1,6 +1,6 @@
 import pytest
 
-from counterfoil.wire.prompt_diff import first_difference
+from counterfoil.wire.transcript import first_difference
 from tests.support.samples import MESSAGES, message
 
 MARKER = {"cache_control": {"type": "ephemeral"}}

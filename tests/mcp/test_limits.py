@@ -4,7 +4,7 @@ from counterfoil.access.secrets import hash_key
 from counterfoil.core.clock import DAY_US, now_us
 from counterfoil.store.access.directory import read_access_snapshot
 from counterfoil.store.database import open_database
-from counterfoil.store.jobs.trial_keys import Lease, add_lease
+from counterfoil.store.jobs.rows import Lease, add_lease
 from tests.mcp.rig import Caller, messages, refusal
 from tests.support.budgets import dime, unique, uses_its_limit
 from tests.support.people import add_member, logged_in

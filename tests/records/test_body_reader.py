@@ -6,8 +6,7 @@ import random
 import pytest
 
 from counterfoil.records.blobs import BodyReader, BodySplitter
-from counterfoil.wire.prompt_diff import first_difference
-from counterfoil.wire.transcript import TurnDiffer
+from counterfoil.wire.transcript import TurnDiffer, first_difference
 
 
 class Store:

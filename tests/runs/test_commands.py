@@ -18,7 +18,7 @@ from counterfoil.cli.runs.job_request import build_job_request
 from counterfoil.cli.runs.watch import ProgressView
 from counterfoil.runs.archives import unpack
 from counterfoil.runs.materialize import _name_tasks, _select_tasks, _task_dirs
-from counterfoil.runs.spec import JobSpec
+from counterfoil.runs.schemas import JobSpec
 from tests.support import launcher
 from tests.support.gateway import ADMIN_KEY, Gateway, config_for, eventually
 from tests.support.harbor import harbor_env, write_task

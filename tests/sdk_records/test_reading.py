@@ -7,9 +7,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from counterfoil.formats.sdk_export import check_export
+from counterfoil.ledger.chains import SDK_FIELDS, ChainHead
 from counterfoil.ledger.checkpoint import Checkpoint, Signer, VerifierKey
 from counterfoil.ledger.errors import Tampered, Unverifiable
-from counterfoil.ledger.sdk_chain import HASHED_FIELDS, ChainHead
 from counterfoil.ledger.verifier import TrustAnchors
 from tests.support.sdk_records import sent
 from tests.support.sinks import database_of
@@ -75,7 +75,7 @@ def test_any_change_to_an_export_is_found(team):
     team.send(*(sent(client_id="c", client_seq=number) for number in (1, 2, 3)))
     export = team.export()
     changes = [
-        *(lambda each, name=name: each["logs"][1].update({name: "x"}) for name in HASHED_FIELDS),
+        *(lambda each, name=name: each["logs"][1].update({name: "x"}) for name in SDK_FIELDS),
         lambda each: each["logs"][1]["local_verdict"].update(risk_score=1),
         lambda each: each["logs"].reverse(),
         lambda each: each.update(org_id="another"),

@@ -6,7 +6,7 @@ import pytest
 from counterfoil.config import load_config
 from counterfoil.core.errors import ConfigError
 from counterfoil.routing.router import Router
-from counterfoil.runs.spec import AgentSpec
+from counterfoil.runs.schemas import AgentSpec
 from counterfoil.runs.submission import ModelResolver
 from tests.smart_routing.rig import EASY, HARD, ROUTINE, SETTINGS, Rig, model_table, pool_config
 from tests.support.recording import Studio, asks

@@ -17,7 +17,7 @@ from counterfoil.records.record import Caller, Role
 from counterfoil.store.access.directory import AccessSnapshot, BudgetOwner, Key, Member, read_access_snapshot
 from counterfoil.store.access.settings import MemberTracing, read_logging, read_runtime_settings, read_tracing
 from counterfoil.store.database import Database, counter_value
-from counterfoil.store.jobs.trial_keys import Lease
+from counterfoil.store.jobs.rows import Lease
 
 logger = logging.getLogger(__name__)
 

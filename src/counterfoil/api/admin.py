@@ -1,19 +1,57 @@
-"""Routes that manage keys, members and workspaces, and that stop runs."""
+"""Routes for logging in with a password, managing keys, members and workspaces, and stopping runs."""
 
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Response
 
 from counterfoil.admin.keys import KeyService
+from counterfoil.admin.logins import LoginService
 from counterfoil.admin.members import MemberService, WorkspaceService
 from counterfoil.admin.owners import BudgetOwnerService
 from counterfoil.admin.run_stops import RunStopService
-from counterfoil.admin.schemas import KeyChange, MemberChange, NewKey, NewMember, NewWorkspace, WorkspaceChange
+from counterfoil.admin.schemas import (
+    Credentials,
+    KeyChange,
+    MemberChange,
+    NewKey,
+    NewMember,
+    NewWorkspace,
+    PasswordChange,
+    WorkspaceChange,
+)
 from counterfoil.admin.tracing import TracingChange, TracingService
-from counterfoil.api.context import BackendDep, ContextDep, Json
+from counterfoil.api.context import BackendDep, ContextDep, InfoDep, Json
 from counterfoil.api.openapi import returns
 from counterfoil.api.permissions import GuardedRoute
 from counterfoil.billing.usage import UsageQuery, UsageService
+
+logins = APIRouter(prefix="/api/auth", tags=["logins"], route_class=GuardedRoute)
+
+
+@logins.post("/login", openapi_extra=returns("Login"))
+async def log_in(body: Credentials, backend: BackendDep, context: ContextDep, info: InfoDep) -> Json:
+    """Return a login token that is valid for twelve hours."""
+    return Json(await backend.authenticator.with_password(info, body.name, lambda: LoginService(context).log_in(body)))
+
+
+@logins.post("/password", openapi_extra=returns("Login"))
+async def change_password(body: PasswordChange, backend: BackendDep, context: ContextDep, info: InfoDep) -> Json:
+    """Change the password, end all of the member's logins and return a new token."""
+    name = context.caller.member_name or ""
+    return Json(
+        await backend.authenticator.with_password(info, name, lambda: LoginService(context).change_password(body))
+    )
+
+
+@logins.post("/logout", status_code=204)
+def log_out(context: ContextDep, info: InfoDep) -> Response:
+    LoginService(context).log_out(info.credential or "")
+    return Response(status_code=204)
+
+
+@logins.get("/me", openapi_extra=returns("Identity"))
+def whoami(context: ContextDep) -> Json:
+    return Json(LoginService(context).whoami())
 
 
 def _owner_router(prefix: str, service: type[BudgetOwnerService[Any]]) -> APIRouter:

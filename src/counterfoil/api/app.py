@@ -3,7 +3,7 @@
 from fastapi import FastAPI
 
 from counterfoil import __version__
-from counterfoil.api import admin, auth, ledger, logs, openapi, ops, sandbox, sdk
+from counterfoil.api import admin, logs, openapi, ops, sandbox, sdk
 from counterfoil.api.context import Backend
 from counterfoil.api.errors import handle_errors
 
@@ -30,8 +30,8 @@ def build_api(backend: Backend) -> FastAPI:
     # Routes are matched in order, so the busiest come first.
     for router in (
         *(sdk.router, ops.monitoring, sandbox.router, logs.router),
-        *(auth.router, admin.keys, admin.members, admin.workspaces, admin.run_stops, admin.tracing),
-        *(ledger.router, ops.config, ops.mcp, openapi.router),
+        *(admin.logins, admin.keys, admin.members, admin.workspaces, admin.run_stops, admin.tracing),
+        *(logs.ledger, ops.config, ops.mcp, openapi.router),
     ):
         app.router.routes += router.routes  # `include_router` would build each again, during the first calls
     return app

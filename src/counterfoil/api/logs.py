@@ -1,22 +1,29 @@
-"""Routes for reading, exporting and erasing the log, under /api/logs."""
+"""Routes for reading, exporting, erasing and proving the log, under /api/logs and /api/ledger."""
 
-from typing import Annotated
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from tempfile import TemporaryFile
+from typing import Annotated, BinaryIO
 
 from fastapi import APIRouter, Query
-from fastapi.responses import StreamingResponse
+from fastapi.responses import PlainTextResponse, StreamingResponse
 
-from counterfoil.api.context import ContextDep, Json
+from counterfoil.api.context import BackendDep, ContextDep, Json
 from counterfoil.api.openapi import returns
 from counterfoil.api.permissions import GuardedRoute
 from counterfoil.billing.usage import UsageQuery, UsageService
+from counterfoil.evidence.bundles import Bundle, BundleQuery
+from counterfoil.evidence.proofs import ConsistencyQuery, ProofService, SequenceRange
 from counterfoil.logs.export import Export, ExportQuery
 from counterfoil.logs.query import CallQuery, LogQuery
 from counterfoil.logs.retention import Cleanup, Erasure, RetentionService
 from counterfoil.logs.service import LogService
 
-router = APIRouter(prefix="/api/logs", tags=["logs"], route_class=GuardedRoute)
-
 _MEDIA_TYPES = {"csv": "text/csv", "jsonl": "application/jsonl"}
+
+
+router = APIRouter(prefix="/api/logs", tags=["logs"], route_class=GuardedRoute)
 
 
 @router.get("", openapi_extra=returns("LogPage"))
@@ -75,3 +82,62 @@ def erase_content(erasure: Erasure, context: ContextDep) -> Json:
 def read_log(request_id: str, context: ContextDep) -> Json:
     """Return one row, with its headers and bodies."""
     return Json(LogService(context.database, context.caller).row(request_id))
+
+
+ledger = APIRouter(prefix="/api", tags=["ledger"], route_class=GuardedRoute)
+
+
+@ledger.get(
+    "/ledger/key",
+    response_class=PlainTextResponse,
+    openapi_extra=returns(other={"text/plain": "string; The public key that verifies checkpoints."}),
+)
+def verifier_key(backend: BackendDep) -> str:
+    return str(backend.checkpoints.key)
+
+
+@ledger.get(
+    "/ledger/checkpoint",
+    response_class=PlainTextResponse,
+    openapi_extra=returns(other={"text/plain": "string; A signed note."}),
+)
+def checkpoint(context: ContextDep, backend: BackendDep) -> str:
+    """Return a signed checkpoint that covers every finished call."""
+    return ProofService(context, backend.checkpoints).checkpoint()
+
+
+@ledger.get("/ledger/consistency", openapi_extra=returns("ConsistencyProof"))
+def consistency_proof(query: Annotated[ConsistencyQuery, Query()], context: ContextDep, backend: BackendDep) -> Json:
+    """Prove that the ledger only grew between two sizes."""
+    return Json(ProofService(context, backend.checkpoints).consistency(query))
+
+
+@ledger.get("/ledger/bundle", openapi_extra=returns(other={"application/jsonl": "BundleHeader | BundleLine"}))
+def evidence_bundle(
+    query: Annotated[BundleQuery, Query()], context: ContextDep, backend: BackendDep
+) -> StreamingResponse:
+    """Download an evidence bundle, which `counterfoil verify` checks."""
+    # Write to a file first, so that a slow download does not keep a snapshot of the database open.
+    with ExitStack() as on_failure:
+        file = on_failure.enter_context(TemporaryFile())
+        file.writelines(chunk.data for chunk in Bundle(context, backend.checkpoints, query).chunks())
+        on_failure.pop_all()
+    headers = {"content-disposition": 'attachment; filename="evidence.bundle"', "content-length": str(file.tell())}
+    return StreamingResponse(_read_and_close(file), headers=headers, media_type="application/jsonl")
+
+
+@ledger.get("/logs/audit/verify-integrity", openapi_extra=returns("AuditVerification"))
+def verify_audit_chain(query: Annotated[SequenceRange, Query()], context: ContextDep, backend: BackendDep) -> Json:
+    return Json(ProofService(context, backend.checkpoints).audit_integrity(query))
+
+
+@ledger.get("/logs/{request_id}/receipt", openapi_extra=returns("Receipt"))
+def receipt(request_id: str, context: ContextDep, backend: BackendDep) -> Json:
+    """Prove that this record is in the ledger."""
+    return Json(ProofService(context, backend.checkpoints).receipt(request_id))
+
+
+def _read_and_close(file: BinaryIO) -> Iterator[bytes]:
+    with file:
+        file.seek(0)
+        yield from iter(partial(file.read, 1 << 20), b"")

@@ -4,8 +4,7 @@ from fastapi import Response
 
 from counterfoil.admin.members import WorkspaceService
 from counterfoil.api.context import ContextDep
-from counterfoil.api.ledger import evidence_bundle
-from counterfoil.api.logs import export_calls
+from counterfoil.api.logs import evidence_bundle, export_calls
 from counterfoil.api.permissions import Rule
 from counterfoil.api.sdk import export_records
 from counterfoil.console.logs.selection import LABELS, TABS

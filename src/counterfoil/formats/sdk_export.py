@@ -12,16 +12,16 @@ from msgspec import Meta, Struct
 from counterfoil.core.text import canonical
 from counterfoil.formats.bundle import Hash
 from counterfoil.formats.spreadsheet import csv_lines, escape_formulas
+from counterfoil.ledger.chains import SDK_FIELDS, SDK_VERSION, BrokenChain, ChainHead, Link
 from counterfoil.ledger.checkpoint import Checkpoint
 from counterfoil.ledger.errors import Tampered, Unverifiable
 from counterfoil.ledger.leaf import Leaf, part_digest
 from counterfoil.ledger.merkle import Frontier, cover, proves_inclusion
-from counterfoil.ledger.sdk_chain import HASHED_FIELDS, VERSION, BrokenChain, ChainHead, Link
 from counterfoil.ledger.verifier import Report, TrustAnchors, signed_checkpoint
 from counterfoil.wire.jsontext import as_object
 
 MAX_ROWS = 10_000
-COLUMNS = (*HASHED_FIELDS, "created_at", "prev_hash", "chain_hash", "local_verdict")
+COLUMNS = (*SDK_FIELDS, "created_at", "prev_hash", "chain_hash", "local_verdict")
 _JSON_COLUMNS = ("client_seq", "token_count", "pii_signals", "event_metadata", "seq", "chain_version", "local_verdict")
 
 
@@ -151,8 +151,8 @@ def _walk(export: Export) -> ChainHead:
         raise Unverifiable("It holds no records, and so shows nothing.")
     if export.count not in (None, len(export.logs)):
         raise Tampered(f"It has {len(export.logs):,} records, and says that it has {export.count:,}.")
-    if not any(link.get("chain_version") == VERSION for link in export.logs):
-        raise Unverifiable(f"Its records are not of chain version {VERSION}.")
+    if not any(link.get("chain_version") == SDK_VERSION for link in export.logs):
+        raise Unverifiable(f"Its records are not of chain version {SDK_VERSION}.")
     page, first = export.page, export.logs[0]
     seq, previous = (page.from_seq, page.prev_chain_hash) if page else (first.get("seq"), first.get("prev_hash"))
     head = (

@@ -19,7 +19,7 @@ from counterfoil.logs.service import LogService
 from counterfoil.records.log_types import CALL_TYPES, LOG_TYPES
 from counterfoil.records.record import Record
 from counterfoil.store.access.settings import read_logging
-from counterfoil.store.jobs.purge import JobPurger
+from counterfoil.store.jobs.artifacts import JobPurger
 from counterfoil.store.logs.purge import Purger
 from counterfoil.wire.jsontext import JsonObject
 

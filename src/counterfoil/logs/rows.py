@@ -18,8 +18,8 @@ from counterfoil.store.logs.details import Details, DetailsCodec
 from counterfoil.store.logs.filters import LogFilter
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import BadJson, JsonObject, as_object
-from counterfoil.wire.prompt_diff import first_difference
 from counterfoil.wire.registry import readable_body
+from counterfoil.wire.transcript import first_difference
 
 MAX_LISTED_BYTES = 64 << 10  # a page has up to 200 rows
 _NO_BODIES = MappingProxyType({"request_body": None, "response_body": None})

@@ -12,7 +12,7 @@ from counterfoil.config.runs import JobSettings
 from counterfoil.evidence.checkpoints import CheckpointSigner
 from counterfoil.records.privacy import LivePrivacyFilter
 from counterfoil.runs.harbor.trial import Harbor
-from counterfoil.store.jobs.purge import WORK_DIR
+from counterfoil.store.jobs.artifacts import WORK_DIR
 from counterfoil.store.jobs.rows import Job
 from counterfoil.tracing.spans import TrialTrace
 

@@ -15,8 +15,7 @@ from counterfoil.runs.job import JobRun
 from counterfoil.runs.lease import JobLease
 from counterfoil.store.access.directory import read_quotas
 from counterfoil.store.database import Database
-from counterfoil.store.jobs.rows import Job, change_job, find_job, lock_jobs, unfinished_jobs
-from counterfoil.store.jobs.trial_keys import end_leases
+from counterfoil.store.jobs.rows import Job, change_job, end_leases, find_job, lock_jobs, unfinished_jobs
 
 if TYPE_CHECKING:
     from counterfoil.runs.queue import Queue

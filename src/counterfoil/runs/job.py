@@ -12,10 +12,10 @@ from counterfoil.runs.errors import WORKER_LOST, JobHandoff, RunError, as_run_er
 from counterfoil.runs.lease import JobLease
 from counterfoil.runs.materialize import materialize
 from counterfoil.runs.publishing import ArtifactPublisher
-from counterfoil.runs.spec import JobSpec
+from counterfoil.runs.schemas import JobSpec
 from counterfoil.runs.status import finish_job
 from counterfoil.runs.trials import Trials
-from counterfoil.store.jobs.purge import JobPurger
+from counterfoil.store.jobs.artifacts import JobPurger
 from counterfoil.store.jobs.rows import Status, read_events
 
 MAX_LOST_WORKERS = 3

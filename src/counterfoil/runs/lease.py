@@ -12,8 +12,7 @@ from counterfoil.runs.context import WorkerContext, job_logger
 from counterfoil.runs.errors import JobHandoff, RunError
 from counterfoil.runs.status import CANCELLED, emit_phase
 from counterfoil.store.database import Connection
-from counterfoil.store.jobs.rows import Job, change_job, find_job, lock_jobs
-from counterfoil.store.jobs.trial_keys import renew_leases
+from counterfoil.store.jobs.rows import Job, change_job, find_job, lock_jobs, renew_leases
 
 Result = TypeVar("Result")
 

@@ -15,7 +15,7 @@ from counterfoil.runs.context import WorkerContext
 from counterfoil.runs.errors import RunError
 from counterfoil.runs.harbor.tasks import task_from_instruction
 from counterfoil.runs.lease import JobLease
-from counterfoil.runs.spec import JobSpec
+from counterfoil.runs.schemas import JobSpec
 from counterfoil.store.jobs.artifacts import ArtifactStore, find_archive
 from counterfoil.upstream.ssrf import PrivateAddress, guarded_session
 

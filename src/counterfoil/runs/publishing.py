@@ -25,8 +25,7 @@ from counterfoil.sidecar.settings import DEFAULT_CAP_USD, DEFAULT_PAYLOAD_BYTES
 from counterfoil.store.content.blobs import Content, read_content
 from counterfoil.store.database import Database
 from counterfoil.store.jobs.artifacts import ArtifactStore, ArtifactStoreUnavailable
-from counterfoil.store.jobs.rows import Job, TrialRow
-from counterfoil.store.jobs.trial_keys import read_job_calls
+from counterfoil.store.jobs.rows import Job, TrialRow, read_job_calls
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import JsonObject, as_object
 from counterfoil.wire.registry import get_registry

@@ -1,15 +1,28 @@
-"""The request bodies and queries of the job routes."""
+"""What a job is asked to do: the bodies and queries of the job routes, and the spec that is stored.
+
+The spec's field names are part of the stored format.
+"""
 
 from typing import Annotated, Self
 
+import msgspec
+from msgspec import Struct
 from pydantic import AfterValidator, BaseModel, Field, StrictBool, StrictInt, model_validator
 
+from counterfoil.access.install_secret import InstallSecret
 from counterfoil.admin.schemas import Label, Usd
 from counterfoil.config.checks import is_http_url
 from counterfoil.store.jobs.rows import Status
 
 MAX_TRIALS = 5000
 UPLOADED = "upload:"  # what the URL of an uploaded archive starts with
+
+HarborAgent = Annotated[
+    str, Field(pattern=r"^[a-z0-9][a-z0-9_.-]{0,63}$", description="A Harbor agent, such as codex or oracle.")
+]
+Timeout = Annotated[float | None, Field(gt=0, le=86_400, description="Per agent. By default, the task's limit.")]
+
+_PURPOSE = "jobs"
 
 
 def _check_archive_url(url: str) -> str:
@@ -22,12 +35,6 @@ def _check_not_blank(text: str) -> str:
     if not text.strip() or "\0" in text:
         raise ValueError("must be text that is not blank")
     return text
-
-
-HarborAgent = Annotated[
-    str, Field(pattern=r"^[a-z0-9][a-z0-9_.-]{0,63}$", description="A Harbor agent, such as codex or oracle.")
-]
-Timeout = Annotated[float | None, Field(gt=0, le=86_400, description="Per agent. By default, the task's limit.")]
 
 
 class AgentRun(BaseModel, extra="forbid"):
@@ -95,3 +102,36 @@ class JobQuery(BaseModel):
     status: Status | None = None
     page: Annotated[int, Field(ge=1, le=10**6)] = 1
     page_size: Annotated[int, Field(ge=1, le=200)] = 50
+
+
+class AgentSpec(Struct, frozen=True):
+    """One agent of a job, with the model that it calls."""
+
+    name: str
+    harbor_agent: str
+    model: str | None  # as it was submitted
+    gateway_model: str | None = None
+    protocols: tuple[str, ...] = ()  # empty if no provider can serve it
+
+
+class JobSpec(Struct, frozen=True, kw_only=True):
+    """The work that a job must do. It may hold an instruction or a signed URL, so it is stored encrypted."""
+
+    version: int = 1
+    agents: tuple[AgentSpec, ...]
+    instruction: str | None = None
+    archive_url: str | None = None
+    tasks: tuple[str, ...] = ()  # empty for all
+    attempts: int = 1
+    only: tuple[tuple[str, str, int], ...] = ()  # for a rerun: the (task, agent, attempt) of each trial
+    concurrency: int = 1
+    trial_budget: int | None = None  # picodollars
+    timeout_sec: float | None = None
+    accept_host_tools: bool = False
+
+    def sealed(self, secret: InstallSecret) -> bytes:
+        return secret.seal(_PURPOSE, msgspec.json.encode(self))
+
+    @classmethod
+    def unsealed(cls, sealed: bytes, secret: InstallSecret) -> "JobSpec":
+        return msgspec.json.decode(secret.unseal(_PURPOSE, sealed), type=cls)

@@ -11,10 +11,8 @@ from counterfoil.core.errors import HttpError
 from counterfoil.runs.schemas import JobQuery
 from counterfoil.runs.status import CANCELLED, audit_job, build_status, emit_phase, finish_job
 from counterfoil.store.database import Connection
-from counterfoil.store.jobs.artifacts import ArtifactStore
-from counterfoil.store.jobs.purge import JobPurger
-from counterfoil.store.jobs.rows import Job, Kind, change_job, find_job, lock_jobs, newest_jobs
-from counterfoil.store.jobs.trial_keys import end_leases
+from counterfoil.store.jobs.artifacts import ArtifactStore, JobPurger
+from counterfoil.store.jobs.rows import Job, Kind, change_job, end_leases, find_job, lock_jobs, newest_jobs
 from counterfoil.wire.jsontext import JsonObject
 
 _GZIP = 31  # the `wbits` that makes zlib write a gzip header

@@ -18,6 +18,7 @@ from counterfoil.core.ids import trace_id_for
 from counterfoil.records.record import Labels
 from counterfoil.store.database import Connection, Database
 from counterfoil.store.jobs.rows import (
+    TOKENS,
     Job,
     JobEvent,
     Status,
@@ -26,8 +27,8 @@ from counterfoil.store.jobs.rows import (
     change_job,
     read_new_events,
     read_trials,
+    usage_by_trial,
 )
-from counterfoil.store.jobs.trial_keys import TOKENS, usage_by_trial
 from counterfoil.store.logs.append import append
 from counterfoil.wire import jsontext, sse
 from counterfoil.wire.jsontext import JsonObject

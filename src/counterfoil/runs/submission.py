@@ -23,9 +23,8 @@ from counterfoil.profiles.providers import profile_for_url
 from counterfoil.routing.router import Router
 from counterfoil.runs.context import WorkerContext
 from counterfoil.runs.harbor.tasks import DEFAULT_AGENT
-from counterfoil.runs.schemas import UPLOADED, AgentRun, ExecuteTasks, Rerun
+from counterfoil.runs.schemas import UPLOADED, AgentRun, AgentSpec, ExecuteTasks, JobSpec, Rerun
 from counterfoil.runs.service import JobService
-from counterfoil.runs.spec import AgentSpec, JobSpec
 from counterfoil.runs.status import audit_job, emit_phase, ticket
 from counterfoil.store.database import Connection
 from counterfoil.store.jobs.artifacts import (

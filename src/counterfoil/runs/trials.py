@@ -14,12 +14,19 @@ from counterfoil.runs.errors import WORKER_LOST, JobHandoff, RunError, as_run_er
 from counterfoil.runs.harbor.job import Outcome, Trial
 from counterfoil.runs.lease import LEASE_US, JobLease
 from counterfoil.runs.publishing import ArtifactPublisher
-from counterfoil.runs.schemas import MAX_TRIALS
-from counterfoil.runs.spec import JobSpec
+from counterfoil.runs.schemas import MAX_TRIALS, JobSpec
 from counterfoil.runs.status import CANCELLED, emit_phase
 from counterfoil.store.database import Connection
-from counterfoil.store.jobs.rows import TrialRow, add_trials, read_trials, save_trial
-from counterfoil.store.jobs.trial_keys import Lease, add_lease, end_leases, read_job_calls
+from counterfoil.store.jobs.rows import (
+    Lease,
+    TrialRow,
+    add_lease,
+    add_trials,
+    end_leases,
+    read_job_calls,
+    read_trials,
+    save_trial,
+)
 from counterfoil.tracing.spans import TrialTrace
 
 _INTERRUPTED = "Its worker stopped after it had called a model, so it was not run again. A rerun of the job does that."

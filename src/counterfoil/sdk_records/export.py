@@ -12,8 +12,8 @@ from counterfoil.core.errors import HttpError
 from counterfoil.evidence.checkpoints import CheckpointSigner
 from counterfoil.evidence.proofs import Sequence, Size, proven_entry
 from counterfoil.formats.sdk_export import MAX_ROWS, Export, LedgerProof, Page, csv_chunks, json_chunks
+from counterfoil.ledger.chains import Link
 from counterfoil.ledger.merkle import cover
-from counterfoil.ledger.sdk_chain import Link
 from counterfoil.logs.query import Text, parse_period
 from counterfoil.sdk_records.service import InWorkspace, derive_org_id, record_view
 from counterfoil.store.ledger.tree import subtree_hashes

@@ -15,7 +15,7 @@ from counterfoil.core.clock import now_us
 from counterfoil.core.errors import HttpError
 from counterfoil.core.ids import new_ulid
 from counterfoil.gateway.request_info import RequestInfo
-from counterfoil.ledger.sdk_chain import ChainHead, Link, digest
+from counterfoil.ledger.chains import ChainHead, Link, digest
 from counterfoil.records.privacy import LivePrivacyFilter, PrivacyFilter
 from counterfoil.records.record import Caller, Labels, Record
 from counterfoil.records.sdk import SdkFields, Verdict, is_resend, read_batch, unsupported

@@ -17,7 +17,7 @@ from counterfoil.admin.schemas import Label
 from counterfoil.admin.settings import checked_changes
 from counterfoil.core.clock import iso, now_us, to_datetime
 from counterfoil.core.errors import HttpError
-from counterfoil.ledger.sdk_chain import BrokenChain, ChainHead
+from counterfoil.ledger.chains import BrokenChain, ChainHead
 from counterfoil.logs.query import PageSize, Text, parse_period
 from counterfoil.records.sdk import UUID_TEXT, Decision, Policy
 from counterfoil.store.access.directory import Workspace

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Select, func, or_, select
 
+from counterfoil.ledger.chains import BrokenChain, ChainHead, Link
 from counterfoil.ledger.errors import Tampered
-from counterfoil.ledger.sdk_chain import BrokenChain, ChainHead, Link
 from counterfoil.records.record import Record
 from counterfoil.store.codec import CorruptValue
 from counterfoil.store.logs.append import append

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from counterfoil_sdk import __version__
-from counterfoil_sdk.cli import doctor, explain, refused, watch
+from counterfoil_sdk.cli import delivery, explain
 from counterfoil_sdk.cli.terminal import printable
 from counterfoil_sdk.errors import CounterfoilError
 
@@ -31,7 +31,7 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(run=run)
         return command
 
-    command = add("doctor", doctor.run)
+    command = add("doctor", delivery.doctor)
     command.add_argument("--no-record", action="store_true", help="send nothing, not even the test record")
 
     command = add("explain", explain.run)
@@ -43,13 +43,13 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--salt-sidecar", type=Path, metavar="FILE", help="default: COUNTERFOIL_SALT_SIDECAR")
     command.add_argument("--json", action="store_true", help="print the result as JSON")
 
-    command = add("watch", watch.run)
+    command = add("watch", delivery.watch)
     command.add_argument("--port", type=int, help="default: COUNTERFOIL_UDP_PORT or 9999; 0 picks a free one")
 
-    command = add("retry", refused.retry)
+    command = add("retry", delivery.retry)
     command.add_argument("event_ids", nargs="*", metavar="EVENT_ID", help="default: every refused record")
     command.add_argument("--without", action="append", default=[], metavar="KEY", help="drop this metadata key first")
 
-    command = add("discard", refused.discard)
+    command = add("discard", delivery.discard)
     command.add_argument("event_ids", nargs="+", metavar="EVENT_ID")
     return parser

@@ -6,10 +6,9 @@ from functools import cache
 
 from counterfoil_sdk.fields import normalize_tag
 from counterfoil_sdk.rules.answers import MARKUP, SQL, URL
-from counterfoil_sdk.rules.credentials import CREDENTIALS, PLACEHOLDER
 from counterfoil_sdk.rules.injection import INJECTION
 from counterfoil_sdk.rules.pattern import CONTEXT, LOOK_ALIKES, TYPOGRAPHY, RuleGroup
-from counterfoil_sdk.rules.personal import CARD_LENGTHS, PERSONAL
+from counterfoil_sdk.rules.sensitive import CARD_LENGTHS, CREDENTIALS, PERSONAL, PLACEHOLDER
 
 RULESET_VERSION = "counterfoil-2026.12.1"
 

@@ -13,8 +13,8 @@ from typing import Any
 
 from counterfoil_sdk.rules.injection import INJECTION
 from counterfoil_sdk.rules.pattern import CONTEXT, RuleGroup, Text
-from counterfoil_sdk.rules.personal import PERSONAL
 from counterfoil_sdk.rules.ruleset import answer_families, prompt_families
+from counterfoil_sdk.rules.sensitive import PERSONAL
 
 CARRIED = 256  # characters of a stream that are scanned again with the next chunk
 # When matches overlap, a rule that names the secret's issuer wins over these.

@@ -13,9 +13,8 @@ from counterfoil.config.runs import SandboxSettings
 from counterfoil.core.errors import ConfigError
 from counterfoil.runs.errors import RunError
 from counterfoil.runs.harbor import host
-from counterfoil.runs.harbor.agents import AGENTS, find_agent_program, get_agent
 from counterfoil.runs.harbor.host import HARBOR_VERSION, UNFINISHED, command_output, find_program
-from counterfoil.runs.harbor.job import OFFLINE
+from counterfoil.runs.harbor.job import AGENTS, OFFLINE, find_agent_program, get_agent
 from counterfoil.runs.harbor.trial import Harbor
 
 _VERSIONS = ("3.13", "3.12", "3.14")  # for which every pinned package has a wheel

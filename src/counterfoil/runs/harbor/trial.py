@@ -16,11 +16,10 @@ from counterfoil.config.runs import SandboxSettings
 from counterfoil.core.errors import HttpError
 from counterfoil.formats.harbor import TrialFailure, TrialResult, read_trial_result
 from counterfoil.runs.errors import RunError
-from counterfoil.runs.harbor.agents import find_agent_program, get_agent
 from counterfoil.runs.harbor.bubblewrap import Bubblewrap
 from counterfoil.runs.harbor.docker import Docker
 from counterfoil.runs.harbor.host import HARBOR_VERSION, HostMounts, find_bwrap, harbor_dir, has_harbor
-from counterfoil.runs.harbor.job import HarborJob, Outcome, Trial
+from counterfoil.runs.harbor.job import HarborJob, Outcome, Trial, find_agent_program, get_agent
 from counterfoil.runs.harbor.plugin.control import ERROR_PREFIX, OUT_OF_DISK, OUT_OF_MEMORY
 from counterfoil.runs.harbor.process import ProcessExit, supervise
 from counterfoil.runs.harbor.tasks import read_task

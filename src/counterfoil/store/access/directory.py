@@ -8,7 +8,7 @@ from sqlalchemy import ColumnElement, Connection, Table, delete, insert, select,
 from counterfoil.core.budget import AccountId, Budget, Mode, Period
 from counterfoil.core.clock import now_us
 from counterfoil.records.record import MemberRole
-from counterfoil.store.jobs.trial_keys import Lease, read_leases
+from counterfoil.store.jobs.rows import Lease, read_leases
 from counterfoil.store.schema import api_keys, logins, members, stopped_runs, workspaces
 
 

@@ -7,7 +7,7 @@ import msgspec
 from sqlalchemy import Connection, func, select
 
 from counterfoil.core import money
-from counterfoil.ledger import chain
+from counterfoil.ledger import chains
 from counterfoil.ledger.errors import Tampered
 from counterfoil.ledger.leaf import LOG_TYPE_AT, Leaf
 from counterfoil.ledger.verifier import LedgerVerifier, TrustAnchors
@@ -28,7 +28,7 @@ def content_hash(usage_row: Sequence[object], log_row: Sequence[object], details
     """Hash an audit row, with each field as the API shows it. An audit row has no tokens and no bodies."""
     row: dict[str, Any] = dict(zip(usage_records.c.keys(), usage_row, strict=True))
     row |= zip(request_logs.c.keys(), log_row, strict=False)
-    return chain.content_hash(
+    return chains.content_hash(
         {
             **row,
             **dict.fromkeys(("total_tokens", "request_body", "response_body")),
@@ -75,13 +75,13 @@ class AuditCheck:
         highest = self._connection.scalar(select(func.max(_leaf.sequence_number)).where(_IS_CHAINED))
         length = max(head.sequence_number, highest or 0)
         last = length if self._end is None else min(self._end, length)
-        link = chain.GENESIS if self._start == 1 else None  # None after a row that is gone
+        link = chains.AUDIT_GENESIS if self._start == 1 else None  # None after a row that is gone
         for sequence, stored in self._rows(max(self._start - 1, 1), last):
             if sequence >= self._start:
                 faults = list(self._row_faults(sequence, stored, link, verifier))
                 self.verified += bool(not faults and stored and stored.entry.row)
                 yield from faults
-            link = chain.link_hash(*stored.log_row[CHAIN]) if stored and stored.entry.row else None
+            link = chains.link_hash(*stored.log_row[CHAIN]) if stored and stored.entry.row else None
         if last == length and (length != head.sequence_number or link not in (None, head.link_hash)):
             yield ChainFault(last, "The chain does not end at its recorded head.", head.link_hash, link)
         if last == length and self._has_unchained_tail():

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, insert, select, update
 
 from counterfoil.core.clock import now_us
-from counterfoil.ledger import chain
+from counterfoil.ledger import chains
 from counterfoil.ledger.checkpoint import Checkpoint, VerifierKey
 from counterfoil.ledger.errors import Tampered, Unverifiable
 from counterfoil.ledger.leaf import Leaf, part_digest
@@ -51,7 +51,7 @@ class Head:
         """Append an audit row to the chain. Return its sequence number, its content hash and the previous hash."""
         self.sequence_number += 1
         link = self.sequence_number, content_hash, self.link_hash
-        self.link_hash = chain.link_hash(*link)
+        self.link_hash = chains.link_hash(*link)
         return link
 
 

@@ -1,7 +1,13 @@
-"""`counterfoil-sdk doctor`: checks that records can be made and delivered."""
+"""The commands that check and repair the delivery of records: `doctor`, `retry`, `discard` and `watch`.
 
+`retry` and `discard` deal with records that the backend refused. `watch` prints audit clients' local UDP messages.
+"""
+
+import json
 import logging
 import os
+import socket
+import time
 from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
@@ -10,8 +16,10 @@ from counterfoil_sdk.audit.client import AuditClient, build_scanner
 from counterfoil_sdk.audit.values import commitment_key
 from counterfoil_sdk.cli.terminal import say
 from counterfoil_sdk.connections import Backend
-from counterfoil_sdk.delivery.spool import FORMAT, Spool
-from counterfoil_sdk.errors import BackendError, CounterfoilError, log
+from counterfoil_sdk.delivery.desktop import HOST
+from counterfoil_sdk.delivery.sender import Sender
+from counterfoil_sdk.delivery.spool import FORMAT, Row, Spool
+from counterfoil_sdk.errors import BackendError, CounterfoilError, Warnings, log
 from counterfoil_sdk.rules import RULESET_VERSION, ruleset_hash
 from counterfoil_sdk.settings import Settings, effective_mode, load_settings
 
@@ -19,8 +27,12 @@ OK, WARN, FAIL = "ok", "warn", "FAIL"
 MAX_LISTED = 20
 Results = Iterator[tuple[str, str]]
 
+FLUSH_SECONDS = 600
 
-def run(arguments: Namespace) -> int:
+MAX_MESSAGE = 4096
+
+
+def doctor(arguments: Namespace) -> int:
     """Check the settings, the keys, the backend and the spool, and send one test record."""
     settings = load_settings({})
     log.addHandler(logging.NullHandler())  # from here on, each problem is a line of the report
@@ -131,3 +143,74 @@ def _spool(settings: Settings) -> Results:
         yield FAIL, f"{row.record['event_id']} was refused: {row.note}"
     if refused:
         yield FAIL, "send refused records again with `counterfoil-sdk retry`, or delete them with `discard`"
+
+
+def retry(arguments: Namespace) -> int:
+    """Send refused records again, and all that are waiting."""
+    settings = _settings()
+    spool = Spool(settings)
+    rows = _select_refused(spool, arguments.event_ids)
+    for row in rows:
+        if keys := row.record.get("event_metadata", {}).keys() & set(arguments.without):
+            spool.strip(row, keys, "`retry --without`")
+        spool.requeue(row)
+    sender = Sender(settings, spool, Warnings())
+    emptied = sender.flush(FLUSH_SECONDS)
+    sender.stop(wait=1)
+    results = [result for row in rows if (result := spool.row(row.id))]
+    for row in results:
+        say(f"{row.record['event_id']}  {row.state}" + (f"  {row.note}" if row.state == "refused" else ""))
+    say("No record is waiting." if emptied else f"Records are still waiting: {sender.last_error or 'no receipt yet'}")
+    return 0 if emptied and all(row.state == "delivered" for row in results) else 1
+
+
+def discard(arguments: Namespace) -> int:
+    """Delete refused records from the spool, for good."""
+    spool = Spool(_settings())
+    for row in _select_refused(spool, arguments.event_ids):
+        spool.discard(row)
+        say(f"{row.record['event_id']}  discarded")
+    return 0
+
+
+def _settings() -> Settings:
+    settings = load_settings({})
+    if not settings.api_key:
+        raise ValueError("set COUNTERFOIL_API_KEY to the key that the records were made with")
+    return settings
+
+
+def _select_refused(spool: Spool, event_ids: list[str]) -> list[Row]:
+    refused = {row.record["event_id"]: row for row in spool.refused()}
+    if unknown := [event_id for event_id in event_ids if event_id not in refused]:
+        raise ValueError(f"not a refused record of this key and backend: {', '.join(unknown)}")
+    return [refused[event_id] for event_id in event_ids or refused]
+
+
+def watch(arguments: Namespace) -> int:
+    """Show the desktop signal live, until Ctrl-C."""
+    port = 0 if arguments.port == 0 else load_settings({"udp_port": arguments.port}).udp_port
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as udp:
+        try:
+            udp.bind((HOST, port))
+        except OSError as error:
+            raise OSError(f"cannot listen on {HOST}:{port}: {error.strerror}") from None
+        say(f"Listening on {HOST}:{udp.getsockname()[1]}. None of these messages is a receipt.")
+        while True:
+            say(f"{time.strftime('%H:%M:%S')}  {describe(udp.recv(65535))}")
+
+
+def describe(datagram: bytes) -> str:
+    try:
+        message = json.loads(datagram) if len(datagram) < MAX_MESSAGE else None
+    except (ValueError, RecursionError):
+        message = None
+    match message:
+        case {"event": "evaluating", "policy": str(policy), "tokens": int(tokens)}:
+            return f"evaluating     {policy:.32}  {tokens:,} tokens"
+        case {"event": "hash_ok", "policy": str(policy), "delivery": str(delivery)}:
+            return f"hash_ok        {policy:.32}  {delivery:.32}"
+        case {"event": "policy_breach", "policy": str(policy), "rules": list(rules), **rest}:
+            verdict = f"{rest.get('decision')!s:.32}: {rest.get('reason')!s:.32}"
+            return f"policy_breach  {policy:.32}  {verdict} ({', '.join(f'{rule!s:.64}' for rule in rules[:8])})"
+    return f"ignored        {len(datagram):,} bytes that are not a signal"
