@@ -10,8 +10,8 @@ from counterfoil.core.usage import Usage
 from counterfoil.pricing.cost import Cost
 from counterfoil.records.privacy import PrivacyFilter
 from counterfoil.records.record import Attempt, Bodies, Caller, Labels, Record
-from counterfoil.runs.timelines import steps
-from counterfoil.runs.timelines.runs import compare, newest, read_run, starting_with
+from counterfoil.runs.timelines import listing, steps
+from counterfoil.runs.timelines.runs import compare, read_run
 from counterfoil.store.logs.append import append
 
 PRIVACY = PrivacyFilter.create(LoggingSettings())
@@ -66,13 +66,13 @@ def test_each_run_is_listed_once_however_far_apart_its_calls_are(database, monke
     alone = [call(second) for second in range(10, 20)]
     long = [call(1, "long", agent="trial-1/x"), call(30, "long", agent="trial-10", model="small")]
     context = context_with(database, [*long, call(2, session="s%"), call(3, "old"), *alone])
-    pages = [newest(context)]
+    pages = [listing.newest(context)]
     while pages[-1].older:
-        pages.append(newest(context, pages[-1].older))
+        pages.append(listing.newest(context, pages[-1].older))
     runs = [run for page in pages for run in page.runs]
     assert [(run.id, run.is_session) for run in runs] == [("long", False), ("old", False), ("s%", True)]
     assert (runs[0].totals.calls, runs[0].totals.model, runs[0].totals.took_ms) == (2, "large", 29_000)
-    assert [[run.id for run in starting_with(context, text).runs] for text in ("lo", "s%", "%", "0")] == [
+    assert [[run.id for run in listing.starting_with(context, text).runs] for text in ("lo", "s%", "%", "0")] == [
         *(["long"], ["s%"], [], [])
     ]
     assert read_run(context, "long", "trial-1", 0).totals.calls == 1

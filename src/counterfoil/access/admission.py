@@ -1,6 +1,7 @@
 """Who may make a call on the server, with which models, and under which caps."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from counterfoil.access.authenticator import Authenticator, get_credential_error, key_disabled
@@ -74,42 +75,33 @@ class Authenticated(Protocol):
     def caller(self) -> Caller: ...
 
 
+@dataclass(eq=False)
 class KeyAdmission(Admission):
     """The server's admission. Each check uses the keys and caps as they are at that moment."""
 
-    def __init__(
-        self,
-        authenticator: Authenticator,
-        access_cache: AccessCache,
-        models: ModelAllowlist,
-        budgets: Budgets,
-        rates: ClusterRateLimiter,
-        privacy: LivePrivacyFilter,
-    ) -> None:
-        self._authenticator = authenticator
-        self._access_cache = access_cache
-        self._models = models
-        self._budgets = budgets
-        self._privacy = privacy
-        self._rates = rates
+    authenticator: Authenticator
+    access_cache: AccessCache
+    models: ModelAllowlist
+    budgets: Budgets
+    rates: ClusterRateLimiter
+    privacy: LivePrivacyFilter
 
     async def identify(self, info: RequestInfo) -> Caller:
-        return await self._authenticator.identify(info)
+        return await self.authenticator.identify(info)
 
     async def admit(self, call: Authenticated) -> None:
         self.check_open(call)
         key = self._principal(call).key
         if key.rate_limit_rpm is not None:
-            await self._rates.admit(key.id, key.rate_limit_rpm)
+            await self.rates.admit(key.id, key.rate_limit_rpm)
 
     def check_open(self, call: Authenticated) -> None:
         if not call.caller.key_id:
             raise Rejection(403, "permission_denied", "A login cannot call models or tools. Make a key for that.")
-        principal, labels, stopped = self._principal(call), call.info.labels, self._access_cache.principals.stopped_runs
+        principal, labels, stopped = self._principal(call), call.info.labels, self.access_cache.principals.stopped_runs
         if principal.caller.role == "auditor":
-            raise Rejection(
-                403, "permission_denied", "An auditor's key reads records, and cannot call models or tools."
-            )
+            message = "An auditor's key reads records, and cannot call models or tools."
+            raise Rejection(403, "permission_denied", message)
         if not principal.key.is_active:
             raise key_disabled()
         if labels.correlation_id in stopped or labels.session_id in stopped:
@@ -117,15 +109,15 @@ class KeyAdmission(Admission):
 
     def may_use(self, call: Call, model: str) -> bool:
         allowed = self._principal(call).key.allowed_models
-        return allowed is None or self._models.allows(allowed, model)
+        return allowed is None or self.models.allows(allowed, model)
 
     def check_attempt(self, call: Call, attempt: PreparedAttempt) -> None:
         allowed = self._principal(call).key.allowed_models
         if allowed is not None and attempt.routed_request is not None:
-            self._models.check(allowed, attempt.routed_request)
+            self.models.check(allowed, attempt.routed_request)
 
     def may_use_server(self, caller: Caller, name: str) -> bool:
-        principal = self._access_cache.principals.by_key_id.get(caller.key_id)
+        principal = self.access_cache.principals.by_key_id.get(caller.key_id)
         allowed = principal.key.allowed_mcp_servers if principal else []
         return allowed is None or name in allowed
 
@@ -138,19 +130,19 @@ class KeyAdmission(Admission):
             raise Rejection(403, "mcp_server_not_allowed", "This server is not in the key's allowed_mcp_servers.")
 
     async def check_budget(self, call: Authenticated) -> None:
-        await self._budgets.check_left(self._caps(self._principal(call), call))
+        await self.budgets.check_left(self._caps(self._principal(call), call))
 
     async def reserve(self, call: Call, attempt: PreparedAttempt, max_cost: MaxCost) -> BudgetReservation | None:
         if attempt.target.provider.is_notional:
             return None  # the caller's own subscription pays
-        return await self._budgets.reserve(lambda: self._caps(self._principal(call), call), max_cost)
+        return await self.budgets.reserve(lambda: self._caps(self._principal(call), call), max_cost)
 
     def remaining_budget(self, call: Call) -> int | None:
         principal = self._find_principal(call)
-        return self._budgets.remaining(self._caps(principal, call)) if principal else None
+        return self.budgets.remaining(self._caps(principal, call)) if principal else None
 
     async def load_budgets(self, call: Call) -> None:
-        await self._budgets.load(self._caps(self._principal(call), call))
+        await self.budgets.load(self._caps(self._principal(call), call))
 
     def _principal(self, call: Authenticated) -> KeyPrincipal:
         if (principal := self._find_principal(call)) is None:
@@ -158,7 +150,7 @@ class KeyAdmission(Admission):
         return principal
 
     def _find_principal(self, call: Authenticated) -> KeyPrincipal | None:
-        principals, lease = self._access_cache.principals, call.info.lease
+        principals, lease = self.access_cache.principals, call.info.lease
         return principals.by_lease.get(lease) if lease else principals.by_key_id.get(call.caller.key_id)
 
     def _caps(self, principal: KeyPrincipal, call: Authenticated) -> Sequence[Cap]:
@@ -167,5 +159,5 @@ class KeyAdmission(Admission):
             return principal.caps
         # Spend is kept for good, so it must not keep what a client wrote.
         account = AccountId(f"{RUN_PREFIX}{key.id}:{hash_key(run_id)[:32]}", key.budget_reset_us)
-        name = self._privacy.current.with_secrets(call.info.credential).text(run_id)
+        name = self.privacy.current.with_secrets(call.info.credential).text(run_id)
         return Cap("run", name, account, Budget(key.run_budget, mode=key.budget_mode)), *principal.caps

@@ -122,9 +122,8 @@ class AuthFailureLog:
 
     def _record_auth_failure(self, kind: str, info: RequestInfo, caller: Caller, refusal: Rejection) -> Rejection:
         event = AuditEvent("authentication", "execute")
-        self._by_kind[kind].note(
-            AuditRecordFactory(self._filter_for(info), info).refused(caller, event, refusal, refusal.message)
-        )
+        record = AuditRecordFactory(self._filter_for(info), info).refused(caller, event, refusal, refusal.message)
+        self._by_kind[kind].note(record)
         return refusal
 
     def _filter_for(self, info: RequestInfo) -> PrivacyFilter:

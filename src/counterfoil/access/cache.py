@@ -64,9 +64,8 @@ class Principals:
         }
         self.by_hash |= self.by_lease
         for login in snapshot.logins:
-            self.by_hash[login.token_hash] = LoginPrincipal(
-                login_caller(snapshot.members[login.member_id]), login.expires_us
-            )
+            caller = login_caller(snapshot.members[login.member_id])
+            self.by_hash[login.token_hash] = LoginPrincipal(caller, login.expires_us)
 
 
 def login_caller(member: Member) -> Caller:
@@ -81,12 +80,10 @@ def _key_principal(key: Key, snapshot: AccessSnapshot) -> KeyPrincipal:
 
 
 def _lease_principal(lease: Lease, submitter: KeyPrincipal) -> KeyPrincipal:
+    limits = ("trial", f"{lease.job_id}/{lease.trial_id}", lease.trial_budget), ("job", lease.job_id, lease.job_budget)
     caps = [
         Cap(kind, name, AccountId(RUN_PREFIX + name, 0), Budget(amount))
-        for kind, name, amount in (
-            ("trial", f"{lease.job_id}/{lease.trial_id}", lease.trial_budget),
-            ("job", lease.job_id, lease.job_budget),
-        )
+        for kind, name, amount in limits
         if amount is not None
     ]
     role: Role = "auditor" if submitter.caller.role == "auditor" else "key"

@@ -11,16 +11,7 @@ from counterfoil.admin.schemas import Credentials, FirstPassword, PasswordChange
 from counterfoil.core.clock import DAY_US, iso, now_us
 from counterfoil.core.errors import HttpError, Rejection
 from counterfoil.records.record import Caller
-from counterfoil.store.access.directory import (
-    AccessSnapshot,
-    Login,
-    Member,
-    add_login,
-    change,
-    end_login,
-    end_member_logins,
-    read_access_snapshot,
-)
+from counterfoil.store.access import directory
 from counterfoil.store.access.settings import read_link_nonce, write_link_nonce
 from counterfoil.store.database import Connection
 from counterfoil.wire.jsontext import JsonObject
@@ -38,7 +29,7 @@ class LoginService:
     def log_in(self, given: Credentials) -> JsonObject:
         return self.issue_token(self._verified(given.name, given.password))
 
-    def issue_token(self, member: Member) -> JsonObject:
+    def issue_token(self, member: directory.Member) -> JsonObject:
         """Log in a member who has already been authenticated."""
         context = replace(self._context, caller=login_caller(member))
         with context.change("member", "log_in", member.name) as (connection, snapshot):
@@ -56,38 +47,38 @@ class LoginService:
             raise HttpError(409, "password_is_set", "You have a password already. Give it to set a new one.")
         return self._set_password(member, given.new_password)
 
-    def _set_password(self, member: Member, password: str) -> JsonObject:
+    def _set_password(self, member: directory.Member, password: str) -> JsonObject:
         password_hash = hash_password(password)
         with self._context.change("member", "change_password", member.name) as (connection, snapshot):
-            end_member_logins(connection, member)
-            change(connection, member, password_hash=password_hash)
+            directory.end_member_logins(connection, member)
+            directory.change(connection, member, password_hash=password_hash)
             return _open_login(connection, snapshot, member)
 
     def log_out(self, token: str) -> None:
         with self._context.change("member", "log_out", self._context.caller.member_name) as (connection, _):
-            end_login(connection, hash_key(token))
+            directory.end_login(connection, hash_key(token))
 
     def whoami(self) -> JsonObject:
         return _caller_view(self._context.caller, self._context.read())
 
-    def _verified(self, name: str | None, password: str) -> Member:
+    def _verified(self, name: str | None, password: str) -> directory.Member:
         member = next((each for each in self._context.read().members.values() if each.name == name), None)
         if not verify_password(password, member.password_hash if member else None) or member is None:
             raise _bad_login()
         return member
 
 
-def _open_login(connection: Connection, snapshot: AccessSnapshot, verified: Member) -> JsonObject:
+def _open_login(connection: Connection, snapshot: directory.AccessSnapshot, verified: directory.Member) -> JsonObject:
     # The password was checked before the access tables were locked.
     member = snapshot.members[verified.id]
     if member.password_hash != verified.password_hash or not member.is_active:
         raise _bad_login()
     token, expires_us = new_login_token(), now_us() + _LOGIN_US
-    add_login(connection, Login(hash_key(token), member.id, expires_us))
+    directory.add_login(connection, directory.Login(hash_key(token), member.id, expires_us))
     return {"token": token, "expires_at": iso(expires_us), **_caller_view(login_caller(member), snapshot)}
 
 
-def _caller_view(caller: Caller, snapshot: AccessSnapshot) -> JsonObject:
+def _caller_view(caller: Caller, snapshot: directory.AccessSnapshot) -> JsonObject:
     workspace = snapshot.workspaces[caller.workspace_id].name
     return {"member": caller.member_name, "role": caller.role, "workspace": workspace, "key_name": caller.key_name}
 
@@ -110,7 +101,7 @@ def use_setup_link(context: ServiceContext, secret: InstallSecret, given: str) -
     with context.locked() as connection:
         nonce = read_link_nonce(connection)
         is_right = nonce and secrets.compare_digest(_token(secret, nonce).encode(), given.encode(errors="replace"))
-        if not (is_right and (admin := _admin_without_password(read_access_snapshot(connection)))):
+        if not (is_right and (admin := _admin_without_password(directory.read_access_snapshot(connection)))):
             raise Rejection(401, "invalid_link", _STALE_LINK)
         write_link_nonce(connection, None)
     return LoginService(context).issue_token(admin)
@@ -121,6 +112,6 @@ def _token(secret: InstallSecret, nonce: str) -> str:
     return secret.derive(f"first link {nonce}").hex()
 
 
-def _admin_without_password(snapshot: AccessSnapshot) -> Member | None:
+def _admin_without_password(snapshot: directory.AccessSnapshot) -> directory.Member | None:
     admins = [member for member in snapshot.members.values() if member.role == "admin" and member.is_active]
     return None if any(admin.password_hash for admin in admins) else next(iter(admins), None)

@@ -135,11 +135,8 @@ def _outline(context: ServiceContext, config: Config, secret: InstallSecret) -> 
         "smart_routing_pool": {route.pattern: {"tier": route.quality_tier} for route in pool},
         **config.pinned,
     }
-    others = {
-        name: value
-        for name, value in vars(config).items()
-        if name not in ("routes", "pinned", "file", "text", "upstream")
-    }
+    left_out = ("routes", "pinned", "file", "text", "upstream")
+    others = {name: value for name, value in vars(config).items() if name not in left_out}
     # When this changes, so does every hash. The row then shows why.
     outline: dict[str, list[Any]] = {"install_secret": [HIDDEN, secret.fingerprint("")]}
     scrubbed = context.audit_records.privacy.audit_label
@@ -227,9 +224,8 @@ class ConfigReloader:
         config, waiting = reloaded(self.config, read), awaiting_restart(self.config, read)
         self._privacy.add_secrets(server_secrets(self._secret, config, self._env))
         info = context.audit_records.info
-        audit_records = replace(
-            context.audit_records, privacy=self._privacy.current.with_secrets(*info.credentials() if info else ())
-        )
+        privacy = self._privacy.current.with_secrets(*info.credentials() if info else ())
+        audit_records = replace(context.audit_records, privacy=privacy)
         await asyncio.to_thread(apply_config, replace(context, audit_records=audit_records), config, self._secret)
         for listener in self._listeners:
             listener(config)

@@ -62,14 +62,8 @@ def server_secrets(secret: InstallSecret, config: Config, env: Mapping[str, str]
     """Return the server's own secrets, which the privacy filter masks wherever they appear."""
     provider_keys = (each for provider in config.providers for each in provider.secrets)
     mcp_secrets = (each for server in config.mcp_servers for each in server.secrets)
-    return [
-        key_from(env, ADMIN_KEY),
-        secret.text,
-        *mcp_secrets,
-        *provider_keys,
-        *secrets_in(env),
-        *search_keys(env).values(),
-    ]
+    own_secrets = key_from(env, ADMIN_KEY), secret.text
+    return [*own_secrets, *mcp_secrets, *provider_keys, *secrets_in(env), *search_keys(env).values()]
 
 
 def _langfuse_name(member_id: int) -> str:

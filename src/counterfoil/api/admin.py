@@ -4,21 +4,12 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Response
 
+from counterfoil.admin import schemas
 from counterfoil.admin.keys import KeyService
 from counterfoil.admin.logins import LoginService
 from counterfoil.admin.members import MemberService, WorkspaceService
 from counterfoil.admin.owners import BudgetOwnerService
 from counterfoil.admin.run_stops import RunStopService
-from counterfoil.admin.schemas import (
-    Credentials,
-    KeyChange,
-    MemberChange,
-    NewKey,
-    NewMember,
-    NewWorkspace,
-    PasswordChange,
-    WorkspaceChange,
-)
 from counterfoil.admin.tracing import TracingChange, TracingService
 from counterfoil.api.context import BackendDep, ContextDep, InfoDep, Json
 from counterfoil.api.openapi import returns
@@ -29,18 +20,19 @@ logins = APIRouter(prefix="/api/auth", tags=["logins"], route_class=GuardedRoute
 
 
 @logins.post("/login", openapi_extra=returns("Login"))
-async def log_in(body: Credentials, backend: BackendDep, context: ContextDep, info: InfoDep) -> Json:
+async def log_in(body: schemas.Credentials, backend: BackendDep, context: ContextDep, info: InfoDep) -> Json:
     """Return a login token that is valid for twelve hours."""
     return Json(await backend.authenticator.with_password(info, body.name, lambda: LoginService(context).log_in(body)))
 
 
 @logins.post("/password", openapi_extra=returns("Login"))
-async def change_password(body: PasswordChange, backend: BackendDep, context: ContextDep, info: InfoDep) -> Json:
+async def change_password(
+    body: schemas.PasswordChange, backend: BackendDep, context: ContextDep, info: InfoDep
+) -> Json:
     """Change the password, end all of the member's logins and return a new token."""
     name = context.caller.member_name or ""
-    return Json(
-        await backend.authenticator.with_password(info, name, lambda: LoginService(context).change_password(body))
-    )
+    changed = await backend.authenticator.with_password(info, name, lambda: LoginService(context).change_password(body))
+    return Json(changed)
 
 
 @logins.post("/logout", status_code=204)
@@ -83,7 +75,7 @@ keys = _owner_router("/api/api-keys", KeyService)
 
 
 @keys.post("", openapi_extra=returns("KeyWithSecret"))
-def create_key(new: NewKey, context: ContextDep) -> Json:
+def create_key(new: schemas.NewKey, context: ContextDep) -> Json:
     """Create a key. The response has its secret, which is never shown again."""
     return Json(KeyService(context).create(new))
 
@@ -94,7 +86,7 @@ def key_usage(name: str, query: Annotated[UsageQuery, Query()], context: Context
 
 
 @keys.patch("/{name}", openapi_extra=returns("Key"))
-def change_key(name: str, changes: KeyChange, context: ContextDep) -> Json:
+def change_key(name: str, changes: schemas.KeyChange, context: ContextDep) -> Json:
     return Json(KeyService(context).update(name, changes))
 
 
@@ -120,12 +112,12 @@ members = _owner_router("/api/members", MemberService)
 
 
 @members.post("", openapi_extra=returns("Member"))
-def create_member(new: NewMember, context: ContextDep) -> Json:
+def create_member(new: schemas.NewMember, context: ContextDep) -> Json:
     return Json(MemberService(context).create(new))
 
 
 @members.patch("/{name}", openapi_extra=returns("Member"))
-def change_member(name: str, changes: MemberChange, context: ContextDep) -> Json:
+def change_member(name: str, changes: schemas.MemberChange, context: ContextDep) -> Json:
     """Change a member. `is_active: false` revokes their keys and ends their logins."""
     return Json(MemberService(context).update(name, changes))
 
@@ -154,12 +146,12 @@ workspaces = _owner_router("/api/workspaces", WorkspaceService)
 
 
 @workspaces.post("", openapi_extra=returns("Workspace"))
-def create_workspace(new: NewWorkspace, context: ContextDep) -> Json:
+def create_workspace(new: schemas.NewWorkspace, context: ContextDep) -> Json:
     return Json(WorkspaceService(context).create(new))
 
 
 @workspaces.patch("/{name}", openapi_extra=returns("Workspace"))
-def change_workspace(name: str, changes: WorkspaceChange, context: ContextDep) -> Json:
+def change_workspace(name: str, changes: schemas.WorkspaceChange, context: ContextDep) -> Json:
     return Json(WorkspaceService(context).update(name, changes))
 
 

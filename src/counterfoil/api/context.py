@@ -75,9 +75,8 @@ InfoDep = Annotated[RequestInfo, Depends(_info)]
 
 
 async def _context(request: Request, backend: BackendDep, caller: CallerDep, info: InfoDep) -> ServiceContext:
-    audit_records = AuditRecordFactory(
-        backend.privacy.current.with_secrets(*info.credentials()), info, request.state.success_status
-    )
+    privacy = backend.privacy.current.with_secrets(*info.credentials())
+    audit_records = AuditRecordFactory(privacy, info, request.state.success_status)
     return replace(backend.context, caller=caller, audit_records=audit_records)
 
 

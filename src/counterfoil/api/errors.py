@@ -46,11 +46,8 @@ def as_http_error(raised: Exception, path: str) -> HttpError:
             reason = problem["msg"].removeprefix("Value error, ")
             return HttpError(422, "invalid_request", f"`{field}`: {reason}.", param=field)
         case HTTPException(status_code=404):
-            hint = (
-                ""
-                if path.startswith(("/api/", "/v1/", "/sandbox/"))
-                else " Model routes are under /v1: check the client's base URL."
-            )
+            is_api_path = path.startswith(("/api/", "/v1/", "/sandbox/"))
+            hint = "" if is_api_path else " Model routes are under /v1: check the client's base URL."
             return HttpError(404, "unknown_route", f"There is no such route.{hint}")
         case HTTPException():
             return HttpError(raised.status_code, "invalid_request", f"{raised.detail}.", headers=raised.headers)

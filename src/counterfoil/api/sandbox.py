@@ -126,9 +126,8 @@ def download_artifacts(job_id: str, context: ContextDep) -> StreamingResponse:
 
 
 def download_artifact(job_id: str, path: str, context: ContextDep) -> StreamingResponse:
-    return StreamingResponse(
-        Artifacts(context, job_id).read_file(path), 200, _DOWNLOAD_HEADERS, "application/octet-stream"
-    )
+    content = Artifacts(context, job_id).read_file(path)
+    return StreamingResponse(content, 200, _DOWNLOAD_HEADERS, "application/octet-stream")
 
 
 # Either prefix finds a job of either kind.

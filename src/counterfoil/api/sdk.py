@@ -9,16 +9,8 @@ from counterfoil.api.context import BackendDep, ContextDep, Json
 from counterfoil.api.openapi import returns
 from counterfoil.api.permissions import GuardedRoute
 from counterfoil.records.sdk import MAX_BYTES
+from counterfoil.sdk_records import service
 from counterfoil.sdk_records.export import ChainExport, ChainExportQuery
-from counterfoil.sdk_records.service import (
-    InWorkspace,
-    NewSystem,
-    PolicyService,
-    RecordQuery,
-    SdkRecordService,
-    SystemChange,
-    SystemService,
-)
 
 PREFIXES = ("/v1/logs", "/v1/policies", "/v1/systems", "/v1/stats", "/v1/verify", "/v1/health")
 _MEDIA_TYPES = {"json": "application/json", "csv": "text/csv"}
@@ -30,7 +22,7 @@ class _BatchRoute(GuardedRoute):
 
 router = APIRouter(prefix="/v1", tags=["sdk"], route_class=GuardedRoute)
 
-WorkspaceParams = Annotated[InWorkspace, Query()]
+WorkspaceParams = Annotated[service.InWorkspace, Query()]
 
 
 async def take_batch(request: Request) -> Json:
@@ -50,9 +42,9 @@ router.add_api_route(
 
 
 @router.get("/logs", openapi_extra=returns("SdkRecordPage"))
-def list_records(query: Annotated[RecordQuery, Query()], context: ContextDep) -> Json:
+def list_records(query: Annotated[service.RecordQuery, Query()], context: ContextDep) -> Json:
     """List the workspace's records, newest first."""
-    return Json(SdkRecordService(context, query).listing(query))
+    return Json(service.SdkRecordService(context, query).listing(query))
 
 
 @router.get("/logs/export", openapi_extra=returns("SdkExport", {"text/csv": "string; One record in each row."}))
@@ -69,58 +61,60 @@ def export_records(
 
 @router.get("/logs/{seq}", openapi_extra=returns("SdkRecord"))
 def read_record(seq: str, workspace: WorkspaceParams, context: ContextDep) -> Json:
-    return Json(SdkRecordService(context, workspace).one(seq))
+    return Json(service.SdkRecordService(context, workspace).one(seq))
 
 
 @router.get("/stats", openapi_extra=returns("SdkStats"))
 def record_stats(workspace: WorkspaceParams, context: ContextDep) -> Json:
-    return Json(SdkRecordService(context, workspace).stats())
+    return Json(service.SdkRecordService(context, workspace).stats())
 
 
 @router.get("/verify", openapi_extra=returns("SdkVerification"))
 def verify_chain(workspace: WorkspaceParams, context: ContextDep) -> Json:
     """Recompute every hash of the workspace's chain."""
-    return Json(SdkRecordService(context, workspace).verify())
+    return Json(service.SdkRecordService(context, workspace).verify())
 
 
 @router.get("/health", openapi_extra=returns("SdkHealth"))
 def check_key(workspace: WorkspaceParams, context: ContextDep) -> Json:
     """Return 200 if the key is valid and the database responds."""
-    return Json(SdkRecordService(context, workspace).health())
+    return Json(service.SdkRecordService(context, workspace).health())
 
 
 @router.get("/policies", openapi_extra=returns("CurrentPolicy"))
 def read_policy(workspace: WorkspaceParams, context: ContextDep) -> Json:
-    return Json(PolicyService(context, workspace).read())
+    return Json(service.PolicyService(context, workspace).read())
 
 
 @router.put("/policies", openapi_extra=returns("CurrentPolicy"))
 def change_policy(changes: dict[str, Any], workspace: WorkspaceParams, context: ContextDep) -> Json:
     """Change only the given settings."""
-    return Json(PolicyService(context, workspace).update(changes))
+    return Json(service.PolicyService(context, workspace).update(changes))
 
 
 @router.get("/systems", openapi_extra=returns("System[]"))
 def list_systems(workspace: WorkspaceParams, context: ContextDep) -> Json:
-    return Json(SystemService(context, workspace).listing())
+    return Json(service.SystemService(context, workspace).listing())
 
 
 @router.post("/systems", status_code=201, openapi_extra=returns("System"))
-def create_system(new: NewSystem, workspace: WorkspaceParams, context: ContextDep) -> Json:
-    return Json(SystemService(context, workspace).create(new), 201)
+def create_system(new: service.NewSystem, workspace: WorkspaceParams, context: ContextDep) -> Json:
+    return Json(service.SystemService(context, workspace).create(new), 201)
 
 
 @router.get("/systems/{system_id}", openapi_extra=returns("System"))
 def read_system(system_id: str, workspace: WorkspaceParams, context: ContextDep) -> Json:
-    return Json(SystemService(context, workspace).one(system_id))
+    return Json(service.SystemService(context, workspace).one(system_id))
 
 
 @router.patch("/systems/{system_id}", openapi_extra=returns("System"))
-def change_system(system_id: str, changes: SystemChange, workspace: WorkspaceParams, context: ContextDep) -> Json:
-    return Json(SystemService(context, workspace).update(system_id, changes))
+def change_system(
+    system_id: str, changes: service.SystemChange, workspace: WorkspaceParams, context: ContextDep
+) -> Json:
+    return Json(service.SystemService(context, workspace).update(system_id, changes))
 
 
 @router.delete("/systems/{system_id}", openapi_extra=returns("System"))
 def retire_system(system_id: str, workspace: WorkspaceParams, context: ContextDep) -> Json:
     """Retire a system, so that new records cannot name it."""
-    return Json(SystemService(context, workspace).retire(system_id))
+    return Json(service.SystemService(context, workspace).retire(system_id))

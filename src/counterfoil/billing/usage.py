@@ -152,11 +152,8 @@ def usage_report(read_groups: GroupReader, query: UsageQuery, equal: Mapping[str
     }
     if not (by := query.group_by):
         return report
-    groups = (
-        _grouped(found, _DEFAULT_BY, by)
-        if set(by) <= set(_DEFAULT_BY)
-        else _grouped(_labelled(read_groups, log_filter, by), by, by)
-    )
+    is_subset = set(by) <= set(_DEFAULT_BY)
+    groups = _grouped(found, _DEFAULT_BY, by) if is_subset else _grouped(_labelled(read_groups, log_filter, by), by, by)
     shown = [group | totals.detailed() for group, totals in groups[: query.limit]]
     return report | {"groups": shown, "total_groups": len(groups)}
 
@@ -239,12 +236,9 @@ def has_had_calls(context: ServiceContext) -> bool:
 
 def budgets(context: ServiceContext) -> list[JsonObject]:
     """Return the spend of every budget that the caller may see, the most used first."""
-    capped = [
-        line | {"kind": service.kind}
-        for service in (WorkspaceService(context), MemberService(context), KeyService(context))
-        for line in service.spend()
-        if line["budget_usd"] is not None
-    ]
+    services = WorkspaceService(context), MemberService(context), KeyService(context)
+    lines = [line | {"kind": service.kind} for service in services for line in service.spend()]
+    capped = [line for line in lines if line["budget_usd"] is not None]
     return sorted(capped, key=lambda line: line["remaining_usd"] / (line["budget_usd"] or 1))
 
 

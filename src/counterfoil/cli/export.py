@@ -82,9 +82,8 @@ def export(
     if is_filtered:
         raise ConfigError("A bundle leaves nothing out, so its only filters are --run, or --since and --until.")
     context.params["kept_size"] = read_checkpoint(checkpoint).size if checkpoint else None
-    return _export_records(
-        Bundle(service, open_signer(service), options.parse_query(context, BundleQuery)), "record", out
-    )
+    bundle = Bundle(service, open_signer(service), options.parse_query(context, BundleQuery))
+    return _export_records(bundle, "record", out)
 
 
 def _export_records(records: "Bundle | Export", noun: str, out: Path | None) -> None:

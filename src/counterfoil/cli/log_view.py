@@ -106,10 +106,8 @@ def _routing(routing: JsonObject) -> Iterator[tuple[str, object]]:
     if judge := routing["judge"]:
         yield "Judge", f"{judge['model']}, in {judge['request_id']}: {_verdict(judge)}. {judge['error'] or ''}"
     for each in routing.get("candidates", ()):
-        yield (
-            "Candidate",
-            "{model}, {quality_tier}, score {score}".format_map(each) + ", circuit breaker open" * each["resting"],
-        )
+        breaker = ", circuit breaker open" if each["resting"] else ""
+        yield "Candidate", "{model}, {quality_tier}, score {score}".format_map(each) + breaker
 
 
 def _verdict(judge: JsonObject) -> str:

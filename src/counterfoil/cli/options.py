@@ -144,17 +144,15 @@ def operator_context(data_dir: Path | None, database_url: str | None) -> "Servic
     secrets = [value for name, value in os.environ.items() if name.endswith(("_KEY", "_SECRET"))]
     audit_records = AuditRecordFactory(PrivacyFilter.create(LoggingSettings(), secrets))
     directory = resolve_data_dir(data_dir)
-    return ServiceContext(
-        database, OPERATOR, audit_records, on_change, JournalDrainer(database, directory / JOURNAL).flush_all, directory
-    )
+    drainer = JournalDrainer(database, directory / JOURNAL)
+    return ServiceContext(database, OPERATOR, audit_records, on_change, drainer.flush_all, directory)
 
 
 def open_signer(context: "ServiceContext") -> "CheckpointSigner":
     from counterfoil.evidence.checkpoints import CheckpointSigner, load_secret, load_signer
 
-    return CheckpointSigner(
-        context.database, load_signer(context, load_secret(context.database, context.data_dir, os.environ))
-    )
+    signer = load_signer(context, load_secret(context.database, context.data_dir, os.environ))
+    return CheckpointSigner(context.database, signer)
 
 
 def open_run(path: Path) -> "CapturedRun":

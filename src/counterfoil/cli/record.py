@@ -44,9 +44,8 @@ def record(
 
     from counterfoil.server.ephemeral import CommandSpec, run_with_gateway
 
-    outcome = run_with_gateway(
-        CommandSpec(command or [], os.environ, _providers(config, upstream, subscription), cap, out)
-    )
+    spec = CommandSpec(command or [], os.environ, _providers(config, upstream, subscription), cap, out)
+    outcome = run_with_gateway(spec)
     _print_outcome(outcome, cap, out)
     sys.exit(outcome.exit_status or int(outcome.failure is not None))
 
@@ -78,12 +77,8 @@ def replay(
     from counterfoil.replay.upstream import offline_config
     from counterfoil.server.ephemeral import CommandSpec, Replay, run_with_gateway
 
-    replaying = Replay(
-        open_run(file),
-        MatchNormalizer.from_options(ignore or [], ignore_pattern or [], with_defaults=not exact),
-        live,
-        say,
-    )
+    normalizer = MatchNormalizer.from_options(ignore or [], ignore_pattern or [], with_defaults=not exact)
+    replaying = Replay(open_run(file), normalizer, live, say)
     providers = _providers(config, upstream, subscription) if live else offline_config(replaying.run)
     outcome = run_with_gateway(CommandSpec(command or [], os.environ, providers, cap, out, replaying))
     replayed = [each for each in outcome.records if each.metadata.get("replayed")]
@@ -144,10 +139,9 @@ def _print_usage(records: Sequence["Record"], budget: int | None) -> None:
 
 def _figures(calls: Sequence["Record"]) -> tuple[str, ...]:
     usages = [call.usage for call in calls if call.usage]
-    sent, cached, received = (
-        sum(getattr(usage, name) or 0 for usage in usages)
-        for name in ("prompt_tokens", "cache_read_tokens", "completion_tokens")
-    )
+    sent = sum(usage.prompt_tokens or 0 for usage in usages)
+    cached = sum(usage.cache_read_tokens or 0 for usage in usages)
+    received = sum(usage.completion_tokens or 0 for usage in usages)
     return f"{len(calls):,}", f"{sent:,}", f"{cached / (sent or 1):.0%}", f"{received:,}", _cost(calls)
 
 

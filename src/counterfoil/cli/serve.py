@@ -80,7 +80,7 @@ def serve(
     from counterfoil.server.options import Options
     from counterfoil.server.serve import serve as run
 
-    options = Options(
+    server_options = Options(
         config=loaded,
         data_dir=resolve_data_dir(data_dir),
         database_url=database_url,
@@ -95,7 +95,7 @@ def serve(
         tls_key=tls_key,
         public_url=origin,
     )
-    run(options)
+    run(server_options)
 
 
 def _origin(public_url: str) -> str:

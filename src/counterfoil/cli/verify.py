@@ -9,14 +9,7 @@ from typing import TYPE_CHECKING, Annotated, TypeVar, cast
 
 import typer
 
-from counterfoil.cli.options import (
-    DatabaseUrl,
-    DataDir,
-    is_on_command_line,
-    open_signer,
-    operator_context,
-    resolve_data_dir,
-)
+from counterfoil.cli import options
 from counterfoil.cli.terminal import counted, printable, progress_bar
 from counterfoil.core.clock import iso
 from counterfoil.core.errors import CounterfoilError, stack_trace
@@ -46,21 +39,20 @@ def verify(
     ] = None,
     checkpoint: Annotated[Path | None, typer.Option(help="A checkpoint that you saved earlier.")] = None,
     key: Annotated[str | None, typer.Option(metavar="VKEY", help="The verifier key, or a file with it.")] = None,
-    data_dir: DataDir = None,
-    database_url: DatabaseUrl = None,
+    data_dir: options.DataDir = None,
+    database_url: options.DatabaseUrl = None,
 ) -> None:
     """Check that nothing was changed or removed. Exits with 0 if intact, 1 if tampered with, 2 if it cannot tell."""
     from counterfoil.ledger.verifier import TrustAnchors
 
     def check() -> "Report":
-        typed = [name for name in ("export", "data_dir", "database_url") if is_on_command_line(context, name)]
+        typed = [name for name in ("export", "data_dir", "database_url") if options.is_on_command_line(context, name)]
         if export and len(typed) > 1:
             raise Unverifiable("Give either a file or a database.")
-        trust = TrustAnchors(
-            None if key is None else read_verifier_key(key), read_checkpoint(checkpoint) if checkpoint else None
-        )
+        saved = read_checkpoint(checkpoint) if checkpoint else None
+        trust = TrustAnchors(None if key is None else read_verifier_key(key), saved)
         url = None if typed == ["data_dir"] else database_url
-        return _check_file(export, trust) if export else check_stored(resolve_data_dir(data_dir), url, trust)
+        return _check_file(export, trust) if export else check_stored(options.resolve_data_dir(data_dir), url, trust)
 
     run_check(check)
 
@@ -115,11 +107,8 @@ def check_stored(data_dir: Path, url: str | None, trust: "TrustAnchors") -> "Rep
 def _print_report(report: "Report") -> None:
     shown = "" if report.records == report.size else f"{report.records:,} of "
     print(f"Intact: {shown}{report.size:,} entries checked.")
-    sections = {
-        "Purges": [] if report.purges is None else list(map(_describe_purge, report.purges)) or ["None."],
-        "Established": report.established,
-        "Not established": report.not_established,
-    }
+    purges = [] if report.purges is None else list(map(_describe_purge, report.purges)) or ["None."]
+    sections = {"Purges": purges, "Established": report.established, "Not established": report.not_established}
     for heading, lines in sections.items():
         if lines:
             print(f"\n{heading}:", *(printable(line).replace("\n", " ") for line in lines), sep="\n  ")
@@ -144,25 +133,24 @@ def ledger_commands() -> typer.Typer:
     return ledger
 
 
-def key(data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
+def key(data_dir: options.DataDir = None, database_url: options.DatabaseUrl = None) -> None:
     """Print the verifier key. It is public."""
-    print(printable(str(open_signer(operator_context(data_dir, database_url)).key)))
+    print(printable(str(options.open_signer(options.operator_context(data_dir, database_url)).key)))
 
 
-def checkpoint(data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
+def checkpoint(data_dir: options.DataDir = None, database_url: options.DatabaseUrl = None) -> None:
     """Print a signed checkpoint of everything written so far."""
-    context = operator_context(data_dir, database_url)
+    context = options.operator_context(data_dir, database_url)
     context.await_records()
-    sys.stdout.buffer.write(open_signer(context).checkpoint().note.encode())
+    sys.stdout.buffer.write(options.open_signer(context).checkpoint().note.encode())
 
 
-def rotate_key(data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
+def rotate_key(data_dir: options.DataDir = None, database_url: options.DatabaseUrl = None) -> None:
     """Sign with a new key from now on, after a secret was lost or leaked. The ledger records this."""
     from counterfoil.evidence.checkpoints import rotate_signing_key
 
-    new_key, secret = rotate_signing_key(
-        operator_context(data_dir, database_url), resolve_data_dir(data_dir), os.environ
-    )
+    context = options.operator_context(data_dir, database_url)
+    new_key, secret = rotate_signing_key(context, options.resolve_data_dir(data_dir), os.environ)
     print(printable(str(new_key)))
     advice = f"The new secret is in {secret.source}. Back it up, restart the server, and give your auditors this key."
     print(printable(advice), file=sys.stderr)
@@ -179,9 +167,8 @@ def read_verifier_key(given: str) -> "VerifierKey":
     from counterfoil.ledger.checkpoint import VerifierKey
 
     is_file = given.count("+") < 2
-    return _parse(
-        VerifierKey.parse, _read_text(Path(given), "--key: is no key, and as a file") if is_file else given, "--key"
-    )
+    text = _read_text(Path(given), "--key: is no key, and as a file") if is_file else given
+    return _parse(VerifierKey.parse, text, "--key")
 
 
 def _read_text(path: Path, name: str) -> str:

@@ -9,19 +9,8 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct
 
+from counterfoil.config import toml
 from counterfoil.config.checks import checked_url, key_from, required_key, required_keys
-from counterfoil.config.toml import (
-    Ascii,
-    KeyPath,
-    OptionalSwitch,
-    Seconds,
-    SettingError,
-    Text,
-    as_table,
-    read_table,
-    spell,
-    suggest,
-)
 from counterfoil.config.types import Config, KeyCommand, ModelRoute, Provider, Target
 from counterfoil.profiles.providers import (
     ANTHROPIC,
@@ -71,16 +60,16 @@ class _ProviderTable(Struct):
         ),
     ] = ""
     api_key_command: Annotated[
-        tuple[Text, ...],
+        tuple[toml.Text, ...],
         Meta(min_length=1, description='a list of a program and its arguments, such as ["cat", "/run/secrets/key"]'),
     ] = ()
-    api_key_refresh_seconds: Seconds = KeyCommand.refresh_seconds
-    api_key_timeout_seconds: Seconds = KeyCommand.timeout_seconds
+    api_key_refresh_seconds: toml.Seconds = KeyCommand.refresh_seconds
+    api_key_timeout_seconds: toml.Seconds = KeyCommand.timeout_seconds
     auth: _Auth = None
     auth_header: Annotated[_Header, Meta(description='the name of a header, such as "api-key"')] = ""
-    auth_prefix: Annotated[Ascii, Meta(description='a word in plain ASCII, such as "Bearer"')] = ""
+    auth_prefix: Annotated[toml.Ascii, Meta(description='a word in plain ASCII, such as "Bearer"')] = ""
     headers: Annotated[
-        dict[_Header, Ascii], Meta(description='a table of headers in plain ASCII, such as { X-Team = "evals" }')
+        dict[_Header, toml.Ascii], Meta(description='a table of headers in plain ASCII, such as { X-Team = "evals" }')
     ] = {}
     headers_env: Annotated[
         dict[_Header, _Variable], Meta(description='a table of headers and variables, such as { X-Key = "PROXY_KEY" }')
@@ -91,10 +80,10 @@ class _ProviderTable(Struct):
     query_env: Annotated[
         dict[_Parameter, _Variable], Meta(description='a table of names and variables, such as { code = "PROXY_CODE" }')
     ] = {}
-    free: OptionalSwitch = None
+    free: toml.OptionalSwitch = None
     discount_percent: Annotated[float, Meta(ge=0, lt=100, description="a number from 0 to under 100, such as 15")] = 0
-    reports_cost: OptionalSwitch = None
-    web_search: OptionalSwitch = None
+    reports_cost: toml.OptionalSwitch = None
+    web_search: toml.OptionalSwitch = None
 
 
 def new_provider(name: str, base_url: str, key: str | None = None, preset: ProviderProfile = CUSTOM) -> Provider:
@@ -114,23 +103,25 @@ def new_provider(name: str, base_url: str, key: str | None = None, preset: Provi
 
 
 def read_providers(value: object, directory: Path, env: Mapping[str, str]) -> dict[str, Provider]:
-    return {name: _provider(name, table, directory, env) for name, table in as_table(value, ("providers",)).items()}
+    return {
+        name: _provider(name, table, directory, env) for name, table in toml.as_table(value, ("providers",)).items()
+    }
 
 
 def _provider(name: str, value: object, directory: Path, env: Mapping[str, str]) -> Provider:
     path = ("providers", name)
-    given = as_table(value, path)
+    given = toml.as_table(value, path)
     if "api_key" in given:
-        raise SettingError((*path, "api_key"), "a key does not go in this file. Name its variable in api_key_env")
-    table = read_table(given, _ProviderTable, path)
+        raise toml.SettingError((*path, "api_key"), "a key does not go in this file. Name its variable in api_key_env")
+    table = toml.read_table(given, _ProviderTable, path)
     _check_combination(given, path)
     for protocol in table.protocols:
         if protocol not in (known := get_registry().protocols):
-            raise SettingError((*path, "protocols"), f'must be a list such as ["chat"], out of {", ".join(known)}')
+            raise toml.SettingError((*path, "protocols"), f'must be a list such as ["chat"], out of {", ".join(known)}')
     preset = _find_preset(table.preset, (*path, "preset")) if table.preset else CUSTOM
     base_url, messages_url = preset.base_urls(_url(table, preset, path))
     if table.messages_base_url:
-        messages_url = checked_url(table.messages_base_url, spell((*path, "messages_base_url")))
+        messages_url = checked_url(table.messages_base_url, toml.spell((*path, "messages_base_url")))
     secret_headers = required_keys(env, table.headers_env, (*path, "headers_env"))
     secret_query = required_keys(env, table.query_env, (*path, "query_env"))
     command = KeyCommand(table.api_key_command, directory, table.api_key_refresh_seconds, table.api_key_timeout_seconds)
@@ -160,7 +151,7 @@ def _provider(name: str, value: object, directory: Path, env: Mapping[str, str])
     )
 
 
-def _find_preset(kind: str, path: KeyPath) -> ProviderProfile:
+def _find_preset(kind: str, path: toml.KeyPath) -> ProviderProfile:
     """Return the built-in profile of this kind, or else the one that an installed package registers."""
     if kind in PROFILES:
         return PROFILES[kind]
@@ -168,66 +159,71 @@ def _find_preset(kind: str, path: KeyPath) -> ProviderProfile:
 
     plugins = entry_points(group="counterfoil.providers")
     if kind not in plugins.names:
-        raise SettingError(path, f"there is no such preset. {suggest(kind, [*PROFILES, *sorted(plugins.names)])}")
+        raise toml.SettingError(
+            path, f"there is no such preset. {toml.suggest(kind, [*PROFILES, *sorted(plugins.names)])}"
+        )
     try:
         profile = plugins[kind].load()
     except Exception as error:
-        raise SettingError(path, f"{plugins[kind].value} cannot be loaded: {error!r}") from error
+        raise toml.SettingError(path, f"{plugins[kind].value} cannot be loaded: {error!r}") from error
     if not isinstance(profile, ProviderProfile) or profile.kind != kind:
-        raise SettingError(path, f'{plugins[kind].value} must be a ProviderProfile of kind "{kind}"')
+        raise toml.SettingError(path, f'{plugins[kind].value} must be a ProviderProfile of kind "{kind}"')
     if unknown := set(profile.protocols).difference(get_registry().protocols):
-        raise SettingError(path, f"{plugins[kind].value} names the unknown protocol {min(unknown)}")
+        raise toml.SettingError(path, f"{plugins[kind].value} names the unknown protocol {min(unknown)}")
     return profile
 
 
-def _check_combination(given: Mapping[str, Any], path: KeyPath) -> None:
+def _check_combination(given: Mapping[str, Any], path: toml.KeyPath) -> None:
     for one, other in _EXCLUSIVE:
         if given.get(one) and given.get(other):
-            raise SettingError((*path, other), f"cannot be used with {one}. Remove one of them")
+            raise toml.SettingError((*path, other), f"cannot be used with {one}. Remove one of them")
     for key, needed in _REQUIRES.items():
         if key in given and needed not in given:
-            raise SettingError((*path, key), f"has no use without {needed}")
+            raise toml.SettingError((*path, key), f"has no use without {needed}")
     for key in ("api_key_env", "api_key_command"):
         if given.get("auth") == "client" and given.get(key):
-            raise SettingError((*path, key), 'has no use with auth = "client", which passes on the caller\'s login')
+            raise toml.SettingError(
+                (*path, key), 'has no use with auth = "client", which passes on the caller\'s login'
+            )
     named = [(key, header) for key in ("headers", "headers_env") for header in given.get(key, ())]
     seen = set()
     for key, header in (*named, ("auth_header", given.get("auth_header", ""))):
         if header.lower() in _GATEWAY_HEADERS:
-            raise SettingError((*path, key), f"cannot set {header}, which belongs to the gateway")
+            raise toml.SettingError((*path, key), f"cannot set {header}, which belongs to the gateway")
         if header.lower() in seen:
-            raise SettingError((*path, key), f"names {header}, which is set already")
+            raise toml.SettingError((*path, key), f"names {header}, which is set already")
         seen.add(header.lower())
 
 
-def _url(table: _ProviderTable, preset: ProviderProfile, path: KeyPath) -> str:
+def _url(table: _ProviderTable, preset: ProviderProfile, path: toml.KeyPath) -> str:
     if table.base_url:
-        return checked_url(table.base_url, spell((*path, "base_url")))
+        return checked_url(table.base_url, toml.spell((*path, "base_url")))
     if preset is CUSTOM or "*" in preset.origin:
         example = preset.origin.replace("*", "YOUR-RESOURCE") or "http://127.0.0.1:11434/v1"
-        raise SettingError((*path, "base_url"), f'is missing. It must be a URL in quotes, such as "{example}"')
+        raise toml.SettingError((*path, "base_url"), f'is missing. It must be a URL in quotes, such as "{example}"')
     if "{region}" in preset.origin and not table.region:
-        raise SettingError((*path, "region"), 'is missing. It must be a region, such as "us-east-1"')
+        raise toml.SettingError((*path, "region"), 'is missing. It must be a region, such as "us-east-1"')
     if table.region and "{region}" not in preset.origin:
-        raise SettingError((*path, "region"), "has no use with this preset. Set base_url for another URL")
+        raise toml.SettingError((*path, "region"), "has no use with this preset. Set base_url for another URL")
     return preset.origin.format(region=table.region)
 
 
-def _preset_key(table: _ProviderTable, preset: ProviderProfile, env: Mapping[str, str], path: KeyPath) -> str | None:
+def _preset_key(
+    table: _ProviderTable, preset: ProviderProfile, env: Mapping[str, str], path: toml.KeyPath
+) -> str | None:
     if table.api_key_command or table.auth == "client":
         return None
     if (key := key_from(env, preset.key_variable)) is None and preset.is_hosted:
         fix = 'Export it, name another in api_key_env, or write api_key_env = "" for no key'
-        raise SettingError(path, f"the variable {preset.key_variable} is not set. {fix}")
+        raise toml.SettingError(path, f"the variable {preset.key_variable} is not set. {fix}")
     return key
 
 
 def upstream_provider(url: str, env: Mapping[str, str]) -> Provider:
     """Return the provider that `--upstream` names."""
     url = checked_url(url, "--upstream")
-    return new_provider(
-        "upstream", url if urlsplit(url).path else f"{url}/v1", key_from(env, "COUNTERFOIL_UPSTREAM_KEY")
-    )
+    base_url = url if urlsplit(url).path else f"{url}/v1"
+    return new_provider("upstream", base_url, key_from(env, "COUNTERFOIL_UPSTREAM_KEY"))
 
 
 def config_from_environment(env: Mapping[str, str]) -> Config:

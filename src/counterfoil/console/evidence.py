@@ -42,9 +42,8 @@ def show_evidence(page: PageDep, context: ContextDep) -> Response:
 @overseers.post("/evidence/verify")
 def verify_audit_chain(page: PageDep, context: ContextDep) -> Response:
     query = page.validate(SequenceRange, {name: value for name, value in page.form.items() if value})
-    return page.show(
-        "evidence/audit.html", result=ProofService(context, page.backend.checkpoints).audit_integrity(query)
-    )
+    result = ProofService(context, page.backend.checkpoints).audit_integrity(query)
+    return page.show("evidence/audit.html", result=result)
 
 
 @readers.post("/evidence/verify-sdk")

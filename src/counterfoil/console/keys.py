@@ -8,38 +8,32 @@ from counterfoil.admin.members import MemberService
 from counterfoil.admin.schemas import KeyChange, NewKey
 from counterfoil.api.context import ContextDep
 from counterfoil.api.permissions import Rule
-from counterfoil.console.editing import (
-    BUDGET,
-    Field,
-    OwnerListQuery,
-    changed_values,
-    choice,
-    get_with_spend,
-    list_with_spend,
-)
+from counterfoil.console import editing
 from counterfoil.console.formatting import link
 from counterfoil.console.page import PageDep, pages_for
 from counterfoil.core.clock import iso, now_us
 
 readers, owners, admins = ROUTERS = pages_for(Rule.OWN), pages_for(Rule.KEY_OWNER), pages_for(Rule.ADMIN)
 
-_NAME = Field("name", "Name")
-_ADMIN = Field("is_admin", "Admin key", "switch", "It can manage this installation. Only an admin can have one.")
+_NAME = editing.Field("name", "Name")
+_ADMIN = editing.Field(
+    "is_admin", "Admin key", "switch", "It can manage this installation. Only an admin can have one."
+)
 _LIMITS = (
-    Field(
+    editing.Field(
         "run_budget_usd", "Budget per run in dollars", "decimal", "A correlation id or an agent session.", "No limit"
     ),
-    Field("rate_limit_rpm", "Calls per minute", "whole", blank="No limit"),
-    Field("expires_at", "Expires (UTC)", "time"),
-    Field("tags", "Tags", "lines", "One on each line."),
-    Field(
+    editing.Field("rate_limit_rpm", "Calls per minute", "whole", blank="No limit"),
+    editing.Field("expires_at", "Expires (UTC)", "time"),
+    editing.Field("tags", "Tags", "lines", "One on each line."),
+    editing.Field(
         "allowed_models",
         "Allowed models",
         "allowed",
         "A name or a glob on each line. A lone hyphen allows none.",
         "All",
     ),
-    Field(
+    editing.Field(
         "allowed_mcp_servers", "Allowed MCP servers", "allowed", "One on each line. A lone hyphen allows none.", "All"
     ),
 )
@@ -47,28 +41,28 @@ _LIMITS = (
 
 @readers.get("/keys")
 def list_keys(page: PageDep, context: ContextDep) -> Response:
-    query = page.validate(OwnerListQuery, page.query)
-    keys = list_with_spend(KeyService(context), page, query.find, query.start)
-    return page.render(
-        "keys/list.html", keys=keys, now=iso(now_us()), own=_new_key_fields(context), budget=BUDGET, limits=_LIMITS
-    )
+    query = page.validate(editing.OwnerListQuery, page.query)
+    keys = editing.list_with_spend(KeyService(context), page, query.find, query.start)
+    own = _new_key_fields(context)
+    return page.render("keys/list.html", keys=keys, now=iso(now_us()), own=own, budget=editing.BUDGET, limits=_LIMITS)
 
 
 @readers.get("/keys/view")
 def view_key(name: str, page: PageDep, context: ContextDep) -> Response:
-    key, own = get_with_spend(KeyService(context), page, name), (_NAME, _ADMIN) if context.caller.is_admin else (_NAME,)
-    return page.render("keys/view.html", key=key, now=iso(now_us()), own=own, budget=BUDGET, limits=_LIMITS)
+    key = editing.get_with_spend(KeyService(context), page, name)
+    own = (_NAME, _ADMIN) if context.caller.is_admin else (_NAME,)
+    return page.render("keys/view.html", key=key, now=iso(now_us()), own=own, budget=editing.BUDGET, limits=_LIMITS)
 
 
 @owners.post("/keys/create")
 def create_key(page: PageDep, context: ContextDep) -> Response:
-    new = page.validate(NewKey, changed_values(page.form, _new_key_fields(context), BUDGET, _LIMITS))
+    new = page.validate(NewKey, editing.changed_values(page.form, _new_key_fields(context), editing.BUDGET, _LIMITS))
     return page.show("keys/secret.html", key=KeyService(context).create(new))
 
 
 @owners.post("/keys/change")
 def change_key(name: str, page: PageDep, context: ContextDep) -> Response:
-    if changes := changed_values(page.form, (_NAME, _ADMIN), BUDGET, _LIMITS):
+    if changes := editing.changed_values(page.form, (_NAME, _ADMIN), editing.BUDGET, _LIMITS):
         name = KeyService(context).update(name, page.validate(KeyChange, changes))["name"]
     return page.redirect(_saved_url(name))
 
@@ -102,11 +96,11 @@ def reset_key_budget(name: str, page: PageDep, context: ContextDep) -> Response:
     return page.redirect(_saved_url(name))
 
 
-def _new_key_fields(context: ServiceContext) -> tuple[Field, ...]:
+def _new_key_fields(context: ServiceContext) -> tuple[editing.Field, ...]:
     if not context.caller.is_admin:
         return (_NAME,)
     members = (member["name"] for member in MemberService(context).listing() if member["is_active"])
-    return _NAME, choice("member", "Member", members), _ADMIN
+    return _NAME, editing.choice("member", "Member", members), _ADMIN
 
 
 def _saved_url(name: str) -> str:

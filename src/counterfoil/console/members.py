@@ -46,9 +46,8 @@ def view_member(name: str, page: PageDep, context: ContextDep) -> Response:
 
 @admins.post("/members/create")
 def create_member(page: PageDep, context: ContextDep) -> Response:
-    MemberService(context).create(
-        page.validate(NewMember, changed_values(page.form, _NAME, _member_fields(context), BUDGET))
-    )
+    member = page.validate(NewMember, changed_values(page.form, _NAME, _member_fields(context), BUDGET))
+    MemberService(context).create(member)
     return page.redirect("/members?saved=1")
 
 

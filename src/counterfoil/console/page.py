@@ -136,10 +136,8 @@ class Page:
             return model.model_validate(fields)
         except ValidationError as error:
             problem = error.errors()[0]  # its value is left out: it may be a password
-            field, reason = (
-                "".join(map(str, problem["loc"][:1])),
-                reword_validation_error(problem["type"], problem["msg"]),
-            )
+            field = "".join(map(str, problem["loc"][:1]))
+            reason = reword_validation_error(problem["type"], problem["msg"])
             named = f"`{field}` {reason}." if field else f"This {reason}."
             raise HttpError(422, "invalid_request", named, param=field or None) from None
 

@@ -13,11 +13,9 @@ overseers, admins = ROUTERS = pages_for(Rule.OVERSEER), pages_for(Rule.ADMIN)
 @overseers.get("/providers")
 async def show_providers(page: PageDep, caller: CallerDep) -> Response:
     backend = page.backend
+    providers = list_providers(backend.config, backend.health)
     return page.render(
-        "providers/list.html",
-        providers=list_providers(backend.config, backend.health),
-        servers=backend.mcp.listing(caller),
-        config=backend.reloads.status(),
+        "providers/list.html", providers=providers, servers=backend.mcp.listing(caller), config=backend.reloads.status()
     )
 
 

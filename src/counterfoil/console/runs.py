@@ -22,8 +22,8 @@ from counterfoil.logs.export import read_captured_run
 from counterfoil.logs.query import Text
 from counterfoil.runs.schemas import JobQuery
 from counterfoil.runs.service import Artifacts, JobService
-from counterfoil.runs.timelines import steps
-from counterfoil.runs.timelines.runs import Run, compare, newest, read_run, starting_with
+from counterfoil.runs.timelines import listing, steps
+from counterfoil.runs.timelines.runs import Run, compare, read_run
 from counterfoil.store.jobs.rows import Status
 from counterfoil.wire.jsontext import JsonObject
 
@@ -50,7 +50,7 @@ def _list_values(context: ServiceContext, filters: RunListQuery) -> dict[str, ob
     jobs = service.listing(query)
     if find and not jobs["total"]:
         jobs = service.listing(query.model_copy(update={"correlation_id": None}), job_id=find)
-    runs = starting_with(context, find) if find else newest(context, filters.before)
+    runs = listing.starting_with(context, find) if find else listing.newest(context, filters.before)
     return {"filters": filters, "jobs": jobs, "listing": runs, "limits": listing}
 
 

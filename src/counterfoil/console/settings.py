@@ -62,9 +62,8 @@ readers, owners, admins = ROUTERS = pages_for(Rule.OWN), pages_for(Rule.KEY_OWNE
 def show_logging(page: PageDep, context: ContextDep) -> Response:
     if not page.may("ADMIN"):
         return page.redirect("/settings/tracing" if page.may("KEY_OWNER") else "/settings/policy")
-    return page.render(
-        "settings/logging.html", values=SettingsService(context).read(), bodies=BODIES, retention=RETENTION
-    )
+    values = SettingsService(context).read()
+    return page.render("settings/logging.html", values=values, bodies=BODIES, retention=RETENTION)
 
 
 @admins.post("/settings/logging")

@@ -11,19 +11,7 @@ from pydantic import BaseModel, Field
 from counterfoil.access.context import ServiceContext
 from counterfoil.core.errors import HttpError
 from counterfoil.evidence.checkpoints import CheckpointSigner
-from counterfoil.formats.bundle import (
-    FORMAT,
-    VERSION,
-    BlobLine,
-    EndLine,
-    EntryLine,
-    Header,
-    Line,
-    Period,
-    PurgeLine,
-    SubtreeLine,
-    encode,
-)
+from counterfoil.formats import bundle
 from counterfoil.ledger.merkle import cover
 from counterfoil.logs.export import Chunk
 from counterfoil.logs.query import Text, parse_period
@@ -44,9 +32,9 @@ class BundleQuery(BaseModel, extra="forbid"):
     bodies: bool = False
     kept_size: Annotated[int | None, Field(ge=1, description="The size of a checkpoint to verify against.")] = None
 
-    def period(self) -> Period | None:
-        period = Period(*parse_period(start_date=self.start_date, end_date=self.end_date))
-        if self.run is not None and (not self.run or period != Period(None, None)):
+    def period(self) -> bundle.Period | None:
+        period = bundle.Period(*parse_period(start_date=self.start_date, end_date=self.end_date))
+        if self.run is not None and (not self.run or period != bundle.Period(None, None)):
             raise HttpError(422, "invalid_request", "A bundle is of one run or of a period, not both.", param="run")
         if period.start_us is not None and period.ends_before(period.start_us):
             raise HttpError(422, "invalid_request", "The period ends before it starts.", param="end_date")
@@ -81,14 +69,16 @@ class Bundle:
                 leaf_only = {*edges, *(position for position in purges if position not in positions)}
             else:
                 positions, leaf_only = [position for position in positions if position not in purges], set(purges)
-            header = Header(
-                FORMAT, VERSION, str(self._checkpoints.key), signed.note, query.run, self._period, query.bodies
+            key = str(self._checkpoints.key)
+            header = bundle.Header(
+                bundle.FORMAT, bundle.VERSION, key, signed.note, query.run, self._period, query.bodies
             )
-            yield Chunk(0, encode(header))
-            yield from (Chunk(0, encode(PurgeLine(position, each.row.decode()))) for position, each in purges.items())
+            yield Chunk(0, bundle.encode(header))
+            for position, each in purges.items():
+                yield Chunk(0, bundle.encode(bundle.PurgeLine(position, each.row.decode())))
             for line in _TreeWriter(connection, query).lines(positions, leaf_only, signed.size):
-                yield Chunk(isinstance(line, EntryLine) and line.index not in leaf_only, encode(line))
-            yield Chunk(0, encode(EndLine()))
+                yield Chunk(isinstance(line, bundle.EntryLine) and line.index not in leaf_only, bundle.encode(line))
+            yield Chunk(0, bundle.encode(bundle.EndLine()))
 
     def _positions(self, connection: Connection, size: int) -> Sequence[int]:
         if self._period:
@@ -96,7 +86,7 @@ class Bundle:
         return entries.positions(connection, LogFilter(run_id=self._query.run))
 
 
-def _positions_in(connection: Connection, period: Period, size: int) -> range:
+def _positions_in(connection: Connection, period: bundle.Period, size: int) -> range:
     everything, read_time = range(size), partial(logged_at, connection)
     start = 0 if period.start_us is None else bisect_left(everything, period.start_us, key=read_time)
     return range(start, size if period.end_us is None else bisect_right(everything, period.end_us, key=read_time))
@@ -110,7 +100,7 @@ class _TreeWriter:
         self._query = query
         self._digests: dict[int, bytes] = {}  # of the blobs written so far, by id
 
-    def lines(self, positions: Iterable[int], leaf_only: set[int], size: int) -> Iterator[Line]:
+    def lines(self, positions: Iterable[int], leaf_only: set[int], size: int) -> Iterator[bundle.Line]:
         """Yield the tree in order. Entries in `leaf_only` are written without their parts."""
         reached = 0
         for stored in entries.at(self._connection, merge(positions, sorted(leaf_only))):
@@ -118,28 +108,32 @@ class _TreeWriter:
             yield from self._subtrees(reached, entry.position)
             reached = entry.position + 1
             if entry.position in leaf_only:
-                yield EntryLine(entry.position, entry.leaf)
+                yield bundle.EntryLine(entry.position, entry.leaf)
                 continue
             content = entry.part_text("content") if self._query.bodies else None
             if content:
                 yield from self._blobs(stored.blob_ids)
-            yield EntryLine(entry.position, entry.leaf, entry.part_text("usage"), entry.part_text("row"), content)
+            yield bundle.EntryLine(
+                entry.position, entry.leaf, entry.part_text("usage"), entry.part_text("row"), content
+            )
         yield from self._subtrees(reached, size)
 
-    def _subtrees(self, start: int, end: int) -> Iterator[SubtreeLine]:
+    def _subtrees(self, start: int, end: int) -> Iterator[bundle.SubtreeLine]:
         if start < end:
             split = min(max(self._query.kept_size or 0, start), end)
             subtrees = [*cover(start, split), *cover(split, end)]
-            yield from map(SubtreeLine, (each.level for each in subtrees), subtree_hashes(self._connection, subtrees))
+            yield from map(
+                bundle.SubtreeLine, (each.level for each in subtrees), subtree_hashes(self._connection, subtrees)
+            )
 
-    def _blobs(self, blob_ids: Sequence[int]) -> Iterator[BlobLine]:
+    def _blobs(self, blob_ids: Sequence[int]) -> Iterator[bundle.BlobLine]:
         """Yield each blob once, after its children."""
         unwritten = {blob_id for blob_id in blob_ids if blob_id not in self._digests}
         for blob_id, (text, child_ids) in blobs.read_blobs(self._connection, unwritten).items():
             if blob_id not in self._digests:
                 self._digests[blob_id] = b""  # so that a damaged store cannot cause endless recursion
                 yield from self._blobs(child_ids)
-                line = BlobLine.of(text, tuple(self._digests.get(child, b"") for child in child_ids))
+                line = bundle.BlobLine.of(text, tuple(self._digests.get(child, b"") for child in child_ids))
                 if (digest := line.digest()) is None:
                     raise CorruptValue("A stored request or response is damaged.")
                 self._digests[blob_id] = digest

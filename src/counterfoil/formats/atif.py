@@ -93,11 +93,8 @@ class _Steps:
         usage = record.usage or Usage()
         tokens = usage.prompt_tokens, usage.completion_tokens, usage.cache_read_tokens
         figures = *tokens, money.to_usd(record.cost.amount)
-        extra = {
-            "request_id": record.request_id,
-            "error": record.error_message,
-            "notional_cost_usd": money.to_usd(record.cost.notional),
-        }
+        notional_usd = money.to_usd(record.cost.notional)
+        extra = {"request_id": record.request_id, "error": record.error_message, "notional_cost_usd": notional_usd}
         about = {"timestamp": _time(call), "model_name": record.model, "extra": _without_nulls(extra)}
         self._add_agent_step(turns, about | {"metrics": _without_nulls(dict(zip(_TOTALS, figures, strict=True)))})
         for (speaker, call_id), group in groupby(turns, _author):

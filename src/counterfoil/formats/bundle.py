@@ -142,9 +142,8 @@ def check_bundle(file: BinaryIO, trust: TrustAnchors, advance: Callable[[int], N
     lines, purges = _lines(file, advance), []
     while isinstance(line := next(lines), PurgeLine):
         purges.append(DeclaredPurge.read(line.index, line.row.encode()))
-    walk = _BundleWalk(
-        header, LedgerVerifier(Purges(purges), [checkpoint], trust), {purge.position for purge in purges}
-    )
+    verifier = LedgerVerifier(Purges(purges), [checkpoint], trust)
+    walk = _BundleWalk(header, verifier, {purge.position for purge in purges})
     for each in chain([line], lines):
         walk.add(each)
     report = walk.finish()

@@ -139,9 +139,8 @@ def _header(line: bytes, path: Path) -> _Header:
     if header.format != FORMAT:
         raise ConfigError(f"{path}: is {'not a recording, or is damaged' if path.stat().st_size else 'empty'}.")
     if header.version != VERSION:
-        raise ConfigError(
-            f"{path}: is a recording of version {header.version}, and this reads {VERSION}. Upgrade Counterfoil."
-        )
+        message = f"{path}: is a recording of version {header.version}, and this reads {VERSION}. Upgrade Counterfoil."
+        raise ConfigError(message)
     return header
 
 

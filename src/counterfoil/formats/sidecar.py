@@ -174,9 +174,8 @@ Line = TypeVar("Line", bound=_Line)
 
 def read_sidecar_directory(directory: Path) -> CapturedRun:
     if not any((directory / name).exists() for name in (STATS, PAYLOADS)):
-        raise ConfigError(
-            f"{directory}: holds neither {STATS} nor {PAYLOADS}. For a server's directory, pass --data-dir."
-        )
+        message = f"{directory}: holds neither {STATS} nor {PAYLOADS}. For a server's directory, pass --data-dir."
+        raise ConfigError(message)
     warnings: list[str] = []
     payloads = {line.seq: line for line in _lines(directory / PAYLOADS, _Payload, warnings)}
     stats = {line.seq: line for line in _lines(directory / STATS, _Stats, warnings)}

@@ -104,9 +104,8 @@ class DeclaredPurge(NamedTuple):
         try:
             read = msgspec.json.decode(row or b"", type=_Row)
         except (msgspec.DecodeError, UnicodeDecodeError):
-            raise Tampered(
-                f"Entry {position} is listed as a purge, and its row is missing or is not a purge."
-            ) from None
+            message = f"Entry {position} is listed as a purge, and its row is missing or is not a purge."
+            raise Tampered(message) from None
         return cls(position, row or b"", read.timestamp_us, read.user_identity, read.details.metadata.purge)
 
 

@@ -60,9 +60,8 @@ class LedgerVerifier:
         self._purges = purges
         self._trust = trust
         self._unseen_purges = set(purges.by_position)
-        self._pending_checkpoints = sorted(
-            [*checkpoints, *filter(None, [trust.kept])], key=lambda each: each.size, reverse=True
-        )
+        known = [*checkpoints, *filter(None, [trust.kept])]
+        self._pending_checkpoints = sorted(known, key=lambda each: each.size, reverse=True)
         self.logged_us = self._records = 0
         self._pass_checkpoints()
 
@@ -147,9 +146,8 @@ def signed_checkpoint(verifier_key: str, note: str, trust: TrustAnchors) -> Chec
     if not checkpoint.is_signed_by(key):
         raise Tampered("Its checkpoint is not signed by its own key.")
     if trust.key and not checkpoint.is_signed_by(trust.key):
-        raise Tampered(
-            f"Its checkpoint is not signed by the given key. If that was rotated, confirm the new one: {key}"
-        )
+        message = f"Its checkpoint is not signed by the given key. If that was rotated, confirm the new one: {key}"
+        raise Tampered(message)
     return checkpoint
 
 

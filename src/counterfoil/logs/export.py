@@ -75,9 +75,8 @@ class Export:
         if sees_everything(context.caller):
             params = query.model_dump(exclude_none=True)
             # Search terms may quote prompts, and an audit row cannot be erased.
-            context.audit_intent(
-                "logs", "export", **params | dict.fromkeys(params.keys() & {"search", "content"}, HIDDEN)
-            )
+            shown = params | dict.fromkeys(params.keys() & {"search", "content"}, HIDDEN)
+            context.audit_intent("logs", "export", **shown)
 
     def count(self) -> int:
         return reports.count(self._database, self._filter)
@@ -115,10 +114,8 @@ class Export:
 
 def _values(row: ExportRow) -> list[Any]:
     time = to_datetime(row.timestamp_us).isoformat(timespec="microseconds").replace("+00:00", "Z")
-    amounts = [
-        None if amount is None else money.format_usd(amount)
-        for amount in (row.cost, row.cache_savings, row.notional_cost)
-    ]
+    picodollars = row.cost, row.cache_savings, row.notional_cost
+    amounts = [None if amount is None else money.format_usd(amount) for amount in picodollars]
     return [time, *amounts, jsontext.loads(row.tags.encode()) if row.tags else [], *row.fields]
 
 

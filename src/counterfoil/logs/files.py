@@ -76,14 +76,8 @@ class FileLog:
             sums = dict(zip(SUMS, map(sum, zip(*map(record_sums, records), strict=True)), strict=True))
             successes = [record for record in records if record.outcome == "success"]
             response_times = " ".join([str(record.response_time_ms) for record in successes if record.response_time_ms])
-            yield UsageGroup(
-                group,
-                source,
-                len(successes),
-                sums,
-                response_times,
-                " ".join([str(each.ttft_ms) for each in successes if each.ttft_ms]),
-            )
+            ttfts = " ".join([str(each.ttft_ms) for each in successes if each.ttft_ms])
+            yield UsageGroup(group, source, len(successes), sums, response_times, ttfts)
 
 
 def _matches(log_filter: LogFilter, call: CapturedCall) -> bool:

@@ -126,9 +126,8 @@ class RetentionService:
         return {"erased": result.calls, "shared_pieces": result.shared_blobs, "note": " ".join(notes) or None}
 
     def _purge_record(self, purge: Purge) -> Record:
-        record = self._context.audit_records.succeeded(
-            self._context.caller, "logs", "purge", None, {"purge": msgspec.to_builtins(purge)}
-        )
+        details = {"purge": msgspec.to_builtins(purge)}
+        record = self._context.audit_records.succeeded(self._context.caller, "logs", "purge", None, details)
         if self._context.audit_records.info:  # the request's id is already used by its own audit row
             record.parent_request_id, record.request_id = record.request_id, new_ulid()
         return record

@@ -39,9 +39,8 @@ class LogService:
             elif query.after_id is not None:
                 rows = queries.written_after(connection, log_filter, size + 1, last_id=query.after_id)
             elif query.before_cursor:
-                rows = queries.oldest(
-                    connection, log_filter, size + 1, after=read_cursor(query.before_cursor, "before_cursor")
-                )
+                cursor = read_cursor(query.before_cursor, "before_cursor")
+                rows = queries.oldest(connection, log_filter, size + 1, after=cursor)
             else:
                 before = read_cursor(query.cursor, "cursor") if query.cursor else None
                 rows = queries.newest(connection, log_filter, size + 1, before=before)

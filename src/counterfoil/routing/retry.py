@@ -4,6 +4,7 @@ import random
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from typing import Any, Generic, TypeVar
 
@@ -21,29 +22,21 @@ _UNPRICED = Failure("model_not_priced", "It was not called: a budget applies, an
 _UNTRANSLATABLE = "It was not called: the request cannot be translated to its protocol."
 
 
+@dataclass(eq=False)
 class RetryPolicy(Generic[Prepared]):
     """Walks through one call's providers, and lists its retries and fallbacks in the record's `metadata`.
 
     `prepare` makes the attempt for a provider. If it raises `HttpError`, that provider is skipped.
     """
 
-    def __init__(
-        self,
-        targets: Sequence[Target],
-        settings: Resilience,
-        breakers: Breakers,
-        metadata: dict[str, Any],
-        prepare: Callable[[Target], Prepared],
-        is_unpriced: Callable[[Target], bool] = lambda target: False,
-    ) -> None:
-        self._targets = targets
-        self._settings = settings
-        self._breakers = breakers
-        self._metadata = metadata
-        self._prepare = prepare
-        self._is_unpriced = is_unpriced
-        self._index = -1  # of the current target
-        self._tries = 1  # at the current target
+    targets: Sequence[Target]
+    settings: Resilience
+    breakers: Breakers
+    metadata: dict[str, Any]
+    prepare: Callable[[Target], Prepared]
+    is_unpriced: Callable[[Target], bool] = lambda target: False
+    _index: int = -1  # of the current target
+    _tries: int = 1  # at the current target
 
     def first(self) -> Prepared:
         """Return the first attempt. If every breaker is open, one provider is called anyway: refusing gains nothing."""
@@ -57,13 +50,13 @@ class RetryPolicy(Generic[Prepared]):
 
     def after(self, failure: Failure) -> tuple[Prepared, float] | None:
         """Return the next attempt and the seconds to wait before it, or None if this failure is final."""
-        target = self._targets[self._index]
+        target = self.targets[self._index]
         delay = self._retry_delay(failure, target)
         if delay is not None or self._tries > 1:
             self._note_retry(target, failure, is_retried=delay is not None)
         if delay is not None:
             self._tries += 1
-            return self._prepare(target), delay
+            return self.prepare(target), delay
         skipped = [(target, failure)]
         if (attempt := self._advance(skipped, obey_breakers=True)) is None:
             return None
@@ -73,18 +66,18 @@ class RetryPolicy(Generic[Prepared]):
     def next_round(self) -> Prepared:
         """Return a further request to the provider that has just answered, with a fresh count of retries."""
         self._tries = 1
-        return self._prepare(self._targets[self._index])
+        return self.prepare(self.targets[self._index])
 
     def _advance(self, skipped: list[tuple[Target, Failure]], *, obey_breakers: bool) -> Prepared | None:
-        for index in range(self._index + 1, min(len(self._targets), MAX_PROVIDERS)):
-            target = self._targets[index]
-            if index and self._is_unpriced(target):
+        for index in range(self._index + 1, min(len(self.targets), MAX_PROVIDERS)):
+            target = self.targets[index]
+            if index and self.is_unpriced(target):
                 skipped.append((target, _UNPRICED))
-            elif obey_breakers and not self._breakers.allows(target.provider, self._settings):
+            elif obey_breakers and not self.breakers.allows(target.provider, self.settings):
                 skipped.append((target, _BREAKER_OPEN))
             else:
                 try:
-                    attempt = self._prepare(target)
+                    attempt = self.prepare(target)
                 except HttpError as refusal:
                     self._refusal = refusal
                     skipped.append((target, Failure(refusal.code, _UNTRANSLATABLE)))
@@ -94,8 +87,8 @@ class RetryPolicy(Generic[Prepared]):
         return None
 
     def _retry_delay(self, failure: Failure, target: Target) -> float | None:
-        settings = self._settings
-        if not failure.retryable or self._tries > settings.max_retries or self._breakers.is_open(target.provider):
+        settings = self.settings
+        if not failure.retryable or self._tries > settings.max_retries or self.breakers.is_open(target.provider):
             return None
         if failure.retry_after is not None:
             return failure.retry_after if failure.retry_after <= settings.max_wait_seconds else None
@@ -103,13 +96,13 @@ class RetryPolicy(Generic[Prepared]):
         return min(backoff, settings.max_wait_seconds) * random.uniform(0.5, 1)
 
     def _note_retry(self, target: Target, failure: Failure, *, is_retried: bool) -> None:
-        counts = {"attempt": self._tries, "total": self._settings.max_retries + 1, "retried": is_retried}
-        metadata = self._metadata
+        counts = {"attempt": self._tries, "total": self.settings.max_retries + 1, "retried": is_retried}
+        metadata = self.metadata
         metadata["retry_attempts"] = [*metadata.get("retry_attempts", ()), _describe(target, failure) | counts]
         metadata["retry_count"] = metadata.get("retry_count", 0) + is_retried
 
     def _note_fallbacks(self, skipped: list[tuple[Target, Failure]]) -> None:
-        metadata = self._metadata
+        metadata = self.metadata
         entries = [_describe(target, failure) | {"provider_type": target.provider.kind} for target, failure in skipped]
         entries = metadata["fallback_attempts"] = [*metadata.get("fallback_attempts", ()), *entries]
         metadata["fallback_providers"] = [entry["provider"] for entry in entries]

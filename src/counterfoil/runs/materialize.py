@@ -117,9 +117,8 @@ async def _save(url: str, target: Path, settings: JobSettings) -> None:
         with target.open("wb") as file:
             async for chunk in response.content.iter_any():
                 if max(file.tell() + len(chunk), response.content_length or 0) > settings.max_archive_mb << 20:
-                    raise RunError(
-                        "ArchiveTooLarge", f"The archive is over the limit of {settings.max_archive_mb} MiB."
-                    )
+                    message = f"The archive is over the limit of {settings.max_archive_mb} MiB."
+                    raise RunError("ArchiveTooLarge", message)
                 file.write(chunk)
 
 

@@ -57,9 +57,8 @@ class Queue:
 
     def delete_finished(self, lost: Iterable[Job] = ()) -> None:
         """Delete all finished deliveries, and those of the `lost` jobs."""
-        ended = [
-            workflow.workflow_id for workflow in DBOS.list_workflows(status=["SUCCESS", "ERROR"], load_input=False)
-        ]
+        workflows = DBOS.list_workflows(status=["SUCCESS", "ERROR"], load_input=False)
+        ended = [workflow.workflow_id for workflow in workflows]
         if ids := [*ended, *map(_workflow_id, lost)]:
             DBOS.delete_workflows(ids)
 

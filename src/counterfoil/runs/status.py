@@ -17,18 +17,7 @@ from counterfoil.core.errors import StoreUnavailable
 from counterfoil.core.ids import trace_id_for
 from counterfoil.records.record import Labels
 from counterfoil.store.database import Connection, Database
-from counterfoil.store.jobs.rows import (
-    TOKENS,
-    Job,
-    JobEvent,
-    Status,
-    TrialRow,
-    add_event,
-    change_job,
-    read_new_events,
-    read_trials,
-    usage_by_trial,
-)
+from counterfoil.store.jobs import rows
 from counterfoil.store.logs.append import append
 from counterfoil.wire import jsontext, sse
 from counterfoil.wire.jsontext import JsonObject
@@ -42,15 +31,15 @@ _PHASES = ("admission", "credentials", "materialize", "agent", "artifacts")
 _POLL_SECONDS = 0.08
 
 
-def ticket(job: Job) -> JsonObject:
+def ticket(job: rows.Job) -> JsonObject:
     """Return the response to a submission: the job's id, its status and its URLs."""
     url = f"{PREFIXES[job.kind]}/{job.id}"
     return {"job_id": job.id, "status": job.status, "status_url": url, "events_url": f"{url}/events"}
 
 
-def build_status(connection: Connection, job: Job, *, with_trials: bool = True) -> JsonObject:
+def build_status(connection: Connection, job: rows.Job, *, with_trials: bool = True) -> JsonObject:
     """Return the body of a job's status route."""
-    trials, usages = read_trials(connection, job.id), usage_by_trial(connection, job)
+    trials, usages = rows.read_trials(connection, job.id), rows.usage_by_trial(connection, job)
     result: JsonObject = {"agents": [_agent(group, usages) for group in _by_agent(trials)]}
     if with_trials:
         result["trials"] = [_trial(trial, usages[trial.id]) for trial in trials]
@@ -71,7 +60,7 @@ def build_status(connection: Connection, job: Job, *, with_trials: bool = True) 
     }
 
 
-def timings(job: Job, trials: Sequence[TrialRow]) -> dict[str, int]:
+def timings(job: rows.Job, trials: Sequence[rows.TrialRow]) -> dict[str, int]:
     """Return a job's durations so far. `run_ms` runs from the first agent's start to the last one's end."""
     end = job.finished_us or now_us()
     spans = [(trial.started_us, trial.finished_us or end) for trial in trials if trial.started_us]
@@ -82,12 +71,12 @@ def timings(job: Job, trials: Sequence[TrialRow]) -> dict[str, int]:
     }
 
 
-def _by_agent(trials: Sequence[TrialRow]) -> list[list[TrialRow]]:
+def _by_agent(trials: Sequence[rows.TrialRow]) -> list[list[rows.TrialRow]]:
     names = dict.fromkeys(trial.name for trial in trials)
     return [[trial for trial in trials if trial.name == name] for name in names]
 
 
-def _agent(trials: Sequence[TrialRow], usages: dict[str, Counter[str]]) -> JsonObject:
+def _agent(trials: Sequence[rows.TrialRow], usages: dict[str, Counter[str]]) -> JsonObject:
     """Summarize one agent's trials. A failed trial with no reward counts as 0, or an agent would gain by crashing."""
     scored = [trial.reward or 0 for trial in trials if trial.reward is not None or trial.status == "failed"]
     return {
@@ -101,7 +90,7 @@ def _agent(trials: Sequence[TrialRow], usages: dict[str, Counter[str]]) -> JsonO
     }
 
 
-def _trial(trial: TrialRow, usage: Counter[str]) -> JsonObject:
+def _trial(trial: rows.TrialRow, usage: Counter[str]) -> JsonObject:
     fields = {name: value for name, value in vars(trial).items() if name not in ("job_id", "number")}
     started, finished = fields.pop("started_us"), fields.pop("finished_us")
     duration_ms = started and finished and (finished - started) // 1000
@@ -110,23 +99,23 @@ def _trial(trial: TrialRow, usage: Counter[str]) -> JsonObject:
 
 def _usage(total: Counter[str]) -> JsonObject:
     is_unknown = 0 < total["unpriced_requests"] == total["requests"]
-    counts = ("requests", *TOKENS, "unpriced_requests", "estimated_requests")
+    counts = ("requests", *rows.TOKENS, "unpriced_requests", "estimated_requests")
     return {"cost_usd": None if is_unknown else money.to_usd(total["cost"]), **{name: total[name] for name in counts}}
 
 
 def emit_phase(connection: Connection, job_id: str, phase: str, state: str, /, **details: object) -> None:
     """Store a phase event. Event streams show `details`, so never pass an error's text."""
-    add_event(connection, job_id, "phase", {"event": "phase", "phase": phase, "state": state, **details})
+    rows.add_event(connection, job_id, "phase", {"event": "phase", "phase": phase, "state": state, **details})
 
 
-def finish_job(connection: Connection, job_id: str, status: Status, error: str | None) -> Job:
-    job = change_job(connection, job_id, status=status, error=error, finished_us=now_us())
-    data = {"job_id": job_id, "status": status, "timings": timings(job, read_trials(connection, job_id))}
-    add_event(connection, job_id, "done", data)
+def finish_job(connection: Connection, job_id: str, status: rows.Status, error: str | None) -> rows.Job:
+    job = rows.change_job(connection, job_id, status=status, error=error, finished_us=now_us())
+    data = {"job_id": job_id, "status": status, "timings": timings(job, rows.read_trials(connection, job_id))}
+    rows.add_event(connection, job_id, "done", data)
     return job
 
 
-def audit_job(context: ServiceContext, connection: Connection, job: Job, verb: Verb, /, **details: object) -> str:
+def audit_job(context: ServiceContext, connection: Connection, job: rows.Job, verb: Verb, /, **details: object) -> str:
     """Write an audit row about a job and return its id. `details` are not masked, so never pass users' text."""
     ids = {"correlation_id": job.correlation_id}
     record = context.audit_records.succeeded(context.caller, "job", verb, job.id, ids)
@@ -145,16 +134,15 @@ class Phase(NamedTuple):
     details: JsonObject
 
 
-def build_phases(status: JsonObject, events: Iterable[JobEvent]) -> list[Phase]:
+def build_phases(status: JsonObject, events: Iterable[rows.JobEvent]) -> list[Phase]:
     latest = {event.data["phase"]: event.data for event in events if event.name == "phase"}
     if "agent" in latest:
         latest["agent"] = _agent_phase(status)
     begun = [index for index, name in enumerate(_PHASES) if name in latest]
     phases = []
     for index, name in enumerate(_PHASES):
-        details = latest.get(
-            name, {"state": "skipped" if status["finished_at"] or index < max(begun, default=0) else "waiting"}
-        )
+        not_begun = {"state": "skipped" if status["finished_at"] or index < max(begun, default=0) else "waiting"}
+        details = latest.get(name, not_begun)
         phases.append(Phase(name, "cancelled" if details.get("error_type") == CANCELLED else details["state"], details))
     return phases
 
@@ -165,10 +153,8 @@ def _agent_phase(status: JsonObject) -> JsonObject:
     if len(ended) < len(trials):
         return {"state": "started", "ended": len(ended), "of": len(trials)}
     if unsuccessful := next((trial for trial in trials if trial["status"] != "succeeded"), None):
-        return {
-            "state": "failed",
-            "error_type": CANCELLED if unsuccessful["status"] == "cancelled" else unsuccessful["error_type"],
-        }
+        error_type = CANCELLED if unsuccessful["status"] == "cancelled" else unsuccessful["error_type"]
+        return {"state": "failed", "error_type": error_type}
     return {"state": "finished", "duration_ms": status["timings"]["run_ms"]}
 
 
@@ -237,10 +223,10 @@ class EventBroadcaster:
                     feed.wake()
             await asyncio.sleep(_POLL_SECONDS)
 
-    def _read_new_events(self, seen: Mapping[str, int]) -> dict[str, list[JobEvent]]:
+    def _read_new_events(self, seen: Mapping[str, int]) -> dict[str, list[rows.JobEvent]]:
         try:
             with self._database.read() as connection:
-                return read_new_events(connection, seen)
+                return rows.read_new_events(connection, seen)
         except StoreUnavailable as error:
             logger.debug("%s. Event streams are waiting.", error)
             return {}

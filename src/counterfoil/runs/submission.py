@@ -27,15 +27,7 @@ from counterfoil.runs.schemas import UPLOADED, AgentRun, AgentSpec, ExecuteTasks
 from counterfoil.runs.service import JobService
 from counterfoil.runs.status import audit_job, emit_phase, ticket
 from counterfoil.store.database import Connection
-from counterfoil.store.jobs.artifacts import (
-    Archive,
-    ArtifactStore,
-    ArtifactStoreUnavailable,
-    bytes_uploaded,
-    find_archive,
-    save_archive,
-    touch_archive,
-)
+from counterfoil.store.jobs import artifacts
 from counterfoil.store.jobs.rows import Job, Kind, TrialRow, add_job, find_job, lock_jobs, newest_jobs, read_trials
 from counterfoil.wire.jsontext import JsonObject
 from counterfoil.wire.registry import get_registry
@@ -205,11 +197,11 @@ class Submission:
     def _use_upload(self, connection: Connection, url: str) -> str | None:
         if not url.startswith(UPLOADED):
             return None
-        archive = find_archive(connection, url.removeprefix(UPLOADED))
+        archive = artifacts.find_archive(connection, url.removeprefix(UPLOADED))
         if archive is None or not scope.own(self._context.caller).items() <= vars(archive).items():
             message = "No archive of yours has that URL. It may have expired: upload it again."
             raise HttpError(422, "archive_not_found", message, param="metadata")
-        touch_archive(connection, archive.id)
+        artifacts.touch_archive(connection, archive.id)
         return archive.id
 
 
@@ -241,21 +233,26 @@ async def store_upload(worker: WorkerContext, context: ServiceContext, body: Asy
                 raise HttpError(422, "invalid_request", "The request body must be the archive: a tar.gz or a zip.")
             name = f"archive-{worker.secret.fingerprint(f'{caller.key_id} {digest.hexdigest()}')}"
             assert caller.member_id is not None
-            archive = Archive(name, caller.member_id, caller.key_id, size, worker.settings.artifacts, now_us())
+            archive = artifacts.Archive(
+                name, caller.member_id, caller.key_id, size, worker.settings.artifacts, now_us()
+            )
             await asyncio.to_thread(_save_upload, context, archive, Path(file.name), limit_mb * _ARCHIVES_PER_MEMBER)
     except OSError as error:
-        raise ArtifactStoreUnavailable(error) from error
+        raise artifacts.ArtifactStoreUnavailable(error) from error
     return {"task_archive_url": UPLOADED + name, "size": size, "sha256": digest.hexdigest()}
 
 
-def _save_upload(context: ServiceContext, archive: Archive, file: Path, quota_mb: int) -> None:
+def _save_upload(context: ServiceContext, archive: artifacts.Archive, file: Path, quota_mb: int) -> None:
     with context.database.read() as connection:
-        earlier, used = find_archive(connection, archive.id), bytes_uploaded(connection, archive.member_id)
+        earlier, used = (
+            artifacts.find_archive(connection, archive.id),
+            artifacts.bytes_uploaded(connection, archive.member_id),
+        )
     if earlier is None:
         if used + archive.size > quota_mb << 20:
             message = f"A member's archives may take up {quota_mb:,} MiB. Each expires a week after its last use."
             raise HttpError(429, "too_many_archives", message)
-        ArtifactStore(archive.shelf, context.data_dir).put(file, archive.id)
+        artifacts.ArtifactStore(archive.shelf, context.data_dir).put(file, archive.id)
     with context.database.write() as connection:
-        save_archive(connection, replace(earlier, used_us=archive.used_us) if earlier else archive)
+        artifacts.save_archive(connection, replace(earlier, used_us=archive.used_us) if earlier else archive)
         context.audit(connection, "archive", "create", archive.id, size=archive.size)

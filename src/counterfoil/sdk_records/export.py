@@ -48,9 +48,8 @@ class ChainExport:
             self._seqs = seqs[: query.limit]
             ends = [stored for seq in (*self._seqs[:1], *self._seqs[-1:]) for stored in chain.between(seq, seq)]
         self.page = self._page(ends[0].link["prev_hash"], len(seqs) > query.limit) if ends else Page()
-        self._proof = (
-            _build_proof(checkpoints, ends[-1].position, query.kept_size) if ends and query.format == "json" else None
-        )
+        has_proof = ends and query.format == "json"
+        self._proof = _build_proof(checkpoints, ends[-1].position, query.kept_size) if has_proof else None
 
     def chunks(self) -> Iterator[bytes]:
         header = Export(derive_org_id(self._workspace), [], len(self._seqs), self.page, self._proof)
@@ -76,9 +75,8 @@ class ChainExport:
 def _build_proof(checkpoints: CheckpointSigner, position: int, kept_size: int | None) -> LedgerProof:
     with checkpoints.signed() as (connection, signed):
         entry, proof = proven_entry(connection, position, signed)
-        ledger_proof = LedgerProof(
-            str(checkpoints.key), signed.note, position, entry.leaf, entry.part_text("row") or "", proof
-        )
+        row_text = entry.part_text("row") or ""
+        ledger_proof = LedgerProof(str(checkpoints.key), signed.note, position, entry.leaf, row_text, proof)
         if kept_size:
             if kept_size > signed.size:
                 message = f"`kept_size` is over {signed.size}, the size of the ledger."

@@ -65,10 +65,8 @@ class ChainAppender:
         if last := chain.last():
             self._end, self._org_id = ChainHead(last.link["seq"], last.link["chain_hash"]), last.link["org_id"]
         else:
-            self._end, self._org_id = (
-                ChainHead(),
-                derive_org_id(read_access_snapshot(connection).workspaces[workspace_id]),
-            )
+            self._end = ChainHead()
+            self._org_id = derive_org_id(read_access_snapshot(connection).workspaces[workspace_id])
         # Times never go back, so any range of dates is a contiguous part of the chain.
         self._timestamp_us = max(now_us(), last.timestamp_us if last else 0)
 
@@ -78,10 +76,8 @@ class ChainAppender:
         warnings: list[JsonObject] = []
         accepted = [self._link(batch, sent, warnings) for sent in new]
         duplicates = (self._by_event_id[sent["event_id"]] for sent in resent)
-        receipts = [
-            *(_receipt(link, "duplicate") for link in duplicates),
-            *(_receipt(link, "accepted", "client_id", "client_seq") for link in accepted),
-        ]
+        receipts = [_receipt(link, "duplicate") for link in duplicates]
+        receipts += [_receipt(link, "accepted", "client_id", "client_seq") for link in accepted]
         return {"status": "pending", "count": len(receipts), "receipts": receipts, "warnings": warnings}
 
     def write(self) -> None:

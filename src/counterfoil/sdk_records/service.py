@@ -79,9 +79,8 @@ class SdkRecordService:
         start_us, end_us = parse_period(since=query.since, until=query.until)
         chain_filter = ChainFilter(start_us, end_us, 0, query.policy_tag, query.agent, query.verdict, text=query.q)
         if query.q and UUID_TEXT.fullmatch(query.q.lower()):
-            chain_filter = dataclasses.replace(
-                chain_filter, text=None, request_id=derive_request_id(self._workspace.id, query.q.lower())
-            )
+            request_id = derive_request_id(self._workspace.id, query.q.lower())
+            chain_filter = dataclasses.replace(chain_filter, text=None, request_id=request_id)
         with self._database.snapshot() as connection:
             chain = Chain(connection, self._workspace.id)
             found = chain.newest(chain_filter, query.limit, (query.page - 1) * query.limit)
@@ -207,9 +206,8 @@ class SystemService:
         if system.retired_us is None and any(each.name == system.name and not each.retired_us for each in others):
             raise HttpError(409, "name_taken", "A live system has that name already.", param="name")
         save_system(connection, system)
-        self._context.audit(
-            connection, "system", verb, system.name, changes=differences(before, _system_view(system), "system.")
-        )
+        changes = differences(before, _system_view(system), "system.")
+        self._context.audit(connection, "system", verb, system.name, changes=changes)
         return _system_view(system)
 
     def _find(self, connection: Connection, system_id: str) -> System:

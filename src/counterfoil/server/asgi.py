@@ -58,9 +58,8 @@ class RequestObserver:
 
     def _report(self, info: RequestInfo, status: int, parent: Parent | None) -> None:
         route, times = info.route or get_registry().route_at(info.path), (info.timestamp_us, now_us())
-        summary = RequestSummary(
-            info.request_id, self._correlation_id(info), info.method, route, status, info.client_ip, *times
-        )
+        correlation_id = self._correlation_id(info)
+        summary = RequestSummary(info.request_id, correlation_id, info.method, route, status, info.client_ip, *times)
         if parent is not None:
             self._tracing.request(summary, parent)
         level = logging.DEBUG if info.path in _POLLED_PATHS else logging.INFO

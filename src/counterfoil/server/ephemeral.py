@@ -165,10 +165,8 @@ def _command_env(env: Mapping[str, str], config: Config, keys: Sequence[str], ur
     # An agent prefers a key to its login, and takes an empty one for none.
     by_login = {name for provider in config.providers if provider.auth == "client" for name in provider.protocols}
     if "messages" in by_login:
-        result |= {
-            "ANTHROPIC_API_KEY": "",
-            "ANTHROPIC_CUSTOM_HEADERS": _with_key(result.get("ANTHROPIC_CUSTOM_HEADERS"), key),
-        }
+        headers = _with_key(result.get("ANTHROPIC_CUSTOM_HEADERS"), key)
+        result |= {"ANTHROPIC_API_KEY": "", "ANTHROPIC_CUSTOM_HEADERS": headers}
         if (token := env.get("ANTHROPIC_AUTH_TOKEN")) and not holds_a_key(token):
             result["ANTHROPIC_AUTH_TOKEN"] = token
     if "responses" in by_login:

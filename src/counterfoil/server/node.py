@@ -70,9 +70,8 @@ def run_node(options: Options, ports: Ports, node: NodeOptions) -> None:
         stack.callback(writer.stop)
         heartbeat.start()
         stack.callback(heartbeat.stop)
-        uvloop.run(
-            _run(options, ports, node, partial(Application, options, ports, resources, journal, writer), mark_stopping)
-        )
+        build = partial(Application, options, ports, resources, journal, writer)
+        uvloop.run(_run(options, ports, node, build, mark_stopping))
 
 
 async def _run(

@@ -62,13 +62,11 @@ class Resources:
         access_cache = AccessCache(database)
         privacy = LivePrivacyFilter(access_cache.logging, server_secrets(secret, config, env))
         access_cache.watch(lambda: privacy.apply_settings(access_cache.logging))
-        context = ServiceContext(
-            database, OPERATOR, AuditRecordFactory(privacy.current), access_cache.refresh, await_records, data_dir
-        )
+        audit_records = AuditRecordFactory(privacy.current)
+        context = ServiceContext(database, OPERATOR, audit_records, access_cache.refresh, await_records, data_dir)
         checkpoints = CheckpointSigner(database, load_signer(context, secret))
-        return cls(
-            context, access_cache, privacy, checkpoints, secret, start_tracing(access_cache, secret, config, env)
-        )
+        tracing = start_tracing(access_cache, secret, config, env)
+        return cls(context, access_cache, privacy, checkpoints, secret, tracing)
 
     def worker_context(self, config: Config, env: Mapping[str, str], gateway_url: Callable[[], str]) -> WorkerContext:
         settings, context = config.runs.jobs, self.context
@@ -77,6 +75,7 @@ class Resources:
         paths = (context.data_dir, config.file, context.database.location, settings.artifacts)
         hidden = [Path(path) for path in paths if path and "://" not in str(path)]
         harbor = Harbor(config.runs.sandbox, env, hidden)
+        trace = self.tracing.trial
         return WorkerContext(
             settings,
             context,
@@ -85,7 +84,7 @@ class Resources:
             self.secret,
             self.checkpoints,
             harbor,
-            self.tracing.trial,
+            trace,
             gateway_url,
         )
 

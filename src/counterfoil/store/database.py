@@ -166,9 +166,8 @@ def open_read_only(data_dir: Path, url: str | None) -> Database:
 def resolve_url(data_dir: Path, url: str | None, *, must_exist: bool) -> URL:
     parsed = _checked_url(url) if url else URL.create("sqlite", database=str(data_dir / SQLITE_FILE))
     if must_exist and parsed.drivername == "sqlite" and not Path(parsed.database or "").exists():
-        raise ConfigError(
-            f"There is no database at {parsed.database}. Start `counterfoil serve`, or pass its --data-dir."
-        )
+        message = f"There is no database at {parsed.database}. Start `counterfoil serve`, or pass its --data-dir."
+        raise ConfigError(message)
     return parsed
 
 

@@ -127,9 +127,8 @@ def importing(database: Database, schema: str) -> Iterator[RowImporter]:
             connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
         migrations.lock(connection)
         if inspect(connection).get_table_names():
-            raise ConfigError(
-                f"{database.location}: is not empty. Give a new database, on which no server has started."
-            )
+            message = f"{database.location}: is not empty. Give a new database, on which no server has started."
+            raise ConfigError(message)
         yield RowImporter(connection, schema)
 
 

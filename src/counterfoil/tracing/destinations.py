@@ -34,10 +34,8 @@ class Destination:
 
 
 def langfuse_at(host: str, public_key: str, secret_key: str, name: str, member_id: int | None = None) -> Destination:
-    headers = (
-        ("authorization", f"Basic {_basic_credentials(public_key, secret_key)}"),
-        ("x-langfuse-ingestion-version", "4"),
-    )
+    authorization = f"Basic {_basic_credentials(public_key, secret_key)}"
+    headers = (("authorization", authorization), ("x-langfuse-ingestion-version", "4"))
     return Destination(f"{host.rstrip('/')}/api/public/otel/v1/traces", headers, name, member_id, secret=secret_key)
 
 

@@ -53,11 +53,8 @@ def _read_content(record: Record) -> Content:
     if record.bodies is None:
         return content
     if request := record.bodies.request:
-        _add_request(
-            content,
-            CapturedCall(record, request.assemble, bytes).readable_request(),
-            is_conversation=is_conversation(record),
-        )
+        body = CapturedCall(record, request.assemble, bytes).readable_request()
+        _add_request(content, body, is_conversation=is_conversation(record))
     if response := record.bodies.response:
         _add_response(content, CapturedCall(record, bytes, response.assemble).readable_response())
     return content
@@ -121,11 +118,8 @@ def _message(turns: list[Turn]) -> JsonObject:
 
 def call_spans(record: Record) -> list[Span]:
     """Build a call's generation span, and a child span for each tool call in its response."""
-    labels, content, operation = (
-        record.labels,
-        _read_content(record),
-        get_registry().protocol_at(record.endpoint).operation,
-    )
+    labels, content = record.labels, _read_content(record)
+    operation = get_registry().protocol_at(record.endpoint).operation
     name = f"{operation} {record.model}" if record.model else operation
     trace_name = name if labels.correlation_id == record.request_id else labels.correlation_id
     otel_trace_id = record.metadata.get("otel_trace_id")

@@ -73,9 +73,8 @@ class Metrics:
         self._readers.append(_Reader(f"counterfoil_{name}", description, read, label, True))
 
     def count(self, record: Record) -> None:
-        series = self._series[
-            get_registry().protocol_at(record.endpoint).name, record.provider or "", self._model(record)
-        ]
+        protocol = get_registry().protocol_at(record.endpoint)
+        series = self._series[protocol.name, record.provider or "", self._model(record)]
         series.calls[record.status_code, record.outcome] += 1 + record.metadata.get("suppressed_since_last", 0)
         if not record.attempts:
             return

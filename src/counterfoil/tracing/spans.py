@@ -153,10 +153,8 @@ def trial_spans(trial: TrialTrace, label: Callable[[str | None], str | None]) ->
     attributes |= {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": agent, "error.type": error}
     root = Span("harbor.trial", trace_id, span_id, None, trial.started_us, trial.finished_us, attributes, error=error)
     phase_attributes = shared | observation("span", {})
-    return [
-        root,
-        *(
-            Span(f"harbor.phase.{name}", trace_id, span_id_for(span_id, name), span_id, *times, phase_attributes)
-            for name, times in trial.phases.items()
-        ),
+    phases = [
+        Span(f"harbor.phase.{name}", trace_id, span_id_for(span_id, name), span_id, *times, phase_attributes)
+        for name, times in trial.phases.items()
     ]
+    return [root, *phases]

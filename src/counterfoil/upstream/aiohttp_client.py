@@ -156,9 +156,8 @@ def _failure(provider: Provider, error: Exception) -> ProviderError:
     """Describe a failure in our own words: the exception's text may contain URLs and the provider's bytes."""
     match error:
         case TimeoutError():
-            return ProviderError(
-                504, "provider_timeout", f"Provider `{provider.name}` did not accept a connection in time."
-            )
+            message = f"Provider `{provider.name}` did not accept a connection in time."
+            return ProviderError(504, "provider_timeout", message)
         case aiohttp.ClientHttpProxyError() | aiohttp.ClientProxyConnectionError():
             reason = "the outbound proxy is down or refused the connection"
         case aiohttp.ClientConnectorCertificateError() | ssl.SSLCertVerificationError():

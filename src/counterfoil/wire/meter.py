@@ -82,11 +82,8 @@ class Meter(ABC):
         """Return usage with estimates for what the provider never counted. Each delta is at least one token."""
         usage, by_size = self.usage or Usage(), -(-self.output_chars // BYTES_PER_TOKEN)
         seen = max(self.output_deltas, min(by_size, most_output or by_size))
-        return replace(
-            usage,
-            prompt_tokens=usage.prompt_tokens or prompt_tokens,
-            completion_tokens=max(usage.completion_tokens or 0, seen),
-        )
+        completion = max(usage.completion_tokens or 0, seen)
+        return replace(usage, prompt_tokens=usage.prompt_tokens or prompt_tokens, completion_tokens=completion)
 
     def identify(self, response: JsonObject) -> None:
         """Note the response's id, model and service tier."""

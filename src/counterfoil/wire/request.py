@@ -64,9 +64,8 @@ class ModelRequest:
         entries = [entry for value in listed for entry in (value if isinstance(value, list) else [value])]
         names = [entry.get("model") if isinstance(entry, dict) else entry for entry in entries]
         if len(names) > MAX_FALLBACK_MODELS:
-            raise HttpError(
-                400, "invalid_model", f"A request may list up to {MAX_FALLBACK_MODELS} models.", param="models"
-            )
+            message = f"A request may list up to {MAX_FALLBACK_MODELS} models."
+            raise HttpError(400, "invalid_model", message, param="models")
         return [name for name in map(_checked_model, names) if name]
 
     def tool_models(self) -> list[str]:

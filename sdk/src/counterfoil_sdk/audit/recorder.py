@@ -105,9 +105,8 @@ class Recorder:
 
     def _timeout_error(self) -> NoReceipt:
         cause = self.sender.last_error or "the backend has not responded"
-        return NoReceipt(
-            f"no receipt within {self._settings.receipt_timeout:g} s, so the record waits in the spool: {cause}"
-        )
+        message = f"no receipt within {self._settings.receipt_timeout:g} s, so the record waits in the spool: {cause}"
+        return NoReceipt(message)
 
     def _lost(self, event_id: str, error: SpoolError) -> SaveResult:
         self._warn(f"a record was lost: {error}", logging.ERROR)

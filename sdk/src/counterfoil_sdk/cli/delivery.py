@@ -129,10 +129,8 @@ def _spool(settings: Settings) -> Results:
     yield WARN if "waiting" in ours else OK, f"{settings.spool_path} (format {FORMAT}): {counts}"
     for count in counts_by_route:
         if not count.ours and count.state != "delivered":
-            yield (
-                WARN,
-                f"{count.records:,} {count.state} under another key or URL ({count.url}): `retry` with those",
-            )
+            advice = f"{count.records:,} {count.state} under another key or URL ({count.url}): `retry` with those"
+            yield (WARN, advice)
     if sum(count.records for count in counts_by_route if count.state != "delivered") >= settings.spool_max_rows:
         yield FAIL, "full, so new records are lost"
     if lost := spool.lost():

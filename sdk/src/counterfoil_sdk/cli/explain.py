@@ -107,12 +107,11 @@ def _matches(
     if algorithm == SALTED and event_id not in salts:
         raise Unprovable(f"record {event_id} is salted: give the --salt-sidecar that holds its salt")
     tried: list[str | None] = [None] if algorithm == UNKEYED else [*keys]
-    return {
-        part: next(
-            filter(None, (find_match(each, record.get(HASHES[part]), key, salts.get(event_id)) for key in tried)), None
-        )
-        for part, each in forms.items()
-    }
+    matches = {}
+    for part, each in forms.items():
+        attempts = (find_match(each, record.get(HASHES[part]), key, salts.get(event_id)) for key in tried)
+        matches[part] = next(filter(None, attempts), None)
+    return matches
 
 
 def _result(record: Record, matches: dict[str, Form | None], scanner: Scanner) -> dict[str, Any]:

@@ -161,11 +161,8 @@ class Spool:
         """Delete receipts that are too old, or beyond the row limit and too old for a caller to be waiting."""
         now, settings = time.time(), self._settings
         self._run("DELETE FROM records WHERE delivered_at < ?", now - settings.spool_receipt_ttl)
-        self._run(
-            "DELETE FROM records WHERE delivered_at < ? AND id <= (SELECT max(id) FROM records) - ?",
-            now - 60,
-            settings.spool_max_rows,
-        )
+        statement = "DELETE FROM records WHERE delivered_at < ? AND id <= (SELECT max(id) FROM records) - ?"
+        self._run(statement, now - 60, settings.spool_max_rows)
 
     def enforcement(self) -> str | None:
         """Return the workspace's mode as last read: "" if it has none, None if it was never read."""

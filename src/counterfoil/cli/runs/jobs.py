@@ -81,10 +81,8 @@ def submit(
     scratch = tempfile.TemporaryDirectory(prefix="counterfoil-")
     with scratch as directory:
         try:
-            headers, request = (
-                build_headers(correlation_id, idempotency_key),
-                build_job_request(context.params, Path(directory)),
-            )
+            headers = build_headers(correlation_id, idempotency_key)
+            request = build_job_request(context.params, Path(directory))
         except CounterfoilError as error:
             exit_with_error(error)
         run_with_client(url, submit_and_watch)

@@ -161,9 +161,8 @@ class ProgressView:
 
     def _progress(self) -> Grid:
         failed = Counter(self._ended.values())["failed"]
-        counts = _line(
-            f"{len(self._ended):,} of {self._trials:,} ended", (f", {failed:,} failed" * bool(failed), "red")
-        )
+        ended = f"{len(self._ended):,} of {self._trials:,} ended"
+        counts = _line(ended, (f", {failed:,} failed" * bool(failed), "red"))
         return _grid([ProgressBar(self._trials, len(self._ended), width=30), counts])
 
     def _running_trials(self, trials: list[JsonObject]) -> Iterator[RenderableType]:

@@ -68,12 +68,9 @@ class Bubblewrap:
         jail += ["--bind", trial.directory.resolve(), directory, "--chdir", home]
         jail += [self._python, "-m", "counterfoil_plugin.launch", json.dumps(config), "--jailed"]
         init = ["-m", "counterfoil_plugin.init", str(job.memory_mb), str(settings.processes)]
+        sandbox = self._sandbox(job.mounts, settings.disk_mb, init)
         yield ProcessSpec(
-            list(map(str, jail)),
-            job.env(home, _OWN_DIR, _GATEWAY),
-            Path("/"),
-            stop_seconds=2,
-            sandbox=self._sandbox(job.mounts, settings.disk_mb, init),
+            list(map(str, jail)), job.env(home, _OWN_DIR, _GATEWAY), Path("/"), stop_seconds=2, sandbox=sandbox
         )
 
     def _sandbox(self, mounts: HostMounts, disk_mb: int, arguments: Sequence[str]) -> list[str]:

@@ -1,7 +1,4 @@
-"""Lists, reads and compares the runs of calls that a caller may see. Jobs have a listing of their own.
-
-A comparison goes turn by turn, and finds where two runs diverge.
-"""
+"""Reads one run, within what a caller may see, and compares two runs turn by turn to find where they diverge."""
 
 from dataclasses import dataclass, replace
 from itertools import zip_longest
@@ -14,26 +11,11 @@ from counterfoil.core.errors import HttpError
 from counterfoil.core.text import common_prefix_length
 from counterfoil.runs.status import Phase, build_phases, build_status
 from counterfoil.runs.timelines.steps import Step, steps_from
-from counterfoil.store.access.directory import read_access_snapshot
 from counterfoil.store.database import Connection
 from counterfoil.store.jobs.rows import find_job, newest_jobs, read_events
-from counterfoil.store.logs.runs import (
-    RunFilter,
-    RunRef,
-    Totals,
-    newest_runs,
-    newest_totals,
-    runs_starting,
-    totals,
-    totals_by_agent,
-)
+from counterfoil.store.logs.runs import RunFilter, Totals, totals, totals_by_agent
 from counterfoil.wire.jsontext import JsonObject
 from counterfoil.wire.transcript import Turn
-
-PAGE = 25
-CALLS_SEARCHED = 5_000  # for one page
-CALLS_SUMMED = 2_000  # for each run
-_END_OF_TIME = 2**62
 
 _MAX_AGENTS = 50
 _MAX_JOBS = 20
@@ -43,55 +25,6 @@ _LEAD, _EXCERPT = 60, 160  # characters
 
 Round = list[Step]  # a call to a model, and the tools' calls up to the next
 Pair = tuple[Round, ...]  # one round from each run, empty if that run has ended
-
-
-class RunSummary(NamedTuple):
-    """One row in a list of runs."""
-
-    id: str
-    is_session: bool
-    totals: Totals
-    member: str | None
-
-
-class Listing(NamedTuple):
-    """One page of runs."""
-
-    runs: list[RunSummary]
-    older: int | None = None  # the `before_us` of the next page
-
-
-def newest(context: ServiceContext, before_us: int | None = None) -> Listing:
-    """Return a page of runs, ordered by the time of their last call."""
-    with context.database.read() as connection:
-        owner = scope.own(context.caller)
-        found, next_us = newest_runs(connection, owner, before_us or _END_OF_TIME, CALLS_SEARCHED, PAGE + 1)
-    if len(found) > PAGE:
-        next_us = found[PAGE].last_us
-    if next_us is None:
-        return Listing(_summarize(context, found))
-    # The next page starts at exactly that time, so runs that share it stay together.
-    return Listing(_summarize(context, [run for run in found if run.last_us > next_us]), next_us + 1)
-
-
-def starting_with(context: ServiceContext, text: str) -> Listing:
-    with context.database.read() as connection:
-        found = {
-            run.run_id: run for run in runs_starting(connection, scope.own(context.caller), text, CALLS_SEARCHED, PAGE)
-        }
-    return Listing(_summarize(context, sorted(found.values())[:PAGE]))
-
-
-def _summarize(context: ServiceContext, found: list[RunRef]) -> list[RunSummary]:
-    with context.database.read() as connection:
-        names: dict[int | None, str] = {
-            each.id: each.name for each in read_access_snapshot(connection).members.values()
-        }
-        sums = [newest_totals(connection, run, scope.own(context.caller), CALLS_SUMMED) for run in found]
-    return [
-        RunSummary(run.run_id, run.column == "session_id", total, names.get(total.member_id))
-        for run, total in zip(found, sums, strict=True)
-    ]
 
 
 @dataclass(frozen=True)

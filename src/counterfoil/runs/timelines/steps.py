@@ -142,8 +142,5 @@ class _Reader:
 
     def _reassemble(self, row: StoredRow, text: bytes) -> object:
         """Return the whole response of a stream that was stored as its events."""
-        return jsontext.loads(
-            CapturedCall(
-                record_from_row(row, self._codec.details(row["details"])), bytes, lambda: text
-            ).unstreamed_response()
-        )
+        call = CapturedCall(record_from_row(row, self._codec.details(row["details"])), bytes, lambda: text)
+        return jsontext.loads(call.unstreamed_response())

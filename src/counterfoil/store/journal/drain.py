@@ -135,10 +135,8 @@ class JournalDrainer:
         path = self._aside / f"{new_ulid()}{files.SUFFIX}"
         with atomic_write(path) as file:
             file.write(files.HEADER + files.frame(FrameType.END, record))
-        logger.error(
-            "The database refused the record of %s: %s. It is kept as %s, and offered again at each start.",
-            *(record.request_id, error, path),
-        )
+        message = "The database refused the record of %s: %s. It is kept as %s, and offered again at each start."
+        logger.error(message, record.request_id, error, path)
 
 
 def _is_abandoned(directory_fd: int) -> bool:

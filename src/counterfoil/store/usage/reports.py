@@ -136,11 +136,9 @@ def batches(database: Database, filters: LogFilter) -> Iterator[list[ExportRow]]
     """Yield the matching records in time order. Records written after the export starts are left out."""
     with database.read() as connection:
         query = _export_query(connection, filters).where(_usage.id + 0 <= counter_value(connection, "records"))
-    for rows in (
-        _search_batches(database, query)
-        if filters.search or filters.content
-        else database.in_order(query, _ROWS_AT_ONCE)
-    ):
+    is_search = filters.search or filters.content
+    batches = _search_batches(database, query) if is_search else database.in_order(query, _ROWS_AT_ONCE)
+    for rows in batches:
         yield [ExportRow._make((*row[:7], row[7:])) for row in rows]
 
 

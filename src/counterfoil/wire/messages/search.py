@@ -9,16 +9,7 @@ from counterfoil.wire import sse
 from counterfoil.wire.error_body import anthropic_error_body
 from counterfoil.wire.jsontext import JsonObject, as_count, as_object, as_objects, as_text, without
 from counterfoil.wire.messages.stream import MessagesAccumulator, to_events
-from counterfoil.wire.search.calls import (
-    FUNCTION,
-    NOT_KEPT,
-    NOT_RUN,
-    Result,
-    SearchCall,
-    SearchOptions,
-    SearchOutcome,
-    explain_error,
-)
+from counterfoil.wire.search import calls
 from counterfoil.wire.search.merger import Events, PartsMerger
 from counterfoil.wire.search.requests import SearchCalls, SearchRequests
 
@@ -35,13 +26,14 @@ class MessagesSearchRequests(SearchRequests):
     def _no_calls(self) -> object:
         return {"type": "none"}
 
-    def _function_tool(self, options: SearchOptions) -> JsonObject:
+    def _function_tool(self, options: calls.SearchOptions) -> JsonObject:
         return options.function(self.function, "input_schema") | _cache_marker(self._search_tool() or {})
 
     def _first_choice(self) -> object:
         choice = self._original.get("tool_choice")
         name = as_text(as_object(choice).get("name"))
-        return choice | {"name": self.function} if name.startswith(FUNCTION) and name not in self._own_names else choice
+        names_search = name.startswith(calls.FUNCTION) and name not in self._own_names
+        return choice | {"name": self.function} if names_search else choice
 
     def _later_choice(self, *, may_search: bool) -> object:
         choice = as_object(self._first_choice())
@@ -62,7 +54,7 @@ class MessagesSearchRequests(SearchRequests):
             elif block.get("text") != "":  # Anthropic sends empty text blocks, but refuses them in a request
                 said.append(block)
                 if block.get("type") == "tool_use":
-                    answers.append(_answer(block.get("id"), NOT_RUN, failed=True))
+                    answers.append(_answer(block.get("id"), calls.NOT_RUN, failed=True))
         return [*self._history, {"role": "assistant", "content": said}, {"role": "user", "content": answers}]
 
     def _turns(self, message: object) -> Iterator[object]:
@@ -92,7 +84,7 @@ class MessagesSearchRequests(SearchRequests):
 
 
 def _is_search(block: JsonObject) -> bool:
-    return block.get("type") == "server_tool_use" and block.get("name") == FUNCTION
+    return block.get("type") == "server_tool_use" and block.get("name") == calls.FUNCTION
 
 
 def _is_result(block: JsonObject) -> bool:
@@ -106,19 +98,18 @@ def _answer(call_id: object, text: str, *, failed: bool) -> JsonObject:
 def _earlier_answer(call_id: str, block: JsonObject) -> JsonObject:
     content = block.get("content")
     if isinstance(content, list):
-        text = SearchOutcome(list(map(_result, as_objects(content)))).to_text()
+        text = calls.SearchOutcome(list(map(_result, as_objects(content)))).to_text()
     else:
-        text = explain_error(as_text(as_object(content).get("error_code"))) if content else NOT_KEPT
+        text = calls.explain_error(as_text(as_object(content).get("error_code"))) if content else calls.NOT_KEPT
     return _answer(call_id, text, failed=not isinstance(content, list)) | _cache_marker(block)
 
 
-def _result(entry: JsonObject) -> Result:
+def _result(entry: JsonObject) -> calls.Result:
     """Read an earlier result. If it is Anthropic's own, its content is encrypted and is left out."""
     content = as_text(entry.get("encrypted_content"))
     extract = content.removeprefix(EXTRACT_MARK) if content.startswith(EXTRACT_MARK) else ""
-    return Result(
-        as_text(entry.get("title")), as_text(entry.get("url")), extract, as_text(entry.get("page_age")) or None
-    )
+    published = as_text(entry.get("page_age")) or None
+    return calls.Result(as_text(entry.get("title")), as_text(entry.get("url")), extract, published)
 
 
 def _without_search_citations(block: JsonObject) -> JsonObject:
@@ -150,8 +141,8 @@ class MessagesSearchMerger(PartsMerger):
         blocks = enumerate(as_objects(self.round.get("content")))
         return {position: block.get("input") for position, block in blocks if self._is_search(block)}
 
-    def _search_part(self, search: SearchCall) -> JsonObject:
-        call = {"id": f"srvtoolu_{search.id}", "name": FUNCTION, "input": {"query": search.query}}
+    def _search_part(self, search: calls.SearchCall) -> JsonObject:
+        call = {"id": f"srvtoolu_{search.id}", "name": calls.FUNCTION, "input": {"query": search.query}}
         return {"type": "server_tool_use"} | call
 
     def _answer(self) -> JsonObject:
@@ -192,7 +183,7 @@ class MessagesSearchMerger(PartsMerger):
         return (event | {"index": start + event["index"]} for event in events if "index" in event)
 
 
-def _result_block(search: SearchCall) -> JsonObject:
+def _result_block(search: calls.SearchCall) -> JsonObject:
     content: object = [
         {
             "type": "web_search_result",

@@ -89,11 +89,8 @@ def to_events(response: JsonObject) -> Iterator[JsonObject]:
     if error := response.get("error"):
         yield {"type": "error", "error": error}
         return
-    yield {
-        "type": "message_delta",
-        "delta": {name: response.get(name) for name in _ENDING},
-        "usage": response.get("usage"),
-    }
+    ending = {name: response.get(name) for name in _ENDING}
+    yield {"type": "message_delta", "delta": ending, "usage": response.get("usage")}
     yield {"type": "message_stop"}
 
 

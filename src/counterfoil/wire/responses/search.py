@@ -8,17 +8,7 @@ from counterfoil.core.errors import HttpError
 from counterfoil.wire.jsontext import JsonObject, as_count, as_object, as_objects, as_text
 from counterfoil.wire.responses.meter import CLOSING_EVENTS
 from counterfoil.wire.responses.stream import ResponsesAccumulator, to_events
-from counterfoil.wire.search.calls import (
-    NOT_KEPT,
-    NOT_RUN,
-    Result,
-    SearchCall,
-    SearchOptions,
-    SearchOutcome,
-    build_arguments,
-    explain_error,
-    unsupported,
-)
+from counterfoil.wire.search import calls
 from counterfoil.wire.search.merger import Events, PartsMerger
 from counterfoil.wire.search.requests import OpenAiSearchRequests, SearchCalls
 
@@ -35,10 +25,10 @@ class ResponsesSearchRequests(OpenAiSearchRequests):
         if (tool := super()._search_tool()) is None:
             return None
         if self._original.get("background") is True:
-            raise unsupported("background", "in the background")
+            raise calls.unsupported("background", "in the background")
         return {"max_uses": as_count(self._original.get("max_tool_calls"))} | tool
 
-    def _function_tool(self, options: SearchOptions) -> JsonObject:
+    def _function_tool(self, options: calls.SearchOptions) -> JsonObject:
         return {"type": "function", **options.function(self.function), "strict": False}
 
     def _rewrite_history(self, history: list[Any]) -> list[Any]:
@@ -53,7 +43,7 @@ class ResponsesSearchRequests(OpenAiSearchRequests):
                 answers.append(_answer(call_id, search.outcome.to_text()))
             elif item.get("type") in _ANSWERED_IN_TEXT:
                 said.append(item)
-                answers.append(_answer(item.get("call_id"), NOT_RUN, item["type"]))
+                answers.append(_answer(item.get("call_id"), calls.NOT_RUN, item["type"]))
             elif "call_id" not in item:
                 said.append(item)
         # The provider has added the rest to a conversation itself.
@@ -65,7 +55,7 @@ class ResponsesSearchRequests(OpenAiSearchRequests):
             yield item
             return
         action, call_id = as_object(search.get("action")), f"call_search_{position}"  # Codex sends no ids back
-        arguments = build_arguments(as_text(action.get("query") or action.get("url")))
+        arguments = calls.build_arguments(as_text(action.get("query") or action.get("url")))
         yield {"type": "function_call", "call_id": call_id, "name": self.function, "arguments": arguments}
         yield _answer(call_id, _outcome(search))
 
@@ -79,13 +69,12 @@ def _answer(call_id: object, text: str, call_type: str = "function_call") -> Jso
 
 def _outcome(search: JsonObject) -> str:
     if search.get("status") == "failed":
-        return explain_error("unavailable")
+        return calls.explain_error("unavailable")
     if not isinstance(search.get("results"), list):
-        return NOT_KEPT
-    fields = (
-        [as_text(each.get(name)) for name in ("title", "url", "snippet")] for each in as_objects(search["results"])
-    )
-    return SearchOutcome([Result(*each) for each in fields]).to_text()
+        return calls.NOT_KEPT
+    results = as_objects(search["results"])
+    fields = ([as_text(each.get(name)) for name in ("title", "url", "snippet")] for each in results)
+    return calls.SearchOutcome([calls.Result(*each) for each in fields]).to_text()
 
 
 class ResponsesSearchMerger(PartsMerger):
@@ -101,9 +90,11 @@ class ResponsesSearchMerger(PartsMerger):
         detail = {"code": error.code, "message": error.message, "param": error.param}
         code = "insufficient_quota" if error.code.endswith("budget_exceeded") else error.code
         failed = self._answer() | {"status": "failed", "error": {"code": code, "message": error.message}}
-        return self._encode(
-            [{"type": "error", **detail, "error": detail}, {"type": "response.failed", "response": failed}]
-        )
+        events: list[JsonObject] = [
+            {"type": "error", **detail, "error": detail},
+            {"type": "response.failed", "response": failed},
+        ]
+        return self._encode(events)
 
     def _is_call(self, part: JsonObject) -> bool:
         return part.get("type") == "function_call" or "call_id" in part
@@ -114,7 +105,7 @@ class ResponsesSearchMerger(PartsMerger):
         items = enumerate(as_objects(self.round.get("output")))
         return {position: item.get("arguments") for position, item in items if self._is_search(item)}
 
-    def _search_part(self, search: SearchCall) -> JsonObject:
+    def _search_part(self, search: calls.SearchCall) -> JsonObject:
         action = {"type": "search", "query": search.query, "queries": [search.query]}
         return {"type": "web_search_call", "id": f"ws_{search.id}", "status": "in_progress", "action": action}
 

@@ -43,9 +43,8 @@ class SearchRequests(ABC):
         given = self._original.get(self.history_field)
         if not isinstance(given, list | str | None):
             raise HttpError(400, "invalid_request", f"`{self.history_field}` must be a list.", param=self.history_field)
-        self._history = self._rewrite_history(
-            [{"role": "user", "content": given}] if isinstance(given, str) else given or []
-        )
+        history = [{"role": "user", "content": given}] if isinstance(given, str) else given or []
+        self._history = self._rewrite_history(history)
         if self.options is None:
             return self._request({}) if isinstance(given, list) and self._history != given else None
         return self._request({"tools": self._with_function(self.options), "tool_choice": self._first_choice()})

@@ -46,9 +46,8 @@ def _translate(
     try:
         body, reader = prepare(fields, target)
         fields.note_unread()
-        return EventTranslation(
-            client, endpoint, read_json_request(jsontext.dumps(body)), fields.notes, reader, target.provider
-        )
+        translated = read_json_request(jsontext.dumps(body))
+        return EventTranslation(client, endpoint, translated, fields.notes, reader, target.provider)
     except RecursionError:
         raise nested_too_deeply() from None
 

@@ -114,9 +114,8 @@ class FieldReader:
         return self.untranslatable("type", label(self.type))
 
     def malformed(self, name: str, expected: str) -> HttpError:
-        return HttpError(
-            400, "invalid_request", f"`{self._path_to(name)}` must be {expected}.", param=self._path_to(name)
-        )
+        message = f"`{self._path_to(name)}` must be {expected}."
+        return HttpError(400, "invalid_request", message, param=self._path_to(name))
 
     def _typed(self, name: str, kind: Any, expected: str) -> Any:
         if (value := self.take(name)) is not None and not isinstance(value, kind):

@@ -174,11 +174,8 @@ def _block_parts(chat: ChatBody, block: FieldReader) -> Parts:
         case "compaction":
             return _heading(block, "content")
         case "tool_reference":
-            return [
-                text_part(
-                    f"The tool {chat.tool_map.function_name(Tool(block.required('tool_name')))} can now be called."
-                )
-            ]
+            notice = f"The tool {chat.tool_map.function_name(Tool(block.required('tool_name')))} can now be called."
+            return [text_part(notice)]
         case "tool_addition":
             # A tool that is only referred to is in `tools`, and so on offer already.
             if definition := (tool := block.child("tool")).child("definition"):

@@ -60,9 +60,8 @@ def _offer_tools(chat: ChatBody, tools: list[FieldReader], namespace: str = "", 
                 continue
             case "function":
                 schema = tool.mapping("parameters")
-                offered = chat.tool_map.offer(
-                    _read_tool(tool, namespace), description, schema, strict=tool.flag("strict")
-                )
+                client_tool = _read_tool(tool, namespace)
+                offered = chat.tool_map.offer(client_tool, description, schema, strict=tool.flag("strict"))
             case "custom":
                 text = {"type": "string", "description": _describe_input(tool.child("format"))}
                 schema = {"type": "object", "properties": {"input": text}, "required": ["input"]}
