@@ -32,6 +32,11 @@ from counterfoil.store.journal.files import JOURNAL, Journal
 from counterfoil.store.journal.writer import JournalWriter
 
 _YOUNG_OBJECTS = 20_000  # More than the open calls usually hold, so that a call ends before it is ever scanned.
+_HOW_TO_ADD_A_PROVIDER = """\
+No provider is set up, so no model can be called yet. Do one of these and start again:
+  export OPENAI_API_KEY=...               or ANTHROPIC_API_KEY, or OPENROUTER_API_KEY
+  add --upstream http://127.0.0.1:11434   for Ollama, vLLM or llama.cpp
+  write a counterfoil.toml                see docs/reference/configuration.md"""
 
 
 @dataclass(frozen=True)
@@ -103,13 +108,6 @@ async def _run(
 
     async with app.running():
         await serve_during(app.asgi, ports.listeners, until_the_signal, shutdown)
-
-
-_HOW_TO_ADD_A_PROVIDER = """\
-No provider is set up, so no model can be called yet. Do one of these and start again:
-  export OPENAI_API_KEY=...               or ANTHROPIC_API_KEY, or OPENROUTER_API_KEY
-  add --upstream http://127.0.0.1:11434   for Ollama, vLLM or llama.cpp
-  write a counterfoil.toml                see docs/reference/configuration.md"""
 
 
 def build_banner(url: str, options: Options, database: str, new_key: str | None, link_token: str | None) -> str:
