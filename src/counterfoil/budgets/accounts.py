@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -67,10 +66,9 @@ class Account:
         if amount:
             self._reserved[day] = self._reserved.get(day, 0) + amount
 
-    def settle(self, day: int, amount: int, cost: int) -> None:
+    def release(self, day: int, amount: int, cost: int) -> None:
+        """Replace a reservation with its cost."""
         self.book(day, cost)
-        self.open_calls -= 1
-        self.settled_at = time.monotonic()
         if amount and (rest := self._reserved.pop(day) - amount):
             self._reserved[day] = rest
         self._wake()

@@ -38,24 +38,21 @@ class BudgetReservation:
         return max(0, cost - max(min(map(BudgetStatus.left, self.statuses)), 0))
 
     def book_attempt(self, cost: int | None) -> None:
+        self.cost = cost = cost or 0
         for account in self.accounts:
-            account.reserve(self.charge.day, 0)  # so that a run's account is kept until the call is on record
-        self._charge(cost or 0)
-        self.amount, self.statuses = 0, ()
-
-    def settle(self) -> None:
-        self._charge(0)
-        for allocation in self.allocations:
-            allocation.close(self.cost)
-
-    def _charge(self, cost: int) -> None:
-        self.cost += cost
-        for account in self.accounts:
-            account.settle(self.charge.day, self.amount, cost)
+            account.release(self.charge.day, self.amount, cost)
         for allocation in self.allocations:
             allocation.draw(cost - self.amount)
         for status in self.statuses:
             self.warnings.after_spending(status, cost)
+
+    def settle(self) -> None:
+        # Until now the call counted as open, so that a run's account was kept until its spend was on record.
+        now = time.monotonic()
+        for account in self.accounts:
+            account.open_calls, account.settled_at = account.open_calls - 1, now
+        for allocation in self.allocations:
+            allocation.close(self.cost)
 
 
 class Budgets:

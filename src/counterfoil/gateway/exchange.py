@@ -56,7 +56,7 @@ class Exchange:
         # Set if the client's stream is not the provider's: it is translated, or it joins several rounds.
         self.client_stream = client_stream
         self._outline: Outline | None = None
-        self._is_open = False  # from `begin` to `close`
+        self._provisional: Attempt | None = None  # set from `begin` to `close`
 
     @property
     def wants_tools(self) -> bool:
@@ -110,7 +110,7 @@ class Exchange:
         model = self.record.privacy.label(attempt.provider_model)
         estimate = Attempt(attempt.target.provider.name, model, cost, usage=usage)
         self.record.begin(len(request.body) if request else 0, estimate, self.reservation)
-        self._is_open = True
+        self._provisional = estimate
 
     def _max_cost(self, room: int) -> CostBound | None:
         bound, self._outline = self._services.estimator.max_cost(self.call, self.attempt, room)
@@ -285,14 +285,14 @@ class Exchange:
         self.flush()
         attempt, response, privacy, cost = self.attempt, self.response, self.record.privacy, FREE
         meter, kept = response.meter, privacy.headers(decode_headers(response.headers))
-        if self._is_open:
-            self._is_open, usage = False, None
+        if provisional := self._provisional:
+            self._provisional = usage = None
             if self.send_state.may_be_billed:
                 pricer = self._services.pricer
                 usage, cost = costs.price_response(pricer, attempt, response, self.reservation, is_interrupted)
             closed = Attempt(
-                attempt.target.provider.name,
-                privacy.label(attempt.provider_model),
+                provisional.provider,
+                provisional.model,
                 cost,
                 response.status,
                 usage,

@@ -1,5 +1,7 @@
 """The points at which a feature attaches to a call, without the pipeline knowing it."""
 
+from collections.abc import Sequence
+
 from counterfoil.core.errors import HttpError
 from counterfoil.gateway.exchange import Exchange
 from counterfoil.gateway.types import Call, ObservedResponse, Plan
@@ -36,3 +38,8 @@ class CallHook:
 
     def close(self) -> None:
         """Runs when the gateway stops, after all calls have ended."""
+
+
+def overriding(hooks: Sequence[CallHook], method: str) -> list[CallHook]:
+    """Return the hooks that define a method, so that calls do not pay for the empty ones."""
+    return [hook for hook in hooks if getattr(type(hook), method) is not getattr(CallHook, method)]

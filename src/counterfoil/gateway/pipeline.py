@@ -11,7 +11,7 @@ from counterfoil.core.errors import HttpError
 from counterfoil.gateway.attempts import Attempts
 from counterfoil.gateway.client import ClientConnection
 from counterfoil.gateway.exchange import Exchange
-from counterfoil.gateway.hooks import CallHook
+from counterfoil.gateway.hooks import CallHook, overriding
 from counterfoil.gateway.recorder import INTERRUPTED, OpenRecord, internal_error
 from counterfoil.gateway.services import Services
 from counterfoil.gateway.types import Call, CallResult, Plan
@@ -25,6 +25,8 @@ class Pipeline:
     def __init__(self, services: Services, hooks: Sequence[CallHook] = ()) -> None:
         self._services = services
         self._hooks = hooks
+        self._answering, self._planning = overriding(hooks, "answer"), overriding(hooks, "plan")
+        self._attempting, self._recording = overriding(hooks, "before_attempt"), overriding(hooks, "before_record")
         self._registry = get_registry()
 
     async def serve(self, client: ClientConnection) -> None:
@@ -46,12 +48,12 @@ class Pipeline:
         record, attempts = self._services.open_record(call), None
         try:
             await self._services.admission.admit(call)
-            for hook in self._hooks:
+            for hook in self._answering:
                 if response := await hook.answer(call):
                     return CallResult(response)
             call = await self._read_request(call, client, record)
             plan = await self._plan(call, record)
-            attempts = Attempts(self._services, self._hooks, call, plan, record, client)
+            attempts = Attempts(self._services, self._attempting, call, plan, record, client)
             finish = partial(self._finish, call, record, client)
             stream_end = await attempts.run(finish)
             await finish(attempts.exchange)
@@ -96,7 +98,7 @@ class Pipeline:
     async def _plan(self, call: Call, record: OpenRecord) -> Plan:
         """Let the hooks change the request, then find its providers unless a hook has."""
         plan = Plan(call.info.path, call.request)
-        for hook in self._hooks:
+        for hook in self._planning:
             if (plan := await hook.plan(call, plan)).targets:
                 break
         record.model = model = plan.request.model if plan.request else None
@@ -106,10 +108,10 @@ class Pipeline:
             if model is None and call.endpoint.needs_model:
                 raise missing_model()
             targets = self._services.router.targets(model, call.endpoint.protocol.name, call.endpoint.is_conversation)
-            # Only a provider that stores what the request refers to can answer it.
-            owners = [target for target in targets if target.provider.name in plan.owning_providers]
-            plan = replace(plan, targets=owners or targets)
-        record.secrets = self._services.find_secrets(call, plan.targets)
+            if plan.owning_providers:  # no other provider knows what the request refers to
+                targets = [target for target in targets if target.provider.name in plan.owning_providers] or targets
+            plan = replace(plan, targets=targets)
+        record.mask_logins_for(plan.targets)
         return plan
 
     async def _finish(
@@ -127,7 +129,7 @@ class Pipeline:
             exchange.flush()
             if record.capture and error is not INTERRUPTED:
                 await record.capture.prepare(call.request, exchange.client_response)
-        for hook in self._hooks:
+        for hook in self._recording:
             hook.before_record(call, exchange, error)
         if call.info.otel_trace_id:
             record.metadata["otel_trace_id"] = call.info.otel_trace_id

@@ -43,14 +43,16 @@ def prepare_attempt(call: Call, plan: Plan, target: Target, tool_loop: ToolLoop 
     provider, endpoint, path, translation = target.provider, call.endpoint, plan.path, None
     request = tool_loop.request if tool_loop else plan.request
     model = plan.request.model if plan.request else None
-    provider_model = target.model or model or ""
-    profile = model_profile(target.price_as or provider_model)
+    provider_model = target.model or model
+    profile = model_profile(target.price_as or provider_model or "")
     if request and endpoint.protocol.name not in provider.protocols and not plan.passthrough:
         most = target.max_output_tokens or profile.max_output_tokens
-        target_model = TargetModel(provider_model, profile, most, target.takes_reasoning_effort, provider.profile)
+        target_model = TargetModel(provider_model or "", profile, most, target.takes_reasoning_effort, provider.profile)
         translation = get_registry().translate(request, endpoint.protocol.name, provider.protocols, target_model)
         endpoint, path, request = translation.endpoint, translation.endpoint.route, translation.request
-    return PreparedAttempt(target, endpoint, path, request, plan.request, model, profile, translation, tool_loop)
+    return PreparedAttempt(
+        target, endpoint, path, request, plan.request, model, provider_model, profile, translation, tool_loop
+    )
 
 
 def build_provider_request(

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from counterfoil.config import Target
 from counterfoil.core import money
 from counterfoil.core.errors import HttpError, Rejection, stack_trace
 from counterfoil.gateway.capture import BodyCapture
@@ -78,6 +79,7 @@ class OpenRecord:
         self._reservations: tuple[Reservation, ...] = ()
         self._provisional: Record | None = None
         self.secrets = secrets  # the caller's own, which no record may contain
+        self._filters: tuple[PrivacyFilter, PrivacyFilter] | None = None  # the shared one, and ours made from it
         self.fields = fields
         self.model: str | None = None
         self.metadata: dict[str, Any] = {}
@@ -88,7 +90,10 @@ class OpenRecord:
     @property
     def privacy(self) -> PrivacyFilter:
         """The privacy filter under the current settings, which also masks the caller's secrets."""
-        return self._recorder.privacy.current.with_secrets(*self.secrets)
+        current = self._recorder.privacy.current
+        if self._filters is None or self._filters[0] is not current:
+            self._filters = current, current.with_secrets(*self.secrets)
+        return self._filters[1]
 
     @property
     def has_begun(self) -> bool:
@@ -97,6 +102,12 @@ class OpenRecord:
     @property
     def elapsed_ms(self) -> float:
         return round((time.monotonic() - self.started) * 1000, 2)
+
+    def mask_logins_for(self, targets: Sequence[Target]) -> None:
+        """Treat all of the request's credentials as secrets, if one of these providers is sent the caller's login."""
+        for target in targets:
+            if target.provider.auth == "client":
+                self.secrets, self._filters = (*self._info.credentials(), *self.secrets), None
 
     def note_edit(self, edit: str) -> None:
         """Name a change that the gateway made to the request or the response."""

@@ -43,11 +43,6 @@ class Services:
         self.breakers = Breakers()
         self.open_calls: dict[Watchdog, Call] = {}
 
-    def open_record(self, call: Call, targets: Sequence[Target] = (), **fields: Any) -> OpenRecord:
-        return self.recorder.open(call.info, call.caller, self.find_secrets(call, targets), **fields)
-
-    def find_secrets(self, call: Call, targets: Sequence[Target]) -> Sequence[str | None]:
-        """Return the caller's secrets, which no record may contain. Some providers are sent the caller's own login."""
-        sends_login = any(target.provider.auth == "client" for target in targets)
-        credentials = call.info.credentials() if sends_login else (call.info.credential,)
-        return *credentials, *self._member_secrets(call.caller.member_id)
+    def open_record(self, call: Call, **fields: Any) -> OpenRecord:
+        secrets = call.info.credential, *self._member_secrets(call.caller.member_id)
+        return self.recorder.open(call.info, call.caller, secrets, **fields)

@@ -171,7 +171,8 @@ class BackgroundPoller(CallHook):
             return
         path = f"/v1/responses/{quote(response_id, '', errors='replace')}"
         call = replace(child_call(parent.call, "background", CREATE_RESPONSE, path), request=parent.call.request)
-        record = self._services.open_record(call, (target,), parent_request_id=parent.call.info.request_id)
+        record = self._services.open_record(call, parent_request_id=parent.call.info.request_id)
+        record.mask_logins_for([target])
         record.model = parent.attempt.model
         child = Exchange(self._services, call, replace(parent.attempt, tool_loop=None), record)
         child.reservation, child.send_state.may_be_billed = parent.reservation, True

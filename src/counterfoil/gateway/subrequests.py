@@ -33,7 +33,8 @@ def child_call(parent: Call, suffix: str, endpoint: Endpoint, url: str, request:
 
 def open_exchange(services: Services, parent: Call, call: Call, target: Target) -> Exchange:
     """Return the one attempt of a child call, with a record of its own."""
-    record = services.open_record(call, (target,), parent_request_id=parent.info.request_id)
+    record = services.open_record(call, parent_request_id=parent.info.request_id)
+    record.mask_logins_for([target])
     attempt = prepare_attempt(call, Plan(call.info.path, call.request), target)
     return Exchange(services, call, attempt, record)
 

@@ -77,13 +77,10 @@ class PreparedAttempt(Struct, frozen=True):
     request: ModelRequest | None
     routed_request: ModelRequest | None  # the plan's, in the client's protocol
     model: str | None  # by its name at the gateway
+    provider_model: str | None  # by its name at the provider
     model_profile: ModelProfile
     translation: Translation | None = None
     tool_loop: ToolLoop | None = None
-
-    @property
-    def provider_model(self) -> str | None:
-        return self.target.model or self.model
 
     @property
     def max_output_tokens(self) -> int | None:

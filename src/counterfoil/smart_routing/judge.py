@@ -117,7 +117,7 @@ class Judge:
         request = build_judge_request(
             settings, features, model_profile(target.price_as or target.model or settings.model or "")
         )
-        record.secrets = services.find_secrets(call, (target,))
+        record.mask_logins_for([target])
         return Exchange(services, call, prepare_attempt(call, Plan(call.info.path, request), target), record)
 
 
