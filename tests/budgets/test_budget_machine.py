@@ -13,9 +13,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 from counterfoil.budgets import accounts
-from counterfoil.budgets.accounts import Accounts
+from counterfoil.budgets.accounts import Accounts, BudgetWarnings
 from counterfoil.budgets.budgets import Budgets
-from counterfoil.budgets.warnings import BudgetWarnings
 from counterfoil.core.budget import LONGEST_WINDOW_DAYS, AccountId, Budget, Cap
 from counterfoil.core.clock import DAY_US
 from counterfoil.core.errors import Rejection

@@ -10,8 +10,7 @@ import openai
 import pytest
 
 from counterfoil.core.errors import ConfigError
-from counterfoil.sidecar.policy import rewrite_request
-from counterfoil.sidecar.settings import read_settings
+from counterfoil.sidecar.settings import read_settings, rewrite_request
 from tests.support.gateway import ADMIN_KEY, eventually
 from tests.support.samples import HELLO, completion
 from tests.support.sidecar import MODEL, STATS, Sidecar, billed

@@ -3,9 +3,9 @@ import json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from counterfoil.smart_routing.affinity import Conversation, SessionAffinity
 from counterfoil.smart_routing.candidates import Decision
 from counterfoil.smart_routing.features import Assessment, PromptFeatures, assess, read_features
+from counterfoil.smart_routing.router import Conversation, SessionAffinity
 from counterfoil.wire.request import read_json_request
 from tests.smart_routing.rig import EASY, HARD
 

@@ -2,9 +2,8 @@
 
 import secrets
 
-from counterfoil.budgets.accounts import Accounts
+from counterfoil.budgets.accounts import Accounts, BudgetWarnings
 from counterfoil.budgets.budgets import BudgetReservation, Budgets
-from counterfoil.budgets.warnings import BudgetWarnings
 from counterfoil.config import Config
 from counterfoil.core.budget import AccountId, Budget, Cap
 from counterfoil.core.errors import HttpError

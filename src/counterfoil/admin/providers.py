@@ -10,7 +10,7 @@ from counterfoil.config import Config, Provider
 from counterfoil.core.clock import iso
 from counterfoil.core.errors import HttpError
 from counterfoil.records.masking import HIDDEN
-from counterfoil.routing.breakers import Breakers
+from counterfoil.routing.retry import Breakers
 from counterfoil.wire.jsontext import JsonObject
 
 _COMMON_SEGMENT = re.compile(r"|v\d\w{0,8}|api|openai|anthropic|inference|deployments|models")

@@ -1,4 +1,4 @@
-"""Tracks spend and reservations in memory, and compares them with caps. The database follows a moment later."""
+"""Spend and reservations in memory, where each cap stands, and the warnings at 80% and 100% of a cap."""
 
 import asyncio
 import logging
@@ -10,12 +10,15 @@ from counterfoil.core import money
 from counterfoil.core.budget import LONGEST_WINDOW_DAYS, RUN_PREFIX, AccountId, Cap, Spent, Window
 from counterfoil.core.clock import DAY_US, iso, now_us
 from counterfoil.core.errors import Rejection, StoreUnavailable
+from counterfoil.wire.jsontext import JsonObject
 
 logger = logging.getLogger(__name__)
+
 
 _MAX_RUNS = 2048
 
 ReadSpend = Callable[[int, str | None], list[Spent]]  # takes today, and a run's account or None for all but runs
+_NEARLY, _FULLY = 80, 100
 
 
 class Account:
@@ -209,3 +212,48 @@ class BudgetStatus(NamedTuple):
         reset = f"It resets at {self.resets_at}." if self.resets_at else "It does not reset by itself."
         code = "user_budget_exceeded" if self.cap.kind == "member" else "budget_exceeded"
         return Rejection(429, code, f"{message} {reset}", headers={"x-should-retry": "false"})
+
+
+class BudgetWarnings:
+    """Sends one event for each threshold that a cap's spend crosses. If `send` is None, it does nothing."""
+
+    def __init__(self, send: Callable[[JsonObject], None] | None) -> None:
+        self._send = send
+
+    def after_spending(self, status: BudgetStatus, cost: int) -> None:
+        if self._send is not None and cost:
+            spent = status.spent()
+            for percent in (_NEARLY, _FULLY):
+                if (spent - cost) * 100 < status.amount * percent <= spent * 100:
+                    self._warn(status, percent)
+
+    def after_refusing(self, status: BudgetStatus) -> None:
+        """Warn that a strict cap is used up. It refuses calls a little before 100%, which it may never reach."""
+        if status.spent() * 100 >= status.amount * _NEARLY:
+            self._warn(status, _FULLY)
+
+    def _warn(self, status: BudgetStatus, percent: int) -> None:
+        warning = status.window, status.amount, percent
+        if self._send is None or status.account.last_warning == warning:
+            return
+        status.account.last_warning = warning
+        spent, state = status.spent(), "is used up" if percent == _FULLY else f"has passed {percent}%"
+        self._send(
+            {
+                "event": "budget_threshold",
+                "threshold_percent": percent,
+                "scope": status.cap.kind,
+                "name": status.cap.name,
+                "budget_usd": money.to_usd(status.amount),
+                "spend_usd": money.to_usd(spent),
+                "budget_period": status.cap.budget.period,
+                "resets_at": status.resets_at,
+                "timestamp": iso(now_us()),
+                "text": _without_markup(f"The {status.description} {state} (${money.format_usd(spent)})."),
+            }
+        )
+
+
+def _without_markup(text: str) -> str:
+    """Escape `<…>`, which chat services read as a link or a mention. Run names come from clients."""
+    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")

@@ -11,10 +11,10 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from counterfoil.budgets.accounts import BudgetStatus
-from counterfoil.budgets.warnings import BudgetWarnings
+from counterfoil.budgets.accounts import BudgetStatus, BudgetWarnings
 from counterfoil.core.budget import AccountId, Spent
 from counterfoil.core.clock import now_us
 from counterfoil.core.errors import StoreUnavailable, stack_trace
@@ -122,22 +122,17 @@ def divide(
     return AllocationResult(row, spare, on_other_nodes, spent)
 
 
+@dataclass(eq=False)
 class Allocator:
     """Syncs this node's allocations with the database, in a background task."""
 
-    def __init__(
-        self,
-        database: Database,
-        node: str,
-        warnings: BudgetWarnings,
-        written_until: Callable[[], float],
-        today: Callable[[], int],
-    ) -> None:
-        self._database = database
-        self._node = node
-        self._warnings = warnings
-        self._written_until = written_until
-        self._today = today
+    _database: Database
+    _node: str
+    _warnings: BudgetWarnings
+    _written_until: Callable[[], float]
+    _today: Callable[[], int]
+
+    def __post_init__(self) -> None:
         self._allocations: dict[tuple[AccountId, int], Allocation] = {}
         self._is_due = asyncio.Event()
         self._next_sync = asyncio.Event()

@@ -6,9 +6,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from counterfoil.budgets.accounts import Account, Accounts, BudgetStatus, budget_check_unavailable
+from counterfoil.budgets.accounts import Account, Accounts, BudgetStatus, BudgetWarnings, budget_check_unavailable
 from counterfoil.budgets.allocation import Allocation, Allocator
-from counterfoil.budgets.warnings import BudgetWarnings
 from counterfoil.core.budget import Cap, Charge
 from counterfoil.core.money import MAX_AMOUNT
 from counterfoil.pricing.cost import UNPRICED_RESERVATION, CostBound

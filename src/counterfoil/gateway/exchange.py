@@ -20,8 +20,7 @@ from counterfoil.pricing.cost import FREE, CostBound
 from counterfoil.records.masking import mask
 from counterfoil.records.privacy import MIN_SECRET
 from counterfoil.records.record import Attempt, Record, failed_outcome
-from counterfoil.routing.breakers import Failure
-from counterfoil.routing.retry import classify_status
+from counterfoil.routing.retry import Failure, classify_status
 from counterfoil.upstream.base import ProviderRequest, ProviderResponse, SendState
 from counterfoil.wire.jsontext import BadJson
 from counterfoil.wire.meter import Meter

@@ -56,6 +56,7 @@ class Recorder:
         return OpenRecord(self, info, caller, secrets, fields)
 
 
+@dataclass(eq=False)
 class OpenRecord:
     """The record of a model call, MCP call or web search that is still in progress.
 
@@ -63,24 +64,18 @@ class OpenRecord:
     into `fields` or `metadata` must have passed `privacy`.
     """
 
-    def __init__(
-        self,
-        recorder: Recorder,
-        info: RequestInfo,
-        caller: Caller,
-        secrets: Sequence[str | None],
-        fields: dict[str, Any],
-    ) -> None:
-        self._recorder = recorder
-        self._info = info
-        self._caller = caller
+    _recorder: Recorder
+    _info: RequestInfo
+    _caller: Caller
+    secrets: Sequence[str | None]  # the caller's own, which no record may contain
+    fields: dict[str, Any]
+
+    def __post_init__(self) -> None:
         self.started = time.monotonic()
         self._attempts: tuple[Attempt, ...] = ()
         self._reservations: tuple[Reservation, ...] = ()
         self._provisional: Record | None = None
-        self.secrets = secrets  # the caller's own, which no record may contain
         self._filters: tuple[PrivacyFilter, PrivacyFilter] | None = None  # the shared one, and ours made from it
-        self.fields = fields
         self.model: str | None = None
         self.metadata: dict[str, Any] = {}
         self.edits: list[str] = []

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from dataclasses import dataclass
 from types import TracebackType
 from typing import Self
 
@@ -14,6 +15,7 @@ from counterfoil.gateway.types import Call
 _START_AFTER_SECONDS = 0.1  # a call that ends sooner is spared the cost of a second task
 
 
+@dataclass(eq=False)
 class Watchdog:
     """A context manager that interrupts its block with an `HttpError`.
 
@@ -21,19 +23,13 @@ class Watchdog:
     watchdog is listed in `open_calls`, through which others can stop it.
     """
 
-    def __init__(
-        self,
-        call: Call,
-        client: ClientConnection,
-        record: OpenRecord,
-        timeouts: Timeouts,
-        open_calls: "dict[Watchdog, Call]",
-    ) -> None:
-        self._call = call
-        self._client = client
-        self._record = record
-        self._timeouts = timeouts
-        self._open_calls = open_calls
+    _call: Call
+    _client: ClientConnection
+    _record: OpenRecord
+    _timeouts: Timeouts
+    _open_calls: "dict[Watchdog, Call]"
+
+    def __post_init__(self) -> None:
         self._error: HttpError | None = None
         self._watcher: asyncio.Task[None] | None = None
         self.last_read_at = self.last_write_at = time.monotonic()

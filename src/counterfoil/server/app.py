@@ -12,11 +12,10 @@ from counterfoil.admin.providers import ProviderHealth
 from counterfoil.admin.settings import ConfigReloader
 from counterfoil.alerts.webhook import Webhook
 from counterfoil.api.context import Backend
-from counterfoil.budgets.accounts import Accounts
+from counterfoil.budgets.accounts import Accounts, BudgetWarnings
 from counterfoil.budgets.allocation import Allocator
 from counterfoil.budgets.budgets import Budgets
 from counterfoil.budgets.rate_limits import ClusterRateLimiter
-from counterfoil.budgets.warnings import BudgetWarnings
 from counterfoil.gateway.recorder import Recorder
 from counterfoil.gateway.rejections import RejectionAggregator
 from counterfoil.gateway.services import Services

@@ -9,8 +9,7 @@ from counterfoil.gateway.model_list import ModelList
 from counterfoil.gateway.pipeline import Pipeline
 from counterfoil.gateway.services import Services
 from counterfoil.gateway.stored_responses import BackgroundPoller, StoredResponses
-from counterfoil.smart_routing.affinity import SessionAffinity
-from counterfoil.smart_routing.router import SmartRouter
+from counterfoil.smart_routing.router import SessionAffinity, SmartRouter
 
 if TYPE_CHECKING:
     from counterfoil.store.database import Database

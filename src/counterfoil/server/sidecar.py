@@ -23,8 +23,8 @@ from counterfoil.routing.router import Router
 from counterfoil.server.listener import listen, listener_url, refuse_loops, serve_during
 from counterfoil.server.process import Shutdown, start_logging
 from counterfoil.sidecar.admission import SidecarAdmission, SpendTracker
+from counterfoil.sidecar.inference import error_response
 from counterfoil.sidecar.proxy import Proxy
-from counterfoil.sidecar.responses import error_response
 from counterfoil.sidecar.settings import Settings
 from counterfoil.upstream.aiohttp_client import HttpUpstream
 from counterfoil.wire import jsontext

@@ -20,10 +20,15 @@ from counterfoil.gateway.types import Call, CallResult, Plan
 from counterfoil.records.privacy import PrivacyFilter, looks_like_real_key
 from counterfoil.records.record import Caller
 from counterfoil.sidecar.admission import SidecarAdmission, SpendTracker
-from counterfoil.sidecar.inference import Inference
-from counterfoil.sidecar.policy import check_models, rewrite_request
-from counterfoil.sidecar.responses import Response, as_raw_text, build_response, error_response, read_response
-from counterfoil.sidecar.settings import Settings
+from counterfoil.sidecar.inference import (
+    Inference,
+    Response,
+    as_raw_text,
+    build_response,
+    error_response,
+    read_response,
+)
+from counterfoil.sidecar.settings import Settings, check_models, rewrite_request
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import BadJson, JsonObject, as_object
 from counterfoil.wire.registry import get_registry

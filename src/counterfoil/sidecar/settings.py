@@ -1,4 +1,4 @@
-"""Reads the sidecar's settings from environment variables."""
+"""The sidecar's environment variables, and the policy that they set for requests."""
 
 import re
 from collections.abc import Mapping
@@ -9,8 +9,9 @@ from urllib.parse import urlsplit
 from counterfoil.config import Provider
 from counterfoil.config.checks import checked_url
 from counterfoil.core import money
-from counterfoil.core.errors import ConfigError
+from counterfoil.core.errors import ConfigError, HttpError
 from counterfoil.profiles.providers import OPENROUTER, profile_for_url
+from counterfoil.wire.jsontext import JsonObject
 
 DEFAULT_CAP_USD = 9999
 DEFAULT_PAYLOAD_BYTES = 64 << 20
@@ -18,6 +19,14 @@ DEFAULT_PAYLOAD_BYTES = 64 << 20
 _UNSUPPORTED = ("OPENROUTER_MANAGEMENT_KEY", "OPENROUTER_WORKSPACE_ID")
 _VERSIONED_PATH = re.compile(r"/v\d\w*(/|$)")
 _SEEDS = range(2**31)
+_CHAT_FIELDS = frozenset(
+    {
+        *("model", "models", "messages", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_tokens"),
+        *("stream", "tools", "tool_choice", "frequency_penalty", "presence_penalty", "stop", "n", "response_format"),
+        *("seed", "reasoning"),
+    }
+)
+_EMBEDDING_FIELDS = frozenset({"model", "models", "input", "encoding_format", "dimensions"})
 
 
 @dataclass(frozen=True)
@@ -104,3 +113,26 @@ def _parse_list(env: Mapping[str, str], name: str) -> list[str]:
 
 def _parse_int(text: str) -> int | None:
     return int(text) if re.fullmatch("[0-9]{1,18}", text) else None
+
+
+def check_models(policy: Policy, request: JsonObject) -> None:
+    others = request.get("models") or []
+    for model in (request.get("model"), *(others if isinstance(others, list) else [others])):
+        if not (isinstance(model, str) and model.strip()):
+            raise HttpError(403, "missing_model", "The request must name a model.")
+        # OpenRouter takes a variant such as `:nitro` for the same model.
+        if policy.restricted_models & {(name := model.strip().lower()), name.partition(":")[0]}:
+            raise HttpError(403, "model_not_allowed", f"The model `{model[:100]}` is restricted.")
+
+
+def rewrite_request(policy: Policy, request: JsonObject, *, is_chat: bool) -> JsonObject:
+    sent = {name: value for name, value in request.items() if name in (_CHAT_FIELDS if is_chat else _EMBEDDING_FIELDS)}
+    if policy.provider_preferences is not None:
+        sent["provider"] = policy.provider_preferences
+    if is_chat:
+        sent["stream"] = False  # the cost must be known before the agent gets a byte
+        if policy.provider_preferences is not None:
+            sent["usage"] = {"include": True}
+        if policy.seed is not None:
+            sent["seed"] = policy.seed
+    return sent
