@@ -54,16 +54,14 @@ class BudgetReservation:
             allocation.close(self.cost)
 
 
+@dataclass(eq=False)
 class Budgets:
     """Admits calls that fit their caps. It needs an `allocator` if other nodes spend from the same caps."""
 
-    def __init__(
-        self, accounts: Accounts, warnings: BudgetWarnings, wait_seconds: float, allocator: Allocator | None = None
-    ) -> None:
-        self._allocator = allocator
-        self._accounts = accounts
-        self._warnings = warnings
-        self._wait_seconds = wait_seconds
+    _accounts: Accounts
+    _warnings: BudgetWarnings
+    _wait_seconds: float
+    _allocator: Allocator | None = None
 
     async def reserve(
         self, current_caps: Callable[[], Sequence[Cap]], max_cost: Callable[[int], CostBound | None]

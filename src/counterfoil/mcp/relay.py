@@ -5,6 +5,7 @@ import hmac
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 
 from counterfoil.config.types import McpServer
 from counterfoil.core.errors import HttpError
@@ -93,13 +94,13 @@ class Resumptions:
         await self._recorder.end(call, call.error)
 
 
+@dataclass(eq=False)
 class Relay:
     """Forwards a server's response. The record is written before the client gets the JSON-RPC response."""
 
-    def __init__(self, recorder: McpRecorder, sessions: SessionIds, resumptions: Resumptions) -> None:
-        self._recorder = recorder
-        self._sessions = sessions
-        self._resumptions = resumptions
+    _recorder: McpRecorder
+    _sessions: SessionIds
+    _resumptions: Resumptions
 
     async def forward(
         self,

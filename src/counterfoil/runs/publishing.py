@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -31,13 +32,13 @@ from counterfoil.wire.jsontext import JsonObject, as_object
 from counterfoil.wire.registry import get_registry
 
 
+@dataclass(eq=False)
 class ArtifactPublisher:
     """Moves a job's files from this worker to the artifact store, with a manifest and a ledger receipt."""
 
-    def __init__(self, worker: WorkerContext, lease: JobLease, directory: Path) -> None:
-        self._worker = worker
-        self._lease = lease
-        self._directory = directory
+    _worker: WorkerContext
+    _lease: JobLease
+    _directory: Path
 
     @cached_property
     def _artifact_store(self) -> ArtifactStore:

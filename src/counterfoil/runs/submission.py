@@ -77,16 +77,14 @@ class _Request:
     text: str  # compared when an idempotency key is reused
 
 
+@dataclass(eq=False)
 class Submission:
     """One request to start a job. Each public method validates it, stores the job and returns its ticket."""
 
-    def __init__(
-        self, worker: WorkerContext, models: ModelResolver, context: ServiceContext, info: RequestInfo
-    ) -> None:
-        self._worker = worker
-        self._models = models
-        self._context = context
-        self._info = info
+    _worker: WorkerContext
+    _models: ModelResolver
+    _context: ServiceContext
+    _info: RequestInfo
 
     def agent_run(self, run: AgentRun) -> JsonObject:
         name = run.harbor_agent or DEFAULT_AGENT

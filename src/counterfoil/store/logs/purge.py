@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -44,18 +45,16 @@ class PurgeResult(NamedTuple):
     shared_blobs: int  # that other calls still use
 
 
+@dataclass(eq=False)
 class Purger:
     """Deletes from the log, after declaring each deletion in the ledger as a purge.
 
     It works in small transactions with a pause after each, so that the journal writer never waits long.
     """
 
-    def __init__(
-        self, database: Database, build_record: Callable[[Purge], Record], pause: Callable[[float], None]
-    ) -> None:
-        self._database = database
-        self._build_record = build_record
-        self._pause = pause
+    _database: Database
+    _build_record: Callable[[Purge], Record]
+    _pause: Callable[[float], None]
 
     def expire(self, log_types: tuple[str, ...], before_us: int) -> tuple[int, int]:
         """Delete old records of these types. Return the numbers of log rows and of usage records deleted."""
