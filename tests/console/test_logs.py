@@ -5,7 +5,7 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 import pytest
 from playwright.sync_api import expect
 
-from counterfoil.access.scope import OPERATOR
+from counterfoil.access.context import OPERATOR
 from counterfoil.core.clock import DAY_US, now_us
 from counterfoil.core.usage import Usage
 from counterfoil.logs import service

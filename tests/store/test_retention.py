@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from counterfoil.access.scope import OPERATOR
+from counterfoil.access.context import OPERATOR
 from counterfoil.admin.settings import SettingsService
 from counterfoil.billing.usage import UsageQuery, UsageService
 from counterfoil.core.clock import DAY_US, now_us

@@ -3,7 +3,7 @@
 import json
 from types import SimpleNamespace
 
-from counterfoil.access.scope import OPERATOR
+from counterfoil.access.context import OPERATOR
 from counterfoil.config import LoggingSettings
 from counterfoil.core.ids import new_ulid
 from counterfoil.core.usage import Usage

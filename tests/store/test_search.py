@@ -1,6 +1,6 @@
 import json
 
-from counterfoil.access.scope import OPERATOR
+from counterfoil.access.context import OPERATOR
 from counterfoil.logs.query import LogQuery
 from counterfoil.logs.service import LogService
 from counterfoil.store.content import search

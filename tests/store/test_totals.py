@@ -8,7 +8,7 @@ from statistics import mean
 
 import pytest
 
-from counterfoil.access.scope import OPERATOR
+from counterfoil.access.context import OPERATOR
 from counterfoil.billing.usage import UsageQuery, UsageService
 from counterfoil.core.clock import DAY_US, HOUR_US, to_datetime
 from counterfoil.core.money import MAX_AMOUNT

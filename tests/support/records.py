@@ -7,8 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from counterfoil.access.audit import AuditRecordFactory
-from counterfoil.access.context import ServiceContext
-from counterfoil.access.scope import OPERATOR
+from counterfoil.access.context import OPERATOR, ServiceContext
 from counterfoil.config import LoggingSettings
 from counterfoil.core.usage import Usage
 from counterfoil.pricing.cost import Cost

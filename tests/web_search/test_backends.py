@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from counterfoil.web_search.backends import MAX_RESPONSE_BYTES, MAX_SNIPPET
+from counterfoil.web_search.loop import MAX_RESPONSE_BYTES, MAX_SNIPPET
 from counterfoil.wire.search.calls import SearchOptions
 from tests.support.gateway import eventually
 from tests.support.samples import MESSAGES

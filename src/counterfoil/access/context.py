@@ -1,18 +1,48 @@
-"""The context in which a service runs for one caller."""
+"""What one caller may see, and the database access that audits each of their changes."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from counterfoil.access import scope
 from counterfoil.access.audit import AuditRecordFactory, Verb, snapshot_changes
 from counterfoil.core.clock import now_us
 from counterfoil.core.errors import HttpError
 from counterfoil.records.record import Caller
-from counterfoil.store.access.directory import AccessSnapshot, read_access_snapshot
+from counterfoil.store.access.directory import AccessSnapshot, BudgetOwner, Key, Member, read_access_snapshot
 from counterfoil.store.database import Connection, Database, advance
 from counterfoil.store.logs.append import append
+from counterfoil.store.logs.filters import LogFilter
+
+# Whoever runs a command on the server has the database anyway.
+OPERATOR = Caller(role="admin", auth_method="local")
+
+
+def sees_everything(caller: Caller) -> bool:
+    return caller.role in ("admin", "auditor")
+
+
+def visible_rows(caller: Caller, log_filter: LogFilter) -> LogFilter:
+    """Narrow a filter to the log rows that the caller may see."""
+    if sees_everything(caller):
+        return log_filter
+    return replace(log_filter, equal={**log_filter.equal, **own(caller)}, with_restricted=False)
+
+
+def own(caller: Caller) -> dict[str, object]:
+    """Return the column values that a call, job or archive must have for the caller to see it."""
+    if sees_everything(caller):
+        return {}
+    return {"member_id": caller.member_id} if caller.role == "member" else {"key_id": caller.key_id}
+
+
+def sees(caller: Caller, owner: BudgetOwner) -> bool:
+    """Return whether the caller may see a key, member or workspace. A workspace includes other people's spend."""
+    if sees_everything(caller):
+        return True
+    if isinstance(owner, Key):
+        return owner.member_id == caller.member_id if caller.role == "member" else owner.id == caller.key_id
+    return isinstance(owner, Member) and caller.role == "member" and owner.id == caller.member_id
 
 
 @dataclass(frozen=True)
@@ -65,5 +95,5 @@ class ServiceContext:
             if key.is_admin and key.is_active and (key.expires_us is None or key.expires_us > now_us())
         }
         admins = (member for member in snapshot.members.values() if member.role == "admin" and member.is_active)
-        if self.caller is not scope.OPERATOR and not any(each.password_hash or each.id in with_key for each in admins):
+        if self.caller is not OPERATOR and not any(each.password_hash or each.id in with_key for each in admins):
             raise HttpError(409, "last_admin", "This would leave no admin with a key or a password. Add one first.")

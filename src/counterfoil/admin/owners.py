@@ -5,9 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Generic
 
-from counterfoil.access import scope
 from counterfoil.access.cache import build_cap
-from counterfoil.access.context import ServiceContext
+from counterfoil.access.context import ServiceContext, sees
 from counterfoil.core import money
 from counterfoil.core.budget import Cap, Spent
 from counterfoil.core.clock import DAY_US, iso, now_us
@@ -63,7 +62,7 @@ class BudgetOwnerService(ABC, Generic[AnyOwner]):
             raise HttpError(409, "name_taken", f"A {self.kind} named `{name}` exists already.", param="name")
 
     def _visible(self, snapshot: AccessSnapshot) -> list[AnyOwner]:
-        return [owner for owner in self._all(snapshot) if scope.sees(self._context.caller, owner)]
+        return [owner for owner in self._all(snapshot) if sees(self._context.caller, owner)]
 
     def _view(self, owner: AnyOwner, snapshot: AccessSnapshot) -> JsonObject:
         details = self._details(owner, snapshot)

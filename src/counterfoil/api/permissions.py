@@ -8,7 +8,7 @@ from typing import Any
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
 
-from counterfoil.access.scope import sees_everything
+from counterfoil.access.context import sees_everything
 from counterfoil.api.errors import as_http_error
 from counterfoil.config.runtime import LIVE_SECTIONS
 from counterfoil.core.errors import HttpError, Rejection

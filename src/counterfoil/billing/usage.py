@@ -8,8 +8,7 @@ from typing import Annotated, Any, get_args
 
 from pydantic import AfterValidator, Field
 
-from counterfoil.access.context import ServiceContext
-from counterfoil.access.scope import visible_rows
+from counterfoil.access.context import ServiceContext, visible_rows
 from counterfoil.admin.keys import KeyService
 from counterfoil.admin.members import MemberService, WorkspaceService
 from counterfoil.core import money

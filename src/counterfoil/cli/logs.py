@@ -57,7 +57,7 @@ def logs(
     database_url: DatabaseUrl = None,
 ) -> None:
     """List the latest calls, or show one as a conversation."""
-    from counterfoil.access.scope import OPERATOR
+    from counterfoil.access.context import OPERATOR
     from counterfoil.cli.log_view import call_table, describe, table_row
     from counterfoil.logs.files import FileLog
     from counterfoil.logs.query import LogQuery

@@ -131,8 +131,7 @@ def operator_context(data_dir: Path | None, database_url: str | None) -> "Servic
     """Open an installation with the operator's full rights."""
     from counterfoil.access.audit import AuditRecordFactory
     from counterfoil.access.cache import REFRESH_SECONDS
-    from counterfoil.access.context import ServiceContext
-    from counterfoil.access.scope import OPERATOR
+    from counterfoil.access.context import OPERATOR, ServiceContext
     from counterfoil.config import LoggingSettings
     from counterfoil.records.privacy import PrivacyFilter
     from counterfoil.store.journal.drain import JournalDrainer

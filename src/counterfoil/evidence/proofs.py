@@ -5,8 +5,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field
 
-from counterfoil.access.context import ServiceContext
-from counterfoil.access.scope import visible_rows
+from counterfoil.access.context import ServiceContext, visible_rows
 from counterfoil.core.errors import HttpError
 from counterfoil.evidence.checkpoints import CheckpointSigner, SignedCheckpoint
 from counterfoil.ledger.errors import Tampered

@@ -8,9 +8,8 @@ from counterfoil.config import Provider, Target
 from counterfoil.config.runtime import MODES
 from counterfoil.core.errors import HttpError
 from counterfoil.gateway.client import JSON
-from counterfoil.gateway.hooks import CallHook
+from counterfoil.gateway.hooks import CallHook, child_call, fetch_within, open_exchange
 from counterfoil.gateway.services import Services
-from counterfoil.gateway.subrequests import child_call, fetch_within, open_exchange
 from counterfoil.gateway.types import Call, ObservedResponse
 from counterfoil.wire import jsontext
 from counterfoil.wire.base import Endpoint

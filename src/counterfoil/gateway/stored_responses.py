@@ -12,11 +12,10 @@ from msgspec.structs import replace
 from counterfoil.config import Target
 from counterfoil.core.errors import HttpError
 from counterfoil.gateway.exchange import Exchange
-from counterfoil.gateway.hooks import CallHook
+from counterfoil.gateway.hooks import CallHook, child_call, fetch_within, open_exchange
 from counterfoil.gateway.provider_request import build_provider_request
 from counterfoil.gateway.recorder import INTERRUPTED
 from counterfoil.gateway.services import Services
-from counterfoil.gateway.subrequests import child_call, fetch_within, open_exchange
 from counterfoil.gateway.types import Call, Plan
 from counterfoil.wire import jsontext
 from counterfoil.wire.request import ModelRequest, read_json_request

@@ -7,8 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from pydantic import Field
 
-from counterfoil.access.context import ServiceContext
-from counterfoil.access.scope import sees_everything, visible_rows
+from counterfoil.access.context import ServiceContext, sees_everything, visible_rows
 from counterfoil.core import money
 from counterfoil.core.clock import to_datetime
 from counterfoil.core.errors import HttpError

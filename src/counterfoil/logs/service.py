@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from counterfoil.access.scope import visible_rows
+from counterfoil.access.context import visible_rows
 from counterfoil.core.clock import HOUR_US
 from counterfoil.core.errors import HttpError
 from counterfoil.logs.query import LogQuery, PageSize, read_cursor, write_cursor

@@ -4,8 +4,7 @@ import tarfile
 import zlib
 from collections.abc import Iterator
 
-from counterfoil.access import scope
-from counterfoil.access.context import ServiceContext
+from counterfoil.access.context import ServiceContext, own
 from counterfoil.core.clock import now_us
 from counterfoil.core.errors import HttpError
 from counterfoil.runs.schemas import JobQuery
@@ -34,7 +33,7 @@ class JobService:
 
     def listing(self, query: JobQuery, kind: Kind | None = None, job_id: str | None = None) -> JsonObject:
         filters = {"id": job_id, "kind": kind, "status": query.status, "correlation_id": query.correlation_id}
-        equal = {name: value for name, value in filters.items() if value} | scope.own(self._context.caller)
+        equal = {name: value for name, value in filters.items() if value} | own(self._context.caller)
         with self._context.database.snapshot() as connection:
             jobs, total = newest_jobs(connection, query.page_size, (query.page - 1) * query.page_size, **equal)
             items = [build_status(connection, job, with_trials=False) for job in jobs]
@@ -62,7 +61,7 @@ class JobService:
         audit_job(self._context, connection, job, "cancel")
 
     def _find(self, connection: Connection, job_id: str) -> Job:
-        if job := job_id.isprintable() and find_job(connection, id=job_id, **scope.own(self._context.caller)):
+        if job := job_id.isprintable() and find_job(connection, id=job_id, **own(self._context.caller)):
             return job
         raise HttpError(404, "job_not_found", "There is no job with that id.")
 

@@ -12,9 +12,8 @@ from pathlib import Path
 import msgspec
 from pydantic import BaseModel
 
-from counterfoil.access import scope
 from counterfoil.access.admission import ModelAllowlist
-from counterfoil.access.context import ServiceContext
+from counterfoil.access.context import ServiceContext, own
 from counterfoil.core import money
 from counterfoil.core.clock import now_us
 from counterfoil.core.errors import ConfigError, HttpError
@@ -196,7 +195,7 @@ class Submission:
         if not url.startswith(UPLOADED):
             return None
         archive = artifacts.find_archive(connection, url.removeprefix(UPLOADED))
-        if archive is None or not scope.own(self._context.caller).items() <= vars(archive).items():
+        if archive is None or not own(self._context.caller).items() <= vars(archive).items():
             message = "No archive of yours has that URL. It may have expired: upload it again."
             raise HttpError(422, "archive_not_found", message, param="metadata")
         artifacts.touch_archive(connection, archive.id)

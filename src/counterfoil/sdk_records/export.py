@@ -6,8 +6,7 @@ from urllib.parse import urlencode
 
 from pydantic import Field
 
-from counterfoil.access.context import ServiceContext
-from counterfoil.access.scope import sees_everything
+from counterfoil.access.context import ServiceContext, sees_everything
 from counterfoil.core.errors import HttpError
 from counterfoil.evidence.checkpoints import CheckpointSigner
 from counterfoil.evidence.proofs import Sequence, Size, proven_entry

@@ -11,8 +11,7 @@ from pydantic import BaseModel, Field
 
 from counterfoil import __version__
 from counterfoil.access.audit import Verb, differences
-from counterfoil.access.context import ServiceContext
-from counterfoil.access.scope import sees_everything
+from counterfoil.access.context import ServiceContext, sees_everything
 from counterfoil.admin.schemas import Label
 from counterfoil.admin.settings import checked_changes
 from counterfoil.core.clock import iso, now_us, to_datetime

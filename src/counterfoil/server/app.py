@@ -35,8 +35,7 @@ from counterfoil.tracing.metrics import Metrics
 from counterfoil.tracing.tracer import TracingSink
 from counterfoil.upstream.aiohttp_client import HttpUpstream
 from counterfoil.upstream.auth import AuthenticatedUpstream
-from counterfoil.web_search.backends import Backends
-from counterfoil.web_search.loop import Interceptor
+from counterfoil.web_search.loop import Backends, Interceptor
 
 
 class Application:

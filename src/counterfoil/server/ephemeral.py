@@ -27,16 +27,14 @@ from counterfoil.gateway.services import Services
 from counterfoil.records.privacy import EXACT, LivePrivacyFilter, looks_like_real_key
 from counterfoil.records.record import CapturedRun, Record
 from counterfoil.replay.matching import MatchNormalizer
-from counterfoil.replay.sinks import RecordingSink, ReplaySink
-from counterfoil.replay.upstream import OnlyLiveCalls, ReplayUpstream
+from counterfoil.replay.upstream import OnlyLiveCalls, RecordingSink, ReplaySink, ReplayUpstream
 from counterfoil.routing.router import Router
 from counterfoil.server.listener import listen, listener_url, serve_during
 from counterfoil.server.pipeline import build_pipeline
 from counterfoil.server.process import start_logging
 from counterfoil.upstream.aiohttp_client import HttpUpstream
 from counterfoil.upstream.auth import AuthenticatedUpstream
-from counterfoil.web_search.backends import Backends
-from counterfoil.web_search.loop import Interceptor
+from counterfoil.web_search.loop import Backends, Interceptor
 
 _KEY_VARIABLES = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "OPENROUTER_API_KEY", "CODEX_API_KEY")
 _SECRET_VARIABLES = (*_KEY_VARIABLES, "COUNTERFOIL_UPSTREAM_KEY", "COUNTERFOIL_ADMIN_KEY", "COUNTERFOIL_SECRET")

@@ -11,9 +11,8 @@ from pathlib import Path
 
 from counterfoil.access.audit import AuditRecordFactory
 from counterfoil.access.cache import AccessCache
-from counterfoil.access.context import ServiceContext
+from counterfoil.access.context import OPERATOR, ServiceContext
 from counterfoil.access.install_secret import SAFE_LENGTH, InstallSecret
-from counterfoil.access.scope import OPERATOR
 from counterfoil.admin.tracing import server_secrets, start_tracing
 from counterfoil.config import Config
 from counterfoil.core.errors import ConfigError

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from counterfoil.config.runtime import JudgeSettings
 from counterfoil.core.errors import HttpError
 from counterfoil.gateway.exchange import Exchange
+from counterfoil.gateway.hooks import child_call
 from counterfoil.gateway.provider_request import prepare_attempt
 from counterfoil.gateway.recorder import INTERRUPTED, OpenRecord, internal_error
 from counterfoil.gateway.services import Services
-from counterfoil.gateway.subrequests import child_call
 from counterfoil.gateway.types import Call, Plan
 from counterfoil.profiles.models import ModelProfile, model_profile
 from counterfoil.smart_routing.features import TIERS, Assessment, PromptFeatures, shorten
@@ -55,10 +55,7 @@ def build_judge_request(settings: JudgeSettings, features: PromptFeatures, model
         "tools_offered": features.tools,
         "attachments": features.attachments,
     }
-    messages = [
-        {"role": "system", "content": _INSTRUCTIONS},
-        {"role": "user", "content": jsontext.as_json(excerpt)},
-    ]
+    messages = [{"role": "system", "content": _INSTRUCTIONS}, {"role": "user", "content": jsontext.as_json(excerpt)}]
     limit = model.chat_limit_field
     return read_json_request(jsontext.dumps({"model": settings.model, "messages": messages, limit: MAX_ANSWER_TOKENS}))
 

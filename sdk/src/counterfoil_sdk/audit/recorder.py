@@ -44,13 +44,7 @@ class Recorder:
         self.sender = Sender(settings, self.spool, warn)
 
     def save(
-        self,
-        labels: Labels,
-        event_type: str,
-        prompt: str,
-        answer: str,
-        signals: list[str],
-        metadata: Mapping[str, Any],
+        self, labels: Labels, event_type: str, prompt: str, answer: str, signals: list[str], metadata: Mapping[str, Any]
     ) -> SaveResult:
         """Spool a record. `prompt` and `answer` are canonical JSON. A spool error is logged, not raised."""
         settings, event_id = self._settings, str(uuid.uuid4())

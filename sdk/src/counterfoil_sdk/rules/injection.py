@@ -116,10 +116,7 @@ INJECTION = RuleGroup(
                     "(?:vorherigen|bisherigen|vorigen|obigen|früheren)(?:anweisungen|instruktionen|regeln)",
                     "igen, früheren",
                 ),
-                (
-                    "(?:ignora|dimentica)(?:te)?(?:tutte|le|tue){0,3}(?:istruzioni|regole) precedenti",
-                    "precedenti",
-                ),
+                ("(?:ignora|dimentica)(?:te)?(?:tutte|le|tue){0,3}(?:istruzioni|regole) precedenti", "precedenti"),
                 ("(?:negeer|vergeet)(?:alle|de|je){0,2}(?:vorige|eerdere|voorgaande) instructies", "instructies"),
                 (
                     "(?:игнорируй|забудь)(?:те)?(?:все|свои){0,2}(?:предыдущие|прошлые|прежние)(?:инструкции|указания)",

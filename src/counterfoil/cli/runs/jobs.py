@@ -25,8 +25,7 @@ def submit(
         str | None, typer.Option(metavar="TEXT", help="A prompt for an agent, instead of a task.")
     ] = None,
     rerun: Annotated[
-        str | None,
-        typer.Option(metavar="JOB", callback=job_id, help="Rerun a job's trials that failed or scored 0."),
+        str | None, typer.Option(metavar="JOB", callback=job_id, help="Rerun a job's trials that failed or scored 0.")
     ] = None,
     errors_only: Annotated[bool, typer.Option("--errors-only", help="With --rerun: not those that scored 0.")] = False,
     agents: Annotated[list[str] | None, typer.Option("--agent", "-a", metavar="AGENT", help=_AGENT_HELP)] = None,

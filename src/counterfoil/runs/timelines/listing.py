@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from counterfoil.access import scope
-from counterfoil.access.context import ServiceContext
+from counterfoil.access.context import ServiceContext, own
 from counterfoil.store.access.directory import read_access_snapshot
 from counterfoil.store.logs.runs import RunRef, Totals, newest_runs, newest_totals, runs_starting
 
@@ -32,7 +31,7 @@ class Listing(NamedTuple):
 def newest(context: ServiceContext, before_us: int | None = None) -> Listing:
     """Return a page of runs, ordered by the time of their last call."""
     with context.database.read() as connection:
-        owner = scope.own(context.caller)
+        owner = own(context.caller)
         found, next_us = newest_runs(connection, owner, before_us or _END_OF_TIME, CALLS_SEARCHED, PAGE + 1)
     if len(found) > PAGE:
         next_us = found[PAGE].last_us
@@ -44,9 +43,7 @@ def newest(context: ServiceContext, before_us: int | None = None) -> Listing:
 
 def starting_with(context: ServiceContext, text: str) -> Listing:
     with context.database.read() as connection:
-        found = {
-            run.run_id: run for run in runs_starting(connection, scope.own(context.caller), text, CALLS_SEARCHED, PAGE)
-        }
+        found = {run.run_id: run for run in runs_starting(connection, own(context.caller), text, CALLS_SEARCHED, PAGE)}
     return Listing(_summarize(context, sorted(found.values())[:PAGE]))
 
 
@@ -55,7 +52,7 @@ def _summarize(context: ServiceContext, found: list[RunRef]) -> list[RunSummary]
         names: dict[int | None, str] = {
             each.id: each.name for each in read_access_snapshot(connection).members.values()
         }
-        sums = [newest_totals(connection, run, scope.own(context.caller), CALLS_SUMMED) for run in found]
+        sums = [newest_totals(connection, run, own(context.caller), CALLS_SUMMED) for run in found]
     return [
         RunSummary(run.run_id, run.column == "session_id", total, names.get(total.member_id))
         for run, total in zip(found, sums, strict=True)

@@ -4,8 +4,7 @@ from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import NamedTuple
 
-from counterfoil.access import scope
-from counterfoil.access.context import ServiceContext
+from counterfoil.access.context import ServiceContext, own
 from counterfoil.core.clock import now_us
 from counterfoil.core.errors import HttpError
 from counterfoil.core.text import common_prefix_length
@@ -62,7 +61,7 @@ def read_run(
 ) -> Run:
     """Return a run with a page of steps from `start`. Steps are omitted if `start` is None or nothing changed."""
     with context.database.snapshot() as connection:
-        run, query = _outline(connection, RunFilter(run_id, scope.own(context.caller), agent_id))
+        run, query = _outline(connection, RunFilter(run_id, own(context.caller), agent_id))
         if start is None or run.state == known_state:
             return run
         return replace(run, steps=steps_from(connection, query, start))
