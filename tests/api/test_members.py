@@ -61,7 +61,7 @@ def test_a_member_cannot_lift_what_an_admin_has_set(gateway):
     def status(method, path, **body):
         return gateway.http.request(method, f"/api/api-keys{path}", json=body, headers=login).status_code
 
-    login = logged_in(gateway, "limited")
+    login = logged_in(gateway, "limited", budget_usd=5)
     gateway.new_key("given", member="limited", budget_usd=1)
     assert status("POST", "", name="self-made", budget_usd=1) == status("PATCH", "/self-made", budget_usd=2) == 200
     assert status("POST", "", name="mighty", is_admin=True) == status("PATCH", "/self-made", is_admin=True) == 403

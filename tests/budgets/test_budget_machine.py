@@ -57,7 +57,7 @@ class BudgetMachine(RuleBasedStateMachine):
         self.accounts = Accounts(
             partial(find_spend, self.database), lambda: self.written_until, lambda: self.today * DAY_US
         )
-        self.budgets = Budgets(self.accounts, BudgetWarnings(None), wait_seconds=0)
+        self.budgets = Budgets(self.accounts, BudgetWarnings(None), 0)
         self.open = []
 
     def teardown(self):
@@ -122,8 +122,8 @@ class BudgetMachine(RuleBasedStateMachine):
     def spend_is_what_was_booked_and_no_reservation_has_leaked(self):
         for each in [*KEYS, *RUNS, *ABOVE]:
             if account := self.accounts.find(each.account):
-                first_day = each.budget.window(self.today).first_day
-                assert account.spent_since(first_day) + account.reserved_since(first_day) == self.committed(each)
+                window = each.budget.window(self.today)
+                assert account.spent_in(window) + account.reserved_since(window.first_day) == self.committed(each)
                 assert account.reserved_since(0) == sum(
                     reservation.amount for _, caps, reservation in self.open if each in caps
                 )

@@ -106,9 +106,11 @@ def test_a_member_manages_their_own_keys(install, visit):
     page = opened(visit, install, "ada", "/keys")
     expect(page.locator("tbody tr")).to_have_text([re.compile(r"hers\s+active.*\$0.10 of \$1.00 in total", re.DOTALL)])
     dialog = dialog_of(page, "New key")
-    refused(dialog, "Create key", "“Budget in dollars” must be a number.", name=HOSTILE_NAME, budget_usd="ten")
+    refused(
+        dialog, "Create key", "“Budget in dollars” must be a number of US dollars", name=HOSTILE_NAME, budget_usd="ten"
+    )
     limits = {"tags": f"{HOSTILE}\n\nweb", "allowed_mcp_servers": "-", "expires_at": "2099-01-02T03:04"}
-    press(dialog, "Create key", budget_usd="2.50", budget_period=["weekly"], **limits)
+    press(dialog, "Create key", budget_usd="$2.50", budget_period=["weekly"], **limits)
     first = dialog.locator("pre").text_content()
     limits = {"tags": [HOSTILE, "web"], "allowed_mcp_servers": [], "expires_at": "2099-01-02T03:04:00Z"}
     assert (

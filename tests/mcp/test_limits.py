@@ -61,6 +61,14 @@ def test_a_stop_cuts_open_streams(hub, kind, code):
     assert (row["log_type"], row["log_metadata"]["error_code"]) == ("mcp", code)
 
 
+def test_rotating_a_key_cuts_its_open_streams(hub):
+    caller = Caller(hub, "plain").initialize()
+    with caller.stream() as standing, caller.holding() as (_, rest):
+        hub.http.post(f"/api/api-keys/{caller.name}/rotate").raise_for_status()
+        assert [message["error"]["data"]["code"] for message in rest] == ["key_revoked"]
+        assert list(messages(standing)) == []
+
+
 def test_a_trial_has_its_submitters_servers_and_not_its_sessions(hub):
     submitter, token = Caller(hub, "plain", allowed_mcp_servers=["plain"]).initialize(), unique("lease")
     database = open_database(hub.data_dir, None, create=False)

@@ -104,6 +104,8 @@ class KeyAdmission(Admission):
             raise Rejection(403, "permission_denied", message)
         if not principal.key.is_active:
             raise key_disabled()
+        if call.info.credential_hash != (call.info.lease or principal.key.key_hash):
+            raise Rejection(401, "key_revoked", "This key has been rotated, so its old secret is revoked.")
         if labels.correlation_id in stopped or labels.session_id in stopped:
             raise Rejection(403, "run_stopped", "An admin has stopped this run.")
 

@@ -159,8 +159,8 @@ class Authenticator:
 
     def _find_caller(self, info: RequestInfo, credentials: list[str]) -> Caller | None:
         for credential in credentials:
-            if principal := self._access_cache.principals.by_hash.get(hash_key(credential)):
-                info.credential = credential
+            if principal := self._access_cache.principals.by_hash.get(credential_hash := hash_key(credential)):
+                info.credential, info.credential_hash = credential, credential_hash
                 if isinstance(principal, KeyPrincipal) and (lease := principal.lease):
                     info.join_trial(lease.token_hash, lease.correlation_id, lease.job_id, lease.trial_id)
                 if refusal := get_credential_error(principal):

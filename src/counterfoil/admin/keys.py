@@ -11,7 +11,15 @@ from counterfoil.core import money
 from counterfoil.core.clock import iso, now_us, to_datetime
 from counterfoil.core.errors import HttpError
 from counterfoil.records.masking import mask
-from counterfoil.store.access.directory import AccessSnapshot, Key, Member, add, change, has_had_keys
+from counterfoil.store.access.directory import (
+    AccessSnapshot,
+    Key,
+    Member,
+    add,
+    change,
+    has_had_keys,
+    was_given_a_capped_key,
+)
 from counterfoil.store.database import Connection
 from counterfoil.wire.jsontext import JsonObject
 
@@ -60,7 +68,7 @@ class KeyService(BudgetOwnerService[Key]):
             return self._view(self._change(connection, key, **values), snapshot)
 
     def rotate(self, name: str) -> JsonObject:
-        """Replace a key's secret. It keeps its limits, spend and log rows."""
+        """Replace a key's secret. It keeps its limits, spend and log rows, and its open calls are cut."""
         secret = new_key()
         with self._context.change("key", "rotate", name) as (connection, snapshot):
             key = change(connection, self.find(snapshot, name), key_hash=hash_key(secret), key_hint=mask(secret))
@@ -80,6 +88,12 @@ class KeyService(BudgetOwnerService[Key]):
             raise HttpError(409, "member_inactive", f"The member `{member.name}` is deactivated.", param="member")
         if not caller.is_admin and len(self._visible(snapshot)) >= MAX_OWN_KEYS:
             raise HttpError(409, "too_many_keys", f"A member may make up to {MAX_OWN_KEYS} keys. Revoke one first.")
+        if not caller.is_admin and member.budget is None and was_given_a_capped_key(connection, member):
+            message = (
+                "An admin has capped a key of yours, and a new key would not share that cap. An admin can make the "
+                f"key, or give you a budget for all your keys: `counterfoil members update {member.name} --budget USD`."
+            )
+            raise HttpError(403, "permission_denied", message)
         _check_admin_key(new.is_admin, member)
         self._check_unused(snapshot, new.name)
         values = {"is_admin": False, "is_active": True, "is_managed": caller.is_admin, "tags": []}

@@ -85,8 +85,8 @@ def _budget_view(owner: BudgetOwner) -> JsonObject:
 
 
 def _spend_view(owner: BudgetOwner, history: list[Spent], today: int) -> JsonObject:
-    first_day, next_first_day = owner.cap.window(today)
-    in_period = sum(spent.amount for spent in history if spent.account == owner.account and spent.day >= first_day)
+    first_day, next_first_day = window = owner.cap.window(today)
+    in_period = sum(spent.amount for spent in history if spent.account == owner.account and window.includes(spent.day))
     return {
         "name": owner.name,
         "total_spend_usd": money.to_usd(sum(spent.amount for spent in history)),

@@ -5,7 +5,7 @@ from datetime import datetime
 from decimal import Decimal
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, Field, StrictBool, StrictInt
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, StrictBool, StrictInt
 
 from counterfoil.access.secrets import hash_password
 from counterfoil.core import money
@@ -28,6 +28,10 @@ def _printable(text: str) -> str:
     return text
 
 
+def _typed_usd(value: object) -> object:
+    return money.read_usd(value) if isinstance(value, str) else value
+
+
 def _supported_year(moment: datetime) -> datetime:
     if not 1970 < moment.year < 9999:
         raise ValueError("must be a time between the years 1971 and 9998, or null for none")
@@ -37,7 +41,7 @@ def _supported_year(moment: datetime) -> datetime:
 Name = Annotated[str, AfterValidator(_usable_in_a_path)]
 Label = Annotated[str, Field(min_length=1, max_length=256), AfterValidator(_printable)]
 Labels = Annotated[list[Label], Field(max_length=256)]
-Usd = Annotated[Decimal, Field(ge=0, le=9_000_000)]
+Usd = Annotated[Decimal, Field(ge=0, le=9_000_000), BeforeValidator(_typed_usd)]
 Password = Annotated[str, Field(min_length=8, max_length=1024)]
 AnyPassword = Annotated[str, Field(max_length=1024)]
 

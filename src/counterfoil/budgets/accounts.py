@@ -3,11 +3,11 @@
 import asyncio
 import logging
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from counterfoil.core import money
-from counterfoil.core.budget import LONGEST_WINDOW_DAYS, RUN_PREFIX, AccountId, Cap, Spent, Window
+from counterfoil.core.budget import RUN_PREFIX, AccountId, Cap, Spent, Window
 from counterfoil.core.clock import DAY_US, iso, now_us
 from counterfoil.core.errors import Rejection, StoreUnavailable
 from counterfoil.wire.jsontext import JsonObject
@@ -28,6 +28,7 @@ class Account:
         "_reserved",
         "_settled",
         "_spent",
+        "_total",
         "_window",
         "_window_spent",
         "last_warning",
@@ -37,8 +38,9 @@ class Account:
     )
 
     def __init__(self) -> None:
-        self._spent: dict[int, int] = {}
-        self._window = self._window_spent = 0  # caches the last result of `spent_since`
+        self._spent: dict[int, int] = {}  # by day. No day is dropped, since the clock may go back to it
+        self._total = 0
+        self._window, self._window_spent = Window(0, 0), 0  # caches the last result of `spent_in`
         self._reserved: dict[int, int] = {}
         self._settled: asyncio.Event | None = None
         self.on_other_nodes = 0  # the sum of their allocations
@@ -46,10 +48,12 @@ class Account:
         self.settled_at = 0.0
         self.last_warning: object = None
 
-    def spent_since(self, first_day: int) -> int:
-        if first_day != self._window:
-            self._window = first_day
-            self._window_spent = sum(amount for day, amount in self._spent.items() if day >= first_day)
+    def spent_in(self, window: Window) -> int:
+        if window.next_first_day is None:
+            return self._total
+        if window != self._window:
+            self._window = window
+            self._window_spent = sum(self._spent.get(day, 0) for day in range(window.first_day, window.next_first_day))
         return self._window_spent
 
     def reserved_since(self, first_day: int) -> int:
@@ -57,11 +61,9 @@ class Account:
         return sum([amount for day, amount in self._reserved.copy().items() if day >= first_day])
 
     def book(self, day: int, cost: int) -> None:
-        if day not in self._spent:
-            old = [earlier for earlier in self._spent if earlier <= day - LONGEST_WINDOW_DAYS]
-            self._spent[0] = sum(map(self._spent.pop, old)) + self._spent.get(0, 0)
+        self._total += cost
         self._spent[day] = self._spent.get(day, 0) + cost
-        if day >= self._window:
+        if self._window.includes(day):
             self._window_spent += cost
 
     def reserve(self, day: int, amount: int) -> None:
@@ -76,11 +78,12 @@ class Account:
             self._reserved[day] = rest
         self._wake()
 
-    def refresh(self, today: int, recorded: Iterable[Spent], on_other_nodes: int) -> None:
-        """Take the larger sum for each day: the database has other nodes' spend, but lacks this node's latest."""
-        self.book(today, 0)  # so that old days are merged as they are in the database
+    def refresh(self, recorded: Sequence[Spent], on_other_nodes: int) -> None:
+        """Take the larger of each sum: the database has other nodes' spend, but lacks this node's latest."""
+        total = max(self._total, sum(spent.amount for spent in recorded))
         for spent in recorded:
             self.book(spent.day, max(spent.amount - self._spent.get(spent.day, 0), 0))
+        self._total = total
         self.on_other_nodes = on_other_nodes
         self._wake()
 
@@ -141,7 +144,7 @@ class Accounts:
         self._is_unreadable = False
         self._make_room()
         account = self._runs[run] = Account()
-        account.refresh(self.today(), (spent for spent in history if spent.account == run), on_other_nodes=0)
+        account.refresh([spent for spent in history if spent.account == run], on_other_nodes=0)
         return True
 
     def _read(self, name: str | None) -> list[Spent]:
@@ -169,7 +172,7 @@ class BudgetStatus(NamedTuple):
     window: Window
 
     def spent(self) -> int:
-        return self.account.spent_since(self.window.first_day)
+        return self.account.spent_in(self.window)
 
     def reserved(self) -> int:
         return self.account.reserved_since(self.window.first_day) + self.account.on_other_nodes

@@ -109,10 +109,11 @@ def divide(
     request: AllocationRequest, own: Sequence[AllocationRow], others: Sequence[AllocationRow], spent: Sequence[Spent]
 ) -> AllocationResult:
     """Compute an allocation from one account's rows. Spare money shrinks near the cap, and waiting nodes come first."""
-    first_day = request.status.window.first_day
-    on_other_nodes = sum(row.amount for row in others if row.day >= first_day)
-    here = sum(row.amount for row in own if row.day >= first_day) - request.spare
-    free = request.status.amount - sum(each.amount for each in spent if each.day >= first_day) - on_other_nodes - here
+    window = request.status.window
+    on_other_nodes = sum(row.amount for row in others if window.includes(row.day))
+    here = sum(row.amount for row in own if window.includes(row.day)) - request.spare
+    recorded = sum(each.amount for each in spent if window.includes(each.day))
+    free = request.status.amount - recorded - on_other_nodes - here
     spare = 0 if any(row.is_waiting for row in others) else min(request.target_spare, max(free, 0) // _SPARE_DIVISOR)
     if request.pending and min(request.pending) <= free:
         spare = min(spare + sum(request.pending), free)
@@ -185,7 +186,7 @@ class Allocator:
             status, was_synced, before = allocation.status, allocation.is_synced, allocation.status.spent()
             allocation.apply(request, result)
             if allocation.day == today:
-                status.account.refresh(today, result.spent, result.on_other_nodes if used else 0)
+                status.account.refresh(result.spent, result.on_other_nodes if used else 0)
                 self._warnings.after_spending(status, (status.spent() - before) * was_synced)
             if not (used or request.row.amount or allocation.used_at > began):
                 del self._allocations[request.row.account, allocation.day]

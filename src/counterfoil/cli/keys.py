@@ -90,7 +90,7 @@ def create_or_update(
 
 
 def rotate(name: str, as_json: AsJson = False, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
-    """Give a key a new secret. It keeps its limits, spend and log rows."""
+    """Give a key a new secret, and interrupt its open calls. It keeps its limits, spend and log rows."""
     _print_secret(_service(data_dir, database_url).rotate(name), as_json)
 
 

@@ -14,6 +14,7 @@ from typing import Annotated, Any, TypeVar, get_args
 import msgspec
 from msgspec import Meta
 
+from counterfoil.core import money
 from counterfoil.core.errors import ConfigError
 
 _SWITCH, _RATE = Meta(description="true or false, without quotes"), Meta(description="a number from 0 to 1")
@@ -141,8 +142,9 @@ def _is_named(table: Mapping[str, Any], name: str, *inner: str) -> bool:
 
 def _convert(value: object, kind: object, path: KeyPath, expected: str) -> object:
     try:
-        converted: object = msgspec.convert(value, kind)
-    except (msgspec.ValidationError, UnicodeEncodeError):  # JSON can hold half a surrogate pair
+        is_typed_amount = isinstance(value, str) and Decimal in get_args(get_args(kind)[0])
+        converted: object = msgspec.convert(money.read_usd(str(value)) if is_typed_amount else value, kind)
+    except ValueError:  # not only msgspec's, since JSON can hold half a surrogate pair
         raise SettingError(path, f"must be {expected}") from None
     if isinstance(converted, Decimal):
         highest = _HIGHEST_PRICES.get(path[-1], _HIGHEST_TOKEN_PRICE)

@@ -81,7 +81,7 @@ def reword_validation_error(kind: str, message: str) -> str:
     match kind:
         case "missing":
             return "is needed"
-        case "decimal_parsing" | "float_parsing" | "finite_number":
+        case "float_parsing" | "finite_number":
             return "must be a number"
         case "int_parsing" | "int_type":
             return "must be a whole number"

@@ -34,6 +34,10 @@ class Window(NamedTuple):
     first_day: int
     next_first_day: int | None
 
+    def includes(self, day: int) -> bool:
+        """Tell whether a day is in this period. A clock that was wrong can have left spend on later days."""
+        return self.first_day <= day and (self.next_first_day is None or day < self.next_first_day)
+
 
 @dataclass(frozen=True, slots=True)
 class Budget:

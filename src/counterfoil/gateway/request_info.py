@@ -46,6 +46,7 @@ class RequestInfo:
     response_headers: RawHeaders  # the gateway's own, for whatever response it gets
     fault: HttpError | None = None  # set if a header is invalid
     credential: str | None = None  # the one that was accepted
+    credential_hash: str | None = None
     lease: str | None = None  # that credential's hash, if it is a trial's key
     route: str | None = None  # the path template, if it is not a model call
     otel_trace_id: str | None = None  # the trace of its HTTP server span, if it has one

@@ -128,6 +128,13 @@ def has_had_keys(connection: Connection) -> bool:
     return connection.scalar(select(api_keys.c.id).limit(1)) is not None
 
 
+def was_given_a_capped_key(connection: Connection, member: Member) -> bool:
+    """Tell whether an admin has put a budget on any key of this member, including a revoked one."""
+    is_capped = api_keys.c.budget.is_not(None) | api_keys.c.run_budget.is_not(None)
+    query = select(api_keys.c.id).where(api_keys.c.member_id == member.id, api_keys.c.is_managed, is_capped)
+    return connection.scalar(query.limit(1)) is not None
+
+
 def add(connection: Connection, kind: type[AnyOwner], **values: object) -> AnyOwner:
     addition = insert(kind.table).values(created_us=now_us(), **values)
     return kind(**connection.execute(addition.returning(kind.table)).mappings().one())

@@ -130,7 +130,8 @@ def take_permits(database: Database, rate: str, per_minute: int, requested: int,
     with database.write() as connection:
         batch_id, now = advance(connection, "permits"), now_us()
         _return_unused(connection, rate, unused)
-        connection.execute(delete(permits).where(permits.c.expires_us <= now))
+        # Permits that last far too long were taken while a clock was ahead.
+        connection.execute(delete(permits).where(~permits.c.expires_us.between(now + 1, now + 2 * _MINUTE_US)))
         taken = connection.scalar(select(func.sum(permits.c.calls)).where(permits.c.rate == rate))
         if (free := per_minute - int(taken or 0)) <= 0:
             return PermitBatch(batch_id, 0, (_next_permit_us(connection, rate, free) - now) / 1e6)

@@ -192,5 +192,10 @@ def read_spend(connection: Connection, today: int, *names: str) -> list[Spent]:
 
 
 def find_spend(database: Database, today: int, name: str | None) -> list[Spent]:
+    """Read the spend of one run or, with no name, all that a server starts with."""
     with database.read() as connection:
-        return read_spend(connection, today, *[name] if name else [])
+        if name:
+            return read_spend(connection, today, name)
+        # The clock may be far ahead, so the latest days with any spend are kept apart, however old they seem.
+        latest = select(spend.c.day).distinct().order_by(spend.c.day.desc()).limit(LONGEST_WINDOW_DAYS)
+        return read_spend(connection, min([today, *connection.scalars(latest)]))

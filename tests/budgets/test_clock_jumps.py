@@ -1,0 +1,57 @@
+"""A wrong clock neither forgets a day's spend nor uses up the days that follow."""
+
+import pytest
+
+from tests.support.budgets import MODELS, dime, spend_of, statuses, uses_its_limit
+
+SHIFTED_CLOCK = """
+import pathlib, time
+
+real = time.time_ns
+noon = (real() // (86_400 * 10**9) * 86_400 + 43_200) * 10**9 - real()
+time.time_ns = lambda: real() + noon + int(pathlib.Path(__file__).with_name("days").read_text()) * 86_400 * 10**9
+"""
+
+
+@pytest.fixture
+def shift(tmp_path):
+    """Moves the clock of a gateway that has `tmp_path` on its PYTHONPATH by so many days."""
+    (tmp_path / "sitecustomize.py").write_text(SHIFTED_CLOCK)
+
+    def shift(days):
+        (tmp_path / "next").write_text(str(days))
+        (tmp_path / "next").replace(tmp_path / "days")
+
+    shift(0)
+    return shift
+
+
+def test_each_day_keeps_its_own_spend_across_jumps_and_restarts(start, provider, shift, database_url, tmp_path):
+    provider.script = uses_its_limit
+    gateway = start(extra=MODELS, database_url=database_url, env={"PYTHONPATH": str(tmp_path)})
+    early, late, restarted = (
+        gateway.new_key(name, budget_usd=0.2, budget_period="daily") for name in ("early", "late", "restarted")
+    )
+    lifetime = gateway.new_key("lifetime", budget_usd=0.3)
+
+    def calls(count, key):
+        return statuses(count, lambda: dime(gateway, key))
+
+    assert calls(3, early) == calls(3, restarted) == [200, 200, 429]
+    assert calls(1, lifetime) == [200]
+    shift(40)
+    assert (calls(1, early), calls(3, late), calls(1, lifetime)) == ([200], [200, 200, 429], [200])
+    shift(0)
+    assert calls(1, early) == [429]
+    shift(1)
+    assert calls(1, late) == [200]
+    assert spend_of(gateway, "late", 3)["period_spend_usd"] == 0.1
+
+    shift(40)
+    gateway.stop()
+    gateway.start()
+    assert (calls(1, restarted), calls(1, late)) == ([200], [429])
+    shift(0)
+    assert calls(1, early) == calls(1, restarted) == [429]
+    shift(1)
+    assert calls(2, late) == calls(2, lifetime) == [200, 429]
