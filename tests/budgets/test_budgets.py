@@ -88,9 +88,9 @@ def test_a_model_with_no_price_is_refused_under_a_cap_only(priced, provider):
 
 def test_a_provider_that_reports_cost_needs_no_price(start, provider):
     gateway = start(f'[providers.mock]\nbase_url = "{provider.url}"\nreports_cost = true')
-    provider.replies(completion({"prompt_tokens": 1, "completion_tokens": 1, "cost": 0.1}, "nameless"))
+    provider.replies(completion({"prompt_tokens": 1, "completion_tokens": 2000, "cost": 0.1}, "nameless"))
     key = gateway.new_key("reported", budget_usd=1)
-    replies = at_once(20, lambda: CHAT.call(gateway, key, model="nameless"))
+    replies = at_once(20, lambda: CHAT.call(gateway, key, model="nameless", max_tokens=2000))
     assert Counter(reply.status_code for reply in replies) == {200: 10, 429: 10}
 
 

@@ -8,8 +8,8 @@ from counterfoil.wire import jsontext
 from counterfoil.wire.base import ChatView, Endpoint, WireProtocol
 from counterfoil.wire.jsontext import as_object, as_objects, as_text
 from counterfoil.wire.meter import Meter, read_usage
+from counterfoil.wire.output_limit import OutputLimit
 from counterfoil.wire.stream import StreamFormat
-from counterfoil.wire.token_limits import OutputLimit
 
 
 class LineFramer:

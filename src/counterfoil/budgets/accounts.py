@@ -202,7 +202,7 @@ class BudgetStatus(NamedTuple):
             return f"{cap.budget.period} budget of ${amount} for {cap.kind} `{cap.name}`"
         return f"budget of ${amount} for " + (f"run `{cap.name}`" if cap.name else "calls that name no run")
 
-    def refusal(self, needed: int | None = None) -> Rejection:
+    def refusal(self, needed: int | None = None, reason: str = "") -> Rejection:
         facts = f"${money.format_usd(self.spent())} is spent"
         if needed is None:
             message = f"The {self.description} is used up: {facts}."
@@ -214,7 +214,7 @@ class BudgetStatus(NamedTuple):
             )
         reset = f"It resets at {self.resets_at}." if self.resets_at else "It does not reset by itself."
         code = "user_budget_exceeded" if self.cap.kind == "member" else "budget_exceeded"
-        return Rejection(429, code, f"{message} {reset}", headers={"x-should-retry": "false"})
+        return Rejection(429, code, f"{message} {reset} {reason}".rstrip(), headers={"x-should-retry": "false"})
 
 
 class BudgetWarnings:

@@ -170,10 +170,12 @@ class Budgets:
         left, bound = least_left.left(), bound or CostBound(amount)
         if bound.least_amount > left:
             self._warnings.after_refusing(least_left)
-            raise least_left.refusal(bound.least_amount)
+            raise least_left.refusal(bound.least_amount, bound.reason)
         if may_wait and room < left:
             return least_room.account
         if bound.least_amount > room:
             raise least_room.refusal(bound.least_amount)
+        if (bound := bound.narrowed(room)).amount <= room:
+            return bound.amount, None
         limit = bound.limit_within(room)
         return bound.amount_for(limit), limit

@@ -15,6 +15,8 @@ class _PricedTable(Prices, frozen=True, kw_only=True):
         dict[str, Any] | None, Meta(description="a table such as { above_tokens = 200000, input_cost_per_1m = 6 }")
     ] = None
     max_output_tokens: Annotated[int, Meta(ge=0, le=10**9, description="a number of tokens, such as 32768")] = 0
+    context_window: Annotated[int, Meta(ge=0, le=10**9, description="a number of tokens, such as 200000")] = 0
+    tool_result_tokens: Annotated[int, Meta(ge=0, le=10**9, description="a number of tokens, such as 30000")] = 0
     price_as: Annotated[
         str, Meta(pattern=r"\A[!-~]{1,200}\Z", description='the name of a well-known model, such as "gpt-4o-mini"')
     ] = ""
@@ -60,6 +62,8 @@ def _target(provider: Provider, own: _TargetTable, model: _ModelTable, path: Key
         _merge_prices(model, own),
         _long_context(own, (*path, "providers")) or _long_context(model, path),
         own.max_output_tokens or model.max_output_tokens or None,
+        context_window=own.context_window or model.context_window or None,
+        tool_result_tokens=own.tool_result_tokens or model.tool_result_tokens or None,
         price_as=own.price_as or model.price_as or None,
         takes_reasoning_effort=model.takes_reasoning_effort if takes_effort is None else takes_effort,
     )

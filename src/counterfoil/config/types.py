@@ -140,6 +140,8 @@ class Target:
     max_output_tokens: int | None = None
     _: KW_ONLY
     price_as: str | None = None  # the well-known model behind a deployment's name
+    context_window: int | None = None
+    tool_result_tokens: int | None = None  # the most that one use of a provider's tool is taken to add to the input
     takes_reasoning_effort: bool | None = None  # in a translated call. None: as its profile says
 
 

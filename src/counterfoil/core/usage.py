@@ -17,6 +17,7 @@ Bucket = Literal[
     "audio_output",
     "image_output",
     "web_search",
+    "file_search",
     "image",
     "request",
 ]

@@ -104,7 +104,9 @@ def encode_recording(run: CapturedRun) -> Iterator[bytes]:
 
 def _without_private_fields(record: Record) -> Record:
     headers = {name: value for name, value in record.response_headers.items() if name in _KEPT_HEADERS}
-    anonymous = replace(record, caller=Caller(), client_ip=None, charge=None, stored_ids=(), error_stack_trace=None)
+    anonymous = replace(
+        record, caller=Caller(), client_ip=None, charge=None, stored_ids=(), stored_tokens=None, error_stack_trace=None
+    )
     return replace(anonymous, request_headers={}, response_headers=headers, bodies=None)
 
 

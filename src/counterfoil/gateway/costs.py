@@ -2,17 +2,14 @@
 
 from msgspec.structs import replace
 
-from counterfoil.core.money import MAX_AMOUNT, PICO_PER_USD
+from counterfoil.core.money import MAX_AMOUNT
 from counterfoil.core.usage import Usage
 from counterfoil.gateway.ports import Reservation
 from counterfoil.gateway.types import ObservedResponse, PreparedAttempt
 from counterfoil.pricing.cost import FREE, UNKNOWN, Cost, cost_rounded_up
 from counterfoil.pricing.pricer import Pricer, RateKey
+from counterfoil.pricing.stand_ins import STAND_IN_RATES, with_stand_in_fees
 from counterfoil.wire.meter import Meter
-
-# Under a cap, a call with no known cost counts at the prices of an expensive model: $15 and $75 a million tokens.
-_FALLBACK_INPUT_RATE = 15 * PICO_PER_USD
-_FALLBACK_OUTPUT_RATE = 75 * PICO_PER_USD
 
 Priced = tuple[Usage | None, Cost]
 
@@ -71,12 +68,14 @@ def _estimate(pricer: Pricer, attempt: PreparedAttempt, meter: Meter, reservatio
 
 def _countable(usage: Usage | None, cost: Cost, reservation: Reservation | None) -> Cost:
     """Replace an unknown cost under a cap with a high guess, or the cap would never be reached."""
-    if cost.amount is not None or reservation is None or not reservation.is_capped:
+    if reservation is None or not reservation.is_capped:
         return cost
+    if cost.amount is not None:
+        return with_stand_in_fees(cost)
     if usage is None:
         return Cost(reservation.amount, "estimated")
-    guess = cost_rounded_up(usage.prompt_tokens or 0, _FALLBACK_INPUT_RATE)
-    guess += cost_rounded_up(usage.completion_tokens or 0, _FALLBACK_OUTPUT_RATE)
+    guess = cost_rounded_up(usage.prompt_tokens or 0, STAND_IN_RATES.rates["input"])
+    guess += cost_rounded_up(usage.completion_tokens or 0, STAND_IN_RATES.rates["output"])
     return Cost(min(guess, reservation.amount or MAX_AMOUNT), "estimated")
 
 

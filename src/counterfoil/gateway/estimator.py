@@ -1,29 +1,40 @@
 """Works out the most that an attempt can cost, before it is sent."""
 
-from collections import Counter, OrderedDict, deque
 from collections.abc import Hashable, Sequence
-from weakref import WeakSet
+from typing import NamedTuple
+from weakref import WeakKeyDictionary, WeakSet
 
 from counterfoil.config import Provider, Target
 from counterfoil.core.errors import Rejection
-from counterfoil.core.usage import Bucket, Usage
+from counterfoil.core.money import MAX_AMOUNT
+from counterfoil.core.usage import Usage
+from counterfoil.gateway.prompt_tokens import Outline, PromptTokenCache
 from counterfoil.gateway.types import Call, PreparedAttempt
-from counterfoil.pricing.cost import Buckets, CostBound, Rates, cost_rounded_up
+from counterfoil.gateway.workload import BilledModel, Unbounded, Workload
+from counterfoil.pricing.cost import CostBound, Rates
 from counterfoil.pricing.pricer import Pricer, RateKey
-from counterfoil.profiles.models import ASSUMED_OUTPUT_TOKENS, SAFE_OUTPUT_LIMIT
+from counterfoil.pricing.stand_ins import STAND_IN_RATES, LearnedRates
+from counterfoil.profiles.models import model_profile
 from counterfoil.routing.router import Router
 from counterfoil.wire.base import ALL_INPUT_BUCKETS
+from counterfoil.wire.input_bound import UNBOUNDED, names_stored_input, request_bound
 from counterfoil.wire.jsontext import as_text
 from counterfoil.wire.meter import Meter
-from counterfoil.wire.request import ModelRequest
-from counterfoil.wire.token_limits import TOOL_PROMPT_TOKENS, split_parts, token_bound
-
-Outline = Counter[int]  # a hash of each part of a request
+from counterfoil.wire.provider_tools import DEFAULT_USES, ProviderTool
+from counterfoil.wire.request import MAX_MODEL_NAME, ModelRequest
 
 _AMPLE_ROOM = 16  # a rough bound will do while the budget has room for this many of it
-_MAX_CONVERSATIONS = 256
-_TURNS_PER_CONVERSATION = 4
-_MAX_PARTS = 2000
+_TOOL_SHARE = 4  # tools that have no limit of their own get one that takes at most a quarter of the room
+_LOWER_TOOL_LIMITS = (100, 50, 20, DEFAULT_USES, 8, 6, 4, 3, 2, 1)
+_STANDARD_TIER = "default"
+_IMAGE_TOOL_MODEL = "gpt-image-1"  # the default of OpenAI's image tool
+_ACCOUNT_REGION = "us"  # a workspace can make it the default, and it costs more
+
+
+class _Modes(NamedTuple):
+    service_tier: str
+    speed: str
+    region: str
 
 
 class CostEstimator:
@@ -33,27 +44,47 @@ class CostEstimator:
         self._pricer = pricer
         self._router = router
         self._prompt_tokens = PromptTokenCache()
+        self._learned_rates = LearnedRates()
         self._seen_reporting: WeakSet[Provider] = WeakSet()
+        self._seen_tiers: WeakKeyDictionary[Provider, str] = WeakKeyDictionary()  # served without being asked for
 
     def max_cost(self, call: Call, attempt: PreparedAttempt, room: int) -> tuple[CostBound | None, Outline | None]:
         """Return the bound, and an outline to pass to `learn`. `room` is the picodollars that are free to reserve.
 
-        The bound is None for an unpriced model whose provider reports costs. Any other unpriced model is refused.
+        Raise `Rejection` if there is no bound. Without a strict cap, `room` is `MAX_AMOUNT` and the bound is then None.
         """
-        request, protocol = attempt.request, attempt.endpoint.protocol
-        assert request is not None
-        request.check_unambiguous()
-        all_rates = self._possible_rates(request, attempt.target, attempt.provider_model or "")
-        image_tokens = attempt.model_profile.image_tokens
+        assert attempt.request is not None
+        attempt.request.check_unambiguous()
+        request, protocol = attempt.request.unescaped(), attempt.endpoint.protocol
+        image_tokens, tools = attempt.model_profile.image_tokens, attempt.provider_tools(request)
         tokens = protocol.input_bound(request, image_tokens)
-        bound = _bound(attempt, request, all_rates, tokens, ALL_INPUT_BUCKETS) if all_rates else None
-        if bound is None and not self._reports_cost(attempt.target.provider):
-            raise _not_priced(attempt.model)
-        if bound is None or bound.amount * _AMPLE_ROOM <= room or request.boundary:
-            return bound, None
-        outline, closer = self._prompt_tokens.bound(_conversation(call, attempt), request, image_tokens)
-        tokens = min(tokens, closer or tokens)
-        return _bound(attempt, request, all_rates, tokens, protocol.input_buckets(request)), outline
+        if tokens >= UNBOUNDED and attempt.pdf_sizes:
+            tokens = request_bound(request, image_tokens, attempt.pdf_sizes)
+        stored = UNBOUNDED if names_stored_input(request) else attempt.stored_tokens
+        tool_models = {tool.name: model for tool in tools.tools if (model := self._tool_model(attempt.target, tool))}
+        work = Workload(attempt, request, tokens + stored, ALL_INPUT_BUCKETS, tools, tool_models)
+
+        models = self._billed_models(work, self._account_tier(attempt, request))
+        if not any(any(rates.rates.values()) for model in models for rates in model.rates):
+            return CostBound(0), None
+        try:
+            rough = work.bound(models, tools.highest_limit)
+        except Unbounded:
+            rough = None
+        if room >= MAX_AMOUNT:
+            return rough, None
+        if rough and rough.amount * _AMPLE_ROOM <= room:
+            return rough, None
+
+        outline = None
+        if not request.boundary:
+            work.input_buckets = protocol.input_buckets(request)
+            # What a URL holds can change, so an earlier count does not bound it.
+            if tokens < UNBOUNDED or b'"http' not in request.body:
+                conversation = _conversation(call, attempt)
+                outline, closer = self._prompt_tokens.bound(conversation, request, image_tokens, attempt.pdf_sizes)
+                work.input_tokens = min(tokens, closer or tokens) + stored
+        return self._adjustable_bound(work, models, room), outline
 
     def can_price(self, target: Target, model: str) -> bool:
         """Tell whether a cap could be kept on calls to this model at this provider."""
@@ -67,90 +98,119 @@ class CostEstimator:
 
     def learn(self, call: Call, attempt: PreparedAttempt, meter: Meter, outline: Outline | None) -> None:
         """Note what the provider counted and reported for an attempt that has ended."""
+        provider, model, request = attempt.target.provider, attempt.provider_model or "", attempt.request
         if meter.reported_cost is not None:
-            self._seen_reporting.add(attempt.target.provider)
-        if outline and meter.usage and meter.usage.prompt_tokens and meter.usage_is_final:
+            self._seen_reporting.add(provider)
+        if not (request and meter.usage and meter.usage_is_final):
+            return
+        if meter.service_tier == "priority" and _leaves_tier_open(request):
+            self._seen_tiers[provider] = meter.service_tier
+        if meter.reported_cost is not None and self._pricer.find_rates(RateKey(attempt.target, model)) is None:
+            is_same_model = meter.model.startswith(model.partition(":")[0])  # a router may choose a dearer one next
+            self._learned_rates.learn((provider.name, model), meter.usage, meter.reported_cost, may_lower=is_same_model)
+        if outline and meter.usage.prompt_tokens and not meter.side_usage:  # after compaction, it counts a summary
             self._prompt_tokens.learn(_conversation(call, attempt), outline, meter.usage.prompt_tokens)
 
-    def _possible_rates(self, request: ModelRequest, target: Target, model: str) -> list[Rates]:
-        """Return each set of rates that the provider may bill by, or none at all if one of them is unknown."""
+    def _adjustable_bound(self, work: Workload, models: Sequence[BilledModel], room: int) -> CostBound:
+        """Return the bound of the request as it is, with those of the cheaper requests that a budget can make of it."""
+        has_account_tier = self._account_tier(work.attempt, work.request)
+        bounds = _bounds_by_tool_limit(work, self._billed_models(work, "") if has_account_tier else models, room)
+        as_it_is = work.bound(models, bounds[0].tool_uses or 0) if has_account_tier else None
+        if as_it_is and as_it_is.amount > bounds[0].amount:
+            bounds = [as_it_is, *(bound._replace(service_tier=_STANDARD_TIER) for bound in bounds)]
+        return bounds[0]._replace(alternatives=tuple(bounds[1:]))
+
+    def _account_tier(self, attempt: PreparedAttempt, request: ModelRequest) -> str:
+        """Return the more expensive tier that the provider's account may give this request by default, if any."""
+        provider = attempt.target.provider
+        tier = provider.profile.account_tier or self._seen_tiers.get(provider, "")
+        return tier if tier and attempt.endpoint.is_conversation and _leaves_tier_open(request) else ""
+
+    def _billed_models(self, work: Workload, account_tier: str) -> list[BilledModel]:
+        """Return the models that can each be billed in turn for the request."""
+        request, target, name = work.request, work.attempt.target, work.attempt.provider_model or ""
+        tier, region = account_tier or _mode(request.get("service_tier")), _mode(request.get("inference_geo"))
+        modes = _Modes(tier, _mode(request.get("speed")), region or _ACCOUNT_REGION)
+
+        def billed(other: str, modes: _Modes) -> BilledModel:
+            entry = target if other == name else self._router.target_at(target.provider, other)
+            if (found := self._billed_model(entry, other, modes)) is None:
+                raise _not_priced(work.attempt.model if other == name else other)
+            return found
+
+        models = [billed(name, modes)]
+        if "models" in request.members:  # OpenRouter bills only the one that answers
+            any_of = [*models, *(billed(other, modes) for other in request.fallback_models())]
+            window = max(model.context_window for model in any_of)
+            models = [BilledModel([rates for model in any_of for rates in model.rates], window)]
+        for other, speed in request.billed_fallbacks():
+            models.append(billed(other or name, modes._replace(speed=_mode(speed) or modes.speed)))
+        # Compaction is one more pass over the input, which writes a summary.
+        can_grow = UNBOUNDED if work.tools.tools else work.input_tokens
+        models += models[:1] * (can_grow >= request.compaction_threshold())
+        if not work.attempt.endpoint.protocol.has_conversations:  # a batch of inputs can exceed the context window
+            return [model._replace(context_window=UNBOUNDED) for model in models]
+        return models
+
+    def _billed_model(self, target: Target, name: str, modes: _Modes) -> BilledModel | None:
+        """Return each set of rates that the provider may bill a model by, or None if it has no price."""
         provider = target.provider
-        keys = [RateKey(target, model)]
-        keys += [RateKey(self._router.target_at(provider, name), name) for name in request.fallback_models()]
-        tier, speed = as_text(request.get("service_tier"))[:32], as_text(request.get("speed"))[:32]
-        if tier or speed:
-            keys += [key._replace(service_tier=tier, speed=speed) for key in keys]
-        if provider.discount_percent and (
-            provider.reports_cost or provider.profile.reports_cost or provider in self._seen_reporting
-        ):
-            # A reported cost is booked as it stands, even with `reports_cost = false`.
-            keys = [key._replace(is_discounted=False) for key in keys]
+        # A reported cost is booked as it stands, even with `reports_cost = false`.
+        is_reported = provider.reports_cost or provider.profile.reports_cost or provider in self._seen_reporting
+        keys = [RateKey(target, name, is_discounted=not (provider.discount_percent and is_reported))]
+        if any(modes):
+            keys.append(keys[0]._replace(service_tier=modes.service_tier, speed=modes.speed))
         found = [rates for key in keys if (rates := self._pricer.find_rates(key))]
-        return found if len(found) == len(keys) else []
+        if not found and self._reports_cost(provider):
+            found = [self._learned_rates.get((provider.name, name))]
+        return BilledModel(found, self._context_window(target, name, found[0])) if found else None
+
+    def _context_window(self, target: Target, name: str, rates: Rates) -> int:
+        listed = self._pricer.find_context_window(target, name)
+        if listed and rates.tiers and rates.tiers[-1][0] >= listed:
+            listed = None  # prices go on above it, so it is only a default that a request can raise
+        return target.context_window or listed or model_profile(target.price_as or name).context_window or UNBOUNDED
+
+    def _tool_model(self, target: Target, tool: ProviderTool) -> BilledModel | None:
+        """Return the model that a tool calls, if it calls one."""
+        if tool.kind not in ("advisor", "image"):
+            return None
+        name = as_text(tool.options.get("model"))[:MAX_MODEL_NAME] or _IMAGE_TOOL_MODEL
+        found = self._billed_model(self._router.target_at(target.provider, name), name, _Modes("", "", _ACCOUNT_REGION))
+        return found or BilledModel([STAND_IN_RATES], UNBOUNDED)
 
     def _reports_cost(self, provider: Provider) -> bool:
         return provider in self._seen_reporting if provider.reports_cost is None else provider.reports_cost
 
 
-class PromptTokenCache:
-    """Bounds a request's input by what the provider counted for the conversation's earlier turns.
-
-    Counting each byte as a token reserves about four times too much, which matters once a cap is nearly spent.
-    """
-
-    def __init__(self) -> None:
-        self._turns: OrderedDict[Hashable, deque[tuple[Outline, int]]] = OrderedDict()
-
-    def bound(self, conversation: Hashable, request: ModelRequest, image_tokens: int) -> tuple[Outline, int | None]:
-        """Return the request's outline, and the lowest bound that an earlier turn gives, if there was one."""
-        parts = split_parts(request)
-        outline = Outline({hash(part): count for part, count in parts.items()})
-        bounds = []
-        for earlier, counted in self._turns.get(conversation, ()):
-            new = [(part, count - earlier[hash(part)]) for part, count in parts.items() if count > earlier[hash(part)]]
-            added = sum(count * (token_bound(text, image_tokens) + len(name)) for (name, text), count in new)
-            bounds.append(counted + added + TOOL_PROMPT_TOKENS * any(name == "tools" for (name, _), _ in new))
-        return outline, min(bounds, default=None)
-
-    def learn(self, conversation: Hashable, outline: Outline, counted: int) -> None:
-        if len(outline) > _MAX_PARTS:
-            return
-        self._turns.setdefault(conversation, deque(maxlen=_TURNS_PER_CONVERSATION)).append((outline, counted))
-        self._turns.move_to_end(conversation)
-        if len(self._turns) > _MAX_CONVERSATIONS:
-            self._turns.popitem(last=False)
+def _bounds_by_tool_limit(work: Workload, models: Sequence[BilledModel], room: int) -> list[CostBound]:
+    """Return a bound for each limit that the provider's tools can be given, from the highest down."""
+    tools, bounds, problem = work.tools, [], None
+    limits = [tools.highest_limit, *(limit for limit in _LOWER_TOOL_LIMITS if limit < tools.highest_limit)]
+    for limit in limits + [0] * tools.is_optional:
+        try:
+            bound = work.bound(models, limit)
+        except Unbounded as error:
+            problem = error
+            continue
+        if bound is None:
+            raise _not_priced(work.attempt.model)
+        bounds.append(bound)
+    if not bounds:
+        message = f"A strict budget applies to this key, and {problem}, or use a key whose budget is soft."
+        raise Rejection(403, "cost_not_bounded", message)
+    if all(tool.max_uses is None for tool in tools.tools):
+        most = bounds[-1].fixed_cost + room // _TOOL_SHARE
+        bounds = [bound for bound in bounds if (bound.tool_uses or 0) <= 1 or bound.fixed_cost <= most]
+    return bounds
 
 
-def _bound(
-    attempt: PreparedAttempt, request: ModelRequest, all_rates: Sequence[Rates], tokens: int, inputs: Buckets
-) -> CostBound | None:
-    def rate(*buckets: Bucket) -> int | None:
-        highest = 0
-        for rates in all_rates:
-            if (found := rates.highest_rate(buckets, tokens)) is None:
-                return None
-            highest = max(highest, found)
-        return highest
+def _mode(value: object) -> str:
+    return as_text(value)[:32].strip().lower()
 
-    protocol = attempt.endpoint.protocol
-    answers = protocol.output_limit.count_outputs(request)
-    if protocol.item_bucket and (per_item := rate(protocol.item_bucket)) is not None:
-        return CostBound(cost_rounded_up(answers, per_item))
-    if (input_rate := rate(*inputs)) is None:
-        return None
-    fixed = cost_rounded_up(tokens, input_rate) + cost_rounded_up(1, rate("request") or 0)
-    if not (outputs := protocol.output_buckets(request)):
-        return CostBound(fixed)
-    if (output_rate := rate(*outputs)) is None:
-        return None
-    output_rate *= answers
-    if protocol.tokens_per_item or not attempt.endpoint.takes_output_limit:
-        most = protocol.tokens_per_item or attempt.max_output_tokens or ASSUMED_OUTPUT_TOKENS
-        return CostBound(fixed + cost_rounded_up(most, output_rate))
-    known = protocol.output_limit.read(request) or attempt.max_output_tokens
-    highest = known or SAFE_OUTPUT_LIMIT
-    lowest = protocol.output_limit.lowest_useful(request, highest)
-    return CostBound(fixed, output_rate, known or ASSUMED_OUTPUT_TOKENS, lowest, highest)
+
+def _leaves_tier_open(request: ModelRequest) -> bool:
+    return _mode(request.get("service_tier")) in ("", "auto")
 
 
 def _conversation(call: Call, attempt: PreparedAttempt) -> Hashable:

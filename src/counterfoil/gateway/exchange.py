@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from counterfoil.core.errors import HttpError, ProviderError
 from counterfoil.gateway import costs, headers
 from counterfoil.gateway.client import JSON, ClientConnection
-from counterfoil.gateway.estimator import Outline
 from counterfoil.gateway.ports import Reservation
-from counterfoil.gateway.provider_request import build_provider_request
+from counterfoil.gateway.prompt_tokens import Outline
+from counterfoil.gateway.provider_request import build_provider_request, keep_within
 from counterfoil.gateway.recorder import INTERRUPTED, OpenRecord, Status
 from counterfoil.gateway.request_info import decode_headers
 from counterfoil.gateway.services import Services
@@ -54,6 +54,7 @@ class Exchange:
         self.response = ObservedResponse(attempt.endpoint.protocol.new_meter(provider.profile))
         # Set if the client's stream is not the provider's: it is translated, or it joins several rounds.
         self.client_stream = client_stream
+        self._bound: CostBound | None = None
         self._outline: Outline | None = None
         self._provisional: Attempt | None = None  # set from `begin` to `close`
 
@@ -96,8 +97,12 @@ class Exchange:
         if self.call.endpoint.billed:
             self.reservation = await self._services.admission.reserve(self.call, self.attempt, self._max_cost)
             self.output_limit = self.reservation.output_limit if self.reservation else None
+        budget_edits: list[str] = []
+        if self._bound and self.reservation and self.reservation.amount:
+            bound = self._bound.paid_by(self.reservation.amount, self.output_limit)
+            self.attempt, budget_edits = keep_within(self.attempt, bound)
         request, edits = build_provider_request(self.call, self.attempt, self.output_limit)
-        for edit in edits:
+        for edit in edits + budget_edits:
             self.record.note_edit(edit)
         self.begin()
         return request
@@ -112,8 +117,8 @@ class Exchange:
         self._provisional = estimate
 
     def _max_cost(self, room: int) -> CostBound | None:
-        bound, self._outline = self._services.estimator.max_cost(self.call, self.attempt, room)
-        return bound
+        self._bound, self._outline = self._services.estimator.max_cost(self.call, self.attempt, room)
+        return self._bound
 
     # Receiving
 

@@ -4,11 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from urllib.parse import quote, unquote_plus, urlencode
 
+from msgspec.structs import replace
+
 from counterfoil.config import Target
 from counterfoil.gateway import headers
 from counterfoil.gateway.recorder import OpenRecord
 from counterfoil.gateway.services import Services
 from counterfoil.gateway.types import Call, Plan, PreparedAttempt, ToolLoop
+from counterfoil.pricing.cost import CostBound
 from counterfoil.profiles.models import model_profile
 from counterfoil.upstream.base import ProviderRequest
 from counterfoil.wire.registry import get_registry
@@ -50,9 +53,24 @@ def prepare_attempt(call: Call, plan: Plan, target: Target, tool_loop: ToolLoop 
         target_model = TargetModel(provider_model or "", profile, most, target.takes_reasoning_effort, provider.profile)
         translation = get_registry().translate(request, endpoint.protocol.name, provider.protocols, target_model)
         endpoint, path, request = translation.endpoint, translation.endpoint.route, translation.request
+    sizes = 0 if translation else plan.stored_tokens, plan.pdf_sizes
     return PreparedAttempt(
-        target, endpoint, path, request, plan.request, model, provider_model, profile, translation, tool_loop
+        target, endpoint, path, request, plan.request, model, provider_model, profile, translation, tool_loop, *sizes
     )
+
+
+def keep_within(attempt: PreparedAttempt, bound: CostBound) -> tuple[PreparedAttempt, list[str]]:
+    """Return the attempt with the tool limit and the tier that a bound depends on, and the name of each edit."""
+    request, edits = attempt.request, []
+    assert request is not None
+    if bound.tool_uses is not None:
+        request = attempt.provider_tools(request.unescaped()).limited(request, bound.tool_uses)
+        if request is not attempt.request:
+            edits.append("budget_limited_tools" if bound.tool_uses else "budget_removed_tools")
+    if bound.service_tier:
+        request = request.with_field("service_tier", bound.service_tier)
+        edits.append("budget_set_tier")
+    return replace(attempt, request=request) if edits else attempt, edits
 
 
 def build_provider_request(

@@ -17,20 +17,23 @@ from counterfoil.gateway.provider_request import build_provider_request
 from counterfoil.gateway.recorder import INTERRUPTED
 from counterfoil.gateway.services import Services
 from counterfoil.gateway.types import Call, Plan
+from counterfoil.records.record import StoredObject
 from counterfoil.wire import jsontext
+from counterfoil.wire.input_bound import UNBOUNDED
 from counterfoil.wire.request import ModelRequest, read_json_request
 from counterfoil.wire.responses import CREATE_RESPONSE, RESPONSES
-from counterfoil.wire.responses.request import find_references, get_conversation_id, stored_response_id
+from counterfoil.wire.responses.request import Reference, find_references, get_conversation_id, stored_response_id
 
 logger = logging.getLogger(__name__)
 
-Owners = Mapping[str, Mapping[int, str]]  # for each id: the keys that were given it, each with its provider's name
+Owners = Mapping[str, Mapping[int, StoredObject]]  # by the object's id, then by each key that was given it
 OwnerLookup = Callable[[Sequence[str]], Owners]  # reads the database, so it may block
 
 _MAX_ID = 1024
 _MAX_IDS_PER_CALL = 1000
 _RECENT_IDS = 20_000  # enough to cover those whose records are still in the journal
 _OWNER_POLL_SECONDS = 0.1
+_WRITTEN_ITEMS = ("msg_", "rs_", "fc_", "ctc_")  # the ids of items that hold only what the model wrote
 
 _FIRST_POLL_SECONDS = 2.0
 _LONGEST_POLL_SECONDS = 30.0
@@ -48,7 +51,7 @@ class StoredResponses(CallHook):
         self._router = services.router
         self._find_owners = find_owners
         self._lag_seconds = lag_seconds
-        self._recent: OrderedDict[str, dict[int, str]] = OrderedDict()
+        self._recent: OrderedDict[str, dict[int, StoredObject]] = OrderedDict()
         self._open: dict[str, Exchange] = {}  # by request id
         self._last_rounds: OrderedDict[tuple[int, str], str] = OrderedDict()  # by key id and the first round's id
 
@@ -59,14 +62,13 @@ class StoredResponses(CallHook):
         if self._last_rounds:
             plan = self._refer_to_last_round(plan, key_id)
         if plan.request:
-            providers = await self._check_references(call, plan.request)
-            return replace(plan, owning_providers=providers) if providers else plan
+            return await self._check_references(call, plan, plan.request)
         response_id = stored_response_id(plan.path)
         owners = await self._await_owners([response_id], [response_id], key_id)
-        if (name := owners[response_id].get(key_id)) is None:
+        if (stored := owners[response_id].get(key_id)) is None:
             raise _not_found()
-        if (provider := self._router.provider(name)) is None:
-            raise HttpError(404, "response_not_found", f"Its provider, `{name}`, is no longer set up.")
+        if (provider := self._router.provider(stored.provider)) is None:
+            raise HttpError(404, "response_not_found", f"Its provider, `{stored.provider}`, is no longer set up.")
         return replace(plan, targets=(Target(provider),))
 
     def before_attempt(self, exchange: Exchange) -> None:
@@ -85,8 +87,11 @@ class StoredResponses(CallHook):
         if request.get("store") is not False or request.get("background") is True:
             ids += [meter.response_id, *meter.item_ids[:_MAX_IDS_PER_CALL]]
         stored_ids = exchange.record.fields["stored_ids"] = tuple(filter(_is_usable, dict.fromkeys(ids)))
+        tokens, usage = None, meter.usage
+        if stored_ids and usage and meter.usage_is_final and usage.prompt_tokens:
+            tokens = exchange.record.fields["stored_tokens"] = usage.prompt_tokens, usage.completion_tokens or 0
         for object_id in stored_ids:
-            self._recent.setdefault(object_id, {})[key_id] = exchange.attempt.target.provider.name
+            self._recent.setdefault(object_id, {})[key_id] = StoredObject(exchange.attempt.target.provider.name, tokens)
         while len(self._recent) > _RECENT_IDS:
             self._recent.popitem(last=False)
         shown_id = exchange.client_stream.meter.response_id if exchange.client_stream else ""
@@ -108,20 +113,23 @@ class StoredResponses(CallHook):
             edits=(*plan.edits, "web_search_intercepted"),
         )
 
-    async def _check_references(self, call: Call, request: ModelRequest) -> frozenset[str]:
-        """Refuse another key's ids, and return the providers that store the caller's own.
+    async def _check_references(self, call: Call, plan: Plan, request: ModelRequest) -> Plan:
+        """Refuse another key's ids. Return the plan with the providers and the size of the caller's own.
 
         An id that this gateway never saw belongs to the admins, as the provider's account does.
         """
         if not (references := find_references(request)):
-            return frozenset()
+            return plan
         own = [reference.id for reference in references if reference.must_be_own]
         owners = await self._await_owners([reference.id for reference in references], own, call.caller.key_id)
         for reference in references:
             known = owners[reference.id]
             if call.caller.key_id not in known if known else reference.must_be_own and not call.caller.is_admin:
                 raise _not_found()
-        return frozenset(provider for object_id in own for provider in owners[object_id].values())
+        providers = frozenset(stored.provider for object_id in own for stored in owners[object_id].values())
+        is_stateless = request.get("store") is False
+        tokens = [_most_tokens(each, owners[each.id].get(call.caller.key_id), is_stateless) for each in references]
+        return replace(plan, owning_providers=providers, stored_tokens=sum(tokens))
 
     async def _await_owners(self, ids: Sequence[str], own: Sequence[str], key_id: int) -> Owners:
         """Look ids up, waiting for those in `own`, whose records may still be in another node's journal."""
@@ -135,7 +143,7 @@ class StoredResponses(CallHook):
         found = {object_id: dict(self._recent.get(object_id, {})) for object_id in ids}
         for exchange in self._open.values():
             if (response_id := exchange.response.meter.response_id) in found:
-                found[response_id][exchange.call.caller.key_id] = exchange.attempt.target.provider.name
+                found[response_id][exchange.call.caller.key_id] = StoredObject(exchange.attempt.target.provider.name)
         if unsure := [object_id for object_id in found if key_id not in found[object_id] and _is_usable(object_id)]:
             for object_id, owners in (await asyncio.to_thread(self._find_owners, unsure)).items():
                 found[object_id].update(owners)
@@ -215,6 +223,18 @@ class BackgroundPoller(CallHook):
                 break
             self._take_result(lookup)
         self._finish(response_id, _LOST)
+
+
+def _most_tokens(reference: Reference, stored: StoredObject | None, is_stateless: bool) -> int:
+    """Return the most input tokens that a reference adds to a request."""
+    if reference.kind == "inline_item":
+        return 0
+    if reference.kind == "item" and is_stateless and not (stored or reference.must_be_own):
+        return 0  # a client that stores nothing sends back the ids of items that were never stored
+    if reference.kind == "conversation" or stored is None or stored.tokens is None:
+        return UNBOUNDED
+    is_output_alone = reference.kind == "item" and reference.id.startswith(_WRITTEN_ITEMS)
+    return stored.tokens[1] if is_output_alone else sum(stored.tokens)
 
 
 def _is_usable(object_id: str) -> bool:

@@ -12,8 +12,10 @@ from counterfoil.gateway.request_info import RawHeaders, RequestInfo
 from counterfoil.profiles.models import ModelProfile
 from counterfoil.records.record import Caller, Record
 from counterfoil.wire.base import Endpoint
+from counterfoil.wire.input_bound import PdfSizes
 from counterfoil.wire.meter import Meter
 from counterfoil.wire.observer import StreamObserver
+from counterfoil.wire.provider_tools import NO_TOOLS, ProviderTools, find_provider_tools
 from counterfoil.wire.request import ModelRequest
 from counterfoil.wire.translation import Translation
 
@@ -35,6 +37,8 @@ class Plan(Struct, frozen=True):
     targets: Sequence[Target] = ()  # the providers to try, in order; empty until the call is routed
     owning_providers: frozenset[str] = frozenset()  # those that store something which the request refers to
     passthrough: bool = False  # send it once, with no translation, retry or tool loop
+    stored_tokens: int = 0  # the most input that the request reads from what the provider stores
+    pdf_sizes: PdfSizes = {}
     edits: tuple[str, ...] = ()  # for the record
     metadata: Mapping[str, Any] = {}  # for the record
 
@@ -81,11 +85,20 @@ class PreparedAttempt(Struct, frozen=True):
     model_profile: ModelProfile
     translation: Translation | None = None
     tool_loop: ToolLoop | None = None
+    stored_tokens: int = 0  # as in the plan
+    pdf_sizes: PdfSizes = {}
 
     @property
     def max_output_tokens(self) -> int | None:
         """The most that the model can write in one response, or None if that is not known."""
         return self.target.max_output_tokens or self.model_profile.max_output_tokens
+
+    def provider_tools(self, request: ModelRequest) -> ProviderTools:
+        """Return the tools that this provider would run itself for a request."""
+        if not self.endpoint.is_conversation:
+            return NO_TOOLS
+        limited_by, limit_field = self.endpoint.protocol.tools_limited_by, self.target.provider.profile.tool_limit_field
+        return find_provider_tools(request, limited_by, limit_field, self.model_profile.searches_limited_by)
 
 
 @dataclass(slots=True)

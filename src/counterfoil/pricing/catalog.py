@@ -53,6 +53,10 @@ class Catalog:
         listing = listing or next(filter(None, (self._find(provider, model) for model in models)), None)
         return listing and _listed_rates(*listing, when, service_tier, speed)
 
+    def find_context_window(self, target: Target, model: str) -> int | None:
+        listing = self._find(target.provider, target.price_as or model, or_at_its_maker=True)
+        return listing and listing[1].context_window
+
 
 def find_listing(
     provider: Provider, model: str, *, or_at_its_maker: bool = False

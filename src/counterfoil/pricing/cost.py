@@ -18,6 +18,7 @@ CostSource = Literal["reported", "computed", "estimated", "unknown"]
 
 # Reserved for a call that only its provider can price. The most expensive models stay under it, with a full context.
 UNPRICED_RESERVATION = 100 * PICO_PER_USD
+_FULL_ANSWER_TOKENS = 4096  # a budget gives up uses of the provider's tools before it lowers an output limit below this
 
 BucketRates = dict[Bucket, int]  # picodollars per million
 Buckets = tuple[Bucket, ...]
@@ -107,6 +108,10 @@ class CostBound(NamedTuple):
     output_limit: int = 0
     lowest_limit: int = 0  # a response with fewer tokens would be useless
     highest_limit: int = 0  # the most that the gateway may request on the client's behalf
+    tool_uses: int | None = None  # the limit that the request must set for the provider's tools, if it has any
+    service_tier: str = ""  # the tier that the request must name, if any
+    alternatives: tuple["CostBound", ...] = ()  # for the same request with fewer tool uses or a standard tier
+    reason: str = ""  # a sentence for a refusal, if the amount is higher than the client would expect
 
     @property
     def amount(self) -> int:
@@ -114,7 +119,22 @@ class CostBound(NamedTuple):
 
     @property
     def least_amount(self) -> int:
-        return self.amount_for(self.lowest_limit)
+        cheapest = self.alternatives[-1] if self.alternatives else self
+        return cheapest.amount_for(cheapest.lowest_limit)
+
+    def narrowed(self, room: int) -> "CostBound":
+        """Return this bound if it fits in `room`, or else the first alternative that leaves room for a full answer."""
+        if self.amount <= room or not self.alternatives:
+            return self
+        choices = self.alternatives if self.alternatives[0].service_tier else (self, *self.alternatives)
+        roomy = (each for each in choices if each.amount_for(min(each.output_limit, _FULL_ANSWER_TOKENS)) <= room)
+        return next(roomy, choices[-1])._replace(alternatives=())
+
+    def paid_by(self, amount: int, output_limit: int | None) -> "CostBound":
+        """Return the first of this bound and its alternatives that a reservation covers."""
+        choices = (self, *self.alternatives)
+        covered = (each for each in choices if each.amount_for(output_limit or each.output_limit) <= amount)
+        return next(covered, choices[-1])
 
     def amount_for(self, output_tokens: int) -> int:
         return self.fixed_cost + cost_rounded_up(output_tokens, self.output_rate)

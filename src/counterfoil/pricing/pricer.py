@@ -58,6 +58,10 @@ class Pricer:
         # Some list prices change with the date or the time of day.
         return self._rates_in_minute(rate_key, int(time.time()) // 60)
 
+    def find_context_window(self, target: Target, model: str) -> int | None:
+        """Return the model's context window as the price list gives it, or None."""
+        return self._catalog.find_context_window(target, model)
+
     def cost(
         self,
         rate_key: RateKey,

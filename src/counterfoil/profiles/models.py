@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 ASSUMED_OUTPUT_TOKENS = 131_072  # reserved for a model whose maximum is not known
 SAFE_OUTPUT_LIMIT = 8192  # requested from such a model, since a limit above its maximum would be an error
@@ -14,6 +14,9 @@ class ModelProfile:
     """What the gateway needs to know about a model, besides its prices. The defaults suit an unknown model."""
 
     max_output_tokens: int | None = None  # None if it is not known
+    context_window: int | None = None  # for a model that the price list gives none for
+    # If it searches the web unasked: "provider" if it does so once for a request, "nothing" if as often as it likes.
+    searches_limited_by: Literal["provider", "nothing"] | None = None
     image_tokens: int = 6000  # the most input tokens that one image counts as
     price_list_id: str | None = None  # its maker in genai-prices, where that list cannot tell from the name
     is_local: bool = False  # it is a local copy, to which its maker's prices do not apply
@@ -55,6 +58,9 @@ _RULES: tuple[tuple[str, dict[str, Any]], ...] = (
     (r"claude-([a-z]+-)?(4[-.][6-9](?!\d)|[5-9]|\d\d)", {"thinks_adaptively": True}),  # from version 4.6 on
     (r"claude-([a-z]+-)?(4[-.][7-9](?!\d)|[5-9]|\d\d)", {"takes_sampling": False}),  # from version 4.7 on
     (r"gemini-(2\.5|3)", {"max_output_tokens": 65_536}),
+    (r"claude|gemini|gpt-(4\.1|[56])", {"context_window": 1_050_000}),
+    (r"-search-(preview|api)|:online|(^|/)sonar", {"searches_limited_by": "provider"}),
+    (r"sonar-deep-research|(^|groq/)compound", {"searches_limited_by": "nothing"}),
     (r"deepseek-(flash|v4)", {"max_output_tokens": 393_216}),
     (r"^(?!ft:).*:", {"is_local": True}),  # an Ollama tag, as in deepseek-r1:7b. `ft:` starts an OpenAI fine-tune
 )

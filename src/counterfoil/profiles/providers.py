@@ -28,6 +28,8 @@ class ProviderProfile:
     # The fields below also apply without a preset, to any provider at one of this profile's hosts.
     other_hosts: tuple[str, ...] = ()  # globs for its hosts besides the origin's
     searches_itself: bool = False  # it runs a request's web search tool
+    tool_limit_field: str = "max_tool_calls"  # the field of a request that limits the uses of all its own tools
+    account_tier: str = ""  # a more expensive service tier that an account can make its default
     reports_cost: bool = False  # its responses state their cost
     cost_field: str | None = None  # the dotted path of a cost in US dollars in its usage object, if that is unusual
     usage_fields: Mapping[str, str] = field(default_factory=dict)  # the same for counts, by the field of `Usage`
@@ -70,6 +72,7 @@ OPENAI = ProviderProfile(
     "OPENAI_API_KEY",
     ("chat", "responses", "embeddings", "images"),
     searches_itself=True,
+    account_tier="priority",
     example_model="gpt-4o-mini",
 )
 ANTHROPIC = ProviderProfile(
@@ -116,6 +119,7 @@ _PROFILES = (
         path="/openai/v1",
         key_header="api-key",  # a bearer token there is an Entra token
         searches_itself=True,
+        account_tier="priority",
     ),
     ProviderProfile(
         "azure-anthropic",
@@ -171,6 +175,7 @@ _PROFILES = (
         ("chat", "responses", "images"),
         other_hosts=("*.api.x.ai",),  # regional endpoints
         searches_itself=True,
+        tool_limit_field="max_turns",
         reports_cost=True,  # in `usage.cost_in_usd_ticks`
         price_list_id="x-ai",
     ),

@@ -76,6 +76,13 @@ class Attempt(Struct, omit_defaults=True):
     response_id: str | None = None
 
 
+class StoredObject(Struct, frozen=True):
+    """A response, item or conversation that a provider stores, and the tokens of the response that made it."""
+
+    provider: str
+    tokens: tuple[int, int] | None = None  # input and output; None if they are not known
+
+
 class Bodies(Struct, frozen=True, omit_defaults=True):
     """The masked request and response of a call. `sampled_out` means that sampling left them out."""
 
@@ -115,6 +122,7 @@ class Record(Struct, kw_only=True, omit_defaults=True):
     event: AuditEvent | None = None
     metadata: dict[str, Any] = {}
     stored_ids: tuple[str, ...] = ()  # of the objects that the provider now stores for this key
+    stored_tokens: tuple[int, int] | None = None  # the input and output tokens of that response, if they are known
 
     request_headers: dict[str, str] = {}
     response_headers: dict[str, str] = {}

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from counterfoil.gateway.hooks import CallHook
 from counterfoil.gateway.model_list import ModelList
+from counterfoil.gateway.pdfs import PdfMeasurer
 from counterfoil.gateway.pipeline import Pipeline
 from counterfoil.gateway.services import Services
 from counterfoil.gateway.stored_responses import BackgroundPoller, StoredResponses
@@ -23,10 +24,10 @@ def build_pipeline(services: Services, database: "Database | None" = None, first
     if database is not None:
         # `record` has no database, and starts sooner without SQLAlchemy.
         from counterfoil.smart_routing.history import find_past_routing
-        from counterfoil.store.logs.queries import find_owners
+        from counterfoil.store.logs.stored_objects import find_owners
 
         lag_seconds = _RECORD_LAG_SECONDS if database.is_shared else 0
         stored = StoredResponses(services, partial(find_owners, database), lag_seconds)
         affinity = SessionAffinity(partial(find_past_routing, database))
-    features = ModelList(services), BackgroundPoller(services, stored), stored, SmartRouter(services, affinity)
-    return Pipeline(services, (*first, *features))
+    features = ModelList(services), BackgroundPoller(services, stored), stored, PdfMeasurer(services.admission)
+    return Pipeline(services, (*first, *features, SmartRouter(services, affinity)))

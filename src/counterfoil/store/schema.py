@@ -323,6 +323,8 @@ stored_objects = Table(
     Column("object_id", Text, primary_key=True),
     Column("key_id", Integer, primary_key=True, autoincrement=False),
     Column("provider", Text, nullable=False),
+    Column("input_tokens", BigInteger),  # of the response that made it
+    Column("output_tokens", BigInteger),
     sqlite_with_rowid=False,
 )
 

@@ -17,13 +17,15 @@ from counterfoil.profiles.models import ModelProfile
 from counterfoil.profiles.providers import CUSTOM, ProviderProfile
 from counterfoil.wire import jsontext, sse
 from counterfoil.wire.error_body import error_body
+from counterfoil.wire.input_bound import request_bound
 from counterfoil.wire.jsontext import JsonObject
 from counterfoil.wire.meter import Meter
+from counterfoil.wire.output_limit import OutputLimit
+from counterfoil.wire.provider_tools import LimitedBy
 from counterfoil.wire.request import ModelRequest, read_form_request, read_json_request
 from counterfoil.wire.search.merger import SearchMerger
 from counterfoil.wire.search.requests import SearchRequests
 from counterfoil.wire.stream import StreamAccumulator, StreamFormat
-from counterfoil.wire.token_limits import OutputLimit, request_bound
 
 # Each kind of input, with the bytes that a request must hold to be billed for it.
 _INPUT_MARKERS: tuple[tuple[Bucket, bytes], ...] = (
@@ -103,6 +105,7 @@ class WireProtocol(ABC):
     base_path: ClassVar[str] = "/v1"  # the start of each route, which a provider's base URL already includes
     stream: ClassVar[StreamFormat] = sse.FORMAT
     output_limit: ClassVar[OutputLimit] = OutputLimit()
+    tools_limited_by: ClassVar[LimitedBy] = "nothing"  # where a request limits the uses of tools that its provider runs
 
     key_header: ClassVar[str] = "authorization"  # carries the provider's key; only this one takes "Bearer"
     header_prefixes: ClassVar[tuple[str, ...]] = ("anthropic-", "openai-")  # of headers that translation drops

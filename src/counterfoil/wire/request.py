@@ -3,6 +3,7 @@
 The body is JSON or a multipart form (RFC 7578). A form's text fields can be replaced, leaving its files untouched.
 """
 
+import math
 import re
 from dataclasses import dataclass, replace
 from email.message import Message
@@ -12,15 +13,20 @@ import msgspec
 
 from counterfoil.core.errors import HttpError
 from counterfoil.wire import jsontext
-from counterfoil.wire.jsontext import BadJson, Members, as_objects, as_text
+from counterfoil.wire.jsontext import MAX_COUNT, BadJson, Members, as_object, as_objects, as_text
 
 BYTES_PER_TOKEN = 4
 MAX_MODEL_NAME = 256
 MAX_FALLBACK_MODELS = 32
+OUTPUT_COUNT_FIELDS = ("n", "best_of", "num_generations", "candidate_count")
 
 _INLINE_FILE = re.compile(rb'(?:;base64,|"data": ?")[A-Za-z0-9+/\\]{1000,}')
 _TOKENS_PER_FILE = 1500
-_AFFECTS_COST = re.compile(r"models?|fallbacks|tools|n|best_of|n_predict|max_\w*tokens|service_tier|speed", re.I)
+_AFFECTS_COST = re.compile(
+    r"models?|fallbacks|tools|n|best_of|n_predict|max_\w*tokens|service_tier|speed|max_tool_calls|plugins", re.I
+)
+_ESCAPED_LETTER = re.compile(rb"\\u00(?:3[0-9]|5[fF]|[67])")  # which would hide a word from a search of the bytes
+_COMPACTION_THRESHOLD = 150_000  # Anthropic's default
 
 MAX_PARTS = 1000
 _MAX_PART_HEADERS = 8192
@@ -53,6 +59,9 @@ class ModelRequest:
         for name in self.members:  # servers written in Go ignore a name's case
             if not (name.isascii() and name.islower()) and _AFFECTS_COST.fullmatch(name):
                 raise _ambiguous(f"`{name[:40]}` must be written in lower case")
+        for name in OUTPUT_COUNT_FIELDS:
+            if (count := self.get(name)) is not None and lenient_count(count) is None:
+                raise _ambiguous(f"`{name}` must be a whole number")
         if self.members and jsontext.repeats_a_name(self.body, self.members):
             raise _ambiguous("the request body may not have two fields of one name")
 
@@ -61,12 +70,28 @@ class ModelRequest:
         if "models" not in self.members and "fallbacks" not in self.members:
             return []
         listed = [self.get("models"), self.get("fallbacks")]
-        entries = [entry for value in listed for entry in (value if isinstance(value, list) else [value])]
+        entries = [entry for value in listed for entry in _as_list(value)]
         names = [entry.get("model") if isinstance(entry, dict) else entry for entry in entries]
         if len(names) > MAX_FALLBACK_MODELS:
             message = f"A request may list up to {MAX_FALLBACK_MODELS} models."
             raise HttpError(400, "invalid_model", message, param="models")
         return [name for name in map(_checked_model, names) if name]
+
+    def billed_fallbacks(self) -> list[tuple[str | None, str]]:
+        """Return the model and speed of each of Anthropic's `fallbacks`. A model is None if the provider chooses it."""
+        if "fallbacks" not in self.members:
+            return []
+        if (listed := self.get("fallbacks")) == "default":
+            return [(None, "")]
+        self.fallback_models()  # which checks the names
+        entries = [entry if isinstance(entry, dict) else {"model": entry} for entry in _as_list(listed)]
+        return [(entry.get("model"), as_text(entry.get("speed"))) for entry in entries]
+
+    def compaction_threshold(self) -> float:
+        """Return the input tokens at which the provider would first summarise the conversation, or infinity."""
+        settings = self.get("context_management")
+        edits = as_objects(as_object(settings).get("edits", settings))
+        return min(map(_compaction_threshold, edits), default=math.inf)
 
     def tool_models(self) -> list[str]:
         """Return the models that the provider's own tools would call, such as an advisor or an image generator."""
@@ -83,6 +108,19 @@ class ModelRequest:
         else:  # a name is repeated
             body = self.body_with_model(model)
         return replace(self, body=body, model=model, members=self.members | {"model": msgspec.Raw(name)})
+
+    def with_field(self, name: str, value: object) -> "ModelRequest":
+        """Return a copy of a JSON request with one top-level field set. All other bytes stay as they are."""
+        edit = jsontext.replace_member if name in self.members else jsontext.add_member
+        members = self.members | {name: msgspec.Raw(jsontext.dumps(value))}
+        return replace(self, body=edit(self.body, name, value), members=members)
+
+    def unescaped(self) -> "ModelRequest":
+        """Return the request with no letter or digit written as an escape, so that its bytes can be searched."""
+        if self.boundary or not _ESCAPED_LETTER.search(self.body):
+            return self
+        body = jsontext.dumps(read_value(msgspec.Raw(self.body)))
+        return replace(self, body=body, members=jsontext.load_members(body))
 
     def body_with_model(self, model: str) -> bytes:
         """Return the body with another model in it. All other bytes stay as they are."""
@@ -108,6 +146,15 @@ def read_value(value: msgspec.Raw) -> Any:
         raise _bad_body(error) from None
 
 
+def lenient_count(value: object) -> int | None:
+    """Return the count that a lenient server could read in a value, such as 3 in "3.0", or None if there is none."""
+    try:
+        number = math.ceil(float(value)) if isinstance(value, int | float | str) else -1
+    except (ValueError, OverflowError):
+        return None
+    return min(number, MAX_COUNT) if number >= 0 else None
+
+
 def may_hold_files(body: bytes) -> bool:
     """Check every 8 KB for a long stretch with no space, as in base64. Searching all the bytes costs far more."""
     return any(body.find(b" ", start, start + 1000) < 0 for start in range(0, len(body) - 1000, 8192))
@@ -126,6 +173,19 @@ def read_json_request(body: bytes, path_model: str | None = None, *, always_stre
 def read_form_request(body: bytes, content_type: str) -> ModelRequest:
     boundary = parse_boundary(content_type)
     return ModelRequest(body, _checked_model(read_field(body, boundary, "model")), {}, boundary)
+
+
+def _as_list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _compaction_threshold(edit: dict[str, Any]) -> float:
+    match as_text(edit.get("type")).partition("_")[0]:
+        case "compact":
+            return lenient_count(as_object(edit.get("trigger")).get("value", _COMPACTION_THRESHOLD)) or 0
+        case "compaction":
+            return lenient_count(edit.get("compact_threshold")) or 0
+    return math.inf
 
 
 def _checked_model(model: object) -> str | None:

@@ -20,8 +20,9 @@ from counterfoil.store.ledger.entries import SEQUENCE, row_part, usage_part
 from counterfoil.store.ledger.tree import Head, add_leaves
 from counterfoil.store.logs.details import Details, DetailsCodec
 from counterfoil.store.logs.dimensions import CallDimensions, add_kinds
+from counterfoil.store.logs.stored_objects import add_stored_objects
 from counterfoil.store.rows import Row, add_to_rows, fetch_among, insert_rows
-from counterfoil.store.schema import log_counts, request_logs, stored_objects, usage_records
+from counterfoil.store.schema import log_counts, request_logs, usage_records
 from counterfoil.store.usage.totals import add_spend, add_totals
 
 _UNCHAINED = (None, None, None)
@@ -136,8 +137,7 @@ def append(connection: Connection, records: Sequence[Record]) -> range:
     _write_rows(connection, numbers, new, usage_rows, kind_ids)
     per_day = Counter(zip((record.timestamp_us // DAY_US * DAY_US for record in new), kind_ids, strict=True))
     add_to_rows(connection, log_counts, [(*key, calls) for key, calls in per_day.items()])
-    owned = [(object_id, record.caller.key_id, record.provider) for record in new for object_id in record.stored_ids]
-    insert_rows(connection, stored_objects, owned, ending="ON CONFLICT DO NOTHING")
+    add_stored_objects(connection, new)
     add_spend(connection, new)
     add_totals(connection, zip(new, kinds, strict=True), id_by_kind)
     return numbers

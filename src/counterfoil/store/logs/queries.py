@@ -1,6 +1,5 @@
-"""Finds and counts log rows, by a filter or by the response, item or conversation that a provider stores for them."""
+"""Finds and counts the log rows that match a filter."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from operator import itemgetter
@@ -9,10 +8,10 @@ from sqlalchemy import Connection, RowMapping, Select, func, select, tuple_
 
 from counterfoil.core.clock import DAY_US
 from counterfoil.store.content.search import is_common
-from counterfoil.store.database import Database, counter_value
+from counterfoil.store.database import counter_value
 from counterfoil.store.logs.filters import Condition, LogFilter
-from counterfoil.store.rows import in_batches, select_by_ids
-from counterfoil.store.schema import RECORD_COLUMNS, call_kinds, log_counts, request_logs, stored_objects, usage_records
+from counterfoil.store.rows import select_by_ids
+from counterfoil.store.schema import RECORD_COLUMNS, call_kinds, log_counts, request_logs, usage_records
 
 Position = tuple[int, int]  # a row's timestamp and id
 Positions = Select[int, int]
@@ -139,13 +138,3 @@ def with_ids(connection: Connection, ids: Sequence[int]) -> list[RowMapping]:
     query = select(*RECORD_COLUMNS).select_from(_ROWS)
     by_id = {row.id: row._mapping for row in select_by_ids(connection, query, ids)}
     return [by_id[row_id] for row_id in ids if row_id in by_id]
-
-
-def find_owners(database: Database, ids: Sequence[str]) -> dict[str, dict[int, str]]:
-    """Map each known object id to the keys that own it, and each key's id to the provider."""
-    owners: defaultdict[str, dict[int, str]] = defaultdict(dict)
-    with database.read() as connection:
-        for batch in in_batches(ids):
-            for row in connection.execute(select(stored_objects).where(stored_objects.c.object_id.in_(batch))):
-                owners[row.object_id][row.key_id] = row.provider
-    return owners

@@ -5,8 +5,8 @@ import re
 from counterfoil.profiles.models import ModelProfile
 from counterfoil.wire import jsontext, sse
 from counterfoil.wire.jsontext import BadJson, as_object
+from counterfoil.wire.output_limit import OutputLimit
 from counterfoil.wire.request import ModelRequest
-from counterfoil.wire.token_limits import OutputLimit
 
 _HAS_USAGE = re.compile(rb'"usage"\s*:\s*\{')
 

@@ -9,10 +9,10 @@ from counterfoil.wire.base import Endpoint, WireProtocol
 from counterfoil.wire.error_body import anthropic_error_body
 from counterfoil.wire.jsontext import JsonObject
 from counterfoil.wire.messages.meter import MessagesMeter
+from counterfoil.wire.messages.request import MessagesOutputLimit
 from counterfoil.wire.messages.search import MessagesSearchMerger, MessagesSearchRequests
 from counterfoil.wire.messages.stream import MessagesAccumulator, to_events
 from counterfoil.wire.registry import Registry
-from counterfoil.wire.token_limits import OutputLimit
 
 _FIRST_BEARER_VERSION = "2026-10-21"
 
@@ -23,7 +23,8 @@ class MessagesProtocol(WireProtocol):
     name = "messages"
     meter = MessagesMeter
     accumulator = MessagesAccumulator
-    output_limit = OutputLimit("max_tokens")
+    output_limit = MessagesOutputLimit("max_tokens")
+    tools_limited_by = "tool"
     key_header = "x-api-key"
     required_headers = MappingProxyType({"anthropic-version": "2023-06-01"})
     search = MessagesSearchRequests, MessagesSearchMerger

@@ -5,11 +5,11 @@ from functools import partial
 from counterfoil.wire import sse
 from counterfoil.wire.base import Endpoint, WireProtocol
 from counterfoil.wire.jsontext import JsonObject
+from counterfoil.wire.output_limit import OutputLimit
 from counterfoil.wire.registry import Registry
 from counterfoil.wire.responses.meter import ResponsesMeter
 from counterfoil.wire.responses.search import ResponsesSearchMerger, ResponsesSearchRequests
 from counterfoil.wire.responses.stream import ResponsesAccumulator, to_events
-from counterfoil.wire.token_limits import OutputLimit
 
 
 class ResponsesProtocol(WireProtocol):
@@ -19,6 +19,7 @@ class ResponsesProtocol(WireProtocol):
     meter = ResponsesMeter
     accumulator = ResponsesAccumulator
     output_limit = OutputLimit("max_output_tokens")
+    tools_limited_by = "request"
     search = ResponsesSearchRequests, ResponsesSearchMerger
 
     def endpoints(self) -> list[Endpoint]:

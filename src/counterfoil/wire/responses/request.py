@@ -1,7 +1,7 @@
 """Finds the stored responses, items and conversations that a request refers to."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -15,6 +15,7 @@ class Reference(NamedTuple):
 
     id: str
     must_be_own: bool  # if not, it is enough that it is nobody else's
+    kind: Literal["response", "conversation", "item", "inline_item"] = "item"  # an inline one has its content too
 
 
 class _InputItem(msgspec.Struct):
@@ -22,6 +23,7 @@ class _InputItem(msgspec.Struct):
     type: object = None
     role: object = None
     content: msgspec.Raw = msgspec.Raw(b"null")
+    encrypted_content: msgspec.Raw = msgspec.Raw(b"null")
 
 
 _decode_input = msgspec.json.Decoder(list[_InputItem] | str | None).decode
@@ -33,9 +35,9 @@ def find_references(request: ModelRequest) -> list[Reference]:
     for name, value in jsontext.all_members(request.body, request.members):
         match name.casefold():
             case "previous_response_id":
-                found.append(Reference(as_text(read_value(value)), must_be_own=True))
+                found.append(Reference(as_text(read_value(value)), must_be_own=True, kind="response"))
             case "conversation":
-                found.append(Reference(_conversation_id(read_value(value)), must_be_own=False))
+                found.append(Reference(_conversation_id(read_value(value)), must_be_own=False, kind="conversation"))
             case "input":
                 found += _item_references(value)
     return [reference for reference in found if reference.id]
@@ -48,7 +50,9 @@ def _item_references(items: msgspec.Raw) -> Iterator[Reference]:
         if item.type == "item_reference" or (item.type is None and item.role is None):
             yield Reference(item.id, must_be_own=True)
         elif item.type == "reasoning" or (item.type in ("message", None) and len(item.content) <= len("null")):
-            yield Reference(item.id, must_be_own=False)  # the provider may look its content up by id
+            # The provider may look its content up by id.
+            is_inline = len(item.encrypted_content) > len("null")
+            yield Reference(item.id, must_be_own=False, kind="inline_item" if is_inline else "item")
 
 
 def get_conversation_id(request: ModelRequest) -> str:

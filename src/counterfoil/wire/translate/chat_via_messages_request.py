@@ -5,7 +5,7 @@ import re
 from types import MappingProxyType
 
 from counterfoil.wire.jsontext import JsonObject
-from counterfoil.wire.token_limits import MIN_THINKING
+from counterfoil.wire.output_limit import MIN_THINKING
 from counterfoil.wire.translate.fields import FieldReader
 from counterfoil.wire.translate.tool_map import object_schema, parse_object, sanitize
 from counterfoil.wire.translation import TargetModel
