@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ COLUMNS = {
     "cache_write": "cache_creation_input_tokens",
     "reasoning": "reasoning_tokens",
 }
+UNLISTED_FEES = {"code_execution": r'code_execution"|"code_interpreter_call"', "web_search": r'"web_search_call"'}
 
 
 def in_random_pieces(data, seed):
@@ -81,7 +83,13 @@ def test_exchange_passes_unchanged_and_is_metered(gateway, replies, file):
     assert row["request_body"] == exchange["request"]
     usage = expect["usage"] or {}
     if any(count is not None for count in usage.values()):
-        assert row["cost_source"] != "estimated"
+        missing = {part["name"] for part in row["log_metadata"]["attempts"][0]["cost"]["missing"]}
+        if row["cost_source"] == "unknown":
+            assert not [name for name in missing if name.startswith("usage.") or "=" in name]
+        else:
+            # Only a tool that ran may lack a price: no count, tier or region of a real provider does.
+            assert missing <= {tool for tool, sign in UNLISTED_FEES.items() if re.search(sign, exchange["response"])}
+            assert (row["cost_source"] == "estimated") == bool(missing)
         for name, column in COLUMNS.items():
             assert row[column] == usage[name] or f"usage.{name}" in skip, name
     else:

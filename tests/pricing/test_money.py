@@ -1,17 +1,18 @@
 from decimal import Decimal
 from fractions import Fraction
+from typing import get_args
 
 import msgspec
 from hypothesis import given
 from hypothesis import strategies as st
 
 from counterfoil.config import Prices, Provider, Target
-from counterfoil.core.usage import Usage
+from counterfoil.core.usage import Bucket, Usage
 from counterfoil.pricing.pricer import Pricer, RateKey
 from counterfoil.profiles.providers import CUSTOM
-from counterfoil.wire.meter import read_cost
+from counterfoil.wire.usage import read_cost
 
-INPUT_BUCKETS = ("input", "cache_read", "cache_write", "cache_write_1h", "audio_input", "image_input")
+INPUT_BUCKETS = [bucket for bucket in get_args(Bucket) if "input" in bucket or "cache" in bucket]
 counts = st.integers(0, 5_000_000)
 prices = st.decimals(0, 1000, places=6)
 usages = st.builds(Usage, **{name: st.none() | counts for name in Usage.__struct_fields__ if name.endswith("_tokens")})
@@ -22,6 +23,7 @@ def test_every_token_falls_in_exactly_one_bucket(usage):
     buckets = usage.buckets()
     cached = (usage.cache_read_tokens or 0) + (usage.cache_write_tokens or 0)
     assert sum(buckets.pop(name, 0) for name in INPUT_BUCKETS) == max(usage.prompt_tokens or 0, cached)
+    assert buckets.pop("citation", 0) == (usage.citation_tokens or 0)
     assert sum(buckets.values()) == (usage.completion_tokens or 0)
 
 

@@ -4,7 +4,7 @@ from counterfoil.config import load_config
 from counterfoil.core.errors import ConfigError
 from counterfoil.core.usage import Usage
 from counterfoil.profiles.providers import PROFILES, ProviderProfile, profile_for_url
-from counterfoil.wire.meter import read_cost, read_usage
+from counterfoil.wire.usage import read_cost, read_usage
 
 
 @pytest.fixture

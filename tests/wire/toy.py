@@ -7,7 +7,7 @@ from counterfoil.profiles.providers import ProviderProfile
 from counterfoil.wire import jsontext
 from counterfoil.wire.base import ChatView, Endpoint, WireProtocol
 from counterfoil.wire.jsontext import as_object, as_objects, as_text
-from counterfoil.wire.meter import Meter, read_usage
+from counterfoil.wire.meter import Meter
 from counterfoil.wire.output_limit import OutputLimit
 from counterfoil.wire.stream import StreamFormat
 
@@ -35,7 +35,7 @@ class ToyMeter(Meter):
 
     def read_object(self, response):
         self.count_output(len(as_text(response.get("says"))))
-        if usage := read_usage(as_object(response.get("bill")), self.profile):
+        if usage := self.read_usage(as_object(response.get("bill"))):
             self.usage = usage
             self.complete = self.ended = self.usage_is_final = True
 

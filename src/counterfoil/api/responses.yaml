@@ -268,7 +268,7 @@ Attempt:
   served_model?, provider_request_id?, response_id?: string
 TokenUsage: {$doc: The counts that a provider reported., $extends: _Usage}
 SideUsage:
-  $doc: Tokens that are billed in addition to a call's totals, such as for a compaction.
+  $doc: Tokens in addition to a call's totals, such as for a compaction or a model that declined.
   kind: string
   usage: TokenUsage
   model?: string
@@ -278,12 +278,20 @@ AttemptCost:
   source: CostSource
   prices: string | null; Where the rates came from.
   lines: CostLine[]
+  missing: MissingPrice[]; The parts that have no known price.
+MissingPrice:
+  $doc: A part of a call whose price is not known, so that its cost is not `computed`.
+  name: string; A bucket, a tool, the path of a count, or a mode such as `speed=fast`.
+  count?: integer
+  setting?: string; The model's setting that would price it.
 CostLine:
   $doc: A count and its price.
   bucket: Bucket
   count: integer
   usd_per_1m, usd: number | null; Null if the price is unknown.
   side?: string; The kind of side usage that the line is for.
+  name?: string; What a line in the bucket `other` counts.
+  prices?: string; Where the rate came from, if that differs from the rest of the cost.
 FailedAttempt:
   $doc: A failure that led to a retry or a fallback.
   provider, error_type, error_message: string

@@ -90,13 +90,22 @@ def _fields(row: JsonObject) -> Iterator[tuple[str, object]]:
     elif row["log_type"] not in ("audit", "mcp"):
         yield "Cost", _cost(row) + ("" if row["log_metadata"].get("notional") else f" ({row['cost_source']})")
     for attempt in row["log_metadata"].get("attempts", ()):
-        for line in attempt["cost"]["lines"]:
-            price = "no known price" if line["usd"] is None else f"{dollars(line['usd_per_1m'])} per million"
-            yield "", f"{line['count']:,} {line['bucket'].replace('_', ' ')} at {price}"
-        yield "Prices", attempt["cost"]["prices"]
+        yield from _cost_details(attempt["cost"])
     yield "Cache saved", row["cache_savings_usd"] and dollars(row["cache_savings_usd"])
     if miss := row["cache_miss"]:
         yield from _cache_miss(miss)
+
+
+def _cost_details(cost: JsonObject) -> Iterator[tuple[str, object]]:
+    for line in cost["lines"]:
+        price = "no known price" if line["usd"] is None else f"{dollars(line['usd_per_1m'])} per million"
+        notes = ", ".join(filter(None, (line.get("side", "").replace("_", " "), line.get("prices"))))
+        name = line.get("name") or line["bucket"].replace("_", " ")
+        yield "", f"{line['count']:,} {name} at {price}" + (f" ({notes})" if notes else "")
+    yield "Prices", cost["prices"]
+    for part in cost.get("missing", ()):
+        count = f"{part['count']:,} x " if "count" in part else ""
+        yield "No price for", f"{count}{part['name']}. Set {part['setting']} for the model"
 
 
 def _routing(routing: JsonObject) -> Iterator[tuple[str, object]]:

@@ -2,12 +2,22 @@
 
 from counterfoil.config.load import load_config
 from counterfoil.config.runtime import LoggingSettings
-from counterfoil.config.types import Config, ModelRoute, Prices, Provider, SecuritySettings, Target, Timeouts
+from counterfoil.config.types import (
+    Config,
+    ModelRoute,
+    Prices,
+    PriceVariant,
+    Provider,
+    SecuritySettings,
+    Target,
+    Timeouts,
+)
 
 __all__ = [
     "Config",
     "LoggingSettings",
     "ModelRoute",
+    "PriceVariant",
     "Prices",
     "Provider",
     "SecuritySettings",

@@ -35,7 +35,9 @@ Shape = TypeVar("Shape", bound=msgspec.Struct)
 KeyPath = tuple[str, ...]
 
 # Rates are stored as 64-bit counts of picodollars per million units.
-_HIGHEST_PRICES = {"cost_per_image": 9, "web_search_cost_per_1k": 9_000}
+_HIGHEST_PRICES = {"cost_per_image": 9, "audio_input_cost_per_hour": 9_000, "multiplier": 100} | dict.fromkeys(
+    ("web_search_cost_per_1k", "file_search_cost_per_1k", "request_cost_per_1k"), 9_000
+)
 _HIGHEST_TOKEN_PRICE = 1_000_000
 
 # Hints for a line that is not valid TOML. The first pattern that matches is used.

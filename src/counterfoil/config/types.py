@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from datetime import date, datetime, time
 from decimal import Decimal
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +18,10 @@ from counterfoil.profiles.providers import CUSTOM, AuthStyle, ProviderProfile
 QualityTier = Literal["economy", "balanced", "premium"]
 
 Price = Annotated[Decimal | None, Meta(description="a number of US dollars, such as 0.15")]
+_Mode = Annotated[str, Meta(pattern=r"\A[!-~]{1,32}\Z")]
+_TimeOfDay = Annotated[Annotated[time, Meta(tz=False)] | None, Meta(description="a time in UTC, such as 16:30:00")]
+
+MODES = ("service_tier", "speed", "region")  # the ways of serving a call that change its prices
 
 
 class Prices(Struct, frozen=True, kw_only=True):
@@ -24,14 +29,24 @@ class Prices(Struct, frozen=True, kw_only=True):
 
     input_cost_per_1m: Price = None
     output_cost_per_1m: Price = None
+    reasoning_cost_per_1m: Price = None
     cached_read_cost_per_1m: Price = None
+    cached_audio_read_cost_per_1m: Price = None
+    cached_image_read_cost_per_1m: Price = None
     cached_write_cost_per_1m: Price = None
     cached_write_1h_cost_per_1m: Price = None
+    cached_write_12h_cost_per_1m: Price = None
     audio_input_cost_per_1m: Price = None
     audio_output_cost_per_1m: Price = None
     image_input_cost_per_1m: Price = None
     image_output_cost_per_1m: Price = None
+    video_input_cost_per_1m: Price = None
+    video_output_cost_per_1m: Price = None
+    citation_cost_per_1m: Price = None
+    audio_input_cost_per_hour: Price = None
     web_search_cost_per_1k: Price = None
+    file_search_cost_per_1k: Price = None
+    request_cost_per_1k: Price = None
     cost_per_image: Price = None
 
 
@@ -39,6 +54,35 @@ class LongContext(Prices, frozen=True, kw_only=True):
     """The prices for the whole of a request whose input is longer than `above_tokens`."""
 
     above_tokens: Annotated[int, Meta(ge=0, description="a number of tokens, such as 200000")]
+
+
+class PriceVariant(Prices, frozen=True, kw_only=True):
+    """Prices that replace a model's standard ones in the calls that meet all of its conditions."""
+
+    service_tier: Annotated[_Mode, Meta(description='a service tier, such as "priority"')] = ""
+    speed: Annotated[_Mode, Meta(description='a speed, such as "fast"')] = ""
+    region: Annotated[_Mode, Meta(description='a region that responses name, such as "us"')] = ""
+    above_tokens: Annotated[
+        Annotated[int, Meta(ge=1)] | None, Meta(description="a number of tokens, such as 200000")
+    ] = None
+    from_date: Annotated[date | None, Meta(description="a date in UTC, such as 2027-03-01")] = None
+    from_time: _TimeOfDay = None
+    until_time: _TimeOfDay = None
+    multiplier: Annotated[Decimal | None, Meta(description="a factor on all token prices, such as 1.1")] = None
+
+    @property
+    def mode(self) -> tuple[str, str] | None:
+        """The name and value of its `service_tier`, `speed` or `region`, if it has one."""
+        return next(((name, value) for name in MODES if (value := getattr(self, name))), None)
+
+    def is_in_effect(self, when: datetime) -> bool:
+        """Return whether a time in UTC meets its date and its hours, which may span midnight."""
+        if self.from_date and when.date() < self.from_date:
+            return False
+        if self.from_time is None or self.until_time is None:
+            return True
+        has_begun, has_ended = when.time() >= self.from_time, when.time() >= self.until_time
+        return has_begun and not has_ended if self.from_time < self.until_time else has_begun or not has_ended
 
 
 class Timeouts(Struct, frozen=True):
@@ -142,6 +186,8 @@ class Target:
     price_as: str | None = None  # the well-known model behind a deployment's name
     context_window: int | None = None
     tool_result_tokens: int | None = None  # the most that one use of a provider's tool is taken to add to the input
+    variants: tuple[PriceVariant, ...] = ()
+    other_costs: Mapping[str, Decimal] = field(default_factory=dict)  # US dollars a thousand, by tool or count
     takes_reasoning_effort: bool | None = None  # in a translated call. None: as its profile says
 
 

@@ -8,19 +8,31 @@ import msgspec
 Bucket = Literal[
     "input",
     "cache_read",
+    "cache_audio_read",
+    "cache_image_read",
     "cache_write",
     "cache_write_1h",
+    "cache_write_12h",
     "audio_input",
     "image_input",
+    "video_input",
     "output",
     "reasoning",
     "audio_output",
     "image_output",
+    "video_output",
+    "citation",
+    "audio_second",
     "web_search",
     "file_search",
     "image",
     "request",
+    "other",  # a tool or a count that the operator has priced by name
 ]
+
+# The kinds of side usage that are priced in their own way.
+DECLINED = "declined"  # a model declined, and the provider's fallback model answered
+FREE_REFUSAL = "free_refusal"  # counted, but not billed
 
 
 def known_sum(counts: Iterable[int | None]) -> int | None:
@@ -47,6 +59,15 @@ class Usage(msgspec.Struct, omit_defaults=True):
     web_searches: int | None = None
     images: int | None = None
 
+    cache_audio_read_tokens: int | None = None  # a part of both cache_read_tokens and audio_input_tokens
+    cache_image_read_tokens: int | None = None  # a part of both cache_read_tokens and image_input_tokens
+    cache_write_12h_tokens: int | None = None  # a part of cache_write_tokens
+    video_input_tokens: int | None = None
+    video_output_tokens: int | None = None
+    citation_tokens: int | None = None  # in addition to the prompt and the completion
+    audio_input_seconds: int | None = None  # the same audio as audio_input_tokens
+    file_searches: int | None = None
+
     @classmethod
     def total(cls, usages: "list[Usage]") -> "Usage | None":
         if not usages:
@@ -61,21 +82,37 @@ class Usage(msgspec.Struct, omit_defaults=True):
         """
         read, written = self.cache_read_tokens or 0, self.cache_write_tokens or 0
         uncached = max((self.prompt_tokens or 0) - read - written, 0)
-        buckets: dict[Bucket, int] = {"cache_read": read} if read else {}
-        media: tuple[tuple[Bucket, int | None], ...]
+        buckets: dict[Bucket, int] = {}
+        parts: tuple[tuple[Bucket, int | None], ...]
+        if read:
+            parts = (
+                ("cache_audio_read", self.cache_audio_read_tokens),
+                ("cache_image_read", self.cache_image_read_tokens),
+            )
+            _divide(buckets, read, "cache_read", *parts)
         if written:
-            _divide(buckets, written, "cache_write", ("cache_write_1h", self.cache_write_1h_tokens))
+            parts = ("cache_write_1h", self.cache_write_1h_tokens), ("cache_write_12h", self.cache_write_12h_tokens)
+            _divide(buckets, written, "cache_write", *parts)
         if uncached:
-            media = ("audio_input", self.audio_input_tokens), ("image_input", self.image_input_tokens)
-            _divide(buckets, uncached, "input", *media)
+            audio = max((self.audio_input_tokens or 0) - buckets.get("cache_audio_read", 0), 0)
+            image = max((self.image_input_tokens or 0) - buckets.get("cache_image_read", 0), 0)
+            parts = ("audio_input", audio), ("image_input", image), ("video_input", self.video_input_tokens)
+            _divide(buckets, uncached, "input", *parts)
         if self.completion_tokens:
-            media = ("audio_output", self.audio_output_tokens), ("image_output", self.image_output_tokens)
-            _divide(buckets, self.completion_tokens, "output", ("reasoning", self.reasoning_tokens), *media)
-        if self.web_searches:
-            buckets["web_search"] = self.web_searches
-        if self.images:
-            buckets["image"] = self.images
-        return buckets
+            parts = (
+                ("reasoning", self.reasoning_tokens),
+                ("audio_output", self.audio_output_tokens),
+                ("image_output", self.image_output_tokens),
+                ("video_output", self.video_output_tokens),
+            )
+            _divide(buckets, self.completion_tokens, "output", *parts)
+        parts = (
+            ("citation", self.citation_tokens),
+            ("web_search", self.web_searches),
+            ("file_search", self.file_searches),
+            ("image", self.images),
+        )
+        return buckets | {bucket: count for bucket, count in parts if count}
 
 
 def _divide(buckets: dict[Bucket, int], total: int, rest: Bucket, *parts: tuple[Bucket, int | None]) -> None:
@@ -88,7 +125,7 @@ def _divide(buckets: dict[Bucket, int], total: int, rest: Bucket, *parts: tuple[
 
 
 class SideUsage(msgspec.Struct, omit_defaults=True):
-    """Tokens that are billed in addition to a call's totals, such as for compaction or an advisor model."""
+    """Tokens in addition to a call's totals, such as for compaction, an advisor or a model that declined."""
 
     kind: str
     usage: Usage

@@ -9,6 +9,7 @@ from counterfoil.gateway.types import ObservedResponse, PreparedAttempt
 from counterfoil.pricing.cost import FREE, UNKNOWN, Cost, cost_rounded_up
 from counterfoil.pricing.pricer import Pricer, RateKey
 from counterfoil.pricing.stand_ins import STAND_IN_RATES, with_stand_in_fees
+from counterfoil.wire.jsontext import as_text
 from counterfoil.wire.meter import Meter
 
 Priced = tuple[Usage | None, Cost]
@@ -31,7 +32,8 @@ def price_response(
             meter.usage,
             meter.side_usage,
             reported=meter.reported_cost,
-            estimated=meter.has_uncounted_work,
+            other_counts=meter.other_counts(),
+            is_free_refusal=meter.is_free_refusal,
         )
         return meter.usage, _as_billed(attempt, _countable(meter.usage, cost, reservation))
     is_refused = (response.status or 0) >= 300 or meter.failed
@@ -76,7 +78,7 @@ def _countable(usage: Usage | None, cost: Cost, reservation: Reservation | None)
         return Cost(reservation.amount, "estimated")
     guess = cost_rounded_up(usage.prompt_tokens or 0, STAND_IN_RATES.rates["input"])
     guess += cost_rounded_up(usage.completion_tokens or 0, STAND_IN_RATES.rates["output"])
-    return Cost(min(guess, reservation.amount or MAX_AMOUNT), "estimated")
+    return Cost(min(guess, reservation.amount or MAX_AMOUNT), "estimated", missing=cost.missing)
 
 
 def _as_billed(attempt: PreparedAttempt, cost: Cost) -> Cost:
@@ -85,5 +87,15 @@ def _as_billed(attempt: PreparedAttempt, cost: Cost) -> Cost:
 
 def _rate_key(attempt: PreparedAttempt, meter: Meter) -> RateKey:
     # The pricer caches by these, so a provider must not be able to make them large.
-    model = attempt.provider_model or ""
-    return RateKey(attempt.target, model, meter.model[:256], meter.service_tier[:32], meter.speed[:32])
+    tier = meter.service_tier
+    if not tier and attempt.request and attempt.target.provider.profile.omits_service_tier:
+        tier = as_text(attempt.request.get("service_tier"))
+    return RateKey(
+        attempt.target,
+        attempt.provider_model or "",
+        meter.model[:256],
+        tier[:256],
+        meter.speed[:256],
+        region=meter.region[:256],
+        is_fallback=meter.is_fallback,
+    )

@@ -288,7 +288,9 @@ class Exchange:
         """Add this attempt to the record and count its cost. Return its response headers, as a record keeps them."""
         self.flush()
         attempt, response, privacy, cost = self.attempt, self.response, self.record.privacy, FREE
-        meter, kept = response.meter, privacy.headers(decode_headers(response.headers))
+        meter, headers = response.meter, decode_headers(response.headers)
+        meter.read_headers(headers)
+        kept = privacy.headers(headers)
         if provisional := self._provisional:
             self._provisional = usage = None
             if self.send_state.may_be_billed:
@@ -297,7 +299,7 @@ class Exchange:
             closed = Attempt(
                 provisional.provider,
                 provisional.model,
-                cost,
+                cost.masked(privacy.label),
                 response.status,
                 usage,
                 tuple(replace(side, model=privacy.label(side.model)) for side in meter.side_usage if usage),

@@ -142,11 +142,18 @@ def _cost(cost: Cost) -> JsonObject:
             "count": line.count,
             "usd_per_1m": money.to_usd(line.rate),
             "usd": None if line.rate is None else money.to_usd(line.amount),
-            **({"side": line.side} if line.side else {}),
+            **{name: text for name in ("side", "name", "prices") if (text := getattr(line, name))},
         }
         for line in cost.lines
     ]
-    return {"usd": money.to_usd(cost.amount), "source": cost.source, "prices": cost.prices, "lines": lines}
+    missing = msgspec.to_builtins(cost.missing)
+    return {
+        "usd": money.to_usd(cost.amount),
+        "source": cost.source,
+        "prices": cost.prices,
+        "lines": lines,
+        "missing": missing,
+    }
 
 
 def cache_miss(connection: Connection, row: StoredRow, content: Content | Absence) -> JsonObject | None:

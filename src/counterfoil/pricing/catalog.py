@@ -5,7 +5,7 @@ Only its rates are used, since its calculator takes 150 µs a call and caches ev
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from datetime import datetime
 from functools import lru_cache
 from types import MappingProxyType
@@ -18,21 +18,28 @@ from genai_prices.types import Provider as ListedProvider
 from counterfoil.config import Provider, Target
 from counterfoil.core.usage import Bucket
 from counterfoil.pricing.cost import BucketRates, Rates, rate_from_usd
-from counterfoil.profiles.models import model_profile
+from counterfoil.profiles.models import listed_name, model_profile
 
 _UNITS: MappingProxyType[str, tuple[Bucket, int]] = MappingProxyType(
     {
         "input_mtok": ("input", 1_000_000),
         "cache_read_mtok": ("cache_read", 1_000_000),
+        "cache_audio_read_mtok": ("cache_audio_read", 1_000_000),
+        "cache_image_read_mtok": ("cache_image_read", 1_000_000),
         "cache_write_mtok": ("cache_write", 1_000_000),
         "cache_write_1h_mtok": ("cache_write_1h", 1_000_000),
         "input_audio_mtok": ("audio_input", 1_000_000),
         "input_image_mtok": ("image_input", 1_000_000),
+        "input_video_mtok": ("video_input", 1_000_000),
+        "input_audio_hours": ("audio_second", 3600),
         "output_mtok": ("output", 1_000_000),
         "output_reasoning_mtok": ("reasoning", 1_000_000),
         "output_audio_mtok": ("audio_output", 1_000_000),
         "output_image_mtok": ("image_output", 1_000_000),
+        "output_video_mtok": ("video_output", 1_000_000),
+        "output_citation_mtok": ("citation", 1_000_000),
         "web_searches_kcount": ("web_search", 1_000),
+        "storage_searches_kcount": ("file_search", 1_000),
         "requests_kcount": ("request", 1_000),
     }
 )
@@ -45,12 +52,13 @@ class Catalog:
         self._find = lru_cache(1024)(find_listing)
 
     def find_rates(
-        self, target: Target, models: Iterable[str], when: datetime, service_tier: str, speed: str
+        self, target: Target, models: Sequence[str], when: datetime, service_tier: str, speed: str
     ) -> Rates | None:
         """Return the rates of the target's `price_as` model, or else of the first of `models` that is listed."""
         provider = target.provider
         listing = self._find(provider, target.price_as, or_at_its_maker=True) if target.price_as else None
-        listing = listing or next(filter(None, (self._find(provider, model) for model in models)), None)
+        names = [*models, *map(listed_name, models)]
+        listing = listing or next(filter(None, (self._find(provider, name) for name in names)), None)
         return listing and _listed_rates(*listing, when, service_tier, speed)
 
     def find_context_window(self, target: Target, model: str) -> int | None:
@@ -84,8 +92,7 @@ def _listed_as(list_id: str | None) -> list[ListedProvider]:
 
 def _listed_rates(host: ListedProvider, info: ModelInfo, when: datetime, service_tier: str, speed: str) -> Rates:
     context = {name: value for name, value in (("service_tier", service_tier), ("speed", speed)) if value}
-    # A reseller that borrows the maker's list does not offer the maker's tiers.
-    prices = info.get_prices(when, context if any(info is own for own in host.models) else None)
+    prices = info.get_prices(when, context)
     rates: BucketRates = {}
     tiers: defaultdict[int, BucketRates] = defaultdict(dict)
     for name, (bucket, per) in _UNITS.items():

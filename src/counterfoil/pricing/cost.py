@@ -1,14 +1,14 @@
 """A model's rates, the cost of a call, and the maximum cost that is reserved for it. Amounts are in picodollars."""
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from fractions import Fraction
 from types import MappingProxyType
 from typing import Literal, NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from counterfoil.core import money
 from counterfoil.core.money import MAX_AMOUNT, PICO_PER_USD
@@ -23,20 +23,25 @@ _FULL_ANSWER_TOKENS = 4096  # a budget gives up uses of the provider's tools bef
 BucketRates = dict[Bucket, int]  # picodollars per million
 Buckets = tuple[Bucket, ...]
 
-FEES: Buckets = ("web_search", "request")
+FEES: Buckets = ("web_search", "file_search", "request", "other")  # no tier or region changes these
 
-# A bucket with no rate of its own costs a multiple of another. An hour of cache costs twice the input at Anthropic,
-# the one provider that reports it.
-_FALLBACK_RATES: Mapping[Bucket, tuple[Bucket, int]] = MappingProxyType(
+# A bucket with no rate of its own costs a multiple of another. The multiples for long-lived caches are those of
+# Anthropic and Moonshot (1 hour), and of OpenAI (12 hours).
+_FALLBACK_RATES: Mapping[Bucket, tuple[Bucket, int | Fraction]] = MappingProxyType(
     {
         "cache_read": ("input", 1),
+        "cache_audio_read": ("cache_read", 1),
+        "cache_image_read": ("cache_read", 1),
         "cache_write": ("input", 1),
         "cache_write_1h": ("input", 2),
+        "cache_write_12h": ("input", Fraction(5, 2)),
         "audio_input": ("input", 1),
         "image_input": ("input", 1),
+        "video_input": ("input", 1),
         "reasoning": ("output", 1),
         "audio_output": ("output", 1),
         "image_output": ("output", 1),
+        "video_output": ("output", 1),
     }
 )
 
@@ -48,10 +53,20 @@ class CostLine(Struct, omit_defaults=True):
     count: int
     rate: int | None  # picodollars per million; None for a fee that has no known price
     side: str | None = None  # the kind of side usage that this line is for
+    name: str | None = None  # what a line in the bucket `other` counts
+    prices: str | None = None  # where the rate came from, if that differs from the rest of the cost
 
     @property
     def amount(self) -> int:
         return (self.count * (self.rate or 0) + 500_000) // 1_000_000
+
+
+class MissingPrice(Struct, frozen=True, omit_defaults=True):
+    """A part of a call whose price is not known, so that its cost is not `computed`."""
+
+    name: str  # a bucket, a tool, the path of a count such as `usage.gpu_seconds`, or a mode such as `speed=fast`
+    count: int | None = None  # None for a mode
+    setting: str | None = None  # the model's setting that would price it
 
 
 class Cost(Struct, frozen=True, omit_defaults=True):
@@ -63,13 +78,21 @@ class Cost(Struct, frozen=True, omit_defaults=True):
     lines: tuple[CostLine, ...] = ()
     cache_savings: int | None = None
     notional: int | None = None  # what the lines add up to, when a subscription pays and `amount` is 0
+    missing: tuple[MissingPrice, ...] = ()
 
     @property
     def worth(self) -> int | None:
         return self.amount if self.notional is None else self.notional
 
     def as_notional(self) -> "Cost":
-        return Cost(0, "computed", self.prices, self.lines, notional=self.amount)
+        return Cost(0, "computed", self.prices, self.lines, notional=self.amount, missing=self.missing)
+
+    def masked(self, label: Callable[[str], str | None]) -> "Cost":
+        """Return this cost with the names that came from a provider passed through a privacy filter's `label`."""
+        if not self.missing:
+            return self
+        missing = tuple(structs.replace(part, name=label(part.name) or "") for part in self.missing)
+        return structs.replace(self, missing=missing)
 
 
 FREE = Cost(0, "computed")
@@ -81,8 +104,9 @@ def total_cost(costs: Sequence[Cost]) -> Cost:
     billed = [cost for cost in costs if cost != FREE]
     if len(billed) <= 1:
         return billed[0] if billed else FREE
+    missing = tuple(part for cost in billed for part in cost.missing)
     if (amount := known_sum(cost.amount for cost in billed)) is None:
-        return UNKNOWN
+        return Cost(None, "unknown", missing=missing)
     sources = {cost.source for cost in billed}
     is_estimate = not sources.isdisjoint(("unknown", "estimated"))
     return Cost(
@@ -92,6 +116,7 @@ def total_cost(costs: Sequence[Cost]) -> Cost:
         tuple(line for cost in billed for line in cost.lines),
         known_sum(cost.cache_savings for cost in billed),
         known_sum(cost.notional for cost in billed),
+        missing,
     )
 
 
@@ -153,21 +178,40 @@ def rate_from_usd(usd: Decimal, per: int) -> int:
 class Rates:
     """A model's rate for each kind of token and fee."""
 
-    origin: str  # where the rates came from
+    origin: str = field(compare=False)  # where the rates came from, and what was applied to them
     rates: BucketRates
     # In rising order, the input sizes above which other rates apply to the whole request.
     tiers: tuple[tuple[int, BucketRates], ...] = ()
+    other: Mapping[str, int] = field(default_factory=dict)  # the rates of tools and counts that have no bucket
+    missing: tuple[MissingPrice, ...] = ()  # the modes of the call for which these rates are only a guess
+    needs_own_rate: frozenset[Bucket] = frozenset()  # the buckets for which the rate of text is only a guess
     _highest: dict[tuple[Buckets, int], int | None] = field(default_factory=dict, init=False, compare=False, repr=False)
 
+    def changed(
+        self, change: Callable[[BucketRates, int], BucketRates], note: str = "", sizes: Iterable[int] = ()
+    ) -> "Rates":
+        """Return these rates after a change, with `note` added to their origin.
+
+        `change` gets the rates for an input size, and that size. `sizes` are those above which it acts differently.
+        """
+        all_sizes = sorted({*sizes, *(size for size, _ in self.tiers)})
+        tiers = tuple((size, change(self.rates_at(size + 1), size + 1)) for size in all_sizes)
+        origin = f"{self.origin}, {note}" if note else self.origin
+        return replace(self, origin=origin, rates=change(self.rates, 0), tiers=tiers)
+
+    def multiplied(self, multiplier: float, reason: str) -> "Rates":
+        """Return these rates with a multiplier on all tokens."""
+        factor = Fraction(str(multiplier))
+        return self.changed(lambda rates, _: scale_tokens(rates, factor), f"times {multiplier:g} for {reason}")
+
     def discounted(self, percent: Decimal) -> "Rates":
-        """Return these rates with a discount."""
+        """Return these rates with a discount, which also lowers fees."""
         factor = 1 - Fraction(percent) / 100
-
-        def lowered(rates: BucketRates) -> BucketRates:
-            return {bucket: round(rate * factor) for bucket, rate in rates.items()}
-
-        tiers = tuple((size, lowered(rates)) for size, rates in self.tiers)
-        return Rates(f"{self.origin}, less {percent.normalize():f}%", lowered(self.rates), tiers)
+        lowered = self.changed(
+            lambda rates, _: {bucket: round(rate * factor) for bucket, rate in rates.items()},
+            f"less {percent.normalize():f}%",
+        )
+        return replace(lowered, other={name: round(rate * factor) for name, rate in self.other.items()})
 
     def rates_at(self, prompt_tokens: int) -> BucketRates:
         rates = self.rates
@@ -176,31 +220,25 @@ class Rates:
                 rates = rates | tier_rates
         return rates
 
-    def lines(self, usage: Usage, side: str | None = None) -> list[CostLine] | None:
-        """Return the cost lines for a usage, or None if some of its tokens have no price."""
+    def lines(self, usage: Usage, side: str | None = None) -> list[CostLine]:
+        """Return the cost lines for a usage. A line whose price is not known has no rate."""
         rates = self.rates_at(usage.prompt_tokens or 0)
         buckets = usage.buckets()
-        if images := buckets.pop("image", 0):
-            if "image" in rates:
-                return [CostLine("image", images, rates["image"], side)]
-            if not buckets:
-                return None
+        if (images := buckets.pop("image", 0)) and ("image" in rates or not buckets):
+            return [CostLine("image", images, rates.get("image"), side)]
+        if usage.audio_input_seconds and "audio_second" in rates:
+            buckets.pop("audio_input", None)
+            buckets["audio_second"] = usage.audio_input_seconds
         if "request" in rates:
             buckets["request"] = 1
-        lines = []
-        for bucket, count in buckets.items():
-            rate = _rate(rates, bucket)
-            if rate is None and bucket not in FEES:
-                return None
-            lines.append(CostLine(bucket, count, rate, side))
-        return lines
+        return [CostLine(bucket, count, find_rate(rates, bucket), side) for bucket, count in buckets.items()]
 
     def highest_rate(self, buckets: Buckets, prompt_tokens: int) -> int | None:
         """Return the highest rate of these buckets for any input up to this size, or None if none has a price."""
         passed = bisect_left(self.tiers, (prompt_tokens,))
         if (buckets, passed) not in self._highest:
             tables = [self.rates, *(self.rates_at(size + 1) for size, _ in self.tiers[:passed])]
-            found = [_rate(rates, bucket) for bucket in buckets for rates in tables]
+            found = [find_rate(rates, bucket) for bucket in buckets for rates in tables]
             self._highest[buckets, passed] = max([rate for rate in found if rate is not None], default=None)
         return self._highest[buckets, passed]
 
@@ -213,8 +251,14 @@ class Rates:
         return min(saved, money.MAX_AMOUNT)
 
 
-def _rate(rates: BucketRates, bucket: Bucket) -> int | None:
-    if bucket in rates:
-        return rates[bucket]
-    other, multiple = _FALLBACK_RATES.get(bucket, (bucket, 1))
-    return rates[other] * multiple if other in rates else None
+def find_rate(rates: BucketRates, bucket: Bucket) -> int | None:
+    """Return a bucket's rate, or else the one that it falls back to, or None if there is neither."""
+    if bucket in rates or bucket not in _FALLBACK_RATES:
+        return rates.get(bucket)
+    other, multiple = _FALLBACK_RATES[bucket]
+    return None if (rate := find_rate(rates, other)) is None else round(rate * multiple)
+
+
+def scale_tokens(rates: BucketRates, factor: Fraction) -> BucketRates:
+    """Return the rates with all but the fees multiplied by a factor."""
+    return {bucket: rate if bucket in FEES else round(rate * factor) for bucket, rate in rates.items()}

@@ -1,37 +1,27 @@
 """Prices a usage by the provider's reported cost, else by the operator's prices, else by list prices."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
+from fractions import Fraction
 from functools import cached_property, lru_cache
-from types import MappingProxyType
 from typing import TYPE_CHECKING, NamedTuple
 
-from counterfoil.config import Prices, Provider, Target
+from counterfoil.config import Provider, Target
 from counterfoil.core import money
-from counterfoil.core.usage import Bucket, SideUsage, Usage
-from counterfoil.pricing.cost import UNKNOWN, BucketRates, Cost, Rates, rate_from_usd
+from counterfoil.core.usage import DECLINED, FREE_REFUSAL, SideUsage, Usage
+from counterfoil.pricing import configured
+from counterfoil.pricing.cost import FEES, UNKNOWN, BucketRates, Cost, CostLine, CostSource, MissingPrice, Rates
+from counterfoil.pricing.modes import apply_modes
+from counterfoil.profiles.models import model_profile
 
 if TYPE_CHECKING:
     from counterfoil.pricing.catalog import Catalog
 
-_SETTINGS: MappingProxyType[str, tuple[Bucket, int]] = MappingProxyType(
-    {
-        "input_cost_per_1m": ("input", 1_000_000),
-        "output_cost_per_1m": ("output", 1_000_000),
-        "cached_read_cost_per_1m": ("cache_read", 1_000_000),
-        "cached_write_cost_per_1m": ("cache_write", 1_000_000),
-        "cached_write_1h_cost_per_1m": ("cache_write_1h", 1_000_000),
-        "audio_input_cost_per_1m": ("audio_input", 1_000_000),
-        "audio_output_cost_per_1m": ("audio_output", 1_000_000),
-        "image_input_cost_per_1m": ("image_input", 1_000_000),
-        "image_output_cost_per_1m": ("image_output", 1_000_000),
-        "web_search_cost_per_1k": ("web_search", 1_000),
-        "cost_per_image": ("image", 1),
-    }
-)
 _CACHE_SIZE = 1024
-_FREE_RATES: tuple[Bucket, ...] = ("input", "output", "web_search", "image")
+_MAX_MISSING = 16  # a provider chooses the names, and must not be able to make a row large
+_FREE = Rates("free", dict.fromkeys(("input", "output", "citation", "web_search", "file_search", "image"), 0))
+_NO_RATES = Rates("config", {})
 
 
 class RateKey(NamedTuple):
@@ -43,6 +33,8 @@ class RateKey(NamedTuple):
     service_tier: str = ""
     speed: str = ""
     is_discounted: bool = True  # whether the provider's discount, if any, applies
+    region: str = ""  # where the provider says that it ran the model, such as "us"
+    is_fallback: bool = False  # the provider handed the call to `served_model`, so the target's prices do not apply
 
 
 class Pricer:
@@ -70,28 +62,40 @@ class Pricer:
         *,
         reported: int | None = None,
         estimated: bool = False,
+        other_counts: Mapping[str, int] | None = None,
+        is_free_refusal: bool = False,
     ) -> Cost:
-        """Return the cost of a usage. `reported` is the provider's own figure, in picodollars."""
+        """Return the cost of a usage.
+
+        `reported` is the provider's own figure, in picodollars. `other_counts` has the tool uses and counts that fit no
+        bucket, by name. With `is_free_refusal`, only the side usage is billed.
+        """
         rates = self.find_rates(rate_key)
         savings = None if rates is None else rates.cache_savings(usage)
         if reported is not None and not rate_key.target.provider.is_free:
             return Cost(reported, "reported", cache_savings=savings)
-        if rates is None or (lines := rates.lines(usage)) is None:
-            return UNKNOWN
+        bill = _Bill(rates or _NO_RATES)
+        bill.add(bill.rates, usage, FREE_REFUSAL if is_free_refusal else None)
         for side in side_usage:
-            side_rates = rates
-            if side.model:
-                side_target = self._find_target(rate_key.target.provider, side.model)
-                own_rates = self.find_rates(RateKey(side_target, side.model))
-                estimated |= own_rates is None
-                side_rates = own_rates or rates
-            if (side_lines := side_rates.lines(side.usage, side.kind)) is None:
-                return UNKNOWN
-            lines += side_lines
-        amount = sum([line.amount for line in lines])
-        if amount > money.MAX_AMOUNT:
-            return UNKNOWN
-        return Cost(amount, "estimated" if estimated else "computed", rates.origin, tuple(lines), savings)
+            side_rates = self._side_rates(rate_key, side)
+            if side_rates is None and side.kind != FREE_REFUSAL:
+                bill.missing.append(MissingPrice(f"model={side.model or rate_key.model}", None, "input_cost_per_1m"))
+            bill.add(side_rates or bill.rates, side.usage, side.kind)
+        if other_counts:
+            bill.add_other(other_counts)
+        return bill.total(savings, estimated=estimated)
+
+    def _side_rates(self, rate_key: RateKey, side: SideUsage) -> Rates | None:
+        if side.model is None:
+            return self.find_rates(rate_key)
+        if side.kind != DECLINED:  # a tool's model runs in the call's region, but not at its tier or speed
+            rate_key = rate_key._replace(service_tier="", speed="")
+        return self.find_rates(self._for_model(rate_key, side.model[:256]))
+
+    def _for_model(self, rate_key: RateKey, model: str) -> RateKey:
+        """Return the key for a model that the provider used during the call."""
+        target = rate_key.target if model == rate_key.model else self._find_target(rate_key.target.provider, model)
+        return rate_key._replace(target=target, model=model, served_model="", is_fallback=False)
 
     @cached_property
     def _catalog(self) -> "Catalog":
@@ -103,7 +107,9 @@ class Pricer:
     def _build_rates(self, rate_key: RateKey, minute: int) -> Rates | None:
         provider = rate_key.target.provider
         if provider.is_free:
-            return Rates("free", dict.fromkeys(_FREE_RATES, 0))
+            return _FREE
+        if rate_key.is_fallback:
+            rate_key = self._for_model(rate_key, rate_key.served_model)
         rates = self._undiscounted(rate_key, minute)
         if rates and provider.discount_percent and rate_key.is_discounted:
             return rates.discounted(provider.discount_percent)
@@ -111,27 +117,71 @@ class Pricer:
 
     def _undiscounted(self, rate_key: RateKey, minute: int) -> Rates | None:
         target, when = rate_key.target, datetime.fromtimestamp(minute * 60, UTC)
-        models = filter(None, (rate_key.served_model, rate_key.model))
-        listed = self._catalog.find_rates(target, models, when, rate_key.service_tier, rate_key.speed)
-        own, long_context = _configured_rates(target.prices), target.long_context
-        tiers = ((long_context.above_tokens, _configured_rates(long_context)),) if long_context else ()
-        if not own and not tiers:
-            return listed
-        if listed is None:
-            return Rates("config", own, tiers)
-        if "input" in own and "output" in own:
-            # Token prices come from one source, or a discount on input could make cache reads cost more than input.
-            fees: BucketRates = {"web_search": listed.rates["web_search"]} if "web_search" in listed.rates else {}
-            return Rates("config", fees | own, tiers)
-        listed_tiers = [
-            (size, {bucket: rate for bucket, rate in tier.items() if bucket not in own}) for size, tier in listed.tiers
-        ]
-        return Rates(f"config, then {listed.origin}", listed.rates | own, tiers or tuple(listed_tiers))
+        models = [name for name in (rate_key.served_model, rate_key.model) if name]
+        if target.provider.profile.has_region_in_model_name:
+            models.reverse()  # the response names the model without its region
+        model = model_profile(target.price_as or next(iter(models), ""))
+
+        def find_listed(service_tier: str, speed: str) -> Rates | None:
+            return self._catalog.find_rates(target, models, when, service_tier, speed)
+
+        listed = find_listed("", "")
+        premium = target.provider.profile.multiplier_at(target.provider.base_url)
+        if listed and premium != 1 and not model.predates_regional_prices:
+            listed = listed.multiplied(premium, "a regional endpoint")
+        rates = configured.standard_rates(target, listed)
+        if rates is None and not target.variants:
+            return None
+        modes = {"service_tier": rate_key.service_tier, "speed": rate_key.speed, "region": rate_key.region}
+        rates = apply_modes(rates or _NO_RATES, target, model, modes, when, find_listed)
+        if multiple := model.cache_write_12h_multiplier:
+            rates = rates.changed(lambda table, _: _with_12h_rate(table, multiple))
+        return configured.with_other_rates(rates, target) if rates.rates or rates.tiers else None
 
 
-def _configured_rates(prices: Prices) -> BucketRates:
-    return {
-        bucket: rate_from_usd(usd, per)
-        for setting, (bucket, per) in _SETTINGS.items()
-        if (usd := getattr(prices, setting)) is not None
-    }
+class _Bill:
+    """Collects the lines of one cost, and the parts that have no price."""
+
+    def __init__(self, rates: Rates) -> None:
+        self.rates = rates
+        self.lines: list[CostLine] = []
+        self.missing: list[MissingPrice] = []
+        self._is_unknown = False
+
+    def add(self, rates: Rates, usage: Usage, side: str | None) -> None:
+        if side == FREE_REFUSAL:
+            self.lines += [CostLine(bucket, count, 0, side) for bucket, count in usage.buckets().items()]
+            return
+        self._is_unknown |= rates is _NO_RATES
+        if rates.missing:
+            self.missing += [mode for mode in rates.missing if mode not in self.missing]
+        for line in rates.lines(usage, side):
+            if rates.origin != self.rates.origin:
+                line.prices = rates.origin
+            if line.rate is None or (line.bucket in rates.needs_own_rate and line.bucket not in rates.rates):
+                self.missing.append(MissingPrice(line.bucket, line.count, configured.SETTINGS[line.bucket][0]))
+                self._is_unknown |= line.rate is None and line.bucket not in (*FEES, "citation")
+            self.lines.append(line)
+
+    def add_other(self, counts: Mapping[str, int]) -> None:
+        for name, count in counts.items():
+            if (rate := self.rates.other.get(name)) is not None:
+                self.lines.append(CostLine("other", count, rate, name=name))
+            elif self.rates is _NO_RATES or any(self.rates.rates.values()):  # a free model has no hidden costs
+                self.missing.append(MissingPrice(name, count, "other_costs_per_1k"))
+
+    def total(self, savings: int | None, *, estimated: bool) -> Cost:
+        missing = tuple(self.missing[:_MAX_MISSING])
+        if self._is_unknown:
+            return Cost(None, "unknown", missing=missing)
+        amount = sum([line.amount for line in self.lines])
+        if max([amount, *[line.rate or 0 for line in self.lines]]) > money.MAX_AMOUNT:
+            return UNKNOWN
+        source: CostSource = "estimated" if estimated or missing else "computed"
+        return Cost(amount, source, self.rates.origin, tuple(self.lines), savings, missing=missing)
+
+
+def _with_12h_rate(rates: BucketRates, multiplier: float) -> BucketRates:
+    if "cache_write_12h" in rates or "input" not in rates:
+        return rates
+    return rates | {"cache_write_12h": round(rates["input"] * Fraction(str(multiplier)))}

@@ -29,6 +29,10 @@ class ModelProfile:
     takes_sampling: bool = True  # it accepts `temperature` and `top_p` in a Messages request
     takes_sampling_with_effort: bool = True  # it accepts them in a Chat request that sets a reasoning effort
     thinks_adaptively: bool = False  # in a Messages request it takes an effort in place of a thinking budget
+    always_searches: bool = False  # each call runs a web search, which its usage does not count
+    us_multiplier: float = 1  # on all token prices, when its response says that it ran in the US only
+    predates_regional_prices: bool = False  # it costs no more at its provider's regional endpoints
+    cache_write_12h_multiplier: float | None = None  # on the input price. None for the usual one
 
     def accepted(self, *fields: str) -> list[str]:
         """Return those of these optional Chat fields that the model accepts."""
@@ -51,11 +55,16 @@ _RULES: tuple[tuple[str, dict[str, Any]], ...] = (
     (r"gpt-4o|gpt-audio|gpt-5[.\d]*-chat", {"max_output_tokens": 16_384}),
     (r"gpt-4o-mini", {"image_tokens": 50_000}),  # it counts many more tokens for an image, at its lower rate
     (r"(^|/)o[134]($|-)", {"max_output_tokens": 100_000}),
+    (r"^(ft:)?(gpt-([34]|5(?!\.([4-9]|\d\d)))|o\d|text-embedding-|gpt-image-1)", {"predates_regional_prices": True}),
+    (r"gpt-6\.[23]", {"cache_write_12h_multiplier": 2}),
+    (r"gpt-.*-search-(preview|api)", {"always_searches": True}),
     (r"^text-embedding-", {"price_list_id": "openai"}),
     (r"claude", {"extra_chat_fields": ("cache_control", "top_k")}),  # resellers pass these on to Anthropic
     (r"claude-[a-z]+-(4[-.][678]|5)", {"max_output_tokens": 128_000}),
     (r"claude-(haiku|sonnet|opus)-4[-.]5", {"max_output_tokens": 64_000}),
     (r"claude-([a-z]+-)?(4[-.][6-9](?!\d)|[5-9]|\d\d)", {"thinks_adaptively": True}),  # from version 4.6 on
+    (r"claude-([a-z]+-)?(4[-.][6-9](?!\d)|[5-9]|\d\d)", {"us_multiplier": 1.1}),
+    (r"anthropic\.claude", {"price_list_id": "aws"}),  # Bedrock's name for it
     (r"claude-([a-z]+-)?(4[-.][7-9](?!\d)|[5-9]|\d\d)", {"takes_sampling": False}),  # from version 4.7 on
     (r"gemini-(2\.5|3)", {"max_output_tokens": 65_536}),
     (r"claude|gemini|gpt-(4\.1|[56])", {"context_window": 1_050_000}),
@@ -64,6 +73,21 @@ _RULES: tuple[tuple[str, dict[str, Any]], ...] = (
     (r"deepseek-(flash|v4)", {"max_output_tokens": 393_216}),
     (r"^(?!ft:).*:", {"is_local": True}),  # an Ollama tag, as in deepseek-r1:7b. `ft:` starts an OpenAI fine-tune
 )
+
+# Other spellings of a model's name, and how the price list spells it.
+_SPELLINGS = (
+    (r"^(?:models|openai|azure|anthropic|gemini|google|vertex_ai)/(?=gpt-\d|o\d|claude-|gemini-)", ""),
+    (r"^(?!global)[a-z]{2,4}\.(?=(?:anthropic|openai)\.)", "us."),  # Bedrock's regions cost the same
+    (r"^(openai\.gpt-oss-\d+b)$", r"\1-1:0"),
+)
+
+
+@lru_cache(1024)
+def listed_name(model: str) -> str:
+    """Return the name to try in the price list if that lacks the model under its own name."""
+    for pattern, replacement in _SPELLINGS:
+        model = re.sub(pattern, replacement, model)
+    return model
 
 
 @lru_cache(1024)

@@ -33,14 +33,20 @@ class ProviderProfile:
     reports_cost: bool = False  # its responses state their cost
     cost_field: str | None = None  # the dotted path of a cost in US dollars in its usage object, if that is unusual
     usage_fields: Mapping[str, str] = field(default_factory=dict)  # the same for counts, by the field of `Usage`
+    usage_headers: Mapping[str, str] = field(default_factory=dict)  # response headers with counts, by the same field
+    tier_multipliers: Mapping[str, float] = field(default_factory=dict)  # for service tiers that the price list lacks
+    omits_service_tier: bool = False  # its responses name no tier, so the requested one counts
+    regional_multiplier: float = 1  # on list prices, at `other_hosts`
+    has_region_in_model_name: bool = False  # the requested name decides the price, as in `us.anthropic.claude-opus-5`
     price_list_id: str | None = None  # its id in genai-prices, if that is not `kind`
     prefixes_models: bool = False  # its model names start with their maker, as in `openai/gpt-5`
     takes_routing_preferences: bool = False  # a request may choose among its backends, in a `provider` field
     example_model: str | None = None  # a cheap model, for the first call that the server suggests
 
     def __post_init__(self) -> None:
-        if unknown := self.usage_fields.keys() - Usage.__struct_fields__:
-            raise ValueError(f"usage_fields: {min(unknown)} is not one of {', '.join(Usage.__struct_fields__)}")
+        for name in ("usage_fields", "usage_headers"):
+            if unknown := getattr(self, name).keys() - Usage.__struct_fields__:
+                raise ValueError(f"{name}: {min(unknown)} is not one of {', '.join(Usage.__struct_fields__)}")
 
     @property
     def is_hosted(self) -> bool:
@@ -51,6 +57,11 @@ class ProviderProfile:
         """Return whether a URL is at one of this provider's hosts. A loopback address identifies no provider."""
         hosts = (self.origin.removeprefix("https://").format(region="*"), *self.other_hosts)
         return self.is_hosted and any(fnmatchcase(urlsplit(url).hostname or "", host) for host in hosts)
+
+    def multiplier_at(self, url: str) -> float:
+        """Return the multiplier on list prices at a URL, which is above 1 at some regional endpoints."""
+        is_regional = any(fnmatchcase(urlsplit(url).hostname or "", host) for host in self.other_hosts)
+        return self.regional_multiplier if is_regional else 1
 
     def base_urls(self, url: str) -> tuple[str, str | None]:
         """Return the base URL at `url`, and that of Messages if it differs. A custom path serves every protocol."""
@@ -71,8 +82,10 @@ OPENAI = ProviderProfile(
     "https://api.openai.com",
     "OPENAI_API_KEY",
     ("chat", "responses", "embeddings", "images"),
+    other_hosts=("*.api.openai.com",),  # regional endpoints
     searches_itself=True,
     account_tier="priority",
+    regional_multiplier=1.1,
     example_model="gpt-4o-mini",
 )
 ANTHROPIC = ProviderProfile(
@@ -105,6 +118,8 @@ _BEDROCK = ProviderProfile(
     path="/openai/v1",
     messages_path="/anthropic/v1",
     auth="by-protocol",  # each protocol takes the key as its maker's API does
+    tier_multipliers={"priority": 1.75, "flex": 0.5},
+    has_region_in_model_name=True,
     price_list_id="aws",
 )
 _PROFILES = (
@@ -139,6 +154,8 @@ _PROFILES = (
         "GEMINI_API_KEY",
         _CHAT_AND_MEDIA,
         path="/v1beta/openai",  # its OpenAI-compatible API
+        omits_service_tier=True,
+        tier_multipliers={"priority": 1.8, "flex": 0.5},
         price_list_id="google",
     ),
     ProviderProfile("cerebras", "https://api.cerebras.ai", "CEREBRAS_API_KEY"),
@@ -153,16 +170,36 @@ _PROFILES = (
         searches_itself=True,
     ),
     ProviderProfile(
-        "fireworks", "https://api.fireworks.ai", "FIREWORKS_API_KEY", _TEXT_AND_EMBEDDINGS, path="/inference/v1"
+        "fireworks",
+        "https://api.fireworks.ai",
+        "FIREWORKS_API_KEY",
+        _TEXT_AND_EMBEDDINGS,
+        path="/inference/v1",
+        omits_service_tier=True,
     ),
-    ProviderProfile("groq", "https://api.groq.com", "GROQ_API_KEY", ("chat", "responses"), path="/openai/v1"),
-    ProviderProfile("mistral", "https://api.mistral.ai", "MISTRAL_API_KEY", ("chat", "embeddings")),
+    ProviderProfile(
+        "groq",
+        "https://api.groq.com",
+        "GROQ_API_KEY",
+        ("chat", "responses"),
+        path="/openai/v1",
+        tier_multipliers={"flex": 1},
+    ),
+    ProviderProfile(
+        "mistral",
+        "https://api.mistral.ai",
+        "MISTRAL_API_KEY",
+        ("chat", "embeddings"),
+        other_hosts=("api.*.mistral.ai",),  # regional endpoints
+        regional_multiplier=1.1,
+    ),
     ProviderProfile(
         "moonshot",
         "https://api.moonshot.ai",
         "MOONSHOT_API_KEY",
         _TEXT,
         messages_path="/anthropic/v1",
+        usage_headers={"cache_write_1h_tokens": "msh-usage-cache-write-tokens-1h"},
         price_list_id="moonshotai",
     ),
     # Its cost is in `usage.cost.total_cost`.
@@ -177,6 +214,7 @@ _PROFILES = (
         searches_itself=True,
         tool_limit_field="max_turns",
         reports_cost=True,  # in `usage.cost_in_usd_ticks`
+        tier_multipliers={"priority": 2},
         price_list_id="x-ai",
     ),
     ProviderProfile("ollama", "http://127.0.0.1:11434", "", _TEXT_AND_EMBEDDINGS),

@@ -32,11 +32,13 @@ _INPUT_MARKERS: tuple[tuple[Bucket, bytes], ...] = (
     ("input", b""),
     ("cache_write", b""),
     ("cache_write_1h", b'"1h"'),
+    ("cache_write_12h", b'"12h"'),
+    ("video_input", b"video"),
     ("audio_input", b'"input_audio"'),
     ("image_input", b"image"),
 )
 ALL_INPUT_BUCKETS = tuple(bucket for bucket, _ in _INPUT_MARKERS)
-ALL_OUTPUT_BUCKETS: tuple[Bucket, ...] = ("output", "reasoning", "audio_output", "image_output")
+ALL_OUTPUT_BUCKETS: tuple[Bucket, ...] = ("output", "reasoning", "audio_output", "image_output", "video_output")
 
 _PLACEHOLDER = re.compile(r"\\\{(\w+)(:path)?\\\}")  # in a route that `re.escape` has escaped
 _SEGMENT = r"\w[\w.:=+-]{0,1023}"  # holds nothing that could lead to another path at the provider

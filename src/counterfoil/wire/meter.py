@@ -1,26 +1,20 @@
-"""The base class of meters, which read usage and status from a provider's response, streamed or not.
-
-`read_usage` reads the usage object that Chat, Responses, embeddings and images share. Its spellings are recognised for
-every provider, since a proxy may hide who is behind it. A provider's profile can add its own, which take precedence.
-"""
+"""The base class of meters, which read usage and status from a provider's response, streamed or not."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from decimal import Decimal
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from msgspec.structs import replace
 
-from counterfoil.core import money
 from counterfoil.core.usage import SideUsage, Usage
 from counterfoil.profiles.providers import ProviderProfile
 from counterfoil.wire import jsontext
-from counterfoil.wire.jsontext import JsonObject, as_count, as_object, as_text
+from counterfoil.wire.jsontext import JsonObject, as_text
 from counterfoil.wire.request import BYTES_PER_TOKEN
+from counterfoil.wire.usage import read_cost, read_usage, unknown_counts
 
 _LABELS = frozenset({"role", "type", "id", "channel", "status", "signature", "encrypted_content", "reasoning_details"})
-
-_PICO_PER_XAI_TICK = 100
 
 
 class Meter(ABC):
@@ -37,12 +31,14 @@ class Meter(ABC):
     model: str = ""
     service_tier: str = ""
     speed: str = ""
+    region: str = ""
+    is_fallback = False  # `model` answered in place of the requested one
 
     usage: Usage | None = None
     side_usage: Sequence[SideUsage] = ()
     reported_cost: int | None = None
     usage_is_final = False
-    has_uncounted_work = False  # the provider bills for something that no count covers
+    is_free_refusal = False  # the provider counted `usage`, but does not bill it
 
     is_unrecognised = False  # the body is a JSON object, but not a response
     failed = False  # the provider reported an error
@@ -57,6 +53,8 @@ class Meter(ABC):
 
     def __init__(self, profile: ProviderProfile) -> None:
         self.profile = profile
+        self._reported: JsonObject = {}  # the provider's usage object
+        self._other_uses: Counter[str] = Counter()  # of tools with a fee that `Usage` has no field for
 
     def read_body(self, body: bytes) -> None:
         """Read an unstreamed response. Raise `BadJson` if it is not a JSON object."""
@@ -85,6 +83,23 @@ class Meter(ABC):
         completion = max(usage.completion_tokens or 0, seen)
         return replace(usage, prompt_tokens=usage.prompt_tokens or prompt_tokens, completion_tokens=completion)
 
+    def read_headers(self, headers: Mapping[str, str]) -> None:
+        """Add the counts that the provider sends as response headers. Call it once the body has been read."""
+        for name, header in self.profile.usage_headers.items():
+            if self.usage and (text := headers.get(header, "")).isdecimal() and len(text) < 10:
+                setattr(self.usage, name, int(text))
+
+    def other_counts(self) -> Mapping[str, int]:
+        """Return the tool uses and counts that may be billed and that `usage` has no field for, by name."""
+        counts = unknown_counts(self._reported, self.profile)
+        return counts | +self._other_uses if self._other_uses else counts
+
+    def read_usage(self, reported: JsonObject) -> Usage | None:
+        """Note an OpenAI-style usage object and the cost that it states. Return its counts, if it has any."""
+        self._reported = reported
+        self.reported_cost = read_cost(reported, self.profile)
+        return read_usage(reported, self.profile)
+
     def identify(self, response: JsonObject) -> None:
         """Note the response's id, model and service tier."""
         # Azure opens its streams with a chunk whose id and model are empty.
@@ -111,71 +126,3 @@ def text_size(value: object) -> int:
         elif isinstance(item, list):
             pending += item
     return size
-
-
-def read_usage(reported: JsonObject, profile: ProviderProfile) -> Usage | None:
-    """Return the counts in a usage object, or None if it has no input, output or total count."""
-    own = {name: n for name, path in profile.usage_fields.items() if (n := as_count(_find(reported, path))) is not None}
-    prompt = own.get("prompt_tokens", _first_count(reported, "prompt_tokens", "input_tokens"))
-    completion = own.get("completion_tokens", _first_count(reported, "completion_tokens", "output_tokens"))
-    total = as_count(reported.get("total_tokens"))
-    if prompt is None and completion is None and total is None:
-        return None
-    inputs = as_object(reported.get("prompt_tokens_details") or reported.get("input_tokens_details"))
-    outputs = as_object(reported.get("completion_tokens_details") or reported.get("output_tokens_details"))
-    usage = Usage(prompt_tokens=prompt, completion_tokens=completion)
-    if inputs:
-        usage.cache_read_tokens = as_count(inputs.get("cached_tokens"))
-        usage.cache_write_tokens = as_count(inputs.get("cache_write_tokens"))
-        usage.audio_input_tokens = as_count(inputs.get("audio_tokens"))
-        usage.image_input_tokens = as_count(inputs.get("image_tokens"))
-    if outputs:
-        usage.reasoning_tokens = as_count(outputs.get("reasoning_tokens"))
-        usage.audio_output_tokens = as_count(outputs.get("audio_tokens"))
-        usage.image_output_tokens = as_count(outputs.get("image_tokens"))
-    if usage.cache_read_tokens is None:
-        usage.cache_read_tokens = _first_count(reported, "prompt_cache_hit_tokens", "num_cached_tokens")
-    for name, count in own.items():
-        setattr(usage, name, count)
-
-    # Tokens that only the total shows: Voyage's input, Mistral's audio, Gemini's thinking.
-    uncounted = (total or 0) - (prompt or 0) - (completion or 0)
-    if uncounted > 0:
-        if prompt is None or completion is None or uncounted == usage.audio_input_tokens:
-            usage.prompt_tokens = (prompt or 0) + uncounted
-        else:
-            usage.completion_tokens = completion + uncounted
-    return usage
-
-
-def read_cost(reported: JsonObject, profile: ProviderProfile) -> int | None:
-    """Return the cost that a usage object states, in picodollars, or None if it states none. Zero is a real cost."""
-    if profile.cost_field and (own := _amount(_find(reported, profile.cost_field))) is not None:
-        return own
-    ticks = reported.get("cost_in_usd_ticks")
-    if type(ticks) is int and 0 <= ticks * _PICO_PER_XAI_TICK <= money.MAX_AMOUNT:
-        return ticks * _PICO_PER_XAI_TICK
-    stated = reported.get("cost")
-    cost = _amount(stated.get("total_cost") if isinstance(stated, dict) else stated)
-    if cost is not None and reported.get("is_byok") is True:
-        # With the user's own key, OpenRouter's `cost` is only its fee.
-        upstream = _amount(as_object(reported.get("cost_details")).get("upstream_inference_cost"))
-        return None if upstream is None else cost + upstream
-    return cost
-
-
-def _find(value: object, dotted_path: str) -> object:
-    for name in dotted_path.split("."):
-        value = as_object(value).get(name)
-    return value
-
-
-def _amount(usd: object) -> int | None:
-    if isinstance(usd, bool) or not isinstance(usd, int | float) or not 0 <= usd <= 1_000_000:
-        return None
-    return money.from_usd(Decimal(repr(usd)))
-
-
-def _first_count(reported: JsonObject, name: str, other_name: str) -> int | None:
-    count = as_count(reported.get(name))
-    return as_count(reported.get(other_name)) if count is None else count

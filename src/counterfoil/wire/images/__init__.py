@@ -3,7 +3,7 @@
 from counterfoil.core.usage import Bucket, Usage
 from counterfoil.wire.base import ALL_OUTPUT_BUCKETS, Endpoint, WireProtocol
 from counterfoil.wire.jsontext import JsonObject, as_object, as_objects, as_text, without
-from counterfoil.wire.meter import Meter, read_cost, read_usage
+from counterfoil.wire.meter import Meter
 from counterfoil.wire.registry import Registry
 from counterfoil.wire.request import ModelRequest
 
@@ -33,10 +33,8 @@ class ImagesMeter(Meter):
         self.identify(response)
         self.count_output(images)
         self.failed = bool(response.get("error"))
-        reported = as_object(response.get("usage"))
-        self.reported_cost = read_cost(reported, self.profile)
         # Older models are priced by the image and report no tokens.
-        self.usage = read_usage(reported, self.profile) or (Usage() if images else None)
+        self.usage = self.read_usage(as_object(response.get("usage"))) or (Usage() if images else None)
         if self.usage is not None:
             self.usage.images = images
             if self.usage.image_output_tokens is None:
