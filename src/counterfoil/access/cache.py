@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -14,9 +14,22 @@ from counterfoil.config.runtime import RuntimeSettings
 from counterfoil.core.budget import RUN_PREFIX, AccountId, Budget, Cap
 from counterfoil.core.errors import StoreUnavailable
 from counterfoil.records.record import Caller, Role
-from counterfoil.store.access.directory import AccessSnapshot, BudgetOwner, Key, Member, read_access_snapshot
-from counterfoil.store.access.settings import MemberTracing, read_logging, read_runtime_settings, read_tracing
-from counterfoil.store.database import Database, counter_value
+from counterfoil.store.access.directory import (
+    AccessSnapshot,
+    BudgetOwner,
+    Key,
+    Member,
+    keys_with_ids,
+    read_access_snapshot,
+)
+from counterfoil.store.access.settings import (
+    MemberTracing,
+    read_key_changes,
+    read_logging,
+    read_runtime_settings,
+    read_tracing,
+)
+from counterfoil.store.database import Connection, Database, counter_value
 from counterfoil.store.jobs.rows import Lease
 
 logger = logging.getLogger(__name__)
@@ -48,24 +61,51 @@ class LoginPrincipal:
 
 
 class Principals:
-    """Every valid credential, indexed for lookup. It is rebuilt whenever the access tables change."""
+    """Every valid credential, indexed for lookup."""
 
     def __init__(self, snapshot: AccessSnapshot) -> None:
-        self.stopped_runs = snapshot.stopped_runs
-        self.without_password = {each.id for each in snapshot.members.values() if each.password_hash is None}
-        self.by_key_id = {key.id: _key_principal(key, snapshot) for key in snapshot.keys.values()}
-        self.by_hash: dict[str, KeyPrincipal | LoginPrincipal] = {
-            principal.key.key_hash: principal for principal in self.by_key_id.values()
-        }
+        self.by_key_id: dict[int, KeyPrincipal] = {}
+        self.by_hash: dict[str, KeyPrincipal | LoginPrincipal] = {}
+        self._token_hashes: set[str] = set()  # of logins and leases
+        self._snapshot = snapshot
+        self.update(snapshot, ())
+
+    def update(self, snapshot: AccessSnapshot, changed_key_ids: Collection[int]) -> None:
+        """Apply a snapshot that holds only the changed keys. Calls read meanwhile, so new entries go in first."""
+        keys = self._keys_of_changed_owners(snapshot, changed_key_ids) | snapshot.keys
+        stale = {self.by_key_id[each].key.key_hash for each in changed_key_ids if each in self.by_key_id}
+        for key in keys.values():
+            self.by_hash[key.key_hash] = self.by_key_id[key.id] = _key_principal(key, snapshot)
+            stale.discard(key.key_hash)
+        for revoked in set(changed_key_ids) - keys.keys():
+            self.by_key_id.pop(revoked, None)
         self.by_lease = {
             lease.token_hash: _lease_principal(lease, self.by_key_id[lease.key_id])
             for lease in snapshot.leases
             if lease.key_id in self.by_key_id
         }
-        self.by_hash |= self.by_lease
-        for login in snapshot.logins:
-            caller = login_caller(snapshot.members[login.member_id])
-            self.by_hash[login.token_hash] = LoginPrincipal(caller, login.expires_us)
+        tokens = self.by_lease | {
+            login.token_hash: LoginPrincipal(login_caller(snapshot.members[login.member_id]), login.expires_us)
+            for login in snapshot.logins
+        }
+        self.by_hash.update(tokens)
+        for credential_hash in stale | (self._token_hashes - tokens.keys()):
+            del self.by_hash[credential_hash]
+        self._snapshot, self._token_hashes = snapshot, set(tokens)
+        self.stopped_runs = snapshot.stopped_runs
+        self.without_password = {each.id for each in snapshot.members.values() if each.password_hash is None}
+
+    def _keys_of_changed_owners(self, snapshot: AccessSnapshot, changed_key_ids: Collection[int]) -> dict[int, Key]:
+        """Return the unchanged keys whose member or workspace has changed, since a principal has their caps too."""
+        before = self._snapshot
+        member_ids = {
+            member.id
+            for member in before.members.values()
+            if member != snapshot.members[member.id]
+            or before.workspaces[member.workspace_id] != snapshot.workspaces[member.workspace_id]
+        }
+        keys = (principal.key for principal in self.by_key_id.values()) if member_ids else ()
+        return {key.id: key for key in keys if key.member_id in member_ids and key.id not in changed_key_ids}
 
 
 def login_caller(member: Member) -> Caller:
@@ -101,7 +141,7 @@ class AccessCache:
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._version = -1
+        self._version = self._key_changes = -1
         self._loading = threading.Lock()
         self._watchers: list[Callable[[], object]] = []
         self._next_refresh = asyncio.Event()
@@ -119,9 +159,18 @@ class AccessCache:
                 return
             self.logging, self.runtime_settings = read_logging(connection), read_runtime_settings(connection)
             self.tracing = read_tracing(connection)
-            self.principals, self._version = Principals(read_access_snapshot(connection)), version
+            self._load_principals(connection)
+            self._version = version
             for on_change in self._watchers:
                 on_change()
+
+    def _load_principals(self, connection: Connection) -> None:
+        changes = read_key_changes(connection)
+        if (key_ids := changes.since(self._key_changes)) is None:
+            self.principals = Principals(read_access_snapshot(connection))
+        else:
+            self.principals.update(read_access_snapshot(connection, keys_with_ids(key_ids)), key_ids)
+        self._key_changes = changes.count
 
     async def wait_for_refresh(self) -> None:
         """Wait until another node's recent change is loaded. It runs no query, so a flood of callers is cheap."""

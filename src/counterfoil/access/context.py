@@ -9,7 +9,18 @@ from counterfoil.access.audit import AuditRecordFactory, Verb, snapshot_changes
 from counterfoil.core.clock import now_us
 from counterfoil.core.errors import HttpError
 from counterfoil.records.record import Caller
-from counterfoil.store.access.directory import AccessSnapshot, BudgetOwner, Key, Member, read_access_snapshot
+from counterfoil.store.access.directory import (
+    ADMIN_KEYS,
+    ALL_KEYS,
+    NO_KEYS,
+    AccessSnapshot,
+    BudgetOwner,
+    Key,
+    KeyFilter,
+    Member,
+    keys_named,
+    read_access_snapshot,
+)
 from counterfoil.store.database import Connection, Database, advance
 from counterfoil.store.logs.append import append
 from counterfoil.store.logs.filters import LogFilter
@@ -56,17 +67,25 @@ class ServiceContext:
     await_records: Callable[[], None]  # returns once the calls that have ended are in the database
     data_dir: Path
 
-    def read(self) -> AccessSnapshot:
+    def read(self, keys: KeyFilter = ALL_KEYS) -> AccessSnapshot:
         with self.database.read() as connection:
-            return read_access_snapshot(connection)
+            return read_access_snapshot(connection, keys)
 
     @contextmanager
-    def change(self, resource: str, verb: Verb, name: str | None) -> Iterator[tuple[Connection, AccessSnapshot]]:
-        """Open a transaction that changes keys, members, workspaces or stopped runs, and audit the differences."""
+    def change(
+        self, resource: str, verb: Verb, name: str | None, keys: KeyFilter = NO_KEYS
+    ) -> Iterator[tuple[Connection, AccessSnapshot]]:
+        """Open a transaction that changes keys, members, workspaces or stopped runs, and audit the differences.
+
+        The snapshot holds the key that `name` names, if the resource is a key. Any other key that the change reads or
+        writes must match `keys`, both before and after.
+        """
+        if resource == "key" and name:
+            keys |= keys_named(name)
         with self.locked() as connection:
-            before = read_access_snapshot(connection)
+            before = read_access_snapshot(connection, keys)
             yield connection, before
-            changes = list(snapshot_changes(before, read_access_snapshot(connection)))
+            changes = list(snapshot_changes(before, read_access_snapshot(connection, keys)))
             self.audit(connection, resource, verb, name, changes=changes)
 
     @contextmanager
@@ -88,7 +107,7 @@ class ServiceContext:
 
     def require_an_admin(self, connection: Connection) -> None:
         """Raise `HttpError`, which rolls the change back, if no admin could authenticate after it."""
-        snapshot = read_access_snapshot(connection)
+        snapshot = read_access_snapshot(connection, ADMIN_KEYS)
         with_key = {
             key.member_id
             for key in snapshot.keys.values()

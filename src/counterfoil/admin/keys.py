@@ -12,12 +12,15 @@ from counterfoil.core.clock import iso, now_us, to_datetime
 from counterfoil.core.errors import HttpError
 from counterfoil.records.masking import mask
 from counterfoil.store.access.directory import (
+    NO_KEYS,
     AccessSnapshot,
     Key,
     Member,
     add,
     change,
     has_had_keys,
+    keys_named,
+    keys_of_member,
     was_given_a_capped_key,
 )
 from counterfoil.store.database import Connection
@@ -50,12 +53,14 @@ class KeyService(BudgetOwnerService[Key]):
 
     def create(self, new: NewKey) -> JsonObject:
         secret = new_key()
-        with self._context.change("key", "create", new.name) as (connection, snapshot):
+        caller = self._context.caller
+        own_keys = NO_KEYS if caller.is_admin else keys_of_member(caller.member_name or "")
+        with self._context.change("key", "create", new.name, own_keys) as (connection, snapshot):
             return {"key": secret, **self._view(self._add(connection, snapshot, new, secret), snapshot)}
 
     def update(self, name: str, changes: KeyChange, verb: Verb = "update") -> JsonObject:
         values = changes.columns()
-        with self._context.change("key", verb, name) as (connection, snapshot):
+        with self._context.change("key", verb, name, keys_named(changes.name)) as (connection, snapshot):
             key = self.find(snapshot, name)
             # Anyone may stop a key of their own. It may have leaked.
             if self._context.caller.is_admin:

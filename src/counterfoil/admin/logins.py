@@ -12,6 +12,7 @@ from counterfoil.core.clock import DAY_US, iso, now_us
 from counterfoil.core.errors import HttpError, Rejection
 from counterfoil.records.record import Caller
 from counterfoil.store.access import directory
+from counterfoil.store.access.directory import NO_KEYS
 from counterfoil.store.access.settings import read_link_nonce, write_link_nonce
 from counterfoil.store.database import Connection
 from counterfoil.wire.jsontext import JsonObject
@@ -42,7 +43,7 @@ class LoginService:
 
     def set_first_password(self, given: FirstPassword) -> JsonObject:
         """Set the password of the admin who logged in with the setup link."""
-        member = self._context.read().members[self._context.caller.member_id or 0]
+        member = self._context.read(NO_KEYS).members[self._context.caller.member_id or 0]
         if member.password_hash is not None:
             raise HttpError(409, "password_is_set", "You have a password already. Give it to set a new one.")
         return self._set_password(member, given.new_password)
@@ -59,10 +60,10 @@ class LoginService:
             directory.end_login(connection, hash_key(token))
 
     def whoami(self) -> JsonObject:
-        return _caller_view(self._context.caller, self._context.read())
+        return _caller_view(self._context.caller, self._context.read(NO_KEYS))
 
     def _verified(self, name: str | None, password: str) -> directory.Member:
-        member = next((each for each in self._context.read().members.values() if each.name == name), None)
+        member = next((each for each in self._context.read(NO_KEYS).members.values() if each.name == name), None)
         if not verify_password(password, member.password_hash if member else None) or member is None:
             raise _bad_login()
         return member
@@ -89,7 +90,7 @@ def _bad_login() -> Rejection:
 
 def issue_setup_link(context: ServiceContext, secret: InstallSecret) -> str | None:
     """Return the link's token, or None if it is not needed. It replaces the last one, unless nodes share it."""
-    if not _admin_without_password(context.read()):
+    if not _admin_without_password(context.read(NO_KEYS)):
         return None
     with context.locked() as connection:
         nonce = (context.database.is_shared and read_link_nonce(connection)) or secrets.token_hex(16)
@@ -101,7 +102,7 @@ def use_setup_link(context: ServiceContext, secret: InstallSecret, given: str) -
     with context.locked() as connection:
         nonce = read_link_nonce(connection)
         is_right = nonce and secrets.compare_digest(_token(secret, nonce).encode(), given.encode(errors="replace"))
-        if not (is_right and (admin := _admin_without_password(directory.read_access_snapshot(connection)))):
+        if not (is_right and (admin := _admin_without_password(directory.read_access_snapshot(connection, NO_KEYS)))):
             raise Rejection(401, "invalid_link", _STALE_LINK)
         write_link_nonce(connection, None)
     return LoginService(context).issue_token(admin)

@@ -5,7 +5,16 @@ from collections.abc import Iterable
 from counterfoil.admin.owners import BudgetOwnerService
 from counterfoil.admin.schemas import MemberChange, NewMember, NewWorkspace, WorkspaceChange
 from counterfoil.core.clock import now_us
-from counterfoil.store.access.directory import AccessSnapshot, Member, Workspace, add, change, end_member_logins
+from counterfoil.store.access.directory import (
+    NO_KEYS,
+    AccessSnapshot,
+    Member,
+    Workspace,
+    add,
+    change,
+    end_member_logins,
+    keys_of_member,
+)
 from counterfoil.wire.jsontext import JsonObject
 
 FIRST_ADMIN = "admin"
@@ -48,7 +57,8 @@ class MemberService(BudgetOwnerService[Member]):
 
     def update(self, name: str, changes: MemberChange) -> JsonObject:
         values = changes.columns("workspace")
-        with self._context.change("member", "update", name) as (connection, snapshot):
+        keys = keys_of_member(name) if values.keys() & {"is_active", "role"} else NO_KEYS
+        with self._context.change("member", "update", name, keys) as (connection, snapshot):
             before = self.find(snapshot, name)
             if "workspace" in changes.model_fields_set:
                 values["workspace_id"] = WorkspaceService(self._context).find(snapshot, changes.workspace).id

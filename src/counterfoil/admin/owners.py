@@ -11,7 +11,14 @@ from counterfoil.core import money
 from counterfoil.core.budget import Cap, Spent
 from counterfoil.core.clock import DAY_US, iso, now_us
 from counterfoil.core.errors import HttpError
-from counterfoil.store.access.directory import AccessSnapshot, AnyOwner, BudgetOwner, change, read_access_snapshot
+from counterfoil.store.access.directory import (
+    AccessSnapshot,
+    AnyOwner,
+    BudgetOwner,
+    change,
+    keys_named,
+    read_access_snapshot,
+)
 from counterfoil.store.usage.totals import read_spend
 from counterfoil.wire.jsontext import JsonObject
 
@@ -29,7 +36,7 @@ class BudgetOwnerService(ABC, Generic[AnyOwner]):
         return [self._view(owner, snapshot) for owner in self._visible(snapshot)]
 
     def one(self, name: str) -> JsonObject:
-        snapshot = self._context.read()
+        snapshot = self._context.read(keys_named(name))
         return self._view(self.find(snapshot, name), snapshot)
 
     def reset_budget(self, name: str) -> JsonObject:

@@ -4,7 +4,7 @@ from counterfoil.access.context import ServiceContext
 from counterfoil.core.clock import iso
 from counterfoil.core.errors import HttpError
 from counterfoil.gateway.request_info import MAX_LABEL
-from counterfoil.store.access.directory import resume_run, stop_run
+from counterfoil.store.access.directory import NO_KEYS, resume_run, stop_run
 from counterfoil.wire.jsontext import JsonObject
 
 
@@ -15,7 +15,7 @@ class RunStopService:
         self._context = context
 
     def listing(self) -> list[JsonObject]:
-        stopped = sorted(self._context.read().stopped_runs.items(), key=lambda run: run[1])
+        stopped = sorted(self._context.read(NO_KEYS).stopped_runs.items(), key=lambda run: run[1])
         return [{"run_id": run_id, "stopped_at": iso(stopped_us)} for run_id, stopped_us in stopped]
 
     def stop(self, run_id: str) -> None:

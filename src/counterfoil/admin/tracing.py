@@ -19,7 +19,7 @@ from counterfoil.config.checks import is_http_url, key_from
 from counterfoil.config.runtime import search_keys
 from counterfoil.core.errors import ConfigError, HttpError
 from counterfoil.records.privacy import PrivacyFilter
-from counterfoil.store.access.directory import Member
+from counterfoil.store.access.directory import NO_KEYS, Member
 from counterfoil.store.access.settings import MemberTracing, read_tracing, write_tracing
 from counterfoil.store.database import Connection
 from counterfoil.tracing.destinations import langfuse_at, secrets_in
@@ -138,7 +138,7 @@ class TracingService:
             return self._write(connection, member, read_tracing(connection).get(member.id), None)
 
     def _find(self, name: str) -> Member:
-        return MemberService(self._context).find(self._context.read(), name)
+        return MemberService(self._context).find(self._context.read(NO_KEYS), name)
 
     def _write(
         self, connection: Connection, member: Member, before: MemberTracing | None, after: MemberTracing | None

@@ -18,6 +18,7 @@ from counterfoil.ledger.leaf import Purge
 from counterfoil.logs.service import LogService
 from counterfoil.records.log_types import CALL_TYPES, LOG_TYPES
 from counterfoil.records.record import Record
+from counterfoil.store.access.directory import NO_KEYS
 from counterfoil.store.access.settings import read_logging
 from counterfoil.store.jobs.artifacts import JobPurger
 from counterfoil.store.logs.purge import Purger
@@ -107,7 +108,7 @@ class RetentionService:
 
     def erase(self, erasure: Erasure) -> JsonObject:
         context = self._context
-        member = MemberService(context).find(context.read(), erasure.member) if erasure.member else None
+        member = MemberService(context).find(context.read(NO_KEYS), erasure.member) if erasure.member else None
         context.await_records()
         if erasure.request_id:
             LogService(context.database, context.caller).find(erasure.request_id)

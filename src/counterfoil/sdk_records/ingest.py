@@ -20,7 +20,7 @@ from counterfoil.records.privacy import LivePrivacyFilter, PrivacyFilter
 from counterfoil.records.record import Caller, Labels, Record
 from counterfoil.records.sdk import SdkFields, Verdict, is_resend, read_batch, unsupported
 from counterfoil.sdk_records.service import derive_org_id, derive_request_id
-from counterfoil.store.access.directory import read_access_snapshot
+from counterfoil.store.access.directory import NO_KEYS, read_access_snapshot
 from counterfoil.store.access.settings import read_policy
 from counterfoil.store.database import Connection, Database, DataError, lock_records
 from counterfoil.store.sdk_records import LINK, Chain, list_systems
@@ -66,7 +66,7 @@ class ChainAppender:
             self._end, self._org_id = ChainHead(last.link["seq"], last.link["chain_hash"]), last.link["org_id"]
         else:
             self._end = ChainHead()
-            self._org_id = derive_org_id(read_access_snapshot(connection).workspaces[workspace_id])
+            self._org_id = derive_org_id(read_access_snapshot(connection, NO_KEYS).workspaces[workspace_id])
         # Times never go back, so any range of dates is a contiguous part of the chain.
         self._timestamp_us = max(now_us(), last.timestamp_us if last else 0)
 

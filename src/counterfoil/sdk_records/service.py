@@ -19,7 +19,7 @@ from counterfoil.core.errors import HttpError
 from counterfoil.ledger.chains import BrokenChain, ChainHead
 from counterfoil.logs.query import PageSize, Text, parse_period
 from counterfoil.records.sdk import UUID_TEXT, Decision, Policy
-from counterfoil.store.access.directory import Workspace
+from counterfoil.store.access.directory import NO_KEYS, Workspace
 from counterfoil.store.access.settings import read_policy, write_policy
 from counterfoil.store.database import Connection
 from counterfoil.store.sdk_records import Chain, ChainFilter, StoredLink, System, list_systems, save_system
@@ -35,7 +35,7 @@ class InWorkspace(BaseModel):
 
     def resolve(self, context: ServiceContext) -> Workspace:
         """Return the workspace. Any member may read its chain, which has no content and is verified as a whole."""
-        workspaces = context.read().workspaces
+        workspaces = context.read(NO_KEYS).workspaces
         own = workspaces[context.caller.workspace_id]
         if not self.workspace:
             return own

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from counterfoil.access.context import ServiceContext, own
-from counterfoil.store.access.directory import read_access_snapshot
+from counterfoil.store.access.directory import NO_KEYS, read_access_snapshot
 from counterfoil.store.logs.runs import RunRef, Totals, newest_runs, newest_totals, runs_starting
 
 PAGE = 25
@@ -50,7 +50,7 @@ def starting_with(context: ServiceContext, text: str) -> Listing:
 def _summarize(context: ServiceContext, found: list[RunRef]) -> list[RunSummary]:
     with context.database.read() as connection:
         names: dict[int | None, str] = {
-            each.id: each.name for each in read_access_snapshot(connection).members.values()
+            each.id: each.name for each in read_access_snapshot(connection, NO_KEYS).members.values()
         }
         sums = [newest_totals(connection, run, own(context.caller), CALLS_SUMMED) for run in found]
     return [

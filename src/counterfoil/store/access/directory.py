@@ -1,15 +1,23 @@
 """Stores workspaces, members, keys and logins. Secrets are stored only as hashes."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import ClassVar, TypeVar
 
-from sqlalchemy import ColumnElement, Connection, Table, delete, insert, select, update
+from sqlalchemy import ColumnElement, Connection, Insert, Table, Update, delete, false, insert, select, true, update
 
 from counterfoil.core.budget import AccountId, Budget, Mode, Period
 from counterfoil.core.clock import now_us
 from counterfoil.records.record import MemberRole
+from counterfoil.store.access.settings import note_key_change
 from counterfoil.store.jobs.rows import Lease, read_leases
 from counterfoil.store.schema import api_keys, logins, members, stopped_runs, workspaces
+
+# There may be very many keys, so a snapshot holds only those that a filter selects.
+KeyFilter = ColumnElement[bool]
+ALL_KEYS: KeyFilter = true()
+NO_KEYS: KeyFilter = false()
+ADMIN_KEYS: KeyFilter = api_keys.c.is_admin
 
 
 @dataclass(frozen=True)
@@ -93,7 +101,7 @@ class Login:
 
 @dataclass(frozen=True)
 class AccessSnapshot:
-    """Everything that decides who may call. Revoked keys are left out."""
+    """Everything that decides who may call. Revoked keys are left out, as are those that were not asked for."""
 
     keys: dict[int, Key]
     logins: list[Login]
@@ -106,10 +114,24 @@ class AccessSnapshot:
 AnyOwner = TypeVar("AnyOwner", bound=BudgetOwner)
 
 
-def read_access_snapshot(connection: Connection) -> AccessSnapshot:
+def keys_named(*names: str) -> KeyFilter:
+    return api_keys.c.name.in_(filter(str.isprintable, names))  # PostgreSQL refuses a NUL
+
+
+def keys_with_ids(ids: Collection[int]) -> KeyFilter:
+    return api_keys.c.id.in_(ids)
+
+
+def keys_of_member(name: str) -> KeyFilter:
+    return (
+        api_keys.c.member_id.in_(select(members.c.id).where(members.c.name == name)) if name.isprintable() else NO_KEYS
+    )
+
+
+def read_access_snapshot(connection: Connection, keys: KeyFilter = ALL_KEYS) -> AccessSnapshot:
     # Each table is read before those that it refers to, which never lose a row.
     return AccessSnapshot(
-        _read(connection, Key, api_keys.c.revoked_us.is_(None)),
+        _read(connection, Key, api_keys.c.revoked_us.is_(None), keys),
         [Login(*row) for row in connection.execute(select(logins))],
         _read(connection, Member),
         _read(connection, Workspace),
@@ -137,12 +159,19 @@ def was_given_a_capped_key(connection: Connection, member: Member) -> bool:
 
 def add(connection: Connection, kind: type[AnyOwner], **values: object) -> AnyOwner:
     addition = insert(kind.table).values(created_us=now_us(), **values)
-    return kind(**connection.execute(addition.returning(kind.table)).mappings().one())
+    return _write(connection, kind, addition)
 
 
 def change(connection: Connection, owner: AnyOwner, **values: object) -> AnyOwner:
     statement = update(owner.table).where(owner.table.c.id == owner.id).values({"name": owner.name} | values)
-    return type(owner)(**connection.execute(statement.returning(owner.table)).mappings().one())
+    return _write(connection, type(owner), statement)
+
+
+def _write(connection: Connection, kind: type[AnyOwner], statement: Insert | Update) -> AnyOwner:
+    owner = kind(**connection.execute(statement.returning(kind.table)).mappings().one())
+    if isinstance(owner, Key):
+        note_key_change(connection, owner.id)
+    return owner
 
 
 def add_login(connection: Connection, login: Login) -> None:

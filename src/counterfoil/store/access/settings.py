@@ -17,6 +17,7 @@ Source = Literal["api", "file"]
 _LAYERS = select(settings.c.source, settings.c.chosen).where(settings.c.section == bindparam("section"))
 
 _TRACING_PREFIX = "tracing:"
+_KEY_CHANGES_KEPT = 256  # a node that has missed more reloads every key
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,29 @@ def read_gateway_url(connection: Connection) -> str | None:
 
 def write_gateway_url(connection: Connection, url: str) -> None:
     write_layer(connection, "gateway", "file", {"url": url})
+
+
+class KeyChanges(msgspec.Struct, frozen=True):
+    """How many changes to keys there have been, and the ids of the keys in the latest ones, oldest first."""
+
+    count: int = 0
+    key_ids: tuple[int, ...] = ()
+
+    def since(self, count: int) -> tuple[int, ...] | None:
+        """Return the ids of the keys that changed after the first `count` changes, or None if some are forgotten."""
+        start = len(self.key_ids) - (self.count - count)
+        return self.key_ids[start:] if 0 <= start <= len(self.key_ids) else None
+
+
+def read_key_changes(connection: Connection) -> KeyChanges:
+    return msgspec.convert(read_layers(connection, "key_changes").file, KeyChanges)
+
+
+def note_key_change(connection: Connection, key_id: int) -> None:
+    """Tell the nodes which key to reload. The transaction must hold the lock on the access tables."""
+    before = read_key_changes(connection)
+    after = KeyChanges(before.count + 1, (*before.key_ids, key_id)[-_KEY_CHANGES_KEPT:])
+    write_layer(connection, "key_changes", "file", msgspec.to_builtins(after))
 
 
 class MemberTracing(msgspec.Struct, frozen=True):
