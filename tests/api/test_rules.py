@@ -90,7 +90,8 @@ def test_no_route_shows_or_changes_what_is_someone_elses(world):
             for params in size([{}, {"workspace": SECRET}], full=filters) if "{" in route else filters:
                 reply = world.ask(route, world.callers[kind], **params)
                 assert SECRET not in reply.text, (route, kind, params)
-                assert "{" not in route or reply.status_code == 404, (route, kind)
+                is_unknown = reply.status_code == 422 and reply.json()["error"]["param"] in params
+                assert "{" not in route or reply.status_code == 404 or is_unknown, (route, kind)
 
 
 def test_an_auditor_reads_what_an_admin_does_and_changes_nothing(world):

@@ -21,7 +21,7 @@ from counterfoil.wire.jsontext import JsonObject
 Verb = Literal[
     "create", "update", "rotate", "reset_budget", "stop", "resume", "revoke", "log_in", "log_out", "change_password",
     "reveal_key", "export", "sweep", "clean_up", "erase", "purge", "load", "retire", "submit", "cancel", "publish",
-    "release",
+    "release", "read",
 ]  # fmt: skip
 
 _EVENTS = MappingProxyType(
@@ -33,7 +33,7 @@ _EVENTS = MappingProxyType(
         **dict.fromkeys(("revoke", "retire", "release"), AuditEvent("admin_operation", "delete")),
         **dict.fromkeys(("log_in", "log_out"), AuditEvent("authentication", "execute")),
         "change_password": AuditEvent("authentication", "update"),
-        **dict.fromkeys(("reveal_key", "export"), AuditEvent("data_access", "read")),
+        **dict.fromkeys(("reveal_key", "export", "read"), AuditEvent("data_access", "read")),
         **dict.fromkeys(("sweep", "clean_up", "erase", "purge"), AuditEvent("data_modification", "delete")),
         **dict.fromkeys(("submit", "cancel"), AuditEvent("data_modification", "execute")),
         "publish": AuditEvent("system_event", "create"),

@@ -12,6 +12,7 @@ from counterfoil.access.authenticator import Authenticator, AuthFailureLog
 from counterfoil.access.cache import AccessCache
 from counterfoil.access.context import ServiceContext
 from counterfoil.access.install_secret import InstallSecret
+from counterfoil.access.reads import ReadLog
 from counterfoil.admin.providers import ProviderHealth
 from counterfoil.admin.settings import ConfigReloader
 from counterfoil.budgets.budgets import Budgets
@@ -36,6 +37,7 @@ class Backend:
     privacy: LivePrivacyFilter
     authenticator: Authenticator
     refusals: AuthFailureLog
+    reads: ReadLog
     budgets: Budgets
     checkpoints: CheckpointSigner
     intake: BatchIngester

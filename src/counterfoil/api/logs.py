@@ -29,6 +29,7 @@ router = APIRouter(prefix="/api/logs", tags=["logs"], route_class=GuardedRoute)
 @router.get("", openapi_extra=returns("LogPage"))
 def list_logs(query: Annotated[LogQuery, Query()], context: ContextDep) -> Json:
     """List log rows, newest first, by page number or by cursor."""
+    query.check_paging()
     return Json(LogService(context.database, context.caller).listing(query))
 
 

@@ -6,10 +6,12 @@ from types import MappingProxyType
 from typing import Any
 
 from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 
 from counterfoil.access.context import sees_everything
 from counterfoil.api.errors import as_http_error
+from counterfoil.api.inputs import check_body_fields, check_names, check_no_body, query_parameters
 from counterfoil.config.runtime import LIVE_SECTIONS
 from counterfoil.core.errors import HttpError, Rejection
 from counterfoil.gateway.client import Message
@@ -150,14 +152,28 @@ RULES = MappingProxyType(
 
 
 class GuardedRoute(APIRoute):
-    """A route that checks its rule before reading the body. A refused change leaves an audit row."""
+    """A route that checks its rule, and then that it knows all of its input. A refused change leaves an audit row."""
 
     max_body: int | None = 1 << 20  # None for a route that reads its body as a stream
+    parses_body = False  # whether the route reads a body that its signature does not show
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
         (method,) = self.methods or ["GET"]
         rule = RULES[f"{method} {self.path_format}"]
+        parameters = query_parameters(self)
+
+        async def check_and_handle(request: Request) -> Response:
+            check_names(request.query_params.multi_items(), parameters)
+            if self.max_body:
+                request = await _with_limited_body(request, self.max_body)
+                if not (self.body_field or self.parses_body):
+                    check_no_body(await request.body(), parameters)
+            try:
+                return await handle(request)
+            except RequestValidationError as error:
+                check_body_fields(error, self)
+                raise
 
         async def guarded(request: Request) -> Response:
             backend, info = request.app.state.backend, request.state.info
@@ -168,7 +184,9 @@ class GuardedRoute(APIRoute):
             try:
                 if not rule.admits(caller):
                     raise HttpError(403, "permission_denied", f"This needs {rule.value}.")
-                return await handle(await _with_limited_body(request, self.max_body) if self.max_body else request)
+                response = await check_and_handle(request)
+                backend.reads.record(info, caller, request.path_params.get("name"))
+                return response
             except Rejection:
                 raise  # the authenticator has recorded it
             except Exception as raised:

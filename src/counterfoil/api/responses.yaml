@@ -529,6 +529,7 @@ BatchResult:
   count: integer
   receipts: BatchReceipt[]
   warnings: SequenceGap[]
+  ignored_fields?: string[]; Unknown fields of the records, which were not stored.
 BatchReceipt:
   $doc: A record's position in the chain.
   status: enum(accepted, duplicate)
@@ -593,7 +594,10 @@ SdkHealth:
   workspace, org_id: string
   evaluator: SdkEvaluator
 SdkEvaluator: {$doc: What gives the verdicts., status: enum(configured), kind: enum(rules)}
-CurrentPolicy: {$doc: A workspace's policy for SDK records., $extends: _Policy}
+CurrentPolicy:
+  $doc: A workspace's policy for SDK records.
+  $extends: _Policy
+  warnings?: string[]; After a change, the given fields that have no effect.
 System:
   $doc: A system that records can name in `system_id`.
   id, name, description: string

@@ -18,6 +18,7 @@ _MEDIA_TYPES = {"json": "application/json", "csv": "text/csv"}
 
 class _BatchRoute(GuardedRoute):
     max_body = MAX_BYTES
+    parses_body = True
 
 
 router = APIRouter(prefix="/v1", tags=["sdk"], route_class=GuardedRoute)

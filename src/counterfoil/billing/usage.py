@@ -13,6 +13,7 @@ from counterfoil.admin.keys import KeyService
 from counterfoil.admin.members import MemberService, WorkspaceService
 from counterfoil.core import money
 from counterfoil.core.clock import to_datetime
+from counterfoil.core.errors import HttpError
 from counterfoil.logs.query import CallQuery
 from counterfoil.pricing.cost import CostSource
 from counterfoil.records.log_types import BILLED_TYPES
@@ -31,6 +32,7 @@ _SUMMARY_NAMES = {
 }
 _TIME_FORMATS = {"hour": "%Y-%m-%dT%H:00:00Z", "day": "%Y-%m-%d", "month": "%Y-%m"}
 _DEFAULT_BY = ("day", "provider", "model")
+_DEFAULT_GROUPS = 1000
 CALLS_READ_FOR_RUNS = 5000
 
 GroupReader = Callable[[LogFilter, Sequence[str]], Iterable[UsageGroup]]
@@ -107,7 +109,9 @@ class UsageQuery(CallQuery):
     group_by: Annotated[
         list[str], AfterValidator(_dimensions), Field(description=", ".join(DIMENSIONS), default_factory=list)
     ]
-    limit: Annotated[int, Field(ge=1, le=MAX_GROUPS, description="How many groups to give.")] = 1000
+    limit: Annotated[
+        int | None, Field(ge=1, le=MAX_GROUPS, description="How many groups to give. By default 1,000.")
+    ] = None
 
 
 class UsageService:
@@ -134,6 +138,8 @@ class UsageService:
 
 
 def usage_report(read_groups: GroupReader, query: UsageQuery, equal: Mapping[str, object]) -> JsonObject:
+    if query.limit and not query.group_by:
+        raise HttpError(422, "invalid_request", "`limit` counts groups, and so needs `group_by`.", param="limit")
     log_filter = _build_filter(query, equal)
     found = _labelled(read_groups, log_filter, _DEFAULT_BY)
 
@@ -153,7 +159,7 @@ def usage_report(read_groups: GroupReader, query: UsageQuery, equal: Mapping[str
         return report
     is_subset = set(by) <= set(_DEFAULT_BY)
     groups = _grouped(found, _DEFAULT_BY, by) if is_subset else _grouped(_labelled(read_groups, log_filter, by), by, by)
-    shown = [group | totals.detailed() for group, totals in groups[: query.limit]]
+    shown = [group | totals.detailed() for group, totals in groups[: query.limit or _DEFAULT_GROUPS]]
     return report | {"groups": shown, "total_groups": len(groups)}
 
 
@@ -176,13 +182,13 @@ def _labels(dimension: str, value: Any) -> list[str | None]:
 def _grouped(
     found: Iterable[UsageGroup], dimensions: Sequence[str], by: Sequence[str]
 ) -> list[tuple[JsonObject, Totals]]:
-    """Group usage by some of its dimensions, in time order and then with the most expensive first."""
+    """Group usage by some of its dimensions, in time order, then with the most expensive first, then by name."""
     indexes = [dimensions.index(name) for name in by]
     groups: defaultdict[tuple[str | None, ...], Totals] = defaultdict(Totals)
     for part in found:
         for labels in product(*(part.group[index] for index in indexes)):
             groups[labels].parts.append(part)
-    named = [(dict(zip(by, labels, strict=True)), totals) for labels, totals in groups.items()]
+    named = [(dict(zip(by, labels, strict=True)), totals) for labels, totals in sorted(groups.items(), key=_name_order)]
     named.sort(key=lambda pair: pair[1].weight, reverse=True)
     return sorted(named, key=lambda pair: [pair[0][name] or "" for name in by if name in _TIME_FORMATS])
 
@@ -224,7 +230,7 @@ def overview(context: ServiceContext, log_filter: LogFilter, step: str) -> Overv
             "key": _totals_by(by_caller, 0),
             "member": _totals_by(by_caller, 1),
         },
-        [_run_view(run) for run in sorted(runs, key=lambda run: (run.cost, run.calls), reverse=True)],
+        [_run_view(run) for run in sorted(runs, key=lambda run: (-run.cost, -run.calls, run.run_id))],
     )
 
 
@@ -241,11 +247,18 @@ def budgets(context: ServiceContext) -> list[JsonObject]:
     return sorted(capped, key=lambda line: line["remaining_usd"] / (line["budget_usd"] or 1))
 
 
+def _name_order(group: tuple[Any, Totals]) -> list[tuple[bool, Any]]:
+    """Return the sort key for a group's label or labels. A missing one comes last."""
+    labels = group[0] if isinstance(group[0], tuple) else [group[0]]
+    return [(label is None, label) for label in labels]
+
+
 def _totals_by(found: Iterable[UsageGroup], index: int) -> Groups:
     groups: defaultdict[object, Totals] = defaultdict(Totals)
     for part in found:
         groups[part.group[index]].parts.append(part)
-    return dict(sorted(groups.items(), key=lambda pair: pair[1].weight, reverse=True))
+    by_name = sorted(groups.items(), key=_name_order)
+    return dict(sorted(by_name, key=lambda pair: pair[1].weight, reverse=True))
 
 
 def _run_view(run: RunCost) -> JsonObject:

@@ -4,10 +4,12 @@ Every start imports all of these modules, so each command imports its heavy depe
 """
 
 import sys
+from collections import Counter
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from counterfoil import __version__
 from counterfoil.cli import export, keys, logs, maintenance, members, record, runs, serve, verify
@@ -65,7 +67,27 @@ def application(*selected: str) -> typer.Typer:
             app.command(name)(_COMMANDS[name])
         else:
             app.add_typer(_GROUPS[name](), name=name)
+    _refuse_repeats(app)
     return app
+
+
+class _Command(TyperCommand):
+    """A command that refuses an option that is given twice. Typer would keep only the last value."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if not ctx.resilient_parsing:  # as it is during shell completion
+            for option, count in Counter(self.make_parser(ctx).parse_args(list(args))[2]).items():
+                if count > 1 and not (option.multiple or getattr(option, "is_flag", False)):
+                    ctx.fail(f"{option.opts[0]} is given more than once.")
+        return super().parse_args(ctx, args)
+
+
+def _refuse_repeats(group: typer.Typer) -> None:
+    for command in group.registered_commands:
+        command.cls = _Command
+    for each in group.registered_groups:
+        if each.typer_instance:
+            _refuse_repeats(each.typer_instance)
 
 
 def main() -> None:

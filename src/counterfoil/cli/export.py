@@ -68,6 +68,8 @@ def export(
         raise ConfigError("--format: must be csv, jsonl, bundle, recording or atif")
     if checkpoint and format != "bundle":
         raise ConfigError("--checkpoint: needs --format bundle")
+    if source:
+        options.refuse_installation(context)
     if format in ("recording", "atif"):
         if is_filtered or start_date or end_date or bool(run) == bool(source):
             raise ConfigError(f"The format {format} covers one whole run. Give --run or a file, and no other filter.")

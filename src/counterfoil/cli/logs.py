@@ -66,6 +66,11 @@ def logs(
     path, request_id = _parse_targets(targets or [])
     if path and follow:
         raise ConfigError("--follow works only on a server's log.")
+    if path:
+        options.refuse_installation(context)
+    if request_id is not None:
+        filters = () if request_id == "last" else LogQuery.model_fields
+        options.refuse_options(context, ("follow", "limit", *filters), "has no effect when one call is shown.")
     query = options.parse_query(context, LogQuery, "limit")
     service = FileLog(open_run(path)) if path else LogService(existing_database(data_dir, database_url), OPERATOR)
     if request_id is not None:
@@ -123,7 +128,9 @@ def usage(
     source: Annotated[
         Path | None, typer.Argument(help="A recording or a sidecar's directory.", show_default="the server's log")
     ] = None,
-    limit: Annotated[int, typer.Option("--limit", "-n", metavar="N", help="How many groups to list.")] = 1000,
+    limit: Annotated[
+        int | None, typer.Option("--limit", "-n", metavar="N", help="How many groups to list.", show_default="1000")
+    ] = None,
     as_json: AsJson = False,
     start_date: options.Since = None,
     end_date: options.Until = None,
@@ -144,6 +151,7 @@ def usage(
 
     query = options.parse_query(context, UsageQuery)
     if source:
+        options.refuse_installation(context)
         report = usage_report(FileLog(open_run(source)).usage_groups, query, {})
     else:
         report = UsageService(operator_context(data_dir, database_url)).stats(query)

@@ -5,6 +5,7 @@ Each parameter is named after its field in the API.
 
 import os
 import time
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal, TypeVar, cast
@@ -104,10 +105,20 @@ def has_subcommand(context: typer.Context) -> bool:
     """Return whether a subcommand follows. Reject options before it, which would otherwise be silently ignored."""
     if context.invoked_subcommand is None:
         return False
-    for option in context.command.params:
-        if is_on_command_line(context, option.name or ""):
-            raise ConfigError(f"{option.opts[0]}: must come after `{context.invoked_subcommand}`.")
+    refuse_options(context, context.params, f"must come after `{context.invoked_subcommand}`.")
     return True
+
+
+def refuse_options(context: typer.Context, names: Collection[str], reason: str) -> None:
+    """Raise `ConfigError` if the command line has one of these options, which would have no effect."""
+    for option in context.command.params:
+        if option.name in names and is_on_command_line(context, option.name):
+            raise ConfigError(f"{option.opts[0]}: {reason}")
+
+
+def refuse_installation(context: typer.Context) -> None:
+    """Refuse the options that name an installation, in a command that was given a file to read."""
+    refuse_options(context, ("data_dir", "database_url"), "has no effect when a file or a directory is given.")
 
 
 def is_on_command_line(context: typer.Context, name: str) -> bool:

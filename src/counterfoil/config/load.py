@@ -149,6 +149,8 @@ def _ledger(value: object, directory: Path, env: Mapping[str, str]) -> LedgerSet
 def _url(table: Struct, section: str, key: str, env: Mapping[str, str]) -> str | None:
     """Return the URL in the setting `key`, or in the environment variable that the setting `key_env` names."""
     if variable := getattr(table, f"{key}_env"):
+        if getattr(table, key):
+            raise SettingError((section, key), f"cannot be used with {key}_env. Remove one of them")
         if not is_http_url(url := env.get(variable, "").strip()):
             raise SettingError((section, f"{key}_env"), "the variable that it names must hold an http or https URL")
     elif (url := getattr(table, key)) and not is_http_url(url):

@@ -3,11 +3,12 @@
 Each field also posts its original value, so only what the user edited is changed.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
-from typing import Annotated, Any, Literal, NamedTuple
+from itertools import chain
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import pydantic
 
@@ -88,14 +89,38 @@ def choice(name: str, label: str, values: Iterable[str], hint: str = "", blank: 
     return Field(name, label, "choice", hint, options=tuple(options))
 
 
+Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
+Names = str | type[pydantic.BaseModel] | Field
+
+
+def takes(*query: Names, form: Iterable[Names] = ()) -> Callable[[Endpoint], Endpoint]:
+    """Declare what a route reads from `page.query` and `page.form`. Any other name is refused."""
+
+    def declare(endpoint: Endpoint) -> Endpoint:
+        vars(endpoint).update(query_names=_names(query), form_names=_names(form))
+        return endpoint
+
+    return declare
+
+
+def _names(declared: Iterable[Names]) -> dict[str, bool]:
+    names: list[str] = []
+    for each in declared:
+        if isinstance(each, Field):
+            names += each.name, f"was.{each.name}"
+        else:
+            names += [each] if isinstance(each, str) else each.model_fields
+    return dict.fromkeys(names, False)
+
+
 def changed_values(form: Mapping[str, str], *groups: Iterable[Field]) -> dict[str, object]:
     """Return the fields that the user edited. A page may be hours old, and must not undo others' changes."""
-    fields = (field for group in groups for field in group if f"was.{field.name}" in form)
-    return {
-        field.name: value
-        for field in fields
-        if (value := field.parse(form.get(field.name, ""))) != field.parse(form[f"was.{field.name}"])
-    }
+    changes = {}
+    for field in chain(*groups):
+        value, was = field.parse(form.get(field.name, "")), form.get(f"was.{field.name}")
+        if field.name in form if was is None else value != field.parse(was):
+            changes[field.name] = value
+    return changes
 
 
 BUDGET = (

@@ -7,6 +7,7 @@ from counterfoil.api.context import ContextDep
 from counterfoil.api.logs import evidence_bundle, export_calls
 from counterfoil.api.permissions import Rule
 from counterfoil.api.sdk import export_records
+from counterfoil.console.editing import takes
 from counterfoil.console.logs.selection import LABELS, TABS
 from counterfoil.console.page import SAME_ORIGIN_ONLY, PageDep, attachment, pages_for
 from counterfoil.evidence.bundles import BundleQuery
@@ -22,6 +23,7 @@ readers, overseers = ROUTERS = pages_for(Rule.OWN), pages_for(Rule.OVERSEER)
 
 
 @readers.get("/evidence")
+@takes(RowQuery)
 def show_evidence(page: PageDep, context: ContextDep) -> Response:
     try:
         signed, fault = page.backend.checkpoints.checkpoint(), None
@@ -40,6 +42,7 @@ def show_evidence(page: PageDep, context: ContextDep) -> Response:
 
 
 @overseers.post("/evidence/verify")
+@takes(form=[SequenceRange])
 def verify_audit_chain(page: PageDep, context: ContextDep) -> Response:
     query = page.validate(SequenceRange, {name: value for name, value in page.form.items() if value})
     result = ProofService(context, page.backend.checkpoints).audit_integrity(query)
@@ -47,6 +50,7 @@ def verify_audit_chain(page: PageDep, context: ContextDep) -> Response:
 
 
 @readers.post("/evidence/verify-sdk")
+@takes(form=[InWorkspace])
 def verify_sdk_chain(page: PageDep, context: ContextDep) -> Response:
     query = page.validate(InWorkspace, page.form)
     result = SdkRecordService(context, query).verify()
@@ -54,6 +58,7 @@ def verify_sdk_chain(page: PageDep, context: ContextDep) -> Response:
 
 
 @readers.get("/evidence/sdk-records", dependencies=SAME_ORIGIN_ONLY)
+@takes(ChainExportQuery)
 def download_sdk_chain(page: PageDep, context: ContextDep) -> Response:
     return export_records(page.validate(ChainExportQuery, page.query), context, page.backend)
 
@@ -69,13 +74,15 @@ def download_verifier_key(page: PageDep) -> Response:
 
 
 @readers.get("/evidence/export", dependencies=SAME_ORIGIN_ONLY)
+@takes(RowQuery, "format")
 def export_rows(page: PageDep, context: ContextDep) -> Response:
-    file_format, _, bodies = page.query.get("format", "csv").partition("-with-")
-    query = _filters(page.query) | {"format": file_format, "bodies": bodies == "bodies"}
+    chosen = page.query.get("format", "csv")
+    query = page.query | {"format": chosen.removesuffix("-with-bodies"), "bodies": chosen.endswith("-with-bodies")}
     return export_calls(page.validate(ExportQuery, query), context)
 
 
 @overseers.get("/evidence/bundle", dependencies=SAME_ORIGIN_ONLY)
+@takes(BundleQuery)
 def download_bundle(page: PageDep, context: ContextDep) -> Response:
     return evidence_bundle(page.validate(BundleQuery, page.query), context, page.backend)
 

@@ -9,6 +9,7 @@ from counterfoil.admin.schemas import KeyChange, NewKey
 from counterfoil.api.context import ContextDep
 from counterfoil.api.permissions import Rule
 from counterfoil.console import editing
+from counterfoil.console.editing import takes
 from counterfoil.console.formatting import link
 from counterfoil.console.page import PageDep, pages_for
 from counterfoil.core.clock import iso, now_us
@@ -16,6 +17,7 @@ from counterfoil.core.clock import iso, now_us
 readers, owners, admins = ROUTERS = pages_for(Rule.OWN), pages_for(Rule.KEY_OWNER), pages_for(Rule.ADMIN)
 
 _NAME = editing.Field("name", "Name")
+_MEMBER = editing.Field("member", "Member")
 _ADMIN = editing.Field(
     "is_admin", "Admin key", "switch", "It can manage this installation. Only an admin can have one."
 )
@@ -40,6 +42,7 @@ _LIMITS = (
 
 
 @readers.get("/keys")
+@takes("find", "start")
 def list_keys(page: PageDep, context: ContextDep) -> Response:
     query = page.validate(editing.OwnerListQuery, page.query)
     keys = editing.list_with_spend(KeyService(context), page, query.find, query.start)
@@ -55,12 +58,14 @@ def view_key(name: str, page: PageDep, context: ContextDep) -> Response:
 
 
 @owners.post("/keys/create")
+@takes(form=(_NAME, _MEMBER, _ADMIN, *editing.BUDGET, *_LIMITS))
 def create_key(page: PageDep, context: ContextDep) -> Response:
-    new = page.validate(NewKey, editing.changed_values(page.form, _new_key_fields(context), editing.BUDGET, _LIMITS))
+    new = page.validate(NewKey, editing.changed_values(page.form, (_NAME, _MEMBER, _ADMIN), editing.BUDGET, _LIMITS))
     return page.show("keys/secret.html", key=KeyService(context).create(new))
 
 
 @owners.post("/keys/change")
+@takes(form=(_NAME, _ADMIN, *editing.BUDGET, *_LIMITS))
 def change_key(name: str, page: PageDep, context: ContextDep) -> Response:
     if changes := editing.changed_values(page.form, (_NAME, _ADMIN), editing.BUDGET, _LIMITS):
         name = KeyService(context).update(name, page.validate(KeyChange, changes))["name"]
@@ -100,7 +105,7 @@ def _new_key_fields(context: ServiceContext) -> tuple[editing.Field, ...]:
     if not context.caller.is_admin:
         return (_NAME,)
     members = (member["name"] for member in MemberService(context).listing() if member["is_active"])
-    return _NAME, editing.choice("member", "Member", members), _ADMIN
+    return _NAME, editing.choice(_MEMBER.name, _MEMBER.label, members), _ADMIN
 
 
 def _saved_url(name: str) -> str:

@@ -15,6 +15,7 @@ from counterfoil.console.editing import (
     choice,
     get_with_spend,
     list_with_spend,
+    takes,
 )
 from counterfoil.console.formatting import link
 from counterfoil.console.page import PageDep, pages_for
@@ -22,10 +23,14 @@ from counterfoil.console.page import PageDep, pages_for
 overseers, admins = ROUTERS = pages_for(Rule.OVERSEER), pages_for(Rule.ADMIN)
 
 _NAME = (Field("name", "Name"),)
+_ROLE = choice("role", "Role", ("member", "auditor", "admin"), "An auditor reads everything, and changes nothing.")
+_WORKSPACE = Field("workspace", "Workspace")
+_PASSWORD = Field("password", "New password", "password", "At least 8 characters. They need one to sign in.")
 _QUOTA = (Field("run_quota", "Jobs at once", "whole", blank="As in the config file"),)
 
 
 @overseers.get("/members")
+@takes(OwnerListQuery)
 def list_members(page: PageDep, context: ContextDep) -> Response:
     query = page.validate(OwnerListQuery, page.query)
     return page.render(
@@ -45,6 +50,7 @@ def view_member(name: str, page: PageDep, context: ContextDep) -> Response:
 
 
 @admins.post("/members/create")
+@takes(form=(*_NAME, _ROLE, _WORKSPACE, _PASSWORD, *BUDGET))
 def create_member(page: PageDep, context: ContextDep) -> Response:
     member = page.validate(NewMember, changed_values(page.form, _NAME, _member_fields(context), BUDGET))
     MemberService(context).create(member)
@@ -52,6 +58,7 @@ def create_member(page: PageDep, context: ContextDep) -> Response:
 
 
 @admins.post("/members/change")
+@takes(form=(_ROLE, _WORKSPACE, _PASSWORD, *BUDGET))
 def change_member(name: str, page: PageDep, context: ContextDep) -> Response:
     return _change_member(name, page, context, changed_values(page.form, _member_fields(context), BUDGET))
 
@@ -84,12 +91,14 @@ def view_workspace(name: str, page: PageDep, context: ContextDep) -> Response:
 
 
 @admins.post("/members/workspace/create")
+@takes(form=(*_NAME, *_QUOTA, *BUDGET))
 def create_workspace(page: PageDep, context: ContextDep) -> Response:
     WorkspaceService(context).create(page.validate(NewWorkspace, changed_values(page.form, _NAME, _QUOTA, BUDGET)))
     return page.redirect("/members?saved=1")
 
 
 @admins.post("/members/workspace/change")
+@takes(form=(*_QUOTA, *BUDGET))
 def change_workspace(name: str, page: PageDep, context: ContextDep) -> Response:
     if changes := changed_values(page.form, _QUOTA, BUDGET):
         WorkspaceService(context).update(name, page.validate(WorkspaceChange, changes))
@@ -103,11 +112,8 @@ def reset_workspace_budget(name: str, page: PageDep, context: ContextDep) -> Res
 
 
 def _member_fields(context: ServiceContext) -> tuple[Field, ...]:
-    return (
-        choice("role", "Role", ("member", "auditor", "admin"), "An auditor reads everything, and changes nothing."),
-        choice("workspace", "Workspace", (each["name"] for each in WorkspaceService(context).listing())),
-        Field("password", "New password", "password", "At least 8 characters. They need one to sign in."),
-    )
+    workspaces = (each["name"] for each in WorkspaceService(context).listing())
+    return _ROLE, choice(_WORKSPACE.name, _WORKSPACE.label, workspaces), _PASSWORD
 
 
 def _change_member(name: str, page: PageDep, context: ServiceContext, changes: dict[str, object]) -> Response:

@@ -17,6 +17,7 @@ from counterfoil.access.cache import LoginPrincipal
 from counterfoil.access.secrets import hash_key
 from counterfoil.api.context import Backend, Json
 from counterfoil.api.errors import as_http_error
+from counterfoil.api.inputs import check_names, query_parameters
 from counterfoil.api.permissions import Rule, read_limited_body
 from counterfoil.console.formatting import field_message, link, reword_validation_error
 from counterfoil.core.clock import now_us
@@ -183,9 +184,19 @@ def attachment(name: str, chunks: Iterable[bytes]) -> StreamingResponse:
 
 
 class PageRoute(APIRoute):
-    """A console route that checks its rule and form token first. A refused change leaves an audit row."""
+    """A console route that checks its rule, form token and input first. A refused change leaves an audit row."""
 
     rule: Rule
+
+    @cached_property
+    def query_names(self) -> dict[str, bool]:
+        """The parameters in the route's signature and in its `takes`. Every page can show that a change was `saved`."""
+        common = {"saved": False} if self.methods == {"GET"} else {}
+        return query_parameters(self) | getattr(self.endpoint, "query_names", {}) | common
+
+    @cached_property
+    def form_names(self) -> dict[str, bool]:
+        return getattr(self.endpoint, "form_names", {})
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
@@ -198,11 +209,16 @@ class PageRoute(APIRoute):
                 return page.redirect(link("/login", next=page.here() if request.method == "GET" else None))
             state.caller, state.info.credential = caller or Caller(), page.session.token or None
             try:
-                if request.method != "GET":
-                    state.form = await self._form(request, page)
+                form = [] if request.method == "GET" else await self._form(request, page)
                 if not self.rule.admits(state.caller):
                     raise HttpError(403, "permission_denied", f"This needs {self.rule.value}.")
-                return await handle(request)
+                check_names(request.query_params.multi_items(), self.query_names)
+                check_names(form, self.form_names, "field")
+                state.form = dict(form)
+                response = await handle(request)
+                if response.status_code == 200:
+                    page.backend.reads.record(state.info, state.caller, page.query.get("name"))
+                return response
             except Rejection:
                 raise  # the authenticator has recorded it
             except Exception as raised:
@@ -213,14 +229,13 @@ class PageRoute(APIRoute):
 
         return guarded
 
-    async def _form(self, request: Request, page: Page) -> dict[str, str]:
+    async def _form(self, request: Request, page: Page) -> list[tuple[str, str]]:
         page.session.check_origin()
         body = await read_limited_body(request, _MAX_FORM_BYTES)
-        form = dict(parse_qsl(body.decode(errors="replace"), keep_blank_values=True))
-        given = form.pop("form_token", "")
+        form = parse_qsl(body.decode(errors="replace"), keep_blank_values=True)
         if self.rule is not Rule.ANYONE:
-            page.session.check_form_token(given)
-        return form
+            page.session.check_form_token(dict(form).get("form_token", ""))
+        return [(name, value) for name, value in form if name != "form_token"]
 
 
 async def _check_origin(page: PageDep) -> None:

@@ -13,6 +13,7 @@ from counterfoil.access.context import ServiceContext
 from counterfoil.api.context import ContextDep, Json
 from counterfoil.api.permissions import Rule
 from counterfoil.api.sandbox import cancel, download_artifacts
+from counterfoil.console.editing import takes
 from counterfoil.console.formatting import link
 from counterfoil.console.logs.transcript import Excerpt, pretty_print
 from counterfoil.console.page import SAME_ORIGIN_ONLY, PageDep, attachment, pages_for
@@ -55,6 +56,7 @@ def _list_values(context: ServiceContext, filters: RunListQuery) -> dict[str, ob
 
 
 @readers.get("/runs")
+@takes(RunListQuery)
 def list_runs(page: PageDep, context: ContextDep) -> Response:
     return page.render("runs/list.html", 200, **_list_values(context, page.validate(RunListQuery, page.query)))
 
@@ -82,6 +84,7 @@ class CompareQuery(BaseModel):
 
 
 @readers.get("/runs/view")
+@takes("id", "agent", "start", "trials_start")
 def show_run(page: PageDep, context: ContextDep) -> Response:
     shown = page.validate(TimelineQuery, page.query)
     run = read_run(context, shown.id, shown.agent, shown.start)
@@ -89,6 +92,7 @@ def show_run(page: PageDep, context: ContextDep) -> Response:
 
 
 @readers.get("/runs/news")
+@takes(TimelineQuery)
 def show_updates(page: PageDep, context: ContextDep) -> Response:
     """Return what has changed in a live run. static/runs.js polls this."""
     shown = page.validate(TimelineQuery, page.query)
@@ -99,12 +103,14 @@ def show_updates(page: PageDep, context: ContextDep) -> Response:
 
 
 @readers.get("/runs/recording", dependencies=SAME_ORIGIN_ONLY)
+@takes("id")
 def download_recording(page: PageDep, context: ContextDep) -> Response:
     run_id = page.validate(TimelineQuery, page.query).id
     return attachment(f"{run_id}.cfr", encode_recording(read_captured_run(context, run_id)))
 
 
 @readers.get("/runs/compare")
+@takes(CompareQuery, RunListQuery)
 def compare_runs(page: PageDep, context: ContextDep) -> Response:
     chosen = page.validate(CompareQuery, page.query)
     if chosen.b is None:
@@ -147,6 +153,7 @@ def _list_files(context: ServiceContext, run: Run) -> JsonObject | None:
 
 
 @doers.post("/runs/cancel")
+@takes(JobPageQuery)
 def cancel_job(page: PageDep, context: ContextDep) -> Response:
     job_id = page.validate(JobPageQuery, page.query).id
     cancel(job_id, context, page.backend)
@@ -154,6 +161,7 @@ def cancel_job(page: PageDep, context: ContextDep) -> Response:
 
 
 @readers.get("/runs/artifacts")
+@takes(FileListQuery)
 def list_artifacts(page: PageDep, context: ContextDep) -> Response:
     query = page.validate(FileListQuery, page.query)
     listing = Artifacts(context, query.id).listing()
@@ -162,11 +170,13 @@ def list_artifacts(page: PageDep, context: ContextDep) -> Response:
 
 
 @readers.get("/runs/artifacts/all", dependencies=SAME_ORIGIN_ONLY)
+@takes(JobPageQuery)
 def download_all_artifacts(page: PageDep, context: ContextDep) -> Response:
     return download_artifacts(page.validate(JobPageQuery, page.query).id, context)
 
 
 @readers.get("/runs/artifact", dependencies=SAME_ORIGIN_ONLY)
+@takes(FileQuery)
 def show_artifact(page: PageDep, context: ContextDep) -> Response:
     query = page.validate(FileQuery, page.query)
     start = next(Artifacts(context, query.id).read_file(query.path), b"")
@@ -178,6 +188,7 @@ def show_artifact(page: PageDep, context: ContextDep) -> Response:
 
 
 @readers.get("/runs/artifact/download", dependencies=SAME_ORIGIN_ONLY)
+@takes(FileQuery)
 def download_artifact(page: PageDep, context: ContextDep) -> Response:
     query = page.validate(FileQuery, page.query)
     return attachment(query.path.rpartition("/")[2], Artifacts(context, query.id).read_file(query.path))

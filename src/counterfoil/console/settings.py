@@ -7,7 +7,7 @@ from counterfoil.admin.settings import SettingsService
 from counterfoil.admin.tracing import TracingChange, TracingService
 from counterfoil.api.context import ContextDep
 from counterfoil.api.permissions import Rule
-from counterfoil.console.editing import Field, changed_values, choice
+from counterfoil.console.editing import Field, changed_values, choice, takes
 from counterfoil.console.formatting import link
 from counterfoil.console.page import PageDep, pages_for
 from counterfoil.logs.retention import Cleanup, Erasure, RetentionService
@@ -67,6 +67,7 @@ def show_logging(page: PageDep, context: ContextDep) -> Response:
 
 
 @admins.post("/settings/logging")
+@takes(form=(*BODIES, *RETENTION))
 def change_logging(page: PageDep, context: ContextDep) -> Response:
     if changes := changed_values(page.form, BODIES, RETENTION):
         SettingsService(context).update(changes)
@@ -79,12 +80,14 @@ def sweep(page: PageDep, context: ContextDep) -> Response:
 
 
 @admins.post("/settings/clean-up")
+@takes(form=[Cleanup])
 def clean_up(page: PageDep, context: ContextDep) -> Response:
     cleanup = page.validate(Cleanup, {"older_than_days": page.form.get("older_than_days") or None})
     return page.show("settings/cleaned.html", done=RetentionService(context).clean_up(cleanup))
 
 
 @admins.post("/settings/erase")
+@takes(form=("kind", "which"))
 def erase(page: PageDep, context: ContextDep) -> Response:
     erasure = page.validate(Erasure, {page.form.get("kind", ""): page.form.get("which", "").strip()})
     return page.show("settings/erased.html", done=RetentionService(context).erase(erasure))
@@ -97,6 +100,7 @@ def show_tracing(page: PageDep, context: ContextDep) -> Response:
 
 
 @owners.post("/settings/tracing")
+@takes(form=TRACING)
 def change_tracing(page: PageDep, context: ContextDep) -> Response:
     if changes := changed_values(page.form, TRACING):
         change, backend = page.validate(TracingChange, changes), page.backend
@@ -112,6 +116,7 @@ def forget_tracing(page: PageDep, context: ContextDep) -> Response:
 
 
 @readers.get("/settings/policy")
+@takes(InWorkspace)
 def show_policy(page: PageDep, context: ContextDep) -> Response:
     query = page.validate(InWorkspace, page.query)
     return page.render(
@@ -125,6 +130,7 @@ def show_policy(page: PageDep, context: ContextDep) -> Response:
 
 
 @admins.post("/settings/policy")
+@takes(InWorkspace, form=(*POLICY, *POLICY_NOTES))
 def change_policy(page: PageDep, context: ContextDep) -> Response:
     query = page.validate(InWorkspace, page.query)
     if changes := changed_values(page.form, POLICY, POLICY_NOTES):

@@ -9,6 +9,7 @@ from counterfoil.admin.logins import LoginService, use_setup_link
 from counterfoil.admin.schemas import Credentials, FirstPassword, PasswordChange
 from counterfoil.api.context import ContextDep, InfoDep
 from counterfoil.api.permissions import Rule
+from counterfoil.console.editing import takes
 from counterfoil.console.page import PageDep, pages_for
 from counterfoil.core.errors import HttpError, Rejection
 
@@ -18,6 +19,7 @@ _LOCAL_PATH = re.compile(r"/(?![/\\])[!-~]*")
 
 
 @anyone.get("/login")
+@takes("token", "next")
 async def sign_in_page(page: PageDep, context: ContextDep, info: InfoDep) -> Response:
     authenticator, secret, problem = page.backend.authenticator, page.backend.secret, None
     if (token := page.query.get("token")) and not page.caller:
@@ -32,6 +34,7 @@ async def sign_in_page(page: PageDep, context: ContextDep, info: InfoDep) -> Res
 
 
 @anyone.post("/login")
+@takes(form=(Credentials, "next"))
 async def sign_in(page: PageDep, context: ContextDep, info: InfoDep) -> Response:
     next_url = _local_url(page.form.pop("next", ""))
     credentials = page.validate(Credentials, page.form)
@@ -53,6 +56,7 @@ def account(page: PageDep, context: ContextDep) -> Response:
 
 
 @signed_in.post("/account/password")
+@takes(form=(PasswordChange, "repeated_password"))
 async def set_password(page: PageDep, context: ContextDep, info: InfoDep) -> Response:
     if page.form.pop("repeated_password", None) != page.form.get("new_password"):
         raise HttpError(422, "invalid_request", "The two new passwords differ.", param="repeated_password")

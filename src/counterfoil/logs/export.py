@@ -67,6 +67,8 @@ class Export:
     def __init__(self, context: ServiceContext, query: ExportQuery) -> None:
         if query.bodies and query.format == "csv":
             raise HttpError(422, "invalid_request", "Bodies need the format `jsonl`.", param="bodies")
+        if query.bodies and query.log_type == "audit":
+            raise HttpError(422, "invalid_request", "Audit rows have no bodies.", param="bodies")
         self._database = context.database
         self._query = query
         self._extras = _AUDIT_FIELDS if query.log_type == "audit" else ()
@@ -88,7 +90,7 @@ class Export:
             events = self._events(rows) if self._extras else {}
             if is_csv:
                 yield Chunk(len(rows), csv_lines(_cells(row, events.get(row.id)) for row in rows))
-            elif self._query.bodies and not self._extras:
+            elif self._query.bodies:
                 yield from (Chunk(1, self._line_with_bodies(row)) for row in rows)
             else:
                 lines = [jsontext.dumps(_object(row) | events.get(row.id, {})) + b"\n" for row in rows]

@@ -60,8 +60,8 @@ class CallQuery(BaseModel):
         return LogFilter(
             {name: value for name, value in equal.items() if value},
             *parse_period(start_date=self.start_date, end_date=self.end_date),
-            self.status_code or self.status_code_from,
-            self.status_code or self.status_code_to,
+            max(filter(None, (self.status_code, self.status_code_from)), default=None),
+            min(filter(None, (self.status_code, self.status_code_to)), default=None),
             tag=self.tag,
             workspace=self.workspace,
             run_id=self.run,
@@ -101,6 +101,18 @@ class LogQuery(RowQuery):
     before_cursor: Annotated[Text | None, Field(description="Rows newer than this.")] = None
     after_id: Annotated[int | None, Field(ge=0, lt=2**63, description="Rows written since, oldest first.")] = None
     limit: PageSize | None = None
+
+    def check_paging(self) -> None:
+        """Raise `HttpError` (422) if the query asks for two ways of paging, of which only one could apply."""
+        ways = [
+            name for name in ("page", "cursor", "before_cursor", "after_id") if getattr(self, name) not in (None, "")
+        ]
+        if self.page is not None and not self.is_paged and len(ways) == 1:
+            ways.append("cursor")  # an empty one, which starts a cursor listing
+        if self.limit and self.page_size and self.limit != self.page_size:
+            ways = ["page_size", "limit"]
+        if len(ways) > 1:
+            raise HttpError(422, "invalid_request", f"`{ways[1]}` cannot be used with `{ways[0]}`.", param=ways[1])
 
     @property
     def is_paged(self) -> bool:

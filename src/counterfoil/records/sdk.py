@@ -5,6 +5,7 @@ without that key, so that wording is fixed.
 """
 
 import re
+from collections.abc import Collection
 from datetime import UTC, datetime
 from types import MappingProxyType
 from typing import Annotated, Any, Literal, get_args, get_type_hints
@@ -42,6 +43,13 @@ SdkFields = dict[str, Any]  # the same fields, as they are stored
 
 Decision = Literal["clean", "breach", "blocked", "redacted"]
 
+_SNAPSHOT_ONLY = (
+    "prompt_injection",
+    "regulated_data_mode",
+    "enforcement_mode",
+    "confidence_threshold",
+    "notify_on_breach",
+)
 _SNAPSHOT_SCHEMA = "foxy-policy-v1"  # the wire format's name for this set of fields
 _REASONS = MappingProxyType(
     {
@@ -83,6 +91,7 @@ class Submitted(Struct, gc=False):
 
 
 _decode = msgspec.json.Decoder(list[Submitted]).decode
+_decode_names = msgspec.json.Decoder(list[dict[str, msgspec.Raw]]).decode
 
 
 def read_batch(body: bytes) -> list[SdkFields]:
@@ -96,6 +105,12 @@ def read_batch(body: bytes) -> list[SdkFields]:
         raise HttpError(422, "invalid_json", "The request body is not valid JSON in UTF-8.") from None
     except RecursionError:
         raise HttpError(422, "invalid_json", "The request body is nested too deeply.") from None
+
+
+def unknown_fields(body: bytes) -> list[str]:
+    """Return the names in a valid batch that are not fields of a record. The wire format does not allow a refusal."""
+    names = set[str]().union(*_decode_names(body.removeprefix("\ufeff".encode()).decode(errors="replace")))
+    return sorted(name[:64] for name in names.difference(Submitted.__struct_fields__))[:_MAX_ITEMS]
 
 
 def is_resend(sent: SdkFields, stored: SdkFields) -> bool:
@@ -204,6 +219,15 @@ class Policy(Struct, frozen=True):
     notify_on_breach: Annotated[
         Literal["immediate", "digest", "none"], Meta(description="immediate, digest or none")
     ] = "immediate"
+
+    @staticmethod
+    def warnings(names: Collection[str]) -> list[str]:
+        """Return a sentence for each of these fields that has no effect."""
+        return [
+            f"`{name}` has no effect. It is only stored in each record's policy snapshot."
+            for name in _SNAPSHOT_ONLY
+            if name in names
+        ]
 
     def snapshot(self) -> dict[str, Any]:
         fields = {name: value for name, value in asdict(self).items() if name != "sdk_enforcement"}

@@ -55,7 +55,7 @@ class Agent(BaseModel, extra="forbid"):
     model: Label | None = None
 
 
-class TaskMetadata(BaseModel):
+class TaskMetadata(BaseModel, extra="forbid"):
     """The location of a job's task archive."""
 
     task_archive_url: Annotated[str, Field(max_length=8192), AfterValidator(_check_archive_url)]

@@ -35,6 +35,8 @@ class ChainExport:
     """One page of an export of SDK records, streamed as JSON or CSV."""
 
     def __init__(self, context: ServiceContext, checkpoints: CheckpointSigner, query: ChainExportQuery) -> None:
+        if query.kept_size and query.format == "csv":
+            raise HttpError(422, "invalid_request", "`kept_size` needs the format `json`.", param="kept_size")
         self._database = context.database
         self._query = query
         self._workspace = query.resolve(context)

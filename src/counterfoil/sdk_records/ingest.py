@@ -18,7 +18,7 @@ from counterfoil.gateway.request_info import RequestInfo
 from counterfoil.ledger.chains import ChainHead, Link, digest
 from counterfoil.records.privacy import LivePrivacyFilter, PrivacyFilter
 from counterfoil.records.record import Caller, Labels, Record
-from counterfoil.records.sdk import SdkFields, Verdict, is_resend, read_batch, unsupported
+from counterfoil.records.sdk import SdkFields, Verdict, is_resend, read_batch, unknown_fields, unsupported
 from counterfoil.sdk_records.service import derive_org_id, derive_request_id
 from counterfoil.store.access.directory import NO_KEYS, read_access_snapshot
 from counterfoil.store.access.settings import read_policy
@@ -171,7 +171,7 @@ class BatchIngester:
             await self._rates.admit(caller.key_id, principal.key.rate_limit_rpm)
         privacy = self._privacy.current.with_secrets(*info.credentials())
         body = privacy.without_secrets(body)
-        records = await asyncio.to_thread(read_batch, body) if len(body) > _LARGE_BODY else read_batch(body)
+        records, ignored = await asyncio.to_thread(_read, body) if len(body) > _LARGE_BODY else _read(body)
         future = asyncio.get_running_loop().create_future()
         self._waiting.append((Batch(info, caller, privacy, records), future))
         if self._committing is None or self._committing.done():
@@ -179,7 +179,7 @@ class BatchIngester:
         result: BatchResult = await asyncio.shield(future)
         if isinstance(result, Exception):
             raise result
-        return result
+        return result | {"ignored_fields": ignored} if ignored else result
 
     async def _commit_all(self) -> None:
         while self._waiting:
@@ -226,3 +226,7 @@ class BatchIngester:
             for appender in appenders.values():
                 appender.write()
         return results
+
+
+def _read(body: bytes) -> tuple[list[SdkFields], list[str]]:
+    return read_batch(body), unknown_fields(body)

@@ -146,13 +146,14 @@ class PolicyService:
             return asdict(read_policy(connection, self._workspace.id))
 
     def update(self, given: Mapping[str, object]) -> JsonObject:
-        changes = checked_changes(given, Policy)
+        """Apply changes. The result warns of those that have no effect, and is itself valid input."""
+        changes = checked_changes({name: given[name] for name in given if name != "warnings"}, Policy)
         with self._context.locked() as connection:
             before = read_policy(connection, self._workspace.id)
             write_policy(connection, self._workspace.id, after := replace(before, **changes))
             changed = differences(asdict(before), asdict(after), "policy.")
             self._context.audit(connection, "policy", "update", self._workspace.name, changes=changed)
-        return asdict(after)
+        return asdict(after) | ({"warnings": warnings} if (warnings := Policy.warnings(changes)) else {})
 
 
 class NewSystem(BaseModel, extra="forbid"):

@@ -8,6 +8,7 @@ from ipaddress import ip_network
 
 from counterfoil.access.admission import KeyAdmission, ModelAllowlist
 from counterfoil.access.authenticator import Authenticator, AuthFailureLog
+from counterfoil.access.reads import ReadLog
 from counterfoil.admin.providers import ProviderHealth
 from counterfoil.admin.settings import ConfigReloader
 from counterfoil.alerts.webhook import Webhook
@@ -146,6 +147,7 @@ class Application:
             privacy=resources.privacy,
             authenticator=self._authenticator,
             refusals=self._auth_failures,
+            reads=ReadLog(resources.privacy, self._journal),
             budgets=self._budgets,
             checkpoints=resources.checkpoints,
             intake=BatchIngester(self._database, resources.access_cache, self._limiter("batches"), resources.privacy),

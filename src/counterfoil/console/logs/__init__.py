@@ -9,8 +9,9 @@ from pydantic import BaseModel, Field
 from counterfoil.access.context import ServiceContext
 from counterfoil.api.context import ContextDep
 from counterfoil.api.permissions import Rule
+from counterfoil.console.editing import takes
 from counterfoil.console.logs import transcript
-from counterfoil.console.logs.selection import LABELS, TABS, Selection, get_tab
+from counterfoil.console.logs.selection import LABELS, PARAMETERS, TABS, Selection, get_tab
 from counterfoil.console.logs.transcript import preview
 from counterfoil.console.page import Page, PageDep, attachment, pages_for
 from counterfoil.core.errors import HttpError
@@ -26,16 +27,20 @@ from counterfoil.wire.jsontext import JsonObject
 TurnCount = Annotated[int, Field(ge=1)]
 
 
+_PAGING = ("cursor", "before_cursor", "limit")
+
 router = pages_for(Rule.OWN)
 ROUTERS = (router,)
 
 
 @router.get("/logs")
+@takes(*PARAMETERS, *_PAGING, "scan")
 def list_rows(page: PageDep, context: ContextDep) -> Response:
     selection, browser = Selection.from_page(page), LogBrowser(context.database, context.caller)
-    paging = {name: page.query[name] for name in ("cursor", "before_cursor", "limit") if name in page.query}
+    paging = {name: page.query[name] for name in _PAGING if name in page.query}
     try:
         query = page.validate(BrowseQuery, selection.parameters | paging)
+        query.check_paging()
         results, total, problem = browser.page(query, scans_all="scan" in page.query), browser.total(query), None
     except HttpError as error:  # shown beside the filters, where the user can correct it
         results, total, problem = None, None, error
@@ -54,6 +59,7 @@ def list_rows(page: PageDep, context: ContextDep) -> Response:
 
 
 @router.get("/logs/tail")
+@takes(*PARAMETERS)
 def tail(page: PageDep, context: ContextDep, after_id: Annotated[int, Query(ge=0, lt=2**63)]) -> Response:
     """Return the rows written after `after_id`. A browser that has fallen too far behind skips to the newest."""
     selection, browser = Selection.from_page(page), LogBrowser(context.database, context.caller)
@@ -80,6 +86,7 @@ class DownloadQuery(BaseModel):
 
 
 @router.get("/logs/call")
+@takes(CallPageQuery)
 def show_row(page: PageDep, context: ContextDep) -> Response:
     query = page.validate(CallPageQuery, page.query)
     row = LogService(context.database, context.caller).row(query.id)
@@ -100,6 +107,7 @@ def show_row(page: PageDep, context: ContextDep) -> Response:
 
 
 @router.get("/logs/download")
+@takes(DownloadQuery)
 def download(page: PageDep, context: ContextDep) -> Response:
     query = page.validate(DownloadQuery, page.query)
     if query.part == "receipt":

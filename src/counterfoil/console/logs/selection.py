@@ -39,6 +39,7 @@ LABELS = MappingProxyType(
         "content": "Words in bodies",
     }
 )
+PARAMETERS = ("tab", "log_type", "live", *LABELS)  # all that a `Selection` reads
 _PERIODS = (("Last hour", HOUR_US), ("24 hours", DAY_US), ("7 days", 7 * DAY_US), ("30 days", 30 * DAY_US))
 _COMMON_FILTERS = ("search", "start_date", "end_date", "api_key", "user", "workspace", "run")
 _IDS = ("correlation_id", "session_id", "agent_id", "trace_id")

@@ -12,6 +12,7 @@ from fastapi import Request, Response
 from counterfoil.api.context import ContextDep
 from counterfoil.api.permissions import Rule
 from counterfoil.billing import usage as usage_overview
+from counterfoil.console.editing import takes
 from counterfoil.console.page import PageDep, pages_for
 from counterfoil.console.usage import charts
 from counterfoil.console.usage.selection import RANGES, Selection, UsagePageQuery
@@ -21,6 +22,7 @@ ROUTERS = (router,)
 
 
 @router.get("/")
+@takes(UsagePageQuery)
 def usage(page: PageDep, context: ContextDep, request: Request) -> Response:
     selection = Selection.from_query(page.validate(UsagePageQuery, page.query))
     result = usage_overview.overview(context, selection.as_filter(), selection.step)

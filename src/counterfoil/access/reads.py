@@ -1,0 +1,54 @@
+"""Audits what admins and auditors read."""
+
+import time
+from collections.abc import Hashable
+
+from counterfoil.access.audit import AuditRecordFactory
+from counterfoil.access.context import sees_everything
+from counterfoil.gateway.ports import Sink
+from counterfoil.gateway.request_info import RequestInfo
+from counterfoil.records.privacy import LivePrivacyFilter
+from counterfoil.records.record import Caller
+
+# What an admin or auditor reads under each of these paths of the API and the console, the most specific first.
+_AUDITED_READS = (
+    ("/api/members/{name}/tracing", "tracing"),
+    ("/settings/tracing", "tracing"),
+    ("/settings/policy", "policy"),
+    ("/api/config/providers", "provider"),
+    ("/providers", "provider"),
+    ("/api/config/", "settings"),
+    ("/settings", "settings"),
+    ("/api/api-keys", "key"),
+    ("/keys", "key"),
+    ("/api/workspaces", "workspace"),
+    ("/members/workspace", "workspace"),
+    ("/api/members", "member"),
+    ("/members", "member"),
+)
+_SHARED_SECONDS = 60
+
+
+class ReadLog:
+    """Records that an admin or auditor read keys, members, workspaces or settings. Use it on the event loop.
+
+    The rows go through the journal, so that a read needs no write to the database. Repeats within a minute share one.
+    """
+
+    def __init__(self, privacy: LivePrivacyFilter, sink: Sink) -> None:
+        self._privacy = privacy
+        self._sink = sink
+        self._recorded: dict[Hashable, float] = {}  # when each read last got a row, oldest first
+
+    def record(self, info: RequestInfo, caller: Caller, name: str | None) -> None:
+        """Record a successful request if it is such a read. `name` is that of the one item that it read, if any."""
+        resource = next((kind for path, kind in _AUDITED_READS if (info.route or "").startswith(path)), None)
+        if info.method != "GET" or resource is None or not sees_everything(caller):
+            return
+        now, read = time.monotonic(), (caller.member_id, caller.key_id, info.client_ip, info.path, name)
+        while self._recorded and now - self._recorded[oldest := next(iter(self._recorded))] > _SHARED_SECONDS:
+            del self._recorded[oldest]
+        if read not in self._recorded:
+            self._recorded[read] = now
+            records = AuditRecordFactory(self._privacy.current.with_secrets(*info.credentials()), info)
+            self._sink.end(records.succeeded(caller, resource, "read", name, {}))
