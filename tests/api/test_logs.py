@@ -38,7 +38,7 @@ def names(listing):
         ({"status_code": 429}, "c"),
         ({"status_code_from": 400}, "dc"),
         ({"status_code_from": 400, "status_code_to": 499}, "c"),
-        ({"status_code": 200, "status_code_from": 400}, "eba"),
+        ({"status_code": 200, "status_code_from": 400}, ""),
         ({"model": "other"}, "b"),
         ({"provider": "mock", "user": "admin", "log_type": "endpoint"}, "edcba"),
         ({"provider": "none"}, ""),

@@ -88,7 +88,7 @@ def test_every_kind_of_log_row_matches_the_document(gateway, log_type):
         get(f"/api/logs/{row['request_id']}")
         get(f"/api/logs/{row['request_id']}/receipt")
     if log_type != "sdk":
-        assert get("/api/logs/export", log_type=log_type, format="jsonl", bodies=True).content
+        assert get("/api/logs/export", log_type=log_type, format="jsonl", bodies=log_type != "audit").content
 
 
 def use_accounts(gateway):

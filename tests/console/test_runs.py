@@ -256,7 +256,9 @@ def test_a_member_sees_only_their_own_and_pages_through_them(world, visit):
     expect(page.locator("main")).to_contain_text("No runs yet")
     for path in ("view", "news", "recording", "compare", "artifacts", "artifacts/all", "artifact", "artifact/download"):
         for run_id in ("shared", job_id):
-            assert page.request.get(link(f"/runs/{path}", id=run_id, a=run_id, path="job.json")).status == 404
+            file = "job.json" if path.partition("/")[0] == "artifact" else None
+            url = link(f"/runs/{path}", path=file, **{"a" if path == "compare" else "id": run_id})
+            assert page.request.get(url).status == 404
     token = {"form_token": page.locator("[name=form_token]").input_value()}
     assert page.request.post(link("/runs/cancel", id=job_id), form=token).status == 404
     for text in ("sha", "nightly", job_id):

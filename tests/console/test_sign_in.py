@@ -42,13 +42,13 @@ def test_the_printed_link_works_once_and_until_an_admin_has_a_password(start, vi
     page.get_by_role("button", name="Sign out").click()
     page.wait_for_url("**/login")
 
-    page.goto("/account?kept=1")
-    for password, outcome in ((PASSWORD, "is wrong"), (HOSTILE, "Change your password")):
+    page.goto("/keys?find=kept")
+    for password, outcome in ((PASSWORD, "is wrong"), (HOSTILE, "Keys")):
         page.fill("[name=name]", "admin")
         page.fill("[name=password]", password)
         page.keyboard.press("Enter")
         expect(page.locator("main")).to_contain_text(outcome)
-    assert page.url == f"{gateway.url}/account?kept=1"
+    assert page.url == f"{gateway.url}/keys?find=kept"
     page.get_by_role("button", name="Switch between light and dark").click()
     page.reload()
     expect(page.locator("html")).to_have_attribute("data-theme", "dark")
