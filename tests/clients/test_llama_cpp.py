@@ -11,6 +11,7 @@ import pytest
 from tests.clients.manual import exports
 from tests.support.gateway import Gateway, eventually
 from tests.support.jail import installed
+from tests.support.samples import CHAT
 
 MODEL = "smollm2"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -88,6 +89,13 @@ def response_tokens(usage):
 
 def message_tokens(usage):
     return usage.input_tokens + usage.cache_read_input_tokens, usage.cache_read_input_tokens, usage.output_tokens
+
+
+def test_the_first_call_of_a_capped_key_is_free_under_a_hosted_models_name(gateway):
+    key = gateway.new_key("capped", budget_usd=0)
+    reply = CHAT.call(gateway, key, model="mistral-small-latest", max_tokens=1)
+    assert reply.is_success, reply.text
+    assert (gateway.row(reply)["cost_usd"], gateway.row(reply)["cost_source"]) == (0, "computed")
 
 
 def test_a_chat_completion_is_metered_as_the_sdk_saw_it(gateway, openai_sdk):
@@ -170,7 +178,7 @@ def test_a_call_straight_after_a_stream_succeeds(gateway, openai_sdk):
     assert [metered(gateway, reply)[2] for reply in replies] == [1] * 5
 
 
-def test_a_local_model_without_a_price_costs_unknown_rather_than_zero(gateway, openai_sdk):
+def test_a_local_model_costs_nothing(gateway, openai_sdk):
     row = gateway.row(openai_sdk.chat.completions.create(model=MODEL, messages=QUESTION, max_tokens=1))
 
-    assert (row["cost_usd"], row["cost_source"]) == (None, "unknown")
+    assert (row["cost_usd"], row["cost_source"]) == (0, "computed")

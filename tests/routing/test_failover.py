@@ -29,6 +29,7 @@ CONFIG = """
 base_url = "{first}"
 [providers.second]
 base_url = "{second}"
+free = false
 [providers.dead]
 base_url = "http://127.0.0.1:{dead}/v1"
 

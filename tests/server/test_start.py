@@ -42,7 +42,7 @@ def test_providers_come_from_the_environment(start, provider):
 
 @pytest.mark.parametrize("ending", ["", "/v1/"])
 def test_upstream_takes_every_model(start, provider, ending):
-    provider.script = CHAT.script
+    provider.replies(CHAT.reply)
     assert CHAT.call(start("", args=["--upstream", provider.origin + ending]), model="llama3:8b").is_success
     assert (provider.received[0].path, provider.received[0].headers["authorization"]) == (CHAT.path, None)
 

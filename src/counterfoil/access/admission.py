@@ -143,6 +143,10 @@ class KeyAdmission(Admission):
         principal = self._find_principal(call)
         return self.budgets.remaining(self._caps(principal, call)) if principal else None
 
+    def has_strict_budget(self, call: Call) -> bool:
+        caps = self._caps(principal, call) if (principal := self._find_principal(call)) else ()
+        return any(cap.budget.amount is not None and cap.budget.mode == "strict" for cap in caps)
+
     async def load_budgets(self, call: Call) -> None:
         await self.budgets.load(self._caps(self._principal(call), call))
 

@@ -13,6 +13,7 @@ from counterfoil.config import LoggingSettings
 from counterfoil.config.runtime import RuntimeSettings
 from counterfoil.core.budget import RUN_PREFIX, AccountId, Budget, Cap
 from counterfoil.core.errors import StoreUnavailable
+from counterfoil.pricing.price_list import PriceList
 from counterfoil.records.record import Caller, Role
 from counterfoil.store.access.directory import (
     AccessSnapshot,
@@ -26,6 +27,7 @@ from counterfoil.store.access.settings import (
     MemberTracing,
     read_key_changes,
     read_logging,
+    read_price_list,
     read_runtime_settings,
     read_tracing,
 )
@@ -138,6 +140,7 @@ class AccessCache:
     logging: LoggingSettings
     runtime_settings: RuntimeSettings
     tracing: dict[int, MemberTracing]
+    price_list: PriceList | None = None
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -158,7 +161,7 @@ class AccessCache:
             if (version := counter_value(connection, "access")) == self._version:
                 return
             self.logging, self.runtime_settings = read_logging(connection), read_runtime_settings(connection)
-            self.tracing = read_tracing(connection)
+            self.tracing, self.price_list = read_tracing(connection), read_price_list(connection, self.price_list)
             self._load_principals(connection)
             self._version = version
             for on_change in self._watchers:

@@ -12,7 +12,7 @@ import typer
 from typer.core import TyperCommand
 
 from counterfoil import __version__
-from counterfoil.cli import export, keys, logs, maintenance, members, record, runs, serve, verify
+from counterfoil.cli import export, keys, logs, maintenance, members, prices, record, runs, serve, verify
 from counterfoil.cli.terminal import printable
 from counterfoil.core.errors import CounterfoilError
 
@@ -51,6 +51,7 @@ _GROUPS = {
     "keys": keys.commands,
     "members": members.member_commands,
     "workspaces": members.workspace_commands,
+    "prices": prices.commands,
     "runs": runs.commands,
     "ledger": verify.ledger_commands,
     "nodes": maintenance.node_commands,

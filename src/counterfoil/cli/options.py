@@ -14,7 +14,7 @@ import typer
 
 from counterfoil.cli.terminal import say
 from counterfoil.core.errors import ConfigError
-from counterfoil.core.files import resolve_path
+from counterfoil.core.files import default_data_dir, resolve_path
 from counterfoil.records.log_types import LOG_TYPES
 
 if TYPE_CHECKING:
@@ -85,8 +85,7 @@ LogType = Annotated[str | None, option(f"One of {', '.join(LOG_TYPES)}. Model ca
 
 
 def resolve_data_dir(given: Path | None) -> Path:
-    default = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share", "counterfoil")
-    return resolve_path(given or default)
+    return resolve_path(given or default_data_dir(os.environ))
 
 
 def checked(context: typer.Context, schema: type[Schema], **fields: object) -> Schema:

@@ -1,6 +1,7 @@
 """Builds the config from the file, the environment and `--upstream`, and finds which changes need a restart."""
 
 import ipaddress
+from collections import UserDict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
@@ -84,6 +85,24 @@ def load_worker_config(path: Path | None) -> Config:
         return Config()
     unread = ("providers", "models", "budgets", "ledger", "mcp_servers")
     return read_config_file(path or DEFAULT_FILE, {}, lambda _: Config(), unread)
+
+
+def load_price_config(path: Path | None, env: Mapping[str, str]) -> Config:
+    """Return the providers and models, for looking up prices. The keys that the file names need not be set."""
+    if path is None and not DEFAULT_FILE.exists():
+        return config_from_environment(env)
+    unread = ("budgets", "ledger", "mcp_servers")
+    return read_config_file(path or DEFAULT_FILE, _AnyVariable(), lambda _: config_from_environment(env), unread)
+
+
+class _AnyVariable(UserDict[str, str]):
+    """An environment in which every variable is set."""
+
+    def __contains__(self, name: object) -> bool:
+        return True
+
+    def __missing__(self, name: str) -> str:
+        return "unused"
 
 
 def read_config_file(path: Path, env: Mapping[str, str], implied: Implied, unread: Collection[str] = ()) -> Config:

@@ -12,6 +12,7 @@ from msgspec import Meta, Struct
 from counterfoil.config import toml
 from counterfoil.config.checks import checked_url, key_from, required_key, required_keys
 from counterfoil.config.types import Config, KeyCommand, ModelRoute, Provider, Target
+from counterfoil.profiles.local_servers import is_cloud_service
 from counterfoil.profiles.providers import (
     ANTHROPIC,
     CUSTOM,
@@ -23,6 +24,8 @@ from counterfoil.profiles.providers import (
     profile_for_url,
 )
 from counterfoil.wire.registry import get_registry
+
+UPSTREAM = "upstream"  # the name of the provider that `--upstream` gives
 
 _Url = Annotated[str, Meta(description='a URL in quotes, such as "http://127.0.0.1:11434/v1"')]
 _Variable = Annotated[str, Meta(pattern=r"\A[A-Za-z_][A-Za-z0-9_]{0,63}\Z")]
@@ -99,6 +102,7 @@ def new_provider(name: str, base_url: str, key: str | None = None, preset: Provi
         kind=preset.kind,
         profile=at_host if preset is CUSTOM else preset,
         searches_itself=preset.searches_itself or at_host.searches_itself,
+        is_local=(preset.is_local and not at_host.is_hosted and not is_cloud_service(base_url)) or None,
     )
 
 
@@ -147,6 +151,7 @@ def _provider(name: str, value: object, directory: Path, env: Mapping[str, str])
         # A header's secret may also be echoed without its scheme.
         other_secrets=(*(text.split(maxsplit=1)[-1] for text in secret_headers.values()), *secret_query.values()),
         is_free=bool(table.free),
+        is_local=False if table.free is False or table.discount_percent else defaults.is_local,
         discount_percent=Decimal(repr(table.discount_percent)) if table.discount_percent else None,
     )
 
@@ -223,7 +228,7 @@ def upstream_provider(url: str, env: Mapping[str, str]) -> Provider:
     """Return the provider that `--upstream` names."""
     url = checked_url(url, "--upstream")
     base_url = url if urlsplit(url).path else f"{url}/v1"
-    return new_provider("upstream", base_url, key_from(env, "COUNTERFOIL_UPSTREAM_KEY"))
+    return new_provider(UPSTREAM, base_url, key_from(env, "COUNTERFOIL_UPSTREAM_KEY"))
 
 
 def config_from_environment(env: Mapping[str, str]) -> Config:

@@ -161,6 +161,7 @@ class Provider:
     query: Mapping[str, str] = field(default_factory=dict, repr=False)
     other_secrets: tuple[str, ...] = field(default=(), repr=False)  # the secret values in `headers` and `query`
     is_free: bool = False
+    is_local: bool | None = None  # it runs its models on the operator's hardware. None: as its own answers show
     discount_percent: Decimal | None = None
 
     def base_url_for(self, protocol: str) -> str:
@@ -189,6 +190,10 @@ class Target:
     variants: tuple[PriceVariant, ...] = ()
     other_costs: Mapping[str, Decimal] = field(default_factory=dict)  # US dollars a thousand, by tool or count
     takes_reasoning_effort: bool | None = None  # in a translated call. None: as its profile says
+
+    @property
+    def has_token_prices(self) -> bool:
+        return self.prices.input_cost_per_1m is not None and self.prices.output_cost_per_1m is not None
 
 
 @dataclass(frozen=True)

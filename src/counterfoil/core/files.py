@@ -1,7 +1,7 @@
 """Atomic file writes, and paths that users give."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -30,3 +30,7 @@ def atomic_write(path: Path, mode: int = 0o600) -> Iterator[BinaryIO]:
 def resolve_path(path: str | Path, directory: Path = Path()) -> Path:
     """Make a user's path absolute, relative to `directory`. Expand `~`, but do not follow symbolic links."""
     return (directory / os.path.expanduser(path)).absolute()  # noqa: PTH111 - Path's own raises for an unknown user
+
+
+def default_data_dir(env: Mapping[str, str]) -> Path:
+    return Path(env.get("XDG_DATA_HOME") or "~/.local/share", "counterfoil")

@@ -12,6 +12,7 @@ from counterfoil.gateway.prompt_tokens import Outline, PromptTokenCache
 from counterfoil.gateway.types import Call, PreparedAttempt
 from counterfoil.gateway.workload import BilledModel, Unbounded, Workload
 from counterfoil.pricing.cost import CostBound, Rates
+from counterfoil.pricing.price_list import HOW_TO_PRICE
 from counterfoil.pricing.pricer import Pricer, RateKey
 from counterfoil.pricing.stand_ins import STAND_IN_RATES, LearnedRates
 from counterfoil.profiles.models import model_profile
@@ -64,7 +65,12 @@ class CostEstimator:
         tool_models = {tool.name: model for tool in tools.tools if (model := self._tool_model(attempt.target, tool))}
         work = Workload(attempt, request, tokens + stored, ALL_INPUT_BUCKETS, tools, tool_models)
 
-        models = self._billed_models(work, self._account_tier(attempt, request))
+        try:
+            models = self._billed_models(work, self._account_tier(attempt, request))
+        except Rejection:
+            if room < MAX_AMOUNT:
+                raise
+            return None, None  # only a strict cap needs a price
         if not any(any(rates.rates.values()) for model in models for rates in model.rates):
             return CostBound(0), None
         try:
@@ -222,8 +228,5 @@ def _not_priced(model: str | None) -> Rejection:
     if model is None:
         message = "A budget applies to this key, so the request must name its `model`."
     else:
-        message = (
-            f"A budget applies to this key, and `{model}` has no known price. An admin can set `input_cost_per_1m` "
-            "and `output_cost_per_1m` for it in counterfoil.toml, to 0 if it is free."
-        )
+        message = f"A strict budget applies to this key, and `{model}` has no known price. {HOW_TO_PRICE}"
     return Rejection(403, "model_not_priced", message, param="model")

@@ -40,6 +40,9 @@ class CallHook:
     def before_attempt(self, exchange: Exchange) -> None:
         """Runs before each attempt, whose money is not reserved yet. The exchange fills as its response arrives."""
 
+    async def after_response(self, exchange: Exchange) -> None:
+        """Runs once the last attempt has had a response, before it is priced. The client's last byte waits for it."""
+
     def before_record(self, call: Call, exchange: Exchange | None, error: HttpError | None) -> None:
         """Runs however the call ends, before its record is written and before the client has its last byte.
 

@@ -27,6 +27,7 @@ class Pipeline:
         self._hooks = hooks
         self._answering, self._planning = overriding(hooks, "answer"), overriding(hooks, "plan")
         self._attempting, self._recording = overriding(hooks, "before_attempt"), overriding(hooks, "before_record")
+        self._responding = overriding(hooks, "after_response")
         self._registry = get_registry()
 
     async def serve(self, client: ClientConnection) -> None:
@@ -129,6 +130,8 @@ class Pipeline:
             exchange.flush()
             if record.capture and error is not INTERRUPTED:
                 await record.capture.prepare(call.request, exchange.client_response)
+            for hook in self._responding if exchange.response.status and error is not INTERRUPTED else ():
+                await hook.after_response(exchange)
         for hook in self._recording:
             hook.before_record(call, exchange, error)
         if call.info.otel_trace_id:

@@ -78,5 +78,9 @@ class Admission:
         """Return the picodollars left in the caller's tightest budget, or None if no budget applies."""
         return None
 
+    def has_strict_budget(self, call: Call) -> bool:
+        """Tell whether a budget applies that admits only calls with a known maximum cost."""
+        return self.remaining_budget(call) is not None
+
     async def load_budgets(self, call: Call) -> None:
         """Make `remaining_budget` exact for a call that has no reservation yet."""

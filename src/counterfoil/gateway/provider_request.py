@@ -36,8 +36,8 @@ class AttemptBuilder:
         return prepare_attempt(call, plan, target, tool_loop)
 
     def is_unpriced(self, target: Target) -> bool:
-        """Tell whether a budget applies that could not be kept at this provider."""
-        is_capped = self.call.endpoint.billed and self.services.admission.remaining_budget(self.call) is not None
+        """Tell whether a strict budget applies that could not be kept at this provider."""
+        is_capped = self.call.endpoint.billed and self.services.admission.has_strict_budget(self.call)
         return is_capped and not self.services.estimator.can_price(target, self.record.model or "")
 
 

@@ -1,4 +1,4 @@
-"""Looks up list prices in the data that genai-prices bundles. Nothing is fetched.
+"""Looks up list prices in the data of genai-prices. Nothing is fetched.
 
 Only its rates are used, since its calculator takes 150 µs a call and caches every model name without limit.
 """
@@ -7,17 +7,16 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from datetime import datetime
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import MappingProxyType
 
-import genai_prices
-from genai_prices.data import providers as listed_providers
 from genai_prices.types import ModelInfo, TieredPrices
 from genai_prices.types import Provider as ListedProvider
 
 from counterfoil.config import Provider, Target
 from counterfoil.core.usage import Bucket
 from counterfoil.pricing.cost import BucketRates, Rates, rate_from_usd
+from counterfoil.pricing.listings import Listings
 from counterfoil.profiles.models import listed_name, model_profile
 
 _UNITS: MappingProxyType[str, tuple[Bucket, int]] = MappingProxyType(
@@ -48,8 +47,9 @@ _UNITS: MappingProxyType[str, tuple[Bucket, int]] = MappingProxyType(
 class Catalog:
     """The price list, with a bounded cache of look-ups."""
 
-    def __init__(self) -> None:
-        self._find = lru_cache(1024)(find_listing)
+    def __init__(self, listings: Listings | None = None) -> None:
+        self._listings = listings or Listings()
+        self._find = lru_cache(1024)(partial(find_listing, listed_providers=self._listings.providers))
 
     def find_rates(
         self, target: Target, models: Sequence[str], when: datetime, service_tier: str, speed: str
@@ -59,7 +59,7 @@ class Catalog:
         listing = self._find(provider, target.price_as, or_at_its_maker=True) if target.price_as else None
         names = [*models, *map(listed_name, models)]
         listing = listing or next(filter(None, (self._find(provider, name) for name in names)), None)
-        return listing and _listed_rates(*listing, when, service_tier, speed)
+        return listing and _listed_rates(self._listings.list_name(listing[1]), *listing, when, service_tier, speed)
 
     def find_context_window(self, target: Target, model: str) -> int | None:
         listing = self._find(target.provider, target.price_as or model, or_at_its_maker=True)
@@ -67,30 +67,32 @@ class Catalog:
 
 
 def find_listing(
-    provider: Provider, model: str, *, or_at_its_maker: bool = False
+    provider: Provider, model: str, *, listed_providers: list[ListedProvider], or_at_its_maker: bool = False
 ) -> tuple[ListedProvider, ModelInfo] | None:
     """Return the model's entry in the price list, under the provider at its base URL, or None.
 
     For a URL that is not listed, such as a company's proxy, try the provider's profile, then its name, then the
     model's maker. `or_at_its_maker` tries those for a listed URL too.
     """
+
+    def listed_as(list_id: str | None) -> list[ListedProvider]:
+        return [listed for listed in listed_providers if listed.id == list_id]
+
     model = model.lower()
     profile = model_profile(model)
     hosts = [listed for listed in listed_providers if re.match(listed.api_pattern, provider.base_url)]
     makers = [listed for listed in listed_providers if listed.model_match and listed.model_match.is_match(model)]
-    guesses = _listed_as(provider.profile.price_list_id or provider.profile.kind) + _listed_as(provider.name)
-    guesses += ([] if profile.is_local else makers) + _listed_as(profile.price_list_id)
+    guesses = listed_as(provider.profile.price_list_id or provider.profile.kind) + listed_as(provider.name)
+    guesses += ([] if profile.is_local else makers) + listed_as(profile.price_list_id)
     for host in hosts + guesses if or_at_its_maker else hosts or guesses:
         if info := host.find_model(model, all_providers=listed_providers):
             return host, info
     return None
 
 
-def _listed_as(list_id: str | None) -> list[ListedProvider]:
-    return [listed for listed in listed_providers if listed.id == list_id]
-
-
-def _listed_rates(host: ListedProvider, info: ModelInfo, when: datetime, service_tier: str, speed: str) -> Rates:
+def _listed_rates(
+    list_name: str, host: ListedProvider, info: ModelInfo, when: datetime, service_tier: str, speed: str
+) -> Rates:
     context = {name: value for name, value in (("service_tier", service_tier), ("speed", speed)) if value}
     prices = info.get_prices(when, context)
     rates: BucketRates = {}
@@ -105,5 +107,5 @@ def _listed_rates(host: ListedProvider, info: ModelInfo, when: datetime, service
             rates[bucket] = rate_from_usd(price, per)
     if not any(price is not None for price in vars(prices).values()):
         rates = {"input": 0, "output": 0}  # a listing with no prices at all is a free model
-    origin = f"genai-prices {genai_prices.__version__}: {host.id}/{info.id}"
+    origin = f"{list_name}: {host.id}/{info.id}"
     return Rates(origin, rates, tuple(sorted(tiers.items())))

@@ -1,11 +1,13 @@
 """Prices a usage by the provider's reported cost, else by the operator's prices, else by list prices."""
 
+import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from fractions import Fraction
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, NamedTuple
+from weakref import WeakKeyDictionary
 
 from counterfoil.config import Provider, Target
 from counterfoil.core import money
@@ -13,14 +15,19 @@ from counterfoil.core.usage import DECLINED, FREE_REFUSAL, SideUsage, Usage
 from counterfoil.pricing import configured
 from counterfoil.pricing.cost import FEES, UNKNOWN, BucketRates, Cost, CostLine, CostSource, MissingPrice, Rates
 from counterfoil.pricing.modes import apply_modes
+from counterfoil.pricing.price_list import PriceList
+from counterfoil.profiles.local_servers import NO_MODELS, LocalModels
 from counterfoil.profiles.models import model_profile
 
 if TYPE_CHECKING:
     from counterfoil.pricing.catalog import Catalog
 
+logger = logging.getLogger(__name__)
+
 _CACHE_SIZE = 1024
 _MAX_MISSING = 16  # a provider chooses the names, and must not be able to make a row large
 _FREE = Rates("free", dict.fromkeys(("input", "output", "citation", "web_search", "file_search", "image"), 0))
+_LOCAL = Rates("local", _FREE.rates)
 _NO_RATES = Rates("config", {})
 
 
@@ -44,6 +51,28 @@ class Pricer:
         """Take a function that finds the operator's entry for a model that a provider used on its own."""
         self._find_target = find_target
         self._rates_in_minute = lru_cache(_CACHE_SIZE)(self._build_rates)
+        self._price_list: PriceList | None = None
+        self._local_models: WeakKeyDictionary[Provider, LocalModels] = WeakKeyDictionary()
+
+    def use_price_list(self, installed: PriceList | None) -> None:
+        """Take up an installed list. A new one takes a moment to load, so call this outside the event loop."""
+        if installed is self._price_list:
+            return
+        from counterfoil.pricing.catalog import Catalog
+        from counterfoil.pricing.listings import Listings
+
+        self._price_list = installed
+        try:
+            self._catalog = Catalog(Listings(installed))
+        except ValueError as error:  # another version of genai-prices accepted it
+            logger.warning("The installed price list is not used: %s. Run `counterfoil prices update`.", error)
+        self._rates_in_minute = lru_cache(_CACHE_SIZE)(self._build_rates)
+
+    def set_local_models(self, provider: Provider, models: LocalModels) -> None:
+        """Note which models a provider has said that it runs itself."""
+        if models != self._local_models_at(provider):
+            self._local_models[provider] = models
+            self._rates_in_minute.cache_clear()
 
     def find_rates(self, rate_key: RateKey) -> Rates | None:
         """Return the rates that apply now, or None if the model has no price."""
@@ -104,6 +133,9 @@ class Pricer:
 
         return Catalog()
 
+    def _local_models_at(self, provider: Provider) -> LocalModels:
+        return self._local_models.get(provider, LocalModels() if provider.is_local else NO_MODELS)
+
     def _build_rates(self, rate_key: RateKey, minute: int) -> Rates | None:
         provider = rate_key.target.provider
         if provider.is_free:
@@ -121,9 +153,10 @@ class Pricer:
         if target.provider.profile.has_region_in_model_name:
             models.reverse()  # the response names the model without its region
         model = model_profile(target.price_as or next(iter(models), ""))
+        is_local = rate_key.model in self._local_models_at(target.provider) and not target.price_as
 
         def find_listed(service_tier: str, speed: str) -> Rates | None:
-            return self._catalog.find_rates(target, models, when, service_tier, speed)
+            return _LOCAL if is_local else self._catalog.find_rates(target, models, when, service_tier, speed)
 
         listed = find_listed("", "")
         premium = target.provider.profile.multiplier_at(target.provider.base_url)

@@ -24,6 +24,8 @@ class ProviderProfile:
     messages_path: str | None = None  # replaces `path` for the Messages protocol
     auth: AuthStyle = "bearer"  # how the key is sent
     key_header: str | None = None  # replaces `auth`, except for a key from a command
+    is_local: bool = False  # operators run it on their own hardware, so its models cost nothing
+    relays_cloud_models: bool = False  # it is local, but passes some models on to a hosted service
 
     # The fields below also apply without a preset, to any provider at one of this profile's hosts.
     other_hosts: tuple[str, ...] = ()  # globs for its hosts besides the origin's
@@ -217,10 +219,13 @@ _PROFILES = (
         tier_multipliers={"priority": 2},
         price_list_id="x-ai",
     ),
-    ProviderProfile("ollama", "http://127.0.0.1:11434", "", _TEXT_AND_EMBEDDINGS),
-    ProviderProfile("vllm", "http://127.0.0.1:8000", "VLLM_API_KEY", _TEXT_AND_EMBEDDINGS),
-    ProviderProfile("llama.cpp", "http://127.0.0.1:8080", "LLAMA_API_KEY", _TEXT_AND_EMBEDDINGS),
-    ProviderProfile("lmstudio", "http://127.0.0.1:1234", "LM_API_TOKEN", _TEXT_AND_EMBEDDINGS),
+    ProviderProfile(
+        "ollama", "http://127.0.0.1:11434", "", _TEXT_AND_EMBEDDINGS, is_local=True, relays_cloud_models=True
+    ),
+    ProviderProfile("vllm", "http://127.0.0.1:8000", "VLLM_API_KEY", _TEXT_AND_EMBEDDINGS, is_local=True),
+    ProviderProfile("llama.cpp", "http://127.0.0.1:8080", "LLAMA_API_KEY", _TEXT_AND_EMBEDDINGS, is_local=True),
+    ProviderProfile("lmstudio", "http://127.0.0.1:1234", "LM_API_TOKEN", _TEXT_AND_EMBEDDINGS, is_local=True),
+    ProviderProfile("sglang", "http://127.0.0.1:30000", "", ("chat", "embeddings"), is_local=True),
 )
 PROFILES: Mapping[str, ProviderProfile] = MappingProxyType({profile.kind: profile for profile in _PROFILES})
 

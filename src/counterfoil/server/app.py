@@ -17,6 +17,7 @@ from counterfoil.budgets.accounts import Accounts, BudgetWarnings
 from counterfoil.budgets.allocation import Allocator
 from counterfoil.budgets.budgets import Budgets
 from counterfoil.budgets.rate_limits import ClusterRateLimiter
+from counterfoil.gateway.local_models import LocalModelFinder
 from counterfoil.gateway.recorder import Recorder
 from counterfoil.gateway.rejections import RejectionAggregator
 from counterfoil.gateway.services import Services
@@ -66,7 +67,7 @@ class Application:
         self._services = Services(
             self._router, admission, self._upstream, recorder, search, resources.tracing.member_secrets
         )
-        self._pipeline = build_pipeline(self._services, self._database)
+        self._pipeline = build_pipeline(self._services, self._database, [LocalModelFinder(self._services, self._http)])
         self._mcp = McpProxy(config, env, privacy, admission, journal, resources.secret.fingerprint)
         self._runs = Runs(resources.worker_context(config, env, lambda: ports.local_url), self._router)
         self._retention = RetentionWorker(resources.context, access_cache.logging)
@@ -133,6 +134,8 @@ class Application:
         access_cache.watch(lambda: self._retention.follow(access_cache.logging))
         access_cache.watch(partial(call_on_loop, self._pipeline.cut_stopped_calls))
         access_cache.watch(partial(call_on_loop, self._mcp.cut_stopped_calls))
+        self._services.pricer.use_price_list(access_cache.price_list)
+        access_cache.watch(lambda: self._services.pricer.use_price_list(access_cache.price_list))
         backlog = partial(bytes_waiting, self._journal)
         self._metrics.gauge("journal_backlog_bytes", "Bytes of records waiting for the database.", backlog)
         self._metrics.gauge("jobs", "Stored jobs, by status.", self._runs.count_by_status, label="status")

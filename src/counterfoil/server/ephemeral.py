@@ -19,7 +19,9 @@ from counterfoil.access.single_run import SingleRunAdmission
 from counterfoil.config import Config, load_config
 from counterfoil.config.runtime import RuntimeSettings, search_keys
 from counterfoil.core.errors import ConfigError
+from counterfoil.formats.price_file import find_price_file
 from counterfoil.gateway.client import ClientConnection, Receive, Send
+from counterfoil.gateway.local_models import LocalModelFinder
 from counterfoil.gateway.ports import Admission, Sink
 from counterfoil.gateway.recorder import Recorder
 from counterfoil.gateway.request_info import Scope, read_request_info
@@ -115,7 +117,9 @@ async def _run(spec: CommandSpec, listener: socket.socket, recording: RecordingS
     backends = Backends(lambda: config, spec.env)
     search = Interceptor(lambda: router.runtime_settings().web_search, backends, Recorder(privacy, recording))
     services = Services(router, admission, replay_upstream or upstream, Recorder(privacy, sink), search)
-    pipeline = build_pipeline(services, first=[replay_upstream] if replay_upstream else [])
+    services.pricer.use_price_list(find_price_file(spec.env))
+    finder = LocalModelFinder(services, http) if not replay or replay.may_go_live else None
+    pipeline = build_pipeline(services, first=[hook for hook in (finder, replay_upstream) if hook])
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         # An agent written for the sidecar uses OpenRouter's paths.

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from genai_prices.data import providers as bundled_providers
+
 from counterfoil.access.context import ServiceContext
 from counterfoil.config import Config
 from counterfoil.core.errors import ConfigError
@@ -89,7 +91,10 @@ def check_config(options: Options, ports: Ports, config: Config) -> None:
     for route in config.routes:
         # Only a warning: the name may be newer than the price list, and still give the model's limits.
         if any(
-            target.price_as and not find_listing(target.provider, target.price_as, or_at_its_maker=True)
+            target.price_as
+            and not find_listing(
+                target.provider, target.price_as, listed_providers=bundled_providers, or_at_its_maker=True
+            )
             for target in route.targets
         ):
-            logger.warning("The price list lacks the model that `%s` names in price_as.", route.pattern)
+            logger.warning("The bundled price list lacks the model that `%s` names in price_as.", route.pattern)

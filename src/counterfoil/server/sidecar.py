@@ -12,6 +12,7 @@ from counterfoil import __version__
 from counterfoil.config import Config, LoggingSettings, Timeouts
 from counterfoil.core import money
 from counterfoil.core.errors import ConfigError, HttpError
+from counterfoil.formats.price_file import find_price_file
 from counterfoil.formats.sidecar import SidecarFiles
 from counterfoil.gateway.client import JSON, ClientConnection, Receive, Send
 from counterfoil.gateway.recorder import Recorder
@@ -77,6 +78,7 @@ async def _run(
     privacy, upstream = LivePrivacyFilter(LoggingSettings(), ()), HttpUpstream(config, env)
     admission = SidecarAdmission(spend, settings.is_cap_set)
     services = Services(Router(config), admission, upstream, Recorder(privacy, _NoSink()))
+    services.pricer.use_price_list(find_price_file(env))
     proxy = Proxy(settings, privacy.current, services, admission, spend, files)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:

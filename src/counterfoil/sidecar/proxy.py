@@ -14,6 +14,7 @@ from counterfoil.core.errors import HttpError
 from counterfoil.formats.sidecar import SidecarFiles
 from counterfoil.gateway.client import ClientConnection, Message
 from counterfoil.gateway.hooks import CallHook
+from counterfoil.gateway.local_models import LocalModelFinder
 from counterfoil.gateway.pipeline import Pipeline
 from counterfoil.gateway.services import Services
 from counterfoil.gateway.types import Call, CallResult, Plan
@@ -55,7 +56,7 @@ class Proxy:
     ) -> None:
         self._settings = settings
         self._privacy = privacy
-        self._pipeline = Pipeline(services, [_Passthrough()])
+        self._pipeline = Pipeline(services, [LocalModelFinder(services, services.upstream), _Passthrough()])
         self._admission = admission
         self._spend = spend
         self._files = files

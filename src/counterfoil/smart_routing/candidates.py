@@ -13,6 +13,7 @@ from counterfoil.core.errors import HttpError, Rejection
 from counterfoil.gateway.provider_request import AttemptBuilder
 from counterfoil.gateway.services import Services
 from counterfoil.gateway.types import Call, Plan, PreparedAttempt
+from counterfoil.pricing.price_list import HOW_TO_PRICE
 from counterfoil.routing.retry import RetryPolicy
 from counterfoil.smart_routing.features import TIERS, Assessment, Tier
 from counterfoil.wire.jsontext import JsonObject
@@ -20,7 +21,9 @@ from counterfoil.wire.jsontext import JsonObject
 ASSUMED_OUTPUT_TOKENS = 500
 _NO_POOL = "Smart routing is on, but no model in counterfoil.toml has a quality_tier and auto_eligible = true."
 _NOT_ALLOWED = "This key may use none of the models that `{}` chooses from. GET /v1/models lists those that it may."
-_NOT_PRICED = "A budget applies to this key, and none of its models that `{}` chooses from has a known price."
+_NOT_PRICED = (
+    "A strict budget applies to this key, and no model that `{}` may choose has a known price. " + HOW_TO_PRICE
+)
 
 _COST_BASIS = f"a guess from the request's size, with {ASSUMED_OUTPUT_TOKENS} output tokens and no cache"
 
@@ -60,7 +63,7 @@ class CandidatePool:
         self._estimator = services.estimator
         self._breakers = services.breakers
 
-    def candidates(self, call: Call, owners: Collection[str], *, is_capped: bool) -> list[Candidate]:
+    def candidates(self, call: Call, owners: Collection[str]) -> list[Candidate]:
         """Return the candidates, or raise `HttpError`. Prefer `owners`, which store what the request refers to."""
         assert call.request is not None
         if not self._router.pool:
@@ -69,7 +72,7 @@ class CandidatePool:
         if not allowed:
             raise Rejection(403, "model_not_allowed", _NOT_ALLOWED.format(call.request.model), param="model")
         routes = self._routes(call, allowed)
-        if is_capped:
+        if self._admission.has_strict_budget(call):
             routes = {
                 model: targets for model, targets in routes.items() if self._estimator.can_price(targets[0], model)
             }

@@ -132,7 +132,7 @@ class SmartRouter(CallHook):
         if call.endpoint.billed:
             await admission.load_budgets(call)
             remaining_budget = admission.remaining_budget(call)
-        candidates = self._pool.candidates(call, plan.owning_providers, is_capped=remaining_budget is not None)
+        candidates = self._pool.candidates(call, plan.owning_providers)
         features = read_features(call.endpoint.protocol.readable_request(request))
         weight = getattr(self._router.smart_routing.quality_weights, mode)
         inputs = _RoutingInput(

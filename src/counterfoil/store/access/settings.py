@@ -9,6 +9,7 @@ from sqlalchemy import Connection, bindparam, delete, insert, select
 
 from counterfoil.config import LoggingSettings
 from counterfoil.config.runtime import LIVE_SECTIONS, RUNTIME_SECTIONS, RuntimeSettings
+from counterfoil.pricing.price_list import PriceList
 from counterfoil.records.sdk import Policy
 from counterfoil.store.schema import settings
 
@@ -102,6 +103,19 @@ def note_key_change(connection: Connection, key_id: int) -> None:
     before = read_key_changes(connection)
     after = KeyChanges(before.count + 1, (*before.key_ids, key_id)[-_KEY_CHANGES_KEPT:])
     write_layer(connection, "key_changes", "file", msgspec.to_builtins(after))
+
+
+def read_price_list(connection: Connection, known: PriceList | None = None) -> PriceList | None:
+    """Return the installed price list, or None. It is large, so `known` is returned if it is still that one."""
+    summary = read_layers(connection, "price_list_summary").api
+    if not summary or (known and summary["installed_us"] == known.installed_us):
+        return known
+    return msgspec.json.decode(read_layers(connection, "price_list").api["json"], type=PriceList)
+
+
+def write_price_list(connection: Connection, price_list: PriceList) -> None:
+    write_layer(connection, "price_list", "api", {"json": msgspec.json.encode(price_list).decode()})
+    write_layer(connection, "price_list_summary", "api", {"installed_us": price_list.installed_us})
 
 
 class MemberTracing(msgspec.Struct, frozen=True):

@@ -1,0 +1,64 @@
+"""Reports the rates at which a model's calls would be priced now."""
+
+from datetime import UTC, datetime
+
+from counterfoil.config import Config, Target
+from counterfoil.config.providers import new_provider
+from counterfoil.core import money
+from counterfoil.core.errors import ConfigError
+from counterfoil.pricing.cost import BucketRates, Rates
+from counterfoil.pricing.listings import BUNDLED_DATE, BUNDLED_NAME
+from counterfoil.pricing.price_list import HOW_TO_PRICE, PriceList
+from counterfoil.pricing.pricer import Pricer, RateKey
+from counterfoil.profiles.providers import OPENROUTER
+from counterfoil.routing.router import Router
+from counterfoil.wire.jsontext import JsonObject
+
+_UNITS = {"web_search": 1000, "request": 1000, "image": 1}  # tokens are priced by the million
+
+
+def describe_prices(model: str, config: Config, installed: PriceList | None) -> list[JsonObject]:
+    """Return the model's rates at each of its providers. Raise `ConfigError` if it has a price at none."""
+    router = Router(config)
+    pricer = Pricer(router.target_at)
+    pricer.use_price_list(installed)
+    entries = []
+    for target in _targets(router, model):
+        rates = pricer.find_rates(RateKey(target, target.model or model))
+        entries.append(
+            {
+                "provider": target.provider.name or None,
+                "source": rates and rates.origin,
+                "date": rates and _date(rates, config, installed),
+                "rates": _in_dollars(rates.rates if rates else {}),
+                "tiers": [{"above_tokens": size, "rates": _in_dollars(each)} for size, each in rates.tiers]
+                if rates
+                else [],
+            }
+        )
+    if not any(entry["source"] for entry in entries):
+        providers = " or ".join(f"`{entry['provider']}`" for entry in entries if entry["provider"])
+        raise ConfigError(f"`{model}` has no known price{providers and f' at {providers}'}. {HOW_TO_PRICE}")
+    return entries
+
+
+def _targets(router: Router, model: str) -> tuple[Target, ...]:
+    """Return the model's providers. If it has none, return a nameless one that has its maker's prices."""
+    if route := router.route_for(model):
+        return route.targets if route.falls_back else route.targets[:1]
+    return (Target(new_provider("", OPENROUTER.origin + OPENROUTER.path if "/" in model else "")),)
+
+
+def _date(rates: Rates, config: Config, installed: PriceList | None) -> str | None:
+    if installed and installed.name in rates.origin:
+        return installed.date
+    if BUNDLED_NAME in rates.origin:
+        return BUNDLED_DATE
+    return f"{datetime.fromtimestamp(config.file.stat().st_mtime, UTC):%Y-%m-%d}" if config.file else None
+
+
+def _in_dollars(rates: BucketRates) -> JsonObject:
+    units = {bucket: _UNITS.get(bucket, 1_000_000) for bucket in rates}
+    return {
+        bucket: {"usd": money.to_usd(rates[bucket] * per // 1_000_000), "per": per} for bucket, per in units.items()
+    }
