@@ -1,6 +1,7 @@
 """The database, journal and backup of every release open whole, and the installation goes on working."""
 
 import base64
+from collections import Counter
 
 import psycopg
 import pytest
@@ -15,6 +16,8 @@ from tests.support.people import bearer, code_of, log_in
 from tests.support.samples import CHAT
 
 DATABASES = ("sqlite", "postgresql")
+
+BY_RUN = "/api/logs/usage-stats?group_by=run"
 
 
 class Langfuse(OnFixedPort, Receiver):
@@ -43,6 +46,10 @@ def install(unpack, provider, request):
 
 def assert_same_answers(gateway, answers):
     assert_unchanged(answers, {path: answer(gateway, path) for path in answers})
+
+
+def calls_by_run(report):
+    return Counter(group["run"] for group in report["groups"] for _ in range(group["requests"]))
 
 
 def assert_verifies(gateway):
@@ -109,7 +116,11 @@ def test_a_journal_drains(install, unpack):
         rows = [gateway.row(row["request_id"]) for row in expected["rows"]]
         assert_unchanged(expected["rows"], rows)
         assert {row["outcome"] for row in rows} == {"success", "interrupted"}
-        assert_same_answers(gateway, expected["answers"])
+        # Two workspaces used one run id, and the release added their calls up.
+        answers = dict(expected["answers"])
+        merged, apart = answers.pop(BY_RUN), answer(gateway, BY_RUN)
+        assert (apart["total_groups"], calls_by_run(apart)) == (merged["total_groups"] + 1, calls_by_run(merged))
+        assert_same_answers(gateway, answers)
     assert_verifies(gateway)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Protocol
 
 from counterfoil.access.authenticator import Authenticator, get_credential_error, key_disabled
@@ -17,6 +18,7 @@ from counterfoil.gateway.types import Call, PreparedAttempt
 from counterfoil.records.privacy import LivePrivacyFilter
 from counterfoil.records.record import Caller
 from counterfoil.routing.router import Router, matches
+from counterfoil.store.access.directory import EVERY_WORKSPACE
 from counterfoil.wire.request import ModelRequest
 
 
@@ -106,7 +108,8 @@ class KeyAdmission(Admission):
             raise key_disabled()
         if call.info.credential_hash != (call.info.lease or principal.key.key_hash):
             raise Rejection(401, "key_revoked", "This key has been rotated, so its old secret is revoked.")
-        if labels.correlation_id in stopped or labels.session_id in stopped:
+        workspaces, run_ids = (call.caller.workspace_id, EVERY_WORKSPACE), (labels.correlation_id, labels.session_id)
+        if stopped and any(run in stopped for run in product(workspaces, run_ids)):
             raise Rejection(403, "run_stopped", "An admin has stopped this run.")
 
     def may_use(self, call: Call, model: str) -> bool:

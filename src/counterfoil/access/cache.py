@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from counterfoil.access.context import sees
 from counterfoil.config import LoggingSettings
 from counterfoil.config.runtime import RuntimeSettings
 from counterfoil.core.budget import RUN_PREFIX, AccountId, Budget, Cap
@@ -40,8 +41,8 @@ REFRESH_SECONDS = 0.25
 _MAX_WAIT_SECONDS = 2
 
 
-def build_cap(owner: BudgetOwner) -> Cap:
-    return Cap(owner.kind, owner.name, owner.account, owner.cap)
+def build_cap(owner: BudgetOwner, *, is_private: bool = False) -> Cap:
+    return Cap(owner.kind, owner.name, owner.account, owner.cap, is_private)
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,7 +119,8 @@ def _key_principal(key: Key, snapshot: AccessSnapshot) -> KeyPrincipal:
     member = snapshot.members[key.member_id]
     role: Role = "key" if member.role == "admin" and not key.is_admin else member.role
     caller = Caller(member.workspace_id, member.id, member.name, key.id, key.name, role, tags=tuple(key.tags))
-    return KeyPrincipal(caller, key, tuple(map(build_cap, (key, member, snapshot.workspaces[member.workspace_id]))))
+    owners = key, member, snapshot.workspaces[member.workspace_id]
+    return KeyPrincipal(caller, key, tuple(build_cap(each, is_private=not sees(caller, each)) for each in owners))
 
 
 def _lease_principal(lease: Lease, submitter: KeyPrincipal) -> KeyPrincipal:
@@ -130,7 +132,8 @@ def _lease_principal(lease: Lease, submitter: KeyPrincipal) -> KeyPrincipal:
     ]
     role: Role = "auditor" if submitter.caller.role == "auditor" else "key"
     caller = replace(submitter.caller, role=role, auth_method="lease")
-    return KeyPrincipal(caller, submitter.key, (*caps, *submitter.caps), lease)
+    caps += [cap._replace(is_private=cap.kind != "key") for cap in submitter.caps]
+    return KeyPrincipal(caller, submitter.key, tuple(caps), lease)
 
 
 class AccessCache:

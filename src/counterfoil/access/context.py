@@ -73,7 +73,7 @@ class ServiceContext:
 
     @contextmanager
     def change(
-        self, resource: str, verb: Verb, name: str | None, keys: KeyFilter = NO_KEYS
+        self, resource: str, verb: Verb, name: str | None, keys: KeyFilter = NO_KEYS, *, workspace: str | None = None
     ) -> Iterator[tuple[Connection, AccessSnapshot]]:
         """Open a transaction that changes keys, members, workspaces or stopped runs, and audit the differences.
 
@@ -86,7 +86,8 @@ class ServiceContext:
             before = read_access_snapshot(connection, keys)
             yield connection, before
             changes = list(snapshot_changes(before, read_access_snapshot(connection, keys)))
-            self.audit(connection, resource, verb, name, changes=changes)
+            place = {"workspace": workspace} if workspace else {}
+            self.audit(connection, resource, verb, name, changes=changes, **place)
 
     @contextmanager
     def locked(self) -> Iterator[Connection]:

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from counterfoil.access.audit import Verb
 from counterfoil.access.secrets import hash_key, new_key
-from counterfoil.admin.members import FIRST_ADMIN, MemberService
+from counterfoil.access.workspaces import find_workspace
+from counterfoil.admin.members import FIRST_ADMIN, MemberService, check_key_name
 from counterfoil.admin.owners import BudgetOwnerService
 from counterfoil.admin.schemas import KeyChange, MemberChange, NewKey
 from counterfoil.core import money
@@ -59,8 +60,8 @@ class KeyService(BudgetOwnerService[Key]):
             return {"key": secret, **self._view(self._add(connection, snapshot, new, secret), snapshot)}
 
     def update(self, name: str, changes: KeyChange, verb: Verb = "update") -> JsonObject:
-        values = changes.columns()
-        with self._context.change("key", verb, name, keys_named(changes.name)) as (connection, snapshot):
+        values, namesakes = changes.columns(), keys_named(changes.name)
+        with self._context.change("key", verb, name, namesakes, workspace=self._workspace) as (connection, snapshot):
             key = self.find(snapshot, name)
             # Anyone may stop a key of their own. It may have leaked.
             if self._context.caller.is_admin:
@@ -68,14 +69,14 @@ class KeyService(BudgetOwnerService[Key]):
             elif key.is_managed and values != {"is_active": False}:
                 raise HttpError(403, "permission_denied", "An admin has set this key, so only an admin may change it.")
             if values.get("name", name) != name:
-                self._check_unused(snapshot, changes.name)
+                check_key_name(snapshot, changes.name, snapshot.key_workspace(key).id)
             _check_admin_key(changes.is_admin, snapshot.members[key.member_id])
             return self._view(self._change(connection, key, **values), snapshot)
 
     def rotate(self, name: str) -> JsonObject:
         """Replace a key's secret. It keeps its limits, spend and log rows, and its open calls are cut."""
         secret = new_key()
-        with self._context.change("key", "rotate", name) as (connection, snapshot):
+        with self._context.change("key", "rotate", name, workspace=self._workspace) as (connection, snapshot):
             key = change(connection, self.find(snapshot, name), key_hash=hash_key(secret), key_hint=mask(secret))
             return {"key": secret, **self._view(key, snapshot)}
 
@@ -83,7 +84,7 @@ class KeyService(BudgetOwnerService[Key]):
         return self.update(name, KeyChange(is_active=False), "stop")
 
     def revoke(self, name: str) -> None:
-        with self._context.change("key", "revoke", name) as (connection, snapshot):
+        with self._context.change("key", "revoke", name, workspace=self._workspace) as (connection, snapshot):
             self._change(connection, self.find(snapshot, name), revoked_us=now_us())
 
     def _add(self, connection: Connection, snapshot: AccessSnapshot, new: NewKey, secret: str) -> Key:
@@ -100,7 +101,7 @@ class KeyService(BudgetOwnerService[Key]):
             )
             raise HttpError(403, "permission_denied", message)
         _check_admin_key(new.is_admin, member)
-        self._check_unused(snapshot, new.name)
+        check_key_name(snapshot, new.name, member.workspace_id)
         values = {"is_admin": False, "is_active": True, "is_managed": caller.is_admin, "tags": []}
         values |= {"key_hash": hash_key(secret), "key_hint": mask(secret), **new.columns("member")}
         return add(connection, Key, member_id=member.id, **values)
@@ -112,14 +113,19 @@ class KeyService(BudgetOwnerService[Key]):
         return changed
 
     def _all(self, snapshot: AccessSnapshot) -> Iterable[Key]:
-        return snapshot.keys.values()
+        if not self._workspace:
+            return snapshot.keys.values()
+        workspace = find_workspace(self._context.caller, snapshot.workspaces.values(), self._workspace)
+        return [key for key in snapshot.keys.values() if snapshot.key_workspace(key) is workspace]
+
+    def _identity(self, owner: Key, snapshot: AccessSnapshot) -> JsonObject:
+        return {"name": owner.name, "workspace": snapshot.key_workspace(owner).name}
 
     def _details(self, owner: Key, snapshot: AccessSnapshot) -> JsonObject:
         member = snapshot.members[owner.member_id]
         as_stored = ("key_hint", "is_admin", "is_active", "is_managed", "tags", "allowed_models", "allowed_mcp_servers")
         return {
             "member": member.name,
-            "workspace": snapshot.workspaces[member.workspace_id].name,
             **{field: getattr(owner, field) for field in as_stored},
             "expires_at": iso(owner.expires_us),
             "rate_limit_rpm": owner.rate_limit_rpm,

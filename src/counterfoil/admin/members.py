@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from counterfoil.admin.owners import BudgetOwnerService
 from counterfoil.admin.schemas import MemberChange, NewMember, NewWorkspace, WorkspaceChange
 from counterfoil.core.clock import now_us
+from counterfoil.core.errors import HttpError
 from counterfoil.store.access.directory import (
     NO_KEYS,
     AccessSnapshot,
@@ -18,6 +19,12 @@ from counterfoil.store.access.directory import (
 from counterfoil.wire.jsontext import JsonObject
 
 FIRST_ADMIN = "admin"
+
+
+def check_key_name(snapshot: AccessSnapshot, name: str, workspace_id: int) -> None:
+    """Raise `HttpError` (409) if the workspace has a key of this name."""
+    if any(key.name == name and snapshot.key_workspace(key).id == workspace_id for key in snapshot.keys.values()):
+        raise HttpError(409, "name_taken", f"The workspace has a key named `{name}` already.", param="name")
 
 
 class WorkspaceService(BudgetOwnerService[Workspace]):
@@ -57,12 +64,15 @@ class MemberService(BudgetOwnerService[Member]):
 
     def update(self, name: str, changes: MemberChange) -> JsonObject:
         values = changes.columns("workspace")
-        keys = keys_of_member(name) if values.keys() & {"is_active", "role"} else NO_KEYS
+        keys = keys_of_member(name) if changes.model_fields_set & {"is_active", "role", "workspace"} else NO_KEYS
         with self._context.change("member", "update", name, keys) as (connection, snapshot):
             before = self.find(snapshot, name)
             if "workspace" in changes.model_fields_set:
                 values["workspace_id"] = WorkspaceService(self._context).find(snapshot, changes.workspace).id
             member = change(connection, before, **values)
+            if member.workspace_id != before.workspace_id and member.is_active:
+                for key in (key for key in snapshot.keys.values() if key.member_id == member.id):
+                    check_key_name(snapshot, key.name, member.workspace_id)
             if "password_hash" in values or not member.is_active:
                 end_member_logins(connection, member)
             for key in snapshot.keys.values():
@@ -77,10 +87,12 @@ class MemberService(BudgetOwnerService[Member]):
     def _all(self, snapshot: AccessSnapshot) -> Iterable[Member]:
         return snapshot.members.values()
 
+    def _identity(self, owner: Member, snapshot: AccessSnapshot) -> JsonObject:
+        return {"name": owner.name, "workspace": snapshot.workspaces[owner.workspace_id].name}
+
     def _details(self, owner: Member, snapshot: AccessSnapshot) -> JsonObject:
         return {
             "role": owner.role,
-            "workspace": snapshot.workspaces[owner.workspace_id].name,
             "is_active": owner.is_active,
             "has_password": owner.password_hash is not None,
         }

@@ -7,6 +7,7 @@ from typing import Generic
 
 from counterfoil.access.cache import build_cap
 from counterfoil.access.context import ServiceContext, sees
+from counterfoil.access.workspaces import ambiguous
 from counterfoil.core import money
 from counterfoil.core.budget import Cap, Spent
 from counterfoil.core.clock import DAY_US, iso, now_us
@@ -28,8 +29,9 @@ class BudgetOwnerService(ABC, Generic[AnyOwner]):
 
     kind: str
 
-    def __init__(self, context: ServiceContext) -> None:
+    def __init__(self, context: ServiceContext, workspace: str | None = None) -> None:
         self._context = context
+        self._workspace = workspace  # limits the service to that workspace's keys
 
     def listing(self) -> list[JsonObject]:
         snapshot = self._context.read()
@@ -40,7 +42,7 @@ class BudgetOwnerService(ABC, Generic[AnyOwner]):
         return self._view(self.find(snapshot, name), snapshot)
 
     def reset_budget(self, name: str) -> JsonObject:
-        with self._context.change(self.kind, "reset_budget", name) as (connection, snapshot):
+        with self._context.change(self.kind, "reset_budget", name, workspace=self._workspace) as (connection, snapshot):
             return self._view(change(connection, self.find(snapshot, name), budget_reset_us=now_us()), snapshot)
 
     def spend(self, reserved: Callable[[Cap], int] | None = None) -> list[JsonObject]:
@@ -52,17 +54,20 @@ class BudgetOwnerService(ABC, Generic[AnyOwner]):
             for spent in read_spend(connection, today):
                 history[spent.account.name].append(spent)
         return [
-            _spend_view(owner, history[owner.account.name], today)
+            self._identity(owner, snapshot)
+            | _spend_view(owner, history[owner.account.name], today)
             | {"held_usd": money.to_usd(reserved(build_cap(owner))) if reserved else None}
             for owner in self._visible(snapshot)
         ]
 
     def find(self, snapshot: AccessSnapshot, name: str) -> AnyOwner:
         """Return the owner with this name. Raise a 404 error if there is none, or if the caller may not see it."""
-        for owner in self._visible(snapshot):
-            if owner.name == name:
-                return owner
-        raise HttpError(404, f"{self.kind}_not_found", f"There is no {self.kind} of that name.")
+        if not (found := [owner for owner in self._visible(snapshot) if owner.name == name]):
+            raise HttpError(404, f"{self.kind}_not_found", f"There is no {self.kind} of that name.")
+        if len(found) > 1:
+            workspaces = (self._identity(owner, snapshot)["workspace"] for owner in found)
+            raise ambiguous(f"a {self.kind} of that name", workspaces)
+        return found[0]
 
     def _check_unused(self, snapshot: AccessSnapshot, name: str) -> None:
         if any(owner.name == name for owner in self._all(snapshot)):
@@ -73,7 +78,15 @@ class BudgetOwnerService(ABC, Generic[AnyOwner]):
 
     def _view(self, owner: AnyOwner, snapshot: AccessSnapshot) -> JsonObject:
         details = self._details(owner, snapshot)
-        return {"name": owner.name, **details, **_budget_view(owner), "created_at": iso(owner.created_us)}
+        return {
+            **self._identity(owner, snapshot),
+            **details,
+            **_budget_view(owner),
+            "created_at": iso(owner.created_us),
+        }
+
+    def _identity(self, owner: AnyOwner, snapshot: AccessSnapshot) -> JsonObject:
+        return {"name": owner.name}
 
     @abstractmethod
     def _all(self, snapshot: AccessSnapshot) -> Iterable[AnyOwner]: ...
@@ -95,7 +108,6 @@ def _spend_view(owner: BudgetOwner, history: list[Spent], today: int) -> JsonObj
     first_day, next_first_day = window = owner.cap.window(today)
     in_period = sum(spent.amount for spent in history if spent.account == owner.account and window.includes(spent.day))
     return {
-        "name": owner.name,
         "total_spend_usd": money.to_usd(sum(spent.amount for spent in history)),
         "total_requests": sum(spent.calls for spent in history),
         "unpriced_requests": sum(spent.unpriced_calls for spent in history),

@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Depends, Query, Response
 
+from counterfoil.access.workspaces import WorkspaceName
 from counterfoil.admin import schemas
 from counterfoil.admin.keys import KeyService
 from counterfoil.admin.logins import LoginService
@@ -46,27 +47,39 @@ def whoami(context: ContextDep) -> Json:
     return Json(LoginService(context).whoami())
 
 
-def _owner_router(prefix: str, service: type[BudgetOwnerService[Any]]) -> APIRouter:
+async def _key_service(context: ContextDep, workspace: WorkspaceName = None) -> KeyService:
+    return KeyService(context, workspace)
+
+
+KeysDep = Annotated[KeyService, Depends(_key_service)]
+
+
+def _owner_router(prefix: str, kind: type[BudgetOwnerService[Any]]) -> APIRouter:
     """Return a router with the routes that keys, members and workspaces have in common."""
-    router = APIRouter(prefix=prefix, tags=[f"{service.kind}s"], route_class=GuardedRoute)
-    schema = service.kind.title()
+    router = APIRouter(prefix=prefix, tags=[f"{kind.kind}s"], route_class=GuardedRoute)
+    schema = kind.kind.title()
+
+    async def create_service(context: ContextDep) -> BudgetOwnerService[Any]:
+        return kind(context)
+
+    dependency = Depends(_key_service if kind is KeyService else create_service)
 
     @router.get("", openapi_extra=returns(f"{schema}[]"))
-    def list_all(context: ContextDep) -> Json:
-        return Json(service(context).listing())
+    def list_all(service: Annotated[Any, dependency]) -> Json:
+        return Json(service.listing())
 
     @router.get("/spend/summary", openapi_extra=returns("Spend[]"))
-    def spend_summary(context: ContextDep, backend: BackendDep) -> Json:
-        return Json(service(context).spend(backend.budgets.reserved))
+    def spend_summary(service: Annotated[Any, dependency], backend: BackendDep) -> Json:
+        return Json(service.spend(backend.budgets.reserved))
 
     @router.get("/{name}", openapi_extra=returns(schema))
-    def read_one(name: str, context: ContextDep) -> Json:
-        return Json(service(context).one(name))
+    def read_one(name: str, service: Annotated[Any, dependency]) -> Json:
+        return Json(service.one(name))
 
     @router.post("/{name}/budget/reset", openapi_extra=returns(schema))
-    def reset_budget(name: str, context: ContextDep) -> Json:
+    def reset_budget(name: str, service: Annotated[Any, dependency]) -> Json:
         """Reset the current period's spend to zero. The total spend is unchanged."""
-        return Json(service(context).reset_budget(name))
+        return Json(service.reset_budget(name))
 
     return router
 
@@ -86,25 +99,25 @@ def key_usage(name: str, query: Annotated[UsageQuery, Query()], context: Context
 
 
 @keys.patch("/{name}", openapi_extra=returns("Key"))
-def change_key(name: str, changes: schemas.KeyChange, context: ContextDep) -> Json:
-    return Json(KeyService(context).update(name, changes))
+def change_key(name: str, changes: schemas.KeyChange, service: KeysDep) -> Json:
+    return Json(service.update(name, changes))
 
 
 @keys.post("/{name}/rotate", openapi_extra=returns("KeyWithSecret"))
-def rotate_key(name: str, context: ContextDep) -> Json:
+def rotate_key(name: str, service: KeysDep) -> Json:
     """Give the key a new secret. The old one stops working."""
-    return Json(KeyService(context).rotate(name))
+    return Json(service.rotate(name))
 
 
 @keys.post("/{name}/stop", openapi_extra=returns("Key"))
-def stop_key(name: str, context: ContextDep) -> Json:
+def stop_key(name: str, service: KeysDep) -> Json:
     """End the key's calls in progress, and refuse new ones until `is_active` is set again."""
-    return Json(KeyService(context).stop(name))
+    return Json(service.stop(name))
 
 
 @keys.delete("/{name}", status_code=204)
-def revoke_key(name: str, context: ContextDep) -> Response:
-    KeyService(context).revoke(name)
+def revoke_key(name: str, service: KeysDep) -> Response:
+    service.revoke(name)
     return Response(status_code=204)
 
 
@@ -164,13 +177,13 @@ def list_stopped_runs(context: ContextDep) -> Json:
 
 
 @run_stops.post("/{run_id:path}/stop", status_code=204)
-def stop_run(run_id: str, context: ContextDep) -> Response:
+def stop_run(run_id: str, context: ContextDep, workspace: WorkspaceName = None) -> Response:
     """End the calls in progress that have this correlation id or session id, and refuse new ones."""
-    RunStopService(context).stop(run_id)
+    RunStopService(context).stop(run_id, workspace)
     return Response(status_code=204)
 
 
 @run_stops.delete("/{run_id:path}/stop", status_code=204)
-def resume_run(run_id: str, context: ContextDep) -> Response:
-    RunStopService(context).resume(run_id)
+def resume_run(run_id: str, context: ContextDep, workspace: WorkspaceName = None) -> Response:
+    RunStopService(context).resume(run_id, workspace)
     return Response(status_code=204)

@@ -121,6 +121,7 @@ Workspace:
 Spend:
   $doc: The spend of a key, member or workspace against its budget.
   $extends: _BudgetOwner
+  workspace?: string; The workspace of a key or a member.
   total_spend_usd, period_spend_usd: number
   total_requests: integer
   unpriced_requests: integer; Calls of unknown cost.
@@ -134,6 +135,7 @@ MemberTracing:
 StoppedRun:
   $doc: A run whose calls are refused.
   run_id: string
+  workspace: string | null; Null if the stop applies to every workspace.
   stopped_at: datetime
 
 # The log

@@ -1,14 +1,16 @@
 """Builds usage reports and the console's overview, within what the reader may see."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
+from operator import itemgetter
 from typing import Annotated, Any, get_args
 
 from pydantic import AfterValidator, Field
 
 from counterfoil.access.context import ServiceContext, visible_rows
+from counterfoil.access.workspaces import one_run_and_key
 from counterfoil.admin.keys import KeyService
 from counterfoil.admin.members import MemberService, WorkspaceService
 from counterfoil.core import money
@@ -33,6 +35,7 @@ _SUMMARY_NAMES = {
 _TIME_FORMATS = {"hour": "%Y-%m-%dT%H:00:00Z", "day": "%Y-%m-%d", "month": "%Y-%m"}
 _DEFAULT_BY = ("day", "provider", "model")
 _DEFAULT_GROUPS = 1000
+_NAMED_IN_A_WORKSPACE = frozenset({"key", "run", "session"})
 CALLS_READ_FOR_RUNS = 5000
 
 GroupReader = Callable[[LogFilter, Sequence[str]], Iterable[UsageGroup]]
@@ -122,19 +125,34 @@ class UsageService:
 
     def stats(self, query: UsageQuery) -> JsonObject:
         """Report usage. A judge's call is not a client's request, so it is left out unless `log_type` selects it."""
-        return usage_report(self._read_groups, query, {"log_type": query.log_type or "endpoint"})
+        return self._report(query, {"log_type": query.log_type or "endpoint"})
 
     def key_stats(self, name: str, query: UsageQuery) -> JsonObject:
-        key = KeyService(self._context).find(self._context.read(), name)
-        return usage_report(self._read_groups, query, {"key_id": key.id, "log_type": query.log_type or BILLED_TYPES})
+        key = KeyService(self._context, query.workspace).find(self._context.read(), name)
+        return self._report(query, {"key_id": key.id, "log_type": query.log_type or BILLED_TYPES})
 
     def hourly(self, query: CallQuery) -> list[JsonObject]:
         found = _labelled(self._read_groups, _build_filter(query, {"log_type": query.log_type or "endpoint"}), ["hour"])
         return [group | totals.detailed() for group, totals in _grouped(found, ["hour"], ["hour"])]
 
+    def _report(self, query: UsageQuery, equal: Mapping[str, object]) -> JsonObject:
+        named = [index for index, name in enumerate(query.group_by) if name in _NAMED_IN_A_WORKSPACE]
+        if not named or "workspace" in query.group_by:
+            return usage_report(self._read_groups, query, equal)
+
+        def read_groups(log_filter: LogFilter, by: Sequence[str]) -> Iterator[UsageGroup]:
+            for part in self._read_groups(log_filter, by):
+                # The calls with no key, run or session stay in one group.
+                is_unnamed = "workspace" in by and not any(part.group[index] for index in named)
+                yield replace(part, group=(*part.group[:-1], None)) if is_unnamed else part
+
+        return usage_report(read_groups, query.model_copy(update={"group_by": [*query.group_by, "workspace"]}), equal)
+
     def _read_groups(self, log_filter: LogFilter, by: Sequence[str]) -> list[UsageGroup]:
+        caller = self._context.caller
         with self._context.database.read() as connection:
-            return list(usage_groups(connection, visible_rows(self._context.caller, log_filter), by))
+            log_filter = one_run_and_key(connection, caller, visible_rows(caller, log_filter))
+            return list(usage_groups(connection, log_filter, by))
 
 
 def usage_report(read_groups: GroupReader, query: UsageQuery, equal: Mapping[str, object]) -> JsonObject:
@@ -204,7 +222,7 @@ class Overview:
     errors: int  # calls with a status of 400 or more
     by_time: Groups  # by the start of the hour or day
     by_time_and_model: dict[int, Groups]
-    by: dict[str, Groups]  # model, provider, key and member
+    by: dict[str, Groups]  # model, provider, key (by its name and workspace) and member
     runs: list[JsonObject]
 
 
@@ -212,8 +230,9 @@ def overview(context: ServiceContext, log_filter: LogFilter, step: str) -> Overv
     """Build the overview. `step` is "hour" or "day". A period of whole steps is read from totals alone."""
     log_filter = visible_rows(context.caller, log_filter)
     with context.database.read() as connection:
+        log_filter = one_run_and_key(connection, context.caller, log_filter)
         timed = list(usage_groups(connection, log_filter, [step, "model", "provider"]))
-        by_caller = list(usage_groups(connection, log_filter, ["key", "member"])) if timed else []
+        by_caller = list(usage_groups(connection, log_filter, ["key", "member", "workspace"])) if timed else []
         errors = sum(
             part.sums["calls"] for part in usage_groups(connection, replace(log_filter, lowest_status=400), [])
         )
@@ -227,7 +246,7 @@ def overview(context: ServiceContext, log_filter: LogFilter, step: str) -> Overv
         {
             "model": _totals_by(timed, 1),
             "provider": _totals_by(timed, 2),
-            "key": _totals_by(by_caller, 0),
+            "key": _totals_by(by_caller, 0, 2),
             "member": _totals_by(by_caller, 1),
         },
         [_run_view(run) for run in sorted(runs, key=lambda run: (-run.cost, -run.calls, run.run_id))],
@@ -253,10 +272,10 @@ def _name_order(group: tuple[Any, Totals]) -> list[tuple[bool, Any]]:
     return [(label is None, label) for label in labels]
 
 
-def _totals_by(found: Iterable[UsageGroup], index: int) -> Groups:
+def _totals_by(found: Iterable[UsageGroup], *indexes: int) -> Groups:
     groups: defaultdict[object, Totals] = defaultdict(Totals)
     for part in found:
-        groups[part.group[index]].parts.append(part)
+        groups[itemgetter(*indexes)(part.group)].parts.append(part)
     by_name = sorted(groups.items(), key=_name_order)
     return dict(sorted(by_name, key=lambda pair: pair[1].weight, reverse=True))
 
@@ -264,6 +283,7 @@ def _totals_by(found: Iterable[UsageGroup], index: int) -> Groups:
 def _run_view(run: RunCost) -> JsonObject:
     return {
         "name": run.run_id,
+        "workspace": run.workspace,
         "requests": run.calls,
         "unpriced_requests": run.unpriced_calls,
         "input_tokens": run.input_tokens,

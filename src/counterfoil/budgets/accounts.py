@@ -204,7 +204,15 @@ class BudgetStatus(NamedTuple):
 
     def refusal(self, needed: int | None = None, reason: str = "") -> Rejection:
         facts = f"${money.format_usd(self.spent())} is spent"
-        if needed is None:
+        if self.cap.is_private:
+            # The amount is left out too, since a response header says how much of it is left.
+            state = (
+                "is used up"
+                if needed is None
+                else f"has no room for this call, which needs ${money.format_usd(needed)}"
+            )
+            message = f"The {self.cap.budget.period} budget for {self.cap.kind} `{self.cap.name}` {state}."
+        elif needed is None:
             message = f"The {self.description} is used up: {facts}."
         else:
             if reserved := self.reserved():

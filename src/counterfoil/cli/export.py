@@ -63,7 +63,7 @@ def export(
 
     by_name = _FORMATS.get(out.suffix.lower()) if out else None
     context.params["format"] = format = format or by_name or ("jsonl" if bodies else "csv")
-    is_filtered = any((log_type, model, provider, workspace, user, api_key, tag))
+    is_filtered = any((log_type, model, provider, user, api_key, tag)) or (workspace and not run)
     if format not in _FORMATS.values():
         raise ConfigError("--format: must be csv, jsonl, bundle, recording or atif")
     if checkpoint and format != "bundle":
@@ -75,7 +75,7 @@ def export(
             raise ConfigError(f"The format {format} covers one whole run. Give --run or a file, and no other filter.")
         if source and out and source.resolve() == out.resolve():
             raise ConfigError("--out: names the file that is to be read")
-        return _export_run(source, run or "", format, out, partial(operator_context, data_dir, database_url))
+        return _export_run(source, run or "", workspace, format, out, partial(operator_context, data_dir, database_url))
     if source:
         raise ConfigError("A recording or a sidecar's directory can be exported only as recording or atif.")
     service = operator_context(data_dir, database_url)
@@ -99,13 +99,18 @@ def _export_records(records: "Bundle | Export", noun: str, out: Path | None) -> 
 
 
 def _export_run(
-    source: Path | None, run_id: str, format: str, out: Path | None, context: Callable[[], "ServiceContext"]
+    source: Path | None,
+    run_id: str,
+    workspace: str | None,
+    format: str,
+    out: Path | None,
+    context: Callable[[], "ServiceContext"],
 ) -> None:
     from counterfoil.formats.atif import build_trajectory
     from counterfoil.formats.recording import encode_recording
     from counterfoil.logs.export import read_captured_run
 
-    run = open_run(source) if source else read_captured_run(context(), run_id)
+    run = open_run(source) if source else read_captured_run(context(), run_id, workspace)
     with _open_output(out) as file:
         if format == "atif":
             file.write(jsontext.dumps(build_trajectory(run, source.absolute().stem if source else run_id)) + b"\n")

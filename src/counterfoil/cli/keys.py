@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, checked, operator_context
+from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, InWorkspace, checked, operator_context
 from counterfoil.cli.owners import Budget, BudgetOwnerCommands, Mode, Period, ResetDay, fields_given, limit_option
 from counterfoil.cli.terminal import print_json
 from counterfoil.core.clock import iso, now_us
@@ -17,10 +17,10 @@ if TYPE_CHECKING:
     from counterfoil.admin.keys import KeyService
 
 
-def _service(data_dir: DataDir, database_url: DatabaseUrl) -> "KeyService":
+def _service(data_dir: DataDir, database_url: DatabaseUrl, workspace: str | None = None) -> "KeyService":
     from counterfoil.admin.keys import KeyService
 
-    return KeyService(operator_context(data_dir, database_url))
+    return KeyService(operator_context(data_dir, database_url), workspace)
 
 
 def _state(key: JsonObject) -> str:
@@ -36,6 +36,7 @@ _KEYS = BudgetOwnerCommands(
     {
         "KEY": itemgetter("key_hint"),
         "MEMBER": itemgetter("member"),
+        "WORKSPACE": itemgetter("workspace"),
         "ADMIN": lambda key: "yes" if key["is_admin"] else "no",
         "STATE": _state,
         "TAGS": lambda key: ",".join(key["tags"]) or None,
@@ -49,7 +50,7 @@ def commands() -> typer.Typer:
     keys = _KEYS.group("Create, limit, stop and revoke API keys.")
     keys.command("create", help="Create a key and print it. It is shown only once.")(create_or_update)
     keys.command("update", help="Change a key. Options that are left out keep their values.")(create_or_update)
-    for command in (rotate, stop, resume, revoke):
+    for command in (reset, rotate, stop, resume, revoke):
         keys.command()(command)
     return keys
 
@@ -58,6 +59,7 @@ def create_or_update(
     context: typer.Context,
     name: str,
     member: Annotated[str | None, typer.Option(help="The member who owns a new key.", show_default="admin")] = None,
+    workspace: InWorkspace = None,
     is_admin: Annotated[bool | None, typer.Option("--admin/--no-admin", help="Give it admin rights.")] = None,
     tags: Annotated[str | None, typer.Option(metavar="A,B", help="Labels for its log rows.")] = None,
     allowed_models: Annotated[str | None, limit_option("--models", "A,B", "Names or globs, `all` or `none`.")] = None,
@@ -81,34 +83,52 @@ def create_or_update(
     for field, names in (("allowed_models", allowed_models), ("allowed_mcp_servers", allowed_mcp_servers)):
         if names is not None:
             fields[field] = {"all": None, "none": []}.get(names, _split_commas(names))
-    service = _service(data_dir, database_url)
+    service = _service(data_dir, database_url, workspace)
+    fields.pop("workspace", None)
     if context.info_name == "create":
+        if workspace:
+            raise ConfigError("--workspace: a new key is in the workspace of its member, so give --member")
         return _print_secret(service.create(checked(context, NewKey, name=name, **fields)), as_json)
     if member is not None:
         raise ConfigError("--member: a key stays with the member for whom it was made")
     return _KEYS.show(service.update(name, checked(context, KeyChange, **fields)), as_json)
 
 
-def rotate(name: str, as_json: AsJson = False, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
+def reset(name: str, workspace: InWorkspace = None, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
+    """Reset this period's spend to zero."""
+    _service(data_dir, database_url, workspace).reset_budget(name)
+
+
+def rotate(
+    name: str,
+    workspace: InWorkspace = None,
+    as_json: AsJson = False,
+    data_dir: DataDir = None,
+    database_url: DatabaseUrl = None,
+) -> None:
     """Give a key a new secret, and interrupt its open calls. It keeps its limits, spend and log rows."""
-    _print_secret(_service(data_dir, database_url).rotate(name), as_json)
+    _print_secret(_service(data_dir, database_url, workspace).rotate(name), as_json)
 
 
-def stop(name: str, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
+def stop(name: str, workspace: InWorkspace = None, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
     """Interrupt a key's open calls, and refuse new ones."""
-    _service(data_dir, database_url).stop(name)
+    _service(data_dir, database_url, workspace).stop(name)
 
 
-def resume(name: str, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
+def resume(
+    name: str, workspace: InWorkspace = None, data_dir: DataDir = None, database_url: DatabaseUrl = None
+) -> None:
     """Let a stopped key call again."""
     from counterfoil.admin.schemas import KeyChange
 
-    _service(data_dir, database_url).update(name, KeyChange(is_active=True))
+    _service(data_dir, database_url, workspace).update(name, KeyChange(is_active=True))
 
 
-def revoke(name: str, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
+def revoke(
+    name: str, workspace: InWorkspace = None, data_dir: DataDir = None, database_url: DatabaseUrl = None
+) -> None:
     """Revoke a key permanently. Its log rows are kept."""
-    _service(data_dir, database_url).revoke(name)
+    _service(data_dir, database_url, workspace).revoke(name)
 
 
 def recover_admin(as_json: AsJson = False, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:

@@ -161,8 +161,10 @@ def usage(
         return print("No calls found.", file=sys.stderr)
     print(f"{days[0]['date']} to {days[-1]['date']} (UTC)\n\n{_summary(report['summary'])}\n")
     groups = report.get("groups", [])
-    table = Table(*(name.upper() for name in query.group_by), *_FIGURES, numeric=_FIGURES)
-    table.print((*(group[name] for name in query.group_by), *_figures(group)) for group in groups)
+    is_mixed = len({group.get("workspace") for group in groups} - {None}) > 1
+    names = list(dict.fromkeys([*query.group_by, *["workspace"] * is_mixed]))
+    table = Table(*(name.upper() for name in names), *_FIGURES, numeric=_FIGURES)
+    table.print((*(group[name] for name in names), *_figures(group)) for group in groups)
     if more := report.get("total_groups", 0) - len(groups):
         print(f"And {more:,} more. --limit shows them.")
     return None

@@ -10,6 +10,7 @@ from counterfoil.cli.options import (
     AsJson,
     DatabaseUrl,
     DataDir,
+    InWorkspace,
     checked,
     has_subcommand,
     operator_context,
@@ -97,6 +98,7 @@ def erase(
     request_id: Annotated[str | None, typer.Option("--call", help="A request id.")] = None,
     run: Annotated[str | None, typer.Option(help="A correlation id, or the session of a coding agent.")] = None,
     member: Annotated[str | None, typer.Option(help="A member's name.")] = None,
+    workspace: InWorkspace = None,
     as_json: AsJson = False,
     data_dir: DataDir = None,
     database_url: DatabaseUrl = None,
@@ -106,7 +108,9 @@ def erase(
 
     if (request_id, run, member).count(None) != 2:
         raise ConfigError("Give one of --call, --run and --member.")
-    erasure = checked(context, Erasure, request_id=request_id, run=run, member=member)
+    if workspace and not run:
+        raise ConfigError("--workspace: needs --run")
+    erasure = checked(context, Erasure, request_id=request_id, run=run, member=member, workspace=workspace)
     result = RetentionService(operator_context(data_dir, database_url)).erase(erasure)
     if as_json:
         return print_json(result)

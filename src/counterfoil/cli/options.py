@@ -64,6 +64,7 @@ LogLevel = Annotated[
         show_default="warnings, and the progress of runs",
     ),
 ]
+InWorkspace = Annotated[str | None, typer.Option(help="Its workspace. Needed if several have this name or id.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

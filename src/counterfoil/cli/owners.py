@@ -59,8 +59,12 @@ class BudgetOwnerCommands:
         summary = self.service(data_dir, database_url).spend()
         if as_json:
             return print_json(summary)
-        headings = ("NAME", "CALLS", "UNPRICED", "TOTAL", "THIS PERIOD", "LEFT", "BUDGET", "RESETS")
-        return Table(*headings, numeric=headings[1:6]).print(map(_spend_row, summary))
+        headings: tuple[str, ...] = ("NAME", "CALLS", "UNPRICED", "TOTAL", "THIS PERIOD", "LEFT", "BUDGET", "RESETS")
+        rows = list(map(_spend_row, summary))
+        if len({spend.get("workspace") for spend in summary}) > 1:
+            headings += ("WORKSPACE",)
+            rows = [(*row, spend["workspace"]) for row, spend in zip(rows, summary, strict=True)]
+        return Table(*headings, numeric=headings[1:6]).print(rows)
 
     def reset(self, name: str, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
         """Reset this period's spend to zero."""

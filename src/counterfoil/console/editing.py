@@ -157,10 +157,15 @@ def list_with_spend(service: BudgetOwnerService[Any], page: Page, find: str, sta
 
 def get_with_spend(service: BudgetOwnerService[Any], page: Page, name: str) -> JsonObject:
     """Return one key, member or workspace with its spend. Raise `HttpError` (404) if there is none."""
-    return next((each for each in _with_spend(service, page) if each["name"] == name), None) or service.one(name)
+    owner = service.one(name)
+    return next((each for each in _with_spend(service, page) if _identity(each) == _identity(owner)), owner)
 
 
 def _with_spend(service: BudgetOwnerService[Any], page: Page) -> list[JsonObject]:
-    owners = {owner["name"]: owner for owner in service.listing()}
+    owners = {_identity(owner): owner for owner in service.listing()}
     spends = service.spend(page.backend.budgets.reserved)
-    return [owners[spend["name"]] | spend for spend in spends if spend["name"] in owners]
+    return [owners[_identity(spend)] | spend for spend in spends if _identity(spend) in owners]
+
+
+def _identity(owner: JsonObject) -> tuple[str, str | None]:
+    return owner["name"], owner.get("workspace")

@@ -6,12 +6,13 @@ from counterfoil.access.context import ServiceContext
 from counterfoil.admin.keys import KeyService
 from counterfoil.admin.members import MemberService
 from counterfoil.admin.schemas import KeyChange, NewKey
+from counterfoil.api.admin import KeysDep
 from counterfoil.api.context import ContextDep
 from counterfoil.api.permissions import Rule
 from counterfoil.console import editing
 from counterfoil.console.editing import takes
 from counterfoil.console.formatting import link
-from counterfoil.console.page import PageDep, pages_for
+from counterfoil.console.page import Page, PageDep, pages_for
 from counterfoil.core.clock import iso, now_us
 
 readers, owners, admins = ROUTERS = pages_for(Rule.OWN), pages_for(Rule.KEY_OWNER), pages_for(Rule.ADMIN)
@@ -51,8 +52,8 @@ def list_keys(page: PageDep, context: ContextDep) -> Response:
 
 
 @readers.get("/keys/view")
-def view_key(name: str, page: PageDep, context: ContextDep) -> Response:
-    key = editing.get_with_spend(KeyService(context), page, name)
+def view_key(name: str, page: PageDep, service: KeysDep, context: ContextDep) -> Response:
+    key = editing.get_with_spend(service, page, name)
     own = (_NAME, _ADMIN) if context.caller.is_admin else (_NAME,)
     return page.render("keys/view.html", key=key, now=iso(now_us()), own=own, budget=editing.BUDGET, limits=_LIMITS)
 
@@ -66,39 +67,39 @@ def create_key(page: PageDep, context: ContextDep) -> Response:
 
 @owners.post("/keys/change")
 @takes(form=(_NAME, _ADMIN, *editing.BUDGET, *_LIMITS))
-def change_key(name: str, page: PageDep, context: ContextDep) -> Response:
+def change_key(name: str, page: PageDep, service: KeysDep) -> Response:
     if changes := editing.changed_values(page.form, (_NAME, _ADMIN), editing.BUDGET, _LIMITS):
-        name = KeyService(context).update(name, page.validate(KeyChange, changes))["name"]
-    return page.redirect(_saved_url(name))
+        name = service.update(name, page.validate(KeyChange, changes))["name"]
+    return page.redirect(_saved_url(page, name))
 
 
 @owners.post("/keys/rotate")
-def rotate_key(name: str, page: PageDep, context: ContextDep) -> Response:
-    return page.show("keys/secret.html", key=KeyService(context).rotate(name))
+def rotate_key(name: str, page: PageDep, service: KeysDep) -> Response:
+    return page.show("keys/secret.html", key=service.rotate(name))
 
 
 @owners.post("/keys/stop")
-def stop_key(name: str, page: PageDep, context: ContextDep) -> Response:
-    KeyService(context).stop(name)
-    return page.redirect(_saved_url(name))
+def stop_key(name: str, page: PageDep, service: KeysDep) -> Response:
+    service.stop(name)
+    return page.redirect(_saved_url(page, name))
 
 
 @owners.post("/keys/resume")
-def resume_key(name: str, page: PageDep, context: ContextDep) -> Response:
-    KeyService(context).update(name, KeyChange(is_active=True))
-    return page.redirect(_saved_url(name))
+def resume_key(name: str, page: PageDep, service: KeysDep) -> Response:
+    service.update(name, KeyChange(is_active=True))
+    return page.redirect(_saved_url(page, name))
 
 
 @owners.post("/keys/revoke")
-def revoke_key(name: str, page: PageDep, context: ContextDep) -> Response:
-    KeyService(context).revoke(name)
+def revoke_key(name: str, page: PageDep, service: KeysDep) -> Response:
+    service.revoke(name)
     return page.redirect("/keys?saved=1")
 
 
 @admins.post("/keys/reset")
-def reset_key_budget(name: str, page: PageDep, context: ContextDep) -> Response:
-    KeyService(context).reset_budget(name)
-    return page.redirect(_saved_url(name))
+def reset_key_budget(name: str, page: PageDep, service: KeysDep) -> Response:
+    service.reset_budget(name)
+    return page.redirect(_saved_url(page, name))
 
 
 def _new_key_fields(context: ServiceContext) -> tuple[editing.Field, ...]:
@@ -108,5 +109,5 @@ def _new_key_fields(context: ServiceContext) -> tuple[editing.Field, ...]:
     return _NAME, editing.choice(_MEMBER.name, _MEMBER.label, members), _ADMIN
 
 
-def _saved_url(name: str) -> str:
-    return link("/keys/view", name=name, saved=1)
+def _saved_url(page: Page, name: str) -> str:
+    return link("/keys/view", name=name, workspace=page.query.get("workspace"), saved=1)

@@ -65,6 +65,7 @@ class TimelineQuery(BaseModel):
     """Which run to show, and which part of it."""
 
     id: Text
+    workspace: Text | None = None
     agent: Text | None = None
     start: Start = 0
     trials_start: Start = 0
@@ -77,6 +78,8 @@ class CompareQuery(BaseModel):
 
     a: Text
     b: Text | None = None
+    a_workspace: Text | None = None
+    b_workspace: Text | None = None
     a_agent: Text | None = None
     b_agent: Text | None = None
     a_start: Start = 0
@@ -84,10 +87,10 @@ class CompareQuery(BaseModel):
 
 
 @readers.get("/runs/view")
-@takes("id", "agent", "start", "trials_start")
+@takes("id", "workspace", "agent", "start", "trials_start")
 def show_run(page: PageDep, context: ContextDep) -> Response:
     shown = page.validate(TimelineQuery, page.query)
-    run = read_run(context, shown.id, shown.agent, shown.start)
+    run = read_run(context, shown.id, shown.agent, shown.start, workspace=shown.workspace)
     return page.render("runs/view.html", run=run, shown=shown, files=_list_files(context, run), page_size=steps.PAGE)
 
 
@@ -96,17 +99,18 @@ def show_run(page: PageDep, context: ContextDep) -> Response:
 def show_updates(page: PageDep, context: ContextDep) -> Response:
     """Return what has changed in a live run. static/runs.js polls this."""
     shown = page.validate(TimelineQuery, page.query)
-    run = read_run(context, shown.id, shown.agent, None if shown.is_full else shown.start, shown.state)
+    start = None if shown.is_full else shown.start
+    run = read_run(context, shown.id, shown.agent, start, shown.state, workspace=shown.workspace)
     if run.state == shown.state:
         return Json({"is_over": not run.is_live})
     return page.show("runs/updates.html", run=run, shown=shown, files=_list_files(context, run))
 
 
 @readers.get("/runs/recording", dependencies=SAME_ORIGIN_ONLY)
-@takes("id")
+@takes("id", "workspace")
 def download_recording(page: PageDep, context: ContextDep) -> Response:
-    run_id = page.validate(TimelineQuery, page.query).id
-    return attachment(f"{run_id}.cfr", encode_recording(read_captured_run(context, run_id)))
+    run = page.validate(TimelineQuery, page.query)
+    return attachment(f"{run.id}.cfr", encode_recording(read_captured_run(context, run.id, run.workspace)))
 
 
 @readers.get("/runs/compare")
@@ -114,13 +118,13 @@ def download_recording(page: PageDep, context: ContextDep) -> Response:
 def compare_runs(page: PageDep, context: ContextDep) -> Response:
     chosen = page.validate(CompareQuery, page.query)
     if chosen.b is None:
-        run = read_run(context, chosen.a, chosen.a_agent, None)
+        run = read_run(context, chosen.a, chosen.a_agent, None, workspace=chosen.a_workspace)
         return page.render(
             "runs/choose.html", 200, run=run, **_list_values(context, page.validate(RunListQuery, page.query))
         )
     runs = (
-        read_run(context, chosen.a, chosen.a_agent, chosen.a_start),
-        read_run(context, chosen.b, chosen.b_agent, chosen.b_start),
+        read_run(context, chosen.a, chosen.a_agent, chosen.a_start, workspace=chosen.a_workspace),
+        read_run(context, chosen.b, chosen.b_agent, chosen.b_start, workspace=chosen.b_workspace),
     )
     return page.render("runs/compare.html", runs=runs, result=compare(*runs), chosen=chosen)
 

@@ -87,9 +87,10 @@ def clean_up(page: PageDep, context: ContextDep) -> Response:
 
 
 @admins.post("/settings/erase")
-@takes(form=("kind", "which"))
+@takes(form=("kind", "which", "workspace"))
 def erase(page: PageDep, context: ContextDep) -> Response:
-    erasure = page.validate(Erasure, {page.form.get("kind", ""): page.form.get("which", "").strip()})
+    chosen = {page.form.get("kind", ""): page.form.get("which", "").strip()}
+    erasure = page.validate(Erasure, chosen | {"workspace": page.form.get("workspace", "").strip() or None})
     return page.show("settings/erased.html", done=RetentionService(context).erase(erasure))
 
 

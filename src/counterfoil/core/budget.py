@@ -59,6 +59,7 @@ class Cap(NamedTuple):
     name: str
     account: AccountId
     budget: Budget
+    is_private: bool = False  # whether its figures must be kept from the caller
 
 
 class Spent(NamedTuple):

@@ -9,6 +9,7 @@ from typing import Annotated
 from pydantic import BaseModel, Field
 
 from counterfoil.access.context import ServiceContext
+from counterfoil.access.workspaces import WorkspaceName, one_run
 from counterfoil.core.errors import HttpError
 from counterfoil.evidence.checkpoints import CheckpointSigner
 from counterfoil.formats import bundle
@@ -27,6 +28,7 @@ class BundleQuery(BaseModel, extra="forbid"):
     """What an evidence bundle covers. With no run and no dates, it is the whole ledger."""
 
     run: Annotated[Text | None, Field(description="A correlation id or a session id.")] = None
+    workspace: WorkspaceName = None
     start_date: Text | None = None
     end_date: Text | None = None
     bodies: bool = False
@@ -36,6 +38,9 @@ class BundleQuery(BaseModel, extra="forbid"):
         period = bundle.Period(*parse_period(start_date=self.start_date, end_date=self.end_date))
         if self.run is not None and (not self.run or period != bundle.Period(None, None)):
             raise HttpError(422, "invalid_request", "A bundle is of one run or of a period, not both.", param="run")
+        if self.workspace and not self.run:
+            message = "A period's bundle covers every workspace, so `workspace` needs `run`."
+            raise HttpError(422, "invalid_request", message, param="workspace")
         if period.start_us is not None and period.ends_before(period.start_us):
             raise HttpError(422, "invalid_request", "The period ends before it starts.", param="end_date")
         return None if self.run else period
@@ -50,6 +55,8 @@ class Bundle:
         self._query = query
         self._period = query.period()
         context.await_records()
+        with context.database.read() as connection:
+            self._run = one_run(connection, context.caller, LogFilter(workspace=query.workspace, run_id=query.run))
         if query.run and not self.count():
             raise HttpError(404, "run_not_found", "No record has that correlation id or session id.", param="run")
         # This entry also shows that nothing was written between the end of a period and now.
@@ -83,7 +90,7 @@ class Bundle:
     def _positions(self, connection: Connection, size: int) -> Sequence[int]:
         if self._period:
             return _positions_in(connection, self._period, size)
-        return entries.positions(connection, LogFilter(run_id=self._query.run))
+        return entries.positions(connection, self._run)
 
 
 def _positions_in(connection: Connection, period: bundle.Period, size: int) -> range:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from counterfoil.gateway.ports import Sink
-from counterfoil.records.record import Record
+from counterfoil.records.record import Record, trial_name
 
 WINDOW_SECONDS = 10
 MAX_ADDRESSES = 20  # addresses that get a row of their own in one window
@@ -37,7 +37,9 @@ class RejectionAggregator:
 
     def note(self, record: Record, own_rows: int = 1) -> None:
         now = self._clock()
-        name = _trial_id(record) or record.caller.key_id or self._address_group(record, now), record.status_code
+        # Trials share their submitter's key id, and each needs a row to show that a cap stopped it.
+        trial = trial_name(record.caller, record.labels)
+        name = trial or record.caller.key_id or self._address_group(record, now), record.status_code
         window = self._windows.get(name)
         if window is not None and now < window.ends_at:
             if window.written < own_rows:
@@ -75,10 +77,3 @@ class RejectionAggregator:
     def _write(self, record: Record, suppressed: int) -> None:
         record.metadata |= {"rejected": True, "suppressed_since_last": suppressed}
         self._sink.end(record)
-
-
-def _trial_id(record: Record) -> str | None:
-    # Trials share their submitter's key id, and each needs a row to show that a cap stopped it.
-    if record.caller.auth_method != "lease":
-        return None
-    return f"{record.labels.session_id}/{(record.labels.agent_id or '').partition('/')[0]}"

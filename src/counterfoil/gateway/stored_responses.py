@@ -17,7 +17,7 @@ from counterfoil.gateway.provider_request import build_provider_request
 from counterfoil.gateway.recorder import INTERRUPTED
 from counterfoil.gateway.services import Services
 from counterfoil.gateway.types import Call, Plan
-from counterfoil.records.record import StoredObject
+from counterfoil.records.record import Owner, StoredObject, trial_name
 from counterfoil.wire import jsontext
 from counterfoil.wire.input_bound import UNBOUNDED
 from counterfoil.wire.request import ModelRequest, read_json_request
@@ -26,7 +26,7 @@ from counterfoil.wire.responses.request import Reference, find_references, get_c
 
 logger = logging.getLogger(__name__)
 
-Owners = Mapping[str, Mapping[int, StoredObject]]  # by the object's id, then by each key that was given it
+Owners = Mapping[str, Mapping[Owner, StoredObject]]  # by the object's id, then by each owner that may use it
 OwnerLookup = Callable[[Sequence[str]], Owners]  # reads the database, so it may block
 
 _MAX_ID = 1024
@@ -42,7 +42,7 @@ _LOST = HttpError(504, "background_response_lost", "The provider never gave the 
 
 
 class StoredResponses(CallHook):
-    """Keeps each key's stored responses to itself. To the provider, all of our keys are one customer.
+    """Keeps each key's and each trial's stored responses to itself. To the provider, they are all one customer.
 
     `lag_seconds` is how long a record may take to get from another node to the database.
     """
@@ -51,21 +51,21 @@ class StoredResponses(CallHook):
         self._router = services.router
         self._find_owners = find_owners
         self._lag_seconds = lag_seconds
-        self._recent: OrderedDict[str, dict[int, StoredObject]] = OrderedDict()
+        self._recent: OrderedDict[str, dict[Owner, StoredObject]] = OrderedDict()
         self._open: dict[str, Exchange] = {}  # by request id
-        self._last_rounds: OrderedDict[tuple[int, str], str] = OrderedDict()  # by key id and the first round's id
+        self._last_rounds: OrderedDict[tuple[Owner, str], str] = OrderedDict()  # by owner and the first round's id
 
     async def plan(self, call: Call, plan: Plan) -> Plan:
         if call.endpoint.protocol is not RESPONSES:
             return plan
-        key_id = call.caller.key_id
+        owner = _owner(call)
         if self._last_rounds:
-            plan = self._refer_to_last_round(plan, key_id)
+            plan = self._refer_to_last_round(plan, owner)
         if plan.request:
             return await self._check_references(call, plan, plan.request)
         response_id = stored_response_id(plan.path)
-        owners = await self._await_owners([response_id], [response_id], key_id)
-        if (stored := owners[response_id].get(key_id)) is None:
+        owners = await self._await_owners([response_id], [response_id], owner)
+        if (stored := owners[response_id].get(owner)) is None:
             raise _not_found()
         if (provider := self._router.provider(stored.provider)) is None:
             raise HttpError(404, "response_not_found", f"Its provider, `{stored.provider}`, is no longer set up.")
@@ -80,7 +80,7 @@ class StoredResponses(CallHook):
         """Note what the provider now stores for the caller's key."""
         if self._open.pop(call.info.request_id, None) is not exchange or exchange is None:
             return
-        request, meter, key_id = call.request, exchange.response.meter, call.caller.key_id
+        request, meter = call.request, exchange.response.meter
         if not (request and meter.response_id):
             return
         ids = [get_conversation_id(request)]
@@ -91,20 +91,20 @@ class StoredResponses(CallHook):
         if stored_ids and usage and meter.usage_is_final and usage.prompt_tokens:
             tokens = exchange.record.fields["stored_tokens"] = usage.prompt_tokens, usage.completion_tokens or 0
         for object_id in stored_ids:
-            self._recent.setdefault(object_id, {})[key_id] = StoredObject(exchange.attempt.target.provider.name, tokens)
+            self._recent.setdefault(object_id, {}).update(_owners(exchange, tokens))
         while len(self._recent) > _RECENT_IDS:
             self._recent.popitem(last=False)
         shown_id = exchange.client_stream.meter.response_id if exchange.client_stream else ""
         if _is_usable(shown_id) and shown_id != meter.response_id and meter.response_id in stored_ids:
-            self._last_rounds[key_id, shown_id] = meter.response_id
+            self._last_rounds[_owner(call), shown_id] = meter.response_id
             if len(self._last_rounds) > _RECENT_IDS:
                 self._last_rounds.popitem(last=False)
 
-    def _refer_to_last_round(self, plan: Plan, key_id: int) -> Plan:
+    def _refer_to_last_round(self, plan: Plan, owner: Owner) -> Plan:
         """Follow a stream that searched: it has its first round's id, but only its last holds the whole exchange."""
         request, field = plan.request, "previous_response_id"
         named = jsontext.as_text(request.get(field)) if request else stored_response_id(plan.path)
-        if (last := self._last_rounds.get((key_id, named))) is None:
+        if (last := self._last_rounds.get((owner, named))) is None:
             return plan
         return replace(
             plan,
@@ -120,31 +120,31 @@ class StoredResponses(CallHook):
         """
         if not (references := find_references(request)):
             return plan
-        own = [reference.id for reference in references if reference.must_be_own]
-        owners = await self._await_owners([reference.id for reference in references], own, call.caller.key_id)
+        owner, own = _owner(call), [reference.id for reference in references if reference.must_be_own]
+        owners = await self._await_owners([reference.id for reference in references], own, owner)
         for reference in references:
             known = owners[reference.id]
-            if call.caller.key_id not in known if known else reference.must_be_own and not call.caller.is_admin:
+            if owner not in known if known else reference.must_be_own and not call.caller.is_admin:
                 raise _not_found()
-        providers = frozenset(stored.provider for object_id in own for stored in owners[object_id].values())
+        providers = frozenset(owners[object_id][owner].provider for object_id in own if owners[object_id])
         is_stateless = request.get("store") is False
-        tokens = [_most_tokens(each, owners[each.id].get(call.caller.key_id), is_stateless) for each in references]
+        tokens = [_most_tokens(each, owners[each.id].get(owner), is_stateless) for each in references]
         return replace(plan, owning_providers=providers, stored_tokens=sum(tokens))
 
-    async def _await_owners(self, ids: Sequence[str], own: Sequence[str], key_id: int) -> Owners:
+    async def _await_owners(self, ids: Sequence[str], own: Sequence[str], owner: Owner) -> Owners:
         """Look ids up, waiting for those in `own`, whose records may still be in another node's journal."""
-        deadline, owners = time.monotonic() + self._lag_seconds, await self._look_up_owners(ids, key_id)
+        deadline, owners = time.monotonic() + self._lag_seconds, await self._look_up_owners(ids, owner)
         while time.monotonic() < deadline and (unknown := [each for each in own if not owners[each]]):
             await asyncio.sleep(_OWNER_POLL_SECONDS)
-            owners = {**owners, **await self._look_up_owners(unknown, key_id)}
+            owners = {**owners, **await self._look_up_owners(unknown, owner)}
         return owners
 
-    async def _look_up_owners(self, ids: Sequence[str], key_id: int) -> Owners:
+    async def _look_up_owners(self, ids: Sequence[str], owner: Owner) -> Owners:
         found = {object_id: dict(self._recent.get(object_id, {})) for object_id in ids}
         for exchange in self._open.values():
             if (response_id := exchange.response.meter.response_id) in found:
-                found[response_id][exchange.call.caller.key_id] = StoredObject(exchange.attempt.target.provider.name)
-        if unsure := [object_id for object_id in found if key_id not in found[object_id] and _is_usable(object_id)]:
+                found[response_id].update(_owners(exchange))
+        if unsure := [object_id for object_id in found if owner not in found[object_id] and _is_usable(object_id)]:
             for object_id, owners in (await asyncio.to_thread(self._find_owners, unsure)).items():
                 found[object_id].update(owners)
         return found
@@ -235,6 +235,16 @@ def _most_tokens(reference: Reference, stored: StoredObject | None, is_stateless
         return UNBOUNDED
     is_output_alone = reference.kind == "item" and reference.id.startswith(_WRITTEN_ITEMS)
     return stored.tokens[1] if is_output_alone else sum(stored.tokens)
+
+
+def _owner(call: Call) -> Owner:
+    return call.caller.key_id, trial_name(call.caller, call.info.labels)
+
+
+def _owners(exchange: Exchange, tokens: tuple[int, int] | None = None) -> dict[Owner, StoredObject]:
+    """Return who may use what an exchange stores. A submitter may use what its trials store, but not the reverse."""
+    owner = _owner(exchange.call)
+    return dict.fromkeys([owner, (owner[0], None)], StoredObject(exchange.attempt.target.provider.name, tokens))
 
 
 def _is_usable(object_id: str) -> bool:

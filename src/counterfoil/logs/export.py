@@ -8,6 +8,7 @@ import msgspec
 from pydantic import Field
 
 from counterfoil.access.context import ServiceContext, sees_everything, visible_rows
+from counterfoil.access.workspaces import one_run, one_run_and_key
 from counterfoil.core import money
 from counterfoil.core.clock import to_datetime
 from counterfoil.core.errors import HttpError
@@ -72,7 +73,8 @@ class Export:
         self._database = context.database
         self._query = query
         self._extras = _AUDIT_FIELDS if query.log_type == "audit" else ()
-        self._filter = visible_rows(context.caller, query.as_filter())
+        with context.database.read() as connection:
+            self._filter = one_run_and_key(connection, context.caller, visible_rows(context.caller, query.as_filter()))
         if sees_everything(context.caller):
             params = query.model_dump(exclude_none=True)
             # Search terms may quote prompts, and an audit row cannot be erased.
@@ -134,11 +136,12 @@ def _cells(row: ExportRow, event: JsonObject | None) -> list[Any]:
     return values
 
 
-def read_captured_run(context: ServiceContext, run_id: str) -> CapturedRun:
+def read_captured_run(context: ServiceContext, run_id: str, workspace: str | None = None) -> CapturedRun:
     """Read a run, or raise `HttpError` if content is missing. Refused calls have none, and are left out."""
-    log_filter = visible_rows(context.caller, LogFilter({"log_type": "endpoint"}, run_id=run_id))
+    log_filter = visible_rows(context.caller, LogFilter({"log_type": "endpoint"}, workspace=workspace, run_id=run_id))
     context.await_records()
     with context.database.read() as connection:
+        log_filter = one_run(connection, context.caller, log_filter)
         positions = entries.positions(connection, log_filter)
         if not 0 < len(positions) <= MAX_CALLS:
             message = (
@@ -159,7 +162,7 @@ def read_captured_run(context: ServiceContext, run_id: str) -> CapturedRun:
             calls.append(CapturedCall(record, partial(_body, read, "request"), partial(_body, read, "response")))
             read()  # so that it fails before anything is written
     if sees_everything(context.caller):
-        context.audit_intent("run", "export", run_id)
+        context.audit_intent("run", "export", run_id, workspace=log_filter.workspace)
     return CapturedRun(calls, is_masked=True)
 
 

@@ -8,6 +8,7 @@ import msgspec
 from pydantic import BaseModel, Field, model_validator
 
 from counterfoil.access.context import ServiceContext
+from counterfoil.access.workspaces import WorkspaceName, run_workspace
 from counterfoil.admin.members import MemberService
 from counterfoil.config import LoggingSettings
 from counterfoil.config.runtime import MAX_DAYS
@@ -42,11 +43,14 @@ class Erasure(BaseModel, extra="forbid"):
     request_id: Identifier | None = None
     run: Annotated[Identifier | None, Field(description="A correlation id or a session id.")] = None
     member: Identifier | None = None
+    workspace: WorkspaceName = None
 
     @model_validator(mode="after")
     def _names_one(self) -> Self:
         if sum(value is not None for value in (self.request_id, self.run, self.member)) != 1:
             raise ValueError("must name exactly one of `request_id`, `run` and `member`")
+        if self.workspace and not self.run:
+            raise ValueError("may have `workspace` only together with `run`")
         return self
 
 
@@ -112,9 +116,14 @@ class RetentionService:
         context.await_records()
         if erasure.request_id:
             LogService(context.database, context.caller).find(erasure.request_id)
-        ((resource, name),) = erasure.model_dump(exclude_none=True).items()
-        context.audit_intent("call" if erasure.request_id else resource, "erase", name)
-        selection = erasure.request_id, erasure.run, member.id if member else None
+        with context.database.read() as connection:
+            workspace = (
+                run_workspace(connection, context.caller, erasure.run, erasure.workspace) if erasure.run else None
+            )
+        ((resource, name),) = erasure.model_dump(exclude={"workspace"}, exclude_none=True).items()
+        details = {"workspace": workspace.name} if workspace else {}
+        context.audit_intent("call" if erasure.request_id else resource, "erase", name, **details)
+        selection = erasure.request_id, erasure.run, member.id if member else None, workspace.id if workspace else None
         result, notes = self._purger.erase_content(*selection), []
         if jobs := self._jobs.erase(*selection):
             notes.append(

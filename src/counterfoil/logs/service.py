@@ -3,12 +3,14 @@
 from dataclasses import dataclass, replace
 
 from counterfoil.access.context import visible_rows
+from counterfoil.access.workspaces import one_run
 from counterfoil.core.clock import HOUR_US
 from counterfoil.core.errors import HttpError
 from counterfoil.logs.query import LogQuery, PageSize, read_cursor, write_cursor
 from counterfoil.logs.rows import StoredRow, as_metadata, cache_miss, full_row, list_items
 from counterfoil.records.log_types import BODY_KEYS, CALL_TYPES, LOG_TYPES
 from counterfoil.records.record import Caller
+from counterfoil.store.access.directory import read_workspaces
 from counterfoil.store.content.blobs import read_content
 from counterfoil.store.database import Database, counter_value
 from counterfoil.store.logs import queries
@@ -31,6 +33,7 @@ class LogService:
         log_filter, size = self._scoped(query.as_filter()), query.size
         page = total = None
         with self._database.read() as connection:
+            log_filter = one_run(connection, self._reader, log_filter)
             # One extra row shows whether there are more.
             if query.is_paged:
                 page = query.page or 1
@@ -76,6 +79,12 @@ class LogService:
             if request_id.isprintable() and (rows := queries.newest(connection, log_filter, 1)):
                 return rows[0]
         raise no_such_row()
+
+    def workspace(self, request_id: str) -> str:
+        """Return the name of a row's workspace."""
+        workspace_id = self.find(request_id)["workspace_id"]
+        with self._database.read() as connection:
+            return read_workspaces(connection)[workspace_id].name
 
     def stats(self) -> JsonObject:
         log_types = tuple(name for name in CALL_TYPES if not LOG_TYPES[name].is_internal)

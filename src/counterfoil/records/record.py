@@ -22,6 +22,8 @@ MemberRole = Literal["admin", "member", "auditor"]
 # "key" is an admin's key that was not made an admin key. It sees only its own calls.
 Role = Literal[MemberRole, "key"]
 
+Owner = tuple[int, str | None]  # of a stored object: a key's id, and any trial that borrows the key
+
 DEFAULT_WORKSPACE = 1
 
 
@@ -60,6 +62,13 @@ class Labels(Struct, frozen=True, omit_defaults=True):
     trace_id: str
     session_id: str | None = None
     agent_id: str | None = None
+
+
+def trial_name(caller: Caller, labels: Labels) -> str | None:
+    """Return the job and the trial of a call that a trial's key made, or None for any other call."""
+    if caller.auth_method != "lease":
+        return None
+    return f"{labels.session_id}/{(labels.agent_id or '').partition('/')[0]}"
 
 
 class Attempt(Struct, omit_defaults=True):

@@ -11,7 +11,8 @@ from pydantic import BaseModel, Field
 
 from counterfoil import __version__
 from counterfoil.access.audit import Verb, differences
-from counterfoil.access.context import ServiceContext, sees_everything
+from counterfoil.access.context import ServiceContext
+from counterfoil.access.workspaces import find_workspace
 from counterfoil.admin.schemas import Label
 from counterfoil.admin.settings import checked_changes
 from counterfoil.core.clock import iso, now_us, to_datetime
@@ -36,13 +37,9 @@ class InWorkspace(BaseModel):
     def resolve(self, context: ServiceContext) -> Workspace:
         """Return the workspace. Any member may read its chain, which has no content and is verified as a whole."""
         workspaces = context.read(NO_KEYS).workspaces
-        own = workspaces[context.caller.workspace_id]
         if not self.workspace:
-            return own
-        for workspace in workspaces.values() if sees_everything(context.caller) else [own]:
-            if workspace.name == self.workspace:
-                return workspace
-        raise HttpError(404, "workspace_not_found", "There is no workspace of that name.", param="workspace")
+            return workspaces[context.caller.workspace_id]
+        return find_workspace(context.caller, workspaces.values(), self.workspace)
 
 
 def derive_org_id(workspace: Workspace) -> str:

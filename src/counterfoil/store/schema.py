@@ -36,8 +36,8 @@ def _owner_columns() -> list[Column[Any]]:
     ]
 
 
-def _partial_index(name: str, *columns: str, where: str, unique: bool = False) -> Index:
-    return Index(name, *columns, unique=unique, sqlite_where=text(where), postgresql_where=text(where))
+def _partial_index(name: str, *columns: str, where: str) -> Index:
+    return Index(name, *columns, sqlite_where=text(where), postgresql_where=text(where))
 
 
 settings = Table(
@@ -103,7 +103,7 @@ api_keys = Table(
     Column("expires_us", BigInteger),
     Column("revoked_us", BigInteger),
     *_owner_columns(),
-    _partial_index("api_keys_by_live_name", "name", where="revoked_us IS NULL", unique=True),
+    _partial_index("api_keys_by_live_name", "name", where="revoked_us IS NULL"),
 )
 
 stopped_runs = Table(
@@ -111,6 +111,7 @@ stopped_runs = Table(
     metadata,
     Column("run_id", Text, primary_key=True),
     Column("stopped_us", BigInteger, nullable=False),
+    Column("workspace_id", Integer, primary_key=True, autoincrement=False, server_default="0"),
 )
 
 spend = Table(
@@ -247,6 +248,7 @@ erasures = Table(
     Column("request_id", Text),
     Column("run_id", Text),
     Column("member_id", Integer),
+    Column("workspace_id", Integer),
 )
 
 blobs = Table(
@@ -325,6 +327,7 @@ stored_objects = Table(
     Column("provider", Text, nullable=False),
     Column("input_tokens", BigInteger),  # of the response that made it
     Column("output_tokens", BigInteger),
+    Column("trial", Text),
     sqlite_with_rowid=False,
 )
 

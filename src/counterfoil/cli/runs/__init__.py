@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from counterfoil.cli.options import AsJson, ConfigFile, DatabaseUrl, DataDir, operator_context
+from counterfoil.cli.options import AsJson, ConfigFile, DatabaseUrl, DataDir, InWorkspace, operator_context
 from counterfoil.cli.runs import jobs
 from counterfoil.cli.terminal import Table, print_json, printable
 
@@ -24,14 +24,18 @@ def commands() -> typer.Typer:
     return runs
 
 
-def stop(run_id: RunId, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
+def stop(
+    run_id: RunId, workspace: InWorkspace = None, data_dir: DataDir = None, database_url: DatabaseUrl = None
+) -> None:
     """Interrupt a run's open calls, and refuse new ones."""
-    _stops(data_dir, database_url).stop(run_id)
+    _stops(data_dir, database_url).stop(run_id, workspace)
 
 
-def resume(run_id: RunId, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
+def resume(
+    run_id: RunId, workspace: InWorkspace = None, data_dir: DataDir = None, database_url: DatabaseUrl = None
+) -> None:
     """Let a stopped run call again."""
-    _stops(data_dir, database_url).resume(run_id)
+    _stops(data_dir, database_url).resume(run_id, workspace)
 
 
 def stopped(as_json: AsJson = False, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
@@ -39,7 +43,8 @@ def stopped(as_json: AsJson = False, data_dir: DataDir = None, database_url: Dat
     runs = _stops(data_dir, database_url).listing()
     if as_json:
         return print_json(runs)
-    return Table("RUN", "STOPPED").print((run["run_id"], run["stopped_at"]) for run in runs)
+    rows = [(run["run_id"], run["stopped_at"], run["workspace"] or "(all)") for run in runs]
+    return Table("RUN", "STOPPED", "WORKSPACE").print(rows)
 
 
 def _stops(data_dir: Path | None, database_url: str | None) -> "RunStopService":

@@ -103,6 +103,7 @@ def show_row(page: PageDep, context: ContextDep) -> Response:
         case "receipt":
             shown = _receipt_or_fault(page, context, query.id)
     common = {"row": row, "tab": get_tab(row["log_type"]), "run": _run_id(row), "view": query.view}
+    common["workspace"] = LogService(context.database, context.caller).workspace(query.id)
     return page.render(f"logs/call/{query.view}.html", 200, **common, **shown)
 
 

@@ -140,12 +140,16 @@ def build_tables(result: Overview, selection: Selection) -> list[Table]:
     """Return the breakdowns, each row with the URL of its calls."""
     tables = []
     for noun, parameter in _LOG_FILTERS.items():
-        rows = [
-            with_estimate_flag(totals.brief()) | {"name": name, "url": name and selection.logs_url(**{parameter: name})}
-            for name, totals in islice(result.by[noun].items(), _TABLE_ROWS)
-        ]
+        rows = []
+        for group, totals in islice(result.by[noun].items(), _TABLE_ROWS):
+            name, place = (group[0], {"workspace": group[1]}) if noun == "key" else (group, {})
+            url = name and selection.logs_url(**{parameter: name}, **place)
+            rows.append(with_estimate_flag(totals.brief()) | {"name": name, "url": url, **place})
         tables.append(Table(noun, rows, len(result.by[noun])))
-    runs = [run | {"url": link("/runs/view", id=run["name"])} for run in result.runs[:_TABLE_ROWS]]
+    runs = [
+        run | {"url": link("/runs/view", id=run["name"], workspace=run["workspace"])}
+        for run in result.runs[:_TABLE_ROWS]
+    ]
     return [*tables, Table("run", runs, len(result.runs))]
 
 

@@ -16,6 +16,7 @@ class RunSummary(NamedTuple):
     """One row in a list of runs."""
 
     id: str
+    workspace: str
     is_session: bool
     totals: Totals
     member: str | None
@@ -43,17 +44,23 @@ def newest(context: ServiceContext, before_us: int | None = None) -> Listing:
 
 def starting_with(context: ServiceContext, text: str) -> Listing:
     with context.database.read() as connection:
-        found = {run.run_id: run for run in runs_starting(connection, own(context.caller), text, CALLS_SEARCHED, PAGE)}
+        runs = runs_starting(connection, own(context.caller), text, CALLS_SEARCHED, PAGE)
+        found = {(run.run_id, run.workspace_id): run for run in runs}
     return Listing(_summarize(context, sorted(found.values())[:PAGE]))
 
 
 def _summarize(context: ServiceContext, found: list[RunRef]) -> list[RunSummary]:
     with context.database.read() as connection:
-        names: dict[int | None, str] = {
-            each.id: each.name for each in read_access_snapshot(connection, NO_KEYS).members.values()
-        }
+        snapshot = read_access_snapshot(connection, NO_KEYS)
+        names: dict[int | None, str] = {each.id: each.name for each in snapshot.members.values()}
         sums = [newest_totals(connection, run, own(context.caller), CALLS_SUMMED) for run in found]
     return [
-        RunSummary(run.run_id, run.column == "session_id", total, names.get(total.member_id))
+        RunSummary(
+            run.run_id,
+            snapshot.workspaces[run.workspace_id].name,
+            run.column == "session_id",
+            total,
+            names.get(total.member_id),
+        )
         for run, total in zip(found, sums, strict=True)
     ]

@@ -5,6 +5,7 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from counterfoil.access.context import ServiceContext, own
+from counterfoil.access.workspaces import run_workspace
 from counterfoil.core.clock import now_us
 from counterfoil.core.errors import HttpError
 from counterfoil.core.text import common_prefix_length
@@ -31,6 +32,7 @@ class Run:
     """A job, or the calls that share a correlation id or a session id."""
 
     id: str
+    workspace: str
     agent_id: str | None  # the agent that the totals and the steps are filtered by
     totals: Totals
     agents: dict[str | None, Totals]
@@ -57,17 +59,26 @@ class Run:
 
 
 def read_run(
-    context: ServiceContext, run_id: str, agent_id: str | None, start: int | None, known_state: str | None = None
+    context: ServiceContext,
+    run_id: str,
+    agent_id: str | None,
+    start: int | None,
+    known_state: str | None = None,
+    *,
+    workspace: str | None = None,
 ) -> Run:
     """Return a run with a page of steps from `start`. Steps are omitted if `start` is None or nothing changed."""
     with context.database.snapshot() as connection:
-        run, query = _outline(connection, RunFilter(run_id, own(context.caller), agent_id))
+        if (found := run_workspace(connection, context.caller, run_id, workspace)) is None:
+            raise _not_found()
+        query = RunFilter(run_id, own(context.caller) | {"workspace_id": found.id}, agent_id)
+        run, query = _outline(connection, query, found.name)
         if start is None or run.state == known_state:
             return run
         return replace(run, steps=steps_from(connection, query, start))
 
 
-def _outline(connection: Connection, query: RunFilter) -> tuple[Run, RunFilter]:
+def _outline(connection: Connection, query: RunFilter, workspace: str) -> tuple[Run, RunFilter]:
     jobs, _ = newest_jobs(connection, _MAX_JOBS, 0, correlation_id=query.run_id, **query.owner)
     status, phases = None, []
     if job := find_job(connection, id=query.run_id, **query.owner):
@@ -77,12 +88,17 @@ def _outline(connection: Connection, query: RunFilter) -> tuple[Run, RunFilter]:
         phases = build_phases(status, read_events(connection, job.id))
     agents = totals_by_agent(connection, replace(query, agent_id=None), _MAX_AGENTS)
     if not (job or jobs or agents):
-        raise HttpError(404, "run_not_found", "No job has that id, and no call has it as a correlation or session id.")
+        raise _not_found()
     total = totals(connection, query)
     is_cancelled = bool(job and job.cancelled_us)
     state = f"{total.calls}.{job.last_event if job else 0}.{is_cancelled:d}"
     job_ids = [each.id for each in jobs]
-    return Run(query.run_id, query.agent_id, total, agents, status, phases, is_cancelled, job_ids, state, []), query
+    run = Run(query.run_id, workspace, query.agent_id, total, agents, status, phases, is_cancelled, job_ids, state, [])
+    return run, query
+
+
+def _not_found() -> HttpError:
+    return HttpError(404, "run_not_found", "No job has that id, and no call has it as a correlation or session id.")
 
 
 class Excerpt(NamedTuple):

@@ -18,6 +18,7 @@ KeyFilter = ColumnElement[bool]
 ALL_KEYS: KeyFilter = true()
 NO_KEYS: KeyFilter = false()
 ADMIN_KEYS: KeyFilter = api_keys.c.is_admin
+EVERY_WORKSPACE = 0  # in place of a workspace's id, in a stop
 
 
 @dataclass(frozen=True)
@@ -107,8 +108,11 @@ class AccessSnapshot:
     logins: list[Login]
     members: dict[int, Member]
     workspaces: dict[int, Workspace]
-    stopped_runs: dict[str, int]
+    stopped_runs: dict[tuple[int, str], int]  # when each was stopped, by workspace id and run id
     leases: list[Lease]
+
+    def key_workspace(self, key: Key) -> Workspace:
+        return self.workspaces[self.members[key.member_id].workspace_id]
 
 
 AnyOwner = TypeVar("AnyOwner", bound=BudgetOwner)
@@ -123,9 +127,10 @@ def keys_with_ids(ids: Collection[int]) -> KeyFilter:
 
 
 def keys_of_member(name: str) -> KeyFilter:
-    return (
-        api_keys.c.member_id.in_(select(members.c.id).where(members.c.name == name)) if name.isprintable() else NO_KEYS
-    )
+    """Select a member's keys, and those that have the same names in other workspaces."""
+    own = api_keys.alias()
+    names = select(own.c.name).join_from(own, members).where(members.c.name == name)
+    return api_keys.c.name.in_(names) if name.isprintable() else NO_KEYS
 
 
 def read_access_snapshot(connection: Connection, keys: KeyFilter = ALL_KEYS) -> AccessSnapshot:
@@ -134,15 +139,19 @@ def read_access_snapshot(connection: Connection, keys: KeyFilter = ALL_KEYS) -> 
         _read(connection, Key, api_keys.c.revoked_us.is_(None), keys),
         [Login(*row) for row in connection.execute(select(logins))],
         _read(connection, Member),
-        _read(connection, Workspace),
-        {run.run_id: run.stopped_us for run in connection.execute(select(stopped_runs))},
+        read_workspaces(connection),
+        {(run.workspace_id, run.run_id): run.stopped_us for run in connection.execute(select(stopped_runs))},
         read_leases(connection),
     )
 
 
+def read_workspaces(connection: Connection) -> dict[int, Workspace]:
+    return _read(connection, Workspace)
+
+
 def read_quotas(connection: Connection, default: int) -> dict[int, int]:
     """Return how many jobs each workspace may run at once, by workspace id."""
-    found = _read(connection, Workspace).values()
+    found = read_workspaces(connection).values()
     return {each.id: default if each.run_quota is None else each.run_quota for each in found}
 
 
@@ -187,12 +196,13 @@ def end_member_logins(connection: Connection, member: Member) -> None:
     connection.execute(delete(logins).where(logins.c.member_id == member.id))
 
 
-def stop_run(connection: Connection, run_id: str) -> None:
-    connection.execute(insert(stopped_runs).values(run_id=run_id, stopped_us=now_us()))
+def stop_run(connection: Connection, workspace_id: int, run_id: str) -> None:
+    connection.execute(insert(stopped_runs).values(workspace_id=workspace_id, run_id=run_id, stopped_us=now_us()))
 
 
-def resume_run(connection: Connection, run_id: str) -> None:
-    connection.execute(delete(stopped_runs).where(stopped_runs.c.run_id == run_id))
+def resume_run(connection: Connection, workspace_ids: Collection[int], run_id: str) -> None:
+    stop = stopped_runs.c
+    connection.execute(delete(stopped_runs).where(stop.run_id == run_id, stop.workspace_id.in_(workspace_ids)))
 
 
 def _read(connection: Connection, kind: type[AnyOwner], *conditions: ColumnElement[bool]) -> dict[int, AnyOwner]:

@@ -24,7 +24,7 @@ _KNOWN = "SELECT digest, id FROM blobs WHERE workspace_id = ? AND digest IN"
 Absence = Literal["bodies_disabled", "sampled_out", "erased", "expired"]
 
 _SALT_BYTES = 16
-_LATER_ERASURES = "SELECT before_us, request_id, run_id, member_id FROM erasures WHERE before_us > ?"
+_LATER_ERASURES = "SELECT before_us, request_id, run_id, member_id, workspace_id FROM erasures WHERE before_us > ?"
 
 
 def store(connection: Connection, workspace_id: int, roots: Iterable[Blob]) -> dict[bytes, int]:
@@ -162,7 +162,16 @@ def add_content(connection: Connection, numbered: Iterable[tuple[int, Record]]) 
     return parts
 
 
-def _covers(record: Record, before_us: int, request_id: str | None, run_id: str | None, member_id: int | None) -> bool:
+def _covers(
+    record: Record,
+    before_us: int,
+    request_id: str | None,
+    run_id: str | None,
+    member_id: int | None,
+    workspace_id: int | None,
+) -> bool:
+    if workspace_id not in (None, record.caller.workspace_id):
+        return False
     return record.timestamp_us < before_us and (
         (request_id is not None and request_id in (record.request_id, record.parent_request_id))
         or (run_id is not None and run_id in (record.labels.correlation_id, record.labels.session_id))

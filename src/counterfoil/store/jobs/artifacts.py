@@ -120,7 +120,9 @@ class JobPurger:
         self._database = database
         self._data_dir = data_dir
 
-    def erase(self, request_id: str | None, run_id: str | None, member_id: int | None) -> int:
+    def erase(
+        self, request_id: str | None, run_id: str | None, member_id: int | None, workspace_id: int | None = None
+    ) -> int:
         """Erase the jobs of a call, a run or a member, and return their number. Artifacts repeat the calls' content."""
         chosen: ColumnElement[bool]
         if request_id is not None:
@@ -129,6 +131,8 @@ class JobPurger:
             chosen = select(call.id).where(call.request_id == request_id, its_job).exists()
         elif run_id is not None:
             chosen = (jobs.c.id == run_id) | (jobs.c.correlation_id == run_id)
+            if workspace_id is not None:
+                chosen &= jobs.c.workspace_id == workspace_id
         else:
             chosen = jobs.c.member_id == member_id
         erased = self._mark(chosen, "erased")

@@ -89,10 +89,12 @@ class Purger:
             expired += len(ids)
         return expired
 
-    def erase_content(self, request_id: str | None, run_id: str | None, member_id: int | None) -> PurgeResult:
+    def erase_content(
+        self, request_id: str | None, run_id: str | None, member_id: int | None, workspace_id: int | None = None
+    ) -> PurgeResult:
         """Erase the bodies of a call, a run or a member. A call includes those that the gateway made for it."""
         with self._transaction() as connection:
-            insert_rows(connection, erasures, [(now_us(), request_id, run_id, member_id)])
+            insert_rows(connection, erasures, [(now_us(), request_id, run_id, member_id, workspace_id)])
         call = usage_records.c
         chosen: Condition
         if request_id is not None:
@@ -101,6 +103,8 @@ class Purger:
             chosen = call.correlation_id.in_(its_run) & is_its
         elif run_id is not None:
             chosen = (call.correlation_id == run_id) | (call.session_id == run_id)
+            if workspace_id is not None:
+                chosen &= call.workspace_id == workspace_id
         else:
             chosen = call.member_id == member_id
         has_content = bodies.c.request_blob.is_not(None) | bodies.c.response_blob.is_not(None)

@@ -14,7 +14,7 @@ from counterfoil.records.log_types import CALL_TYPES
 from counterfoil.store.jobs.schema import jobs
 from counterfoil.store.logs.filters import RUN_ID, Condition, LogFilter, has_default_correlation_id
 from counterfoil.store.rows import joined_sum, split_sum
-from counterfoil.store.schema import RECORD_COLUMNS, request_logs, usage_records
+from counterfoil.store.schema import RECORD_COLUMNS, call_kinds, request_logs, usage_records, workspaces
 
 _PADDING = 10**15  # gives counts one length, so that they sort as text
 _call, _log = usage_records.c, request_logs.c
@@ -67,11 +67,34 @@ class Totals(NamedTuple):
 
 
 class RunRef(NamedTuple):
-    """A run's id, with the column that holds it and the time of its last call."""
+    """A run's id and workspace, with the column that holds the id and the time of its last call."""
 
     run_id: str
+    workspace_id: int
     column: str  # "correlation_id" or "session_id"
     last_us: int = 0
+
+
+def workspaces_with_run(connection: Connection, run_id: str, owner: Owner) -> list[int]:
+    """Return the ids of the workspaces in which the owner has a job or a record with this run id."""
+    own_jobs = select(jobs.c.workspace_id).filter_by(**owner)
+    named = (_call.correlation_id == run_id) | (_call.session_id == run_id)
+    records = select(_call.workspace_id).filter_by(**owner).where(named)
+    for query in (
+        own_jobs.where(jobs.c.id == run_id),  # anyone can name a session after a job
+        records.where(_call.log_type != "audit").union(own_jobs.where(jobs.c.correlation_id == run_id)),
+        records.distinct(),  # audit rows come last, since a caller with no key can cause one
+    ):
+        if found := connection.scalars(query).all():
+            return list(found)
+    return []
+
+
+def workspaces_with_key(connection: Connection, filters: LogFilter) -> set[str]:
+    """Return the names of the workspaces whose keys match. A key that moved with its member counts once."""
+    kind = call_kinds.c
+    of_keys = select(func.max(kind.workspace_id)).where(*filters.kinds()).group_by(kind.key_id).correlate(None)
+    return set(connection.scalars(select(workspaces.c.name).where(workspaces.c.id.in_(of_keys))))
 
 
 def totals(connection: Connection, run: RunFilter, among_first: int | None = None) -> Totals:
@@ -99,6 +122,7 @@ def calls_from(connection: Connection, run: RunFilter, start: int, limit: int) -
 
 
 def newest_totals(connection: Connection, run: RunRef, owner: Owner, among_newest: int) -> Totals:
+    owner = {**owner, "workspace_id": run.workspace_id}
     calls = select(usage_records).where(_call[run.column] == run.run_id, *_owned(usage_records, owner))
     newest = calls.order_by(_call.timestamp_us.desc()).limit(among_newest).subquery()
     return _totals(*connection.execute(select(*_sums(newest))).one())
@@ -117,15 +141,17 @@ def newest_runs(
     runs = (
         select(
             RUN_ID.label("run_id"),
+            _call.workspace_id,
             case((is_default, "session_id"), else_="correlation_id").label("held_in"),
             func.max(_call.timestamp_us).label("last_us"),
         )
         .where(_call.id.in_(newest.limit(among)), ~_belongs_to_job(usage_records))
-        .group_by("run_id", "held_in")
+        .group_by("run_id", _call.workspace_id, "held_in")
         .subquery()
     )
+    is_later = _call.timestamp_us >= before_us, _call.workspace_id == runs.c.workspace_id
     continues = (
-        exists().where(column == runs.c.run_id, _call.timestamp_us >= before_us, *_owned(usage_records, owner))
+        exists().where(column == runs.c.run_id, *is_later, *_owned(usage_records, owner))
         for column in (_call.correlation_id, _call.session_id)
     )
     query = select(runs).where(runs.c.run_id.is_not(None), *(~later for later in continues))
@@ -142,8 +168,8 @@ def runs_starting(connection: Connection, owner: Owner, text: str, among: int, l
         conditions = [func.substr(run_id, 1, len(text)) == text, *_owned(calls, owner), ~_belongs_to_job(calls)]
         if column is _call.correlation_id:
             conditions.append(~has_default_correlation_id(calls) | (run_id == text))
-        query = select(run_id).where(*conditions).distinct().order_by(run_id).limit(limit)
-        yield from (RunRef(each, column.name) for each in connection.scalars(query).all())
+        query = select(run_id, calls.c.workspace_id).where(*conditions).distinct().order_by(run_id).limit(limit)
+        yield from (RunRef(each, workspace_id, column.name) for each, workspace_id in connection.execute(query).all())
 
 
 def _owned(calls: FromClause, owner: Owner) -> Iterator[Condition]:
@@ -183,6 +209,7 @@ class RunCost(NamedTuple):
     """The calls, tokens and cost in picodollars of one run."""
 
     run_id: str
+    workspace: str
     calls: int
     unpriced_calls: int
     estimated_calls: int
@@ -203,16 +230,18 @@ def run_costs(connection: Connection, filters: LogFilter, among_newest: int) -> 
     query = (
         select(
             RUN_ID.label("run"),
+            workspaces.c.name,
             func.count(),
             *(func.count(case((_call.cost_source == source, 1))) for source in ("unknown", "estimated")),
             *map(func.sum, (_call.prompt_tokens, _call.completion_tokens)),
             *split_sum(_call.cost),
         )
+        .join_from(usage_records, workspaces, workspaces.c.id == _call.workspace_id)
         .where(_call.id.in_(newest))
-        .group_by("run")
+        .group_by("run", workspaces.c.name)
     )
     return [
-        RunCost._make((run_id, *(int(count or 0) for count in counts), joined_sum(high, low)))
-        for run_id, *counts, high, low in connection.execute(query)
+        RunCost._make((run_id, workspace, *(int(count or 0) for count in counts), joined_sum(high, low)))
+        for run_id, workspace, *counts, high, low in connection.execute(query)
         if run_id is not None
     ]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from sqlalchemy import select
 
-from counterfoil.records.record import Record, StoredObject
+from counterfoil.records.record import Owner, Record, StoredObject, trial_name
 from counterfoil.store.database import Connection, Database
 from counterfoil.store.rows import in_batches, insert_rows
 from counterfoil.store.schema import stored_objects
@@ -19,19 +19,26 @@ _FILL_IN_TOKENS = (
 
 def add_stored_objects(connection: Connection, records: Sequence[Record]) -> None:
     rows = [
-        (object_id, record.caller.key_id, record.provider, *(record.stored_tokens or (None, None)))
+        (
+            object_id,
+            record.caller.key_id,
+            record.provider,
+            *(record.stored_tokens or (None, None)),
+            trial_name(record.caller, record.labels),
+        )
         for record in records
         for object_id in record.stored_ids
     ]
     insert_rows(connection, stored_objects, rows, ending=_FILL_IN_TOKENS)
 
 
-def find_owners(database: Database, ids: Sequence[str]) -> dict[str, dict[int, StoredObject]]:
-    """Map each known object id to the keys that own it, and each key's id to what is known of the object."""
-    owners: defaultdict[str, dict[int, StoredObject]] = defaultdict(dict)
+def find_owners(database: Database, ids: Sequence[str]) -> dict[str, dict[Owner, StoredObject]]:
+    """Map each known object id to its owners, and each owner to what is known of the object."""
+    owners: defaultdict[str, dict[Owner, StoredObject]] = defaultdict(dict)
     with database.read() as connection:
         for batch in in_batches(ids):
             for row in connection.execute(select(stored_objects).where(stored_objects.c.object_id.in_(batch))):
                 tokens = None if row.input_tokens is None else (row.input_tokens, row.output_tokens)
-                owners[row.object_id][row.key_id] = StoredObject(row.provider, tokens)
+                for owner in (row.key_id, None), (row.key_id, row.trial):
+                    owners[row.object_id][owner] = StoredObject(row.provider, tokens)
     return owners
