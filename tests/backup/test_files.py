@@ -14,6 +14,7 @@ from counterfoil.formats.backup import BackupHeader, BadBackup, Chunk, Rows, rea
 from counterfoil.store import migrations
 from counterfoil.store.database import Database, open_database, resolve_url
 from counterfoil.store.jobs.rows import add_job
+from counterfoil.store.logs.append import usage_row
 from counterfoil.store.schema import metadata
 from tests.support import sqlite
 from tests.support.ledger import by_hand, flipped, kept_from, verified
@@ -24,13 +25,21 @@ LARGE = random.Random(1).randbytes(1_100_000)
 FILES = {"artifacts/job/trial/large": LARGE, "artifacts/job/empty": b"", "journal/set-aside/a.damaged": b"?"}
 
 
+def as_first_released(*args):
+    """A usage record without the columns that later migrations added, so that it also fits the first schema."""
+    row = usage_row(*args)
+    return row[:30] + (None,) * len(row[30:])
+
+
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     folder = tmp_path_factory.mktemp("source")
     sqlite.new_database(folder)
     with closing(open_database(folder, None, create=False)) as database:
-        write(database, [record(f"call-{n}", bodies=bodies({"input": f"Größe {n} 漢字"})) for n in range(20)])
-        database.kept = kept_from(database)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("counterfoil.store.logs.append.usage_row", as_first_released)
+            write(database, [record(f"call-{n}", bodies=bodies({"input": f"Größe {n} 漢字"})) for n in range(20)])
+            database.kept = kept_from(database)
         fields = {"workspace_id": 1, "member_id": 1, "key_id": 1, "correlation_id": "", "fingerprint": ""}
         with database.write() as connection:
             for name, artifact_store in {"job": "", "far": "s3://bucket"}.items():

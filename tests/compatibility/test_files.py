@@ -25,6 +25,25 @@ def test_evidence_verifies(unpack):
         assert done.returncode == 0, f"{args}: {done.stdout}{done.stderr}"
 
 
+def test_a_runs_bundle_says_what_it_cannot_prove_and_its_damage_is_contained(unpack):
+    install = Gateway(unpack("evidence").folder)
+    assert "That these are all of the run's records" in install.run("verify", "run.bundle").stdout
+    bundle = (path := install.folder / "run.bundle").read_bytes()
+    path.write_bytes(bundle.replace(b'"usage":', b'"usage"\0', 1))
+    done = install.run("verify", "run.bundle")
+    whole = bundle.count(b'"usage":') - 1
+    assert (done.returncode, f"in the file: {whole}." in done.stderr) == (2, True), done
+
+
+def test_a_receipt_verifies(unpack):
+    fixture = unpack("evidence")
+    receipt = json.loads((fixture.folder / "job/ledger_receipt.json").read_text())
+    del receipt["key"]  # as the API gave it
+    (fixture.folder / "receipt.json").write_text(json.dumps(receipt))
+    for key in (["--key", "ledger.key"], []):
+        assert Gateway(fixture.folder).run("verify", "receipt.json", *key).returncode == 0
+
+
 def assert_reads_and_replays(install, path, expected):
     for command in expected["commands"]:
         assert_unchanged(command["output"], printed(install, *command["args"]))

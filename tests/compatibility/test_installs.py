@@ -1,19 +1,25 @@
 """The database, journal and backup of every release open whole, and the installation goes on working."""
 
 import base64
+import subprocess
+import sys
 from collections import Counter
+from contextlib import closing
 
 import psycopg
 import pytest
 
+from counterfoil.store.database import Database, resolve_url
 from tests.compatibility import history
 from tests.compatibility.stored import PROVIDER_ORIGIN, OnFixedPort, answer, assert_unchanged, differences
 from tests.support import runs
 from tests.support.gateway import Gateway, eventually
 from tests.support.harbor import harbor_env
+from tests.support.ledger import by_hand, verdict_after
 from tests.support.otlp import Receiver
 from tests.support.people import bearer, code_of, log_in
 from tests.support.samples import CHAT
+from tests.support.sinks import database_of, query
 
 DATABASES = ("sqlite", "postgresql")
 
@@ -57,6 +63,10 @@ def assert_verifies(gateway):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+def files_under(directory):
+    return {path: path.read_bytes() for path in directory.rglob("*") if path.is_file()}
+
+
 def assert_credentials_and_limits_hold(gateway, keys):
     before = answer(gateway, "/api/api-keys/app/usage")["summary"]["total_cost"]
     row = gateway.row(CHAT.call(gateway, keys["app"], messages=history.user_says(history.LONG_TEXT)))
@@ -92,6 +102,8 @@ def assert_whole(gateway, expected):
         assert_encrypted_values_open(gateway, expected)
         assert gateway.stop() == 0
     assert_verifies(gateway)
+    for change in ("UPDATE job_trials SET reward = 0.5", "UPDATE spend SET amount = amount + 1"):
+        assert verdict_after(database_of(gateway), change)
 
 
 @pytest.mark.parametrize("database", DATABASES)
@@ -107,6 +119,33 @@ def test_a_backup_restores_whole(install, database):
     gateway.data_dir.mkdir(exist_ok=True)
     (gateway.folder / "secret").rename(gateway.data_dir / "secret")
     assert_whole(gateway, expected)
+
+
+@pytest.mark.parametrize("database", DATABASES)
+def test_a_database_verifies_and_backs_up_without_being_changed(install, database):
+    gateway, _ = install(database)
+    url = gateway.env.get("COUNTERFOIL_DATABASE_URL")
+    before = files_under(gateway.data_dir)
+    assert_verifies(gateway)
+    assert files_under(gateway.data_dir) == before
+    assert gateway.run("backup", "old.backup").returncode == 0
+    restored = gateway.run("restore", "old.backup", "--data-dir", "new", env={"COUNTERFOIL_DATABASE_URL": ""})
+    assert restored.returncode == 0, restored
+    with closing(Database(resolve_url(gateway.data_dir, url, must_exist=True))) as old:
+        assert query(old, "SELECT version_num FROM alembic_version") == [("0003",)]
+        by_hand(old, "UPDATE usage_totals SET cost = 0")
+    assert gateway.run("verify").returncode == 1
+
+
+def test_verifying_leaves_alone_the_write_ahead_log_of_a_crash(install):
+    gateway, _ = install("sqlite")
+    crash = "import os, sqlite3; db = sqlite3.connect('counterfoil.db'); "
+    crash += "db.executescript('DELETE FROM logins'); os._exit(0)"
+    subprocess.run([sys.executable, "-c", crash], cwd=gateway.data_dir, check=True)
+    before = files_under(gateway.data_dir)
+    assert before[gateway.data_dir / "counterfoil.db-wal"]
+    assert_verifies(gateway)
+    assert files_under(gateway.data_dir) == before
 
 
 def test_a_journal_drains(install, unpack):
@@ -131,6 +170,9 @@ def test_a_queued_job_runs(install, database):
         status = runs.ended(gateway, expected["queued_job"])
     assert (status["status"], status["error"]) == ("succeeded", None)
     assert [(trial["harbor_agent"], trial["model"]) for trial in status["result"]["trials"]] == [("nop", "gpt-4o-mini")]
+    assert_verifies(gateway)
+    by_hand(database_of(gateway), f"UPDATE job_trials SET reward = 1 WHERE job_id = '{status['job_id']}'")
+    assert gateway.run("verify").returncode == 1
 
 
 def test_the_comparison_allows_new_fields_and_nothing_else():

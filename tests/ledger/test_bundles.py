@@ -2,7 +2,7 @@ import json
 from base64 import b64decode, b64encode
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from counterfoil.core.clock import now_us, to_datetime
@@ -69,7 +69,7 @@ def test_a_runs_bundle_holds_its_records_and_nothing_of_the_others(history):
     assert bundle.count(prose(600, "shared").encode()) == 1
     report = verified_bundle(bundle, history.trust)
     assert (report.records, [each.purge.reason for each in report.purges]) == (30, ["erasure"])
-    assert any("all of the run's records" in line for line in report.not_established)
+    assert any("all that were stored for the run" in line for line in report.established)
     header, *rest = lines_of(bundle)
     with pytest.raises(Tampered, match="not of the run"):
         verified_bundle(joined([header | {"run": "run-1"}, *rest]))
@@ -150,7 +150,9 @@ def test_a_bundle_that_is_cut_short_cannot_be_checked(history, data):
 @settings(max_examples=size(120, full=400))
 def test_no_changed_byte_after_the_header_passes(history, data):
     changed = bytearray(history.period)
-    changed[data.draw(st.integers(changed.index(b"\n"), len(changed) - 2))] ^= data.draw(st.integers(1, 255))
+    place = data.draw(st.integers(changed.index(b"\n"), len(changed) - 2))
+    assume(changed[place + 1] != ord("="))  # base64 ignores the low bits of the character before its padding
+    changed[place] ^= data.draw(st.integers(1, 255))
     with pytest.raises((Tampered, Unverifiable)):
         verified_bundle(bytes(changed), history.trust)
 

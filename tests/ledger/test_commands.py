@@ -55,7 +55,7 @@ def test_what_cannot_be_checked_exits_with_2_and_the_reason(start):
     gateway.stop()
     database = (gateway.data_dir / "counterfoil.db").read_bytes()
     files = {"empty": b"", "cut": bundle[:-16], "csv": b"a,b\n1,2\n", "deep": b"[" * 10**6, "half": database[:50_000]}
-    files["newer"] = bundle.replace(b'"version":1', b'"version":2')
+    files["newer"] = bundle.replace(b'"version":2', b'"version":3')
     for name, content in files.items():
         (folder / name).write_bytes(content)
     sqlite3.connect(folder / "foreign").execute("CREATE TABLE other (id)").connection.close()
@@ -64,7 +64,7 @@ def test_what_cannot_be_checked_exits_with_2_and_the_reason(start):
         "cut": "cut short",
         "csv": "neither an evidence bundle",
         "deep": "neither an evidence bundle",
-        "newer": "version 2",
+        "newer": "version 3",
         "absent": "No such file",
         "data": "--data-dir",
         "cut --data-dir data": "either",

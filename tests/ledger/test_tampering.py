@@ -107,7 +107,8 @@ def test_a_row_that_was_slipped_in_is_found(ledger):
 
 def test_a_cut_tail_is_found_by_its_head_and_a_rollback_only_by_a_kept_checkpoint(ledger):
     with ledger.read() as connection:
-        head = connection.execute(select(schema.ledger_head)).mappings().one()
+        sums = (schema.ledger_head, schema.log_counts, schema.usage_totals)
+        earlier = {table: connection.execute(select(table)).mappings().all() for table in sums}
     write(ledger, [call(number) for number in (21, 22, 23)])
     kept = kept_from(ledger)
     tables = ("usage_records", "request_logs", "bodies", "ledger_leaves")
@@ -115,7 +116,9 @@ def test_a_cut_tail_is_found_by_its_head_and_a_rollback_only_by_a_kept_checkpoin
     with pytest.raises(Tampered, match="Entry 21 is missing"):
         verified(ledger)
     with ledger.write() as connection:
-        connection.execute(update(schema.ledger_head).values(head))
+        for table, rows in earlier.items():
+            connection.execute(delete(table))
+            connection.execute(table.insert(), list(map(dict, rows)))
         connection.exec_driver_sql("UPDATE counters SET value = 21 WHERE name = 'records'")
     assert "no rollback" in verified(ledger).not_established[0]
     with pytest.raises(Tampered, match="ends after 21 entries, and the kept checkpoint has 24"):
@@ -130,7 +133,7 @@ def test_a_ledger_that_was_rewritten_and_signed_anew_fails_against_a_kept_checkp
     write(forged, [call(number) for number in range(1, 30)])
     assert verified(forged, TrustAnchors(kept.key)).size == 30
     assert verified(ledger, kept).not_established == [
-        "That the totals, the spend, the indexes and the keys agree with the records."
+        "That the settings, the accounts and keys, and the search index were not changed."
     ]
     with pytest.raises(Tampered, match="not those of the kept checkpoint"):
         verified(forged, kept)
@@ -319,7 +322,7 @@ def test_the_parts_of_a_leaf_are_these_bytes_for_good(database):
         b'{"id":1,"request_id":"known","timestamp_us":1800000000000000,"log_type":"endpoint","workspace_id":1,'
         b'"member_id":1,"key_id":1,"correlation_id":"run","provider":"mock","status_code":200,"outcome":"success",'
         b'"response_time_ms":12.5,"ttft_ms":0.0,"prompt_tokens":5,"cost":1234,"cost_source":"computed",'
-        b'"kind_id":6664247093993941040}'
+        b'"kind_id":6664247093993941040,"charged_to":"","previous_in_run":0}'
     )
     host, version = socket.gethostname().encode(), __version__.encode()
     assert entry.row.replace(b'"%s"' % host, b"HOST").replace(b'"%s"' % version, b"VERSION") == (

@@ -31,6 +31,8 @@ class BackupSource:
         self._database = database
         self._data_dir = data_dir
         self._artifact_locations: list[tuple[str, str]] = []
+        with database.read() as connection:
+            self.schema = migrations.check_readable(connection)
 
     def records(self) -> Iterator[Part]:
         # A journal file is deleted only after its commit. Reading it first means that no finished call is missed.
@@ -130,7 +132,8 @@ def _add_chunk(directory: Path, chunk: Chunk) -> None:
 def back_up(data_dir: Path, url: str | None, path: Path) -> int:
     """Write a backup. Return the number of jobs and uploads whose files are stored elsewhere, and so left out."""
     with closing(open_read_only(data_dir, url)) as database:
-        source, header = BackupSource(database, data_dir), BackupHeader(migrations.HEAD, __version__, now_us())
+        source = BackupSource(database, data_dir)
+        header = BackupHeader(source.schema, __version__, now_us())
         try:
             if not _may_replace(path):
                 raise ConfigError(f"{path}: exists and is not a backup, so it is not replaced. Give a new file's name.")
@@ -172,7 +175,8 @@ def move_database(data_dir: Path, url: str | None, to: str) -> None:
             open_new(data_dir, to) as target,
             TemporaryDirectory(prefix="counterfoil-move-") as journal_dir,
         ):
-            _import_parts(target, Path(journal_dir), migrations.HEAD, BackupSource(database, data_dir).records())
+            source = BackupSource(database, data_dir)
+            _import_parts(target, Path(journal_dir), source.schema, source.records())
     except OSError as error:
         raise ConfigError(f"The journal cannot be copied to a temporary directory: {error.strerror}") from None
 

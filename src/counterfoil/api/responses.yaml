@@ -405,6 +405,8 @@ Receipt:
   proof: base64[]
   checkpoint: string; The signed note.
   parts: ReceiptParts
+  key: string; The verifier key.
+  version: integer
 ReceiptParts:
   $doc: The JSON texts that a leaf hashes. A part is null if it is absent or was deleted.
   usage, row, content: string | null
@@ -431,11 +433,13 @@ BundlePeriod:
   start_us, end_us: integer | null
 BundleLine:
   $doc: A later line of an evidence bundle. The manual's ledger formats say which fields each type has.
-  type: enum(purge, subtree, piece, entry, end)
+  type: enum(export, purge, proof, subtree, piece, entry, end)
   index?, level?: integer
   leaf?, hash?, data?: base64
   children?: base64[]
-  usage?, row?, content?, text?: string
+  usage?, row?, content?, text?, key?, checkpoint?: string
+  entries?: integer[]
+  subtrees?: any[]
 AuditFault: {$doc: A fault in the audit chain., $extends: _ChainFault}
 
 # Jobs

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _TAMPERED, _UNCHECKED = 1, 2
 _PURGED = {"usage": "", "row": "the log rows of ", "content": "the content of "}
+_UNITS = {"totals": "total", "jobs": "job"}
 
 Parsed = TypeVar("Parsed")
 
@@ -34,7 +35,7 @@ def verify(
     export: Annotated[
         Path | None,
         typer.Argument(
-            help="An evidence bundle, an export of SDK records, or a job's directory.", show_default="the database"
+            help="A bundle, a receipt, an export of SDK records, or a job's directory.", show_default="the database"
         ),
     ] = None,
     checkpoint: Annotated[Path | None, typer.Option(help="A checkpoint that you saved earlier.")] = None,
@@ -62,17 +63,23 @@ def run_check(check: Callable[[], "Report"]) -> None:
     try:
         _print_report(check())
     except Tampered as error:
-        print(f"TAMPERED. {printable(str(error))}")
+        print(f"TAMPERED. {printable(str(error))}", *_notes(error), sep="\n")
         sys.exit(_TAMPERED)
     except Exception as error:  # noqa: BLE001 - Python's own exit code would say "tampered"
         reason = str(error) if isinstance(error, CounterfoilError) else f"\n{stack_trace(error)}"
-        print(f"counterfoil: could not check. {printable(reason)}", file=sys.stderr)
+        print(f"counterfoil: could not check. {printable(reason)}", *_notes(error), sep="\n", file=sys.stderr)
         sys.exit(_UNCHECKED)
 
 
+def _notes(error: Exception) -> list[str]:
+    """Return what a failed check adds about what is damaged and what still holds."""
+    return [printable(note) for note in getattr(error, "__notes__", ())]
+
+
 def _check_file(path: Path, trust: "TrustAnchors") -> "Report":
-    from counterfoil.formats.bundle import check_bundle
+    from counterfoil.formats.bundle_check import check_bundle
     from counterfoil.formats.job_artifacts import RECEIPT, check_job_directory
+    from counterfoil.formats.receipt import check_receipt, is_receipt
     from counterfoil.formats.sdk_export import check_export, is_export
 
     try:
@@ -82,7 +89,9 @@ def _check_file(path: Path, trust: "TrustAnchors") -> "Report":
             path.open("rb", buffering=1 << 20) as file,
             progress_bar("Verifying", lambda: path.stat().st_size) as advance,
         ):
-            if is_export(cast(BufferedReader, file).peek()):
+            if is_receipt(start := cast(BufferedReader, file).peek()):
+                return check_receipt(file.read(), trust)
+            if is_export(start):
                 return check_export(file.read(), trust)
             return check_bundle(file, trust, advance)
     except IsADirectoryError:
@@ -90,18 +99,16 @@ def _check_file(path: Path, trust: "TrustAnchors") -> "Report":
     except OSError as error:
         raise Unverifiable(f"{path}: cannot be read: {error.strerror}") from None
     except Unverifiable as error:
-        raise Unverifiable(f"{path}: {error}") from None
+        error.args = (f"{path}: {error}",)  # a new error would lose its notes
+        raise
 
 
 def check_stored(data_dir: Path, url: str | None, trust: "TrustAnchors") -> "Report":
-    from counterfoil.store.database import open_read_only
     from counterfoil.store.ledger.verify import check_database, steps
+    from counterfoil.store.older_schema import read_any_schema
 
-    database = open_read_only(data_dir, url)
-    with database.snapshot() as connection, progress_bar("Verifying", lambda: steps(connection)) as advance:
-        report = check_database(connection, trust, advance)
-    database.close()
-    return report
+    with read_any_schema(data_dir, url) as connection, progress_bar("Verifying", lambda: steps(connection)) as advance:
+        return check_database(connection, trust, advance)
 
 
 def _print_report(report: "Report") -> None:
@@ -118,11 +125,13 @@ def _describe_purge(declared: "DeclaredPurge") -> str:
     purge = declared.purge
     if purge.log_types:
         which = f"from before {iso(purge.before_us)} ({', '.join(purge.log_types)})"
+    elif not purge.ranges:
+        which = f"from before {iso(purge.before_us)}"
     else:
         ranges = [str(first) if first == last else f"{first}-{last}" for first, last in purge.ranges]
         which = f"(entries {', '.join(ranges[:10])}{', ...' * (len(ranges) > 10)})"
     who = f"{purge.reason} by {declared.member or 'the operator'}"
-    what = f"{_PURGED[purge.part]}{counted(purge.records, 'record')} {which}"
+    what = f"{_PURGED.get(purge.part, '')}{counted(purge.records, _UNITS.get(purge.part, 'record'))} {which}"
     return f"Entry {declared.position}, {iso(declared.timestamp_us)}: {who} removed {what}."
 
 

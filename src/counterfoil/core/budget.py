@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import date, timedelta
 from functools import lru_cache
 from typing import Literal, NamedTuple
+from urllib.parse import quote, unquote
 
 Period = Literal["daily", "weekly", "monthly", "lifetime"]
 Mode = Literal["strict", "soft"]
@@ -26,6 +27,19 @@ class Charge(NamedTuple):
 
     day: int
     accounts: tuple[AccountId, ...]
+
+    @classmethod
+    @lru_cache(1024)
+    def parse(cls, text: str) -> "Charge":
+        day, *accounts = text.split(" ")
+        pairs = (account.partition("@") for account in accounts)
+        return cls(int(day), tuple(AccountId(unquote(name), int(reset_us or 0)) for name, _, reset_us in pairs))
+
+    @lru_cache(1024)  # noqa: B019 - a charge is a small immutable value, and most calls share theirs
+    def text(self) -> str:
+        """Return the form that a usage record has, such as `20818 key:3@1798675200000000 member:1 workspace:1`."""
+        accounts = (quote(name, ":/") + (f"@{reset_us}" if reset_us else "") for name, reset_us in self.accounts)
+        return " ".join([str(self.day), *accounts])
 
 
 class Window(NamedTuple):

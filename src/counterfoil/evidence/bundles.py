@@ -1,11 +1,11 @@
 """Writes an evidence bundle for a run or a period."""
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from heapq import merge
+from itertools import groupby
 from typing import Annotated
 
+import msgspec
 from pydantic import BaseModel, Field
 
 from counterfoil.access.context import ServiceContext
@@ -13,15 +13,23 @@ from counterfoil.access.workspaces import WorkspaceName, one_run
 from counterfoil.core.errors import HttpError
 from counterfoil.evidence.checkpoints import CheckpointSigner
 from counterfoil.formats import bundle
-from counterfoil.ledger.merkle import cover
+from counterfoil.ledger.leaf import Leaf
+from counterfoil.ledger.merkle import Subtree, cover
 from counterfoil.logs.export import Chunk
 from counterfoil.logs.query import Text, parse_period
 from counterfoil.store.codec import CorruptValue
 from counterfoil.store.content import blobs
-from counterfoil.store.database import Connection
+from counterfoil.store.database import Connection, lock_records
 from counterfoil.store.ledger import entries
-from counterfoil.store.ledger.tree import Head, logged_at, subtree_hashes
+from counterfoil.store.ledger.periods import find_period
+from counterfoil.store.ledger.run_links import find_run
+from counterfoil.store.ledger.tree import subtree_hashes
+from counterfoil.store.logs.append import append
 from counterfoil.store.logs.filters import LogFilter
+from counterfoil.store.rows import in_batches
+
+_ENTRIES_PER_PROOF = 256
+_END_OF_TIME_US = 2**63
 
 
 class BundleQuery(BaseModel, extra="forbid"):
@@ -50,88 +58,111 @@ class Bundle:
     """One export of an evidence bundle. Creating it validates the query and writes an audit row."""
 
     def __init__(self, context: ServiceContext, checkpoints: CheckpointSigner, query: BundleQuery) -> None:
-        self._database = context.database
         self._checkpoints = checkpoints
         self._query = query
         self._period = query.period()
+        self._lost: list[int] = []  # the entries that a run links to, but that are no longer found as its records
         context.await_records()
-        with context.database.read() as connection:
-            self._run = one_run(connection, context.caller, LogFilter(workspace=query.workspace, run_id=query.run))
-        if query.run and not self.count():
-            raise HttpError(404, "run_not_found", "No record has that correlation id or session id.", param="run")
-        # This entry also shows that nothing was written between the end of a period and now.
-        context.audit_intent("ledger", "export", **query.model_dump(exclude_none=True))
+        with context.database.write() as connection:
+            run = one_run(connection, context.caller, LogFilter(workspace=query.workspace, run_id=query.run))
+            self._position = lock_records(connection)  # of the audit row, before which the selection is complete
+            self._selected, self._contents = self._select(connection, run)
+            details = query.model_dump(exclude_none=True)
+            record = context.audit_records.succeeded(context.caller, "ledger", "export", None, details)
+            record.metadata["bundle"] = msgspec.to_builtins(self._contents)  # not masked: its run is a stored label
+            append(connection, [record])
 
     def count(self) -> int:
-        with self._database.read() as connection:
-            return len(self._positions(connection, Head.read(connection).tree.size))
+        return sum(map(len, self._selected))
 
     def chunks(self) -> Iterator[Chunk]:
         """Yield the bundle. A database snapshot stays open until the last chunk."""
-        query = self._query
+        query, key = self._query, str(self._checkpoints.key)
         with self._checkpoints.signed() as (connection, signed):
-            purges, positions = entries.purges(connection).by_position, self._positions(connection, signed.size)
-            if isinstance(positions, range):
-                edges = (edge for edge in (positions.start - 1, positions.stop) if 0 <= edge < signed.size)
-                leaf_only = {*edges, *(position for position in purges if position not in positions)}
-            else:
-                positions, leaf_only = [position for position in positions if position not in purges], set(purges)
-            key = str(self._checkpoints.key)
+            purges = entries.purges(connection).by_position
+            (export,) = entries.at(connection, [self._position])
             header = bundle.Header(
                 bundle.FORMAT, bundle.VERSION, key, signed.note, query.run, self._period, query.bodies
             )
             yield Chunk(0, bundle.encode(header))
+            yield Chunk(0, bundle.encode(bundle.ExportLine(self._position, export.entry.part_text("row") or "")))
             for position, each in purges.items():
                 yield Chunk(0, bundle.encode(bundle.PurgeLine(position, each.row.decode())))
-            for line in _TreeWriter(connection, query).lines(positions, leaf_only, signed.size):
-                yield Chunk(isinstance(line, bundle.EntryLine) and line.index not in leaf_only, bundle.encode(line))
+            # The entries that were written since the export began may belong to a period too.
+            since = range(self._position, signed.size if self._period else self._position + 1)
+            shown = merge(*self._selected, self._lost, self._contents.leaves_only, purges, since)
+            leaves_only = {*self._lost, *self._contents.leaves_only, *purges, *since}
+
+            def has_parts(position: int, leaf: Leaf | None) -> bool:
+                return position not in leaves_only or bool(self._period and leaf and self._period.holds(leaf.logged_us))
+
+            for line in _TreeWriter(connection, query, header, signed.size).lines(shown, has_parts):
+                yield Chunk(isinstance(line, bundle.EntryLine) and line.usage is not None, bundle.encode(line))
             yield Chunk(0, bundle.encode(bundle.EndLine()))
 
-    def _positions(self, connection: Connection, size: int) -> Sequence[int]:
-        if self._period:
-            return _positions_in(connection, self._period, size)
-        return entries.positions(connection, self._run)
-
-
-def _positions_in(connection: Connection, period: bundle.Period, size: int) -> range:
-    everything, read_time = range(size), partial(logged_at, connection)
-    start = 0 if period.start_us is None else bisect_left(everything, period.start_us, key=read_time)
-    return range(start, size if period.end_us is None else bisect_right(everything, period.end_us, key=read_time))
+    def _select(self, connection: Connection, run_filter: LogFilter) -> tuple[list[Sequence[int]], bundle.Contents]:
+        """Return the positions of the records to export, as sorted sequences, and what the ledger records of them."""
+        purges, gaps = entries.purge_positions(connection), bundle.GapDigest()
+        if period := self._period:
+            end_us = _END_OF_TIME_US if period.end_us is None else period.end_us
+            ranges, edges = find_period(connection, period.start_us or 0, end_us)
+            spans = sorted([*((each.start, each.stop) for each in ranges), *((at, at + 1) for at in (*edges, *purges))])
+            for span in spans:
+                gaps.show(*span)
+            return [*ranges], bundle.Contents(gaps.finish(self._position), tuple(edges))
+        run = find_run(connection, run_filter)
+        if not run.positions:
+            raise HttpError(404, "run_not_found", "No record has that correlation id or session id.", param="run")
+        for position in merge(run.positions, run.lost, purges):
+            gaps.show(position, position + 1)
+        self._lost = run.lost
+        left_out, workspace_ids = gaps.finish(self._position), tuple(run.workspace_ids)
+        return [run.positions], bundle.Contents(left_out, (), self._query.run, workspace_ids, len(run.positions))
 
 
 class _TreeWriter:
     """Covers the whole Merkle tree with the exported entries and, between them, the hashes of the subtrees left out."""
 
-    def __init__(self, connection: Connection, query: BundleQuery) -> None:
+    def __init__(self, connection: Connection, query: BundleQuery, header: bundle.Header, size: int) -> None:
         self._connection = connection
         self._query = query
+        self._header = header
+        self._size = size
         self._digests: dict[int, bytes] = {}  # of the blobs written so far, by id
 
-    def lines(self, positions: Iterable[int], leaf_only: set[int], size: int) -> Iterator[bundle.Line]:
-        """Yield the tree in order. Entries in `leaf_only` are written without their parts."""
+    def lines(self, positions: Iterable[int], has_parts: Callable[[int, Leaf | None], bool]) -> Iterator[bundle.Line]:
+        """Yield the tree in order, from sorted positions that may repeat. `has_parts` says which entries get parts."""
         reached = 0
-        for stored in entries.at(self._connection, merge(positions, sorted(leaf_only))):
-            entry = stored.entry
-            yield from self._subtrees(reached, entry.position)
-            reached = entry.position + 1
-            if entry.position in leaf_only:
-                yield bundle.EntryLine(entry.position, entry.leaf)
-                continue
-            content = entry.part_text("content") if self._query.bodies else None
-            if content:
-                yield from self._blobs(stored.blob_ids)
-            yield bundle.EntryLine(
-                entry.position, entry.leaf, entry.part_text("usage"), entry.part_text("row"), content
-            )
-        yield from self._subtrees(reached, size)
+        for batch in in_batches((position for position, _ in groupby(positions)), _ENTRIES_PER_PROOF):
+            yield self._proof(batch)
+            for stored in entries.at(self._connection, batch):
+                entry = stored.entry
+                yield from self._subtrees(reached, entry.position)
+                reached = entry.position + 1
+                if not has_parts(entry.position, Leaf.decode(entry.leaf)):
+                    yield bundle.EntryLine(entry.position, entry.leaf)
+                    continue
+                content = entry.part_text("content") if self._query.bodies else None
+                if content:
+                    yield from self._blobs(stored.blob_ids)
+                usage, row = entry.part_text("usage"), entry.part_text("row")
+                yield bundle.EntryLine(entry.position, entry.leaf, usage, row, content)
+        yield from self._subtrees(reached, self._size)
+
+    def _proof(self, positions: Sequence[int]) -> bundle.ProofLine:
+        subtrees: list[Subtree] = []
+        for position in positions:
+            subtrees += [*cover(subtrees[-1].end if subtrees else 0, position), Subtree(0, position)]
+        subtrees += cover(positions[-1] + 1, self._size)
+        hashes = zip((each.level for each in subtrees), subtree_hashes(self._connection, subtrees), strict=True)
+        return bundle.ProofLine(self._header.key, self._header.checkpoint, tuple(positions), tuple(hashes))
 
     def _subtrees(self, start: int, end: int) -> Iterator[bundle.SubtreeLine]:
         if start < end:
             split = min(max(self._query.kept_size or 0, start), end)
             subtrees = [*cover(start, split), *cover(split, end)]
-            yield from map(
-                bundle.SubtreeLine, (each.level for each in subtrees), subtree_hashes(self._connection, subtrees)
-            )
+            hashes = subtree_hashes(self._connection, subtrees)
+            yield from map(bundle.SubtreeLine, (each.level for each in subtrees), hashes)
 
     def _blobs(self, blob_ids: Sequence[int]) -> Iterator[bundle.BlobLine]:
         """Yield each blob once, after its children."""

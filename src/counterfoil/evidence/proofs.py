@@ -3,11 +3,13 @@
 from itertools import islice
 from typing import Annotated
 
+from msgspec.structs import asdict
 from pydantic import BaseModel, Field
 
 from counterfoil.access.context import ServiceContext, visible_rows
 from counterfoil.core.errors import HttpError
 from counterfoil.evidence.checkpoints import CheckpointSigner, SignedCheckpoint
+from counterfoil.formats.receipt import Receipt
 from counterfoil.ledger.errors import Tampered
 from counterfoil.ledger.leaf import PART_NAMES, Entry
 from counterfoil.ledger.merkle import consistency_path, inclusion_path, proves_inclusion
@@ -16,6 +18,7 @@ from counterfoil.store.database import Connection
 from counterfoil.store.ledger import entries
 from counterfoil.store.ledger.audit import AuditCheck, ChainFault
 from counterfoil.store.ledger.tree import proof
+from counterfoil.store.ledger.verify import check_record
 from counterfoil.store.logs.filters import LogFilter
 from counterfoil.wire.jsontext import JsonObject
 
@@ -51,6 +54,7 @@ class ProofService:
         return self._checkpoints.checkpoint().note
 
     def receipt(self, request_id: str) -> JsonObject:
+        """Return the proof of a record. Raise `Tampered` if what is stored differs from what the ledger recorded."""
         if (position := self._position_of(request_id)) is None:
             self._context.await_records()
             if (position := self._position_of(request_id)) is None:
@@ -58,7 +62,7 @@ class ProofService:
         with self._checkpoints.signed() as (connection, signed):
             entry, hashes = proven_entry(connection, position, signed)
         parts = {name: entry.part_text(name) for name in PART_NAMES}
-        return {"index": position, "leaf": entry.leaf, "proof": hashes, "checkpoint": signed.note, "parts": parts}
+        return asdict(Receipt(position, entry.leaf, hashes, signed.note, parts, str(self._checkpoints.key)))
 
     def consistency(self, query: ConsistencyQuery) -> JsonObject:
         with self._checkpoints.signed() as (connection, signed):
@@ -90,8 +94,10 @@ class ProofService:
 
 
 def proven_entry(connection: Connection, position: int, signed: SignedCheckpoint) -> tuple[Entry, list[bytes]]:
-    entry = next((stored.entry for stored in entries.at(connection, [position])), None)
+    """Return an entry and its inclusion proof. Raise `Tampered` unless its rows fit its leaf, and its leaf the tree."""
+    stored = next(entries.at(connection, [position]), None)
     hashes = proof(connection, inclusion_path(position, signed.size))
-    if entry is None or not proves_inclusion(hashes, entry.leaf, position, signed.size, signed.root):
+    if stored is None or not proves_inclusion(hashes, stored.entry.leaf, position, signed.size, signed.root):
         raise Tampered(f"Entry {position} does not fit the tree.")
-    return entry, hashes
+    check_record(connection, stored)
+    return stored.entry, hashes

@@ -1,30 +1,25 @@
-"""The evidence bundle format, and its verification, which needs nothing but the file.
+"""The evidence bundle format. `bundle_check.py` verifies a bundle, and `bundle_damage.py` examines one that fails.
 
 A bundle is JSON Lines. Its entries and subtrees, in order, make up the whole tree of its checkpoint.
 """
 
-import codecs
-from collections.abc import Callable, Iterator
-from functools import partial
-from itertools import chain
-from typing import Annotated, BinaryIO
+from hashlib import sha256
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
 
-from counterfoil.core.clock import iso
-from counterfoil.ledger.errors import Tampered, Unverifiable
-from counterfoil.ledger.leaf import PART_NAMES, DeclaredPurge, Entry, Leaf, Purges
-from counterfoil.ledger.verifier import LedgerVerifier, Report, TrustAnchors, entry_error, signed_checkpoint
+from counterfoil.ledger.checkpoint import Checkpoint
+from counterfoil.ledger.leaf import Entry, read_metadata
+from counterfoil.ledger.merkle import Frontier
 from counterfoil.records.blobs import HOLE, blob_digest
 
 FORMAT = "counterfoil-bundle"
-VERSION = 1
+VERSION = 2
+MAX_LINE = 1 << 30
 
 Hash = Annotated[bytes, Meta(min_length=32, max_length=32)]
-
-MAX_LINE = 1 << 30
-_MAX_HEADER = 1 << 16
+Level = Annotated[int, Meta(ge=0, le=62)]
 
 
 class Period(Struct, frozen=True):
@@ -55,8 +50,47 @@ class Header(Struct, forbid_unknown_fields=True):
     bodies: bool
 
 
+class Contents(Struct, frozen=True, omit_defaults=True):
+    """What the ledger records about a bundle as it is exported. With this, no entry can be taken out unnoticed."""
+
+    left_out: str  # see `GapDigest`
+    leaves_only: tuple[int, ...] = ()  # the entries, other than purges, that are shown just for their times
+    run: str | None = None
+    workspace_ids: tuple[int, ...] = ()  # of the run's records
+    records: int = 0  # how many the run had
+
+
+class GapDigest:
+    """Hashes the ranges of entries that a bundle leaves out."""
+
+    def __init__(self) -> None:
+        self._hash = sha256()
+        self._reached = 0
+
+    def show(self, start: int, end: int) -> None:
+        """Note that the entries from `start` up to but excluding `end` are shown. `start` must not decrease."""
+        if start > self._reached:
+            self._hash.update(f"{self._reached}-{start - 1}\n".encode())
+        self._reached = max(self._reached, end)
+
+    def finish(self, size: int) -> str:
+        """Return the digest for the first `size` entries."""
+        self.show(size, size)
+        return self._hash.hexdigest()
+
+
 class _Line(Struct, omit_defaults=True, forbid_unknown_fields=True):
     pass
+
+
+class ExportLine(_Line, tag="export"):
+    """The log row of this export, which has its `Contents`. It follows the header."""
+
+    index: int
+    row: str
+
+    def contents(self) -> Contents | None:
+        return read_contents(self.row.encode())
 
 
 class PurgeLine(_Line, tag="purge"):
@@ -66,10 +100,30 @@ class PurgeLine(_Line, tag="purge"):
     row: str
 
 
+class ProofLine(_Line, tag="proof"):
+    """A proof of the next entries that needs no other line, so that damage elsewhere does not affect them."""
+
+    key: str
+    checkpoint: str
+    entries: tuple[int, ...]
+    subtrees: tuple[tuple[Level, Hash], ...]  # they make up the whole tree, and each of the entries is one
+
+    def fits(self, checkpoint: Checkpoint) -> bool:
+        tree, leaves = Frontier(), set()
+        for level, digest in self.subtrees:
+            if tree.size % (1 << level):
+                return False
+            if not level:
+                leaves.add(tree.size)
+            tree.add(digest, level)
+        is_whole = (tree.size, tree.root) == (checkpoint.size, checkpoint.root)
+        return is_whole and bool(self.entries) and leaves.issuperset(self.entries)
+
+
 class SubtreeLine(_Line, tag="subtree"):
     """The hash of a subtree whose entries the bundle leaves out."""
 
-    level: Annotated[int, Meta(ge=0, le=62)]
+    level: Level
     hash: Hash
 
 
@@ -102,172 +156,35 @@ class EntryLine(_Line, tag="entry"):
     row: str | None = None
     content: str | None = None
 
+    def entry(self) -> Entry:
+        usage, row, content = (None if part is None else part.encode() for part in (self.usage, self.row, self.content))
+        return Entry(self.index, self.leaf, usage, row, content)
+
+    def bodies(self) -> set[bytes]:
+        """Return the digests of its request and response, if it has content. Raises `msgspec.DecodeError`."""
+        content = msgspec.json.decode(self.content or "{}", type=_Content)
+        return set(filter(None, (content.request, content.response)))
+
 
 class EndLine(_Line, tag="end"):
     """The last line, which shows that the file is complete."""
 
 
-Line = PurgeLine | SubtreeLine | BlobLine | EntryLine | EndLine
+Line = ExportLine | PurgeLine | ProofLine | SubtreeLine | BlobLine | EntryLine | EndLine
 
 
 def encode(line: Header | Line) -> bytes:
     return msgspec.json.encode(line) + b"\n"
 
 
-class _Versioned(msgspec.Struct):
-    format: str
-    version: int
+def read_contents(row: bytes) -> Contents | None:
+    """Return what an audit row records about a bundle, or None if it is not the row of such an export."""
+    try:
+        return msgspec.convert(read_metadata(row).get("bundle"), Contents)
+    except msgspec.ValidationError:
+        return None
 
 
-class _Usage(msgspec.Struct):
-    correlation_id: str
-    session_id: str | None = None
-
-
-class _Content(msgspec.Struct):
+class _Content(Struct):
     request: bytes | None = None
     response: bytes | None = None
-
-
-def check_bundle(file: BinaryIO, trust: TrustAnchors, advance: Callable[[int], None]) -> Report:
-    """Verify a bundle, or raise `Tampered` or `Unverifiable`. `advance` is called with each count of bytes read."""
-    header = _header(first := file.readline(_MAX_HEADER))
-    advance(len(first))
-    checkpoint = signed_checkpoint(header.key, header.checkpoint, trust)
-    if trust.kept and trust.kept.size > checkpoint.size:
-        raise Tampered(
-            f"It has {checkpoint.size:,} entries, and the kept checkpoint has {trust.kept.size:,}. "
-            "The ledger was rolled back, unless the bundle is older than that checkpoint."
-        )
-    lines, purges = _lines(file, advance), []
-    while isinstance(line := next(lines), PurgeLine):
-        purges.append(DeclaredPurge.read(line.index, line.row.encode()))
-    verifier = LedgerVerifier(Purges(purges), [checkpoint], trust)
-    walk = _BundleWalk(header, verifier, {purge.position for purge in purges})
-    for each in chain([line], lines):
-        walk.add(each)
-    report = walk.finish()
-    if report.size != checkpoint.size:
-        raise Tampered(f"It has {report.size:,} entries, and its checkpoint has {checkpoint.size:,}.")
-    if trust.key:
-        report.established.append("Its checkpoint is signed by the given key.")
-    return report
-
-
-class _BundleWalk:
-    def __init__(self, header: Header, verifier: LedgerVerifier, purge_positions: set[int]) -> None:
-        self._header = header
-        self._verifier = verifier
-        self._purge_positions = purge_positions
-        self._blobs: set[bytes] = set()
-        self._unused: set[bytes | None] = set()  # blobs that no entry refers to yet. None is a broken one
-        self._logged_us: int | None = None  # of the last entry shown
-        self._gap_from: int | None = None  # where leaves were skipped that may lie in the period
-
-    def add(self, line: Line) -> None:
-        match line:
-            case EntryLine():
-                self._entry(Entry(line.index, line.leaf, _utf8(line.usage), _utf8(line.row), _utf8(line.content)))
-            case SubtreeLine():
-                period = self._header.period
-                if period and self._gap_from is None and not self._is_past(period):
-                    self._gap_from = self._verifier.tree.size
-                self._verifier.skip(line.level, line.hash)
-            case BlobLine():
-                digest = line.digest() if self._blobs.issuperset(line.children) else None
-                self._blobs.update(filter(None, [digest]))
-                self._unused.difference_update(line.children)
-                self._unused.add(digest)
-            case PurgeLine():
-                raise Unverifiable("A purge comes after the first entry.")
-
-    def finish(self) -> Report:
-        self._close_gap(None)
-        report, header = self._verifier.finish(), self._header
-        if self._unused:
-            raise Tampered("It holds content that belongs to none of its records.")
-        if period := header.period:
-            start = iso(period.start_us) or "the start"
-            end = period.end_us if self._is_past(period) else self._logged_us
-            if period.starts_after(self._logged_us or 0):
-                report.not_established.append(f"Anything about its period, which starts after its last entry: {start}.")
-            else:
-                report.established.append(f"No entry written from {start} to {iso(end)} is left out.")
-        else:
-            if not report.records:
-                raise Tampered("It holds no record of the run that it names.")
-            report.established.append(f"Its records belong to the run {header.run}.")
-            report.not_established.append("That these are all of the run's records. A period's bundle shows that.")
-        if report.records < report.size:
-            report.not_established.append("That there were no other purges among the entries that it does not show.")
-        if not header.bodies:
-            report.not_established.append("Anything about requests and responses. It was exported without --bodies.")
-        return report
-
-    def _entry(self, entry: Entry) -> None:
-        header, leaf = self._header, self._verifier.next_leaf(entry)
-        self._close_gap(leaf)
-        self._logged_us = leaf.logged_us
-        is_included = (
-            header.period.holds(leaf.logged_us) if header.period else entry.position not in self._purge_positions
-        )
-        self._verifier.add(entry, leaf, (PART_NAMES if header.bodies else PART_NAMES[:2]) if is_included else ())
-        try:
-            if is_included and not header.period:
-                usage = msgspec.json.decode(entry.usage or b"", type=_Usage)
-                if header.run is None or header.run not in (usage.correlation_id, usage.session_id):
-                    raise entry_error(entry, "it is not of the run that the bundle names")
-            if entry.content:
-                content = msgspec.json.decode(entry.content, type=_Content)
-                bodies = set(filter(None, (content.request, content.response)))
-                if not bodies <= self._blobs:
-                    raise entry_error(entry, "its request or its response was changed or left out")
-                self._unused -= bodies
-        except msgspec.DecodeError:
-            raise entry_error(entry, "it is not a record") from None
-
-    def _is_past(self, period: Period) -> bool:
-        return self._logged_us is not None and period.ends_before(self._logged_us)
-
-    def _close_gap(self, following: Leaf | None) -> None:
-        period, gap_from, self._gap_from = self._header.period, self._gap_from, None
-        if period and gap_from is not None and not (following and period.starts_after(following.logged_us)):
-            raise Tampered(f"Entries from {gap_from} on are left out, and may belong to its period.")
-
-
-def _utf8(part: str | None) -> bytes | None:
-    return None if part is None else part.encode()
-
-
-def _header(line: bytes) -> Header:
-    if not (line := line.removeprefix(codecs.BOM_UTF8)).strip():
-        raise Unverifiable("It is empty.")
-    try:
-        versioned = msgspec.json.decode(line, type=_Versioned)
-        if versioned.format == FORMAT and versioned.version == VERSION:
-            return msgspec.json.decode(line, type=Header)
-        if versioned.format == FORMAT:
-            raise Unverifiable(f"It is a bundle of version {versioned.version}. Upgrade Counterfoil.")
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        if FORMAT.encode() in line[:40]:
-            raise Unverifiable("Its first line is cut short or damaged.") from None
-    raise Unverifiable("It is neither an evidence bundle nor an export of SDK records.")
-
-
-def _lines(file: BinaryIO, advance: Callable[[int], None]) -> Iterator[Line]:
-    """Yield every line after the header, including the end line."""
-    decode, has_ended = msgspec.json.Decoder(Line).decode, False
-    for number, text in enumerate(iter(partial(file.readline, MAX_LINE), b""), 2):
-        advance(len(text))
-        if text.isspace():
-            continue
-        if has_ended:
-            raise Unverifiable(f"Line {number} comes after its end.")
-        try:
-            line = decode(text)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            raise Unverifiable(f"Line {number} is cut short or damaged.") from None
-        has_ended = isinstance(line, EndLine)
-        yield line
-    if not has_ended:
-        raise Unverifiable("It is cut short: its last line is missing.")

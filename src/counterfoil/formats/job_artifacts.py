@@ -9,11 +9,10 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from counterfoil.formats.receipt import Receipt, read_receipt
 from counterfoil.ledger.errors import Tampered, Unverifiable
-from counterfoil.ledger.leaf import Leaf, part_digest
-from counterfoil.ledger.merkle import proves_inclusion
-from counterfoil.ledger.verifier import Report, TrustAnchors, signed_checkpoint
-from counterfoil.wire.jsontext import as_object
+from counterfoil.ledger.leaf import read_metadata
+from counterfoil.ledger.verifier import Report, TrustAnchors
 
 STATUS = "job.json"
 MANIFEST = "manifest.json"
@@ -27,15 +26,6 @@ class _Manifest(Struct):
     sha256: dict[str, str]
 
 
-class _Receipt(Struct):
-    index: int
-    leaf: bytes
-    proof: list[bytes]
-    checkpoint: str
-    key: str
-    parts: dict[str, str | None]
-
-
 def build_manifest(job_id: str, digests: Mapping[str, str]) -> bytes:
     covered = {path: digest for path, digest in digests.items() if path not in (MANIFEST, RECEIPT)}
     return json.dumps(msgspec.to_builtins(_Manifest(_VERSION, job_id, covered)), indent=2).encode()
@@ -45,10 +35,7 @@ def check_job_directory(directory: Path, trust: TrustAnchors) -> Report:
     if trust.kept:
         raise Unverifiable("A job's receipt has no proof for a kept checkpoint. An evidence bundle of the run does.")
     text = (directory / MANIFEST).read_bytes()
-    try:
-        receipt = msgspec.json.decode((directory / RECEIPT).read_text(encoding="utf-8-sig"), type=_Receipt)
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        raise Unverifiable(f"{RECEIPT} is damaged.") from None
+    receipt = read_receipt((directory / RECEIPT).read_bytes())
     size = _check_receipt(receipt, hashlib.sha256(text).hexdigest(), trust)
     manifest = msgspec.json.decode(text, type=_Manifest)
     if manifest.version != _VERSION:
@@ -68,14 +55,10 @@ def check_job_directory(directory: Path, trust: TrustAnchors) -> Report:
     return report
 
 
-def _check_receipt(receipt: _Receipt, manifest_digest: str, trust: TrustAnchors) -> int:
+def _check_receipt(receipt: Receipt, manifest_digest: str, trust: TrustAnchors) -> int:
     """Verify the receipt, and return the size of its ledger."""
-    checkpoint, leaf = signed_checkpoint(receipt.key, receipt.checkpoint, trust), Leaf.decode(receipt.leaf)
-    row = (receipt.parts.get("row") or "").encode()
-    is_logged = proves_inclusion(receipt.proof, receipt.leaf, receipt.index, checkpoint.size, checkpoint.root)
-    if not (is_logged and leaf and leaf.log_type == "audit" and leaf.row == part_digest(row)):
-        raise Tampered("Its receipt does not fit its checkpoint.")
-    logged = as_object(as_object(as_object(msgspec.json.decode(row)).get("details")).get("metadata"))
+    checkpoint, leaf = receipt.check(trust)
+    logged = read_metadata((receipt.parts.get("row") or "").encode()) if leaf.log_type == "audit" else {}
     if (logged.get("operation"), logged.get("manifest")) != ("job.publish", manifest_digest):
         raise Tampered(f"{MANIFEST} is not the one that the ledger holds.")
     return checkpoint.size

@@ -80,7 +80,8 @@ def csv_chunks(export: Export, batches: Iterable[list[Link]]) -> Iterator[bytes]
 def is_export(start: bytes) -> bool:
     """Tell from a file's first bytes whether it is an export. An evidence bundle names its own format first."""
     text = _decode_text(start, errors="ignore")
-    return '"counterfoil-bundle"' not in text[:100] and any(name in text for name in ("org_id", "chain_hash"))
+    is_bundle = '"counterfoil-bundle"' in text[:100] or '\n{"type":"' in text  # its first line may be damaged
+    return not is_bundle and any(name in text for name in ("org_id", "chain_hash"))
 
 
 def read_export(data: bytes) -> Export:

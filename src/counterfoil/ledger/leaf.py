@@ -7,7 +7,9 @@ import struct
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from hashlib import sha256
-from typing import Literal, NamedTuple
+from itertools import takewhile
+from types import MappingProxyType
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -16,6 +18,7 @@ from counterfoil.ledger.errors import Tampered
 
 PartName = Literal["usage", "row", "content"]
 PART_NAMES: tuple[PartName, ...] = ("usage", "row", "content")  # deleting a part also deletes those after it
+PART_LABELS = MappingProxyType({"usage": "usage record", "row": "log row", "content": "content"})
 NO_CONTENT = bytes(32)
 
 _VERSION = 1
@@ -64,16 +67,40 @@ def part_digest(part: bytes | None) -> bytes:
     return NO_CONTENT if part is None else sha256(part).digest()
 
 
-class Purge(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A declaration of which parts of which records are about to be deleted, and why."""
+def read_metadata(row: bytes) -> dict[str, Any]:
+    """Return `details.metadata` of a `row` part, or {} if it has none or cannot be read."""
+    try:
+        metadata = msgspec.json.decode(row)["details"]["metadata"]
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return {}
+    return metadata if isinstance(metadata, dict) else {}
 
-    reason: Literal["retention", "cleanup", "erasure"]
-    part: PartName  # the parts after it are deleted too
+
+class Balance(Struct, frozen=True, omit_defaults=True):
+    """A digest of the usage totals and the spend, which keeps them verifiable once their records are gone."""
+
+    size: int  # of the ledger. The digest includes what that many entries added
+    digest: str
+    totals_from_us: int = 0  # retention has deleted the totals before this
+    was_changed: bool = False  # the figures already failed to fit the records
+
+
+class Purge(Struct, frozen=True, omit_defaults=True):
+    """A declaration of what is about to be deleted, and why. An `upgrade` only records the first balance."""
+
+    reason: Literal["retention", "cleanup", "erasure", "upgrade"]
+    part: PartName | Literal["totals", "jobs"]  # the parts of a record after this one are deleted too
     records: int
     # It covers either the records of these types from before this time, or the content at these ranges of positions.
     log_types: tuple[str, ...] = ()
     before_us: int = 0
     ranges: tuple[tuple[int, int], ...] = ()
+    balance: Balance | None = None
+
+    def covers(self, part: PartName, log_type: str, timestamp_us: int) -> bool:
+        """Return whether it deletes this part of a record by the record's type and time."""
+        takes_part = self.part in PART_NAMES[: PART_NAMES.index(part) + 1]
+        return takes_part and log_type in self.log_types and timestamp_us < self.before_us
 
 
 class _Metadata(msgspec.Struct):
@@ -114,24 +141,26 @@ class Purges:
 
     def __init__(self, declared: Iterable[DeclaredPurge]) -> None:
         self.by_position = {each.position: each for each in sorted(declared, key=lambda each: each.position)}
-        self._by_time = [each for each in reversed(self.by_position.values()) if each.purge.log_types]
-        self._ranges = list(_disjoint(self.by_position.values()))
+        in_order = self.by_position.values()
+        self.by_time = [each for each in in_order if each.purge.log_types]
+        self.balance = next((each.purge.balance for each in reversed(in_order) if each.purge.balance), None)
+        self._ranges = list(_disjoint(in_order))
 
-    def covering(self, position: int, leaf: Leaf, part: PartName) -> int | None:
-        """Return the position of a purge that deleted this part, or None if there is none."""
+    def cover(self, position: int, leaf: Leaf, part: PartName) -> bool:
+        """Return whether a later purge deleted this part of an entry."""
         if position in self.by_position:
-            return None  # purges stay for ever
-        if part == "content" and (index := bisect_right(self._ranges, position, key=lambda each: each[0])):
+            return False  # purges stay for ever
+        if part == "content" and self.listing(position) is not None:
+            return True
+        later = takewhile(lambda each: each.position > position, reversed(self.by_time))
+        return any(each.purge.covers(part, leaf.log_type, leaf.timestamp_us) for each in later)
+
+    def listing(self, position: int) -> int | None:
+        """Return the position of the purge whose ranges include an entry, or None if there is none."""
+        if index := bisect_right(self._ranges, position, key=lambda each: each[0]):
             _, last, purge_position = self._ranges[index - 1]
             if position <= last:
                 return purge_position
-        for declared in self._by_time:
-            if declared.position < position:
-                break
-            purge = declared.purge
-            takes_part = PART_NAMES.index(purge.part) <= PART_NAMES.index(part)
-            if takes_part and leaf.log_type in purge.log_types and leaf.timestamp_us < purge.before_us:
-                return declared.position
         return None
 
 

@@ -5,13 +5,24 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
 
+from counterfoil.core.clock import iso
 from counterfoil.ledger.checkpoint import Checkpoint, VerifierKey
 from counterfoil.ledger.errors import Tampered, Unverifiable
-from counterfoil.ledger.leaf import PART_NAMES, DeclaredPurge, Entry, Leaf, PartName, Purges, is_purge, part_digest
+from counterfoil.ledger.leaf import (
+    PART_LABELS,
+    PART_NAMES,
+    DeclaredPurge,
+    Entry,
+    Leaf,
+    PartName,
+    Purges,
+    is_purge,
+    part_digest,
+)
 from counterfoil.ledger.merkle import Frontier, leaf_hash
+from counterfoil.ledger.purge_counts import PurgeCounter
 
 _REQUEST_ID = re.compile(rb'"request_id":"([^"\\]{1,80})"')
-_PART_LABELS = {"usage": "usage record", "row": "log row", "content": "content"}
 
 
 @dataclass(frozen=True)
@@ -50,6 +61,7 @@ class Report:
     purges: list[DeclaredPurge] | None  # None where nothing can be purged
     established: list[str] = field(default_factory=list)
     not_established: list[str] = field(default_factory=list)
+    clock_steps: list[int] = field(default_factory=list)  # the entries that are dated before the one that they follow
 
 
 class LedgerVerifier:
@@ -62,6 +74,9 @@ class LedgerVerifier:
         self._unseen_purges = set(purges.by_position)
         known = [*checkpoints, *filter(None, [trust.kept])]
         self._pending_checkpoints = sorted(known, key=lambda each: each.size, reverse=True)
+        self._gone = PurgeCounter(purges)
+        self._clock_steps: dict[int, tuple[int, int]] = {}  # by position: the time before, and the time after
+        self._last_position = -1
         self.logged_us = self._records = 0
         self._pass_checkpoints()
 
@@ -75,9 +90,9 @@ class LedgerVerifier:
     def add(self, entry: Entry, leaf: Leaf, required: Sequence[PartName] = PART_NAMES) -> list[bytes]:
         """Verify the next entry and append it. Return the hashes of the subtrees that it completes."""
         self.check_parts(entry, leaf, required)
-        if leaf.logged_us < self.logged_us:
-            raise entry_error(entry, "its time is before that of an earlier entry")
-        self.logged_us = leaf.logged_us
+        if leaf.logged_us < self.logged_us and entry.position == self._last_position + 1:
+            self._clock_steps[entry.position] = self.logged_us, leaf.logged_us
+        self.logged_us, self._last_position = leaf.logged_us, entry.position
         self._records += bool(required)
         if entry.position in self._unseen_purges:
             self._unseen_purges.remove(entry.position)
@@ -90,12 +105,22 @@ class LedgerVerifier:
         return completed
 
     def check_parts(self, entry: Entry, leaf: Leaf, required: Sequence[PartName] = PART_NAMES) -> None:
-        if part_digest(entry.usage) != leaf.usage:
-            self._account_for(entry, leaf, "usage", required)
-        if part_digest(entry.row) != leaf.row:
-            self._account_for(entry, leaf, "row", required)
-        if part_digest(entry.content) != leaf.content:
-            self._account_for(entry, leaf, "content", required)
+        """Raise `Tampered` if a part was changed, or if a required one is gone without a purge."""
+        found = part_digest(entry.usage), part_digest(entry.row), part_digest(entry.content)
+        if found == (leaf.usage, leaf.row, leaf.content):
+            return
+        gone = []
+        for name, digest in zip(PART_NAMES, found, strict=True):
+            if digest == getattr(leaf, name):
+                continue
+            if getattr(entry, name) is not None:
+                raise entry_error(entry, f"its {PART_LABELS[name]} was changed")
+            if name in required:
+                if not self._purges.cover(entry.position, leaf, name):
+                    raise entry_error(entry, f"its {PART_LABELS[name]} is gone, and no purge accounts for that")
+                gone.append(name)
+        if gone:
+            self._gone.add(entry.position, leaf, gone[0])
 
     def skip(self, level: int, digest: bytes) -> None:
         """Append a subtree of which only the hash is given."""
@@ -111,17 +136,18 @@ class LedgerVerifier:
             raise Tampered(f"It ends after {size:,} entries, and {self._name(missed)} has {missed.size:,}.")
         if self._unseen_purges:
             raise Tampered(f"A purge is claimed for entry {min(self._unseen_purges)}, which is not there.")
-        report = Report(size, self._records, list(self._purges.by_position.values()))
+        self._gone.check()
+        purges = [each for each in self._purges.by_position.values() if each.purge.reason != "upgrade"]
+        report = Report(size, self._records, purges, clock_steps=list(self._clock_steps))
         if kept:
             report.established.append(f"The first {kept.size:,} entries are those of the kept checkpoint.")
         report.not_established += self._trust.caveats(size)
+        report.not_established += (
+            f"When the entries around entry {position} were written, and so which period they belong to. "
+            f"The server's clock went back there, from {iso(before_us)} to {iso(after_us)}."
+            for position, (before_us, after_us) in self._clock_steps.items()
+        )
         return report
-
-    def _account_for(self, entry: Entry, leaf: Leaf, name: PartName, required: Sequence[PartName]) -> None:
-        if getattr(entry, name) is not None:
-            raise entry_error(entry, f"its {_PART_LABELS[name]} was changed")
-        if name in required and self._purges.covering(entry.position, leaf, name) is None:
-            raise entry_error(entry, f"its {_PART_LABELS[name]} is gone, and no purge accounts for that")
 
     def _pass_checkpoints(self) -> None:
         while self._pending_checkpoints and self._pending_checkpoints[-1].size <= self.tree.size:

@@ -22,6 +22,7 @@ from counterfoil.records.record import Record
 from counterfoil.store.access.directory import NO_KEYS
 from counterfoil.store.access.settings import read_logging
 from counterfoil.store.jobs.artifacts import JobPurger
+from counterfoil.store.jobs.results import record_old_results
 from counterfoil.store.logs.purge import Purger
 from counterfoil.wire.jsontext import JsonObject
 
@@ -69,6 +70,9 @@ class RetentionService:
     def enforce(self) -> JsonObject:
         """Delete what is past its retention, and return counts. It adds a ledger entry only if it deletes something."""
         settings, purger = self._settings(), self._purger
+        if purger.needs_opening_balance():
+            record_old_results(self._context.database)
+            purger.record_opening_balance()
         counts = dict.fromkeys(("logs", "usage_records", "bodies", "totals"), 0)
         by_days = {
             days: tuple(kind for kind in _EXPIRING if settings.retention_days(kind) == days)
@@ -94,7 +98,10 @@ class RetentionService:
         jobs.purge_marked()
         artifacts = jobs.expire_content(_ago(body_days)) if body_days else 0
         jobs.expire_archives(_ago(min(filter(None, (row_days, body_days, ARCHIVE_DAYS)))))
-        return {"jobs": jobs.expire(_ago(row_days)) if row_days else 0, "job_artifacts": artifacts}
+        return {
+            "jobs": jobs.expire(_ago(row_days), self._purger.declare) if row_days else 0,
+            "job_artifacts": artifacts,
+        }
 
     def clean_up(self, cleanup: Cleanup) -> JsonObject:
         """Delete old log rows. Usage records, audit rows and SDK records are kept."""
@@ -136,8 +143,8 @@ class RetentionService:
         return {"erased": result.calls, "shared_pieces": result.shared_blobs, "note": " ".join(notes) or None}
 
     def _purge_record(self, purge: Purge) -> Record:
-        details = {"purge": msgspec.to_builtins(purge)}
-        record = self._context.audit_records.succeeded(self._context.caller, "logs", "purge", None, details)
+        record = self._context.audit_records.succeeded(self._context.caller, "logs", "purge", None, {})
+        record.metadata["purge"] = msgspec.to_builtins(purge)  # not masked, or a digest could be taken for a secret
         if self._context.audit_records.info:  # the request's id is already used by its own audit row
             record.parent_request_id, record.request_id = record.request_id, new_ulid()
         return record

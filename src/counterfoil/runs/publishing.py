@@ -76,7 +76,7 @@ class ArtifactPublisher:
         row_id = lease.write(lambda connection: audit_job(worker.context, connection, ended, "publish", **details))
         receipt = lease.with_retry(lambda: ProofService(worker.context, worker.checkpoints).receipt(row_id))
         self._publish(MANIFEST, manifest)
-        self._publish(RECEIPT, jsontext.dumps(receipt | {"key": str(worker.checkpoints.key)}))
+        self._publish(RECEIPT, jsontext.dumps(receipt))
 
     def _digests(self) -> dict[str, str]:
         """Return the SHA-256 of each of the job's files, as read back from the store."""

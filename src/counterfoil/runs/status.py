@@ -18,6 +18,7 @@ from counterfoil.core.ids import trace_id_for
 from counterfoil.records.record import Labels
 from counterfoil.store.database import Connection, Database
 from counterfoil.store.jobs import rows
+from counterfoil.store.jobs.results import record_result
 from counterfoil.store.logs.append import append
 from counterfoil.wire import jsontext, sse
 from counterfoil.wire.jsontext import JsonObject
@@ -112,6 +113,7 @@ def finish_job(connection: Connection, job_id: str, status: rows.Status, error: 
     job = rows.change_job(connection, job_id, status=status, error=error, finished_us=now_us())
     data = {"job_id": job_id, "status": status, "timings": timings(job, rows.read_trials(connection, job_id))}
     rows.add_event(connection, job_id, "done", data)
+    record_result(connection, job_id)
     return job
 
 

@@ -1,5 +1,6 @@
 """Connections and transactions that behave the same on SQLite and PostgreSQL."""
 
+import os
 import sqlite3
 import threading
 from collections.abc import Iterator, Sequence
@@ -156,11 +157,26 @@ def sqlite_file(data_dir: Path, url: str | None) -> Path | None:
 
 
 def open_read_only(data_dir: Path, url: str | None) -> Database:
-    """Open a database for verification, without writing to it or migrating it."""
+    """Open a database of this or an earlier release, without writing to it or migrating it."""
     database = Database(resolve_url(data_dir, url, must_exist=True), read_only=True)
     with database.read() as connection:
         migrations.check_readable(connection)
     return database
+
+
+def untouched(url: URL) -> URL:
+    """Return a URL that reads a SQLite database without changing its files, even on a read-only disk."""
+    if url.drivername != "sqlite":
+        return url
+    path = Path(url.database or "").resolve()
+    if Path(f"{path}-wal").exists():
+        # An ordinary connection would move the log that a crash left into the database.
+        options = {"mode": "ro", "readonly_shm": str(int(Path(f"{path}-shm").exists()))}
+    elif not (os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)):
+        options = {"immutable": "1"}
+    else:
+        return url  # a read-only connection would leave an empty log behind
+    return url.set(database=path.as_uri(), query=options | {"uri": "true"})
 
 
 def resolve_url(data_dir: Path, url: str | None, *, must_exist: bool) -> URL:

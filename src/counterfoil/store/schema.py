@@ -193,6 +193,9 @@ usage_records = Table(
     Column("provider_request_id", Text),
     Column("kind_id", BigInteger, nullable=False),
     Column("notional_cost", BigInteger),
+    Column("charged_to", Text),  # null only in the records of the first release
+    Column("previous_in_run", BigInteger),
+    Column("previous_in_session", BigInteger),
     Index("usage_by_time", "timestamp_us", "id"),
     Index("usage_by_correlation", "correlation_id", "timestamp_us"),
     _partial_index("usage_by_session", "session_id", "timestamp_us", where="session_id IS NOT NULL"),
@@ -352,6 +355,18 @@ ledger_head = Table(
 )
 
 ledger_purges = Table("ledger_purges", metadata, Column("id", RecordId, primary_key=True, autoincrement=False))
+
+ledger_clock_steps = Table(
+    "ledger_clock_steps", metadata, Column("id", RecordId, primary_key=True, autoincrement=False)
+)
+
+run_heads = Table(
+    "run_heads",
+    metadata,
+    Column("run", LargeBinary, primary_key=True),
+    Column("id", BigInteger, nullable=False),
+    sqlite_with_rowid=False,
+)
 
 ledger_keys = Table(
     "ledger_keys",

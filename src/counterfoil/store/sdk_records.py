@@ -16,7 +16,7 @@ from counterfoil.store.codec import CorruptValue
 from counterfoil.store.logs.append import append
 from counterfoil.store.logs.details import DetailsCodec
 from counterfoil.store.logs.filters import Condition, LogFilter
-from counterfoil.store.rows import fetch, fetch_among, insert_rows, replace_rows
+from counterfoil.store.rows import Row, fetch, fetch_among, insert_rows, replace_rows
 from counterfoil.store.schema import request_logs, sdk_clients, sdk_records, systems, usage_records, workspaces
 
 LINK = "sdk_record"  # its key in a record's metadata
@@ -104,11 +104,10 @@ class Chain:
 
     def add(self, records: Sequence[Record], highest_seqs: Mapping[str, int]) -> None:
         """Append records. They must be new, and must have been linked while holding `lock_records`."""
-        rows = []
-        for record_id, record in zip(append(self._connection, records), records, strict=True):
-            link = record.metadata[LINK]
-            found_by = link["policy_tag"], link["agent"], link["local_verdict"]["decision"], link["token_count"]
-            rows.append((record_id, self._workspace_id, link["seq"], record.timestamp_us, *found_by))
+        rows = [
+            _index_row(record_id, self._workspace_id, record.timestamp_us, record.metadata[LINK])
+            for record_id, record in zip(append(self._connection, records), records, strict=True)
+        ]
         insert_rows(self._connection, sdk_records, rows)
         replace_rows(self._connection, sdk_clients, [(self._workspace_id, *each) for each in highest_seqs.items()])
 
@@ -146,11 +145,25 @@ def _unpacked(rows: Sequence[Any]) -> list[StoredLink]:
 
 
 def check_chains(connection: Connection) -> None:
+    """Raise `Tampered` unless each workspace's records are one chain, and their index agrees with them."""
     for workspace_id, name in connection.execute(select(workspaces.c.id, workspaces.c.name)).all():
         try:
             Chain(connection, workspace_id).check(ChainHead())
         except BrokenChain as error:
             raise Tampered(f"The SDK records of the workspace `{name}` are not one chain. {error}") from None
+    records = select(sdk_records, _usage.workspace_id, _usage.timestamp_us, _log.details).select_from(
+        sdk_records.outerjoin(usage_records, _usage.id == _index.id).outerjoin(request_logs, _log.id == _index.id)
+    )
+    codec = DetailsCodec()
+    for *indexed, workspace_id, timestamp_us, details in connection.execute(records.execution_options(yield_per=500)):
+        link = details and codec.details(details).metadata.get(LINK)
+        if not link or tuple(indexed) != _index_row(indexed[0], workspace_id, timestamp_us, link):
+            raise Tampered(f"The row of sdk_records with the id {indexed[0]} does not fit its record.")
+
+
+def _index_row(record_id: int, workspace_id: int, timestamp_us: int, link: Link) -> Row:
+    found_by = link["policy_tag"], link["agent"], link["local_verdict"]["decision"], link["token_count"]
+    return record_id, workspace_id, link["seq"], timestamp_us, *found_by
 
 
 class System(NamedTuple):

@@ -16,7 +16,7 @@ from counterfoil.store.jobs.schema import archives, jobs
 from counterfoil.store.rows import Row, in_batches, insert_rows
 from counterfoil.store.schema import blobs, counters, metadata, nodes, permits, shares
 
-_TRANSIENT = (nodes, shares, permits)
+_TRANSIENT = (nodes.name, shares.name, permits.name)
 _BATCH_BYTES = 1 << 20
 _INSERTED_ROWS = 200  # sqlite3 keeps its last statements, and a long one takes megabytes
 _FETCHED_ROWS = 500
@@ -64,13 +64,13 @@ def _is_filled(database: Database) -> bool:
 
 def all_rows(connection: Connection) -> Iterator[tuple[str, list[str], list[Row]]]:
     """Yield a snapshot's rows in batches, with their table and columns. A row comes after those that it refers to."""
-    migrations.check_readable(connection)
-    for table in metadata.sorted_tables:
-        if table not in _TRANSIENT:
+    schema = metadata if migrations.is_current(connection) else _stored_tables(connection)
+    for table in schema.sorted_tables:
+        if table.name not in _TRANSIENT:
             # As text, JSON keeps its spelling, and its null stays apart from SQL's.
             columns = [cast(column, Text) if isinstance(column.type, JSON) else column for column in table.c]
             query = select(*columns).order_by(*table.primary_key)
-            for batch in _batches(connection, query, _FETCHED_BLOBS if table is blobs else _FETCHED_ROWS):
+            for batch in _batches(connection, query, _FETCHED_BLOBS if table.name == blobs.name else _FETCHED_ROWS):
                 yield str(table.name), list(map(str, table.c.keys())), batch
 
 
@@ -86,8 +86,7 @@ class RowImporter:
     def __init__(self, connection: Connection, schema: str) -> None:
         self._connection = connection
         migrations.upgrade(connection, to=schema)
-        found = MetaData()
-        found.reflect(connection, only=lambda name, _: not name.startswith(("alembic_", "blob_words")))
+        found = _stored_tables(connection)
         self._tables = found.tables
         for table in reversed(found.sorted_tables):
             connection.execute(delete(table))
@@ -130,6 +129,13 @@ def importing(database: Database, schema: str) -> Iterator[RowImporter]:
             message = f"{database.location}: is not empty. Give a new database, on which no server has started."
             raise ConfigError(message)
         yield RowImporter(connection, schema)
+
+
+def _stored_tables(connection: Connection) -> MetaData:
+    """Return the tables as the database has them, which may be at an earlier schema revision."""
+    found = MetaData()
+    found.reflect(connection, only=lambda name, _: name in metadata.tables)
+    return found
 
 
 def _index_words(connection: Connection) -> None:

@@ -24,6 +24,8 @@ from counterfoil.records.log_types import BODY_KEYS
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import JsonObject
 
+_CHANGED = "This row or its proof was changed after it was recorded."
+
 TurnCount = Annotated[int, Field(ge=1)]
 
 
@@ -123,7 +125,7 @@ def _receipt_or_fault(page: Page, context: ServiceContext, request_id: str) -> J
     try:
         receipt = ProofService(context, page.backend.checkpoints).receipt(request_id)
     except (Tampered, HttpError) as error:
-        return {"receipt": None, "fault": error.message if isinstance(error, HttpError) else str(error)}
+        return {"receipt": None, "fault": error.message if isinstance(error, HttpError) else f"{_CHANGED} {error}"}
     return {"receipt": msgspec.to_builtins(receipt)}
 
 

@@ -1,7 +1,7 @@
 """Stores the files of jobs (artifacts and uploaded task archives), and deletes them with the jobs' specs and errors."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +11,7 @@ from sqlalchemy import ColumnElement, Connection, delete, func, insert, select, 
 
 from counterfoil.core.clock import now_us
 from counterfoil.core.errors import ConfigError, HttpError
+from counterfoil.ledger.leaf import Purge
 from counterfoil.store.database import Database
 from counterfoil.store.jobs.rows import Absence, lock_jobs
 from counterfoil.store.jobs.schema import archives, job_trials, jobs
@@ -146,12 +147,15 @@ class JobPurger:
     def expire_archives(self, before_us: int) -> None:
         self._drop_archives(archives.c.used_us < before_us)
 
-    def expire(self, before_us: int) -> int:
+    def expire(self, before_us: int, declare: Callable[[Connection, Purge], None]) -> int:
         """Delete old jobs by their submission time, so that none outlives the rows from which its cost is read."""
         is_old = _ENDED & (jobs.c.created_us < before_us)
         self._mark(is_old, "expired")
         with self._database.write() as connection:
-            return connection.execute(delete(jobs).where(is_old, jobs.c.sealed_order.is_(None))).rowcount
+            lock_jobs(connection)
+            if deleted := connection.execute(delete(jobs).where(is_old, jobs.c.sealed_order.is_(None))).rowcount:
+                declare(connection, Purge("retention", "jobs", deleted, before_us=before_us))
+        return deleted
 
     def purge_marked(self) -> None:
         """Delete the content of marked jobs that have ended. The spec goes last, so an interrupted purge is resumed."""

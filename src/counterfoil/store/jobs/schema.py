@@ -69,6 +69,14 @@ job_events = Table(
     Column("data", JSON, nullable=False),
 )
 
+job_results = Table(
+    "job_results",
+    metadata,
+    Column("job_id", ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
+    Column("id", BigInteger, nullable=False),
+    Column("audit_row", Text, nullable=False),
+)
+
 leases = Table(
     "leases",
     metadata,

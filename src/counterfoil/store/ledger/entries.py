@@ -124,8 +124,12 @@ def positions(connection: Connection, filters: LogFilter) -> list[int]:
     return sorted(record_id - 1 for record_id in connection.scalars(query))
 
 
+def purge_positions(connection: Connection) -> list[int]:
+    return sorted(purge_id - 1 for purge_id in connection.scalars(select(ledger_purges.c.id)))
+
+
 def purges(connection: Connection) -> Purges:
-    positions = [purge_id - 1 for purge_id in connection.scalars(select(ledger_purges.c.id))]
+    positions = purge_positions(connection)
     rows = {stored.entry.position: stored.entry.row for stored in at(connection, positions)}
     return Purges(DeclaredPurge.read(position, rows.get(position)) for position in positions)
 

@@ -4,13 +4,14 @@ A record's leaf has the index of its id minus one. A leaf's row also holds the h
 from 16 leaves up. So an append reads one row, and a proof reads one for each level and a few leaves.
 """
 
+import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from sqlalchemy import Connection, insert, select, update
 
-from counterfoil.core.clock import now_us
+from counterfoil.core.clock import iso, now_us
 from counterfoil.ledger import chains
 from counterfoil.ledger.checkpoint import Checkpoint, VerifierKey
 from counterfoil.ledger.errors import Tampered, Unverifiable
@@ -18,11 +19,14 @@ from counterfoil.ledger.leaf import Leaf, part_digest
 from counterfoil.ledger.merkle import HASH_BYTES, Frontier, Span, Subtree, cover, leaf_hash, root_hash
 from counterfoil.records.record import Record
 from counterfoil.store.rows import Row, fetch, insert_rows, select_by_ids
-from counterfoil.store.schema import ledger_head, ledger_keys, ledger_leaves
+from counterfoil.store.schema import ledger_clock_steps, ledger_head, ledger_keys, ledger_leaves
+
+logger = logging.getLogger(__name__)
 
 Parts = tuple[bytes, bytes, bytes | None]
 
 _LOWEST_STORED = 4  # level
+_CLOCK_TOLERANCE_US = 300_000_000
 _UPDATE_HEAD = update(ledger_head)
 
 
@@ -55,9 +59,9 @@ class Head:
         return link
 
 
-def add_leaves(connection: Connection, head: Head, new: Iterable[tuple[Record, Parts, object]]) -> None:
+def add_leaves(connection: Connection, head: Head, new: Sequence[tuple[Record, Parts, object]]) -> None:
     """Append a leaf for each record. Each comes with its parts, and its audit sequence number or None."""
-    head.logged_us = max(head.logged_us, now_us())
+    follow_clock(connection, head, at_once=new[0][0].log_type == "audit")
     rows: list[Row] = []
     for record, parts, sequence_number in new:
         usage, row, content = map(part_digest, parts)
@@ -66,6 +70,27 @@ def add_leaves(connection: Connection, head: Head, new: Iterable[tuple[Record, P
         rows.append((head.tree.size, leaf, nodes, sequence_number))
     insert_rows(connection, ledger_leaves, rows)
     head.write(connection)
+
+
+def follow_clock(connection: Connection, head: Head, *, at_once: bool) -> None:
+    """Set the time of the next entry. It goes back only after a large jump of the clock, which is recorded as a step.
+
+    Unless `at_once`, steps are some minutes apart, so that nodes whose clocks disagree do not record one at every turn.
+    """
+    if head.logged_us - (now := now_us()) <= _CLOCK_TOLERANCE_US:
+        head.logged_us = max(head.logged_us, now)
+        return
+    last_step_times = (logged_at(connection, step) for step in clock_steps(connection)[-1:])
+    if at_once or all(abs(now - step_us) > _CLOCK_TOLERANCE_US for step_us in last_step_times):
+        message = "The clock went back from %s to %s at ledger entry %d. Records near it may have the wrong time."
+        logger.warning(message, iso(head.logged_us), iso(now), head.tree.size)
+        connection.execute(insert(ledger_clock_steps).values(id=head.tree.size + 1))
+        head.logged_us = now
+
+
+def clock_steps(connection: Connection) -> list[int]:
+    """Return the positions of the entries that are dated before the one that they follow, in order."""
+    return sorted(step_id - 1 for step_id in connection.scalars(select(ledger_clock_steps.c.id)))
 
 
 def stored_nodes(completed: list[bytes]) -> bytes | None:

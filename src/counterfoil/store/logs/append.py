@@ -17,6 +17,7 @@ from counterfoil.store.content.blobs import add_content
 from counterfoil.store.database import advance, lock_records
 from counterfoil.store.ledger.audit import content_hash
 from counterfoil.store.ledger.entries import SEQUENCE, row_part, usage_part
+from counterfoil.store.ledger.run_links import Links, link_records
 from counterfoil.store.ledger.tree import Head, add_leaves
 from counterfoil.store.logs.details import Details, DetailsCodec
 from counterfoil.store.logs.dimensions import CallDimensions, add_kinds
@@ -30,7 +31,8 @@ _UNCHAINED = (None, None, None)
 
 def as_stored_row(number: int, record: Record) -> dict[str, Any]:
     """Return the columns that a record would have if it were stored, by name."""
-    usage = zip(usage_records.c.keys(), usage_row(number, record, CallDimensions.of(record), 0), strict=True)
+    values = usage_row(number, record, CallDimensions.of(record), 0, (None, None))
+    usage = zip(usage_records.c.keys(), values, strict=True)
     return dict(usage) | dict(zip_longest(request_logs.c.keys(), log_row(number, record, 0, b"")))
 
 
@@ -46,7 +48,7 @@ def record_from_row(row: Mapping[Any, Any], details: Details) -> Record:
     )
 
 
-def usage_row(number: int, record: Record, kind: CallDimensions, kind_id: int) -> Row:
+def usage_row(number: int, record: Record, kind: CallDimensions, kind_id: int, links: Links) -> Row:
     caller, labels, usage, cost = record.caller, record.labels, record.usage or Usage(), record.cost
     return (
         number,
@@ -79,6 +81,8 @@ def usage_row(number: int, record: Record, kind: CallDimensions, kind_id: int) -
         record.attempts[-1].provider_request_id if record.attempts else None,
         kind_id,
         cost.notional,
+        record.charge.text() if record.charge else "",
+        *links,
     )
 
 
@@ -133,7 +137,7 @@ def append(connection: Connection, records: Sequence[Record]) -> range:
     kinds = list(map(CallDimensions.of, new))
     id_by_kind = add_kinds(connection, kinds)
     kind_ids = [id_by_kind[kind] for kind in kinds]
-    usage_rows = list(map(usage_row, numbers, new, kinds, kind_ids))
+    usage_rows = list(map(usage_row, numbers, new, kinds, kind_ids, link_records(connection, numbers, new)))
     _write_rows(connection, numbers, new, usage_rows, kind_ids)
     per_day = Counter(zip((record.timestamp_us // DAY_US * DAY_US for record in new), kind_ids, strict=True))
     add_to_rows(connection, log_counts, [(*key, calls) for key, calls in per_day.items()])
@@ -159,4 +163,4 @@ def _write_rows(
     insert_rows(connection, request_logs, log_rows)
     contents = add_content(connection, zip(numbers, records, strict=True))
     parts = zip(map(usage_part, usage_rows), map(row_part, log_rows, texts), map(contents.get, numbers), strict=True)
-    add_leaves(connection, head, zip(records, parts, (row[SEQUENCE] for row in log_rows), strict=True))
+    add_leaves(connection, head, list(zip(records, parts, (row[SEQUENCE] for row in log_rows), strict=True)))

@@ -7,7 +7,7 @@ import hashlib
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, select
 
 from counterfoil.records.record import Record
 from counterfoil.store.rows import insert_rows
@@ -61,6 +61,12 @@ class CallDimensions(NamedTuple):
 
     def without_caller(self) -> "CallDimensions":
         return self._replace(member_id=None, key_id=None, user_identity=None, api_key_name=None, tags=None)
+
+
+def read_kinds(connection: Connection) -> dict[int, CallDimensions]:
+    """Return the stored kinds by id, leaving out any whose values do not give its id."""
+    stored = {kind_id: CallDimensions(*values) for kind_id, *values in connection.execute(select(call_kinds))}
+    return {kind_id: kind for kind_id, kind in stored.items() if kind.id() == kind_id}
 
 
 def add_kinds(connection: Connection, kinds: Iterable[CallDimensions]) -> dict[CallDimensions, int]:

@@ -10,13 +10,16 @@ from typing import NamedTuple
 from msgspec.structs import replace
 from sqlalchemy import Select, Table, delete, func, select
 
-from counterfoil.core.clock import DAY_US, HOUR_US, now_us
-from counterfoil.ledger.leaf import Purge, to_ranges
+from counterfoil.core.clock import DAY_US, now_us
+from counterfoil.ledger.leaf import Balance, Purge, to_ranges
 from counterfoil.records.log_types import CALL_TYPES, LOG_TYPES
 from counterfoil.records.record import Record
 from counterfoil.store.content import blobs, search
 from counterfoil.store.content.blobs import Absence, drop_content
 from counterfoil.store.database import Connection, Database, lock_records
+from counterfoil.store.ledger import entries
+from counterfoil.store.ledger.balances import lacks_opening_balance, take_balance
+from counterfoil.store.ledger.run_links import forget_purged_runs
 from counterfoil.store.logs.append import append
 from counterfoil.store.logs.filters import Condition, LogFilter
 from counterfoil.store.rows import add_to_rows, in_batches, insert_rows
@@ -70,15 +73,28 @@ class Purger:
 
     def delete_totals(self, before_us: int) -> int:
         """Delete the totals of whole days before a time. Return the number of rows deleted."""
-        deleted, totals = 0, usage_totals.c
-        starts = select(totals.start_us).where(totals.grain == DAY, totals.start_us <= before_us - DAY_US)
-        for day in self._read(starts.distinct()):
-            with self._transaction() as connection:
-                of_day = totals.grain.in_(GRAINS), totals.start_us.between(day, day + DAY_US - HOUR_US)
-                deleted += connection.execute(delete(usage_totals).where(*of_day)).rowcount
-        if deleted:
-            self._delete_unused_kinds()
+        before_us -= before_us % DAY_US
+        is_old = usage_totals.c.grain.in_(GRAINS) & (usage_totals.c.start_us < before_us)
+        if not self._read(select(usage_totals.c.start_us).where(is_old).limit(1)):
+            return 0
+        with self._with_balance(before_us) as (connection, balance):
+            deleted = connection.execute(delete(usage_totals).where(is_old)).rowcount
+            self.declare(connection, Purge("retention", "totals", deleted, before_us=before_us, balance=balance))
+        self._delete_unused_kinds()
         return deleted
+
+    def needs_opening_balance(self) -> bool:
+        with self._database.read() as connection:
+            return lacks_opening_balance(connection, entries.purges(connection))
+
+    def record_opening_balance(self) -> None:
+        """Record the totals and the spend that an earlier release left, so that they can be verified from now on."""
+        with self._with_balance() as (connection, balance):
+            self.declare(connection, Purge("upgrade", "totals", 0, balance=balance))
+
+    def declare(self, connection: Connection, purge: Purge) -> None:
+        """Add a purge to the ledger, in the caller's transaction."""
+        insert_rows(connection, ledger_purges, [tuple(append(connection, [self._build_record(purge)]))])
 
     def expire_content(self, before_us: int) -> int:
         is_old = bodies.c.absence.is_(None) & (bodies.c.timestamp_us < before_us)
@@ -148,6 +164,8 @@ class Purger:
                 has_log_row = select(request_logs.c.id).where(request_logs.c.id.in_(ids))
                 chosen = usage_records.c.id.in_(ids), usage_records.c.id.not_in(has_log_row)
                 deleted += connection.execute(delete(usage_records).where(*chosen)).rowcount
+        with self._transaction() as connection:
+            forget_purged_runs(connection)
         return deleted
 
     def _delete_unused_kinds(self) -> None:
@@ -180,8 +198,26 @@ class Purger:
         return last_id or 0
 
     def _declare(self, purge: Purge) -> None:
-        with self._transaction() as connection:
-            insert_rows(connection, ledger_purges, [tuple(append(connection, [self._build_record(purge)]))])
+        if purge.part == "usage" and set(purge.log_types) & set(CALL_TYPES):
+            with self._with_balance() as (connection, balance):
+                self.declare(connection, replace(purge, balance=balance))
+        else:
+            with self._transaction() as connection:
+                self.declare(connection, purge)
+
+    @contextmanager
+    def _with_balance(self, totals_from_us: int = 0) -> Iterator[tuple[Connection, Balance]]:
+        """Take a balance without blocking anyone, and open a transaction in which it still holds."""
+        while True:
+            with self._database.snapshot() as connection:
+                balance = take_balance(connection, totals_from_us)
+            call = usage_records.c
+            other_purges = select(ledger_purges.c.id).where(ledger_purges.c.id > balance.size)
+            late_calls = select(call.id).where(call.id > balance.size, call.timestamp_us + 0 < totals_from_us)
+            with self._transaction() as connection:
+                if connection.scalar(other_purges.union_all(late_calls).limit(1)) is None:
+                    yield connection, balance
+                    return
 
     def _oldest(self, table: Table, log_types: tuple[str, ...], before_us: int, last_id: int) -> Iterator[list[int]]:
         is_chosen = _is_old(table, log_types, before_us), table.c.id + 0 <= last_id

@@ -6,7 +6,7 @@ from sqlalchemy import Connection, inspect, text
 
 from counterfoil.core.errors import ConfigError
 
-HEAD = "0005"
+HEAD = "0006"
 _POSTGRES_LOCK = 0x636F756E74  # any number that is ours alone
 
 
@@ -14,13 +14,15 @@ def is_current(connection: Connection) -> bool:
     return _revision(connection) == HEAD
 
 
-def check_readable(connection: Connection) -> None:
+def check_readable(connection: Connection) -> str:
+    """Return a database's schema revision. Raise `ConfigError` unless it is the current one or an earlier one."""
     if (revision := _revision(connection)) is None:
         raise ConfigError("What was given is empty, or is not a Counterfoil database.")
-    if revision != HEAD:
+    if not is_known(revision):
         raise ConfigError(
             f"The database has schema {revision}, and this version reads {HEAD}. Use the version that serves it."
         )
+    return revision
 
 
 def is_known(revision: str) -> bool:

@@ -15,8 +15,9 @@ from counterfoil.core.budget import LONGEST_WINDOW_DAYS, RUN_PREFIX, AccountId, 
 from counterfoil.core.clock import DAY_US, HOUR_US
 from counterfoil.core.money import MAX_AMOUNT
 from counterfoil.core.usage import Usage
+from counterfoil.pricing.cost import Cost
 from counterfoil.records.log_types import CALL_TYPES
-from counterfoil.records.record import Record
+from counterfoil.records.record import Attempt, Caller, Labels, Record
 from counterfoil.store.database import Database
 from counterfoil.store.logs.dimensions import CallDimensions
 from counterfoil.store.rows import Row, add_to_rows, fetch_among, joined_sum, replace_rows, split_sum
@@ -24,6 +25,8 @@ from counterfoil.store.schema import SUMS, spend, usage_records, usage_totals
 
 _STEP = math.log(1.09)
 _SHORTEST_MS = 0.1
+_USAGE_NAMES = tuple(map(str, usage_records.c.keys()))
+_SAME_IN_RECORD = tuple(name for name in _USAGE_NAMES if name in Record.__struct_fields__)
 
 # Each call is in one row of each. The last leaves out who called, and so has few rows however many keys there are.
 HOUR, DAY, WORKSPACE_DAY = GRAINS = ("hour", "day", "workspace_day")
@@ -38,7 +41,7 @@ def in_steps(durations: Iterable[float | None]) -> Counter[float]:
 
 
 def with_steps(histogram: str, added: Iterable[Counter[float]]) -> str:
-    counts = _counts(histogram)
+    counts = histogram_counts(histogram)
     for steps in added:
         counts.update(steps)
     return " ".join(f"{ms:g}:{count}" for ms, count in sorted(counts.items()))
@@ -46,7 +49,7 @@ def with_steps(histogram: str, added: Iterable[Counter[float]]) -> str:
 
 def percentiles(histograms: Iterable[str], ranks: Sequence[int]) -> list[float | None]:
     """Return nearest-rank percentiles in milliseconds, or None if there is no data. `ranks` must be ascending."""
-    counts = _counts(" ".join(histograms))
+    counts = histogram_counts(" ".join(histograms))
     total, seen = counts.total(), 0
     found: list[float | None] = []
     for ms, count in sorted(counts.items()):
@@ -55,7 +58,7 @@ def percentiles(histograms: Iterable[str], ranks: Sequence[int]) -> list[float |
     return found or [None] * len(ranks)
 
 
-def _counts(histogram: str) -> Counter[float]:
+def histogram_counts(histogram: str) -> Counter[float]:
     counts: Counter[float] = Counter()
     for entry, repeats in Counter(histogram.split()).items():
         ms, _, count = entry.partition(":")
@@ -83,6 +86,14 @@ class _Part(NamedTuple):
 def add_totals(
     connection: Connection, calls: Iterable[tuple[Record, CallDimensions]], id_by_kind: Mapping[CallDimensions, int]
 ) -> None:
+    added = group_calls(calls, id_by_kind)
+    replace_rows(connection, usage_totals, totals_rows(added, _totals_near(connection, added)))
+
+
+def group_calls(
+    calls: Iterable[tuple[Record, CallDimensions]], id_by_kind: Mapping[CallDimensions, int]
+) -> dict[TotalsKey, list[_Part]]:
+    """Return what these calls add to each row of totals."""
     by_hour: defaultdict[tuple[int, CallDimensions], list[Record]] = defaultdict(list)
     for record, kind in calls:
         if record.log_type in CALL_TYPES:
@@ -93,8 +104,11 @@ def add_totals(
         added[HOUR, hour, id_by_kind[kind]].append(part)
         added[DAY, day, id_by_kind[kind]].append(part)
         added[WORKSPACE_DAY, day, id_by_kind[kind.without_caller()]].append(part)
+    return added
 
-    before = _totals_near(connection, added)
+
+def totals_rows(added: Mapping[TotalsKey, list[_Part]], before: Mapping[TotalsKey, Sequence[Any]]) -> list[Row]:
+    """Return the rows of totals that result from adding to the earlier ones."""
     rows: list[Row] = []
     for key, parts in added.items():
         *old_sums, response_times, ttfts = before.get(key, (*[0] * len(SUMS), "", ""))
@@ -102,7 +116,7 @@ def add_totals(
         sums = [min(sum(column), MAX_AMOUNT) for column in columns]
         response_times = with_steps(response_times, (part.response_times for part in parts))
         rows.append((*key, *sums, response_times, with_steps(ttfts, (part.ttfts for part in parts))))
-    replace_rows(connection, usage_totals, rows)
+    return rows
 
 
 def _totals_near(connection: Connection, keys: Collection[TotalsKey]) -> dict[TotalsKey, Sequence[Any]]:
@@ -138,6 +152,28 @@ def record_sums(record: Record) -> tuple[int, ...]:
     )
 
 
+def as_counted(usage_row: Sequence[Any]) -> Record:
+    """Rebuild from a usage record as much of its record as the totals and the spend count."""
+    row = dict(zip(_USAGE_NAMES, usage_row, strict=True))
+    cost = Cost(row["cost"], row["cost_source"], cache_savings=row["cache_savings"], notional=row["notional_cost"])
+    usage = Usage(
+        prompt_tokens=row["prompt_tokens"],
+        completion_tokens=row["completion_tokens"],
+        cache_read_tokens=row["cache_read_input_tokens"],
+        cache_write_tokens=row["cache_creation_input_tokens"],
+        reasoning_tokens=row["reasoning_tokens"],
+    )
+    return Record(
+        caller=Caller(),
+        labels=Labels("", ""),
+        method="",
+        endpoint="",
+        attempts=(Attempt("", None, cost, usage=usage),),
+        charge=Charge.parse(row["charged_to"]) if row["charged_to"] else None,
+        **{name: row[name] for name in _SAME_IN_RECORD},
+    )
+
+
 def call_columns() -> dict[str, ColumnElement[Any]]:
     """Express a usage record as the columns of `usage_totals`."""
     call = usage_records.c
@@ -161,6 +197,11 @@ def call_columns() -> dict[str, ColumnElement[Any]]:
 
 
 def add_spend(connection: Connection, records: Sequence[Record]) -> None:
+    add_to_rows(connection, spend, spend_rows(records))
+
+
+def spend_rows(records: Sequence[Record]) -> list[Row]:
+    """Return what these records add to the rows of spend."""
     by_charge: defaultdict[Charge, list[int | None]] = defaultdict(list)
     for record in records:
         if record.charge is not None:
@@ -169,11 +210,10 @@ def add_spend(connection: Connection, records: Sequence[Record]) -> None:
     for charge, amounts in by_charge.items():
         for account in charge.accounts:
             costs[*account, charge.day] += amounts
-    rows = [
+    return [
         (*key, min(sum(filter(None, amounts)), MAX_AMOUNT), len(amounts), amounts.count(None))
         for key, amounts in costs.items()
     ]
-    add_to_rows(connection, spend, rows)
 
 
 def read_spend(connection: Connection, today: int, *names: str) -> list[Spent]:
