@@ -5,7 +5,6 @@ import io
 import json
 import time
 import wave
-import zlib
 from collections import Counter
 
 import pytest
@@ -13,6 +12,7 @@ import pytest
 from tests.support.budgets import MODELS, at_once, dime, spend_of, unique
 from tests.support.gateway import Gateway, config_for, eventually
 from tests.support.nodes import cluster
+from tests.support.pdf import pdf_file
 from tests.support.people import bearer, code_of
 from tests.support.samples import CHAT, MESSAGES, RESPONSES, completion, message, response
 
@@ -61,6 +61,14 @@ input_cost_per_1m = 1
 output_cost_per_1m = 10
 context_window = 2000000
 tool_result_tokens = 1000
+
+[models.own-fees]
+providers = ["mock"]
+input_cost_per_1m = 0
+output_cost_per_1m = 10
+image_output_cost_per_1m = 100
+audio_input_cost_per_hour = 0.36
+other_costs_per_1k = {{ code_execution = 200 }}
 """
 LIMITS = {"completions": "max_tokens", "messages": "max_tokens", "responses": "max_output_tokens"}
 SEARCH = {"type": "web_search_20250305", "name": "web_search"}
@@ -108,20 +116,7 @@ def says(sample, *blocks):
 
 
 def pdf(*pages):
-    """A PDF in base64, whose compressed pages have these texts."""
-    kids = " ".join(f"{4 + 2 * at} 0 R" for at in range(len(pages)))
-    objects = [b"<</Type/Catalog/Pages 2 0 R>>", f"<</Type/Pages/Kids[{kids}]/Count {len(pages)}>>".encode()]
-    objects.append(b"<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>")
-    for at, text in enumerate(pages):
-        page = f"<</Type/Page/Parent 2 0 R/Resources<</Font<</F 3 0 R>>>>/Contents {5 + 2 * at} 0 R>>"
-        drawn = zlib.compress(f"BT /F 1 Tf ({text}) Tj ET".encode())
-        objects += [page.encode(), b"<</Length %d/Filter/FlateDecode>>stream\n%b\nendstream" % (len(drawn), drawn)]
-    data, table = b"%PDF-1.4\n", b"xref\n0 %d\n0000000000 65535 f \n" % (len(objects) + 1)
-    for number, body in enumerate(objects, 1):
-        table += b"%010d 00000 n \n" % len(data)
-        data += b"%d 0 obj\n%b\nendobj\n" % (number, body)
-    data += table + b"trailer\n<</Size %d/Root 1 0 R>>\nstartxref\n%d\n%%%%EOF" % (len(objects) + 1, len(data))
-    return base64.b64encode(data).decode()
+    return base64.b64encode(pdf_file(*pages)).decode()
 
 
 def document(data):
@@ -149,12 +144,12 @@ def test_a_stored_response_keeps_its_size_after_a_restart_and_on_another_node(tm
     provider.script = stores_a_long_prompt
     config = config_for(provider.url, CONFIG.format(url=provider.url))
     with cluster(tmp_path, postgres.new_database(), config) as (one, other):
-        key = key_with(one, 10)
+        key = key_with(one, 2)
         first = call(one, RESPONSES, key).json()["id"]
         one.stop()
         one.start()
         for node in (one, other):
-            assert 0.16 < reserved(node, call(node, RESPONSES, key, previous_response_id=first)) / 2 < 0.17
+            assert 0.16 < reserved(node, call(node, RESPONSES, key, previous_response_id=first)) < 0.17
 
 
 def test_a_background_response_gets_its_size_when_it_ends(start, provider):
@@ -243,6 +238,7 @@ def test_audio_counts_by_its_length(gateway):
         audio.writeframes(bytes(20_000))
     block = {"type": "input_audio", "input_audio": {"data": base64.b64encode(file.getvalue()).decode()}}
     assert 0.101 < reserved(gateway, call(gateway, CHAT, **says(CHAT, block))) < 0.102
+    assert 0.21 < reserved(gateway, call(gateway, CHAT, model="own-fees", **says(CHAT, block))) < 0.22
 
 
 # Tools that the provider runs
@@ -286,6 +282,26 @@ def test_a_search_with_no_known_fee_counts_at_a_stand_in(gateway, provider):
     searches = sum(request.json["tools"][0]["max_uses"] for request in provider.received)
     spend = spend_of(gateway, name, sum(reply.is_success for reply in replies))["total_spend_usd"]
     assert 0.3 <= searches * 0.01 <= spend <= 1
+
+
+@pytest.mark.parametrize(
+    ("tool", "item", "fee"),
+    [
+        ({"type": "code_interpreter", "container": {"type": "auto", "memory_limit": "4g"}}, "code_interpreter", 0.12),
+        ({"type": "image_generation"}, "image_generation", 0.25),
+        ({"type": "file_search", "max_num_results": 1}, "file_search", 0.0025),
+        ({"type": "map_lookup"}, "map_lookup", 0.025),
+    ],
+)
+def test_other_unknown_fees_count_at_stand_ins(gateway, provider, tool, item, fee):
+    provider.replies(response(unique("resp"), model="plain", output=[{"type": f"{item}_call"}]))
+    row = gateway.row(call(gateway, RESPONSES, tools=[tool], max_tool_calls=1))
+    assert (row["cost_usd"], row["cost_source"]) == (round(fee + 0.0003, 4), "estimated")
+
+
+def test_an_operators_own_fees_are_reserved_for(gateway):
+    reply = call(gateway, RESPONSES, model="own-fees", tools=[{"type": "code_interpreter"}], max_tool_calls=3)
+    assert 3 * 0.2 + 0.01 < reserved(gateway, reply) < 0.65
 
 
 def test_a_limit_that_fits_is_left_alone(gateway, provider):
@@ -335,7 +351,7 @@ def test_an_advisor_gets_an_output_limit(gateway, provider):
 def test_an_admin_can_say_how_large_results_are(gateway):
     refusal = call(gateway, MESSAGES, model="claude-sonnet-4-6", tools=[FETCH])
     assert (refusal.status_code, "`tool_result_tokens`" in refusal.text) == (429, True)
-    assert reserved(gateway, call(gateway, MESSAGES, model="small-results", tools=[FETCH])) < 0.06
+    assert reserved(gateway, call(gateway, MESSAGES, model="small-results", tools=[FETCH])) < 0.1
 
 
 @pytest.mark.parametrize("fields", [{"tools": [{"type": "browser_search"}]}, {"plugins": [{"id": "fusion"}]}], ids=str)
@@ -375,6 +391,7 @@ def test_a_tier_that_the_account_may_default_to_is_reserved_for_or_ruled_out(gat
 @pytest.mark.parametrize(
     ("fields", "output_usd"),
     [
+        ({}, 0.275),  # the workspace may default to the US
         ({"inference_geo": "global"}, 0.25),
         ({"inference_geo": "global", "speed": "fast"}, 0.5),
         ({"inference_geo": "global", "fallbacks": [{"model": "claude-fable-5"}]}, 0.25 + 0.5 + 0.125),

@@ -9,6 +9,7 @@ from tests.clients.manual import exports
 from tests.support.agents import observations, recorded_and_replayed
 from tests.support.gateway import PROVIDER_KEY, Gateway, config_for
 from tests.support.jail import PORT_INSIDE, Jail, installed
+from tests.support.pdf import pdf_file
 from tests.support.provider import Provider, named_events
 
 PRICES = """
@@ -124,6 +125,26 @@ def test_claude_code_runs_a_tool_and_each_call_is_metered(claude, jail, gateway,
     counts = ["prompt_tokens", *counts, "completion_tokens", "cost_usd"]
     assert [first[name] for name in counts] == [1000, 0, 900, 50, 0.0034]
     assert [second[name] for name in counts] == [1200, 900, 100, 30, 0.00145]
+
+
+def test_claude_code_reads_a_pdf_and_searches_under_a_dollar(program, jail, gateway, provider):
+    (jail.workspace / "report.pdf").write_bytes(pdf_file("word " * 400, "word " * 400))
+    turns = [
+        turn(calls("Read", file_path="report.pdf")),
+        turn(calls("WebSearch", query="tides")),
+        turn(says("High at noon.")),
+        turn(says("Done.")),
+    ]
+    provider.script = lambda exchange: exchange.stream(turns.pop(0))
+    env = exports("Claude Code", gateway.new_key("capped", budget_usd=1)) | OFFLINE
+    command = [program, "--print", "Check the report.", "--model", MODEL, "--allowedTools", "Read,WebSearch"]
+
+    done = jail.run(command, gateway.port, env)
+
+    assert (done.returncode, done.stdout.strip()) == (0, "Done.")
+    assert b'"application/pdf"' in provider.received[1].body
+    [search] = provider.received[2].json["tools"]
+    assert (search["name"], 1 < search["max_uses"] < 8) == ("web_search", True)
 
 
 def test_a_claude_code_subagent_is_told_apart_within_its_session(claude, gateway, provider):

@@ -32,7 +32,7 @@ def test_a_registered_provider_is_called_metered_and_capped(start, provider, tmp
     provider.script = answer
     config = f'[providers.mine]\npreset = "acme"\nbase_url = "{provider.origin}"'
     gateway = start(config, env={"PYTHONPATH": str(site), "ACME_API_KEY": "made-up-acme-key"})
-    key = gateway.new_key("capped", budget_usd=1)
+    key = gateway.new_key("capped", budget_usd=1.1)
     for sample, stream in [(CHAT, False), (CHAT, True), (MESSAGES, False), (MESSAGES, True)]:
         row = gateway.row(sample.call(gateway, key, model="acme-1", stream=stream))
         assert (row["cached_prompt_tokens"], row["cost_usd"], row["cost_source"]) == (60, 0.25, "reported")

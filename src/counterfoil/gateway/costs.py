@@ -8,7 +8,7 @@ from counterfoil.gateway.ports import Reservation
 from counterfoil.gateway.types import ObservedResponse, PreparedAttempt
 from counterfoil.pricing.cost import FREE, UNKNOWN, Cost, cost_rounded_up
 from counterfoil.pricing.pricer import Pricer, RateKey
-from counterfoil.pricing.stand_ins import STAND_IN_RATES, with_stand_in_fees
+from counterfoil.pricing.stand_ins import STAND_IN_RATES, container_fee, stand_in_fees
 from counterfoil.wire.jsontext import as_text
 from counterfoil.wire.meter import Meter
 
@@ -35,7 +35,7 @@ def price_response(
             other_counts=meter.other_counts(),
             is_free_refusal=meter.is_free_refusal,
         )
-        return meter.usage, _as_billed(attempt, _countable(meter.usage, cost, reservation))
+        return meter.usage, _as_billed(attempt, _countable(attempt, meter.usage, cost, reservation))
     is_refused = (response.status or 0) >= 300 or meter.failed
     if is_refused and meter.usage is None and not meter.output_deltas:
         return None, FREE
@@ -65,20 +65,29 @@ def _estimate(pricer: Pricer, attempt: PreparedAttempt, meter: Meter, reservatio
         most_output = limit and limit * limits.count_outputs(request)
     usage = meter.estimate(request.estimated_tokens(), most_output)
     cost = UNKNOWN if usage is None else pricer.cost(_rate_key(attempt, meter), usage, meter.side_usage, estimated=True)
-    return usage, _countable(usage, cost, reservation)
+    return usage, _countable(attempt, usage, cost, reservation)
 
 
-def _countable(usage: Usage | None, cost: Cost, reservation: Reservation | None) -> Cost:
+def _countable(attempt: PreparedAttempt, usage: Usage | None, cost: Cost, reservation: Reservation | None) -> Cost:
     """Replace an unknown cost under a cap with a high guess, or the cap would never be reached."""
     if reservation is None or not reservation.is_capped:
         return cost
     if cost.amount is not None:
-        return with_stand_in_fees(cost)
+        fees = _unknown_fees(attempt, cost)
+        return replace(cost, amount=min(cost.amount + fees, MAX_AMOUNT)) if fees else cost
     if usage is None:
         return Cost(reservation.amount, "estimated")
     guess = cost_rounded_up(usage.prompt_tokens or 0, STAND_IN_RATES.rates["input"])
     guess += cost_rounded_up(usage.completion_tokens or 0, STAND_IN_RATES.rates["output"])
+    guess += _unknown_fees(attempt, cost)
     return Cost(min(guess, reservation.amount or MAX_AMOUNT), "estimated", missing=cost.missing)
+
+
+def _unknown_fees(attempt: PreparedAttempt, cost: Cost) -> int:
+    if not (cost.missing and attempt.request):
+        return 0
+    memory_limits = (tool.memory_limit for tool in attempt.provider_tools(attempt.request).tools)
+    return stand_in_fees(cost, max(memory_limits, key=container_fee, default=""))
 
 
 def _as_billed(attempt: PreparedAttempt, cost: Cost) -> Cost:

@@ -164,8 +164,7 @@ class CostEstimator:
         # A reported cost is booked as it stands, even with `reports_cost = false`.
         is_reported = provider.reports_cost or provider.profile.reports_cost or provider in self._seen_reporting
         keys = [RateKey(target, name, is_discounted=not (provider.discount_percent and is_reported))]
-        if any(modes):
-            keys.append(keys[0]._replace(service_tier=modes.service_tier, speed=modes.speed))
+        keys.append(keys[0]._replace(service_tier=modes.service_tier, speed=modes.speed, region=modes.region))
         found = [rates for key in keys if (rates := self._pricer.find_rates(key))]
         if not found and self._reports_cost(provider):
             found = [self._learned_rates.get((provider.name, name))]

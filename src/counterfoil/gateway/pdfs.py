@@ -1,4 +1,4 @@
-"""Measures the PDFs in a call under a budget, so that it need not reserve a whole context window."""
+"""Measures the PDFs in a call under a strict budget, so that it need not reserve a whole context window."""
 
 import asyncio
 from collections import OrderedDict
@@ -24,10 +24,9 @@ class PdfMeasurer(CallHook):
         self._one_at_a_time = asyncio.Lock()  # measuring holds the GIL, which the event loop needs
 
     async def plan(self, call: Call, plan: Plan) -> Plan:
-        if not (plan.request and call.endpoint.billed) or plan.request.body.find(PDF_START.encode()) < 0:
+        if not (plan.request and call.endpoint.billed and self._admission.has_strict_budget(call)):
             return plan
-        await self._admission.load_budgets(call)
-        if self._admission.remaining_budget(call) is None:
+        if plan.request.body.find(PDF_START.encode()) < 0:
             return plan
         sizes = {}
         for data in inline_pdfs(plan.request)[:_MAX_PER_CALL]:

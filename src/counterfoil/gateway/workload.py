@@ -9,11 +9,10 @@ from counterfoil.core.money import PICO_PER_USD
 from counterfoil.core.usage import Bucket
 from counterfoil.gateway.types import PreparedAttempt
 from counterfoil.pricing.cost import Buckets, CostBound, Rates, cost_rounded_up
-from counterfoil.pricing.stand_ins import STAND_IN_FEES
+from counterfoil.pricing.stand_ins import STAND_IN_FEES, container_fee
 from counterfoil.profiles.models import ASSUMED_OUTPUT_TOKENS, SAFE_OUTPUT_LIMIT
 from counterfoil.wire.base import ALL_INPUT_BUCKETS, ALL_OUTPUT_BUCKETS
-from counterfoil.wire.input_bound import UNBOUNDED
-from counterfoil.wire.jsontext import as_object, as_text
+from counterfoil.wire.input_bound import AUDIO_TOKENS_PER_SECOND, UNBOUNDED
 from counterfoil.wire.provider_tools import ADVISOR_TOKENS, ProviderTool, ProviderTools, ToolKind
 from counterfoil.wire.request import ModelRequest, lenient_count
 
@@ -28,7 +27,6 @@ _RESULT_TOKENS: Mapping[ToolKind, int] = MappingProxyType(
 _FEES: Mapping[ToolKind, Bucket] = MappingProxyType(
     {"search": "web_search", "other": "web_search", "file_search": "file_search"}
 )
-_CONTAINER_CENTS = MappingProxyType({"4g": 12, "16g": 48, "64g": 192})  # OpenAI's, by memory; 3 for the smallest
 
 
 class BilledModel(NamedTuple):
@@ -96,7 +94,7 @@ class Workload:
                     "only the model's context window limits its input, and the size of that is not known. "
                     "An admin can set `context_window` for the model in counterfoil.toml"
                 )
-            cost = cost_rounded_up(tokens, input_rate) + cost_rounded_up(1, model.rate(("request",), tier) or 0)
+            cost = cost_rounded_up(tokens, input_rate) + self._request_fees(model, tokens)
             if tools:
                 cost = answers * (cost + self._tool_fees(model, tool_limit, largest))
             fixed += cost + cost_rounded_up(limits.unlimited_tokens(request) * answers, own_rate)
@@ -109,6 +107,13 @@ class Workload:
         lowest = limits.lowest_useful(request, highest)
         return CostBound(fixed, output_rate, output_tokens, lowest, highest, tool_uses=uses, reason=reason)
 
+    def _request_fees(self, model: BilledModel, tokens: int) -> int:
+        fees = cost_rounded_up(1, model.rate(("request",), tokens) or 0)
+        if "audio_input" in self.input_buckets and (per_second := model.rate(("audio_second",), tokens)):
+            fees += cost_rounded_up(tokens // AUDIO_TOKENS_PER_SECOND + 1, per_second)
+        pages = sum(size.pages for size in self.attempt.pdf_sizes.values() if size)
+        return fees + round(pages * self.attempt.target.provider.profile.pdf_page_usd * PICO_PER_USD)
+
     def _result_tokens(self, tool: ProviderTool) -> int:
         if tool.kind == "tool_search":
             return 0  # it finds tools that are in the request
@@ -120,21 +125,23 @@ class Workload:
 
     def _tool_fees(self, model: BilledModel, tool_limit: int, context_tokens: int) -> int:
         def per_use(tool: ProviderTool) -> int:
-            if bucket := _FEES.get(tool.kind):
-                rate = model.rate((bucket,), 0)
-                return cost_rounded_up(1, STAND_IN_FEES[bucket] if rate is None else rate)
-            if (called := self.tool_models.get(tool.name)) is None:
-                return 0
-            if (per_image := called.rate(("image",), 0)) is not None:
-                return cost_rounded_up(1, per_image)
-            written = _IMAGE_TOKENS if tool.kind == "image" else self._result_tokens(tool)
-            inputs = ALL_INPUT_BUCKETS if tool.kind == "image" else self.input_buckets
-            # An advisor also reads what the model has written, which counts here as one more result.
-            read = min(context_tokens + written, called.context_window)
-            cost = cost_rounded_up(read, called.rate(inputs, read) or 0)
-            return cost + cost_rounded_up(written, called.rate(ALL_OUTPUT_BUCKETS, read) or 0)
+            return cost_rounded_up(1, _fee_rate(tool, model)) + self._tool_model_cost(tool, context_tokens)
 
-        return self.tools.total(tool_limit, per_use) + sum(map(_container_fee, self.tools.tools))
+        containers = [container_fee(tool.memory_limit) for tool in self.tools.tools if tool.kind == "code"]
+        return self.tools.total(tool_limit, per_use) + sum(containers)
+
+    def _tool_model_cost(self, tool: ProviderTool, context_tokens: int) -> int:
+        """Return the most that one call to a tool's own model can cost."""
+        if (called := self.tool_models.get(tool.name)) is None:
+            return 0
+        if (per_image := called.rate(("image",), 0)) is not None:
+            return cost_rounded_up(1, per_image)
+        written = _IMAGE_TOKENS if tool.kind == "image" else self._result_tokens(tool)
+        inputs = ALL_INPUT_BUCKETS if tool.kind == "image" else self.input_buckets
+        # An advisor also reads what the model has written, which counts here as one more result.
+        read = min(context_tokens + written, called.context_window)
+        cost = cost_rounded_up(read, called.rate(inputs, read) or 0)
+        return cost + cost_rounded_up(written, called.rate(ALL_OUTPUT_BUCKETS, read) or 0)
 
     def _reason(self, result_tokens: int) -> str:
         if self.input_tokens >= UNBOUNDED:
@@ -153,8 +160,12 @@ def _total_input(first: int, step: int, largest: int, passes: int) -> int:
     return growing * first + step * growing * (growing - 1) // 2 + (passes - growing) * largest
 
 
-def _container_fee(tool: ProviderTool) -> int:
-    if tool.kind != "code":
-        return 0
-    memory = as_text(as_object(tool.options.get("container") or tool.options.get("environment")).get("memory_limit"))
-    return _CONTAINER_CENTS.get(memory, 3) * PICO_PER_USD // 100
+def _fee_rate(tool: ProviderTool, model: BilledModel) -> int:
+    """Return the highest fee for a million uses of a tool."""
+    name = "code_execution" if tool.kind == "code" else tool.name
+    by_name = sum(rate for priced, rate in model.rates[0].other.items() if priced in name)
+    if (bucket := _FEES.get(tool.kind)) is None:
+        return by_name
+    rate = model.rate((bucket,), 0)
+    is_listed = rate is not None and tool.kind != "other" and "preview" not in name  # that can cost more than listed
+    return by_name + (rate or 0) + (0 if is_listed else STAND_IN_FEES[bucket])

@@ -4,9 +4,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from types import MappingProxyType
 
-from msgspec.structs import replace
-
-from counterfoil.core.money import MAX_AMOUNT, PICO_PER_USD
+from counterfoil.core.money import PICO_PER_USD
 from counterfoil.core.usage import Bucket, Usage
 from counterfoil.pricing.cost import BucketRates, Cost, Rates, cost_rounded_up
 
@@ -15,18 +13,33 @@ STAND_IN_FEES: Mapping[Bucket, int] = MappingProxyType(
     {"web_search": 25_000 * PICO_PER_USD, "file_search": 2500 * PICO_PER_USD}  # for a million uses
 )
 
+_CENT = PICO_PER_USD // 100
+_CONTAINER_CENTS = MappingProxyType({"1g": 3, "4g": 12, "16g": 48, "64g": 192})  # OpenAI's, by memory
+_IMAGE_CENTS = 25  # for the largest image of gpt-image-1, at its highest quality
+
 _MARGIN = 2  # for cache writes, long contexts and a provider's more expensive backends
 _HIGHEST_FACTOR = 12  # no model's tokens cost more than this many times the stand-in rates
 _REMEMBERED = 1024
 
 
-def with_stand_in_fees(cost: Cost) -> Cost:
-    """Return a cost in which each fee that has no known price counts at its stand-in."""
-    unpriced = [line for line in cost.lines if line.rate is None and line.bucket in STAND_IN_FEES]
-    if not unpriced or cost.amount is None:
-        return cost
-    fees = sum(cost_rounded_up(line.count, STAND_IN_FEES[line.bucket]) for line in unpriced)
-    return replace(cost, amount=min(cost.amount + fees, MAX_AMOUNT), source="estimated")
+def container_fee(memory_limit: str) -> int:
+    """Return the fee for one session of a container that runs code, in picodollars."""
+    return _CONTAINER_CENTS.get(memory_limit, _CONTAINER_CENTS["1g"]) * _CENT
+
+
+def stand_in_fees(cost: Cost, memory_limit: str) -> int:
+    """Return what a cost lacks if each use of a tool that has no known price counts at a high one."""
+    fees = 0
+    for part in cost.missing:
+        if part.name == "code_execution":
+            fees += container_fee(memory_limit)
+        elif part.name == "image_generation":
+            fees += (part.count or 0) * _IMAGE_CENTS * _CENT
+        elif part.name == "file_search":
+            fees += cost_rounded_up(part.count or 0, STAND_IN_FEES["file_search"])
+        elif part.name == "web_search" or (part.setting == "other_costs_per_1k" and "." not in part.name):
+            fees += cost_rounded_up(part.count or 0, STAND_IN_FEES["web_search"])  # a name with a dot is no tool's
+    return fees
 
 
 class LearnedRates:

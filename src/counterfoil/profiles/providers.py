@@ -31,6 +31,7 @@ class ProviderProfile:
     other_hosts: tuple[str, ...] = ()  # globs for its hosts besides the origin's
     searches_itself: bool = False  # it runs a request's web search tool
     tool_limit_field: str = "max_tool_calls"  # the field of a request that limits the uses of all its own tools
+    pdf_page_usd: float = 0  # its fee for reading a page of a PDF to a model that cannot
     account_tier: str = ""  # a more expensive service tier that an account can make its default
     reports_cost: bool = False  # its responses state their cost
     cost_field: str | None = None  # the dotted path of a cost in US dollars in its usage object, if that is unusual
@@ -108,6 +109,7 @@ OPENROUTER = ProviderProfile(
     other_hosts=("*.openrouter.ai",),  # regional endpoints
     searches_itself=True,
     reports_cost=True,  # in `usage.cost`
+    pdf_page_usd=0.002,
     prefixes_models=True,
     takes_routing_preferences=True,
     example_model="openai/gpt-4o-mini",

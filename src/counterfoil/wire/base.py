@@ -200,7 +200,8 @@ class WireProtocol(ABC):
 
     def output_buckets(self, request: ModelRequest) -> tuple[Bucket, ...]:
         """Return the kinds of output tokens that a request can be billed for, if any."""
-        return ALL_OUTPUT_BUCKETS if "modalities" in request.members else ("output", "reasoning")
+        # A model that can draw may do so unasked.
+        return ALL_OUTPUT_BUCKETS if "modalities" in request.members else ("output", "reasoning", "image_output")
 
     def is_stream(self, content_type: bytes | None, request: ModelRequest | None) -> bool:
         """Return whether a successful response with this content type is a stream."""

@@ -20,6 +20,7 @@ PdfSizes = Mapping[int, PdfSize | None]  # by the hash of a PDF's base64 text; N
 
 UNBOUNDED = 2**40  # the tokens of input that nothing but the model's context window limits
 TOOL_PROMPT_TOKENS = 2000  # a provider adds up to this many itself, to explain tools to the model
+AUDIO_TOKENS_PER_SECOND = 50  # providers count 10 to 32
 
 _IMAGES = ("image", "image_url", "input_image", "computer_screenshot")
 _FILES = ("document", "document_url", "file", "input_file", "input_audio", "audio_url")
@@ -30,7 +31,6 @@ _MAX_DEPTH = 6
 _NO_PDFS: PdfSizes = MappingProxyType({})
 
 _FULL_SIZE_FACTOR = 6  # for an image with `detail: original`, which is not scaled down
-_AUDIO_TOKENS_PER_SECOND = 50  # providers count 10 to 32
 _LOWEST_MP3_BYTES_PER_SECOND = 1000
 
 
@@ -118,7 +118,7 @@ def _attachment_bound(block: JsonObject, data: str, image_tokens: int, pdfs: Pdf
     if data.startswith(("data:text/", "data:application/json")):
         return len(data)
     if bytes_per_second := _audio_bytes_per_second(content):
-        return (len(content) * 3 // 4 // bytes_per_second + 1) * _AUDIO_TOKENS_PER_SECOND
+        return (len(content) * 3 // 4 // bytes_per_second + 1) * AUDIO_TOKENS_PER_SECOND
     return UNBOUNDED
 
 

@@ -50,6 +50,11 @@ class ProviderTool:
     max_uses: int | None  # None if the request sets no limit
     options: JsonObject
 
+    @property
+    def memory_limit(self) -> str:
+        """The size of the container that it runs code in, such as "4g", or nothing for the default."""
+        return as_text(as_object(self.options.get("container") or self.options.get("environment")).get("memory_limit"))
+
     def uses(self, limit: int) -> int:
         """Return how often it can be used once a budget has set this limit."""
         uses = DEFAULT_USES if self.max_uses is None else max(self.max_uses, 1)
