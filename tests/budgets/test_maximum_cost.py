@@ -232,6 +232,20 @@ def test_an_agent_reads_a_small_pdf_under_a_dollar(gateway):
     assert call(gateway, MESSAGES, **fields).status_code == 200
 
 
+def test_a_count_of_trimmed_input_does_not_bound_the_same_input_untrimmed(gateway):
+    key, long = key_with(gateway), "word " * 20_000
+    call(gateway, RESPONSES, key, input=long, truncation="auto")
+    assert reserved(gateway, call(gateway, RESPONSES, key, input=long)) > 0.1
+    assert reserved(gateway, call(gateway, RESPONSES, key, input=long)) < 0.002
+
+
+def test_images_to_edit_count_when_they_are_named_by_id(gateway, provider):
+    provider.replies({"data": [{"b64_json": "AA=="}]})
+    edit = {"model": "plain", "prompt": "Join them.", "images": [{"file_id": "file-1"}] * 10}
+    reply = gateway.http.post("/v1/images/edits", json=edit, headers=bearer(key_with(gateway)))
+    assert 0.14 < reserved(gateway, reply) < 0.15  # of which $0.08 is the output
+
+
 def test_audio_counts_by_its_length(gateway):
     with wave.open(file := io.BytesIO(), "wb") as audio:
         audio.setparams((1, 1, 10, 0, "NONE", ""))  # ten bytes a second

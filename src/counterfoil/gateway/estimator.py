@@ -21,7 +21,7 @@ from counterfoil.wire.base import ALL_INPUT_BUCKETS
 from counterfoil.wire.input_bound import UNBOUNDED, names_stored_input, request_bound
 from counterfoil.wire.jsontext import as_text
 from counterfoil.wire.meter import Meter
-from counterfoil.wire.provider_tools import DEFAULT_USES, ProviderTool
+from counterfoil.wire.provider_tools import DEFAULT_USES, ProviderTool, ProviderTools
 from counterfoil.wire.request import MAX_MODEL_NAME, ModelRequest
 
 _AMPLE_ROOM = 16  # a rough bound will do while the budget has room for this many of it
@@ -85,8 +85,7 @@ class CostEstimator:
         outline = None
         if not request.boundary:
             work.input_buckets = protocol.input_buckets(request)
-            # What a URL holds can change, so an earlier count does not bound it.
-            if tokens < UNBOUNDED or b'"http' not in request.body:
+            if _count_carries_over(request, tokens, tools):
                 conversation = _conversation(call, attempt)
                 outline, closer = self._prompt_tokens.bound(conversation, request, image_tokens, attempt.pdf_sizes)
                 work.input_tokens = min(tokens, closer or tokens) + stored
@@ -208,6 +207,13 @@ def _bounds_by_tool_limit(work: Workload, models: Sequence[BilledModel], room: i
         most = bounds[-1].fixed_cost + room // _TOOL_SHARE
         bounds = [bound for bound in bounds if (bound.tool_uses or 0) <= 1 or bound.fixed_cost <= most]
     return bounds
+
+
+def _count_carries_over(request: ModelRequest, tokens: int, tools: ProviderTools) -> bool:
+    """Tell whether the provider counts all of a request, and would count the same parts alike the next time."""
+    has_file_url = tokens >= UNBOUNDED and b'"http' in request.body
+    loads_tools_later = any(tool.kind == "tool_search" for tool in tools.tools)
+    return not (has_file_url or loads_tools_later or request.may_be_trimmed())
 
 
 def _mode(value: object) -> str:

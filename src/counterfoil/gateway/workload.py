@@ -68,7 +68,8 @@ class Workload:
         if protocol.item_bucket and (per_item := models[0].rate((protocol.item_bucket,), 0)) is not None:
             return CostBound(cost_rounded_up(answers, per_item))
         known = protocol.tokens_per_item or (limits.read(request) if attempt.endpoint.takes_output_limit else None)
-        known = known or attempt.max_output_tokens
+        if "models" not in request.members:  # one of those may be able to write more
+            known = known or attempt.max_output_tokens
         output_tokens = (known or ASSUMED_OUTPUT_TOKENS) if outputs else 0
 
         tools = self.tools.tools if tool_limit else ()

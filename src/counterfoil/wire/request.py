@@ -93,6 +93,11 @@ class ModelRequest:
         edits = as_objects(as_object(settings).get("edits", settings))
         return min(map(_compaction_threshold, edits), default=math.inf)
 
+    def may_be_trimmed(self) -> bool:
+        """Return whether the provider may drop turns or tool results before it counts the input."""
+        clears_tools = b"clear_tool_uses" in bytes(self.members.get("context_management", b""))
+        return clears_tools or self.get("truncation") == "auto" or bool(self.get("transforms"))
+
     def tool_models(self) -> list[str]:
         """Return the models that the provider's own tools would call, such as an advisor or an image generator."""
         names = [as_text(tool.get("model")) for tool in as_objects(self.get("tools"))]

@@ -74,6 +74,10 @@ class ImagesProtocol(WireProtocol):
             for action in ("generations", "edits", "variations")
         ]
 
+    def input_bound(self, request: ModelRequest, image_tokens: int) -> int:
+        listed = [] if request.boundary else as_objects([request.get("mask")]) + as_objects(request.get("images"))
+        return super().input_bound(request, image_tokens) + len(listed) * image_tokens
+
     def output_buckets(self, request: ModelRequest) -> tuple[Bucket, ...]:
         return ALL_OUTPUT_BUCKETS
 
