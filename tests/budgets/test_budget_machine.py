@@ -72,9 +72,11 @@ class BudgetMachine(RuleBasedStateMachine):
         room = min(each.budget.amount - self.committed(each) for each in caps if each.budget.amount is not None)
         try:
             reservation = self.loop.run_until_complete(self.budgets.reserve(lambda: caps, lambda _: bound))
-        except Rejection:
-            assert bound.amount > 0
-            assert bound.least_amount > room or room == 0
+        except Rejection as refusal:
+            left = min(each.budget.amount - self.spent(each) for each in caps if each.budget.amount is not None)
+            assert bound.amount > room
+            assert (refusal.status == 429) == (bound.least_amount > left or left == 0)
+            assert refusal.status == 429 or room < left
             return
         assert reservation.amount == min(bound.amount, room) == bound.amount_for(reservation.output_limit or limit)
         call = (f"call-{next(self.ids)}", caps, reservation)
@@ -127,6 +129,10 @@ class BudgetMachine(RuleBasedStateMachine):
                 assert account.reserved_since(0) == sum(
                     reservation.amount for _, caps, reservation in self.open if each in caps
                 )
+
+    def spent(self, one):
+        first_day = one.budget.window(self.today).first_day
+        return sum(cost for day, caps, cost in self.booked if one in caps and day >= first_day)
 
     def committed(self, one):
         amounts = [

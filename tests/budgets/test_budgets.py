@@ -8,6 +8,7 @@ from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
 import anthropic
+import httpx2
 import openai
 import pytest
 
@@ -53,7 +54,7 @@ def test_many_mixed_endings_leave_no_hold_and_the_sum_of_their_rows(priced, prov
             case "abort":
                 exchange.start_stream()
                 exchange.write(chunk({"content": "Hi"}))
-                exchange.wait_for_hang_up()
+                exchange.wait_for_hang_up(0.5)
 
     def call(ending):
         if ending != "abort":
@@ -116,38 +117,66 @@ def test_a_call_waits_for_a_hold_that_settles_for_less(priced, provider):
 
 def test_after_the_wait_a_call_gets_what_is_not_held(start, provider):
     def script(exchange):
-        if exchange.json["max_tokens"] == 1000:
+        if exchange.json["max_tokens"] == 10_000:
             release.wait(30)
         uses_its_limit(exchange)
 
     gateway, release = start(extra=MODELS + "[timeouts]\nbudget_wait_seconds = 0.1"), threading.Event()
     provider.script = script
-    key = gateway.new_key("patient", budget_usd=0.15)
+    key = gateway.new_key("patient", budget_usd=1.5)
     with ThreadPoolExecutor() as pool:
-        first = pool.submit(dime, gateway, key)
+        first = pool.submit(dime, gateway, key, max_tokens=10_000)
         eventually(lambda: provider.received)
-        assert spend_of(gateway, "patient", 0)["held_usd"] == 0.1
-        assert dime(gateway, key).headers["x-budget-clamped-max-tokens"] == "500"
+        assert spend_of(gateway, "patient", 0)["held_usd"] == 1
+        assert dime(gateway, key, max_tokens=9000).headers["x-budget-clamped-max-tokens"] == "5000"
         release.set()
     assert first.result().headers["x-budget-remaining-usd"] == "0.00"
 
 
+@pytest.mark.parametrize("sdk", ["openai", "anthropic"])
+def test_the_sdks_retry_a_call_that_only_a_reservation_keeps_out(start, provider, sdk):
+    def script(exchange):
+        release.wait(30)
+        exchange.reply(message(model="dime") if "messages" in exchange.path else completion(model="dime"))
+
+    def note_answer(answer):
+        answers.append(answer)
+        release.set()
+
+    gateway, release, answers = start(extra=MODELS + "[timeouts]\nbudget_wait_seconds = 0.1"), threading.Event(), []
+    provider.script, key = script, gateway.new_key("patient", budget_usd=0.15)
+    options = {"api_key": key, "http_client": httpx2.Client(event_hooks={"response": [note_answer]}, trust_env=False)}
+    if sdk == "openai":
+        create = openai.OpenAI(base_url=f"{gateway.url}/v1", **options).chat.completions.create
+    else:
+        create = anthropic.Anthropic(base_url=gateway.url, **options).messages.create
+    with ThreadPoolExecutor() as pool:
+        pool.submit(dime, gateway, key)
+        eventually(lambda: provider.received)
+        assert create(model="dime", max_tokens=1000, messages=HELLO).model == "dime"
+    assert [answer.status_code for answer in answers] == [503, 200]
+    assert provider.received[1].json["max_tokens"] == 1000  # and not the 500 that were free
+    row = gateway.row(answers[0])
+    assert row["log_metadata"]["error_code"] == "budget_reserved"
+    assert "$0.00 is spent, and $0.10 is reserved" in row["error_message"]
+
+
 @pytest.mark.parametrize(
-    ("sample", "asked", "field", "reply"),
+    ("sample", "asked", "field", "reply", "limit"),
     [
-        (CHAT, {"max_completion_tokens": 64_000}, "max_completion_tokens", completion(model="dime")),
-        (CHAT, {}, "max_tokens", completion(model="dime")),
-        (MESSAGES, {"max_tokens": 64_000}, "max_tokens", message(model="dime")),
-        (RESPONSES, {}, "max_output_tokens", response(model="dime")),
+        (CHAT, {"max_completion_tokens": 64_000}, "max_completion_tokens", completion(model="dime"), 5000),
+        (CHAT, {}, "max_tokens", completion(model="dime"), 2500),
+        (MESSAGES, {"max_tokens": 64_000}, "max_tokens", message(model="dime"), 5000),
+        (RESPONSES, {}, "max_output_tokens", response(model="dime"), 2500),
     ],
 )
-def test_an_output_limit_is_lowered_to_what_the_budget_buys(priced, provider, sample, asked, field, reply):
+def test_an_output_limit_is_lowered_to_what_the_budget_buys(priced, provider, sample, asked, field, reply, limit):
     provider.replies(reply)
     answer = sample.call(priced, priced.new_key(unique("key"), budget_usd=0.5), model="dime", **asked)
-    assert provider.received[0].json == sample.request | {"model": "dime", field: 5000}
-    assert answer.headers["x-budget-clamped-max-tokens"] == "5000"
+    assert provider.received[0].json == sample.request | {"model": "dime", field: limit}
+    assert answer.headers["x-budget-clamped-max-tokens"] == str(limit)
     assert answer.headers["x-budget-remaining-usd"] == "0.498"
-    assert priced.row(answer)["log_metadata"]["budget"] == {"held_usd": 0.5, "clamped_max_tokens": 5000}
+    assert priced.row(answer)["log_metadata"]["budget"] == {"held_usd": limit / 10_000, "clamped_max_tokens": limit}
 
 
 def test_several_answers_share_the_budget(priced, provider):
@@ -302,10 +331,10 @@ def test_a_run_whose_spend_cannot_be_read_is_refused(start, provider):
         assert statuses(2, lambda: dime(gateway, key, "known")) == [200, 429]
 
 
-def test_hanging_up_on_a_call_that_is_no_stream_spends_its_hold(priced, provider):
+def test_an_abandoned_call_that_the_provider_never_answers_spends_its_reservation(priced, provider):
     name = unique("key")
     key = priced.new_key(name, budget_usd=0.25)
-    provider.script = lambda exchange: exchange.wait_for_hang_up()
+    provider.script = lambda exchange: exchange.wait_for_hang_up(0.5)
     with priced.send_raw(CHAT.path, {"model": "dime", "max_tokens": 2000}, {"x-api-key": key}):
         eventually(lambda: provider.received)
     assert spend_of(priced, name, 1)["total_spend_usd"] == 0.2

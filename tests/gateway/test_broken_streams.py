@@ -56,9 +56,9 @@ def test_a_hang_up_after_800_deltas_is_estimated_from_them(gateway, provider):
     assert gateway.row(reply)["response_body"]["choices"][0]["message"]["content"] == "word" * 800
 
 
-def test_a_hang_up_before_the_headers_cancels_the_call(gateway, provider):
+def test_a_hang_up_before_the_headers_cancels_a_stream(gateway, provider):
     hang_ups = stall_after(provider, None)
-    with gateway.send_raw(CHAT.path, CHAT.request, {"x-correlation-id": "early-hang-up"}):
+    with gateway.send_raw(CHAT.path, CHAT.request | {"stream": True}, {"x-correlation-id": "early-hang-up"}):
         eventually(lambda: provider.received)
     assert hang_ups.get()
     (row,) = gateway.rows(1, correlation_id="early-hang-up")

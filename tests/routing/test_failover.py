@@ -213,7 +213,7 @@ def test_under_a_cap_a_fallback_with_no_price_is_passed_over(world):
 def test_a_crash_in_a_later_attempt_keeps_what_the_earlier_one_cost(start, provider):
     in_turn(provider, billed_and_failed, lambda exchange: exchange.wait_for_hang_up())
     gateway = start(CONFIG.format(first=provider.url, second=provider.url, dead=provider.server_port))
-    with gateway.send_raw(CHAT.path, CHAT.request):
+    with gateway.send_raw(CHAT.path, CHAT.request | {"max_tokens": 500}):
         eventually(lambda: len(provider.received) == 2)
         gateway.stop(signal.SIGKILL)
     [row] = gateway.start().rows(1, log_type="endpoint")
@@ -221,7 +221,7 @@ def test_a_crash_in_a_later_attempt_keeps_what_the_earlier_one_cost(start, provi
         "interrupted",
         "second",
         "estimated",
-        0.1,
+        0.15,  # the open attempt counts at its limit
     )
 
 

@@ -40,6 +40,7 @@ def config_for(provider_url, extra="", bodies=True):
 [providers.mock]
 base_url = "{provider_url}"
 api_key_env = "MOCK_KEY"
+stops_at_hang_up = true
 
 [models."*"]
 providers = ["mock"]

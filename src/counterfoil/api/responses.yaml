@@ -244,6 +244,7 @@ CallMetadata:
   unreadable_events?: integer
   edits?: string[]; The changes that the gateway made to the request.
   otel_trace_id?: string
+  client_left_ms?: number; When the client left, if the gateway read on to learn the cost.
   billed_on?: string; The request id of the row that has this call's cost.
   translation?: Translation
   budget?: BudgetEffect

@@ -35,6 +35,7 @@ class Account:
         "on_other_nodes",
         "open_calls",
         "settled_at",
+        "waiting_calls",
     )
 
     def __init__(self) -> None:
@@ -44,7 +45,7 @@ class Account:
         self._reserved: dict[int, int] = {}
         self._settled: asyncio.Event | None = None
         self.on_other_nodes = 0  # the sum of their allocations
-        self.open_calls = 0
+        self.open_calls = self.waiting_calls = 0
         self.settled_at = 0.0
         self.last_warning: object = None
 
@@ -94,7 +95,11 @@ class Account:
 
     async def next_settlement(self) -> None:
         self._settled = self._settled or asyncio.Event()
-        await self._settled.wait()
+        self.waiting_calls += 1
+        try:
+            await self._settled.wait()
+        finally:
+            self.waiting_calls -= 1
 
 
 class Accounts:
@@ -215,14 +220,22 @@ class BudgetStatus(NamedTuple):
         elif needed is None:
             message = f"The {self.description} is used up: {facts}."
         else:
-            if reserved := self.reserved():
-                facts += f", ${money.format_usd(reserved)} is reserved for calls in progress"
             message = (
                 f"The {self.description} has no room for this call: {facts}, and it needs ${money.format_usd(needed)}."
             )
         reset = f"It resets at {self.resets_at}." if self.resets_at else "It does not reset by itself."
         code = "user_budget_exceeded" if self.cap.kind == "member" else "budget_exceeded"
         return Rejection(429, code, f"{message} {reset} {reason}".rstrip(), headers={"x-should-retry": "false"})
+
+    def postponement(self) -> Rejection:
+        """Return the answer to a call that only reservations keep out. It is a 503, since Codex retries no 429."""
+        cap, spent, reserved = self.cap, money.format_usd(self.spent()), money.format_usd(self.reserved())
+        if cap.is_private:
+            name, facts = f"{cap.budget.period} budget for {cap.kind} `{cap.name}`", "the rest"
+        else:
+            name, facts = self.description, f"${spent} is spent, and ${reserved}"
+        message = f"The {name} has no room yet: {facts} is reserved for calls in progress. Try again shortly."
+        return Rejection(503, "budget_reserved", message, headers={"x-should-retry": "true", "retry-after": "2"})
 
 
 class BudgetWarnings:

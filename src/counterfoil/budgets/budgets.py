@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from counterfoil.budgets.accounts import Account, Accounts, BudgetStatus, BudgetWarnings, budget_check_unavailable
 from counterfoil.budgets.allocation import Allocation, Allocator
+from counterfoil.budgets.shares import Funds, choose_share, fits_unchanged
 from counterfoil.core.budget import Cap, Charge
 from counterfoil.core.money import MAX_AMOUNT
 from counterfoil.pricing.cost import UNPRICED_RESERVATION, CostBound
@@ -163,19 +164,19 @@ class Budgets:
             raise min(statuses, key=BudgetStatus.left).refusal()
         if not strict:
             return 0, None
-        if amount <= room:
+        if fits_unchanged(bound := bound or CostBound(amount), room):
             return amount, None
 
         least_left, least_room = min(strict, key=BudgetStatus.left), min(strict, key=BudgetStatus.room)
-        left, bound = least_left.left(), bound or CostBound(amount)
-        if bound.least_amount > left:
+        if bound.least_amount > (left := least_left.left()):
             self._warnings.after_refusing(least_left)
             raise least_left.refusal(bound.least_amount, bound.reason)
-        if may_wait and room < left:
-            return least_room.account
-        if bound.least_amount > room:
-            raise least_room.refusal(bound.least_amount)
-        if (bound := bound.narrowed(room)).amount <= room:
+        funds = Funds(min(status.amount for status in strict), left, room, least_room.account.waiting_calls)
+        if (share := choose_share(bound, funds, may_wait=may_wait)) is None:
+            if may_wait:
+                return least_room.account
+            raise least_room.postponement()
+        if (bound := bound.narrowed(share)).amount <= share:
             return bound.amount, None
-        limit = bound.limit_within(room)
+        limit = bound.limit_within(share)
         return bound.amount_for(limit), limit

@@ -86,6 +86,7 @@ class _ProviderTable(Struct):
     free: toml.OptionalSwitch = None
     discount_percent: Annotated[float, Meta(ge=0, lt=100, description="a number from 0 to under 100, such as 15")] = 0
     reports_cost: toml.OptionalSwitch = None
+    stops_at_hang_up: toml.OptionalSwitch = None
     web_search: toml.OptionalSwitch = None
 
 
@@ -103,6 +104,7 @@ def new_provider(name: str, base_url: str, key: str | None = None, preset: Provi
         profile=at_host if preset is CUSTOM else preset,
         searches_itself=preset.searches_itself or at_host.searches_itself,
         is_local=(preset.is_local and not at_host.is_hosted and not is_cloud_service(base_url)) or None,
+        stops_at_hang_up=preset.stops_at_hang_up or at_host.stops_at_hang_up,
     )
 
 
@@ -142,6 +144,7 @@ def _provider(name: str, value: object, directory: Path, env: Mapping[str, str])
         reports_cost=defaults.reports_cost if table.reports_cost is None else table.reports_cost,
         is_notional=table.auth == "client",
         searches_itself=defaults.searches_itself if table.web_search is None else table.web_search,
+        stops_at_hang_up=defaults.stops_at_hang_up if table.stops_at_hang_up is None else table.stops_at_hang_up,
         messages_url=messages_url,
         key_command=command if table.api_key_command else None,
         auth_header=table.auth_header.lower() or preset_header,

@@ -153,6 +153,7 @@ class Provider:
     kind: str = "custom"  # the name of its preset
     profile: ProviderProfile = field(default=CUSTOM, repr=False)  # its preset's, or else its host's
     searches_itself: bool = False  # it runs a request's web search tool
+    stops_at_hang_up: bool = False  # closing a stream stops its work and its billing
     messages_url: str | None = None  # the base URL of Messages, if it differs
     key_command: KeyCommand | None = None
     auth_header: str | None = None  # if set, it replaces `auth`

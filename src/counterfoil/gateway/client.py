@@ -26,12 +26,15 @@ MAX_BODY = 64 << 20
 class ClientConnection:
     """One HTTP request and its response."""
 
-    __slots__ = ("_budget_headers", "_receive", "_send", "has_started", "info", "is_writing")
+    __slots__ = ("_budget_headers", "_receive", "_send", "_transport", "has_started", "info", "is_writing")
 
-    def __init__(self, info: RequestInfo, receive: Receive, send: Send) -> None:
+    def __init__(
+        self, info: RequestInfo, receive: Receive, send: Send, transport: asyncio.Transport | None = None
+    ) -> None:
         self.info = info
         self._receive = receive
         self._send = send
+        self._transport = transport
         self._budget_headers: RawHeaders = []
         self.has_started = False  # the response's headers have been sent
         self.is_writing = False
@@ -102,6 +105,21 @@ class ClientConnection:
             await self.send_error(result.error)
         elif response := result.response:
             await self.send_response(response.status or 200, response.headers, response.body)
+
+    async def release(self, result: CallResult) -> None:
+        """Send a call's result now, while the call goes on without its client. Whatever is sent later is dropped."""
+        last = ClientConnection(self.info, self._receive, self._send)
+        last.has_started, self._send = self.has_started, _drop
+        if not self.has_started or result.stream_end is not None:
+            await last.send_result(result)
+        elif self._transport and self.is_writing:
+            self._transport.abort()  # closing would wait for a client that reads nothing
+        elif self._transport:
+            self._transport.close()
+
+
+async def _drop(message: Message) -> None:
+    pass
 
 
 def hung_up() -> HttpError:

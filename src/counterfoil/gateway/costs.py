@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from counterfoil.core.money import MAX_AMOUNT
 from counterfoil.core.usage import Usage
+from counterfoil.gateway import cuts
 from counterfoil.gateway.ports import Reservation
 from counterfoil.gateway.types import ObservedResponse, PreparedAttempt
 from counterfoil.pricing.cost import FREE, UNKNOWN, Cost, cost_rounded_up
@@ -11,22 +12,21 @@ from counterfoil.pricing.pricer import Pricer, RateKey
 from counterfoil.pricing.stand_ins import STAND_IN_RATES, container_fee, stand_in_fees
 from counterfoil.wire.jsontext import as_text
 from counterfoil.wire.meter import Meter
+from counterfoil.wire.request import ModelRequest
+
+_LONG_RESPONSE_TOKENS = 8192
 
 Priced = tuple[Usage | None, Cost]
 
 
 def price_response(
-    pricer: Pricer,
-    attempt: PreparedAttempt,
-    response: ObservedResponse,
-    reservation: Reservation | None,
-    is_interrupted: bool,
+    pricer: Pricer, attempt: PreparedAttempt, response: ObservedResponse, reservation: Reservation | None
 ) -> Priced:
     """Price an attempt that reached its provider."""
     meter, request = response.meter, attempt.request
-    if not attempt.endpoint.billed:
+    if not attempt.endpoint.billed or request is None:
         return None, FREE
-    if meter.usage is not None and meter.usage_is_final:
+    if meter.usage is not None and meter.usage_is_final and not _is_blank(request, meter):
         cost = pricer.cost(
             _rate_key(attempt, meter),
             meter.usage,
@@ -39,33 +39,66 @@ def price_response(
     is_refused = (response.status or 0) >= 300 or meter.failed
     if is_refused and meter.usage is None and not meter.output_deltas:
         return None, FREE
-    # A provider may finish, and bill, an unstreamed response that nobody waits for any more.
-    if is_interrupted or (response.status is None and request is not None and not request.is_stream):
-        return price_unfinished(pricer, attempt, meter, reservation)
-    usage, cost = _estimate(pricer, attempt, meter, reservation)
-    return usage, _as_billed(attempt, cost)
-
-
-def price_unfinished(pricer: Pricer, attempt: PreparedAttempt, meter: Meter, reservation: Reservation | None) -> Priced:
-    """Price an attempt whose end the gateway does not see. The provider may go on to spend all that was reserved."""
-    usage, cost = _estimate(pricer, attempt, meter, reservation)
-    if reservation and cost.prices is not None and (cost.amount or 0) < reservation.amount:
+    limit = _output_limit(attempt, request, reservation)
+    usage = billable = meter.estimate(request.estimated_tokens(), limit)
+    if request.get("background") or not (response.is_whole or meter.ended):
+        if usage is None or (most := cuts.most_tokens(attempt, request, response)) is None:
+            return price_unfinished(pricer, attempt, meter, reservation)
+        prompt, output = most
+        output = max(usage.completion_tokens or 0, min(output, limit or output))
+        billable = replace(usage, prompt_tokens=prompt, completion_tokens=output)
+    cost = _price_estimate(pricer, attempt, meter, billable, reservation)
+    if reservation and 0 < reservation.amount < (cost.amount or 0):
         cost = replace(cost, amount=reservation.amount, lines=())
     return usage, _as_billed(attempt, cost)
 
 
-def _estimate(pricer: Pricer, attempt: PreparedAttempt, meter: Meter, reservation: Reservation | None) -> Priced:
+def price_unfinished(pricer: Pricer, attempt: PreparedAttempt, meter: Meter, reservation: Reservation | None) -> Priced:
+    """Price an attempt whose end the gateway does not see, at the most that the provider may go on to bill."""
     if not attempt.endpoint.billed or (request := attempt.request) is None:
         return None, FREE
-    most_output = None
-    if meter.output_chars and attempt.endpoint.is_conversation:
-        # Tokens can be long, so a guess from the size of the text may pass what was reserved.
-        limits = attempt.endpoint.protocol.output_limit
-        limit = (reservation.output_limit if reservation else None) or limits.read(request) or attempt.max_output_tokens
-        most_output = limit and limit * limits.count_outputs(request)
-    usage = meter.estimate(request.estimated_tokens(), most_output)
+    limit = _output_limit(attempt, request, reservation)
+    usage = billable = meter.estimate(request.estimated_tokens(), limit)
+    if usage and attempt.endpoint.is_conversation:
+        # With neither a limit nor a cap, the model's maximum would be a hundred times a usual cost.
+        output = limit or (usage.completion_tokens or 0) + _LONG_RESPONSE_TOKENS
+        billable = replace(usage, completion_tokens=max(usage.completion_tokens or 0, output))
+    cost = _price_estimate(pricer, attempt, meter, billable, reservation)
+    if reservation and reservation.amount:
+        cost = replace(cost, amount=reservation.amount, lines=())
+    return usage, _as_billed(attempt, cost)
+
+
+def may_cost_money(pricer: Pricer, attempt: PreparedAttempt, meter: Meter, reservation: Reservation | None) -> bool:
+    """Tell whether an attempt's usage could give it a cost above zero. It cannot if its model is free or unpriced."""
+    provider = attempt.target.provider
+    if provider.is_free or not attempt.endpoint.is_conversation:
+        return not provider.is_free
+    amount = _price_estimate(
+        pricer, attempt, meter, Usage(prompt_tokens=1000, completion_tokens=1000), reservation
+    ).amount
+    return bool(amount or provider.reports_cost)
+
+
+def _is_blank(request: ModelRequest, meter: Meter) -> bool:
+    """Tell whether the usage is the zeros of a background response that was cancelled, which may still be billed."""
+    return not (meter.failed or (meter.usage and meter.usage.prompt_tokens)) and bool(request.get("background"))
+
+
+def _output_limit(attempt: PreparedAttempt, request: ModelRequest, reservation: Reservation | None) -> int | None:
+    """Return the most output tokens that the request allows in all, or None if it has no limit."""
+    if not attempt.endpoint.is_conversation:
+        return None
+    limits = attempt.endpoint.protocol.output_limit
+    limit = (reservation.output_limit if reservation else None) or limits.read(request)
+    return limit and limit * limits.count_outputs(request)
+
+
+def _price_estimate(
+    pricer: Pricer, attempt: PreparedAttempt, meter: Meter, usage: Usage | None, reservation: Reservation | None
+) -> Cost:
     cost = UNKNOWN if usage is None else pricer.cost(_rate_key(attempt, meter), usage, meter.side_usage, estimated=True)
-    return usage, _countable(attempt, usage, cost, reservation)
+    return _countable(attempt, usage, cost, reservation)
 
 
 def _countable(attempt: PreparedAttempt, usage: Usage | None, cost: Cost, reservation: Reservation | None) -> Cost:

@@ -6,12 +6,12 @@ from collections.abc import Awaitable, Callable
 from msgspec.structs import replace
 
 from counterfoil.core.errors import HttpError, ProviderError
-from counterfoil.gateway import costs, headers
+from counterfoil.gateway import costs, cuts, headers
 from counterfoil.gateway.client import JSON, ClientConnection
 from counterfoil.gateway.ports import Reservation
 from counterfoil.gateway.prompt_tokens import Outline
 from counterfoil.gateway.provider_request import build_provider_request, keep_within
-from counterfoil.gateway.recorder import INTERRUPTED, OpenRecord, Status
+from counterfoil.gateway.recorder import OpenRecord, Status
 from counterfoil.gateway.request_info import decode_headers
 from counterfoil.gateway.services import Services
 from counterfoil.gateway.types import Call, ObservedResponse, PreparedAttempt
@@ -57,6 +57,7 @@ class Exchange:
         self._bound: CostBound | None = None
         self._outline: Outline | None = None
         self._provisional: Attempt | None = None  # set from `begin` to `close`
+        self._client_error: HttpError | None = None  # set if the response is read on after its client has left
 
     @property
     def wants_tools(self) -> bool:
@@ -65,6 +66,8 @@ class Exchange:
     @property
     def client_response(self) -> StreamObserver | bytes:
         """What the client gets, which is also what the record keeps."""
+        if self._client_error and "streaming" not in self.record.metadata:
+            return b""
         return self.client_stream or self.response.stream or self.response.body
 
     # Sending
@@ -72,7 +75,8 @@ class Exchange:
     async def run(self, client: ClientConnection, watchdog: Watchdog, finish: Finish) -> bytes:
         """Make the attempt. A stream goes to the client as it arrives, and its unsent end is returned."""
         request = await self.prepare()
-        watchdog.last_read_at = time.monotonic()
+        watchdog.last_read_at = self.response.sent_at = time.monotonic()
+        watchdog.reader = self
         source = await self._services.upstream.send(request, self.send_state)
         try:
             if not self._read_headers(source):
@@ -117,8 +121,12 @@ class Exchange:
         self._provisional = estimate
 
     def _max_cost(self, room: int) -> CostBound | None:
-        self._bound, self._outline = self._services.estimator.max_cost(self.call, self.attempt, room)
-        return self._bound
+        bound, self._outline = self._services.estimator.max_cost(self.call, self.attempt, room)
+        request = self.attempt.routed_request  # a translation may have added a limit that the client did not set
+        if bound and bound.output_rate and request and not self.call.endpoint.protocol.output_limit.read(request):
+            bound = bound._replace(is_open_ended=True)
+        self._bound = bound
+        return bound
 
     # Receiving
 
@@ -146,6 +154,7 @@ class Exchange:
                 watchdog.last_read_at = time.monotonic()
         response, is_ok, billed = self.response, source.status < 400, self.call.endpoint.billed
         response.body = body = b"".join(chunks)
+        response.is_whole = True
         try:
             response.meter.read_body(body)
         except BadJson as error:
@@ -205,6 +214,8 @@ class Exchange:
                 await client.write(events)
                 watchdog.last_write_at = now
         observe(rest := framer.flush())
+        self.flush()
+        self.response.is_whole = meter.complete
         rest = self._mask_key(filter_events(rest) if filter_events else rest)
         if client_stream:
             client_stream.feed(rest := self._rewrite(rest and rest + b"\n\n", is_last=True))
@@ -249,6 +260,22 @@ class Exchange:
 
     # Ending
 
+    def can_hang_up(self) -> bool:
+        """Tell whether the cost would be known well enough if the provider's connection were closed now."""
+        self.flush()
+        if not (self.send_state.may_be_billed and self.call.endpoint.billed):
+            return True
+        is_paid = costs.may_cost_money(self._services.pricer, self.attempt, self.response.meter, self.reservation)
+        return not is_paid or cuts.can_hang_up(self.attempt, self.response)
+
+    def read_on(self, error: HttpError) -> None:
+        """Note that the client has left. The rest of the response is metered, but is not kept in the record."""
+        self._client_error = error
+        self.record.metadata["client_left_ms"] = self.record.elapsed_ms
+        if stream := self.client_stream or self.response.stream:
+            stream.stop_capturing()
+            self.record.metadata["streaming"] = True
+
     def describe_failure(self, error: ProviderError | None = None) -> Failure | None:
         """Return what went wrong with this attempt, or None if it succeeded."""
         status = self.response.status
@@ -284,7 +311,7 @@ class Exchange:
             if stream:
                 stream.flush()
 
-    def close(self, *, is_interrupted: bool = False) -> dict[str, str]:
+    def close(self) -> dict[str, str]:
         """Add this attempt to the record and count its cost. Return its response headers, as a record keeps them."""
         self.flush()
         attempt, response, privacy, cost = self.attempt, self.response, self.record.privacy, FREE
@@ -295,7 +322,7 @@ class Exchange:
             self._provisional = usage = None
             if self.send_state.may_be_billed:
                 pricer = self._services.pricer
-                usage, cost = costs.price_response(pricer, attempt, response, self.reservation, is_interrupted)
+                usage, cost = costs.price_response(pricer, attempt, response, self.reservation)
             closed = Attempt(
                 provisional.provider,
                 provisional.model,
@@ -317,9 +344,10 @@ class Exchange:
     def finish_record(self, error: HttpError | None) -> Record:
         """Close this attempt as the call's last, and write the record."""
         record, stream, translation = self.record, self.response.stream, self.attempt.translation
-        record.fields["response_headers"] = self.close(is_interrupted=error is INTERRUPTED)
+        record.fields["response_headers"] = self.close()
+        error = self._client_error or error
         bodies, metadata = record.capture_bodies(self.call.request, self.client_response), record.metadata
-        if stream or self.client_stream:
+        if (stream or self.client_stream) and not self._client_error:
             metadata["streaming"] = True
         if stream and stream.unreadable_events:
             metadata["unreadable_events"] = stream.unreadable_events

@@ -12,6 +12,7 @@ from counterfoil.gateway.attempts import Attempts
 from counterfoil.gateway.client import ClientConnection
 from counterfoil.gateway.exchange import Exchange
 from counterfoil.gateway.hooks import CallHook, overriding
+from counterfoil.gateway.lookups import can_look_up, look_up_usage
 from counterfoil.gateway.recorder import INTERRUPTED, OpenRecord, internal_error
 from counterfoil.gateway.services import Services
 from counterfoil.gateway.types import Call, CallResult, Plan
@@ -57,6 +58,8 @@ class Pipeline:
             attempts = Attempts(self._services, self._attempting, call, plan, record, client)
             finish = partial(self._finish, call, record, client)
             stream_end = await attempts.run(finish)
+            if not attempts.exchange.response.is_whole:
+                await self._recover_usage(attempts.exchange, client, None, stream_end)
             await finish(attempts.exchange)
             return CallResult(attempts.exchange.response, None, record.finished, stream_end)
         except HttpError as known:
@@ -68,6 +71,8 @@ class Pipeline:
         exchange = attempts.exchange if attempts else None
         last_bytes = exchange.end_stream_after(error) if exchange else None
         try:
+            if exchange and error is not INTERRUPTED:
+                await self._recover_usage(exchange, client, error, last_bytes)
             await self._finish(call, record, client, exchange, error)
         except asyncio.CancelledError:
             await self._finish(call, record, client, exchange, INTERRUPTED)
@@ -114,6 +119,15 @@ class Pipeline:
             plan = replace(plan, targets=targets)
         record.mask_logins_for(plan.targets)
         return plan
+
+    async def _recover_usage(
+        self, exchange: Exchange, client: ClientConnection, error: HttpError | None, stream_end: bytes | None
+    ) -> None:
+        """Ask the provider what a stream used, if it was cut short. The client does not wait for that."""
+        exchange.flush()
+        if can_look_up(exchange):
+            await client.release(CallResult(None, error, None, stream_end))
+            await look_up_usage(self._services, exchange)
 
     async def _finish(
         self,

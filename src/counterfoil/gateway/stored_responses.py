@@ -5,18 +5,17 @@ import logging
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from urllib.parse import quote
 
 from msgspec.structs import replace
 
 from counterfoil.config import Target
 from counterfoil.core.errors import HttpError
+from counterfoil.gateway import lookups
 from counterfoil.gateway.exchange import Exchange
-from counterfoil.gateway.hooks import CallHook, child_call, fetch_within, open_exchange
-from counterfoil.gateway.provider_request import build_provider_request
+from counterfoil.gateway.hooks import CallHook, child_call
 from counterfoil.gateway.recorder import INTERRUPTED
 from counterfoil.gateway.services import Services
-from counterfoil.gateway.types import Call, Plan
+from counterfoil.gateway.types import Call, ObservedResponse, Plan
 from counterfoil.records.record import Owner, StoredObject, trial_name
 from counterfoil.wire import jsontext
 from counterfoil.wire.input_bound import UNBOUNDED
@@ -36,7 +35,6 @@ _OWNER_POLL_SECONDS = 0.1
 _WRITTEN_ITEMS = ("msg_", "rs_", "fc_", "ctc_")  # the ids of items that hold only what the model wrote
 
 _FIRST_POLL_SECONDS = 2.0
-_LONGEST_POLL_SECONDS = 30.0
 _GIVE_UP_SECONDS = 24 * 3600
 _LOST = HttpError(504, "background_response_lost", "The provider never gave the result of this background response.")
 
@@ -162,9 +160,17 @@ class BackgroundPoller(CallHook):
         self._stored = stored
         self._open: dict[str, tuple[Exchange, asyncio.Task[None]]] = {}  # by response id
 
+    async def plan(self, call: Call, plan: Plan) -> Plan:
+        """Fetch a response that is about to be deleted, since its usage goes with it."""
+        if call.info.method == "DELETE" and (entry := self._open.get(stored_response_id(plan.path))):
+            child, _ = entry
+            if child.call.caller.key_id == call.caller.key_id:
+                self._take_result(await lookups.fetch(self._services, child, child.call.info.path))
+        return plan
+
     def before_record(self, call: Call, exchange: Exchange | None, error: HttpError | None) -> None:
         if exchange and call.endpoint.is_stored_response:
-            self._take_result(exchange)
+            self._take_result(exchange.response)
         elif exchange and exchange.response.meter.in_background and error is not INTERRUPTED:
             self._take_over(exchange)
 
@@ -176,7 +182,7 @@ class BackgroundPoller(CallHook):
         response_id, target = parent.response.meter.response_id, parent.attempt.target
         if not response_id or response_id in self._open:
             return
-        path = f"/v1/responses/{quote(response_id, '', errors='replace')}"
+        path = lookups.stored_response_path(response_id)
         call = replace(child_call(parent.call, "background", CREATE_RESPONSE, path), request=parent.call.request)
         record = self._services.open_record(call, parent_request_id=parent.call.info.request_id)
         record.mask_logins_for([target])
@@ -192,10 +198,9 @@ class BackgroundPoller(CallHook):
         self._stored.before_attempt(child)
         self._open[response_id] = child, asyncio.create_task(self._poll(response_id, child))
 
-    def _take_result(self, lookup: Exchange) -> None:
-        """Finish the record that waits for the response which `lookup` has just fetched, if one does."""
-        response = lookup.response
-        if response.meter.response_id in self._open and response.meter.is_settled and (response.status or 0) < 300:
+    def _take_result(self, response: ObservedResponse) -> None:
+        """Finish the record that waits for a response which has just been fetched, if one does."""
+        if response.meter.response_id in self._open and response.meter.is_settled and response.status == 200:
             child, _ = self._open[response.meter.response_id]
             child.response = response
             self._finish(response.meter.response_id, None)
@@ -207,21 +212,13 @@ class BackgroundPoller(CallHook):
         child.finish_record(error)
 
     async def _poll(self, response_id: str, child: Exchange) -> None:
-        call = child_call(child.call, "poll", CREATE_RESPONSE, child.call.info.path)
-        deadline, delay = time.monotonic() + _GIVE_UP_SECONDS, _FIRST_POLL_SECONDS
-        while time.monotonic() < deadline:
-            await asyncio.sleep(delay)
-            delay = min(delay * 1.5, _LONGEST_POLL_SECONDS)
-            lookup = open_exchange(self._services, child.call, call, child.attempt.target)  # free, and not recorded
-            request, _ = build_provider_request(call, lookup.attempt, None)
-            try:
-                await fetch_within(_LONGEST_POLL_SECONDS, lookup, request)
-            except HttpError as error:
-                logger.warning("A background response could not be fetched, and will be again: %s", error.message)
-                continue
-            if lookup.response.status == 404:
+        path = child.call.info.path
+        async for found in lookups.poll(self._services, child, path, _GIVE_UP_SECONDS, _FIRST_POLL_SECONDS):
+            if found.status == 404:
                 break
-            self._take_result(lookup)
+            self._take_result(found)
+            if response_id not in self._open:
+                return
         self._finish(response_id, _LOST)
 
 

@@ -110,6 +110,8 @@ class ObservedResponse:
     headers: RawHeaders = field(default_factory=list)
     body: bytes = b""  # empty for a stream
     stream: StreamObserver | None = None
+    sent_at: float = 0  # when the request left, on the monotonic clock
+    is_whole: bool = False  # it was read to its proper end
 
 
 class CallResult(Struct, frozen=True):

@@ -4,15 +4,26 @@ import asyncio
 import time
 from dataclasses import dataclass
 from types import TracebackType
-from typing import Self
+from typing import Protocol, Self
 
 from counterfoil.config import Timeouts
 from counterfoil.core.errors import HttpError, ProviderError
 from counterfoil.gateway.client import ClientConnection, hung_up
 from counterfoil.gateway.recorder import OpenRecord
-from counterfoil.gateway.types import Call
+from counterfoil.gateway.types import Call, CallResult
 
 _START_AFTER_SECONDS = 0.1  # a call that ends sooner is spared the cost of a second task
+_READ_ON_CHECK_SECONDS = 0.1
+
+
+class Reader(Protocol):
+    """What reads a provider's response, and can go on with it after the client has left."""
+
+    def can_hang_up(self) -> bool:
+        """Tell whether the call's cost would be known well enough if its connection were closed now."""
+
+    def read_on(self, error: HttpError) -> None:
+        """Note why the call has ended for its client."""
 
 
 @dataclass(eq=False)
@@ -20,7 +31,8 @@ class Watchdog:
     """A context manager that interrupts its block with an `HttpError`.
 
     The block only notes when it last read and wrote, so a stream's events set no timers. While the block runs, the
-    watchdog is listed in `open_calls`, through which others can stop it.
+    watchdog is listed in `open_calls`, through which others can stop it. If `reader` cannot hang up yet, the client is
+    released at once, and the error is raised only when it can, or when the block ends.
     """
 
     _call: Call
@@ -30,7 +42,9 @@ class Watchdog:
     _open_calls: "dict[Watchdog, Call]"
 
     def __post_init__(self) -> None:
+        self.reader: Reader | None = None
         self._error: HttpError | None = None
+        self._has_cancelled = False
         self._watcher: asyncio.Task[None] | None = None
         self.last_read_at = self.last_write_at = time.monotonic()
 
@@ -47,7 +61,10 @@ class Watchdog:
         self._start_timer.cancel()
         if self._watcher is not None:
             self._watcher.cancel()
-        if self._error is not None and kind is asyncio.CancelledError and self._task.uncancel() == 0:
+        if self._error is None:
+            return
+        is_own_cancellation = self._has_cancelled and self._task.uncancel() == 0
+        if is_own_cancellation or kind is None or issubclass(kind, HttpError):
             raise self._error from None
 
     def start(self) -> None:
@@ -56,9 +73,27 @@ class Watchdog:
 
     def stop(self, error: HttpError) -> None:
         """Interrupt the block with this error, unless it has been stopped already."""
-        if self._error is None:
-            self._error = error
-            self._task.cancel()
+        if self._error is not None:
+            return
+        self._error = error
+        if self.reader is None or isinstance(error, ProviderError) or self.reader.can_hang_up():
+            self._cancel()
+            return
+        if self._watcher is not None:
+            self._watcher.cancel()
+        self._watcher = asyncio.create_task(self._read_on(self.reader, error))
+
+    def _cancel(self) -> None:
+        self._has_cancelled = True
+        self._task.cancel()
+
+    async def _read_on(self, reader: Reader, error: HttpError) -> None:
+        reader.read_on(error)
+        await self._client.release(CallResult(None, error))
+        self.last_read_at = time.monotonic()  # a stalled client has held the provider back until now
+        while time.monotonic() < self.last_read_at + self._timeouts.silence_seconds and not reader.can_hang_up():
+            await asyncio.sleep(_READ_ON_CHECK_SECONDS)
+        self._cancel()
 
     async def _watch(self) -> None:
         client, timeouts = self._client, self._timeouts

@@ -137,6 +137,7 @@ class CostBound(NamedTuple):
     service_tier: str = ""  # the tier that the request must name, if any
     alternatives: tuple["CostBound", ...] = ()  # for the same request with fewer tool uses or a standard tier
     reason: str = ""  # a sentence for a refusal, if the amount is higher than the client would expect
+    is_open_ended: bool = False  # the client set no limit, so `output_limit` is the model's maximum
 
     @property
     def amount(self) -> int:
@@ -144,8 +145,12 @@ class CostBound(NamedTuple):
 
     @property
     def least_amount(self) -> int:
+        return self.least_amount_for(self.lowest_limit)
+
+    def least_amount_for(self, output_tokens: int) -> int:
+        """Return the amount of the cheapest alternative, with room for up to so many tokens."""
         cheapest = self.alternatives[-1] if self.alternatives else self
-        return cheapest.amount_for(cheapest.lowest_limit)
+        return cheapest.amount_for(min(output_tokens, cheapest.output_limit))
 
     def narrowed(self, room: int) -> "CostBound":
         """Return this bound if it fits in `room`, or else the first alternative that leaves room for a full answer."""

@@ -18,6 +18,8 @@ class ModelProfile:
     # If it searches the web unasked: "provider" if it does so once for a request, "nothing" if as often as it likes.
     searches_limited_by: Literal["provider", "nothing"] | None = None
     image_tokens: int = 6000  # the most input tokens that one image counts as
+    hides_reasoning: bool | None = None  # it is billed for reasoning that it does not stream in full. None: not known
+    max_tokens_per_second: int = 1000  # bounds the reasoning that it can have done unseen
     price_list_id: str | None = None  # its maker in genai-prices, where that list cannot tell from the name
     is_local: bool = False  # it is a local copy, to which its maker's prices do not apply
     chat_limit_field: str = "max_tokens"  # the Chat field that limits output. Many servers ignore its successor
@@ -49,6 +51,10 @@ _RULES: tuple[tuple[str, dict[str, Any]], ...] = (
     (_OPENAI, {"extra_chat_fields": _OPENAI_FIELDS, "max_tool_call_id_length": 40}),
     (_OPENAI, {"takes_late_system_messages": True, "takes_all_efforts": True, "takes_sampling_with_effort": False}),
     (rf"^(?={_OPENAI}).*(gpt-[34]|-chat)", {"takes_reasoning_effort": False}),  # these do not reason
+    (r"gpt-[5-9]|(^|/)o\d|claude|gemini|grok", {"hides_reasoning": True}),
+    (r"gpt-[34]|gpt-[\d.]+-chat", {"hides_reasoning": False}),
+    (r"claude-(sonnet|opus|fable|mythos)", {"max_tokens_per_second": 200}),
+    (r"claude-haiku", {"max_tokens_per_second": 400}),
     (r"gpt-[56]", {"max_output_tokens": 128_000}),
     (r"gpt-5-pro", {"max_output_tokens": 272_000}),
     (r"gpt-4\.1", {"max_output_tokens": 32_768}),

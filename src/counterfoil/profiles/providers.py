@@ -34,6 +34,9 @@ class ProviderProfile:
     pdf_page_usd: float = 0  # its fee for reading a page of a PDF to a model that cannot
     account_tier: str = ""  # a more expensive service tier that an account can make its default
     reports_cost: bool = False  # its responses state their cost
+    cost_lookup_path: str | None = None  # followed by a response's id, it gives the cost, as OpenRouter's does
+    stops_at_hang_up: bool = False  # closing a stream stops its work and its billing
+    reasons_silently: bool = False  # it sends nothing while a model reasons, and so may not notice a hang-up
     cost_field: str | None = None  # the dotted path of a cost in US dollars in its usage object, if that is unusual
     usage_fields: Mapping[str, str] = field(default_factory=dict)  # the same for counts, by the field of `Usage`
     usage_headers: Mapping[str, str] = field(default_factory=dict)  # response headers with counts, by the same field
@@ -89,6 +92,8 @@ OPENAI = ProviderProfile(
     searches_itself=True,
     account_tier="priority",
     regional_multiplier=1.1,
+    stops_at_hang_up=True,
+    reasons_silently=True,
     example_model="gpt-4o-mini",
 )
 ANTHROPIC = ProviderProfile(
@@ -98,6 +103,7 @@ ANTHROPIC = ProviderProfile(
     ("messages", "chat"),
     auth="auto",  # the key's header depends on the protocol and its version
     searches_itself=True,
+    stops_at_hang_up=True,
     example_model="claude-haiku-4-5",
 )
 OPENROUTER = ProviderProfile(
@@ -110,6 +116,7 @@ OPENROUTER = ProviderProfile(
     searches_itself=True,
     reports_cost=True,  # in `usage.cost`
     pdf_page_usd=0.002,
+    cost_lookup_path="/generation?id=",  # only some of its backends stop at a hang-up
     prefixes_models=True,
     takes_routing_preferences=True,
     example_model="openai/gpt-4o-mini",
@@ -137,6 +144,8 @@ _PROFILES = (
         OPENAI.protocols,
         path="/openai/v1",
         key_header="api-key",  # a bearer token there is an Entra token
+        stops_at_hang_up=True,
+        reasons_silently=True,
         searches_itself=True,
         account_tier="priority",
     ),
@@ -171,6 +180,7 @@ _PROFILES = (
         path="",
         messages_path="/anthropic/v1",
         auth="by-protocol",  # its Messages API takes `x-api-key`
+        stops_at_hang_up=True,
         searches_itself=True,
     ),
     ProviderProfile(
@@ -179,6 +189,7 @@ _PROFILES = (
         "FIREWORKS_API_KEY",
         _TEXT_AND_EMBEDDINGS,
         path="/inference/v1",
+        stops_at_hang_up=True,
         omits_service_tier=True,
     ),
     ProviderProfile(
@@ -208,7 +219,7 @@ _PROFILES = (
     ),
     # Its cost is in `usage.cost.total_cost`.
     ProviderProfile("perplexity", "https://api.perplexity.ai", "PERPLEXITY_API_KEY", path="", reports_cost=True),
-    ProviderProfile("together", "https://api.together.ai", "TOGETHER_API_KEY", _CHAT_AND_MEDIA),
+    ProviderProfile("together", "https://api.together.ai", "TOGETHER_API_KEY", _CHAT_AND_MEDIA, stops_at_hang_up=True),
     ProviderProfile(
         "xai",
         "https://api.x.ai",
@@ -219,6 +230,8 @@ _PROFILES = (
         tool_limit_field="max_turns",
         reports_cost=True,  # in `usage.cost_in_usd_ticks`
         tier_multipliers={"priority": 2},
+        stops_at_hang_up=True,
+        reasons_silently=True,
         price_list_id="x-ai",
     ),
     ProviderProfile(

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import os
 import shutil
 import signal
@@ -33,11 +34,15 @@ from counterfoil.replay.upstream import OnlyLiveCalls, RecordingSink, ReplaySink
 from counterfoil.routing.router import Router
 from counterfoil.server.listener import listen, listener_url, serve_during
 from counterfoil.server.pipeline import build_pipeline
-from counterfoil.server.process import start_logging
+from counterfoil.server.process import Shutdown, start_logging
 from counterfoil.upstream.aiohttp_client import HttpUpstream
 from counterfoil.upstream.auth import AuthenticatedUpstream
 from counterfoil.web_search.loop import Backends, Interceptor
 
+logger = logging.getLogger(__name__)
+
+_HANG_UP_SECONDS = 0.3  # for the calls of a command that has ended to notice it
+_READ_ON_SECONDS = 60
 _KEY_VARIABLES = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "OPENROUTER_API_KEY", "CODEX_API_KEY")
 _SECRET_VARIABLES = (*_KEY_VARIABLES, "COUNTERFOIL_UPSTREAM_KEY", "COUNTERFOIL_ADMIN_KEY", "COUNTERFOIL_SECRET")
 _WITHHELD = (*_SECRET_VARIABLES, "ANTHROPIC_AUTH_TOKEN", "COUNTERFOIL_DATABASE_URL")
@@ -124,12 +129,24 @@ async def _run(spec: CommandSpec, listener: socket.socket, recording: RecordingS
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         # An agent written for the sidecar uses OpenRouter's paths.
         scope["path"] = scope["path"].removeprefix("/api") if scope["path"].startswith("/api/v1/") else scope["path"]
-        await pipeline.serve(ClientConnection(read_request_info(scope, ()), receive, send))
+        await pipeline.serve(ClientConnection(read_request_info(scope, ()), receive, send, scope["state"]["transport"]))
 
     url = listener_url(listener)
     command, env = _with_base_url(spec.command, url), _command_env(spec.env, config, keys, url, single_run.key)
+    shutdown = Shutdown()
+
+    async def work() -> int:
+        status = await _run_command(command, env)
+        await asyncio.sleep(_HANG_UP_SECONDS if services.open_calls else 0)
+        if services.open_calls:
+            logger.warning("Waiting for the provider to finish, so that the cost is exact. Ctrl-C stops waiting.")
+            shutdown.grace_seconds = _READ_ON_SECONDS
+            shutdown.requested.set()
+            shutdown.handle_signals()
+        return status
+
     try:
-        exit_status = await serve_during(app, {listener: None}, lambda: _run_command(command, env))
+        exit_status = await serve_during(app, {listener: None}, work, shutdown)
     finally:
         pipeline.close()
         await upstream.close()

@@ -154,6 +154,10 @@ async def _drain(state: ServerState, shutdown: Shutdown) -> None:
 class _Http1(HttpToolsProtocol):
     """HTTP/1.1 that ignores h2c upgrades. Java offers one on every call, and httptools would drop the body."""
 
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.app_state = {"transport": transport}  # ASGI has no way to cut a response off and carry on
+
     def data_received(self, data: bytes) -> None:
         if self.cycle is None or self.cycle.response_complete:
             headers_size = data.find(b"\r\n\r\n")

@@ -93,8 +93,6 @@ class Judge:
             error = known
         except TimeoutError:
             error = HttpError(504, "judge_timeout", f"The judge did not answer within {settings.deadline_s:g} s.")
-            assert exchange is not None
-            exchange.response.meter.output_deltas = MAX_ANSWER_TOKENS  # its provider may write them all, and bill them
         except asyncio.CancelledError:
             _finish(record, exchange, INTERRUPTED)
             raise

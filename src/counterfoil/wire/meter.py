@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from counterfoil.core.usage import SideUsage, Usage
 from counterfoil.profiles.providers import ProviderProfile
 from counterfoil.wire import jsontext
-from counterfoil.wire.jsontext import JsonObject, as_text
+from counterfoil.wire.jsontext import JsonObject, as_count, as_object, as_text
 from counterfoil.wire.request import BYTES_PER_TOKEN
 from counterfoil.wire.usage import read_cost, read_usage, unknown_counts
 
@@ -45,11 +45,13 @@ class Meter(ABC):
     complete = False  # the stream may end here and still be whole
     ended = False  # the closing event has come, so a client may stop reading
     in_background = False  # the provider keeps working after the client disconnects
+    is_running = False  # a stored response is queued or in progress
     is_settled = False  # a stored response has reached its final state
     item_ids: Sequence[str] = ()  # what a later request could refer to
 
     output_deltas = 0
-    output_chars = 0
+    output_chars = 0  # in UTF-8 bytes
+    shows_all_output: bool | None = None  # the stream so far hides no work of the model. None if it does not tell
 
     def __init__(self, profile: ProviderProfile) -> None:
         self.profile = profile
@@ -72,6 +74,19 @@ class Meter(ABC):
 
     def read_done(self) -> None:  # noqa: B027 - only Chat gives `[DONE]` a meaning
         """Read `data: [DONE]`."""
+
+    def read_generation(self, body: bytes) -> None:
+        """Read what OpenRouter's generation look-up says of this response, which must be a JSON object."""
+        stated = as_object(jsontext.load_object(body).get("data"))
+        reported = {"cost": stated.get("total_cost"), "is_byok": stated.get("is_byok"), "cost_details": stated}
+        if (cost := read_cost(reported, self.profile)) is not None:
+            self.reported_cost, self.usage_is_final = cost, True
+            self.usage = Usage(
+                prompt_tokens=as_count(stated.get("native_tokens_prompt")),
+                cache_read_tokens=as_count(stated.get("native_tokens_cached")),
+                completion_tokens=as_count(stated.get("native_tokens_completion")),
+                reasoning_tokens=as_count(stated.get("native_tokens_reasoning")),
+            )
 
     def find_text(self, event: JsonObject) -> tuple[JsonObject, str] | None:  # noqa: B027 - optional
         """Return the object and the field with an event's text, if it adds nothing else and so can be coalesced."""
@@ -115,12 +130,12 @@ class Meter(ABC):
 
 
 def text_size(value: object) -> int:
-    """Count the characters of model output in a delta or a message, without its labels and signatures."""
+    """Count the bytes of model output in a delta or a message, without its labels and signatures."""
     size, pending = 0, [value]
     while pending:
         item = pending.pop()
         if isinstance(item, str):
-            size += len(item)
+            size += len(item) if item.isascii() else len(item.encode(errors="replace"))
         elif isinstance(item, dict):
             pending += [part for name, part in item.items() if name not in _LABELS]
         elif isinstance(item, list):

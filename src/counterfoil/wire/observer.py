@@ -37,6 +37,7 @@ class StreamObserver:
         self._accumulator = accumulator
         self._unread: list[bytes] = []
         self._raw_limit = raw_limit
+        self._is_capturing = True
         self.raw: list[bytes] = []  # all of the stream, if it is within the limit. 0 means no limit
         self.size = self._bytes_read = 0
         self.unreadable_events = self._events = self._runs = 0
@@ -62,7 +63,7 @@ class StreamObserver:
         events = b"".join(self._unread)
         self._unread.clear()
         self._bytes_read = self.size
-        if self._raw_limit is not None and not 0 < self._raw_limit < self.size:
+        if self._is_capturing and self._raw_limit is not None and not 0 < self._raw_limit < self.size:
             self.raw.append(events)
         if self.size > MAX_ACCUMULATED_STREAM:
             self._accumulator = None
@@ -73,11 +74,16 @@ class StreamObserver:
             self.meter.read_event(event)
             self.meter.output_deltas += count - 1
             self._events, self._runs = self._events + count, self._runs + 1
-            if self._accumulator is not None:
+            if self._is_capturing and self._accumulator is not None:
                 try:
                     self._accumulator.add(event)
                 except RecursionError:
                     self._stop_accumulating()
+
+    def stop_capturing(self) -> None:
+        """Keep the content so far, and only meter the events that follow."""
+        self.flush()
+        self._is_capturing = False
 
     def accumulated(self) -> bytes | None:
         """Return the response so far as unstreamed JSON, or None if it cannot be built."""

@@ -43,6 +43,8 @@ class MessagesMeter(Meter):
             case "content_block_start":
                 block = as_object(event.get("content_block"))
                 self._read_block(block)
+                # Thinking is summarised or left out, and a tool's input is held back until a value is whole.
+                self.shows_all_output = block.get("type") == "text" and self.shows_all_output is not False
                 self.count_output(len(as_text(block.get("name") or block.get("text"))))
             case "message_start":
                 self.read_object(as_object(event.get("message")))

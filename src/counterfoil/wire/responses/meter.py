@@ -33,7 +33,7 @@ class ResponsesMeter(Meter):
     def read_event(self, event: JsonObject) -> None:
         kind = as_text(event.get("type"))
         if kind.endswith(".delta"):
-            self.count_output(len(as_text(event.get("delta"))))
+            self.count_output(text_size(as_text(event.get("delta"))))
         elif kind == "response.output_item.done":
             item = as_object(event.get("item"))
             if tool := _billed_tool(item):
@@ -54,9 +54,8 @@ class ResponsesMeter(Meter):
         self.identify(response)
         status = response.get("status")
         self.failed |= bool(response.get("error")) or status == "failed"
-        self.in_background = status in ("queued", "in_progress") and (
-            response.get("background") is True or status == "queued"
-        )
+        self.is_running = status in ("queued", "in_progress")
+        self.in_background = self.is_running and (response.get("background") is True or status == "queued")
         self.is_settled = status in ("completed", "incomplete", "failed", "cancelled")
         output = as_objects(response.get("output"))
         self.item_ids = [item_id for item in output if (item_id := as_text(item.get("id")))]
