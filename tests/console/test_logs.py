@@ -10,7 +10,7 @@ from counterfoil.core.clock import DAY_US, now_us
 from counterfoil.core.usage import Usage
 from counterfoil.logs import service
 from counterfoil.logs.service import BrowseQuery, LogBrowser
-from counterfoil.pricing.cost import UNKNOWN, Cost, CostLine
+from counterfoil.pricing.cost import UNKNOWN, Cost, CostLine, MissingPrice
 from counterfoil.records.blobs import Blob
 from counterfoil.records.record import Attempt, Bodies, Caller, Labels
 from counterfoil.store.database import open_database
@@ -39,7 +39,9 @@ def stored(text):
 
 
 def odd_rows():
-    guess = Cost(5_000_000, "estimated", "config", (CostLine("input", 5, 10**12), CostLine("web_search", 1, None)))
+    lines = CostLine("input", 5, 10**12), CostLine("web_search", 1, None)
+    missing = MissingPrice("web_search", 1, "web_search_cost_per_1k"), MissingPrice(HOSTILE, None, "price_variants")
+    guess = Cost(5_000_000, "estimated", "config", lines, missing=missing)
     turns = [{"role": "user", "content": f"turn-{number} " + "long " * 4000} for number in range(1, 101)]
     retried = {"provider": HOSTILE, "attempt": 1, "total": 2, "error_type": "timeout", "error_message": HOSTILE}
     eventful = {
@@ -302,7 +304,9 @@ def test_odd_rows_say_what_they_lack(visit, install):
     }
     for request_id, words in expected.items():
         assert words in page.request.get(call(request_id)).text(), request_id
-    odd = ("eventful", "deep", "nested", "malformed", "crashed", "silent", "huge")
+    page.goto(call("guessed"))
+    expect(page.locator("#cost")).to_contain_text("1 \u00d7 web_search. An admin can set web_search_cost_per_1k")
+    odd = ("guessed", "eventful", "deep", "nested", "malformed", "crashed", "silent", "huge")
     for request_id in (*odd, ids.judge, ids.search, ids.mcp, ids.sdk, ids.audit):
         for view in VIEWS:
             reply = page.request.get(call(request_id, view=view))

@@ -1,12 +1,18 @@
 """What providers bill for each spelling of usage, each tier and region, and each tool, through a real server."""
 
+import base64
+import io
+import wave
+
 import pytest
 
+from tests.support.budgets import unique
 from tests.support.gateway import Gateway
+from tests.support.people import bearer
 from tests.support.provider import named_events
 from tests.support.samples import HELLO, chunk, completion, message, message_events, response, response_events
 
-PRESETS = ("openai", "anthropic", "azure", "bedrock", "gemini", "groq", "mistral", "moonshot", "xai")
+PRESETS = ("openai", "anthropic", "azure", "bedrock", "gemini", "mistral", "moonshot")
 # The name that clients use: the preset, the provider's name for the model, and the operator's prices.
 MODELS = {
     "fable": ("anthropic", "claude-fable-5", ""),
@@ -18,6 +24,7 @@ MODELS = {
     "bedrock-global": ("bedrock", "global.anthropic.claude-sonnet-4-6", ""),
     "bedrock-us": ("bedrock", "us.anthropic.claude-sonnet-4-6", ""),
     "bedrock-own": ("bedrock", "house", "input_cost_per_1m = 2\noutput_cost_per_1m = 8"),
+    "voxtral": ("mistral", "voxtral-small-latest", ""),
     "kimi": ("moonshot", "kimi-k3", ""),
     "gemini": ("gemini", "models/gemini-3-flash-preview", ""),
     "azure": ("azure", "gpt-4.1", ""),
@@ -25,6 +32,7 @@ MODELS = {
     "own-4.1": ("openai", "gpt-4.1", "input_cost_per_1m = 2\noutput_cost_per_1m = 8"),
     "own-audio": ("openai", "gpt-audio", "input_cost_per_1m = 2\noutput_cost_per_1m = 8"),
     "gpt-5": ("openai", "gpt-5", ""),
+    "costly-tool": ("openai", "gpt-5", "other_costs_per_1k = { teleport = 2000 }"),
     "searcher": ("openai", "gpt-5-search-api", ""),
     "sol": ("openai", "gpt-6.1-sol", ""),
     "newer-sol": ("openai", "gpt-6.2-sol", ""),
@@ -67,7 +75,7 @@ def server(provider_server, tmp_path_factory):
 
 @pytest.fixture
 def call(server, provider):
-    def call(model, reply, events=None, headers=None, **fields):
+    def call(model, reply, events=None, headers=None, key=None, **fields):
         """Have the provider answer with `reply`, or stream `events` in its protocol, and return the row."""
         path = PATHS[reply.get("object") or reply["type"]]
         if events:
@@ -75,7 +83,8 @@ def call(server, provider):
         else:
             provider.replies(reply, headers=headers)
         prompt = {"input": "Hello"} if path == "responses" else {"messages": HELLO, "max_tokens": 100}
-        answer = server.http.post(f"/v1/{path}", json={"model": model, "stream": bool(events), **prompt, **fields})
+        request = {"model": model, "stream": bool(events), **prompt, **fields}
+        answer = server.http.post(f"/v1/{path}", json=request, headers=bearer(key) if key else {})
         assert answer.status_code == 200, answer.text
         return server.row(answer)
 
@@ -191,6 +200,12 @@ COMPUTED = {
     "priority at Azure": ("azure", chat(1000, 1000, service_tier="priority"), 0.0175),
     "priority at own prices": ("own-4.1", chat(1000, 1000, service_tier="priority"), 0.0175),
     "priority at Bedrock": ("bedrock-own", chat(1000, 1000, service_tier="priority"), 0.0175),
+    "priority at Anthropic": ("sonnet", message(tokens(1000, 1000, service_tier="priority"), ""), 0.018),
+    "audio by the second": (
+        "voxtral",
+        chat(1000, 0, total_tokens=1375, prompt_audio_seconds=30, prompt_tokens_details={"audio_tokens": 375}),
+        0.0021,
+    ),
     "own priority multiplier": ("full", chat(10000, 1000, service_tier="priority"), 0.144),
     "own flex prices": ("full", chat(1000, 1000, service_tier="flex"), 0.0015),
     "own second size": ("full", chat(100000, 0), 0.6),
@@ -222,11 +237,19 @@ COMPUTED = {
 }
 SEARCHES = {"web_search_requests": 10}
 HOSTED_SHELL = {"type": "shell_call", "environment": {"type": "container_reference"}}
+LARGE_SHELL = {"type": "shell", "environment": {"type": "container_auto", "memory_limit": "16g"}}
 INCOMPLETE = {
     "searches": ("plain-claude", message(tokens(10, 10, server_tool_use=SEARCHES), ""), 0.0001, {"web_search": 10}),
     "file searches": ("plain", items("file_search_call"), 0.0028, {"file_search": 1}),
     "a model that always searches": ("searcher", chat(1000, 100, "gpt-5-search-api"), 0.00225, {"web_search": 1}),
-    "containers": ("gpt-5", items("code_interpreter_call", HOSTED_SHELL), 0.00225, {"code_execution": 2}),
+    "containers": ("gpt-5", items("code_interpreter_call", "code_interpreter_call"), 0.00225, {"code_execution": 1}),
+    "a hosted shell": ("gpt-5", items(HOSTED_SHELL), 0.00225, {"code_execution": 1}),
+    "a preview's search": (
+        "gpt-4.1",
+        items("web_search_call", model="gpt-4.1", tools=[{"type": "web_search_preview"}]),
+        0.0128,
+        {"web_search_preview": 1},
+    ),
     "Claude's container": ("sonnet", server_tools("bash_code_execution"), 0.0045, {"code_execution": 1}),
     "an image": ("gpt-5", items("image_generation_call"), 0.00225, {"image_generation": 1}),
     "an unknown tool": ("gpt-5", items("teleport_call"), 0.00225, {"teleport": 1}),
@@ -349,3 +372,61 @@ def test_the_command_says_what_is_missing_and_how_to_price_it(call, server):
     row = call(*INCOMPLETE["searches"][:2])
     shown = server.run("logs", row["request_id"]).stdout
     assert "10 x web_search. Set web_search_cost_per_1k" in shown
+
+
+def minute_of_audio():
+    with wave.open(file := io.BytesIO(), "wb") as audio:
+        audio.setparams((1, 1, 1000, 0, "NONE", ""))
+        audio.writeframes(bytes(60_000))
+    sound = {"data": base64.b64encode(file.getvalue()).decode(), "format": "wav"}
+    return [{"role": "user", "content": [{"type": "input_audio", "input_audio": sound}]}]
+
+
+def with_tool(tool):
+    return {"tools": [tool], "max_tool_calls": 1, "max_output_tokens": 100}
+
+
+LONG = "x" * 100_000
+LONG_CHAT = {"messages": [{"role": "user", "content": LONG}]}
+ALL_WRITTEN = {"cache_write_tokens": 100000}
+ALL_WRITTEN_1H = {"cache_creation_input_tokens": 100000, "cache_creation": {"ephemeral_1h_input_tokens": 100000}}
+# The model, the request, the most expensive response to it, and what that is booked as.
+EXPENSIVE = {
+    "a workspace's US default": (
+        "sonnet",
+        LONG_CHAT,
+        message(tokens(0, 100, cache_creation_input_tokens=100000, inference_geo="us"), ""),
+        0.41415,
+    ),
+    "12-hour writes": (
+        "sol",
+        {"input": LONG, "max_output_tokens": 100, "service_tier": "default", "prompt_cache_options": {"ttl": "12h"}},
+        items(usage=tokens(100000, 100, input_tokens_details=WRITES_12H)),
+        0.501,
+    ),
+    "an inherited cache lifetime": ("kimi", LONG_CHAT, chat(100000, 100, **ALL_WRITTEN_1H), 0.6015),
+    "a deployment's priority default": ("azure", LONG_CHAT, chat(100000, 100, service_tier="priority"), 0.3514),
+    "an own tier": (
+        "full",
+        LONG_CHAT | {"service_tier": "priority"},
+        chat(100000, 100, service_tier="priority"),
+        1.8024,
+    ),
+    "an assumed tier": (
+        "plain",
+        LONG_CHAT | {"service_tier": "priority"},
+        chat(100000, 100, service_tier="priority", prompt_tokens_details=ALL_WRITTEN),
+        0.5016,
+    ),
+    "audio by the second": ("voxtral", {"messages": minute_of_audio()}, chat(0, 0, prompt_audio_seconds=60), 0.004),
+    "a large container": ("gpt-5", with_tool(LARGE_SHELL), items(HOSTED_SHELL, tools=[LARGE_SHELL]), 0.48225),
+    "an image": ("gpt-5", with_tool({"type": "image_generation"}), items("image_generation_call"), 0.25225),
+    "an own tool fee": ("costly-tool", with_tool({"type": "teleport"}), items("teleport_call"), 2.00225),
+}
+
+
+@pytest.mark.parametrize(("model", "fields", "reply", "usd"), EXPENSIVE.values(), ids=list(EXPENSIVE))
+def test_a_budget_reserves_and_counts_it(call, server, model, fields, reply, usd):
+    row = call(model, reply, key=server.new_key(unique("key"), budget_usd=3), **fields)
+    assert row["cost_usd"] == pytest.approx(usd)
+    assert row["log_metadata"]["budget"]["held_usd"] >= usd

@@ -27,7 +27,6 @@ from counterfoil.wire.request import MAX_MODEL_NAME, ModelRequest
 _AMPLE_ROOM = 16  # a rough bound will do while the budget has room for this many of it
 _TOOL_SHARE = 4  # tools that have no limit of their own get one that takes at most a quarter of the room
 _LOWER_TOOL_LIMITS = (100, 50, 20, DEFAULT_USES, 8, 6, 4, 3, 2, 1)
-_STANDARD_TIER = "default"
 _IMAGE_TOOL_MODEL = "gpt-image-1"  # the default of OpenAI's image tool
 _ACCOUNT_REGION = "us"  # a workspace can make it the default, and it costs more
 
@@ -85,6 +84,8 @@ class CostEstimator:
         outline = None
         if not request.boundary:
             work.input_buckets = protocol.input_buckets(request)
+            if attempt.target.provider.profile.keeps_cache_lifetime:
+                work.input_buckets += ("cache_write_1h",)
             if _count_carries_over(request, tokens, tools):
                 conversation = _conversation(call, attempt)
                 outline, closer = self._prompt_tokens.bound(conversation, request, image_tokens, attempt.pdf_sizes)
@@ -122,7 +123,8 @@ class CostEstimator:
         bounds = _bounds_by_tool_limit(work, self._billed_models(work, "") if has_account_tier else models, room)
         as_it_is = work.bound(models, bounds[0].tool_uses or 0) if has_account_tier else None
         if as_it_is and as_it_is.amount > bounds[0].amount:
-            bounds = [as_it_is, *(bound._replace(service_tier=_STANDARD_TIER) for bound in bounds)]
+            standard = work.attempt.target.provider.profile.standard_tier
+            bounds = [as_it_is, *(bound._replace(service_tier=standard) for bound in bounds)]
         return bounds[0]._replace(alternatives=tuple(bounds[1:]))
 
     def _account_tier(self, attempt: PreparedAttempt, request: ModelRequest) -> str:
@@ -164,6 +166,8 @@ class CostEstimator:
         is_reported = provider.reports_cost or provider.profile.reports_cost or provider in self._seen_reporting
         keys = [RateKey(target, name, is_discounted=not (provider.discount_percent and is_reported))]
         keys.append(keys[0]._replace(service_tier=modes.service_tier, speed=modes.speed, region=modes.region))
+        if modes.service_tier or modes.speed:  # the provider may serve the standard tier in place of a cheaper one
+            keys.append(keys[0]._replace(region=modes.region))
         found = [rates for key in keys if (rates := self._pricer.find_rates(key))]
         if not found and self._reports_cost(provider):
             found = [self._learned_rates.get((provider.name, name))]

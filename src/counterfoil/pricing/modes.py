@@ -34,19 +34,22 @@ def apply_modes(
             if name == "region":
                 rates = _in_region(rates, value, target, model)
             else:
-                rates = _in_tier(rates, name, value, target, find_listed)
+                rates = _in_tier(rates, name, value, target, model, find_listed)
         for number, variant in matching:
             rates = with_variant(rates, variant, number)
     return rates
 
 
-def _in_tier(rates: Rates, name: str, value: str, target: Target, find_listed: FindListed) -> Rates:
-    """Adjust for a service tier or a speed: by the price list, else by the provider's profile, else by a guess."""
+def _in_tier(
+    rates: Rates, name: str, value: str, target: Target, model: ModelProfile, find_listed: FindListed
+) -> Rates:
+    """Adjust for a service tier or a speed: by the price list, else by a profile, else by a guess."""
     label = f"{name.replace('_', ' ')} {value}"
     standard, listed = find_listed("", ""), find_listed("", value) if name == "speed" else find_listed(value, "")
     if standard and listed and listed != standard:
         return _in_proportion(rates, standard, listed, label)
-    if name == "service_tier" and (factor := target.provider.profile.tier_multipliers.get(value)):
+    known = {"priority": model.priority_multiplier, **target.provider.profile.tier_multipliers}
+    if name == "service_tier" and (factor := known.get(value)):
         return rates.multiplied(factor, label)
     if factor := _USUAL_PREMIUMS.get(value):
         rates = rates.multiplied(factor, f"{label} (assumed)")

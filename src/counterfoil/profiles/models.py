@@ -31,7 +31,7 @@ class ModelProfile:
     takes_sampling: bool = True  # it accepts `temperature` and `top_p` in a Messages request
     takes_sampling_with_effort: bool = True  # it accepts them in a Chat request that sets a reasoning effort
     thinks_adaptively: bool = False  # in a Messages request it takes an effort in place of a thinking budget
-    always_searches: bool = False  # each call runs a web search, which its usage does not count
+    priority_multiplier: float | None = None  # on all token prices in the priority tier, if no list has it
     us_multiplier: float = 1  # on all token prices, when its response says that it ran in the US only
     predates_regional_prices: bool = False  # it costs no more at its provider's regional endpoints
     cache_write_12h_multiplier: float | None = None  # on the input price. None for the usual one
@@ -63,13 +63,13 @@ _RULES: tuple[tuple[str, dict[str, Any]], ...] = (
     (r"(^|/)o[134]($|-)", {"max_output_tokens": 100_000}),
     (r"^(ft:)?(gpt-([34]|5(?!\.([4-9]|\d\d)))|o\d|text-embedding-|gpt-image-1)", {"predates_regional_prices": True}),
     (r"gpt-6\.[23]", {"cache_write_12h_multiplier": 2}),
-    (r"gpt-.*-search-(preview|api)", {"always_searches": True}),
     (r"^text-embedding-", {"price_list_id": "openai"}),
     (r"claude", {"extra_chat_fields": ("cache_control", "top_k")}),  # resellers pass these on to Anthropic
     (r"claude-[a-z]+-(4[-.][678]|5)", {"max_output_tokens": 128_000}),
     (r"claude-(haiku|sonnet|opus)-4[-.]5", {"max_output_tokens": 64_000}),
     (r"claude-([a-z]+-)?(4[-.][6-9](?!\d)|[5-9]|\d\d)", {"thinks_adaptively": True}),  # from version 4.6 on
     (r"claude-([a-z]+-)?(4[-.][6-9](?!\d)|[5-9]|\d\d)", {"us_multiplier": 1.1}),
+    (r"claude", {"priority_multiplier": 1}),  # Anthropic's priority tier is a commitment, with no premium on a call
     (r"anthropic\.claude", {"price_list_id": "aws"}),  # Bedrock's name for it
     (r"claude-([a-z]+-)?(4[-.][7-9](?!\d)|[5-9]|\d\d)", {"takes_sampling": False}),  # from version 4.7 on
     (r"gemini-(2\.5|3)", {"max_output_tokens": 65_536}),

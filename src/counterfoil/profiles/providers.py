@@ -41,6 +41,8 @@ class ProviderProfile:
     usage_fields: Mapping[str, str] = field(default_factory=dict)  # the same for counts, by the field of `Usage`
     usage_headers: Mapping[str, str] = field(default_factory=dict)  # response headers with counts, by the same field
     tier_multipliers: Mapping[str, float] = field(default_factory=dict)  # for service tiers that the price list lacks
+    standard_tier: str = "default"  # the `service_tier` with which a request gets standard prices
+    keeps_cache_lifetime: bool = False  # a write that extends a 1-hour cache is billed as one, whatever it asks for
     omits_service_tier: bool = False  # its responses name no tier, so the requested one counts
     regional_multiplier: float = 1  # on list prices, at `other_hosts`
     has_region_in_model_name: bool = False  # the requested name decides the price, as in `us.anthropic.claude-opus-5`
@@ -104,6 +106,7 @@ ANTHROPIC = ProviderProfile(
     auth="auto",  # the key's header depends on the protocol and its version
     searches_itself=True,
     stops_at_hang_up=True,
+    standard_tier="standard_only",
     example_model="claude-haiku-4-5",
 )
 OPENROUTER = ProviderProfile(
@@ -206,6 +209,7 @@ _PROFILES = (
         "MISTRAL_API_KEY",
         ("chat", "embeddings"),
         other_hosts=("api.*.mistral.ai",),  # regional endpoints
+        standard_tier="standard_only",
         regional_multiplier=1.1,
     ),
     ProviderProfile(
@@ -215,6 +219,7 @@ _PROFILES = (
         _TEXT,
         messages_path="/anthropic/v1",
         usage_headers={"cache_write_1h_tokens": "msh-usage-cache-write-tokens-1h"},
+        keeps_cache_lifetime=True,
         price_list_id="moonshotai",
     ),
     # Its cost is in `usage.cost.total_cost`.

@@ -107,7 +107,7 @@ class Meter(ABC):
     def other_counts(self) -> Mapping[str, int]:
         """Return the tool uses and counts that may be billed and that `usage` has no field for, by name."""
         counts = unknown_counts(self._reported, self.profile)
-        return counts | +self._other_uses if self._other_uses else counts
+        return {**+self._other_uses, **counts} if self._other_uses else counts
 
     def read_usage(self, reported: JsonObject) -> Usage | None:
         """Note an OpenAI-style usage object and the cost that it states. Return its counts, if it has any."""

@@ -7,6 +7,7 @@ add its own, which take precedence.
 import math
 import re
 from decimal import Decimal
+from functools import lru_cache
 from types import MappingProxyType
 
 from counterfoil.core import money
@@ -117,7 +118,7 @@ def unknown_counts(reported: JsonObject, profile: ProviderProfile) -> dict[str, 
     return {
         f"usage.{path}": math.ceil(min(number, MAX_COUNT))
         for path, number in _flatten(reported).items()
-        if number > 0 and path not in _FIELDS and path not in own_paths and not _HARMLESS.search(path)
+        if number > 0 and path not in _FIELDS and path not in own_paths and not _is_harmless(path[-200:])
     }
 
 
@@ -147,6 +148,11 @@ def _amount(usd: object) -> int | None:
     if isinstance(usd, bool) or not isinstance(usd, int | float) or not 0 <= usd <= 1_000_000:
         return None
     return money.from_usd(Decimal(repr(usd)))
+
+
+@lru_cache(256)
+def _is_harmless(path: str) -> bool:
+    return _HARMLESS.search(path) is not None
 
 
 def _flatten(reported: JsonObject, prefix: str = "", depth: int = _MAX_DEPTH) -> dict[str, int | float]:

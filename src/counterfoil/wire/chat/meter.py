@@ -58,8 +58,9 @@ class ChatMeter(Meter):
         if isinstance(reported, dict):
             self.usage = self.read_usage(reported) or self.usage
             self.service_tier = self.service_tier or as_text(reported.get("service_tier"))  # where Mistral has it
-            if self.usage and (searches := self._searches or int(model_profile(self.model[:256]).always_searches)):
-                self.usage.web_searches = self.usage.web_searches or searches
+            if self.usage and not self.usage.web_searches:
+                always_searches = model_profile(self.model[:256]).searches_limited_by == "provider"
+                self.usage.web_searches = self._searches or int(always_searches) or None
             self.usage_is_final = self.usage is not None and (self.complete or self.failed or not choices)
         elif choices and not self.complete:
             self.usage_is_final = False  # some streams open with a count of zero

@@ -60,7 +60,7 @@ def tools_with_fees(uses: Counter[str]) -> Counter[str]:
     for name, count in uses.items():
         if name.endswith("code_execution"):
             # A container is billed by the hour, except together with the web tools.
-            billed["code_execution"] += 0 if uses["web_search"] or uses["web_fetch"] else count
+            billed["code_execution"] = int(not (uses["web_search"] or uses["web_fetch"]))
         elif name not in _COVERED_TOOLS:
             billed[name] += count
     return billed

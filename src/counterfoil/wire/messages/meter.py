@@ -90,7 +90,8 @@ class MessagesMeter(Meter):
         self.region = as_text(reported.get("inference_geo"))
         if usage is None:
             return
-        self._other_uses = billing.tools_with_fees(self._server_tools)
+        if self._server_tools or self._other_uses:  # a stream's usage is read more than once
+            self._other_uses = billing.tools_with_fees(self._server_tools)
         if usage.web_searches is None:
             usage.web_searches = self._search_results or None
         if iterations := as_objects(reported.get("iterations")):

@@ -78,6 +78,8 @@ class ResponsesMeter(Meter):
         is_preview = any(kind.startswith("web_search_preview") for kind in tools)
         if searches and is_preview and not model_profile(self.model[:256]).takes_reasoning_effort:
             uses["web_search_preview"] = searches  # with such a model, it costs more than the listed fee
+        if "code_execution" in uses:
+            uses["code_execution"] = 1  # the fee is for the container, however often it runs
         images = read_usage(as_object(counted.get("image_gen")), self.profile)
         image_model = as_text(tools.get("image_generation", {}).get("model"))
         if images and images.completion_tokens and image_model:
