@@ -24,6 +24,7 @@ from bench.workloads import small
 
 PAGE_MS, USAGE_MS = 50, 300
 REPEATS = 7
+RETENTIONS = ("log_retention_days", "usage_retention_days")
 
 
 def queries() -> list[tuple[str, str, int | None]]:
@@ -95,7 +96,7 @@ async def sweep_half(session: aiohttp.ClientSession, data_dir: Path) -> None:
     """The server sweeps by itself once the retention changes. Giving the space back is its last step."""
     database = data_dir / "counterfoil.db"
     before = database.stat().st_size
-    await ask(session, "PUT", "/api/config/server/logging", json={"log_retention_days": 15})
+    await ask(session, "PUT", "/api/config/server/logging?confirm=true", json=dict.fromkeys(RETENTIONS, 15))
     while database.stat().st_size > 0.75 * before:
         await asyncio.sleep(0.2)
     await ask(session, "POST", "/api/logs/sweep")

@@ -197,7 +197,7 @@ def test_a_cut_tail_is_found_though_the_head_was_moved_too(database):
 
 def test_rows_that_the_audit_retention_took_are_no_cut(database):
     write(database, [record(str(days), log_type="audit", timestamp_us=now_us() - days * DAY_US) for days in (9, 8, 1)])
-    SettingsService(operator(database)).update({"audit_retention_days": 5})
+    SettingsService(operator(database)).update({"audit_retention_days": 5}, confirm=True)
     assert RetentionService(operator(database), lambda _: None).enforce()["logs"] == 2
     assert faults(database) == (3, [])
 

@@ -8,14 +8,17 @@ from urllib.parse import quote, urlencode
 import pytest
 from playwright.sync_api import expect
 
+from counterfoil.core.clock import DAY_US, now_us
 from counterfoil.store.database import open_database
 from tests.support.browser import HOSTILE, HOSTILE_NAME
 from tests.support.budgets import MODELS, dime, spend_of, uses_its_limit
-from tests.support.gateway import PROVIDER_KEY, Gateway, config_for
+from tests.support.gateway import PROVIDER_KEY, Gateway, config_for, eventually
 from tests.support.ledger import by_hand, verified_bundle
 from tests.support.otlp import SECRET_KEY
 from tests.support.people import PASSWORD, add_member, bearer, log_in
+from tests.support.records import record, write
 from tests.support.sdk_records import sent
+from tests.support.sinks import database_of
 
 ROLES = {"boss": "admin", "ada": "member", "otto": "auditor"}
 EXTRA = """
@@ -293,6 +296,33 @@ def test_an_admin_manages_the_log(install, visit):
     press(page, "Clean up", older_than_days="0")
     expect(page.locator("#clean-up .notice")).to_have_text("Deleted 2 rows.")
     assert deed(install, "boss", "logs.clean_up") == {"older_than_days": 0}
+
+
+def test_a_lower_retention_asks_first_with_or_without_script(start, visit):
+    gateway = start()
+    write(database_of(gateway), [record(str(days), timestamp_us=now_us() - days * DAY_US) for days in (3, 10, 11)])
+    page, questions = visit(gateway, "boss", "admin"), []
+    page.on("dialog", lambda dialog: questions.append(dialog.message))
+    page.goto("/settings")
+    save(page, log_retention_days="7")
+    assert questions == ["This retention would permanently delete 2 log rows. Go ahead?"]
+    eventually(lambda: gateway.http.get("/api/logs").json()["total"] == 1)
+    page.goto("/logs")
+    expect(page.locator(".notice.warn:visible")).to_contain_text("deleted log rows from before")
+    page.goto("/runs/view?id=run")
+    expect(page.get_by_text("Its log row has expired")).to_have_count(2)
+    page.goto("/?range=30d")
+    expect(page.get_by_label("By run").locator("tbody td").nth(1)).to_have_text("3")
+    assert "incomplete-calls" in page.request.get("/evidence/export?search=x").headers["content-disposition"]
+
+    plain = visit(gateway, "boss", java_script_enabled=False)
+    plain.goto("/settings")
+    press(plain, "Save", log_retention_days="1")
+    expect(plain.get_by_role("alert").first).to_contain_text("delete 1 log row.")
+    plain.problems.clear()  # the question comes with a 409
+    assert gateway.http.get("/api/config/server/logging").json()["log_retention_days"] == 7
+    press(plain, "Delete")
+    eventually(lambda: gateway.http.get("/api/logs").json()["total"] == 0)
 
 
 def test_providers_show_their_health_and_the_config_file_its_mistake(install, visit, provider):

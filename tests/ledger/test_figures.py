@@ -58,6 +58,7 @@ def test_totals_and_spend_are_verified_through_every_kind_of_retention(ledger):
         lambda: sweep(ledger),
         lambda: write(ledger, [billed("late", days=41), billed("new")]),
         lambda: sweep(ledger, totals_retention_days=20),
+        lambda: sweep(ledger, log_retention_days=8, usage_retention_days=0),
         lambda: write(ledger, [billed("later", days=41)]),
         lambda: sweep(ledger, log_retention_days=5),
     ]
@@ -155,7 +156,7 @@ def test_a_job_is_verified_after_its_audit_row_has_expired_and_goes_only_under_a
     assert "job old is gone" in verdict_after(ledger, *removal, "DELETE FROM jobs WHERE id = 'old'")
     assert sweep(ledger)["jobs"] == 1
     assert verified(ledger).purges[-1].purge.part == "jobs"
-    Purger(ledger, retention(ledger)._purge_record, lambda _: None).expire(("audit",), 2**62)
+    Purger(ledger, retention(ledger)._purge_record, lambda _: None, lambda: False).expire(("audit",), 2**62)
     assert query(ledger, "SELECT id FROM request_logs WHERE endpoint = 'job.finish'") == []
     assert "as they ended: 1." in "".join(verified(ledger).established)
     assert "job new, its trials" in verdict_after(ledger, "UPDATE job_trials SET reward = 1")

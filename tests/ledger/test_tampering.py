@@ -177,14 +177,20 @@ def test_a_purge_that_a_later_one_covers_cannot_be_left_off_the_list(ledger):
     )
 
 
+def expire_usage(database):
+    SettingsService(operator(database)).update({"usage_retention_days": 30}, confirm=True)
+    retention(database).enforce()
+
+
 def expire_bodies(database):
-    SettingsService(operator(database)).update({"log_retention_days": 0, "body_retention_days": 5})
+    SettingsService(operator(database)).update({"log_retention_days": 0, "body_retention_days": 5}, confirm=True)
     retention(database).enforce()
 
 
 EMPTIED = "UPDATE bodies SET request_blob = NULL, response_blob = NULL, salt = NULL, absence = 'erased' WHERE id = {}"
 REMOVALS = {
-    "retention": (lambda each: retention(each).enforce(), ["bodies", "request_logs", "usage_records"], "usage", 5),
+    "retention": (lambda each: retention(each).enforce(), ["bodies", "request_logs"], "row", 5),
+    "usage": (expire_usage, ["bodies", "request_logs", "usage_records"], "usage", 5),
     "cleanup": (
         lambda each: retention(each).clean_up(Cleanup(older_than_days=9)),
         ["bodies", "request_logs"],
@@ -222,7 +228,7 @@ def test_a_purge_verifies_and_the_same_deletion_by_hand_does_not(ledger, name):
 def test_a_purge_outlives_the_audit_retention_and_cannot_be_hidden_or_made_up(ledger, monkeypatch):
     retention(ledger).enforce()
     SettingsService(operator(ledger)).update({"audit_retention_days": 1, "log_retention_days": 0})
-    monkeypatch.setattr("counterfoil.logs.retention.now_us", lambda: now_us() + 9 * DAY_US)
+    monkeypatch.setattr("counterfoil.store.logs.schedule.now_us", lambda: now_us() + 9 * DAY_US)
     assert retention(ledger).enforce()["logs"] == 2
     assert [each.position for each in verified(ledger).purges] == [21, 23]
     purges, logs = schema.ledger_purges, schema.request_logs

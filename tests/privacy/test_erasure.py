@@ -1,9 +1,18 @@
 import json
+import shutil
+import signal
+import subprocess
+import sys
 
+from counterfoil.core.clock import now_us
+from counterfoil.core.files import atomic_write
+from counterfoil.store.journal.files import HEADER, FrameType, frame
+from tests.support.gateway import eventually
 from tests.support.people import add_member, code_of
-from tests.support.records import prose
+from tests.support.programs import missing
+from tests.support.records import bodies, prose, record, write
 from tests.support.samples import CHAT
-from tests.support.sinks import everything_kept
+from tests.support.sinks import database_of, everything_kept, files_in, query
 
 ERASED = {"_erased": True}
 SHARED = {"role": "system", "content": prose(1000, "system")}
@@ -72,3 +81,66 @@ def test_an_erasure_covers_the_calls_that_are_open_and_no_later_one(gateway, pro
     assert gateway.row(say(gateway, "during", x_correlation_id="open"))["request_body"] == ERASED
     provider.script = CHAT.script
     assert gateway.row(say(gateway, "after", x_correlation_id="open"))["response_body"] == CHAT.reply
+
+
+def test_the_next_start_finishes_an_erasure_that_a_crash_cut_short(start, database_url):
+    gateway = start(database_url=database_url)
+    database, started = database_of(gateway), now_us() - 10**6
+    write(database, [record(str(n), timestamp_us=started, bodies=bodies({"text": f"prompt {n}"})) for n in range(1000)])
+
+    def left():
+        return query(database, "SELECT count(*) FROM bodies WHERE absence IS NULL")[0][0]
+
+    with gateway.send_raw("/api/logs/erase", {"run": "run"}):
+        eventually(lambda: left() < 1000)
+        gateway.stop(signal.SIGKILL)
+    assert left() > 0
+    write(database, [record("later", timestamp_us=now_us(), bodies=bodies({"text": "later"}))])
+    gateway.start()
+    eventually(lambda: query(database, "SELECT pending_up_to FROM erasures") == [(None,)])
+    assert (left(), gateway.row("later")["request_body"]) == (1, {"text": "later"})
+    assert gateway.run("verify").returncode == 0
+    database.close()
+
+
+def test_erasure_reaches_set_aside_and_partial_files(start):
+    gateway = start()
+    set_aside = gateway.data_dir / "journal" / "set-aside"
+    set_aside.mkdir()
+
+    def framed(name):
+        content = bodies({"messages": [SHARED, {"role": "user", "content": f"{prose(600, name)} {name}-prompt"}]})
+        return frame(FrameType.END, record(name, timestamp_us=now_us(), bodies=content))
+
+    (set_aside / "1.journal").write_bytes(HEADER + framed("hers"))
+    (set_aside / "2.journal").write_bytes(HEADER + framed("his"))
+    (damaged := set_aside / "3.damaged").write_bytes(HEADER + framed("hers") + b"\xff" * 20)
+    (gateway.data_dir / ".restoring-x" / "journal").mkdir(parents=True)
+    for name in (".restoring-x/journal/1.journal", ".old.backup.41", "journal/set-aside/.4.journal.42"):
+        (gateway.data_dir / name).write_bytes(HEADER + framed("hers"))
+    (not_ours := gateway.data_dir / ".env.1").write_text("A=1")
+
+    with atomic_write(gateway.data_dir / "new.backup") as file:
+        file.write(HEADER)
+        file.flush()
+        result = erase(gateway, request_id="hers").json()
+    assert set(result["uncleared_files"]) == {str(damaged), str(not_ours), file.name}
+    assert str(damaged) in result["note"]
+    kept = files_in(gateway.data_dir)
+    assert (b"hers-prompt" in kept, b"his-prompt" in kept, not_ours.exists()) == (False, True, True)
+
+    gateway.stop()
+    (partial := set_aside / ".5.journal.43").write_bytes(HEADER)
+    gateway.start()
+    assert (gateway.row("hers")["request_body"], gateway.row("hers")["cost_usd"]) == (ERASED, 1234e-12)
+    eventually(lambda: not partial.exists())
+
+
+def test_deleting_works_on_a_full_disk(tmp_path):
+    unshare = ["unshare", "--user", "--map-root-user", "--mount"]
+    if not shutil.which("unshare") or subprocess.run([*unshare, "true"]).returncode:
+        missing("unshare cannot make a mount namespace")
+    (tmp_path / "data").mkdir()
+    script = 'mount -t tmpfs -o size=32m,mode=700 small "$1/data" && exec "$0" -m tests.privacy.full_disk "$1"'
+    done = subprocess.run([*unshare, "sh", "-c", script, sys.executable, tmp_path], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -189,6 +189,9 @@ def test_each_change_is_audited_and_a_job_expires_with_the_log(gateway):
     assert (status(gateway, job)["error"], status(gateway, job)["status"]) == (None, "failed")
     age(job, 30)
     assert code_of(gateway.http.get(job["status_url"])) == (404, "job_not_found")
+    listings = [{}, {"correlation_id": job["correlation_id"]}, {"correlation_id": "other"}, {"status": "queued"}]
+    marks = [gateway.http.get("/sandbox/v1/jobs", params=each).json().get("incomplete") for each in listings]
+    assert [mark and mark["missing"] for mark in marks] == ["jobs", "jobs", None, None]
 
 
 def test_mistakes_in_a_request_are_refused_by_name(gateway):

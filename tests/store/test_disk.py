@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from counterfoil.admin.settings import SettingsService
 from counterfoil.config import LoggingSettings
 from counterfoil.core.clock import DAY_US, now_us
 from counterfoil.logs.retention import RetentionService
@@ -88,6 +89,7 @@ def fill_and_sweep(database, cycle):
     sides = [({"messages": turns[n // 30 * 30 : n + 1]}, turns[n]) for n in range(300)]
     contents = [Bodies(*(privacy.body(json.dumps(side).encode()) for side in pair)) for pair in sides]
     write(database, [record(f"{cycle}-{n}", timestamp_us=old + n, bodies=contents[n]) for n in range(300)])
+    SettingsService(operator(database)).update({"usage_retention_days": 30}, confirm=True)
     return lambda: RetentionService(operator(database), pause=lambda _: None).sweep()
 
 

@@ -23,7 +23,7 @@ def aged(days, log_type="endpoint", name=""):
 
 
 def swept(database, pause=lambda _: None, **settings):
-    SettingsService(operator(database)).update(settings)
+    SettingsService(operator(database)).update(settings, confirm=True)
     return RetentionService(operator(database), pause).sweep()
 
 
@@ -50,7 +50,7 @@ def history(database):
     ids=str,
 )
 def test_each_type_has_its_retention(history, settings, expected):
-    swept(history, **settings)
+    swept(history, **settings, usage_retention_days=None)
     assert tuple(ages(history, log_type) for log_type in TYPES) == expected
     left = sum(map(len, expected))
     tables = ("usage_records WHERE correlation_id = 'run'", "bodies")
@@ -68,7 +68,7 @@ def test_totals_outlive_the_rows_unless_they_have_a_retention_too(history):
     def days_with_usage():
         return len(UsageService(operator(history)).stats(UsageQuery())["daily_usage"])
 
-    swept(history, log_retention_days=1)
+    swept(history, log_retention_days=1, usage_retention_days=1)
     assert (ages(history, "endpoint"), days_with_usage()) == ([], 3)
     swept(history, totals_retention_days=50)
     assert (days_with_usage(), len(UsageService(operator(history)).hourly(UsageQuery()))) == (2, 2)

@@ -134,7 +134,7 @@ class Gateway:
         return reply.json()["key"]
 
     def set_logging(self, **settings):
-        reply = self.http.put("/api/config/server/logging", json=settings)
+        reply = self.http.put("/api/config/server/logging?confirm=true", json=settings)
         assert reply.is_success, reply.text
 
     def row(self, call):

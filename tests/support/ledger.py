@@ -107,7 +107,9 @@ def billed(name, days=0, run="run", cost=1234, **fields):
 
 def sweep(database, **days):
     """Applies these retention periods. Unless they say otherwise, usage records go with their log rows."""
-    SettingsService(operator(database)).update({"log_retention_days": 30} | days)
+    SettingsService(operator(database)).update(
+        {"log_retention_days": 30, "usage_retention_days": None} | days, confirm=True
+    )
     return RetentionService(operator(database), pause=lambda _: None).enforce()
 
 

@@ -11,13 +11,15 @@ from tempfile import TemporaryDirectory
 from counterfoil import __version__
 from counterfoil.core.clock import now_us
 from counterfoil.core.errors import ConfigError
-from counterfoil.core.files import atomic_write
+from counterfoil.core.files import atomic_write, locked
 from counterfoil.formats.backup import NAME, BackupHeader, BadBackup, Chunk, Part, Rows, read_backup, write_backup
 from counterfoil.store import migrations
 from counterfoil.store.database import Database, DataError, is_shared, open_read_only
+from counterfoil.store.disk import RESTORING
 from counterfoil.store.jobs.artifacts import ARTIFACTS, IN_DATA_DIR
 from counterfoil.store.journal.drain import JournalDrainer
 from counterfoil.store.journal.files import JOURNAL
+from counterfoil.store.logs.schedule import held_back
 from counterfoil.store.transfer import RowImporter, all_rows, artifact_locations, importing, open_exclusive, open_new
 
 _CHUNK_BYTES = 1 << 20
@@ -85,9 +87,13 @@ def _chunks_of(path: Path, name: bytes) -> Iterator[Chunk]:
             yield Chunk(name, file.read(min(_CHUNK_BYTES, size - start)))
 
 
-def _import_parts(database: Database, data_dir: Path, schema: str, parts: Iterable[Part]) -> None:
+def _import_parts(database: Database, data_dir: Path, schema: str, parts: Iterable[Part], *, is_restore: bool) -> None:
     """Write the parts into an empty database and data directory, either completely or not at all."""
-    with TemporaryDirectory(prefix=".restoring-", dir=data_dir) as unfinished, ExitStack() as undo:
+    with (
+        TemporaryDirectory(prefix=RESTORING, dir=data_dir) as unfinished,
+        locked(Path(unfinished)),
+        ExitStack() as undo,
+    ):
         with importing(database, schema) as importer:
             for directory in _DIRECTORIES:
                 if any((data_dir / directory).glob("*")):
@@ -98,6 +104,8 @@ def _import_parts(database: Database, data_dir: Path, schema: str, parts: Iterab
                 else:
                     _add_chunk(Path(unfinished), part)
             importer.finish()
+            if is_restore:
+                importer.hold_retention()
             for written in list(Path(unfinished).iterdir()):
                 undo.callback(shutil.rmtree, written.replace(data_dir / written.name))
         undo.pop_all()
@@ -144,7 +152,8 @@ def back_up(data_dir: Path, url: str | None, path: Path) -> int:
     return source.external_artifacts
 
 
-def restore_backup(path: Path, data_dir: Path, url: str | None) -> BackupHeader:
+def restore_backup(path: Path, data_dir: Path, url: str | None) -> tuple[BackupHeader, str | None]:
+    """Restore a backup. Return its header, and a warning if some of its data is past the retention."""
     try:
         with path.open("rb", buffering=1 << 20) as file:
             header, parts = read_backup(file)
@@ -155,12 +164,13 @@ def restore_backup(path: Path, data_dir: Path, url: str | None) -> BackupHeader:
                 )
             data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
             with open_new(data_dir, url) as database:
-                _import_parts(database, data_dir, header.schema, parts)
+                _import_parts(database, data_dir, header.schema, parts, is_restore=True)
+                with database.read() as connection:
+                    return header, held_back(connection)
     except BadBackup as error:
         raise ConfigError(f"{path}: {error}. Nothing was restored.") from None
     except OSError as error:
         raise ConfigError(f"{error.filename or data_dir}: {error.strerror}") from None
-    return header
 
 
 def move_database(data_dir: Path, url: str | None, to: str) -> None:
@@ -176,7 +186,7 @@ def move_database(data_dir: Path, url: str | None, to: str) -> None:
             TemporaryDirectory(prefix="counterfoil-move-") as journal_dir,
         ):
             source = BackupSource(database, data_dir)
-            _import_parts(target, Path(journal_dir), source.schema, source.records())
+            _import_parts(target, Path(journal_dir), source.schema, source.records(), is_restore=False)
     except OSError as error:
         raise ConfigError(f"The journal cannot be copied to a temporary directory: {error.strerror}") from None
 

@@ -17,17 +17,18 @@ from counterfoil.access.audit import Redacted, differences
 from counterfoil.access.context import ServiceContext
 from counterfoil.access.install_secret import InstallSecret
 from counterfoil.admin.tracing import server_secrets
-from counterfoil.config import Config, load_config
+from counterfoil.config import Config, LoggingSettings, load_config
 from counterfoil.config.checks import is_http_url
 from counterfoil.config.load import awaiting_restart, field_values, flatten_settings, reloaded
 from counterfoil.config.runtime import LIVE_SECTIONS, SmartRouting
 from counterfoil.config.toml import SettingError, dotted, from_dotted, read_changes
 from counterfoil.core.clock import iso, now_us
-from counterfoil.core.errors import ConfigError, HttpError, StoreUnavailable
+from counterfoil.core.errors import ConfigError, HttpError, NeedsConfirmation, StoreUnavailable
 from counterfoil.records.masking import HIDDEN
 from counterfoil.records.privacy import LivePrivacyFilter
-from counterfoil.store.access.settings import pin, read_layers, write_layer
+from counterfoil.store.access.settings import pin, read_layers, read_logging, write_layer
 from counterfoil.store.database import Connection
+from counterfoil.store.logs.schedule import Schedule, approve, approved_schedule, held_back, unapproved_loss
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import JsonObject
 
@@ -52,26 +53,59 @@ class SettingsService:
         self._section = section
 
     def read(self) -> JsonObject:
+        """Return the settings, with `warnings` if one has no effect or is waiting for approval."""
         with self._context.database.read() as connection:
-            return self._view(connection)
+            values: JsonObject = msgspec.to_builtins(self._values(connection))
+            values["pinned"] = sorted(read_layers(connection, self._section).file)
+            if self._section == "logging" and (warnings := _logging_warnings(connection)):
+                values["warnings"] = warnings
+            return values
 
-    def update(self, given: Mapping[str, object]) -> JsonObject:
-        """Apply changes. The whole result of `read` is valid input."""
+    def update(self, given: Mapping[str, object], *, confirm: bool = False) -> JsonObject:
+        """Apply changes. The whole result of `read` is valid input.
+
+        Raise `NeedsConfirmation` if a lower retention would delete something, unless `confirm` is set.
+        """
         section = self._section
-        changes = checked_changes({name: given[name] for name in given if name != "pinned"}, LIVE_SECTIONS[section])
+        given = {name: value for name, value in given.items() if name not in ("pinned", "warnings")}
+        changes = checked_changes(given, LIVE_SECTIONS[section])
+        if section == "logging":
+            return self._update_logging(changes, confirm)
         with self._context.locked() as connection:
-            layers, before = read_layers(connection, section), self._audited(connection)
-            for name, pinned in layers.file.items():
-                if jsontext.loads(jsontext.dumps(changes.pop(name, pinned))) != pinned:  # as stored, with no tuples
-                    message = f"`{name}` is pinned by the config file. Change it there, or remove it from there."
-                    raise HttpError(409, "setting_pinned", message, param=name)
-            _check_together(from_dotted({**layers.merged, **changes}, LIVE_SECTIONS[section]))
-            write_layer(connection, section, "api", {**layers.api, **changes})
-            changed = differences(before, self._audited(connection), f"{section}.")
-            self._context.audit(connection, "settings", "update", section, changes=changed)
-            return self._view(connection)
+            self._store(connection, changes)
+        return self.read()
+
+    def _update_logging(self, changes: dict[str, object], confirm: bool) -> JsonObject:
+        # Counting a large log takes a while, so it comes before the lock.
+        with self._context.database.read() as connection:
+            layers = read_layers(connection, "logging")
+            before = LoggingSettings.of(layers.merged)
+            if "log_retention_days" in changes and "usage_retention_days" not in layers.merged:
+                changes = {"usage_retention_days": before.usage_retention_days, **changes}  # or it would follow
+            old, new = Schedule.of(before), Schedule.of(LoggingSettings.of({**layers.api, **changes, **layers.file}))
+            is_lowered = old.or_longer(new) != new
+            if is_lowered and not confirm and (loss := unapproved_loss(connection, new)):
+                raise NeedsConfirmation(f"This retention would permanently delete {loss}.")
+        with self._context.locked() as connection:
+            approve(connection, new if is_lowered else approved_schedule(connection))
+            self._store(connection, changes)
+        return self.read()
+
+    def _store(self, connection: Connection, changes: dict[str, object]) -> None:
+        section = self._section
+        layers, before = read_layers(connection, section), self._audited(connection)
+        for name, pinned in layers.file.items():
+            if jsontext.loads(jsontext.dumps(changes.pop(name, pinned))) != pinned:  # as stored, with no tuples
+                message = f"`{name}` is pinned by the config file. Change it there, or remove it from there."
+                raise HttpError(409, "setting_pinned", message, param=name)
+        _check_together(from_dotted({**layers.merged, **changes}, LIVE_SECTIONS[section]))
+        write_layer(connection, section, "api", {**layers.api, **changes})
+        changed = differences(before, self._audited(connection), f"{section}.")
+        self._context.audit(connection, "settings", "update", section, changes=changed)
 
     def _values(self, connection: Connection) -> dict[str, object]:
+        if self._section == "logging":
+            return msgspec.structs.asdict(read_logging(connection))
         merged = read_layers(connection, self._section).merged
         return msgspec.structs.asdict(from_dotted(merged, LIVE_SECTIONS[self._section]))
 
@@ -80,9 +114,9 @@ class SettingsService:
         # People put the secret itself there, in place of its field's name.
         return {name: Redacted(value) if name == "sensitive_keys" else value for name, value in values.items()}
 
-    def _view(self, connection: Connection) -> JsonObject:
-        values: JsonObject = msgspec.to_builtins(self._values(connection))
-        return values | {"pinned": sorted(read_layers(connection, self._section).file)}
+
+def _logging_warnings(connection: Connection) -> list[str]:
+    return list(filter(None, (held_back(connection), *read_logging(connection).warnings())))
 
 
 def checked_changes(given: Mapping[str, object], schema: type[msgspec.Struct]) -> dict[str, object]:
@@ -109,7 +143,10 @@ def apply_config(context: ServiceContext, config: Config, secret: InstallSecret)
     loaded = _outline(context, config, secret)
     with context.locked() as connection:
         previous = read_layers(connection, _SECTION).file or _outline(context, Config(), secret)
+        approve(connection, approved_schedule(connection))  # a file cannot be asked, so it approves no lower retention
         pin(connection, config.pinned)
+        for warning in read_logging(connection).warnings():
+            logger.warning("%s", warning)
         write_layer(connection, _SECTION, "file", loaded)
         changes = differences(_comparable(previous), _comparable(loaded))
         if changes or context.audit_records.info:  # a request is always audited

@@ -1,11 +1,11 @@
 """The dependencies that routes receive, and the JSON response that they return."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated
 
 import msgspec
-from fastapi import Depends, Request, Response
+from fastapi import Depends, Query, Request, Response
 
 from counterfoil.access.audit import AuditRecordFactory
 from counterfoil.access.authenticator import Authenticator, AuthFailureLog
@@ -24,6 +24,7 @@ from counterfoil.records.privacy import LivePrivacyFilter
 from counterfoil.records.record import Caller
 from counterfoil.runs.components import Runs
 from counterfoil.sdk_records.ingest import BatchIngester
+from counterfoil.store.logs.gaps import gap_headers
 from counterfoil.tracing.metrics import Metrics
 
 
@@ -72,6 +73,7 @@ async def _info(request: Request) -> RequestInfo:
 
 
 BackendDep = Annotated[Backend, Depends(_backend)]
+Confirm = Annotated[bool, Query(description="Go ahead even if a lower retention then deletes data.")]
 CallerDep = Annotated[Caller, Depends(_caller)]
 InfoDep = Annotated[RequestInfo, Depends(_info)]
 
@@ -86,9 +88,13 @@ ContextDep = Annotated[ServiceContext, Depends(_context)]
 
 
 class Json(Response):
-    """A JSON response, encoded by msgspec."""
+    """A JSON response, encoded by msgspec. If it has the field `incomplete`, a header says so too."""
 
     media_type = "application/json"
+
+    def __init__(self, content: object, status_code: int = 200, headers: Mapping[str, str] | None = None) -> None:
+        gap = content.get("incomplete") if isinstance(content, dict) else None
+        super().__init__(content, status_code, {**(headers or {}), **gap_headers(gap)})
 
     def render(self, content: object) -> bytes:
         return msgspec.json.encode(content)

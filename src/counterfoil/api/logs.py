@@ -9,7 +9,7 @@ from typing import Annotated, BinaryIO
 from fastapi import APIRouter, Query
 from fastapi.responses import PlainTextResponse, StreamingResponse
 
-from counterfoil.api.context import BackendDep, ContextDep, Json
+from counterfoil.api.context import BackendDep, Confirm, ContextDep, Json
 from counterfoil.api.openapi import returns
 from counterfoil.api.permissions import GuardedRoute
 from counterfoil.billing.usage import UsageQuery, UsageService
@@ -19,6 +19,7 @@ from counterfoil.logs.export import Export, ExportQuery
 from counterfoil.logs.query import CallQuery, LogQuery
 from counterfoil.logs.retention import Cleanup, Erasure, RetentionService
 from counterfoil.logs.service import LogService
+from counterfoil.store.logs.gaps import gap_headers
 
 _MEDIA_TYPES = {"csv": "text/csv", "jsonl": "application/jsonl"}
 
@@ -45,7 +46,8 @@ def usage_stats(query: Annotated[UsageQuery, Query()], context: ContextDep) -> J
 
 @router.get("/usage-stats/hourly", openapi_extra=returns("HourlyUsage[]"))
 def hourly_usage(query: Annotated[CallQuery, Query()], context: ContextDep) -> Json:
-    return Json(UsageService(context).hourly(query))
+    service = UsageService(context)
+    return Json(service.hourly(query), headers=gap_headers(service.hourly_gap(query)))
 
 
 @router.get(
@@ -56,8 +58,9 @@ def hourly_usage(query: Annotated[CallQuery, Query()], context: ContextDep) -> J
 )
 def export_calls(query: Annotated[ExportQuery, Query()], context: ContextDep) -> StreamingResponse:
     """Download the matching rows, oldest first."""
-    data = (chunk.data for chunk in Export(context, query).chunks())
-    headers = {"content-disposition": f'attachment; filename="calls.{query.format}"'}
+    export = Export(context, query)
+    data = (chunk.data for chunk in export.chunks())
+    headers = {"content-disposition": f'attachment; filename="calls.{query.format}"', **gap_headers(export.gap())}
     return StreamingResponse(data, headers=headers, media_type=_MEDIA_TYPES[query.format])
 
 
@@ -68,9 +71,9 @@ def clean_up_logs(cleanup: Annotated[Cleanup, Query()], context: ContextDep) -> 
 
 
 @router.post("/sweep", openapi_extra=returns("SweepResult"))
-def sweep_logs(context: ContextDep) -> Json:
+def sweep_logs(context: ContextDep, confirm: Confirm = False) -> Json:
     """Run the retention cleanup now."""
-    return Json(RetentionService(context).sweep())
+    return Json(RetentionService(context).sweep(confirm=confirm))
 
 
 @router.post("/erase", openapi_extra=returns("ErasureResult"))
@@ -118,13 +121,16 @@ def evidence_bundle(
     query: Annotated[BundleQuery, Query()], context: ContextDep, backend: BackendDep
 ) -> StreamingResponse:
     """Download an evidence bundle, which `counterfoil verify` checks."""
+    bundle = Bundle(context, backend.checkpoints, query)
     # Write to a file first, so that a slow download does not keep a snapshot of the database open.
     with ExitStack() as on_failure:
         file = on_failure.enter_context(TemporaryFile())
-        file.writelines(chunk.data for chunk in Bundle(context, backend.checkpoints, query).chunks())
+        file.writelines(chunk.data for chunk in bundle.chunks())
         on_failure.pop_all()
     headers = {"content-disposition": 'attachment; filename="evidence.bundle"', "content-length": str(file.tell())}
-    return StreamingResponse(_read_and_close(file), headers=headers, media_type="application/jsonl")
+    return StreamingResponse(
+        _read_and_close(file), headers=headers | gap_headers(bundle.gap()), media_type="application/jsonl"
+    )
 
 
 @ledger.get("/logs/audit/verify-integrity", openapi_extra=returns("AuditVerification"))

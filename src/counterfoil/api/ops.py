@@ -7,7 +7,7 @@ from fastapi import APIRouter, Response
 from counterfoil import __version__
 from counterfoil.admin.providers import list_providers, reveal_key
 from counterfoil.admin.settings import SettingsService
-from counterfoil.api.context import BackendDep, CallerDep, ContextDep, Json
+from counterfoil.api.context import BackendDep, CallerDep, Confirm, ContextDep, Json
 from counterfoil.api.openapi import returns
 from counterfoil.api.permissions import GuardedRoute
 from counterfoil.config.runtime import LIVE_SECTIONS
@@ -51,10 +51,16 @@ def _add_settings_routes(section: str) -> None:
         """Return the settings in effect."""
         return Json(SettingsService(context, section).read())
 
-    @config.put(path, name=f"change_{section}", openapi_extra=returns(schema))
     def change(changes: dict[str, Any], context: ContextDep) -> Json:
         """Change only the given settings. They apply from the next call."""
         return Json(SettingsService(context, section).update(changes))
+
+    def change_logging(changes: dict[str, Any], context: ContextDep, confirm: Confirm = False) -> Json:
+        """Change only the given settings. A lower retention that would delete data gets 409 without `confirm`."""
+        return Json(SettingsService(context).update(changes, confirm=confirm))
+
+    add_route = config.put(path, name=f"change_{section}", openapi_extra=returns(schema))
+    add_route(change_logging if section == "logging" else change)
 
 
 for _section in LIVE_SECTIONS:

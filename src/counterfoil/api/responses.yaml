@@ -12,6 +12,12 @@ ErrorDetail:
   param: string | null; The field or parameter at fault.
   error_id: string; The request id.
 
+Gap:
+  $doc: What retention has taken from an answer. The header `x-counterfoil-incomplete` says the same.
+  missing: enum(usage_records, logs, bodies, totals, jobs)
+  before: datetime; Later data is whole.
+  message: string
+
 # Health and configuration
 
 Liveness:
@@ -24,7 +30,10 @@ Readiness:
   database: enum(ok, unavailable)
 _Pinned:
   pinned: string[]; The settings that the config file sets, which the API cannot change.
-CurrentLogging: {$doc: The logging settings in effect., $extends: "_LoggingSettings, _Pinned"}
+CurrentLogging:
+  $doc: The logging settings in effect.
+  $extends: _LoggingSettings, _Pinned
+  warnings?: string[]; Settings that have no effect, and a retention that is waiting for confirmation.
 CurrentResilience: {$doc: The retry and circuit breaker settings in effect., $extends: "_Resilience, _Pinned"}
 CurrentWebSearch: {$doc: The web search settings in effect., $extends: "_WebSearch, _Pinned"}
 CurrentSmartRouting: {$doc: The smart routing settings in effect., $extends: "_SmartRouting, _Pinned"}
@@ -143,6 +152,7 @@ StoppedRun:
 LogPage:
   $doc: One page of log rows.
   items: LogRow[]
+  incomplete?: Gap
   total, page: integer | null; Null unless paging by page number.
   page_size: integer
   next_cursor: string | null
@@ -341,6 +351,7 @@ JudgeResult:
 LogStats:
   $doc: The size of the log, without audit, judge and SDK rows.
   total: integer
+  incomplete?: Gap
   latest_timestamp: number | null; In seconds since 1970.
 CleanupResult:
   $doc: How many log rows were deleted.
@@ -351,6 +362,7 @@ SweepResult:
 ErasureResult:
   $doc: What an erasure did.
   erased: integer; The number of calls.
+  uncleared_files?: string[]; Files on the server that may still hold some of the content.
   shared_pieces: integer; Blobs that stay because other calls use them.
   note: string | null
 
@@ -376,6 +388,7 @@ CostBySource:
 UsageReport:
   $doc: The usage and cost of the matching calls.
   summary: UsageSummary
+  incomplete?: Gap
   by_provider: ProviderUsage[]
   by_model: ModelUsage[]
   daily_usage: DailyUsage[]
@@ -465,6 +478,7 @@ Job:
 JobPage:
   $doc: One page of jobs.
   items: Job[]
+  incomplete?: Gap
   total, page, page_size: integer
 JobTimings:
   $doc: A job's durations so far.

@@ -20,8 +20,9 @@ from counterfoil.logs.query import CallQuery
 from counterfoil.pricing.cost import CostSource
 from counterfoil.records.log_types import BILLED_TYPES
 from counterfoil.store.logs.filters import LogFilter
+from counterfoil.store.logs.gaps import Gap, gap_field
 from counterfoil.store.logs.runs import RunCost, run_costs
-from counterfoil.store.usage.reports import DIMENSIONS, MAX_GROUPS, UsageGroup, usage_groups
+from counterfoil.store.usage.reports import DIMENSIONS, MAX_GROUPS, UsageGroup, gap_in_groups, usage_groups
 from counterfoil.store.usage.totals import percentiles
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import JsonObject
@@ -135,7 +136,15 @@ class UsageService:
         found = _labelled(self._read_groups, _build_filter(query, {"log_type": query.log_type or "endpoint"}), ["hour"])
         return [group | totals.detailed() for group, totals in _grouped(found, ["hour"], ["hour"])]
 
+    def hourly_gap(self, query: CallQuery) -> Gap | None:
+        return self._gap(_build_filter(query, {"log_type": query.log_type or "endpoint"}), ["hour"])
+
     def _report(self, query: UsageQuery, equal: Mapping[str, object]) -> JsonObject:
+        report, log_filter = self._by_workspace(query, equal), _build_filter(query, equal)
+        return report | gap_field(self._gap(log_filter, _DEFAULT_BY) or self._gap(log_filter, query.group_by))
+
+    def _by_workspace(self, query: UsageQuery, equal: Mapping[str, object]) -> JsonObject:
+        """Build the report, with the keys and runs of different workspaces in different groups."""
         named = [index for index, name in enumerate(query.group_by) if name in _NAMED_IN_A_WORKSPACE]
         if not named or "workspace" in query.group_by:
             return usage_report(self._read_groups, query, equal)
@@ -147,6 +156,10 @@ class UsageService:
                 yield replace(part, group=(*part.group[:-1], None)) if is_unnamed else part
 
         return usage_report(read_groups, query.model_copy(update={"group_by": [*query.group_by, "workspace"]}), equal)
+
+    def _gap(self, log_filter: LogFilter, by: Sequence[str]) -> Gap | None:
+        with self._context.database.read() as connection:
+            return gap_in_groups(connection, visible_rows(self._context.caller, log_filter), by)
 
     def _read_groups(self, log_filter: LogFilter, by: Sequence[str]) -> list[UsageGroup]:
         caller = self._context.caller
@@ -224,6 +237,8 @@ class Overview:
     by_time_and_model: dict[int, Groups]
     by: dict[str, Groups]  # model, provider, key (by its name and workspace) and member
     runs: list[JsonObject]
+    gap: Gap | None
+    gap_in_runs: Gap | None
 
 
 def overview(context: ServiceContext, log_filter: LogFilter, step: str) -> Overview:
@@ -237,6 +252,7 @@ def overview(context: ServiceContext, log_filter: LogFilter, step: str) -> Overv
             part.sums["calls"] for part in usage_groups(connection, replace(log_filter, lowest_status=400), [])
         )
         runs = run_costs(connection, log_filter, CALLS_READ_FOR_RUNS) if timed else []
+        gaps = gap_in_groups(connection, log_filter, [step]), gap_in_groups(connection, log_filter, ["run"])
     by_time = _totals_by(timed, 0)
     return Overview(
         Totals(timed),
@@ -250,6 +266,7 @@ def overview(context: ServiceContext, log_filter: LogFilter, step: str) -> Overv
             "member": _totals_by(by_caller, 1),
         },
         [_run_view(run) for run in sorted(runs, key=lambda run: (-run.cost, -run.calls, run.run_id))],
+        *gaps,
     )
 
 

@@ -12,7 +12,7 @@ import typer
 from typer.core import TyperCommand
 
 from counterfoil import __version__
-from counterfoil.cli import export, keys, logs, maintenance, members, prices, record, runs, serve, verify
+from counterfoil.cli import export, keys, logs, maintenance, members, prices, record, retention, runs, serve, verify
 from counterfoil.cli.terminal import printable
 from counterfoil.core.errors import CounterfoilError
 
@@ -43,8 +43,9 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "backup": maintenance.backup,
     "restore": maintenance.restore,
     "move": maintenance.move,
-    "erase": maintenance.erase,
-    "sweep": maintenance.sweep,
+    "erase": retention.erase,
+    "sweep": retention.sweep,
+    "retention": retention.retention,
     "recover-admin": keys.recover_admin,
 }
 _GROUPS = {

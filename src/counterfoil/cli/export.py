@@ -11,7 +11,7 @@ import typer
 
 from counterfoil.cli import options
 from counterfoil.cli.options import DatabaseUrl, DataDir, open_run, open_signer, operator_context
-from counterfoil.cli.terminal import counted, printable, progress_bar
+from counterfoil.cli.terminal import counted, printable, progress_bar, say
 from counterfoil.cli.verify import read_checkpoint
 from counterfoil.core.errors import ConfigError
 from counterfoil.core.files import atomic_write
@@ -96,6 +96,8 @@ def _export_records(records: "Bundle | Export", noun: str, out: Path | None) -> 
             written += chunk.calls
             advance(chunk.calls)
     _report(written, noun, out)
+    if gap := records.gap():
+        say(gap.message)
 
 
 def _export_run(

@@ -11,7 +11,7 @@ import typer
 
 from counterfoil.cli import options
 from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, existing_database, open_run, operator_context
-from counterfoil.cli.terminal import Table, about_dollars, counted, dollars, duration, print_json
+from counterfoil.cli.terminal import Table, about_dollars, counted, dollars, duration, print_json, say
 from counterfoil.core.errors import ConfigError
 from counterfoil.wire.jsontext import JsonObject
 
@@ -82,6 +82,9 @@ def logs(
     if follow and isinstance(service, LogService):
         return _follow(service, query, limit, as_json)
     rows = service.newest(query, limit)
+    reached_us = round(rows[-1]["timestamp"] * 1_000_000) if len(rows) == limit else None
+    if isinstance(service, LogService) and (gap := service.gap(query.model_copy(update={"page": 1}), reached_us)):
+        say(gap.message)
     if as_json:
         return print_json(rows)
     if not rows:
@@ -155,6 +158,8 @@ def usage(
         report = usage_report(FileLog(open_run(source)).usage_groups, query, {})
     else:
         report = UsageService(operator_context(data_dir, database_url)).stats(query)
+    if gap := report.get("incomplete"):
+        say(gap.message)
     if as_json:
         return print_json(report)
     if not (days := report["daily_usage"]):

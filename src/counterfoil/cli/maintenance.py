@@ -1,4 +1,4 @@
-"""The commands that maintain an installation: `backup`, `restore`, `move`, `sweep`, `erase` and `nodes`."""
+"""The commands that maintain an installation: `backup`, `restore`, `move` and `nodes`."""
 
 from functools import partial
 from pathlib import Path
@@ -10,8 +10,6 @@ from counterfoil.cli.options import (
     AsJson,
     DatabaseUrl,
     DataDir,
-    InWorkspace,
-    checked,
     has_subcommand,
     operator_context,
     resolve_data_dir,
@@ -19,7 +17,6 @@ from counterfoil.cli.options import (
 from counterfoil.cli.terminal import Table, counted, dollars, print_json, printable, say
 from counterfoil.cli.verify import check_stored, run_check
 from counterfoil.core.clock import iso
-from counterfoil.core.errors import ConfigError
 
 _NO_ALLOCATION = ("-", "-", "-")
 
@@ -52,9 +49,11 @@ def restore(
     from counterfoil.admin.backup import restore_backup
 
     directory = resolve_data_dir(data_dir)
-    header = restore_backup(file, directory, database_url)
+    header, warning = restore_backup(file, directory, database_url)
     _print(f"Restored the backup of {iso(header.created_us)}.")
     _print(f"A server needs the original installation's secret, in {VARIABLE} or {directory / FILE}.\n")
+    if warning:
+        say(warning)
     _verify(directory, database_url)
 
 
@@ -81,40 +80,6 @@ def _verify(directory: Path, url: str | None) -> None:
 
 def _print(line: str) -> None:
     print(printable(line), flush=True)
-
-
-def sweep(as_json: AsJson = False, data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
-    """Delete everything that is past its retention now. The server does this once a day."""
-    from counterfoil.logs.retention import RetentionService
-
-    counts = RetentionService(operator_context(data_dir, database_url)).sweep()
-    if as_json:
-        return print_json(counts)
-    return print("Deleted: " + ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items()))
-
-
-def erase(
-    context: typer.Context,
-    request_id: Annotated[str | None, typer.Option("--call", help="A request id.")] = None,
-    run: Annotated[str | None, typer.Option(help="A correlation id, or the session of a coding agent.")] = None,
-    member: Annotated[str | None, typer.Option(help="A member's name.")] = None,
-    workspace: InWorkspace = None,
-    as_json: AsJson = False,
-    data_dir: DataDir = None,
-    database_url: DatabaseUrl = None,
-) -> None:
-    """Permanently erase the requests and responses of one call, run or member. Their rows and costs are kept."""
-    from counterfoil.logs.retention import Erasure, RetentionService
-
-    if (request_id, run, member).count(None) != 2:
-        raise ConfigError("Give one of --call, --run and --member.")
-    if workspace and not run:
-        raise ConfigError("--workspace: needs --run")
-    erasure = checked(context, Erasure, request_id=request_id, run=run, member=member, workspace=workspace)
-    result = RetentionService(operator_context(data_dir, database_url)).erase(erasure)
-    if as_json:
-        return print_json(result)
-    return print(f"Erased the content of {counted(result['erased'], 'call')}. {result['note'] or ''}".rstrip())
 
 
 def node_commands() -> typer.Typer:

@@ -5,10 +5,11 @@ The API can change those that the file does not set.
 
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
+from math import inf
 from types import MappingProxyType
 from typing import Annotated, Any, Literal, get_args, get_type_hints
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, convert
 
 from counterfoil.config.checks import key_from
 from counterfoil.config.toml import OptionalRate, Rate, SettingError, Switch, from_dotted
@@ -56,6 +57,7 @@ class LoggingSettings(Struct, frozen=True):
     ] = ""
 
     log_retention_days: Days = 30
+    usage_retention_days: OwnDays = 0
     audit_retention_days: OwnDays = 0
     mcp_retention_days: OwnDays = None
     web_search_retention_days: OwnDays = None
@@ -63,8 +65,31 @@ class LoggingSettings(Struct, frozen=True):
     body_retention_days: OwnDays = None
     totals_retention_days: Days = 0
 
+    @classmethod
+    def of(cls, chosen: Mapping[str, Any]) -> "LoggingSettings":
+        """Fill in the defaults. Whoever sets only `log_retention_days` limits usage records with it too."""
+        follows = {"usage_retention_days": None} if "log_retention_days" in chosen else {}
+        return convert({**follows, **chosen}, cls)
+
+    def warnings(self) -> list[str]:
+        """Return a sentence for each setting whose value has no effect."""
+        rows, usage, bodies = self.log_retention_days or inf, self.usage_retention_days, self.body_retention_days
+        problems = {
+            "`audit_sampling_rate` has no effect: audit rows are never sampled.": self.audit_sampling_rate is not None,
+            "`usage_retention_days` has no effect below `log_retention_days`: a row needs its usage record.": (
+                usage or inf
+            )
+            < rows,
+            "`body_retention_days` has no effect above `log_retention_days`: a body is deleted with its row.": bodies
+            is not None
+            and (bodies or inf) > rows,
+            "`sensitive_keys` has no effect on calls while `mask_sensitive_data` is off.": self.sensitive_keys
+            and not self.mask_sensitive_data,
+        }
+        return [sentence for sentence, applies in problems.items() if applies]
+
     def retention_days(self, log_type: str) -> int:
-        """Return how many days records of this type are kept. 0 means for ever."""
+        """Return how many days log rows of this type are kept. 0 means for ever."""
         own: int | None = getattr(self, f"{log_type}_retention_days", None)
         return self.log_retention_days if own is None else own
 

@@ -18,6 +18,7 @@ from counterfoil.logs.export import ExportQuery
 from counterfoil.logs.query import RowQuery
 from counterfoil.sdk_records.export import ChainExportQuery
 from counterfoil.sdk_records.service import InWorkspace, SdkRecordService
+from counterfoil.store.logs import gaps
 
 readers, overseers = ROUTERS = pages_for(Rule.OWN), pages_for(Rule.OVERSEER)
 
@@ -78,13 +79,21 @@ def download_verifier_key(page: PageDep) -> Response:
 def export_rows(page: PageDep, context: ContextDep) -> Response:
     chosen = page.query.get("format", "csv")
     query = page.query | {"format": chosen.removesuffix("-with-bodies"), "bodies": chosen.endswith("-with-bodies")}
-    return export_calls(page.validate(ExportQuery, query), context)
+    return _marked(export_calls(page.validate(ExportQuery, query), context))
 
 
 @overseers.get("/evidence/bundle", dependencies=SAME_ORIGIN_ONLY)
 @takes(BundleQuery)
 def download_bundle(page: PageDep, context: ContextDep) -> Response:
-    return evidence_bundle(page.validate(BundleQuery, page.query), context, page.backend)
+    return _marked(evidence_bundle(page.validate(BundleQuery, page.query), context, page.backend))
+
+
+def _marked(download: Response) -> Response:
+    """Say in the file's name if retention has taken part of it, since a browser shows no header."""
+    if gaps.HEADER in download.headers:
+        disposition = download.headers["content-disposition"]
+        download.headers["content-disposition"] = disposition.replace('filename="', 'filename="incomplete-')
+    return download
 
 
 def _filters(query: dict[str, str]) -> dict[str, object]:

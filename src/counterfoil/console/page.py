@@ -21,7 +21,7 @@ from counterfoil.api.inputs import check_names, query_parameters
 from counterfoil.api.permissions import Rule, read_limited_body
 from counterfoil.console.formatting import field_message, link, reword_validation_error
 from counterfoil.core.clock import now_us
-from counterfoil.core.errors import HttpError, Rejection
+from counterfoil.core.errors import HttpError, NeedsConfirmation, Rejection
 from counterfoil.records.record import Caller
 
 _LOGIN_SECONDS = 12 * 3600
@@ -157,6 +157,11 @@ class Page:
 
     def show_error(self, error: HttpError) -> Response:
         """Respond with an error. A form that was sent by script keeps what the user typed."""
+        if isinstance(error, NeedsConfirmation):
+            question = f"{error.consequence} Go ahead?"
+            if self._is_scripted:
+                return Json({"confirm": question})
+            return self.render("confirm.html", error.status, question=question)
         if self._is_scripted:
             return Json({"error": error.message, "field": error.param, "field_message": field_message(error)})
         return self.render("error.html", error.status, error=error)

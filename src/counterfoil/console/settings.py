@@ -26,6 +26,7 @@ BODIES = (
 )
 RETENTION = (
     Field("log_retention_days", "Rows", "whole"),
+    Field("usage_retention_days", "Usage records", "whole", "Each call's cost, for exports.", _AS_ROWS),
     Field("body_retention_days", "Bodies", "whole", blank=_AS_ROWS),
     Field("audit_retention_days", "Audit rows", "whole", blank=_AS_ROWS),
     Field("mcp_retention_days", "MCP calls", "whole", blank=_AS_ROWS),
@@ -67,16 +68,19 @@ def show_logging(page: PageDep, context: ContextDep) -> Response:
 
 
 @admins.post("/settings/logging")
-@takes(form=(*BODIES, *RETENTION))
+@takes(form=(*BODIES, *RETENTION, "confirm"))
 def change_logging(page: PageDep, context: ContextDep) -> Response:
     if changes := changed_values(page.form, BODIES, RETENTION):
-        SettingsService(context).update(changes)
+        SettingsService(context).update(changes, confirm=page.form.get("confirm") == "true")
     return page.redirect("/settings?saved=1")
 
 
 @admins.post("/settings/sweep")
+@takes(form=["confirm"])
 def sweep(page: PageDep, context: ContextDep) -> Response:
-    return page.show("settings/swept.html", swept=RetentionService(context).sweep())
+    return page.show(
+        "settings/swept.html", swept=RetentionService(context).sweep(confirm=page.form.get("confirm") == "true")
+    )
 
 
 @admins.post("/settings/clean-up")

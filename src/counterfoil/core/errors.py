@@ -39,6 +39,15 @@ class Rejection(HttpError):
     """A request that a limit refused. A client can repeat it cheaply, so repeats share one log row."""
 
 
+class NeedsConfirmation(HttpError):
+    """A request would delete data, and must be repeated with a confirmation. `consequence` says what would go."""
+
+    def __init__(self, consequence: str) -> None:
+        message = f"{consequence} Nothing was changed. To go ahead, repeat the request with `?confirm=true`."
+        super().__init__(409, "confirmation_required", message, param="confirm")
+        self.consequence = consequence
+
+
 class ProviderError(HttpError):
     """A provider could not be reached, or gave no usable response. Another attempt or provider may do better."""
 

@@ -1,5 +1,6 @@
-"""Atomic file writes, and paths that users give."""
+"""Atomic file writes, file locks, and paths that users give."""
 
+import fcntl
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,10 +15,11 @@ def atomic_write(path: Path, mode: int = 0o600) -> Iterator[BinaryIO]:
     try:
         temporary.touch(mode=mode)
         with temporary.open("wb", buffering=1 << 20) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)  # which tells it from one that a crash left
             yield file
             file.flush()
             os.fsync(file.fileno())
-        temporary.replace(path)
+            temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
     directory = os.open(path.parent, os.O_RDONLY)
@@ -25,6 +27,17 @@ def atomic_write(path: Path, mode: int = 0o600) -> Iterator[BinaryIO]:
         os.fsync(directory)
     finally:
         os.close(directory)
+
+
+@contextmanager
+def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
+    """Lock a file or directory. Without `wait`, raise `BlockingIOError` if it is locked already."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(fd)
 
 
 def resolve_path(path: str | Path, directory: Path = Path()) -> Path:

@@ -1,6 +1,7 @@
 """Writes an evidence bundle for a run or a period."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from heapq import merge
 from itertools import groupby
 from typing import Annotated
@@ -26,6 +27,7 @@ from counterfoil.store.ledger.run_links import find_run
 from counterfoil.store.ledger.tree import subtree_hashes
 from counterfoil.store.logs.append import append
 from counterfoil.store.logs.filters import LogFilter
+from counterfoil.store.logs.gaps import Gap, gap_in_logs, gap_in_usage
 from counterfoil.store.rows import in_batches
 
 _ENTRIES_PER_PROOF = 256
@@ -58,19 +60,27 @@ class Bundle:
     """One export of an evidence bundle. Creating it validates the query and writes an audit row."""
 
     def __init__(self, context: ServiceContext, checkpoints: CheckpointSigner, query: BundleQuery) -> None:
+        self._database = context.database
         self._checkpoints = checkpoints
         self._query = query
         self._period = query.period()
         self._lost: list[int] = []  # the entries that a run links to, but that are no longer found as its records
         context.await_records()
         with context.database.write() as connection:
-            run = one_run(connection, context.caller, LogFilter(workspace=query.workspace, run_id=query.run))
+            self._run = one_run(connection, context.caller, LogFilter(workspace=query.workspace, run_id=query.run))
             self._position = lock_records(connection)  # of the audit row, before which the selection is complete
-            self._selected, self._contents = self._select(connection, run)
+            self._selected, self._contents = self._select(connection, self._run)
             details = query.model_dump(exclude_none=True)
             record = context.audit_records.succeeded(context.caller, "ledger", "export", None, details)
             record.metadata["bundle"] = msgspec.to_builtins(self._contents)  # not masked: its run is a stored label
             append(connection, [record])
+
+    def gap(self) -> Gap | None:
+        """Return what retention has taken from the bundle, or None if it is whole."""
+        period = self._period or bundle.Period(None, None)
+        filters = replace(self._run, start_us=period.start_us, end_us=period.end_us)
+        with self._database.read() as connection:
+            return gap_in_usage(connection, filters) or gap_in_logs(connection, filters, with_bodies=self._query.bodies)
 
     def count(self) -> int:
         return sum(map(len, self._selected))

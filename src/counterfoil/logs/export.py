@@ -24,6 +24,7 @@ from counterfoil.store.logs import queries
 from counterfoil.store.logs.append import record_from_row
 from counterfoil.store.logs.details import DetailsCodec
 from counterfoil.store.logs.filters import LogFilter
+from counterfoil.store.logs.gaps import Gap, gap_headers, gap_in_logs, gap_in_usage
 from counterfoil.store.usage import reports
 from counterfoil.store.usage.reports import FIELDS, ExportRow
 from counterfoil.wire import jsontext
@@ -80,6 +81,14 @@ class Export:
             # Search terms may quote prompts, and an audit row cannot be erased.
             shown = params | dict.fromkeys(params.keys() & {"search", "content"}, HIDDEN)
             context.audit_intent("logs", "export", **shown)
+
+    def gap(self) -> Gap | None:
+        """Return what retention has taken from the export. It needs log rows only for bodies and for some filters."""
+        filters, with_bodies = self._filter, self._query.bodies
+        needs_rows = with_bodies or filters.search or filters.content or filters.endpoint_prefix or self._query.trace_id
+        with self._database.read() as connection:
+            gap = gap_in_usage(connection, filters)
+            return gap or (gap_in_logs(connection, filters, with_bodies=with_bodies) if needs_rows else None)
 
     def count(self) -> int:
         return reports.count(self._database, self._filter)
@@ -143,6 +152,9 @@ def read_captured_run(context: ServiceContext, run_id: str, workspace: str | Non
     with context.database.read() as connection:
         log_filter = one_run(connection, context.caller, log_filter)
         positions = entries.positions(connection, log_filter)
+        if positions and (gap := gap_in_usage(connection, log_filter)):
+            message = f"Some calls of this run were not kept: they are from before {gap.before}, and have expired."
+            raise HttpError(409, "content_not_kept", message, headers=gap_headers(gap))
         if not 0 < len(positions) <= MAX_CALLS:
             message = (
                 f"A run may have up to {MAX_CALLS:,} calls."
@@ -153,7 +165,7 @@ def read_captured_run(context: ServiceContext, run_id: str, workspace: str | Non
         rows = sorted(queries.newest(connection, log_filter, MAX_CALLS), key=lambda row: row["id"])
         if cleaned := set(positions) - {row["id"] - 1 for row in rows}:
             usage = jsontext.loads(next(entries.at(connection, [min(cleaned)])).entry.usage or b"{}")
-            raise _not_kept(usage.get("request_id", ""), "a clean-up has deleted its row")
+            raise _not_kept(usage.get("request_id", ""), "retention or a clean-up has deleted its row")
     calls, codec = [], DetailsCodec()
     cached_content = lru_cache(1)(partial(_content, context.database))  # a request and its response are read together
     for row in rows:

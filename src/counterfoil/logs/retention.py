@@ -1,7 +1,9 @@
 """Deletes from the log, by age or at an admin's request."""
 
+import logging
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Self
 
 import msgspec
@@ -10,24 +12,36 @@ from pydantic import BaseModel, Field, model_validator
 from counterfoil.access.context import ServiceContext
 from counterfoil.access.workspaces import WorkspaceName, run_workspace
 from counterfoil.admin.members import MemberService
-from counterfoil.config import LoggingSettings
 from counterfoil.config.runtime import MAX_DAYS
-from counterfoil.core.clock import DAY_US, now_us
-from counterfoil.core.errors import HttpError
+from counterfoil.core.errors import HttpError, NeedsConfirmation
 from counterfoil.core.ids import new_ulid
 from counterfoil.ledger.leaf import Purge
 from counterfoil.logs.service import LogService
 from counterfoil.records.log_types import CALL_TYPES, LOG_TYPES
 from counterfoil.records.record import Record
 from counterfoil.store.access.directory import NO_KEYS
-from counterfoil.store.access.settings import read_logging
+from counterfoil.store.content.blobs import StoredErasure, erasures_after
+from counterfoil.store.database import SQLITE_FILE
+from counterfoil.store.disk import DiskReserve, remove_partial_files
 from counterfoil.store.jobs.artifacts import JobPurger
 from counterfoil.store.jobs.results import record_old_results
-from counterfoil.store.logs.purge import Purger
+from counterfoil.store.journal.erase import erase_set_aside, set_aside_files
+from counterfoil.store.logs.purge import Purger, PurgeResult
+from counterfoil.store.logs.schedule import (
+    Schedule,
+    approve,
+    approved_schedule,
+    configured_schedule,
+    days_ago,
+    held_back,
+    unapproved_loss,
+)
 from counterfoil.wire.jsontext import JsonObject
 
+logger = logging.getLogger(__name__)
+
 ARCHIVE_DAYS = 7  # after an uploaded archive's last use
-_EXPIRING = tuple(name for name, spec in LOG_TYPES.items() if not spec.kept_forever)
+_EXPIRING_CALLS = tuple(name for name in CALL_TYPES if not LOG_TYPES[name].kept_forever)
 
 Identifier = Annotated[str, Field(min_length=1, max_length=1024, pattern=r"^[^\x00]*$")]
 
@@ -60,68 +74,119 @@ class RetentionService:
 
     def __init__(self, context: ServiceContext, pause: Callable[[float], None] = time.sleep) -> None:
         self._context = context
-        self._purger = Purger(context.database, self._purge_record, pause)
+        self._reserve = DiskReserve(context.data_dir)
+        self._purger = Purger(context.database, self._purge_record, pause, self._reserve.is_short_of_room)
         self._jobs = JobPurger(context.database, context.data_dir)
 
-    def sweep(self) -> JsonObject:
-        self._context.audit_intent("logs", "sweep")
-        return self.enforce()
+    def sweep(self, *, confirm: bool = False) -> JsonObject:
+        """Run the retention cleanup. Raise `NeedsConfirmation` if it needs approval and `confirm` is not set."""
+        with self._context.database.read() as connection:
+            schedule = configured_schedule(connection)
+            if not confirm and (loss := unapproved_loss(connection, schedule)):
+                raise NeedsConfirmation(f"The retention settings would permanently delete {loss}.")
+        with self._reserve.released():
+            with self._context.locked() as connection:
+                approve(connection, schedule)
+                self._context.audit(connection, "logs", "sweep", None)
+            return self.enforce()
 
     def enforce(self) -> JsonObject:
-        """Delete what is past its retention, and return counts. It adds a ledger entry only if it deletes something."""
-        settings, purger = self._settings(), self._purger
-        if purger.needs_opening_balance():
-            record_old_results(self._context.database)
-            purger.record_opening_balance()
-        counts = dict.fromkeys(("logs", "usage_records", "bodies", "totals"), 0)
-        by_days = {
-            days: tuple(kind for kind in _EXPIRING if settings.retention_days(kind) == days)
-            for days in map(settings.retention_days, _EXPIRING)
-        }
-        for days, log_types in by_days.items():
-            if days:
-                logs, usage_records = purger.expire(log_types, _ago(days))
-                counts["logs"] += logs
-                counts["usage_records"] += usage_records
-        if settings.body_retention_days:
-            counts["bodies"] = purger.expire_content(_ago(settings.body_retention_days))
-        if settings.totals_retention_days:
-            counts["totals"] = purger.delete_totals(_ago(settings.totals_retention_days))
-        try:
-            return counts | self._expire_jobs(settings)
-        finally:
-            purger.reclaim_space()
+        """Finish erasures, delete what is past its approved retention, and return counts.
 
-    def _expire_jobs(self, settings: LoggingSettings) -> dict[str, int]:
+        It adds a ledger entry only if it deletes something.
+        """
+        with self._reserve.released():
+            if self._purger.needs_opening_balance():
+                record_old_results(self._context.database)
+                self._purger.record_opening_balance()
+            try:
+                self._finish_erasures()
+                schedule, is_held = self._schedule()
+                return self._expire_records(schedule) | self._expire_jobs(schedule, is_held)
+            finally:
+                self._purger.reclaim_space()
+
+    def _schedule(self) -> tuple[Schedule, bool]:
+        """Return the schedule to follow, and whether the configured one is still waiting for approval."""
+        with self._context.database.snapshot() as connection:
+            configured, approved = configured_schedule(connection), approved_schedule(connection)
+            warning = held_back(connection)
+        if warning:
+            logger.warning("%s", warning)
+            return approved, True
+        if approved != configured:
+            with self._context.locked() as connection:
+                if configured_schedule(connection) == configured:
+                    approve(connection, configured)
+        return configured, False
+
+    def _expire_records(self, schedule: Schedule) -> dict[str, int]:
+        purger, counts = self._purger, dict.fromkeys(("logs", "usage_records", "bodies", "totals"), 0)
+        for days, log_types in _by_days(schedule.usage):
+            logs, usage_records = purger.expire(log_types, days_ago(days))
+            counts["logs"] += logs
+            counts["usage_records"] += usage_records
+        earlier = {name: days for name, days in schedule.rows.items() if days != schedule.usage.get(name)}
+        for days, log_types in _by_days(earlier):
+            counts["logs"] += purger.expire_rows(log_types, days_ago(days), "retention")
+        if schedule.bodies:
+            counts["bodies"] = purger.expire_content(days_ago(schedule.bodies))
+        if schedule.totals:
+            counts["totals"] = purger.delete_totals(days_ago(schedule.totals))
+        return counts
+
+    def _expire_jobs(self, schedule: Schedule, is_held: bool) -> dict[str, int]:
         """Expire jobs with the rows of their calls, and artifacts with the bodies."""
-        jobs, row_days, body_days = self._jobs, settings.retention_days("endpoint"), settings.body_retention_days
+        jobs, row_days, body_days = self._jobs, schedule.rows.get("endpoint"), schedule.bodies
         jobs.purge_marked()
-        artifacts = jobs.expire_content(_ago(body_days)) if body_days else 0
-        jobs.expire_archives(_ago(min(filter(None, (row_days, body_days, ARCHIVE_DAYS)))))
+        artifacts = jobs.expire_content(days_ago(body_days)) if body_days else 0
+        if row_days or not is_held:  # a restored backup keeps its uploads too
+            jobs.expire_archives(days_ago(min(filter(None, (row_days, body_days, ARCHIVE_DAYS)))))
         return {
-            "jobs": jobs.expire(_ago(row_days), self._purger.declare) if row_days else 0,
+            "jobs": jobs.expire(days_ago(row_days), self._purger.declare) if row_days else 0,
             "job_artifacts": artifacts,
         }
 
     def clean_up(self, cleanup: Cleanup) -> JsonObject:
         """Delete old log rows. Usage records, audit rows and SDK records are kept."""
-        days = cleanup.older_than_days
-        if days is None and not (days := self._settings().log_retention_days):
-            message = "`older_than_days` is needed, since the retention is for ever."
-            raise HttpError(422, "invalid_request", message, param="older_than_days")
-        before_us = _ago(days)
-        self._context.await_records()
-        self._context.audit_intent("logs", "clean_up", older_than_days=days)
-        deleted = self._purger.clean_up(tuple(name for name in _EXPIRING if name in CALL_TYPES), before_us)
-        self._jobs.expire_content(before_us)
-        self._purger.reclaim_space()
+        days = self._approved_row_days() if cleanup.older_than_days is None else cleanup.older_than_days
+        before_us = days_ago(days)
+        with self._reserve.released():
+            self._context.await_records()
+            self._context.audit_intent("logs", "clean_up", older_than_days=days)
+            deleted = self._purger.expire_rows(_EXPIRING_CALLS, before_us, "cleanup")
+            self._jobs.expire_content(before_us)
+            self._purger.reclaim_space()
         return {"deleted": deleted}
 
+    def _approved_row_days(self) -> int:
+        with self._context.database.read() as connection:
+            if days := approved_schedule(connection).rows.get("endpoint"):
+                return days
+        message = "`older_than_days` is needed, since the retention is for ever or is waiting for confirmation."
+        raise HttpError(422, "invalid_request", message, param="older_than_days")
+
     def erase(self, erasure: Erasure) -> JsonObject:
+        """Erase content wherever it is held. The result's note says what may be left."""
+        with self._reserve.released():
+            stored = self._begin_erasure(erasure)
+            result, jobs = self._carry_out(stored)
+            files, is_reclaimed = self._clear_files([stored]), self._purger.reclaim_space()
+        notes = {
+            f"The artifacts of {jobs:,} job{'s' * (jobs > 1)} go too: at once, or when a running one ends.": jobs,
+            "Other calls contain some of the same content, and keep it.": result.shared_blobs,
+            "A long read or a full disk keeps old pages in the database's files. Erase again later.": not is_reclaimed,
+            f"These files could not be cleared, and may hold some of it: {', '.join(files)}.": files,
+        }
+        note = " ".join(text for text, applies in notes.items() if applies) or None
+        uncleared = {"uncleared_files": files} if files else {}
+        return {"erased": result.calls, "shared_pieces": result.shared_blobs, "note": note, **uncleared}
+
+    def _begin_erasure(self, erasure: Erasure) -> StoredErasure:
         context = self._context
         member = MemberService(context).find(context.read(NO_KEYS), erasure.member) if erasure.member else None
         context.await_records()
-        if erasure.request_id:
+        if erasure.request_id and not set_aside_files(context.data_dir):  # where a call can be without a row
             LogService(context.database, context.caller).find(erasure.request_id)
         with context.database.read() as connection:
             workspace = (
@@ -130,17 +195,31 @@ class RetentionService:
         ((resource, name),) = erasure.model_dump(exclude={"workspace"}, exclude_none=True).items()
         details = {"workspace": workspace.name} if workspace else {}
         context.audit_intent("call" if erasure.request_id else resource, "erase", name, **details)
-        selection = erasure.request_id, erasure.run, member.id if member else None, workspace.id if workspace else None
-        result, notes = self._purger.erase_content(*selection), []
-        if jobs := self._jobs.erase(*selection):
-            notes.append(
-                f"The artifacts of {jobs:,} job{'s' * (jobs > 1)} go too: at once, or when a running one ends."
-            )
-        if result.shared_blobs:
-            notes.append("Other calls contain some of the same content, and keep it.")
-        if not self._purger.reclaim_space():
-            notes.append("A long read keeps old pages in the write-ahead log. Erase again once it has ended.")
-        return {"erased": result.calls, "shared_pieces": result.shared_blobs, "note": " ".join(notes) or None}
+        ids = member.id if member else None, workspace.id if workspace else None
+        return self._purger.begin_erasure(erasure.request_id, erasure.run, *ids)
+
+    def _carry_out(self, erasure: StoredErasure) -> tuple[PurgeResult, int]:
+        """Erase from the database and the artifact store. Return what the calls lost, and the number of jobs."""
+        erased = self._purger.erase_content(erasure), self._jobs.erase(erasure)
+        self._purger.end_erasure(erasure)
+        return erased
+
+    def _finish_erasures(self) -> None:
+        """Finish those that a crash cut short, and apply those that another node made to this one's files."""
+        with self._context.database.read() as connection:
+            erasures = erasures_after(connection, 0)
+        self._clear_files(erasures)
+        for erasure in erasures:
+            if erasure.pending_up_to is not None:
+                self._carry_out(erasure)
+
+    def _clear_files(self, erasures: Sequence[StoredErasure]) -> list[str]:
+        """Clear the copies in the data directory, and return the files that may still hold some."""
+        data_dir = self._context.data_dir
+        left = [*erase_set_aside(data_dir, erasures), *remove_partial_files(data_dir)]
+        if self._context.database.is_shared and (data_dir / SQLITE_FILE).exists():
+            left.append(data_dir / SQLITE_FILE)  # `counterfoil move` leaves it as it was
+        return [os.fsencode(path).decode(errors="replace") for path in left]
 
     def _purge_record(self, purge: Purge) -> Record:
         record = self._context.audit_records.succeeded(self._context.caller, "logs", "purge", None, {})
@@ -149,10 +228,8 @@ class RetentionService:
             record.parent_request_id, record.request_id = record.request_id, new_ulid()
         return record
 
-    def _settings(self) -> LoggingSettings:
-        with self._context.database.read() as connection:
-            return read_logging(connection)
 
-
-def _ago(days: int) -> int:
-    return now_us() - days * DAY_US
+def _by_days(days_by_type: Mapping[str, int]) -> list[tuple[int, tuple[str, ...]]]:
+    """Group the log types that have the same retention, so that they share one purge."""
+    periods = dict.fromkeys(days_by_type.values())
+    return [(days, tuple(name for name in days_by_type if days_by_type[name] == days)) for days in periods]

@@ -13,9 +13,11 @@ from counterfoil.records.record import Caller
 from counterfoil.store.access.directory import read_workspaces
 from counterfoil.store.content.blobs import read_content
 from counterfoil.store.database import Database, counter_value
+from counterfoil.store.ledger import entries
 from counterfoil.store.logs import queries
 from counterfoil.store.logs.details import DetailsCodec
 from counterfoil.store.logs.filters import LogFilter
+from counterfoil.store.logs.gaps import Gap, gap_field, gap_in_logs
 from counterfoil.wire.jsontext import JsonObject
 
 ROWS_SCANNED = 20_000
@@ -48,6 +50,9 @@ class LogService:
                 before = read_cursor(query.cursor, "cursor") if query.cursor else None
                 rows = queries.newest(connection, log_filter, size + 1, before=before)
         has_more, rows = len(rows) > size, rows[:size]
+        # A total is of the whole period, but a page that is followed by older ones reaches back only to its last row.
+        reached = rows[-1]["timestamp_us"] if has_more and total is None and not query.before_cursor else None
+        gap = None if query.after_id is not None else self.gap(query, reached)
         has_cursor = has_more and not query.is_paged and query.after_id is None
         next_cursor = write_cursor((rows[-1]["timestamp_us"], rows[-1]["id"])) if has_cursor else None
         if query.before_cursor and query.after_id is None:
@@ -61,7 +66,14 @@ class LogService:
             "page_size": size,
             "next_cursor": next_cursor,
             "has_more": has_more,
+            **gap_field(gap),
         }
+
+    def gap(self, query: LogQuery, since_us: int | None = None) -> Gap | None:
+        """Return what retention has taken from the matching rows, or from those since a time."""
+        log_filter = self._scoped(query.as_filter())
+        with self._database.read() as connection:
+            return gap_in_logs(connection, replace(log_filter, start_us=since_us or log_filter.start_us))
 
     def newest(self, query: LogQuery, limit: int) -> list[JsonObject]:
         return list(self.listing(query.model_copy(update={"page": 1, "page_size": limit}))["items"])
@@ -78,6 +90,8 @@ class LogService:
         with self._database.read() as connection:
             if request_id.isprintable() and (rows := queries.newest(connection, log_filter, 1)):
                 return rows[0]
+            if request_id.isprintable() and entries.positions(connection, log_filter):
+                raise HttpError(404, "log_not_found", "That log row has expired. An export still has its usage.")
         raise no_such_row()
 
     def workspace(self, request_id: str) -> str:
@@ -91,8 +105,9 @@ class LogService:
         all_calls = self._scoped(LogFilter({"log_type": log_types}))
         with self._database.read() as connection:
             latest = queries.newest(connection, all_calls, 1)
-            total = queries.count(connection, all_calls)
-        return {"latest_timestamp": latest[0]["timestamp_us"] / 1_000_000 if latest else None, "total": total}
+            total, gap = queries.count(connection, all_calls), gap_in_logs(connection, all_calls)
+        latest_timestamp = latest[0]["timestamp_us"] / 1_000_000 if latest else None
+        return {"latest_timestamp": latest_timestamp, "total": total, **gap_field(gap)}
 
     def last_id(self) -> int:
         with self._database.read() as connection:
@@ -133,6 +148,7 @@ class ResultPage:
     newer: str | None = None
     older: str | None = None
     is_partly_searched: bool = False
+    gap: Gap | None = None
 
 
 class LogBrowser:
@@ -151,7 +167,7 @@ class LogBrowser:
         has_newer, has_older = (has_more, True) if query.before_cursor else (bool(query.cursor), has_more)
         newer = _cursor_at(rows[0]) if rows and has_newer else None
         older = _cursor_at(rows[-1]) if rows and has_older else None
-        return ResultPage(rows, last_id, newer, older, is_partly_searched=skipped_id > 0)
+        return ResultPage(rows, last_id, newer, older, is_partly_searched=skipped_id > 0, gap=listing.get("incomplete"))
 
     def written_since(self, query: BrowseQuery, seen_id: int) -> ResultPage | None:
         """Return the rows written after `seen_id`, or None if they exceed a page or are too many to scan."""

@@ -4,7 +4,7 @@ import tarfile
 import zlib
 from collections.abc import Iterator
 
-from counterfoil.access.context import ServiceContext, own
+from counterfoil.access.context import ServiceContext, own, sees_everything
 from counterfoil.core.clock import now_us
 from counterfoil.core.errors import HttpError
 from counterfoil.runs.schemas import JobQuery
@@ -12,6 +12,7 @@ from counterfoil.runs.status import CANCELLED, audit_job, build_status, emit_pha
 from counterfoil.store.database import Connection
 from counterfoil.store.jobs.artifacts import ArtifactStore, JobPurger
 from counterfoil.store.jobs.rows import Job, Kind, change_job, end_leases, find_job, lock_jobs, newest_jobs
+from counterfoil.store.logs.gaps import gap_field, gap_in_jobs
 from counterfoil.wire.jsontext import JsonObject
 
 _GZIP = 31  # the `wbits` that makes zlib write a gzip header
@@ -37,7 +38,11 @@ class JobService:
         with self._context.database.snapshot() as connection:
             jobs, total = newest_jobs(connection, query.page_size, (query.page - 1) * query.page_size, **equal)
             items = [build_status(connection, job, with_trials=False) for job in jobs]
-        return {"items": items, "total": total, "page": query.page, "page_size": query.page_size}
+            caller = self._context.caller
+            workspace_id = None if sees_everything(caller) else caller.workspace_id
+            has_ended = query.status not in ("queued", "running")  # only a job that has ended expires
+            gap = gap_in_jobs(connection, workspace_id, query.correlation_id) if has_ended and not job_id else None
+        return {"items": items, "total": total, "page": query.page, "page_size": query.page_size, **gap_field(gap)}
 
     def cancel(self, job_id: str) -> JsonObject:
         """Cancel a job and return its status. Its keys stop at once; a running job then saves its artifacts."""

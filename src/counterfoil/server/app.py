@@ -26,7 +26,7 @@ from counterfoil.routing.router import Router
 from counterfoil.runs.components import Runs
 from counterfoil.sdk_records.ingest import BatchIngester
 from counterfoil.server.asgi import AsgiRouter, RequestObserver
-from counterfoil.server.background import RetentionWorker
+from counterfoil.server.background import RetentionWorker, keep_disk_reserve
 from counterfoil.server.options import Options, Ports, check_config
 from counterfoil.server.pipeline import build_pipeline
 from counterfoil.server.resources import Resources
@@ -49,7 +49,10 @@ class Application:
         config, env, access_cache, privacy = options.config, options.env, resources.access_cache, resources.privacy
         self._options, self._resources, self._journal, self._writer = options, resources, journal, writer
         self._database = resources.context.database
-        self._loops: list[Callable[[], Coroutine[None, None, None]]] = [access_cache.refresh_forever]
+        self._loops: list[Callable[[], Coroutine[None, None, None]]] = [
+            access_cache.refresh_forever,
+            partial(keep_disk_reserve, options.data_dir),
+        ]
         self._stopping = asyncio.Event()
         self._metrics, self._router = Metrics(), Router(config, lambda: access_cache.runtime_settings)
 

@@ -18,11 +18,12 @@ from counterfoil.gateway.request_info import TRACE_HEADERS, Networks, RawHeaders
 from counterfoil.mcp.proxy import McpProxy
 from counterfoil.records.privacy import LivePrivacyFilter, looks_like_real_key
 from counterfoil.server.process import serving
+from counterfoil.store.logs import gaps
 from counterfoil.tracing.spans import Parent, RequestSummary, parse_traceparent
 from counterfoil.tracing.tracer import Tracing
 from counterfoil.wire.registry import get_registry
 
-_EXPOSED_HEADERS = ", ".join((*TRACE_HEADERS, "x-correlation-id", "x-request-id", "retry-after")).encode()
+_EXPOSED_HEADERS = ", ".join((*TRACE_HEADERS, "x-correlation-id", "x-request-id", "retry-after", gaps.HEADER)).encode()
 logger = logging.getLogger("counterfoil.requests")
 _POLLED_PATHS = ("/api/health", "/api/health/ready", "/api/health/live", "/metrics")
 

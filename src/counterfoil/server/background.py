@@ -26,6 +26,7 @@ from counterfoil.evidence.checkpoints import CheckpointSigner, SignedCheckpoint
 from counterfoil.logs.retention import RetentionService
 from counterfoil.store.access.nodes import Node, await_nodes, save_node
 from counterfoil.store.database import Database
+from counterfoil.store.disk import DiskReserve
 from counterfoil.store.jobs.artifacts import ArtifactStoreUnavailable
 from counterfoil.store.journal.writer import JournalWriter
 
@@ -36,6 +37,7 @@ _HEARTBEAT_SECONDS = 0.4
 _STOP_SECONDS = 2  # how long a shutdown waits for each thread
 _DAY_SECONDS = 86_400
 _RETRY_SECONDS = 300
+_RESERVE_SECONDS = 5
 _CONFIG_POLL_SECONDS = 0.25
 _FileState = tuple[int, ...]
 
@@ -150,12 +152,20 @@ def _send(url: str, env: Mapping[str, str], signed: SignedCheckpoint) -> None:
         raise CounterfoilError(failure)
 
 
+async def keep_disk_reserve(data_dir: Path) -> None:
+    """Top up the room that deletions need, until cancelled."""
+    while True:
+        with suppress(FileNotFoundError):  # the journal reports a data directory that is gone
+            await asyncio.to_thread(DiskReserve(data_dir).top_up)
+        await asyncio.sleep(_RESERVE_SECONDS)
+
+
 class _Stopping(Exception):
     """Raised to end a cleanup between two of its steps."""
 
 
 class RetentionWorker:
-    """A thread that deletes expired data at start-up, once a day, and when the retention settings change."""
+    """A thread that finishes erasures and deletes expired data at start-up, daily, and when the retention changes."""
 
     def __init__(self, context: ServiceContext, settings: LoggingSettings) -> None:
         self._retention = RetentionService(context, self._pause)

@@ -127,7 +127,7 @@ class Database:
             finally:
                 connection.exec_driver_sql(f"PRAGMA busy_timeout = {_WAIT_SECONDS * 1000}")
 
-    def vacuum_step(self) -> bool:
+    def vacuum_step(self, pages: int = _VACUUM_PAGES) -> bool:
         """Release some free space, and return whether there is more."""
         with self.read() as connection:
             if not is_sqlite(connection):
@@ -139,7 +139,7 @@ class Database:
             # Only as a script does it run to its end. Otherwise it frees one page.
             sqlite: sqlite3.Connection = connection.connection.driver_connection  # type: ignore[assignment]
             try:
-                sqlite.executescript(f"PRAGMA incremental_vacuum({_VACUUM_PAGES})")
+                sqlite.executescript(f"PRAGMA incremental_vacuum({pages})")
             except sqlite3.OperationalError as error:
                 raise StoreUnavailable(str(error)) from None
             return bool(0 < connection.exec_driver_sql("PRAGMA freelist_count").scalar_one() < before)

@@ -252,6 +252,23 @@ erasures = Table(
     Column("run_id", Text),
     Column("member_id", Integer),
     Column("workspace_id", Integer),
+    Column("pending_up_to", BigInteger),  # the last record's id when it began. Null once it is finished
+)
+
+expiries = Table(
+    "expiries",
+    metadata,
+    Column("part", Text, primary_key=True),
+    Column("scope", Text, primary_key=True),
+    Column("before_us", BigInteger, nullable=False),
+)
+
+expired_runs = Table(
+    "expired_runs",
+    metadata,
+    Column("digest", BigInteger, primary_key=True, autoincrement=False),
+    Column("workspace_id", Integer, primary_key=True, autoincrement=False),
+    sqlite_with_rowid=False,
 )
 
 blobs = Table(

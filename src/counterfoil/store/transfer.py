@@ -13,6 +13,7 @@ from counterfoil.store.codec import Codec, CorruptValue
 from counterfoil.store.content import search
 from counterfoil.store.database import Database, is_sqlite, resolve_url, sqlite_file, translate_errors
 from counterfoil.store.jobs.schema import archives, jobs
+from counterfoil.store.logs.schedule import Schedule, approve
 from counterfoil.store.rows import Row, in_batches, insert_rows
 from counterfoil.store.schema import blobs, counters, metadata, nodes, permits, shares
 
@@ -109,6 +110,10 @@ class RowImporter:
         _index_words(connection)
         if not is_sqlite(connection):
             connection.exec_driver_sql(f"ANALYZE {', '.join(metadata.tables)}, blob_words")
+
+    def hold_retention(self) -> None:
+        """Keep what is past its retention until an admin decides, since the data is older than when it was saved."""
+        approve(self._connection, Schedule())
 
     def _advance_sequences(self) -> None:
         for table in self._tables.values():

@@ -65,8 +65,8 @@ class ApiClient:
         """Post with retries. The request must be safe to repeat."""
         return await self.with_retry(lambda: self.once("POST", path, **options))
 
-    async def list_jobs(self, filters: JsonObject, limit: int) -> tuple[list[JsonObject], int]:
-        """Return the newest jobs, and the total number that match."""
+    async def list_jobs(self, filters: JsonObject, limit: int) -> tuple[list[JsonObject], int, str | None]:
+        """Return the newest jobs, the total number that match, and a warning if others have expired."""
         size, total = min(limit, _LARGEST_PAGE), 0
         jobs: dict[str, JsonObject] = {}  # by id, since a new job can make one appear on two pages
         for number in range(1, -(-limit // size) + 1):
@@ -74,7 +74,7 @@ class ApiClient:
             jobs |= {job["job_id"]: job for job in page["items"]}
             if number * size >= (total := page["total"]):
                 break
-        return list(jobs.values())[:limit], total
+        return list(jobs.values())[:limit], total, page.get("incomplete", {}).get("message")
 
     async def once(self, method: str, path: str, **options: Any) -> JsonObject:
         async with self.request(method, path, "application/json", **options) as response:

@@ -113,7 +113,9 @@ def list_jobs(
 
     async def show(server: ApiClient) -> None:
         filters = {name: value for name, value in (("correlation_id", correlation_id), ("status", status)) if value}
-        jobs, total = await server.list_jobs(filters, limit)
+        jobs, total, warning = await server.list_jobs(filters, limit)
+        if warning and total < limit:
+            say(warning)
         if as_json:
             return print_json(jobs)
         if not jobs:

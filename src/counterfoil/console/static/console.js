@@ -25,14 +25,16 @@ export async function poll(getUrl, handle, milliseconds = 1000) {
   }
 }
 
-async function send(form, button) {
+async function send(form, button, isConfirmed = false) {
   const body = new URLSearchParams(new FormData(form, button));
+  if (isConfirmed) body.set("confirm", "true");
   const problem = form.querySelector(".form-error");
   form.ariaBusy = "true";
   // A field named `action` would shadow the property.
   const result = await request(form.getAttribute("action"), { method: "POST", body });
   if (result.go) return location.assign(result.go);
   form.ariaBusy = null;
+  if (result.confirm) return confirm(result.confirm) && send(form, button, true);
   problem.hidden = !result.error;
   problem.textContent = result.error ?? "";
   for (const input of form.querySelectorAll("[name]")) {

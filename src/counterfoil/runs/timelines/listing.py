@@ -3,7 +3,10 @@
 from typing import NamedTuple
 
 from counterfoil.access.context import ServiceContext, own
+from counterfoil.records.log_types import CALL_TYPES
 from counterfoil.store.access.directory import NO_KEYS, read_access_snapshot
+from counterfoil.store.logs.filters import LogFilter
+from counterfoil.store.logs.gaps import Gap, gap_in_logs, gap_in_usage
 from counterfoil.store.logs.runs import RunRef, Totals, newest_runs, newest_totals, runs_starting
 
 PAGE = 25
@@ -20,6 +23,7 @@ class RunSummary(NamedTuple):
     is_session: bool
     totals: Totals
     member: str | None
+    is_incomplete: bool  # whether retention has taken some of its calls
 
 
 class Listing(NamedTuple):
@@ -27,6 +31,7 @@ class Listing(NamedTuple):
 
     runs: list[RunSummary]
     older: int | None = None  # the `before_us` of the next page
+    gap: Gap | None = None  # set on the last page if older runs have expired
 
 
 def newest(context: ServiceContext, before_us: int | None = None) -> Listing:
@@ -37,7 +42,9 @@ def newest(context: ServiceContext, before_us: int | None = None) -> Listing:
     if len(found) > PAGE:
         next_us = found[PAGE].last_us
     if next_us is None:
-        return Listing(_summarize(context, found))
+        with context.database.read() as connection:
+            gap = gap_in_logs(connection, LogFilter({"log_type": CALL_TYPES, **owner}))
+        return Listing(_summarize(context, found), gap=gap)
     # The next page starts at exactly that time, so runs that share it stay together.
     return Listing(_summarize(context, [run for run in found if run.last_us > next_us]), next_us + 1)
 
@@ -54,6 +61,11 @@ def _summarize(context: ServiceContext, found: list[RunRef]) -> list[RunSummary]
         snapshot = read_access_snapshot(connection, NO_KEYS)
         names: dict[int | None, str] = {each.id: each.name for each in snapshot.members.values()}
         sums = [newest_totals(connection, run, own(context.caller), CALLS_SUMMED) for run in found]
+        calls = {"log_type": CALL_TYPES, **own(context.caller)}
+        gaps = [
+            gap_in_usage(connection, LogFilter(calls | {run.column: run.run_id, "workspace_id": run.workspace_id}))
+            for run in found
+        ]
     return [
         RunSummary(
             run.run_id,
@@ -61,6 +73,7 @@ def _summarize(context: ServiceContext, found: list[RunRef]) -> list[RunSummary]
             run.column == "session_id",
             total,
             names.get(total.member_id),
+            gap is not None,
         )
-        for run, total in zip(found, sums, strict=True)
+        for run, total, gap in zip(found, sums, gaps, strict=True)
     ]

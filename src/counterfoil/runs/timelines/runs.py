@@ -9,10 +9,13 @@ from counterfoil.access.workspaces import run_workspace
 from counterfoil.core.clock import now_us
 from counterfoil.core.errors import HttpError
 from counterfoil.core.text import common_prefix_length
+from counterfoil.records.log_types import CALL_TYPES
 from counterfoil.runs.status import Phase, build_phases, build_status
 from counterfoil.runs.timelines.steps import Step, steps_from
 from counterfoil.store.database import Connection
 from counterfoil.store.jobs.rows import find_job, newest_jobs, read_events
+from counterfoil.store.logs.filters import LogFilter
+from counterfoil.store.logs.gaps import Gap, gap_in_usage
 from counterfoil.store.logs.runs import RunFilter, Totals, totals, totals_by_agent
 from counterfoil.wire.jsontext import JsonObject
 from counterfoil.wire.transcript import Turn
@@ -42,6 +45,7 @@ class Run:
     job_ids: list[str]  # the jobs whose correlation id is this run's id
     state: str  # changes whenever there is something new to show
     steps: list[Step]
+    gap: Gap | None = None  # set if retention has taken some of its calls altogether
 
     @property
     def is_live(self) -> bool:
@@ -73,6 +77,8 @@ def read_run(
             raise _not_found()
         query = RunFilter(run_id, own(context.caller) | {"workspace_id": found.id}, agent_id)
         run, query = _outline(connection, query, found.name)
+        calls = LogFilter({"log_type": CALL_TYPES, **query.owner}, run_id=run_id)
+        run = replace(run, gap=None if run.job and not run.totals.calls else gap_in_usage(connection, calls))
         if start is None or run.state == known_state:
             return run
         return replace(run, steps=steps_from(connection, query, start))

@@ -87,6 +87,8 @@ class _Reader:
         return [self._step(row, content[row["id"]]) for row in rows]
 
     def _step(self, row: StoredRow, content: Roots | Absence) -> Step:
+        if row["details"] is None:
+            return Step(row, missing="row_expired")
         try:
             return self._read(row, content)
         except (ValueError, RecursionError):  # such as a number of 5,000 digits

@@ -50,7 +50,7 @@ def pin(connection: Connection, from_file: Mapping[str, Mapping[str, object]]) -
 
 
 def read_logging(connection: Connection) -> LoggingSettings:
-    return msgspec.convert(read_layers(connection, "logging").merged, LoggingSettings)
+    return LoggingSettings.of(read_layers(connection, "logging").merged)
 
 
 def read_runtime_settings(connection: Connection) -> RuntimeSettings:

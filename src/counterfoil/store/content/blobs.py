@@ -24,7 +24,6 @@ _KNOWN = "SELECT digest, id FROM blobs WHERE workspace_id = ? AND digest IN"
 Absence = Literal["bodies_disabled", "sampled_out", "erased", "expired"]
 
 _SALT_BYTES = 16
-_LATER_ERASURES = "SELECT before_us, request_id, run_id, member_id, workspace_id FROM erasures WHERE before_us > ?"
 
 
 def store(connection: Connection, workspace_id: int, roots: Iterable[Blob]) -> dict[bytes, int]:
@@ -131,19 +130,44 @@ class Roots(NamedTuple):
     response: int | None
 
 
+class StoredErasure(NamedTuple):
+    """A row of `erasures`. It names one call, run or member, and covers their calls that began before `before_us`."""
+
+    before_us: int
+    request_id: str | None
+    run_id: str | None
+    member_id: int | None
+    workspace_id: int | None  # of the run
+    pending_up_to: int | None
+
+    def covers(self, record: Record) -> bool:
+        if self.workspace_id not in (None, record.caller.workspace_id):
+            return False
+        return record.timestamp_us < self.before_us and (
+            (self.request_id is not None and self.request_id in (record.request_id, record.parent_request_id))
+            or (self.run_id is not None and self.run_id in (record.labels.correlation_id, record.labels.session_id))
+            or (self.member_id is not None and self.member_id == record.caller.member_id)
+        )
+
+
+def erasures_after(connection: Connection, timestamp_us: int) -> list[StoredErasure]:
+    query = f"SELECT {', '.join(StoredErasure._fields)} FROM erasures WHERE before_us > ?"
+    return list(map(StoredErasure._make, fetch(connection, query, timestamp_us)))
+
+
 def add_content(connection: Connection, numbered: Iterable[tuple[int, Record]]) -> dict[int, bytes]:
     """Store the bodies of new records. Return the ledger's content part for each that has one, by record id."""
     if not (calls := [(number, record, record.bodies) for number, record in numbered if record.bodies]):
         return {}
     # An erasure also covers the calls that were still open, or in a journal.
     earliest = min(record.timestamp_us for _, record, _ in calls)
-    later_erasures = fetch(connection, _LATER_ERASURES, earliest)
+    later_erasures = erasures_after(connection, earliest)
     absences: dict[int, Absence] = {}
     roots: defaultdict[int, list[Blob]] = defaultdict(list)
     for number, record, content in calls:
         if content.sampled_out:
             absences[number] = "sampled_out"
-        elif later_erasures and any(_covers(record, *erasure) for erasure in later_erasures):
+        elif later_erasures and any(erasure.covers(record) for erasure in later_erasures):
             absences[number] = "erased"
         else:
             roots[record.caller.workspace_id] += content.blobs
@@ -160,23 +184,6 @@ def add_content(connection: Connection, numbered: Iterable[tuple[int, Record]]) 
         parts[number] = content_part(salt, request, response, absences.get(number))
     insert_rows(connection, bodies, rows)
     return parts
-
-
-def _covers(
-    record: Record,
-    before_us: int,
-    request_id: str | None,
-    run_id: str | None,
-    member_id: int | None,
-    workspace_id: int | None,
-) -> bool:
-    if workspace_id not in (None, record.caller.workspace_id):
-        return False
-    return record.timestamp_us < before_us and (
-        (request_id is not None and request_id in (record.request_id, record.parent_request_id))
-        or (run_id is not None and run_id in (record.labels.correlation_id, record.labels.session_id))
-        or (member_id is not None and member_id == record.caller.member_id)
-    )
 
 
 def read_content(connection: Connection, call_id: int) -> Content | Absence:

@@ -12,9 +12,11 @@ from sqlalchemy import ColumnElement, Connection, delete, func, insert, select, 
 from counterfoil.core.clock import now_us
 from counterfoil.core.errors import ConfigError, HttpError
 from counterfoil.ledger.leaf import Purge
+from counterfoil.store.content.blobs import StoredErasure
 from counterfoil.store.database import Database
 from counterfoil.store.jobs.rows import Absence, lock_jobs
 from counterfoil.store.jobs.schema import archives, job_trials, jobs
+from counterfoil.store.logs.gaps import note_expired_runs, note_expiry
 from counterfoil.store.schema import usage_records
 
 ARTIFACTS = "artifacts"  # in the data directory
@@ -121,10 +123,9 @@ class JobPurger:
         self._database = database
         self._data_dir = data_dir
 
-    def erase(
-        self, request_id: str | None, run_id: str | None, member_id: int | None, workspace_id: int | None = None
-    ) -> int:
+    def erase(self, erasure: StoredErasure) -> int:
         """Erase the jobs of a call, a run or a member, and return their number. Artifacts repeat the calls' content."""
+        request_id, run_id, member_id = erasure.request_id, erasure.run_id, erasure.member_id
         chosen: ColumnElement[bool]
         if request_id is not None:
             call = usage_records.c
@@ -132,13 +133,13 @@ class JobPurger:
             chosen = select(call.id).where(call.request_id == request_id, its_job).exists()
         elif run_id is not None:
             chosen = (jobs.c.id == run_id) | (jobs.c.correlation_id == run_id)
-            if workspace_id is not None:
-                chosen &= jobs.c.workspace_id == workspace_id
+            if erasure.workspace_id is not None:
+                chosen &= jobs.c.workspace_id == erasure.workspace_id
         else:
             chosen = jobs.c.member_id == member_id
-        erased = self._mark(chosen, "erased")
+        erased = self._mark(chosen & (jobs.c.created_us < erasure.before_us), "erased")
         if member_id is not None:
-            self._drop_archives(archives.c.member_id == member_id)
+            self._drop_archives((archives.c.member_id == member_id) & (archives.c.used_us < erasure.before_us))
         return erased
 
     def expire_content(self, before_us: int) -> int:
@@ -153,9 +154,13 @@ class JobPurger:
         self._mark(is_old, "expired")
         with self._database.write() as connection:
             lock_jobs(connection)
-            if deleted := connection.execute(delete(jobs).where(is_old, jobs.c.sealed_order.is_(None))).rowcount:
-                declare(connection, Purge("retention", "jobs", deleted, before_us=before_us))
-        return deleted
+            deleting = delete(jobs).where(is_old, jobs.c.sealed_order.is_(None))
+            runs = connection.execute(deleting.returning(jobs.c.workspace_id, jobs.c.correlation_id)).all()
+            note_expiry(connection, "jobs", (str(workspace_id) for workspace_id, _ in runs), before_us)
+            note_expired_runs(connection, "jobs", runs)
+            if runs:
+                declare(connection, Purge("retention", "jobs", len(runs), before_us=before_us))
+        return len(runs)
 
     def purge_marked(self) -> None:
         """Delete the content of marked jobs that have ended. The spec goes last, so an interrupted purge is resumed."""

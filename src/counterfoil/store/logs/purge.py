@@ -2,26 +2,30 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from types import MappingProxyType
+from typing import Literal, NamedTuple, TypeVar
 
 from msgspec.structs import replace
-from sqlalchemy import Select, Table, delete, func, select
+from sqlalchemy import Select, Table, delete, func, insert, select, update
 
 from counterfoil.core.clock import DAY_US, now_us
+from counterfoil.core.errors import StoreUnavailable
 from counterfoil.ledger.leaf import Balance, Purge, to_ranges
 from counterfoil.records.log_types import CALL_TYPES, LOG_TYPES
 from counterfoil.records.record import Record
 from counterfoil.store.content import blobs, search
-from counterfoil.store.content.blobs import Absence, drop_content
+from counterfoil.store.content.blobs import Absence, StoredErasure, drop_content
 from counterfoil.store.database import Connection, Database, lock_records
 from counterfoil.store.ledger import entries
 from counterfoil.store.ledger.balances import lacks_opening_balance, take_balance
 from counterfoil.store.ledger.run_links import forget_purged_runs
 from counterfoil.store.logs.append import append
-from counterfoil.store.logs.filters import Condition, LogFilter
+from counterfoil.store.logs.filters import RUN_ID, Condition, LogFilter
+from counterfoil.store.logs.gaps import Part, note_expired_runs, note_expiry
 from counterfoil.store.rows import add_to_rows, in_batches, insert_rows
 from counterfoil.store.schema import (
     bodies,
@@ -39,6 +43,12 @@ _ROWS_AT_ONCE = 500
 _BODIES_AT_ONCE = 100
 _ERASED_AT_ONCE = 5000  # under one purge, which lists them
 _MIN_PAUSE_SECONDS = 0.02
+_PAGES_ON_A_FULL_DISK = 25
+_DELETED_WITH: Mapping[str, tuple[Part, ...]] = MappingProxyType(
+    {"usage": ("usage_records", "logs"), "row": ("logs",), "content": ("bodies",)}
+)
+
+Result = TypeVar("Result")
 
 
 class PurgeResult(NamedTuple):
@@ -52,12 +62,14 @@ class PurgeResult(NamedTuple):
 class Purger:
     """Deletes from the log, after declaring each deletion in the ledger as a purge.
 
-    It works in small transactions with a pause after each, so that the journal writer never waits long.
+    It works in small transactions with a pause after each, so that the journal writer never waits long. While the disk
+    is short of room, it empties the write-ahead log after each, and halves any that does not fit.
     """
 
     _database: Database
     _build_record: Callable[[Purge], Record]
     _pause: Callable[[float], None]
+    _is_short_of_room: Callable[[], bool]
 
     def expire(self, log_types: tuple[str, ...], before_us: int) -> tuple[int, int]:
         """Delete old records of these types. Return the numbers of log rows and of usage records deleted."""
@@ -66,9 +78,9 @@ class Purger:
         logs = self._delete_logs(self._oldest(request_logs, log_types, before_us, last_id))
         return logs, self._delete_usage(self._oldest(usage_records, log_types, before_us, last_id))
 
-    def clean_up(self, log_types: tuple[str, ...], before_us: int) -> int:
+    def expire_rows(self, log_types: tuple[str, ...], before_us: int, reason: Literal["retention", "cleanup"]) -> int:
         """Delete old log rows with their content, but keep their usage records. Return the number deleted."""
-        last_id = self._declare_old(request_logs, Purge("cleanup", "row", 0, log_types, before_us))
+        last_id = self._declare_old(request_logs, Purge(reason, "row", 0, log_types, before_us))
         return last_id and self._delete_logs(self._oldest(request_logs, log_types, before_us, last_id))
 
     def delete_totals(self, before_us: int) -> int:
@@ -79,6 +91,7 @@ class Purger:
             return 0
         with self._with_balance(before_us) as (connection, balance):
             deleted = connection.execute(delete(usage_totals).where(is_old)).rowcount
+            note_expiry(connection, "totals", [""], before_us)
             self.declare(connection, Purge("retention", "totals", deleted, before_us=before_us, balance=balance))
         self._delete_unused_kinds()
         return deleted
@@ -95,6 +108,8 @@ class Purger:
     def declare(self, connection: Connection, purge: Purge) -> None:
         """Add a purge to the ledger, in the caller's transaction."""
         insert_rows(connection, ledger_purges, [tuple(append(connection, [self._build_record(purge)]))])
+        for part in _DELETED_WITH.get(purge.part, ()):
+            note_expiry(connection, part, purge.log_types, purge.before_us)
 
     def expire_content(self, before_us: int) -> int:
         is_old = bodies.c.absence.is_(None) & (bodies.c.timestamp_us < before_us)
@@ -105,13 +120,23 @@ class Purger:
             expired += len(ids)
         return expired
 
-    def erase_content(
-        self, request_id: str | None, run_id: str | None, member_id: int | None, workspace_id: int | None = None
-    ) -> PurgeResult:
-        """Erase the bodies of a call, a run or a member. A call includes those that the gateway made for it."""
+    def begin_erasure(
+        self, request_id: str | None, run_id: str | None, member_id: int | None, workspace_id: int | None
+    ) -> StoredErasure:
+        """Store an erasure as pending, so that it is finished even after a crash."""
         with self._transaction() as connection:
-            insert_rows(connection, erasures, [(now_us(), request_id, run_id, member_id, workspace_id)])
-        call = usage_records.c
+            erasure = StoredErasure(now_us(), request_id, run_id, member_id, workspace_id, lock_records(connection))
+            connection.execute(insert(erasures).values(erasure._asdict()))
+        return erasure
+
+    def end_erasure(self, erasure: StoredErasure) -> None:
+        is_it = (erasures.c[name] == value for name, value in erasure._asdict().items())
+        with self._transaction() as connection:
+            connection.execute(update(erasures).where(*is_it).values(pending_up_to=None))
+
+    def erase_content(self, erasure: StoredErasure) -> PurgeResult:
+        """Erase the bodies of a call, a run or a member. A call includes those that the gateway made for it."""
+        call, request_id, run_id = usage_records.c, erasure.request_id, erasure.run_id
         chosen: Condition
         if request_id is not None:
             its_run = select(call.correlation_id).where(call.request_id == request_id).correlate(None)
@@ -119,10 +144,11 @@ class Purger:
             chosen = call.correlation_id.in_(its_run) & is_its
         elif run_id is not None:
             chosen = (call.correlation_id == run_id) | (call.session_id == run_id)
-            if workspace_id is not None:
-                chosen &= call.workspace_id == workspace_id
+            if erasure.workspace_id is not None:
+                chosen &= call.workspace_id == erasure.workspace_id
         else:
-            chosen = call.member_id == member_id
+            chosen = call.member_id == erasure.member_id
+        chosen &= (call.id + 0 <= erasure.pending_up_to) | (call.timestamp_us + 0 < erasure.before_us)
         has_content = bodies.c.request_blob.is_not(None) | bodies.c.response_blob.is_not(None)
         ids = self._read(select(call.id).join(bodies, bodies.c.id == call.id).where(chosen, has_content))
         shared = set()
@@ -133,14 +159,17 @@ class Purger:
             return PurgeResult(len(ids), blobs.still_stored(connection, shared))
 
     def reclaim_space(self) -> bool:
-        """Clear deleted data from the search index and the files. Return False if a reader kept some in the WAL."""
-        merging = None
-        while True:
-            with self._transaction() as connection:
-                if (merging := search.purge_step(connection, merging)) is None:
-                    break
-        while self._database.vacuum_step():
-            self._pause(_MIN_PAUSE_SECONDS)
+        """Clear deleted data from the search index and the files. Return False if some is still there."""
+        try:
+            if self._is_short_of_room():
+                self._vacuum()  # which makes room for the merge
+            self._merge_index()
+            self._vacuum()
+        except StoreUnavailable:
+            if not self._is_short_of_room():
+                raise
+            self._database.empty_wal()
+            return False
         # While this waits for a reader, the writer waits too. So it tries often, and briefly.
         for _ in range(25):
             if self._database.empty_wal(0.1):
@@ -148,22 +177,27 @@ class Purger:
             self._pause(0.1)
         return False
 
+    def _merge_index(self) -> None:
+        merging = None
+        while True:
+            with self._transaction() as connection:
+                if (merging := search.purge_step(connection, merging)) is None:
+                    return
+
+    def _vacuum(self) -> None:
+        vacuum_step = self._database.vacuum_step
+        while vacuum_step(_PAGES_ON_A_FULL_DISK) if self._is_short_of_room() else vacuum_step():
+            self._rest(_MIN_PAUSE_SECONDS)
+
     def _delete_logs(self, batches: Iterable[list[int]]) -> int:
         deleted = 0
         for ids in batches:
             self._drop(self._read(select(bodies.c.id).where(bodies.c.id.in_(ids))), "expired")
-            with self._transaction() as connection:
-                drop_content(connection, ids, None)
-                deleted += _delete_log_rows(connection, ids)
+            deleted += sum(self._in_parts_that_fit(ids, _delete_log_rows))
         return deleted
 
     def _delete_usage(self, batches: Iterable[list[int]]) -> int:
-        deleted = 0
-        for ids in batches:
-            with self._transaction() as connection:
-                has_log_row = select(request_logs.c.id).where(request_logs.c.id.in_(ids))
-                chosen = usage_records.c.id.in_(ids), usage_records.c.id.not_in(has_log_row)
-                deleted += connection.execute(delete(usage_records).where(*chosen)).rowcount
+        deleted = sum(sum(self._in_parts_that_fit(ids, _delete_usage_records)) for ids in batches)
         with self._transaction() as connection:
             forget_purged_runs(connection)
         return deleted
@@ -180,11 +214,24 @@ class Purger:
                 connection.execute(delete(call_kinds).where(*is_unused))
 
     def _drop(self, ids: Sequence[int], reason: Absence) -> set[int]:
-        shared = set()
+        shared: set[int] = set()
         for batch in in_batches(ids, _BODIES_AT_ONCE):
-            with self._transaction() as connection:
-                shared |= drop_content(connection, batch, reason)
+            shared.update(*self._in_parts_that_fit(batch, partial(drop_content, reason=reason)))
         return shared
+
+    def _in_parts_that_fit(
+        self, ids: Sequence[int], step: Callable[[Connection, Sequence[int]], Result]
+    ) -> list[Result]:
+        """Run a step in one transaction or, if the disk has no room for that, on each half of the ids in turn."""
+        try:
+            with self._transaction() as connection:
+                return [step(connection, ids)]
+        except StoreUnavailable:
+            if len(ids) == 1 or not self._is_short_of_room():
+                raise
+        self._database.empty_wal()
+        half = len(ids) // 2
+        return self._in_parts_that_fit(ids[:half], step) + self._in_parts_that_fit(ids[half:], step)
 
     def _declare_old(self, table: Table, purge: Purge) -> int:
         return self._declare_counted(table, _is_old(table, purge.log_types, purge.before_us), purge)
@@ -234,7 +281,12 @@ class Purger:
             began = time.monotonic()
             lock_records(connection)
             yield connection
-        self._pause(max(time.monotonic() - began, _MIN_PAUSE_SECONDS))
+        self._rest(max(time.monotonic() - began, _MIN_PAUSE_SECONDS))
+
+    def _rest(self, seconds: float) -> None:
+        if self._is_short_of_room():
+            self._database.empty_wal(0.1)
+        self._pause(seconds)
 
 
 def _is_old(table: Table, log_types: tuple[str, ...], before_us: int) -> Condition:
@@ -244,6 +296,7 @@ def _is_old(table: Table, log_types: tuple[str, ...], before_us: int) -> Conditi
 
 
 def _delete_log_rows(connection: Connection, ids: Sequence[int]) -> int:
+    drop_content(connection, ids, None)
     log = request_logs.c
     rows = connection.execute(delete(request_logs).where(log.id.in_(ids)).returning(log.timestamp_us, log.kind_id))
     per_day = Counter((timestamp_us // DAY_US * DAY_US, kind_id) for timestamp_us, kind_id in rows)
@@ -251,3 +304,12 @@ def _delete_log_rows(connection: Connection, ids: Sequence[int]) -> int:
     days = {day for day, _ in per_day}
     connection.execute(delete(log_counts).where(log_counts.c.day_us.in_(days), log_counts.c.calls == 0))
     return per_day.total()
+
+
+def _delete_usage_records(connection: Connection, ids: Sequence[int]) -> int:
+    call, has_log_row = usage_records.c, select(request_logs.c.id).where(request_logs.c.id.in_(ids))
+    deleting = delete(usage_records).where(call.id.in_(ids), call.id.not_in(has_log_row))
+    rows = connection.execute(deleting.returning(call.workspace_id, RUN_ID, call.session_id)).all()
+    runs = ((workspace_id, run_id) for workspace_id, *run_ids in rows for run_id in run_ids)
+    note_expired_runs(connection, "usage_records", runs)
+    return len(rows)

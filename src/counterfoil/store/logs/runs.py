@@ -13,6 +13,7 @@ from counterfoil.core import money
 from counterfoil.records.log_types import CALL_TYPES
 from counterfoil.store.jobs.schema import jobs
 from counterfoil.store.logs.filters import RUN_ID, Condition, LogFilter, has_default_correlation_id
+from counterfoil.store.logs.gaps import gap_in_logs
 from counterfoil.store.rows import joined_sum, split_sum
 from counterfoil.store.schema import RECORD_COLUMNS, call_kinds, request_logs, usage_records, workspaces
 
@@ -112,10 +113,13 @@ def totals_by_agent(connection: Connection, run: RunFilter, limit: int) -> dict[
 
 
 def calls_from(connection: Connection, run: RunFilter, start: int, limit: int) -> list[dict[str, Any]]:
-    """Return up to `limit` rows from offset `start`, in the order in which the calls began."""
+    """Return up to `limit` rows from offset `start`, in the order in which the calls began.
+
+    If a log row has expired, only the columns of its usage record have values.
+    """
     order = _call.timestamp_us, _call.id
     chosen = select(_call.id).where(*run.conditions()).order_by(*order).offset(start).limit(limit).correlate(None)
-    query = select(*RECORD_COLUMNS).join(request_logs, _log.id == _call.id).where(_call.id.in_(chosen))
+    query = select(*RECORD_COLUMNS).outerjoin(request_logs, _log.id == _call.id).where(_call.id.in_(chosen))
     rows = connection.execute(query.order_by(*order))
     names = list(rows.keys())
     return [dict(zip(names, row, strict=True)) for row in rows]
@@ -220,11 +224,13 @@ class RunCost(NamedTuple):
 
 def run_costs(connection: Connection, filters: LogFilter, among_newest: int) -> list[RunCost]:
     """Sum the newest calls by run. The filter may have conditions only on kinds and on the time."""
-    # The `+ 0` keeps the database on the index of time, where it can stop early.
+    # Log rows have the better index, but expire first. The `+ 0` keeps the database on it, where it can stop early.
+    listed = _call if gap_in_logs(connection, filters) else _log
     newest = (
-        select(_log.id)
-        .where((_log.kind_id + 0).in_(filters.kind_ids()), *filters.during(_log.timestamp_us))
-        .order_by(_log.timestamp_us.desc(), _log.id.desc())
+        select(listed.id)
+        .where((listed.kind_id + 0).in_(filters.kind_ids()), *filters.during(listed.timestamp_us))
+        .order_by(listed.timestamp_us.desc(), listed.id.desc())
+        .correlate(None)
         .limit(among_newest)
     )
     query = (

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Row, Select, and_, case, func, or_, select, true
@@ -12,6 +12,7 @@ from counterfoil.core.errors import HttpError
 from counterfoil.pricing.cost import CostSource
 from counterfoil.store.database import Database, counter_value
 from counterfoil.store.logs.filters import RUN_ID, LogFilter, TimeRange
+from counterfoil.store.logs.gaps import Gap, gap_in_totals, gap_in_usage
 from counterfoil.store.rows import joined_sum, split_sum
 from counterfoil.store.schema import SUMS, call_kinds, request_logs, usage_records, usage_totals, workspaces
 from counterfoil.store.usage.totals import DAY, HOUR, WORKSPACE_DAY, call_columns
@@ -32,6 +33,7 @@ _PERIODS = {"hour": HOUR_US, "day": DAY_US, "month": DAY_US}
 DIMENSIONS = (*_PERIODS, *_OF_KINDS, *_OF_CALLERS, *_OF_CALLS)
 
 _ROWS_AT_ONCE = 200
+_ERROR_EXPIRED = "The error message has expired with its log row."
 _JOINED = (
     usage_records.join(call_kinds, _kind.id == _usage.kind_id + 0)
     .outerjoin(workspaces, workspaces.c.id == _usage.workspace_id)
@@ -46,7 +48,9 @@ _FIELDS = (
     *_usage["status_code", "outcome", "prompt_tokens", "completion_tokens"],
     *_usage["cache_read_input_tokens", "cache_creation_input_tokens", "reasoning_tokens"],
     *_usage["audio_input_tokens", "audio_output_tokens", "response_time_ms", "ttft_ms"],
-    _log.error_message,
+    case((_log.id.is_(None) & (_usage.outcome != "success"), _ERROR_EXPIRED), else_=_log.error_message).label(
+        "error_message"
+    ),
 )
 FIELDS = tuple(column.name for column in _FIELDS)
 _COLUMNS = (
@@ -71,10 +75,7 @@ class UsageGroup:
 
 def usage_groups(connection: Connection, filters: LogFilter, by: Sequence[str]) -> Iterator[UsageGroup]:
     """Sum usage by dimensions, from daily and hourly totals where they fit the period, and else from single calls."""
-    time_ranges = filters.time_ranges([HOUR_US] if "hour" in by else [DAY_US, HOUR_US])
-    if time_ranges and (filters.names_calls or _OF_CALLS.keys() & by):
-        time_ranges = [(0, time_ranges[0][1], time_ranges[-1][2])]
-    for time_range in time_ranges:
+    for time_range in _time_ranges(filters, by):
         rows = connection.execute(_query(connection, filters, by, time_range).limit(MAX_GROUPS + 1)).all()
         if len(rows) > MAX_GROUPS:
             message = f"That makes over {MAX_GROUPS:,} groups. Ask for a shorter period, or for fewer groups."
@@ -85,6 +86,22 @@ def usage_groups(connection: Connection, filters: LogFilter, by: Sequence[str]) 
             halves = numbers[len(_COUNTS) :]
             sums |= zip(_MONEY, map(joined_sum, halves[::2], halves[1::2]), strict=True)
             yield UsageGroup(row[: len(by)], source, int(successes or 0), sums, response_times or "", ttfts or "")
+
+
+def gap_in_groups(connection: Connection, filters: LogFilter, by: Sequence[str]) -> Gap | None:
+    """Return what retention has taken from the result of `usage_groups`, or None if it is whole."""
+    for grain, start, end in _time_ranges(filters, by):
+        during = replace(filters, start_us=start, end_us=end - 1)
+        if gap := gap_in_totals(connection, start) if grain else gap_in_usage(connection, during):
+            return gap
+    return None
+
+
+def _time_ranges(filters: LogFilter, by: Sequence[str]) -> list[TimeRange]:
+    time_ranges = filters.time_ranges([HOUR_US] if "hour" in by else [DAY_US, HOUR_US])
+    if time_ranges and (filters.names_calls or _OF_CALLS.keys() & by):
+        return [(0, time_ranges[0][1], time_ranges[-1][2])]
+    return time_ranges
 
 
 def _query(

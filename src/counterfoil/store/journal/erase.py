@@ -1,0 +1,54 @@
+"""Erases content from the journal files that were set aside."""
+
+import mmap
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from counterfoil.core.files import locked
+from counterfoil.records.blobs import Blob
+from counterfoil.records.record import Bodies
+from counterfoil.store.content.blobs import StoredErasure
+from counterfoil.store.journal.drain import SET_ASIDE
+from counterfoil.store.journal.files import JOURNAL, CorruptSegment, FrameType, frame, read_records
+
+
+def set_aside_files(data_dir: Path) -> list[Path]:
+    return sorted((data_dir / JOURNAL / SET_ASIDE).glob("[!.]*"))
+
+
+def erase_set_aside(data_dir: Path, erasures: Sequence[StoredErasure]) -> list[Path]:
+    """Overwrite the bodies that the erasures cover. Return the files that may still hold some, such as damaged ones."""
+    if not (erasures and set_aside_files(data_dir)):
+        return []
+    with locked(data_dir / JOURNAL / SET_ASIDE):  # a node that is starting may be retrying them
+        return [path for path in set_aside_files(data_dir) if not _erase_in(path, erasures)]
+
+
+def _erase_in(path: Path, erasures: Sequence[StoredErasure]) -> bool:
+    """Replace frames with blank ones of the same length, which needs no room. Return whether the file is clear."""
+    is_clear, position = True, 0
+    try:
+        with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as data:
+            for record in read_records(path, FrameType.END):
+                if not (record.bodies and any(erasure.covers(record) for erasure in erasures)):
+                    continue
+                request, response = (side and _blank(side) for side in (record.bodies.request, record.bodies.response))
+                blank = replace(record, bodies=Bodies(request, response, record.bodies.sampled_out))
+                if (found := data.find(frame(FrameType.END, record), position)) < 0:
+                    is_clear = False  # another version encoded it differently
+                    continue
+                blank_frame = frame(FrameType.END, blank)
+                position = found + len(blank_frame)
+                data[found:position] = blank_frame
+                data.flush()
+    except (CorruptSegment, OSError, ValueError):  # an empty file cannot be mapped
+        return False
+    return is_clear
+
+
+def _blank(blob: Blob) -> Blob:
+    return replace(
+        blob, digest=bytes(len(blob.digest)), text=b" " * len(blob.text), children=tuple(map(_blank, blob.children))
+    )
