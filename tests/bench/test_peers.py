@@ -30,7 +30,9 @@ def test_a_missing_peer_is_reported_and_the_rest_go_on(monkeypatch, capsys):
         raise NotInstalledError("no wheel")
 
     monkeypatch.setattr(recipes, "litellm", missing)
-    gateways, left_out = chosen_recipes(Namespace(only=["litellm", "everything"], bodies=False), 1, recipes.mock())
+    gateways, left_out = chosen_recipes(
+        Namespace(only=["litellm", "everything"], bodies=False, baseline=None), 1, recipes.mock()
+    )
     assert [recipe.name for recipe in gateways] == ["everything"]
 
     ours = GatewayResult("1", calls=1, rows=1, figures={"start_s": 1, "idle_mb": 90}, rounds={})

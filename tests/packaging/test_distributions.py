@@ -47,7 +47,11 @@ def built(tmp_path_factory):
 @pytest.mark.parametrize(
     ("package", "extras", "kinds"),
     [
-        ("counterfoil", {"docs", "deploy", "requirements"}, {".py", ".typed", ".html", ".css", ".js", ".svg", ".txt"}),
+        (
+            "counterfoil",
+            {"docs", "deploy", "requirements"},
+            {".py", ".typed", ".html", ".css", ".js", ".svg", ".txt", ".yaml"},
+        ),
         ("counterfoil_sdk", set(), {".py", ".typed"}),
     ],
 )

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-TOOLS = Path(__file__).parents[2] / ".tools"
+TOOLS = (Path(__file__).parents[2] / ".tools").resolve()
 
 
 def missing(reason):

@@ -69,7 +69,7 @@ def test_each_request_has_a_json_line(traced):
 
 LOGGING = """
 import logging, sys
-from counterfoil.server.logs import start_logging
+from counterfoil.server.process import start_logging
 start_logging(*sys.argv[1:])
 text = "a\\n2030-01-01 ERROR forged\\r\\x1b[2J\\u2028"
 logging.getLogger("counterfoil.runs.queue").info("Got %s", text, extra={"correlation_id": text, "job_id": "job-1"})
