@@ -101,3 +101,12 @@ def test_files_that_an_editor_has_saved_read_the_same(folder):
 def test_another_folder_is_refused(tmp_path):
     with pytest.raises(ConfigError, match="holds neither"):
         read_run(tmp_path)
+
+
+@pytest.mark.parametrize(("slices", "source"), [(0, "computed"), (3, "estimated")])
+def test_a_count_that_has_no_price_makes_the_cost_an_estimate(tmp_path, slices, source):
+    response = {"usage": {"prompt_tokens": 10, "gpu_slices": slices}}
+    (tmp_path / STATS).write_text(json.dumps(line("aaaaaaaa-1", 1, cost_usd=0.1)) + "\n")
+    (tmp_path / PAYLOADS).write_text(json.dumps(line("aaaaaaaa-1", 1, request={}, response=response)) + "\n")
+    row = FileLog(read_run(tmp_path)).row("aaaaaaaa-1")
+    assert (row["cost_usd"], row["cost_source"]) == (0.1, source)

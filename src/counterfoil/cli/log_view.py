@@ -105,7 +105,8 @@ def _cost_details(cost: JsonObject) -> Iterator[tuple[str, object]]:
     yield "Prices", cost["prices"]
     for part in cost.get("missing", ()):
         count = f"{part['count']:,} x " if "count" in part else ""
-        yield "No price for", f"{count}{part['name']}. Set {part['setting']} for the model"
+        remedy = f". Set {part['setting']} for the model" if "setting" in part else ""
+        yield "No price for", f"{count}{part['name']}{remedy}"
 
 
 def _routing(routing: JsonObject) -> Iterator[tuple[str, object]]:

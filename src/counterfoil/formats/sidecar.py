@@ -21,9 +21,11 @@ from counterfoil.core.errors import ConfigError
 from counterfoil.core.ids import trace_id_for
 from counterfoil.core.text import canonical
 from counterfoil.core.usage import Usage
-from counterfoil.pricing.cost import UNKNOWN, Cost
+from counterfoil.pricing.cost import UNKNOWN, Cost, MissingPrice
+from counterfoil.profiles.providers import CUSTOM
 from counterfoil.records.record import Attempt, Caller, CapturedCall, CapturedRun, Labels, Outcome, Record
 from counterfoil.wire import jsontext
+from counterfoil.wire.chat.meter import ChatMeter
 from counterfoil.wire.jsontext import BadJson, JsonObject, as_count, as_object, as_text
 
 USAGE = "proxy_usage.json"
@@ -260,8 +262,14 @@ def _cost(line: _Stats, payload: _Payload | None) -> Cost:
     if line.cost_usd is None or not 0 <= line.cost_usd < 1e6:
         return UNKNOWN
     # The files do not say where a cost came from, but a response that states none cannot have been the source.
-    is_ours = payload is not None and not payload.truncated and b'"cost' not in bytes(payload.response)
-    return Cost(round(line.cost_usd * money.PICO_PER_USD), "computed" if is_ours else "reported")
+    amount = round(line.cost_usd * money.PICO_PER_USD)
+    if payload is None or payload.truncated or b'"cost' in (response := bytes(payload.response)):
+        return Cost(amount, "reported")
+    meter = ChatMeter(CUSTOM)
+    with suppress(BadJson):  # a failed call may have no response
+        meter.read_body(response)
+    missing = tuple(MissingPrice(name, count) for name, count in meter.other_counts().items())
+    return Cost(amount, "estimated" if missing else "computed", missing=missing)
 
 
 def _request(payload: _Payload | None, blobs: dict[str, Raw]) -> bytes:
