@@ -103,7 +103,7 @@ def test_masking_follows_its_settings_at_once_also_for_content_seen_before(gatew
 
     assert shown() == ("078-05-1120", "abc***ghij")
     gateway.set_logging(sensitive_keys="ssn")
-    assert shown() == ("078***1120", "abc***ghij")
+    assert shown() == ("***", "abc***ghij")
     gateway.set_logging(mask_sensitive_data=False)
     assert shown() == ("078-05-1120", "abcdefghij")
 

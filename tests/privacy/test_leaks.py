@@ -7,7 +7,9 @@ import sqlite3
 import pytest
 
 from tests.support.gateway import ADMIN_KEY, PROVIDER_KEY
+from tests.support.otlp import Receiver
 from tests.support.samples import CHAT, CHAT_USAGE, CONVERSATIONS, MESSAGES, chunk, completion, message
+from tests.support.sdk_records import sent
 from tests.support.sinks import everything_kept, files_in
 
 CANARY = "canary7zq4xw9"
@@ -54,6 +56,27 @@ def test_credentials_reach_no_sink(start, provider, database_url):
     assert [
         secret for secret in (CANARY.encode(), *map(middle, (key, ADMIN_KEY, PROVIDER_KEY))) if secret in kept
     ] == []
+
+
+def test_a_key_that_is_sent_as_a_label_reaches_no_sink_and_its_run_can_be_stopped(start, provider):
+    provider.script = CHAT.script
+    with Receiver() as receiver:
+        gateway = start(env=receiver.otlp_env, args=["--log-level", "info"])
+        headers = dict.fromkeys(("x-correlation-id", "session-id", "x-claude-code-agent-id"), PASTED)
+        row = gateway.row(CHAT.call(gateway, headers=headers, model=PASTED))
+        gateway.row(gateway.http.get(f"/v1/responses/{PASTED}"))
+        record = sent(agent=PASTED, event_metadata={"model": PASTED, "session_id": PASTED})
+        gateway.http.post("/v1/logs/batch", json=[record]).raise_for_status()
+        gateway.http.post(f"/api/runs/{PASTED}/stop").raise_for_status()
+        assert CHAT.call(gateway, headers=headers).status_code == 403
+        gateway.http.delete(f"/api/runs/{row['correlation_id']}/stop").raise_for_status()
+        metrics = gateway.http.get("/metrics").content
+        gateway.stop()
+        spans = b"".join(request.body for request in receiver.received)
+    assert {row[name] for name in ("model", "correlation_id", "session_id", "agent_id")} == {"sk-***3Gh4"}
+    assert b"sk-***3Gh4" in spans
+    assert CANARY.encode() not in everything_kept(gateway) + metrics + spans
+    gateway.start()
 
 
 def test_credentials_do_not_reach_the_journal(start, provider):

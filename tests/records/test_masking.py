@@ -115,17 +115,64 @@ def test_extra_names_are_masked_in_any_spelling():
         "customerSsn": "078-05-1120",
         "card": 4111111111111111,
         "Größe": "xl",
-        "text": "card: abc größe: xl",
+        "text": "card: abc\ngröße: xl",
         "cards": "x",
     }
     expected = {
-        "customerSsn": "078***1120",
-        "card": "411***1111",
+        "customerSsn": "***",
+        "card": "***",
         "Größe": "***",
-        "text": "card: *** größe: ***",
+        "text": "card: ***\ngröße: ***",
         "cards": "x",
     }
     assert masked(given, sensitive_keys=" customer_ssn,CARD, größe,") == expected
+
+
+@pytest.mark.parametrize("listed", ["card number, iban, ssn, größe", "card_number\r\nIBAN\nssn\nGröße\n"])
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("My card number: 4000000566556656", "My card number: ***"),
+        ("**Card Number**: 4000 0005 6655 6656\nThanks", "**Card Number**: ***\nThanks"),
+        ("cardNumber = '4000 0005'; x = 1", "cardNumber = '***'; x = 1"),
+        ("iban: DE89 3704 0044 0532 0130 00\r\nname: Ann", "iban: ***\r\nname: Ann"),
+        ("iban: DE89 3704, 0044, name: Ann", "iban: ***, name: Ann"),
+        ("ssn: 987-65-4321", "ssn: ***"),
+        ("SSN=987.65.4321 next=1", "SSN=*** next=1"),
+        ("/pay?ssn=987654321&page=2", "/pay?ssn=***&page=2"),
+        ("pay --iban DE89 3704 --now", "pay --iban *** --now"),
+        ("<iban>DE89 3704</iban>", "<iban>***</iban>"),
+        ("GRÖSSE und Größe: 1,80 m", "GRÖSSE und Größe: ***"),
+        ('{"note": "iban: DE89 3704\\nBye", "ssn": null}', '{"note": "iban: ***\\nBye", "ssn": null}'),
+        ('{"ssn": "12.03.1990", "a": "ssn: 1 2"}', '{"ssn": "***", "a": "ssn: ***"}'),
+        ("{'ssn': 987654321, 'a': 1}", "{'ssn': ***, 'a': 1}"),
+        *((same, same) for same in ("The iban is wrong", "taliban: a group", "ssn_count: 3", "iban:\nnext line")),
+    ],
+)
+def test_the_value_of_a_listed_field_is_masked_whole(listed, text, expected):
+    assert masked([text], sensitive_keys=listed) == masked([expected], sensitive_keys=listed) == [expected]
+
+
+def test_masking_twice_changes_nothing_more():
+    """A replay compares a request that was masked once with one that was masked twice."""
+    leads = ("", "api_key=", "token: ", "Authorization: Bearer ", "password = ", "--secret ", "MY_KEY=", '{"jwt": "')
+    once = masked([f"{lead}{secret} and more" for lead in leads for secret in (*SHAPED, TAIL)])
+    assert masked(once) == once
+
+
+@pytest.mark.parametrize(
+    "name", ["gpt-oss:20b", "auth:login-test-1", "jwt:fix-1234567890", "sk-learn-compatible", "a" * 64]
+)
+def test_an_ordinary_label_stays_as_it_was_sent(name):
+    assert PrivacyFilter.create(LoggingSettings()).label(name) == name
+
+
+@pytest.mark.parametrize(
+    "label", [f"sk-proj-{TAIL}", f"run-sk-ant-{TAIL}", f"/v1/responses/sk-{TAIL}", f"api_key={TAIL}", f"ssn:{TAIL}"]
+)
+def test_a_secret_in_a_label_or_a_header_is_masked(label):
+    privacy = PrivacyFilter.create(LoggingSettings(sensitive_keys="ssn"))
+    assert TAIL not in str([privacy.label(label), privacy.headers({"x-note": label}), privacy.headers({label: "1"})])
 
 
 def test_log_probabilities_do_not_spell_out_a_masked_secret():
@@ -147,7 +194,7 @@ def test_a_name_that_is_repeated_hides_no_secret():
 
 def test_headers_are_masked_by_name_and_by_shape():
     given = {"cookie": "session=123456789", "x-team": "abcdefghij", "x-note": f"sk-{TAIL}", "x-auth-token": "short"}
-    expected = {"cookie": "***", "x-team": "abc***ghij", "x-note": "sk-***WxYz", "x-auth-token": "***"}
+    expected = {"cookie": "***", "x-team": "***", "x-note": "sk-***WxYz", "x-auth-token": "***"}
     assert PrivacyFilter.create(LoggingSettings(sensitive_keys="team")).headers(given) == expected
     assert PrivacyFilter.create(LoggingSettings(mask_sensitive_data=False)).headers(given) == given | {"cookie": "***"}
 

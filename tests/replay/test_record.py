@@ -25,6 +25,29 @@ def studio(provider, tmp_path):
     return Studio(tmp_path, provider, MODELS)
 
 
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_recording_masks_secrets_and_still_replays(provider, tmp_path, streams):
+    studio = Studio(tmp_path, provider, MODELS)
+    config = tmp_path / "counterfoil.toml"
+    config.write_text(config.read_text().replace("[logging]", '[logging]\nsensitive_keys = "card number"'))
+    token = "ghp_canary7zq4xw9Ab1Cd2Ef3Gh4"
+    if streams:
+        provider.streams([chunk({"content": token[:9]}), chunk({"content": token[9:]}), chunk({}, "stop")])
+    else:
+        provider.replies(completion(text=token))
+    calls = [asks(CHAT, f"GITHUB={token}\ncard number: 4000 0005", stream=streams)]
+    assert studio.record(calls, "--no-mask").statuses == [200]
+    assert token in (tmp_path / "run.cfr").read_text()
+    assert studio.run("export", "run.cfr", "-o", "exported.cfr").returncode == 0
+    assert studio.record(calls).statuses == [200]
+    assert "4000 0005" not in (tmp_path / "run.cfr").read_text()
+    config.unlink()
+    for file in ("run.cfr", "exported.cfr"):
+        assert "7zq4xw9" not in (tmp_path / file).read_text()
+        replayed = studio.replay(calls, file=file)
+        assert (replayed.returncode, "ghp***3Gh4" in str(replayed.replies)) == (0, True), replayed.stderr
+
+
 def test_it_prints_a_receipt_and_leaves_a_recording_with_no_credential(studio, provider):
     usage = {"prompt_tokens": 100, "completion_tokens": 20, "prompt_tokens_details": {"cached_tokens": 50}}
     provider.script = lambda each: (
@@ -44,7 +67,7 @@ def test_it_prints_a_receipt_and_leaves_a_recording_with_no_credential(studio, p
     assert (PROVIDER_KEY in kept, bool(re.search("sk-[0-9a-f]{8}|authorization", kept)), "hunter2hunter2" in kept) == (
         False,
         False,
-        True,
+        False,
     )
     assert "gpt-4o-mini" in studio.run("logs", "run.cfr").stdout
     assert "[assistant]\n  Hi there" in studio.run("logs", "run.cfr", "last").stdout
@@ -161,14 +184,14 @@ def test_a_signal_reaches_the_command_once_and_the_recording_is_usable(studio, p
 
 
 def test_bad_input_is_one_line_and_the_command_never_starts(studio):
-    (studio.folder / "newer.cfr").write_text('{"format": "counterfoil-recording", "version": 2}\n')
+    (studio.folder / "newer.cfr").write_text('{"format": "counterfoil-recording", "version": 3}\n')
     reasons = {
         "record -o run.cfr --budget abc": "--budget",
         "record -o absent/run.cfr": "cannot be written",
         "record -o counterfoil.toml": "is not a recording",
         "record -o run.cfr -- no-such-program": "command not found",
         "replay absent.cfr": "cannot be read",
-        "replay newer.cfr": "version 2",
+        "replay newer.cfr": "version 3",
         "replay counterfoil.toml": "is not a recording",
         "replay newer.cfr --live": "--out",
     }

@@ -12,10 +12,11 @@ import zipfile
 import pytest
 from rich.console import Console
 
-from counterfoil.cli.runs.client import ApiClient
+from counterfoil.cli.runs.client import ApiClient, _base_url
 from counterfoil.cli.runs.formatting import print_summary
 from counterfoil.cli.runs.job_request import build_job_request
 from counterfoil.cli.runs.watch import ProgressView
+from counterfoil.core.errors import ConfigError
 from counterfoil.runs.archives import unpack
 from counterfoil.runs.materialize import _name_tasks, _select_tasks, _task_dirs
 from counterfoil.runs.schemas import JobSpec
@@ -190,6 +191,22 @@ def test_a_mistake_is_named_before_anything_is_sent(provider, tmp_path, args, me
     done = launcher.run(["runs", "submit", *args.split()], tmp_path, env)
     assert (done.returncode, provider.received) == (2, [])
     assert message in done.stderr
+
+
+def test_the_key_is_not_sent_over_plain_http_beyond_loopback_unless_that_is_allowed(monkeypatch):
+    monkeypatch.delenv("COUNTERFOIL_ALLOW_INSECURE", raising=False)
+    for url in (
+        "http://gateway.invalid",
+        "HTTP://192.0.2.1:8780",
+        "http://127.0.0.1.invalid",
+        "http://localhost.invalid",
+    ):
+        with pytest.raises(ConfigError, match="COUNTERFOIL_ALLOW_INSECURE=on"):
+            _base_url(url)
+    for url in ("https://gateway.invalid", "http://localhost:8780", "http://127.0.0.2", "http://[::1]:8780"):
+        assert _base_url(url) == url
+    monkeypatch.setenv("COUNTERFOIL_ALLOW_INSECURE", "on")
+    assert _base_url("http://gateway.invalid") == "http://gateway.invalid"
 
 
 def test_a_missing_key_or_server_is_named_and_no_redirect_is_followed(queue, provider):

@@ -14,6 +14,7 @@ from tests.support.people import add_member, bearer, code_of
 from tests.support.provider import Provider
 from tests.support.runs import (
     AGENT_RUNS,
+    JOBS,
     NOP,
     ORACLE,
     downloaded,
@@ -21,6 +22,7 @@ from tests.support.runs import (
     frames,
     lines_of,
     packed,
+    request_for,
     status,
     submit,
     upload,
@@ -245,3 +247,23 @@ def test_a_cancelled_trial_ends_with_its_workspace_saved(world, tmp_path):
     assert [trial["status"] for trial in status(gateway, job)["result"]["trials"]] == ["cancelled"] * 2
     assert list(downloaded(gateway, job, tmp_path).glob("trial-1-*/*/config.json"))
     assert len(asked) == 2
+
+
+def test_logs_among_the_artifacts_are_masked_and_the_agents_files_are_not(world, tmp_path):
+    token = "ghp_canary7zq4xw9Ab1Cd2Ef3Gh4"
+    solve = f"""{SOLVE}; echo "found {token}"; echo {token} > /logs/artifacts/made.txt
+    echo '{{"text": "{token}", "password": 123, "n": 1.50}}' > /logs/agent/session.jsonl"""
+    task = write_task(tmp_path / "task", solve, f"echo {token}; echo 1 > /logs/verifier/reward.txt")
+    job = submit(world.gateway, upload(world.gateway, packed(task)))
+    assert ended(world.gateway, job)["status"] == "succeeded"
+    saved = downloaded(world.gateway, job, tmp_path)
+    files = {path.name: path.read_text() for path in saved.rglob("*") if path.is_file()}
+    assert [name for name, text in files.items() if token in text] == ["made.txt"]
+    assert (files["oracle.txt"], files["test-stdout.txt"]) == ("found ghp***3Gh4\n", "ghp***3Gh4\n")
+    assert files["session.jsonl"] == '{"text": "ghp***3Gh4", "password": "***", "n": 1.50}\n'
+    assert world.gateway.run("verify", str(saved)).returncode == 0
+
+
+def test_a_key_is_refused_as_an_agents_name(world):
+    request = request_for(upload(world.gateway, b"PK"), ORACLE | {"name": "ghp_canary7zq4xw9Ab1Cd2Ef3Gh4"})
+    assert code_of(world.gateway.http.post(f"{JOBS}/execute-tasks", json=request)) == (422, "invalid_request")

@@ -1,6 +1,7 @@
 """The backends, and the row of each search."""
 
 import json
+from urllib.parse import parse_qs
 
 import pytest
 
@@ -19,6 +20,11 @@ def searched(gateway, provider, *calls, **tool):
     blocks = client.ask(tool=tool)["content"]
     assert client.texts == [ANSWER]
     return [block["content"] for block in blocks if block["type"] == "web_search_tool_result"], client.request_id
+
+
+def test_no_word_of_a_query_is_a_command_to_searxng(gateway, provider, engine):
+    searched(gateway, provider, search("!wp css !!g :de <3 hello! a:b"))
+    assert parse_qs(engine.received[0].body.decode())["q"] == ['"!wp" css "!!g" ":de" "<3" hello! a:b']
 
 
 def test_each_search_has_a_row_under_its_call(gateway, provider, settings):

@@ -1,6 +1,6 @@
 """Who may make a call on the server, with which models, and under which caps."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Protocol
@@ -100,7 +100,7 @@ class KeyAdmission(Admission):
     def check_open(self, call: Authenticated) -> None:
         if not call.caller.key_id:
             raise Rejection(403, "permission_denied", "A login cannot call models or tools. Make a key for that.")
-        principal, labels, stopped = self._principal(call), call.info.labels, self.access_cache.principals.stopped_runs
+        principal, stopped = self._principal(call), self.access_cache.principals.stopped_runs
         if principal.caller.role == "auditor":
             message = "An auditor's key reads records, and cannot call models or tools."
             raise Rejection(403, "permission_denied", message)
@@ -108,8 +108,7 @@ class KeyAdmission(Admission):
             raise key_disabled()
         if call.info.credential_hash != (call.info.lease or principal.key.key_hash):
             raise Rejection(401, "key_revoked", "This key has been rotated, so its old secret is revoked.")
-        workspaces, run_ids = (call.caller.workspace_id, EVERY_WORKSPACE), (labels.correlation_id, labels.session_id)
-        if stopped and any(run in stopped for run in product(workspaces, run_ids)):
+        if stopped and not stopped.keys().isdisjoint(self._stop_names(call)):
             raise Rejection(403, "run_stopped", "An admin has stopped this run.")
 
     def may_use(self, call: Call, model: str) -> bool:
@@ -152,6 +151,12 @@ class KeyAdmission(Admission):
 
     async def load_budgets(self, call: Call) -> None:
         await self.budgets.load(self._caps(self._principal(call), call))
+
+    def _stop_names(self, call: Authenticated) -> Iterable[tuple[int, str]]:
+        """Return each name under which the call's run may have been stopped. Admins see its ids masked."""
+        run_ids = list(filter(None, (call.info.labels.correlation_id, call.info.labels.session_id)))
+        masked = map(self.privacy.current.text, run_ids)
+        return product((call.caller.workspace_id, EVERY_WORKSPACE), (*run_ids, *masked))
 
     def _principal(self, call: Authenticated) -> KeyPrincipal:
         if (principal := self._find_principal(call)) is None:

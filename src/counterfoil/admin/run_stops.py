@@ -28,6 +28,7 @@ class RunStopService:
         context = self._context
         if not 0 < len(run_id) <= MAX_LABEL or "\0" in run_id:
             raise HttpError(422, "invalid_request", f"A run's id has 1 to {MAX_LABEL} characters.", param="run_id")
+        run_id = context.audit_records.privacy.text(run_id)
         if not workspace:
             context.await_records()
         with context.database.read() as connection:
@@ -39,6 +40,8 @@ class RunStopService:
 
     def resume(self, run_id: str, workspace: str | None = None) -> None:
         with self._context.change("run", "resume", run_id, workspace=workspace) as (connection, snapshot):
+            if all(each != run_id for _, each in snapshot.stopped_runs):
+                run_id = self._context.audit_records.privacy.text(run_id)
             stopped = {workspace_id for workspace_id, each in snapshot.stopped_runs if each == run_id}
             resumed = stopped
             if workspace:

@@ -110,9 +110,10 @@ def _export_run(
 ) -> None:
     from counterfoil.formats.atif import build_trajectory
     from counterfoil.formats.recording import encode_recording
+    from counterfoil.formats.runs import mask_run
     from counterfoil.logs.export import read_captured_run
 
-    run = open_run(source) if source else read_captured_run(context(), run_id, workspace)
+    run = mask_run(open_run(source)) if source else read_captured_run(context(), run_id, workspace)
     with _open_output(out) as file:
         if format == "atif":
             file.write(jsontext.dumps(build_trajectory(run, source.absolute().stem if source else run_id)) + b"\n")

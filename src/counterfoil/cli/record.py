@@ -28,6 +28,7 @@ Command = Annotated[
 ]
 BudgetUsd = Annotated[str | None, typer.Option(metavar="USD", help="A strict cap.", show_default="none")]
 Subscription = Annotated[bool, typer.Option("--subscription", help="The agent is signed in. Forward its own login.")]
+NoMask = Annotated[bool, typer.Option("--no-mask", help="Keep the secrets in prompts and responses.")]
 
 
 def record(
@@ -37,6 +38,7 @@ def record(
     config: ConfigFile = None,
     upstream: Upstream = None,
     subscription: Subscription = False,
+    no_mask: NoMask = False,
 ) -> None:
     """Run a command behind a temporary gateway, and record its model calls."""
     gc.disable()  # until it is ready: imports make many objects and no garbage
@@ -44,7 +46,9 @@ def record(
 
     from counterfoil.server.ephemeral import CommandSpec, run_with_gateway
 
-    spec = CommandSpec(command or [], os.environ, _providers(config, upstream, subscription), cap, out)
+    spec = CommandSpec(
+        command or [], os.environ, _providers(config, upstream, subscription), cap, out, masks=not no_mask
+    )
     outcome = run_with_gateway(spec)
     _print_outcome(outcome, cap, out)
     sys.exit(outcome.exit_status or int(outcome.failure is not None))
@@ -64,13 +68,14 @@ def replay(
     config: ConfigFile = None,
     upstream: Upstream = None,
     subscription: Subscription = False,
+    no_mask: NoMask = False,
 ) -> None:
     """Run a command against a recording, with no provider and no cost."""
     gc.disable()
     if live and out is None:
         raise ConfigError("--live needs --out. It may name the same file.")
-    if not live and any((out, budget, config, upstream, subscription)):
-        raise ConfigError("--out, --budget, --config, --upstream and --subscription need --live.")
+    if not live and any((out, budget, config, upstream, subscription, no_mask)):
+        raise ConfigError("--out, --budget, --config, --upstream, --no-mask and --subscription need --live.")
     cap = None if budget is None else money.parse_usd(budget, "--budget")
 
     from counterfoil.replay.matching import MatchNormalizer
@@ -80,7 +85,7 @@ def replay(
     normalizer = MatchNormalizer.from_options(ignore or [], ignore_pattern or [], with_defaults=not exact)
     replaying = Replay(open_run(file), normalizer, live, say)
     providers = _providers(config, upstream, subscription) if live else offline_config(replaying.run)
-    outcome = run_with_gateway(CommandSpec(command or [], os.environ, providers, cap, out, replaying))
+    outcome = run_with_gateway(CommandSpec(command or [], os.environ, providers, cap, out, replaying, not no_mask))
     replayed = [each for each in outcome.records if each.metadata.get("replayed")]
     answered = sum(
         each.parent_request_id is None and each.metadata.get("error_code") != "replay_miss" for each in replayed

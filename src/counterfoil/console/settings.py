@@ -22,7 +22,7 @@ BODIES = (
     Field("verbose_routing_logs", "Explain smart routing", "switch", "Adds its signals and candidates to a row."),
     Field("sampling_rate", "Fraction of bodies kept", "fraction", "From 0 to 1."),
     Field("max_logged_body_bytes", "Largest body in bytes", "whole", "0 is no limit."),
-    Field("sensitive_keys", "More fields to mask", "long", "Their names, with commas between."),
+    Field("sensitive_keys", "More fields to mask", "long", "Their names, one on each line or with commas between."),
 )
 RETENTION = (
     Field("log_retention_days", "Rows", "whole"),

@@ -15,19 +15,20 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from counterfoil.config import LoggingSettings
 from counterfoil.core.errors import ConfigError
 from counterfoil.core.text import common_prefix_length
 from counterfoil.records.blobs import HOLE, Blob
-from counterfoil.records.privacy import EXACT, PrivacyFilter
+from counterfoil.records.privacy import EXACT, PrivacyFilter, recording_settings
 from counterfoil.records.record import Bodies, Caller, CapturedCall, CapturedRun, Record
 from counterfoil.wire import jsontext
 
 FORMAT = "counterfoil-recording"
-VERSION = 1
+VERSION = 2
 
 _MAX_BODY = 512 << 20
 _MAX_DEPTH = 64
-_MAX_HEADER = 4096
+_MAX_HEADER = 16 << 10
 _KEPT_HEADERS = ("content-type", "x-should-retry")
 _CHECK = b'{"check":"%08x",'
 _CHECK_BYTES = len(_CHECK % 0)
@@ -46,6 +47,7 @@ class _Header(Struct, omit_defaults=True):
     format: str
     version: int
     masked: bool = False
+    sensitive_keys: str = ""
 
 
 class _Line(Struct, omit_defaults=True):
@@ -60,8 +62,9 @@ class _Line(Struct, omit_defaults=True):
 class RecordingWriter:
     """Encodes the lines of a recording in order. Each blob is written once, and then referred to by its number."""
 
-    def __init__(self, *, is_masked: bool = False) -> None:
-        self.header = msgspec.json.encode(_Header(FORMAT, VERSION, is_masked)) + b"\n"
+    def __init__(self, settings: LoggingSettings) -> None:
+        header = _Header(FORMAT, VERSION, settings.mask_sensitive_data, settings.sensitive_keys)
+        self.header = msgspec.json.encode(header) + b"\n"
         self._check = zlib.crc32(self.header.rstrip())
         self._numbers: dict[bytes, int] = {}
 
@@ -94,10 +97,11 @@ class RecordingWriter:
 
 
 def encode_recording(run: CapturedRun) -> Iterator[bytes]:
-    writer, privacy = RecordingWriter(is_masked=run.is_masked), PrivacyFilter.create(EXACT)
+    writer = RecordingWriter(recording_settings(run.sensitive_keys, masks=run.is_masked))
+    exact = PrivacyFilter.create(EXACT)
     yield writer.header
     for call in run.calls:
-        bodies = Bodies(privacy.body(call.request()), privacy.body(call.response()))
+        bodies = Bodies(exact.body(call.request()), exact.body(call.response()))
         yield writer.call(replace(call.record, bodies=bodies))
     yield writer.end()
 
@@ -118,7 +122,8 @@ def is_recording(path: Path) -> bool:
 def read_recording(path: Path) -> CapturedRun:
     with path.open("rb") as file:
         first = file.readline(_MAX_HEADER).removeprefix(codecs.BOM_UTF8).strip()
-        run, blobs, has_ended = CapturedRun([], _header(first, path).masked), _BlobTable(), False
+        header, blobs, has_ended = _header(first, path), _BlobTable(), False
+        run = CapturedRun([], header.masked, sensitive_keys=header.sensitive_keys)
         for number, line in _lines(file, zlib.crc32(first), path):
             try:
                 blobs.add(line.pieces)
@@ -140,8 +145,10 @@ def _header(line: bytes, path: Path) -> _Header:
         header = _Header("", 0)
     if header.format != FORMAT:
         raise ConfigError(f"{path}: is {'not a recording, or is damaged' if path.stat().st_size else 'empty'}.")
-    if header.version != VERSION:
-        message = f"{path}: is a recording of version {header.version}, and this reads {VERSION}. Upgrade Counterfoil."
+    if not 1 <= header.version <= VERSION:
+        message = (
+            f"{path}: is a recording of version {header.version}, and this reads up to {VERSION}. Upgrade Counterfoil."
+        )
         raise ConfigError(message)
     return header
 

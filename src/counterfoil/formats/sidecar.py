@@ -191,7 +191,7 @@ def read_sidecar_directory(directory: Path) -> CapturedRun:
         payload, labels = payloads.get(seq), Labels(run_id, trace_id, session_id=seq.rpartition("-")[0])
         request, response = partial(_request, payload, blobs), partial(_response, payload)
         calls.append(CapturedCall(_record(line, payload, labels), request, response))
-    return CapturedRun(calls, warnings=warnings)
+    return CapturedRun(calls, is_masked=True, warnings=warnings)
 
 
 def _lines(path: Path, line_type: type[Line], warnings: list[str]) -> Iterator[Line]:

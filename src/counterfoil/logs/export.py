@@ -12,11 +12,13 @@ from counterfoil.access.workspaces import one_run, one_run_and_key
 from counterfoil.core import money
 from counterfoil.core.clock import to_datetime
 from counterfoil.core.errors import HttpError
+from counterfoil.formats.runs import mask_run
 from counterfoil.formats.spreadsheet import csv_lines, escape_formulas
 from counterfoil.logs.query import RowQuery
 from counterfoil.logs.rows import body_fields, list_items
 from counterfoil.records.masking import HIDDEN
 from counterfoil.records.record import CapturedCall, CapturedRun
+from counterfoil.store.access.settings import read_logging
 from counterfoil.store.content.blobs import Absence, Content, read_content
 from counterfoil.store.database import Database
 from counterfoil.store.ledger import entries
@@ -151,6 +153,7 @@ def read_captured_run(context: ServiceContext, run_id: str, workspace: str | Non
     context.await_records()
     with context.database.read() as connection:
         log_filter = one_run(connection, context.caller, log_filter)
+        sensitive_keys = read_logging(connection).sensitive_keys
         positions = entries.positions(connection, log_filter)
         if positions and (gap := gap_in_usage(connection, log_filter)):
             message = f"Some calls of this run were not kept: they are from before {gap.before}, and have expired."
@@ -175,7 +178,7 @@ def read_captured_run(context: ServiceContext, run_id: str, workspace: str | Non
             read()  # so that it fails before anything is written
     if sees_everything(context.caller):
         context.audit_intent("run", "export", run_id, workspace=log_filter.workspace)
-    return CapturedRun(calls, is_masked=True)
+    return mask_run(CapturedRun(calls, sensitive_keys=sensitive_keys))
 
 
 def _body(read: Callable[[], Content], side: str) -> bytes:

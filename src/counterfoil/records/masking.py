@@ -3,7 +3,15 @@
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from counterfoil.records.secrets import PATTERNS, VERSION, SecretNames, SecretSpan, Sensitivity, assigned_secrets
+from counterfoil.records.secrets import (
+    PATTERNS,
+    VERSION,
+    SecretNames,
+    SecretSpan,
+    Sensitivity,
+    assigned_secrets,
+    listed_values,
+)
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import STRING, BadJson
 
@@ -16,6 +24,8 @@ _MAX_NESTING = 3  # of JSON inside a JSON string
 _HARMLESS_LINES = 1024
 # Some encoders escape a slash or an equals sign.
 _PATTERN_PREFIXES = (*(each.prefix for each in PATTERNS), ":\\/", "sig\\u")
+# Ids are often joined with hyphens, and these keys cannot be mistaken for the end of a word.
+_EMBEDDED_KEY = re.compile(rb"sk-(?:(?:proj|svcacct|ant|or-v1)-(?=[a-z_-]{0,64}+[A-Z0-9])[\w-]{24,}|[0-9a-f]{64})")
 _HIDING_ESCAPE = re.compile(rb"\\[u/]")
 _TOKEN = re.compile(rb"(" + STRING + rb")(\s*:)?|(-?\d[\d.eE+-]*)|([\[{])|([\]}])|\"[^\0]*")
 _SCHEMA = re.compile(
@@ -34,7 +44,7 @@ def mask_as(sensitivity: Sensitivity, value: str) -> str:
     if not (sensitivity and value) or (sensitivity is Sensitivity.IF_LONG and len(value) < _LONG):
         return value
     # Basic authentication is a password under another name.
-    return HIDDEN if sensitivity is Sensitivity.PASSWORD or value[:6].lower() == "basic " else mask(value)
+    return HIDDEN if sensitivity >= Sensitivity.LISTED or value[:6].lower() == "basic " else mask(value)
 
 
 def mask_logprobs(response: bytes) -> bytes:
@@ -60,9 +70,18 @@ class Masker:
             data = _edited(data, self._in_json(data, nesting + 1, prefixes))
             if data is not original:
                 hints, prefixes = self._hints_in(lowered := _lowered(data), _PATTERN_PREFIXES)
-        found = [*assigned_secrets(self.names, hints, data, lowered), *_pattern_matches(prefixes, data, lowered)]
-        data = _edited(data, sorted((edit for each in found for edit in _hidden(data, *each)), key=_longest_first))
+        data = _masked(data, self._find(hints, prefixes, data, lowered))
         return text if data is original else data.decode(errors="surrogatepass")
+
+    def label(self, text: str) -> str:
+        """Mask credentials in an id or a name. A bare colon there is a separator, as in `auth:login-test`."""
+        lowered = _lowered(data := text.encode(errors="surrogatepass"))
+        hints, prefixes = self._hints_in(lowered, _PATTERN_PREFIXES)
+        if not (hints or prefixes):
+            return text
+        found = self._find(hints, prefixes, data, lowered, after_colons=False)
+        found += [(*key.span(), Sensitivity.CREDENTIAL) for key in _EMBEDDED_KEY.finditer(data)]
+        return _masked(data, found).decode(errors="surrogatepass")
 
     def json(self, data: bytes) -> bytes:
         """Mask credentials in JSON. `data` may be any fragment that does not cut a string in two."""
@@ -76,7 +95,7 @@ class Masker:
         if new := [line for line in lines if line not in self._harmless]:
             if any(line.lstrip().startswith(("{", "[")) and self.text(line) != line for line in new):
                 return False
-            if self.text(joined := "\n".join(new)) != joined:
+            if self.text(joined := "\n".join(new)) != joined or self.label(joined) != joined:
                 return False
             if len(self._harmless) > _HARMLESS_LINES:
                 self._harmless.clear()
@@ -90,6 +109,16 @@ class Masker:
     def _hints_in(self, lowered: str, prefixes: Sequence[str]) -> tuple[list[str], list[str]]:
         """Return the name hints and the pattern prefixes that occur in the text."""
         return self.names.hints_in(lowered), [hint for hint in prefixes if hint in lowered]
+
+    def _find(
+        self, hints: list[str], prefixes: list[str], data: bytes, lowered: str, *, after_colons: bool = True
+    ) -> list[SecretSpan]:
+        assigned = assigned_secrets(self.names, hints, data, lowered)
+        return [
+            *(span for span in assigned if after_colons or not data.endswith(b":", 0, span[0])),
+            *listed_values(self.names, hints, data, lowered),
+            *_pattern_matches(prefixes, data, lowered),
+        ]
 
     def _in_json(self, data: bytes, nesting: int, prefixes: Sequence[str]) -> Iterator[Edit]:
         if _HIDING_ESCAPE.search(data):  # an escape may hide a prefix from the search of the whole text
@@ -109,7 +138,8 @@ class Masker:
                         named = paired if name.lower() == "value" else self.names.of_field(name)
                 elif name.lower() in ("name", "key"):  # which may say what the `value` beside it is
                     paired = self.names.of_field(text)
-                masked = text if is_name or VERSION.match(quoted, 1) else mask_as(sensitivity, text)
+                is_version = sensitivity is not Sensitivity.LISTED and VERSION.match(quoted, 1)
+                masked = text if is_name or is_version else mask_as(sensitivity, text)
                 if masked is text and len(text) > 8:
                     masked = self.text(text, nesting, prefixes)
                 if masked != text:
@@ -137,6 +167,10 @@ def _pattern_matches(hints: Sequence[str], data: bytes, lowered: str) -> Iterato
             if secret := secret_pattern.pattern.match(data, found):
                 position = secret.end()
                 yield *secret.span(1), Sensitivity.PASSWORD if secret_pattern.is_password else Sensitivity.CREDENTIAL
+
+
+def _masked(data: bytes, found: Iterable[SecretSpan]) -> bytes:
+    return _edited(data, sorted((edit for each in found for edit in _hidden(data, *each)), key=_longest_first))
 
 
 def _hidden(data: bytes, start: int, end: int, sensitivity: Sensitivity) -> Iterator[Edit]:

@@ -7,6 +7,7 @@ from hashlib import sha256
 from itertools import accumulate, chain
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from counterfoil.config import LoggingSettings
 from counterfoil.records.blobs import Blob, BodySplitter
@@ -17,7 +18,7 @@ from counterfoil.wire.jsontext import BadJson, Members
 from counterfoil.wire.request import ModelRequest
 
 NOT_ASSEMBLED = b'{"streaming":true,"_assembled":false}'
-# For recordings: everything is kept byte for byte, except the credentials that the gateway has seen.
+# For unmasked recordings: everything is kept byte for byte, except the credentials that the gateway has seen.
 EXACT = LoggingSettings(log_input_output=True, log_raw_stream=True, max_logged_body_bytes=0, mask_sensitive_data=False)
 
 MIN_SECRET = 8  # a shorter key is a placeholder, such as "ollama", and would match ordinary words
@@ -54,15 +55,28 @@ class PrivacyFilter(Struct, frozen=True, eq=False):
         """Mask only the known secrets in this JSON."""
         return _without(self._secrets + self._callers_secrets, json)
 
+    def json(self, json: bytes) -> bytes:
+        """Mask a JSON text of any size. What has not changed since an earlier one costs little."""
+        try:
+            return self._split(jsontext.strict(json)).assemble()
+        except (BadJson, RecursionError):
+            return self.file_part(json, is_json=True)
+
+    def file_part(self, lines: bytes, *, is_json: bool) -> bytes:
+        """Mask some whole lines of a text file or a JSON file, and change no other byte."""
+        if not is_json:
+            return self._mask_text(lines.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+        lines = self.without_secrets(lines)
+        return self._masker.json(lines) if self.settings.mask_sensitive_data else lines
+
     def with_secrets(self, *secrets: str | None) -> "PrivacyFilter":
         """Return a filter that also masks a caller's own secrets."""
         return PrivacyFilter(self.settings, self._masker, self._splitter, self._secrets, _long_enough(secrets))
 
     def text(self, text: str) -> str:
-        for secret in self._secrets + self._callers_secrets:
-            if secret in text:
-                text = text.replace(secret, mask(secret))
-        return text
+        """Mask an id, a name, a path or a message that quotes one."""
+        text = self._without_known(text)
+        return self._masker.label(text) if self.settings.mask_sensitive_data else text
 
     def label(self, text: str | None) -> str | None:
         """Make an id or a name safe to store: printable, masked and short. Return None if it is empty."""
@@ -74,7 +88,7 @@ class PrivacyFilter(Struct, frozen=True, eq=False):
 
     def audit_label(self, text: str) -> str:
         """Make a label for the audit log. That is kept for ever, so it is masked whatever the settings."""
-        return self.label(_OWN_SECRET.sub(lambda found: mask(found[0]), self._masker.text(self.text(text)))) or ""
+        return self.label(_OWN_SECRET.sub(lambda found: mask(found[0]), self._mask_prose(text))) or ""
 
     def headers(self, headers: Mapping[str, str]) -> dict[str, str]:
         masks = self.settings.mask_sensitive_data
@@ -84,8 +98,8 @@ class PrivacyFilter(Struct, frozen=True, eq=False):
             for name, value in headers.items()
         }
         whole = "".join(masked) + "\n".join(masked.values())
-        is_plain = len(whole) <= _MAX_HEADER and self.text(whole) == whole
-        if is_plain and (not masks or self._masker.leaves_alone(masked.values())):
+        is_plain = len(whole) <= _MAX_HEADER and self._without_known(whole) == whole
+        if is_plain and (not masks or self._masker.leaves_alone([*masked, *masked.values()])):
             return masked
         pairs = [(self.text(name)[:_MAX_LABEL], self._mask_text(value)[:_MAX_HEADER]) for name, value in masked.items()]
         sizes = accumulate(len(name) + len(value) for name, value in pairs)
@@ -107,7 +121,8 @@ class PrivacyFilter(Struct, frozen=True, eq=False):
             return self.body_as_text(body)
 
     def request(self, request: ModelRequest) -> Blob | None:
-        if request.boundary and self.settings == EXACT:  # a replay must tell one form from another
+        # A replay must tell one form from another.
+        if request.boundary and replace(self.settings, mask_sensitive_data=False, sensitive_keys="") == EXACT:
             digest = sha256(request.body.replace(request.boundary, b"")).hexdigest().encode()
             return Blob.of(b'{"$binary":true,"sha256":"%s"}' % digest)
         return self.body(request.body, request.members, binary=bool(request.boundary))
@@ -138,7 +153,16 @@ class PrivacyFilter(Struct, frozen=True, eq=False):
         return self._splitter.split(_without(self._callers_secrets, json))
 
     def _mask_text(self, text: str) -> str:
-        return self._masker.text(self.text(text)) if self.settings.mask_sensitive_data else self.text(text)
+        return self._mask_prose(text) if self.settings.mask_sensitive_data else self._without_known(text)
+
+    def _mask_prose(self, text: str) -> str:
+        return self._masker.label(self._masker.text(self._without_known(text)))
+
+    def _without_known(self, text: str) -> str:
+        for secret in self._secrets + self._callers_secrets:
+            if secret in text:
+                text = text.replace(secret, mask(secret))
+        return text
 
     def _rate_header_unmasked(self, header: str) -> Sensitivity:
         return self._masker.names.of_header(header) if header in _ALWAYS_MASKED else Sensitivity.NONE
@@ -174,6 +198,11 @@ class LivePrivacyFilter:
 
     def _rebuild(self, settings: LoggingSettings) -> None:
         self.current = PrivacyFilter.create(settings, chain(self._permanent, *self._fetched.values()))
+
+
+def recording_settings(sensitive_keys: str = "", *, masks: bool = True) -> LoggingSettings:
+    """Return the settings that keep every call whole, with or without masking."""
+    return replace(EXACT, mask_sensitive_data=True, sensitive_keys=sensitive_keys) if masks else EXACT
 
 
 def looks_like_real_key(key: str) -> bool:

@@ -193,5 +193,6 @@ class CapturedRun(Struct):
     """The calls of one run, with any warnings from reading them."""
 
     calls: list[CapturedCall]  # in the order in which they ended
-    is_masked: bool = False  # a server has masked the bodies, so they are not exact
+    is_masked: bool = False  # secrets in the bodies may be masked, so they are not exact
     warnings: list[str] = []
+    sensitive_keys: str = ""  # the further field names that were masked

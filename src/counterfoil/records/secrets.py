@@ -40,6 +40,15 @@ _AFTER_NAME = re.compile(
 )
 _LEADS = (b"<", b"--", b"ENV ", b"define('", b'define("')
 _QUOTED = re.compile(rb"""\\{1,3}"([^"\\\n]*)|"((?:[^"\\\n]|\\.)*+)|'([^'\n]*)|`([^`\n]*)""")
+# A listed field's value may have spaces and commas. It ends with its line, its enclosing string or the next field.
+_REST_OF_LINE = re.compile(
+    rb"""(?:(?!
+        \\{1,3}[nr] | \\{0,3}["'`][ ]?(?:[,)\]}\r\n]|$) | </
+      | [,;&|][ ]?[A-Za-z][\w -]{0,40}[:=] | [ ][\w-]{1,40}= | [ ]--
+    )[^\r\n])*+""",
+    re.VERBOSE,
+)
+_UNQUOTED_MEMBER = re.compile(rb"""(?:(?![{\[]|null|None|true|false)[^\s,}\]"'\\]*)?""")
 _STRING_PREFIX = re.compile(rb"""[bfr]["']""")
 _BARE = re.compile(rb"""([^\s"'`,;&<\\]*)""")
 _BARE_IN_A_SHELL = re.compile(rb"""([^\s"'`\\]*)""")
@@ -63,7 +72,7 @@ class Sensitivity(IntEnum):
     NONE = 0
     IF_LONG = 1  # the name has innocent uses too
     CREDENTIAL = 2
-    LISTED = 3  # the operator named it
+    LISTED = 3  # the operator named it, and no part of it is shown
     PASSWORD = 4  # no part of it is ever shown
 
 
@@ -71,9 +80,10 @@ class SecretNames:
     """Rates field and header names. Case and separators are ignored: `api_key`, `apiKey` and `API-KEY` are one name."""
 
     def __init__(self, listed: str) -> None:
-        names = [name for name in listed.split(",") if _normalize(name)]
+        names = [name.strip() for name in re.split(r"[,\r\n]", listed) if _normalize(name)]
         self._listed = frozenset(map(_normalize, names))
-        self._hints = {*_HINTS, *(hint for name in names for hint in _hints(name.strip()))}
+        self._hints = {*_HINTS, *(hint for name in names for hint in _hints(name))}
+        self.listed_patterns = [(_hints(name), _name_pattern(name)) for name in names]
         self._of_field = lru_cache(4096)(self._rate_field)
         self.of_header = lru_cache(1024)(self._rate_header)
 
@@ -98,8 +108,9 @@ class SecretNames:
     def _rate_header(self, name: str) -> Sensitivity:
         if _PASSWORD_HEADER.search(name):
             return Sensitivity.PASSWORD
-        is_listed = _normalize(name) in self._listed or _normalize(name.removeprefix("x-")) in self._listed
-        return Sensitivity.CREDENTIAL if is_listed or _CREDENTIAL_HEADER.search(name) else Sensitivity.NONE
+        if _normalize(name) in self._listed or _normalize(name.removeprefix("x-")) in self._listed:
+            return Sensitivity.LISTED
+        return Sensitivity.CREDENTIAL if _CREDENTIAL_HEADER.search(name) else Sensitivity.NONE
 
 
 def _normalize(name: str) -> str:
@@ -109,9 +120,23 @@ def _normalize(name: str) -> str:
 def _hints(name: str) -> list[str]:
     """Return fragments of which every spelling of the name contains at least one."""
     if not name.isascii():
-        return [name.encode().lower().decode("latin-1"), "\\u"]
-    parts: list[str] = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+", name)
-    return [max(parts, key=len).lower()]
+        return [*_spellings(max(_words(name), key=len)), "\\u"]
+    return [max(_words(name), key=len).lower()]
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+" if name.isascii() else r"[^\W_]+", name)
+
+
+def _spellings(word: str) -> set[str]:
+    """Return a word in each usual case, as it appears in lowered text. Lowering changes only ASCII letters."""
+    return {each.encode().lower().decode("latin-1") for each in (word, word.lower(), word.title(), word.upper())}
+
+
+def _name_pattern(name: str) -> re.Pattern[str]:
+    """Return a pattern for a whole name in lowered text, with any separators between its words."""
+    words = (f"(?:{'|'.join(map(re.escape, _spellings(word)))})" for word in _words(name))
+    return re.compile(r"(?:(?<![a-z0-9_])(?<![a-z0-9]-)|(?<=\\[nrt]))" + r"[ \t_./'-]{0,3}".join(words))
 
 
 class SecretPattern(NamedTuple):
@@ -192,11 +217,30 @@ def assigned_secrets(names: SecretNames, hints: list[str], data: bytes, lowered:
             name = before[len(lead) :] + data[found : after.end("rest")]
             if after["loose"] and not (lead.endswith(_LEADS) or name.startswith(_LEADS)):
                 continue
-            if sensitivity := _rate_name(names, lead, name):
+            if (sensitivity := _rate_name(names, lead, name)) and sensitivity is not Sensitivity.LISTED:
                 start, position, is_bare = _value(data, after.end(), name, after["loose"])
-                if _is_secret(data, start, position, name, sensitivity, is_bare and not after["loose"], lead):
+                if _is_secret(data, start, position, name, is_bare and not after["loose"], lead):
                     is_basic = lowered.startswith("basic ", after.end())
                     yield start, position, Sensitivity.PASSWORD if is_basic else sensitivity
+
+
+def listed_values(names: SecretNames, hints: list[str], data: bytes, lowered: str) -> Iterator[SecretSpan]:
+    """Find the whole value after each name that the operator listed."""
+    for pattern in [pattern for its_hints, pattern in names.listed_patterns if set(its_hints).intersection(hints)]:
+        position = 0
+        while name := pattern.search(lowered, position):
+            position = name.end()
+            after = _AFTER_NAME.match(data, position)
+            if not after or after["rest"] or (after["loose"] and not data.endswith(_LEADS, 0, name.start())):
+                continue
+            if quoted := _QUOTED.match(data, after.end()):
+                start, position = quoted.span(quoted.lastindex or 0)
+            else:
+                is_member = after[0].startswith((b'"', b"'", b"\\"))  # as in JSON, which must stay valid
+                bare = (_UNQUOTED_MEMBER if is_member else _REST_OF_LINE).match(data, after.end())
+                assert bare is not None
+                start, position = bare.start(), bare.start() + len(bare[0].rstrip())
+            yield start, position, Sensitivity.LISTED
 
 
 def _rate_name(names: SecretNames, lead: bytes, name: bytes) -> Sensitivity:
@@ -219,9 +263,7 @@ def _value(data: bytes, position: int, name: bytes, loose: bytes | None) -> tupl
     return *bare.span(), not scheme
 
 
-def _is_secret(
-    data: bytes, start: int, end: int, name: bytes, sensitivity: Sensitivity, may_be_code: bool, lead: bytes
-) -> bool:
+def _is_secret(data: bytes, start: int, end: int, name: bytes, may_be_code: bool, lead: bytes) -> bool:
     if _NO_SECRET.match(data, start, end) or VERSION.match(data, start, end):
         return False
     if name.startswith(b"--") and (data[start:end].isupper() or data.startswith(b"-", start)):
@@ -230,7 +272,7 @@ def _is_secret(
         return True
     if _CODE.match(data, start, end + 1 if data.startswith(b"<", end) else end):
         return False
-    if name.isupper() or sensitivity is Sensitivity.LISTED or not _IDENTIFIER.match(data, start, end):
+    if name.isupper() or not _IDENTIFIER.match(data, start, end):
         return True
     # A lone word is a variable if it is assigned as in code, or echoes the name, or has more after it.
     echoes = name.lower()[-5:] in data[start:end].lower()

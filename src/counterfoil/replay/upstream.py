@@ -3,14 +3,15 @@
 import logging
 import os
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from counterfoil.config import Config, Provider, Target
+from counterfoil.config import Config, LoggingSettings, Provider, Target
 from counterfoil.core.errors import ConfigError, HttpError
 from counterfoil.formats.recording import RecordingWriter, is_recording
+from counterfoil.formats.runs import masked_request
 from counterfoil.gateway.hooks import CallHook
 from counterfoil.gateway.ports import Admission, MaxCost, Reservation, Sink
 from counterfoil.gateway.request_info import RequestInfo
@@ -42,7 +43,9 @@ class ReplayUpstream(CallHook):
         live: Upstream | None,
         report: Callable[[str], None],
     ) -> None:
-        self.matcher = RequestMatcher(run.calls, normalizer)
+        # A sidecar's directory may be from before its files were masked, so the recorded requests are masked again.
+        calls = [replace(call, request=partial(masked_request, privacy, call)) for call in run.calls]
+        self.matcher = RequestMatcher(calls if run.is_masked else run.calls, normalizer)
         self.misses = 0
         self.matched: dict[str, CapturedCall] = {}  # by the id of the request that each answers
         self._subrequests = {call.record.endpoint: call for call in run.calls if call.record.method == "GET"}
@@ -79,11 +82,14 @@ class ReplayUpstream(CallHook):
         return _build_response(subrequest, {}) if subrequest else RecordedResponse(404, {}, [])
 
     def _look_up(self, call: Call) -> CapturedCall | None:
-        route, request = (call.info.method, call.info.path), call.request
         privacy = self._privacy.with_secrets(*filter(looks_like_real_key, call.info.credentials()))
+        route, request = (call.info.method, privacy.text(call.info.path)), call.request
         blob = request and privacy.request(request)
         body = blob.assemble() if blob else b"null"
-        if found := self.matcher.take(route, body):
+        found = self.matcher.take(route, body)
+        if not found and request and request.boundary and (size := privacy.body(request.body, binary=True)):
+            found = self.matcher.take(route, size.assemble())  # a server keeps only a form's size
+        if found:
             found = replace(found, response=cache(found.response))  # a long stream is slow to decode
         problem = found and _why_unusable(found)
         if found and not problem:
@@ -195,11 +201,11 @@ class RecordingSink:
     An existing file is replaced only once a provider has answered a new call.
     """
 
-    def __init__(self, path: Path | None, *, is_masked: bool = False) -> None:
+    def __init__(self, path: Path | None, settings: LoggingSettings) -> None:
         self.path = path
         self.records: list[Record] = []  # without their bodies
         self.failure: str | None = None
-        self._writer = RecordingWriter(is_masked=is_masked)
+        self._writer = RecordingWriter(settings)
         self._unfinished: Path | None = None
         if path is None:
             return

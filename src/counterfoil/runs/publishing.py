@@ -16,6 +16,7 @@ from counterfoil.formats.job_artifacts import MANIFEST, RECEIPT, STATUS, build_m
 from counterfoil.formats.sidecar import PAYLOADS, STATS, SidecarFiles
 from counterfoil.records.record import CapturedCall, Record
 from counterfoil.runs.context import WorkerContext, job_logger
+from counterfoil.runs.harbor.transcripts import mask_transcripts
 from counterfoil.runs.harbor.trial import mask_keys
 from counterfoil.runs.lease import JobLease
 from counterfoil.runs.materialize import file_name
@@ -48,12 +49,15 @@ class ArtifactPublisher:
         return self._directory / f"{trial.id}-{file_name(trial.name)}-{file_name(trial.task)}"
 
     def mask_leftovers(self) -> None:
-        """Mask any key in the files of a killed worker, which masked nothing and alone knew its trials' keys."""
+        """Mask the files of a killed worker, which masked nothing and alone knew its trials' keys."""
         mask_keys(self._directory, ANY_KEY)
+        for trial_directory in self._directory.glob("trial-*"):
+            mask_transcripts(trial_directory, self._worker.privacy.current)
 
     def upload(self, trial: TrialRow) -> None:
         """Upload a trial's files now, as the job may end on another worker. `finish` retries what fails here."""
         self._lease.confirm()  # if this worker was stalled, the directory may belong to its successor by now
+        mask_transcripts(self.trial_dir(trial), self._worker.privacy.current)
         try:
             self._move(self.trial_dir(trial))
         except (ArtifactStoreUnavailable, ConfigError) as error:

@@ -166,6 +166,10 @@ class Submission:
 
     def _add(self, connection: Connection, request: _Request) -> Job:
         caller, privacy, secret = self._context.caller, self._context.audit_records.privacy, self._worker.secret
+        names = [name for agent in request.spec.agents for name in (agent.name, agent.model) if name]
+        if any(privacy.text(name) != name for name in names):
+            message = "An agent's name or model looks like a secret, and would be stored as it is. Use another."
+            raise HttpError(422, "invalid_request", message)
         if newest_jobs(connection, 0, 0, workspace_id=caller.workspace_id, status="queued")[1] >= MAX_QUEUED:
             raise HttpError(429, "queue_full", f"A workspace may have up to {MAX_QUEUED:,} jobs waiting.")
         job = add_job(

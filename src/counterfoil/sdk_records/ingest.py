@@ -6,6 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -28,6 +29,7 @@ from counterfoil.wire.jsontext import JsonObject
 
 _RECORDS_PER_COMMIT = 1000  # or one batch, however long
 _LINGER_SECONDS = 0.01
+_LABELS = ("agent", "policy_tag", "client_id", "event_metadata")
 _LARGE_BODY = 64 << 10
 
 BatchResult = JsonObject | Exception
@@ -171,7 +173,9 @@ class BatchIngester:
             await self._rates.admit(caller.key_id, principal.key.rate_limit_rpm)
         privacy = self._privacy.current.with_secrets(*info.credentials())
         body = privacy.without_secrets(body)
-        records, ignored = await asyncio.to_thread(_read, body) if len(body) > _LARGE_BODY else _read(body)
+        records, ignored = (
+            await asyncio.to_thread(_read, body, privacy) if len(body) > _LARGE_BODY else _read(body, privacy)
+        )
         future = asyncio.get_running_loop().create_future()
         self._waiting.append((Batch(info, caller, privacy, records), future))
         if self._committing is None or self._committing.done():
@@ -228,5 +232,15 @@ class BatchIngester:
         return results
 
 
-def _read(body: bytes) -> tuple[list[SdkFields], list[str]]:
-    return read_batch(body), unknown_fields(body)
+def _read(body: bytes, privacy: PrivacyFilter) -> tuple[list[SdkFields], list[str]]:
+    mask = cache(privacy.text)  # the records of a batch repeat their labels
+
+    def masked(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: masked(each) for name, each in value.items()}
+        if isinstance(value, list):
+            return list(map(masked, value))
+        return mask(value) if isinstance(value, str) else value
+
+    records = [sent | {name: masked(sent[name]) for name in _LABELS} for sent in read_batch(body)]
+    return records, unknown_fields(body)

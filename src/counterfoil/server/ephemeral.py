@@ -14,10 +14,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import uvloop
-from msgspec.structs import replace
 
 from counterfoil.access.single_run import SingleRunAdmission
-from counterfoil.config import Config, load_config
+from counterfoil.config import Config, LoggingSettings, load_config
 from counterfoil.config.runtime import RuntimeSettings, search_keys
 from counterfoil.core.errors import ConfigError
 from counterfoil.formats.price_file import find_price_file
@@ -27,7 +26,7 @@ from counterfoil.gateway.ports import Admission, Sink
 from counterfoil.gateway.recorder import Recorder
 from counterfoil.gateway.request_info import Scope, read_request_info
 from counterfoil.gateway.services import Services
-from counterfoil.records.privacy import EXACT, LivePrivacyFilter, looks_like_real_key
+from counterfoil.records.privacy import LivePrivacyFilter, PrivacyFilter, looks_like_real_key, recording_settings
 from counterfoil.records.record import CapturedRun, Record
 from counterfoil.replay.matching import MatchNormalizer
 from counterfoil.replay.upstream import OnlyLiveCalls, RecordingSink, ReplaySink, ReplayUpstream
@@ -70,6 +69,14 @@ class CommandSpec:
     budget: int | None  # picodollars
     out: Path | None
     replay: Replay | None = None
+    masks: bool = True
+
+    @property
+    def logging(self) -> LoggingSettings:
+        """The settings of the new recording. It masks the fields that the config file or the replayed run names."""
+        configured = str(self.config.pinned.get("logging", {}).get("sensitive_keys", ""))
+        listed = configured, self.replay.run.sensitive_keys if self.replay else ""
+        return recording_settings(",".join(dict.fromkeys(filter(None, listed))), masks=self.masks)
 
 
 @dataclass
@@ -88,7 +95,7 @@ def run_with_gateway(spec: CommandSpec) -> Outcome:
     """Start a gateway, run the command against it, and save the recording."""
     start_logging()
     _check_runnable(spec.command)
-    recording, outcome = RecordingSink(spec.out, is_masked=bool(spec.replay and spec.replay.run.is_masked)), None
+    recording, outcome = RecordingSink(spec.out, spec.logging), None
     gc.freeze()
     gc.enable()
     try:
@@ -104,16 +111,17 @@ async def _run(spec: CommandSpec, listener: socket.socket, recording: RecordingS
     config, replay, replay_upstream = spec.config, spec.replay, None
     router, keys = Router(config), _find_real_keys(spec.env, config)
     single_run = SingleRunAdmission(config, Path(spec.command[0]).name, spec.budget)
-    settings = replace(EXACT, mask_sensitive_data=bool(replay and replay.run.is_masked))
-    privacy = LivePrivacyFilter(settings, [single_run.key, *keys])
+    privacy = LivePrivacyFilter(spec.logging, [single_run.key, *keys])
     http = HttpUpstream(config, spec.env)
     upstream = AuthenticatedUpstream(http, spec.env, privacy.add_fetched_key)
     admission: Admission = single_run
     sink: Sink = recording
     if replay:
         live = upstream if replay.may_go_live else None
+        settings = recording_settings(replay.run.sensitive_keys, masks=replay.run.is_masked)
+        as_recorded = PrivacyFilter.create(settings, [single_run.key, *keys])
         replay_upstream = ReplayUpstream(
-            replay.run, replay.normalizer, privacy.current, config.providers, live, replay.report
+            replay.run, replay.normalizer, as_recorded, config.providers, live, replay.report
         )
         admission, sink = (
             OnlyLiveCalls(single_run, replay_upstream) if live else Admission(),

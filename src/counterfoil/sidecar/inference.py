@@ -107,7 +107,7 @@ def read_response(result: CallResult, inference: Inference, privacy: PrivacyFilt
     inference.status, meter = received.status, received.meter
     inference.cost = meter.reported_cost or 0  # an unusable response is billed too
     try:
-        response = inference.response = jsontext.load_object(privacy.without_secrets(received.body))
+        response = inference.response = jsontext.load_object(privacy.json(received.body))
     except BadJson:
         inference.response = as_raw_text(privacy, received.body)
         return HttpError(

@@ -82,7 +82,7 @@ class Proxy:
         body = await client.read_decoded_body()
         try:
             request = inference.received = jsontext.loads(body)
-            if (masked := privacy.without_secrets(body)) != body:
+            if (masked := privacy.json(body)) != body:
                 inference.received = jsontext.loads(masked)
         except BadJson:
             request, inference.received = None, as_raw_text(privacy, body)

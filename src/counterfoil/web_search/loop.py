@@ -1,6 +1,7 @@
 """Web search that the gateway runs for a model: its backends, the rounds of one call, and their records."""
 
 import asyncio
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -43,6 +44,8 @@ _OLLAMA = "https://ollama.com"
 _OLLAMA_MAX_RESULTS = 10
 _EDIT = "web_search_intercepted"
 _MAX_RECORDED_REFUSALS = 10  # a model that is stuck can ask for thousands in one round
+# SearXNG takes such a word as a choice of engine, language or timeout, unless it is quoted.
+_SEARXNG_COMMAND = re.compile(r"(?<!\S)[!:<]\S*")
 _SEARCH_ERRORS: MappingProxyType[str, SearchError] = MappingProxyType(
     {
         "invalid_query": "invalid_tool_input",
@@ -110,7 +113,9 @@ def _request(settings: WebSearch, query: str, domains: Domains) -> tuple[str, di
     if 0 < len(domains.allowed) <= _MAX_SITES_IN_A_QUERY:
         # Only a hint, which some engines take. Without it, few results would pass the filter.
         query += " " + " OR ".join(f"site:{site.host}" for site in domains.allowed)
-    return base.removesuffix("/search") + "/search", {"data": {"q": query, "format": "json"}}
+    return base.removesuffix("/search") + "/search", {
+        "data": {"q": _SEARXNG_COMMAND.sub(r'"\g<0>"', query), "format": "json"}
+    }
 
 
 def _results(response: JsonObject, domains: Domains) -> Iterator[Result]:

@@ -5,6 +5,7 @@ It follows no redirects, so the key is sent to one URL only. A download's direct
 
 import asyncio
 import gzip
+import ipaddress
 import os
 import re
 import shlex
@@ -35,6 +36,7 @@ Action = Callable[["ApiClient"], Awaitable[int | None]]
 JOBS = "/sandbox/harbor/v2/jobs"  # its routes find a job of either kind
 ALL_JOBS = "/sandbox/v1/jobs"
 RETRY_SECONDS = 120
+_ALLOW_INSECURE = "COUNTERFOIL_ALLOW_INSECURE"
 _LARGEST_PAGE = 200
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=60)
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 3.0
@@ -158,7 +160,18 @@ def _base_url(typed: str | None) -> str:
         return DEFAULT_URL
     if not is_http_url(url) or re.search("[@?#]", url):
         raise ConfigError(f"{source}: must be a URL such as {DEFAULT_URL}, with no password or query")
+    is_allowed = os.environ.get(_ALLOW_INSECURE, "").strip().lower() in ("on", "true", "yes", "1")
+    if urlsplit(url).scheme == "http" and not (is_allowed or _is_loopback(urlsplit(url).hostname or "")):
+        message = f"plain HTTP would show the key to the network. Use https, or set {_ALLOW_INSECURE}=on"
+        raise ConfigError(f"{source}: {message}")
     return url.rstrip("/").removesuffix("/v1/logs/batch").removesuffix("/v1")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def _key() -> str:

@@ -1,0 +1,240 @@
+"""Walks the API's and the console's route tables. Two workspaces use the same names and ids, and never meet.
+
+A new route is covered as it is, or fails here until `values` and `BODIES` say how to call it.
+"""
+
+import re
+from contextlib import closing
+from difflib import unified_diff
+from pprint import pformat
+from typing import NamedTuple
+
+import httpx2
+import pytest
+from fastapi.routing import iter_route_contexts
+
+from counterfoil.api.app import build_api
+from counterfoil.api.inputs import query_parameters
+from counterfoil.console.app import build_pages
+from counterfoil.console.page import PageRoute
+from tests.support.gateway import ADMIN_KEY
+from tests.support.harbor import harbor_env
+from tests.support.people import PASSWORD, add_member, bearer, log_in
+from tests.support.runs import ended, request_for, submit, upload
+from tests.support.samples import CHAT
+from tests.support.sdk_records import sent
+
+gateway_env = harbor_env
+
+IN_THE_RUN = {"x-correlation-id": "nightly", "session-id": "thread"}
+RECORD = sent(event_metadata={"session_id": "nightly"})
+FILTERS = {"run": "nightly", "correlation_id": "nightly", "session_id": "thread", "api_key": "ci", "find": "night"}
+FILTERS |= {"search": "night", "content": "prompt", "group_by": "run,key", "q": RECORD["event_id"]}
+BODIES = {
+    "POST /api/api-keys": {"name": "new"},
+    "PATCH /api/api-keys/{name}": {"rate_limit_rpm": 1},
+    "POST /api/logs/erase": {"run": "nightly"},
+    "POST /sandbox/agent/v1/runs": {"instruction": "Wait.", "model": "gpt-4o-mini"},
+    "POST /v1/logs/batch": [sent()],
+    "POST /v1/systems": {"name": "app"},
+    "PATCH /v1/systems/{system_id}": {"name": "renamed"},
+    "PUT /v1/policies": {"sdk_enforcement": "block"},
+    "POST /keys/create": {"name": "newer", "was.name": ""},
+    "POST /settings/erase": {"kind": "run", "which": "nightly"},
+}
+# These concern only the caller's own login, and would end it.
+LOGINS = re.compile(r"/(login|logout|password)$")
+# These need a host on the internet, so the change itself is refused.
+TRACING = re.compile(r"/tracing$")
+# These show the size of the ledger, which all workspaces share. They are checked only for the other's names.
+LEDGER = re.compile(r"/ledger/|/receipt|/evidence($|/(checkpoint|bundle|sdk-records))|/v1/logs/export|/logs/tail")
+CHANGING = re.compile(r'"error_id":"\w+"|data-(seen|last)[\w-]*="\d+"|"exported_at": ?"[^"]+"|start_date=[\w%-]+Z')
+
+
+class Route(NamedTuple):
+    method: str
+    path: str
+    parameters: set
+    fields: set
+    is_page: bool
+
+    def __str__(self):
+        return f"{self.method} {self.path}"
+
+
+def all_routes():
+    for app in (build_api(None), build_pages(None)):
+        for found in iter_route_contexts(app.routes):
+            route = found.original_route
+            if isinstance(route, PageRoute):
+                yield Route(*found.methods, found.path_format, {*route.query_names}, {*route.form_names}, True)
+            elif hasattr(route, "dependant"):
+                model = route.body_field and route.body_field.field_info.annotation
+                fields = {*getattr(model, "model_fields", ())}
+                yield Route(*found.methods, found.path_format, {*query_parameters(route)}, fields, False)
+
+
+ROUTES = [route for route in all_routes() if not LOGINS.search(route.path) and "openapi" not in route.path]
+READS = [route for route in ROUTES if route.method == "GET"]
+WRITES = [route for route in ROUTES if route.method != "GET"]
+
+
+class Person:
+    """Someone with a key, a login and a browser."""
+
+    def __init__(self, gateway, name, key=None):
+        self.client = httpx2.Client(base_url=gateway.url, trust_env=False, timeout=60)
+        self.client.post("/login", data={"name": name, "password": PASSWORD})
+        self.form_token = re.search(r'name="form_token" value="(\w+)"', self.client.get("/account").text)[1]
+        self.login = bearer(log_in(gateway, name).json()["token"])
+        self.key = bearer(key or self.new_key("tool").json()["key"])
+
+    def new_key(self, name):
+        return self.client.post("/api/api-keys", json={"name": name}, headers=self.login)
+
+    def close(self):
+        self.client.close()
+
+    def ask(self, route, ids, **given):
+        known = values(route, ids)
+        params = {name: known[name] for name in route.parameters & known.keys()}
+        params |= {name: value for name, value in given.items() if name in route.parameters}
+        path, body = route.path.format(**known), BODIES.get(str(route), {})
+        if "workspace" in route.fields and "workspace" in given:
+            body = body | {"workspace": given["workspace"]}
+        if route.is_page:
+            form = None if route.method == "GET" else body | {"form_token": self.form_token}
+            return self.client.request(route.method, path, params=params, data=form)
+        body = request_for(ids["archive"]) if path.endswith("execute-tasks") else body
+        headers = self.login if route.method != "GET" and route.path.startswith("/api/") else self.key
+        return self.client.request(route.method, path, params=params, json=body, headers=headers)
+
+
+def values(route, ids):
+    """What to put in a route's path and in its required parameters."""
+    path = route.path
+    name = "ci" if "keys" in path else ids["workspace"] if "workspace" in path else ids["member"]
+    is_of_a_job = re.search("artifact|cancel", path)
+    page_id = ids["request_id"] if path.startswith("/logs") else ids["job_id"] if is_of_a_job else "nightly"
+    same = {"run_id": "nightly", "a": "nightly", "b": "thread", "seq": 1, "path": "job.json", "part": "row"}
+    same |= {"from": 1} | ({"after_id": 0} if path == "/logs/tail" else {})
+    return same | {key: ids[key] for key in ("request_id", "job_id", "system_id")} | {"name": name, "id": page_id}
+
+
+def fill(gateway, workspace):
+    """Make a workspace with one of everything. Whatever need not be the same in both has the workspace's name in it."""
+    gateway.http.post("/api/workspaces", json={"name": workspace}).raise_for_status()
+    member = Person(gateway, add_member(gateway, f"{workspace}-member", workspace=workspace, password=PASSWORD))
+    key = member.new_key("ci").raise_for_status().json()["key"]
+    headers = bearer(key) | IN_THE_RUN
+    archive = upload(gateway, b"PK", headers)
+    job = ended(gateway, submit(gateway, archive, headers=headers | {"idempotency-key": "once"}, task_slug=workspace))
+    gateway.http.post("/v1/logs/batch", json=[RECORD | {"agent": workspace}], headers=headers).raise_for_status()
+    system = gateway.http.post("/v1/systems", json={"name": "app"}, params={"workspace": workspace}).json()
+    call = CHAT.call(gateway, headers=headers, messages=[{"role": "user", "content": f"A prompt of {workspace}"}])
+    ids = {"workspace": workspace, "member": f"{workspace}-member", "archive": archive, "job_id": job["job_id"]}
+    return member, key, ids | {"system_id": system["id"], "request_id": gateway.row(call)["request_id"]}
+
+
+def shown(reply):
+    is_archive = reply.content.startswith(b"\x1f\x8b")
+    return reply.status_code, "" if is_archive else CHANGING.sub("", reply.text)
+
+
+def view(member, admin, ids, other):
+    """Everything that can be read about a workspace: by its member, and by an admin who names it."""
+    seen = {}
+    for route in READS:
+        filters = [{name: FILTERS[name]} for name in sorted(route.parameters & FILTERS.keys())]
+        asked = [(member, each) for each in ({}, *filters)]
+        if "workspace" in route.parameters:
+            named = {"workspace": ids["workspace"]}
+            asked += [(admin, named | ({"run": "nightly", "bodies": True} if "bundle" in route.path else {}))]
+            asked += [(admin, named | {"run": "nightly"})] * ("run" in route.parameters)
+        for person, given in asked:
+            status, text = shown(person.ask(route, ids, **given))
+            assert status in (200, 303, 403), f"{route} {given} is not covered: {text[-600:]}"
+            offers_workspaces = person is admin and route.is_page and "<select" in text
+            assert offers_workspaces or other not in text, f"{route} {given} shows {other}"
+            is_comparable = not (LEDGER.search(route.path) or offers_workspaces)
+            seen[f"{route} {given}"] = status, text if is_comparable else None
+    return seen
+
+
+def assert_same(before, after):
+    changes = {
+        request: [line[:300] for line in unified_diff(*(split(each[request]) for each in (before, after)), n=0)]
+        for request in before
+        if before[request] != after[request]
+    }
+    assert not changes, pformat(changes, width=300)
+
+
+def split(response):
+    return re.split("[\n,]", f"{response[0]},{response[1]}")
+
+
+def assert_undetectable(person, ids):
+    """Another workspace's name and ids get the same response as ones that do not exist."""
+    made_up = {name: value[:-4] + "0000" for name, value in ids.items()}
+    for route in ROUTES:
+        if "{" in route.path or route.parameters & {"workspace", "id", "name"} or "execute" in route.path:
+            real, unreal = (shown(person.ask(route, each, workspace=each["workspace"])) for each in (ids, made_up))
+            text = real[1]
+            for name in sorted(ids, key=lambda name: -len(ids[name])):
+                text = text.replace(ids[name], made_up[name])
+            assert real[0] == unreal[0], route
+            if not LEDGER.search(route.path):
+                assert_same({str(route): unreal}, {str(route): (real[0], text)})
+
+
+def change_everything(member, admin, ids, other):
+    """Make every change to a workspace: as its member, and as an admin who names it."""
+    uncovered = {}
+    for route in WRITES:
+        takes_workspace = "workspace" in route.parameters or "/erase" in route.path
+        for person, given in [(member, {}), *[(admin, {"workspace": ids["workspace"]})] * takes_workspace]:
+            if "keys" in route.path:
+                member.new_key("ci")  # in case it was revoked
+            status, text = shown(person.ask(route, ids, **given))
+            assert other not in text, route
+            if status in (400, 404, 422, 500) and not TRACING.search(route.path):
+                uncovered[str(route)] = text[-400:]
+    assert not uncovered, pformat(uncovered, width=500)
+
+
+def test_a_route_that_takes_a_run_or_a_key_takes_its_workspace():
+    assert len(READS) > 75
+    assert len(WRITES) > 50
+    for route in ROUTES:
+        names = {*route.parameters, *route.fields, *re.findall(r"\{(\w+)", route.path)}
+        is_of_a_key = "keys/" in route.path and "name" in names - route.fields
+        if is_of_a_key or names & {"run", "run_id", "api_key"}:
+            assert "workspace" in names, route
+
+
+@pytest.fixture(scope="module")
+def admin(any_gateway, provider_server):
+    provider_server.script = CHAT.script
+    with closing(
+        Person(any_gateway, add_member(any_gateway, "boss", role="admin", password=PASSWORD), ADMIN_KEY)
+    ) as boss:
+        yield boss
+
+
+def test_neither_workspace_can_read_detect_or_change_the_other(any_gateway, admin):
+    gateway = any_gateway
+    alice, _, alpha = fill(gateway, "alpha")
+    alone = view(alice, admin, alpha, "omega")
+    oscar, oscars_key, omega = fill(gateway, "omega")
+    with closing(alice), closing(oscar):
+        assert_same(alone, view(alice, admin, alpha, "omega"))
+        untouched = view(oscar, admin, omega, "alpha")
+
+        assert_undetectable(alice, omega)
+
+        change_everything(alice, admin, alpha, "omega")
+        gateway.http.post("/api/runs/nightly/stop", params={"workspace": "alpha"}).raise_for_status()
+        assert_same(untouched, view(oscar, admin, omega, "alpha"))
+        assert CHAT.call(gateway, headers=alice.key | IN_THE_RUN).status_code == 403
+        assert CHAT.call(gateway, oscars_key, IN_THE_RUN).status_code == 200
