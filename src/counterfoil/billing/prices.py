@@ -6,6 +6,7 @@ from counterfoil.config import Config, Target
 from counterfoil.config.providers import new_provider
 from counterfoil.core import money
 from counterfoil.core.errors import ConfigError
+from counterfoil.pricing.configured import SETTINGS
 from counterfoil.pricing.cost import BucketRates, Rates
 from counterfoil.pricing.listings import BUNDLED_DATE, BUNDLED_NAME
 from counterfoil.pricing.price_list import HOW_TO_PRICE, PriceList
@@ -13,8 +14,6 @@ from counterfoil.pricing.pricer import Pricer, RateKey
 from counterfoil.profiles.providers import OPENROUTER
 from counterfoil.routing.router import Router
 from counterfoil.wire.jsontext import JsonObject
-
-_UNITS = {"web_search": 1000, "request": 1000, "image": 1}  # tokens are priced by the million
 
 
 def describe_prices(model: str, config: Config, installed: PriceList | None) -> list[JsonObject]:
@@ -58,7 +57,7 @@ def _date(rates: Rates, config: Config, installed: PriceList | None) -> str | No
 
 
 def _in_dollars(rates: BucketRates) -> JsonObject:
-    units = {bucket: _UNITS.get(bucket, 1_000_000) for bucket in rates}
+    units = {bucket: SETTINGS[bucket][1] for bucket in rates}
     return {
         bucket: {"usd": money.to_usd(rates[bucket] * per // 1_000_000), "per": per} for bucket, per in units.items()
     }
