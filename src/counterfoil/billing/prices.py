@@ -24,17 +24,22 @@ def describe_prices(model: str, config: Config, installed: PriceList | None) -> 
     entries = []
     for target in _targets(router, model):
         rates = pricer.find_rates(RateKey(target, target.model or model))
-        entries.append(
-            {
-                "provider": target.provider.name or None,
-                "source": rates and rates.origin,
-                "date": rates and _date(rates, config, installed),
-                "rates": _in_dollars(rates.rates if rates else {}),
-                "tiers": [{"above_tokens": size, "rates": _in_dollars(each)} for size, each in rates.tiers]
-                if rates
-                else [],
+        entry: JsonObject = {
+            "provider": target.provider.name or None,
+            "source": None,
+            "date": None,
+            "rates": {},
+            "tiers": [],
+        }
+        if rates:
+            other = {name: _price(rate, 1000) for name, rate in rates.other.items()}
+            entry |= {
+                "source": rates.origin,
+                "date": _date(rates, config, installed),
+                "rates": _prices(rates.rates) | other,
+                "tiers": [{"above_tokens": size, "rates": _prices(tier)} for size, tier in rates.tiers],
             }
-        )
+        entries.append(entry)
     if not any(entry["source"] for entry in entries):
         providers = " or ".join(f"`{entry['provider']}`" for entry in entries if entry["provider"])
         raise ConfigError(f"`{model}` has no known price{providers and f' at {providers}'}. {HOW_TO_PRICE}")
@@ -56,8 +61,10 @@ def _date(rates: Rates, config: Config, installed: PriceList | None) -> str | No
     return f"{datetime.fromtimestamp(config.file.stat().st_mtime, UTC):%Y-%m-%d}" if config.file else None
 
 
-def _in_dollars(rates: BucketRates) -> JsonObject:
-    units = {bucket: SETTINGS[bucket][1] for bucket in rates}
-    return {
-        bucket: {"usd": money.to_usd(rates[bucket] * per // 1_000_000), "per": per} for bucket, per in units.items()
-    }
+def _prices(rates: BucketRates) -> JsonObject:
+    return {bucket: _price(rate, SETTINGS[bucket][1]) for bucket, rate in rates.items()}
+
+
+def _price(rate: int, per: int) -> JsonObject:
+    """Convert picodollars per million units to US dollars for `per` units."""
+    return {"usd": money.to_usd((rate * per + 500_000) // 1_000_000), "per": per}

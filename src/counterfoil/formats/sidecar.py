@@ -160,6 +160,7 @@ class _Stats(_Line, gc=False):
     cached_tokens: Any = None
     reasoning_tokens: Any = None
     cost_usd: float | None = None
+    cost_estimated: bool = False
     latency_ms: float | None = None
 
 
@@ -261,8 +262,10 @@ def _record(line: _Stats, payload: _Payload | None, labels: Labels) -> Record:
 def _cost(line: _Stats, payload: _Payload | None) -> Cost:
     if line.cost_usd is None or not 0 <= line.cost_usd < 1e6:
         return UNKNOWN
-    # The files do not say where a cost came from, but a response that states none cannot have been the source.
     amount = round(line.cost_usd * money.PICO_PER_USD)
+    if line.cost_estimated:
+        return Cost(amount, "estimated")
+    # The files do not say where a cost came from, but a response that states none cannot have been the source.
     if payload is None or payload.truncated or b'"cost' in (response := bytes(payload.response)):
         return Cost(amount, "reported")
     meter = ChatMeter(CUSTOM)

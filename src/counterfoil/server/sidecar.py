@@ -19,12 +19,12 @@ from counterfoil.gateway.recorder import Recorder
 from counterfoil.gateway.request_info import Scope, read_request_info
 from counterfoil.gateway.services import Services
 from counterfoil.records.privacy import LivePrivacyFilter
-from counterfoil.records.record import Record
 from counterfoil.routing.router import Router
 from counterfoil.server.listener import listen, listener_url, refuse_loops, serve_during
 from counterfoil.server.process import Shutdown, start_logging
 from counterfoil.sidecar.admission import SidecarAdmission, SpendTracker
 from counterfoil.sidecar.inference import error_response
+from counterfoil.sidecar.open_calls import OpenCalls
 from counterfoil.sidecar.proxy import Proxy
 from counterfoil.sidecar.settings import Settings
 from counterfoil.upstream.aiohttp_client import HttpUpstream
@@ -33,19 +33,6 @@ from counterfoil.wire import jsontext
 logger = logging.getLogger(__name__)
 
 _TIMEOUTS = Timeouts(silence_seconds=300)
-
-
-class _NoSink:
-    """Discards records. The proxy writes a call's lines itself, once it knows what the agent gets."""
-
-    def check_room(self) -> None:
-        pass
-
-    def begin(self, record: Record, room: int) -> None:
-        pass
-
-    def end(self, record: Record) -> None:
-        pass
 
 
 def serve_sidecar(settings: Settings, host: str, port: int, env: Mapping[str, str]) -> None:
@@ -77,9 +64,11 @@ async def _run(
 ) -> None:
     privacy, upstream = LivePrivacyFilter(LoggingSettings(), ()), HttpUpstream(config, env)
     admission = SidecarAdmission(spend, settings.is_cap_set)
-    services = Services(Router(config), admission, upstream, Recorder(privacy, _NoSink()))
+    open_calls = OpenCalls(settings.directory, settings.run_id)
+    services = Services(Router(config), admission, upstream, Recorder(privacy, open_calls))
     services.pricer.use_price_list(find_price_file(env))
-    proxy = Proxy(settings, privacy.current, services, admission, spend, files)
+    proxy = Proxy(settings, privacy.current, services, admission, spend, files, open_calls)
+    proxy.book_abandoned_calls()
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         client = ClientConnection(read_request_info(scope, ()), receive, send)

@@ -5,7 +5,7 @@ import errno
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
@@ -17,7 +17,7 @@ from counterfoil.core.usage import Usage
 from counterfoil.formats.sidecar import USAGE, SidecarFiles
 from counterfoil.gateway.ports import Admission, MaxCost
 from counterfoil.gateway.types import Call, PreparedAttempt
-from counterfoil.pricing.cost import UNPRICED_RESERVATION
+from counterfoil.pricing.cost import UNPRICED_RESERVATION, CostBound
 from counterfoil.wire.jsontext import JsonObject
 
 _COUNTS = ("requests", "prompt_tokens", "completion_tokens")
@@ -123,13 +123,18 @@ class _Reservation:
         pass
 
 
+class _InProgress(NamedTuple):
+    model: str | None
+    held: int  # what other calls must leave room for
+
+
 class SidecarAdmission(Admission):
     """Admits calls until the run is over its cap. At most one call in progress can be the one that crosses it."""
 
     def __init__(self, spend: SpendTracker, is_cap_set: bool) -> None:
         self._spend = spend
-        self._reservation = _Reservation(is_capped=is_cap_set)
-        self._open: dict[str, tuple[str | None, int]] = {}  # by request id: the model and the maximum cost
+        self._is_cap_set = is_cap_set
+        self._open: dict[str, _InProgress] = {}  # by request id
         self._highest_cost: dict[str | None, int] = {}  # by model
         self._released = asyncio.Event()
 
@@ -141,19 +146,29 @@ class SidecarAdmission(Admission):
             raise HttpError(429, "budget_exceeded", message, headers={"x-should-retry": "false"})
 
     async def reserve(self, call: Call, attempt: PreparedAttempt, max_cost: MaxCost) -> _Reservation:
-        """Reserve the call's maximum cost, first waiting while the calls in progress could exceed the cap."""
+        """Reserve the call's maximum cost. Wait while it could exceed the cap together with the calls in progress."""
         self.check_budget()
-        while self._spend.spent + sum(amount for _, amount in self._open.values()) > self._spend.cap:
+        bound = max_cost(money.MAX_AMOUNT)
+        while (
+            self._open and (bound.amount if bound else 0) + sum(each.held for each in self._open.values()) > self._left
+        ):
             await self._released.wait()
             self.check_budget()
+        reservation = _Reservation(self._is_cap_set)
+        if bound:
+            reservation.output_limit = limit = _affordable_limit(bound, self._left) if self._is_cap_set else None
+            reservation.amount = bound.amount_for(limit or bound.output_limit)
+        elif self._is_cap_set:
+            reservation.amount = min(UNPRICED_RESERVATION, self._left)
         # The provider's reported cost is what counts, and only a response shows how it compares with the list price.
         highest = self._highest_cost.get(attempt.model)
-        bound = None if highest is None else max_cost(money.MAX_AMOUNT)
-        self._open[call.info.request_id] = (
-            attempt.model,
-            max(bound.amount if bound else UNPRICED_RESERVATION, highest or 0),
-        )
-        return self._reservation
+        held = max(reservation.amount, highest or 0, UNPRICED_RESERVATION * (highest is None or bound is None))
+        self._open[call.info.request_id] = _InProgress(attempt.model, held)
+        return reservation
+
+    @property
+    def _left(self) -> int:
+        return self._spend.cap - self._spend.spent
 
     def was_sent(self, call: Call) -> bool:
         return call.info.request_id in self._open
@@ -161,6 +176,15 @@ class SidecarAdmission(Admission):
     def release(self, call: Call, cost: int | None) -> None:
         """Release a call's reservation. `cost` is None unless the call succeeded."""
         if (entry := self._open.pop(call.info.request_id, None)) and cost is not None:
-            self._highest_cost[entry[0]] = max(cost, self._highest_cost.get(entry[0], 0))
+            self._highest_cost[entry.model] = max(cost, self._highest_cost.get(entry.model, 0))
         self._released.set()
         self._released = asyncio.Event()
+
+
+def _affordable_limit(bound: CostBound, left: int) -> int | None:
+    """Return the output limit that the rest of the cap pays for, or None if the request's own will do."""
+    if bound.highest_limit < bound.output_limit:
+        return None  # the model's maximum is not known, and a limit that is safe for any model is too low
+    # The bound on input is generous. It must not cut short an answer that the run can afford.
+    room = max(left, 2 * bound.fixed_cost, bound.amount_for(bound.lowest_limit))
+    return bound.limit_within(room) if bound.amount > room else None

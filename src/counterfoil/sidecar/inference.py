@@ -15,6 +15,7 @@ from counterfoil.wire import jsontext, sse
 from counterfoil.wire.chat import CHAT
 from counterfoil.wire.jsontext import BadJson, JsonObject, as_object, as_objects, as_text
 
+_CUT_SHORT = ("provider_timeout", "provider_broke_off")
 _MAX_ERROR = 200
 _MAX_NAME = 256
 Response = tuple[int, RawHeaders, bytes]
@@ -37,6 +38,7 @@ class Inference:
     usage: Usage = field(default_factory=Usage)
     cost: int | None = 0
     is_completed: bool = False
+    is_estimate: bool = False  # it was cut short, so `cost` is the most that the provider can have billed
 
     @property
     def model(self) -> str | None:
@@ -73,6 +75,7 @@ class Inference:
             "reasoning_tokens": self.usage.reasoning_tokens,
             "finish_reason": _name(first_choice.get("finish_reason")),
             "cost_usd": money.to_usd(self.cost),
+            **({"cost_estimated": True} if self.is_estimate else {}),
             "total_cost_usd": snapshot["total_cost_usd"],
             "budget_remaining_usd": snapshot["budget_remaining_usd"],
             "latency_ms": round((time.monotonic() - self.began) * 1000),
@@ -98,9 +101,10 @@ def read_response(result: CallResult, inference: Inference, privacy: PrivacyFilt
     """Fill in `inference` from the result. Return the error to send instead of the response, if there is one."""
     record, received = result.record, result.response
     assert record is not None
-    if received is None or received.status is None:
-        if record.outcome == "interrupted" or record.status_code == 504:
-            inference.cost = record.cost.amount  # an estimate: the provider has the call, and may finish it
+    is_cut = record.outcome == "interrupted" or record.metadata.get("error_code") in _CUT_SHORT
+    if is_cut:  # the provider has the call, and may finish it. Some send their headers long before the answer
+        inference.cost, inference.is_estimate = record.cost.amount, record.cost.source == "estimated"
+    if is_cut or received is None or received.status is None:
         retry = {"x-should-retry": "false"} if record.status_code == 429 else {}
         status = 502 if record.status_code == 504 else record.status_code
         return HttpError(status, record.metadata["error_code"], record.error_message or "", headers=retry)

@@ -16,8 +16,10 @@ from counterfoil.gateway.client import ClientConnection, Message
 from counterfoil.gateway.hooks import CallHook
 from counterfoil.gateway.local_models import LocalModelFinder
 from counterfoil.gateway.pipeline import Pipeline
+from counterfoil.gateway.recorder import INTERRUPTED
 from counterfoil.gateway.services import Services
 from counterfoil.gateway.types import Call, CallResult, Plan
+from counterfoil.profiles.models import model_profile
 from counterfoil.records.privacy import PrivacyFilter, looks_like_real_key
 from counterfoil.records.record import Caller
 from counterfoil.sidecar.admission import SidecarAdmission, SpendTracker
@@ -29,6 +31,7 @@ from counterfoil.sidecar.inference import (
     error_response,
     read_response,
 )
+from counterfoil.sidecar.open_calls import OpenCalls, cannot_record
 from counterfoil.sidecar.settings import Settings, check_models, rewrite_request
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import BadJson, JsonObject, as_object
@@ -53,6 +56,7 @@ class Proxy:
         admission: SidecarAdmission,
         spend: SpendTracker,
         files: SidecarFiles | None,
+        open_calls: OpenCalls,
     ) -> None:
         self._settings = settings
         self._privacy = privacy
@@ -60,6 +64,7 @@ class Proxy:
         self._admission = admission
         self._spend = spend
         self._files = files
+        self._open_calls = open_calls
         self._seqs = map(f"{secrets.token_hex(4)}-{{}}".format, count(1))
         self._disk_failed = False
 
@@ -77,6 +82,17 @@ class Proxy:
         inference.returned_status = response[0]
         self._log(inference)
         return response
+
+    def book_abandoned_calls(self) -> None:
+        """Count the calls that a dead process of this run had open, each at its maximum cost. Raise `OSError`."""
+        for call in self._open_calls.take_abandoned():
+            inference = Inference(call.seq, call.is_chat, received={"model": call.model}, cost=call.cost)
+            inference.status = inference.returned_status = INTERRUPTED.status
+            inference.error, inference.is_estimate = INTERRUPTED.message, True
+            self._spend.book(call.cost or 0, inference.usage, call.model)
+            if self._files:
+                stats = inference.stats(self._spend.snapshot())
+                self._files.add_stats(inference.common_fields(call.timestamp_us) | stats)
 
     async def _admit(self, client: ClientConnection, inference: Inference, privacy: PrivacyFilter) -> JsonObject:
         body = await client.read_decoded_body()
@@ -107,15 +123,18 @@ class Proxy:
         info, policy = client.info, self._settings.policy
         inference.sent = rewrite_request(policy, as_object(inference.received), is_chat=inference.is_chat)
         headers = {"authorization": info.headers["authorization"], "content-type": "application/json"}
-        inner = replace(info, path=info.path.removeprefix("/api"), query="", headers=headers)
+        inner = replace(info, request_id=inference.seq, path=info.path.removeprefix("/api"), query="", headers=headers)
         call = Call(inner, Caller(), get_registry().match("POST", inner.path))
         try:
             body = jsontext.dumps(rewrite_request(policy, request, is_chat=inference.is_chat))
             result = await self._pipeline.execute(call, _pipeline_client(client, call, body, self._admission))
+            if result.record and (limit := result.record.metadata.get("budget", {}).get("clamped_max_tokens")):
+                inference.sent = _with_output_limit(call, inference.sent, limit)
             failure = read_response(result, inference, privacy)
             if inference.is_completed or inference.cost:
                 self._book(inference)
         finally:
+            self._close(inference)
             self._admission.release(
                 call, (inference.cost or 0) if inference.is_completed and not inference.error else None
             )
@@ -131,6 +150,12 @@ class Proxy:
         except OSError as error:
             self._note_failure(error)
 
+    def _close(self, inference: Inference) -> None:
+        try:
+            self._open_calls.close(inference.seq)
+        except OSError as error:
+            self._note_failure(error)
+
     def _log(self, inference: Inference) -> None:
         if self._files:
             common_fields = inference.common_fields(now_us())
@@ -143,11 +168,12 @@ class Proxy:
     def _check_files(self) -> None:
         try:
             self._spend.refresh()
+            self.book_abandoned_calls()
             if self._disk_failed:
                 self._spend.save()
         except OSError as error:
             self._note_failure(error)
-            raise HttpError(503, "cannot_record", "The sidecar cannot write its files, so it makes no calls.") from None
+            raise cannot_record() from None
         self._disk_failed = False
 
     def _note_failure(self, error: OSError) -> None:
@@ -174,3 +200,12 @@ def _pipeline_client(agent: ClientConnection, call: Call, body: bytes, admission
         pass  # the result has the whole response
 
     return ClientConnection(call.info, receive, ignore)
+
+
+def _with_output_limit(call: Call, sent: JsonObject, limit: int) -> JsonObject:
+    """Return the request as the pipeline sent it, once the budget had lowered its output limit."""
+    endpoint, body = call.endpoint, jsontext.dumps(sent)
+    request = endpoint.protocol.parse_request(endpoint, call.info.path, call.info.headers, body)
+    return jsontext.load_object(
+        endpoint.protocol.output_limit.lower(request, body, limit, model_profile(request.model or ""))
+    )

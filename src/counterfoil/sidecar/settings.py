@@ -23,7 +23,8 @@ _CHAT_FIELDS = frozenset(
     {
         *("model", "models", "messages", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_tokens"),
         *("stream", "tools", "tool_choice", "frequency_penalty", "presence_penalty", "stop", "n", "response_format"),
-        *("seed", "reasoning"),
+        *("seed", "reasoning", "reasoning_effort", "thinking", "verbosity"),
+        *("max_completion_tokens", "max_output_tokens"),
     }
 )
 _EMBEDDING_FIELDS = frozenset({"model", "models", "input", "encoding_format", "dimensions"})
