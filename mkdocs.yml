@@ -36,6 +36,7 @@ nav:
       - Connect clients: how-to/clients.md
       - Use the console: how-to/console.md
       - Set budgets: how-to/budgets.md
+      - Keep prices current: how-to/prices.md
       - Verify records: how-to/ledger.md
       - Record and replay: how-to/record-and-replay.md
       - Set up agent runs: how-to/sandbox.md

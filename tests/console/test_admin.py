@@ -112,6 +112,8 @@ def test_a_member_manages_their_own_keys(install, visit):
     refused(
         dialog, "Create key", "“Budget in dollars” must be a number of US dollars", name=HOSTILE_NAME, budget_usd="ten"
     )
+    refused(dialog, "Create key", "An admin has capped a key of yours", budget_usd="")
+    install.http.patch("/api/members/ada", json={"budget_usd": 100}).raise_for_status()
     limits = {"tags": f"{HOSTILE}\n\nweb", "allowed_mcp_servers": "-", "expires_at": "2099-01-02T03:04"}
     press(dialog, "Create key", budget_usd="$2.50", budget_period=["weekly"], **limits)
     first = dialog.locator("pre").text_content()

@@ -43,6 +43,7 @@ SERVERS = {
     "declared-paid-preset": (VLLM, 'preset = "vllm"\nfree = false'),
     "loading": ({}, ""),
     "uncapped": ({}, ""),
+    "relay": ({}, ""),
 }
 
 
@@ -50,7 +51,7 @@ def answering(pages, usage=CHAT_USAGE, headers=None):
     def script(exchange):
         if exchange.command == "POST":
             return exchange.reply(completion(usage, exchange.json["model"]), headers=headers)
-        return exchange.reply(pages.get(exchange.path, {}), 200 if exchange.path in pages else 404)
+        return exchange.reply(pages.get(exchange.path, {}), 200 if exchange.path in pages else 404, headers)
 
     return script
 
@@ -89,7 +90,7 @@ def test_a_local_model_is_free_whatever_its_name_unless_it_has_prices_of_its_own
     assert costs == [0, 0, 0.002, HOSTED]
 
 
-@pytest.mark.parametrize("server", list(SERVERS)[7:-2])
+@pytest.mark.parametrize("server", list(SERVERS)[7:-3])
 def test_a_server_that_may_bill_keeps_its_prices(gateway, server):
     costs = [cost_under_a_cap(gateway, f"{server}/{model}") for model in ("gpt-4o-mini", "qwen3:8b")]
     assert costs == [HOSTED, "model_not_priced"]
@@ -119,6 +120,13 @@ def test_a_server_that_was_loading_is_asked_again_and_a_reported_cost_still_coun
     assert cost_under_a_cap(gateway, "loading/mine") == 0
     servers["loading"].script = answering(VLLM, CHAT_USAGE | {"cost": 0.25})
     assert cost_under_a_cap(gateway, "loading/mine") == 0.25
+    spent = gateway.new_key(unique("spent"), budget_usd=0)
+    assert code_of(CHAT.call(gateway, spent, model="loading/mine")) == (429, "budget_exceeded")
+
+
+def test_a_proxy_that_passes_on_a_hosted_services_list_keeps_its_prices(gateway, servers):
+    servers["relay"].script = answering(VLLM, headers={"CF-Ray": "8f1c2b3a4d5e6f70-LHR"})
+    assert cost_under_a_cap(gateway, "relay/gpt-4o-mini") == HOSTED
 
 
 def test_without_a_cap_only_a_server_that_seems_local_is_asked(gateway, servers):

@@ -11,7 +11,8 @@ from genai_prices.data import providers as bundled
 from genai_prices.types import ModelPrice
 
 from counterfoil.admin import prices
-from counterfoil.config import Provider, Target
+from counterfoil.billing.prices import describe_prices
+from counterfoil.config import Config, Provider, Target
 from counterfoil.core.errors import ConfigError
 from counterfoil.core.usage import Usage
 from counterfoil.pricing import listings
@@ -126,6 +127,13 @@ def test_show_needs_no_server_database_or_key(tmp_path):
     entry = shown(install, "dime")
     assert (entry["provider"], entry["source"], entry["rates"]["output"]["usd"]) == ("mock", "config", 100)
     assert not install.data_dir.exists()
+
+
+@pytest.mark.skipif(version("genai-prices") in ("0.4.0", "0.4.1"), reason="genai-prices is older than the pinned one")
+@pytest.mark.parametrize("name", ["claude-opus-5-6", "claude-sonnet-5-6"])
+def test_the_newest_models_are_priced(name):
+    [entry] = describe_prices(name, Config(), None)
+    assert entry["source"].endswith(f"anthropic/{name}") and entry["rates"]["output"]["usd"] > 0
 
 
 def test_the_pinned_list_has_a_date():

@@ -80,4 +80,4 @@ def _read(source: str) -> tuple[str, bytes]:
         reason = "the URL or its response is not valid"
     if is_url:
         raise ConfigError(f"{name}: the download failed: {reason}. Fetch the list elsewhere, and pass --from FILE")
-    raise ConfigError(f"{source}: cannot be read: {reason}")
+    raise ConfigError(f"{source or name}: cannot be read: {reason}")

@@ -57,7 +57,11 @@ class LocalModelFinder(CallHook):
 
     async def after_response(self, exchange: Exchange) -> None:
         attempt, response = exchange.attempt, exchange.response
-        if exchange.call.endpoint.billed and (server := self._find_due(exchange.call, attempt.target)):
+        if response.meter.reported_cost:
+            # Its calls must be reserved for from now on, whatever it said.
+            self._servers[attempt.target.provider] = _Server(math.inf, seems_local=False)
+            self._services.pricer.set_local_models(attempt.target.provider, NO_MODELS)
+        elif exchange.call.endpoint.billed and (server := self._find_due(exchange.call, attempt.target)):
             server.seems_local |= attempt.model_profile.is_local or local_servers.has_local_headers(response.headers)
             if server.seems_local:
                 await self._refresh(attempt.target.provider, server)
@@ -102,7 +106,7 @@ class LocalModelFinder(CallHook):
         return None if provider.is_local else local_servers.by_owners(owners)
 
     async def _get(self, provider: Provider, path: str) -> JsonObject:
-        """Return the object at a path, or an empty one if there is none. Raise `HttpError` if the server is not up."""
+        """Return the server's own object at a path, or else an empty one. Raise `HttpError` if it is not up."""
         headers, body = dict(provider.headers), bytearray()
         if provider.api_key:
             add_key(headers, provider, provider.api_key, CHAT)
@@ -113,7 +117,8 @@ class LocalModelFinder(CallHook):
                 raise HttpError(response.status, "provider_error", "The server is not ready.")
             while len(body) < _MAX_BYTES and (chunk := await response.read()):
                 body += chunk
-            return jsontext.load_object(bytes(body)) if response.status == 200 else {}
+            is_its_own = response.status == 200 and not local_servers.is_relayed(response.headers)
+            return jsontext.load_object(bytes(body)) if is_its_own else {}
         except BadJson:
             return {}
         finally:

@@ -18,6 +18,10 @@ _CLOUD_HOST = re.compile(r"(^|\.)ollama\.com$")
 _USUAL_PORTS = frozenset(urlsplit(profile.origin).port for profile in PROFILES.values() if profile.is_local)
 # vLLM and SGLang run on uvicorn, and LM Studio on Express. So do many proxies.
 _USUAL_HEADERS = frozenset({(b"server", b"llama.cpp"), (b"server", b"uvicorn"), (b"x-powered-by", b"Express")})
+# What hosted services and their content delivery networks add to a response, and a proxy passes on.
+_HOSTED_HEADER = re.compile(
+    rb"cf-|x-amz|x-azure-|x-vercel-|x-ratelimit-|x-envoy-|fly-|via$|alt-svc$|strict-transport-", re.I
+)
 # What the guides to these servers give to a client that insists on a key.
 _PLACEHOLDER = re.compile(
     r"(sk-)?(ollama|lm-?studio|vllm|local|empty|none|dummy|unused|x+|not[-_]needed|no[-_]key([-_]required)?)", re.I
@@ -56,6 +60,11 @@ def has_usual_port(url: str) -> bool:
 def has_local_headers(headers: Iterable[tuple[bytes, bytes]]) -> bool:
     """Tell whether a response's headers are those of a server that may be local."""
     return not _USUAL_HEADERS.isdisjoint(headers)
+
+
+def is_relayed(headers: Iterable[tuple[bytes, bytes]]) -> bool:
+    """Tell whether a response comes from a hosted service. Many of those run vLLM or SGLang too."""
+    return any(_HOSTED_HEADER.match(name) for name, _ in headers)
 
 
 def is_placeholder(key: str) -> bool:
