@@ -45,7 +45,7 @@ def test_commands_and_the_api_take_typed_amounts(gateway):
 def test_the_config_file_takes_typed_amounts_in_quotes(tmp_path):
     def input_price(typed):
         (path := tmp_path / "counterfoil.toml").write_text(
-            f'[models.m]\nproviders = ["upstream"]\ninput_cost_per_1m = "{typed}"'
+            f'[models.m]\nproviders = ["upstream"]\ninput_cost_per_1m = "{typed}"\nother_costs_per_1k.code = "$30"'
         )
         return load_config(path, "http://127.0.0.1:1", {}).routes[0].targets[0].prices.input_cost_per_1m
 

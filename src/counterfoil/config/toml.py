@@ -39,6 +39,7 @@ _HIGHEST_PRICES = {"cost_per_image": 9, "audio_input_cost_per_hour": 9_000, "mul
     ("web_search_cost_per_1k", "file_search_cost_per_1k", "request_cost_per_1k"), 9_000
 )
 _HIGHEST_TOKEN_PRICE = 1_000_000
+_PRICE_SETTING = re.compile(r"costs?_per_")
 
 # Hints for a line that is not valid TOML. The first pattern that matches is used.
 _FIXES = (
@@ -144,8 +145,7 @@ def _is_named(table: Mapping[str, Any], name: str, *inner: str) -> bool:
 
 def _convert(value: object, kind: object, path: KeyPath, expected: str) -> object:
     try:
-        is_typed_amount = isinstance(value, str) and Decimal in get_args(get_args(kind)[0])
-        converted: object = msgspec.convert(money.read_usd(str(value)) if is_typed_amount else value, kind)
+        converted: object = msgspec.convert(_read_amounts(value) if _PRICE_SETTING.search(path[-1]) else value, kind)
     except ValueError:  # not only msgspec's, since JSON can hold half a surrogate pair
         raise SettingError(path, f"must be {expected}") from None
     if isinstance(converted, Decimal):
@@ -153,3 +153,10 @@ def _convert(value: object, kind: object, path: KeyPath, expected: str) -> objec
         if not (converted.is_finite() and 0 <= converted <= highest):
             raise SettingError(path, f"must be between 0 and {highest}")
     return converted
+
+
+def _read_amounts(value: object) -> object:
+    """Turn a price in quotes, such as "$0.50", into a number. Do the same for each price in a table."""
+    if isinstance(value, dict):
+        return {name: _read_amounts(each) for name, each in value.items()}
+    return float(money.read_usd(value)) if isinstance(value, str) else value
