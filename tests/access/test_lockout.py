@@ -2,10 +2,12 @@ from ipaddress import ip_network
 
 import pytest
 
-from counterfoil.access.authenticator import Lockout
+from counterfoil.access.lockout import Lockout
 from counterfoil.core.errors import Rejection
 from counterfoil.gateway.request_info import find_client_ip
 from tests.support.budgets import at_once, statuses
+from tests.support.gateway import config_for
+from tests.support.nodes import cluster
 from tests.support.people import PASSWORD, add_member, code_of, log_in
 from tests.support.samples import CHAT
 
@@ -47,9 +49,26 @@ def test_password_guesses_sent_together_are_still_counted(start):
     assert "wrong guess" not in str(rows) + gateway.output
 
 
+def test_nodes_share_one_count_of_bad_keys_and_passwords(provider, postgres, tmp_path):
+    with cluster(tmp_path, postgres.new_database(migrated=True), config_for(provider.url)) as nodes:
+        for name in ("guessed", "colleague"):
+            add_member(nodes[0], name, password=PASSWORD)
+        turns = iter(nodes * 20)
+        keys = at_once(20, lambda: CHAT.call(next(turns), BAD_KEY).status_code)
+        assert sorted(keys) == [401] * 10 + [429] * 10
+        passwords = at_once(12, lambda: log_in(next(turns), "guessed", "wrong guess").status_code)
+        assert sorted(passwords) == [401] * 5 + [429] * 7
+        assert [log_in(node, name).status_code for name in ("guessed", "colleague") for node in nodes] == [
+            429,
+            429,
+            200,
+            200,
+        ]
+
+
 def test_a_lockout_ends_and_covers_a_whole_ipv6_network():
     now = 0
-    lockout = Lockout(2, count_seconds=60, lock_seconds=300, clock=lambda: now)
+    lockout = Lockout(2, count_seconds=60, lock_seconds=300, clock=lambda: now * 1_000_000)
     lockout.add_failure("2001:db8::1")
     now = 61
     lockout.add_failure("2001:db8::2")

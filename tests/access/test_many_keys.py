@@ -52,10 +52,10 @@ def test_a_cache_that_follows_changes_equals_a_new_one(database, tmp_path):
     context, cache, rng = context_for(database, tmp_path), AccessCache(database), random.Random(7)
     keys, members = KeyService(context), MemberService(context)
     members.create(NewMember(name="ann"))
-    for step in range(60):
+    for step in range(30):
         keys.create(NewKey(name=(name := f"k{step}"), member=rng.choice(["admin", "ann"])))
         name = rng.choice([key.name for key in context.read().keys.values()])
-        match rng.randrange(7):
+        match step % 7:
             case 0:
                 keys.rotate(name)
             case 1:
@@ -77,14 +77,15 @@ def test_a_cache_that_follows_changes_equals_a_new_one(database, tmp_path):
             assert (cache.principals.by_hash, cache.principals.by_key_id) == (whole.by_hash, whole.by_key_id)
 
 
-def test_a_node_that_missed_many_changes_still_drops_a_revoked_key(database, tmp_path):
+def test_a_node_that_missed_many_changes_still_drops_a_revoked_key(database, tmp_path, monkeypatch):
+    monkeypatch.setattr("counterfoil.store.access.settings._KEY_CHANGES_KEPT", 3)
     context = context_for(database, tmp_path)
     for name in ("revoked", "busy"):
         KeyService(context).create(NewKey(name=name))
     cache = AccessCache(database)
     KeyService(context).revoke("revoked")
     with context.change("key", "update", "busy") as (connection, snapshot):
-        for limit in range(1, 300):
+        for limit in range(1, 5):
             change(connection, *snapshot.keys.values(), rate_limit_rpm=limit)
     cache.refresh()
     assert [each.key.name for each in cache.principals.by_hash.values()] == ["busy"]

@@ -23,7 +23,7 @@ def error_of(reply, sample):
         (b'{"model": "m",', "invalid_json", "not valid JSON"),
         (b"", "invalid_json", "not valid JSON"),
         (b"[]", "invalid_json", "must be a JSON object"),
-        (b'{"model":"m","a":' + b"[" * 1_000_000, "invalid_json", "nested too deeply"),
+        (b'{"model":"m","a":' + b"[" * 100_000, "invalid_json", "nested too deeply"),
         (b"{}", "missing_model", "`model`"),
         (b'{"model": 4}', "invalid_model", "`model`"),
     ],

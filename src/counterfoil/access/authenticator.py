@@ -1,16 +1,15 @@
-"""Authenticates requests, locks out addresses that send too many bad credentials, and records the failures."""
+"""Authenticates requests, and records the failures."""
 
 import asyncio
-import math
-import time
-from collections import OrderedDict, defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from ipaddress import IPv6Address
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Literal, TypeVar
 
 from counterfoil.access.audit import AuditRecordFactory
 from counterfoil.access.cache import AccessCache, KeyPrincipal, LoginPrincipal
+from counterfoil.access.install_secret import InstallSecret
+from counterfoil.access.lockout import ClusterLockout, Lockout
 from counterfoil.access.secrets import hash_key
 from counterfoil.config.types import SecuritySettings
 from counterfoil.core.clock import iso, now_us
@@ -18,12 +17,11 @@ from counterfoil.core.errors import HttpError, Rejection
 from counterfoil.gateway.ports import Sink
 from counterfoil.gateway.recorder import build_record
 from counterfoil.gateway.rejections import RejectionAggregator
-from counterfoil.gateway.request_info import RequestInfo, parse_address
+from counterfoil.gateway.request_info import RequestInfo
 from counterfoil.records.privacy import LivePrivacyFilter, PrivacyFilter
 from counterfoil.records.record import AuditEvent, Caller
+from counterfoil.store.database import Database
 
-_MAX_ADDRESSES = 10_000
-_MAX_NAMES = 20
 _OPERATIONS_PER_WINDOW = 10
 _BAD_KEY_DELAY_SECONDS = 0.1
 _LOGIN_COUNT_SECONDS = 60
@@ -35,54 +33,6 @@ _ACTIONS: dict[str, Literal["read", "update", "delete", "execute"]] = {
 }
 
 Result = TypeVar("Result")
-
-
-@dataclass(slots=True)
-class _Failures:
-    until: float
-    count: int = 0
-    names: set[str] = field(default_factory=set)
-
-
-class Lockout:
-    """Locks an IP address out for `lock_seconds` after `limit` failures within `count_seconds`."""
-
-    def __init__(
-        self, limit: int, count_seconds: float, lock_seconds: float, clock: Callable[[], float] = time.monotonic
-    ) -> None:
-        self._limit = limit
-        self._count_seconds = count_seconds
-        self._lock_seconds = lock_seconds
-        self._clock = clock
-        self._failures: OrderedDict[object, _Failures] = OrderedDict()
-
-    def check(self, client_ip: str | None, name: str = "") -> None:
-        """Raise `Rejection` if locked out. Offices share an address, so a name that has not failed may still try."""
-        failures = self._failures.get(_network(client_ip))
-        if failures is None or failures.count < self._limit or (seconds := failures.until - self._clock()) <= 0:
-            return
-        if name in failures.names or len(failures.names) >= _MAX_NAMES:
-            message = f"Too many bad credentials came from this address. Try again in {math.ceil(seconds)} s."
-            raise Rejection(429, "too_many_auth_failures", message, headers={"retry-after": str(math.ceil(seconds))})
-
-    def add_failure(self, client_ip: str | None, name: str = "") -> None:
-        network, now = _network(client_ip), self._clock()
-        failures = self._failures.pop(network, None)
-        if failures is None or failures.until <= now:
-            failures = _Failures(now + self._count_seconds)
-        failures.count += 1
-        failures.names.add(name)
-        if failures.count == self._limit:
-            failures.until = now + self._lock_seconds
-        self._failures[network] = failures
-        if len(self._failures) > _MAX_ADDRESSES:
-            self._failures.popitem(last=False)
-
-
-def _network(client_ip: str | None) -> object:
-    """Return what failures are counted by. For IPv6 that is the /64, since one client can use all of it."""
-    parsed = parse_address(client_ip)
-    return parsed.packed[:8] if isinstance(parsed, IPv6Address) else parsed
 
 
 class AuthFailureLog:
@@ -133,12 +83,20 @@ class AuthFailureLog:
 class Authenticator:
     """Identifies the caller of a request by its key, login token or password."""
 
-    def __init__(self, settings: SecuritySettings, access_cache: AccessCache, failure_log: AuthFailureLog) -> None:
+    def __init__(
+        self,
+        settings: SecuritySettings,
+        access_cache: AccessCache,
+        failure_log: AuthFailureLog,
+        database: Database,
+        secret: InstallSecret,
+    ) -> None:
         self._access_cache = access_cache
         self._failure_log = failure_log
-        self._bad_keys = Lockout(settings.max_bad_keys, settings.lockout_seconds, settings.lockout_seconds)
-        self._bad_logins = Lockout(settings.max_bad_logins, _LOGIN_COUNT_SECONDS, settings.lockout_seconds)
-        self._checking_password = asyncio.Lock()
+        bad_keys = Lockout(settings.max_bad_keys, settings.lockout_seconds, settings.lockout_seconds)
+        bad_logins = Lockout(settings.max_bad_logins, _LOGIN_COUNT_SECONDS, settings.lockout_seconds)
+        self._bad_keys = ClusterLockout("bad keys", bad_keys, database, secret)
+        self._bad_logins = ClusterLockout("bad logins", bad_logins, database, secret)
 
     async def identify(self, info: RequestInfo) -> Caller:
         """Return the caller, or raise `HttpError` with status 401 or 429."""
@@ -147,12 +105,13 @@ class Authenticator:
             raise HttpError(401, "missing_api_key", message)
         if caller := self._find_caller(info, credentials):
             return caller
-        self._check_lockout(info)
+        with self._recording_lockout(info):
+            self._bad_keys.check(info.client_ip)
         await self._access_cache.wait_for_refresh()  # another node may have made the key a moment ago
         if caller := self._find_caller(info, credentials):
             return caller
-        self._check_lockout(info)
-        self._bad_keys.add_failure(info.client_ip)
+        with self._recording_lockout(info):
+            await self._bad_keys.count_bad_key(info.client_ip)
         await asyncio.sleep(_BAD_KEY_DELAY_SECONDS)
         message = "This is not a valid Counterfoil key. A provider's own key does not work here."
         raise self._failure_log.record_key_failure(info, Caller(), Rejection(401, "invalid_api_key", message))
@@ -168,23 +127,19 @@ class Authenticator:
                 return principal.caller
         return None
 
-    def _check_lockout(self, info: RequestInfo) -> None:
+    @contextmanager
+    def _recording_lockout(self, info: RequestInfo) -> Iterator[None]:
         try:
-            self._bad_keys.check(info.client_ip)
+            yield
         except Rejection as lockout:
             raise self._failure_log.record_key_failure(info, Caller(), lockout) from None
 
     async def with_password(self, info: RequestInfo, name: str, check_password: Callable[[], Result]) -> Result:
         """Run `check_password` in a thread, under the login lockout. It must raise `Rejection` for a wrong password."""
-        # One at a time: guesses sent together are still counted, and take one core at most.
-        async with self._checking_password:
-            try:
-                self._bad_logins.check(info.client_ip, name)
-                return await asyncio.to_thread(check_password)
-            except Rejection as refusal:
-                if refusal.status != 429:
-                    self._bad_logins.add_failure(info.client_ip, name)
-                raise self._failure_log.record_password_failure(info, refusal) from None
+        try:
+            return await self._bad_logins.try_password(info.client_ip, name, check_password)
+        except Rejection as refusal:
+            raise self._failure_log.record_password_failure(info, refusal) from None
 
 
 def key_disabled() -> Rejection:

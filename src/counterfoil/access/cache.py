@@ -180,7 +180,7 @@ class AccessCache:
 
     async def wait_for_refresh(self) -> None:
         """Wait until another node's recent change is loaded. It runs no query, so a flood of callers is cheap."""
-        if self._database.is_shared and not self._is_stale:
+        if self._database.is_shared and not (self._is_stale or self._database.threads.is_stalled):
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._next_refresh.wait(), _MAX_WAIT_SECONDS)
 
@@ -189,7 +189,7 @@ class AccessCache:
             await asyncio.sleep(REFRESH_SECONDS)
             this_refresh, self._next_refresh = self._next_refresh, asyncio.Event()
             try:
-                await asyncio.to_thread(self.refresh)
+                await self._database.threads.probe(self.refresh)
                 self._is_stale = False
             except StoreUnavailable as error:
                 if not self._is_stale:

@@ -263,7 +263,9 @@ class ConfigReloader:
         info = context.audit_records.info
         privacy = self._privacy.current.with_secrets(*info.credentials() if info else ())
         audit_records = replace(context.audit_records, privacy=privacy)
-        await asyncio.to_thread(apply_config, replace(context, audit_records=audit_records), config, self._secret)
+        await context.database.threads.run(
+            apply_config, replace(context, audit_records=audit_records), config, self._secret
+        )
         for listener in self._listeners:
             listener(config)
         if waiting and waiting != self._awaiting_restart:

@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from counterfoil.core.errors import HttpError
-from counterfoil.gateway.client import hung_up
+from counterfoil.gateway.request_body import hung_up
 from counterfoil.ledger.errors import Tampered
 from counterfoil.store.database import DataError
 from counterfoil.wire.error_body import error_body

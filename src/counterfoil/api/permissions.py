@@ -14,7 +14,8 @@ from counterfoil.api.errors import as_http_error
 from counterfoil.api.inputs import check_body_fields, check_names, check_no_body, query_parameters
 from counterfoil.config.runtime import LIVE_SECTIONS
 from counterfoil.core.errors import HttpError, Rejection
-from counterfoil.gateway.client import Message
+from counterfoil.gateway.request_body import SMALL_BODY, Message
+from counterfoil.gateway.request_info import RequestInfo
 from counterfoil.records.record import Caller
 from counterfoil.runs.status import PREFIXES
 
@@ -199,17 +200,21 @@ class GuardedRoute(APIRoute):
 
 
 async def read_limited_body(request: Request, limit: int) -> bytes:
-    """Read the request body. Raise `HttpError` (413) if it is over `limit` bytes."""
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > limit:
-            raise HttpError(413, "request_too_large", f"The request body is over the limit of {limit >> 20} MiB.")
-    return bytes(body)
+    """Read the request body. Raise `HttpError` (413) if it is over `limit` bytes, or over 64 KiB without a caller."""
+    info: RequestInfo = request.state.info
+    if request.state.caller.member_id is None:
+        body, limit = await info.body_reader.read_anonymous(info.headers, request.receive), SMALL_BODY
+    else:
+        body = await info.body_reader.read(info.headers, request.receive, limit)
+    if body is None:
+        size = f"{limit >> 20} MiB" if limit >> 20 else f"{limit >> 10} KiB"
+        raise HttpError(413, "request_too_large", f"The request body is over the limit of {size}.")
+    return body
 
 
 async def _with_limited_body(request: Request, limit: int) -> Request:
     body = await read_limited_body(request, limit)
+    await request.state.info.body_reader.check_json(body)
 
     async def receive() -> Message:
         return {"type": "http.request", "body": body}

@@ -58,7 +58,8 @@ def execute_tasks(body: ExecuteTasks, submission: SubmissionDep, backend: Backen
 
 async def upload_archive(request: Request, context: ContextDep, backend: BackendDep) -> Json:
     """Store a task archive. The request body is a tar.gz or a zip."""
-    return Json(await store_upload(backend.runs.worker, context, request.stream()), 201)
+    chunks = request.state.info.body_reader.chunks(request.receive)
+    return Json(await store_upload(backend.runs.worker, context, chunks), 201)
 
 
 router.add_api_route(

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
 from counterfoil.core import money
@@ -106,11 +106,16 @@ class Accounts:
     """All accounts. Those of runs are loaded on demand and evicted, since there is no limit to their number."""
 
     def __init__(
-        self, read_spend: ReadSpend, written_until: Callable[[], float], clock: Callable[[], int] = now_us
+        self,
+        read_spend: ReadSpend,
+        written_until: Callable[[], float],
+        clock: Callable[[], int] = now_us,
+        in_thread: Callable[..., Awaitable[list[Spent]]] = asyncio.to_thread,
     ) -> None:
         self._read_spend = read_spend
         self._written_until = written_until
         self._clock = clock
+        self._in_thread = in_thread
         self._permanent: dict[AccountId, Account] = {}
         self._runs: OrderedDict[AccountId, Account] = OrderedDict()
         self._loading: dict[AccountId, asyncio.Task[bool]] = {}
@@ -138,7 +143,7 @@ class Accounts:
 
     async def _load(self, run: AccountId) -> bool:
         try:
-            history = await asyncio.to_thread(self._read, run.name)
+            history = await self._in_thread(self._read, run.name)
         except StoreUnavailable as error:
             if not self._is_unreadable:
                 logger.warning("%s. Calls that start a run with a budget are refused.", error)

@@ -150,6 +150,8 @@ class Allocator:
     async def next_sync(self) -> None:
         """Wait until the pending amounts have been requested, or the database is found to be unreachable."""
         self._is_due.set()
+        if self._database.threads.is_stalled:
+            return self._disconnect("The database does not respond")
         try:
             async with asyncio.timeout(_QUERY_TIMEOUT_SECONDS):
                 await self._next_sync.wait()
@@ -181,7 +183,7 @@ class Allocator:
             allocation.request(written_until, is_in_use=used)
             for allocation, used in zip(allocations, in_use, strict=True)
         ]
-        results = await asyncio.to_thread(self._exchange, requests, today)
+        results = await self._database.threads.run(self._exchange, requests, today)
         for allocation, used, request, result in zip(allocations, in_use, requests, results, strict=True):
             status, was_synced, before = allocation.status, allocation.is_synced, allocation.status.spent()
             allocation.apply(request, result)

@@ -16,7 +16,6 @@ logger = logging.getLogger(__name__)
 
 _WINDOW_SECONDS = 60
 _REFUSAL_SECONDS = 0.25  # how long a refusal is repeated without another query
-_QUERY_TIMEOUT_SECONDS = 5
 _LOCAL_SECONDS = 5  # how long a node limits by itself after a database error
 _NO_BATCH = PermitBatch(0, 0)
 
@@ -82,7 +81,7 @@ class ClusterRateLimiter:
             for key_id, permits in list(self._permits.items()):
                 if permits.left and time.monotonic() > permits.expires_at:
                     try:
-                        await asyncio.to_thread(
+                        await self._database.threads.run(
                             return_permits, self._database, self._rate_name(key_id), permits.release()
                         )
                     except StoreUnavailable as error:
@@ -96,7 +95,7 @@ class ClusterRateLimiter:
             if is_used_up or now > permits.expires_at or per_minute != permits.per_minute:
                 try:
                     await self._renew(key_id, permits, per_minute, now)
-                except (StoreUnavailable, TimeoutError) as error:
+                except StoreUnavailable as error:
                     self._fall_back(error)
                     return
             if not permits.left:
@@ -107,8 +106,7 @@ class ClusterRateLimiter:
         requested = 2 * (permits.batch.calls - permits.left) if now < permits.expires_at + PERMIT_BATCH_SECONDS else 1
         arguments = self._rate_name(key_id), per_minute, requested, permits.release()
         permits.expires_at = 0
-        async with asyncio.timeout(_QUERY_TIMEOUT_SECONDS):
-            permits.batch = await asyncio.to_thread(take_permits, self._database, *arguments)
+        permits.batch = await self._database.threads.run_for_call(take_permits, self._database, *arguments)
         permits.left, permits.per_minute = permits.batch.calls, per_minute
         permits.expires_at = now + PERMIT_BATCH_SECONDS if permits.left else time.monotonic() + _REFUSAL_SECONDS
 

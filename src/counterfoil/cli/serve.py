@@ -39,6 +39,15 @@ GraceSeconds = Annotated[
         help="How long open calls may continue after SIGTERM or Ctrl-C.",
     ),
 ]
+InFlightMb = Annotated[
+    int,
+    typer.Option(
+        envvar="COUNTERFOIL_IN_FLIGHT_MB",
+        min=2,
+        metavar="MIB",
+        help="Room for the request bodies of open calls, in each server process.",
+    ),
+]
 TlsCert = Annotated[
     Path | None,
     typer.Option(envvar="COUNTERFOIL_TLS_CERT", help="Serve HTTPS with this PEM certificate and its chain."),
@@ -66,6 +75,7 @@ def serve(
     tls_key: TlsKey = None,
     workers: Workers = 1,
     grace_seconds: GraceSeconds = 25,
+    in_flight_mb: InFlightMb = 192,
     upstream: Upstream = None,
     log_format: LogFormat = "text",
     log_level: LogLevel = None,
@@ -91,6 +101,7 @@ def serve(
         log_level=log_level,
         workers=workers,
         grace_seconds=grace_seconds,
+        in_flight_mb=in_flight_mb,
         tls_cert=tls_cert,
         tls_key=tls_key,
         public_url=origin,

@@ -30,6 +30,7 @@ _UNSAFE_IN_FILE_NAMES = re.compile(r"[^A-Za-z0-9_.-]+")
 Model = TypeVar("Model", bound=BaseModel)
 
 _MAX_FORM_BYTES = 1 << 20
+_MAX_FORM_FIELDS = 1000
 
 
 class Session:
@@ -237,6 +238,8 @@ class PageRoute(APIRoute):
     async def _form(self, request: Request, page: Page) -> list[tuple[str, str]]:
         page.session.check_origin()
         body = await read_limited_body(request, _MAX_FORM_BYTES)
+        if body.count(b"&") >= _MAX_FORM_FIELDS:
+            raise HttpError(413, "request_too_large", f"A form may have up to {_MAX_FORM_FIELDS:,} fields.")
         form = parse_qsl(body.decode(errors="replace"), keep_blank_values=True)
         if self.rule is not Rule.ANYONE:
             page.session.check_form_token(dict(form).get("form_token", ""))

@@ -1,6 +1,5 @@
 """The pages for signing in and out, and for changing one's own password."""
 
-import asyncio
 import re
 
 from fastapi import Response
@@ -62,7 +61,7 @@ async def set_password(page: PageDep, context: ContextDep, info: InfoDep) -> Res
         raise HttpError(422, "invalid_request", "The two new passwords differ.", param="repeated_password")
     logins, name = LoginService(context), context.caller.member_name or ""
     if page.lacks_password:
-        login = await asyncio.to_thread(logins.set_first_password, page.validate(FirstPassword, page.form))
+        login = await context.database.threads.run(logins.set_first_password, page.validate(FirstPassword, page.form))
     else:
         credentials = page.validate(PasswordChange, page.form)
         login = await page.backend.authenticator.with_password(info, name, lambda: logins.change_password(credentials))

@@ -1,26 +1,18 @@
 """The client's end of a call, over ASGI: reading its request body and sending its response."""
 
 import asyncio
-import gzip
-import io
-import zlib
-from collections.abc import Awaitable, Callable, MutableMapping
-from typing import Any
-
-import zstandard
+from collections.abc import Awaitable, Callable
 
 from counterfoil.core.errors import HttpError
 from counterfoil.gateway.headers import budget_headers
+from counterfoil.gateway.request_body import MAX_BODY, Message, Receive
 from counterfoil.gateway.request_info import RawHeaders, RequestInfo
 from counterfoil.gateway.types import CallResult
 from counterfoil.wire.registry import get_registry
 
-Message = MutableMapping[str, Any]
-Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 
 JSON = (b"content-type", b"application/json")
-MAX_BODY = 64 << 20
 
 
 class ClientConnection:
@@ -44,29 +36,19 @@ class ClientConnection:
         return self.info.headers.get("content-encoding", "identity").lower() != "identity"
 
     async def read_body(self, limit: int) -> bytes | None:
-        """Return the body as it was sent, or None if it is over `limit` bytes. No more than that is ever held."""
-        if int(self.info.headers.get("content-length", 0)) > limit:
-            return None
-        chunks, size = [], 0
-        while True:
-            message = await self._receive()
-            if message["type"] == "http.disconnect":
-                raise hung_up()
-            chunks.append(message["body"])
-            size += len(message["body"])
-            if size > limit:
-                return None
-            if not message["more_body"]:
-                return b"".join(chunks)
+        """Return the body as it was sent, or None if it is over `limit` bytes."""
+        return await self.info.body_reader.read(self.info.headers, self._receive, limit)
 
-    async def read_decoded_body(self) -> bytes:
-        """Return the body, decompressed. Raise `HttpError` if it is too large or not validly compressed."""
+    async def read_decoded_body(self, *, is_json: bool = True) -> bytes:
+        """Return the body, decompressed. Raise `HttpError` if it is over a limit or not validly compressed."""
         body = await self.read_body(MAX_BODY)
         if body and self.is_compressed:
-            body = await asyncio.to_thread(_decompress, body, self.info.headers["content-encoding"].lower())
-        if body is None or len(body) > MAX_BODY:
+            body = await self.info.body_reader.inflate(body, self.info.headers["content-encoding"].lower())
+        if body is None:
             message = f"The request body is over the limit of 64 MiB ({MAX_BODY} bytes)."
             raise HttpError(413, "request_too_large", message)
+        if is_json:
+            await self.info.body_reader.check_json(body)
         return body
 
     async def wait_for_hang_up(self) -> None:
@@ -122,24 +104,5 @@ async def _drop(message: Message) -> None:
     pass
 
 
-def hung_up() -> HttpError:
-    return HttpError(499, "client_closed_request", "The client hung up before the response was complete.")
-
-
 def error_headers(error: HttpError) -> RawHeaders:
     return [JSON, *((name.encode(), value.encode()) for name, value in error.headers.items())]
-
-
-def _decompress(body: bytes, encoding: str) -> bytes:
-    """Decompress up to one byte past the limit."""
-    try:
-        match encoding:
-            case "gzip" | "x-gzip":
-                return gzip.GzipFile(fileobj=io.BytesIO(body)).read(MAX_BODY + 1)
-            case "deflate":
-                return zlib.decompressobj().decompress(body, MAX_BODY + 1)
-            case "zstd":
-                return zstandard.ZstdDecompressor().stream_reader(body, read_across_frames=True).read(MAX_BODY + 1)
-    except (OSError, EOFError, zlib.error, zstandard.ZstdError):
-        raise HttpError(400, "invalid_encoding", f"The request body is not valid {encoding} data.") from None
-    raise HttpError(415, "unsupported_encoding", "`content-encoding` must be gzip, deflate or zstd.")

@@ -63,7 +63,7 @@ class Pipeline:
             await finish(attempts.exchange)
             return CallResult(attempts.exchange.response, None, record.finished, stream_end)
         except HttpError as known:
-            error = known
+            error = known.with_traceback(None)  # or a reference cycle would keep the request's body in memory
         except asyncio.CancelledError:
             error = INTERRUPTED  # only a shutdown cancels a call, and it waits for the record
         except Exception as bug:  # noqa: BLE001 - whatever ends a call, it leaves a record
@@ -94,7 +94,7 @@ class Pipeline:
         endpoint, info = call.endpoint, call.info
         if not endpoint.has_body:
             return call
-        body = await client.read_decoded_body()
+        body = await client.read_decoded_body(is_json=not endpoint.is_form(info.headers))
         if client.is_compressed:
             record.note_edit("request_decoded")
         request = endpoint.protocol.parse_request(endpoint, info.path, info.headers, body)

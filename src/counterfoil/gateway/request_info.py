@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from counterfoil.core.clock import now_us
 from counterfoil.core.errors import HttpError
 from counterfoil.core.ids import new_ulid, trace_id_for
+from counterfoil.gateway.request_body import BodyReader
 from counterfoil.records.record import Labels
 
 Networks = Sequence[IPv4Network | IPv6Network]
@@ -44,6 +45,7 @@ class RequestInfo:
     labels: Labels
     run_id: str  # the correlation id that it sent, else its agent's session, else ""
     response_headers: RawHeaders  # the gateway's own, for whatever response it gets
+    body_reader: BodyReader  # the server's
     fault: HttpError | None = None  # set if a header is invalid
     credential: str | None = None  # the one that was accepted
     credential_hash: str | None = None
@@ -114,6 +116,7 @@ def read_request_info(scope: Scope, trusted_proxies: Networks) -> RequestInfo:
         Labels(correlation_id, trace_id, _first(given, SESSION_HEADERS), _agent_id(given, headers)),
         run_id,
         response_headers,
+        scope["state"]["body_reader"],
         fault,
     )
 

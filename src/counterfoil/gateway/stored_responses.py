@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -26,7 +26,7 @@ from counterfoil.wire.responses.request import Reference, find_references, get_c
 logger = logging.getLogger(__name__)
 
 Owners = Mapping[str, Mapping[Owner, StoredObject]]  # by the object's id, then by each owner that may use it
-OwnerLookup = Callable[[Sequence[str]], Owners]  # reads the database, so it may block
+OwnerLookup = Callable[[Sequence[str]], Awaitable[Owners]]
 
 _MAX_ID = 1024
 _MAX_IDS_PER_CALL = 1000
@@ -45,7 +45,7 @@ class StoredResponses(CallHook):
     `lag_seconds` is how long a record may take to get from another node to the database.
     """
 
-    def __init__(self, services: Services, find_owners: OwnerLookup = lambda ids: {}, lag_seconds: float = 0) -> None:
+    def __init__(self, services: Services, find_owners: OwnerLookup | None = None, lag_seconds: float = 0) -> None:
         self._router = services.router
         self._find_owners = find_owners
         self._lag_seconds = lag_seconds
@@ -142,8 +142,9 @@ class StoredResponses(CallHook):
         for exchange in self._open.values():
             if (response_id := exchange.response.meter.response_id) in found:
                 found[response_id].update(_owners(exchange))
-        if unsure := [object_id for object_id in found if owner not in found[object_id] and _is_usable(object_id)]:
-            for object_id, owners in (await asyncio.to_thread(self._find_owners, unsure)).items():
+        unsure = [object_id for object_id in found if owner not in found[object_id] and _is_usable(object_id)]
+        if unsure and self._find_owners:
+            for object_id, owners in (await self._find_owners(unsure)).items():
                 found[object_id].update(owners)
         return found
 

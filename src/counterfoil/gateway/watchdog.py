@@ -8,8 +8,9 @@ from typing import Protocol, Self
 
 from counterfoil.config import Timeouts
 from counterfoil.core.errors import HttpError, ProviderError
-from counterfoil.gateway.client import ClientConnection, hung_up
+from counterfoil.gateway.client import ClientConnection
 from counterfoil.gateway.recorder import OpenRecord
+from counterfoil.gateway.request_body import hung_up
 from counterfoil.gateway.types import Call, CallResult
 
 _START_AFTER_SECONDS = 0.1  # a call that ends sooner is spared the cost of a second task
@@ -61,6 +62,7 @@ class Watchdog:
         self._start_timer.cancel()
         if self._watcher is not None:
             self._watcher.cancel()
+            self._watcher = None  # or a reference cycle would keep the request's body in memory
         if self._error is None:
             return
         is_own_cancellation = self._has_cancelled and self._task.uncancel() == 0

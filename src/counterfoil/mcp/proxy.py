@@ -9,9 +9,10 @@ from functools import partial
 from counterfoil.config import Config
 from counterfoil.config.types import McpServer
 from counterfoil.core.errors import HttpError, Rejection
-from counterfoil.gateway.client import ClientConnection, error_headers, hung_up
+from counterfoil.gateway.client import ClientConnection, error_headers
 from counterfoil.gateway.ports import Sink
 from counterfoil.gateway.recorder import internal_error
+from counterfoil.gateway.request_body import hung_up
 from counterfoil.gateway.request_info import RequestInfo
 from counterfoil.mcp.call import SESSION_HEADER, Admission, McpCall, Server, as_json_rpc, cancelled, timed_out
 from counterfoil.mcp.recorder import McpRecorder
@@ -294,6 +295,7 @@ async def read_message(client: ClientConnection, server: McpServer) -> Message |
     if (body := await client.read_body(server.max_message_bytes)) is None:
         limit = f"{server.max_message_bytes:,}"
         raise HttpError(413, "request_too_large", f"The message is over this server's max_message_bytes, {limit}.")
+    await client.info.body_reader.check_json(body)
     try:
         return jsonrpc.read_from_client(body)
     except BadJson as problem:

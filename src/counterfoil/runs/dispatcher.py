@@ -45,8 +45,8 @@ class Dispatcher:
         if self._queue is None:
             from counterfoil.runs.queue import Queue
 
-            url, settings = self._worker.context.database.queue_url, self._worker.settings
-            self._queue = Queue(url, self._work, settings.jobs_per_worker, is_worker=self._is_worker)
+            database, settings = self._worker.context.database, self._worker.settings
+            self._queue = Queue(database, self._work, settings.jobs_per_worker, is_worker=self._is_worker)
         return self._queue
 
     def begin_shutdown(self) -> None:

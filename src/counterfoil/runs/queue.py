@@ -3,9 +3,11 @@
 import logging
 import uuid
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 
 from dbos import DBOS, DBOSPortableJSONSerializer, SetWorkflowID
 
+from counterfoil.store.database import Database
 from counterfoil.store.jobs.rows import Job
 
 _NAME = "jobs"
@@ -15,7 +17,9 @@ _POLL_SECONDS = 0.5
 class Queue:
     """A connection to the job queue. DBOS is global, so a process can have only one."""
 
-    def __init__(self, url: str, work: Callable[[str, int], None], jobs_per_worker: int, *, is_worker: bool) -> None:
+    def __init__(
+        self, database: Database, work: Callable[[str, int], None], jobs_per_worker: int, *, is_worker: bool
+    ) -> None:
         @DBOS.workflow(name="run_job")
         def run_job(job_id: str, delivery: int) -> None:
             work(job_id, delivery)
@@ -26,7 +30,7 @@ class Queue:
             DBOS(
                 config={
                     "name": "counterfoil",
-                    "system_database_url": url,
+                    **database.queue_config,  # type: ignore[typeddict-item]
                     "application_version": "1",  # a worker takes only what was queued under its own
                     "executor_id": str(uuid.uuid4()),  # the dispatcher recovers jobs, whichever worker had them
                     "serializer": DBOSPortableJSONSerializer(),
@@ -37,7 +41,9 @@ class Queue:
                 }
             )
             DBOS.listen_queues([_NAME] if is_worker else [])
-            DBOS.launch()
+            # DBOS guards the creation of its tables with a session's lock, which does not hold through PgBouncer.
+            with database.exclusive("queue") if database.is_shared else nullcontext():
+                DBOS.launch()
             DBOS.register_queue(_NAME, worker_concurrency=jobs_per_worker, polling_interval_sec=_POLL_SECONDS)
         except BaseException:
             self.close()

@@ -215,7 +215,7 @@ class EventBroadcaster:
         keepalive_at = time.monotonic()
         while feeds := dict(self._feeds):
             seen = {job_id: len(feed.frames) for job_id, feed in feeds.items()}
-            for job_id, events in (await asyncio.to_thread(self._read_new_events, seen)).items():
+            for job_id, events in (await self._database.threads.run(self._read_new_events, seen)).items():
                 feeds[job_id].frames += [_frame(*event) for event in events]
                 feeds[job_id].is_done = any(event.name == "done" for event in events)
                 feeds[job_id].wake()

@@ -1,6 +1,5 @@
 """Accepts new jobs and uploaded task archives."""
 
-import asyncio
 import hashlib
 import secrets
 import tempfile
@@ -237,7 +236,9 @@ async def store_upload(worker: WorkerContext, context: ServiceContext, body: Asy
             archive = artifacts.Archive(
                 name, caller.member_id, caller.key_id, size, worker.settings.artifacts, now_us()
             )
-            await asyncio.to_thread(_save_upload, context, archive, Path(file.name), limit_mb * _ARCHIVES_PER_MEMBER)
+            await context.database.threads.run(
+                _save_upload, context, archive, Path(file.name), limit_mb * _ARCHIVES_PER_MEMBER
+            )
     except OSError as error:
         raise artifacts.ArtifactStoreUnavailable(error) from error
     return {"task_archive_url": UPLOADED + name, "size": size, "sha256": digest.hexdigest()}

@@ -192,7 +192,7 @@ class BatchIngester:
             while self._waiting and records < _RECORDS_PER_COMMIT:
                 group.append(self._waiting.popleft())
                 records += len(group[-1][0].records)
-            results = await asyncio.to_thread(self._commit_isolating_errors, [batch for batch, _ in group])
+            results = await self._database.threads.run(self._commit_isolating_errors, [batch for batch, _ in group])
             for (_, future), result in zip(group, results, strict=True):
                 future.set_result(result)
             self._senders = len(group) + len(self._waiting)

@@ -57,7 +57,9 @@ class Application:
         self._metrics, self._router = Metrics(), Router(config, lambda: access_cache.runtime_settings)
 
         self._auth_failures = AuthFailureLog(privacy, journal)
-        self._authenticator = Authenticator(config.security, access_cache, self._auth_failures)
+        self._authenticator = Authenticator(
+            config.security, access_cache, self._auth_failures, self._database, resources.secret
+        )
         self._budgets = self._new_budgets()
         allowlist, limiter = ModelAllowlist(self._router), self._limiter("calls")
         admission = KeyAdmission(self._authenticator, access_cache, allowlist, self._budgets, limiter, privacy)
@@ -117,7 +119,9 @@ class Application:
     def _new_budgets(self) -> Budgets:
         config, database, writer = self._options.config, self._database, self._writer
         webhook = Webhook(config.budget_webhook, self._options.env) if config.budget_webhook else None
-        accounts = Accounts(partial(find_spend, database), lambda: writer.written_until)
+        accounts = Accounts(
+            partial(find_spend, database), lambda: writer.written_until, in_thread=database.threads.run_for_call
+        )
         alerts, allocator = BudgetWarnings(webhook.send if webhook else None), None
         if webhook:
             self._loops.append(webhook.post_forever)
@@ -158,7 +162,7 @@ class Application:
             checkpoints=resources.checkpoints,
             intake=BatchIngester(self._database, resources.access_cache, self._limiter("batches"), resources.privacy),
             check_room=self._journal.check_room,
-            is_behind=lambda: self._writer.breaker_is_open,
+            is_behind=lambda: self._writer.breaker_is_open or self._database.threads.is_stalled,
             secret=resources.secret,
             metrics=self._metrics,
             runs=self._runs,

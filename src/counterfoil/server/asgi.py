@@ -12,8 +12,9 @@ from counterfoil.api.app import build_api
 from counterfoil.api.context import Backend
 from counterfoil.console.paths import is_page
 from counterfoil.core.clock import now_us
-from counterfoil.gateway.client import ClientConnection, Message, Receive, Send
+from counterfoil.gateway.client import ClientConnection, Send
 from counterfoil.gateway.pipeline import Pipeline
+from counterfoil.gateway.request_body import Message, Receive
 from counterfoil.gateway.request_info import TRACE_HEADERS, Networks, RawHeaders, RequestInfo, Scope, read_request_info
 from counterfoil.mcp.proxy import McpProxy
 from counterfoil.records.privacy import LivePrivacyFilter, looks_like_real_key

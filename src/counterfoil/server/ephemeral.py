@@ -20,10 +20,11 @@ from counterfoil.config import Config, LoggingSettings, load_config
 from counterfoil.config.runtime import RuntimeSettings, search_keys
 from counterfoil.core.errors import ConfigError
 from counterfoil.formats.price_file import find_price_file
-from counterfoil.gateway.client import ClientConnection, Receive, Send
+from counterfoil.gateway.client import ClientConnection, Send
 from counterfoil.gateway.local_models import LocalModelFinder
 from counterfoil.gateway.ports import Admission, Sink
 from counterfoil.gateway.recorder import Recorder
+from counterfoil.gateway.request_body import Receive
 from counterfoil.gateway.request_info import Scope, read_request_info
 from counterfoil.gateway.services import Services
 from counterfoil.records.privacy import LivePrivacyFilter, PrivacyFilter, looks_like_real_key, recording_settings

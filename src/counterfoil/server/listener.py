@@ -1,9 +1,9 @@
 """Opens listening sockets, with TLS if asked, and serves HTTP on them with uvicorn."""
 
 import asyncio
+import ctypes
 import errno
 import logging
-import re
 import resource
 import socket
 import ssl
@@ -15,13 +15,13 @@ from typing import NoReturn, TypeVar
 from urllib.parse import urlsplit
 
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
-from uvicorn.server import ServerState
 
 from counterfoil.config import Config
 from counterfoil.core.errors import ConfigError
-from counterfoil.gateway.client import Receive, Send
+from counterfoil.gateway.client import Send
+from counterfoil.gateway.request_body import BodyReader, Receive
 from counterfoil.gateway.request_info import Scope
+from counterfoil.server.connections import ConnectionLimits, Connections, HttpConnection
 from counterfoil.server.process import Shutdown
 
 logger = logging.getLogger(__name__)
@@ -30,10 +30,8 @@ App = Callable[[Scope, Receive, Send], Awaitable[None]]
 Listeners = Mapping[socket.socket, ssl.SSLContext | None]
 Result = TypeVar("Result")
 _POLL_SECONDS = 0.02
-_TLS_CLOSE_SECONDS = 1
-_IDLE_SECONDS = 120  # longer than clients keep a connection, so that they are the ones to close it
 _BACKLOG = 2048
-_H2C_OFFER = re.compile(rb"\r\nupgrade: *h2c(?=\r\n|$)", re.IGNORECASE)
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of glibc
 _MAX_OPEN_FILES = 10_240  # the most that macOS allows
 
 
@@ -103,13 +101,20 @@ def refuse_loops(config: Config, listener: socket.socket) -> None:
 
 
 async def serve_during(
-    app: App, listeners: Listeners, work: Callable[[], Awaitable[Result]], shutdown: Shutdown | None = None
+    app: App,
+    listeners: Listeners,
+    work: Callable[[], Awaitable[Result]],
+    shutdown: Shutdown | None = None,
+    bodies: BodyReader | None = None,
+    limits: ConnectionLimits | None = None,
 ) -> Result:
     """Serve HTTP until `work` returns. Calls still open after the grace period are cancelled and recorded."""
     _allow_more_files()
+    _return_large_blocks()
+    limits = limits or ConnectionLimits()
     config = uvicorn.Config(
         app,
-        http=_Http1,
+        http=HttpConnection,
         ws="none",
         lifespan="off",
         interface="asgi3",
@@ -118,29 +123,37 @@ async def serve_during(
         proxy_headers=False,
         server_header=False,
         date_header=False,
-        timeout_keep_alive=_IDLE_SECONDS,
+        timeout_keep_alive=limits.idle_seconds,
     )
     config.load()
-    loop, state = asyncio.get_running_loop(), ServerState()
+    loop, state = asyncio.get_running_loop(), Connections(limits)
+    connect = partial(HttpConnection, config, state, {"body_reader": bodies or BodyReader()})
     servers = [
-        await loop.create_server(partial(_Http1, config, state, {}), sock=listener, ssl=tls, backlog=_BACKLOG)
+        await loop.create_server(
+            connect,
+            sock=listener,
+            ssl=tls,
+            backlog=_BACKLOG,
+            ssl_handshake_timeout=limits.head_seconds if tls else None,
+        )
         for listener, tls in listeners.items()
     ]
+    sweeper = asyncio.create_task(state.sweep_forever())
     try:
         return await work()
     finally:
+        sweeper.cancel()
         for server, listener in zip(servers, listeners, strict=True):
             server.close()
             listener.close()
         await _drain(state, shutdown or Shutdown())
 
 
-async def _drain(state: ServerState, shutdown: Shutdown) -> None:
+async def _drain(state: Connections, shutdown: Shutdown) -> None:
     deadline = time.monotonic() + shutdown.grace_seconds
     while state.tasks or state.connections:
-        for connection in list(state.connections):
-            if isinstance(connection, _Http1):
-                connection.close_when_idle()
+        for connection in state.open():
+            connection.close_when_idle()
         if shutdown.is_forced or time.monotonic() > deadline:
             break
         await asyncio.sleep(_POLL_SECONDS)
@@ -151,31 +164,15 @@ async def _drain(state: ServerState, shutdown: Shutdown) -> None:
         await asyncio.wait(cancelled, timeout=1)
 
 
-class _Http1(HttpToolsProtocol):
-    """HTTP/1.1 that ignores h2c upgrades. Java offers one on every call, and httptools would drop the body."""
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self.app_state = {"transport": transport}  # ASGI has no way to cut a response off and carry on
-
-    def data_received(self, data: bytes) -> None:
-        if self.cycle is None or self.cycle.response_complete:
-            headers_size = data.find(b"\r\n\r\n")
-            headers = data if headers_size < 0 else data[:headers_size]
-            if b"h2c" in headers:
-                data = _H2C_OFFER.sub(b"", headers) + data[len(headers) :]
-        super().data_received(data)
-
-    def close_when_idle(self) -> None:
-        if not self.transport.is_closing():
-            self.shutdown()
-        elif self.scheme == "https" and not self.flow.write_paused:
-            # An idle client does not read, so it would never answer the TLS close_notify.
-            self.loop.call_later(_TLS_CLOSE_SECONDS, self.transport.abort)
-
-
 def _allow_more_files() -> None:
     """Raise the limit on open files. Each call takes two sockets, and a shell's default may be 256."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     target = _MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else hard
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, target), hard))
+
+
+def _return_large_blocks() -> None:
+    """Have glibc give large freed blocks back. Otherwise every thread keeps the memory of the bodies that it had."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 2 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 8 << 20)

@@ -19,6 +19,7 @@ from counterfoil.admin.settings import apply_config
 from counterfoil.config import Config
 from counterfoil.config.checks import key_from
 from counterfoil.core.errors import ConfigError
+from counterfoil.gateway.request_body import BodyReader
 from counterfoil.profiles.providers import PROFILES
 from counterfoil.server.app import Application
 from counterfoil.server.background import CheckpointPublisher, ConfigWatch, Heartbeat
@@ -31,6 +32,7 @@ from counterfoil.store.database import open_database, sqlite_file
 from counterfoil.store.journal.files import JOURNAL, Journal
 from counterfoil.store.journal.writer import JournalWriter
 
+_POLL_SECONDS = 0.01
 _YOUNG_OBJECTS = 20_000  # More than the open calls usually hold, so that a call ends before it is ever scanned.
 _HOW_TO_ADD_A_PROVIDER = """\
 No provider is set up, so no model can be called yet. Do one of these and start again:
@@ -45,6 +47,7 @@ class NodeOptions:
 
     greets: bool = True  # whether to print the banner, with the first key
     on_ready: Callable[[], None] = lambda: None
+    may_serve: Callable[[], bool] = lambda: True  # whether the first key has been made and shown
 
 
 def run_node(options: Options, ports: Ports, node: NodeOptions) -> None:
@@ -93,13 +96,14 @@ async def _run(
     link = issue_setup_link(context, backend.secret) if node.greets else None
     new_key = KeyService(context).create_first(key_from(options.env, ADMIN_KEY)) if node.greets else None
 
+    tasks = [asyncio.create_task(ConfigWatch(backend.reloads, context).keep_watching())]
+
     async def until_the_signal() -> None:
-        tasks = [asyncio.create_task(ConfigWatch(backend.reloads, context).keep_watching())]
         if options.demo:
             tasks.append(asyncio.create_task(options.demo.run(context, ports.url, f"{ports.url}/login?token={link}")))
         if node.greets:
             print(build_banner(ports.url, options, context.database.location or "", new_key, link), flush=True)
-        node.on_ready()
+            node.on_ready()
         await shutdown.requested.wait()
         mark_stopping()
         for task in tasks:
@@ -107,7 +111,11 @@ async def _run(
         app.begin_shutdown()
 
     async with app.running():
-        await serve_during(app.asgi, ports.listeners, until_the_signal, shutdown)
+        if not node.greets:
+            node.on_ready()
+            while not (node.may_serve() or shutdown.requested.is_set()):
+                await asyncio.sleep(_POLL_SECONDS)
+        await serve_during(app.asgi, ports.listeners, until_the_signal, shutdown, BodyReader(options.in_flight_mb))
 
 
 def build_banner(url: str, options: Options, database: str, new_key: str | None, link_token: str | None) -> str:

@@ -15,6 +15,7 @@ from counterfoil.access.context import ServiceContext
 from counterfoil.config import Config
 from counterfoil.core.errors import ConfigError
 from counterfoil.gateway.ports import Sink
+from counterfoil.gateway.request_body import DEFAULT_IN_FLIGHT_MB
 from counterfoil.pricing.catalog import find_listing
 from counterfoil.server.listener import listen, listener_url, loopback_url, refuse_loops, tls_context
 from counterfoil.server.process import SHORT_GRACE_SECONDS
@@ -45,6 +46,7 @@ class Options:
     log_level: str | None = None
     workers: int = 1
     grace_seconds: float = SHORT_GRACE_SECONDS
+    in_flight_mb: int = DEFAULT_IN_FLIGHT_MB
     tls_cert: Path | None = None
     tls_key: Path | None = None
     public_url: str | None = None

@@ -27,7 +27,7 @@ def build_pipeline(services: Services, database: "Database | None" = None, first
         from counterfoil.store.logs.stored_objects import find_owners
 
         lag_seconds = _RECORD_LAG_SECONDS if database.is_shared else 0
-        stored = StoredResponses(services, partial(find_owners, database), lag_seconds)
-        affinity = SessionAffinity(partial(find_past_routing, database))
+        stored = StoredResponses(services, partial(database.threads.run_for_call, find_owners, database), lag_seconds)
+        affinity = SessionAffinity(partial(database.threads.run_for_call, find_past_routing, database))
     features = ModelList(services), BackgroundPoller(services, stored), stored, PdfMeasurer(services.admission)
     return Pipeline(services, (*first, *features, SmartRouter(services, affinity)))

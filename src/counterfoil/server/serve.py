@@ -46,14 +46,16 @@ class Supervisor:
         self._workers: list[ForkProcess] = []
         self._is_stopping = False
         self._pipe_read, self._pipe_write = os.pipe()  # the pipe closes however this process ends
+        self._greeted_read, self._greeted_write = os.pipe()  # readable once the banner is printed
 
     def run(self) -> None:
         for number in _SIGNALS:
             signal.signal(number, self._forward_signal)
         try:
-            # The last worker prints the banner, so that all are listening by then.
+            # The last worker makes the first key and prints the banner. The others wait for that before they serve.
             self._start(self._options.workers - 1)
             self._start(1, greets=True)
+            os.write(self._greeted_write, b".")
             while not self._is_stopping:
                 self._replace_dead_workers()
         finally:
@@ -138,7 +140,8 @@ class Supervisor:
         os.close(self._pipe_write)
         threading.Thread(target=self._stop_with_the_supervisor, name="lifeline", daemon=True).start()
         try:
-            run_node(self._options, self._ports, NodeOptions(greets, on_ready=lambda: report.send(None)))
+            node = NodeOptions(greets, lambda: report.send(None), lambda: bool(wait([self._greeted_read], 0)))
+            run_node(self._options, self._ports, node)
         except CounterfoilError as error:
             report.send(str(error))
             raise SystemExit(1) from None

@@ -14,8 +14,9 @@ from counterfoil.core import money
 from counterfoil.core.errors import ConfigError, HttpError
 from counterfoil.formats.price_file import find_price_file
 from counterfoil.formats.sidecar import SidecarFiles
-from counterfoil.gateway.client import JSON, ClientConnection, Receive, Send
+from counterfoil.gateway.client import JSON, ClientConnection, Send
 from counterfoil.gateway.recorder import Recorder
+from counterfoil.gateway.request_body import Receive
 from counterfoil.gateway.request_info import Scope, read_request_info
 from counterfoil.gateway.services import Services
 from counterfoil.records.privacy import LivePrivacyFilter

@@ -12,11 +12,12 @@ import msgspec
 from counterfoil.core.clock import now_us
 from counterfoil.core.errors import HttpError
 from counterfoil.formats.sidecar import SidecarFiles
-from counterfoil.gateway.client import ClientConnection, Message
+from counterfoil.gateway.client import ClientConnection
 from counterfoil.gateway.hooks import CallHook
 from counterfoil.gateway.local_models import LocalModelFinder
 from counterfoil.gateway.pipeline import Pipeline
 from counterfoil.gateway.recorder import INTERRUPTED
+from counterfoil.gateway.request_body import Message
 from counterfoil.gateway.services import Services
 from counterfoil.gateway.types import Call, CallResult, Plan
 from counterfoil.profiles.models import model_profile

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import random
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import NamedTuple
@@ -30,7 +30,7 @@ MAX_KEYS = 20_000
 _LOG_TIMEOUT_SECONDS = 1
 
 # Takes a key's id, labels and the virtual model, and returns the session's tier and model from the log. May block.
-FindRouting = Callable[[int, Labels, str], tuple[Tier, str] | None]
+FindRouting = Callable[[int, Labels, str], Awaitable[tuple[Tier, str] | None]]
 
 
 class Conversation(NamedTuple):
@@ -76,7 +76,7 @@ class SessionAffinity:
             return None
         try:
             async with asyncio.timeout(_LOG_TIMEOUT_SECONDS):
-                found = await asyncio.to_thread(self._find_routing, call.caller.key_id, call.info.labels, mode)
+                found = await self._find_routing(call.caller.key_id, call.info.labels, mode)
         except (StoreUnavailable, TimeoutError):
             logger.info("Call %s is routed as a new conversation: the log cannot be read.", call.info.request_id)
             return None

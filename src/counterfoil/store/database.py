@@ -3,6 +3,7 @@
 import os
 import sqlite3
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,7 @@ from sqlalchemy import Connection as Connection  # other packages name the type 
 from counterfoil.core.errors import ConfigError, CounterfoilError, StoreUnavailable
 from counterfoil.store import migrations
 from counterfoil.store.rows import fetch
+from counterfoil.store.threads import DatabaseThreads
 
 SQLITE_FILE = "counterfoil.db"
 
@@ -27,6 +29,8 @@ _SQLITE_PRAGMAS = (
     "temp_store = MEMORY",  # or each INSERT of many rows writes its undo log to a file
 )
 _WAIT_SECONDS = 5
+_EXCLUSIVE_SECONDS = 30
+_POLL_SECONDS = 0.02
 _VACUUM_PAGES = 1000
 _VACUUMED_TABLES = "usage_records, request_logs, bodies, blobs, blob_links, blob_words"
 # PostgreSQL's classes for bad data, a broken constraint, a passed limit and a trigger's objection.
@@ -47,14 +51,34 @@ class Database:
         self._engine = _sqlite_engine(url, read_only) if url.drivername == "sqlite" else _postgres_engine(url)
         self.is_shared = url.drivername != "sqlite"  # other servers may be using it
         self._write_lock = None if self.is_shared else threading.Lock()
+        self._queue_engine = _postgres_engine(url) if self.is_shared else None  # it connects only when it is used
+        self.threads = DatabaseThreads()
 
     @property
-    def queue_url(self) -> str:
-        """The URL of the job queue, which has its own schema in PostgreSQL, and its own file beside SQLite's."""
-        url = self._engine.url
-        if url.drivername == "sqlite":
-            return f"sqlite:///{Path(url.database or '').with_suffix('.queue.db')}"
-        return url.render_as_string(hide_password=False)
+    def queue_config(self) -> dict[str, Any]:
+        """Where DBOS keeps the job queue: in its own schema in PostgreSQL, and in its own file beside SQLite's.
+
+        With a pool of ours it gets our deadlines, and sets nothing on a session that PgBouncer may hand to others.
+        """
+        if self._queue_engine:
+            return {"system_database_engine": self._queue_engine}
+        return {"system_database_url": f"sqlite:///{Path(self.location or '').with_suffix('.queue.db')}"}
+
+    @contextmanager
+    def exclusive(self, name: str) -> Iterator[Connection]:
+        """Open a write transaction on PostgreSQL, once no other node has one of this name.
+
+        It holds no snapshot while it waits or once it has the lock, since `CREATE INDEX CONCURRENTLY` waits for those.
+        """
+        deadline = time.monotonic() + _EXCLUSIVE_SECONDS
+        while time.monotonic() < deadline:
+            with self.write() as connection:
+                if fetch(connection, "SELECT pg_try_advisory_xact_lock(hashtextextended(?, 0))", name)[0][0]:
+                    connection.exec_driver_sql("SHOW transaction_isolation")  # a query's snapshot lasts until the next
+                    yield connection
+                    return
+            time.sleep(_POLL_SECONDS)
+        raise StoreUnavailable("another node holds a lock")
 
     @contextmanager
     def read(self) -> Iterator[Connection]:
@@ -69,6 +93,7 @@ class Database:
                 connection.exec_driver_sql("BEGIN")
             else:
                 connection.execution_options(isolation_level="REPEATABLE READ", postgresql_readonly=True)
+                allow_long_statements(connection)
             yield connection
 
     @contextmanager
@@ -110,6 +135,7 @@ class Database:
             if migrations.is_current(connection):
                 return
         with self.write() as connection:
+            allow_long_statements(connection)
             migrations.upgrade(connection)
 
     def shrink(self) -> bool:
@@ -131,6 +157,7 @@ class Database:
         """Release some free space, and return whether there is more."""
         with self.read() as connection:
             if not is_sqlite(connection):
+                allow_long_statements(connection)
                 # This frees the space for new rows, and blocks nobody.
                 connection.execution_options(isolation_level="AUTOCOMMIT").exec_driver_sql(f"VACUUM {_VACUUMED_TABLES}")
                 return False
@@ -145,7 +172,10 @@ class Database:
             return bool(0 < connection.exec_driver_sql("PRAGMA freelist_count").scalar_one() < before)
 
     def close(self) -> None:
+        self.threads.close()
         self._engine.dispose()
+        if self._queue_engine:
+            self._queue_engine.dispose()
 
 
 def is_shared(url: str | None) -> bool:
@@ -251,11 +281,17 @@ def _sqlite_engine(url: URL, read_only: bool) -> Engine:
 
 
 def _postgres_engine(url: URL) -> Engine:
-    options = {"connect_timeout": _WAIT_SECONDS, "tcp_user_timeout": 30_000, "client_encoding": "utf8"}
-    defaults = {name: value for name, value in options.items() if name not in url.query}
-    return create_engine(
-        url, connect_args=defaults, pool_pre_ping=True, pool_timeout=_WAIT_SECONDS, hide_parameters=True
-    )
+    from counterfoil.store.postgres import postgres_engine  # psycopg is slow to import
+
+    return postgres_engine(url)
+
+
+def allow_long_statements(connection: Connection) -> None:
+    """Extend the deadline for maintenance, whose statements take as long as the database is large."""
+    if not is_sqlite(connection):
+        from counterfoil.store.postgres import extend_deadline
+
+        extend_deadline(connection)
 
 
 @contextmanager

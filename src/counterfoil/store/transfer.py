@@ -11,7 +11,14 @@ from counterfoil.core.errors import ConfigError, StoreUnavailable
 from counterfoil.store import migrations
 from counterfoil.store.codec import Codec, CorruptValue
 from counterfoil.store.content import search
-from counterfoil.store.database import Database, is_sqlite, resolve_url, sqlite_file, translate_errors
+from counterfoil.store.database import (
+    Database,
+    allow_long_statements,
+    is_sqlite,
+    resolve_url,
+    sqlite_file,
+    translate_errors,
+)
 from counterfoil.store.jobs.schema import archives, jobs
 from counterfoil.store.logs.schedule import Schedule, approve
 from counterfoil.store.rows import Row, in_batches, insert_rows
@@ -129,6 +136,7 @@ def importing(database: Database, schema: str) -> Iterator[RowImporter]:
         if not is_sqlite(connection):
             # Files are written between the statements, and no node is there to be held up.
             connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
+        allow_long_statements(connection)
         migrations.lock(connection)
         if inspect(connection).get_table_names():
             message = f"{database.location}: is not empty. Give a new database, on which no server has started."

@@ -69,6 +69,10 @@ class Endpoint:
     def has_body(self) -> bool:
         return "POST" in self.methods and not self.is_stored_response
 
+    def is_form(self, headers: Mapping[str, str]) -> bool:
+        """Return whether a request with these headers is read as a multipart form, and not as JSON."""
+        return self.takes_forms and headers.get("content-type", "").lower().startswith("multipart/form-data")
+
     @cached_property
     def pattern(self) -> re.Pattern[str]:
         """The regular expression for the paths of this route, with a named group for each placeholder."""
@@ -143,7 +147,7 @@ class WireProtocol(ABC):
 
     def parse_request(self, endpoint: Endpoint, path: str, headers: Mapping[str, str], body: bytes) -> ModelRequest:
         """Parse a request far enough to route it. Raise `HttpError` if it is malformed."""
-        if endpoint.takes_forms and headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        if endpoint.is_form(headers):
             return read_form_request(body, headers["content-type"])
         found = endpoint.pattern.fullmatch(path) if "{model}" in endpoint.route else None
         return read_json_request(body, found and found["model"], always_streams=endpoint.always_streams)

@@ -9,6 +9,7 @@ import math
 import re
 import string
 from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import msgspec
@@ -19,6 +20,8 @@ Span = tuple[int, int]
 Decoded = TypeVar("Decoded")
 
 MAX_COUNT = 2**31 - 1
+MAX_VALUES = 500_000  # in a request. The longest conversations and batches of token ids have about 300,000
+_COUNTED_AT_ONCE = 256 << 10
 
 _decode = msgspec.json.Decoder().decode
 _decode_raw = msgspec.json.Decoder(msgspec.Raw).decode
@@ -59,6 +62,32 @@ def loads(data: bytes | msgspec.Raw) -> Any:
         raise BadJson(f"is not valid JSON ({error})") from None
     except RecursionError:
         raise BadJson("is nested too deeply") from None
+
+
+def count_values(data: bytes) -> int:
+    """Count the commas and opening brackets outside strings, without decoding. It stops soon after `MAX_VALUES`."""
+    values, quotes, escape = 0, 0, b""
+    for start in range(0, len(data), _COUNTED_AT_ONCE):
+        part = escape + data[start : start + _COUNTED_AT_ONCE]
+        if b"\\" in part:
+            part = part.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        escape = b"\\" if part.endswith(b"\\") else b""
+        between_quotes = part.split(b'"')
+        outside = b"".join(between_quotes[quotes % 2 :: 2])
+        values += len(outside) - len(outside.translate(None, b",[{"))
+        quotes += len(between_quotes) - 1
+        values = max(values, quotes // 4)  # a name and a string. Only what is not JSON has more quotes
+        if values > MAX_VALUES:
+            break
+    return values
+
+
+def has_too_many_values(*texts: str) -> bool:
+    """Return whether JSON that came inside a request's strings is over `MAX_VALUES` in all."""
+    if sum(map(len, texts)) <= MAX_VALUES:
+        return False
+    totals = accumulate(count_values(text.encode(errors="replace")) for text in texts)
+    return any(total > MAX_VALUES for total in totals)
 
 
 def dumps(value: object) -> bytes:

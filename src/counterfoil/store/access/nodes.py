@@ -1,4 +1,4 @@
-"""Coordinates the servers that share a PostgreSQL database: heartbeats, budget allocations and rate-limit permits.
+"""Coordinates the servers that share a PostgreSQL database: heartbeats, budget allocations, permits and lockouts.
 
 A node's id is the name of its journal's directory.
 """
@@ -158,3 +158,27 @@ def _next_permit_us(connection: Connection, rate: str, free: int) -> int:
         if (free := free + calls) > 0:
             return int(expires_us)
     return now_us()  # another node has just given some back
+
+
+class Failures(NamedTuple):
+    """The recent bad credentials from one address.
+
+    They are rows of `permits`, which count and expire in the same way: id 0 has the total, and each name is an id.
+    """
+
+    until_us: int
+    total: int
+    names: frozenset[int]
+
+
+def read_failures(connection: Connection, counter: str) -> Failures | None:
+    query = select(permits).where(permits.c.rate == counter, permits.c.expires_us > now_us()).order_by(permits.c.id)
+    rows = connection.execute(query).all()
+    return Failures(rows[0].expires_us, rows[0].calls, frozenset(row.id for row in rows[1:])) if rows else None
+
+
+def write_failures(connection: Connection, counter: str, failures: Failures) -> None:
+    advance(connection, "permits", by=0)  # or two nodes that delete expired rows could deadlock
+    connection.execute(delete(permits).where((permits.c.rate == counter) | (permits.c.expires_us <= now_us())))
+    calls = {0: failures.total} | dict.fromkeys(failures.names, 0)
+    insert_rows(connection, permits, [(counter, *each, failures.until_us) for each in calls.items()])

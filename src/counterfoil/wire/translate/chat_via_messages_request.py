@@ -4,7 +4,7 @@ import base64
 import re
 from types import MappingProxyType
 
-from counterfoil.wire.jsontext import JsonObject
+from counterfoil.wire.jsontext import MAX_VALUES, JsonObject, as_object, as_objects, as_text, has_too_many_values
 from counterfoil.wire.output_limit import MIN_THINKING
 from counterfoil.wire.translate.fields import FieldReader
 from counterfoil.wire.translate.tool_map import object_schema, parse_object, sanitize
@@ -64,6 +64,11 @@ def _refuse_unsupported(request: FieldReader) -> None:
         raise request.untranslatable("n", "more than one answer")
     if set(request.texts("modalities")) - {"text"}:
         raise request.untranslatable("modalities", "output other than text")
+    calls = [
+        call for message in as_objects(request.raw.get("messages")) for call in as_objects(message.get("tool_calls"))
+    ]
+    if has_too_many_values(*(as_text(as_object(call.get("function")).get("arguments")) for call in calls)):
+        raise request.untranslatable("messages", f"tool arguments with over {MAX_VALUES:,} JSON values")
 
 
 def _tools(request: FieldReader) -> JsonObject:

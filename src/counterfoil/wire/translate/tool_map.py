@@ -59,6 +59,8 @@ def sanitize(name: str, limit: int) -> str:
 
 
 def parse_object(text: str) -> JsonObject | None:
+    if jsontext.has_too_many_values(text):
+        return None
     try:
         return jsontext.load_object(text.encode(errors="backslashreplace"))
     except BadJson:
