@@ -230,7 +230,8 @@ def test_an_auditor_takes_evidence_away(install, visit):
     assert b"Hi there" in line
     assert deed(install, "otto", "logs.export") == filters | {"search": "***", "format": "jsonl", "bodies": True}
     verified_bundle(bundle := download(page, "#bundle", bodies=True))
-    assert deed(install, "otto", "ledger.export") == {"run": HOSTILE_NAME, "bodies": True}
+    exported = deed(install, "otto", "ledger.export")
+    assert (exported.pop("bundle")["records"], exported) == (1, {"run": HOSTILE_NAME, "bodies": True})
     press(page.locator("#sdk"), "Verify Integrity")
     assert json.loads(download(page, "#sdk"))["count"] == 1
     assert deed(install, "otto", "sdk_records.export")["workspace"] == "default"

@@ -37,6 +37,7 @@ CHANGES = (
     "UPDATE spend SET amount = 0",
     "DELETE FROM spend WHERE day = (SELECT min(day) FROM spend)",
     "INSERT INTO spend VALUES ('key:9', 0, 5, 1, 1, 0)",
+    "UPDATE spend SET day = day + 2000000000",
 )
 
 

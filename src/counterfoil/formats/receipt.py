@@ -49,7 +49,7 @@ class Receipt(Struct, forbid_unknown_fields=True):
 def is_receipt(start: bytes) -> bool:
     """Tell from a file's first bytes whether it is a receipt. An export's records may have fields of any name."""
     fields = set(re.findall(r'"(parts|logs|format)"\s*:', start.decode(json.detect_encoding(start), "ignore")))
-    return fields == {"parts"} and not start.lstrip(b"\xef\xbb\xbf").startswith(b"org_id")
+    return fields == {"parts"}
 
 
 def read_receipt(data: bytes) -> Receipt:

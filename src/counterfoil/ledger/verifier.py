@@ -144,7 +144,7 @@ class LedgerVerifier:
         report.not_established += self._trust.caveats(size)
         report.not_established += (
             f"When the entries around entry {position} were written, and so which period they belong to. "
-            f"The server's clock went back there, from {iso(before_us)} to {iso(after_us)}."
+            f"The server's clock went back there, from {shown_time(before_us)} to {shown_time(after_us)}."
             for position, (before_us, after_us) in self._clock_steps.items()
         )
         return report
@@ -175,6 +175,14 @@ def signed_checkpoint(verifier_key: str, note: str, trust: TrustAnchors) -> Chec
         message = f"Its checkpoint is not signed by the given key. If that was rotated, confirm the new one: {key}"
         raise Tampered(message)
     return checkpoint
+
+
+def shown_time(moment_us: int) -> str:
+    """Format a stored time, which tampering may have put beyond any date."""
+    try:
+        return iso(moment_us) or ""
+    except OverflowError:
+        return str(moment_us)
 
 
 def entry_error(entry: Entry, problem: str) -> Tampered:

@@ -20,7 +20,7 @@ from counterfoil.core.clock import DAY_US, iso, now_us
 from counterfoil.core.money import MAX_AMOUNT
 from counterfoil.ledger.errors import Tampered
 from counterfoil.ledger.leaf import Balance, Leaf, Purges, part_digest
-from counterfoil.ledger.verifier import Report
+from counterfoil.ledger.verifier import Report, shown_time
 from counterfoil.records.log_types import CALL_TYPES
 from counterfoil.records.record import Record
 from counterfoil.store.ledger import entries
@@ -48,8 +48,8 @@ class _Comparison(NamedTuple):
 
     def describe(self) -> str:
         if self.key[0] == spend.name:
-            return f"The spend of {self.key[1]} on day {self.key[3]} after 1970"
-        return f"The usage totals ({self.key[1]}, kind {self.key[3]}) that start at {self.key[2]}"
+            return f"The spend of {self.key[1]} on {shown_time(self.key[3] * DAY_US).partition('T')[0]}"
+        return f"The usage totals ({self.key[1]}, kind {self.key[3]}) from {shown_time(self.key[2])}"
 
 
 class TotalsCheck:

@@ -50,7 +50,7 @@ def _row_struct(table: Table) -> type[Any]:
     return msgspec.defstruct(table.name, fields, omit_defaults=True, gc=False)
 
 
-_Usage, _Row = _row_struct(usage_records), _row_struct(request_logs)
+UsageRow, _Row = _row_struct(usage_records), _row_struct(request_logs)
 
 
 class _Content(msgspec.Struct, omit_defaults=True):
@@ -61,7 +61,7 @@ class _Content(msgspec.Struct, omit_defaults=True):
 
 
 def usage_part(row: Sequence[object]) -> bytes:
-    return _encode(_Usage(*row))
+    return _encode(UsageRow(*row))
 
 
 def row_part(row: Sequence[object], details: bytes) -> bytes:

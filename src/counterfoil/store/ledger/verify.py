@@ -146,7 +146,7 @@ def _check_counts(connection: Connection) -> None:
     counted, stored = select(*days.c, func.count()).group_by(*days.c), select(log_counts)
     for differences in (counted.except_(stored), stored.except_(counted)):
         if row := connection.execute(differences.limit(1)).first():
-            raise Tampered(f"The count of the log rows of kind {row[1]} that starts at {row[0]} does not fit them.")
+            raise Tampered(f"A row of log_counts, of kind {row.kind_id}, does not fit the log rows.")
 
 
 def _add_signatures(report: Report, signed: list[tuple[VerifierKey, Checkpoint]], trust: TrustAnchors) -> None:

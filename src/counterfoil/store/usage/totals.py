@@ -19,14 +19,14 @@ from counterfoil.pricing.cost import Cost
 from counterfoil.records.log_types import CALL_TYPES
 from counterfoil.records.record import Attempt, Caller, Labels, Record
 from counterfoil.store.database import Database
+from counterfoil.store.ledger.entries import UsageRow
 from counterfoil.store.logs.dimensions import CallDimensions
 from counterfoil.store.rows import Row, add_to_rows, fetch_among, joined_sum, replace_rows, split_sum
 from counterfoil.store.schema import SUMS, spend, usage_records, usage_totals
 
 _STEP = math.log(1.09)
 _SHORTEST_MS = 0.1
-_USAGE_NAMES = tuple(map(str, usage_records.c.keys()))
-_SAME_IN_RECORD = tuple(name for name in _USAGE_NAMES if name in Record.__struct_fields__)
+_NOBODY, _NO_LABELS = Caller(), Labels("", "")
 
 # Each call is in one row of each. The last leaves out who called, and so has few rows however many keys there are.
 HOUR, DAY, WORKSPACE_DAY = GRAINS = ("hour", "day", "workspace_day")
@@ -154,23 +154,29 @@ def record_sums(record: Record) -> tuple[int, ...]:
 
 def as_counted(usage_row: Sequence[Any]) -> Record:
     """Rebuild from a usage record as much of its record as the totals and the spend count."""
-    row = dict(zip(_USAGE_NAMES, usage_row, strict=True))
-    cost = Cost(row["cost"], row["cost_source"], cache_savings=row["cache_savings"], notional=row["notional_cost"])
+    row = UsageRow(*usage_row)
     usage = Usage(
-        prompt_tokens=row["prompt_tokens"],
-        completion_tokens=row["completion_tokens"],
-        cache_read_tokens=row["cache_read_input_tokens"],
-        cache_write_tokens=row["cache_creation_input_tokens"],
-        reasoning_tokens=row["reasoning_tokens"],
+        prompt_tokens=row.prompt_tokens,
+        completion_tokens=row.completion_tokens,
+        cache_read_tokens=row.cache_read_input_tokens,
+        cache_write_tokens=row.cache_creation_input_tokens,
+        reasoning_tokens=row.reasoning_tokens,
     )
+    cost = Cost(row.cost, row.cost_source, cache_savings=row.cache_savings, notional=row.notional_cost)
     return Record(
-        caller=Caller(),
-        labels=Labels("", ""),
+        request_id=row.request_id,
+        timestamp_us=row.timestamp_us,
+        log_type=row.log_type,
+        caller=_NOBODY,
+        labels=_NO_LABELS,
         method="",
         endpoint="",
+        status_code=row.status_code,
+        outcome=row.outcome,
+        response_time_ms=row.response_time_ms,
+        ttft_ms=row.ttft_ms,
         attempts=(Attempt("", None, cost, usage=usage),),
-        charge=Charge.parse(row["charged_to"]) if row["charged_to"] else None,
-        **{name: row[name] for name in _SAME_IN_RECORD},
+        charge=Charge.parse(row.charged_to) if row.charged_to else None,
     )
 
 
