@@ -148,7 +148,7 @@ class BudgetMachine(RuleBasedStateMachine):
         cost = reservation.amount * percent // 100
         self.journal.end(self.record_of(call, cost))
         reservation.book_attempt(cost)
-        reservation.settle()
+        reservation.mark_recorded()
         self.booked.append((reservation.charge.day, caps, cost))
 
     def record_of(self, call, cost):

@@ -239,6 +239,37 @@ def test_a_breaker_rests_a_provider_then_lets_one_call_find_out(world):
     assert [gateway.row(CHAT.call(gateway))["provider"] for _ in range(2)] == ["first", "first"]
 
 
+def test_a_connection_that_breaks_after_a_whole_stream_does_not_open_the_breaker(world):
+    def drops_at_the_end(exchange):
+        exchange.start_stream()
+        exchange.write(event({"choices": [{"index": 0, "delta": {"content": "Hi"}}]}) + b"data: [DONE]\n\n")
+        exchange.drop()
+
+    tune(world.gateway, breaker_failures=1)
+    world.first.script = drops_at_the_end
+    rows = [world.gateway.row(CHAT.call(world.gateway, stream=True)) for _ in range(2)]
+    assert [(row["provider"], row["outcome"]) for row in rows] == [("first", "success")] * 2
+
+
+def test_waiting_for_budget_is_not_taken_for_a_silent_provider(world):
+    def outlasts_the_silence_limit(exchange):
+        exchange.start_stream()
+        for _ in range(10):
+            exchange.write(b": working\n\n")
+            time.sleep(0.3)
+        exchange.write(event({"choices": [], "usage": {"prompt_tokens": 1, "completion_tokens": 1}}))
+        exchange.write(b"data: [DONE]\n\n")
+        exchange.end_stream()
+
+    tune(world.gateway, max_retries=0)
+    key = world.gateway.new_key(unique("waits"), budget_usd=0.1)
+    in_turn(world.first, outlasts_the_silence_limit, answers)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(CHAT.call, world.gateway, key, model="patchy", max_tokens=1000, stream=True)
+        eventually(lambda: world.first.received)
+        assert CHAT.call(world.gateway, key, model="patchy", max_tokens=500).status_code == 200
+
+
 def test_a_stored_response_is_continued_only_where_it_is_kept(world):
     world.first.script, world.second.script = fails(400), RESPONSES.script
     stored = RESPONSES.call(world.gateway).json()["id"]

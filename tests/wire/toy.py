@@ -30,7 +30,7 @@ class LineFramer:
 
 
 class ToyMeter(Meter):
-    urgent = (b'"bill"',)
+    end_markers = (b'"bill"',)
     response_fields = frozenset({"says", "bill"})
 
     def read_object(self, response):

@@ -18,7 +18,7 @@ monitoring = APIRouter(tags=["health"], route_class=GuardedRoute)
 @monitoring.get("/api/health/ready", openapi_extra=returns("Readiness"))
 @monitoring.get("/api/health", openapi_extra=returns("Readiness"))
 async def health(backend: BackendDep) -> Json:
-    """Return 200 while calls can be served. They can be while the database is down."""
+    """Return 200 while calls can be served. That includes an outage of the database."""
     backend.check_room()
     return Json({"status": "ok", "version": __version__, "database": "unavailable" if backend.is_behind() else "ok"})
 

@@ -93,7 +93,7 @@ class Account:
             self._settled.set()
             self._settled = None
 
-    async def next_settlement(self) -> None:
+    async def next_release(self) -> None:
         self._settled = self._settled or asyncio.Event()
         self.waiting_calls += 1
         try:

@@ -46,7 +46,7 @@ class BudgetReservation:
         for status in self.statuses:
             self.warnings.after_spending(status, cost)
 
-    def settle(self) -> None:
+    def mark_recorded(self) -> None:
         # Until now the call counted as open, so that a run's account was kept until its spend was on record.
         now = time.monotonic()
         for account in self.accounts:
@@ -93,7 +93,7 @@ class Budgets:
                     allocation.is_waiting |= allocation.status.account is fit
                 with suppress(TimeoutError):  # the next pass decides without waiting
                     async with asyncio.timeout(wait_until - time.monotonic()):
-                        await fit.next_settlement()
+                        await fit.next_release()
             elif not allocations or await self._is_covered(allocations, fit[0], wait_until + _CONVERGE_SECONDS):
                 drawn = [allocation for allocation in allocations if allocation.status.is_strict]
                 for allocation in drawn:

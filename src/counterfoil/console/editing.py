@@ -17,7 +17,7 @@ from counterfoil.console.page import Page
 from counterfoil.wire.jsontext import JsonObject
 
 Kind = Literal[
-    "text", "long", "password", "decimal", "whole", "fraction", "lines", "allowed", "time", "switch", "choice"
+    "text", "textarea", "password", "decimal", "integer", "fraction", "lines", "allowed", "time", "switch", "choice"
 ]
 
 _ALLOWS_NOTHING = "-"
@@ -61,7 +61,7 @@ class Field:
             match self.kind:
                 case "password":
                     return typed
-                case "text" | "long":
+                case "text" | "textarea":
                     return text
                 case "switch":
                     return bool(text)
@@ -71,7 +71,7 @@ class Field:
                     return None
                 case "allowed":
                     return [] if text == _ALLOWS_NOTHING else lines
-                case "whole":
+                case "integer":
                     return int(text)
                 case "fraction":
                     return float(text)
@@ -127,7 +127,7 @@ BUDGET = (
     Field("budget_usd", "Budget in dollars", "decimal", blank="No limit"),
     choice("budget_period", "Period", ("daily", "weekly", "monthly"), blank="lifetime"),
     choice("budget_mode", "Mode", ("strict", "soft"), "Strict reserves each call's maximum cost. Soft may overshoot."),
-    Field("budget_reset_day", "Reset day", "whole", "For a monthly budget.", blank="1"),
+    Field("budget_reset_day", "Reset day", "integer", "For a monthly budget.", blank="1"),
 )
 
 

@@ -26,7 +26,7 @@ _LIMITS = (
     editing.Field(
         "run_budget_usd", "Budget per run in dollars", "decimal", "A correlation id or an agent session.", "No limit"
     ),
-    editing.Field("rate_limit_rpm", "Calls per minute", "whole", blank="No limit"),
+    editing.Field("rate_limit_rpm", "Calls per minute", "integer", blank="No limit"),
     editing.Field("expires_at", "Expires (UTC)", "time"),
     editing.Field("tags", "Tags", "lines", "One on each line."),
     editing.Field(

@@ -26,7 +26,7 @@ _NAME = (Field("name", "Name"),)
 _ROLE = choice("role", "Role", ("member", "auditor", "admin"), "An auditor reads everything, and changes nothing.")
 _WORKSPACE = Field("workspace", "Workspace")
 _PASSWORD = Field("password", "New password", "password", "At least 8 characters. They need one to sign in.")
-_QUOTA = (Field("run_quota", "Jobs at once", "whole", blank="As in the config file"),)
+_QUOTA = (Field("run_quota", "Jobs at once", "integer", blank="As in the config file"),)
 
 
 @overseers.get("/members")

@@ -21,18 +21,18 @@ BODIES = (
     Field("log_raw_stream", "Keep raw streams", "switch", "The events as they arrived. They take far more space."),
     Field("verbose_routing_logs", "Explain smart routing", "switch", "Adds its signals and candidates to a row."),
     Field("sampling_rate", "Fraction of bodies kept", "fraction", "From 0 to 1."),
-    Field("max_logged_body_bytes", "Largest body in bytes", "whole", "0 is no limit."),
-    Field("sensitive_keys", "More fields to mask", "long", "Their names, one on each line or with commas between."),
+    Field("max_logged_body_bytes", "Largest body in bytes", "integer", "0 is no limit."),
+    Field("sensitive_keys", "More fields to mask", "textarea", "Their names, one on each line or with commas between."),
 )
 RETENTION = (
-    Field("log_retention_days", "Rows", "whole"),
-    Field("usage_retention_days", "Usage records", "whole", "Each call's cost, for exports.", _AS_ROWS),
-    Field("body_retention_days", "Bodies", "whole", blank=_AS_ROWS),
-    Field("audit_retention_days", "Audit rows", "whole", blank=_AS_ROWS),
-    Field("mcp_retention_days", "MCP calls", "whole", blank=_AS_ROWS),
-    Field("web_search_retention_days", "Web searches", "whole", blank=_AS_ROWS),
-    Field("judge_retention_days", "Judge calls", "whole", blank=_AS_ROWS),
-    Field("totals_retention_days", "Usage totals", "whole"),
+    Field("log_retention_days", "Rows", "integer"),
+    Field("usage_retention_days", "Usage records", "integer", "Each call's cost, for exports.", _AS_ROWS),
+    Field("body_retention_days", "Bodies", "integer", blank=_AS_ROWS),
+    Field("audit_retention_days", "Audit rows", "integer", blank=_AS_ROWS),
+    Field("mcp_retention_days", "MCP calls", "integer", blank=_AS_ROWS),
+    Field("web_search_retention_days", "Web searches", "integer", blank=_AS_ROWS),
+    Field("judge_retention_days", "Judge calls", "integer", blank=_AS_ROWS),
+    Field("totals_retention_days", "Usage totals", "integer"),
 )
 TRACING = (
     Field("host", "URL", hint="Starts with https://. A new URL needs the secret key again."),
@@ -44,7 +44,7 @@ TRACING = (
 )
 POLICY = (
     choice("sdk_enforcement", "What the SDK does", ("observe", "redact", "block"), blank="as set in its code"),
-    Field("max_token_threshold", "Maximum tokens per record", "whole", "A record with more is a breach."),
+    Field("max_token_threshold", "Maximum tokens per record", "integer", "A record with more is a breach."),
     Field("pii_detection", "Signs of sensitive data are a breach", "switch"),
 )
 POLICY_NOTES = (

@@ -19,7 +19,10 @@ _NO_RETRIES = Resilience(max_retries=0, breaker_failures=0)
 
 
 class Attempts:
-    """The attempts of one call. Raises `HttpError` if none of the plan's providers can take the request."""
+    """The loop that makes an `Exchange` for each attempt of one call.
+
+    Raises `HttpError` if none of the plan's providers can take the request.
+    """
 
     def __init__(
         self,
@@ -56,7 +59,8 @@ class Attempts:
             except ProviderError as raised:
                 if not exchange.wants_tools:  # otherwise the round was complete, and only its connection broke
                     error = raised
-            failure = exchange.describe_failure(error)
+            # A connection that breaks after the closing event is no failure of the provider.
+            failure = exchange.describe_failure(None if self._record.finished else error)
             if not self._passthrough:
                 self._services.breakers.note(exchange.attempt.target.provider, failure, self._settings)
 
@@ -80,8 +84,8 @@ class Attempts:
         for hook in self._hooks:
             hook.before_attempt(exchange)
         with self._watchdog() as watchdog:
+            watchdog.awaits_provider = False
             if delay:
-                watchdog.last_read_at += delay
                 await asyncio.sleep(delay)
             return await exchange.run(self._client, watchdog, finish)
 

@@ -33,7 +33,10 @@ _UNMISTAKABLE_SECRET = 20  # a model may well write a shorter "key", such as sk-
 
 
 class Exchange:
-    """One attempt. It owns its reservation and its response, and adds itself to the call's record when it closes."""
+    """One attempt in progress, which owns its reservation and its response.
+
+    It sends a `PreparedAttempt`. When it closes, it adds an `Attempt`, the stored form, to the call's record.
+    """
 
     def __init__(
         self,
@@ -76,7 +79,7 @@ class Exchange:
         """Make the attempt. A stream goes to the client as it arrives, and its unsent end is returned."""
         request = await self.prepare()
         watchdog.last_read_at = self.response.sent_at = time.monotonic()
-        watchdog.reader = self
+        watchdog.reader, watchdog.awaits_provider = self, True
         source = await self._services.upstream.send(request, self.send_state)
         try:
             if not self._read_headers(source):

@@ -8,6 +8,7 @@ from counterfoil.config import Target
 from counterfoil.core.errors import HttpError, ProviderError
 from counterfoil.gateway.exchange import Exchange
 from counterfoil.gateway.provider_request import prepare_attempt
+from counterfoil.gateway.recorder import OpenRecord
 from counterfoil.gateway.services import Services
 from counterfoil.gateway.types import Call, ObservedResponse, Plan
 from counterfoil.upstream.base import ProviderRequest
@@ -43,9 +44,10 @@ class CallHook:
     async def after_response(self, exchange: Exchange) -> None:
         """Runs once the last attempt has had a response, before it is priced. The client's last byte waits for it."""
 
-    def before_record(self, call: Call, exchange: Exchange | None, error: HttpError | None) -> None:
+    def before_record(self, call: Call, record: OpenRecord, exchange: Exchange | None, error: HttpError | None) -> None:
         """Runs however the call ends, before its record is written and before the client has its last byte.
 
+        It may add to `record.metadata`, also for a call that `plan` refused.
         `exchange` is the last attempt's, or None if the call was refused before it had one.
         """
 

@@ -60,7 +60,7 @@ class Pipeline:
             stream_end = await attempts.run(finish)
             if not attempts.exchange.response.is_whole:
                 await self._recover_usage(attempts.exchange, client, None, stream_end)
-            await finish(attempts.exchange)
+            await finish(attempts.exchange)  # a stream has done this already, before its closing event
             return CallResult(attempts.exchange.response, None, record.finished, stream_end)
         except HttpError as known:
             error = known.with_traceback(None)  # or a reference cycle would keep the request's body in memory
@@ -137,7 +137,7 @@ class Pipeline:
         exchange: Exchange | None,
         error: HttpError | None = None,
     ) -> None:
-        """Write the call's record. This is the one exit of every call, and it runs before the client's last byte."""
+        """Write the call's record. Every call that has one ends here, before the client gets its last byte."""
         if record.finished:
             return
         if exchange:
@@ -147,7 +147,7 @@ class Pipeline:
             for hook in self._responding if exchange.response.status and error is not INTERRUPTED else ():
                 await hook.after_response(exchange)
         for hook in self._recording:
-            hook.before_record(call, exchange, error)
+            hook.before_record(call, record, exchange, error)
         if call.info.otel_trace_id:
             record.metadata["otel_trace_id"] = call.info.otel_trace_id
         if exchange:

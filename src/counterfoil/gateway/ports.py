@@ -28,9 +28,9 @@ class Reservation(Protocol):
         """Return how far this cost takes the spend past a cap."""
 
     def book_attempt(self, cost: int | None) -> None:
-        """Count the attempt's cost and release the reservation. Call `settle` once the record is written."""
+        """Count the attempt's cost and release the reservation. Follow it with `mark_recorded`."""
 
-    def settle(self) -> None:
+    def mark_recorded(self) -> None:
         """Note that the cost is now on record."""
 
 
@@ -40,8 +40,8 @@ class Sink(Protocol):
     def check_room(self) -> None:
         """Raise `HttpError` if nothing more can be recorded."""
 
-    def begin(self, record: Record, room: int) -> None:
-        """Keep `record` in case the call never ends, and `room` bytes for its final record. Raise like `check_room`."""
+    def begin(self, record: Record, space: int, /) -> None:
+        """Keep `record` in case the call never ends, and `space` bytes for the final one. Raise like `check_room`."""
 
     def end(self, record: Record) -> None:
         """Keep the final record. Never raises."""

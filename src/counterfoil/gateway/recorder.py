@@ -165,7 +165,7 @@ class OpenRecord:
         *,
         is_refusal: bool = True,
     ) -> Record:
-        """Write the final record, then settle the budget. Further calls return the same record.
+        """Write the final record, then tell the budgets. Further calls return the same record.
 
         Without `status`, the error decides it. A record that never began is a refusal, unless `is_refusal` denies it.
         """
@@ -194,7 +194,7 @@ class OpenRecord:
             record.metadata["rejected"] = True
             self._recorder.sink.end(record)
         for reservation in self._reservations:
-            reservation.settle()
+            reservation.mark_recorded()
         return record
 
     def _build(self, privacy: PrivacyFilter) -> Record:

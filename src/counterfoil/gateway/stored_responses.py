@@ -13,7 +13,7 @@ from counterfoil.core.errors import HttpError
 from counterfoil.gateway import lookups
 from counterfoil.gateway.exchange import Exchange
 from counterfoil.gateway.hooks import CallHook, child_call
-from counterfoil.gateway.recorder import INTERRUPTED
+from counterfoil.gateway.recorder import INTERRUPTED, OpenRecord
 from counterfoil.gateway.services import Services
 from counterfoil.gateway.types import Call, ObservedResponse, Plan
 from counterfoil.records.record import Owner, StoredObject, trial_name
@@ -74,7 +74,7 @@ class StoredResponses(CallHook):
         if exchange.call.endpoint is CREATE_RESPONSE and exchange.attempt.translation is None:
             self._open[exchange.call.info.request_id] = exchange
 
-    def before_record(self, call: Call, exchange: Exchange | None, error: HttpError | None) -> None:
+    def before_record(self, call: Call, record: OpenRecord, exchange: Exchange | None, error: HttpError | None) -> None:
         """Note what the provider now stores for the caller's key."""
         if self._open.pop(call.info.request_id, None) is not exchange or exchange is None:
             return
@@ -84,7 +84,7 @@ class StoredResponses(CallHook):
         ids = [get_conversation_id(request)]
         if request.get("store") is not False or request.get("background") is True:
             ids += [meter.response_id, *meter.item_ids[:_MAX_IDS_PER_CALL]]
-        stored_ids = exchange.record.fields["stored_ids"] = tuple(filter(_is_usable, dict.fromkeys(ids)))
+        stored_ids = record.fields["stored_ids"] = tuple(filter(_is_usable, dict.fromkeys(ids)))
         tokens, usage = None, meter.usage
         if stored_ids and usage and meter.usage_is_final and usage.prompt_tokens:
             tokens = exchange.record.fields["stored_tokens"] = usage.prompt_tokens, usage.completion_tokens or 0
@@ -122,7 +122,9 @@ class StoredResponses(CallHook):
         owners = await self._await_owners([reference.id for reference in references], own, owner)
         for reference in references:
             known = owners[reference.id]
-            if owner not in known if known else reference.must_be_own and not call.caller.is_admin:
+            is_anothers = bool(known) and owner not in known
+            is_admins = not known and reference.must_be_own and not call.caller.is_admin
+            if is_anothers or is_admins:
                 raise _not_found()
         providers = frozenset(owners[object_id][owner].provider for object_id in own if owners[object_id])
         is_stateless = request.get("store") is False
@@ -169,7 +171,7 @@ class BackgroundPoller(CallHook):
                 self._take_result(await lookups.fetch(self._services, child, child.call.info.path))
         return plan
 
-    def before_record(self, call: Call, exchange: Exchange | None, error: HttpError | None) -> None:
+    def before_record(self, call: Call, record: OpenRecord, exchange: Exchange | None, error: HttpError | None) -> None:
         if exchange and call.endpoint.is_stored_response:
             self._take_result(exchange.response)
         elif exchange and exchange.response.meter.in_background and error is not INTERRUPTED:
@@ -209,7 +211,7 @@ class BackgroundPoller(CallHook):
     def _finish(self, response_id: str, error: HttpError | None) -> None:
         child, poller = self._open.pop(response_id)
         poller.cancel()
-        self._stored.before_record(child.call, child, error)
+        self._stored.before_record(child.call, child.record, child, error)
         child.finish_record(error)
 
     async def _poll(self, response_id: str, child: Exchange) -> None:

@@ -47,6 +47,7 @@ class Watchdog:
         self._error: HttpError | None = None
         self._has_cancelled = False
         self._watcher: asyncio.Task[None] | None = None
+        self.awaits_provider = True  # false while the call waits for budget or a retry, which is not silence
         self.last_read_at = self.last_write_at = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -99,7 +100,7 @@ class Watchdog:
 
     async def _watch(self) -> None:
         client, timeouts = self._client, self._timeouts
-        while (time_left := self.last_read_at + timeouts.silence_seconds - time.monotonic()) > 0:
+        while (time_left := timeouts.silence_seconds - self._silent_seconds()) > 0:
             try:
                 if (due := self.last_write_at + timeouts.keepalive_seconds - time.monotonic()) <= 0:
                     async with asyncio.timeout(time_left):
@@ -114,6 +115,9 @@ class Watchdog:
         if client.is_writing:
             return self.stop(HttpError(499, "client_stalled", f"The client read nothing for {seconds}."))
         return self.stop(ProviderError(504, "provider_timeout", f"The provider sent nothing for {seconds}."))
+
+    def _silent_seconds(self) -> float:
+        return time.monotonic() - self.last_read_at if self.awaits_provider else 0
 
     async def _keep_alive(self) -> None:
         keep_alive = self._call.endpoint.protocol.stream.keep_alive

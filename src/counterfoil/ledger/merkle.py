@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 HASH_BYTES = 32
 
-Span = tuple[int, int]  # of leaves: the first, and the one after the last
+Span = tuple[int, int]  # a half-open range of leaf indexes
 
 
 class Subtree(NamedTuple):

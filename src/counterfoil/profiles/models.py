@@ -22,12 +22,12 @@ class ModelProfile:
     max_tokens_per_second: int = 1000  # bounds the reasoning that it can have done unseen
     price_list_id: str | None = None  # its maker in genai-prices, where that list cannot tell from the name
     is_local: bool = False  # it is a local copy, to which its maker's prices do not apply
-    chat_limit_field: str = "max_tokens"  # the Chat field that limits output. Many servers ignore its successor
+    chat_limit_field: str = "max_tokens"  # limits output in Chat; many servers ignore `max_completion_tokens`
     extra_chat_fields: tuple[str, ...] = ()  # optional Chat fields that it accepts and others may refuse
     max_tool_call_id_length: int | None = None  # None for no limit
     takes_late_system_messages: bool = False  # many chat templates allow only one, at the start
     takes_reasoning_effort: bool = True  # it accepts `reasoning_effort`
-    takes_all_efforts: bool = False  # it knows efforts besides low, medium and high
+    has_extended_efforts: bool = False  # it knows efforts besides low, medium and high
     takes_sampling: bool = True  # it accepts `temperature` and `top_p` in a Messages request
     takes_sampling_with_effort: bool = True  # it accepts them in a Chat request that sets a reasoning effort
     thinks_adaptively: bool = False  # in a Messages request it takes an effort in place of a thinking budget
@@ -49,7 +49,7 @@ _OPENAI_FIELDS = (*_CACHE_FIELDS, "safety_identifier", "service_tier", "user", "
 _RULES: tuple[tuple[str, dict[str, Any]], ...] = (
     (_OPENAI, {"chat_limit_field": "max_completion_tokens"}),  # its reasoning models refuse `max_tokens`
     (_OPENAI, {"extra_chat_fields": _OPENAI_FIELDS, "max_tool_call_id_length": 40}),
-    (_OPENAI, {"takes_late_system_messages": True, "takes_all_efforts": True, "takes_sampling_with_effort": False}),
+    (_OPENAI, {"takes_late_system_messages": True, "has_extended_efforts": True, "takes_sampling_with_effort": False}),
     (rf"^(?={_OPENAI}).*(gpt-[34]|-chat)", {"takes_reasoning_effort": False}),  # these do not reason
     (r"gpt-[5-9]|(^|/)o\d|claude|gemini|grok", {"hides_reasoning": True}),
     (r"gpt-[34]|gpt-[\d.]+-chat", {"hides_reasoning": False}),

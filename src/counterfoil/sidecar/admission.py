@@ -119,7 +119,7 @@ class _Reservation:
     def book_attempt(self, cost: int | None) -> None:
         """Do nothing, since a sidecar's call has only one attempt."""
 
-    def settle(self) -> None:
+    def mark_recorded(self) -> None:
         pass
 
 

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from counterfoil.core.errors import HttpError, StoreUnavailable
 from counterfoil.gateway.exchange import Exchange
 from counterfoil.gateway.hooks import CallHook
+from counterfoil.gateway.recorder import OpenRecord
 from counterfoil.gateway.services import Services
 from counterfoil.gateway.types import Call, Plan
 from counterfoil.records.record import Labels
@@ -148,11 +149,11 @@ class SmartRouter(CallHook):
         edits, metadata = (*plan.edits, "model_renamed"), {**plan.metadata, "routing": routing}
         return replace(plan, request=request.with_model(decision.model), edits=edits, metadata=metadata)
 
-    def before_record(self, call: Call, exchange: Exchange | None, error: HttpError | None) -> None:
+    def before_record(self, call: Call, record: OpenRecord, exchange: Exchange | None, error: HttpError | None) -> None:
         """Remember the model of a stored response, which may be the next call's `previous_response_id`."""
         if (decision := self._open.pop(call.info.request_id, None)) and exchange:
             response_id = exchange.response.meter.response_id
-            if response_id in exchange.record.fields.get("stored_ids", ()):
+            if response_id in record.fields.get("stored_ids", ()):
                 self._affinity.remember_response(call, response_id, decision)
 
     async def _decide(self, inputs: _RoutingInput) -> tuple[Decision, str]:

@@ -21,7 +21,7 @@ class Meter(ABC):
     """Reads one response. It keeps counts and ids, but no content."""
 
     # Every event that can end or fail the stream contains one of these. Other events may be read later, in bulk.
-    urgent: ClassVar[tuple[bytes, ...]]
+    end_markers: ClassVar[tuple[bytes, ...]]
     # A JSON object with none of these fields is not a response of this protocol.
     response_fields: ClassVar = frozenset(
         ("id", "object", "type", "usage", "error", "choices", "content", "output", "data")

@@ -22,7 +22,7 @@ class StreamObserver:
     """Passes a stream's events to a meter and, if the content is to be recorded, to an accumulator.
 
     Events come milliseconds apart, when the processor's caches have gone cold. Reading them in batches costs a fraction
-    of reading each at once, so only the first output and the urgent events are read as they come.
+    of reading each at once, so only the first output and the events that may end it are read as they come.
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class StreamObserver:
         self.size += len(events)
         if not self.meter.output_deltas or self.size - self._bytes_read > _BATCH_BYTES:
             return self.flush()
-        for sign in self.meter.urgent:
+        for sign in self.meter.end_markers:
             if events.find(sign) >= 0:
                 return self.flush()
         return None

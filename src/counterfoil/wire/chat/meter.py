@@ -11,7 +11,7 @@ from counterfoil.wire.meter import Meter, text_size
 class ChatMeter(Meter):
     """Reads a chat completion or its chunks, in the variants that compatible providers send."""
 
-    urgent = (b"[DONE]", b'"error"')
+    end_markers = (b"[DONE]", b'"error"')
 
     def __init__(self, profile: ProviderProfile) -> None:
         super().__init__(profile)

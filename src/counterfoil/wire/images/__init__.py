@@ -11,7 +11,7 @@ from counterfoil.wire.request import ModelRequest
 class ImagesMeter(Meter):
     """Counts the images in a response, and its tokens if the model reports them."""
 
-    urgent = (b'.completed"', b'"error"')
+    end_markers = (b'.completed"', b'"error"')
 
     def read_object(self, response: JsonObject) -> None:
         self._read(response, images=len(as_objects(response.get("data"))))

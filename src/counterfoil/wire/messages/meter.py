@@ -16,7 +16,7 @@ _TEXT_NAMES = MappingProxyType({"text_delta": "text", "thinking_delta": "thinkin
 class MessagesMeter(Meter):
     """Reads a message or its events."""
 
-    urgent = (b'"message_stop"', b'"error"')
+    end_markers = (b'"message_stop"', b'"error"')
 
     def __init__(self, profile: ProviderProfile) -> None:
         super().__init__(profile)

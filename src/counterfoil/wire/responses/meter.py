@@ -20,7 +20,7 @@ _FREE_TOOLS = frozenset(
 class ResponsesMeter(Meter):
     """Reads a response object or its events."""
 
-    urgent = (b'"error"', *(f'"{kind}"'.encode() for kind in CLOSING_EVENTS))
+    end_markers = (b'"error"', *(f'"{kind}"'.encode() for kind in CLOSING_EVENTS))
 
     def __init__(self, profile: ProviderProfile) -> None:
         super().__init__(profile)

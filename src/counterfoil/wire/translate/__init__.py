@@ -53,13 +53,13 @@ def _translate(
 
 
 def _responses_to_chat(request: FieldReader, target: TargetModel) -> tuple[JsonObject, Reader]:
-    responses_via_chat_request.fill(chat := ChatBody(request, target))
+    responses_via_chat_request.add_to_chat_body(chat := ChatBody(request, target))
     writer = ResponsesWriter(chat.tool_map, request.raw, request.notes)
     return chat.finished(), ChatReader(writer, target.model, request.notes)
 
 
 def _messages_to_chat(request: FieldReader, target: TargetModel) -> tuple[JsonObject, Reader]:
-    messages_via_chat_request.fill(chat := ChatBody(request, target))
+    messages_via_chat_request.add_to_chat_body(chat := ChatBody(request, target))
     writer = MessagesWriter(chat.tool_map, request.texts("stop_sequences"), request.notes)
     return chat.finished(), ChatReader(writer, target.model, request.notes)
 

@@ -132,7 +132,7 @@ class ChatBody:
         if not self.target.takes_effort:
             self.notes.left_out("reasoning effort")
             return
-        if not self.target.profile.takes_all_efforts and effort in _NEAREST_COMMON_EFFORT:
+        if not self.target.profile.has_extended_efforts and effort in _NEAREST_COMMON_EFFORT:
             self.notes.changed(f"reasoning effort {effort} became {_NEAREST_COMMON_EFFORT[effort]}")
             effort = _NEAREST_COMMON_EFFORT[effort]
         self.settings["reasoning_effort"] = effort

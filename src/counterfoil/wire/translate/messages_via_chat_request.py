@@ -13,7 +13,7 @@ _BUILT_IN_CLIENT_TOOLS = ("bash_", "text_editor_", "computer_", "memory_", "brow
 _BILLING_LINE = "x-anthropic-billing-header:"
 
 
-def fill(chat: ChatBody) -> None:
+def add_to_chat_body(chat: ChatBody) -> None:
     """Translate `chat.request` into `chat`."""
     request = chat.request
     request.refuse_any("container", "mcp_servers")

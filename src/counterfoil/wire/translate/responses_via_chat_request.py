@@ -14,7 +14,7 @@ _BUILT_IN_CLIENT_TOOLS = ("local_shell", "shell", "apply_patch", "computer", "co
 _CIPHERTEXT = "gAAAAA"
 
 
-def fill(chat: ChatBody) -> None:
+def add_to_chat_body(chat: ChatBody) -> None:
     """Translate `chat.request` into `chat`."""
     request = chat.request
     request.refuse_any("previous_response_id", "conversation", "prompt", "background", "moderation")
