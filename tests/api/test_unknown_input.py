@@ -168,6 +168,11 @@ def test_what_the_sdk_routes_must_accept_is_said_to_have_no_effect(gateway):
     assert gateway.http.put("/v1/policies", json=policy).is_success
 
 
+def test_a_reset_day_with_no_effect_says_so(gateway):
+    assert "no effect unless" in gateway.run("workspaces", "create", "weekly", "--reset-day", "15").stderr
+    assert "warnings" not in gateway.http.patch("/api/workspaces/weekly", json={"budget_period": "monthly"}).json()
+
+
 def test_an_admins_reads_are_audited_and_repeats_share_a_row(start):
     gateway = start()
     plain = bearer(gateway.new_key("plain"))

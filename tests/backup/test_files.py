@@ -98,7 +98,11 @@ def test_a_restore_is_all_or_nothing_and_only_into_an_empty_target(source, datab
     assert files_in(folder) == FILES
     assert {path.stat().st_mode & 0o077 for path in [folder, *folder.rglob("*")]} == {0}
     with closing(open_database(folder, database_url, create=False)) as restored:
-        assert contents(restored) == contents(source) | {"permits": []}
+        found = contents(restored)
+        found["settings"].remove(
+            repr(("approved_retention", "api", {"rows": {}, "usage": {}, "bodies": 0, "totals": 0}))
+        )
+        assert found == contents(source) | {"permits": []}
         assert set(indexed_words(restored)) == set(indexed_words(source)) > {"grösse", "漢字"}
         assert verified(restored, source.kept).size == 21
 

@@ -95,6 +95,7 @@ _BudgetOwner:
   name: string
   budget_usd: number | null; Null means no limit.
   budget_period: enum(daily, weekly, monthly) | null; Null means a lifetime budget.
+  warnings?: string[]; Settings that have no effect.
   budget_reset_day: integer; The day on which a monthly budget resets.
   budget_mode: BudgetMode
 Key:

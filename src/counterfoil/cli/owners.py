@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from counterfoil.cli.options import AsJson, DatabaseUrl, DataDir, has_subcommand
-from counterfoil.cli.terminal import Table, dollars, print_json
+from counterfoil.cli.terminal import Table, dollars, print_json, say
 from counterfoil.wire.jsontext import JsonObject
 
 if TYPE_CHECKING:
@@ -71,6 +71,8 @@ class BudgetOwnerCommands:
         self.service(data_dir, database_url).reset_budget(name)
 
     def show(self, owner: JsonObject, as_json: bool) -> None:
+        for warning in owner.get("warnings", ()):
+            say(warning)
         return print_json(owner) if as_json else self._print_table([owner])
 
     def _print_table(self, owners: Sequence[JsonObject]) -> None:

@@ -37,7 +37,7 @@ _HEARTBEAT_SECONDS = 0.4
 _STOP_SECONDS = 2  # how long a shutdown waits for each thread
 _DAY_SECONDS = 86_400
 _RETRY_SECONDS = 300
-_RESERVE_SECONDS = 5
+_RESERVE_SECONDS = 1
 _CONFIG_POLL_SECONDS = 0.25
 _FileState = tuple[int, ...]
 

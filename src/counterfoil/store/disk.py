@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from counterfoil.core.files import locked
+from counterfoil.store.database import SQLITE_FILE
 from counterfoil.store.journal.drain import SET_ASIDE
 from counterfoil.store.journal.files import JOURNAL
 
@@ -18,8 +19,9 @@ logger = logging.getLogger(__name__)
 RESTORING = ".restoring-"  # starts the name of a directory that a restore is filling
 
 _RESERVE_BYTES = 8 << 20
-_SMALL_RESERVE_BYTES = 256 << 10  # while the disk has plenty of room
-_PLENTY_BYTES = 1 << 30
+_PLENTY_BYTES = 1 << 30  # with this much free, the reserve is only a fraction of the database's size
+_FRACTION = 32
+_STEP_BYTES = 32 << 10
 _PARTIAL_NAME = re.compile(r"\..+\.\d+")  # as `atomic_write` names it
 _OUR_CONTENT = re.compile(
     rb'counterfoil-|\{"format":"counterfoil-|timestamp,cost_usd,|\{"timestamp":"[^"]+","cost_usd"'
@@ -39,14 +41,16 @@ class DiskReserve:
     def top_up(self) -> None:
         """Grow the reserve to its full size, if that leaves as much again for a deletion in progress."""
         disk = shutil.disk_usage(self._data_dir)
-        size = min(_RESERVE_BYTES, disk.total // 8) if disk.free < _PLENTY_BYTES else _SMALL_RESERVE_BYTES
-        if self._size() < size < disk.free // 2:
+        size = min(_RESERVE_BYTES, disk.total // 8)
+        if disk.free >= _PLENTY_BYTES:
+            size = min(size, (_size(self._data_dir / SQLITE_FILE) // _FRACTION // _STEP_BYTES + 1) * _STEP_BYTES)
+        if _size(self._path) < size < disk.free // 2:
             self._grow(size)
 
     @contextmanager
     def released(self) -> Iterator[None]:
         """Give the space up for the time of a deletion, if the disk is short of room."""
-        size = self._size() if self.is_short_of_room() else 0
+        size = _size(self._path) if self.is_short_of_room() else 0
         if size:
             self._path.unlink(missing_ok=True)
         try:
@@ -62,11 +66,6 @@ class DiskReserve:
                 file.write(os.urandom(max(size - file.tell(), 0)))  # a file system may compress zeros to nothing
         except OSError as error:
             logger.debug("%s could not be filled: %s", self._path, error.strerror)
-
-    def _size(self) -> int:
-        with suppress(FileNotFoundError):
-            return self._path.stat().st_size
-        return 0
 
     def _free(self) -> float:
         # With PostgreSQL, a command needs no data directory.
@@ -96,6 +95,12 @@ def remove_partial_files(data_dir: Path) -> list[Path]:
         except OSError:
             left.append(path)
     return left
+
+
+def _size(path: Path) -> int:
+    with suppress(FileNotFoundError):
+        return path.stat().st_size
+    return 0
 
 
 def _is_ours(path: Path) -> bool:

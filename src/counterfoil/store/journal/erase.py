@@ -1,6 +1,7 @@
 """Erases content from the journal files that were set aside."""
 
 import mmap
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -30,7 +31,7 @@ def _erase_in(path: Path, erasures: Sequence[StoredErasure]) -> bool:
     """Replace frames with blank ones of the same length, which needs no room. Return whether the file is clear."""
     is_clear, position = True, 0
     try:
-        with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as data:
+        with path.open("r+b") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
             for record in read_records(path, FrameType.END):
                 if not (record.bodies and any(erasure.covers(record) for erasure in erasures)):
                     continue
@@ -39,10 +40,10 @@ def _erase_in(path: Path, erasures: Sequence[StoredErasure]) -> bool:
                 if (found := data.find(frame(FrameType.END, record), position)) < 0:
                     is_clear = False  # another version encoded it differently
                     continue
-                blank_frame = frame(FrameType.END, blank)
-                position = found + len(blank_frame)
-                data[found:position] = blank_frame
-                data.flush()
+                file.seek(found)
+                position = found + file.write(frame(FrameType.END, blank))
+                file.flush()
+                os.fsync(file.fileno())
     except (CorruptSegment, OSError, ValueError):  # an empty file cannot be mapped
         return False
     return is_clear
