@@ -78,12 +78,15 @@ class BudgetOwnerService(ABC, Generic[AnyOwner]):
 
     def _view(self, owner: AnyOwner, snapshot: AccessSnapshot) -> JsonObject:
         details = self._details(owner, snapshot)
-        return {
+        view = {
             **self._identity(owner, snapshot),
             **details,
             **_budget_view(owner),
             "created_at": iso(owner.created_us),
         }
+        if owner.budget_reset_day != 1 and owner.budget_period != "monthly":
+            return view | {"warnings": ["`budget_reset_day` has no effect unless `budget_period` is monthly."]}
+        return view
 
     def _identity(self, owner: AnyOwner, snapshot: AccessSnapshot) -> JsonObject:
         return {"name": owner.name}

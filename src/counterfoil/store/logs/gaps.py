@@ -14,7 +14,7 @@ from typing import Literal
 import msgspec
 from sqlalchemy import Connection, Select, Table, func, select
 
-from counterfoil.core.clock import HOUR_US, iso
+from counterfoil.core.clock import DAY_US, HOUR_US, iso
 from counterfoil.records.log_types import CALL_TYPES
 from counterfoil.store.logs.filters import LogFilter
 from counterfoil.store.rows import insert_rows
@@ -27,7 +27,7 @@ from counterfoil.store.schema import (
     usage_records,
     usage_totals,
 )
-from counterfoil.store.usage.totals import HOUR
+from counterfoil.store.usage.totals import DAY, HOUR
 
 Part = Literal["usage_records", "logs", "bodies", "totals", "jobs"]
 
@@ -136,10 +136,15 @@ def _lacks_calls(connection: Connection, table: Table, filters: LogFilter, log_t
         chosen = filters.equal.get("log_type", log_type)
         return log_type in chosen if isinstance(chosen, tuple) else log_type == chosen
     total, call = usage_totals.c, table.c
+    is_chosen = (total.kind_id + 0).in_(kinds), total.start_us <= filters.end_us
+    # Days are far fewer than hours, so they find where to begin.
+    days = select(total.start_us).where(total.grain == DAY, total.start_us > start_us - DAY_US, *is_chosen)
+    if (first_day := connection.scalar(days.order_by(total.start_us).limit(1))) is None:
+        return False
     in_its_hour = call.timestamp_us >= total.start_us, call.timestamp_us < total.start_us + HOUR_US
     left = select(func.count()).select_from(table).where(call.kind_id == total.kind_id, *in_its_hour).scalar_subquery()
-    hours = total.grain == HOUR, total.start_us.between(start_us // HOUR_US * HOUR_US, filters.end_us)
-    return _any(connection, select(total.calls).where(*hours, (total.kind_id + 0).in_(kinds), total.calls > left))
+    hours = total.grain == HOUR, total.start_us > max(start_us, first_day) - HOUR_US
+    return _any(connection, select(total.calls).where(*hours, *is_chosen, total.calls > left))
 
 
 def _run_may_have_expired(connection: Connection, filters: LogFilter, run_id: str) -> bool:
