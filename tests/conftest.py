@@ -6,6 +6,7 @@ from hypothesis import settings
 
 from counterfoil.store.database import open_database
 from tests.support import sqlite
+from tests.support.docker import Engine
 from tests.support.gateway import Gateway, config_for
 from tests.support.postgres import Postgres
 from tests.support.provider import Provider
@@ -88,6 +89,20 @@ def start(provider, tmp_path):
 def postgres():
     with Postgres() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def docker_engine():
+    with Engine() as engine:
+        yield engine
+
+
+@pytest.fixture
+def docker(docker_engine):
+    """Runs the test in the engine's network namespace. Its mock provider there is `docker.provider`."""
+    docker_engine.provider.reset()
+    with docker_engine.inside():
+        yield docker_engine
 
 
 def _new_database(request, folder):

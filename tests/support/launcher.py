@@ -21,8 +21,15 @@ READ_EARLY = ("PYTHON", "LANG", "LC_", "LD_", "TZ", "SSL_", "AIOHTTP_")
 COVERAGE = sys.modules.get("coverage_hook")  # loaded only under scripts/coverage
 
 
+def _network():
+    """Identifies this thread's network namespace, which the Docker tests change."""
+    link = Path("/proc/thread-self/ns/net")
+    return link.readlink() if link.exists() else None
+
+
 @cache
-def _zygote():
+def _zygote(network):
+    """Each network namespace has its own, since a fork stays in its parent's."""
     ours, theirs = socket.socketpair()
     with theirs:
         command = [sys.executable, "-P", Path(__file__).with_name("zygote.py"), str(theirs.fileno())]
@@ -55,7 +62,7 @@ class Forked:
         self.args, self.returncode = args, None
         self._line, theirs = socket.socketpair()
         with theirs:
-            socket.send_fds(_zygote(), [b"."], [theirs.fileno(), *(stream.fileno() for stream in streams)])
+            socket.send_fds(_zygote(_network()), [b"."], [theirs.fileno(), *(stream.fileno() for stream in streams)])
         self._line.sendall(json.dumps({"command": args, "cwd": cwd, "env": env}, default=os.fsdecode).encode() + b"\n")
         self.pid = self._next_number()
 
