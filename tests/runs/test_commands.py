@@ -247,9 +247,20 @@ def usage(usd, unpriced=0, estimated=0):
 def large_job():
     costs = {"free": usage(None, 2), "guessed": usage(0.5, 0, 1), "partly": usage(1.5, 1), "[red]\x1b[2J": usage(0.01)}
     agents = [{"name": name, "trials": 9, "failed": 1, "mean_reward": 0.5, "usage": its} for name, its in costs.items()]
-    trial = {"name": "guessed", "task": "sums", "attempt": 1, "status": "succeeded", "reward": 1, "usage": usage(0.01)}
+    agents = [agent | {"used_host_tools": 9 * (agent["name"] == "partly")} for agent in agents]
+    trial = {
+        "name": "guessed",
+        "fault": None,
+        "task": "sums",
+        "attempt": 1,
+        "status": "succeeded",
+        "reward": 1,
+        "usage": usage(0.01),
+    }
     trials = [trial | {"trial_id": f"trial-{n}", "stopped_by_budget": False, "clamped": False} for n in range(1, 5001)]
     trials[0] |= {"status": "failed", "error_type": "BudgetExceeded", "error": "No\x1b[2J", "stopped_by_budget": True}
+    trials[0]["fault"] = "agent"
+    trials[2] |= {"status": "failed", "error_type": "WorkerLost", "error": None, "fault": "infrastructure"}
     trials[1] |= {"clamped": True, "reward": 0}
     job = {"job_id": "job", "kind": "harbor", "status": "failed", "error": None, "content_absence": None}
     job |= {"started_at": "2026", "timings": {"total_ms": 61_000}, "usage": usage(2.01, 3, 1)}
@@ -262,7 +273,10 @@ def test_the_summary_marks_doubtful_costs_and_capped_trials(large_job, capsys):
     assert re.search(r"\nfree .* unknown\nguessed .* ~\$0\.50\npartly .* \$1\.50\+\n", shown)
     assert "Failed:\n  trial-1, guessed on sums: BudgetExceeded: No\\x1b[2J\n" in shown
     assert re.search(r"Stopped by a cap:\n  trial-1, .*\n\nClamped.*\n  trial-2, ", shown)
-    assert "Rerun only the 1 that did not succeed:\n  counterfoil runs submit --rerun job --errors-only\n" in shown
+    assert "Infrastructure failures (not scored):\n  trial-3, guessed on sums: WorkerLost\n" in shown
+    assert re.findall(r"\n(\w+) .* 0\.500\*", shown) == ["partly"]
+    assert "\n* 9 trials used the worker's programs" in shown
+    assert "Rerun only the 1 with no score:\n  counterfoil runs submit --rerun job --errors-only\n" in shown
     assert "\x1b" not in shown
 
 

@@ -498,7 +498,10 @@ AgentResult:
   $doc: The sum of one agent's trials.
   name: string
   trials, failed, stopped_by_budget, clamped: integer; A number of trials.
-  mean_reward: number | null; A failed trial with no reward counts as 0.
+  scored: integer; The trials that count in the mean.
+  infrastructure_errors: integer; The failed trials that are not the agent's fault, and have no score.
+  used_host_tools: integer; The trials that ran without their task's image.
+  mean_reward: number | null; The mean over tasks of each task's mean score.
   usage: JobUsage
 TrialResult:
   $doc: One attempt by one agent at one task.
@@ -508,6 +511,8 @@ TrialResult:
   status: JobStatus
   reward: number | null
   rewards: map(number) | null
+  fault: enum(agent, infrastructure, user) | null; Whose fault it is that the trial did not succeed.
+  used_host_tools: boolean; It had the worker's programs in place of its task's image.
   stopped_by_budget: boolean; A cap refused its last call.
   clamped: boolean; A cap lowered the output limit of a call.
   duration_ms: integer | null

@@ -30,7 +30,7 @@ _INFRASTRUCTURE_ERRORS = frozenset(
     {
         # Our queue.
         *(OUT_OF_MEMORY, "DiskLimitError", "HarborError", "InternalError", "KeyLapsed", "TrialTimeoutError"),
-        *("WorkerError", "WorkerLost"),
+        *("VerifierNetworkError", "WorkerError", "WorkerLost"),
         # The sandbox.
         *("AgentSetupTimeoutError", "DspyImportError", "EnvironmentStartTimeoutError", "GKEExecStreamClosedError"),
         *("GKEPodNotFoundError", "HealthcheckError", "MemoryLimitExceededError", "MissingExtraError"),

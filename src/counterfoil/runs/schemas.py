@@ -92,7 +92,7 @@ class ExecuteTasks(Caps):
 class Rerun(Caps):
     """A request to run a job's failed trials again."""
 
-    errors_only: Annotated[StrictBool, Field(description="Skip trials that scored 0 without an error.")] = False
+    errors_only: Annotated[StrictBool, Field(description="Skip scores of 0 and the agent's own failures.")] = False
 
 
 class JobQuery(BaseModel):

@@ -16,6 +16,7 @@ from counterfoil.core.clock import iso, now_us
 from counterfoil.core.errors import StoreUnavailable
 from counterfoil.core.ids import trace_id_for
 from counterfoil.records.record import Labels
+from counterfoil.runs import scores
 from counterfoil.store.database import Connection, Database
 from counterfoil.store.jobs import rows
 from counterfoil.store.jobs.results import record_result
@@ -41,7 +42,9 @@ def ticket(job: rows.Job) -> JsonObject:
 def build_status(connection: Connection, job: rows.Job, *, with_trials: bool = True) -> JsonObject:
     """Return the body of a job's status route."""
     trials, usages = rows.read_trials(connection, job.id), rows.usage_by_trial(connection, job)
-    result: JsonObject = {"agents": [_agent(group, usages) for group in _by_agent(trials)]}
+    result: JsonObject = {
+        "agents": [_agent(group, usages, is_graded=job.kind != "agent") for group in _by_agent(trials)]
+    }
     if with_trials:
         result["trials"] = [_trial(trial, usages[trial.id]) for trial in trials]
     return ticket(job) | {
@@ -77,16 +80,19 @@ def _by_agent(trials: Sequence[rows.TrialRow]) -> list[list[rows.TrialRow]]:
     return [[trial for trial in trials if trial.name == name] for name in names]
 
 
-def _agent(trials: Sequence[rows.TrialRow], usages: dict[str, Counter[str]]) -> JsonObject:
-    """Summarize one agent's trials. A failed trial with no reward counts as 0, or an agent would gain by crashing."""
-    scored = [trial.reward or 0 for trial in trials if trial.reward is not None or trial.status == "failed"]
+def _agent(trials: Sequence[rows.TrialRow], usages: dict[str, Counter[str]], *, is_graded: bool) -> JsonObject:
+    """Summarize one agent's trials. Those of an instruction are not graded, because it has no tests."""
+    scored = [trial for trial in trials if is_graded and scores.score(trial) is not None]
     return {
         "name": trials[0].name,
         "trials": len(trials),
         "failed": sum(trial.status == "failed" for trial in trials),
+        "scored": len(scored),
+        "infrastructure_errors": sum(scores.fault(trial) == "infrastructure" for trial in trials),
+        "used_host_tools": sum(trial.sandbox == scores.HOST_TOOLS for trial in trials),
         "stopped_by_budget": sum(trial.stopped_by_budget for trial in trials),
         "clamped": sum(trial.clamped for trial in trials),
-        "mean_reward": sum(scored) / len(scored) if scored else None,
+        "mean_reward": scores.mean_reward(scored),
         "usage": _usage(sum((usages[trial.id] for trial in trials), Counter())),
     }
 
@@ -95,6 +101,7 @@ def _trial(trial: rows.TrialRow, usage: Counter[str]) -> JsonObject:
     fields = {name: value for name, value in vars(trial).items() if name not in ("job_id", "number")}
     started, finished = fields.pop("started_us"), fields.pop("finished_us")
     duration_ms = started and finished and (finished - started) // 1000
+    fields |= {"fault": scores.fault(trial), "used_host_tools": trial.sandbox == scores.HOST_TOOLS}
     return {"trial_id": trial.id, **fields, "duration_ms": duration_ms, "usage": _usage(usage)}
 
 

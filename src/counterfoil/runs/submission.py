@@ -22,6 +22,7 @@ from counterfoil.routing.router import Router
 from counterfoil.runs.context import WorkerContext
 from counterfoil.runs.harbor.tasks import DEFAULT_AGENT
 from counterfoil.runs.schemas import UPLOADED, AgentRun, AgentSpec, ExecuteTasks, JobSpec, Rerun
+from counterfoil.runs.scores import needs_rerun
 from counterfoil.runs.service import JobService
 from counterfoil.runs.status import audit_job, emit_phase, ticket
 from counterfoil.store.database import Connection
@@ -110,10 +111,7 @@ class Submission:
         with self._context.database.read() as connection:
             trials = read_trials(connection, job.id)
         if trials:
-            failures = tuple((each.task, each.name, each.attempt) for each in trials if _has_failed(each, rerun))
-            if not failures:
-                raise HttpError(409, "nothing_to_rerun", "No trial of this job has failed.")
-            spec = msgspec.structs.replace(spec, only=failures)
+            spec = msgspec.structs.replace(spec, only=_trials_to_rerun(trials, rerun))
         if "trial_budget_usd" in rerun.model_fields_set:
             spec = msgspec.structs.replace(spec, trial_budget=_picodollars(rerun.trial_budget_usd))
         budget = _picodollars(rerun.budget_usd) if "budget_usd" in rerun.model_fields_set else job.budget
@@ -205,8 +203,15 @@ class Submission:
         return archive.id
 
 
-def _has_failed(trial: TrialRow, rerun: Rerun) -> bool:
-    return trial.status != "succeeded" or (not rerun.errors_only and trial.reward is not None and trial.reward <= 0)
+def _trials_to_rerun(trials: list[TrialRow], rerun: Rerun) -> tuple[tuple[str, str, int], ...]:
+    """Return the task, agent and attempt of each trial to repeat, or raise HttpError if there is none."""
+    has_new_cap = bool(rerun.model_fields_set & {"budget_usd", "trial_budget_usd"})
+    if chosen := [each for each in trials if needs_rerun(each, errors_only=rerun.errors_only, has_new_cap=has_new_cap)]:
+        return tuple((each.task, each.name, each.attempt) for each in chosen)
+    message = "No trial of this job has failed."
+    if any(each.status == "failed" for each in trials):
+        message = "Every failure in this job is the agent's own, such as a timeout or a spent cap, so its score stands."
+    raise HttpError(409, "nothing_to_rerun", message)
 
 
 def _picodollars(usd: Decimal | None) -> int | None:

@@ -15,6 +15,7 @@ from counterfoil.runs.harbor.job import Outcome, Trial
 from counterfoil.runs.lease import LEASE_US, JobLease
 from counterfoil.runs.publishing import ArtifactPublisher
 from counterfoil.runs.schemas import MAX_TRIALS, JobSpec
+from counterfoil.runs.scores import fault
 from counterfoil.runs.status import CANCELLED, emit_phase
 from counterfoil.store.database import Connection
 from counterfoil.store.jobs.rows import (
@@ -194,7 +195,9 @@ class Trials:
 
 
 def _failed(row: TrialRow, error: RunError) -> TrialRow:
-    return replace(row, status="failed", finished_us=now_us(), error_type=error.error_type, error=str(error))
+    row = replace(row, status="failed", finished_us=now_us(), error_type=error.error_type, error=str(error))
+    # What the tests gave after an infrastructure failure says nothing about the agent.
+    return replace(row, reward=None, rewards=None) if fault(row) == "infrastructure" else row
 
 
 @dataclass

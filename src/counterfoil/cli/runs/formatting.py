@@ -77,9 +77,14 @@ def print_summary(command: Callable[..., str], job: JsonObject) -> None:
     if trials:
         print()
         Table("AGENT", *_FIGURES, numeric=_FIGURES).print(map(_figures, result["agents"]))
+    if on_host := sum(agent["used_host_tools"] for agent in result["agents"]):
+        print(f"* {counted(on_host, 'trial')} used the worker's programs, not the task's image. Scores may differ.")
     for note in cost_notes([job["usage"]]):
         print(note)
-    _print_trials("Failed", failed, _reason)
+    _print_trials("Failed", [trial for trial in failed if trial["fault"] == "agent"], _reason)
+    _print_trials(
+        "Infrastructure failures (not scored)", [each for each in failed if each["fault"] != "agent"], _reason
+    )
     _print_trials("Stopped by a cap", [trial for trial in trials if trial["stopped_by_budget"]], _outcome)
     _print_trials(
         "Clamped (a cap lowered a call's output limit)", [trial for trial in trials if trial["clamped"]], _outcome
@@ -96,7 +101,15 @@ def _repeats_first_failure(failed: list[JsonObject], error: str) -> bool:
 
 def _figures(agent: JsonObject) -> tuple[object, ...]:
     trials, failed, calls = (f"{count:,}" for count in (agent["trials"], agent["failed"], agent["usage"]["requests"]))
-    return agent["name"], trials, failed, reward(agent["mean_reward"]), calls, cost(agent["usage"])
+    mean = reward(agent["mean_reward"])
+    return (
+        agent["name"],
+        trials,
+        failed,
+        mean and mean + "*" * bool(agent["used_host_tools"]),
+        calls,
+        cost(agent["usage"]),
+    )
 
 
 def _reason(trial: JsonObject) -> str:
@@ -124,8 +137,8 @@ def _print_next_steps(command: Callable[..., str], job: JsonObject, trials: list
     if errors or zeros:
         which = " or ".join(["did not succeed"] * bool(errors) + ["scored 0"] * bool(zeros))
         steps[f"Rerun the {counted(errors + zeros, 'trial')} that {which}"] = command(*rerun)
-    if errors and zeros:
-        steps[f"Rerun only the {errors:,} that did not succeed"] = command(*rerun, "--errors-only")
+    if 0 < (unscored := sum(trial["fault"] in ("infrastructure", "user") for trial in trials)) < errors + zeros:
+        steps[f"Rerun only the {unscored:,} with no score"] = command(*rerun, "--errors-only")
     if job["started_at"]:
         steps["Get its files"] = command("download", job["job_id"])
     if steps:

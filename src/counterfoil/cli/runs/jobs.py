@@ -27,7 +27,9 @@ def submit(
     rerun: Annotated[
         str | None, typer.Option(metavar="JOB", callback=job_id, help="Rerun a job's trials that failed or scored 0.")
     ] = None,
-    errors_only: Annotated[bool, typer.Option("--errors-only", help="With --rerun: not those that scored 0.")] = False,
+    errors_only: Annotated[
+        bool, typer.Option("--errors-only", help="With --rerun: not scores of 0 or the agent's own failures.")
+    ] = False,
     agents: Annotated[list[str] | None, typer.Option("--agent", "-a", metavar="AGENT", help=_AGENT_HELP)] = None,
     model: Annotated[
         str | None, typer.Option("--model", "-m", metavar="MODEL", help="For agents that name none.")

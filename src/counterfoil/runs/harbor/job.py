@@ -142,7 +142,7 @@ class Outcome:
     error_type: str | None
     error: str | None
     phases: Mapping[str, tuple[int, int]]  # when each began and ended, in microseconds since 1970
-    sandbox: str  # "docker", "bubblewrap", or "none" for a trial that failed because there is no sandbox
+    sandbox: str  # "docker", "bubblewrap", "host-tools", or "none" for a trial that failed because there is no sandbox
 
 
 @dataclass(frozen=True)

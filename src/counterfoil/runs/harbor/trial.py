@@ -23,6 +23,7 @@ from counterfoil.runs.harbor.job import HarborJob, Outcome, Trial, find_agent_pr
 from counterfoil.runs.harbor.plugin.control import ERROR_PREFIX, OUT_OF_DISK, OUT_OF_MEMORY
 from counterfoil.runs.harbor.process import ProcessExit, supervise
 from counterfoil.runs.harbor.tasks import read_task
+from counterfoil.runs.scores import HOST_TOOLS
 
 _MAX_ERROR_CHARS = 2000
 _MAX_REWARDS = 100
@@ -82,6 +83,8 @@ class Harbor:
             sandbox = engine.name
             job = self._job(trial)
             engine.check(job.requirements, trial.accept_host_tools)
+            if job.requirements.image and isinstance(engine, Bubblewrap):
+                sandbox = HOST_TOOLS
             with engine.launch(job) as launch:
                 process = supervise(launch, trial.gateway_url, stop, self._settings.trial_seconds)
         except RunError as error:
