@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 AGENT_RUNS = "/sandbox/agent/v1/runs"
 JOBS = "/sandbox/harbor/v2/jobs"
+EXTERNAL_JOBS = "/sandbox/harbor/v2/external-jobs"
 ARCHIVES = "/sandbox/harbor/v2/archives"
 ORACLE, NOP = {"name": "a", "harbor_agent": "oracle"}, {"name": "b", "harbor_agent": "nop"}
 
@@ -79,6 +80,21 @@ def downloaded(gateway, job, folder):
     with tarfile.open(fileobj=io.BytesIO(reply.content)) as tar:
         tar.extractall(folder, filter="data")
     return folder / job["job_id"]
+
+
+def harbor_result(name, reward=None, error=None, cost=None, finished="2026-12-01T10:04:00Z"):
+    """The result.json of a trial that is named TASK__SUFFIX."""
+    return {
+        "id": f"id-of-{name}",
+        "trial_name": name,
+        "task_name": name.partition("__")[0],
+        "agent_info": {"name": "terminus-2", "model_info": {"name": "dime", "provider": "openai"}},
+        "agent_result": {"cost_usd": cost},
+        "verifier_result": None if reward is None else {"rewards": {"reward": reward}},
+        "exception_info": error and {"exception_type": error, "exception_message": "It failed."},
+        "started_at": "2026-12-01T10:00:00Z",
+        "finished_at": finished,
+    }
 
 
 def lines_of(path):

@@ -467,6 +467,8 @@ Job:
   $doc: An agent run or a Harbor job.
   $extends: JobTicket
   kind: enum(agent, harbor)
+  origin: enum(plugin, import) | null; How a job that ran elsewhere was reported. Null for a job of the queue.
+  claimed_cost_usd: number | null; What imported trials' agents say that they spent. It is never counted as spend.
   correlation_id: string
   task_slug, error, artifacts_url: string | null
   created_at: datetime
@@ -497,6 +499,7 @@ JobResult:
 AgentResult:
   $doc: The sum of one agent's trials.
   name: string
+  claimed_cost_usd: number | null; What imported trials' agents say that they spent. It is never counted as spend.
   trials, failed, stopped_by_budget, clamped: integer; A number of trials.
   scored: integer; The trials that count in the mean.
   infrastructure_errors: integer; The failed trials that are not the agent's fault, and have no score.
@@ -509,6 +512,8 @@ TrialResult:
   model, error_type, error, sandbox: string | null
   attempt: integer
   status: JobStatus
+  harbor_trial, dataset, task_checksum: string | null; From Harbor's result, in an external job.
+  claimed_cost_usd: number | null; What imported trials' agents say that they spent. It is never counted as spend.
   reward: number | null
   rewards: map(number) | null
   fault: enum(agent, infrastructure, user) | null; Whose fault it is that the trial did not succeed.
@@ -517,6 +522,21 @@ TrialResult:
   clamped: boolean; A cap lowered the output limit of a call.
   duration_ms: integer | null
   usage: JobUsage
+ExternalJob:
+  $doc: The job that stands for one of Harbor's.
+  $extends: JobTicket
+  origin: enum(plugin, import)
+  is_own: boolean; This key opened it, and so may add to it.
+  reported_trials: string[]; Harbor's names for the trials that have a result.
+TrialKey:
+  $doc: A trial's key. Each heartbeat extends its life.
+  trial_id, api_key: string
+  expires_at: datetime
+TrialCalls:
+  $doc: What the gateway's records say of a trial.
+  trial_id: string
+  has_called: boolean
+  budget_refusal: string | null; The error message, if a cap refused its last call.
 JobMetaEvent:
   $doc: The data of the `meta` event, which comes first.
   job_id: string

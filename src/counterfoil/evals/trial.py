@@ -10,6 +10,7 @@ Fault = Literal["agent", "infrastructure", "user"]
 CostSource = Literal["metered", "claimed"]
 
 STOPPED_BY_CAP = "BudgetExceeded"
+NOT_METERED = "NotMetered"
 OUT_OF_MEMORY = "MemoryLimitError"
 
 _AGENT_ERRORS = frozenset(
@@ -31,6 +32,8 @@ _INFRASTRUCTURE_ERRORS = frozenset(
         # Our queue.
         *(OUT_OF_MEMORY, "DiskLimitError", "HarborError", "InternalError", "KeyLapsed", "TrialTimeoutError"),
         *("VerifierNetworkError", "WorkerError", "WorkerLost"),
+        # The plug-in.
+        NOT_METERED,
         # The sandbox.
         *("AgentSetupTimeoutError", "DspyImportError", "EnvironmentStartTimeoutError", "GKEExecStreamClosedError"),
         *("GKEPodNotFoundError", "HealthcheckError", "MemoryLimitExceededError", "MissingExtraError"),

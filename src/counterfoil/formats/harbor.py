@@ -13,6 +13,7 @@ from msgspec import Meta, Struct
 from counterfoil.core.clock import to_us
 from counterfoil.core.errors import ConfigError
 
+RESULT = "result.json"
 _PHASES = ("environment_setup", "agent_setup", "agent_execution", "verifier")
 _MAX_RESULT_BYTES = 32 << 20
 _MAX_DEPTH = 3  # a directory of jobs, a job, and one more level for jobs that were merged or downloaded

@@ -1,4 +1,7 @@
-"""Queues waiting jobs when their workspace's quota allows it, and requeues jobs whose worker is lost."""
+"""Queues waiting jobs when their workspace's quota allows it, and requeues jobs whose worker is lost.
+
+It never runs an external job, and only ends one that was cancelled or abandoned.
+"""
 
 import logging
 import threading
@@ -11,6 +14,7 @@ from counterfoil.core.clock import now_us
 from counterfoil.core.errors import StoreUnavailable, stack_trace
 from counterfoil.runs.context import WorkerContext, job_logger
 from counterfoil.runs.errors import JobHandoff
+from counterfoil.runs.external.jobs import end_if_abandoned
 from counterfoil.runs.job import JobRun
 from counterfoil.runs.lease import JobLease
 from counterfoil.store.access.directory import read_quotas
@@ -35,7 +39,7 @@ class Dispatcher:
         self._is_worker = is_worker
         self._queue: Queue | None = None
         self._running: set[tuple[str, int]] = set()  # the deliveries that this process is working on
-        self._due, self._closing = threading.Event(), threading.Event()
+        self._due, self.closing = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._dispatch_loop, name="dispatch", daemon=True)
         self._grace_until = 0.0
         self.start, self.wake = self._thread.start, self._due.set
@@ -51,7 +55,7 @@ class Dispatcher:
 
     def begin_shutdown(self) -> None:
         """Start handing this process's jobs over to other workers."""
-        self._closing.set()
+        self.closing.set()
         self._due.set()
 
     def close(self) -> None:
@@ -65,7 +69,7 @@ class Dispatcher:
 
     def _dispatch_loop(self) -> None:
         is_failing = False
-        while not self._closing.is_set():
+        while not self.closing.is_set():
             self._due.clear()
             try:
                 self._dispatch()
@@ -81,8 +85,12 @@ class Dispatcher:
     def _dispatch(self) -> None:
         database, settings = self._worker.context.database, self._worker.settings
         with database.read() as connection:
-            if not (unfinished := unfinished_jobs(connection)):
-                return
+            unfinished, external = unfinished_jobs(connection), unfinished_jobs(connection, is_external=True)
+        if time.monotonic() >= self._grace_until:
+            for job in external:
+                end_if_abandoned(self._worker, job, self.closing)
+        if not unfinished:
+            return
         queue = self.open_queue()
         admitted = admit(database, unfinished, settings.workspace_quota)
         for job in admitted:
@@ -105,9 +113,7 @@ class Dispatcher:
         """Run one delivery on a queue thread. A job left unfinished stops its heartbeats, and is requeued."""
         self._running.add((job_id, delivery))
         try:
-            if not self._closing.is_set() and (
-                lease := JobLease.acquire(self._worker, job_id, delivery, self._closing)
-            ):
+            if not self.closing.is_set() and (lease := JobLease.acquire(self._worker, job_id, delivery, self.closing)):
                 self._run(lease)
         except JobHandoff:
             logger.info("Another worker has taken %s over.", job_id)

@@ -16,7 +16,7 @@ def fault(trial: TrialRow) -> Fault | None:
         return "user"
     if trial.status != "failed":
         return None
-    return classify(trial.error_type or "", has_reward=trial.reward is not None or bool(trial.rewards)).fault
+    return trial.fault or classify(trial.error_type or "", has_reward=trial.reward is not None or bool(trial.rewards)).fault
 
 
 def score(trial: TrialRow) -> float | None:

@@ -46,9 +46,10 @@ def build_status(connection: Connection, job: rows.Job, *, with_trials: bool = T
         "agents": [_agent(group, usages, is_graded=job.kind != "agent") for group in _by_agent(trials)]
     }
     if with_trials:
-        result["trials"] = [_trial(trial, usages[trial.id]) for trial in trials]
+        result["trials"] = [trial_status(trial, usages[trial.id]) for trial in trials]
     return ticket(job) | {
         "kind": job.kind,
+        "origin": job.origin,
         "task_slug": job.task_slug,
         "correlation_id": job.correlation_id,
         "created_at": iso(job.created_us),
@@ -57,6 +58,7 @@ def build_status(connection: Connection, job: rows.Job, *, with_trials: bool = T
         "timings": timings(job, trials),
         "budget_usd": money.to_usd(job.budget),
         "usage": _usage(sum(usages.values(), Counter())),
+        "claimed_cost_usd": _claimed_cost(trials),
         "result": result if trials else None,
         "error": job.error,
         "artifacts_url": None if job.absence else f"{PREFIXES[job.kind]}/{job.id}/artifacts",
@@ -94,15 +96,22 @@ def _agent(trials: Sequence[rows.TrialRow], usages: dict[str, Counter[str]], *, 
         "clamped": sum(trial.clamped for trial in trials),
         "mean_reward": scores.mean_reward(scored),
         "usage": _usage(sum((usages[trial.id] for trial in trials), Counter())),
+        "claimed_cost_usd": _claimed_cost(trials),
     }
 
 
-def _trial(trial: rows.TrialRow, usage: Counter[str]) -> JsonObject:
+def trial_status(trial: rows.TrialRow, usage: Counter[str]) -> JsonObject:
     fields = {name: value for name, value in vars(trial).items() if name not in ("job_id", "number")}
     started, finished = fields.pop("started_us"), fields.pop("finished_us")
+    fields["claimed_cost_usd"] = money.to_usd(fields.pop("claimed_cost"))
     duration_ms = started and finished and (finished - started) // 1000
     fields |= {"fault": scores.fault(trial), "used_host_tools": trial.sandbox == scores.HOST_TOOLS}
     return {"trial_id": trial.id, **fields, "duration_ms": duration_ms, "usage": _usage(usage)}
+
+
+def _claimed_cost(trials: Sequence[rows.TrialRow]) -> float | None:
+    claims = [trial.claimed_cost for trial in trials if trial.claimed_cost is not None]
+    return money.to_usd(sum(claims)) if claims else None
 
 
 def _usage(total: Counter[str]) -> JsonObject:

@@ -120,6 +120,8 @@ class Submission:
         return self._enqueue(_Request(job.kind, spec, job.task_slug, budget, job.id + _to_json(rerun)))
 
     def _load_spec(self, job: Job) -> JobSpec:
+        if job.origin:
+            raise HttpError(409, "job_external", "This job ran in your own Harbor. Use `harbor job resume` there.")
         if job.finished_us is None:
             raise HttpError(409, "job_not_ended", "The job has not ended, so its failures are not known.")
         if job.absence or job.sealed_order is None:

@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 
+from counterfoil.access.context import ServiceContext
 from counterfoil.access.secrets import hash_key, new_key
 from counterfoil.core.clock import now_us
+from counterfoil.evals.trial import STOPPED_BY_CAP
 from counterfoil.runs.context import WorkerContext
 from counterfoil.runs.errors import WORKER_LOST, JobHandoff, RunError, as_run_error
 from counterfoil.runs.harbor.job import Outcome, Trial
@@ -19,6 +21,7 @@ from counterfoil.runs.scores import fault
 from counterfoil.runs.status import CANCELLED, emit_phase
 from counterfoil.store.database import Connection
 from counterfoil.store.jobs.rows import (
+    Job,
     Lease,
     TrialRow,
     add_lease,
@@ -30,6 +33,7 @@ from counterfoil.store.jobs.rows import (
 )
 from counterfoil.tracing.spans import TrialTrace
 
+_REFUSAL_ERRORS = ("RateLimitError", "ApiRateLimitError", "ApiUsageLimitError", STOPPED_BY_CAP)
 _INTERRUPTED = "Its worker stopped after it had called a model, so it was not run again. A rerun of the job does that."
 
 
@@ -204,9 +208,16 @@ def _failed(row: TrialRow, error: RunError) -> TrialRow:
 class TrialSpend:
     """What a trial's calls show about its use of models and budgets."""
 
-    has_called: bool = False
+    has_tried: bool = False  # a call reached the gateway
+    has_called: bool = False  # a call reached a provider
     was_clamped: bool = False
     refusal: str | None = None  # a budget's error message, if no call succeeded after it
+    any_refusal: str | None = None  # the same, whatever followed
+
+    def stopped_by(self, error_type: str | None) -> str | None:
+        """Return the refusal that stopped a trial which ended with this error, or None if no budget did."""
+        # Repeated refusals share a row, so the last one may have none of its own.
+        return self.any_refusal if error_type in _REFUSAL_ERRORS else self.refusal
 
 
 @contextmanager
@@ -236,16 +247,17 @@ def leased_key(
 
 def read_spend(worker: WorkerContext, lease: JobLease, trial_id: str) -> TrialSpend:
     """Summarize a trial's calls. Call this after its key has been revoked."""
+    return lease.with_retry(lambda: summarize_calls(worker.context, lease.job, trial_id))
 
-    def read() -> TrialSpend:
-        worker.context.await_records()
-        spend = TrialSpend()
-        for _, call in read_job_calls(worker.context.database, lease.job, trial_id):
-            if call.attempts:
-                spend.has_called, spend.refusal = True, None
-                spend.was_clamped |= "clamped_max_tokens" in call.metadata.get("budget", ())
-            elif call.metadata.get("error_code", "").endswith("budget_exceeded"):
-                spend.refusal = call.error_message
-        return spend
 
-    return lease.with_retry(read)
+def summarize_calls(context: ServiceContext, job: Job, trial_id: str) -> TrialSpend:
+    context.await_records()
+    spend = TrialSpend()
+    for _, call in read_job_calls(context.database, job, trial_id):
+        spend.has_tried = True
+        if call.attempts:
+            spend.has_called, spend.refusal = True, None
+            spend.was_clamped |= "clamped_max_tokens" in call.metadata.get("budget", ())
+        elif call.metadata.get("error_code", "").endswith("budget_exceeded"):
+            spend.refusal = spend.any_refusal = call.error_message
+    return spend

@@ -81,6 +81,8 @@ def print_summary(command: Callable[..., str], job: JsonObject) -> None:
         print(f"* {counted(on_host, 'trial')} used the worker's programs, not the task's image. Scores may differ.")
     for note in cost_notes([job["usage"]]):
         print(note)
+    if (claimed := job["claimed_cost_usd"]) is not None:
+        print(f"The agents claim to have spent ${claimed:,.4f}. That was not metered, and is not counted as spend.")
     _print_trials("Failed", [trial for trial in failed if trial["fault"] == "agent"], _reason)
     _print_trials(
         "Infrastructure failures (not scored)", [each for each in failed if each["fault"] != "agent"], _reason
@@ -134,6 +136,8 @@ def _print_next_steps(command: Callable[..., str], job: JsonObject, trials: list
     errors = sum(trial["status"] != "succeeded" for trial in trials)
     zeros = sum(each["status"] == "succeeded" and each["reward"] is not None and each["reward"] <= 0 for each in trials)
     rerun, steps = ("submit", "--rerun", job["job_id"]), {}
+    if job["origin"]:
+        errors = zeros = 0  # only its own Harbor can run it again
     if errors or zeros:
         which = " or ".join(["did not succeed"] * bool(errors) + ["scored 0"] * bool(zeros))
         steps[f"Rerun the {counted(errors + zeros, 'trial')} that {which}"] = command(*rerun)
@@ -145,6 +149,6 @@ def _print_next_steps(command: Callable[..., str], job: JsonObject, trials: list
         print()
     for purpose, line in steps.items():
         print(printable(f"{purpose}:\n  {line}"))
-    if any(trial["stopped_by_budget"] for trial in trials):
+    if not job["origin"] and any(trial["stopped_by_budget"] for trial in trials):
         caps = "--budget" if job["kind"] == "agent" else "--budget or --trial-budget"
         print(f"A rerun has the same caps, unless {caps} gives a new one.")

@@ -26,7 +26,7 @@ from counterfoil.runs.harbor.tasks import read_task
 from counterfoil.runs.scores import HOST_TOOLS
 
 _MAX_ERROR_CHARS = 2000
-_MAX_REWARDS = 100
+MAX_REWARDS = 100
 _CAUSES = {
     "RateLimitError": "A model call was refused with status 429, by a budget or a rate limit. ",
     "AuthenticationError": "A model call was refused for its key. ",
@@ -122,7 +122,7 @@ def read_outcome(job: HarborJob, process: ProcessExit, sandbox: str) -> Outcome:
     error_type, error = _error(job, process, result.failure, has_result=path is not None)
     if error and job.trial.key:
         error = error.replace(job.trial.key, "***")
-    rewards = {name[:200]: value for name, value in islice(result.rewards.items(), _MAX_REWARDS)}
+    rewards = {name[:200]: value for name, value in islice(result.rewards.items(), MAX_REWARDS)}
     return Outcome(result.reward, rewards, error_type, error and _shortened(error), result.phases, sandbox)
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from hashlib import sha256
 
 import msgspec
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, delete, func, select, update
 
 from counterfoil.core.clock import now_us
 from counterfoil.core.ids import new_ulid, trace_id_for
@@ -22,6 +22,7 @@ from counterfoil.store.rows import replace_rows
 from counterfoil.store.schema import ledger_leaves
 
 OPERATION = "job.finish"
+_RESUMED = "job.resume"
 
 # These may change after a job has ended. Every other value is hashed unless it is null or false, so a migration that
 # adds a column must leave it null or false in old rows.
@@ -53,6 +54,13 @@ def record_result(connection: Connection, job_id: str) -> None:
     replace_rows(connection, job_results, [(job_id, entry_id, stored.entry.part_text("row"))])
 
 
+def withdraw_result(connection: Connection, job_id: str) -> None:
+    """Remove the result and the last event of a job that goes on. The caller must write its `job.resume` audit row."""
+    connection.execute(delete(job_results).where(job_results.c.job_id == job_id))
+    connection.execute(delete(job_events).where(job_events.c.job_id == job_id, job_events.c.name == "done"))
+    connection.execute(update(jobs).where(jobs.c.id == job_id).values(last_event=jobs.c.last_event - 1))
+
+
 def record_old_results(database: Database) -> None:
     """Record the results of the jobs that ended under an earlier release."""
     while True:
@@ -71,28 +79,34 @@ class ResultCheck:
         self._connection = connection
         self._purges = [each for each in purges.by_position.values() if each.purge.part == "jobs"]
         self._gone: Counter[int] = Counter()
+        self._missing: dict[str, tuple[Entry, int]] = {}  # by job: the entry whose result is gone, and `created_us`
 
     def add(self, entry: Entry) -> None:
         """Check that the job of an audit entry is still stored, if that entry has a result."""
-        if not entry.row or OPERATION.encode() not in entry.row:
+        if not entry.row or not (OPERATION.encode() in entry.row or _RESUMED.encode() in entry.row):
             return
-        if (logged := read_metadata(entry.row)).get("operation") != OPERATION:
+        if (logged := read_metadata(entry.row)).get("operation") == _RESUMED:
+            self._missing.pop(logged.get("job_id", ""), None)
+        if logged.get("operation") != OPERATION:
             return
         result = select(job_results.c.id).join(jobs).where(jobs.c.id == logged["job_id"])
         if (entry_id := self._connection.scalar(result)) is None:
-            later = self._purges[bisect_right(self._purges, entry.position, key=lambda each: each.position) :]
-            covering = (each for each in later if logged["created_us"] < each.purge.before_us)
-            if not (purge := next((each for each in covering if self._gone[each.position] < each.purge.records), None)):
-                raise entry_error(
-                    entry, f"the result of the job {logged['job_id']} is gone, and no purge accounts for that"
-                )
-            self._gone[purge.position] += 1
+            self._missing[logged["job_id"]] = entry, logged["created_us"]
         elif not isinstance(entry_id, int) or entry_id <= entry.position:
             raise entry_error(entry, f"the job {logged['job_id']} has another result")
+
+    def _check_purged(self, job_id: str, entry: Entry, created_us: int) -> None:
+        later = self._purges[bisect_right(self._purges, entry.position, key=lambda each: each.position) :]
+        covering = (each for each in later if created_us < each.purge.before_us)
+        if not (purge := next((each for each in covering if self._gone[each.position] < each.purge.records), None)):
+            raise entry_error(entry, f"the result of the job {job_id} is gone, and no purge accounts for that")
+        self._gone[purge.position] += 1
 
     def finish(self, report: Report, *, allows_old: bool) -> None:
         """Check each job's result. With `allows_old`, jobs that ended under an earlier release may have none."""
         connection, checked = self._connection, 0
+        for job_id, (entry, created_us) in self._missing.items():
+            self._check_purged(job_id, entry, created_us)
         query = select(job_results, ledger_leaves.c.leaf).outerjoin(
             ledger_leaves, ledger_leaves.c.id == job_results.c.id
         )

@@ -21,6 +21,7 @@ from counterfoil.store.schema import RECORD_COLUMNS, SUMS, request_logs, usage_r
 
 Kind = Literal["agent", "harbor"]
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+Origin = Literal["plugin", "import"]
 Absence = Literal["erased", "expired"]
 
 _UNFINISHED = jobs.c.status.in_(("queued", "running"))
@@ -59,6 +60,7 @@ class Job:
     last_event: int
     shelf: str  # the URL of its artifact store; a stored column, so the name stays
     absence: Absence | None  # why its content is gone
+    origin: Origin | None = None  # how a job that runs elsewhere is reported. None for a job of our queue
 
 
 @dataclass(frozen=True)
@@ -82,10 +84,21 @@ class TrialRow:
     sandbox: str | None = None
     stopped_by_budget: bool = False
     clamped: bool = False
+    # Only the trials of external jobs have these.
+    harbor_trial: str | None = None  # Harbor's name for it
+    dataset: str | None = None
+    task_checksum: str | None = None
+    fault: Literal["agent", "infrastructure", "user"] | None = None  # for its error. Only the agent's leaves it a score
+    claimed_cost: int | None = None  # the agent's own figure in picodollars, if it was not metered. It is never spend
 
     @property
     def id(self) -> str:
         return f"trial-{self.number}"
+
+    @property
+    def has_result(self) -> bool:
+        """Whether it ran to an outcome, and was not merely cut off with its job."""
+        return self.sandbox is not None
 
 
 def lock_jobs(connection: Connection) -> None:
@@ -114,10 +127,11 @@ def newest_jobs(connection: Connection, limit: int, offset: int, **equal: object
     return [Job(**row) for row in connection.execute(page).mappings()], total
 
 
-def unfinished_jobs(connection: Connection) -> list[Job]:
-    """Return the queued and running jobs, oldest first, without their specs."""
+def unfinished_jobs(connection: Connection, *, is_external: bool = False) -> list[Job]:
+    """Return the queued and running jobs of our queue, or else the external ones: oldest first, without their specs."""
     columns = [column for column in jobs.c if column is not jobs.c.sealed_order]
-    query = select(*columns).where(_UNFINISHED).order_by(jobs.c.created_us)
+    origin = jobs.c.origin.is_not(None) if is_external else jobs.c.origin.is_(None)
+    query = select(*columns).where(_UNFINISHED, origin).order_by(jobs.c.created_us)
     return [Job(sealed_order=None, **row) for row in connection.execute(query).mappings()]
 
 
@@ -137,6 +151,28 @@ def save_trial(connection: Connection, trial: TrialRow) -> None:
 def read_trials(connection: Connection, job_id: str) -> list[TrialRow]:
     query = select(job_trials).where(job_trials.c.job_id == job_id).order_by(job_trials.c.number)
     return [TrialRow(**row) for row in connection.execute(query).mappings()]
+
+
+def find_trial(connection: Connection, job_id: str, harbor_trial: str) -> TrialRow | None:
+    query = select(job_trials).filter_by(job_id=job_id, harbor_trial=harbor_trial)
+    row = connection.execute(query).mappings().first()
+    return TrialRow(**row) if row else None
+
+
+def count_trials(connection: Connection, job_id: str, **equal: object) -> int:
+    query = select(func.count()).select_from(job_trials).filter_by(job_id=job_id, **equal)
+    return connection.execute(query).scalar_one()
+
+
+def name_agent(connection: Connection, job_id: str, harbor_agent: str, model: str | None) -> str:
+    """Return an agent's name in a job. Once the job has it with several models, each is renamed AGENT:MODEL."""
+    trial = job_trials.c
+    same_agent = (trial.job_id == job_id) & (trial.harbor_agent == harbor_agent)
+    if not connection.scalar(select(trial.number).where(same_agent, trial.model.is_distinct_from(model)).limit(1)):
+        return harbor_agent
+    unnamed = update(job_trials).where(same_agent, trial.name == harbor_agent, trial.model.is_not(None))
+    connection.execute(unnamed.values(name=trial.name + ":" + trial.model))
+    return f"{harbor_agent}:{model}" if model else harbor_agent
 
 
 def _matching(equal: dict[str, object]) -> list[ColumnElement[bool]]:
@@ -203,7 +239,7 @@ def end_leases(connection: Connection, job_id: str, trial_id: str | None = None)
     connection.execute(delete(leases).where(leases.c.job_id == job_id, *of_trial))
 
 
-def usage_by_trial(connection: Connection, job: Job) -> dict[str, Counter[str]]:
+def usage_by_trial(connection: Connection, job: Job, trial_id: str | None = None) -> dict[str, Counter[str]]:
     """Sum the calls that reached a provider, by trial id. Costs are in picodollars."""
     counts = {
         "requests": func.count(),
@@ -212,7 +248,7 @@ def usage_by_trial(connection: Connection, job: Job) -> dict[str, Counter[str]]:
         **{name: func.sum(_usage[name]) for name in TOKENS},
     }
     query = select(_usage.agent_id, *split_sum(_usage.cost), *counts.values())
-    query = query.where(*_made_by(job), _usage.provider.is_not(None)).group_by(_usage.agent_id)
+    query = query.where(*_made_by(job, trial_id), _usage.provider.is_not(None)).group_by(_usage.agent_id)
     totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for agent_id, high, low, *figures in connection.execute(query):
         total = totals[(agent_id or "").partition("/")[0]]
@@ -223,15 +259,14 @@ def usage_by_trial(connection: Connection, job: Job) -> dict[str, Counter[str]]:
 
 def read_job_calls(database: Database, job: Job, trial_id: str | None = None) -> Iterator[tuple[int, Record]]:
     """Yield the id and the record of each call, oldest first, including refused calls."""
-    query = select(*RECORD_COLUMNS).join(request_logs, _log.id == _usage.id).where(*_made_by(job))
-    if trial_id:
-        query = query.where((_usage.agent_id == trial_id) | _usage.agent_id.startswith(f"{trial_id}/"))
+    query = select(*RECORD_COLUMNS).join(request_logs, _log.id == _usage.id).where(*_made_by(job, trial_id))
     codec = DetailsCodec()
     for batch in database.in_order(query, _BATCH_SIZE):
         for row in batch:
             yield row.id, record_from_row(row._mapping, codec.details(row.details))
 
 
-def _made_by(job: Job) -> tuple[ColumnElement[bool], ...]:
+def _made_by(job: Job, trial_id: str | None) -> tuple[ColumnElement[bool], ...]:
+    of_trial = [(_usage.agent_id == trial_id) | _usage.agent_id.startswith(f"{trial_id}/")] if trial_id else []
     # Anyone can name a session, so the key must be the submitter's too.
-    return _usage.session_id == job.id, _usage.key_id == job.key_id, _usage.log_type.in_(BILLED_TYPES)
+    return _usage.session_id == job.id, _usage.key_id == job.key_id, _usage.log_type.in_(BILLED_TYPES), *of_trial

@@ -32,6 +32,7 @@ jobs = Table(
     Column("last_event", Integer, nullable=False, server_default="0"),
     Column("shelf", Text, nullable=False),
     Column("absence", Text),
+    Column("origin", Text),
     Index("jobs_by_time", "created_us"),
     Index("jobs_by_status", "status"),
     Index("jobs_by_correlation", "correlation_id"),
@@ -58,6 +59,12 @@ job_trials = Table(
     Column("sandbox", Text),
     Column("stopped_by_budget", Boolean, nullable=False),
     Column("clamped", Boolean, nullable=False),
+    Column("harbor_trial", Text),
+    Column("dataset", Text),
+    Column("task_checksum", Text),
+    Column("fault", Text),
+    Column("claimed_cost", BigInteger),
+    Index("job_trials_by_harbor_trial", "job_id", "harbor_trial", unique=True),
 )
 
 job_events = Table(
