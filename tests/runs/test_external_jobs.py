@@ -54,7 +54,8 @@ class Job:
         return self.post("results", trial_name=name, files=files).raise_for_status().json()
 
     def finish(self):
-        return self.post("finish").raise_for_status().json()
+        self.post("finish").raise_for_status()
+        return self.status()
 
     def status(self):
         return self.gateway.http.get(self.opened.json()["status_url"]).json()

@@ -68,4 +68,4 @@ router.add_api_route(
 def finish_external_job(job_id: str, jobs: JobsDep, backend: BackendDep) -> Json:
     """End a job: revoke its keys, and record its files and its result in the ledger."""
     jobs.finish(job_id, backend.runs.dispatcher.closing)
-    return Json(JobService(jobs.context).status(job_id))
+    return Json(JobService(jobs.context).status(job_id, with_trials=False))

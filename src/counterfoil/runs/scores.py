@@ -16,7 +16,8 @@ def fault(trial: TrialRow) -> Fault | None:
         return "user"
     if trial.status != "failed":
         return None
-    return trial.fault or classify(trial.error_type or "", has_reward=trial.reward is not None or bool(trial.rewards)).fault
+    has_reward = trial.reward is not None or bool(trial.rewards)
+    return trial.fault or classify(trial.error_type or "", has_reward=has_reward).fault
 
 
 def score(trial: TrialRow) -> float | None:

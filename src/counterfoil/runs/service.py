@@ -28,9 +28,9 @@ class JobService:
         with self._context.database.read() as connection:
             return self._find(connection, job_id)
 
-    def status(self, job_id: str) -> JsonObject:
+    def status(self, job_id: str, *, with_trials: bool = True) -> JsonObject:
         with self._context.database.snapshot() as connection:
-            return build_status(connection, self._find(connection, job_id))
+            return build_status(connection, self._find(connection, job_id), with_trials=with_trials)
 
     def listing(self, query: JobQuery, kind: Kind | None = None, job_id: str | None = None) -> JsonObject:
         filters = {"id": job_id, "kind": kind, "status": query.status, "correlation_id": query.correlation_id}
