@@ -2,6 +2,8 @@
 
 import re
 import subprocess
+import sysconfig
+import venv
 from pathlib import Path
 
 import pytest
@@ -54,6 +56,22 @@ def test_a_setup_that_fails_half_way_counts_as_none_and_the_next_starts_afresh(t
 
     assert (folder / "unfinished").exists()
     assert not list(folder.rglob("*.dist-info"))
+
+
+def test_setup_finds_a_pip_when_its_own_environment_has_none_and_uv_is_not_on_the_path(tmp_path):
+    venv.create(tmp_path / "tool", symlinks=True)  # without pip, as uv makes one
+    [packages] = tmp_path.glob("tool/lib/*/site-packages")
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if entry.name.partition("-")[0] != "pip":
+            (packages / entry.name).symlink_to(entry)
+    (tmp_path / "python3").symlink_to(Path(harbor_env()["COUNTERFOIL_HARBOR"], "bin/python").resolve())
+    env = {"HOME": str(tmp_path), "PATH": str(tmp_path), "PIP_NO_INDEX": "1", "PIP_CONFIG_FILE": "/dev/null"}
+    command = [tmp_path / "tool/bin/python", "-m", "counterfoil", "runs", "setup"]
+
+    done = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True)
+
+    # Tests have no index to download from, so pip's own answer is as far as this can get.
+    assert "No matching distribution found for uv==" in done.stderr
 
 
 def test_a_folder_that_is_not_ours_is_left_alone(tmp_path):

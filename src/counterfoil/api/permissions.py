@@ -57,6 +57,7 @@ _JOB_RULES = (
     ("GET JOBS", Rule.OWN),
     ("GET JOBS/{job_id}", Rule.OWN),
     ("GET JOBS/{job_id}/events", Rule.OWN),
+    ("GET JOBS/{job_id}/trials", Rule.OWN),
     ("GET JOBS/{job_id}/artifacts", Rule.OWN),
     ("GET JOBS/{job_id}/artifacts.tar.gz", Rule.OWN),
     ("GET JOBS/{job_id}/artifacts/{path}", Rule.OWN),

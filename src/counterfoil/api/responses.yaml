@@ -551,12 +551,37 @@ JobPhaseEvent:
   attempt?, index?, of?: integer
   reward?: number | null
   model_key_leased?: boolean; False if no provider serves the job's models.
+  rerun_of?: string; In the first event of a rerun, the original job.
   after_failure?: boolean; The job had failed or was cancelled.
 JobDoneEvent:
   $doc: The data of the `done` event, which comes last.
   job_id: string
   status: JobStatus
   timings: JobTimings
+TrialSet:
+  $doc: The trials of a job and of its reruns.
+  trials: EvalTrial[]
+  missing: integer; Trials that were planned and have left no result.
+  warnings: string[]
+  is_finished: boolean; False while the job or a rerun runs.
+EvalTrial:
+  $doc: One attempt by one agent at one task.
+  id, job, task, agent: string
+  model, dataset, task_checksum: string | null
+  attempt: integer
+  rewards: map(number); By metric. A scored trial that has none counts as 0.
+  is_scored: boolean
+  failure: TrialFailure | null
+  cost_picodollars: integer | null; In 10⁻¹² USD, so that sums are exact. Null if it is unknown.
+  cost_source: enum(metered, claimed); A claimed cost is the agent's own figure.
+  is_cost_partial: boolean; Whether some of its calls have no price.
+  duration_ms: integer | null
+  used_host_tools: boolean
+  is_superseded: boolean; Whether another run of the same trial counts instead.
+TrialFailure:
+  $doc: Why a trial did not end normally.
+  cause: string
+  fault: enum(agent, infrastructure, user)
 ArtifactList:
   $doc: The files that a job has saved.
   job_id: string

@@ -8,6 +8,7 @@ from fastapi.responses import StreamingResponse
 from counterfoil.api.context import BackendDep, ContextDep, InfoDep, Json
 from counterfoil.api.openapi import returns
 from counterfoil.api.permissions import GuardedRoute
+from counterfoil.runs.reports import read_job_trials
 from counterfoil.runs.schemas import AgentRun, ExecuteTasks, JobQuery, Rerun
 from counterfoil.runs.service import Artifacts, JobService
 from counterfoil.runs.status import PREFIXES
@@ -93,6 +94,11 @@ def read_status(job_id: str, context: ContextDep) -> Json:
     return Json(JobService(context).status(job_id))
 
 
+def list_trials(job_id: str, context: ContextDep) -> Json:
+    """Return the scores and costs of a job's trials, merged with those of its reruns. A report is built from these."""
+    return Json(read_job_trials(context, job_id))
+
+
 def watch_events(
     job_id: str, context: ContextDep, backend: BackendDep, last_event_id: Annotated[int | None, Header(ge=0)] = None
 ) -> StreamingResponse:
@@ -135,6 +141,7 @@ def download_artifact(job_id: str, path: str, context: ContextDep) -> StreamingR
 for _job in (f"{prefix}/{{job_id}}" for prefix in PREFIXES.values()):
     router.get(_job, openapi_extra=returns("Job"))(read_status)
     router.get(f"{_job}/events", openapi_extra=returns(other={"text/event-stream": _EVENTS}))(watch_events)
+    router.get(f"{_job}/trials", openapi_extra=returns("TrialSet"))(list_trials)
     router.post(f"{_job}/cancel", openapi_extra=returns("Job"))(cancel)
     router.post(f"{_job}/rerun", **_SUBMITS_JOB)(rerun)
     router.get(f"{_job}/artifacts", openapi_extra=returns("ArtifactList"))(list_artifacts)

@@ -39,7 +39,8 @@ class Comparison(Difference, frozen=True, kw_only=True):
     baseline_agent: str | None
     baseline_model: str | None
     pairs: list[TaskPair]
-    unpaired: list[str]  # tasks that only one side scored
+    not_run: dict[str, float]  # the baseline's reward at the tasks that only it tried, the highest first
+    tasks_without_baseline: int  # scored now, but not in the baseline
 
 
 class Baseline(Difference, frozen=True, kw_only=True):
@@ -62,6 +63,17 @@ def compare(agents: Mapping[AgentKey, Scores], baseline: Mapping[AgentKey, Score
             by_task[task].append(pair)
     pooled = {task: (mean([new for new, _ in each]), mean([old for _, old in each])) for task, each in by_task.items()}
     return Baseline(**asdict(difference(pooled)), comparisons=comparisons)
+
+
+def unpaired_warning(comparison: Comparison) -> str | None:
+    """Say what a comparison leaves out, or return None if it leaves out nothing."""
+    name = describe((comparison.agent, comparison.model))
+    if comparison.baseline_agent is None:
+        return f"{name}: the baseline has no agent that clearly corresponds to it."
+    tasks = len(comparison.pairs) + len(comparison.not_run) + comparison.tasks_without_baseline
+    if unpaired := tasks - comparison.tasks:
+        return f"{name}: the comparison leaves out {unpaired:,} of {tasks:,} tasks, which only one side has scored."
+    return None
 
 
 def scored_pairs(pairs: Sequence[TaskPair]) -> dict[str, tuple[float, float]]:
@@ -92,7 +104,8 @@ def _compare(key: AgentKey, scores: Scores, baseline: Mapping[AgentKey, Scores])
         baseline_agent=other[0] if other else None,
         baseline_model=other[1] if other else None,
         pairs=pairs,
-        unpaired=sorted(old.keys() ^ {task for task, score in scores.items() if score is not None}),
+        not_run={task: old[task] for task in sorted(old.keys() - scores.keys(), key=lambda task: (-old[task], task))},
+        tasks_without_baseline=sum(score is not None and task not in old for task, score in scores.items()),
     )
 
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from counterfoil.core import money
 from counterfoil.core.errors import ConfigError
-from counterfoil.evals.comparison import AgentKey, Baseline, compare, describe
+from counterfoil.evals.comparison import AgentKey, Baseline, compare, describe, unpaired_warning
 from counterfoil.evals.statistics import Interval, mean, mean_interval, pass_at_k
 from counterfoil.evals.trial import CostSource, EvalTrial, Failure, Fault, TrialSet
 
@@ -88,6 +88,7 @@ class Report(Struct, frozen=True, kw_only=True):
     tasks: list[TaskReport]
     baseline: Baseline | None
     missing_trials: int
+    is_finished: bool
     warnings: list[str]
 
 
@@ -118,6 +119,7 @@ def build_report(
     if baseline is not None:
         old_scores = {key: _scores(_cells(group, metric)) for key, group in old_groups.items()}
         comparison = compare({key: _scores(row) for key, row in cells.items()}, old_scores)
+        warnings += filter(None, map(unpaired_warning, comparison.comparisons))
     if changed := _changed_tasks(trial for side in (groups, old_groups) for group in side.values() for trial in group):
         warnings.append(f"The files of these tasks differ between trials: {_some(changed)}.")
     return Report(
@@ -125,6 +127,7 @@ def build_report(
         tasks=sorted(every_cell, key=lambda cell: cell.task),
         baseline=comparison,
         missing_trials=new.missing,
+        is_finished=new.is_finished and old.is_finished,
         warnings=warnings,
     )
 

@@ -1,9 +1,10 @@
 """The result of one trial, whether it ran in our queue or in a user's own Harbor, and whose fault a failure is."""
 
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 Fault = Literal["agent", "infrastructure", "user"]
@@ -74,7 +75,7 @@ class EvalTrial(Struct, frozen=True, kw_only=True):
     rewards: dict[str, float] = {}  # by metric
     is_scored: bool = False
     failure: Failure | None = None
-    cost: int | None = None  # picodollars, or None if it is unknown
+    cost: int | None = field(default=None, name="cost_picodollars")  # None if it is unknown
     cost_source: CostSource = "metered"  # "claimed" is the agent's own figure
     is_cost_partial: bool = False  # some of its calls have no price
     duration_ms: int | None = None
@@ -100,6 +101,18 @@ class TrialSet(Struct, frozen=True):
     trials: list[EvalTrial]
     missing: int = 0  # trials that were planned, but are damaged or have left no result
     warnings: list[str] = []
+    is_finished: bool = True
+
+
+def join(sets: Sequence[TrialSet]) -> TrialSet:
+    """Pool the trials of several jobs. A trial that is in two of the sets, as a rerun's are, counts once."""
+    seen: set[tuple[str, str]] = set()
+    trials: list[EvalTrial] = []
+    for each in sets:
+        trials += (trial for trial in each.trials if (trial.job, trial.id) not in seen)
+        seen.update((trial.job, trial.id) for trial in each.trials)
+    warnings = list(dict.fromkeys(warning for each in sets for warning in each.warnings))
+    return TrialSet(trials, sum(each.missing for each in sets), warnings, all(each.is_finished for each in sets))
 
 
 def main_reward(rewards: Mapping[str, float]) -> float | None:
@@ -125,10 +138,11 @@ def merge_reruns(jobs: Sequence[Sequence[EvalTrial]]) -> list[EvalTrial]:
 
     A rerun never replaces a score: repeating only the trials that scored 0 would raise any agent's mean.
     """
-    counted: dict[tuple[str, str, int], EvalTrial] = {}
+    identify = attrgetter("task", "agent", "model", "attempt")
+    counted: dict[object, EvalTrial] = {}
     trials = [trial for job in jobs for trial in job]
     for trial in trials:
-        key = trial.task, trial.agent, trial.attempt
+        key = identify(trial)
         if key not in counted or not counted[key].is_scored:
             counted[key] = trial
-    return [replace(each, is_superseded=counted[each.task, each.agent, each.attempt] is not each) for each in trials]
+    return [replace(each, is_superseded=counted[identify(each)] is not each) for each in trials]

@@ -27,7 +27,17 @@ from counterfoil.runs.service import JobService
 from counterfoil.runs.status import audit_job, emit_phase, ticket
 from counterfoil.store.database import Connection
 from counterfoil.store.jobs import artifacts
-from counterfoil.store.jobs.rows import Job, Kind, TrialRow, add_job, find_job, lock_jobs, newest_jobs, read_trials
+from counterfoil.store.jobs.rows import (
+    Job,
+    Kind,
+    TrialRow,
+    add_job,
+    find_job,
+    lock_jobs,
+    newest_jobs,
+    original_job_id,
+    read_trials,
+)
 from counterfoil.wire.jsontext import JsonObject
 from counterfoil.wire.registry import get_registry
 
@@ -74,6 +84,7 @@ class _Request:
     task_slug: str | None
     budget: int | None
     text: str  # compared when an idempotency key is reused
+    rerun_of: str | None = None  # the original job, also for a rerun of a rerun
 
 
 @dataclass(eq=False)
@@ -109,7 +120,7 @@ class Submission:
         job = JobService(self._context).find(job_id)
         spec = self._load_spec(job)
         with self._context.database.read() as connection:
-            trials = read_trials(connection, job.id)
+            trials, original = read_trials(connection, job.id), original_job_id(connection, job.id)
         if trials:
             spec = msgspec.structs.replace(spec, only=_trials_to_rerun(trials, rerun))
         if "trial_budget_usd" in rerun.model_fields_set:
@@ -117,7 +128,7 @@ class Submission:
         budget = _picodollars(rerun.budget_usd) if "budget_usd" in rerun.model_fields_set else job.budget
         if not self._info.headers.get("x-correlation-id"):
             self._info.correlate(job.correlation_id)
-        return self._enqueue(_Request(job.kind, spec, job.task_slug, budget, job.id + _to_json(rerun)))
+        return self._enqueue(_Request(job.kind, spec, job.task_slug, budget, job.id + _to_json(rerun), original))
 
     def _load_spec(self, job: Job) -> JobSpec:
         if job.origin:
@@ -190,7 +201,8 @@ class Submission:
             created_us=now_us(),
             shelf=self._worker.settings.artifacts,
         )
-        emit_phase(connection, job.id, "admission", "started")
+        details = {"rerun_of": request.rerun_of} if request.rerun_of else {}
+        emit_phase(connection, job.id, "admission", "started", **details)
         audit_job(self._context, connection, job, "submit", budget_usd=money.to_usd(job.budget))
         return job
 

@@ -8,6 +8,7 @@ import typer
 
 from counterfoil.cli.options import AsJson, ConfigFile, DatabaseUrl, DataDir, InWorkspace, operator_context
 from counterfoil.cli.runs import jobs
+from counterfoil.cli.runs.report import report
 from counterfoil.cli.terminal import Table, print_json, printable
 
 if TYPE_CHECKING:
@@ -17,9 +18,9 @@ RunId = Annotated[str, typer.Argument(help="A correlation id, or the session id 
 
 
 def commands() -> typer.Typer:
-    runs = typer.Typer(help="Submit, watch and cancel jobs. Stop and resume runs.", no_args_is_help=True)
+    runs = typer.Typer(help="Submit, watch, cancel and report on jobs. Stop and resume runs.", no_args_is_help=True)
     job_commands = jobs.submit, jobs.watch, jobs.list_jobs, jobs.cancel, jobs.download
-    for command in (setup, *job_commands, stop, resume, stopped):
+    for command in (setup, *job_commands, report, stop, resume, stopped):
         runs.command(command.__name__.removesuffix("_jobs"))(command)
     return runs
 

@@ -137,15 +137,20 @@ class ApiClient:
 
 def run_with_client(url: str | None, action: Action) -> NoReturn:
     """Run `action` against the server, and exit with the code that it returns."""
+    sys.exit(call_server(url, action))
+
+
+def call_server(url: str | None, action: Callable[[ApiClient], Awaitable[Result]]) -> Result:
+    """Run `action` against the server and return its result. On an error, print it and exit."""
     try:
-        sys.exit(asyncio.run(_run(url, action)))
+        return asyncio.run(_run(url, action))
     except CounterfoilError as error:
         exit_with_error(error)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
 
 
-async def _run(typed_url: str | None, action: Action) -> int | None:
+async def _run(typed_url: str | None, action: Callable[[ApiClient], Awaitable[Result]]) -> Result:
     url, headers = _base_url(typed_url), {"authorization": f"Bearer {_key()}"}
     # Not aiohttp's `trust_env`, which would also send a login from ~/.netrc.
     is_proxied = url.startswith("https:") and not proxy_bypass(urlsplit(url).netloc)

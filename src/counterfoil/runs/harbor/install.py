@@ -87,7 +87,7 @@ def _install_harbor(directory: Path, env: Mapping[str, str], report: Report) -> 
     for entry in set(directory.iterdir()) - {marker}:
         shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
     _run([python, "-m", "venv", "--without-pip", directory], env)
-    _install_packages(directory, env)
+    _install_packages(directory, python, env)
     # Compiling what trials import takes a fraction of the time that compiling everything would.
     _run([directory / "bin/python", "-I", host.PLUGIN / "warm_up.py"], {"HOME": str(directory / "scratch"), **OFFLINE})
     shutil.rmtree(directory / "scratch")
@@ -95,18 +95,33 @@ def _install_harbor(directory: Path, env: Mapping[str, str], report: Report) -> 
     marker.unlink()
 
 
-def _install_packages(directory: Path, env: Mapping[str, str]) -> None:
+def _install_packages(directory: Path, python: Path, env: Mapping[str, str]) -> None:
     scratch = directory / "scratch"
     scratch.mkdir()
     if not (uv := find_program("uv", env)):
         # Fetching uv first is several times faster than leaving it all to pip. It uses pip's mirror, if any.
-        pip: list[Path | str] = [sys.executable, "-m", "pip"]
+        pip = _find_pip(python, scratch, env)
         _run([*pip, "install", "--quiet", "--disable-pip-version-check", "--target", scratch, _UV], env)
         uv = scratch / "bin/uv"
         mirror = env.get("PIP_INDEX_URL") or command_output([*pip, "config", "get", "global.index-url"], env)
         env = {"UV_DEFAULT_INDEX": mirror, **env} if mirror else env
     options = ["--quiet", "--no-deps", "--system-certs", "--cache-dir", str(scratch / "cache")]
     _run([uv, "pip", "install", *options, "--python", directory / "bin/python", "--requirement", _PINS], env)
+
+
+def _find_pip(python: Path, scratch: Path, env: Mapping[str, str]) -> list[Path | str]:
+    """Return a command that runs pip. An environment that uv or pipx made has none, so one may be made in `scratch`."""
+    for candidate in (sys.executable, python):
+        if command_output([candidate, "-m", "pip", "--version"], env):
+            return [candidate, "-m", "pip"]
+    for candidate in (python, sys.executable):
+        if command_output([candidate, "-m", "ensurepip", "--version"], env):
+            _run([candidate, "-m", "venv", scratch / "pip"], env)
+            return [scratch / "pip/bin/python", "-m", "pip"]
+    raise ConfigError(
+        "Installing Harbor needs uv or pip, and neither was found. "
+        "Put uv on the PATH, or install pip (`apt install python3-pip`, or the like). Then run this again."
+    )
 
 
 def find_python(env: Mapping[str, str]) -> Path | None:

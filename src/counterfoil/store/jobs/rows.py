@@ -25,6 +25,7 @@ Origin = Literal["plugin", "import"]
 Absence = Literal["erased", "expired"]
 
 _UNFINISHED = jobs.c.status.in_(("queued", "running"))
+_RERUN_OF = job_events.c.data["rerun_of"].as_string()  # in a rerun's first event
 
 TOKENS = tuple(name for name in SUMS if name.endswith("_tokens"))
 _BATCH_SIZE = 500
@@ -133,6 +134,21 @@ def unfinished_jobs(connection: Connection, *, is_external: bool = False) -> lis
     origin = jobs.c.origin.is_not(None) if is_external else jobs.c.origin.is_(None)
     query = select(*columns).where(_UNFINISHED, origin).order_by(jobs.c.created_us)
     return [Job(sealed_order=None, **row) for row in connection.execute(query).mappings()]
+
+
+def original_job_id(connection: Connection, job_id: str) -> str:
+    """Return the id of the job that a rerun goes back to, or else the job's own."""
+    query = select(_RERUN_OF).where(job_events.c.job_id == job_id, job_events.c.id == 1)
+    return connection.scalar(query) or job_id
+
+
+def with_reruns(connection: Connection, job_id: str, **equal: object) -> list[Job]:
+    """Return the original job and all of its reruns, oldest first, given the id of any of them."""
+    original = original_job_id(connection, job_id)
+    reruns = select(job_events.c.job_id).join(jobs).where(job_events.c.id == 1, original == _RERUN_OF)
+    job_ids = [original, *connection.scalars(reruns)]
+    query = select(jobs).where(jobs.c.id.in_(job_ids), *_matching(equal)).order_by(jobs.c.created_us)
+    return [Job(**row) for row in connection.execute(query).mappings()]
 
 
 def count_by_status(connection: Connection) -> dict[str, int]:
