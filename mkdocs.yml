@@ -41,6 +41,7 @@ nav:
       - Record and replay: how-to/record-and-replay.md
       - Set up agent runs: how-to/sandbox.md
       - Run agents: how-to/runs-cli.md
+      - Meter your own Harbor runs: how-to/harbor.md
       - Proxy MCP servers: how-to/mcp.md
       - Add web search: how-to/web-search.md
       - Tracing and metrics: how-to/tracing.md
@@ -61,6 +62,7 @@ nav:
       - The audit log: reference/audit.md
       - Agent runs: reference/runs.md
       - The sandbox: reference/sandbox.md
+      - The Harbor plug-in: reference/harbor-plugin.md
       - The sidecar: reference/sidecar.md
       - The SDK: sdk/README.md
       - Content-blind records: reference/sdk-records.md

@@ -19,6 +19,7 @@ DATABASES = ("sqlite", "postgresql")
 
 # These go first, so that no worker begins one when the others are nearly done.
 LONGEST = (
+    "tests/harbor_plugin/",
     "tests/clients/",
     "tests/runs/",
     "tests/console/",

@@ -12,7 +12,8 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 ROOT = Path(__file__).parents[2]
-PLUGIN = ROOT / "src/counterfoil/runs/harbor/plugin"  # it runs in Harbor's environment
+# These run in Harbor's environment.
+PLUGINS = {ROOT / "src/counterfoil/runs/harbor/plugin", ROOT / "sdk/src/counterfoil_sdk/harbor"}
 
 
 def declared(project):
@@ -23,7 +24,7 @@ def declared(project):
 
 def imported(project):
     for file in (project / "src").rglob("*.py"):
-        for node in () if file.is_relative_to(PLUGIN) else ast.walk(ast.parse(file.read_text())):
+        for node in () if PLUGINS.intersection(file.parents) else ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Import):
                 yield from (alias.name.partition(".")[0] for alias in node.names)
             elif isinstance(node, ast.ImportFrom) and not node.level:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from counterfoil.core import money
 from counterfoil.core.clock import to_us
-from counterfoil.evals.trial import OUT_OF_MEMORY, EvalTrial, Failure, TrialSet, classify
-from counterfoil.formats.harbor import FoundTrial, MissingTrials, NamedTrialResult, find_trials
+from counterfoil.evals.trial import OUT_OF_MEMORY, STOPPED_BY_CAP, EvalTrial, Failure, TrialSet, classify
+from counterfoil.formats.harbor import FoundTrial, MissingTrials, NamedTrialResult, find_trials, read_metered_usage
 
 _KILLED = "137"  # the exit status after SIGKILL, which is all that an out-of-memory kill leaves behind
 
@@ -40,10 +40,13 @@ def _start(found: FoundTrial) -> int:
 
 
 def to_trial(result: NamedTrialResult, directory: Path | None = None, attempt: int = 1) -> EvalTrial:
-    """Convert Harbor's result. Its cost is the agent's own claim. `directory` is the trial's, if it is at hand."""
+    """Convert Harbor's result. Its cost is the agent's claim, unless our plug-in left one in the trial's `directory`."""
     failure = _failure(result, directory)
     is_valid = bool(result.rewards) and result.reward_valid is not False
-    costs = [money.from_usd(Decimal(repr(usd))) for usd in result.costs_usd if usd is not None]
+    was_capped = failure is not None and failure.cause == STOPPED_BY_CAP
+    metered = read_metered_usage(directory) if directory else None
+    costs_usd = [metered.cost_usd] if metered else result.costs_usd
+    costs = [money.from_usd(Decimal(repr(usd))) for usd in costs_usd if usd is not None]
     start, end = result.started_at, result.finished_at
     return EvalTrial(
         task=result.task_name,
@@ -51,11 +54,11 @@ def to_trial(result: NamedTrialResult, directory: Path | None = None, attempt: i
         model=result.model,
         attempt=attempt,
         rewards=result.rewards,
-        is_scored=is_valid and (failure is None or failure.fault == "agent"),
+        is_scored=was_capped or (is_valid and (failure is None or failure.fault == "agent")),
         failure=failure,
         cost=sum(costs) if costs else None,
-        cost_source="claimed",
-        is_cost_partial=0 < len(costs) < len(result.costs_usd),
+        cost_source="metered" if metered else "claimed",
+        is_cost_partial=bool(costs) and (metered.unpriced_requests > 0 if metered else len(costs) < len(costs_usd)),
         duration_ms=max(0, to_us(end) - to_us(start)) // 1000 if start and end else None,
         id=result.trial_name or (directory.name if directory else ""),
         job=str(directory.parent) if directory else "",

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
@@ -149,6 +149,18 @@ class _JobResult(Struct):
     n_total_trials: Annotated[int, Meta(ge=0, le=10**9)]
 
 
+class MeteredUsage(Struct):
+    """What the gateway metered for a trial."""
+
+    cost_usd: Annotated[float, Meta(ge=0, le=1e7)] | None
+    unpriced_requests: int
+
+
+class _Receipt(Struct):
+    version: Literal[1]
+    usage: MeteredUsage
+
+
 class FoundTrial(NamedTuple):
     """A trial's directory, with its result."""
 
@@ -227,6 +239,15 @@ def _read_result(path: Path) -> NamedTrialResult | _JobResult:
         if '"n_total_trials"' not in text:
             raise
     return msgspec.json.decode(text, type=_JobResult)
+
+
+def read_metered_usage(directory: Path) -> MeteredUsage | None:
+    """Read the file that our plug-in leaves in a trial's directory. Return None if it is absent or damaged."""
+    path = directory / "counterfoil.json"
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=_Receipt).usage if path.is_file() else None
+    except (OSError, msgspec.DecodeError):
+        return None
 
 
 def read_trial_result(path: Path) -> TrialResult:

@@ -19,7 +19,7 @@ RunId = Annotated[str, typer.Argument(help="A correlation id, or the session id 
 
 def commands() -> typer.Typer:
     runs = typer.Typer(help="Submit, watch, cancel and report on jobs. Stop and resume runs.", no_args_is_help=True)
-    job_commands = jobs.submit, jobs.watch, jobs.list_jobs, jobs.cancel, jobs.download
+    job_commands = jobs.submit, jobs.watch, jobs.list_jobs, jobs.cancel, jobs.download, jobs.import_jobs
     for command in (setup, *job_commands, report, stop, resume, stopped):
         runs.command(command.__name__.removesuffix("_jobs"))(command)
     return runs

@@ -46,6 +46,14 @@ class ServerUnavailable(CounterfoilError):
     """The server cannot be reached or cannot respond at the moment."""
 
 
+class RequestRefused(CounterfoilError):
+    """The server refused a request. `code` is its error code, if it gave one."""
+
+    def __init__(self, message: str, code: object) -> None:
+        super().__init__(message)
+        self.code = code
+
+
 class ApiClient:
     """A client for a Counterfoil server's job API that retries while the server restarts."""
 
@@ -128,8 +136,8 @@ class ApiClient:
             case {"error": {"message": str(message), "code": code}}:
                 retryable = retryable and code != "harbor_not_installed"
             case _:
-                message = f"{self.url} answered {response.status} {response.reason}."
-        return ServerUnavailable(message) if retryable else CounterfoilError(message)
+                message, code = f"{self.url} answered {response.status} {response.reason}.", None
+        return ServerUnavailable(message) if retryable else RequestRefused(message, code)
 
     def _wrong_server(self) -> ConfigError:
         return ConfigError(f"{self.url} does not answer as a Counterfoil server does. Check --url.")

@@ -1,4 +1,4 @@
-"""The job commands, which call a server: `counterfoil runs submit`, `watch`, `list`, `cancel` and `download`."""
+"""The commands that call a server: `runs submit`, `watch`, `list`, `cancel`, `download` and `import`."""
 
 import tempfile
 from pathlib import Path
@@ -164,3 +164,22 @@ def _row(job: JsonObject) -> tuple[object, ...]:
     trials = job["result"] and f"{sum(agent['trials'] for agent in job['result']['agents']):,}"
     submitted, spent = job["created_at"][:19].replace("T", " "), cost(job["usage"])
     return job["job_id"], job["status"], submitted, job["task_slug"], trials, spent, job["correlation_id"]
+
+
+def import_jobs(
+    directories: Annotated[
+        list[Path], typer.Argument(metavar="DIR...", help="A finished Harbor job's directory, or a directory of jobs.")
+    ],
+    as_json: AsJson = False,
+    url: Url = None,
+) -> None:
+    """Import Harbor jobs that ran elsewhere, with their trajectories. Their cost is not counted as spend."""
+    from counterfoil.cli.runs import importing
+    from counterfoil.cli.runs.client import run_with_client
+
+    try:
+        if not (jobs := importing.find_jobs(directories)):
+            raise CounterfoilError("No trial has a result that can be read, so nothing was imported.")
+    except CounterfoilError as error:
+        exit_with_error(error)
+    run_with_client(url, lambda server: importing.import_jobs(server, jobs, as_json=as_json))

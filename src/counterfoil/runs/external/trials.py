@@ -109,6 +109,9 @@ class ExternalTrials:
             self._jobs.take(connection, job.id)
             current = self._find(connection, report.trial_name) or row  # another trial may have renamed its agent
             row = replace(row, name=current.name)
+            if (task := context.audit_records.privacy.label(result.task_name) or "") != row.task:
+                # Harbor's name for a trial, from which the plug-in took the task's, may have only a part of that.
+                row = replace(row, task=task, attempt=rows.next_attempt(connection, job.id, row.name, task))
             outcome: JsonObject = {"error_type": row.error_type} if row.error_type else {"reward": row.reward}
             _save(connection, row, "failed" if row.error_type else "finished", **outcome)
         return row
@@ -169,7 +172,7 @@ class ExternalTrials:
         if (number := rows.count_trials(connection, job_id) + 1) > MAX_TRIALS:
             raise HttpError(422, "too_many_trials", f"An external job may have up to {MAX_TRIALS:,} trials.")
         name = rows.name_agent(connection, job_id, agent, model)
-        attempt = rows.count_trials(connection, job_id, name=name, task=task) + 1
+        attempt = rows.next_attempt(connection, job_id, name, task)
         stored_name = self._stored_name(trial_name)
         row = TrialRow(job_id, number, name, agent, model, task, attempt, "running", harbor_trial=stored_name)
         rows.add_trials(connection, [row])

@@ -175,9 +175,14 @@ def find_trial(connection: Connection, job_id: str, harbor_trial: str) -> TrialR
     return TrialRow(**row) if row else None
 
 
-def count_trials(connection: Connection, job_id: str, **equal: object) -> int:
-    query = select(func.count()).select_from(job_trials).filter_by(job_id=job_id, **equal)
-    return connection.execute(query).scalar_one()
+def count_trials(connection: Connection, job_id: str) -> int:
+    """Return the number of a job's trials, which are numbered without gaps."""
+    return connection.scalar(select(func.max(job_trials.c.number)).where(job_trials.c.job_id == job_id)) or 0
+
+
+def next_attempt(connection: Connection, job_id: str, name: str, task: str) -> int:
+    last = select(func.max(job_trials.c.attempt)).filter_by(job_id=job_id, name=name, task=task)
+    return (connection.scalar(last) or 0) + 1
 
 
 def name_agent(connection: Connection, job_id: str, harbor_agent: str, model: str | None) -> str:

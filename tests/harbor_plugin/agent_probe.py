@@ -1,0 +1,41 @@
+"""Runs in Harbor's Python. Starts the plug-in on each job config of its input, and prints what came of each as JSON."""
+
+import asyncio
+import json
+import os
+import sys
+import uuid
+from pathlib import Path
+from types import SimpleNamespace
+
+from harbor.agents.factory import AgentFactory
+from harbor.cli.job_plugins import attach_job_plugin
+from harbor.models.job.config import JobConfig
+
+
+async def outcome(case):
+    config = JobConfig.model_validate(case["config"])
+    job = SimpleNamespace(id=uuid.uuid4(), config=config, job_dir=Path(), add_hook=lambda *_: None)
+    job.is_resuming = case.get("is_resuming", False)
+    try:
+        await attach_job_plugin(job, "counterfoil", kwargs=case.get("options"))
+    except SystemExit as refusal:
+        return {"refusal": str(refusal)}
+    agent = AgentFactory.create_agent_from_config(config.agents[0], logs_dir=Path("task__a/agent").absolute())
+    connection = agent.model_connection
+    reachable = [*os.environ.values(), *connection.env.values(), *agent.extra_env.values()]
+    return {"name": agent.name(), "url": connection.execution_base_url, "key": connection.api_key, "env": reachable}
+
+
+cases, start = json.load(sys.stdin), dict(os.environ)
+for agent in AgentFactory._AGENT_MAP:
+    cases[agent.value] = {"config": {"agents": [{"name": agent.value, "model_name": "openai/gpt-5-mini"}]}}
+outcomes = {}
+for name, case in cases.items():
+    os.environ.clear()
+    os.environ.update(start | case.get("env", {}))
+    try:
+        outcomes[name] = asyncio.run(outcome(case))
+    except Exception as error:  # noqa: BLE001 - some agents need options or packages of their own
+        outcomes[name] = {"error": repr(error)}
+Path("outcomes.json").write_text(json.dumps(outcomes))
