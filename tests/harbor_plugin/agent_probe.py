@@ -13,6 +13,11 @@ from harbor.cli.job_plugins import attach_job_plugin
 from harbor.models.job.config import JobConfig
 
 
+def stay_on_loopback(event, arguments):
+    if event == "socket.getaddrinfo" and arguments[0] != "127.0.0.1":
+        raise OSError(f"{arguments[0]} is not on loopback")
+
+
 async def outcome(case):
     config = JobConfig.model_validate(case["config"])
     job = SimpleNamespace(id=uuid.uuid4(), config=config, job_dir=Path(), add_hook=lambda *_: None)
@@ -27,6 +32,7 @@ async def outcome(case):
     return {"name": agent.name(), "url": connection.execution_base_url, "key": connection.api_key, "env": reachable}
 
 
+sys.addaudithook(stay_on_loopback)
 cases, start = json.load(sys.stdin), dict(os.environ)
 for agent in AgentFactory._AGENT_MAP:
     cases[agent.value] = {"config": {"agents": [{"name": agent.value, "model_name": "openai/gpt-5-mini"}]}}

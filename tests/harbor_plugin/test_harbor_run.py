@@ -33,7 +33,7 @@ def blocks(language):
 
 
 class Model:
-    """It cannot solve the hard task for `my-agent`. For one trial of terminus-2, it writes as much as it may for ever."""
+    """It fails the hard task for `my-agent`. In one trial of terminus-2, it writes as much as it may for ever."""
 
     def __init__(self):
         self._is_endless = threading.Lock()

@@ -40,7 +40,7 @@ def _start(found: FoundTrial) -> int:
 
 
 def to_trial(result: NamedTrialResult, directory: Path | None = None, attempt: int = 1) -> EvalTrial:
-    """Convert Harbor's result. Its cost is the agent's claim, unless our plug-in left one in the trial's `directory`."""
+    """Convert Harbor's result. Its cost is the agent's claim, unless our plug-in left one in its `directory`."""
     failure = _failure(result, directory)
     is_valid = bool(result.rewards) and result.reward_valid is not False
     was_capped = failure is not None and failure.cause == STOPPED_BY_CAP
