@@ -34,6 +34,7 @@ async def outcome(case):
 
 sys.addaudithook(stay_on_loopback)
 cases, start = json.load(sys.stdin), dict(os.environ)
+Path("langgraph.json").write_text('{"graphs": {"agent": "./agent.py:graph"}, "dependencies": ["."]}')
 for agent in AgentFactory._AGENT_MAP:
     cases[agent.value] = {"config": {"agents": [{"name": agent.value, "model_name": "openai/gpt-5-mini"}]}}
 outcomes = {}
@@ -45,3 +46,4 @@ for name, case in cases.items():
     except Exception as error:  # noqa: BLE001 - some agents need options or packages of their own
         outcomes[name] = {"error": repr(error)}
 Path("outcomes.json").write_text(json.dumps(outcomes))
+os._exit(0)  # or the plug-in would end each of these jobs, which takes time

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from counterfoil.core import money
 from counterfoil.core.clock import to_us
-from counterfoil.evals.trial import OUT_OF_MEMORY, STOPPED_BY_CAP, EvalTrial, Failure, TrialSet, classify
+from counterfoil.evals.trial import NOT_METERED, OUT_OF_MEMORY, STOPPED_BY_CAP, EvalTrial, Failure, TrialSet, classify
 from counterfoil.formats.harbor import FoundTrial, MissingTrials, NamedTrialResult, find_trials, read_metered_usage
 
 _KILLED = "137"  # the exit status after SIGKILL, which is all that an out-of-memory kill leaves behind
@@ -43,8 +43,8 @@ def to_trial(result: NamedTrialResult, directory: Path | None = None, attempt: i
     """Convert Harbor's result. Its cost is the agent's claim, unless our plug-in left one in its `directory`."""
     failure = _failure(result, directory)
     is_valid = bool(result.rewards) and result.reward_valid is not False
-    was_capped = failure is not None and failure.cause == STOPPED_BY_CAP
-    metered = read_metered_usage(directory) if directory else None
+    cause = failure.cause if failure else None
+    metered = read_metered_usage(directory) if directory and cause != NOT_METERED else None
     costs_usd = [metered.cost_usd] if metered else result.costs_usd
     costs = [money.from_usd(Decimal(repr(usd))) for usd in costs_usd if usd is not None]
     start, end = result.started_at, result.finished_at
@@ -54,7 +54,7 @@ def to_trial(result: NamedTrialResult, directory: Path | None = None, attempt: i
         model=result.model,
         attempt=attempt,
         rewards=result.rewards,
-        is_scored=was_capped or (is_valid and (failure is None or failure.fault == "agent")),
+        is_scored=cause == STOPPED_BY_CAP or (is_valid and (failure is None or failure.fault == "agent")),
         failure=failure,
         cost=sum(costs) if costs else None,
         cost_source="metered" if metered else "claimed",

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from counterfoil.access.context import ServiceContext, own
-from counterfoil.evals.trial import EvalTrial, Failure, TrialSet, merge_reruns
+from counterfoil.evals.trial import NOT_METERED, EvalTrial, Failure, TrialSet, merge_reruns
 from counterfoil.runs.scores import HOST_TOOLS, fault
 from counterfoil.runs.service import JobService
 from counterfoil.runs.status import CANCELLED
@@ -35,8 +35,8 @@ def to_trial(job: rows.Job, row: rows.TrialRow, usage: Counter[str]) -> EvalTria
     has_reward = bool(rewards) or row.reward is not None
     has_tests = job.kind == "harbor"
     unpriced = usage["unpriced_requests"]
-    # An agent in our own sandbox can call only the gateway, so no calls means no cost. Elsewhere that is not known.
-    is_metered = not job.origin or usage["requests"] or row.stopped_by_budget
+    # No calls means no cost, unless the agent ran without the gateway.
+    is_metered = job.origin != "import" and row.claimed_cost is None and row.error_type != NOT_METERED
     metered_cost = None if 0 < unpriced == usage["requests"] else usage["cost"]
     return EvalTrial(
         task=row.task,

@@ -56,7 +56,8 @@ class Gateway:
         if agent.MODEL_CONNECTION is None or not agent.capabilities.base_url:
             raise ValueError("it takes no base URL. An agent needs `capabilities.base_url` and a `MODEL_CONNECTION`.")
         spec, chosen = agent.MODEL_CONNECTION, options.get("model_api_format")
-        provider = model and parse_model_name(model, skip_model_parsing=bool(options.get("skip_model_parsing")))[0]
+        parsing = {"skip_model_parsing": bool(options.get("skip_model_parsing"))}
+        provider = model and parse_model_name(model, **parsing)[0]
         provider = provider if provider in PROVIDERS else spec.default_provider
         defaults = spec.default_api_format_by_provider
         usual = defaults.get(provider, defaults.get("default"))
@@ -66,7 +67,11 @@ class Gateway:
             protocol = chosen or protocol or "openai_chat_completions"
         if protocol not in _PATHS:
             raise ValueError(f"it speaks {protocol}, and Counterfoil takes only {', '.join(_PATHS)}.")
-        return {"base_url": self.url_for(agent) + _PATHS[protocol], "model_api_format": chosen}
+        url = self.url_for(agent) + _PATHS[protocol]
+        if not chosen and protocol in spec.supported_api_formats:
+            plain = agent.resolve_model_connection_config(model, lambda *_: None, base_url=url, **parsing)
+            chosen = None if plain.can_configure_base_url else protocol  # some take a URL only with its protocol
+        return {"base_url": url, "model_api_format": chosen}
 
 
 GATEWAY: ContextVar[Gateway] = ContextVar("gateway")  # set by the plug-in, and inherited by the tasks of the trials

@@ -17,7 +17,8 @@ _OWN_KEYS = (API_KEY, "COUNTERFOIL_ADMIN_KEY")
 # With these, Harbor gives an agent the user's subscription login, which would also get round the gateway.
 _LOGINS = ("ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_OAUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN", "CLAUDE_FORCE_OAUTH")
 _LOGIN_FILES = ("CODEX_AUTH_JSON_PATH", "CODEX_FORCE_AUTH_JSON", "GEMINI_FORCE_OAUTH", "GEMINI_OAUTH_CREDS_PATH")
-_OTHER_USES = frozenset({"GITHUB_TOKEN", "HF_TOKEN", "DATABRICKS_TOKEN"})  # tasks fetch their data with these
+# Harbor lists these as providers' keys, but tasks and environments need them for other things.
+_OTHER_USES = frozenset({"GITHUB_TOKEN", "HF_TOKEN", "DATABRICKS_TOKEN", "VERTEXAI_PROJECT"})
 _REFERENCE = re.compile(r"\$\{(\w+)\}")
 _MIN_SECRET = 8  # a shorter value is a placeholder or a switch
 
