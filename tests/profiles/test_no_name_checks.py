@@ -15,6 +15,7 @@ PROVIDER = re.compile(rf"(?<![\w-])({NAMES})(?![\w-])")
 MATCHERS = {"startswith", "endswith", "compile", "match", "fullmatch", "search", "fnmatch", "fnmatchcase"}
 NOT_PROVIDERS = {
     ("web_search", "ollama"),  # a search backend
+    ("wire", "openrouter"),  # the prefix of tool types in a request, whichever provider it goes to
     ("runs", "openai"),  # Harbor's prefixes of model names
     ("runs", "anthropic"),
     ("admin", "openai"),  # URL path segments that are no secret

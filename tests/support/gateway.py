@@ -85,7 +85,7 @@ class Gateway:
             self.data_dir.mkdir(mode=0o700)
             sqlite.new_database(self.data_dir)
         with (self.folder / "output.log").open("wb") as output:
-            args = [self.command, "--port", "0", *self.args]
+            args = [self.command, *(() if "--port" in self.args else ("--port", "0")), *self.args]
             self.process = launcher.launch(args, self.folder, self.env, output, self.fresh)
         self.url = eventually(self._address, timeout=60)
         self.port = int(self.url.rpartition(":")[2])
