@@ -221,7 +221,7 @@ def test_a_crash_in_a_later_attempt_keeps_what_the_earlier_one_cost(start, provi
         "interrupted",
         "second",
         "estimated",
-        0.15,  # the open attempt counts at its limit
+        0.2,  # the open attempt counts at its limit
     )
 
 
