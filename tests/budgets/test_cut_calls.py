@@ -1,6 +1,7 @@
 """Calls that are cut short, against providers that keep their own bill."""
 
 import signal
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
@@ -11,9 +12,15 @@ from tests.support.billing import Billing, Work, config_for_all
 from tests.support.budgets import at_once, spend_of, unique
 from tests.support.gateway import Gateway, eventually
 from tests.support.people import bearer
+from tests.support.recording import Studio
 from tests.support.samples import CHAT, HELLO, MESSAGES, RESPONSES
 
 WAIT = "[timeouts]\nbudget_wait_seconds = 0.3"
+GIVES_UP = """
+import os, urllib.request
+url, key = os.environ["OPENAI_BASE_URL"] + "/chat/completions", {"x-api-key": os.environ["OPENAI_API_KEY"]}
+urllib.request.urlopen(urllib.request.Request(url, b'{"model": "gpt-4o-mini", "messages": []}', key), timeout=0.5)
+"""
 LONG_PROMPT = [{"role": "user", "content": "word " * 8000}]
 
 
@@ -272,3 +279,11 @@ def test_a_call_whose_end_is_never_seen_counts_at_its_limit(start, billing, prov
         gateway.start()
     assert eventually(work.ended.is_set)
     assert (round(caller.booked(1), 2), round(billing.total(), 2)) == (Decimal("0.5"), Decimal("0.5"))
+
+
+def test_record_waits_for_the_cost_of_a_call_that_its_command_gave_up(provider, tmp_path):
+    provider.script = lambda exchange: (time.sleep(1.5), exchange.reply(CHAT.reply))
+    studio = Studio(tmp_path, provider)
+    done = studio.run("record", "-o", "run.cfr", "--budget", "1", "--", sys.executable, "-I", "-c", GIVES_UP)
+    assert "Waiting for the provider" in done.stderr
+    assert f"Budget: ${CHAT.cost_usd:f} of $1.00 used." in done.stderr

@@ -116,11 +116,13 @@ def test_the_bill_never_passes_a_strict_cap_or_the_booked_spend(server, provider
 
     def find_rows():
         rows = server.http.get("/api/logs", params={"api_key": name, "page_size": 200}).json()["items"]
-        return [server.row(row["request_id"]) for row in rows if row["cost_usd"]]
+        return [row for row in rows if row["cost_usd"]]
 
     billed = [work for work in billing.works if work.billed]
     rows = eventually(lambda: len(found := find_rows()) >= len(billed) and found)
     for row in rows:
-        work = billing.works[int(row["request_headers"]["x-work"])] if "x-work" in row["request_headers"] else None
-        assert work is None or work.billed <= Decimal(str(row["cost_usd"])) + Decimal("1e-9"), (row, work)
+        work = billing.works[
+            int(server.row(row["parent_request_id"] or row["request_id"])["request_headers"]["x-work"])
+        ]
+        assert work.billed <= Decimal(str(row["cost_usd"])) + Decimal("1e-9"), (row, work)
     assert billing.total() <= Decimal(str(spend_of(server, name, 0)["total_spend_usd"])) <= cap, "\n".join(calls)

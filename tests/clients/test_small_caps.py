@@ -116,13 +116,15 @@ def check_spent_before_the_first_refusal(gateway):
     refusal = next(row for row in rows if row["status_code"] == 429)
     spent = float(re.search(r"\$([\d.]+) is spent", refusal["error_message"])[1])
     assert 0.9 <= spent <= sum(row["cost_usd"] for row in rows) <= 1
-    assert len({row["agent_id"] for row in rows if row["agent_id"] and row["status_code"] == 200}) == AGENTS
+    assert len({row["agent_id"] for row in rows if row["agent_id"] and row["status_code"] == 200}) >= AGENTS
     assert {row["status_code"] for row in rows} == {200, 400, 429, 503}
 
 
 def test_claude_code_and_its_parallel_subagents_spend_most_of_a_dollar(run_claude, gateway, provider, key):
     def script(exchange):
-        if TASK.encode() in exchange.body:
+        if TASK.encode() not in exchange.body and claude_code.tool_results(exchange):
+            contents = [claude_code.says("Counted.")]  # so that new sub-agents start until the very end
+        elif TASK.encode() in exchange.body:
             contents = [
                 claude_code.calls("Agent", description="Count", prompt=SUBTASK, run_in_background=False)
             ] * AGENTS
@@ -134,13 +136,14 @@ def test_claude_code_and_its_parallel_subagents_spend_most_of_a_dollar(run_claud
                 {
                     "type": "content_block_start",
                     "index": index,
-                    "content_block": block | {"id": f"toolu_{uuid.uuid4().hex}"},
+                    "content_block": block | ({"id": f"toolu_{uuid.uuid4().hex}"} if "id" in block else {}),
                 },
                 {"type": "content_block_delta", "index": index, "delta": delta},
                 {"type": "content_block_stop", "index": index},
             ]
+        stop_reason = "tool_use" if "id" in block else "end_turn"
         usage = {"output_tokens": min(2000, exchange.json["max_tokens"])}
-        events += [{"type": "message_delta", "delta": {"stop_reason": "tool_use"}, "usage": usage}]
+        events += [{"type": "message_delta", "delta": {"stop_reason": stop_reason}, "usage": usage}]
         time.sleep(0.2)
         exchange.stream(named_events(*events, {"type": "message_stop"}))
 

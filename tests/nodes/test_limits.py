@@ -9,6 +9,8 @@ import pytest
 from tests.support.budgets import MODELS, at_once, dime, spend_of, statuses, uses_its_limit
 from tests.support.gateway import config_for, eventually
 from tests.support.nodes import cluster
+from tests.support.people import code_of
+from tests.support.samples import completion
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +54,19 @@ def test_one_call_gets_what_another_node_claimed_and_left_unused(nodes):
     assert dime(nodes[0], key).is_success
     whole = dime(nodes[1], key, max_tokens=100_000)
     assert whole.is_success and "x-budget-clamped-max-tokens" not in whole.headers
+
+
+def test_a_reservation_on_another_node_gives_an_answer_that_clients_retry(nodes, provider):
+    key, release = key_of_both(nodes, "busy", budget_usd=0.15), threading.Event()
+    provider.script = lambda exchange: (release.wait(60), exchange.reply(completion(model="dime")))
+    with ThreadPoolExecutor() as pool:
+        pool.submit(dime, nodes[0], key)
+        eventually(lambda: provider.received)
+        answer = dime(nodes[1], key)
+        release.set()
+    assert (code_of(answer), answer.headers["x-should-retry"]) == ((503, "budget_reserved"), "true")
+    assert eventually(lambda: dime(nodes[1], key).is_success)
+    assert [request.json["max_tokens"] for request in provider.received] == [1000, 1000]
 
 
 def test_a_soft_cap_counts_what_other_nodes_spent(nodes):

@@ -86,7 +86,9 @@ class Budgets:
             fit: tuple[int, int | None] | Account = 0, None
             if statuses:
                 room = min(map(BudgetStatus.room, strict), default=MAX_AMOUNT)
-                bounds = bounds or [max_cost(room)]
+                # The calls that ended during a wait may have given a closer bound, which could avoid a refusal.
+                if not bounds or (bounds[0] and any(bounds[0].least_amount > status.left() for status in strict)):
+                    bounds = [max_cost(room)]
                 fit = self._fit(bounds[0], statuses, strict, room, may_wait=time.monotonic() < wait_until)
             if isinstance(fit, Account):
                 for allocation in allocations:

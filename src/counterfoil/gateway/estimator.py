@@ -1,6 +1,6 @@
 """Works out the most that an attempt can cost, before it is sent."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -8,7 +8,7 @@ from counterfoil.config import Provider, Target
 from counterfoil.core.errors import Rejection
 from counterfoil.core.money import MAX_AMOUNT
 from counterfoil.core.usage import Usage
-from counterfoil.gateway.prompt_tokens import Outline, PromptTokenCache
+from counterfoil.gateway.prompt_tokens import Conversation, Outline, PromptTokenCache
 from counterfoil.gateway.types import Call, PreparedAttempt
 from counterfoil.gateway.workload import BilledModel, Unbounded, Workload
 from counterfoil.pricing.cost import CostBound, Rates
@@ -228,9 +228,10 @@ def _leaves_tier_open(request: ModelRequest) -> bool:
     return _mode(request.get("service_tier")) in ("", "auto")
 
 
-def _conversation(call: Call, attempt: PreparedAttempt) -> Hashable:
+def _conversation(call: Call, attempt: PreparedAttempt) -> Conversation:
     labels = call.info.labels
-    return call.caller.key_id, labels.session_id, labels.agent_id, call.info.path, attempt.model, attempt.target
+    family = call.caller.key_id, call.info.path, attempt.model, attempt.target
+    return Conversation(family, (labels.session_id, labels.agent_id))
 
 
 def _not_priced(model: str | None) -> Rejection:

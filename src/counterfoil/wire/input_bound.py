@@ -25,6 +25,8 @@ AUDIO_TOKENS_PER_SECOND = 50  # providers count 10 to 32
 _IMAGES = ("image", "image_url", "input_image", "computer_screenshot")
 _FILES = ("document", "document_url", "file", "input_file", "input_audio", "audio_url")
 _VIDEOS = ("video", "video_url", "input_video", "input_video_reference")
+# It is no input, and an agent moves it to its last message in each turn.
+_CACHE_MARKER = re.compile(rb',"cache_control":\{"type":"ephemeral"(?:,"ttl":"\w\w")?\}')
 _ATTACHMENT = re.compile(rb'"type"\s*:\s*"(?:%b)"' % "|".join(_IMAGES + _FILES + _VIDEOS).encode())
 _DATA_FIELDS = ("data", "url", "image_url", "file_data", "audio_url", "document_url")
 _MAX_DEPTH = 6
@@ -70,7 +72,8 @@ def names_stored_input(request: ModelRequest) -> bool:
 
 def split_parts(request: ModelRequest) -> Counter[tuple[str, bytes]]:
     """Count the request's fields, with each list split into its items. The next turn repeats most of them."""
-    return Counter((name, part) for name, member in request.members.items() for part in jsontext.elements(member))
+    parts = ((name, part) for name, member in request.members.items() for part in jsontext.elements(member))
+    return Counter((name, _CACHE_MARKER.sub(b"", part)) for name, part in parts)
 
 
 def _find_attachments(text: bytes) -> list[JsonObject]:
