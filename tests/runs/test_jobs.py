@@ -247,6 +247,7 @@ def test_a_cancelled_trial_ends_with_its_workspace_saved(world, tmp_path):
     assert [trial["status"] for trial in status(gateway, job)["result"]["trials"]] == ["cancelled"] * 2
     assert list(downloaded(gateway, job, tmp_path).glob("trial-1-*/*/config.json"))
     assert len(asked) == 2
+    assert status(gateway, job)["usage"]["cost_usd"] > 0  # the call that was cut
 
 
 def test_logs_among_the_artifacts_are_masked_and_the_agents_files_are_not(world, tmp_path):

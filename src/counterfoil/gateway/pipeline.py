@@ -84,7 +84,8 @@ class Pipeline:
             try:
                 self._services.admission.check_open(call)
             except HttpError as refusal:
-                watchdog.stop(refusal)
+                # A trial's files are written as soon as its key has ended, and must list all of its calls.
+                watchdog.stop(refusal, may_read_on=not call.info.lease)
 
     def close(self) -> None:
         for hook in self._hooks:

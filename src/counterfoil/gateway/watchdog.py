@@ -74,21 +74,20 @@ class Watchdog:
         if self._watcher is None:
             self._watcher = asyncio.create_task(self._watch())
 
-    def stop(self, error: HttpError) -> None:
-        """Interrupt the block with this error, unless it has been stopped already."""
-        if self._error is not None:
-            return
-        self._error = error
-        if self.reader is None or isinstance(error, ProviderError) or self.reader.can_hang_up():
+    def stop(self, error: HttpError, *, may_read_on: bool = True) -> None:
+        """Interrupt the block with this error, or with the one that stopped it earlier."""
+        is_first, self._error = self._error is None, self._error or error
+        if not may_read_on or self.reader is None or self.reader.can_hang_up():
             self._cancel()
-            return
-        if self._watcher is not None:
-            self._watcher.cancel()
-        self._watcher = asyncio.create_task(self._read_on(self.reader, error))
+        elif is_first:
+            if self._watcher is not None:
+                self._watcher.cancel()
+            self._watcher = asyncio.create_task(self._read_on(self.reader, error))
 
     def _cancel(self) -> None:
-        self._has_cancelled = True
-        self._task.cancel()
+        if not self._has_cancelled:
+            self._has_cancelled = True
+            self._task.cancel()
 
     async def _read_on(self, reader: Reader, error: HttpError) -> None:
         reader.read_on(error)
@@ -114,7 +113,9 @@ class Watchdog:
         seconds = f"{timeouts.silence_seconds:g} s"
         if client.is_writing:
             return self.stop(HttpError(499, "client_stalled", f"The client read nothing for {seconds}."))
-        return self.stop(ProviderError(504, "provider_timeout", f"The provider sent nothing for {seconds}."))
+        return self.stop(
+            ProviderError(504, "provider_timeout", f"The provider sent nothing for {seconds}."), may_read_on=False
+        )
 
     def _silent_seconds(self) -> float:
         return time.monotonic() - self.last_read_at if self.awaits_provider else 0
