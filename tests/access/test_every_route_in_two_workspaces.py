@@ -154,10 +154,10 @@ def view(member, admin, ids, other):
         for person, given in asked:
             status, text = shown(person.ask(route, ids, **given))
             assert status in (200, 303, 403), f"{route} {given} is not covered: {text[-600:]}"
-            offers_workspaces = person is admin and route.is_page and "<select" in text
-            assert offers_workspaces or other not in text, f"{route} {given} shows {other}"
-            is_comparable = not (LEDGER.search(route.path) or offers_workspaces)
-            seen[f"{route} {given}"] = status, text if is_comparable else None
+            if person is admin:  # who is offered every workspace
+                text = re.sub(r"<option .*</option>", "", text)
+            assert other not in text, f"{route} {given} shows {other}"
+            seen[f"{route} {given}"] = status, None if LEDGER.search(route.path) else text
     return seen
 
 
