@@ -31,6 +31,7 @@ url = "{origin}/mcp"
 [models.odd]
 providers = [{{ name = "mock", model = '''{hostile}''' }}]
 """
+IN_DEFAULT = {"workspace": "default"}
 
 
 @pytest.fixture(scope="module")
@@ -129,14 +130,14 @@ def test_a_member_manages_their_own_keys(install, visit):
     her_login, address = bearer(log_in(install, "ada").json()["token"]), f"/api/api-keys/{quote(HOSTILE_NAME)}"
     install.http.patch(address, json={"rate_limit_rpm": 9}, headers=her_login).raise_for_status()
     save(page, budget_usd="", allowed_models="dime")
-    assert deed(install, "ada", "key.update") == {"budget_usd": None, "allowed_models": ["dime"]}
+    assert deed(install, "ada", "key.update") == {"budget_usd": None, "allowed_models": ["dime"]} | IN_DEFAULT
     save(page, "Stop")
-    assert deed(install, "ada", "key.stop") == {"is_active": False}
+    assert deed(install, "ada", "key.stop") == {"is_active": False} | IN_DEFAULT
     save(page, "Resume")
-    assert deed(install, "ada", "key.update") == {"is_active": True}
+    assert deed(install, "ada", "key.update") == {"is_active": True} | IN_DEFAULT
     press(dialog_of(page, "Rotate"), "Create a new secret")
     second = page.locator("dialog pre").text_content()
-    assert deed(install, "ada", "key.rotate") == {"key": "***"}
+    assert deed(install, "ada", "key.rotate") == {"key": "***"} | IN_DEFAULT
     assert [install.http.get("/api/auth/me", headers=bearer(key)).status_code for key in (first, second)] == [
         401,
         200,
@@ -144,7 +145,7 @@ def test_a_member_manages_their_own_keys(install, visit):
     with page.expect_navigation():
         page.keyboard.press("Escape")
     save(page, "Revoke")
-    assert deed(install, "ada", "key.revoke") == {"is_revoked": True}
+    assert deed(install, "ada", "key.revoke") == {"is_revoked": True} | IN_DEFAULT
 
     page.keyboard.press("j")
     page.keyboard.press("Enter")
@@ -295,7 +296,7 @@ def test_an_admin_manages_the_log(install, visit):
     assert deed(install, "boss", "logs.sweep") == {}
     press(page, "Erase", kind=["run"], which=HOSTILE_NAME)
     expect(page.locator("#erase .notice")).to_contain_text("Erased the bodies of 1 call.")
-    assert deed(install, "boss", "run.erase") == {}
+    assert deed(install, "boss", "run.erase") == IN_DEFAULT
     press(page, "Clean up", older_than_days="0")
     expect(page.locator("#clean-up .notice")).to_have_text("Deleted 2 rows.")
     assert deed(install, "boss", "logs.clean_up") == {"older_than_days": 0}

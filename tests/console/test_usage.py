@@ -98,7 +98,7 @@ def test_the_figures_add_up_and_lead_to_their_rows(visit, install):
     assert rows_behind(install, stat(page, "Calls")) == set("abcd")
     assert rows_behind(install, stat(page, "Errors")) == {"d"}
     assert rows_behind(install, page.get_by_role("link", name="large")) == set("abc")
-    assert page.get_by_role("link", name="nightly").get_attribute("href") == "/runs/view?id=nightly"
+    assert page.get_by_role("link", name="nightly").get_attribute("href") == "/runs/view?id=nightly&workspace=default"
     dear, unknown = page.get_by_role("figure", name="Cost").locator("a").all()
     assert (rows_behind(install, dear), rows_behind(install, unknown)) == ({"a", "b"}, {"c", "d"})
     assert dear.locator(".series-1").get_attribute("height") == "100.00%"
@@ -186,4 +186,4 @@ def test_runs_are_added_up_on_either_database(database):
     calls = [past_call(f"r{n}", n, "large", Cost(DOLLAR, "computed")) for n in (1, 2, 3)]
     write(database, [*calls, past_call(alone, 0, "large", FREE, run=alone)])
     with database.read() as connection:
-        assert run_costs(connection, LogFilter(), 3) == [RunCost("nightly", 2, 0, 0, 2000, 200, 2 * DOLLAR)]
+        assert run_costs(connection, LogFilter(), 3) == [RunCost("nightly", "default", 2, 0, 0, 2000, 200, 2 * DOLLAR)]
