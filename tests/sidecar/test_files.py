@@ -228,3 +228,12 @@ def test_processes_share_the_files_and_survive_each_others_death(start_sidecar, 
     done = one.run("usage", "data", "--json", "--by", "session")
     assert (json.loads(done.stdout)["summary"]["total_cost"], json.loads(done.stdout)["total_groups"]) == (0.41, 2)
     assert "line 41 is torn" in done.stderr
+
+
+def test_the_payload_file_masks_secrets_that_the_provider_and_the_agent_still_get(sidecar, provider):
+    token = "ghp_canary7zq4xw9Ab1Cd2Ef3Gh4"
+    provider.replies(billed(0.1) | {"choices": [{"message": {"role": "assistant", "content": token}}]})
+    assert token in sidecar.chat(messages=[{"role": "user", "content": token}]).text
+    assert token.encode() in provider.received[-1].body
+    logged = str(sidecar.lines(PAYLOADS))
+    assert (token in logged, logged.count("ghp***3Gh4")) == (False, 2)
