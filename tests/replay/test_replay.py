@@ -1,5 +1,6 @@
 import json
 from itertools import count
+from random import Random
 
 import pytest
 from hypothesis import given
@@ -196,19 +197,38 @@ def test_a_recording_that_git_has_given_other_line_ends_reads_the_same(recording
     assert ([json.loads(call.request()) for call in run.calls], run.warnings) == (requests, [])
 
 
-@given(st.data())
-def test_a_damaged_recording_is_refused(recording, data):
-    path, whole, _ = recording
-    place, lines = (
-        data.draw(st.integers(0, len(whole) - 3).filter(lambda n: 10 not in whole[max(n - 1, 0) : n + 1])),
-        whole.splitlines(True),
-    )
-    path.write_bytes(
-        data.draw(
-            st.sampled_from(
-                [whole[:place], whole[:place] + b"\1" + whole[place + 1 :], b"".join(lines[:1] + lines[2:])]
-            )
-        )
-    )
-    with pytest.raises(ConfigError):
+def test_a_changed_byte_costs_only_the_call_on_its_line(tmp_path):
+    requests = [{"messages": [prose(700, number)]} for number in range(4)]
+    path, random = tmp_path / "run.cfr", Random(1)
+    lines = list(encode_recording(CapturedRun(kept(*requests), is_masked=True)))
+    for index, line in enumerate(lines):
+        others = [request for number, request in enumerate(requests, 1) if number != index]
+        for offset in {*range(min(24, len(line) - 1)), len(line) - 1, *random.sample(range(len(line)), 25)}:
+            for byte in {1, 10, 48, random.randrange(33, 256)} - {line[offset]}:
+                if index == 0 and 10 in (byte, line[offset]):
+                    continue  # the first line must end where it did
+                path.write_bytes(
+                    b"".join([*lines[:index], line[:offset], bytes([byte]), line[offset + 1 :], *lines[index + 1 :]])
+                )
+                run = read_recording(path)
+                assert [json.loads(call.request()) for call in run.calls] == others, (index, offset, byte)
+                number = index + 1 + ((offset, byte) == (0, 10))  # after an empty line
+                assert (f"line {number} " in run.warnings[0], run.is_masked) == (True, True)
+
+
+def test_later_turns_are_kept_and_never_get_another_calls_content(recording):
+    path, whole, requests = recording
+    first, _, *rest = lines = whole.splitlines(True)
+    path.write_bytes(b"".join([first, lines[1][:100] + b"\n", *rest]))
+    run = read_recording(path)
+    assert [json.loads(call.request()) for call in run.calls] == [{"_missing": True}] * 2
+    assert "of its bodies are missing" in run.warnings[1]
+    path.write_bytes(b"".join(lines[:3]) + lines[3][:100])
+    run = read_recording(path)
+    assert [json.loads(call.request()) for call in run.calls] == requests[:2]
+    assert ("line 4 is torn" in run.warnings[0], "no last line" in run.warnings[1]) == (True, True)
+    path.write_bytes(b"".join([first, *rest]))
+    assert "line 2 is torn" in read_recording(path).warnings[0]
+    path.write_bytes(whole[:10])
+    with pytest.raises(ConfigError, match="not a recording"):
         read_recording(path)

@@ -209,6 +209,21 @@ def test_content_stops_at_the_limit_and_lines_go_on(start_sidecar, provider):
     assert "MAX_PAYLOAD_LOG_BYTES" in sidecar.run("logs", "data", "last").stdout
 
 
+def test_a_damaged_snapshot_or_line_break_costs_no_call_and_no_spend(start_sidecar, provider):
+    provider.replies(billed(0.01))
+    one = start_sidecar()
+    assert all(one.chat().is_success for _ in range(3))
+    before = one.snapshot
+    one.stop(signal.SIGKILL)
+    (one.data_dir / "proxy_usage.json").write_bytes(b"")
+    for path in (one.data_dir / STATS, one.data_dir / PAYLOADS):
+        path.write_bytes(path.read_bytes().replace(b"\n", b"\xff", 1))
+    two = start_sidecar("two", PROXY_DATA_DIR=str(one.data_dir))
+    assert (one.snapshot, "is damaged, so the run's spend is taken from" in two.output) == (before, True)
+    done = one.run("usage", "data", "--json")
+    assert (json.loads(done.stdout)["summary"]["total_cost"], done.stderr) == (0.03, "")
+
+
 def test_processes_share_the_files_and_survive_each_others_death(start_sidecar, provider, tmp_path):
     provider.replies(billed(0.01))
     one = start_sidecar()

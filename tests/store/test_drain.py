@@ -1,4 +1,10 @@
+import signal
+import zlib
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
+from random import Random
+
+import pytest
 
 from counterfoil.store.journal import files
 from counterfoil.store.journal.drain import JournalDrainer
@@ -38,6 +44,73 @@ def test_a_damaged_journal_is_kept(database, tmp_path, caplog):
     assert [row["request_id"] for row in written(database)] == ["good"]
     assert [path.read_bytes() for path in tmp_path.rglob("*.damaged")] == [content]
     assert "could not be read" in caplog.text
+
+
+def old_frame(frame_type, record):
+    new = files.frame(frame_type, record)
+    return new[:5] + zlib.crc32(new[9:]).to_bytes(4, "little") + new[9:]
+
+
+def readable(path):
+    """The ids of the calls that ended, and whether damage was reported."""
+    ids = []
+    try:
+        for found in files.read_records(path, FrameType.END):
+            ids.append(found.request_id)
+    except files.CorruptSegment:
+        return ids, True
+    return ids, False
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_changed_byte_costs_only_its_own_record(tmp_path, version):
+    random, path, ids = Random(version), tmp_path / "segment", [f"call-{number}" for number in range(8)]
+    encode = files.frame if version == 2 else old_frame
+    parts = [b"counterfoil-journal %d\n" % version]
+    parts += [encode(FrameType.END, record(name, metadata={"pad": "x" * random.randrange(600)})) for name in ids]
+    starts = [0, *accumulate(map(len, parts))]
+    for index, part in enumerate(parts):
+        others = ids[: max(index - 1, 0)] + ids[index:]
+        # Every byte of a frame's type, length and checksum, and a sample of the others.
+        for offset in [*range(9), *random.sample(range(20 if index == 0 else len(part)), 12)]:
+            for change in {1, 128, random.randrange(4, 256), *([3] if version == 2 else [])}:
+                content = bytearray(b"".join(parts))
+                content[starts[index] + offset] ^= change
+                path.write_bytes(content)
+                assert readable(path) == (others, True), (index, offset, change)
+
+
+def test_a_zeroed_block_costs_only_the_records_that_it_touches(tmp_path):
+    frames = [files.frame(FrameType.END, record(str(number))) for number in range(6)]
+    content, size = bytearray(files.HEADER + b"".join(frames)), len(frames[0])
+    start = len(files.HEADER) + size + 30
+    content[start : start + 2 * size] = bytes(2 * size)
+    (tmp_path / "segment").write_bytes(content)
+    assert readable(tmp_path / "segment") == (["0", "4", "5"], True)
+
+
+@pytest.mark.parametrize("damage", ["type", "length", "payload", "cut"])
+def test_content_that_looks_like_a_frame_is_no_record(tmp_path, damage):
+    inner = files.frame(FrameType.END, record("forged"))
+    outer = bytearray(files.frame(FrameType.END, record("outer", metadata={"inner": inner, "after": "text"})))
+    outer[{"type": 0, "length": 4}.get(damage, -1)] ^= 64
+    rest = outer[:-1] if damage == "cut" else outer + files.frame(FrameType.END, record("next"))
+    (tmp_path / "segment").write_bytes(files.HEADER + rest)
+    assert readable(tmp_path / "segment") == ([] if damage == "cut" else ["next"], True)
+
+
+def test_a_start_after_a_crash_writes_all_but_the_damaged_record(start):
+    gateway = start()
+    gateway.stop(signal.SIGKILL)
+    frames = [bytearray(files.frame(FrameType.END, record(f"call-{number}"))) for number in range(50)]
+    frames[3][4] ^= 1  # in its length
+    leave_journal(gateway.data_dir / "journal", content := files.HEADER + b"".join(frames))
+    gateway = start()
+    assert {row["request_id"] for row in gateway.rows(49, log_type="endpoint")} == {
+        f"call-{number}" for number in range(50) if number != 3
+    }
+    assert [path.read_bytes() for path in gateway.data_dir.rglob("*.damaged")] == [content]
+    assert "could not be read" in gateway.output
 
 
 def test_the_journal_of_a_live_process_is_left_alone(database, tmp_path):

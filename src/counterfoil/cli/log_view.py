@@ -16,7 +16,7 @@ _MARKERS = {
     "_expired": "has expired",
     "_capture_failed": "could not be kept. The server's output says why",
     "_log_full": "was not kept: the payload log had reached MAX_PAYLOAD_LOG_BYTES",
-    "_missing": "is missing from the payload log",
+    "_missing": "is missing: its line in the file is damaged or was never written",
     "_truncated": "was over max_logged_body_bytes, and was not kept",
     "$binary": "was binary, and was not kept",
     "_assembled": "was a stream that could not be rebuilt",

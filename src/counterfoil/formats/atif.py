@@ -41,7 +41,12 @@ def _trajectory(calls: Sequence[CapturedCall], session_id: str, trajectory_id: s
     for call in calls:
         request = as_object(call.readable_request())
         if request.keys() & NOT_KEPT:
-            raise ConfigError(f"The content of call {call.record.request_id} was not kept: see MAX_PAYLOAD_LOG_BYTES.")
+            why = (
+                "is on a damaged or missing line"
+                if "_missing" in request
+                else "was not kept: see MAX_PAYLOAD_LOG_BYTES"
+            )
+            raise ConfigError(f"The content of call {call.record.request_id} {why}.")
         tools = tools or as_objects(request.get("tools"))
         is_continued = bool(request.get("previous_response_id") or request.get("conversation"))
         steps.add_request(list(request_turns(request)), call, is_continued=is_continued)

@@ -6,10 +6,11 @@ Event streams are delta-encoded: each event mostly repeats the one before, so on
 import codecs
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
-from typing import Annotated, BinaryIO
+from typing import Annotated, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
@@ -18,6 +19,7 @@ from msgspec.structs import replace
 from counterfoil.config import LoggingSettings
 from counterfoil.core.errors import ConfigError
 from counterfoil.core.text import common_prefix_length
+from counterfoil.formats.sidecar import MISSING
 from counterfoil.records.blobs import HOLE, Blob
 from counterfoil.records.privacy import EXACT, PrivacyFilter, recording_settings
 from counterfoil.records.record import Bodies, Caller, CapturedCall, CapturedRun, Record
@@ -32,6 +34,9 @@ _MAX_HEADER = 16 << 10
 _KEPT_HEADERS = ("content-type", "x-should-retry")
 _CHECK = b'{"check":"%08x",'
 _CHECK_BYTES = len(_CHECK % 0)
+_ANY_CHECK = re.compile(rb'\{"check":"([0-9a-f]{8})",')
+_AFTER_THE_CHECK = re.compile(rb'"call":\{|"end":')
+_CHECKS_TRIED = 8
 
 Parts = list[str | int]  # a blob's text, with the number of a child in place of each hole
 
@@ -57,6 +62,9 @@ class _Line(Struct, omit_defaults=True):
     response: int | None = None
     frames: list[Frame] | None = None
     end: bool = False
+
+
+_decode_line = msgspec.json.Decoder(_Line).decode
 
 
 class RecordingWriter:
@@ -120,22 +128,47 @@ def is_recording(path: Path) -> bool:
 
 
 def read_recording(path: Path) -> CapturedRun:
+    """Read every intact call, and warn of the others. A body that repeats part of a damaged line reads as `MISSING`."""
+    blobs, has_ended, damaged = _BlobTable(), False, list[int]()
     with path.open("rb") as file:
-        first = file.readline(_MAX_HEADER).removeprefix(codecs.BOM_UTF8).strip()
-        header, blobs, has_ended = _header(first, path), _BlobTable(), False
+        first, second = file.readline(_MAX_HEADER).removeprefix(codecs.BOM_UTF8).strip(), file.readline()
+        if (original := _original_header(first, second.strip())) != first:
+            damaged.append(1)
+        header = _header(original, path)
         run = CapturedRun([], header.masked, sensitive_keys=header.sensitive_keys)
-        for number, line in _lines(file, zlib.crc32(first), path):
+        for number, text in _intact_lines(chain([second], file), zlib.crc32(original), damaged):
             try:
-                blobs.add(line.pieces)
-                if line.call:
-                    response = blobs.reader(line.response) if line.frames is None else _stream_reader(line.frames)
-                    run.calls.append(CapturedCall(line.call, blobs.reader(line.request), response))
-            except (IndexError, ValueError):
-                raise _damaged(path, number) from None
-            has_ended = line.end
+                line = _decode_line(text)
+                run.calls += _calls(line, blobs)
+                has_ended = line.end
+            except (ValueError, msgspec.DecodeError, RecursionError):
+                damaged.append(number)
+    if damaged:
+        more = f" and {len(set(damaged)) - 1:,} more are" if len(set(damaged)) > 1 else " is"
+        run.warnings.append(f"{path}: line {damaged[0]}{more} torn or damaged, and left out.")
+    if blobs.missing_bodies:
+        run.warnings.append(
+            f"{path}: {blobs.missing_bodies:,} of its bodies are missing, as they repeat what was lost."
+        )
     if not has_ended:
         run.warnings.append(f"{path} has no last line, so its run was killed or is not over. Calls may be missing.")
     return run
+
+
+def _calls(line: _Line, blobs: "_BlobTable") -> list[CapturedCall]:
+    # A line's last new blob is one of its bodies, so the numbers are known even if earlier lines were lost.
+    blobs.add(line.pieces, last=max(line.request or 0, line.response or 0))
+    if line.call is None:
+        return []
+    response = blobs.reader(line.response) if line.frames is None else _stream_reader(line.frames)
+    return [CapturedCall(line.call, blobs.reader(line.request), response)]
+
+
+def _original_header(first: bytes, second: bytes) -> bytes:
+    """Return the first line as it was written. If it is damaged, the second's checksum may tell which it was."""
+    usual = [_Header(FORMAT, version, masked) for version in range(1, VERSION + 1) for masked in (False, True)]
+    headers = [first, *map(msgspec.json.encode, usual)]
+    return next((header for header in headers if _next_check(second, [zlib.crc32(header)]) is not None), first)
 
 
 def _header(line: bytes, path: Path) -> _Header:
@@ -153,51 +186,74 @@ def _header(line: bytes, path: Path) -> _Header:
     return header
 
 
-def _lines(file: BinaryIO, check: int, path: Path) -> Iterator[tuple[int, _Line]]:
-    decode = msgspec.json.Decoder(_Line).decode
-    for number, text in enumerate(map(bytes.strip, file), 2):
+def _intact_lines(lines: Iterable[bytes], check: int, damaged: list[int]) -> Iterator[tuple[int, bytes]]:
+    """Yield each line whose checksum holds, with its number. Add the numbers of the others to `damaged`."""
+    checks = [check]  # the values that the running checksum may have: several, after damage
+    for number, text in enumerate(map(bytes.strip, lines), 2):
         if not text:
             continue
-        if not text.startswith(_CHECK % (check := zlib.crc32(text[_CHECK_BYTES:], check))):
-            raise _damaged(path, number)
-        try:
-            yield number, decode(text)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            raise _damaged(path, number) from None
+        if (found := _next_check(text, checks)) is None:
+            damaged.append(number)
+            # The damage is either in the line's stated checksum or in what follows it, so one of them is right.
+            stated = list(islice(_ANY_CHECK.finditer(text), _CHECKS_TRIED))
+            rest = text[start.start() :] if (start := _AFTER_THE_CHECK.search(text)) else b""
+            likely = [*(int(each[1], 16) for each in stated), *(zlib.crc32(rest, each) for each in checks), *checks]
+            checks = list(dict.fromkeys(likely))[: 2 * _CHECKS_TRIED]
+            # A damaged line break joins the next line to this one.
+            joined = (text[each.start() :] for each in stated if each.start())
+            text = next((each for each in joined if _next_check(each, checks) is not None), b"")
+            if (found := _next_check(text, checks)) is None:
+                continue
+        checks = [found]
+        yield number, text
+
+
+def _next_check(text: bytes, earlier: list[int]) -> int | None:
+    """Return a line's checksum if it follows from one of the earlier ones, or else None."""
+    checks = (zlib.crc32(text[_CHECK_BYTES:], each) for each in earlier)
+    return next((check for check in checks if text.startswith(_CHECK % check)), None)
+
+
+class _StoredBlob(NamedTuple):
+    parts: list[bytes | int]
+    size: int
+    depth: int
 
 
 class _BlobTable:
     def __init__(self) -> None:
-        self._parts: list[list[bytes | int]] = []
-        self._sizes: list[int] = []
-        self._depths: list[int] = []
+        self._blobs: dict[int, _StoredBlob] = {}  # by number. A blob is absent if any part of it was lost
+        self._count = 0
+        self.missing_bodies = 0
 
-    def add(self, blobs: list[Parts]) -> None:
-        for parts in blobs:
-            children = [part for part in parts if isinstance(part, int)]
-            size = sum(len(part) if isinstance(part, str) else self._sizes[part] + 1 for part in parts)
-            depth = 1 + max((self._depths[child] for child in children), default=0)
-            if size > _MAX_BODY or depth > _MAX_DEPTH or min(children, default=0) < 0:
+    def add(self, blobs: list[Parts], last: int) -> None:
+        """Add a line's blobs, of which the last has the given number. Raise `ValueError` if they are not valid."""
+        for number, parts in enumerate(blobs, max(last + 1 - len(blobs), self._count)):
+            self._count = number + 1
+            children = [self._blobs.get(part) for part in parts if isinstance(part, int)]
+            if len(found := list(filter(None, children))) < len(children):
+                continue
+            size = sum(len(part) for part in parts if isinstance(part, str)) + sum(child.size + 1 for child in found)
+            depth = 1 + max((child.depth for child in found), default=0)
+            if size > _MAX_BODY or depth > _MAX_DEPTH:
                 raise ValueError
-            self._parts.append([part.encode() if isinstance(part, str) else part for part in parts])
-            self._sizes.append(size)
-            self._depths.append(depth)
+            encoded = [part.encode() if isinstance(part, str) else part for part in parts]
+            self._blobs[number] = _StoredBlob(encoded, size, depth)
 
     def reader(self, number: int | None) -> partial[bytes]:
-        return partial(self._joined, [b"null"] if number is None else self._parts[number])
+        if number in self._blobs:
+            return partial(self._joined, [number])
+        self.missing_bodies += number is not None
+        return partial(bytes, b"null" if number is None else MISSING)
 
     def _joined(self, parts: list[bytes | int]) -> bytes:
-        return b"".join([self._joined(self._parts[part]) if isinstance(part, int) else part for part in parts])
+        return b"".join([self._joined(self._blobs[part].parts) if isinstance(part, int) else part for part in parts])
 
 
 def _stream_reader(frames: list[Frame]) -> Callable[[], bytes]:
     if decoded_size(frames) > _MAX_BODY:
         raise ValueError
     return lambda: jsontext.dumps(decode_stream(frames))
-
-
-def _damaged(path: Path, number: int) -> ConfigError:
-    return ConfigError(f"{path}: is damaged or cut short at line {number}. The lines before that still work.")
 
 
 def encode_stream(stream: str) -> list[Frame]:

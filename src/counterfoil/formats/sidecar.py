@@ -3,12 +3,14 @@
 import codecs
 import fcntl
 import os
+import re
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import partial
 from hashlib import blake2b
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -33,6 +35,8 @@ STATS = "proxy_inferences.jsonl"
 PAYLOADS = "proxy_inference_payloads.jsonl"
 
 _REMEMBERED_BLOBS = 200_000
+_JOINT = re.compile(rb'(?<=\}).(?=\{"seq":)')
+_JOINTS_TRIED = 8
 _LINE_BREAKS = {character.encode(): b"\\u%04x" % ord(character) for character in "\x85\u2028\u2029"}
 
 LOG_FULL = b'{"_log_full":true}'
@@ -72,6 +76,21 @@ class SidecarFiles:
 
     def archived_usage(self, run_id: str) -> bytes | None:
         return path.read_bytes() if (path := self._snapshot_path(run_id)).exists() else None
+
+    def usage_from_stats(self, run_id: str) -> JsonObject | None:
+        """Rebuild a usage snapshot from the statistics, or return None if they have no total."""
+        lines = list(_lines(self.directory / STATS, _Stats, []))
+        if not (totals := [line.total_cost_usd for line in lines if 0 <= line.total_cost_usd <= 1e12]):
+            return None
+        answered = [line for line in lines if line.status_code < 300]
+        return {
+            "evaluation_run_id": run_id,
+            "total_cost_usd": max(totals),  # processes may write their lines out of order
+            "requests": len(answered),
+            "prompt_tokens": sum(as_count(line.prompt_tokens) or 0 for line in answered),
+            "completion_tokens": sum(as_count(line.completion_tokens) or 0 for line in answered),
+            "models": sorted({as_text(line.routed_model or line.model) for line in answered} - {""}),
+        }
 
     def add_stats(self, stats: JsonObject) -> None:
         with self._locked(STATS) as fd:
@@ -161,6 +180,7 @@ class _Stats(_Line, gc=False):
     reasoning_tokens: Any = None
     cost_usd: float | None = None
     cost_estimated: bool = False
+    total_cost_usd: float = -1
     latency_ms: float | None = None
 
 
@@ -209,10 +229,19 @@ def _lines(path: Path, line_type: type[Line], warnings: list[str]) -> Iterator[L
                     if text.removeprefix(codecs.BOM_UTF8).strip():
                         yield _read_leniently(text, line_type)
             except (BadJson, msgspec.DecodeError, RecursionError):
-                unreadable.append(number)
+                yield from (joined := _joined_lines(text, decode))
+                unreadable += [] if joined else [number]
     if unreadable:
         more = f" and {len(unreadable) - 1:,} more are" if len(unreadable) > 1 else " is"
         warnings.append(f"{path.name}: line {unreadable[0]}{more} torn or damaged, and left out.")
+
+
+def _joined_lines(text: bytes, decode: Callable[[bytes], Line]) -> list[Line]:
+    """Return the two lines on either side of a damaged line break, or nothing if the damage is of another kind."""
+    for found in islice(_JOINT.finditer(text), _JOINTS_TRIED):
+        with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            return [decode(text[: found.start()]), decode(text[found.end() :])]
+    return []
 
 
 def _read_leniently(text: bytes, line_type: type[Line]) -> Line:

@@ -116,6 +116,8 @@ class RequestMatcher:
         recorded = self._normalize(self._calls[index].request())
         if canonical(recorded) == canonical(actual):
             yield f"It repeats call {index + 1}, more often than it was recorded."
+        elif "_missing" in recorded:
+            yield f"The request of call {index + 1} was on a line that is damaged or missing."
         elif recorded.keys() & NOT_KEPT:
             yield f"The sidecar did not keep the content of call {index + 1}. See MAX_PAYLOAD_LOG_BYTES."
         else:

@@ -157,7 +157,11 @@ def _why_unusable(call: CapturedCall) -> str | None:
     response = as_object(jsontext.loads(call.response()))
     if any(isinstance(item.get("embedding"), dict) for item in as_objects(response.get("data"))):
         return "A sidecar keeps only the size of an embedding."
-    return "Its response was not kept." if response.keys() & {"$binary", "_assembled", "_capture_failed"} else None
+    return (
+        "Its response was not kept."
+        if response.keys() & {"$binary", "_assembled", "_capture_failed", "_missing"}
+        else None
+    )
 
 
 def _build_response(call: CapturedCall, request: JsonObject) -> RecordedResponse:

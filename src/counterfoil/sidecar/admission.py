@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import logging
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -14,11 +15,13 @@ from counterfoil.core import money
 from counterfoil.core.budget import Charge
 from counterfoil.core.errors import HttpError
 from counterfoil.core.usage import Usage
-from counterfoil.formats.sidecar import USAGE, SidecarFiles
+from counterfoil.formats.sidecar import STATS, USAGE, SidecarFiles
 from counterfoil.gateway.ports import Admission, MaxCost
 from counterfoil.gateway.types import Call, PreparedAttempt
 from counterfoil.pricing.cost import UNPRICED_RESERVATION, CostBound
 from counterfoil.wire.jsontext import JsonObject
+
+logger = logging.getLogger(__name__)
 
 _COUNTS = ("requests", "prompt_tokens", "completion_tokens")
 
@@ -80,24 +83,26 @@ class SpendTracker:
         self._models.update(filter(None, [model]))
 
     def _merge(self, files: SidecarFiles, stored: bytes | None) -> None:
-        snapshot = _read(stored, files)
+        snapshot = self._read(stored, files)
         if stored and snapshot and snapshot.evaluation_run_id != self._run_id:
             files.archive_usage(snapshot.evaluation_run_id, stored)
-            snapshot = _read(files.archived_usage(self._run_id), files)
+            snapshot = self._read(files.archived_usage(self._run_id), files)
         if snapshot:
             if snapshot.total_cost_usd > _usd(self.spent):
                 self.spent = money.from_usd(Decimal(repr(snapshot.total_cost_usd)))
             self._counts = {name: max(count, getattr(snapshot, name)) for name, count in self._counts.items()}
             self._models.update(snapshot.models)
 
-
-def _read(stored: bytes | None, files: SidecarFiles) -> _Snapshot | None:
-    try:
-        return None if stored is None else msgspec.json.decode(stored.decode("utf-8-sig"), type=_Snapshot)
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        raise OSError(
-            errno.EILSEQ, "it is damaged, so the run's spend is unknown", str(files.directory / USAGE)
-        ) from None
+    def _read(self, stored: bytes | None, files: SidecarFiles) -> _Snapshot | None:
+        """Decode a snapshot. Rebuild a damaged one from the statistics, or raise `OSError` if there are none."""
+        try:
+            return None if stored is None else msgspec.json.decode(stored.decode("utf-8-sig"), type=_Snapshot)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            path, rebuilt = str(files.directory / USAGE), files.usage_from_stats(self._run_id)
+        if rebuilt is None:
+            raise OSError(errno.EILSEQ, "it is damaged, so the run's spend is unknown", path)
+        logger.warning("%s is damaged, so the run's spend is taken from %s.", path, STATS)
+        return msgspec.convert(rebuilt, _Snapshot)
 
 
 def _usd(amount: int) -> float:

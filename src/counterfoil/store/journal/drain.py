@@ -128,7 +128,8 @@ class JournalDrainer:
             return
         self._aside.mkdir(mode=0o700, exist_ok=True)
         moved = path.rename(self._aside / f"{path.parent.name}-{path.stem}.damaged")
-        logger.error("Part of a journal file could not be read: %s. It is kept as %s.", problem, moved)
+        message = "Part of a journal file could not be read: %s. The rest is written, and the file is kept as %s."
+        logger.error(message, problem, moved)
 
     def _set_aside(self, record: Record, error: Exception) -> None:
         self._aside.mkdir(mode=0o700, exist_ok=True)

@@ -1,6 +1,5 @@
 """Erases content from the journal files that were set aside."""
 
-import mmap
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +11,7 @@ from counterfoil.records.blobs import Blob
 from counterfoil.records.record import Bodies
 from counterfoil.store.content.blobs import StoredErasure
 from counterfoil.store.journal.drain import SET_ASIDE
-from counterfoil.store.journal.files import JOURNAL, CorruptSegment, FrameType, frame, read_records
+from counterfoil.store.journal.files import JOURNAL, CorruptSegment, FrameType, frame, read_positioned_records
 
 
 def set_aside_files(data_dir: Path) -> list[Path]:
@@ -29,22 +28,23 @@ def erase_set_aside(data_dir: Path, erasures: Sequence[StoredErasure]) -> list[P
 
 def _erase_in(path: Path, erasures: Sequence[StoredErasure]) -> bool:
     """Replace frames with blank ones of the same length, which needs no room. Return whether the file is clear."""
-    is_clear, position = True, 0
+    is_clear = True
     try:
-        with path.open("r+b") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
-            for record in read_records(path, FrameType.END):
+        with path.open("r+b") as file:
+            for position, record in read_positioned_records(path, FrameType.END):
                 if not (record.bodies and any(erasure.covers(record) for erasure in erasures)):
                     continue
                 request, response = (side and _blank(side) for side in (record.bodies.request, record.bodies.response))
                 blank = replace(record, bodies=Bodies(request, response, record.bodies.sampled_out))
-                if (found := data.find(frame(FrameType.END, record), position)) < 0:
-                    is_clear = False  # another version encoded it differently
+                blank_frame = frame(FrameType.END, blank)
+                if os.pread(file.fileno(), 5, position) != blank_frame[:5]:
+                    is_clear = False  # the lengths differ, since another version encoded it differently
                     continue
-                file.seek(found)
-                position = found + file.write(frame(FrameType.END, blank))
+                file.seek(position)
+                file.write(blank_frame)
                 file.flush()
                 os.fsync(file.fileno())
-    except (CorruptSegment, OSError, ValueError):  # an empty file cannot be mapped
+    except (CorruptSegment, OSError):
         return False
     return is_clear
 

@@ -5,7 +5,9 @@ Each process writes to a directory of its own. It holds a lock on that directory
 
 import fcntl
 import logging
+import mmap
 import os
+import re
 import shutil
 import struct
 import threading
@@ -13,7 +15,9 @@ import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from enum import IntEnum
+from itertools import islice
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 import msgspec
 
@@ -23,10 +27,12 @@ from counterfoil.records.record import Record
 
 logger = logging.getLogger(__name__)
 
-HEADER = b"counterfoil-journal 1\n"
+HEADER = b"counterfoil-journal 2\n"
 SUFFIX = ".journal"
 
-_FRAME = struct.Struct("<BII")  # type, length and CRC-32 of the payload
+_FRAME = struct.Struct("<BII")  # type, length of the payload, and checksum
+_FRAME_START = re.compile(rb"(?=[\1\2].{8}(?:[\x80-\x8f]|\xde..)\xaarequest_id)", re.DOTALL)  # every record begins so
+_ENDS_TRIED = 64  # for a frame whose length may be wrong
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Record).decode
 
@@ -51,36 +57,87 @@ class FrameType(IntEnum):
 
 
 class CorruptSegment(CounterfoilError):
-    """The rest of a journal file cannot be read."""
+    """Part of a journal file cannot be read."""
+
+
+class Frame(NamedTuple):
+    """An intact frame of a segment."""
+
+    position: int
+    type: int
+    payload: bytes
 
 
 def frame(frame_type: FrameType, record: Record) -> bytes:
     payload = _encode(record)
-    return _FRAME.pack(frame_type, len(payload), zlib.crc32(payload)) + payload
+    return _FRAME.pack(frame_type, len(payload), zlib.crc32(payload, _seed(frame_type))) + payload
+
+
+def _seed(frame_type: int) -> int:
+    """Return the start value of a frame's checksum, which makes it cover the file's version and the frame's type."""
+    return zlib.crc32(HEADER + bytes([frame_type]))
 
 
 def read_records(path: Path, frame_type: FrameType) -> Iterator[Record]:
-    """Yield the records of one frame type. Raise `CorruptSegment` at the first damaged or incomplete frame."""
+    """Yield the intact records of one frame type. Then raise `CorruptSegment` if any part was damaged or cut short."""
+    return (record for _, record in read_positioned_records(path, frame_type))
+
+
+def read_positioned_records(path: Path, frame_type: FrameType) -> Iterator[tuple[int, Record]]:
+    """Do the same as `read_records`, and also yield the position of each record's frame."""
+    damaged: list[int] = []
     with path.open("rb", buffering=1 << 20) as file:
-        if not HEADER.startswith(file.read(len(HEADER))):
-            raise CorruptSegment("it is damaged, or a newer version wrote it")
-        size = path.stat().st_size
-        position = len(HEADER)
-        while len(frame_header := file.read(_FRAME.size)) == _FRAME.size:
-            found, length, checksum = _FRAME.unpack(frame_header)
-            if found not in (FrameType.START, FrameType.END):
-                raise CorruptSegment(f"it is damaged at byte {position}")
-            if position + _FRAME.size + length > size:
-                raise CorruptSegment(f"it ends inside the frame at byte {position}")
-            payload = file.read(length)
-            if zlib.crc32(payload) != checksum:
-                raise CorruptSegment(f"it is damaged at byte {position}")
-            if found == frame_type:
+        for found in _frames(file, damaged):
+            if found.type == frame_type:
                 try:
-                    yield _decode(payload)
-                except msgspec.DecodeError:
-                    raise CorruptSegment(f"the frame at byte {position} is not a record") from None
-            position += _FRAME.size + length
+                    yield found.position, _decode(found.payload)
+                except (msgspec.DecodeError, UnicodeDecodeError):
+                    damaged.append(found.position)
+    if damaged and damaged[0] == 0:
+        raise CorruptSegment("its first line is damaged, or a newer version wrote it")
+    if damaged:
+        more = f" and {len(damaged) - 1:,} more" if len(damaged) > 1 else ""
+        raise CorruptSegment(f"the frame at byte {damaged[0]}{more} cannot be read")
+
+
+def _frames(file: BinaryIO, damaged: list[int]) -> Iterator[Frame]:
+    """Yield the intact frames, and add the positions of the others to `damaged`."""
+    header = file.read(len(HEADER))
+    is_version_1 = header[-2:-1] == b"1"  # its checksums cover only the payload
+    if not (HEADER.startswith(header) or header == b"counterfoil-journal 1\n"):
+        damaged.append(0)
+    size, position = os.fstat(file.fileno()).st_size, len(HEADER)
+    while position + _FRAME.size <= size:
+        frame_type, length, checksum = _FRAME.unpack(file.read(_FRAME.size))
+        seeds = (_seed(frame_type), 0) if is_version_1 else (_seed(frame_type),)
+        end = position + _FRAME.size + length
+        payload = file.read(length) if end <= size and frame_type in (FrameType.START, FrameType.END) else None
+        if payload and any(zlib.crc32(payload, seed) == checksum for seed in seeds):
+            yield Frame(position, frame_type, payload)
+        else:
+            damaged.append(position)
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                end = file.seek(_end_of_damage(data, position, seeds))
+        position = end
+
+
+def _end_of_damage(data: mmap.mmap, position: int, seeds: tuple[int, ...]) -> int:
+    """Return where the frame after a damaged one starts.
+
+    A search for it comes last, since a caller's text in the damaged frame could be made to look like a frame.
+    """
+    _, length, checksum = _FRAME.unpack_from(data, position)
+    start = position + _FRAME.size
+    later = [found.start() for found in islice(_FRAME_START.finditer(data, position + 1), _ENDS_TRIED)] + [len(data)]
+    for running in seeds:  # only the length is wrong, if the checksum fits another one
+        for begin, end in zip([start, *later], later[:_ENDS_TRIED], strict=False):
+            if (running := zlib.crc32(data[max(begin, start) : end], running)) == checksum:
+                return end
+    declared_end: int = start + length
+    if declared_end == len(data) or (declared_end < len(data) and _FRAME_START.match(data, declared_end)):
+        return declared_end
+    is_cut_short = declared_end > len(data) and _FRAME_START.match(data, position)
+    return len(data) if is_cut_short else later[0]
 
 
 class Journal:
