@@ -6,7 +6,7 @@ import time
 
 import pytest
 import trustme
-from counterfoil_sdk import AuditClient, NoReceipt, PromptBlocked
+from counterfoil_sdk import AuditClient, NoReceipt, PromptBlocked, RecordLost
 from counterfoil_sdk.connections import Backend
 from counterfoil_sdk.errors import BackendError
 
@@ -257,7 +257,8 @@ def test_an_unusable_spool_is_left_alone_and_reaches_only_calls_that_require_a_r
         rig.sql("PRAGMA user_version = 2")
         rig.sql(f"PRAGMA application_id = {int.from_bytes(b'CFSP') if damage == 'format 2' else 0}")
     before = rig.spool.read_bytes()
-    assert rig.client().audit(str.upper)("a") == "A"
+    with pytest.warns(RecordLost):
+        assert rig.client().audit(str.upper)("a") == "A"
     assert "a record was lost" in caplog.text
     with pytest.raises(NoReceipt, match=damage.replace("garbage", "not a database")):
         log(rig.client(audit_required=True), 1)
@@ -267,7 +268,9 @@ def test_an_unusable_spool_is_left_alone_and_reaches_only_calls_that_require_a_r
 def test_a_full_spool_keeps_its_old_records_and_the_backend_sees_the_gap(rig):
     rig.fail_posts()
     client = rig.client(spool_max_rows=2)
-    assert [each["status"] for each in log(client, 3)] == ["queued", "queued", "lost"]
+    with pytest.warns(RecordLost, match="the spool is full"):
+        assert [each["status"] for each in log(client, 3)] == ["queued", "queued", "lost"]
+    assert client.lost_records == 1
     assert not client.flush()
     rig.heal()
     assert client.flush()

@@ -3,7 +3,17 @@
 from typing import TYPE_CHECKING
 
 from counterfoil_sdk.audit.client import AuditClient
-from counterfoil_sdk.errors import AnswerBlocked, BackendError, Blocked, CounterfoilError, NoReceipt, PromptBlocked
+from counterfoil_sdk.errors import (
+    AnswerBlocked,
+    BackendError,
+    Blocked,
+    CounterfoilError,
+    NoReceipt,
+    PromptBlocked,
+    RecordLost,
+    SpoolError,
+    SpoolFull,
+)
 
 __version__ = "0.1.0"
 __all__ = [
@@ -14,7 +24,10 @@ __all__ = [
     "CounterfoilError",
     "NoReceipt",
     "PromptBlocked",
+    "RecordLost",
     "SandboxClient",
+    "SpoolError",
+    "SpoolFull",
 ]
 
 if TYPE_CHECKING:

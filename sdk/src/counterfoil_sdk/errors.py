@@ -43,6 +43,14 @@ class SpoolError(CounterfoilError):
     """The spool cannot be read or written, or is full."""
 
 
+class SpoolFull(SpoolError):
+    """The spool has no room for a record, so the call was not made."""
+
+
+class RecordLost(RuntimeWarning):
+    """A call was made, and its record could not be saved."""
+
+
 class BackendError(CounterfoilError):
     """A request failed. `status` is None if there was no response, and `code` is the server's error code."""
 

@@ -14,6 +14,7 @@ from counterfoil_sdk.errors import log
 
 Mode = Literal["observe", "redact", "block"]
 Scan = Literal["off", "observe", "block"]
+WhenFull = Literal["warn", "wait", "raise"]
 Classifier = Callable[[str], bool]
 MODES = ("observe", "redact", "block")
 DEFAULT_URL = "http://127.0.0.1:8780"
@@ -41,6 +42,8 @@ class Options(TypedDict, total=False):
     salt_sidecar: str | Path | None
     spool_path: str | Path | None
     spool_max_rows: int | None
+    spool_full: WhenFull | None
+    spool_wait_timeout: float | None
     spool_receipt_ttl: float | None
     desktop_ping: bool | None
     udp_port: int | None
@@ -69,6 +72,8 @@ class Settings:
     commitment_key: str | None = field(default=None, repr=False)
     salt_sidecar: Path | None = None
     spool_max_rows: int = 100_000
+    spool_full: WhenFull = "warn"
+    spool_wait_timeout: float = 60
     spool_receipt_ttl: float = 7 * 24 * 3600
     desktop_ping: bool = True
     udp_port: int = 9999
@@ -143,12 +148,14 @@ def parse_setting(name: str, value: Any) -> object:
             return one_of(MODES, value)
         case "response_scan":
             return one_of(("off", "observe", "block"), value)
+        case "spool_full":
+            return one_of(("warn", "wait", "raise"), value)
         case "allow_insecure" | "org_policy" | "audit_required" | "desktop_ping":
             yes = ("on", "true", "yes", "1")
             return one_of((*yes, "off", "false", "no", "0"), value) in yes
         case "org_policy_ttl":
             return _between(0.05, float(value), 1e6)
-        case "receipt_timeout" | "exit_timeout":
+        case "receipt_timeout" | "exit_timeout" | "spool_wait_timeout":
             return _between(0, float(value), 1e6)
         case "spool_receipt_ttl":
             return _between(0, float(value), 1e10)

@@ -82,6 +82,7 @@ class Call:
 
     def admit(self, local: Mode | None) -> Outcome | None:
         """Check the prompt, redacting it if the mode says so. Return an outcome if the function must not run."""
+        self.auditor.recorder.require_room()
         workspace = self.auditor.workspace.mode() if self.auditor.workspace else None
         mode = effective_mode(local, workspace)
         if mode == "observe":

@@ -113,6 +113,11 @@ class AuditClient:
         saved = await off_loop(lambda: self._log(prompt, response, labels, event_type, metadata))
         return await self._recorder.confirm_async(saved)
 
+    @property
+    def lost_records(self) -> int:
+        """The number of this client's records that could not be saved."""
+        return self._recorder.lost_records
+
     def check(self, prompt: object, policy: str = "default") -> Findings:
         """Return the rules that a prompt matches. Nothing is recorded or sent."""
         return self._auditor.check(snapshot(prompt), fields.policy_tag(policy))
@@ -152,6 +157,7 @@ class AuditClient:
         self, prompt: object, response: object, labels: Labels, event_type: str, metadata: Mapping[str, Any] | None
     ) -> SaveResult:
         fields.validate("event_type", event_type)
+        self._recorder.require_room()
         prompt_copy, answer_copy, found = snapshot(prompt), snapshot(response), AnswerMetadata()
         self._auditor.attempt(lambda: found.read(response), None)
         signals = sorted(self._auditor.signals(prompt_copy, answer_text(answer_copy.value)))

@@ -2,7 +2,9 @@
 
 import logging
 import sys
+import time
 import uuid
+import warnings
 from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -13,8 +15,10 @@ from counterfoil_sdk.audit import values
 from counterfoil_sdk.delivery.desktop import signal
 from counterfoil_sdk.delivery.sender import Sender
 from counterfoil_sdk.delivery.spool import Spool
-from counterfoil_sdk.errors import NoReceipt, SpoolError, Warnings
+from counterfoil_sdk.errors import NoReceipt, RecordLost, SpoolError, SpoolFull, Warnings
 from counterfoil_sdk.settings import Settings
+
+_WAIT_STEP_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class SaveResult:
 
     summary: dict[str, Any]
     receipt: Future[dict[str, Any]] | None = None
+    loss: str | None = None  # why the record was lost
 
 
 class Recorder:
@@ -42,6 +47,19 @@ class Recorder:
         self._key = values.commitment_key(settings) if settings.api_key else ""
         self.spool = Spool(settings)
         self.sender = Sender(settings, self.spool, warn)
+        self.lost_records = 0
+
+    def require_room(self) -> None:
+        """Wait for room in the spool or raise SpoolError, as `spool_full` says. Call it before the work to record."""
+        settings = self._settings
+        if settings.spool_full == "warn" or not settings.api_key:
+            return
+        deadline = time.monotonic() + (settings.spool_wait_timeout if settings.spool_full == "wait" else 0)
+        while self.spool.is_full():
+            if time.monotonic() >= deadline:
+                raise SpoolFull(self.spool.full_message)
+            self.sender.flush(0)  # ends the sender's backoff
+            time.sleep(_WAIT_STEP_SECONDS)
 
     def save(
         self, labels: Labels, event_type: str, prompt: str, answer: str, signals: list[str], metadata: Mapping[str, Any]
@@ -81,7 +99,7 @@ class Recorder:
     def confirm(self, saved: SaveResult) -> dict[str, Any]:
         """Return the receipt if one is required, or else the summary. Raise NoReceipt if it does not arrive."""
         if saved.receipt is None or sys.is_finalizing():
-            return saved.summary
+            return _unconfirmed(saved)
         try:
             return saved.receipt.result(self._settings.receipt_timeout)
         except TimeoutError:
@@ -91,7 +109,7 @@ class Recorder:
         import asyncio
 
         if saved.receipt is None:
-            return saved.summary
+            return _unconfirmed(saved)
         try:
             return await asyncio.wait_for(asyncio.wrap_future(saved.receipt), self._settings.receipt_timeout)
         except TimeoutError:
@@ -104,9 +122,11 @@ class Recorder:
 
     def _lost(self, event_id: str, error: SpoolError) -> SaveResult:
         self._warn(f"a record was lost: {error}", logging.ERROR)
+        self.lost_records += 1
         receipt: Future[dict[str, Any]] = Future()
         receipt.set_exception(NoReceipt(f"the record was lost: {error}"))
-        return SaveResult({"status": "lost", "event_id": event_id}, receipt if self._settings.audit_required else None)
+        must_raise = self._settings.audit_required or self._settings.spool_full != "warn"
+        return SaveResult({"status": "lost", "event_id": event_id}, receipt if must_raise else None, str(error))
 
     def _salt(self, event_id: str) -> str | None:
         if not (path := self._settings.salt_sidecar):
@@ -116,3 +136,9 @@ class Recorder:
         except OSError as error:
             self._warn(f"records are not salted, because {path} cannot be written: {error.strerror}")
             return None
+
+
+def _unconfirmed(saved: SaveResult) -> dict[str, Any]:
+    if saved.loss:
+        warnings.warn(f"counterfoil: a record was lost: {saved.loss}", RecordLost, stacklevel=1)
+    return saved.summary

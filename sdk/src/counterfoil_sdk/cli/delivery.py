@@ -17,6 +17,7 @@ from counterfoil_sdk.audit.values import commitment_key
 from counterfoil_sdk.cli.terminal import say
 from counterfoil_sdk.connections import Backend
 from counterfoil_sdk.delivery.desktop import HOST
+from counterfoil_sdk.delivery.repair import damaged_copies
 from counterfoil_sdk.delivery.sender import Sender
 from counterfoil_sdk.delivery.spool import FORMAT, Row, Spool
 from counterfoil_sdk.errors import BackendError, CounterfoilError, Warnings, log
@@ -132,7 +133,9 @@ def _spool(settings: Settings) -> Results:
             advice = f"{count.records:,} {count.state} under another key or URL ({count.url}): `retry` with those"
             yield (WARN, advice)
     if sum(count.records for count in counts_by_route if count.state != "delivered") >= settings.spool_max_rows:
-        yield FAIL, "full, so new records are lost"
+        yield FAIL, "full, so new records are lost" if settings.spool_full == "warn" else "full, so calls are held back"
+    for copy in damaged_copies(settings.spool_path):
+        yield WARN, f"the spool was damaged and has been rebuilt. Delete {copy} once you no longer need it"
     if lost := spool.lost():
         yield WARN, f"{lost:,} lost so far because the spool was full"
     for row in spool.newest_stripped(MAX_LISTED):

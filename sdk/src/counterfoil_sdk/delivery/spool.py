@@ -2,21 +2,26 @@
 
 import hashlib
 import json
+import math
 import os
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+from counterfoil_sdk.delivery.repair import is_damage, rebuild
 from counterfoil_sdk.delivery.worker import at_fork
-from counterfoil_sdk.errors import SpoolError
+from counterfoil_sdk.errors import SpoolError, log
 from counterfoil_sdk.files import create_once
 from counterfoil_sdk.settings import Settings
 
+T = TypeVar("T")
+
 LEASE_SECONDS = 2
+DAMAGED = "it is damaged in the spool"
 COLUMNS = "id, client_id, client_seq, body, state, note, receipt"
 FORMAT = 1
 APPLICATION_ID = int.from_bytes(b"CFSP")
@@ -63,6 +68,7 @@ class Row(NamedTuple):
     state: str  # waiting, delivered or refused
     note: str | None
     receipt: dict[str, Any] | None
+    is_damaged: bool = False  # then `record` has only a stand-in for its event id
 
 
 class SpoolCounts(NamedTuple):
@@ -85,8 +91,11 @@ class Spool:
     def add(self, record: Mapping[str, Any]) -> tuple[int, int]:
         """Save a record under its client's next sequence number. Return the row's id and that number."""
         route, own_id = self._route
-        client, limit = self._settings.client_id or own_id, self._settings.spool_max_rows
-        with self.database.connected() as sql:
+        client = self._settings.client_id or own_id
+        # In the other modes the call was let in while there was room, so its record is kept in any case.
+        limit = self._settings.spool_max_rows if self._settings.spool_full == "warn" else math.inf
+
+        def insert(sql: sqlite3.Connection) -> tuple[int, int]:
             added = sql.execute(
                 "INSERT INTO records (route, client_id, client_seq, body) "
                 "SELECT :route, :client, coalesce((SELECT last FROM counters WHERE client_id = :client), 0) + 1, :body "
@@ -101,11 +110,27 @@ class Spool:
                 "INSERT INTO counters VALUES (?, 1) ON CONFLICT (client_id) DO UPDATE SET last = last + 1", [client]
             )
             sql.execute("UPDATE totals SET lost = lost + 1")
-        raise SpoolError(f"the spool is full, with {limit:,} undelivered records: run `counterfoil-sdk doctor`")
+            raise SpoolError(self.full_message)
+
+        return self.database.run(insert)
+
+    def is_full(self) -> bool:
+        return bool(self._run("SELECT undelivered >= ? FROM totals", self._settings.spool_max_rows)[0][0])
+
+    @property
+    def full_message(self) -> str:
+        limit = self._settings.spool_max_rows
+        return f"the spool is full, with {limit:,} undelivered records: run `counterfoil-sdk doctor`"
 
     def oldest_waiting(self, limit: int) -> list[Row]:
+        """Return the next records to send. Damaged ones are set aside, so that they hold up no others."""
         where = "state = 'waiting' AND route = ? AND due <= ? ORDER BY id LIMIT ?"
-        return self._rows(where, self._route[0], time.time(), limit)
+        rows = self._rows(where, self._route[0], time.time(), limit)
+        for row in rows:
+            if row.is_damaged:
+                self.refuse(row, DAMAGED)
+                log.error("counterfoil: a record cannot be sent, as %s: run `counterfoil-sdk doctor`", DAMAGED)
+        return [row for row in rows if not row.is_damaged]
 
     def row(self, row_id: int) -> Row | None:
         return next(iter(self._rows("id = ?", row_id)), None)
@@ -146,13 +171,12 @@ class Spool:
 
     def lease(self, sender: str) -> bool:
         """Try to become the route's only sender. Two at once would only waste requests, as a resend is safe."""
-        with self.database.connected() as sql:
-            taken = sql.execute(
-                "UPDATE routes SET sender = :sender, leased_at = :now "
-                "WHERE id = :route AND (sender = :sender OR abs(:now - leased_at) > :seconds)",
-                {"sender": sender, "now": time.time(), "route": self._route[0], "seconds": LEASE_SECONDS},
-            )
-            return taken.rowcount > 0
+        statement = (
+            "UPDATE routes SET sender = :sender, leased_at = :now "
+            "WHERE id = :route AND (sender = :sender OR abs(:now - leased_at) > :seconds)"
+        )
+        values = {"sender": sender, "now": time.time(), "route": self._route[0], "seconds": LEASE_SECONDS}
+        return self.database.run(lambda sql: sql.execute(statement, values).rowcount > 0)
 
     def release(self, sender: str) -> None:
         self._run("UPDATE routes SET sender = NULL, leased_at = 0 WHERE sender = ?", sender)
@@ -209,15 +233,25 @@ class Spool:
         return route, client_id
 
     def _run(self, query: str, *values: object) -> list[Any]:
-        with self.database.connected() as sql:
-            return sql.execute(query, values).fetchall()
+        return self.database.run(lambda sql: sql.execute(query, values).fetchall())
 
     def _rows(self, where: str, *values: object) -> list[Row]:
         rows, query = [], f"SELECT {COLUMNS} FROM records WHERE {where}"
         for row_id, client, seq, body, state, note, receipt in self._run(query, *values):
-            record = json.loads(body) | {"client_id": client, "client_seq": seq}
-            rows.append(Row(row_id, record, state, note, receipt and json.loads(receipt)))
+            record = _json_object(body)
+            is_damaged = not (record and isinstance(record.get("event_id"), str))
+            record = {"event_id": f"damaged-{row_id}"} if record is None or is_damaged else record
+            record |= {"client_id": client, "client_seq": seq}
+            rows.append(Row(row_id, record, state, note, _json_object(receipt), is_damaged))
         return rows
+
+
+def _json_object(text: object) -> dict[str, Any] | None:
+    """Decode a stored object, or return None if it is absent or damaged. What was written is ASCII."""
+    with suppress(ValueError):
+        if isinstance(text, str) and text.isascii() and isinstance(value := json.loads(text), dict):
+            return value
+    return None
 
 
 def _append_note(row: Row, text: str) -> str:
@@ -248,6 +282,17 @@ class Database:
         finally:
             self._lock.release()
 
+    def run(self, step: Callable[[sqlite3.Connection], T]) -> T:
+        """Run a step on the connection. If SQLite finds the file damaged, rebuild it and run the step again."""
+        with self.connected() as sql:
+            try:
+                return step(sql)
+            except sqlite3.DatabaseError as error:
+                if not is_damage(error):
+                    raise
+            rebuild(sql, self.path, SCHEMA)
+            return step(sql)
+
     def close(self) -> None:
         """Close the connection. The next use reopens it."""
         with self._lock:
@@ -258,6 +303,7 @@ class Database:
     def _open(self) -> sqlite3.Connection:
         create_once(self.path, b"")
         connection = sqlite3.connect(self.path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+        connection.text_factory = lambda text: text.decode(errors="replace")  # a damaged row must not fail a query
         try:
             self._prepare(connection)
         except BaseException:
