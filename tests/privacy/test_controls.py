@@ -14,7 +14,7 @@ DEFAULTS = {
     "log_input_output": False,
     "sampling_rate": 1.0,
     "log_raw_stream": False,
-    "max_logged_body_bytes": 1048576,
+    "max_logged_body_bytes": None,
     "mask_sensitive_data": True,
     "sensitive_keys": "",
     "log_retention_days": 30,
@@ -63,6 +63,27 @@ def test_the_header_beats_sampling_and_the_cap_beats_the_header(gateway):
     gateway.set_logging(max_logged_body_bytes=150)
     reply = CHAT.call(gateway, headers=FULL)
     assert sides(gateway, reply) == (CHAT.request, {"_truncated": True, "size": len(reply.content)})
+
+
+@pytest.mark.parametrize("sample", CONVERSATIONS, ids=str)
+def test_by_default_only_what_a_turn_adds_counts_against_the_cap(gateway, provider, sample, tmp_path):
+    provider.script, run = sample.script, {"x-correlation-id": f"long{sample.path.replace('/', '-')}"}
+    field = "input" if "input" in sample.request else "messages"
+    turns = [{"role": "user", "content": f"turn {number} " + "word " * 20_000} for number in range(15)]
+    for count in (14, 15):  # the first is also what a node sees of a conversation that began on another
+        assert sides(gateway, sample.call(gateway, headers=run, **{field: turns[:count]}))[0][field] == turns[:count]
+    assert "Wrote 2 calls" in gateway.run("export", "--run", run["x-correlation-id"], "-o", tmp_path / "run.cfr").stderr
+    huge = [*turns[:1], {"role": "user", "content": "word " * 220_000}]
+    assert sides(gateway, sample.call(gateway, **{field: huge}))[0]["_truncated"]
+    gateway.set_logging(max_logged_body_bytes=1 << 20)
+    assert sides(gateway, sample.call(gateway, **{field: turns}))[0]["_truncated"]
+
+
+def test_by_default_a_raw_stream_over_the_cap_is_kept_rebuilt(gateway, provider):
+    long_id = chunk({"content": "ab"}).replace(b"data: {", b'data: {"padding":"%s",' % (b"x" * 4000))
+    provider.streams([long_id * 300, chunk({}, "stop", usage=CHAT_USAGE), event("[DONE]")])
+    response = sides(gateway, CHAT.call(gateway, headers=FULL, stream=True))[1]
+    assert response["choices"][0]["message"]["content"] == "ab" * 300
 
 
 def test_sampling_keeps_some_calls_whole(gateway):

@@ -20,7 +20,8 @@ _DAYS = f"a whole number of days up to {MAX_DAYS}, or 0 for ever"
 
 Days = Annotated[int, Meta(ge=0, le=MAX_DAYS, description=_DAYS)]
 OwnDays = Annotated[Days | None, Meta(description=_DAYS)]  # None follows log_retention_days
-_Bytes = Annotated[int, Meta(ge=0, le=2**40, description="a number of bytes, or 0 for no limit")]
+_BYTES = "a number of bytes, or 0 for no limit"
+_Bytes = Annotated[Annotated[int, Meta(ge=0, le=2**40)] | None, Meta(description=_BYTES)]
 
 BackendName = Literal["searxng", "ollama"]
 
@@ -45,7 +46,7 @@ class LoggingSettings(Struct, frozen=True):
     audit_sampling_rate: OptionalRate = None  # accepted because API clients send it, but has no effect
     verbose_routing_logs: Switch = False  # adds smart routing's signals and candidates to a row
     log_raw_stream: Switch = False
-    max_logged_body_bytes: _Bytes = 1 << 20
+    max_logged_body_bytes: _Bytes = None  # None limits only what is new in a body, to 1 MiB
     mask_sensitive_data: Switch = True
     sensitive_keys: Annotated[
         str,
@@ -87,6 +88,11 @@ class LoggingSettings(Struct, frozen=True):
             and not self.mask_sensitive_data,
         }
         return [sentence for sentence, applies in problems.items() if applies]
+
+    @property
+    def body_limit(self) -> int:
+        """The limit on a body in bytes, whether or not it was set. 0 means no limit."""
+        return 1 << 20 if self.max_logged_body_bytes is None else self.max_logged_body_bytes
 
     def retention_days(self, log_type: str) -> int:
         """Return how many days log rows of this type are kept. 0 means for ever."""

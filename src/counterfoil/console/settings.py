@@ -21,7 +21,7 @@ BODIES = (
     Field("log_raw_stream", "Keep raw streams", "switch", "The events as they arrived. They take far more space."),
     Field("verbose_routing_logs", "Explain smart routing", "switch", "Adds its signals and candidates to a row."),
     Field("sampling_rate", "Fraction of bodies kept", "fraction", "From 0 to 1."),
-    Field("max_logged_body_bytes", "Largest body in bytes", "integer", "0 is no limit."),
+    Field("max_logged_body_bytes", "Largest body in bytes", "integer", "0 is no limit.", "1 MiB of new content"),
     Field("sensitive_keys", "More fields to mask", "textarea", "Their names, one on each line or with commas between."),
 )
 RETENTION = (

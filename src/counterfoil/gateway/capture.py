@@ -34,7 +34,7 @@ class BodyCapture:
     @property
     def raw_limit(self) -> int | None:
         """How many bytes of a stream to keep as they came. 0 is no limit."""
-        return self._privacy.settings.max_logged_body_bytes if self._wants_raw else None
+        return self._privacy.settings.body_limit if self._wants_raw else None
 
     async def prepare(self, request: ModelRequest | None, response: Response) -> None:
         """Do the work of `bodies` in a thread, if there is enough of it to delay other calls."""
@@ -68,9 +68,11 @@ class BodyCapture:
 
     def _stream(self, stream: StreamObserver) -> Blob | None:
         rebuilt = stream.accumulated()
-        if self._wants_raw:
-            if marker := self._privacy.truncated(stream.size):
-                return marker
+        marker = self._privacy.truncated(stream.size) if self._wants_raw else None
+        # Events are many times the size of what they carry, so the default limit falls back on the rebuilt response.
+        if marker and (self._privacy.settings.max_logged_body_bytes is not None or rebuilt is None):
+            return marker
+        if self._wants_raw and not marker:
             # Events cut a secret into fragments that masking would not find.
             self.withheld_raw = rebuilt is not None and self._privacy.would_mask(rebuilt)
             if not self.withheld_raw:

@@ -16,6 +16,7 @@ from counterfoil.records.secrets import SecretNames, Sensitivity
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import BadJson, Members
 from counterfoil.wire.request import ModelRequest
+from counterfoil.wire.transcript import history_bytes
 
 NOT_ASSEMBLED = b'{"streaming":true,"_assembled":false}'
 # For unmasked recordings: everything is kept byte for byte, except the credentials that the gateway has seen.
@@ -111,7 +112,7 @@ class PrivacyFilter(Struct, frozen=True, eq=False):
             return None
         if binary or 0 in body:
             return Blob.of(b'{"$binary":true,"size":%d}' % len(body))
-        if marker := self.truncated(len(body)):
+        if (marker := self.truncated(len(body))) and not self._is_mostly_history(body, members):
             return marker
         try:
             if members and (blob := self._splitter.split_parsed(_without(self._callers_secrets, body), members)):
@@ -142,12 +143,18 @@ class PrivacyFilter(Struct, frozen=True, eq=False):
 
     def truncated(self, size: int) -> Blob | None:
         """Return the marker for a body of this size, or None if the size is within the limit."""
-        if 0 < self.settings.max_logged_body_bytes < size:
+        if 0 < self.settings.body_limit < size:
             return Blob.of(b'{"_truncated":true,"size":%d}' % size)
         return None
 
     def would_mask(self, json: bytes) -> bool:
         return self._split(json).assemble() != json
+
+    def _is_mostly_history(self, body: bytes, members: Members | None) -> bool:
+        """Tell whether the default limit applies, and what a request adds to its conversation is within it."""
+        if self.settings.max_logged_body_bytes is not None or not members:
+            return False
+        return len(body) - history_bytes(members) <= self.settings.body_limit
 
     def _split(self, json: bytes) -> Blob:
         return self._splitter.split(_without(self._callers_secrets, json))

@@ -12,6 +12,7 @@ from operator import is_not
 from typing import NamedTuple
 
 from counterfoil.core.text import common_prefix_length
+from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import JsonObject, as_object, as_objects, as_text
 
 AGENT_SPEAKERS = ("assistant", "reasoning", "tool call", "refusal")
@@ -53,6 +54,18 @@ def request_turns(request: object) -> Iterator[Turn]:
         yield Turn("tools", ", ".join(_name(tool) or as_text(tool.get("type")) for tool in tools))
     for name in ("messages", "input", "prompt"):
         yield from _turns("user", fields.get(name))
+
+
+def history_bytes(members: jsontext.Members) -> int:
+    """Return the size of a request's messages before its last one, which a conversation repeats from turn to turn.
+
+    It depends on the request alone, so it is the same on every node and after a restart.
+    """
+    for name in filter(members.__contains__, _MESSAGE_FIELDS):
+        if (text := bytes(members[name])).startswith(b"[") and (spans := jsontext.element_spans(text)):
+            last = spans[-1][0]
+            return last if text.startswith(b"{", last) else 0  # texts to embed are no conversation
+    return 0
 
 
 def response_turns(response: object) -> Iterator[Turn]:
