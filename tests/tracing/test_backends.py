@@ -2,9 +2,12 @@ import ssl
 import subprocess
 import sys
 import threading
+import time
+from email.utils import formatdate
 
 import pytest
 import trustme
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from counterfoil.config import LoggingSettings
 from counterfoil.core.errors import ConfigError
@@ -68,6 +71,61 @@ def test_a_passing_failure_is_tried_again(receiver):
     assert (receiver.received[0].body, tracing.queue.dropped) == (receiver.received[1].body, {})
 
 
+@pytest.mark.parametrize("as_date", [False, True])
+def test_a_backend_is_left_alone_for_as_long_as_it_asks(receiver, as_date):
+    times, allowed_at = [], []
+
+    def throttle(exchange):
+        times.append(time.time())
+        allowed_at.append(int(times[0]) + 3 if as_date else times[0] + 2)
+        wait = formatdate(allowed_at[0], usegmt=True) if as_date else "2"
+        exchange.reply(b"", 200 if len(times) > 1 else 429, {"Retry-After": wait})
+
+    receiver.script, tracing = throttle, tracing_with(receiver.otlp_env)
+    tracing.call(record("one"))
+    eventually(lambda: tracing.queue.sent)
+    tracing.close()
+    assert (len(times), times[1] > allowed_at[0] - 0.05, tracing.queue.dropped) == (2, True, {})
+
+
+def test_throttling_outlasts_three_tries_and_a_shutdown_does_not_cut_it_short(receiver):
+    waits = iter(["0.01"] * 4 + ["60"])
+    receiver.script = lambda exchange: exchange.reply(b"", 503, {"retry-after": next(waits)})
+    tracing = tracing_with(receiver.otlp_env)
+    tracing.call(record("one"))
+    eventually(lambda: len(receiver.received) == 5)
+    tracing.call(record("two"))
+    tracing.close()
+    assert len(receiver.received) == 5
+
+
+@pytest.mark.parametrize(
+    ("answer", "rejected", "logged"),
+    [
+        ({"rejected_spans": 1, "error_message": "too old\n"}, 1, "it rejected 1 of a batch (too old\\n)"),
+        ({"error_message": "slow down"}, 0, "were accepted with a warning: slow down"),
+        (b'{"partialSuccess": {"rejectedSpans": "1"}}', 1, "it rejected 1 of a batch (no reason given)"),
+        (b'{"id": "a job of its own"}', 0, ""),
+        (b"OK", 0, ""),
+    ],
+)
+def test_a_partial_success_is_counted_and_reported_and_not_sent_again(receiver, caplog, answer, rejected, logged):
+    kind = "application/json"
+    if isinstance(answer, dict):
+        answer, kind = ExportTraceServiceResponse(partial_success=answer).SerializeToString(), "application/x-protobuf"
+    receiver.script = lambda exchange: exchange.reply(answer, content_type=kind)
+    tracing = tracing_with(receiver.otlp_env)
+    tracing.call(record("one"))
+    eventually(lambda: not tracing.queue.size)
+    tracing.close()
+    assert (len(receiver.received), tracing.queue.sent, tracing.queue.dropped["rejected"]) == (
+        1,
+        1 - rejected,
+        rejected,
+    )
+    assert (logged in caplog.text, len(caplog.messages)) == (True, bool(logged))
+
+
 @pytest.mark.parametrize("status", [401, 307])
 def test_a_refusal_is_counted_and_warned_of_once(receiver, caplog, status):
     receiver.replies(b"hidden", status=status, headers={"location": f"{receiver.origin}/elsewhere"})
@@ -120,7 +178,7 @@ def test_no_destination_is_guessed(caplog):
     assert otlp_backend({f"{OTLP}HEADERS": "a=1"}) is None
     for off in ({"OTEL_SDK_DISABLED": "TRUE"}, {"OTEL_TRACES_EXPORTER": "none"}, {f"{OTLP}PROTOCOL": "grpc"}):
         assert otlp_backend(HERE | off) is None
-    assert ("needs LANGFUSE_HOST" in caplog.text, "must be http/protobuf" in caplog.text) == (True, True)
+    assert ("needs LANGFUSE_BASE_URL" in caplog.text, "must be http/protobuf" in caplog.text) == (True, True)
 
 
 @pytest.mark.parametrize("setting", ["ENDPOINT", "HEADERS", "TIMEOUT", "CERTIFICATE"])

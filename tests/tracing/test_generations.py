@@ -188,7 +188,16 @@ def test_each_backend_is_addressed_in_its_own_way(traced, provider, otlp, genera
     provider.script = CHAT.script
     reply = CHAT.call(traced)
     at_langfuse, at_otlp = generation_of(reply), generation_of(reply, otlp)
-    assert at_langfuse.attributes == at_otlp.attributes
+    assert at_langfuse.attributes.items() <= at_otlp.attributes.items()
+    assert {name: at_otlp[name] for name in at_otlp.attributes.keys() - at_langfuse.attributes.keys()} == {
+        "gen_ai.input.messages": '[{"role":"user","parts":[{"type":"text","content":"Hello"}]}]',
+        "gen_ai.output.messages": (
+            '[{"role":"assistant","parts":[{"type":"text","content":"Hi there"}],"finish_reason":"stop"}]'
+        ),
+        "input.value": "Hello",
+        "output.value": "Hi there",
+        "output.mime_type": "text/plain",
+    }
     assert (at_langfuse.path, at_otlp.path) == ("/api/public/otel/v1/traces", "/v1/traces")
     assert at_langfuse.headers["authorization"] == f"Basic {b64encode(f'{PUBLIC_KEY}:{SECRET_KEY}'.encode()).decode()}"
     assert at_langfuse.headers["x-langfuse-ingestion-version"] == "4"

@@ -47,6 +47,7 @@ class ProviderProfile:
     regional_multiplier: float = 1  # on list prices, at `other_hosts`
     has_region_in_model_name: bool = False  # the requested name decides the price, as in `us.anthropic.claude-opus-5`
     price_list_id: str | None = None  # its id in genai-prices, if that is not `kind`
+    telemetry_name: str | None = None  # its `gen_ai.provider.name` in OpenTelemetry, if that is not `kind`
     prefixes_models: bool = False  # its model names start with their maker, as in `openai/gpt-5`
     takes_routing_preferences: bool = False  # a request may choose among its backends, in a `provider` field
     example_model: str | None = None  # a cheap model, for the first call that the server suggests
@@ -135,6 +136,7 @@ _BEDROCK = ProviderProfile(
     tier_multipliers={"priority": 1.75, "flex": 0.5},
     has_region_in_model_name=True,
     price_list_id="aws",
+    telemetry_name="aws.bedrock",
 )
 _PROFILES = (
     OPENAI,
@@ -151,6 +153,7 @@ _PROFILES = (
         reasons_silently=True,
         searches_itself=True,
         account_tier="priority",
+        telemetry_name="azure.ai.openai",
     ),
     ProviderProfile(
         "azure-anthropic",
@@ -161,6 +164,7 @@ _PROFILES = (
         key_header="x-api-key",  # a bearer token there is an Entra token
         searches_itself=True,
         price_list_id="azure",
+        telemetry_name="anthropic",  # the conventions name the API that is spoken, not its host
     ),
     _BEDROCK,
     replace(_BEDROCK, kind="bedrock-mantle", origin="https://bedrock-mantle.{region}.api.aws", path="/v1"),
@@ -173,6 +177,7 @@ _PROFILES = (
         omits_service_tier=True,
         tier_multipliers={"priority": 1.8, "flex": 0.5},
         price_list_id="google",
+        telemetry_name="gcp.gemini",
     ),
     ProviderProfile("cerebras", "https://api.cerebras.ai", "CEREBRAS_API_KEY"),
     ProviderProfile(
@@ -211,6 +216,7 @@ _PROFILES = (
         other_hosts=("api.*.mistral.ai",),  # regional endpoints
         standard_tier="standard_only",
         regional_multiplier=1.1,
+        telemetry_name="mistral_ai",
     ),
     ProviderProfile(
         "moonshot",
@@ -238,6 +244,7 @@ _PROFILES = (
         stops_at_hang_up=True,
         reasons_silently=True,
         price_list_id="x-ai",
+        telemetry_name="x_ai",
     ),
     ProviderProfile(
         "ollama", "http://127.0.0.1:11434", "", _TEXT_AND_EMBEDDINGS, is_local=True, relays_cloud_models=True

@@ -190,11 +190,12 @@ def classify_status(status: int, headers: Mapping[bytes, bytes], *, is_callers_a
         status,
         retryable=advice == b"true" or (is_transient and advice != b"false"),
         is_outage=is_transient and not (status == 429 and is_callers_account),
-        retry_after=_parse_retry_after(headers),
+        retry_after=parse_retry_after(headers),
     )
 
 
-def _parse_retry_after(headers: Mapping[bytes, bytes]) -> float | None:
+def parse_retry_after(headers: Mapping[bytes, bytes]) -> float | None:
+    """Return the seconds that a response asks its client to wait, or None. The names must be in lower case."""
     for name, per_second in ((b"retry-after-ms", 1000), (b"retry-after", 1)):
         with suppress(KeyError, ValueError):
             if (seconds := float(headers[name]) / per_second) >= 0:

@@ -64,7 +64,8 @@ class Application:
         allowlist, limiter = ModelAllowlist(self._router), self._limiter("calls")
         admission = KeyAdmission(self._authenticator, access_cache, allowlist, self._budgets, limiter, privacy)
 
-        sink = TracingSink(options.demo.sink(journal) if options.demo else journal, resources.tracing, self._metrics)
+        store = options.demo.sink(journal) if options.demo else journal
+        sink = TracingSink(store, resources.tracing, self._metrics, self._router.provider)
         self._rejections, self._http = RejectionAggregator(sink), HttpUpstream(config, env)
         self._upstream = AuthenticatedUpstream(self._http, env, privacy.add_fetched_key)
         recorder, backends = Recorder(privacy, sink, self._rejections), Backends(lambda: self._router.config, env)

@@ -1,9 +1,11 @@
 """Reads the destinations of spans from the environment."""
 
 import logging
+import math
 import ssl
 from base64 import b64encode
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from urllib.parse import unquote
 
@@ -15,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 _OTLP = "OTEL_EXPORTER_OTLP_"
 _GATHER_MS = 200
+_LANGFUSE_PATH = "api/public/otel/v1/traces"
 _LANGFUSE_KEYS = ("LANGFUSE_PUBLIC_KEY", "LANGFUSE_SECRET_KEY")
 
 
@@ -31,31 +34,69 @@ class Destination:
     gzip: bool = field(default=False, compare=False)
     tls: ssl.SSLContext | None = field(default=None, compare=False)
     secret: str = field(default="", compare=False, repr=False)
+    is_langfuse: bool = field(default=False, compare=False)
+    sample_rate: float = field(default=1, compare=False)
+    max_batch_items: float = field(default=math.inf, compare=False)
+    max_batch_bytes: float = field(default=math.inf, compare=False)
+    attributes: Mapping[str, str] = field(default_factory=dict, compare=False)  # added to each span
+
+    def samples(self, trace_id: str) -> bool:
+        """Decide as OpenTelemetry's ratio sampler does, so that an application and the gateway keep the same traces."""
+        return self.sample_rate == 1 or int(trace_id[-16:], 16) < round(self.sample_rate * 2**64)
 
 
 def langfuse_at(host: str, public_key: str, secret_key: str, name: str, member_id: int | None = None) -> Destination:
     authorization = f"Basic {_basic_credentials(public_key, secret_key)}"
     headers = (("authorization", authorization), ("x-langfuse-ingestion-version", "4"))
-    return Destination(f"{host.rstrip('/')}/api/public/otel/v1/traces", headers, name, member_id, secret=secret_key)
+    url = f"{host.rstrip('/')}/{_LANGFUSE_PATH}"
+    return Destination(url, headers, name, member_id, secret=secret_key, is_langfuse=True)
 
 
 def platform_langfuse(env: Mapping[str, str]) -> Destination | None:
+    """Read the variables of Langfuse's SDK, in its order of precedence. None means that export is off."""
+    if _text(env, "LANGFUSE_TRACING_ENABLED").lower() == "false" or _is_sdk_disabled(env):
+        return None
     public_key, secret_key = (key_from(env, name) for name in _LANGFUSE_KEYS)
     if not (public_key or secret_key):
         return None
-    variable = "LANGFUSE_HOST" if _text(env, "LANGFUSE_HOST") else "LANGFUSE_BASE_URL"
+    variable = "LANGFUSE_BASE_URL" if _text(env, "LANGFUSE_BASE_URL") else "LANGFUSE_HOST"
     if not (public_key and secret_key and _text(env, variable)):
         # The Langfuse SDK would fall back on a hosted service. Prompts go only to an explicit host.
-        logger.warning("Nothing is sent to Langfuse: that needs LANGFUSE_HOST, %s and %s.", *_LANGFUSE_KEYS)
+        logger.warning("Nothing is sent to Langfuse: that needs LANGFUSE_BASE_URL, %s and %s.", *_LANGFUSE_KEYS)
         return None
-    langfuse = langfuse_at(_url(env, variable), public_key, secret_key, "LANGFUSE_HOST")
-    return replace(langfuse, gather_seconds=_gather_seconds(env))
+    host, path = _url(env, variable).rstrip("/"), _text(env, "LANGFUSE_OTEL_TRACES_EXPORT_PATH") or _LANGFUSE_PATH
+    compressions = ("LANGFUSE_OTEL_COMPRESSION", f"{_OTLP}TRACES_COMPRESSION", f"{_OTLP}COMPRESSION")
+    compression = next((value for name in compressions if (value := _text(env, name).lower()) in ("gzip", "none")), "")
+    labels = {"langfuse.environment": "LANGFUSE_TRACING_ENVIRONMENT", "langfuse.release": "LANGFUSE_RELEASE"}
+    langfuse = langfuse_at(host, public_key, secret_key, variable)
+    return replace(
+        langfuse,
+        url=f"{host}/{path.lstrip('/')}",
+        timeout_seconds=_number(env, "LANGFUSE_TIMEOUT") or langfuse.timeout_seconds,
+        gather_seconds=_number(env, "LANGFUSE_FLUSH_INTERVAL") or _gather_seconds(env),
+        gzip=compression != "none",
+        sample_rate=_langfuse_sample_rate(env),
+        max_batch_items=_number(env, "LANGFUSE_FLUSH_AT") or _number(env, "OTEL_BSP_MAX_EXPORT_BATCH_SIZE") or math.inf,
+        max_batch_bytes=_number(env, "LANGFUSE_OTEL_MAX_BATCH_SIZE_BYTES") or math.inf,
+        attributes={attribute: value for attribute, name in labels.items() if (value := _text(env, name))},
+    )
+
+
+def _langfuse_sample_rate(env: Mapping[str, str]) -> float:
+    """Return the share of traces to send. OpenTelemetry's sampler applies unless Langfuse's own rate is below 1."""
+    rate = _number(env, "LANGFUSE_SAMPLE_RATE", most=1)
+    if rate is None or rate == 1:
+        sampler = _text(env, "OTEL_TRACES_SAMPLER").lower().removeprefix("parentbased_")
+        if sampler == "always_off":
+            return 0
+        rate = _number(env, "OTEL_TRACES_SAMPLER_ARG", most=1) if sampler == "traceidratio" else None
+    return 1 if rate is None else rate
 
 
 def otlp_backend(env: Mapping[str, str]) -> Destination | None:
     """Read the standard OTLP exporter variables. There is no default endpoint: None means that export is off."""
     endpoint = _variable(env, "ENDPOINT")
-    is_off = _text(env, "OTEL_SDK_DISABLED").lower() == "true" or _text(env, "OTEL_TRACES_EXPORTER").lower() == "none"
+    is_off = _is_sdk_disabled(env) or _text(env, "OTEL_TRACES_EXPORTER").lower() == "none"
     if is_off or not _text(env, endpoint):
         return None
     if _text(env, protocol := _variable(env, "PROTOCOL")) not in ("", "http/protobuf"):
@@ -93,6 +134,20 @@ def _basic_credentials(public_key: str, secret_key: str) -> str:
 
 def _text(env: Mapping[str, str], variable: str) -> str:
     return env.get(variable, "").strip()
+
+
+def _is_sdk_disabled(env: Mapping[str, str]) -> bool:
+    return _text(env, "OTEL_SDK_DISABLED").lower() == "true"
+
+
+def _number(env: Mapping[str, str], variable: str, most: int = 10**12) -> float | None:
+    """Return a variable's number, or None if it is not set."""
+    if not (text := _text(env, variable)):
+        return None
+    with suppress(ValueError):
+        if 0 <= (number := float(text)) <= most:
+            return number
+    raise ConfigError(f"{variable}: must be a number from 0 to {most:,}")
 
 
 def _variable(env: Mapping[str, str], setting: str) -> str:

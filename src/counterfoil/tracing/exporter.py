@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import logging
+import random
 import threading
 import time
 from collections import Counter, deque
@@ -10,11 +11,13 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass, field
+from itertools import count
 from typing import NamedTuple
 
 import aiohttp
 
 from counterfoil.core.errors import CounterfoilError, stack_trace
+from counterfoil.routing.retry import parse_retry_after
 from counterfoil.tracing.destinations import Destination, read_resource
 from counterfoil.tracing.spans import Span
 from counterfoil.upstream.aiohttp_client import proxy_for
@@ -24,6 +27,9 @@ logger = logging.getLogger(__name__)
 MAX_BYTES = 32 << 20
 BATCH_BYTES = 1 << 20
 _PAUSES_SECONDS = (1, 4)  # before the second and the third try
+_THROTTLED_TRIES = 10
+_MAX_RETRY_AFTER_SECONDS = 24 * 3600
+_MAX_RESPONSE_BYTES = 64 << 10
 _FLUSH_SECONDS = 2
 _RETRYABLE_STATUSES = (429, 502, 503, 504)  # by the OTLP specification
 
@@ -35,6 +41,16 @@ class PendingSpans(NamedTuple):
     size: int  # approximate bytes of memory
 
 
+class Delivery(NamedTuple):
+    """What came of posting a batch."""
+
+    failure: str | None = None  # why the whole batch was not accepted
+    is_retryable: bool = False
+    retry_after: float | None = None  # seconds
+    rejected_spans: int = 0  # of an accepted batch
+    message: str = ""  # the backend's own words about an accepted batch
+
+
 @dataclass(slots=True, eq=False)
 class DestinationQueue:
     """The spans that are waiting for one destination."""
@@ -42,6 +58,7 @@ class DestinationQueue:
     destination: Destination
     items: deque[PendingSpans] = field(default_factory=deque)
     size: int = 0
+    is_withdrawn: bool = False  # the destination was removed after the current batch was taken
 
 
 class ExportQueue:
@@ -74,24 +91,36 @@ class ExportQueue:
 
     def next_batch(self, queue: DestinationQueue) -> list[PendingSpans]:
         """Take a batch, which must later be passed to `settle`. An empty batch removes the queue."""
-        batch, size = [], 0
+        batch: list[PendingSpans] = []
+        size, destination = 0, queue.destination
         with self._lock:
-            while queue.items and size < BATCH_BYTES:
+            queue.is_withdrawn = False
+            while queue.items and size < BATCH_BYTES and len(batch) < destination.max_batch_items:
+                if batch and size + queue.items[0].size > destination.max_batch_bytes:
+                    break
                 batch.append(self._take_oldest(queue))
                 size += batch[-1].size
             if not batch:
                 del self._queues[queue.destination]
         return batch
 
-    def settle(self, queue: DestinationQueue, batch: list[PendingSpans], failure: str | None) -> None:
+    def settle(self, queue: DestinationQueue, batch: list[PendingSpans], delivery: Delivery) -> None:
+        destination = queue.destination
         with self._lock:
             self.size -= sum(pending.size for pending in batch)
-            if failure is not None:
-                self._drop(queue.destination, len(batch), "undelivered", failure)
+            if delivery.failure is not None:
+                self._drop(destination, len(batch), "undelivered", delivery.failure)
                 return
-            self.sent += len(batch)
-            if not queue.items:
-                self._warned.discard(queue.destination.name)
+            # A backend does not say which spans it rejected, so each counts as a different call's.
+            rejected = min(delivery.rejected_spans, len(batch))
+            self.sent += len(batch) - rejected
+            if rejected:
+                why = f"it rejected {delivery.rejected_spans} of a batch ({delivery.message or 'no reason given'})"
+                self._drop(destination, rejected, "rejected", why)
+            elif delivery.message:
+                self._warn(destination, f"were accepted with a warning: {delivery.message}")
+            elif not queue.items:
+                self._warned.discard(destination.name)
 
     def keep_only(self, is_wanted: Callable[[Destination], bool]) -> None:
         with self._lock:
@@ -99,18 +128,21 @@ class ExportQueue:
                 if not is_wanted(queue.destination):
                     self.size -= queue.size
                     queue.items.clear()
-                    queue.size = 0
+                    queue.size, queue.is_withdrawn = 0, True
 
     def _take_oldest(self, queue: DestinationQueue) -> PendingSpans:
         queue.size -= queue.items[0].size
         return queue.items.popleft()
 
-    def _drop(self, destination: Destination, count: int, reason: str, why: str) -> None:
-        """Count dropped spans. Warn only once until the destination has caught up."""
-        self.dropped[reason] += count
+    def _drop(self, destination: Destination, items: int, reason: str, why: str) -> None:
+        self.dropped[reason] += items
+        self._warn(destination, f"are being dropped: {why}. Calls are still logged.")
+
+    def _warn(self, destination: Destination, problem: str) -> None:
+        """Warn only once until the destination has caught up."""
         if destination.name not in self._warned:
             self._warned.add(destination.name)
-            logger.warning("Spans for %s are being dropped: %s. Calls are still logged.", destination.name, why)
+            logger.warning("Spans for %s %s", destination.name, problem)
 
 
 class SpanExporter:
@@ -122,7 +154,9 @@ class SpanExporter:
         env: Mapping[str, str],
         resource: Mapping[str, str],
         guarded_session: Callable[[], aiohttp.ClientSession],
+        label: Callable[[str], str],
     ) -> None:
+        self._label = label  # makes a backend's message safe to log
         self._export_queue = export_queue
         self._env = env
         self._resource = resource
@@ -165,42 +199,55 @@ class SpanExporter:
             await self._pause(queue.destination.gather_seconds)
             while batch := self._export_queue.next_batch(queue):
                 try:
-                    failure = await self._deliver(session, queue.destination, self._encode(queue.destination, batch))
+                    delivery = await self._deliver(session, queue, self._encode(queue.destination, batch))
                 except CounterfoilError as error:
-                    failure = str(error).rstrip(".")
+                    delivery = Delivery(str(error).rstrip("."))
                 except Exception as bug:  # noqa: BLE001 - the queue must keep draining
-                    failure = stack_trace(bug)
-                self._export_queue.settle(queue, batch, failure)
-                if queue.size < BATCH_BYTES:
+                    delivery = Delivery(stack_trace(bug))
+                self._export_queue.settle(queue, batch, delivery)
+                await _obey_retry_after(queue, delivery)
+                if queue.size < BATCH_BYTES and len(queue.items) < queue.destination.max_batch_items:
                     await self._pause(queue.destination.gather_seconds)
 
     def _encode(self, destination: Destination, batch: list[PendingSpans]) -> bytes:
         from counterfoil.tracing.otlp import OtlpBatch  # protobuf is slow to load, so it loads on this thread
 
-        export = OtlpBatch(self._resource if destination.member_id is None else read_resource({}))
+        export = OtlpBatch(
+            self._resource if destination.member_id is None else read_resource({}), destination.attributes
+        )
         for pending in batch:
             try:
                 export.add(pending.build())
             except Exception as bug:  # noqa: BLE001 - the rest of the batch is still good
                 logger.error("The spans of a call could not be built:\n%s", stack_trace(bug))
             time.sleep(0)  # releases the GIL, for which a call would otherwise wait 5 ms
-        return gzip.compress(export.body(), 1) if destination.gzip else export.body()
+        if len(body := export.body()) > destination.max_batch_bytes:
+            raise CounterfoilError("a batch is over LANGFUSE_OTEL_MAX_BATCH_SIZE_BYTES")
+        return gzip.compress(body, 1) if destination.gzip else body
 
-    async def _deliver(self, session: aiohttp.ClientSession, destination: Destination, body: bytes) -> str | None:
-        """Post with retries, and return the reason for a failure or None."""
+    async def _deliver(self, session: aiohttp.ClientSession, queue: DestinationQueue, body: bytes) -> Delivery:
+        """Post with retries. A backend that says when to come back gets more of them."""
         pauses = iter(_PAUSES_SECONDS)
-        while True:
+        for tries in count(1):
             try:
-                if (status := await self._post(session, destination, body)) < 300:
-                    return None
-                failure, retryable = f"it answered with status {status}", status in _RETRYABLE_STATUSES
+                delivery = await self._post(session, queue.destination, body)
             except (aiohttp.ClientError, TimeoutError) as error:
-                failure, retryable = f"it cannot be reached ({type(error).__name__})", True
-            if not retryable or self._closing.is_set() or (pause := next(pauses, None)) is None:
-                return failure
-            await self._pause(pause)
+                delivery = Delivery(f"it cannot be reached ({type(error).__name__})", is_retryable=True)
+            if not delivery.is_retryable or tries == _THROTTLED_TRIES or self._closing.is_set():
+                break
+            if delivery.retry_after:
+                await _obey_retry_after(queue, delivery)
+            elif pause := next(pauses, None):
+                await self._pause(pause * random.uniform(0.8, 1.2))  # so that nodes do not all retry together
+            else:
+                break
+            if queue.is_withdrawn:
+                return Delivery("it was removed")
+        return delivery
 
-    async def _post(self, session: aiohttp.ClientSession, destination: Destination, body: bytes) -> int:
+    async def _post(self, session: aiohttp.ClientSession, destination: Destination, body: bytes) -> Delivery:
+        from counterfoil.tracing.otlp import read_partial_success
+
         headers = {"content-type": "application/x-protobuf", **dict(destination.headers)}
         async with session.post(
             destination.url,
@@ -211,8 +258,31 @@ class SpanExporter:
             allow_redirects=False,
             timeout=aiohttp.ClientTimeout(total=destination.timeout_seconds),
         ) as response:
-            return response.status
+            if response.status >= 300:
+                is_retryable = response.status in _RETRYABLE_STATUSES
+                retry_after = parse_retry_after({name.lower(): value for name, value in response.raw_headers})
+                failure = f"it answered with status {response.status}"
+                return Delivery(failure, is_retryable, retry_after if is_retryable else None)
+            rejected, message = read_partial_success(await _read_start(response), response.content_type)
+            return Delivery(rejected_spans=rejected, message=self._label(message))
 
     async def _pause(self, seconds: float) -> None:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._closing.wait(), seconds)
+
+
+async def _obey_retry_after(queue: DestinationQueue, delivery: Delivery) -> None:
+    """Wait as long as the backend asked, even during a shutdown, unless the destination is removed."""
+    deadline = time.monotonic() + min(delivery.retry_after or 0, _MAX_RETRY_AFTER_SECONDS)
+    while (seconds := deadline - time.monotonic()) > 0 and not queue.is_withdrawn:
+        await asyncio.sleep(min(seconds, 1))
+
+
+async def _read_start(response: aiohttp.ClientResponse) -> bytes:
+    """Read the start of a successful response. If that fails the spans were still accepted, and must not be resent."""
+    try:
+        return await response.content.readexactly(_MAX_RESPONSE_BYTES)
+    except asyncio.IncompleteReadError as shorter:
+        return shorter.partial
+    except (aiohttp.ClientError, TimeoutError):
+        return b""

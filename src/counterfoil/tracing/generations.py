@@ -6,6 +6,7 @@ from counterfoil.core import money
 from counterfoil.core.clock import to_datetime
 from counterfoil.core.usage import Usage
 from counterfoil.records.record import CapturedCall, Record
+from counterfoil.tracing.messages import message_attributes
 from counterfoil.tracing.spans import Attributes, Span, observation, root_attributes, span_id_for, trace_attributes
 from counterfoil.wire import jsontext
 from counterfoil.wire.jsontext import JsonObject, as_json, as_object, as_objects, as_text
@@ -45,6 +46,8 @@ class Content:
     parameters: JsonObject = field(default_factory=dict)
     tool_calls: list[Turn] = field(default_factory=list)
     finish_reasons: tuple[str, ...] = ()
+    request: object = None  # decoded
+    answers: list[list[Turn]] = field(default_factory=list)  # one for each choice, unless the call failed
 
 
 def _read_content(record: Record) -> Content:
@@ -53,8 +56,8 @@ def _read_content(record: Record) -> Content:
     if record.bodies is None:
         return content
     if request := record.bodies.request:
-        body = CapturedCall(record, request.assemble, bytes).readable_request()
-        _add_request(content, body, is_conversation=is_conversation(record))
+        content.request = CapturedCall(record, request.assemble, bytes).readable_request()
+        _add_request(content, content.request, is_conversation=is_conversation(record))
     if response := record.bodies.response:
         _add_response(content, CapturedCall(record, bytes, response.assemble).readable_response())
     return content
@@ -94,7 +97,7 @@ def _add_response(content: Content, response: object) -> None:
     reasons = [choice.get("finish_reason") for choice in choices] or [fields.get("stop_reason") or fields.get("status")]
     content.finish_reasons = tuple(filter(None, map(as_text, reasons)))
     if choices or "content" in fields or "output" in fields:
-        messages = [_message(turns) for turns in outputs]
+        content.answers, messages = outputs, [_message(turns) for turns in outputs]
         if fields.get("error"):
             messages[0]["error"] = fields["error"]
         content.output = as_json(messages if len(messages) > 1 else messages[0])
@@ -116,8 +119,11 @@ def _message(turns: list[Turn]) -> JsonObject:
     return message
 
 
-def call_spans(record: Record) -> list[Span]:
-    """Build a call's generation span, and a child span for each tool call in its response."""
+def call_spans(record: Record, provider: str | None, *, with_messages: bool) -> list[Span]:
+    """Build a call's generation span, and a child span for each tool call in its response.
+
+    `provider` is the provider's name in OpenTelemetry. `with_messages` adds the content in OpenTelemetry's form.
+    """
     labels, content = record.labels, _read_content(record)
     operation = get_registry().protocol_at(record.endpoint).operation
     name = f"{operation} {record.model}" if record.model else operation
@@ -136,12 +142,16 @@ def call_spans(record: Record) -> list[Span]:
         shared
         | root_attributes()
         | _langfuse_attributes(record, content)
-        | _gen_ai_attributes(record, content, operation),
+        | _gen_ai_attributes(record, content, operation, provider)
+        | (message_attributes(content.request, content.answers, content.finish_reasons) if with_messages else {}),
         "client",
         record.error_message,
     )
     tool_calls = content.tool_calls[:_MAX_TOOL_SPANS]
-    return [generation, *(_tool_span(generation, shared, *numbered) for numbered in enumerate(tool_calls))]
+    tools = [_tool_span(generation, shared, *numbered) for numbered in enumerate(tool_calls)]
+    for span in tools if with_messages else []:
+        span.attributes["gen_ai.tool.call.arguments"] = span.attributes["langfuse.observation.input"]
+    return [generation, *tools]
 
 
 def usage_details(usage: Usage) -> dict[str, int]:
@@ -193,12 +203,12 @@ def _metadata(record: Record) -> dict[str, object]:
     }
 
 
-def _gen_ai_attributes(record: Record, content: Content, operation: str) -> Attributes:
+def _gen_ai_attributes(record: Record, content: Content, operation: str, provider: str | None) -> Attributes:
     """Follow OpenTelemetry's conventions for generative AI, in which token totals include their parts."""
     usage, attempt = record.usage or Usage(), record.attempts[-1] if record.attempts else None
     return {
         "gen_ai.operation.name": operation,
-        "gen_ai.provider.name": record.provider,
+        "gen_ai.provider.name": provider,
         "gen_ai.conversation.id": record.labels.session_id,
         "gen_ai.request.model": record.model,
         "gen_ai.response.model": attempt.served_model if attempt else None,

@@ -1,8 +1,10 @@
-"""Encodes spans as the body of an OTLP/HTTP request. Import it lazily: protobuf is slow to load."""
+"""Encodes OTLP/HTTP requests and decodes their responses. Import it lazily: protobuf is slow to load."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from google.protobuf import json_format, message
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 from opentelemetry.proto.trace.v1 import trace_pb2
 
 from counterfoil import __version__
@@ -18,7 +20,8 @@ _KINDS = {
 class OtlpBatch:
     """One request's spans, as a `TracesData`. It has the same bytes as an `ExportTraceServiceRequest`."""
 
-    def __init__(self, resource: Mapping[str, str]) -> None:
+    def __init__(self, resource: Mapping[str, str], shared: Mapping[str, str]) -> None:
+        self._shared = shared  # attributes of every span
         self._message = trace_pb2.TracesData()
         resource_spans = self._message.resource_spans.add()
         _add_attributes(resource_spans.resource.attributes, resource)
@@ -36,12 +39,26 @@ class OtlpBatch:
                 end_time_unix_nano=span.finished_us * 1000,
             )
             _add_attributes(added.attributes, span.attributes)
+            _add_attributes(added.attributes, self._shared)
             if span.error is not None:
                 added.status.code, added.status.message = trace_pb2.Status.STATUS_CODE_ERROR, _utf8(span.error)
 
     def body(self) -> bytes:
         body: bytes = self._message.SerializeToString()
         return body
+
+
+def read_partial_success(body: bytes, content_type: str) -> tuple[int, str]:
+    """Return how many spans an accepted request lost, and the backend's explanation or warning."""
+    response = ExportTraceServiceResponse()
+    try:
+        if content_type == "application/json":
+            json_format.Parse(body, response, ignore_unknown_fields=True)
+        else:
+            response.ParseFromString(body)
+    except (message.Error, json_format.Error, UnicodeDecodeError):
+        return 0, ""  # some backends answer with a body of their own, and then only the status counts
+    return max(response.partial_success.rejected_spans, 0), response.partial_success.error_message
 
 
 def _add_attributes(pairs: Any, attributes: Mapping[str, Value]) -> None:

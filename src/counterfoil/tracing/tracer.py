@@ -8,8 +8,11 @@ from functools import partial
 import aiohttp
 from msgspec.structs import replace
 
+from counterfoil.config import Provider
 from counterfoil.core import money
+from counterfoil.core.ids import trace_id_for
 from counterfoil.gateway.ports import Sink
+from counterfoil.profiles.providers import CUSTOM
 from counterfoil.records.blobs import Blob
 from counterfoil.records.privacy import PrivacyFilter, looks_like_real_key
 from counterfoil.records.record import Bodies, Record
@@ -43,7 +46,7 @@ class Tracing:
         self._by_member: dict[int | None, tuple[Destination, ...]] = {}
         self._secrets: dict[int | None, tuple[str, ...]] = {}
         resource = read_resource(env if self._for_everyone else {})
-        self._new_exporter = partial(SpanExporter, self.queue, env, resource, guarded_session)
+        self._new_exporter = partial(SpanExporter, self.queue, env, resource, guarded_session, privacy.audit_label)
         self._exporter: SpanExporter | None = None  # until there is something to send
         self._is_closed = False
         self._lock = threading.Lock()
@@ -58,21 +61,29 @@ class Tracing:
         """Return secrets to mask in this member's calls only. Otherwise one could mask any word in everyone's."""
         return self._secrets.get(member_id, ())
 
-    def call(self, record: Record) -> None:
+    def call(self, record: Record, find_provider: Callable[[str], Provider | None] = lambda _: None) -> None:
+        """Queue a call's spans. `find_provider` looks up a configured provider by its name."""
         if not (destinations := self._by_member.get(record.caller.member_id, self._for_everyone)):
             return
         size = _CALL_BYTES + sum(map(len, (*record.request_headers.values(), *record.response_headers.values())))
         if (bodies := record.bodies) and bodies.blobs:
             bodies = Bodies(_within_limit(bodies.request), _within_limit(bodies.response))
             size += sum(blob.size for blob in bodies.blobs)
-        self._send(destinations, PendingSpans(partial(call_spans, replace(record, bodies=bodies)), size))
+        provider = record.provider and (_telemetry_name(find_provider(record.provider)) or record.provider)
+        build = partial(call_spans, replace(record, bodies=bodies), provider)
+        for destination in destinations:
+            # Langfuse has attributes of its own for the content, so it needs no second copy.
+            pending = PendingSpans(partial(build, with_messages=not destination.is_langfuse), size)
+            self._send((destination,), record.labels.trace_id, pending)
 
     def request(self, summary: RequestSummary, parent: Parent) -> None:
-        self._send(self._for_requests, PendingSpans(partial(request_spans, summary, parent), _REQUEST_BYTES))
+        pending = PendingSpans(partial(request_spans, summary, parent), _REQUEST_BYTES)
+        self._send(self._for_requests, parent.trace_id, pending)
 
     def trial(self, trace: TrialTrace) -> None:
         destinations = self._by_member.get(trace.member_id, self._for_everyone)
-        self._send(destinations, PendingSpans(partial(trial_spans, trace, self._privacy.label), _TRIAL_BYTES))
+        pending = PendingSpans(partial(trial_spans, trace, self._privacy.label), _TRIAL_BYTES)
+        self._send(destinations, trace_id_for(trace.correlation_id), pending)
 
     def close(self) -> None:
         """Flush the queue, for two seconds at most."""
@@ -81,13 +92,20 @@ class Tracing:
         if exporter is not None:
             exporter.close()
 
-    def _send(self, destinations: tuple[Destination, ...], pending: PendingSpans) -> None:
+    def _send(self, destinations: tuple[Destination, ...], trace_id: str, pending: PendingSpans) -> None:
         for destination in destinations:
-            if new_queue := self.queue.add(destination, pending):
+            if destination.samples(trace_id) and (new_queue := self.queue.add(destination, pending)):
                 with self._lock:
                     if not self._is_closed:
                         self._exporter = self._exporter or self._new_exporter()
                         self._exporter.serve(new_queue)
+
+
+def _telemetry_name(provider: Provider | None) -> str | None:
+    """Return a provider's name in OpenTelemetry's conventions, or None if it has no profile."""
+    if provider is None or provider.profile is CUSTOM:
+        return None
+    return provider.profile.telemetry_name or provider.profile.kind
 
 
 def _within_limit(body: Blob | None) -> Blob | None:
@@ -97,7 +115,10 @@ def _within_limit(body: Blob | None) -> Blob | None:
 class TracingSink:
     """A sink that counts and traces each model call after the wrapped sink has stored its record."""
 
-    def __init__(self, sink: Sink, tracing: Tracing, metrics: Metrics) -> None:
+    def __init__(
+        self, sink: Sink, tracing: Tracing, metrics: Metrics, find_provider: Callable[[str], Provider | None]
+    ) -> None:
+        self._find_provider = find_provider
         self._sink = sink
         self._tracing = tracing
         self._metrics = metrics
@@ -128,8 +149,8 @@ class TracingSink:
         endpoint = get_registry().endpoint_at(record.endpoint)
         if (endpoint and endpoint.billed) or record.request_id.endswith(":background"):
             self._metrics.count(record)
-            self._tracing.call(record)
+            self._tracing.call(record, self._find_provider)
         elif record.log_type == "judge":  # it costs money, but is not a client's request
             self._judge_calls[record.outcome] += 1
             self._judge_cost += record.cost.amount or 0
-            self._tracing.call(record)
+            self._tracing.call(record, self._find_provider)
