@@ -2,24 +2,24 @@
 
 import re
 import socket
-import threading
-import time
 
 _STATUS = re.compile(rb"HTTP/1\.1 (\d{3}) ")
 _OVERLAP = len("HTTP/1.1 200 ") - 1
+_AT_ONCE = 24  # the gateway closes a connection with more than 32 requests waiting
 
 
 def flood(gateway, requests):
-    """Sends them down one connection without waiting, and gives the status of every answer."""
+    """Sends them down one connection, many at a time, and gives the status of every answer."""
     statuses, text = [], b""
     with socket.create_connection(("127.0.0.1", gateway.port), timeout=60) as connection:
-        threading.Thread(target=connection.sendall, args=(b"".join(requests),)).start()
-        while len(statuses) < len(requests):
-            piece = connection.recv(1 << 20)
-            assert piece, f"the gateway hung up after {len(statuses)} answers"
-            text = text[-_OVERLAP:] + piece
-            statuses += map(int, _STATUS.findall(text))
-            time.sleep(0.005)  # so that answers gather, and each does not wake this process
+        for first in range(0, len(requests), _AT_ONCE):
+            batch = requests[first : first + _AT_ONCE]
+            connection.sendall(b"".join(batch))
+            while len(statuses) < first + len(batch):
+                piece = connection.recv(1 << 20)
+                assert piece, f"the gateway hung up after {len(statuses)} answers"
+                text = text[-_OVERLAP:] + piece
+                statuses += map(int, _STATUS.findall(text))
     return statuses
 
 
