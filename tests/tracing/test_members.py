@@ -61,16 +61,13 @@ def test_a_members_langfuse_gets_their_calls_and_nobody_elses(traced, provider, 
 def test_only_a_login_or_an_admin_chooses_where_content_goes(traced, receiver):
     other, path = logged_in(traced, "noor"), f"/api/members/{add_member(traced, 'olaf')}/tracing"
     own_key, admins_plain_key = bearer(traced.new_key("olafs", member="olaf")), bearer(traced.new_key("plain"))
-    for method in ("PUT", "DELETE"):
+    for method, body in (("PUT", account_at(receiver.origin)), ("DELETE", None)):
         for where, headers, status in (
             (path, own_key, 403),
             ("/api/members/admin/tracing", admins_plain_key, 403),
             (path, other, 404),
         ):
-            assert (
-                traced.http.request(method, where, json=account_at(receiver.origin), headers=headers).status_code
-                == status
-            )
+            assert traced.http.request(method, where, json=body, headers=headers).status_code == status
     assert traced.http.get(path, headers=other).status_code == 404
     assert traced.http.put(path, json=account_at(receiver.origin)).is_success
     moved = traced.http.put(path, json={"host": f"{receiver.origin}/elsewhere"})
