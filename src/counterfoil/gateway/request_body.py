@@ -58,10 +58,11 @@ class BodyReader:
         self._held: dict[asyncio.Task[Any], tuple[_Pool, int]] = {}  # each request is one task
         self._freed = asyncio.Event()
 
-    async def chunks(self, receive: Receive) -> AsyncIterator[bytes]:
+    async def chunks(self, receive: Receive, first: Message | None = None) -> AsyncIterator[bytes]:
         """Yield a body as it arrives. Raise `HttpError` if the client hangs up, stalls or only trickles."""
         deadline = time.monotonic() + self._stall_seconds
-        while (message := await receive())["type"] != "http.disconnect":
+        message = first or await receive()
+        while message["type"] != "http.disconnect":
             yield message["body"]
             if not message["more_body"]:
                 return
@@ -70,6 +71,7 @@ class BodyReader:
             if now > deadline:
                 text = f"The request body stalled for {self._stall_seconds:g} s, or came at under 8 KiB a second."
                 raise HttpError(408, "request_timeout", text, headers={"connection": "close"})
+            message = await receive()
         raise hung_up()
 
     async def read(self, headers: Mapping[str, str], receive: Receive, limit: int) -> bytes | None:
@@ -78,16 +80,19 @@ class BodyReader:
             return None
         if declared > SMALL_BODY:
             await self._hold(declared)
-        body, room = io.BytesIO(), max(declared, SMALL_BODY)
-        async for chunk in self.chunks(receive):
-            if (size := body.tell() + len(chunk)) > limit:
+        first = await receive()
+        if first["type"] == "http.request" and not first["more_body"] and len(first["body"]) == declared:
+            return bytes(first["body"])  # most bodies arrive at once
+        chunks, size, room = [], 0, max(declared, SMALL_BODY)
+        async for chunk in self.chunks(receive, first):
+            if (size := size + len(chunk)) > limit:
                 return None
             if size > room:
                 await self._hold(room := min(max(size, room * _GROWTH), limit))
-            body.write(chunk)
+            chunks.append(chunk)
         if room > max(declared, SMALL_BODY):
-            await self._hold(body.tell())
-        return body.getvalue()
+            await self._hold(size)
+        return b"".join(chunks)
 
     async def read_anonymous(self, headers: Mapping[str, str], receive: Receive) -> bytes | None:
         """Read a small body from a caller with no key. These have room of their own, so they never keep a call out."""
