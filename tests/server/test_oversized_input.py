@@ -166,11 +166,12 @@ def test_twelve_large_bodies_at_once(busy, form):
 
 def test_the_sidecar_has_the_same_limits(provider, tmp_path):
     answer_large_calls_slowly(provider, billed(0))
-    path, body = "/api/v1/chat/completions", gzip.compress(long_text(48 * MIB), 1)
+    path, body = "/api/v1/chat/completions", gzip.compress(long_text(31 * MIB), 1)
     with Sidecar(tmp_path, provider) as sidecar, capped_and_busy(sidecar, lambda: sidecar.chat(messages=TURN)):
         assert refuses_a_huge_header(sidecar, path)
         assert sidecar.http.post(path, content=request_with("messages", EMPTY_OBJECTS)).status_code == 413
-        statuses = at_once(4, lambda: sidecar.http.post(path, content=body, headers=GZIP).status_code)
+        assert "32 MiB" in sidecar.http.post(path, content=body * 2, headers=GZIP).text
+        statuses = at_once(3, lambda: sidecar.http.post(path, content=body, headers=GZIP).status_code)
         assert 200 in statuses and set(statuses) <= {200, 503}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from counterfoil.core.errors import HttpError
 from counterfoil.gateway.headers import budget_headers
-from counterfoil.gateway.request_body import MAX_BODY, Message, Receive
+from counterfoil.gateway.request_body import Message, Receive
 from counterfoil.gateway.request_info import RawHeaders, RequestInfo
 from counterfoil.gateway.types import CallResult
 from counterfoil.wire.registry import get_registry
@@ -41,14 +41,15 @@ class ClientConnection:
 
     async def read_decoded_body(self, *, is_json: bool = True) -> bytes:
         """Return the body, decompressed. Raise `HttpError` if it is over a limit or not validly compressed."""
-        body = await self.read_body(MAX_BODY)
+        reader = self.info.body_reader
+        body = await self.read_body(reader.max_body)
         if body and self.is_compressed:
-            body = await self.info.body_reader.inflate(body, self.info.headers["content-encoding"].lower())
+            body = await reader.inflate(body, self.info.headers["content-encoding"].lower())
         if body is None:
-            message = f"The request body is over the limit of 64 MiB ({MAX_BODY} bytes)."
+            message = f"The request body is over the limit of {reader.max_body >> 20} MiB ({reader.max_body} bytes)."
             raise HttpError(413, "request_too_large", message)
         if is_json:
-            await self.info.body_reader.check_json(body)
+            await reader.check_json(body)
         return body
 
     async def wait_for_hang_up(self) -> None:

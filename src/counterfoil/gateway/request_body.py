@@ -18,7 +18,6 @@ from counterfoil.wire.jsontext import MAX_VALUES, count_values
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 
-MAX_BODY = 64 << 20
 SMALL_BODY = 64 << 10  # up to this size a body is not counted: a connection's buffer holds as much
 DEFAULT_IN_FLIGHT_MB = 192
 _MAX_ANONYMOUS = 256  # requests at once that have a body and no key
@@ -48,8 +47,13 @@ class BodyReader:
     """
 
     def __init__(
-        self, in_flight_mb: int = DEFAULT_IN_FLIGHT_MB, wait_seconds: float = 10, stall_seconds: float = 30
+        self,
+        in_flight_mb: int = DEFAULT_IN_FLIGHT_MB,
+        max_body_mb: int = 64,
+        wait_seconds: float = 10,
+        stall_seconds: float = 30,
     ) -> None:
+        self.max_body = max_body_mb << 20  # of a model call, after decompression
         self._wait_seconds = wait_seconds
         self._stall_seconds = stall_seconds
         self._ordinary, self._large = _Pool(in_flight_mb << 19), _Pool(in_flight_mb << 19)
@@ -101,14 +105,14 @@ class BodyReader:
         return await self.read(headers, receive, SMALL_BODY)
 
     async def inflate(self, body: bytes, encoding: str) -> bytes | None:
-        """Return the body decompressed, or None if that is over `MAX_BODY`. Raise `HttpError` if it is damaged."""
+        """Return the body decompressed, or None if that is over `max_body`. Raise `HttpError` if it is damaged."""
         room = _LARGE_BODY - len(body) if len(body) < _LARGE_BODY // _GROWTH else _GROWTH * len(body)
         while True:
-            await self._hold(len(body) + (room := min(room, MAX_BODY)))
+            await self._hold(len(body) + (room := min(room, self.max_body)))
             inflated = await asyncio.to_thread(_decompress, body, encoding, room)
             if inflated is not None:
                 await self._hold(len(inflated))
-            if inflated is not None or room == MAX_BODY:
+            if inflated is not None or room == self.max_body:
                 return inflated
             await self._hold(len(body))  # while it waits for more
             room *= _GROWTH

@@ -16,7 +16,7 @@ from counterfoil.formats.price_file import find_price_file
 from counterfoil.formats.sidecar import SidecarFiles
 from counterfoil.gateway.client import JSON, ClientConnection, Send
 from counterfoil.gateway.recorder import Recorder
-from counterfoil.gateway.request_body import Receive
+from counterfoil.gateway.request_body import BodyReader, Receive
 from counterfoil.gateway.request_info import Scope, read_request_info
 from counterfoil.gateway.services import Services
 from counterfoil.records.privacy import LivePrivacyFilter
@@ -33,6 +33,7 @@ from counterfoil.wire import jsontext
 
 logger = logging.getLogger(__name__)
 
+_IN_FLIGHT_MB, _MAX_BODY_MB = 64, 32  # less than a server's, since the sidecar decodes, masks and logs each body whole
 _TIMEOUTS = Timeouts(silence_seconds=300)
 
 
@@ -93,6 +94,12 @@ async def _run(
     )
     shutdown = Shutdown()
     try:
-        await serve_during(app, {listener: None}, lambda: shutdown.greet_and_wait(greeting), shutdown)
+        await serve_during(
+            app,
+            {listener: None},
+            lambda: shutdown.greet_and_wait(greeting),
+            shutdown,
+            BodyReader(_IN_FLIGHT_MB, _MAX_BODY_MB),
+        )
     finally:
         await upstream.close()
