@@ -88,13 +88,14 @@ class Billing:
     """A script for `Provider`. A request names its `Work` in the header that `add` returns."""
 
     def __init__(self):
-        self.works, self.stored, self._ids = [], {}, itertools.count()
+        self.works, self.stored, self.repeats, self._ids = [], {}, 0, itertools.count()
 
     def add(self, work):
         self.works.append(work)
         return {"x-work": str(next(at for at, each in enumerate(self.works) if each is work))}
 
     def total(self):
+        assert not self.repeats, "a request was sent twice, and so billed twice"
         assert all(work.ended.wait(30) for work in self.works if work.response_id)
         return sum(work.billed for work in self.works)
 
@@ -107,6 +108,7 @@ class Billing:
             case ["responses", response_id, *action]:
                 return self._manage(exchange, response_id, action)
         work = self.works[int(exchange.headers["x-work"])]
+        self.repeats += work.response_id is not None
         work.response_id = f"{'gen-' if kind == 'openrouter' else 'resp_'}{id(self)}-{next(self._ids)}"
         try:
             protocol = {"chat": ChatGeneration, "responses": ResponsesGeneration, "messages": MessagesGeneration}
@@ -218,6 +220,8 @@ class Generation:
         """Wait to be resumed, and tell whether the connection has closed."""
         self.work.paused.set()
         if self.work.breaks:
+            if self.work.pause_at == 0 or not self.request.get("stream"):
+                time.sleep(1.1)  # any sooner before the headers, it looks like an idle connection that was closed
             exchange.drop()
             return True
         deadline = time.monotonic() + 30

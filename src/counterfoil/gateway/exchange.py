@@ -273,7 +273,7 @@ class Exchange:
 
     def read_on(self, error: HttpError) -> None:
         """Note that the client has left. The rest of the response is metered, but is not kept in the record."""
-        self._client_error = error
+        self._client_error, self.send_state.is_wanted = error, False
         self.record.metadata["client_left_ms"] = self.record.elapsed_ms
         if stream := self.client_stream or self.response.stream:
             stream.stop_capturing()

@@ -62,7 +62,9 @@ class HttpUpstream:
             except (aiohttp.ClientError, TimeoutError) as error:
                 # A provider may close an idle connection just as we use it again.
                 stale = not connecting.fresh and isinstance(error, aiohttp.ClientConnectionError)
-                if not (stale and may_retry and time.monotonic() - connecting.began < _STALE_SECONDS):
+                if not (
+                    stale and may_retry and state.is_wanted and time.monotonic() - connecting.began < _STALE_SECONDS
+                ):
                     raise _failure(provider, error) from None
                 state.may_be_billed = False
                 self._connector.forget_idle()

@@ -29,6 +29,7 @@ class SendState:
 
     secrets: tuple[str, ...]  # those that the request carries, which a response may echo
     may_be_billed: bool = False  # the provider may have received the request
+    is_wanted: bool = True  # false once its client has left, after which it is not sent again
 
 
 class ProviderResponse(Protocol):
