@@ -13,7 +13,7 @@ from tests.support.budgets import at_once, spend_of, unique
 from tests.support.gateway import Gateway, eventually
 from tests.support.people import bearer
 from tests.support.recording import Studio
-from tests.support.samples import CHAT, HELLO, MESSAGES, RESPONSES
+from tests.support.samples import CHAT, HELLO, MESSAGES, RESPONSES, chunk
 
 WAIT = "[timeouts]\nbudget_wait_seconds = 0.3"
 GIVES_UP = """
@@ -59,7 +59,7 @@ class Caller:
             if b"budget_exceeded" in received:
                 return False
             assert work.paused.wait(20)
-        work.ended.wait(0.15)
+        work.ended.wait(0.25)
         return True
 
     def booked(self, rows):
@@ -140,6 +140,25 @@ def test_twenty_escapes_neither_pass_the_cap_nor_lose_it(server, billing, thinki
         assert caller.hang_up(MESSAGES, work, after, messages=[{"role": "user", "content": "word " * 2000}], **fields)
     assert billing.total() <= caller.booked(20) < billing.total() + Decimal("0.1")
     assert all(work.saw_hang_up for work in billing.works)
+
+
+def test_output_that_waited_behind_a_slow_client_is_counted(server, provider):
+    def script(exchange):
+        exchange.start_stream()
+        for _ in range(1000):
+            exchange.write(chunk({"content": "word"}, model="gpt-4.1", obfuscation="x" * 10_000))
+            written.append(1)
+        exchange.wait_for_hang_up()
+
+    def is_held_back():
+        before = len(written)
+        time.sleep(0.3)
+        return len(written) == before > 0
+
+    provider.script, written, caller = script, [], Caller(server, Billing())
+    with caller.open(CHAT, Work(), model="gpt-4.1", stream=True):
+        eventually(is_held_back)
+    assert caller.row()["completion_tokens"] == len(written)
 
 
 def test_thinking_that_is_not_shown_counts_for_as_long_as_it_went_on(server, billing):

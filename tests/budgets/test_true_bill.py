@@ -87,7 +87,8 @@ def make_call(server, billing, key, seed, stored):
                 assert response.status in (200, 400, 403, 429, 502, 503), body
             except (HTTPException, ConnectionError):
                 assert ending == "break"
-    time.sleep(0.05 * (ending == "hang up"))
+    if ending == "hang up" and work.paused.is_set():
+        work.ended.wait(0.4)  # once resumed it writes at no real model's speed, so let the gateway decide first
     if request.get("background") and work.response_id:
         end_background(server, key, work, draw.choice(["fetch", "cancel", "delete"]))
     elif path == "/v1/responses" and ending == "whole" and work.response_id and "openrouter" not in request["model"]:

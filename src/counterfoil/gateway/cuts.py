@@ -10,6 +10,7 @@ from counterfoil.wire.request import ModelRequest
 _MIN_BYTES_PER_TOKEN = 2  # of output, averaged over a response
 _TOKENS_IN_FLIGHT = 64  # written but not yet received when a connection closes
 _SMALL_INPUT_TOKENS = 4096
+_BACKLOG_BYTES = 16 << 10  # more than a model writes between two checks
 
 
 def can_hang_up(attempt: PreparedAttempt, response: ObservedResponse) -> bool:
@@ -24,6 +25,8 @@ def can_hang_up(attempt: PreparedAttempt, response: ObservedResponse) -> bool:
         return False  # the work is done or will be, and its count is on the way
     if meter.in_background or attempt.target.provider.profile.cost_lookup_path:
         return bool(meter.response_id)  # by which the provider can be asked later
+    if not _has_caught_up(response):
+        return False
     if not (meter.usage and meter.usage.prompt_tokens):
         # Input that was never counted is charged at its upper bound, which must not dwarf the cost of the output.
         small = max(meter.output_chars, _SMALL_INPUT_TOKENS)
@@ -46,6 +49,13 @@ def most_tokens(attempt: PreparedAttempt, request: ModelRequest, response: Obser
         )
         tokens += int((time.monotonic() - response.sent_at) * speed)
     return prompt, tokens + _TOKENS_IN_FLIGHT
+
+
+def _has_caught_up(response: ObservedResponse) -> bool:
+    """Tell whether little has arrived since the last check. Behind a slow client, billed output waits in buffers."""
+    size = response.stream.size if response.stream else 0
+    before, response.size_at_check = response.size_at_check, size
+    return before is not None and size - before < _BACKLOG_BYTES
 
 
 def _stops_at_hang_up(attempt: PreparedAttempt, request: ModelRequest, response: ObservedResponse) -> bool:

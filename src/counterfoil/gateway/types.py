@@ -111,6 +111,7 @@ class ObservedResponse:
     body: bytes = b""  # empty for a stream
     stream: StreamObserver | None = None
     sent_at: float = 0  # when the request left, on the monotonic clock
+    size_at_check: int | None = None  # the stream's bytes when the gateway last considered hanging up
     is_whole: bool = False  # it was read to its proper end
 
 

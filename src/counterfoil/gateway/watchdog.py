@@ -93,8 +93,10 @@ class Watchdog:
         reader.read_on(error)
         await self._client.release(CallResult(None, error))
         self.last_read_at = time.monotonic()  # a stalled client has held the provider back until now
-        while time.monotonic() < self.last_read_at + self._timeouts.silence_seconds and not reader.can_hang_up():
+        while self._silent_seconds() < self._timeouts.silence_seconds:
             await asyncio.sleep(_READ_ON_CHECK_SECONDS)
+            if reader.can_hang_up():
+                break
         self._cancel()
 
     async def _watch(self) -> None:
