@@ -38,7 +38,8 @@ def can_hang_up(attempt: PreparedAttempt, response: ObservedResponse) -> bool:
 def most_tokens(attempt: PreparedAttempt, request: ModelRequest, response: ObservedResponse) -> tuple[int, int] | None:
     """Return the most input and output tokens of a response that was cut, or None if only its limits bound them."""
     meter = response.meter
-    has_stopped = meter.failed or meter.complete or _stops_at_hang_up(attempt, request, response)
+    has_shown_all = meter.complete and not _hides_output(attempt, response)
+    has_stopped = meter.failed or has_shown_all or _stops_at_hang_up(attempt, request, response)
     prompt = (meter.usage and meter.usage.prompt_tokens) or _most_input(attempt, request)
     if not has_stopped or prompt >= UNBOUNDED or _has_further_work(attempt, request):
         return None
