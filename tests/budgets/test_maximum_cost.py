@@ -62,6 +62,15 @@ output_cost_per_1m = 10
 context_window = 2000000
 tool_result_tokens = 1000
 
+[models."grok-*"]
+providers = ["mock"]
+
+[models.thinker]
+providers = ["mock"]
+input_cost_per_1m = 1
+output_cost_per_1m = 10
+max_reasoning_tokens = 20000
+
 [models.own-fees]
 providers = ["mock"]
 input_cost_per_1m = 0
@@ -428,6 +437,50 @@ def test_compaction_counts_once_the_input_can_reach_its_trigger(gateway):
     compact = {"edits": [{"type": "compact_20260112", "trigger": {"type": "input_tokens", "value": 50_000}}]}
     short, long = (call(gateway, MESSAGES, context_management=compact, system="x" * size) for size in (40_000, 60_000))
     assert (round(reserved(gateway, short), 2), round(reserved(gateway, long), 2)) == (0.04, 0.12)
+
+
+@pytest.mark.parametrize(
+    ("fields", "advice"),
+    [
+        (says(MESSAGES, {"type": "document", "source": {"type": "file", "file_id": "f"}}), "in the request itself"),
+        (says(MESSAGES, {"type": "text", "text": "word " * 40_000}), "each byte of new text"),
+        ({"tools": [{"type": "code_execution_20250825", "name": "code_execution"}]}, "`tool_result_tokens`"),
+        ({"model": "grok-4-0709"}, "`max_reasoning_tokens`"),
+    ],
+    ids=["file", "long text", "code", "reasoning"],
+)
+def test_a_refusal_with_nothing_spent_says_why(gateway, fields, advice):
+    refusal = call(gateway, MESSAGES, **{"model": "claude-opus-4-8"} | fields)
+    assert (refusal.status_code, advice in refusal.text) == (429, True)
+
+
+# Reasoning that the output limit leaves out
+
+
+def test_grok_stays_within_the_cap_when_it_reasons_past_its_limit(gateway, provider):
+    def reasons(exchange):
+        time.sleep(0.05)
+        details = {"completion_tokens_details": {"reasoning_tokens": 100_000}}
+        answer(exchange, {"prompt_tokens": 0, "completion_tokens": 100, "total_tokens": 100_100} | details)
+
+    provider.script, name = reasons, unique("key")
+    key = gateway.new_key(name, budget_usd=1)
+    replies = at_once(10, lambda: call(gateway, CHAT, key, model="grok-4.3"))
+    assert Counter(reply.status_code for reply in replies) == {200: 3, 429: 7}
+    assert spend_of(gateway, name, 3)["total_spend_usd"] == 0.75075
+
+
+@pytest.mark.parametrize(
+    ("model", "fields", "extra_usd"),
+    [
+        ("grok-4-fast-non-reasoning", {}, 0),
+        ("grok-4-fast-non-reasoning", {"tools": [SHELL]}, 0.065),
+        ("thinker", {}, 0.2),
+        ("thinker", {"n": 2}, 0.4),
+    ],
+)
+def test_only_output_that_the_limit_leaves_out_is_reserved_on_top(gateway, model, fields, extra_usd):
+    assert extra_usd < reserved(gateway, call(gateway, CHAT, model=model, **fields)) < extra_usd + 0.01
 
 
 # A model with no price, at a provider that reports costs

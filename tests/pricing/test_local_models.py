@@ -36,11 +36,11 @@ SERVERS = {
     "placeholder-key": (OLLAMA, 'api_key_env = "PLACEHOLDER"'),
     "proxy": ({"/v1/models": listing(**{"gpt-4o-mini": "openai"})}, ""),
     "mixed-proxy": ({"/v1/models": listing(**{"gpt-4o-mini": "openai", "mine": "vllm"})}, ""),
-    "silent": ({}, ""),
-    "nonsense": ({"/v1/models": b"<html>", "/api/tags": {"models": [7, {"name": []}]}}, ""),
     "paid-vllm": (VLLM, 'api_key_env = "MOCK_KEY"'),
     "declared-paid": (VLLM, "free = false"),
     "declared-paid-preset": (VLLM, 'preset = "vllm"\nfree = false'),
+    "silent": ({}, ""),
+    "nonsense": ({"/v1/models": b"<html>", "/api/tags": {"models": [7, {"name": []}]}}, ""),
     "loading": ({}, ""),
     "uncapped": ({}, ""),
     "relay": ({}, ""),
@@ -71,7 +71,7 @@ def gateway(servers, tmp_path_factory):
     config = "[resilience]\nmax_retries = 0\nbreaker_failures = 0\n"
     for name, server in servers.items():
         config += f'[providers.{name}]\nbase_url = "{server.url}"\n{SERVERS[name][1]}\n'
-        for model in ("gpt-4o-mini", "qwen3:8b", "mine", "big", "gpt-oss:120b-cloud", "glm-4.6:cloud"):
+        for model in ("gpt-4o-mini", "qwen3:8b", "mine", "big", "gpt-oss:120b-cloud", "glm-4.6:cloud", "acme/x:nitro"):
             config += f'[models."{name}/{model}"]\nproviders = [{{ name = "{name}", model = "{model}" }}]\n'
         config += f'[models."{name}/own"]\nproviders = ["{name}"]\noutput_cost_per_1m = 100\n'
         config += f'[models."{name}/as"]\nproviders = ["{name}"]\nprice_as = "gpt-4o-mini"\n'
@@ -90,7 +90,7 @@ def test_a_local_model_is_free_whatever_its_name_unless_it_has_prices_of_its_own
     assert costs == [0, 0, 0.002, HOSTED]
 
 
-@pytest.mark.parametrize("server", list(SERVERS)[7:-3])
+@pytest.mark.parametrize("server", list(SERVERS)[7:-5])
 def test_a_server_that_may_bill_keeps_its_prices(gateway, server):
     costs = [cost_under_a_cap(gateway, f"{server}/{model}") for model in ("gpt-4o-mini", "qwen3:8b")]
     assert costs == [HOSTED, "model_not_priced"]
@@ -100,6 +100,13 @@ def test_a_server_that_may_bill_keeps_its_prices(gateway, server):
 @pytest.mark.parametrize("model", ["gpt-oss:120b-cloud", "glm-4.6:cloud", "big"])
 def test_a_local_servers_cloud_models_are_not_free(gateway, server, model):
     assert cost_under_a_cap(gateway, f"{server}/{model}") == "model_not_priced"
+
+
+@pytest.mark.parametrize("server", ["silent", "nonsense"])
+def test_at_a_server_that_lists_no_models_only_an_ollama_tag_is_free(gateway, server):
+    models = ("qwen3:8b", "gpt-4o-mini", "gpt-oss:120b-cloud", "acme/x:nitro")
+    costs = [cost_under_a_cap(gateway, f"{server}/{model}") for model in models]
+    assert costs == [0, HOSTED, "model_not_priced", "model_not_priced"]
 
 
 def test_a_proxy_for_both_kinds_has_only_its_local_models_free(gateway):
@@ -127,6 +134,7 @@ def test_a_server_that_was_loading_is_asked_again_and_a_reported_cost_still_coun
 def test_a_proxy_that_passes_on_a_hosted_services_list_keeps_its_prices(gateway, servers):
     servers["relay"].script = answering(VLLM, headers={"CF-Ray": "8f1c2b3a4d5e6f70-LHR"})
     assert cost_under_a_cap(gateway, "relay/gpt-4o-mini") == HOSTED
+    assert cost_under_a_cap(gateway, "relay/qwen3:8b") == "model_not_priced"
 
 
 def test_without_a_cap_only_a_server_that_seems_local_is_asked(gateway, servers):

@@ -24,6 +24,7 @@ class _PricedTable(Prices, frozen=True, kw_only=True):
         Meta(description="a table of names and US dollars up to 9000, such as { code_execution = 30 }"),
     ] = None
     max_output_tokens: Annotated[int, Meta(ge=0, le=10**9, description="a number of tokens, such as 32768")] = 0
+    max_reasoning_tokens: Annotated[int, Meta(ge=0, le=10**9, description="a number of tokens, such as 30000")] = 0
     context_window: Annotated[int, Meta(ge=0, le=10**9, description="a number of tokens, such as 200000")] = 0
     tool_result_tokens: Annotated[int, Meta(ge=0, le=10**9, description="a number of tokens, such as 30000")] = 0
     price_as: Annotated[
@@ -73,6 +74,7 @@ def _target(provider: Provider, own: _TargetTable, model: _ModelTable, path: Key
         _merge_prices(model, own),
         _long_context(own, (*path, "providers")) or _long_context(model, path),
         own.max_output_tokens or model.max_output_tokens or None,
+        max_reasoning_tokens=own.max_reasoning_tokens or model.max_reasoning_tokens or None,
         context_window=own.context_window or model.context_window or None,
         tool_result_tokens=own.tool_result_tokens or model.tool_result_tokens or None,
         price_as=own.price_as or model.price_as or None,

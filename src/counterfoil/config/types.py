@@ -186,6 +186,7 @@ class Target:
     max_output_tokens: int | None = None
     _: KW_ONLY
     price_as: str | None = None  # the well-known model behind a deployment's name
+    max_reasoning_tokens: int | None = None  # that the model may be billed for on top of its output limit
     context_window: int | None = None
     tool_result_tokens: int | None = None  # the most that one use of a provider's tool is taken to add to the input
     variants: tuple[PriceVariant, ...] = ()

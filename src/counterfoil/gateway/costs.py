@@ -45,7 +45,9 @@ def price_response(
         if usage is None or (most := cuts.most_tokens(attempt, request, response)) is None:
             return price_unfinished(pricer, attempt, meter, reservation)
         prompt, output = most
-        output = max(usage.completion_tokens or 0, min(output, limit or output))
+        if limit:
+            output = min(output, limit + attempt.tokens_beyond_limit(request))
+        output = max(usage.completion_tokens or 0, output)
         billable = replace(usage, prompt_tokens=prompt, completion_tokens=output)
     cost = _price_estimate(pricer, attempt, meter, billable, reservation)
     if reservation and 0 < reservation.amount < (cost.amount or 0):

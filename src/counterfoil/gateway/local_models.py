@@ -14,7 +14,7 @@ from counterfoil.gateway.hooks import CallHook
 from counterfoil.gateway.services import Services
 from counterfoil.gateway.types import Call, Plan
 from counterfoil.profiles import local_servers
-from counterfoil.profiles.local_servers import NO_MODELS, LocalModels, is_placeholder
+from counterfoil.profiles.local_servers import NO_MODELS, TAGGED_MODELS, LocalModels, is_placeholder
 from counterfoil.upstream.auth import add_key
 from counterfoil.upstream.base import ProviderRequest, SendState, Upstream
 from counterfoil.wire import jsontext
@@ -91,22 +91,28 @@ class LocalModelFinder(CallHook):
             else:
                 server.due_at = time.monotonic() + _KEEP_SECONDS
                 if models is not None:
-                    server.seems_local |= models != NO_MODELS
+                    server.seems_local |= models not in (NO_MODELS, TAGGED_MODELS)
                     self._services.pricer.set_local_models(provider, models)
 
     async def _ask(self, provider: Provider) -> LocalModels | None:
         """Return the server's local models, or None if its preset is all that is known."""
-        listed = [] if provider.is_local else as_objects((await self._get(provider, "/models")).get("data"))
-        owners = {as_text(model.get("id")): as_text(model.get("owned_by")) for model in listed}
+        if (page := {} if provider.is_local else await self._get(provider, "/models")) is None:
+            return NO_MODELS
+        owners = {as_text(model.get("id")): as_text(model.get("owned_by")) for model in as_objects(page.get("data"))}
         if local_servers.may_be_ollama(owners):
             root = replace(provider, base_url=provider.base_url.removesuffix("/v1"))
-            listed = as_objects((await self._get(root, local_servers.OLLAMA_TAGS_PATH)).get("models"))
+            listed = as_objects((await self._get(root, local_servers.OLLAMA_TAGS_PATH) or {}).get("models"))
             if tags := {name: tag for tag in listed if (name := as_text(tag.get("name")))}:
                 return local_servers.by_ollama_tags(tags, owners)
-        return None if provider.is_local else local_servers.by_owners(owners)
+        if provider.is_local:
+            return None
+        return local_servers.by_owners(owners) if owners else TAGGED_MODELS
 
-    async def _get(self, provider: Provider, path: str) -> JsonObject:
-        """Return the server's own object at a path, or else an empty one. Raise `HttpError` if it is not up."""
+    async def _get(self, provider: Provider, path: str) -> JsonObject | None:
+        """Return the object at a path, which is empty if there is none, or None if the server seems to be hosted.
+
+        Raise `HttpError` if the server is not up.
+        """
         headers, body = dict(provider.headers), bytearray()
         if provider.api_key:
             add_key(headers, provider, provider.api_key, CHAT)
@@ -115,10 +121,11 @@ class LocalModelFinder(CallHook):
         try:
             if response.status in (502, 503, 504):
                 raise HttpError(response.status, "provider_error", "The server is not ready.")
+            if response.status in (401, 403) or local_servers.is_relayed(response.headers):
+                return None
             while len(body) < _MAX_BYTES and (chunk := await response.read()):
                 body += chunk
-            is_its_own = response.status == 200 and not local_servers.is_relayed(response.headers)
-            return jsontext.load_object(bytes(body)) if is_its_own else {}
+            return jsontext.load_object(bytes(body)) if response.status == 200 else {}
         except BadJson:
             return {}
         finally:

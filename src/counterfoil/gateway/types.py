@@ -9,7 +9,7 @@ from msgspec import Struct
 from counterfoil.config import Target
 from counterfoil.core.errors import HttpError
 from counterfoil.gateway.request_info import RawHeaders, RequestInfo
-from counterfoil.profiles.models import ModelProfile
+from counterfoil.profiles.models import ASSUMED_OUTPUT_TOKENS, ModelProfile
 from counterfoil.records.record import Caller, Record
 from counterfoil.wire.base import Endpoint
 from counterfoil.wire.input_bound import PdfSizes
@@ -92,6 +92,14 @@ class PreparedAttempt(Struct, frozen=True):
     def max_output_tokens(self) -> int | None:
         """The most that the model can write in one response, or None if that is not known."""
         return self.target.max_output_tokens or self.model_profile.max_output_tokens
+
+    def tokens_beyond_limit(self, request: ModelRequest) -> int:
+        """Return the most tokens of reasoning and tool calls that each answer may add to the request's output limit."""
+        if not self.endpoint.is_conversation:
+            return 0
+        model = self.model_profile
+        is_unlimited = model.limits_only_text and (model.hides_reasoning or "tools" in request.members)
+        return self.target.max_reasoning_tokens or (ASSUMED_OUTPUT_TOKENS if is_unlimited else 0)
 
     def provider_tools(self, request: ModelRequest) -> ProviderTools:
         """Return the tools that this provider would run itself for a request."""

@@ -20,6 +20,7 @@ _INSTRUCTION_TOKENS = 5000  # that a provider adds to explain one of its own too
 _IMAGE_TOKENS = 8000  # of one generated image
 _CHUNK_TOKENS = 4096  # the largest chunk that a file search can return
 _DEFAULT_CHUNKS = 20
+_LONG_INPUT_TOKENS = 50_000  # from this size on, a refusal explains how input is counted
 # The allowance for the result of one use. A fetched page or an MCP server's result can fill the context window.
 _RESULT_TOKENS: Mapping[ToolKind, int] = MappingProxyType(
     {"search": 16_000, "code": 8000, "other": 16_000, "image": _IMAGE_TOKENS, "fetch": UNBOUNDED, "mcp": UNBOUNDED}
@@ -80,6 +81,7 @@ class Workload:
         result_tokens = max(map(self._result_tokens, tools), default=0)
         last_pass = first_pass + (rounds - self.tools.extra_rounds) * result_tokens if tools else first_pass
 
+        extra_output = limits.unlimited_tokens(request) + attempt.tokens_beyond_limit(request)
         fixed = output_rate = 0
         for position, model in enumerate(models):
             largest = min(last_pass, model.context_window)
@@ -98,10 +100,10 @@ class Workload:
             cost = cost_rounded_up(tokens, input_rate) + self._request_fees(model, tokens)
             if tools:
                 cost = answers * (cost + self._tool_fees(model, tool_limit, largest))
-            fixed += cost + cost_rounded_up(limits.unlimited_tokens(request) * answers, own_rate)
+            fixed += cost + cost_rounded_up(extra_output * answers, own_rate)
             output_rate += (own_rate + rereads * input_rate) * answers
 
-        uses, reason = tool_limit if self.tools.tools else None, self._reason(result_tokens)
+        uses, reason = tool_limit if self.tools.tools else None, self._reason(first_pass, result_tokens)
         if not outputs or protocol.tokens_per_item or not attempt.endpoint.takes_output_limit:
             return CostBound(fixed + cost_rounded_up(output_tokens, output_rate), tool_uses=uses, reason=reason)
         highest = known or SAFE_OUTPUT_LIMIT
@@ -144,14 +146,26 @@ class Workload:
         cost = cost_rounded_up(read, called.rate(inputs, read) or 0)
         return cost + cost_rounded_up(written, called.rate(ALL_OUTPUT_BUCKETS, read) or 0)
 
-    def _reason(self, result_tokens: int) -> str:
-        if self.input_tokens >= UNBOUNDED:
-            return "Its input counts as the model's whole context window, since the gateway cannot measure all of it."
-        if result_tokens >= UNBOUNDED:
+    def _reason(self, first_pass: int, result_tokens: int) -> str:
+        """Return why the bound is far above a usual cost and how to lower it, or nothing if it is not."""
+        if first_pass >= UNBOUNDED:
             return (
-                "The result of a fetch or an MCP tool counts as the model's whole context window, unless an admin sets "
-                "`tool_result_tokens` for the model in counterfoil.toml."
+                "The gateway cannot measure all of its input, which therefore counts as the model's whole context "
+                "window. Send files and earlier turns in the request itself, or use a key whose budget is soft."
             )
+        if result_tokens:
+            size = "the model's whole context window" if result_tokens >= UNBOUNDED else f"{result_tokens:,} tokens"
+            return (
+                f"Each result of the provider's tools counts as {size}. "
+                "An admin can set `tool_result_tokens` for the model in counterfoil.toml."
+            )
+        if tokens := self.attempt.tokens_beyond_limit(self.request):
+            return (
+                f"The model's output limit leaves out reasoning and tool calls, which count as {tokens:,} tokens. "
+                "An admin can set `max_reasoning_tokens` for the model in counterfoil.toml."
+            )
+        if first_pass >= _LONG_INPUT_TOKENS:
+            return f"Its input counts as {first_pass:,} tokens, since each byte of new text can be a token."
         return ""
 
 

@@ -14,6 +14,7 @@ OLLAMA_TAGS_PATH = "/api/tags"  # lists its models, with a `remote_host` on thos
 _LOCAL_OWNERS = frozenset({"vllm", "sglang", "llamacpp", "llama-swap", "koboldcpp", "lmdeploy", "organization_owner"})
 _OLLAMA_OWNER = "library"  # of its official models. The others have their publisher
 _CLOUD_NAME = re.compile(r":(.*-)?cloud$")  # Ollama passes these models on to its hosted service
+_TAGGED_NAME = re.compile(r":e?[\d.x]+[bm]\b|:latest$", re.I)  # as in Ollama's `qwen3:8b`, unlike OpenRouter's `:free`
 _CLOUD_HOST = re.compile(r"(^|\.)ollama\.com$")
 _USUAL_PORTS = frozenset(urlsplit(profile.origin).port for profile in PROFILES.values() if profile.is_local)
 # vLLM and SGLang run on uvicorn, and LM Studio on Express. So do many proxies.
@@ -35,13 +36,17 @@ class LocalModels:
 
     only: frozenset[str] | None = None  # None for any name, since some servers ignore it
     remote: frozenset[str] = frozenset()
+    needs_tag: bool = False  # only a name with an Ollama tag counts
 
     def __contains__(self, model: str) -> bool:
+        if self.needs_tag and not _TAGGED_NAME.search(model):
+            return False
         name = _plain_name(model)
         return (self.only is None or name in self.only) and name not in self.remote and not _CLOUD_NAME.search(name)
 
 
 NO_MODELS = LocalModels(frozenset())
+TAGGED_MODELS = LocalModels(needs_tag=True)  # at a server that lists no models, only a name can show that one is local
 
 
 def is_private(url: str) -> bool:

@@ -19,6 +19,7 @@ class ModelProfile:
     searches_limited_by: Literal["provider", "nothing"] | None = None
     image_tokens: int = 6000  # the most input tokens that one image counts as
     hides_reasoning: bool | None = None  # it is billed for reasoning that it does not stream in full. None: not known
+    limits_only_text: bool = False  # its output limit leaves out reasoning and tool calls
     max_tokens_per_second: int = 1000  # bounds the reasoning that it can have done unseen
     price_list_id: str | None = None  # its maker in genai-prices, where that list cannot tell from the name
     is_local: bool = False  # it is a local copy, to which its maker's prices do not apply
@@ -52,7 +53,8 @@ _RULES: tuple[tuple[str, dict[str, Any]], ...] = (
     (_OPENAI, {"takes_late_system_messages": True, "has_extended_efforts": True, "takes_sampling_with_effort": False}),
     (rf"^(?={_OPENAI}).*(gpt-[34]|-chat)", {"takes_reasoning_effort": False}),  # these do not reason
     (r"gpt-[5-9]|(^|/)o\d|claude|gemini|grok", {"hides_reasoning": True}),
-    (r"gpt-[34]|gpt-[\d.]+-chat", {"hides_reasoning": False}),
+    (r"gpt-[34]|gpt-[\d.]+-chat|grok-(2|3(?!-mini)|.*non-reasoning)", {"hides_reasoning": False}),
+    (r"grok", {"limits_only_text": True}),
     (r"claude-(sonnet|opus|fable|mythos)", {"max_tokens_per_second": 200}),
     (r"claude-haiku", {"max_tokens_per_second": 400}),
     (r"gpt-[56]", {"max_output_tokens": 128_000}),
