@@ -446,12 +446,19 @@ def test_compaction_counts_once_the_input_can_reach_its_trigger(gateway):
         (says(MESSAGES, {"type": "text", "text": "word " * 40_000}), "each byte of new text"),
         ({"tools": [{"type": "code_execution_20250825", "name": "code_execution"}]}, "`tool_result_tokens`"),
         ({"model": "grok-4-0709"}, "`max_reasoning_tokens`"),
+        ({"model": "acme/grok-9"}, "`counterfoil prices update`"),
     ],
-    ids=["file", "long text", "code", "reasoning"],
+    ids=["file", "long text", "code", "reasoning", "no price"],
 )
 def test_a_refusal_with_nothing_spent_says_why(gateway, fields, advice):
     refusal = call(gateway, MESSAGES, **{"model": "claude-opus-4-8"} | fields)
     assert (refusal.status_code, advice in refusal.text) == (429, True)
+
+
+def test_input_that_takes_nearly_half_of_the_cap_leaves_room_for_an_answer(gateway, provider):
+    long_text = says(CHAT, {"type": "text", "text": "word " * 9200})  # $0.046
+    assert CHAT.call(gateway, key_with(gateway, 0.1), model="plain", **long_text).is_success
+    assert provider.received[0].json["max_tokens"] == 4096
 
 
 # Reasoning that the output limit leaves out

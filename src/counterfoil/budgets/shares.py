@@ -41,5 +41,7 @@ def _share_alone(bound: CostBound, funds: Funds) -> int:
     """Return what a call would get if no other were open. One with no output limit leaves half for later calls."""
     if not bound.is_open_ended:
         return funds.left
-    most = min(funds.left, funds.cap // 2) if bound.least_amount <= funds.cap // 2 else funds.left
+    # If the input takes most of that half, keeping to it would cut the answer short while money is free.
+    fits_in_half = bound.least_amount <= funds.cap // 2 and bound.least_amount_for(0) <= funds.cap // 4
+    most = min(funds.left, funds.cap // 2) if fits_in_half else funds.left
     return max(funds.left // 2, min(most, bound.least_amount_for(_FAIR_TOKENS)))

@@ -9,7 +9,8 @@ from counterfoil.core.money import PICO_PER_USD
 from counterfoil.core.usage import Bucket
 from counterfoil.gateway.types import PreparedAttempt
 from counterfoil.pricing.cost import Buckets, CostBound, Rates, cost_rounded_up
-from counterfoil.pricing.stand_ins import STAND_IN_FEES, container_fee
+from counterfoil.pricing.price_list import HOW_TO_PRICE
+from counterfoil.pricing.stand_ins import STAND_IN_FEES, container_fee, is_stand_in
 from counterfoil.profiles.models import ASSUMED_OUTPUT_TOKENS, SAFE_OUTPUT_LIMIT
 from counterfoil.wire.base import ALL_INPUT_BUCKETS, ALL_OUTPUT_BUCKETS
 from counterfoil.wire.input_bound import AUDIO_TOKENS_PER_SECOND, UNBOUNDED
@@ -103,7 +104,7 @@ class Workload:
             fixed += cost + cost_rounded_up(extra_output * answers, own_rate)
             output_rate += (own_rate + rereads * input_rate) * answers
 
-        uses, reason = tool_limit if self.tools.tools else None, self._reason(first_pass, result_tokens)
+        uses, reason = tool_limit if self.tools.tools else None, self._reason(models[0], first_pass, result_tokens)
         if not outputs or protocol.tokens_per_item or not attempt.endpoint.takes_output_limit:
             return CostBound(fixed + cost_rounded_up(output_tokens, output_rate), tool_uses=uses, reason=reason)
         highest = known or SAFE_OUTPUT_LIMIT
@@ -146,8 +147,10 @@ class Workload:
         cost = cost_rounded_up(read, called.rate(inputs, read) or 0)
         return cost + cost_rounded_up(written, called.rate(ALL_OUTPUT_BUCKETS, read) or 0)
 
-    def _reason(self, first_pass: int, result_tokens: int) -> str:
+    def _reason(self, model: BilledModel, first_pass: int, result_tokens: int) -> str:
         """Return why the bound is far above a usual cost and how to lower it, or nothing if it is not."""
+        if any(map(is_stand_in, model.rates)):
+            return f"The model has no known price, so it counts at a high one. {HOW_TO_PRICE}"
         if first_pass >= UNBOUNDED:
             return (
                 "The gateway cannot measure all of its input, which therefore counts as the model's whole context "

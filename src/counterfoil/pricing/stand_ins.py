@@ -22,6 +22,10 @@ _HIGHEST_FACTOR = 12  # no model's tokens cost more than this many times the sta
 _REMEMBERED = 1024
 
 
+def is_stand_in(rates: Rates) -> bool:
+    return rates.origin == STAND_IN_RATES.origin
+
+
 def container_fee(memory_limit: str) -> int:
     """Return the fee for one session of a container that runs code, in picodollars."""
     return _CONTAINER_CENTS.get(memory_limit, _CONTAINER_CENTS["1g"]) * _CENT
@@ -64,7 +68,7 @@ class LearnedRates:
             for bucket, count in counts.items():
                 if count > 0:
                     rates[bucket] = min(rates[bucket], _MARGIN * cost * 1_000_000 // count)
-        self._rates[model] = Rates("learned", rates)
+        self._rates[model] = Rates(STAND_IN_RATES.origin, rates)
         self._rates.move_to_end(model)
         if len(self._rates) > _REMEMBERED:
             self._rates.popitem(last=False)
