@@ -209,6 +209,21 @@ def test_content_stops_at_the_limit_and_lines_go_on(start_sidecar, provider):
     assert "MAX_PAYLOAD_LOG_BYTES" in sidecar.run("logs", "data", "last").stdout
 
 
+def test_a_damaged_snapshot_or_line_break_costs_no_call_and_no_spend(start_sidecar, provider):
+    provider.replies(billed(0.01))
+    one = start_sidecar()
+    assert all(one.chat().is_success for _ in range(3))
+    before = one.snapshot
+    one.stop(signal.SIGKILL)
+    (one.data_dir / "proxy_usage.json").write_bytes(b"")
+    for path in (one.data_dir / STATS, one.data_dir / PAYLOADS):
+        path.write_bytes(path.read_bytes().replace(b"\n", b"\xff", 1))
+    two = start_sidecar("two", PROXY_DATA_DIR=str(one.data_dir))
+    assert (one.snapshot, "is damaged, so the run's spend is taken from" in two.output) == (before, True)
+    done = one.run("usage", "data", "--json")
+    assert (json.loads(done.stdout)["summary"]["total_cost"], done.stderr) == (0.03, "")
+
+
 def test_processes_share_the_files_and_survive_each_others_death(start_sidecar, provider, tmp_path):
     provider.replies(billed(0.01))
     one = start_sidecar()
@@ -228,3 +243,12 @@ def test_processes_share_the_files_and_survive_each_others_death(start_sidecar, 
     done = one.run("usage", "data", "--json", "--by", "session")
     assert (json.loads(done.stdout)["summary"]["total_cost"], json.loads(done.stdout)["total_groups"]) == (0.41, 2)
     assert "line 41 is torn" in done.stderr
+
+
+def test_the_payload_file_masks_secrets_that_the_provider_and_the_agent_still_get(sidecar, provider):
+    token = "ghp_canary7zq4xw9Ab1Cd2Ef3Gh4"
+    provider.replies(billed(0.1) | {"choices": [{"message": {"role": "assistant", "content": token}}]})
+    assert token in sidecar.chat(messages=[{"role": "user", "content": token}]).text
+    assert token.encode() in provider.received[-1].body
+    logged = str(sidecar.lines(PAYLOADS))
+    assert (token in logged, logged.count("ghp***3Gh4")) == (False, 2)

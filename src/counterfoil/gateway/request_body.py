@@ -18,7 +18,6 @@ from counterfoil.wire.jsontext import MAX_VALUES, count_values
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 
-MAX_BODY = 64 << 20
 SMALL_BODY = 64 << 10  # up to this size a body is not counted: a connection's buffer holds as much
 DEFAULT_IN_FLIGHT_MB = 192
 _MAX_ANONYMOUS = 256  # requests at once that have a body and no key
@@ -48,8 +47,13 @@ class BodyReader:
     """
 
     def __init__(
-        self, in_flight_mb: int = DEFAULT_IN_FLIGHT_MB, wait_seconds: float = 10, stall_seconds: float = 30
+        self,
+        in_flight_mb: int = DEFAULT_IN_FLIGHT_MB,
+        max_body_mb: int = 64,
+        wait_seconds: float = 10,
+        stall_seconds: float = 30,
     ) -> None:
+        self.max_body = max_body_mb << 20  # of a model call, after decompression
         self._wait_seconds = wait_seconds
         self._stall_seconds = stall_seconds
         self._ordinary, self._large = _Pool(in_flight_mb << 19), _Pool(in_flight_mb << 19)
@@ -58,10 +62,11 @@ class BodyReader:
         self._held: dict[asyncio.Task[Any], tuple[_Pool, int]] = {}  # each request is one task
         self._freed = asyncio.Event()
 
-    async def chunks(self, receive: Receive) -> AsyncIterator[bytes]:
+    async def chunks(self, receive: Receive, first: Message | None = None) -> AsyncIterator[bytes]:
         """Yield a body as it arrives. Raise `HttpError` if the client hangs up, stalls or only trickles."""
         deadline = time.monotonic() + self._stall_seconds
-        while (message := await receive())["type"] != "http.disconnect":
+        message = first or await receive()
+        while message["type"] != "http.disconnect":
             yield message["body"]
             if not message["more_body"]:
                 return
@@ -70,6 +75,7 @@ class BodyReader:
             if now > deadline:
                 text = f"The request body stalled for {self._stall_seconds:g} s, or came at under 8 KiB a second."
                 raise HttpError(408, "request_timeout", text, headers={"connection": "close"})
+            message = await receive()
         raise hung_up()
 
     async def read(self, headers: Mapping[str, str], receive: Receive, limit: int) -> bytes | None:
@@ -78,16 +84,19 @@ class BodyReader:
             return None
         if declared > SMALL_BODY:
             await self._hold(declared)
-        body, room = io.BytesIO(), max(declared, SMALL_BODY)
-        async for chunk in self.chunks(receive):
-            if (size := body.tell() + len(chunk)) > limit:
+        first = await receive()
+        if first["type"] == "http.request" and not first["more_body"] and len(first["body"]) == declared:
+            return bytes(first["body"])  # most bodies arrive at once
+        chunks, size, room = [], 0, max(declared, SMALL_BODY)
+        async for chunk in self.chunks(receive, first):
+            if (size := size + len(chunk)) > limit:
                 return None
             if size > room:
                 await self._hold(room := min(max(size, room * _GROWTH), limit))
-            body.write(chunk)
+            chunks.append(chunk)
         if room > max(declared, SMALL_BODY):
-            await self._hold(body.tell())
-        return body.getvalue()
+            await self._hold(size)
+        return b"".join(chunks)
 
     async def read_anonymous(self, headers: Mapping[str, str], receive: Receive) -> bytes | None:
         """Read a small body from a caller with no key. These have room of their own, so they never keep a call out."""
@@ -96,14 +105,14 @@ class BodyReader:
         return await self.read(headers, receive, SMALL_BODY)
 
     async def inflate(self, body: bytes, encoding: str) -> bytes | None:
-        """Return the body decompressed, or None if that is over `MAX_BODY`. Raise `HttpError` if it is damaged."""
+        """Return the body decompressed, or None if that is over `max_body`. Raise `HttpError` if it is damaged."""
         room = _LARGE_BODY - len(body) if len(body) < _LARGE_BODY // _GROWTH else _GROWTH * len(body)
         while True:
-            await self._hold(len(body) + (room := min(room, MAX_BODY)))
+            await self._hold(len(body) + (room := min(room, self.max_body)))
             inflated = await asyncio.to_thread(_decompress, body, encoding, room)
             if inflated is not None:
                 await self._hold(len(inflated))
-            if inflated is not None or room == MAX_BODY:
+            if inflated is not None or room == self.max_body:
                 return inflated
             await self._hold(len(body))  # while it waits for more
             room *= _GROWTH
