@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import random
 import subprocess
 import sys
@@ -28,28 +29,30 @@ def speed(trials: int) -> None:
         for job, task, agent, _ in product((new, old), tasks, range(AGENTS), range(ATTEMPTS)):
             write_trial(job, f"task-{task}", rng.randint(0, 1), agent=f"agent-{agent}", config=CONFIG)
         floor = parsing_seconds(new)
-        print(f"| {trials:,} trials | Seconds | Times `json.loads` of the files | Peak MB | Verdict |")
-        print("|---|---|---|---|---|")
+        print(f"| {trials:,} trials | Seconds | CPU, s | CPU over `json.loads` of the trials | Peak MB | Verdict |")
+        print("|---|---|---|---|---|---|")
         cases = {"Table": (), "`--json`": ("--json",), "With a baseline as large": ("--baseline", str(old))}
         for name, options in cases.items():
-            runs = [report(str(new), *options) for _ in range(3)]
-            seconds, mb = median(seconds for seconds, _ in runs), max(mb for _, mb in runs)
+            seconds, cpu, mb = map(median, zip(*(report(str(new), *options) for _ in range(3)), strict=True))
             verdict = "met" if seconds < MAX_SECONDS and mb < MAX_MB else "missed"
-            print(f"| {name} | {seconds:.2f} | {seconds / floor:.1f} | {mb:.0f} | {verdict} |")
+            print(f"| {name} | {seconds:.2f} | {cpu:.2f} | {cpu / floor:.1f} | {mb:.0f} | {verdict} |", flush=True)
 
 
 def parsing_seconds(job: Path) -> float:
-    start = time.perf_counter()
+    start = time.process_time()
     for path in job.glob("*/result.json"):
         json.loads(path.read_bytes())
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
-def report(*arguments: str) -> tuple[float, float]:
-    """Run the command in a new process, and return its seconds and its peak memory in MB."""
-    command, start = [sys.executable, "-m", "bench.peak_memory", "runs", "report", *arguments], time.perf_counter()
+def report(*arguments: str) -> tuple[float, float, float]:
+    """Run the command in a new process, and return its seconds, its CPU seconds and its peak memory in MB."""
+    command = [sys.executable, "-m", "bench.peak_memory", "runs", "report", *arguments]
+    start, before = time.perf_counter(), os.times()
     done = subprocess.run(command, cwd=ROOT, env={}, capture_output=True, text=True, check=True)
-    return time.perf_counter() - start, float(done.stdout.splitlines()[-1])
+    seconds, after = time.perf_counter() - start, os.times()
+    cpu = after.children_user + after.children_system - before.children_user - before.children_system
+    return seconds, cpu, float(done.stdout.splitlines()[-1])
 
 
 def intervals(runs: int) -> None:
@@ -66,7 +69,7 @@ def intervals(runs: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="bench/evals", description=__doc__)
     parser.add_argument("--trials", type=int, default=5000, help="trials in the report")
-    parser.add_argument("--runs", type=int, default=4000, help="simulated evals for each case")
+    parser.add_argument("--runs", type=int, default=2000, help="simulated evals for each case")
     arguments = parser.parse_args()
     speed(arguments.trials)
     print()

@@ -136,7 +136,7 @@ def use_jobs(gateway, task):
     http = gateway.http
     job_id = submit(gateway, upload(gateway, packed(task)), ORACLE, NOP)["job_id"]
     for prefix in (AGENT_RUNS, JOBS):
-        for path in ("/events", "", "/artifacts", "/artifacts.tar.gz", "/artifacts/job.json"):
+        for path in ("/events", "", "/trials", "/artifacts", "/artifacts.tar.gz", "/artifacts/job.json"):
             http.get(f"{prefix}/{job_id}{path}")
     http.patch("/api/workspaces/default", json={"run_quota": 0})  # so that later jobs stay queued
     for prefix in (AGENT_RUNS, JOBS):

@@ -18,6 +18,7 @@ def slow(name, *values):
     [
         pytest.param("ingest", ONE_SHORT_ROUND, "are one chain", id="ingest"),
         slow("decorator", ("--rounds", "1", "--calls", "5"), "| block | Time in the call |"),
+        slow("evals", ("--trials", "20", "--runs", "2"), "| Fractions, close together |"),
         slow("long_run", ("--turns", "10"), "| Both, side by side |"),
         slow("one_run", ("--turns", "20"), "| The sidecar starts, s |"),
         slow("tracing", ONE_SHORT_ROUND, "| agent | dead |"),

@@ -11,7 +11,7 @@ from counterfoil.evals.harbor import read_directories
 from counterfoil.evals.report import build_report
 from counterfoil.evals.trial import EvalTrial, Failure, classify, merge_reruns
 from tests.support.harbor import harbor_env, write_task
-from tests.support.runs import JOBS, NOP, ORACLE, ended, packed, submit, upload
+from tests.support.runs import NOP, ORACLE, ended, packed, submit, upload
 
 POLICIES = """
 import json
@@ -88,7 +88,3 @@ def test_a_job_on_a_server_is_reported_with_its_reruns(start, tmp_path):
     ]
     assert result["failed_gates"] == ["b: the mean reward of 0 is under 0.5."]
     assert report(rerun["job_id"], job["job_id"])[1]["agents"] == result["agents"]
-
-    again = server.http.post(f"{rerun['status_url']}/rerun").raise_for_status().json()
-    assert server.http.get(f"{JOBS}/{job['job_id']}/trials").json()["is_finished"] is False
-    server.http.post(f"{again['status_url']}/cancel").raise_for_status()

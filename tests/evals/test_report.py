@@ -233,7 +233,7 @@ def test_names_stay_text_in_a_terminal_and_in_markdown(tmp_path, report):
     table, markdown = (report("new", "--baseline", "old", *more).stdout for more in ((), ("--markdown",)))
 
     assert "\x1b" not in table + markdown
-    assert r"| a\|b \<img\> \@team\\x1b\[2J | 0.000 (1/1) |" in markdown
+    assert r"| a\|b \<img\> @&#8203;team\\x1b\[2J | 0.000 (1/1) |" in markdown
 
 
 @pytest.mark.parametrize(
@@ -245,6 +245,7 @@ def test_names_stay_text_in_a_terminal_and_in_markdown(tmp_path, report):
         (["job", "--k", "0"], "--k: must be whole numbers"),
         (["job", "--fail-under", "nan"], "must be a number"),
         (["job", "--fail-on-regression"], "needs a --baseline"),
+        (["job", "--url", "http://127.0.0.1:1"], "every argument is a directory"),
         (["job", "--json", "--markdown"], "Choose one"),
         (["harbor-job-0123456789abcdef"], "There is no key"),
     ],

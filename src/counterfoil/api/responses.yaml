@@ -563,7 +563,7 @@ TrialSet:
   trials: EvalTrial[]
   missing: integer; Trials that were planned and have left no result.
   warnings: string[]
-  is_finished: boolean; False while the job or a rerun runs.
+  is_finished: boolean; False while the job or a rerun runs, and if a plug-in's job was cut short.
 EvalTrial:
   $doc: One attempt by one agent at one task.
   id, job, task, agent: string

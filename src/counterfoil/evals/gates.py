@@ -18,7 +18,7 @@ def failed_gates(report: Report, *, fail_under: float | None = None, fail_on_reg
         return []
     if not report.agents:
         return ["There is no trial to judge."]
-    failures = [] if report.is_finished else ["A job has not ended, so its scores are not final."]
+    failures = [] if report.is_finished else ["A job has not run to its end, so its scores are not final."]
     comparisons = report.baseline.comparisons if report.baseline else []
     for index, agent in enumerate(report.agents):
         # The trials that left no result could be any agent's.

@@ -33,12 +33,8 @@ def mean_interval(scores: Sequence[float]) -> Interval | None:
     # The further the scores are from 0 and 1, the more their variance is an estimate, as in Student's interval.
     student = _t_quantile(count - 1) * sqrt(count / (count - 1)) if count > 1 else _Z
     critical = dispersion * _Z + (1 - dispersion) * student
-
-    def is_plausible(true: float) -> bool:
-        distance = count * abs(center - true) - dispersion * _correction(count)
-        return distance <= critical * sqrt(dispersion * count * true * (1 - true))
-
-    return _bound(is_plausible, center, 0), _bound(is_plausible, center, 1)
+    weight, shift = critical**2 * dispersion / count, dispersion * _correction(count) / count
+    return _wilson_lower_bound(center - shift, weight), 1 - _wilson_lower_bound(1 - center - shift, weight)
 
 
 def difference_interval(pairs: Sequence[tuple[float, float]]) -> Interval | None:
@@ -50,13 +46,19 @@ def difference_interval(pairs: Sequence[tuple[float, float]]) -> Interval | None
     if not _are_fractions([score for pair in pairs for score in pair]):
         return _t_interval(changes)
     count, sizes = len(changes), [abs(change) for change in changes if change]
-    prior = _prior(len(sizes))
+    prior = _prior(len(sizes)) + _correction(count)  # few tasks may not have shown how large a change can be
     step = (fsum(size**2 for size in sizes) + prior) / (fsum(sizes) + prior)  # the size of a typical change
     if 2 * len(sizes) > count and min(sizes) < 1:
         return _clamped(_t_interval(changes, extra_spread=_correction(count) * step**2))
     wins, losses = (fsum(max(0, sign * change) for change in changes) / step for sign in (1, -1))
     low, high = _tango_interval(wins, losses, count)
     return low * step, high * step
+
+
+def _wilson_lower_bound(rate: float, weight: float) -> float:
+    if rate <= 0:
+        return 0.0
+    return max(0.0, rate + weight / 2 - sqrt(weight * rate * (1 - rate) + weight**2 / 4)) / (1 + weight)
 
 
 def _tango_interval(wins: float, losses: float, count: int) -> Interval:
@@ -85,7 +87,7 @@ def _clamped(interval: Interval | None) -> Interval:
 
 def _bound(is_plausible: Callable[[float], bool], inside: float, outside: float) -> float:
     """Find by bisection where the plausible values end."""
-    for _ in range(30):
+    for _ in range(20):
         middle = (inside + outside) / 2
         inside, outside = (middle, outside) if is_plausible(middle) else (inside, middle)
     return float(outside)

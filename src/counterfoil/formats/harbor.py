@@ -2,6 +2,7 @@
 
 import json
 import os
+import stat
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
@@ -227,9 +228,10 @@ def _walk(directory: Path, depth: int) -> Iterator[FoundTrial | MissingTrials]:
 
 
 def _read_result(path: Path) -> NamedTrialResult | _JobResult:
-    if path.exists() and not path.is_file():
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
         raise ValueError("it is not a regular file")
-    if path.stat().st_size > _MAX_RESULT_BYTES:
+    if status.st_size > _MAX_RESULT_BYTES:
         raise ValueError(f"it is larger than {_MAX_RESULT_BYTES >> 20} MB")
     content = path.read_bytes()
     text = content.decode(json.detect_encoding(content))

@@ -13,19 +13,25 @@ from counterfoil.store.jobs import rows
 def read_job_trials(context: ServiceContext, job_id: str) -> TrialSet:
     """Return the trials of a job and of the reruns that the caller may see. A rerun's id gives the same result."""
     job = JobService(context).find(job_id)
-    trials, warnings, estimated = [], [], 0
+    trials, warnings, estimated, is_finished = [], [], 0, True
     with context.database.snapshot() as connection:
         jobs = rows.with_reruns(connection, job.id, **own(context.caller))
         for each in jobs:
             usages = rows.usage_by_trial(connection, each)
             trials.append([to_trial(each, row, usages[row.id]) for row in rows.read_trials(connection, each.id)])
             estimated += sum(usage["estimated_requests"] for usage in usages.values())
-            if each.finished_us is None:
-                warnings.append(f"{each.id} has not ended, so its figures will change.")
+            if each.finished_us is None or _was_cut_short(each, trials[-1]):
+                is_finished = False
+                warnings.append(f"{each.id} has not run to its end, so its figures are not final.")
     if estimated:
         warnings.append(f"The cost of {estimated:,} of the calls of {job.id} is an estimate.")
-    is_finished = all(each.finished_us is not None for each in jobs)
     return TrialSet(merge_reruns(trials), warnings=warnings, is_finished=is_finished)
+
+
+def _was_cut_short(job: rows.Job, trials: list[EvalTrial]) -> bool:
+    """Return whether a user's own Harbor stopped early. The server never hears of the trials that it did not start."""
+    was_interrupted = any(trial.failure and trial.failure.fault == "user" for trial in trials)
+    return job.origin == "plugin" and (job.status == "cancelled" or was_interrupted)
 
 
 def to_trial(job: rows.Job, row: rows.TrialRow, usage: Counter[str]) -> EvalTrial:

@@ -66,6 +66,8 @@ def report(
             raise ConfigError("Choose one of --markdown and --json.")
         if fail_on_regression and not baseline:
             raise ConfigError("--fail-on-regression needs a --baseline to compare with.")
+        if url and not any(map(_JOB_ID.fullmatch, [*sources, *(baseline or ())])):
+            raise ConfigError("--url names the server of a job, and every argument is a directory.")
         ks = _parse_ks(k)
         trials, old_trials = _read(sources, url), _read(baseline, url) if baseline else None
         result = build_report(trials, old_trials, ks=ks, metric=metric, pass_reward=pass_reward)

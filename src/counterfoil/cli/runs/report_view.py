@@ -12,7 +12,7 @@ from counterfoil.evals.report import AgentReport, Report, TaskReport
 from counterfoil.evals.statistics import Interval
 
 _MAX_ROWS = 100  # of a table of tasks, so that the Markdown fits in a pull request's comment
-_MARKUP = re.compile(r"[\\`*_\[\]<>|~&$@#]|:(?=//)")
+_MARKUP = re.compile(r"[\\`*_\[\]<>|~&$#]|:(?=//)")
 
 
 class _Section(NamedTuple):
@@ -46,7 +46,8 @@ def print_markdown(report: Report, failed_gates: Sequence[str]) -> None:
 
 
 def _escaped(text: str) -> str:
-    return _MARKUP.sub(r"\\\g<0>", one_line(text, 1000))
+    """Return text as Markdown. A zero-width space keeps `@name` from notifying anyone."""
+    return re.sub(r"\B@", "@&#8203;", _MARKUP.sub(r"\\\g<0>", one_line(text, 1000)))
 
 
 def _sections(report: Report, limit: int | None) -> Iterator[_Section]:
