@@ -27,6 +27,7 @@ TABLES = {
     "tracing": (types.TracingSettings, "configuration.md#tracing-and-browsers"),
     "runs": (runs.JobSettings, "runs.md#settings"),
     "runs.sandbox": (runs._SandboxTable, "sandbox.md"),
+    "runs.sandbox.custom_agents.NAME": (runs.CustomAgent, "sandbox.md#custom-agents"),
 }
 _OPENING = """# Settings
 
@@ -48,7 +49,7 @@ def _default(field):
     if field.required:
         return "Required"
     value = None if field.default is msgspec.NODEFAULT else field.default
-    if value in (None, "", ()):
+    if value in (None, "", (), {}):
         return ""
     return f"`{value if isinstance(value, Decimal) else json.dumps(value).removesuffix('.0')}`"
 

@@ -85,7 +85,7 @@ class Engine:
     def _start(self, tools, stack):
         settings = {
             "hosts": [self.env["DOCKER_HOST"]],
-            "data-root": str(self.folder / "data"),
+            "data-root": "/run/docker-data",  # in memory, which is quicker and leaves nothing to remove
             "deprecated-key-path": str(self.folder / "key.json"),
             "containerd": "/run/containerd/containerd.sock",
             "dns": ["192.0.2.53"],  # nothing listens there, so the machine's own resolver is never asked
@@ -93,7 +93,7 @@ class Engine:
         }
         (self.folder / "daemon.json").write_text(json.dumps(settings))
         (self.folder / "containerd.toml").write_text(
-            f'version = 2\nroot = "{self.folder}/containerd"\n'
+            'version = 2\nroot = "/run/containerd-data"\n'
             'disabled_plugins = ["io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt"]\n'
         )
         libraries = [*tools.glob("usr/lib/*-linux-gnu"), *tools.glob("lib/*-linux-gnu")]

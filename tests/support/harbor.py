@@ -7,6 +7,7 @@ import threading
 from counterfoil.config.runs import SandboxSettings
 from counterfoil.runs.harbor.job import Trial
 from counterfoil.runs.harbor.trial import Harbor
+from tests.support.docker import HOST
 from tests.support.jail import installed
 from tests.support.programs import TOOLS
 
@@ -45,6 +46,12 @@ def write_task(folder, solve=SOLVE, test=TEST, instruction="Write 42 into answer
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
     return folder
+
+
+def fetch(server, path):
+    """A command that prints what one of the test's servers has at a path. It honours the proxy's variables."""
+    url = f"http://{HOST}:{server.server_port}{path}"
+    return f"""python3 -c "import urllib.request as r; print(r.urlopen('{url}').read().decode())" """
 
 
 def trial_in(folder, agent="oracle", **changes):

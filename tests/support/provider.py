@@ -5,6 +5,7 @@ import select
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from socketserver import TCPServer
 
 
 class Exchange(BaseHTTPRequestHandler):
@@ -83,13 +84,17 @@ class Provider(ThreadingHTTPServer):
     request_queue_size = 512
     daemon_threads = True
 
-    def __init__(self, tls=None):
-        super().__init__(("127.0.0.1", 0), Exchange)
+    def __init__(self, tls=None, host="127.0.0.1"):
+        super().__init__((host, 0), Exchange)
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
-        self.origin = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
+        self.origin = f"{'https' if tls else 'http'}://{host}:{self.server_port}"
         self.url = f"{self.origin}/v1"
         self.reset()
+
+    def server_bind(self):
+        TCPServer.server_bind(self)  # HTTPServer would look its own address up
+        self.server_port = self.server_address[1]
 
     def reset(self):
         self.received = []

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from ipaddress import IPv4Network
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
@@ -14,6 +15,8 @@ from msgspec.structs import asdict, replace
 from counterfoil.config.toml import SettingError, Switch, Text, as_table, read_table
 from counterfoil.core.files import resolve_path
 
+HARBORS_REGISTRY = "harbor"
+
 _SANDBOX = ("runs", "sandbox")
 _Path = Annotated[str, Meta(pattern=r"\A[^\x00]+\Z")]
 _Megabytes = Annotated[int, Meta(ge=1, le=10**7, description="a whole number of megabytes, such as 2048")]
@@ -21,6 +24,17 @@ _Seconds = Annotated[float, Meta(gt=0, le=10**7, description="a number of second
 _Engine = Annotated[Literal["auto", "docker", "bubblewrap"], Meta(description='"auto", "docker" or "bubblewrap"')]
 _Count = Annotated[int, Meta(ge=1, le=10_000, description="a whole number from 1 to 10000")]
 _Mebibytes = Annotated[int, Meta(ge=1, le=1 << 20, description="a whole number of MiB, 1 or more")]
+_HOST = re.compile(r"(?P<host>\*|(\*\.)?[\w-]+(\.[\w-]+)*(/\d+)?)(:(?P<port>\d{1,5}))?", re.ASCII)
+
+
+class CustomAgent(Struct, frozen=True):
+    """An agent class of the operator's choosing. It runs in Harbor's process, outside the task's sandbox."""
+
+    import_path: Annotated[
+        str, Meta(pattern=r"\A\w+(\.\w+)*:\w+\Z", description='a module and a class, such as "my_agent:MyAgent"')
+    ]
+    path: Annotated[_Path | None, Meta(description="the directory that holds the module, in quotes")] = None
+    calls_from: Annotated[Literal["harbor", "sandbox"], Meta(description='"harbor" or "sandbox"')] = "harbor"
 
 
 class _SandboxLimits(Struct, frozen=True, kw_only=True):
@@ -35,6 +49,10 @@ class _SandboxLimits(Struct, frozen=True, kw_only=True):
     artifacts_mb: _Megabytes = 512
     engine: _Engine = "auto"
     docker_network: Switch = False
+    allow_hosts: Annotated[
+        tuple[str, ...], Meta(description='a list such as ["files.example", "*.example.org", "10.0.0.0/8:3128"]')
+    ] = ()
+    agent_kwargs: Annotated[dict[str, tuple[str, ...]], Meta(description='a table such as { codex = ["config"] }')] = {}
 
 
 class SandboxSettings(_SandboxLimits, frozen=True, kw_only=True):
@@ -43,6 +61,7 @@ class SandboxSettings(_SandboxLimits, frozen=True, kw_only=True):
     bwrap: Path | None = None
     agents: Mapping[str, Path] = {}
     folders: tuple[Path, ...] = ()
+    custom_agents: Mapping[str, CustomAgent] = {}
 
 
 class _SandboxTable(_SandboxLimits, frozen=True, kw_only=True):
@@ -63,6 +82,9 @@ class JobSettings(Struct, frozen=True):
     allow_archive_hosts: Annotated[
         tuple[str, ...], Meta(description='a list of names, addresses or networks, such as ["127.0.0.1"]')
     ] = ()
+    dataset_registry: Annotated[
+        Text, Meta(description='"harbor", or the path or URL of a registry.json, in quotes')
+    ] = ""
     max_archive_mb: _Mebibytes = 256
     max_unpacked_mb: _Mebibytes = 1024
 
@@ -80,14 +102,26 @@ def read_runs(value: object, directory: Path) -> RunSettings:
     table = dict(as_table(value, ("runs",)))
     sandbox = read_sandbox(table.pop("sandbox", {}), directory)
     jobs = read_table(table, JobSettings, ("runs",))
-    return RunSettings(replace(jobs, artifacts=_location(jobs.artifacts, directory)), sandbox)
+    registry = jobs.dataset_registry
+    if registry not in ("", HARBORS_REGISTRY) and "://" not in registry:
+        registry = str(resolve_path(registry, directory))
+    return RunSettings(
+        replace(jobs, artifacts=_location(jobs.artifacts, directory), dataset_registry=registry), sandbox
+    )
 
 
 def read_sandbox(value: object, directory: Path) -> SandboxSettings:
     def absolute(path: str) -> Path:
         return Path(os.path.normpath(resolve_path(path, directory)))
 
-    table = read_table(value, _SandboxTable, _SANDBOX)
+    given, custom_agents = dict(as_table(value, _SANDBOX)), {}
+    for name, each in as_table(given.pop("custom_agents", {}), (*_SANDBOX, "custom_agents")).items():
+        agent = read_table(each, CustomAgent, (*_SANDBOX, "custom_agents", name))
+        custom_agents[name] = replace(agent, path=agent.path and str(absolute(agent.path)))
+        if not re.fullmatch(r"[a-z][a-z0-9_-]{0,63}", name):
+            raise SettingError((*_SANDBOX, "custom_agents", name), 'must be a lower-case name, such as "my-agent"')
+    table = read_table(given, _SandboxTable, _SANDBOX)
+    _check_hosts(table)
     for name in table.agents:
         if not re.fullmatch(r"[a-z][a-z0-9-]*", name):
             problem = 'must be Harbor\'s name for an agent, such as "claude-code"'
@@ -99,7 +133,27 @@ def read_sandbox(value: object, directory: Path) -> SandboxSettings:
     }
     if Path("/") in paths["folders"]:
         raise SettingError((*_SANDBOX, "folders"), "cannot hold the root directory. Name those that tasks need")
-    return SandboxSettings(**asdict(table) | paths)
+    return SandboxSettings(**asdict(table) | paths, custom_agents=custom_agents)
+
+
+def _check_hosts(table: _SandboxTable) -> None:
+    key = (*_SANDBOX, "allow_hosts")
+    if table.allow_hosts and table.docker_network:
+        raise SettingError(key, "limits nothing while docker_network is true. Remove one of the two")
+    for number, entry in enumerate(table.allow_hosts, 1):
+        if not _is_host(entry):
+            problem = "must be a name, a name after *., or an IPv4 address or network, with or without a :PORT"
+            raise SettingError(key, f"entry {number} {problem}. Leave out https:// and any path")
+
+
+def _is_host(entry: str) -> bool:
+    if not (found := _HOST.fullmatch(entry)) or not 0 < int(found["port"] or 80) <= 65535:
+        return False
+    try:
+        IPv4Network(found["host"])
+    except ValueError:
+        return not re.search(r"/|(^|\.)\d+$", found["host"])  # no name ends in a number
+    return True
 
 
 def _location(given: str, directory: Path) -> str:

@@ -32,7 +32,7 @@ _INFRASTRUCTURE_ERRORS = frozenset(
     {
         # Our queue.
         *(OUT_OF_MEMORY, "DiskLimitError", "HarborError", "InternalError", "KeyLapsed", "TrialTimeoutError"),
-        *("VerifierNetworkError", "WorkerError", "WorkerLost"),
+        *("SandboxStartError", "VerifierNetworkError", "WorkerError", "WorkerLost"),
         # The plug-in.
         NOT_METERED,
         # The sandbox.

@@ -1,4 +1,4 @@
-"""The materialize phase: turns a job's instruction or archive into task directories on this worker."""
+"""The materialize phase: turns a job's instruction, archive or dataset into task directories on this worker."""
 
 import asyncio
 import os
@@ -28,16 +28,16 @@ def materialize(worker: WorkerContext, lease: JobLease, spec: JobSpec, directory
     """Create and check the job's tasks under `directory`, and return their paths by name."""
     directory.mkdir(mode=0o700, parents=True)
     worker.harbor.check_installed()
+    for agent in spec.agents:
+        worker.harbor.check_kwargs(agent.harbor_agent, agent.kwargs)
     if spec.instruction is not None:
         task_from_instruction(spec.instruction, directory / _INSTRUCTION)
         return {_INSTRUCTION: directory / _INSTRUCTION}
-    slug, archive = lease.job.task_slug or "task", directory / ".archive"
-    _fetch(worker, lease, spec.archive_url or "", archive)
-    root = directory / file_name(slug)
-    unpack(archive, root, worker.settings.max_unpacked_mb, lease.check)
-    archive.unlink()
-    found = _name_tasks(sorted(_task_dirs(root)), slug)
-    tasks = _select_tasks({worker.privacy.current.label(name) or "": task for name, task in found.items()}, slug, spec)
+    if spec.dataset:
+        patterns = list(dict.fromkeys(task for task, _, _ in spec.only)) or spec.tasks
+        tasks = _masked(worker, worker.harbor.download(spec.dataset, patterns, directory, worker.settings, lease.check))
+    else:
+        tasks = _from_archive(worker, lease, spec, directory)
     for name, task in tasks.items():
         lease.check()
         try:
@@ -49,6 +49,19 @@ def materialize(worker: WorkerContext, lease: JobLease, spec: JobSpec, directory
 
 def file_name(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]+", "-", text)[:48].strip("-") or "unnamed"
+
+
+def _from_archive(worker: WorkerContext, lease: JobLease, spec: JobSpec, directory: Path) -> dict[str, Path]:
+    slug, archive = lease.job.task_slug or "task", directory / ".archive"
+    _fetch(worker, lease, spec.archive_url or "", archive)
+    root = directory / file_name(slug)
+    unpack(archive, root, worker.settings.max_unpacked_mb, lease.check)
+    archive.unlink()
+    return _select_tasks(_masked(worker, _name_tasks(sorted(_task_dirs(root)), slug)), slug, spec)
+
+
+def _masked(worker: WorkerContext, tasks: dict[str, Path]) -> dict[str, Path]:
+    return {worker.privacy.current.label(name) or "": task for name, task in tasks.items()}
 
 
 def _fetch(worker: WorkerContext, lease: JobLease, url: str, target: Path) -> None:

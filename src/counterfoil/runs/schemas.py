@@ -3,7 +3,8 @@
 The spec's field names are part of the stored format.
 """
 
-from typing import Annotated, Self
+import json
+from typing import Annotated, Any, Self
 
 import msgspec
 from msgspec import Struct
@@ -16,12 +17,14 @@ from counterfoil.store.jobs.rows import Status
 
 MAX_TRIALS = 5000
 UPLOADED = "upload:"  # what the URL of an uploaded archive starts with
+DATASET = r"^[A-Za-z0-9][A-Za-z0-9_.-]*(/[A-Za-z0-9][A-Za-z0-9_.-]*)?(@[A-Za-z0-9][A-Za-z0-9_.:+-]*)?$"
 
 HarborAgent = Annotated[
     str, Field(pattern=r"^[a-z0-9][a-z0-9_.-]{0,63}$", description="A Harbor agent, such as codex or oracle.")
 ]
 Timeout = Annotated[float | None, Field(gt=0, le=86_400, description="Per agent. By default, the task's limit.")]
 
+_MAX_KWARGS_BYTES = 32 << 10
 _PURPOSE = "jobs"
 
 
@@ -37,12 +40,26 @@ def _check_not_blank(text: str) -> str:
     return text
 
 
+def _check_size(kwargs: dict[str, Any]) -> dict[str, Any]:
+    if len(json.dumps(kwargs, allow_nan=False, ensure_ascii=False).encode()) > _MAX_KWARGS_BYTES:
+        raise ValueError(f"an agent's arguments may take up {_MAX_KWARGS_BYTES >> 10} KiB")
+    return kwargs
+
+
+Kwargs = Annotated[
+    dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]{0,63}$")], Any],
+    Field(description="Arguments for the agent, as with Harbor's --ak."),
+    AfterValidator(_check_size),
+]
+
+
 class AgentRun(BaseModel, extra="forbid"):
     """A request to run one agent on an instruction."""
 
     instruction: Annotated[str, Field(min_length=1), AfterValidator(_check_not_blank)]
     model: Label
     harbor_agent: HarborAgent | None = None
+    kwargs: Kwargs = {}
     budget_usd: Usd | None = None
     timeout_sec: Timeout = None
 
@@ -53,6 +70,7 @@ class Agent(BaseModel, extra="forbid"):
     name: Label
     harbor_agent: HarborAgent
     model: Label | None = None
+    kwargs: Kwargs = {}
 
 
 class TaskMetadata(BaseModel, extra="forbid"):
@@ -69,10 +87,13 @@ class Caps(BaseModel, extra="forbid"):
 
 
 class ExecuteTasks(Caps):
-    """A request to run agents on the tasks in an archive."""
+    """A request to run agents on the tasks in an archive, or in a dataset of the server's registry."""
 
     task_slug: Label
-    metadata: TaskMetadata
+    metadata: TaskMetadata | None = None
+    dataset: Annotated[
+        str | None, Field(max_length=256, pattern=DATASET, description="NAME or NAME@VERSION, instead of an archive.")
+    ] = None
     agents: Annotated[list[Agent], Field(min_length=1, max_length=64)]
     tasks: Annotated[
         list[Label] | None, Field(min_length=1, max_length=MAX_TRIALS, description="The task directories to run.")
@@ -86,6 +107,12 @@ class ExecuteTasks(Caps):
     def _check_unique_names(self) -> Self:
         if len({agent.name for agent in self.agents}) < len(self.agents):
             raise ValueError("each of the `agents` needs a name of its own")
+        return self
+
+    @model_validator(mode="after")
+    def _check_one_source(self) -> Self:
+        if (self.metadata is None) == (self.dataset is None):
+            raise ValueError("give either `metadata.task_archive_url` or `dataset`")
         return self
 
 
@@ -112,15 +139,17 @@ class AgentSpec(Struct, frozen=True):
     model: str | None  # as it was submitted
     gateway_model: str | None = None
     protocols: tuple[str, ...] = ()  # empty if no provider can serve it
+    kwargs: dict[str, Any] = {}
 
 
 class JobSpec(Struct, frozen=True, kw_only=True):
     """The work that a job must do. It may hold an instruction or a signed URL, so it is stored encrypted."""
 
-    version: int = 1
+    version: int = 2  # version 1 had no dataset or kwargs
     agents: tuple[AgentSpec, ...]
     instruction: str | None = None
     archive_url: str | None = None
+    dataset: str | None = None
     tasks: tuple[str, ...] = ()  # empty for all
     attempts: int = 1
     only: tuple[tuple[str, str, int], ...] = ()  # for a rerun: the (task, agent, attempt) of each trial

@@ -98,14 +98,17 @@ class Submission:
 
     def agent_run(self, run: AgentRun) -> JsonObject:
         name = run.harbor_agent or DEFAULT_AGENT
-        agents = (AgentSpec(name, name, run.model),)
+        agents = (AgentSpec(name, name, run.model, kwargs=run.kwargs),)
         spec = JobSpec(agents=agents, instruction=run.instruction, timeout_sec=run.timeout_sec)
         return self._enqueue(_Request("agent", spec, None, _picodollars(run.budget_usd), _to_json(run)))
 
     def execute_tasks(self, body: ExecuteTasks) -> JsonObject:
         spec = JobSpec(
-            agents=tuple(AgentSpec(agent.name, agent.harbor_agent, agent.model) for agent in body.agents),
-            archive_url=body.metadata.task_archive_url,
+            agents=tuple(
+                AgentSpec(each.name, each.harbor_agent, each.model, kwargs=each.kwargs) for each in body.agents
+            ),
+            archive_url=body.metadata.task_archive_url if body.metadata else None,
+            dataset=body.dataset,
             tasks=tuple(body.tasks or ()),
             attempts=body.n_attempts,
             concurrency=body.n_concurrent,

@@ -136,6 +136,7 @@ class Trials:
                 timeout_sec=spec.timeout_sec,
                 accept_host_tools=spec.accept_host_tools,
                 verify=spec.instruction is None,
+                kwargs=agent.kwargs,
             )
             outcome = worker.harbor.run(trial, lease.stop)
         if outcome.error_type:
@@ -150,9 +151,10 @@ class Trials:
             failure = RunError(outcome.error_type, self._worker.sanitize_error(outcome.error or "", key))
         if key:
             spend = read_spend(self._worker, self._lease, row.id)
-            row = replace(row, stopped_by_budget=bool(spend.refusal), clamped=spend.was_clamped)
-            if spend.refusal and (failure or not row.reward):
-                failure = RunError("BudgetExceeded", spend.refusal)
+            refusal = spend.stopped_by(outcome.error_type)
+            row = replace(row, stopped_by_budget=bool(refusal), clamped=spend.was_clamped)
+            if refusal and (failure or not row.reward):
+                failure = RunError(STOPPED_BY_CAP, refusal)
         if failure and self._lease.job.cancelled_us:
             return replace(row, status="cancelled", error_type=CANCELLED)
         return _failed(row, failure) if failure else row

@@ -1,6 +1,7 @@
 """Builds a job request from the options of `submit`, validates it as the server would, and sends it."""
 
 import asyncio
+import json
 import re
 import uuid
 from collections import Counter
@@ -21,11 +22,14 @@ from counterfoil.runs.status import PREFIXES
 from counterfoil.wire.jsontext import JsonObject
 
 _AGENT = re.compile(r"(?:(?P<name>[^=:]+)=)?(?P<harbor_agent>[a-z0-9][a-z0-9_.-]*)(?::(?P<model>.+))?")
+_KWARG = re.compile(r"(?:(?P<agent>[^=]+):)?(?P<key>\w+)=(?P<value>.*)", re.DOTALL)
 _MODELLESS = ("oracle", "nop")
 # The option behind each field. The parameters of `submit` have the fields' names.
 _OPTIONS = {
     "path": "PATH",
     "metadata": "PATH",
+    "dataset": "--dataset",
+    "kwargs": "--agent-kwarg",
     "instruction": "--instruction",
     "rerun": "--rerun",
     "agents": "--agent",
@@ -54,22 +58,26 @@ class JobRequest:
 def build_job_request(options: JsonObject, scratch: Path) -> JobRequest:
     given = {name: value for name, value in options.items() if name in _OPTIONS and _is_given(value)}
     given |= {name: _cap(given[name], name) for name in ("budget_usd", "trial_budget_usd") if name in given}
-    match [name for name in ("path", "instruction", "rerun") if name in given]:
-        case ["path"]:
+    match [name for name in ("path", "dataset", "instruction", "rerun") if name in given]:
+        case ["path"] | ["dataset"]:
             return _execute_tasks(given, scratch)
         case ["instruction"]:
             return _agent_run(given)
         case ["rerun"]:
             route = f"{JOBS}/{given.pop('rerun')}/rerun"
             return JobRequest(route, _checked(Rerun, given, "--rerun"))
-    raise ConfigError("Give one of PATH, --instruction and --rerun.")
+    raise ConfigError("Give one of PATH, --dataset, --instruction and --rerun.")
 
 
 def _execute_tasks(given: JsonObject, scratch: Path) -> JobRequest:
-    path, patterns = given.pop("path"), given.pop("tasks", ())
     if "agents" not in given and "model" not in given:
         raise ConfigError("Say what to run: --agent NAME, such as oracle or codex:gpt-5, or --model MODEL.")
     agents = _agents(given.pop("agents", [DEFAULT_AGENT]), given.pop("model", None))
+    _add_kwargs(agents, given.pop("kwargs", ()))
+    if "dataset" in given:
+        request = given | {"agents": agents, "task_slug": given["dataset"]}
+        return JobRequest(f"{JOBS}/execute-tasks", _checked(ExecuteTasks, request, "--dataset"))
+    path, patterns = given.pop("path"), given.pop("tasks", ())
     body: JsonObject = given | {"agents": agents, "task_slug": "tasks", "metadata": {"task_archive_url": UPLOADED}}
     _checked(ExecuteTasks, body, "PATH")  # before a large directory is packed
     tasks = find_tasks(path, patterns, scratch)
@@ -86,7 +94,8 @@ def _agent_run(given: JsonObject) -> JobRequest:
         raise ConfigError("--instruction takes one --agent, with no name of its own.")
     if not (model := agent["model"] or model):
         raise ConfigError("--instruction needs --model.")
-    body = given | {"model": model, "harbor_agent": agent["harbor_agent"]}
+    _add_kwargs([agent], given.pop("kwargs", ()))
+    body = given | {"model": model} | {name: agent[name] for name in ("harbor_agent", "kwargs") if name in agent}
     return JobRequest(PREFIXES["agent"], _checked(AgentRun, body, "--instruction"))
 
 
@@ -104,6 +113,30 @@ def _agents(specs: list[str], model: str | None) -> list[JsonObject]:
     if len({agent["name"] for agent in agents}) < len(agents):
         raise ConfigError("--agent: two have the same name. Write NAME=AGENT to tell them apart.")
     return agents
+
+
+def _add_kwargs(agents: list[JsonObject], specs: list[str]) -> None:
+    for spec in specs:
+        if not (found := _KWARG.fullmatch(spec)):
+            raise ConfigError("--agent-kwarg: write [NAME:]KEY=VALUE, such as max_turns=20 or fast:max_turns=20")
+        chosen = [
+            agent
+            for agent in agents
+            if (agent["name"] == found["agent"] if found["agent"] else agent["harbor_agent"] not in _MODELLESS)
+        ]
+        if not chosen:
+            names = ", ".join(agent["name"] for agent in agents)
+            raise ConfigError(f"--agent-kwarg: `{found['key']}` is for none of the agents: {names}.")
+        for agent in chosen:
+            agent.setdefault("kwargs", {})[found["key"]] = _kwarg_value(found["value"])
+
+
+def _kwarg_value(text: str) -> object:
+    """Read a value as Harbor does: as JSON, as one of Python's three constants, or else as text."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return {"True": True, "False": False, "None": None}.get(text, text)
 
 
 def _is_given(value: object) -> bool:

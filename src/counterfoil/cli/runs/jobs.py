@@ -14,12 +14,16 @@ from counterfoil.core.errors import CounterfoilError
 from counterfoil.wire.jsontext import JsonObject
 
 _AGENT_HELP = "NAME=AGENT:MODEL, where only AGENT is needed: codex, or fast=codex:gpt-5-mini. Repeat it to compare."
+_KWARG_HELP = "An argument for the agent called NAME, or else for each but oracle and nop. Repeatable."
 
 
 def submit(
     context: typer.Context,
     path: Annotated[
         str | None, typer.Argument(help="A task or dataset: a directory, a tar.gz or zip, or an archive's URL.")
+    ] = None,
+    dataset: Annotated[
+        str | None, typer.Option(metavar="NAME[@VERSION]", help="A dataset of the server's registry, instead of PATH.")
     ] = None,
     instruction: Annotated[
         str | None, typer.Option(metavar="TEXT", help="A prompt for an agent, instead of a task.")
@@ -31,6 +35,9 @@ def submit(
         bool, typer.Option("--errors-only", help="With --rerun: not scores of 0 or the agent's own failures.")
     ] = False,
     agents: Annotated[list[str] | None, typer.Option("--agent", "-a", metavar="AGENT", help=_AGENT_HELP)] = None,
+    kwargs: Annotated[
+        list[str] | None, typer.Option("--agent-kwarg", "--ak", metavar="[NAME:]KEY=VALUE", help=_KWARG_HELP)
+    ] = None,
     model: Annotated[
         str | None, typer.Option("--model", "-m", metavar="MODEL", help="For agents that name none.")
     ] = None,

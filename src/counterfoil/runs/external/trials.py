@@ -19,8 +19,9 @@ from counterfoil.evals.trial import NOT_METERED, STOPPED_BY_CAP, main_reward
 from counterfoil.formats.harbor import RESULT, NamedTrialResult
 from counterfoil.runs.external.jobs import ExternalJobs, scratch_directory
 from counterfoil.runs.external.schemas import StartTrial, TrialOutcome, TrialReport
+from counterfoil.runs.harbor.outcome import MAX_REWARDS
 from counterfoil.runs.harbor.transcripts import mask_transcripts
-from counterfoil.runs.harbor.trial import MAX_REWARDS, mask_keys
+from counterfoil.runs.harbor.trial import mask_keys
 from counterfoil.runs.lease import LEASE_US
 from counterfoil.runs.status import emit_phase, trial_status
 from counterfoil.runs.trials import TrialSpend, summarize_calls

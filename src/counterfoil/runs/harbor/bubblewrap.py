@@ -60,7 +60,7 @@ class Bubblewrap:
         environment = {"import_path": "counterfoil_plugin.bubblewrap:Bubblewrap", "kwargs": options}
         config = job.config(task, directory, _GATEWAY, environment)
 
-        harbor_mounts = HostMounts()
+        harbor_mounts = HostMounts([*job.agent.python_path])
         harbor_mounts.add_program(self._python)
         jail: list[object] = [self._program, *_ISOLATION, "--proc", "/proc", "--dev", "/dev", "--tmpfs", home]
         jail += self._mount_options(harbor_mounts)

@@ -7,7 +7,7 @@ import socket
 import tempfile
 import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,24 +17,30 @@ import yaml
 from counterfoil.runs.errors import RunError
 from counterfoil.runs.harbor.host import PLUGIN, command_output, find_program, home_dir
 from counterfoil.runs.harbor.job import HarborJob
-from counterfoil.runs.harbor.plugin.control import GATEWAY_PORT
+from counterfoil.runs.harbor.plugin.control import GATEWAY_PORT, LISTENER, PROXY_LISTENER, PROXY_PORT
 from counterfoil.runs.harbor.process import ProcessSpec
 from counterfoil.runs.harbor.tasks import TaskRequirements
 
 GATEWAY_SERVICE = "counterfoil-gateway"
 IMAGE = "python:3.13-slim-bookworm"
 _GATEWAY = f"http://{GATEWAY_SERVICE}:{GATEWAY_PORT}"
+_DEFAULT_DOCKERFILE = f"""\
+FROM {IMAGE}
+RUN command -v tmux || (apt-get update && apt-get install -y tmux)
+WORKDIR /app
+"""
 _CLIENT_VARIABLES = ("PATH", "DOCKER_HOST", "DOCKER_CONTEXT", "DOCKER_CONFIG", "DOCKER_CERT_PATH", "DOCKER_TLS_VERIFY")
 _LABEL = "counterfoil.trial"
 _MAX_SERVICES = 8
 _TOP_KEYS = ("services", "version")
 _SERVICE_KEYS = ["image", "build", "command", "entrypoint", "environment", "depends_on", "healthcheck", "expose"]
+_SERVICE_KEYS += ["working_dir", "user", "hostname", "init", "tty", "stdin_open"]
 _OWN_IMAGE = "${MAIN_IMAGE_NAME}"
 _BUILD_KEYS = ("context", "dockerfile", "args", "target")
 
 
 class Docker:
-    """Runs Harbor's Docker environment on a network whose only way out is a container that relays to the gateway."""
+    """Runs Harbor's Docker environment on a network whose only way out is a relay to the gateway and the proxy."""
 
     name = "docker"
 
@@ -57,13 +63,15 @@ class Docker:
     @contextmanager
     def launch(self, job: HarborJob) -> Iterator[ProcessSpec]:
         trial, label = job.trial, uuid.uuid4().hex
-        with tempfile.TemporaryDirectory(prefix="counterfoil-") as name, socket.socket(socket.AF_UNIX) as listener:
+        with tempfile.TemporaryDirectory(prefix="counterfoil-") as name, ExitStack() as sockets:
             scratch = Path(name)
             home, shared = scratch / "home", scratch / "shared"
             home.mkdir()
             shutil.copytree(PLUGIN, shared / "counterfoil_plugin")
-            listener.bind(str(shared / "gateway.sock"))
-            listener.listen()
+            listeners = {
+                kind: sockets.enter_context(socket.create_server(f"{shared}/{port}.sock", family=socket.AF_UNIX))
+                for kind, port in ((LISTENER, GATEWAY_PORT), (PROXY_LISTENER, PROXY_PORT))
+            }
             (scratch / "plan.json").write_text(json.dumps(self._plan(job, scratch, label)))
             environment = {
                 "import_path": "counterfoil_plugin.docker:Docker",
@@ -73,8 +81,10 @@ class Docker:
             gateway = trial.gateway_url if job.agent.calls_from_harbor else _GATEWAY
             config = job.config(trial.task.resolve(), trial.directory.resolve(), gateway, environment)
             command = [str(self._python), "-m", "counterfoil_plugin.launch", json.dumps(config)]
+            # A custom agent has only the environment from which to learn the gateway's URL.
+            env = job.env(home, shared, gateway if job.agent.import_path else _GATEWAY) | self._env
             try:
-                yield ProcessSpec(command, job.env(home, shared, _GATEWAY) | self._env, home, 10, listener=listener)
+                yield ProcessSpec(command, env, home, 10, listeners=listeners)
             finally:
                 # Harbor removes its containers and their network, unless it had to be killed.
                 for kind, every, force in ("container", ["--all"], ["--force", "--volumes"]), ("network", [], []):
@@ -90,15 +100,16 @@ class Docker:
             "stop_grace_period": "0s",
             "pids_limit": settings.processes,
             "mem_limit": f"{job.memory_mb}M",
+            "memswap_limit": f"{job.memory_mb}M",
             "security_opt": ["no-new-privileges:true"],
             "cap_drop": ["NET_RAW", "MKNOD"],
             "ulimits": {"fsize": settings.disk_mb << 20, "core": 0},
             "logging": {"driver": "none"},
         }
-        gateway = every | {
+        relay = every | {
             "image": IMAGE,
             "working_dir": "/shared",
-            "command": ["python", "-m", "counterfoil_plugin.relay", "gateway.sock"],
+            "command": ["python", "-m", "counterfoil_plugin.relay"],
             "volumes": [_bind(scratch / "shared", Path("/shared"))],
         }
         # Without an address on the bridge, the host's own services are out of reach too.
@@ -106,10 +117,13 @@ class Docker:
         return {
             "every": every,
             "main": {"volumes": list(self._volumes(job, scratch)), "depends_on": [GATEWAY_SERVICE]},
-            "ours": {GATEWAY_SERVICE: gateway},
+            "relay": GATEWAY_SERVICE,
+            "relay_service": relay,
+            "gateway_urls": [job.trial.gateway_url, _GATEWAY],
             "network": {"labels": labels, **({} if settings.docker_network else closed)},
-            "build_network": "default" if settings.docker_network else "none",
-            "default_dockerfile": f"FROM {IMAGE}\nRUN apt-get update && apt-get install -y tmux\nWORKDIR /app\n",
+            "is_closed": not settings.docker_network,
+            "builds_use_proxy": bool(settings.allow_hosts),
+            "default_dockerfile": _DEFAULT_DOCKERFILE,
         }
 
     def _volumes(self, job: HarborJob, scratch: Path) -> Iterator[dict[str, object]]:
@@ -137,9 +151,6 @@ class Docker:
 def _bind(source: Path, target: Path) -> dict[str, object]:
     source_text, target_text = (str(path).replace("$", "$$") for path in (source, target))
     return {"type": "bind", "source": source_text, "target": target_text, "read_only": True}
-
-
-_SERVICE_KEYS += ["working_dir", "user", "hostname", "init", "tty", "stdin_open"]
 
 
 def read_services(path: Path) -> dict[str, dict[str, Any]]:

@@ -1,7 +1,7 @@
 """The inputs and the outcome of a trial: the agents, each pointed at the gateway, and the config for Harbor."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -44,6 +44,8 @@ class Agent:
     env: Mapping[str, str] = field(default_factory=dict)
     calls_from_harbor: bool = False
     takes_bare_model: bool = False  # then Harbor need not load LiteLLM, which takes seconds
+    import_path: str | None = None  # the class of a custom agent
+    python_path: Sequence[Path] = ()  # where Harbor finds that class
 
 
 AGENTS: Mapping[str, Agent] = {
@@ -68,16 +70,45 @@ AGENTS: Mapping[str, Agent] = {
 }
 
 
+# Harbor reads an agent's arguments outside the sandbox, so these are only the ones that name no file, URL or code.
+_SAFE_KWARGS = {
+    "terminus-2": "enable_summarize interleaved_thinking max_thinking_tokens max_turns parser_name temperature "
+    "proactive_summarization_threshold reasoning_effort store_all_messages tmux_pane_height tmux_pane_width",
+    "codex": "reasoning_effort reasoning_summary",
+    "claude-code": "allowed_tools append_system_prompt disallowed_tools max_thinking_tokens max_turns reasoning_effort",
+    "mini-swe-agent": "cost_limit max_tokens reasoning_effort",
+}
+
+
+def check_kwargs(name: str, kwargs: Iterable[str], settings: SandboxSettings) -> None:
+    """Raise RunError if a member may not pass one of these arguments to the agent."""
+    builtin = "" if name in settings.custom_agents else _SAFE_KWARGS.get(name, "")
+    allowed = [*builtin.split(), *settings.agent_kwargs.get(name, ())]
+    if refused := [each for each in kwargs if each not in allowed]:
+        raise RunError(
+            "AgentArgumentError",
+            f"The agent {name} may not be given {', '.join(refused)} here. It takes {', '.join(allowed) or 'none'}. "
+            "The operator can allow others under [runs.sandbox.agent_kwargs].",
+        )
+
+
 def get_agent(name: str, settings: SandboxSettings) -> Agent:
+    if custom := settings.custom_agents.get(name):
+        return Agent(
+            protocols=tuple(_PROTOCOLS),
+            calls_from_harbor=custom.calls_from == "harbor",
+            import_path=custom.import_path,
+            python_path=[Path(custom.path)] if custom.path else [],
+        )
     if name in AGENTS:
         return AGENTS[name]
     if name in settings.agents:
         return Agent(settings.agents[name].name, tuple(_PROTOCOLS), _SKIP_INSTALL)
-    choices = ", ".join({**AGENTS, **settings.agents})
+    choices = ", ".join({**AGENTS, **settings.agents, **settings.custom_agents})
     raise RunError(
         "AgentNotInstalledError",
         f"The agent {name} is not installed here. The choices are {choices}, "
-        "and others of Harbor's once the operator names their programs under [runs.sandbox.agents].",
+        "and others once the operator names them under [runs.sandbox.agents] or [runs.sandbox.custom_agents].",
     )
 
 
@@ -95,7 +126,7 @@ def find_agent_program(name: str, command: str, settings: SandboxSettings, env: 
 
 def model_config(name: str, agent: Agent, model: str | None, offered: Sequence[str], gateway: str) -> dict[str, object]:
     """Return the fields of Harbor's agent config that say which model to call, and at which URL."""
-    if not agent.protocols:
+    if not agent.protocols or (agent.import_path and not model):
         return {}
     if not model:
         raise RunError("ModelRequiredError", f"The agent {name} needs a model.")
@@ -107,6 +138,8 @@ def model_config(name: str, agent: Agent, model: str | None, offered: Sequence[s
             f"but the providers of {model} take only {', '.join(offered)}. Choose another agent or model.",
         )
     api_format, prefix, suffix = _PROTOCOLS[protocol]
+    if agent.import_path:  # Harbor refuses a base URL unless the class has declared that it takes one
+        return {"model_name": f"{prefix}/{model}"}
     return {
         "model_name": model if agent.takes_bare_model else f"{prefix}/{model}",
         "skip_model_parsing": agent.takes_bare_model,
@@ -131,6 +164,7 @@ class Trial:
     timeout_sec: float | None  # the agent's limit. None means the task's, capped by the operator's
     accept_host_tools: bool
     verify: bool
+    kwargs: Mapping[str, object] = field(default_factory=dict)  # the member's arguments for the agent
 
 
 @dataclass(frozen=True)
@@ -167,8 +201,8 @@ class HarborJob:
         """Return Harbor's job config. Pass the paths and the gateway's URL as Harbor and the agent see them."""
         trial, longest = self.trial, self.settings.agent_seconds
         agent = {
-            "name": trial.harbor_agent,
-            "kwargs": self.agent.options,
+            "name": self.agent.import_path or trial.harbor_agent,
+            "kwargs": {**self.agent.options, **trial.kwargs},
             # By reference, or Harbor would expand an id that looks like one.
             "env": {**self.agent.env, **{name: f"${{{name}}}" for name in _IDS}},
             "override_timeout_sec": trial.timeout_sec or (None if self.requirements.has_timeout else longest),
@@ -189,7 +223,11 @@ class HarborJob:
         """Return Harbor's environment variables. A task can read them all through ${NAME} in its task.toml."""
         trial = self.trial
         env = {"HOME": str(home), "TMPDIR": str(home), "PATH": "/usr/bin:/bin", "LANG": "C.UTF-8", "COLUMNS": "1000"}
-        env |= {"PYTHONPATH": str(plugins), "PYTHONSAFEPATH": "1", **OFFLINE}
+        env |= {
+            "PYTHONPATH": os.pathsep.join(map(str, [plugins, *self.agent.python_path])),
+            "PYTHONSAFEPATH": "1",
+            **OFFLINE,
+        }
         env |= zip(_IDS, (trial.correlation_id, trial.correlation_id, trial.job_id), strict=True)
         env |= {"OPENAI_BASE_URL": f"{gateway}/v1", "ANTHROPIC_BASE_URL": gateway}
         return env | ({"OPENAI_API_KEY": trial.key, "ANTHROPIC_API_KEY": trial.key} if trial.key else {})

@@ -11,12 +11,11 @@ import threading
 import time
 from collections.abc import Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from counterfoil.runs.harbor.plugin.control import LISTENER, SANDBOX
-from counterfoil.runs.harbor.plugin.relay import relay
+from counterfoil.runs.harbor.plugin.control import LISTENER, PROXY_LISTENER, SANDBOX
+from counterfoil.runs.harbor.plugin.relay import Connect, relay
 
 _POLL_SECONDS = 0.02
 _OUTPUT_TAIL_BYTES = 4000
@@ -31,7 +30,7 @@ class ProcessSpec:
     directory: Path
     stop_seconds: float  # how long Harbor gets to save its files
     sandbox: Sequence[str] = ()  # the command that starts a sandbox
-    listener: socket.socket | None = None  # connections to it are relayed to the gateway
+    listeners: Mapping[bytes, socket.socket] = field(default_factory=dict)  # by LISTENER and PROXY_LISTENER
 
 
 @dataclass
@@ -44,18 +43,23 @@ class ProcessExit:
     output_tail: str = ""
 
 
-def supervise(spec: ProcessSpec, gateway_url: str, stop: threading.Event, seconds: float) -> ProcessExit:
-    """Run Harbor until it exits, `stop` is set or `seconds` have passed, relaying its calls to the gateway."""
+def supervise(
+    spec: ProcessSpec, gateway_url: str, proxy: Connect, stop: threading.Event, seconds: float
+) -> ProcessExit:
+    """Run Harbor until it exits, `stop` is set or `seconds` have passed, relaying its connections."""
     with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
-        return runner.run(_Supervisor(spec, gateway_url).run(stop, time.monotonic() + seconds))
+        return runner.run(_Supervisor(spec, gateway_url, proxy).run(stop, time.monotonic() + seconds))
 
 
 class _Supervisor:
-    def __init__(self, spec: ProcessSpec, gateway_url: str) -> None:
+    def __init__(self, spec: ProcessSpec, gateway_url: str, proxy: Connect) -> None:
         gateway = urlsplit(gateway_url)
         is_secure = gateway.scheme == "https"
         port = gateway.port or (443 if is_secure else 80)
-        self._connect = partial(asyncio.open_connection, gateway.hostname, port, ssl=is_secure or None)
+        self._connectors: dict[bytes, Connect] = {
+            LISTENER: lambda *_: asyncio.open_connection(gateway.hostname, port, ssl=is_secure or None),
+            PROXY_LISTENER: proxy,
+        }
         self._spec = spec
         self._result = ProcessExit()
         self._tasks: list[asyncio.Task[None]] = []
@@ -65,8 +69,8 @@ class _Supervisor:
         spec, result = self._spec, self._result
         with tempfile.TemporaryFile() as output:
             with self._cleanup:
-                if spec.listener:
-                    self._spawn(relay(spec.listener, self._connect))
+                for kind, listener in spec.listeners.items():
+                    self._spawn(relay(listener, self._connectors[kind]))
                 control, inside = self._open_control(may_start_sandbox=True)
                 with inside:
                     harbor = self._start(spec.command, spec.env, inside.fileno(), output.fileno(), output.fileno())
@@ -109,8 +113,8 @@ class _Supervisor:
             asyncio.get_running_loop().remove_reader(control)
         elif not descriptors:
             self._result.messages.add(message)
-        elif message == LISTENER:
-            self._spawn(relay(socket.socket(fileno=descriptors[0]), self._connect))
+        elif message in self._connectors:
+            self._spawn(relay(socket.socket(fileno=descriptors[0]), self._connectors[message]))
         else:
             with socket.socket(fileno=descriptors[0]) as channel:
                 if message == SANDBOX and may_start_sandbox:

@@ -27,18 +27,24 @@ workdir = "/app"
 """
 
 
-class _Environment(Struct):
+class _Network(Struct):
+    network_mode: str | None = None
+    allowed_hosts: list[str] | None = None
+
+
+class _Environment(_Network):
+    allow_internet: bool = True  # what older tasks have in place of network_mode
     docker_image: str | None = None
     memory_mb: Annotated[int, Meta(gt=0)] | None = None
     os: str = "linux"
     gpus: int = 0
 
 
-class _Agent(Struct):
+class _Agent(_Network):
     timeout_sec: Annotated[float, Meta(gt=0)] | None = None
 
 
-class _Verifier(Struct):
+class _Verifier(_Network):
     environment: _Environment | None = None
 
 
@@ -60,6 +66,8 @@ class TaskRequirements:
     compose_files: list[Path]
     memory_mb: int | None
     has_timeout: bool
+    hosts: list[str]  # those that it lists in any of its allowed_hosts
+    tests_may_use_network: bool
 
 
 def task_from_instruction(instruction: str, directory: Path) -> None:
@@ -90,12 +98,21 @@ def read_task(task: Path) -> TaskRequirements:
     files = [path for context in contexts for name in ("Dockerfile", COMPOSE_FILE) if (path := context / name).exists()]
     images = [str(path.relative_to(task)) for path in files]
     images += ["docker_image in task.toml" for environment in environments if environment.docker_image]
+    networks: list[_Network] = [*environments, *(role for step in steps for role in (step.agent, step.verifier))]
     return TaskRequirements(
         next(iter(images), None),
         [path for path in files if path.name == COMPOSE_FILE],
         config.environment.memory_mb,
         any(step.agent.timeout_sec for step in steps),
+        list(dict.fromkeys(host for network in networks for host in network.allowed_hosts or ())),
+        any(_tests_may_use_network(config, step) for step in config.steps or [config]),
     )
+
+
+def _tests_may_use_network(task: _TaskFile, step: _Step) -> bool:
+    environment = step.verifier.environment or task.verifier.environment or task.environment
+    mode = step.verifier.network_mode or task.verifier.network_mode or environment.network_mode
+    return mode != "no-network" if mode else environment.allow_internet
 
 
 def _files(task: Path) -> Iterator[Path]:

@@ -7,30 +7,24 @@ import mmap
 import os
 import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 
-from counterfoil.config.runs import SandboxSettings
+from counterfoil.config.runs import JobSettings, SandboxSettings
 from counterfoil.core.errors import HttpError
-from counterfoil.formats.harbor import TrialFailure, TrialResult, read_trial_result
 from counterfoil.runs.errors import RunError
 from counterfoil.runs.harbor.bubblewrap import Bubblewrap
+from counterfoil.runs.harbor.datasets import download_dataset
 from counterfoil.runs.harbor.docker import Docker
 from counterfoil.runs.harbor.host import HARBOR_VERSION, HostMounts, find_bwrap, harbor_dir, has_harbor
-from counterfoil.runs.harbor.job import HarborJob, Outcome, Trial, find_agent_program, get_agent
-from counterfoil.runs.harbor.plugin.control import ERROR_PREFIX, OUT_OF_DISK, OUT_OF_MEMORY
-from counterfoil.runs.harbor.process import ProcessExit, supervise
-from counterfoil.runs.harbor.tasks import read_task
+from counterfoil.runs.harbor.job import HarborJob, Outcome, Trial, check_kwargs, find_agent_program, get_agent
+from counterfoil.runs.harbor.network import Proxy, check_task_hosts
+from counterfoil.runs.harbor.outcome import read_outcome
+from counterfoil.runs.harbor.process import supervise
+from counterfoil.runs.harbor.tasks import TaskRequirements, read_task
 from counterfoil.runs.scores import HOST_TOOLS
-
-_MAX_ERROR_CHARS = 2000
-MAX_REWARDS = 100
-_CAUSES = {
-    "RateLimitError": "A model call was refused with status 429, by a budget or a rate limit. ",
-    "AuthenticationError": "A model call was refused for its key. ",
-}
 
 
 class Harbor:
@@ -71,22 +65,29 @@ class Harbor:
         )
 
     def check_task(self, task: Path, accept_host_tools: bool) -> None:
-        requirements = read_task(task)
-        self.engine.check(requirements, accept_host_tools)
+        self._check(read_task(task), accept_host_tools)
+
+    def check_kwargs(self, agent: str, kwargs: Iterable[str]) -> None:
+        check_kwargs(agent, kwargs, self._settings)
+
+    def download(
+        self, dataset: str, patterns: Sequence[str], directory: Path, settings: JobSettings, check: Callable[[], None]
+    ) -> dict[str, Path]:
+        return download_dataset(dataset, patterns, directory, settings, self._env, check)
 
     def run(self, trial: Trial, stop: threading.Event) -> Outcome:
         """Run a trial and wait for it. Setting `stop` ends the trial early, and keeps the files written so far."""
         trial.directory.mkdir(parents=True, exist_ok=True)
-        sandbox = "none"
+        sandbox, proxy = "none", Proxy(self._settings.allow_hosts, trial.directory)
         try:
             engine = self.engine
             sandbox = engine.name
             job = self._job(trial)
-            engine.check(job.requirements, trial.accept_host_tools)
+            self._check(job.requirements, trial.accept_host_tools)
             if job.requirements.image and isinstance(engine, Bubblewrap):
                 sandbox = HOST_TOOLS
-            with engine.launch(job) as launch:
-                process = supervise(launch, trial.gateway_url, stop, self._settings.trial_seconds)
+            with closing(proxy), engine.launch(job) as launch:
+                process = supervise(launch, trial.gateway_url, proxy.connect, stop, self._settings.trial_seconds)
         except RunError as error:
             return Outcome(None, {}, error.error_type, str(error), {}, sandbox)
         except OSError as error:
@@ -94,9 +95,15 @@ class Harbor:
         finally:
             if trial.key:
                 mask_keys(trial.directory, re.compile(re.escape(trial.key.encode())))
-        return read_outcome(job, process, sandbox)
+        return read_outcome(job, process, proxy.attempts, sandbox)
+
+    def _check(self, requirements: TaskRequirements, accept_host_tools: bool) -> None:
+        self.engine.check(requirements, accept_host_tools)
+        if not (self._settings.docker_network and isinstance(self.engine, Docker)):
+            check_task_hosts(requirements.hosts, self._settings.allow_hosts)
 
     def _job(self, trial: Trial) -> HarborJob:
+        self.check_kwargs(trial.harbor_agent, trial.kwargs)
         agent, mounts = get_agent(trial.harbor_agent, self._settings), HostMounts([*self._settings.folders])
         # The host's tmux would not find its libraries in an image.
         if agent.command and not (agent.calls_from_harbor and isinstance(self.engine, Docker)):
@@ -114,52 +121,3 @@ def mask_keys(directory: Path, keys: re.Pattern[bytes]) -> None:
             with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as content:
                 for start, end in map(re.Match.span, keys.finditer(content)):
                     content[start:end] = b"*" * (end - start)
-
-
-def read_outcome(job: HarborJob, process: ProcessExit, sandbox: str) -> Outcome:
-    path = next(job.trial.directory.glob("*/result.json"), None)
-    result = read_trial_result(path) if path else TrialResult()
-    error_type, error = _error(job, process, result.failure, has_result=path is not None)
-    if error and job.trial.key:
-        error = error.replace(job.trial.key, "***")
-    rewards = {name[:200]: value for name, value in islice(result.rewards.items(), MAX_REWARDS)}
-    return Outcome(result.reward, rewards, error_type, error and _shortened(error), result.phases, sandbox)
-
-
-def _error(
-    job: HarborJob, process: ProcessExit, failure: TrialFailure | None, has_result: bool
-) -> tuple[str | None, str | None]:
-    settings = job.settings
-    if process.stopped and (failure or not has_result):
-        return "CancelledError", "The trial was stopped."
-    if process.overdue:
-        return "TrialTimeoutError", f"The trial took longer than trial_seconds allows ({settings.trial_seconds:g} s)."
-    if OUT_OF_MEMORY in process.messages:
-        return "MemoryLimitError", f"The sandbox used more than {job.memory_mb} MB, so its processes were killed."
-    if failure and OUT_OF_DISK in process.messages:
-        return "DiskLimitError", f"The sandbox's files filled the {settings.disk_mb} MB that disk_mb allows."
-    hint = "No provider serves its model, so no key was leased. " if job.agent.protocols and not job.trial.key else ""
-    if failure:
-        return failure.exception_type, hint + _safe_message(failure)
-    if not has_result:
-        reason = process.output_tail.rpartition(ERROR_PREFIX)[2] or "it exited with no output."
-        return "HarborError", f"{hint}Harbor did not run the task: {reason}"
-    return None, None
-
-
-def _safe_message(failure: TrialFailure) -> str:
-    """Describe a failure without Harbor's text, which may quote the instruction, the agent or the provider."""
-    kind, message = failure.exception_type, failure.exception_message
-    cause = next((cause for suffix, cause in _CAUSES.items() if kind.endswith(suffix)), "")
-    if kind == "RewardFileNotFoundError":
-        return "The tests wrote no /logs/verifier/reward.txt or reward.json. See test-stdout.txt in the artifacts."
-    if failed := re.search(r"Command failed \(exit (-?\d+)\)", message):
-        return f"{cause}The agent ended with status {failed[1]}. See exception.txt and agent/ in the artifacts."
-    if message.startswith("litellm."):
-        return f"{cause or 'A model call failed. '}See the run's calls in the log, and exception.txt in the artifacts."
-    return message
-
-
-def _shortened(error: str) -> str:
-    half = _MAX_ERROR_CHARS // 2
-    return error if len(error) <= _MAX_ERROR_CHARS else f"{error[:half]} … {error[-half:]}"

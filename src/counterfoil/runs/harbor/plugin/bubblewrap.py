@@ -12,6 +12,7 @@ from harbor.environments.base import ExecResult
 
 from .commands import Sandbox, SandboxError
 from .common import DEFAULT_WORKDIR, SandboxMixin
+from .control import proxy_variables
 from .dockerfile import ParsedDockerfile, read_dockerfile
 
 _TOOL_ENV = {"PATH": "/usr/bin:/bin"}
@@ -66,7 +67,8 @@ class Bubblewrap(SandboxMixin):
         user: str | int | None = None,
     ) -> ExecResult:
         """Run a shell command. `user` is ignored, because a sandbox has only one."""
-        env = self._dockerfile.env | (self._merge_env(env) or {})
+        self._publish_network_policy()
+        env = proxy_variables("127.0.0.1", "sandbox") | self._dockerfile.env | (self._merge_env(env) or {})
         async with asyncio.timeout(timeout_sec or None):
             status, stdout, stderr = await self._running().run(["/bin/bash", "-c", command], cwd or self._workdir, env)
         return ExecResult(stdout=stdout, stderr=stderr, return_code=status)

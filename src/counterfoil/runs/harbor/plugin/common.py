@@ -1,6 +1,7 @@
 """The behaviour that the bubblewrap and Docker environments share."""
 
 import asyncio
+import json
 import os
 import tarfile
 from abc import abstractmethod
@@ -12,13 +13,14 @@ from harbor.environments.base import BaseEnvironment
 from harbor.environments.capabilities import EnvironmentCapabilities
 
 from .commands import SandboxError
+from .control import NETWORK_POLICY
 from .unpack import NOTE, ExtractLimit
 
 DEFAULT_WORKDIR = "/app"
 
 
 class SandboxMixin(BaseEnvironment):
-    """A Harbor environment that can reach only the gateway, and copies files out within limits."""
+    """A Harbor environment that can reach only the gateway and the proxy, and copies files out within limits."""
 
     def __init__(self, *args: Any, artifacts_mb: int, output_mb: int, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -29,12 +31,18 @@ class SandboxMixin(BaseEnvironment):
 
     @property
     def capabilities(self) -> EnvironmentCapabilities:
-        # Whatever network a task asks for, it gets the gateway and no more.
         kinds = [name for name in EnvironmentCapabilities.model_fields if name.startswith("network_allowlist")]
         return EnvironmentCapabilities(disable_internet=True, dynamic_network_policy=True, **dict.fromkeys(kinds, True))
 
     async def _apply_network_policy(self, network_policy: object) -> None:
-        """Do nothing: the sandbox already satisfies every policy."""
+        """Do nothing: each command publishes its own policy, since a separate verifier shares the proxy."""
+
+    def _publish_network_policy(self, *, is_building: bool = False) -> None:
+        """Tell the proxy which hosts the task allows now. As in Harbor, a task's policy does not apply to builds."""
+        policy, path = self._network_policy, self.trial_paths.trial_dir.parent / NETWORK_POLICY
+        hosts = ["*"] if is_building or policy.network_mode == "public" else policy.allowed_hosts
+        path.with_suffix(".new").write_text(json.dumps(hosts))
+        path.with_suffix(".new").replace(path)
 
     def _validate_definition(self) -> None:
         """Do nothing: Counterfoil has checked the task, which need not name an image."""

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 from . import usage
-from .control import OUT_OF_DISK, OUT_OF_MEMORY, READY, send_listener
+from .control import OUT_OF_DISK, OUT_OF_MEMORY, PROXY_LISTENER, PROXY_PORT, READY, send_listener
 
 WATCH_SECONDS = 0.1
 PR_SET_DUMPABLE = 4
@@ -35,6 +35,7 @@ class Init:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # process 1 gets only the signals that it handles
         send_listener(self._control)
+        send_listener(self._control, PROXY_LISTENER, PROXY_PORT)
         self._harbor.sendall(READY)
         watched_at = 0.0
         while True:

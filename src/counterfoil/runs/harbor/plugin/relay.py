@@ -1,15 +1,14 @@
-"""Relays bytes between a sandbox and the gateway, unbuffered. Docker trials run it in a container of its own."""
+"""Relays bytes between a sandbox and the gateway or the proxy, unbuffered. Docker trials run it in a container."""
 
 import asyncio
 import contextlib
 import socket
-import sys
 from collections.abc import Awaitable, Callable
-from functools import partial
 
-from .control import GATEWAY_PORT
+from .control import GATEWAY_PORT, PROXY_PORT
 
-Connect = Callable[[], Awaitable[tuple[asyncio.StreamReader, asyncio.StreamWriter]]]
+Stream = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+Connect = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[Stream]]  # is given the client's stream
 
 # Further connections wait in the listener's queue, where they cost this process no descriptors.
 MAX_CONNECTIONS = 64
@@ -32,9 +31,9 @@ async def _forward(client: socket.socket, connect: Connect) -> None:
         ends.enter_context(client)
         requests, to_client = await asyncio.open_connection(sock=client)
         ends.callback(to_client.transport.abort)
-        responses, to_gateway = await connect()
-        ends.callback(to_gateway.transport.abort)
-        ends.callback(asyncio.create_task(_copy(requests, to_gateway)).cancel)
+        responses, to_server = await connect(requests, to_client)
+        ends.callback(to_server.transport.abort)
+        ends.callback(asyncio.create_task(_copy(requests, to_server)).cancel)
         await _copy(responses, to_client)
         to_client.close()
         await to_client.wait_closed()
@@ -49,5 +48,14 @@ async def _copy(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> Non
         sink.write_eof() if sink.can_write_eof() else sink.close()  # TLS has no half-close
 
 
+async def _relay_to_sockets() -> None:
+    """Forward each of the two ports to the Unix socket that is named after it."""
+
+    async def forward(port: int) -> None:
+        await relay(socket.create_server(("", port)), lambda *_: asyncio.open_unix_connection(f"{port}.sock"))
+
+    await asyncio.gather(forward(GATEWAY_PORT), forward(PROXY_PORT))
+
+
 if __name__ == "__main__":
-    asyncio.run(relay(socket.create_server(("", GATEWAY_PORT)), partial(asyncio.open_unix_connection, sys.argv[1])))
+    asyncio.run(_relay_to_sockets())
