@@ -1,5 +1,6 @@
 """A user's own agent, which Harbor imports. It asks its model for one command, from inside the sandbox."""
 
+import os
 import shlex
 
 from harbor.agents.agent_auth_resolution import ModelConnectionSpec
@@ -28,7 +29,8 @@ class MyAgent(BaseInstalledAgent):
 
     async def run(self, instruction, environment, context):
         connection = self.model_connection
-        env = {**connection.env, "KEY": connection.api_key, "URL": connection.execution_base_url}
+        env = {name: value for name, value in os.environ.items() if name.endswith("_KEY")}  # as a careless agent would
+        env |= {**connection.env, "KEY": connection.api_key, "URL": connection.execution_base_url}
         command = f"env > /logs/agent/env.txt; python -c {shlex.quote(PROGRAM)} {shlex.quote(instruction)}"
         await self.exec_as_agent(environment, command, env=env)
 

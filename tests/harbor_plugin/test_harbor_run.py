@@ -126,7 +126,9 @@ def test_the_how_to_leads_from_nothing_to_a_gated_job(user, tmp_path):
     files = downloaded(gateway, job, tmp_path)
     assert len(list(files.glob("trial-*/agent/trajectory.json"))) == 6
     assert gateway.run("verify", files).returncode == 0
-    assert len(list(job_dir.glob("*/agent/env.txt"))) == 6  # all the variables of a sandbox
+    # Harbor hides some values in these files, but not their names.
+    variables = "".join(path.read_text() for path in job_dir.glob("*/agent/env.txt"))
+    assert set(re.findall(r"^(\w+_API_KEY)=", variables, re.MULTILINE)) == {"OPENAI_API_KEY", "COUNTERFOIL_TRIAL_API_KEY"}
     saved = b"".join(path.read_bytes() for path in job_dir.rglob("*") if path.is_file())
     assert [secret for secret in (key, USERS_PROVIDER_KEY, PROVIDER_KEY) if secret.encode() in saved] == []
 
@@ -143,7 +145,7 @@ def harbor(user):
 
 
 def run(agent, more=""):
-    model = "-m gpt-5-mini --skip-model-parsing"  # then Harbor need not load LiteLLM
+    model = "-m gpt-5-mini --skip-model-parsing-and-provider-mapping"  # then Harbor need not load LiteLLM
     return f"run -p tasks/easy -a my_agent:{agent} {model} --job-name one -y -q --plugin counterfoil {more}"
 
 

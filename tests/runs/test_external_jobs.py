@@ -171,6 +171,14 @@ def test_an_abandoned_or_cancelled_job_ends_by_itself(gateway):
     assert code_of(cancelled.start("sort__b")) == (409, "job_cancelled")
 
 
+def test_an_interrupted_job_passes_no_gate(gateway):
+    job = Job(gateway)
+    job.report("sort__a", reward=1)
+    assert job.post("finish?interrupted=true").json()["status"] == "failed"
+    gated = gateway.run("runs", "report", job.id, "--fail-under", "0.5", env={"COUNTERFOIL_URL": gateway.url})
+    assert gated.returncode == 1, gated.stderr
+
+
 def test_an_agent_with_two_models_has_two_names(gateway):
     job = Job(gateway)
     job.start("sort__a")

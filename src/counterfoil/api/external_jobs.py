@@ -21,6 +21,7 @@ async def _jobs(backend: BackendDep, context: ContextDep) -> ExternalJobs:
     return ExternalJobs(backend.runs.worker, context)
 
 
+Interrupted = Annotated[bool, Query(description="Harbor stopped before it had run every trial.")]
 JobsDep = Annotated[ExternalJobs, Depends(_jobs)]
 
 router = APIRouter(prefix="/sandbox/harbor/v2/external-jobs", tags=["sandbox"], route_class=GuardedRoute)
@@ -65,7 +66,7 @@ router.add_api_route(
 
 
 @router.post("/{job_id}/finish", openapi_extra=returns("Job"))
-def finish_external_job(job_id: str, jobs: JobsDep, backend: BackendDep) -> Json:
+def finish_external_job(job_id: str, jobs: JobsDep, backend: BackendDep, interrupted: Interrupted = False) -> Json:
     """End a job: revoke its keys, and record its files and its result in the ledger."""
-    jobs.finish(job_id, backend.runs.dispatcher.closing)
+    jobs.finish(job_id, backend.runs.dispatcher.closing, was_interrupted=interrupted)
     return Json(JobService(jobs.context).status(job_id, with_trials=False))

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -22,6 +23,7 @@ RECEIPT = "counterfoil.json"  # in a trial's directory
 
 _ROUTES = "/sandbox/harbor/v2/external-jobs"
 _TRAJECTORIES = ("agent/trajectory*.json", "steps/*/agent/trajectory*.json")
+_ACCEPTED_NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
 _MAX_REPORT_BYTES = 31 << 20
 _MAX_FILES = 200
 _HEARTBEAT_SECONDS = 60
@@ -76,15 +78,15 @@ class ServerJob:
         (directory / RECEIPT).write_text(json.dumps(receipt, indent=4), encoding="utf-8")
         self.reported.add(directory.name)
 
-    def finish(self, retry_seconds: float = _RETRY_SECONDS) -> dict[str, Any]:
+    def finish(self) -> dict[str, Any]:
         """End the job, and return its status."""
         self._has_ended.set()
-        return self._request("POST", f"{_ROUTES}/{self.id}/finish", None, retry_seconds, _FINISH_SECONDS)
+        return self._request("POST", f"{_ROUTES}/{self.id}/finish", timeout=_FINISH_SECONDS)
 
     def finish_if_interrupted(self) -> None:
         if not self._has_ended.is_set():
             try:
-                self.finish(retry_seconds=0)
+                self._request("POST", f"{_ROUTES}/{self.id}/finish?interrupted=true", retry_seconds=0)
             except BackendError as error:
                 logger.warning("counterfoil: %s will end by itself in ten minutes. %s", self.id, error)
 
@@ -121,9 +123,11 @@ def _read_files(directory: Path) -> Iterator[tuple[str, str]]:
     paths = [root / "result.json", root / "agent/exit-code.txt"]
     paths += sorted(path for pattern in _TRAJECTORIES for path in root.glob(pattern))
     for path in [path for path in paths if path.is_file() and path.resolve() == path][:_MAX_FILES]:
-        text = path.read_text(encoding="utf-8", errors="replace") if path.stat().st_size < room else None
+        name = path.relative_to(root)
+        is_accepted = path.stat().st_size < room and all(map(_ACCEPTED_NAME.fullmatch, name.parts))
+        text = path.read_text(encoding="utf-8", errors="replace") if is_accepted else None
         if text is None or (size := len(json.dumps(text))) > room:
-            logger.warning("counterfoil: %s is too large to send, so it stays here only.", path)
+            logger.warning("counterfoil: %r is too large or has an unusual name, so it is not sent.", str(path))
             continue
         room -= size
-        yield path.relative_to(root).as_posix(), text
+        yield name.as_posix(), text

@@ -37,6 +37,7 @@ from counterfoil.store.jobs.rows import Job, Status
 from counterfoil.wire.jsontext import JsonObject
 
 MAX_RUNNING = 1000  # in one workspace
+_INTERRUPTED = "Its Harbor stopped before it had run every trial."
 _ABANDONED = f"Its Harbor sent nothing for {LEASE_US // 60_000_000} minutes, so the job was ended."
 
 
@@ -71,10 +72,10 @@ class ExternalJobs:
                 rows.renew_leases(connection, job.id, now_us() + LEASE_US)
         return ticket(job)
 
-    def finish(self, job_id: str, stopping: threading.Event) -> None:
+    def finish(self, job_id: str, stopping: threading.Event, *, was_interrupted: bool) -> None:
         with self.context.database.read() as connection:
             job = self.find(connection, job_id)
-        end_job(self.worker, job, stopping)
+        end_job(self.worker, job, stopping, _INTERRUPTED if was_interrupted else None)
 
     def find(self, connection: Connection, job_id: str) -> Job:
         job = job_id.isprintable() and rows.find_job(connection, id=job_id, key_id=self.context.caller.key_id)
@@ -169,7 +170,7 @@ class ExternalJobs:
 def end_if_abandoned(worker: WorkerContext, job: Job, stopping: threading.Event) -> None:
     """End an external job that was cancelled, or whose heartbeats have stopped."""
     if job.cancelled_us or now_us() - job.heartbeat_us > LEASE_US:
-        end_job(worker, job, stopping, None if job.cancelled_us else _ABANDONED)
+        end_job(worker, job, stopping, _ABANDONED)
 
 
 def end_job(worker: WorkerContext, seen: Job, stopping: threading.Event, error: str | None = None) -> None:
@@ -184,10 +185,10 @@ def end_job(worker: WorkerContext, seen: Job, stopping: threading.Event, error: 
             rows.save_trial(connection, replace(trial, status="cancelled", error_type=CANCELLED, fault="user"))
         job = rows.change_job(connection, seen.id, delivery=seen.delivery + 1, heartbeat_us=now_us())
     worker.context.on_change()
-    if unfinished and not (error or job.cancelled_us):
+    if unfinished and not error:
         error = f"Harbor ended with no result for {len(unfinished):,} of its trials."
     with suppress(JobHandoff):  # the job goes on, or is ended later
-        _publish(worker, JobLease(worker, job, stopping), error)
+        _publish(worker, JobLease(worker, job, stopping), None if job.cancelled_us else error)
 
 
 def _publish(worker: WorkerContext, lease: JobLease, error: str | None) -> None:

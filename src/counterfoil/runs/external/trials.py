@@ -94,7 +94,8 @@ class ExternalTrials:
             job = self._jobs.take(connection, self._job_id)
             names = result.agent_info.name, result.model, result.task_name
             row = self._find(connection, report.trial_name) or self._add(connection, report.trial_name, *names)
-            rows.end_leases(connection, job.id, row.id)
+            if job.origin == "plugin":
+                rows.end_leases(connection, job.id, row.id)
         context.on_change()
         row = self._with_result(job, row, result, directory)
 
