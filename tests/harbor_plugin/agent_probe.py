@@ -18,9 +18,14 @@ def stay_on_loopback(event, arguments):
         raise OSError(f"{arguments[0]} is not on loopback")
 
 
+class Job(SimpleNamespace):
+    def __len__(self):
+        return 1
+
+
 async def outcome(case):
     config = JobConfig.model_validate(case["config"])
-    job = SimpleNamespace(id=uuid.uuid4(), config=config, job_dir=Path(), add_hook=lambda *_: None)
+    job = Job(id=uuid.uuid4(), config=config, job_dir=Path(), add_hook=lambda *_: None)
     job.is_resuming = case.get("is_resuming", False)
     try:
         await attach_job_plugin(job, "counterfoil", kwargs=case.get("options"))

@@ -128,7 +128,10 @@ def test_the_how_to_leads_from_nothing_to_a_gated_job(user, tmp_path):
     assert gateway.run("verify", files).returncode == 0
     # Harbor hides some values in these files, but not their names.
     variables = "".join(path.read_text() for path in job_dir.glob("*/agent/env.txt"))
-    assert set(re.findall(r"^(\w+_API_KEY)=", variables, re.MULTILINE)) == {"OPENAI_API_KEY", "COUNTERFOIL_TRIAL_API_KEY"}
+    assert set(re.findall(r"^(\w+_API_KEY)=", variables, re.MULTILINE)) == {
+        "OPENAI_API_KEY",
+        "COUNTERFOIL_TRIAL_API_KEY",
+    }
     saved = b"".join(path.read_bytes() for path in job_dir.rglob("*") if path.is_file())
     assert [secret for secret in (key, USERS_PROVIDER_KEY, PROVIDER_KEY) if secret.encode() in saved] == []
 

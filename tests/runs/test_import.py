@@ -78,7 +78,7 @@ def test_importing_again_adds_only_what_is_new(gateway, imported, tmp_path):
     assert gateway.run("verify").returncode == 0
 
 
-def test_damage_is_named_and_skipped(imported, tmp_path):
+def test_damage_is_named_and_skipped(gateway, imported, tmp_path):
     folder = write_job(tmp_path / "job", *(harbor_result(f"a__{number}", 1) for number in range(4)))
     (folder / "result.json").unlink()
     (folder / "a__0/result.json").write_text('{"task_name": "a", ')
@@ -87,6 +87,7 @@ def test_damage_is_named_and_skipped(imported, tmp_path):
     (folder / "a__3/result.json").write_text(json.dumps(harbor_result("a__3", 1)), encoding="utf-16")
     [job], errors = imported(folder)
     assert job["trials"] == 2
+    assert gateway.http.get(f"{JOBS}/{job['job_id']}/trials").json()["missing"] == 2
     assert [name for name in ("a__0", "a__1", "a__2/agent/trajectory.json", "a__3") if name not in errors] == ["a__3"]
 
 

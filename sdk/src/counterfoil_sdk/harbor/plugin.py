@@ -66,7 +66,8 @@ class Plugin:
         try:
             self._prepare(config, job.is_resuming)
             models = sorted({agent.model_name for agent in config.agents if agents.is_metered(agent)} - {None})
-            self._job.open({"harbor_job_id": str(job.id), "task_slug": config.job_name, "models": models, **self._caps})
+            names = {"harbor_job_id": str(job.id), "task_slug": config.job_name, "models": models}
+            self._job.open({**names, "planned_trials": len(job), **self._caps})
         except ValueError as error:
             refuse(error)
         except BackendError as error:

@@ -2,10 +2,11 @@
 
 import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from counterfoil.cli.runs.client import JOBS, ApiClient, RequestRefused
 from counterfoil.cli.terminal import counted, printable, say
@@ -21,33 +22,47 @@ _FOR_PATHS = 1 << 20  # the part of a request that is not the files' text
 _BAD_TRIAL = ("invalid_request", "request_too_large")
 
 
-def find_jobs(directories: Sequence[Path]) -> dict[Path, list[FoundTrial]]:
-    """Return the trials of each job's directory, oldest first. Name the damaged ones, and leave them out."""
+class FoundJob(NamedTuple):
+    """A job's directory, with its readable trials, oldest first."""
+
+    directory: Path
+    trials: list[FoundTrial]
+    missing: int  # trials that are damaged, or have left nothing
+
+
+def find_jobs(directories: Sequence[Path]) -> list[FoundJob]:
+    """Return the jobs that have a readable trial. Name the damaged trials, and leave them out."""
+    missing: dict[Path, int] = {}  # by the directory of a trial, or of a job
     jobs: defaultdict[Path, dict[str, FoundTrial]] = defaultdict(dict)
     for found in [found for directory in directories for found in find_trials(directory)]:
         if isinstance(found, MissingTrials):
             say(f"Skipped {found.directory}: {found.reason}.")
+            missing[found.directory.resolve()] = found.number
         else:
             jobs[found.directory.resolve().parent].setdefault(_trial_name(found), found)
-    return {directory: sorted(trials.values(), key=_start) for directory, trials in jobs.items()}
+    by_job = Counter[Path]()
+    for directory, number in missing.items():
+        by_job[directory if directory in jobs else directory.parent] += number
+    return [FoundJob(path, sorted(trials.values(), key=_start), by_job[path]) for path, trials in jobs.items()]
 
 
-async def import_jobs(server: ApiClient, jobs: dict[Path, list[FoundTrial]], *, as_json: bool) -> None:
-    for directory, trials in jobs.items():
-        job_id, added = await _import_job(server, directory, trials)
+async def import_jobs(server: ApiClient, jobs: Sequence[FoundJob], *, as_json: bool) -> None:
+    for found in jobs:
+        job_id, added = await _import_job(server, found)
         result = (await server.get(f"{JOBS}/{job_id}"))["result"]
         count = len(result["trials"]) if result else 0
         if as_json:
             print(json.dumps({"job_id": job_id, "trials": count}), flush=True)
         else:
-            print(printable(f"{directory.name} is the job {job_id}: {counted(count, 'trial')}, {added:,} of them new."))
+            print(printable(f"{found.directory.name} is the job {job_id}: {counted(count, 'trial')}, {added:,} new."))
             print(printable(f"For the scores:\n  {server.command('report', job_id)}"))
 
 
-async def _import_job(server: ApiClient, directory: Path, trials: list[FoundTrial]) -> tuple[str, int]:
+async def _import_job(server: ApiClient, found: FoundJob) -> tuple[str, int]:
     """Send the trials that the server lacks. Return the job's id and their number."""
+    directory, trials, missing = found
     names = {"harbor_job_id": _label(_harbor_job_id(directory, trials[0])), "task_slug": _label(directory.name or "/")}
-    job = await server.post(_ROUTES, json={"origin": "import", **names})
+    job = await server.post(_ROUTES, json={"origin": "import", "planned_trials": len(trials) + missing, **names})
     route, reported, added = f"{_ROUTES}/{job['job_id']}", set(job["reported_trials"]), 0
     new = [trial for trial in trials if _trial_name(trial) not in reported]
     if not job["is_own"]:

@@ -135,6 +135,7 @@ class ExternalJobs:
             id=f"harbor-job-{secrets.token_hex(8)}",
             kind="harbor",
             origin=request.origin,
+            planned_trials=request.planned_trials,
             workspace_id=caller.workspace_id,
             member_id=caller.member_id,
             key_id=caller.key_id,

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, Field, StrictInt, model_validator
 
 from counterfoil.admin.schemas import Label
 from counterfoil.formats.harbor import RESULT
@@ -11,6 +11,7 @@ from counterfoil.store.jobs.rows import Origin
 
 MAX_REPORT_BYTES = 32 << 20
 MAX_FILES = 200
+MAX_TRIALS = 20_000
 
 _SEGMENT = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}"
 FILE_PATH = rf"^(result\.json|(steps/{_SEGMENT}/)?agent/({_SEGMENT}\.json|exit-code\.txt))$"
@@ -22,6 +23,7 @@ class OpenJob(Caps):
     harbor_job_id: Annotated[Label, Field(description="The `id` in the result.json of Harbor's job.")]
     task_slug: Label
     origin: Origin
+    planned_trials: Annotated[StrictInt | None, Field(ge=1, le=MAX_TRIALS)] = None
     models: Annotated[tuple[Label, ...], Field(max_length=256, description="Refuse if these cannot be called.")] = ()
 
     @model_validator(mode="after")

@@ -18,7 +18,7 @@ from counterfoil.evals.harbor import to_trial
 from counterfoil.evals.trial import NOT_METERED, STOPPED_BY_CAP, main_reward
 from counterfoil.formats.harbor import RESULT, NamedTrialResult
 from counterfoil.runs.external.jobs import ExternalJobs, scratch_directory
-from counterfoil.runs.external.schemas import StartTrial, TrialOutcome, TrialReport
+from counterfoil.runs.external.schemas import MAX_TRIALS, StartTrial, TrialOutcome, TrialReport
 from counterfoil.runs.harbor.outcome import MAX_REWARDS
 from counterfoil.runs.harbor.transcripts import mask_transcripts
 from counterfoil.runs.harbor.trial import mask_keys
@@ -31,7 +31,6 @@ from counterfoil.store.jobs.artifacts import ArtifactStore
 from counterfoil.store.jobs.rows import Job, TrialRow
 from counterfoil.wire.jsontext import JsonObject
 
-MAX_TRIALS = 20_000
 _NO_CALLS = "The agent made no call with its key. Either it cannot reach this server, or it used other credentials."
 
 
@@ -54,7 +53,7 @@ class ExternalTrials:
             row = row or self._add(connection, request.trial_name, request.harbor_agent, request.model, request.task)
             names = row.name, row.harbor_agent, row.model, row.task, row.attempt
             row = TrialRow(job.id, row.number, *names, "running", now_us(), harbor_trial=row.harbor_trial)
-            _save(connection, row, "started")
+            _save(connection, job, row, "started")
             rows.end_leases(connection, job.id, row.id)
             caps = job.budget, self._jobs.spec(job).trial_budget
             lease = rows.Lease(hash_key(key), job.key_id, job.id, row.id, job.correlation_id, *caps, expires_us)
@@ -115,7 +114,7 @@ class ExternalTrials:
                 # Harbor's name for a trial, from which the plug-in took the task's, may have only a part of that.
                 row = replace(row, task=task, attempt=rows.next_attempt(connection, job.id, row.name, task))
             outcome: JsonObject = {"error_type": row.error_type} if row.error_type else {"reward": row.reward}
-            _save(connection, row, "failed" if row.error_type else "finished", **outcome)
+            _save(connection, job, row, "failed" if row.error_type else "finished", **outcome)
         return row
 
     def _with_result(self, job: Job, row: TrialRow, result: NamedTrialResult, directory: Path) -> TrialRow:
@@ -190,9 +189,9 @@ def _microseconds(time: datetime | None) -> int | None:
     return to_us(time) if time else None
 
 
-def _save(connection: Connection, row: TrialRow, state: str, **details: object) -> None:
+def _save(connection: Connection, job: Job, row: TrialRow, state: str, **details: object) -> None:
     rows.save_trial(connection, row)
     labels = {"agent": row.name, "task": row.task, "attempt": row.attempt, "index": row.number}
     model = {"model": row.model} if row.model else {}
-    known = rows.count_trials(connection, row.job_id)
+    known = max(rows.count_trials(connection, job.id), job.planned_trials or 0)
     emit_phase(connection, row.job_id, "agent", state, of=known, **labels, **model, **details)

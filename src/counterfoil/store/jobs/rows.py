@@ -62,6 +62,7 @@ class Job:
     shelf: str  # the URL of its artifact store; a stored column, so the name stays
     absence: Absence | None  # why its content is gone
     origin: Origin | None = None  # how a job that runs elsewhere is reported. None for a job of our queue
+    planned_trials: int | None = None  # of an external job, whose trials have rows only once they start
 
 
 @dataclass(frozen=True)

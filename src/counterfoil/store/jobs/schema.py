@@ -33,6 +33,7 @@ jobs = Table(
     Column("shelf", Text, nullable=False),
     Column("absence", Text),
     Column("origin", Text),
+    Column("planned_trials", Integer),
     Index("jobs_by_time", "created_us"),
     Index("jobs_by_status", "status"),
     Index("jobs_by_correlation", "correlation_id"),

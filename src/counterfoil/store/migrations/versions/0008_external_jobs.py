@@ -9,6 +9,7 @@ down_revision = "0007"
 
 def upgrade() -> None:
     op.add_column("jobs", sa.Column("origin", sa.Text()))
+    op.add_column("jobs", sa.Column("planned_trials", sa.Integer()))
     for name in ("harbor_trial", "dataset", "task_checksum", "fault"):
         op.add_column("job_trials", sa.Column(name, sa.Text()))
     op.add_column("job_trials", sa.Column("claimed_cost", sa.BigInteger()))
