@@ -25,13 +25,16 @@ def read_job_trials(context: ServiceContext, job_id: str) -> TrialSet:
                 warnings.append(f"{each.id} has not run to its end, so its figures are not final.")
     if estimated:
         warnings.append(f"The cost of {estimated:,} of the calls of {job.id} is an estimate.")
-    return TrialSet(merge_reruns(trials), warnings=warnings, is_finished=is_finished)
+    if missing := max(0, (job.planned_trials or 0) - len(trials[0])):
+        warnings.append(f"{job.id} has no result for {missing:,} of the {job.planned_trials:,} trials that it planned.")
+    return TrialSet(merge_reruns(trials), missing, warnings, is_finished=is_finished)
 
 
 def _was_cut_short(job: rows.Job, trials: list[EvalTrial]) -> bool:
-    """Return whether a user's own Harbor stopped early. The server never hears of the trials that it did not start."""
-    was_interrupted = any(trial.failure and trial.failure.fault == "user" for trial in trials)
-    return job.origin == "plugin" and (job.status == "cancelled" or was_interrupted)
+    """Return whether a user's own Harbor or an import stopped early, and has not been resumed to its end."""
+    ran = sum(not (trial.failure and trial.failure.fault == "user") for trial in trials)
+    lacks_trials = job.origin == "plugin" and ran < (job.planned_trials or len(trials))
+    return lacks_trials or (job.origin is not None and job.status != "succeeded")
 
 
 def to_trial(job: rows.Job, row: rows.TrialRow, usage: Counter[str]) -> EvalTrial:
