@@ -223,6 +223,15 @@ def test_a_job_shows_its_phases_as_they_come_and_can_be_cancelled(world, visit):
     assert auditor.evaluate("window.notReloaded")
 
 
+def test_a_job_of_the_queue_has_a_report(world, visit):
+    assert ended(world.gateway, world.job)["status"] == "succeeded"
+    page = visit(world.gateway, "ann")
+    page.goto(link("/runs/report", id=world.job["job_id"]))
+    expect(page.locator("main")).to_contain_text("Run and scored in this server's queue")
+    expect(page.locator(".matrix thead th").last).to_have_text(HOSTILE_NAME)
+    expect(page.locator(".matrix a")).to_have_text(["1.000", "1"])
+
+
 def test_a_job_has_its_trials_reward_and_artifacts(world, visit):
     gateway, job_id = world.gateway, world.job["job_id"]
     assert ended(gateway, world.job)["status"] == "succeeded"

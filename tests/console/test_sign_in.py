@@ -105,6 +105,13 @@ def test_the_demo_has_marked_traffic_in_its_ledger_and_leaves_nothing(tmp_path, 
             assert "data-row" in page.request.get(f"/logs?{rows}").text(), rows
         run = page.request.get("/runs/view?id=fix-cart-with-sample-large").text()
         assert (run.count("Cache miss of"), "sample-explorer" in run, "search_docs" in run) == (1, True, True)
+        jobs = "/sandbox/harbor/v2/jobs?status=succeeded"
+        eventually(lambda: demo.http.get(jobs).json()["total"] == 2, timeout=60)
+        nightly, released = (job["job_id"] for job in demo.http.get(jobs).json()["items"])
+        page.goto(f"/runs/report?id={nightly}&baseline={released}")
+        expect(page.locator(".point")).to_have_count(4)
+        for mark in ("1 infrastructure failure", "1 stopped by a cap", "claimed"):
+            expect(page.locator("main")).to_contain_text(mark)
         assert demo.run("verify", "--data-dir", str(folder)).returncode == 0
         page.close()
         assert (demo.stop(), folder.parent.exists(), demo.data_dir.exists()) == (0, False, False)

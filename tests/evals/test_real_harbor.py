@@ -88,3 +88,7 @@ def test_a_job_on_a_server_is_reported_with_its_reruns(start, tmp_path):
     ]
     assert result["failed_gates"] == ["b: the mean reward of 0 is under 0.5."]
     assert report(rerun["job_id"], job["job_id"])[1]["agents"] == result["agents"]
+
+    assert server.run("export", "--run", rerun["job_id"], "-o", tmp_path / "job.bundle").returncode == 0
+    proved = server.run("verify", tmp_path / "job.bundle").stdout
+    assert f"Scores:\n\n{server.run('runs', 'report', job['job_id'], '--url', server.url).stdout}" in proved

@@ -8,11 +8,12 @@ import pytest
 from counterfoil.runs.lease import LEASE_US
 from tests.conftest import DATABASES
 from tests.support.budgets import MODELS, dime, spend_of, statuses, unique, uses_its_limit
+from tests.support.external_jobs import Job
 from tests.support.gateway import Gateway, config_for, eventually
 from tests.support.ledger import by_hand
 from tests.support.openapi import check_in_passing
-from tests.support.people import add_member, bearer, code_of
-from tests.support.runs import EXTERNAL_JOBS, downloaded, frames, harbor_result
+from tests.support.people import add_member, code_of
+from tests.support.runs import downloaded, frames, harbor_result
 from tests.support.sinks import database_of
 
 
@@ -29,36 +30,6 @@ def gateway(request, provider_server, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def dimes(provider):
     provider.script = uses_its_limit
-
-
-class Job:
-    """Does what the plug-in does."""
-
-    def __init__(self, gateway, key=None, harbor_id=None, **fields):
-        self.gateway, self.key, self.harbor_id = gateway, key or gateway.new_key(unique("ci")), harbor_id or unique("h")
-        body = {"harbor_job_id": self.harbor_id, "task_slug": "nightly", "origin": "plugin", **fields}
-        self.opened = gateway.http.post(EXTERNAL_JOBS, json=body, headers=bearer(self.key))
-        self.id = self.opened.json().get("job_id")
-
-    def post(self, route, **body):
-        return self.gateway.http.post(f"{EXTERNAL_JOBS}/{self.id}/{route}", json=body, headers=bearer(self.key))
-
-    def start(self, name, model="openai/dime"):
-        return self.post("keys", trial_name=name, harbor_agent="terminus-2", model=model, task="sort")
-
-    def lease(self, name):
-        return self.start(name).raise_for_status().json()["api_key"]
-
-    def report(self, name, files=None, **result):
-        files = {"result.json": json.dumps(harbor_result(name, **result)), **(files or {})}
-        return self.post("results", trial_name=name, files=files).raise_for_status().json()
-
-    def finish(self):
-        self.post("finish").raise_for_status()
-        return self.status()
-
-    def status(self):
-        return self.gateway.http.get(self.opened.json()["status_url"]).json()
 
 
 def verdict(gateway):

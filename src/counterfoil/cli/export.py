@@ -57,7 +57,7 @@ def export(
     data_dir: DataDir = None,
     database_url: DatabaseUrl = None,
 ) -> None:
-    """Export calls as CSV or JSON Lines, a run or a period as evidence, or a run as a recording or trajectory."""
+    """Export calls as CSV or JSON Lines, a run, job or period as evidence, or a run as a recording or trajectory."""
     from counterfoil.evidence.bundles import Bundle, BundleQuery
     from counterfoil.logs.export import Export, ExportQuery
 
@@ -85,7 +85,10 @@ def export(
         raise ConfigError("A bundle leaves nothing out, so its only filters are --run, or --since and --until.")
     context.params["kept_size"] = read_checkpoint(checkpoint).size if checkpoint else None
     bundle = Bundle(service, open_signer(service), options.parse_query(context, BundleQuery))
-    return _export_records(bundle, "record", out)
+    _export_records(bundle, "record", out)
+    if bundle.has_unfinished_job:
+        say("The job or a rerun of it has not ended, so the bundle has its calls and no scores.")
+    return None
 
 
 def _export_records(records: "Bundle | Export", noun: str, out: Path | None) -> None:

@@ -16,6 +16,7 @@ from counterfoil.core.errors import CounterfoilError, stack_trace
 from counterfoil.ledger.errors import Tampered, Unverifiable
 
 if TYPE_CHECKING:
+    from counterfoil.formats.bundle_jobs import ProvedJob
     from counterfoil.ledger.checkpoint import Checkpoint, VerifierKey
     from counterfoil.ledger.leaf import DeclaredPurge
     from counterfoil.ledger.verifier import Report, TrustAnchors
@@ -112,13 +113,32 @@ def check_stored(data_dir: Path, url: str | None, trust: "TrustAnchors") -> "Rep
 
 
 def _print_report(report: "Report") -> None:
+    from counterfoil.formats.bundle_jobs import JobsReport
+
     shown = "" if report.records == report.size else f"{report.records:,} of "
     print(f"Intact: {shown}{report.size:,} entries checked.")
+    if isinstance(report, JobsReport):
+        _print_scores(report.jobs)
     purges = [] if report.purges is None else list(map(_describe_purge, report.purges)) or ["None."]
     sections = {"Purges": purges, "Established": report.established, "Not established": report.not_established}
     for heading, lines in sections.items():
         if lines:
             print(f"\n{heading}:", *(printable(line).replace("\n", " ") for line in lines), sep="\n  ")
+
+
+def _print_scores(jobs: list["ProvedJob"]) -> None:
+    """Print what `counterfoil runs report` prints, worked out from a bundle alone."""
+    from counterfoil.cli.runs.report_view import print_text
+    from counterfoil.evals.report import build_report
+    from counterfoil.runs.reports import proved_trials
+
+    scores = build_report(proved_trials(jobs))
+    if scores.agents:
+        is_reported = any("origin" in job.row for job in jobs)
+        print("\nScores, as reported by the user's own Harbor:" if is_reported else "\nScores:", end="\n\n")
+        print_text(scores)
+    for warning in scores.warnings:
+        print(f"Warning: {printable(warning)}".replace("\n", " "))
 
 
 def _describe_purge(declared: "DeclaredPurge") -> str:

@@ -12,11 +12,23 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from counterfoil.api.app import bare_app
 from counterfoil.api.context import Backend
 from counterfoil.api.errors import as_http_error, handle_errors
-from counterfoil.console import evidence, formatting, keys, logs, members, providers, runs, settings, sign_in, usage
+from counterfoil.console import (
+    evidence,
+    formatting,
+    keys,
+    logs,
+    members,
+    providers,
+    reports,
+    runs,
+    settings,
+    sign_in,
+    usage,
+)
 from counterfoil.console.page import Page
 from counterfoil.core.errors import HttpError
 
-_SECTIONS = (sign_in, usage, logs, runs, evidence, keys, members, providers, settings)
+_SECTIONS = (sign_in, usage, logs, runs, reports, evidence, keys, members, providers, settings)
 _STATIC = Path(__file__).with_name("static")
 _CONTENT_SECURITY_POLICY = (
     b"default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -78,6 +90,7 @@ def _templates(static: str) -> Environment:
     )
     templates.filters.update({each.__name__: each for each in formatting.FILTERS})
     templates.globals.update(link=formatting.link, nothing=formatting.NOTHING, static=static)
+    templates.globals.update(trials_per_page=runs.TRIALS_PER_PAGE)
     return templates
 
 

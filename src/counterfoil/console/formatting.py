@@ -67,6 +67,14 @@ def size(count: int) -> str:
     return f"{count / 1000**unit:.{1 if unit else 0}f} {('B', 'KB', 'MB', 'GB')[unit]}"
 
 
+def round_steps(low: float, high: float, count: int = 4, min_step: float = 0) -> list[float]:
+    """Return round values for a chart's grid lines, which cover a range in about `count` equal steps."""
+    rough = max((high - low) / count, min_step)
+    unit = 10.0 ** math.floor(math.log10(rough))
+    step = next(unit * times for times in (1, 2, 5, 10) if unit * times >= rough)
+    return [step * index for index in range(math.floor(low / step), math.ceil(high / step) + 1)]
+
+
 def moment(value: float | str) -> datetime:
     """Parse ISO text or seconds since 1970."""
     return datetime.fromisoformat(value) if isinstance(value, str) else datetime.fromtimestamp(value, UTC)

@@ -30,6 +30,7 @@ from counterfoil.wire.jsontext import JsonObject
 
 readers, doers = ROUTERS = pages_for(Rule.OWN), pages_for(Rule.DOER)
 
+TRIALS_PER_PAGE = 25
 _JOBS_PER_PAGE = 10
 _SHOWN_BYTES = 256_000
 Start = Annotated[int, Field(ge=0, le=10**9)]  # how many items to skip

@@ -66,6 +66,15 @@ def is_worse(change: Difference) -> bool:
     return change.ci95 is not None and change.ci95[1] < 0
 
 
+def verdict(comparison: Comparison) -> str:
+    """Say in a few words how an agent compares with the baseline."""
+    if comparison.difference is None:
+        return "nothing to compare"
+    if is_worse(comparison):
+        return "worse"
+    return "better" if comparison.ci95 and comparison.ci95[0] > 0 else "no clear difference"
+
+
 def _may_be_worse(change: Difference) -> bool:
     return is_worse(change) or (change.tasks < _ENOUGH_TASKS and _is_below(change.difference or 0, 0))
 

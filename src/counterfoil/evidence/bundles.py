@@ -1,4 +1,4 @@
-"""Writes an evidence bundle for a run or a period."""
+"""Writes an evidence bundle for a run, a job or a period."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -18,16 +18,20 @@ from counterfoil.ledger.leaf import Leaf
 from counterfoil.ledger.merkle import Subtree, cover
 from counterfoil.logs.export import Chunk
 from counterfoil.logs.query import Text, parse_period
+from counterfoil.store.access.directory import read_workspaces
 from counterfoil.store.codec import CorruptValue
 from counterfoil.store.content import blobs
 from counterfoil.store.database import Connection, lock_records
+from counterfoil.store.jobs.results import read_result
+from counterfoil.store.jobs.rows import Job, find_job, with_reruns
 from counterfoil.store.ledger import entries
 from counterfoil.store.ledger.periods import find_period
-from counterfoil.store.ledger.run_links import find_run
+from counterfoil.store.ledger.run_links import RunEntries, find_run
 from counterfoil.store.ledger.tree import subtree_hashes
 from counterfoil.store.logs.append import append
 from counterfoil.store.logs.filters import LogFilter
 from counterfoil.store.logs.gaps import Gap, gap_in_logs, gap_in_usage
+from counterfoil.store.logs.runs import workspaces_with_run
 from counterfoil.store.rows import in_batches
 
 _ENTRIES_PER_PROOF = 256
@@ -37,7 +41,7 @@ _END_OF_TIME_US = 2**63
 class BundleQuery(BaseModel, extra="forbid"):
     """What an evidence bundle covers. With no run and no dates, it is the whole ledger."""
 
-    run: Annotated[Text | None, Field(description="A correlation id or a session id.")] = None
+    run: Annotated[Text | None, Field(description="A job's id, a correlation id or a session id.")] = None
     workspace: WorkspaceName = None
     start_date: Text | None = None
     end_date: Text | None = None
@@ -65,6 +69,7 @@ class Bundle:
         self._query = query
         self._period = query.period()
         self._lost: list[int] = []  # the entries that a run links to, but that are no longer found as its records
+        self._results: list[bundle.JobLine] = []
         context.await_records()
         with context.database.write() as connection:
             self._run = one_run(connection, context.caller, LogFilter(workspace=query.workspace, run_id=query.run))
@@ -82,6 +87,11 @@ class Bundle:
         with self._database.read() as connection:
             return gap_in_usage(connection, filters) or gap_in_logs(connection, filters, with_bodies=self._query.bodies)
 
+    @property
+    def has_unfinished_job(self) -> bool:
+        """Whether the run is a job whose scores are left out, because it or a rerun has not ended."""
+        return self._contents.has_unfinished_job
+
     def count(self) -> int:
         return sum(map(len, self._selected))
 
@@ -98,6 +108,7 @@ class Bundle:
             yield Chunk(0, bundle.encode(bundle.ExportLine(self._position, export.entry.part_text("row") or "")))
             for position, each in purges.items():
                 yield Chunk(0, bundle.encode(bundle.PurgeLine(position, each.row.decode())))
+            yield from (Chunk(0, bundle.encode(result)) for result in self._results)
             # The entries that were written since the export began may belong to a period too.
             since = range(self._position, signed.size if self._period else self._position + 1)
             shown = merge(*self._selected, self._lost, self._contents.leaves_only, purges, since)
@@ -120,14 +131,47 @@ class Bundle:
             for span in spans:
                 gaps.show(*span)
             return [*ranges], bundle.Contents(gaps.finish(self._position), tuple(edges))
-        run = find_run(connection, run_filter)
-        if not run.positions:
+        jobs = _find_jobs(connection, run_filter)
+        results = {job.id: result for job in jobs if (result := read_result(connection, job.id))}
+        if has_unfinished_job := len(results) < len(jobs):
+            results = {}
+        run = _find_calls(connection, jobs) if results else find_run(connection, run_filter)
+        if has_unfinished_job and not run.positions:
+            raise HttpError(409, "job_not_ended", "The job has no calls, and no scores until it ends.", param="run")
+        if not (run.positions or results):
             raise HttpError(404, "run_not_found", "No record has that correlation id or session id.", param="run")
-        for position in merge(run.positions, run.lost, purges):
+        endings = {job_id: result.index for job_id, result in results.items()}
+        leaves_only = tuple(sorted(endings.values()))
+        for position in merge(run.positions, run.lost, leaves_only, purges):
             gaps.show(position, position + 1)
-        self._lost = run.lost
-        left_out, workspace_ids = gaps.finish(self._position), tuple(run.workspace_ids)
-        return [run.positions], bundle.Contents(left_out, (), self._query.run, workspace_ids, len(run.positions))
+        self._lost, self._results = run.lost, list(results.values())
+        return [run.positions], bundle.Contents(
+            gaps.finish(self._position),
+            leaves_only,
+            run=self._query.run,
+            workspace_ids=tuple(run.workspace_ids),
+            records=len(run.positions),
+            jobs=endings,
+            has_unfinished_job=has_unfinished_job,
+        )
+
+
+def _find_jobs(connection: Connection, run: LogFilter) -> list[Job]:
+    """Return the job that a filter names, with its reruns. The list is empty if the run is no job of that workspace."""
+    job = find_job(connection, id=run.run_id)
+    is_named = job and run.workspace in (None, read_workspaces(connection)[job.workspace_id].name)
+    return with_reruns(connection, job.id) if job and is_named else []
+
+
+def _find_calls(connection: Connection, jobs: Sequence[Job]) -> RunEntries:
+    """Find the entries of several jobs, in each workspace where a job's key made calls for it."""
+    workspaces = read_workspaces(connection)
+    runs = [
+        find_run(connection, LogFilter(workspace=workspaces[workspace_id].name, run_id=job.id))
+        for job in jobs
+        for workspace_id in {job.workspace_id, *workspaces_with_run(connection, job.id, {"key_id": job.key_id})}
+    ]
+    return RunEntries(*(sorted(set().union(*lists)) for lists in zip(*runs, strict=True)))
 
 
 class _TreeWriter:

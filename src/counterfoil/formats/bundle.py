@@ -58,6 +58,8 @@ class Contents(Struct, frozen=True, omit_defaults=True):
     run: str | None = None
     workspace_ids: tuple[int, ...] = ()  # of the run's records
     records: int = 0  # how many the run had
+    jobs: dict[str, int] = {}  # if the run is a job: it and its reruns, oldest first, with the entry of each result
+    has_unfinished_job: bool = False  # then `jobs` is empty
 
 
 class GapDigest:
@@ -98,6 +100,14 @@ class PurgeLine(_Line, tag="purge"):
 
     index: int
     row: str
+
+
+class JobLine(_Line, tag="job"):
+    """The log row of a job's ending, and the text whose digest is in that row. These come before all entries."""
+
+    index: int
+    row: str
+    result: str  # JSON Lines: the job, its trials and its events
 
 
 class ProofLine(_Line, tag="proof"):
@@ -170,7 +180,7 @@ class EndLine(_Line, tag="end"):
     """The last line, which shows that the file is complete."""
 
 
-Line = ExportLine | PurgeLine | ProofLine | SubtreeLine | BlobLine | EntryLine | EndLine
+Line = ExportLine | PurgeLine | JobLine | ProofLine | SubtreeLine | BlobLine | EntryLine | EndLine
 
 
 def encode(line: Header | Line) -> bytes:

@@ -2,7 +2,7 @@
 
 import codecs
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain
 from typing import BinaryIO
@@ -12,6 +12,7 @@ import msgspec
 from counterfoil.core.clock import iso
 from counterfoil.formats import bundle
 from counterfoil.formats.bundle_damage import describe_damage
+from counterfoil.formats.bundle_jobs import JobsCheck
 from counterfoil.ledger.checkpoint import Checkpoint
 from counterfoil.ledger.errors import Tampered, Unverifiable
 from counterfoil.ledger.leaf import PART_NAMES, DeclaredPurge, Entry, Leaf, Purges, part_digest
@@ -91,7 +92,9 @@ class _BundleWalk:
         self._export = export
         self._purges = purges
         self._verifier = LedgerVerifier(purges, [checkpoint], trust)
-        self._scope = _PeriodCheck(header.period) if header.period else _RunCheck(header.run)
+        jobs = export.contents.jobs if export else {}
+        self._jobs = JobsCheck(jobs)
+        self._scope = _PeriodCheck(header.period) if header.period else _RunCheck(header.run, jobs)
         self._blobs: set[bytes] = set()
         self._unused: set[bytes | None] = set()  # blobs that no entry refers to yet. None is a broken one
         self._needs_export = header.version > 1
@@ -113,7 +116,9 @@ class _BundleWalk:
                 if not (self._export and is_ours and line.fits(self._checkpoint)):
                     raise Tampered(f"The proof at entry {self._verifier.tree.size} does not fit its checkpoint.")
                 self._export.expect(line.entries)
-            case bundle.PurgeLine() | bundle.ExportLine():
+            case bundle.JobLine() if not self._verifier.tree.size:
+                self._jobs.add_job(line)
+            case bundle.PurgeLine() | bundle.ExportLine() | bundle.JobLine():
                 raise Unverifiable("Its lines are out of order.")
 
     def finish(self) -> Report:
@@ -131,7 +136,9 @@ class _BundleWalk:
             report.not_established.append("That there were no other purges among the entries that it does not show.")
         if not self._header.bodies:
             report.not_established.append("Anything about requests and responses. It was exported without --bodies.")
-        return report
+        if export and export.contents.has_unfinished_job:
+            report.not_established.append("Any score. The job, or a rerun of it, had not ended when it was exported.")
+        return self._jobs.finish(report)
 
     def _entry(self, line: bundle.EntryLine) -> None:
         entry, period = line.entry(), self._header.period
@@ -143,6 +150,7 @@ class _BundleWalk:
         try:
             self._verifier.add(entry, leaf, PART_NAMES[: 2 + self._header.bodies] if is_included else ())
             self._scope.add(entry, leaf, is_included)
+            self._jobs.add_entry(entry, leaf)
             if not (bodies := line.bodies()) <= self._blobs:
                 raise entry_error(entry, "its request or its response was changed or left out")
             self._unused -= bodies
@@ -156,7 +164,7 @@ class _ExportCheck:
     def __init__(self, line: bundle.ExportLine) -> None:
         if (contents := line.contents()) is None:
             raise Tampered("The record of its export is damaged.")
-        self._line, self._contents = line, contents
+        self._line, self.contents = line, contents
         self._leaves_only = set(contents.leaves_only)
         self._gaps = bundle.GapDigest()
         self._expected: deque[int] = deque()
@@ -181,9 +189,9 @@ class _ExportCheck:
         return position not in self._leaves_only
 
     def finish(self, header: bundle.Header) -> None:
-        if self.logged_us is None or self._contents.run != header.run:
+        if self.logged_us is None or self.contents.run != header.run:
             raise Tampered("The record of its export is not in its ledger, or is of another bundle.")
-        if self._gaps.finish(self._line.index) != self._contents.left_out:
+        if self._gaps.finish(self._line.index) != self.contents.left_out:
             raise Tampered("It does not show the entries that were exported. One was taken out, or added.")
         if self._expected or not self._fits_proofs:
             raise Tampered("Its entries do not match its proof lines.")
@@ -226,12 +234,17 @@ class _PeriodCheck:
 
 
 class _RunCheck:
-    """Checks that the records belong to a run, and that the earlier record which each one names is shown too."""
+    """Checks that the records belong to a run, and that the earlier record which each one names is shown too.
 
-    def __init__(self, run: str | None) -> None:
+    If the run is a job, the records of its reruns belong to it.
+    """
+
+    def __init__(self, run: str | None, job_ids: Iterable[str]) -> None:
         self._run = run
+        self._job_ids = list(job_ids)
+        self._names = set(filter(None, (run, *self._job_ids)))
         self._records = 0
-        self._last_ids: dict[int, int] = {}  # by workspace
+        self._last_ids: dict[tuple[str, int], int] = {}  # by run and workspace
         self._purged_ids: set[int] = set()
 
     def skip(self, position: int) -> None:
@@ -244,22 +257,23 @@ class _RunCheck:
             self._purged_ids.add(entry.position + 1)
             return
         usage = msgspec.json.decode(entry.usage, type=_Usage)
-        if self._run is None or self._run not in (usage.correlation_id, usage.session_id):
+        if self._names.isdisjoint((usage.correlation_id, usage.session_id)):
             raise entry_error(entry, "it is not of the run that the bundle names")
         self._records += 1
         for name, previous in (
             (usage.correlation_id, usage.previous_in_run),
             (usage.session_id, usage.previous_in_session),
         ):
-            if name == self._run and previous is not None:
-                if previous not in (0, self._last_ids.get(usage.workspace_id)) and previous not in self._purged_ids:
+            if name in self._names and previous is not None:
+                chain = name, usage.workspace_id
+                if previous not in (0, self._last_ids.get(chain)) and previous not in self._purged_ids:
                     raise entry_error(entry, f"the run's record before it, entry {previous - 1}, is left out")
-                self._last_ids[usage.workspace_id] = entry.position + 1
+                self._last_ids[chain] = entry.position + 1
 
     def finish(self, report: Report, exported_us: int | None) -> None:
-        if not self._records:
+        if not (self._records or self._job_ids):  # a job may have made no calls
             raise Tampered("It holds no record of the run that it names.")
-        report.established.append(f"Its records belong to the run {self._run}.")
+        report.established.append(f"Its records belong to the run {' or '.join(self._job_ids) or self._run}.")
         if exported_us is None:
             report.not_established.append(
                 "That these are all of the run's records. A bundle of version 1 cannot show that. Ask for a new one."

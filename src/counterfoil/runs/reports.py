@@ -1,32 +1,75 @@
 """Reads a job's stored trials, merged with those of its reruns, as the values that a report is built from."""
 
 from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields
+from typing import Any, NamedTuple, TypeVar
 
 from counterfoil.access.context import ServiceContext, own
 from counterfoil.evals.trial import NOT_METERED, EvalTrial, Failure, TrialSet, merge_reruns
+from counterfoil.formats.bundle_jobs import ProvedJob
 from counterfoil.runs.scores import HOST_TOOLS, fault
 from counterfoil.runs.service import JobService
 from counterfoil.runs.status import CANCELLED
 from counterfoil.store.jobs import rows
 
+Row = TypeVar("Row", rows.Job, rows.TrialRow)
+
+_BASELINE_CHOICES = 200
+
+
+class _JobTrials(NamedTuple):
+    job: rows.Job
+    trials: Sequence[rows.TrialRow]
+    usages: Mapping[str, Counter[str]]  # by trial id
+
 
 def read_job_trials(context: ServiceContext, job_id: str) -> TrialSet:
     """Return the trials of a job and of the reruns that the caller may see. A rerun's id gives the same result."""
     job = JobService(context).find(job_id)
-    trials, warnings, estimated, is_finished = [], [], 0, True
     with context.database.snapshot() as connection:
-        jobs = rows.with_reruns(connection, job.id, **own(context.caller))
-        for each in jobs:
-            usages = rows.usage_by_trial(connection, each)
-            trials.append([to_trial(each, row, usages[row.id]) for row in rows.read_trials(connection, each.id)])
-            estimated += sum(usage["estimated_requests"] for usage in usages.values())
-            if each.finished_us is None or _was_cut_short(each, trials[-1]):
-                is_finished = False
-                warnings.append(f"{each.id} has not run to its end, so its figures are not final.")
-    if estimated:
-        warnings.append(f"The cost of {estimated:,} of the calls of {job.id} is an estimate.")
-    if missing := max(0, (job.planned_trials or 0) - len(trials[0])):
-        warnings.append(f"{job.id} has no result for {missing:,} of the {job.planned_trials:,} trials that it planned.")
+        return _merge(
+            _JobTrials(each, rows.read_trials(connection, each.id), rows.usage_by_trial(connection, each))
+            for each in rows.with_reruns(connection, job.id, **own(context.caller))
+        )
+
+
+def proved_trials(jobs: Sequence[ProvedJob]) -> TrialSet:
+    """Return what `read_job_trials` returned when a bundle of these jobs was exported."""
+    return _merge(
+        _JobTrials(_restore(rows.Job, job.row), [_restore(rows.TrialRow, row) for row in job.trials], job.usage)
+        for job in jobs
+    )
+
+
+def baseline_choices(context: ServiceContext, job: rows.Job) -> list[rows.Job]:
+    """Return the newest jobs of a job's workspace that the caller could compare it with."""
+    equal = own(context.caller) | {"workspace_id": job.workspace_id, "kind": "harbor"}
+    with context.database.read() as connection:
+        same = {each.id for each in rows.with_reruns(connection, job.id)}
+        return [each for each in rows.newest_jobs(connection, _BASELINE_CHOICES, 0, **equal)[0] if each.id not in same]
+
+
+def _restore(row_type: type[Row], values: Mapping[str, Any]) -> Row:
+    """Build a row from a bundle's copy, which leaves out what is null or false."""
+    blanks: dict[str, Any] = {each.name: False if each.type is bool else None for each in fields(row_type)}
+    return row_type(**{name: values.get(name, blank) for name, blank in blanks.items()})
+
+
+def _merge(jobs: Iterable[_JobTrials]) -> TrialSet:
+    trials, warnings, missing, is_finished = [], [], 0, True
+    for job, trial_rows, usages in jobs:
+        trials.append([to_trial(job, row, usages[row.id]) for row in trial_rows])
+        if job.finished_us is None or _was_cut_short(job, trials[-1]):
+            warnings.append(f"{job.id} has not run to its end, so its figures are not final.")
+            is_finished = False
+        if estimated := sum(usage["estimated_requests"] for usage in usages.values()):
+            warnings.append(f"The cost of {estimated:,} of the calls of {job.id} is an estimate.")
+        if lacking := max(0, (job.planned_trials or 0) - len(trial_rows)):
+            warnings.append(
+                f"{job.id} has no result for {lacking:,} of the {job.planned_trials:,} trials that it planned."
+            )
+            missing += lacking
     return TrialSet(merge_reruns(trials), missing, warnings, is_finished=is_finished)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from counterfoil.cli.runs.formatting import clock, one_line, reward
 from counterfoil.cli.terminal import Table, about_dollars, counted, duration
 from counterfoil.evals.comparison import Comparison, describe
-from counterfoil.evals.gates import is_worse
+from counterfoil.evals.gates import verdict
 from counterfoil.evals.report import AgentReport, Report, TaskReport
 from counterfoil.evals.statistics import Interval
 
@@ -104,7 +104,7 @@ def _baseline(comparisons: Sequence[Comparison]) -> _Section:
         (
             _name(each),
             each.baseline_agent and describe((each.baseline_agent, each.baseline_model)),
-            _verdict(each),
+            verdict(each),
             f"{each.tasks:,}",
             None if each.difference is None else f"{each.difference:+.3f}",
             _interval(each.ci95, "+"),
@@ -115,14 +115,6 @@ def _baseline(comparisons: Sequence[Comparison]) -> _Section:
     ]
     headings = "Agent", "Baseline", "Verdict", "Tasks", "Difference", "95% interval", "Worse", "Better"
     return _Section("Against the baseline", headings, rows, 3)
-
-
-def _verdict(comparison: Comparison) -> str:
-    if comparison.difference is None:
-        return "nothing to compare"
-    if is_worse(comparison):
-        return "worse"
-    return "better" if comparison.ci95 and comparison.ci95[0] > 0 else "no clear difference"
 
 
 def _changes(comparison: Comparison) -> Iterator[tuple[str | None, ...]]:

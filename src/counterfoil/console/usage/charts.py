@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import accumulate, islice
 
 from counterfoil.billing.usage import Overview
-from counterfoil.console.formatting import compact, counted, duration, link, usd
+from counterfoil.console.formatting import compact, counted, duration, link, round_steps, usd
 from counterfoil.console.usage.selection import Selection
 from counterfoil.core import money
 from counterfoil.core.clock import to_datetime
@@ -56,10 +56,7 @@ class Chart:
     def grid_lines(self) -> list[float]:
         """Return round amounts, from zero to above the tallest bar."""
         tallest = max(sum(column.amounts) for column in self.columns) or 1
-        rough = max(tallest / 4, self.min_step)
-        unit = 10.0 ** math.floor(math.log10(rough))
-        distance = next(unit * times for times in (1, 2, 5, 10) if unit * times >= rough)
-        return [distance * count for count in range(math.ceil(tallest / distance) + 1)]
+        return round_steps(0, tallest, min_step=self.min_step)
 
     def has_label(self, index: int) -> bool:
         every = math.ceil(len(self.columns) / _MAX_LABELS)

@@ -25,6 +25,7 @@ from counterfoil.config import load_config
 from counterfoil.gateway.ports import Sink
 from counterfoil.records.record import Record
 from counterfoil.server.demo import provider
+from counterfoil.server.demo.jobs import send_jobs
 from counterfoil.server.demo.provider import Provider
 from counterfoil.server.listener import listen, listener_url
 from counterfoil.server.options import Options
@@ -173,6 +174,7 @@ class Traffic:
         )
 
     async def keep_sending(self) -> None:
+        await send_jobs(self._job_request)  # now, so that the console opens no later for them
         while True:
             await asyncio.sleep(_LIVE_SECONDS)
             await self._question(0)
@@ -199,6 +201,11 @@ class Traffic:
                 # A common way to lose the cache: the start of the prompt changes.
                 request["messages"][0]["content"] = f"You are {model}, on step {number + 1}. {provider.HANDBOOK}"
         await self._chat(_EVALS, request, run)
+
+    async def _job_request(self, path: str, body: JsonObject, trial_key: str | None) -> JsonObject:
+        response = await self._post(_EVALS, path, body, {"x-api-key": trial_key} if trial_key else {})
+        answer: JsonObject = await response.json()
+        return answer
 
     async def _mcp(self, method: str, params: JsonObject, headers: dict[str, str]) -> None:
         message = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections import Counter
+from collections.abc import Iterator
 from hashlib import sha256
 
 import msgspec
@@ -9,6 +10,7 @@ from sqlalchemy import Connection, delete, func, select, update
 
 from counterfoil.core.clock import now_us
 from counterfoil.core.ids import new_ulid, trace_id_for
+from counterfoil.formats.bundle import JobLine
 from counterfoil.ledger.errors import Tampered
 from counterfoil.ledger.leaf import Entry, Leaf, Purges, part_digest, read_metadata
 from counterfoil.ledger.verifier import Report, entry_error
@@ -52,6 +54,13 @@ def record_result(connection: Connection, job_id: str) -> None:
     # The job keeps a copy of the row, because audit rows may expire first.
     (stored,) = entries.at(connection, [entry_id - 1])
     replace_rows(connection, job_results, [(job_id, entry_id, stored.entry.part_text("row"))])
+
+
+def read_result(connection: Connection, job_id: str) -> JobLine | None:
+    """Return a job's result as a bundle shows it, or None if the job has not ended."""
+    if stored := connection.execute(select(job_results).where(job_results.c.job_id == job_id)).first():
+        return JobLine(stored.id - 1, stored.audit_row, b"".join(_hashed_lines(connection, job_id)).decode())
+    return None
 
 
 def withdraw_result(connection: Connection, job_id: str) -> None:
@@ -127,7 +136,10 @@ class ResultCheck:
 
 
 def _digest(connection: Connection, job_id: str) -> str:
-    digest = sha256()
+    return sha256(b"".join(_hashed_lines(connection, job_id))).hexdigest()
+
+
+def _hashed_lines(connection: Connection, job_id: str) -> Iterator[bytes]:
     for table, owner in (jobs, jobs.c.id), (job_trials, job_trials.c.job_id), (job_events, job_events.c.job_id):
         query = select(*(column for column in table.c if column.name not in _UNHASHED)).where(owner == job_id)
         try:
@@ -138,5 +150,4 @@ def _digest(connection: Connection, job_id: str) -> str:
             # Adding 0.0 turns -0.0 into 0.0, as a move to SQLite would.
             values = {str(name): each + 0.0 if isinstance(each, float) else each for name, each in row.items()}
             filled = {name: each for name, each in values.items() if each is not None and each is not False}
-            digest.update(msgspec.json.encode(filled, order="sorted") + b"\n")
-    return digest.hexdigest()
+            yield msgspec.json.encode(filled, order="sorted") + b"\n"
