@@ -114,7 +114,7 @@ def values(route, ids):
     """What to put in a route's path and in its required parameters."""
     path = route.path
     name = "ci" if "keys" in path else ids["workspace"] if "workspace" in path else ids["member"]
-    is_of_a_job = re.search("artifact|cancel", path)
+    is_of_a_job = re.search("artifact|cancel|report", path)
     page_id = ids["request_id"] if path.startswith("/logs") else ids["job_id"] if is_of_a_job else "nightly"
     same = {"run_id": "nightly", "a": "nightly", "b": "thread", "seq": 1, "path": "job.json", "part": "row"}
     same |= {"from": 1} | ({"after_id": 0} if path == "/logs/tail" else {})
