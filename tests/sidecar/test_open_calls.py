@@ -60,6 +60,7 @@ def test_an_open_call_counts_at_its_maximum_after_a_restart(start_sidecar, provi
     assert 39_000 < provider.received[-1].json["max_completion_tokens"] < 40_000
     assert 0.999 < sidecar.start().snapshot["total_cost_usd"] <= 1
     assert len(sidecar.lines(STATS)) == 3
+    assert (sidecar.chat(model="openai/gpt-5").status_code, len(provider.received)) == (429, 3)
 
 
 def test_a_limit_that_the_cap_has_lowered_is_in_the_payload_file(start_sidecar, provider):

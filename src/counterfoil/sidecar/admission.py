@@ -18,7 +18,7 @@ from counterfoil.core.usage import Usage
 from counterfoil.formats.sidecar import STATS, USAGE, SidecarFiles
 from counterfoil.gateway.ports import Admission, MaxCost
 from counterfoil.gateway.types import Call, PreparedAttempt
-from counterfoil.pricing.cost import UNPRICED_RESERVATION, CostBound
+from counterfoil.pricing.cost import UNPRICED_RESERVATION, CostBound, cost_rounded_up
 from counterfoil.wire.jsontext import JsonObject
 
 logger = logging.getLogger(__name__)
@@ -159,6 +159,10 @@ class SidecarAdmission(Admission):
         ):
             await self._released.wait()
             self.check_budget()
+        if self._is_cap_set and bound and 0 < self._left < cost_rounded_up(1, bound.output_rate):
+            # Its response would be withheld anyway, so sending it would only take the bill past the cap.
+            message = f"The run's budget of ${money.format_usd(self._spend.cap)} is used up."
+            raise HttpError(429, "budget_exceeded", message, headers={"x-should-retry": "false"})
         reservation = _Reservation(self._is_cap_set)
         if bound:
             reservation.output_limit = limit = _affordable_limit(bound, self._left) if self._is_cap_set else None
