@@ -167,7 +167,7 @@ def test_options_become_the_request(tmp_path):
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        ("", "Give one of PATH, --instruction and --rerun."),
+        ("", "Give one of PATH, --dataset, --instruction and --rerun."),
         ("task", "Say what to run"),
         ("absent -a nop", "absent: cannot be read: No such file"),
         ("task/tests -a nop", "contains no task"),

@@ -77,6 +77,9 @@ def test_a_killed_workers_job_goes_on_elsewhere_and_spends_nothing_twice(start, 
         ("succeeded", 1),
     ]
     assert (done["status"], done["usage"]["requests"], len(provider.received)) == ("failed", 2, 2)
+    assert done["result"]["trials"][0]["fault"] == "infrastructure"
+    counts = ("infrastructure_errors", "scored", "mean_reward")
+    assert [[agent[name] for name in counts] for agent in done["result"]["agents"]] == [[1, 0, None], [0, 1, 1]]
     saved = downloaded(gateway, job, tmp_path)
     assert len(list(saved.glob("trial-*/config.json"))) == 2
     assert next(saved.glob("trial-1-*/printed.txt")).read_text() == f"KEY={'*' * len(new_key())}\n"

@@ -105,7 +105,8 @@ class Docker(SandboxMixin, DockerEnvironment):
                 await _remove_build_container(result)
                 raise SandboxBuildFailedError(f"The task's image could not be built: {_tail(result)}")
         elif command[0] == "up":
-            result = await super()._run_docker_compose_command(command, check=False)
+            # Compose would build again, at a time when the proxy's network does not exist.
+            result = await super()._run_docker_compose_command(["up", "--no-build", *command[1:]], check=False)
             if result.return_code:
                 raise SandboxStartError(f"The task's containers could not be started: {_tail(result)}")
         else:
