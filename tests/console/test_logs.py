@@ -246,7 +246,7 @@ def test_a_call_shows_its_conversation_cost_attempts_and_proof(visit, install):
     expect(page.locator("#cache-miss")).to_contain_text("messages[0].content, character 6")
     assert parameters(page.locator("#cache-miss a").get_attribute("href")) == {"id": ids.first}
     assert page.get_by_role("link", name="Open run").get_attribute("href") == "/runs/view?" + urlencode(
-        {"id": HOSTILE_NAME}
+        {"id": HOSTILE_NAME, "workspace": "default"}
     )
     assert fits(page)
 
