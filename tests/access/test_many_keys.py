@@ -14,7 +14,7 @@ from counterfoil.admin.schemas import KeyChange, MemberChange, NewKey, NewMember
 from counterfoil.config import LoggingSettings
 from counterfoil.records.privacy import LivePrivacyFilter
 from counterfoil.store.access.directory import NO_KEYS, Key, change
-from counterfoil.store.schema import api_keys
+from counterfoil.store.access.schema import api_keys
 
 
 def context_for(database, folder, on_change=lambda: None):

@@ -1,11 +1,10 @@
-"""The tables (see docs/reference/formats/storage.md). Times are UTC microseconds, and money is picodollars."""
+"""The tables of records and the ledger. access/schema.py and jobs/schema.py have the others.
 
-from typing import Any
+See docs/reference/formats/storage.md. Times are UTC microseconds, and money is picodollars.
+"""
 
 from sqlalchemy import (
-    JSON,
     BigInteger,
-    Boolean,
     Column,
     Double,
     ForeignKey,
@@ -24,94 +23,16 @@ metadata = MetaData()
 RecordId = BigInteger().with_variant(Integer, "sqlite")
 
 
-def _owner_columns() -> list[Column[Any]]:
-    """Return the columns that workspaces, members and keys have in common."""
-    return [
-        Column("created_us", BigInteger, nullable=False),
-        Column("budget", BigInteger),
-        Column("budget_period", Text, nullable=False, server_default="lifetime"),
-        Column("budget_reset_day", Integer, nullable=False, server_default="1"),
-        Column("budget_mode", Text, nullable=False, server_default="strict"),
-        Column("budget_reset_us", BigInteger, nullable=False, server_default="0"),
-    ]
-
-
-def _partial_index(name: str, *columns: str, where: str) -> Index:
+def partial_index(name: str, *columns: str, where: str) -> Index:
+    """Return an index of the rows that match an SQL condition, for both databases."""
     return Index(name, *columns, sqlite_where=text(where), postgresql_where=text(where))
 
-
-settings = Table(
-    "settings",
-    metadata,
-    Column("section", Text, primary_key=True),
-    Column("source", Text, primary_key=True),
-    Column("chosen", JSON, nullable=False),
-)
 
 counters = Table(
     "counters",
     metadata,
     Column("name", Text, primary_key=True),
     Column("value", BigInteger, nullable=False),
-)
-
-workspaces = Table(
-    "workspaces",
-    metadata,
-    Column("id", Integer, primary_key=True),
-    Column("name", Text, nullable=False, unique=True),
-    *_owner_columns(),
-    Column("run_quota", Integer),
-)
-
-members = Table(
-    "members",
-    metadata,
-    Column("id", Integer, primary_key=True),
-    Column("workspace_id", ForeignKey("workspaces.id"), nullable=False),
-    Column("name", Text, nullable=False, unique=True),
-    Column("role", Text, nullable=False),
-    Column("is_active", Boolean, nullable=False),
-    Column("password_hash", Text),
-    *_owner_columns(),
-)
-
-logins = Table(
-    "logins",
-    metadata,
-    Column("token_hash", Text, primary_key=True),
-    Column("member_id", ForeignKey("members.id"), nullable=False),
-    Column("expires_us", BigInteger, nullable=False),
-)
-
-api_keys = Table(
-    "api_keys",
-    metadata,
-    Column("id", Integer, primary_key=True),
-    Column("member_id", ForeignKey("members.id"), nullable=False),
-    Column("name", Text, nullable=False),
-    Column("key_hash", Text, nullable=False, unique=True),
-    Column("key_hint", Text, nullable=False),
-    Column("is_admin", Boolean, nullable=False),
-    Column("is_active", Boolean, nullable=False),
-    Column("is_managed", Boolean, nullable=False),
-    Column("tags", JSON, nullable=False),
-    Column("allowed_models", JSON(none_as_null=True)),
-    Column("allowed_mcp_servers", JSON(none_as_null=True)),
-    Column("rate_limit_rpm", Integer),
-    Column("run_budget", BigInteger),
-    Column("expires_us", BigInteger),
-    Column("revoked_us", BigInteger),
-    *_owner_columns(),
-    _partial_index("api_keys_by_live_name", "name", where="revoked_us IS NULL"),
-)
-
-stopped_runs = Table(
-    "stopped_runs",
-    metadata,
-    Column("run_id", Text, primary_key=True),
-    Column("stopped_us", BigInteger, nullable=False),
-    Column("workspace_id", Integer, primary_key=True, autoincrement=False, server_default="0"),
 )
 
 spend = Table(
@@ -124,40 +45,6 @@ spend = Table(
     Column("calls", BigInteger, nullable=False),
     Column("unpriced_calls", BigInteger, nullable=False),
     sqlite_with_rowid=False,
-)
-
-nodes = Table(
-    "nodes",
-    metadata,
-    Column("id", Text, primary_key=True),
-    Column("host", Text, nullable=False),
-    Column("pid", Integer, nullable=False),
-    Column("url", Text, nullable=False),
-    Column("local_url", Text, nullable=False),
-    Column("seen_us", BigInteger, nullable=False),
-    Column("catch_ups", BigInteger, nullable=False),
-)
-
-shares = Table(
-    "shares",
-    metadata,
-    Column("node", Text, primary_key=True),
-    Column("account", Text, primary_key=True),
-    Column("reset_us", BigInteger, primary_key=True, autoincrement=False),
-    Column("day", Integer, primary_key=True, autoincrement=False),
-    Column("amount", BigInteger, nullable=False),
-    Column("is_waiting", Boolean, nullable=False),
-    Column("host", Text, nullable=False),
-    Column("stated_us", BigInteger, nullable=False),
-)
-
-permits = Table(
-    "permits",
-    metadata,
-    Column("rate", Text, primary_key=True),
-    Column("id", BigInteger, primary_key=True, autoincrement=False),
-    Column("calls", BigInteger, nullable=False),
-    Column("expires_us", BigInteger, nullable=False),
 )
 
 usage_records = Table(
@@ -198,8 +85,8 @@ usage_records = Table(
     Column("previous_in_session", BigInteger),
     Index("usage_by_time", "timestamp_us", "id"),
     Index("usage_by_correlation", "correlation_id", "timestamp_us"),
-    _partial_index("usage_by_session", "session_id", "timestamp_us", where="session_id IS NOT NULL"),
-    _partial_index("usage_by_agent", "agent_id", where="agent_id IS NOT NULL"),
+    partial_index("usage_by_session", "session_id", "timestamp_us", where="session_id IS NOT NULL"),
+    partial_index("usage_by_agent", "agent_id", where="agent_id IS NOT NULL"),
 )
 
 request_logs = Table(
@@ -221,7 +108,7 @@ request_logs = Table(
     Column("sequence_number", BigInteger),
     Column("content_hash", Text),
     Column("previous_hash", Text),
-    _partial_index("logs_by_sequence", "sequence_number", where="sequence_number IS NOT NULL"),
+    partial_index("logs_by_sequence", "sequence_number", where="sequence_number IS NOT NULL"),
     Index("logs_by_trace", "trace_id"),
     Index("logs_by_time", "timestamp_us", "id", "kind_id"),
     Index("logs_by_kind", "kind_id", "timestamp_us", "id"),
@@ -239,9 +126,9 @@ bodies = Table(
     Column("response_blob", BigInteger),
     Column("absence", Text),
     Column("salt", LargeBinary),
-    _partial_index("bodies_by_time", "timestamp_us", where="absence IS NULL"),
-    _partial_index("bodies_by_request", "request_blob", where="request_blob IS NOT NULL"),
-    _partial_index("bodies_by_response", "response_blob", where="response_blob IS NOT NULL"),
+    partial_index("bodies_by_time", "timestamp_us", where="absence IS NULL"),
+    partial_index("bodies_by_request", "request_blob", where="request_blob IS NOT NULL"),
+    partial_index("bodies_by_response", "response_blob", where="response_blob IS NOT NULL"),
 )
 
 erasures = Table(
@@ -358,7 +245,7 @@ ledger_leaves = Table(
     Column("leaf", LargeBinary, nullable=False),
     Column("nodes", LargeBinary),
     Column("sequence_number", BigInteger),
-    _partial_index("leaves_by_sequence", "sequence_number", where="sequence_number IS NOT NULL"),
+    partial_index("leaves_by_sequence", "sequence_number", where="sequence_number IS NOT NULL"),
 )
 
 ledger_head = Table(

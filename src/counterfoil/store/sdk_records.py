@@ -12,12 +12,13 @@ from sqlalchemy import Connection, Select, func, or_, select
 from counterfoil.ledger.chains import BrokenChain, ChainHead, Link
 from counterfoil.ledger.errors import Tampered
 from counterfoil.records.record import Record
+from counterfoil.store.access.schema import workspaces
 from counterfoil.store.codec import CorruptValue
 from counterfoil.store.logs.append import append
 from counterfoil.store.logs.details import DetailsCodec
 from counterfoil.store.logs.filters import Condition, LogFilter
 from counterfoil.store.rows import Row, fetch, fetch_among, insert_rows, replace_rows
-from counterfoil.store.schema import request_logs, sdk_clients, sdk_records, systems, usage_records, workspaces
+from counterfoil.store.schema import request_logs, sdk_clients, sdk_records, systems, usage_records
 
 LINK = "sdk_record"  # its key in a record's metadata
 BATCH_SIZE = 500

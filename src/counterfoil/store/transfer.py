@@ -9,6 +9,7 @@ from sqlalchemy import JSON, Connection, MetaData, Select, Text, cast, delete, f
 
 from counterfoil.core.errors import ConfigError, StoreUnavailable
 from counterfoil.store import migrations
+from counterfoil.store.access.schema import nodes, permits, shares
 from counterfoil.store.codec import Codec, CorruptValue
 from counterfoil.store.content import search
 from counterfoil.store.database import (
@@ -22,7 +23,7 @@ from counterfoil.store.database import (
 from counterfoil.store.jobs.schema import archives, jobs
 from counterfoil.store.logs.schedule import Schedule, approve
 from counterfoil.store.rows import Row, in_batches, insert_rows
-from counterfoil.store.schema import blobs, counters, metadata, nodes, permits, shares
+from counterfoil.store.schema import blobs, counters, metadata
 
 _TRANSIENT = (nodes.name, shares.name, permits.name)
 _BATCH_BYTES = 1 << 20

@@ -9,9 +9,9 @@ from sqlalchemy import ColumnElement, Connection, Insert, Table, Update, delete,
 from counterfoil.core.budget import AccountId, Budget, Mode, Period
 from counterfoil.core.clock import now_us
 from counterfoil.records.record import MemberRole
+from counterfoil.store.access.schema import api_keys, logins, members, stopped_runs, workspaces
 from counterfoil.store.access.settings import note_key_change
 from counterfoil.store.jobs.rows import Lease, read_leases
-from counterfoil.store.schema import api_keys, logins, members, stopped_runs, workspaces
 
 # There may be very many keys, so a snapshot holds only those that a filter selects.
 KeyFilter = ColumnElement[bool]

@@ -14,9 +14,9 @@ from counterfoil.core.budget import AccountId
 from counterfoil.core.clock import now_us
 from counterfoil.core.errors import StoreUnavailable
 from counterfoil.core.money import MAX_AMOUNT
+from counterfoil.store.access.schema import nodes, permits, shares
 from counterfoil.store.database import Database, advance
 from counterfoil.store.rows import insert_rows
-from counterfoil.store.schema import nodes, permits, shares
 
 _SILENT_US = 5_000_000
 _POLL_SECONDS = 0.05

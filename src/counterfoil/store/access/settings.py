@@ -11,7 +11,7 @@ from counterfoil.config import LoggingSettings
 from counterfoil.config.runtime import LIVE_SECTIONS, RUNTIME_SECTIONS, RuntimeSettings
 from counterfoil.pricing.price_list import PriceList
 from counterfoil.records.sdk import Policy
-from counterfoil.store.schema import settings
+from counterfoil.store.access.schema import settings
 
 Source = Literal["api", "file"]
 

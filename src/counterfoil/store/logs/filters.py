@@ -7,10 +7,11 @@ from sqlalchemy import Column, ColumnElement, Connection, FromClause, Select, ca
 
 from counterfoil.core.ids import ULID_LENGTH
 from counterfoil.records.log_types import LOG_TYPES
+from counterfoil.store.access.schema import workspaces
 from counterfoil.store.content.search import calls_containing
 from counterfoil.store.database import is_sqlite
 from counterfoil.store.logs.dimensions import CALLER_COLUMNS
-from counterfoil.store.schema import call_kinds, request_logs, sdk_records, usage_records, workspaces
+from counterfoil.store.schema import call_kinds, request_logs, sdk_records, usage_records
 from counterfoil.wire import jsontext
 
 Condition = ColumnElement[bool]

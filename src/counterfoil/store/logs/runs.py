@@ -11,11 +11,12 @@ from sqlalchemy import ColumnElement, Connection, FromClause, Text, case, cast, 
 
 from counterfoil.core import money
 from counterfoil.records.log_types import CALL_TYPES
+from counterfoil.store.access.schema import workspaces
 from counterfoil.store.jobs.schema import jobs
 from counterfoil.store.logs.filters import RUN_ID, Condition, LogFilter, has_default_correlation_id
 from counterfoil.store.logs.gaps import gap_in_logs
 from counterfoil.store.rows import joined_sum, split_sum
-from counterfoil.store.schema import RECORD_COLUMNS, call_kinds, request_logs, usage_records, workspaces
+from counterfoil.store.schema import RECORD_COLUMNS, call_kinds, request_logs, usage_records
 
 _PADDING = 10**15  # gives counts one length, so that they sort as text
 _call, _log = usage_records.c, request_logs.c

@@ -10,11 +10,12 @@ from sqlalchemy import ColumnElement, Connection, Row, Select, and_, case, func,
 from counterfoil.core.clock import DAY_US, HOUR_US
 from counterfoil.core.errors import HttpError
 from counterfoil.pricing.cost import CostSource
+from counterfoil.store.access.schema import workspaces
 from counterfoil.store.database import Database, counter_value
 from counterfoil.store.logs.filters import RUN_ID, LogFilter, TimeRange
 from counterfoil.store.logs.gaps import Gap, gap_in_totals, gap_in_usage
 from counterfoil.store.rows import joined_sum, split_sum
-from counterfoil.store.schema import SUMS, call_kinds, request_logs, usage_records, usage_totals, workspaces
+from counterfoil.store.schema import SUMS, call_kinds, request_logs, usage_records, usage_totals
 from counterfoil.store.usage.totals import DAY, HOUR, WORKSPACE_DAY, call_columns
 
 MAX_GROUPS = 100_000
