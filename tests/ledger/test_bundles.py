@@ -134,7 +134,7 @@ def test_a_bundle_can_be_made_to_fit_a_kept_checkpoint(history):
     with pytest.raises(Unverifiable, match="exported with that --checkpoint"):
         verified_bundle(bundle_of(history.database, **late), history.kept)
     report = verified_bundle(bundle_of(history.database, **late, kept_size=history.kept.kept.size), history.kept)
-    assert report.established[0] == "The first 31 entries are those of the kept checkpoint."
+    assert report.established[0] == "The first 31 entries are those of the saved checkpoint."
 
 
 @given(st.data())

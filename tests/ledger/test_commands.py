@@ -38,7 +38,7 @@ def test_an_auditor_checks_a_database_and_a_bundle(start, provider, database_url
         done = gateway.run("verify", *subject, *kept)
         assert done.returncode == 0, done
         assert re.search(r"Entry 8, \S+: erasure by admin removed the content of 1 record \(entries 3\)", done.stdout)
-        assert "The first 7 entries are those of the kept checkpoint." in done.stdout
+        assert "The first 7 entries are those of the saved checkpoint." in done.stdout
     assert "no rollback" in gateway.run("verify", "--database-url", database_url).stdout
     by_hand(database_of(gateway), "UPDATE usage_records SET cost = 1 WHERE id > 5")
     done = gateway.run("verify", "--key", (gateway.folder / "key").read_text())

@@ -121,7 +121,7 @@ def test_a_cut_tail_is_found_by_its_head_and_a_rollback_only_by_a_kept_checkpoin
             connection.execute(table.insert(), list(map(dict, rows)))
         connection.exec_driver_sql("UPDATE counters SET value = 21 WHERE name = 'records'")
     assert "no rollback" in verified(ledger).not_established[0]
-    with pytest.raises(Tampered, match="ends after 21 entries, and the kept checkpoint has 24"):
+    with pytest.raises(Tampered, match="ends after 21 entries, and the saved checkpoint has 24"):
         verified(ledger, kept)
     with pytest.raises(Tampered, match="rolled back"):
         verified_bundle(bundle_of(ledger), kept)
@@ -135,11 +135,11 @@ def test_a_ledger_that_was_rewritten_and_signed_anew_fails_against_a_kept_checkp
     assert verified(ledger, kept).not_established == [
         "That the settings, the accounts and keys, and the search index were not changed."
     ]
-    with pytest.raises(Tampered, match="not those of the kept checkpoint"):
+    with pytest.raises(Tampered, match="not those of the saved checkpoint"):
         verified(forged, kept)
-    with pytest.raises(Tampered, match="not those of the kept checkpoint"):
+    with pytest.raises(Tampered, match="not those of the saved checkpoint"):
         verified_bundle(bundle_of(forged), kept)
-    with pytest.raises(Tampered, match="not those of the kept checkpoint"):
+    with pytest.raises(Tampered, match="not those of the saved checkpoint"):
         verified_bundle(bundle_of(forged, run="run-1", kept_size=kept.kept.size), kept)
 
 

@@ -110,7 +110,7 @@ def test_an_export_proves_that_the_ledger_grew_from_a_kept_checkpoint(team):
     with pytest.raises(Unverifiable, match=f"kept_size={kept.size}"):
         checked(team.export(), kept=kept)
     export = team.export(kept_size=kept.size)
-    assert "kept checkpoint" in checked(export, kept=kept).established[-1]
+    assert "saved checkpoint" in checked(export, kept=kept).established[-1]
     with pytest.raises(Tampered):
         checked(export, kept=Checkpoint.parse(Signer(kept.origin, bytes(32)).sign(kept.size, bytes(32))))
 

@@ -55,7 +55,7 @@ def _check(file: BinaryIO, trust: TrustAnchors, advance: Callable[[int], None]) 
     checkpoint = signed_checkpoint(header.key, header.checkpoint, trust)
     if trust.kept and trust.kept.size > checkpoint.size:
         raise Tampered(
-            f"It has {checkpoint.size:,} entries, and the kept checkpoint has {trust.kept.size:,}. "
+            f"It has {checkpoint.size:,} entries, and the saved checkpoint has {trust.kept.size:,}. "
             "The ledger was rolled back, unless the bundle is older than that checkpoint."
         )
     lines, purges, export = _lines(file, advance), [], None
@@ -69,7 +69,7 @@ def _check(file: BinaryIO, trust: TrustAnchors, advance: Callable[[int], None]) 
         walk.add(each)
     report = walk.finish()
     if export and trust.kept and trust.kept.size > export.index + 1:
-        raise Unverifiable("It was exported before the kept checkpoint was signed. Ask for a new bundle.")
+        raise Unverifiable("It was exported before the saved checkpoint was signed. Ask for a new bundle.")
     if trust.key:
         report.established.append("Its checkpoint is signed by the given key.")
     return report

@@ -81,7 +81,7 @@ class _Survey:
         yield "\nNot established:"
         if self._unproven:
             yield f"  Records that look whole, but whose proof is damaged: {self._unproven:,}."
-        yield "  That the bundle is complete, or that it extends a kept checkpoint."
+        yield "  That the bundle is complete, or that it extends a saved checkpoint."
 
     def _line(self, number: int, line: bundle.Line) -> None:
         match line:

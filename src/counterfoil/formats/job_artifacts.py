@@ -33,7 +33,7 @@ def build_manifest(job_id: str, digests: Mapping[str, str]) -> bytes:
 
 def check_job_directory(directory: Path, trust: TrustAnchors) -> Report:
     if trust.kept:
-        raise Unverifiable("A job's receipt has no proof for a kept checkpoint. An evidence bundle of the run does.")
+        raise Unverifiable("A job's receipt has no proof for a saved checkpoint. An evidence bundle of the run does.")
     text = (directory / MANIFEST).read_bytes()
     receipt = read_receipt((directory / RECEIPT).read_bytes())
     size = _check_receipt(receipt, hashlib.sha256(text).hexdigest(), trust)

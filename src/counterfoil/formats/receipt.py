@@ -66,9 +66,9 @@ def check_receipt(data: bytes, trust: TrustAnchors) -> Report:
     receipt = read_receipt(data)
     checkpoint, leaf = receipt.check(trust)
     if trust.kept and trust.kept.size != checkpoint.size:
-        raise Unverifiable("A receipt has no proof for a kept checkpoint of another size. An evidence bundle does.")
+        raise Unverifiable("A receipt has no proof for a saved checkpoint of another size. An evidence bundle does.")
     if trust.kept and trust.kept.root != checkpoint.root:
-        raise Tampered("Its checkpoint differs from the kept checkpoint of the same size.")
+        raise Tampered("Its checkpoint differs from the saved checkpoint of the same size.")
     usage = msgspec.json.decode(receipt.parts["usage"] or "")
     facts = [f"{name} {usage[name]}" for name in _SHOWN if name in usage]
     cost = f"{money.to_usd(usage['cost']):.12f}".rstrip("0").rstrip(".") if "cost" in usage else "unknown"

@@ -132,7 +132,7 @@ def check_export(data: bytes, trust: TrustAnchors) -> Report:
             report.established.append("Its checkpoint is signed by the given key.")
         if trust.kept:
             report.established.append(
-                f"That ledger starts with the {trust.kept.size:,} entries of the kept checkpoint."
+                f"That ledger starts with the {trust.kept.size:,} entries of the saved checkpoint."
             )
         report.not_established += trust.caveats(export.ledger.index + 1)
     elif trust.key or trust.kept:
@@ -188,10 +188,10 @@ def _check_consistency(ledger: LedgerProof, kept: Checkpoint, checkpoint: Checkp
     if kept.size > checkpoint.size:
         raise Unverifiable("Its checkpoint is smaller than the kept one. If a new export's is too, that is a rollback.")
     if kept.size < checkpoint.size and ledger.kept_size != kept.size:
-        raise Unverifiable(f"It holds no proof for the kept checkpoint. Export it again with kept_size={kept.size}.")
+        raise Unverifiable(f"It holds no proof for the saved checkpoint. Export it again with kept_size={kept.size}.")
     tree, hashes = Frontier(), iter(ledger.kept_proof)
     for target in (kept, checkpoint):
         for subtree, digest in zip(cover(tree.size, target.size), hashes, strict=False):
             tree.add(digest, subtree.level)
         if (tree.size, tree.root) != (target.size, target.root):
-            raise Tampered("Its ledger does not start with the entries of the kept checkpoint.")
+            raise Tampered("Its ledger does not start with the entries of the saved checkpoint.")

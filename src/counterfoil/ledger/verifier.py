@@ -27,27 +27,27 @@ _REQUEST_ID = re.compile(rb'"request_id":"([^"\\]{1,80})"')
 
 @dataclass(frozen=True)
 class TrustAnchors:
-    """A verifier key and a kept checkpoint that the user got independently of the data being verified."""
+    """A verifier key and a saved checkpoint that the user got independently of the data being verified."""
 
     key: VerifierKey | None = None
     kept: Checkpoint | None = None
 
     def __post_init__(self) -> None:
         if self.key and self.kept and self.kept.origin != self.key.name:
-            raise Unverifiable("The kept checkpoint and the given key belong to different ledgers.")
+            raise Unverifiable("The saved checkpoint and the given key belong to different ledgers.")
 
     @property
     def signed_size(self) -> int:
-        """The kept checkpoint's size if the key signed it, or else 0, as for one from before a key rotation."""
+        """The saved checkpoint's size if the key signed it, or else 0, as for one from before a key rotation."""
         return self.kept.size if self.key and self.kept and self.kept.is_signed_by(self.key) else 0
 
     def caveats(self, size: int) -> Iterable[str]:
         if self.kept is None:
-            yield "That there was no rollback, or rewrite of the whole. That takes a kept checkpoint (--checkpoint)."
+            yield "That there was no rollback, or rewrite of the whole. That takes a saved checkpoint (--checkpoint)."
         elif self.kept.size < size:
-            yield f"That entries from {self.kept.size:,} on were not rewritten. The kept checkpoint ends there."
+            yield f"That entries from {self.kept.size:,} on were not rewritten. The saved checkpoint ends there."
         if self.key and self.kept and not self.signed_size:
-            yield "Who signed the kept checkpoint. It was not the given key."
+            yield "Who signed the saved checkpoint. It was not the given key."
         if self.key is None:
             yield "Who signed it. That takes the verifier key (--key)."
 
@@ -140,7 +140,7 @@ class LedgerVerifier:
         purges = [each for each in self._purges.by_position.values() if each.purge.reason != "upgrade"]
         report = Report(size, self._records, purges, clock_steps=list(self._clock_steps))
         if kept:
-            report.established.append(f"The first {kept.size:,} entries are those of the kept checkpoint.")
+            report.established.append(f"The first {kept.size:,} entries are those of the saved checkpoint.")
         report.not_established += self._trust.caveats(size)
         report.not_established += (
             f"When the entries around entry {position} were written, and so which period they belong to. "
@@ -161,7 +161,7 @@ class LedgerVerifier:
                 raise Tampered(f"The first {checkpoint.size:,} entries are not those of {self._name(checkpoint)}.")
 
     def _name(self, checkpoint: Checkpoint) -> str:
-        return "the kept checkpoint" if checkpoint is self._trust.kept else "its own checkpoint"
+        return "the saved checkpoint" if checkpoint is self._trust.kept else "its own checkpoint"
 
 
 def signed_checkpoint(verifier_key: str, note: str, trust: TrustAnchors) -> Checkpoint:
