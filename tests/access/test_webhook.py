@@ -21,7 +21,10 @@ def test_the_webhook_hears_once_at_80_and_once_at_100_percent(start, provider):
         ("short", 80, 0.1),
         ("short", 100, 0.1),
     ]
-    assert warnings[0]["text"] == "The lifetime budget of $0.50 for key `&lt;!here&gt;` has passed 80% ($0.40)."
+    assert (warnings[0]["workspace"], warnings[0]["text"]) == (
+        "default",
+        "The lifetime budget of $0.50 for key `&lt;!here&gt;` in workspace `default` has passed 80% ($0.40).",
+    )
 
 
 def test_a_failing_webhook_is_tried_again_and_delays_no_call(start, provider):

@@ -1,5 +1,6 @@
 """Two workspaces have a key `ci` and a run `nightly`. An admin must say which one they mean."""
 
+import hashlib
 import itertools
 import json
 
@@ -12,7 +13,8 @@ from counterfoil.store import migrations
 from counterfoil.store.access.directory import read_access_snapshot
 from counterfoil.store.database import Database, resolve_url
 from counterfoil.store.jobs.rows import Lease, add_lease
-from tests.support.people import add_member, bearer, code_of
+from tests.support.gateway import ADMIN_KEY
+from tests.support.people import PASSWORD, add_member, bearer, code_of
 from tests.support.samples import CHAT, RESPONSES, response
 from tests.support.sdk_records import sent
 from tests.support.sinks import database_of
@@ -122,6 +124,47 @@ def test_a_refusal_gives_only_the_spend_that_the_caller_may_read(any_gateway, pr
         assert message.startswith("The monthly budget for workspace `poor` is used up. It resets at 20")
         assert "$" not in message
     assert "$0.000027 is spent" in by_key.text
+
+
+def test_the_remaining_budget_is_only_of_caps_that_the_caller_may_read(any_gateway, provider):
+    gateway, provider.script = any_gateway, CHAT.script
+    gateway.http.post("/api/workspaces", json={"name": "thrifty", "budget_usd": 1, "budget_mode": "soft"})
+    add_member(gateway, "tess", workspace="thrifty")
+    plain = gateway.new_key("plain", member="tess")
+    capped = gateway.new_key("capped", member="tess", budget_usd=5, budget_mode="soft")
+    assert "x-budget-remaining-usd" not in CHAT.call(gateway, plain).headers
+    assert CHAT.call(gateway, capped).headers["x-budget-remaining-usd"] == "4.999973"
+
+
+def test_runs_of_one_name_have_a_trace_each(any_gateway, provider, keys):
+    provider.script, named = CHAT.script, {"x-correlation-id": "traced"}
+    for key, seed in ((keys["red"], "red/traced"), (keys["blue"], "blue/traced"), (ADMIN_KEY, "traced")):
+        reply = CHAT.call(any_gateway, key, named)
+        expected = hashlib.sha256(seed.encode()).hexdigest()[:32]
+        assert reply.headers["x-trace-id"] == any_gateway.row(reply)["trace_id"] == expected
+    assert CHAT.call(any_gateway, keys["red"], named | {"x-trace-id": "a" * 32}).headers["x-trace-id"] == "a" * 32
+
+
+def test_opening_another_members_call_or_run_is_audited(start, provider):
+    gateway, provider.script = start(), CHAT.script
+    key = gateway.new_key("hers", member=add_member(gateway, "dana"))
+    hers, own = CHAT.call(gateway, key, {"x-correlation-id": "her-run"}), CHAT.call(gateway)
+    add_member(gateway, "audrey", role="auditor", password=PASSWORD)
+    gateway.row(own), gateway.row(hers), gateway.row(hers)
+    her_id = hers.headers["x-request-id"]
+    gateway.http.get(f"/api/logs/{her_id}", headers=bearer(key)).raise_for_status()
+    gateway.http.post("/login", data={"name": "audrey", "password": PASSWORD})  # the pages use only this cookie
+    for page in (f"/logs/call?id={her_id}", f"/logs/download?id={her_id}&part=request", "/runs/view?id=her-run"):
+        gateway.http.get(page).raise_for_status()
+    gateway.http.get("/api/ledger/checkpoint")  # which waits for the journal
+    rows = gateway.http.get("/api/logs?log_type=audit").json()["items"]
+    reads = [
+        (row["user_identity"], row["log_metadata"]["operation"], row["resource_id"])
+        for row in reversed(rows)
+        if row["event_type"] == "data_access"
+    ]
+    by_auditor = [("audrey", "call.read", her_id)] * 2 + [("audrey", "run.read", "her-run")]
+    assert reads == [("admin", "call.read", her_id), *by_auditor]
 
 
 def test_a_trial_reaches_only_the_responses_that_it_stored(start, provider, database_url):

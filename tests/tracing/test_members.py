@@ -93,7 +93,7 @@ def test_a_mistake_is_named_and_nothing_is_saved(traced):
 def trial_of(member_id):
     phases = {"environment_setup": (1000, 2000), "agent_execution": (2000, 8000)}
     ids = ("job-1", "prism-eval-run-42", member_id, "rae", "e" * 32, "task__abc")
-    return TrialTrace(*ids, "oracle", "task", None, 1000, 9000, phases, 0.0, "AgentTimeoutError")
+    return TrialTrace(*ids, "oracle", "task", None, 1000, 9000, phases, 0.0, "AgentTimeoutError", "default")
 
 
 def member_with(database, name, host):

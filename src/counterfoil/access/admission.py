@@ -145,6 +145,10 @@ class KeyAdmission(Admission):
         principal = self._find_principal(call)
         return self.budgets.remaining(self._caps(principal, call)) if principal else None
 
+    def visible_budget(self, call: Call) -> int | None:
+        caps = self._caps(principal, call) if (principal := self._find_principal(call)) else ()
+        return self.budgets.remaining([cap for cap in caps if not cap.is_private])
+
     def has_strict_budget(self, call: Call) -> bool:
         caps = self._caps(principal, call) if (principal := self._find_principal(call)) else ()
         return any(cap.budget.amount is not None and cap.budget.mode == "strict" for cap in caps)
@@ -174,4 +178,5 @@ class KeyAdmission(Admission):
         # Spend is kept for good, so it must not keep what a client wrote.
         account = AccountId(f"{RUN_PREFIX}{key.id}:{hash_key(run_id)[:32]}", key.budget_reset_us)
         name = self.privacy.current.with_secrets(call.info.credential).text(run_id)
-        return Cap("run", name, account, Budget(key.run_budget, mode=key.budget_mode)), *principal.caps
+        budget = Budget(key.run_budget, mode=key.budget_mode)
+        return Cap("run", name, account, budget, workspace=principal.workspace), *principal.caps

@@ -120,8 +120,10 @@ class Authenticator:
         for credential in credentials:
             if principal := self._access_cache.principals.by_hash.get(credential_hash := hash_key(credential)):
                 info.credential, info.credential_hash = credential, credential_hash
-                if isinstance(principal, KeyPrincipal) and (lease := principal.lease):
-                    info.join_trial(lease.token_hash, lease.correlation_id, lease.job_id, lease.trial_id)
+                if isinstance(principal, KeyPrincipal):
+                    info.join_workspace(principal.workspace)
+                    if lease := principal.lease:
+                        info.join_trial(lease.token_hash, lease.correlation_id, lease.job_id, lease.trial_id)
                 if refusal := get_credential_error(principal):
                     raise self._failure_log.record_key_failure(info, principal.caller, refusal)
                 return principal.caller

@@ -41,8 +41,8 @@ REFRESH_SECONDS = 0.25
 _MAX_WAIT_SECONDS = 2
 
 
-def build_cap(owner: BudgetOwner, *, is_private: bool = False) -> Cap:
-    return Cap(owner.kind, owner.name, owner.account, owner.cap, is_private)
+def build_cap(owner: BudgetOwner, workspace: str | None = None, *, is_private: bool = False) -> Cap:
+    return Cap(owner.kind, owner.name, owner.account, owner.cap, is_private, workspace)
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +51,7 @@ class KeyPrincipal:
 
     caller: Caller
     key: Key
+    workspace: str
     caps: tuple[Cap, ...]
     lease: Lease | None = None  # set for a trial, whose calls are charged to this key
 
@@ -98,6 +99,9 @@ class Principals:
         self.stopped_runs = snapshot.stopped_runs
         self.without_password = {each.id for each in snapshot.members.values() if each.password_hash is None}
 
+    def workspace_name(self, workspace_id: int) -> str:
+        return self._snapshot.workspaces[workspace_id].name
+
     def _keys_of_changed_owners(self, snapshot: AccessSnapshot, changed_key_ids: Collection[int]) -> dict[int, Key]:
         """Return the unchanged keys whose member or workspace has changed, since a principal has their caps too."""
         before = self._snapshot
@@ -119,21 +123,22 @@ def _key_principal(key: Key, snapshot: AccessSnapshot) -> KeyPrincipal:
     member = snapshot.members[key.member_id]
     role: Role = "key" if member.role == "admin" and not key.is_admin else member.role
     caller = Caller(member.workspace_id, member.id, member.name, key.id, key.name, role, tags=tuple(key.tags))
-    owners = key, member, snapshot.workspaces[member.workspace_id]
-    return KeyPrincipal(caller, key, tuple(build_cap(each, is_private=not sees(caller, each)) for each in owners))
+    workspace = snapshot.workspaces[member.workspace_id]
+    caps = (build_cap(each, workspace.name, is_private=not sees(caller, each)) for each in (key, member, workspace))
+    return KeyPrincipal(caller, key, workspace.name, tuple(caps))
 
 
 def _lease_principal(lease: Lease, submitter: KeyPrincipal) -> KeyPrincipal:
     limits = ("trial", f"{lease.job_id}/{lease.trial_id}", lease.trial_budget), ("job", lease.job_id, lease.job_budget)
     caps = [
-        Cap(kind, name, AccountId(RUN_PREFIX + name, 0), Budget(amount))
+        Cap(kind, name, AccountId(RUN_PREFIX + name, 0), Budget(amount), workspace=submitter.workspace)
         for kind, name, amount in limits
         if amount is not None
     ]
     role: Role = "auditor" if submitter.caller.role == "auditor" else "key"
     caller = replace(submitter.caller, role=role, auth_method="lease")
     caps += [cap._replace(is_private=cap.kind != "key") for cap in submitter.caps]
-    return KeyPrincipal(caller, submitter.key, tuple(caps), lease)
+    return KeyPrincipal(caller, submitter.key, submitter.workspace, tuple(caps), lease)
 
 
 class AccessCache:

@@ -1,10 +1,11 @@
 """Audits what admins and auditors read."""
 
+import threading
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 from counterfoil.access.audit import AuditRecordFactory
-from counterfoil.access.context import sees_everything
+from counterfoil.access.context import ServiceContext, sees_everything
 from counterfoil.gateway.ports import Sink
 from counterfoil.gateway.request_info import RequestInfo
 from counterfoil.records.privacy import LivePrivacyFilter
@@ -30,7 +31,7 @@ _SHARED_SECONDS = 60
 
 
 class ReadLog:
-    """Records that an admin or auditor read keys, members, workspaces or settings. Use it on the event loop.
+    """Records that an admin or auditor read keys, members, workspaces, settings or another member's calls.
 
     The rows go through the journal, so that a read needs no write to the database. Repeats within a minute share one.
     """
@@ -39,16 +40,27 @@ class ReadLog:
         self._privacy = privacy
         self._sink = sink
         self._recorded: dict[Hashable, float] = {}  # when each read last got a row, oldest first
+        self._lock = threading.Lock()
 
     def record(self, info: RequestInfo, caller: Caller, name: str | None) -> None:
         """Record a successful request if it is such a read. `name` is that of the one item that it read, if any."""
         resource = next((kind for path, kind in _AUDITED_READS if (info.route or "").startswith(path)), None)
-        if info.method != "GET" or resource is None or not sees_everything(caller):
-            return
+        if info.method == "GET" and resource and sees_everything(caller):
+            self._write(info, caller, resource, name)
+
+    def record_calls(self, context: ServiceContext, resource: str, name: str, member_ids: Iterable[int | None]) -> None:
+        """Record a read of the content of a call or a run, unless all of its calls are the reader's own."""
+        info, caller = context.audit_records.info, context.caller
+        if info and any(member_id not in (None, caller.member_id) for member_id in member_ids):
+            self._write(info, caller, resource, name)
+
+    def _write(self, info: RequestInfo, caller: Caller, resource: str, name: str | None) -> None:
         now, read = time.monotonic(), (caller.member_id, caller.key_id, info.client_ip, info.path, name)
-        while self._recorded and now - self._recorded[oldest := next(iter(self._recorded))] > _SHARED_SECONDS:
-            del self._recorded[oldest]
-        if read not in self._recorded:
+        with self._lock:
+            while self._recorded and now - self._recorded[oldest := next(iter(self._recorded))] > _SHARED_SECONDS:
+                del self._recorded[oldest]
+            if read in self._recorded:
+                return
             self._recorded[read] = now
-            records = AuditRecordFactory(self._privacy.current.with_secrets(*info.credentials()), info)
-            self._sink.end(records.succeeded(caller, resource, "read", name, {}))
+        records = AuditRecordFactory(self._privacy.current.with_secrets(*info.credentials()), info)
+        self._sink.end(records.succeeded(caller, resource, "read", name, {}))

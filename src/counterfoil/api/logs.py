@@ -9,7 +9,8 @@ from typing import Annotated, BinaryIO
 from fastapi import APIRouter, Query
 from fastapi.responses import PlainTextResponse, StreamingResponse
 
-from counterfoil.api.context import BackendDep, Confirm, ContextDep, Json
+from counterfoil.access.context import ServiceContext
+from counterfoil.api.context import Backend, BackendDep, Confirm, ContextDep, Json
 from counterfoil.api.openapi import returns
 from counterfoil.api.permissions import GuardedRoute
 from counterfoil.billing.usage import UsageQuery, UsageService
@@ -20,6 +21,7 @@ from counterfoil.logs.query import CallQuery, LogQuery
 from counterfoil.logs.retention import Cleanup, Erasure, RetentionService
 from counterfoil.logs.service import LogService
 from counterfoil.store.logs.gaps import gap_headers
+from counterfoil.wire.jsontext import JsonObject
 
 _MEDIA_TYPES = {"csv": "text/csv", "jsonl": "application/jsonl"}
 
@@ -83,9 +85,17 @@ def erase_content(erasure: Erasure, context: ContextDep) -> Json:
 
 
 @router.get("/{request_id}", openapi_extra=returns("LogRowDetail"))
-def read_log(request_id: str, context: ContextDep) -> Json:
+def read_log(request_id: str, context: ContextDep, backend: BackendDep) -> Json:
     """Return one row, with its headers and bodies."""
-    return Json(LogService(context.database, context.caller).row(request_id))
+    return Json(read_audited_row(request_id, context, backend))
+
+
+def read_audited_row(request_id: str, context: ServiceContext, backend: Backend) -> JsonObject:
+    """Return a whole row, and record the read if it is another member's call."""
+    row = LogService(context.database, context.caller).row(request_id)
+    if row["log_type"] != "audit":
+        backend.reads.record_calls(context, "call", request_id, [row["user_id"]])
+    return row
 
 
 ledger = APIRouter(prefix="/api", tags=["ledger"], route_class=GuardedRoute)

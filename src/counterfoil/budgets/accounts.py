@@ -215,7 +215,7 @@ class BudgetStatus(NamedTuple):
     def refusal(self, needed: int | None = None, reason: str = "") -> Rejection:
         facts = f"${money.format_usd(self.spent())} is spent"
         if self.cap.is_private:
-            # The amount is left out too, since a response header says how much of it is left.
+            # The amount is left out too, since the spend of a budget that is used up is close to it.
             state = (
                 "is used up"
                 if needed is None
@@ -267,18 +267,20 @@ class BudgetWarnings:
             return
         status.account.last_warning = warning
         spent, state = status.spent(), "is used up" if percent == _FULLY else f"has passed {percent}%"
+        place = "" if status.cap.kind == "workspace" else f" in workspace `{status.cap.workspace}`"
         self._send(
             {
                 "event": "budget_threshold",
                 "threshold_percent": percent,
                 "scope": status.cap.kind,
                 "name": status.cap.name,
+                "workspace": status.cap.workspace,
                 "budget_usd": money.to_usd(status.amount),
                 "spend_usd": money.to_usd(spent),
                 "budget_period": status.cap.budget.period,
                 "resets_at": status.resets_at,
                 "timestamp": iso(now_us()),
-                "text": _without_markup(f"The {status.description} {state} (${money.format_usd(spent)})."),
+                "text": _without_markup(f"The {status.description}{place} {state} (${money.format_usd(spent)})."),
             }
         )
 

@@ -16,7 +16,7 @@ from counterfoil.api.sandbox import cancel, download_artifacts
 from counterfoil.console.editing import takes
 from counterfoil.console.formatting import link
 from counterfoil.console.logs.transcript import Excerpt, pretty_print
-from counterfoil.console.page import SAME_ORIGIN_ONLY, PageDep, attachment, pages_for
+from counterfoil.console.page import SAME_ORIGIN_ONLY, Page, PageDep, attachment, pages_for
 from counterfoil.core.errors import HttpError
 from counterfoil.formats.recording import encode_recording
 from counterfoil.logs.export import read_captured_run
@@ -91,6 +91,7 @@ class CompareQuery(BaseModel):
 def show_run(page: PageDep, context: ContextDep) -> Response:
     shown = page.validate(TimelineQuery, page.query)
     run = read_run(context, shown.id, shown.agent, shown.start, workspace=shown.workspace)
+    _audit_read(page, context, run)
     return page.render("runs/view.html", run=run, shown=shown, files=_list_files(context, run), page_size=steps.PAGE)
 
 
@@ -103,6 +104,7 @@ def show_updates(page: PageDep, context: ContextDep) -> Response:
     run = read_run(context, shown.id, shown.agent, start, shown.state, workspace=shown.workspace)
     if run.state == shown.state:
         return Json({"is_over": not run.is_live})
+    _audit_read(page, context, run)
     return page.show("runs/updates.html", run=run, shown=shown, files=_list_files(context, run))
 
 
@@ -126,7 +128,13 @@ def compare_runs(page: PageDep, context: ContextDep) -> Response:
         read_run(context, chosen.a, chosen.a_agent, chosen.a_start, workspace=chosen.a_workspace),
         read_run(context, chosen.b, chosen.b_agent, chosen.b_start, workspace=chosen.b_workspace),
     )
+    _audit_read(page, context, *runs)
     return page.render("runs/compare.html", runs=runs, result=compare(*runs), chosen=chosen)
+
+
+def _audit_read(page: Page, context: ServiceContext, *runs: Run) -> None:
+    member_ids = (step.row["member_id"] for run in runs for step in run.steps)
+    page.backend.reads.record_calls(context, "run", ", ".join(run.id for run in runs), member_ids)
 
 
 class JobPageQuery(BaseModel):

@@ -74,6 +74,7 @@ class Cap(NamedTuple):
     account: AccountId
     budget: Budget
     is_private: bool = False  # whether its figures must be kept from the caller
+    workspace: str | None = None  # its name, since several may have a key or a run of one name
 
 
 class Spent(NamedTuple):

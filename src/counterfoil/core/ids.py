@@ -5,6 +5,7 @@ import random
 import time
 
 ULID_LENGTH = 26
+DEFAULT_WORKSPACE_NAME = "default"
 _CROCKFORD = "0123456789ABCDEFGHJKMNPQRSTVWXYZ"
 _PAIRS = tuple(first + second for first in _CROCKFORD for second in _CROCKFORD)
 
@@ -15,6 +16,7 @@ def new_ulid() -> str:
     return "".join([_PAIRS[value >> shift & 1023] for shift in range(120, -1, -10)])
 
 
-def trace_id_for(correlation_id: str) -> str:
-    """Return the trace id that Langfuse derives from the same seed, so that either id finds the other."""
-    return hashlib.sha256(correlation_id.encode()).hexdigest()[:32]
+def trace_id_for(correlation_id: str, workspace: str = DEFAULT_WORKSPACE_NAME) -> str:
+    """Return the trace id that Langfuse derives from the same seed. Each workspace has its own for a run's name."""
+    seed = correlation_id if workspace == DEFAULT_WORKSPACE_NAME else f"{workspace}/{correlation_id}"
+    return hashlib.sha256(seed.encode()).hexdigest()[:32]

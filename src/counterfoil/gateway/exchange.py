@@ -85,7 +85,7 @@ class Exchange:
             if not self._read_headers(source):
                 await self._read_body(source, watchdog)
                 return b""
-            client.set_budget_headers(self._services.admission.remaining_budget(self.call), self.output_limit)
+            client.set_budget_headers(self._services.admission.visible_budget(self.call), self.output_limit)
             return await self._relay_stream(request, source, client, watchdog, finish)
         finally:
             source.close()

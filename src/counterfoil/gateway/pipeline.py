@@ -155,5 +155,5 @@ class Pipeline:
             exchange.finish_record(error)
         else:
             record.finish(error, bodies=record.capture_bodies(call.request, b""))
-        remaining = self._services.admission.remaining_budget(call)
+        remaining = self._services.admission.visible_budget(call)
         client.set_budget_headers(remaining, exchange.output_limit if exchange else None)

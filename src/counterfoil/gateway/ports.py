@@ -78,6 +78,10 @@ class Admission:
         """Return the picodollars left in the caller's tightest budget, or None if no budget applies."""
         return None
 
+    def visible_budget(self, call: Call) -> int | None:
+        """Return the same for only those budgets whose figures the caller may read."""
+        return self.remaining_budget(call)
+
     def has_strict_budget(self, call: Call) -> bool:
         """Tell whether a budget applies that admits only calls with a known maximum cost."""
         return self.remaining_budget(call) is not None

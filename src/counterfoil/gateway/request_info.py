@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from counterfoil.core.clock import now_us
 from counterfoil.core.errors import HttpError
-from counterfoil.core.ids import new_ulid, trace_id_for
+from counterfoil.core.ids import DEFAULT_WORKSPACE_NAME, new_ulid, trace_id_for
 from counterfoil.gateway.request_body import BodyReader
 from counterfoil.records.record import Labels
 
@@ -52,6 +52,14 @@ class RequestInfo:
     lease: str | None = None  # that credential's hash, if it is a trial's key
     route: str | None = None  # the path template, if it is not a model call
     otel_trace_id: str | None = None  # the trace of its HTTP server span, if it has one
+    workspace: str = DEFAULT_WORKSPACE_NAME  # the name of its key's workspace
+
+    def join_workspace(self, workspace: str) -> None:
+        """Keep the request out of the trace of another workspace's run that has the same name."""
+        if workspace != self.workspace:
+            self.workspace = workspace
+            if not _sent_trace_id(self.headers):
+                self._relabel(self.labels.correlation_id)
 
     def join_trial(self, lease: str, correlation_id: str, job_id: str, trial_id: str) -> None:
         """Put the call in the trial that its key was issued for, whatever its agent says."""
@@ -61,11 +69,12 @@ class RequestInfo:
 
     def correlate(self, correlation_id: str) -> None:
         """Put the request under the id of a run that it continues."""
-        trace_id = trace_id_for(correlation_id)
-        self.run_id, self.labels = (
-            correlation_id,
-            replace(self.labels, correlation_id=correlation_id, trace_id=trace_id),
-        )
+        self.run_id = correlation_id
+        self._relabel(correlation_id)
+
+    def _relabel(self, correlation_id: str) -> None:
+        trace_id = trace_id_for(correlation_id, self.workspace)
+        self.labels = replace(self.labels, correlation_id=correlation_id, trace_id=trace_id)
         ours = {b"x-correlation-id": correlation_id.encode()} | {
             name.encode(): trace_id.encode() for name in TRACE_HEADERS
         }
@@ -99,9 +108,7 @@ def read_request_info(scope: Scope, trusted_proxies: Networks) -> RequestInfo:
         response_headers.append((b"x-correlation-id", request_id.encode()))
 
     correlation_id = given["x-correlation-id"]
-    trace_id = (_first(headers, TRACE_HEADERS) or "").lower()
-    if not _TRACE_ID.fullmatch(trace_id):
-        trace_id = trace_id_for(correlation_id)
+    trace_id = _sent_trace_id(headers) or trace_id_for(correlation_id)
     response_headers += (b"x-trace-id", trace_id.encode()), (b"x-langfuse-trace-id", trace_id.encode())
     return RequestInfo(
         request_id,
@@ -154,6 +161,11 @@ def decode_headers(raw: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
         name, value = raw_name.decode("latin-1"), raw_value.decode(errors="backslashreplace")
         headers[name] = f"{headers[name]}, {value}" if name in headers else value
     return headers
+
+
+def _sent_trace_id(headers: dict[str, str]) -> str | None:
+    trace_id = (_first(headers, TRACE_HEADERS) or "").lower()
+    return trace_id if _TRACE_ID.fullmatch(trace_id) else None
 
 
 def _agent_id(given: dict[str, str], headers: dict[str, str]) -> str | None:

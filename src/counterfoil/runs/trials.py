@@ -185,6 +185,7 @@ class Trials:
             phases=phases,
             reward=row.reward,
             error_type=row.error_type,
+            workspace=self._worker.access_cache.principals.workspace_name(job.workspace_id),
         )
         self._worker.trace(trace)
 

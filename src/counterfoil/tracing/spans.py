@@ -133,11 +133,16 @@ class TrialTrace:
     phases: Mapping[str, tuple[int, int]]  # when each began and ended
     reward: float | None
     error_type: str | None
+    workspace: str
+
+    @property
+    def trace_id(self) -> str:
+        return trace_id_for(self.correlation_id, self.workspace)
 
 
 def trial_spans(trial: TrialTrace, label: Callable[[str | None], str | None]) -> list[Span]:
     """Build the spans of a trial and its phases. `label` masks secrets in text that users wrote."""
-    trace_id, span_id = trace_id_for(trial.correlation_id), span_id_for(trial.job_id, trial.trial_id)
+    trace_id, span_id = trial.trace_id, span_id_for(trial.job_id, trial.trial_id)
     correlation_id, agent, error = label(trial.correlation_id) or "", label(trial.agent), label(trial.error_type)
     shared = trace_attributes(correlation_id, trial.member_name, trial.job_id, correlation_id, trial.otel_trace_id)
     metadata = {

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from counterfoil.config import Provider
 from counterfoil.core import money
-from counterfoil.core.ids import trace_id_for
 from counterfoil.gateway.ports import Sink
 from counterfoil.profiles.providers import CUSTOM
 from counterfoil.records.blobs import Blob
@@ -83,7 +82,7 @@ class Tracing:
     def trial(self, trace: TrialTrace) -> None:
         destinations = self._by_member.get(trace.member_id, self._for_everyone)
         pending = PendingSpans(partial(trial_spans, trace, self._privacy.label), _TRIAL_BYTES)
-        self._send(destinations, trace_id_for(trace.correlation_id), pending)
+        self._send(destinations, trace.trace_id, pending)
 
     def close(self) -> None:
         """Flush the queue, for two seconds at most."""

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 
 from counterfoil.access.context import ServiceContext
 from counterfoil.api.context import ContextDep
+from counterfoil.api.logs import read_audited_row
 from counterfoil.api.permissions import Rule
 from counterfoil.console.editing import takes
 from counterfoil.console.logs import transcript
@@ -91,7 +92,7 @@ class DownloadQuery(BaseModel):
 @takes(CallPageQuery)
 def show_row(page: PageDep, context: ContextDep) -> Response:
     query = page.validate(CallPageQuery, page.query)
-    row = LogService(context.database, context.caller).row(query.id)
+    row = read_audited_row(query.id, context, page.backend)
     shown: JsonObject = {}
     match query.view:
         case "overview":
@@ -116,7 +117,7 @@ def download(page: PageDep, context: ContextDep) -> Response:
     if query.part == "receipt":
         result = ProofService(context, page.backend.checkpoints).receipt(query.id)
     else:
-        row = LogService(context.database, context.caller).row(query.id)
+        row = read_audited_row(query.id, context, page.backend)
         result = row if query.part == "row" else row[f"{query.part}_body"]
     return attachment(f"{query.part}.json", [jsontext.dumps(result)])
 
