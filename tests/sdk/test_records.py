@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 from counterfoil_sdk import AuditClient, PromptBlocked
-from counterfoil_sdk.audit.values import canonical, commit, estimate_tokens
+from counterfoil_sdk.audit.values import canonical, commit, estimate_tokens, load_key
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -85,12 +85,18 @@ def test_a_key_gives_the_same_hashes_however_it_was_saved(rig, monkeypatch):
         AuditClient(commitment_key=b"ck")
 
 
-def test_the_api_key_stands_in_for_an_unusable_key_file_with_a_warning(rig, monkeypatch, caplog):
+def test_a_key_that_the_server_does_not_know_stands_in_for_an_unusable_key_file(rig, monkeypatch, caplog):
     monkeypatch.delenv("COUNTERFOIL_COMMITMENT_KEY")
     client = rig.client(commitment_key_file=rig.folder)
     client.log_interaction("hello", "")
-    assert rig.stored(client)[0]["prompt_hash"] == commit(rig.key, '"hello"')
-    assert "The API key is used instead" in caplog.text
+    spare = rig.spool.with_name("spare.key")
+    assert rig.stored(client)[0]["prompt_hash"] == commit(spare.read_text().strip(), '"hello"')
+    assert "spare.key beside the spool is used instead" in caplog.text
+
+    spare.write_text("")
+    key, path = load_key(client.settings)
+    assert (len(key), path) == (64, None)
+    assert "cannot be proved later" in caplog.text
 
 
 def test_without_an_api_key_the_rules_run_and_nothing_is_saved_or_sent(rig, monkeypatch):

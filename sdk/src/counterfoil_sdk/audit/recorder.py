@@ -44,7 +44,7 @@ class Recorder:
 
     def __init__(self, settings: Settings, warn: Warnings) -> None:
         self._settings, self._warn = settings, warn
-        self._key = values.commitment_key(settings) if settings.api_key else ""
+        self._key = values.load_key(settings)[0] if settings.api_key else ""
         self.spool = Spool(settings)
         self.sender = Sender(settings, self.spool, warn)
         self.lost_records = 0

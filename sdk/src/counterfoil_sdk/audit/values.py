@@ -27,6 +27,10 @@ _MEDIA = re.compile(rf"data:(?:image/|audio/|video/|application/pdf)[\w.+-]*;bas
 
 PLAIN, SALTED = "hmac-sha256", "hmac-sha256-salted"
 SALT_FORMAT = 1
+_KEY_FALLBACKS = (
+    "spare.key beside the spool is used instead, so back that up.",
+    "The records of this process cannot be proved later. Set COUNTERFOIL_COMMITMENT_KEY.",
+)
 
 
 class Snapshot(NamedTuple):
@@ -200,21 +204,26 @@ def read_key(path: Path) -> str:
     return key
 
 
-def commitment_key(settings: Settings) -> str:
-    """Return the configured key, or else the key file's, created on first use. The API key is the last resort."""
+def key_files(settings: Settings) -> tuple[Path, Path]:
+    """Return the key file, and the spare one beside the spool that is used if the first is unusable."""
+    return settings.commitment_key_file, settings.spool_path.with_name("spare.key")
+
+
+def load_key(settings: Settings) -> tuple[str, Path | None]:
+    """Return the commitment key and its file, which is created on first use. A configured key has no file.
+
+    If no file is usable, the key is random. It is never the API key, with which the backend could test guesses.
+    """
     if settings.commitment_key:
-        return settings.commitment_key
-    try:
-        create_once(settings.commitment_key_file, f"{os.urandom(32).hex()}\n".encode())
-        return read_key(settings.commitment_key_file)
-    except (OSError, ValueError) as error:
-        log.warning(
-            "counterfoil: the commitment key file %s cannot be read or created (%s). The API key is used instead, "
-            "so the backend could test guesses at your prompts. Set COUNTERFOIL_COMMITMENT_KEY to prevent that.",
-            settings.commitment_key_file,
-            error,
-        )
-        return settings.api_key or ""
+        return settings.commitment_key, None
+    new_key = os.urandom(32).hex()
+    for path, outcome in zip(key_files(settings), _KEY_FALLBACKS, strict=True):
+        try:
+            create_once(path, f"{new_key}\n".encode())
+            return read_key(path), path
+        except (OSError, ValueError) as error:
+            log.warning("counterfoil: the key file %s cannot be read or created (%s). %s", path, error, outcome)
+    return new_key, None
 
 
 def new_salt(path: Path, event_id: str) -> str:

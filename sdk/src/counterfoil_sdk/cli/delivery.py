@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from counterfoil_sdk.audit.client import AuditClient, build_scanner
-from counterfoil_sdk.audit.values import commitment_key
+from counterfoil_sdk.audit.values import load_key
 from counterfoil_sdk.cli.terminal import say
 from counterfoil_sdk.connections import Backend
 from counterfoil_sdk.delivery.desktop import HOST
@@ -77,11 +77,13 @@ def _api_key(settings: Settings) -> Results:
 
 
 def _commitments(settings: Settings) -> Results:
-    path = settings.commitment_key_file
-    if commitment_key(settings) == settings.api_key:
-        yield WARN, f"keyed with the API key, which the backend knows: make {path} usable, or set a key of your own"
-    elif settings.commitment_key:
+    _, path = load_key(settings)
+    if settings.commitment_key:
         yield OK, "keyed with COUNTERFOIL_COMMITMENT_KEY"
+    elif path is None:
+        yield WARN, f"nothing can be proved: make {settings.commitment_key_file} usable, or set a key of your own"
+    elif path != settings.commitment_key_file:
+        yield WARN, f"keyed with {path}, since {settings.commitment_key_file} is unusable. Back it up"
     elif os.name == "posix" and path.stat().st_mode & 0o077:
         yield WARN, f"other users can read {path}: chmod 600 it"
     else:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from counterfoil_sdk.audit.client import build_scanner
 from counterfoil_sdk.audit.extraction import answer_text, stream_text
-from counterfoil_sdk.audit.values import PLAIN, SALTED, canonical, commit, prompt_text, read_key, read_salts
+from counterfoil_sdk.audit.values import PLAIN, SALTED, canonical, commit, key_files, prompt_text, read_key, read_salts
 from counterfoil_sdk.cli.terminal import say
 from counterfoil_sdk.files import read_user_text
 from counterfoil_sdk.rules import RULESET_VERSION, Scanner, ruleset_hash
@@ -91,9 +91,9 @@ def _keys(settings: Settings, chosen: Path | None) -> list[str]:
         return [read_key(chosen)]
     if settings.commitment_key:
         return [settings.commitment_key]
-    path = settings.commitment_key_file
-    usable = path.is_file() and path.stat().st_size
-    return [key for key in (read_key(path) if usable else None, settings.api_key) if key]
+    stored = (read_key(path) for path in key_files(settings) if path.is_file() and path.stat().st_size)
+    # The first release hashed with the API key if the key file was unusable.
+    return [key for key in (*stored, settings.api_key) if key]
 
 
 def _matches(
