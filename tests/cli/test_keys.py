@@ -66,7 +66,9 @@ def test_members_workspaces_and_runs(gateway, provider):
     assert "runaway" in gateway.run("runs", "stopped").stdout
     assert CHAT.call(gateway, key, {"x-correlation-id": "runaway"}).status_code == 403
     gateway.run("runs", "resume", "runaway")
-    assert CHAT.call(gateway, key, {"x-correlation-id": "runaway"}).headers["x-budget-remaining-usd"] == "99.999973"
+    assert CHAT.call(gateway, key, {"x-correlation-id": "runaway"}).status_code == 200
+    gateway.http.get("/api/ledger/checkpoint")  # which waits for the journal
+    assert re.search(r"research .*\$99\.999973", gateway.run("workspaces", "spend").stdout)
     gateway.run("members", "deactivate", "shell")
     assert CHAT.call(gateway, key).status_code == 401
 
