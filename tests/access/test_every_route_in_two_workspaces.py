@@ -20,7 +20,17 @@ from counterfoil.console.page import PageRoute
 from tests.support.gateway import ADMIN_KEY
 from tests.support.harbor import harbor_env
 from tests.support.people import PASSWORD, add_member, bearer, log_in
-from tests.support.runs import ended, request_for, submit, upload
+from tests.support.runs import (
+    EXTERNAL_JOB,
+    EXTERNAL_JOBS,
+    EXTERNAL_RESULT,
+    EXTERNAL_TRIAL,
+    ended,
+    request_for,
+    submit,
+    upload,
+    use_external_job,
+)
 from tests.support.samples import CHAT
 from tests.support.sdk_records import sent
 
@@ -35,6 +45,9 @@ BODIES = {
     "PATCH /api/api-keys/{name}": {"rate_limit_rpm": 1},
     "POST /api/logs/erase": {"run": "nightly"},
     "POST /sandbox/agent/v1/runs": {"instruction": "Wait.", "model": "gpt-4o-mini"},
+    f"POST {EXTERNAL_JOBS}": EXTERNAL_JOB,
+    f"POST {EXTERNAL_JOBS}/{{job_id}}/keys": EXTERNAL_TRIAL,
+    f"POST {EXTERNAL_JOBS}/{{job_id}}/results": EXTERNAL_RESULT,
     "POST /v1/logs/batch": [sent()],
     "POST /v1/systems": {"name": "app"},
     "PATCH /v1/systems/{system_id}": {"name": "renamed"},
@@ -118,6 +131,8 @@ def values(route, ids):
     page_id = ids["request_id"] if path.startswith("/logs") else ids["job_id"] if is_of_a_job else "nightly"
     same = {"run_id": "nightly", "a": "nightly", "b": "thread", "seq": 1, "path": "job.json", "part": "row"}
     same |= {"from": 1} | ({"after_id": 0} if path == "/logs/tail" else {})
+    if path.startswith(EXTERNAL_JOBS):
+        return {"job_id": ids["external_job_id"], "trial_name": "first"}
     return same | {key: ids[key] for key in ("request_id", "job_id", "system_id")} | {"name": name, "id": page_id}
 
 
@@ -133,6 +148,7 @@ def fill(gateway, workspace):
     system = gateway.http.post("/v1/systems", json={"name": "app"}, params={"workspace": workspace}).json()
     call = CHAT.call(gateway, headers=headers, messages=[{"role": "user", "content": f"A prompt of {workspace}"}])
     ids = {"workspace": workspace, "member": f"{workspace}-member", "archive": archive, "job_id": job["job_id"]}
+    ids["external_job_id"] = use_external_job(gateway.http, workspace, member.key)
     return member, key, ids | {"system_id": system["id"], "request_id": gateway.row(call)["request_id"]}
 
 

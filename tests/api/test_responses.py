@@ -13,7 +13,7 @@ from tests.support.harbor import harbor_env, write_task
 from tests.support.openapi import check, check_response, strict_document
 from tests.support.people import PASSWORD, bearer, log_in
 from tests.support.provider import Provider
-from tests.support.runs import AGENT_RUNS, JOBS, NOP, ORACLE, packed, submit, upload
+from tests.support.runs import AGENT_RUNS, JOBS, NOP, ORACLE, packed, submit, upload, use_external_job
 from tests.support.sdk_records import sent
 
 OPERATIONS = {
@@ -165,6 +165,7 @@ def test_every_operation_matches_the_document(gateway, tmp_path, monkeypatch):
     use_accounts(gateway)
     use_settings_and_sdk_records(gateway.http)
     use_jobs(gateway, write_task(tmp_path))
+    use_external_job(gateway.http)
     use_log(gateway.http)
     for path in (path for method, path in OPERATIONS if method == "GET" and "{" not in path):
         gateway.http.get(path)

@@ -9,6 +9,13 @@ AGENT_RUNS = "/sandbox/agent/v1/runs"
 JOBS = "/sandbox/harbor/v2/jobs"
 EXTERNAL_JOBS = "/sandbox/harbor/v2/external-jobs"
 ARCHIVES = "/sandbox/harbor/v2/archives"
+EXTERNAL_JOBS = "/sandbox/harbor/v2/external-jobs"
+EXTERNAL_JOB = {"harbor_job_id": "1", "task_slug": "my-set", "origin": "plugin"}
+EXTERNAL_TRIAL = {"trial_name": "first", "harbor_agent": "coder", "task": "sums"}
+EXTERNAL_RESULT = {
+    "trial_name": "first",
+    "files": {"result.json": json.dumps({"task_name": "sums", "agent_info": {"name": "coder"}})},
+}
 ORACLE, NOP = {"name": "a", "harbor_agent": "oracle"}, {"name": "b", "harbor_agent": "nop"}
 
 
@@ -99,3 +106,13 @@ def harbor_result(name, reward=None, error=None, cost=None, finished="2026-12-01
 
 def lines_of(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def use_external_job(http, slug="my-set", headers=None):
+    """Take a plug-in's job of one trial from its start to its end, and return its id."""
+    job = http.post(EXTERNAL_JOBS, json=EXTERNAL_JOB | {"task_slug": slug}, headers=headers).raise_for_status().json()
+    url = f"{EXTERNAL_JOBS}/{job['job_id']}"
+    for path, body in (("heartbeat", None), ("keys", EXTERNAL_TRIAL), ("results", EXTERNAL_RESULT), ("finish", None)):
+        http.post(f"{url}/{path}", json=body, headers=headers).raise_for_status()
+    http.get(f"{url}/calls", params={"trial_name": "first"}, headers=headers).raise_for_status()
+    return job["job_id"]
