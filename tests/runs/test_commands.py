@@ -263,6 +263,7 @@ def large_job():
     trials[2] |= {"status": "failed", "error_type": "WorkerLost", "error": None, "fault": "infrastructure"}
     trials[1] |= {"clamped": True, "reward": 0}
     job = {"job_id": "job", "kind": "harbor", "status": "failed", "error": None, "content_absence": None}
+    job |= {"claimed_cost_usd": None, "origin": None}
     job |= {"started_at": "2026", "timings": {"total_ms": 61_000}, "usage": usage(2.01, 3, 1)}
     return job | {"result": {"agents": agents, "trials": trials}}
 
