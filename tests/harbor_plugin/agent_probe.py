@@ -39,6 +39,7 @@ async def outcome(case):
 
 sys.addaudithook(stay_on_loopback)
 cases, start = json.load(sys.stdin), dict(os.environ)
+Path("agent.py").touch()
 Path("langgraph.json").write_text('{"graphs": {"agent": "./agent.py:graph"}, "dependencies": ["."]}')
 for agent in AgentFactory._AGENT_MAP:
     cases[agent.value] = {"config": {"agents": [{"name": agent.value, "model_name": "openai/gpt-5-mini"}]}}

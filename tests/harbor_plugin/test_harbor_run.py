@@ -157,8 +157,9 @@ def only_job(gateway):
     return gateway.http.get(job["status_url"]).json()
 
 
-def test_a_job_resumes_only_with_the_plug_in_and_under_its_cap(user, harbor):
-    status, errors = harbor(run("MyAgent", "--pk budget=0.001"))
+def test_a_job_resumes_only_with_the_plug_in_and_under_its_cap(user, harbor, docker):
+    docker.provider.replies(completion({"prompt_tokens": 10, "completion_tokens": 1000}, "gpt-5-mini", SOLVE))
+    status, errors = harbor(run("MyAgent", "--pk budget=0.01"))
     assert status == 0, errors
     [trial] = user.folder.glob("jobs/one/easy__*")
     shutil.rmtree(trial)
@@ -175,7 +176,7 @@ def test_a_job_resumes_only_with_the_plug_in_and_under_its_cap(user, harbor):
         (1, None),
         (0, "BudgetExceeded"),
     ]
-    assert (job["status"], job["usage"]["cost_usd"]) == ("succeeded", 0.001)
+    assert (job["status"], job["usage"]["cost_usd"]) == ("succeeded", 0.01)
 
 
 def test_an_agent_that_never_calls_the_gateway_gets_no_score(user, harbor):
@@ -192,5 +193,6 @@ def test_a_task_that_asks_for_a_provider_s_key_does_not_run(user, harbor):
     status, errors = harbor(run("MyAgent"))
     assert status == 1
     assert "The task easy asks for OPENAI_API_KEY, which must not enter a sandbox." in errors
+    assert "Traceback" not in errors
     job = only_job(user.gateway)
     assert (job["status"], job["usage"]["requests"]) == ("failed", 0)

@@ -5,6 +5,7 @@ of the agent NAME has the import path `counterfoil_sdk.harbor.agents:NAME`. That
 that is resumed without the plug-in cannot fall back to a provider's key.
 """
 
+import sys
 from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from harbor.agents.factory import AgentFactory
 from harbor.agents.installed.base import BaseInstalledAgent
 from harbor.models.trial.config import AgentConfig
 
-from counterfoil_sdk.errors import BackendError
+from counterfoil_sdk.errors import BackendError, CounterfoilError
 from counterfoil_sdk.harbor.job import URL, ServerJob
 from counterfoil_sdk.settings import is_loopback
 
@@ -29,8 +30,14 @@ _PATHS = {"openai_chat_completions": "/v1", "openai_responses": "/v1", "anthropi
 
 
 def refuse(reason: object) -> NoReturn:
-    """Stop Harbor with a message and no stack trace."""
+    """Stop Harbor with a message and no stack trace, before or after its trials."""
     raise SystemExit(f"counterfoil: {reason}")
+
+
+def abort_job(reason: object) -> NoReturn:
+    """Do the same from within a trial. After SystemExit, the other trials could not remove their sandboxes."""
+    sys.excepthook = lambda *_: sys.stderr.write(f"counterfoil: {reason}\n")
+    raise CounterfoilError(reason)
 
 
 @dataclass(frozen=True)
@@ -119,12 +126,12 @@ def __getattr__(name: str) -> type:
     class Metered(agent):  # type: ignore[misc]
         def __init__(self, logs_dir: Path, model_name: str | None = None, **options: Any) -> None:
             if (gateway := GATEWAY.get(None)) is None:
-                refuse("This job is metered. Resume it with `--plugin counterfoil`.")
+                abort_job("This job is metered. Resume it with `--plugin counterfoil`.")
             options |= gateway.route(agent, model_name, options)
             try:
                 key = gateway.job.lease_key(logs_dir.parent.name, agent.name(), model_name)
             except BackendError as error:
-                refuse(f"{logs_dir.parent.name} got no key, so the job stops here. {error}")
+                abort_job(f"{logs_dir.parent.name} got no key, so the job stops here. {error}")
             options["extra_env"] = {**(options.get("extra_env") or {}), _TRIAL_KEY: key}
             super().__init__(logs_dir=logs_dir, model_name=model_name, model_api_key_name=_TRIAL_KEY, **options)
 

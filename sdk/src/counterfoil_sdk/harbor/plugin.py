@@ -14,7 +14,7 @@ from harbor.trial.hooks import TrialEvent
 
 from counterfoil_sdk.errors import BackendError
 from counterfoil_sdk.harbor import agents, credentials
-from counterfoil_sdk.harbor.agents import GATEWAY, SANDBOX_URL, Gateway, refuse
+from counterfoil_sdk.harbor.agents import GATEWAY, SANDBOX_URL, Gateway, abort_job, refuse
 from counterfoil_sdk.harbor.job import ServerJob, read_setting
 
 logger = logging.getLogger(__name__)
@@ -114,10 +114,10 @@ class Plugin:
         try:
             credentials.check_task(config.task.get_local_path(), self._withheld, config.verifier.env)
         except ValueError as error:
-            refuse(error)
+            abort_job(error)
         agent = config.agent.import_path
         if agent not in self._has_called and self._unmetered[agent] >= _MAX_UNMETERED:
-            refuse(self._never_called(agent))
+            abort_job(self._never_called(agent))
 
     async def _on_agent_end(self, event: Any) -> None:
         """Raise if a cap stopped the agent, or if it was not metered. That replaces the agent's own exception."""
