@@ -24,6 +24,8 @@ from tests.support.sinks import database_of, query
 DATABASES = ("sqlite", "postgresql")
 
 BY_RUN = "/api/logs/usage-stats?group_by=run"
+# Defaults that the changelog says have changed. The fixtures do not set them.
+NEW_DEFAULTS = {"/api/config/server/logging": {"max_logged_body_bytes": None}}
 
 
 class Langfuse(OnFixedPort, Receiver):
@@ -51,6 +53,7 @@ def install(unpack, provider, request):
 
 
 def assert_same_answers(gateway, answers):
+    answers = answers | {path: answers[path] | new for path, new in NEW_DEFAULTS.items() if path in answers}
     assert_unchanged(answers, {path: answer(gateway, path) for path in answers})
 
 
