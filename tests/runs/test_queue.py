@@ -226,7 +226,7 @@ def test_every_sandbox_operation_documents_the_correlation_id(gateway):
         each for path, its in document["paths"].items() if path.startswith("/sandbox/") for each in its.values()
     ]
     reference = {"$ref": "#/components/parameters/CorrelationId"}
-    assert len(operations) == 20 and all(each["parameters"].count(reference) == 1 for each in operations)
+    assert len(operations) == 28 and all(each["parameters"].count(reference) == 1 for each in operations)
 
 
 def test_five_hundred_watchers_all_get_every_frame(gateway):
