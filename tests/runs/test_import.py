@@ -7,6 +7,8 @@ import uuid
 import pytest
 
 from tests.support.budgets import unique
+from tests.support.evals import write_trial
+from tests.support.external_jobs import Job
 from tests.support.people import bearer
 from tests.support.runs import JOBS, harbor_result
 
@@ -76,6 +78,49 @@ def test_importing_again_adds_only_what_is_new(gateway, imported, tmp_path):
     assert other["job_id"] != job["job_id"]
     assert status_of(gateway, job)["status"] == "succeeded"
     assert gateway.run("verify").returncode == 0
+
+
+def test_an_imported_job_has_the_figures_of_its_directory(gateway, imported, tmp_path):
+    steps = [{"agent_result": {"cost_usd": cost}} for cost in (0.25, None)]
+    write_trial(tmp_path, "a", 1, cost=1)
+    write_trial(tmp_path, "a", 0.5, cost=None)
+    write_trial(tmp_path, "b", 1, agent_result=None, step_results=steps)
+    write_trial(tmp_path, "b", None, cost=2, error="AgentTimeoutError")
+    write_trial(tmp_path, "b", None, cost=4)
+    [job], _ = imported(tmp_path)
+    [local], [stored] = (
+        json.loads(gateway.run("runs", "report", source, "--json", env={"COUNTERFOIL_URL": gateway.url}).stdout)[
+            "agents"
+        ]
+        for source in (tmp_path, job["job_id"])
+    )
+    for agent in (local, stored):
+        assert (agent["cost_usd"], agent["cost_per_solved_usd"], agent["unknown_cost_trials"]) == (7.25, 7, 2)
+        faults = {each["cause"]: each["fault"] for each in agent.pop("failures")}
+        assert faults == {"AgentTimeoutError": "agent", "NoReward": "infrastructure"}
+    assert local == stored
+    for agent in (local, *status_of(gateway, job)["result"]["agents"]):
+        assert (agent["mean_reward"], agent["scored"], agent["infrastructure_errors"]) == (0.875, 3, 1)
+
+
+def test_a_trial_that_ran_without_the_plug_in_s_key_is_not_free(gateway):
+    job = Job(gateway)
+    job.lease("unbuilt__1")
+    assert not job.report("unbuilt__1", error="SandboxBuildFailedError")["cost_unknown"]
+    assert job.report("copied__1", reward=1)["cost_unknown"]
+    oracle = harbor_result("solved__1", 1) | {"agent_info": {"name": "oracle"}}
+    job.report("solved__1", {"result.json": json.dumps(oracle)})
+    trials = gateway.http.get(f"{JOBS}/{job.id}/trials").json()["trials"]
+    assert {each["task"]: each["cost_picodollars"] for each in trials} == {"unbuilt": 0, "copied": None, "solved": 0}
+
+
+def test_a_later_import_counts_the_trials_that_are_now_missing(gateway, imported, tmp_path):
+    folder = write_job(tmp_path / "job", harbor_result("a__1", 1))
+    [job], _ = imported(folder)
+    (folder / "a__2/agent").mkdir(parents=True)
+    assert imported(folder)[0] == [job]
+    stored = gateway.http.get(f"{JOBS}/{job['job_id']}/trials").json()
+    assert (stored["missing"], stored["is_finished"]) == (1, True)
 
 
 def test_damage_is_named_and_skipped(gateway, imported, tmp_path):

@@ -514,6 +514,7 @@ TrialResult:
   status: JobStatus
   harbor_trial, dataset, task_checksum: string | null; From Harbor's result, in an external job.
   claimed_cost_usd: number | null; What imported trials' agents say that they spent. It is never counted as spend.
+  cost_unknown: boolean; It was not metered, and its agent claims no cost, or none for one of its steps.
   reward: number | null
   rewards: map(number) | null
   fault: enum(agent, infrastructure, user) | null; Whose fault it is that the trial did not succeed.

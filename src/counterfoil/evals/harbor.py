@@ -43,6 +43,8 @@ def to_trial(result: NamedTrialResult, directory: Path | None = None, attempt: i
     """Convert Harbor's result. Its cost is the agent's claim, unless our plug-in left one in its `directory`."""
     failure = _failure(result, directory)
     is_valid = bool(result.rewards) and result.reward_valid is not False
+    if not (is_valid or failure):
+        failure = Failure("NoReward", "infrastructure")
     cause = failure.cause if failure else None
     metered = read_metered_usage(directory) if directory and cause != NOT_METERED else None
     costs_usd = [metered.cost_usd] if metered else result.costs_usd

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from counterfoil.access.context import ServiceContext, own
 from counterfoil.evals.trial import NOT_METERED, EvalTrial, Failure, TrialSet, merge_reruns
 from counterfoil.formats.bundle_jobs import ProvedJob
-from counterfoil.runs.scores import HOST_TOOLS, fault
+from counterfoil.runs.scores import HOST_TOOLS, counts_as_zero, fault
 from counterfoil.runs.service import JobService
 from counterfoil.runs.status import CANCELLED
 from counterfoil.store.jobs import rows
@@ -85,10 +85,12 @@ def to_trial(job: rows.Job, row: rows.TrialRow, usage: Counter[str]) -> EvalTria
     whose = fault(row)
     rewards = row.rewards or ({"reward": row.reward} if row.reward else {})
     has_reward = bool(rewards) or row.reward is not None
+    reward_counts = whose == "agent" or row.status == "succeeded"
     has_tests = job.kind == "harbor"
     unpriced = usage["unpriced_requests"]
     # No calls means no cost, unless the agent ran without the gateway.
-    is_metered = job.origin != "import" and row.claimed_cost is None and row.error_type != NOT_METERED
+    ran_without = row.claimed_cost is not None or row.cost_unknown or row.error_type == NOT_METERED
+    is_metered = job.origin != "import" and (usage["requests"] > 0 or not ran_without)
     metered_cost = None if 0 < unpriced == usage["requests"] else usage["cost"]
     return EvalTrial(
         task=row.task,
@@ -96,11 +98,11 @@ def to_trial(job: rows.Job, row: rows.TrialRow, usage: Counter[str]) -> EvalTria
         model=row.model,
         attempt=row.attempt,
         rewards=rewards,
-        is_scored=has_tests and (whose == "agent" or (row.status == "succeeded" and has_reward)),
+        is_scored=has_tests and (counts_as_zero(row) or (has_reward and reward_counts)),
         failure=Failure(row.error_type or CANCELLED, whose) if whose else None,
         cost=metered_cost if is_metered else row.claimed_cost,
         cost_source="metered" if is_metered else "claimed",
-        is_cost_partial=0 < unpriced < usage["requests"],
+        is_cost_partial=0 < unpriced < usage["requests"] or bool(row.cost_unknown and row.claimed_cost is not None),
         duration_ms=(row.finished_us - row.started_us) // 1000 if row.started_us and row.finished_us else None,
         used_host_tools=row.sandbox == HOST_TOOLS,
         id=row.id,

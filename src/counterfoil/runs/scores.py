@@ -20,9 +20,17 @@ def fault(trial: TrialRow) -> Fault | None:
     return trial.fault or classify(trial.error_type or "", has_reward=has_reward).fault
 
 
+def counts_as_zero(trial: TrialRow) -> bool:
+    """Return whether a trial of our queue left no reward through its agent's fault. An agent gains nothing by crashing.
+
+    An external trial has a stored `fault`, and is left out in that case, as Harbor leaves it out.
+    """
+    return not trial.fault and fault(trial) == "agent" and trial.reward is None and not trial.rewards
+
+
 def score(trial: TrialRow) -> float | None:
-    """Return what a trial counts as in a mean, or None if it is left out. An agent gains nothing by crashing."""
-    if fault(trial) == "agent" and trial.reward is None and not trial.rewards:
+    """Return what a trial counts as in a mean, or None if it is left out."""
+    if counts_as_zero(trial):
         return 0
     return trial.reward if fault(trial) in (None, "agent") else None
 

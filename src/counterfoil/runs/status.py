@@ -104,6 +104,7 @@ def trial_status(trial: rows.TrialRow, usage: Counter[str]) -> JsonObject:
     fields = {name: value for name, value in vars(trial).items() if name not in ("job_id", "number")}
     started, finished = fields.pop("started_us"), fields.pop("finished_us")
     fields["claimed_cost_usd"] = money.to_usd(fields.pop("claimed_cost"))
+    fields["cost_unknown"] = bool(trial.cost_unknown)
     duration_ms = started and finished and (finished - started) // 1000
     fields |= {"fault": scores.fault(trial), "used_host_tools": trial.sandbox == scores.HOST_TOOLS}
     return {"trial_id": trial.id, **fields, "duration_ms": duration_ms, "usage": _usage(usage)}

@@ -74,8 +74,9 @@ class ServerJob:
         self.reported.discard(directory.name)  # the result of an earlier try no longer stands
         body = {"trial_name": directory.name, "files": dict(_read_files(directory))}
         trial = self._request("POST", f"{_ROUTES}/{self.id}/results", body)
-        receipt = {"version": 1, "job_id": self.id, "trial_id": trial["trial_id"], "usage": trial["usage"]}
-        (directory / RECEIPT).write_text(json.dumps(receipt, indent=4), encoding="utf-8")
+        if trial["claimed_cost_usd"] is None and not trial["cost_unknown"]:  # or else it ran without this job's keys
+            receipt = {"version": 1, "job_id": self.id, "trial_id": trial["trial_id"], "usage": trial["usage"]}
+            (directory / RECEIPT).write_text(json.dumps(receipt, indent=4), encoding="utf-8")
         self.reported.add(directory.name)
 
     def finish(self) -> dict[str, Any]:

@@ -57,6 +57,9 @@ class ExternalJobs:
             job = self._find_earlier(connection, request) or self._add(connection, request, info)
             if request.origin == "plugin":
                 job = self._set_caps(connection, self.take(connection, job.id, needs_plugin=True), request)
+            elif self._has_grown(job, request):
+                self.take(connection, job.id)
+                job = rows.change_job(connection, job.id, planned_trials=request.planned_trials)
             trials = rows.read_trials(connection, job.id)
         reported = [trial.harbor_trial for trial in trials if trial.has_result]
         is_own = job.key_id == self.context.caller.key_id
@@ -102,6 +105,11 @@ class ExternalJobs:
     def spec(self, job: Job) -> JobSpec:
         assert job.sealed_order is not None  # `take` refuses a job whose content is gone
         return JobSpec.unsealed(job.sealed_order, self.worker.secret)
+
+    def _has_grown(self, job: Job, request: OpenJob) -> bool:
+        """Return whether this key imported the job when it had fewer trials, damaged ones included."""
+        is_own_import = job.origin == "import" and job.key_id == self.context.caller.key_id
+        return is_own_import and (request.planned_trials or 0) > (job.planned_trials or 0)
 
     def _check_model(self, model: str, models: ModelResolver) -> None:
         # Most agents drop the provider from Harbor's name for a model, but some send it whole.

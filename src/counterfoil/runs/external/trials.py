@@ -31,6 +31,7 @@ from counterfoil.store.jobs.artifacts import ArtifactStore
 from counterfoil.store.jobs.rows import Job, TrialRow
 from counterfoil.wire.jsontext import JsonObject
 
+_MODEL_FREE = ("oracle", "nop")  # the plug-in leases no key for these agents
 _NO_CALLS = "The agent made no call with its key. Either it cannot reach this server, or it used other credentials."
 
 
@@ -130,10 +131,8 @@ class ExternalTrials:
             is_scored, error_type, fault, error = False, NOT_METERED, "infrastructure", _NO_CALLS
         elif error_type == STOPPED_BY_CAP and is_leased:
             error_type = "UnconfirmedBudgetError"  # only the gateway's records can say that
-        if not is_scored and fault != "user":
-            error_type, fault = error_type or "NoReward", "infrastructure"
         rewards = {label(name) or "": value for name, value in islice(trial.rewards.items(), MAX_REWARDS)}
-        claims_cost = trial.cost is not None and not (is_leased or spend.has_tried)
+        is_metered = is_leased or spend.has_tried or (job.origin == "plugin" and trial.agent in _MODEL_FREE)
         return replace(
             row,
             status="cancelled" if fault == "user" else "failed" if error_type else "succeeded",
@@ -149,7 +148,8 @@ class ExternalTrials:
             clamped=spend.was_clamped,
             dataset=label(trial.dataset),
             task_checksum=label(trial.task_checksum),
-            claimed_cost=min(trial.cost or 0, MAX_AMOUNT) if claims_cost else None,
+            claimed_cost=None if is_metered or trial.cost is None else min(trial.cost, MAX_AMOUNT),
+            cost_unknown=not is_metered and (trial.cost is None or trial.is_cost_partial),
         )
 
     def _spend(self, job: Job, row: TrialRow) -> TrialSpend:

@@ -90,8 +90,9 @@ class TrialRow:
     harbor_trial: str | None = None  # Harbor's name for it
     dataset: str | None = None
     task_checksum: str | None = None
-    fault: Literal["agent", "infrastructure", "user"] | None = None  # for its error. Only the agent's leaves it a score
+    fault: Literal["agent", "infrastructure", "user"] | None = None  # for its error
     claimed_cost: int | None = None  # the agent's own figure in picodollars, if it was not metered. It is never spend
+    cost_unknown: bool | None = None  # it was not metered, and the agent's figure is absent or lacks a step
 
     @property
     def id(self) -> str:

@@ -65,6 +65,7 @@ job_trials = Table(
     Column("task_checksum", Text),
     Column("fault", Text),
     Column("claimed_cost", BigInteger),
+    Column("cost_unknown", Boolean),
     Index("job_trials_by_harbor_trial", "job_id", "harbor_trial", unique=True),
 )
 
