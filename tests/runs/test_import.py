@@ -5,6 +5,7 @@ import shutil
 import uuid
 
 import pytest
+from counterfoil_sdk.harbor.job import RECEIPT, ServerJob
 
 from tests.support.budgets import unique
 from tests.support.evals import write_trial
@@ -112,6 +113,19 @@ def test_a_trial_that_ran_without_the_plug_in_s_key_is_not_free(gateway):
     job.report("solved__1", {"result.json": json.dumps(oracle)})
     trials = gateway.http.get(f"{JOBS}/{job.id}/trials").json()["trials"]
     assert {each["task"]: each["cost_picodollars"] for each in trials} == {"unbuilt": 0, "copied": None, "solved": 0}
+
+
+def test_the_plug_in_saves_no_metered_cost_for_a_trial_that_it_did_not_meter(gateway, key, tmp_path, monkeypatch):
+    monkeypatch.setenv("COUNTERFOIL_URL", gateway.url)
+    monkeypatch.setenv("COUNTERFOIL_API_KEY", key)
+    results = [harbor_result("leased__1"), harbor_result("claimed__1", 1, cost=2), harbor_result("unknown__1", 1)]
+    folder, job = write_job(tmp_path, *results), ServerJob()
+    job.open({"harbor_job_id": unique("h"), "task_slug": "nightly"})
+    job.lease_key("leased__1", "terminus-2", "openai/dime")
+    for result in results:
+        job.report(folder / result["trial_name"])
+    job.finish()
+    assert [path.parent.name for path in folder.glob(f"*/{RECEIPT}")] == ["leased__1"]
 
 
 def test_a_later_import_counts_the_trials_that_are_now_missing(gateway, imported, tmp_path):
