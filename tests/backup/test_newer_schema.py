@@ -18,6 +18,7 @@ FROM_THE_FUTURE = "UPDATE alembic_version SET version_num = '9999'"
 ARGUMENTS = {
     "serve": ["--port", "0"],
     "erase": ["--run", "a"],
+    "prices update": ["--from", "prices.json"],  # never the default URL: tests stay on loopback
     "keys update": ["a", "--budget", "1"],
     "members update": ["a", "--budget", "1"],
     "workspaces update": ["a", "--budget", "1"],

@@ -52,7 +52,11 @@ def test_a_job_is_followed_across_a_restart_and_downloaded(start, provider, tmp_
     async def scenario():
         async with SandboxClient(server.url, ADMIN_KEY) as client:
             archive = await client.upload_archive(tmp_path / "task.tar.gz")
-            body = {"task_slug": "task", "metadata": archive, "agents": [{"name": "a", "harbor_agent": "oracle"}]}
+            body = {
+                "task_slug": "task",
+                "metadata": {"task_archive_url": archive["task_archive_url"]},
+                "agents": [{"name": "a", "harbor_agent": "oracle"}],
+            }
             job = (await client.submit_execute_tasks(body, correlation_id="eval-42"))["job_id"]
             stream = client.events(job)
             events = [await anext(stream), await anext(stream)]

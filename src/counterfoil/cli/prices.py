@@ -59,9 +59,10 @@ def update(
     """Install a newer price list. Running servers take it up by themselves."""
     from counterfoil.admin.prices import fetch_price_list, install_price_list
 
-    price_list, models = fetch_price_list(source)
     _create_installation(resolve_data_dir(data_dir), database_url)
-    install_price_list(operator_context(data_dir, database_url), price_list)
+    context = operator_context(data_dir, database_url)  # first, so that nothing is fetched that cannot be stored
+    price_list, models = fetch_price_list(source)
+    install_price_list(context, price_list)
     say(f"Installed {price_list.name}, with {counted(models, 'model')}.")
 
 
