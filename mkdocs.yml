@@ -61,6 +61,7 @@ nav:
       - Usage and export: reference/usage.md
       - The audit log: reference/audit.md
       - Agent runs: reference/runs.md
+      - Reports: reference/reports.md
       - The sandbox: reference/sandbox.md
       - The Harbor plug-in: reference/harbor-plugin.md
       - The sidecar: reference/sidecar.md

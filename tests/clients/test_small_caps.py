@@ -115,7 +115,7 @@ def check_spent_before_the_first_refusal(gateway):
     rows = eventually(lambda: any(row["status_code"] == 429 for row in read_rows()) and read_rows())
     refusal = next(row for row in rows if row["status_code"] == 429)
     spent = float(re.search(r"\$([\d.]+) is spent", refusal["error_message"])[1])
-    assert 0.9 <= spent <= sum(row["cost_usd"] for row in rows) <= 1
+    assert 0.9 <= spent <= round(sum(row["cost_usd"] for row in rows), 12) <= 1
     assert len({row["agent_id"] for row in rows if row["agent_id"] and row["status_code"] == 200}) >= AGENTS
     assert {row["status_code"] for row in rows} == {200, 400, 429, 503}
 
