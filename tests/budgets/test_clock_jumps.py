@@ -13,8 +13,7 @@ SHIFTED_CLOCK = """
 import pathlib, time
 
 real = time.time_ns
-noon = (real() // (86_400 * 10**9) * 86_400 + 43_200) * 10**9 - real()
-time.time_ns = lambda: real() + noon + int(pathlib.Path(__file__).with_name("days").read_text()) * 86_400 * 10**9
+time.time_ns = lambda: real() + int(pathlib.Path(__file__).with_name("shift_us").read_text()) * 1000
 """
 
 
@@ -22,10 +21,11 @@ time.time_ns = lambda: real() + noon + int(pathlib.Path(__file__).with_name("day
 def shift(tmp_path):
     """Moves the clock of a gateway that has `tmp_path` on its PYTHONPATH by so many days."""
     (tmp_path / "sitecustomize.py").write_text(SHIFTED_CLOCK)
+    until_noon = DAY_US // 2 - now_us() % DAY_US  # so that no test crosses midnight
 
     def shift(days):
-        (tmp_path / "next").write_text(str(days))
-        (tmp_path / "next").replace(tmp_path / "days")
+        (tmp_path / "next").write_text(str(until_noon + days * DAY_US))
+        (tmp_path / "next").replace(tmp_path / "shift_us")
 
     shift(0)
     return shift
