@@ -6,6 +6,8 @@ from random import Random
 
 import pytest
 
+from counterfoil.records.blobs import Blob
+from counterfoil.records.record import Bodies
 from counterfoil.store.journal import files
 from counterfoil.store.journal.drain import JournalDrainer
 from counterfoil.store.journal.files import FrameType, Journal
@@ -143,3 +145,24 @@ def test_a_journal_that_cannot_start_a_file_is_not_blamed_on_the_database(databa
     eventually(lambda: written(database))
     writer.stop()
     assert "database" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("calls", "text_bytes", "is_in_memory"), [(3, 10, True), (2001, 10, False), (40, 1 << 20, False)]
+)
+def test_a_backlog_waits_on_the_disk_and_not_in_memory(database, tmp_path, calls, text_bytes, is_in_memory):
+    journal = Journal(tmp_path / "journal")
+    bodies = Bodies(Blob.of(b'"%b"' % (b"a " * (text_bytes // 2))))
+    for number in range(calls):
+        journal.end(record(str(number), bodies=bodies))
+    journal.seal()
+    (path,) = journal.sealed()
+    assert len(list(files.read_records(path, FrameType.END))) == calls
+    ended = journal.take_ended(path)
+    assert (ended is not None) == is_in_memory
+    assert journal.take_ended(path) is None  # so a drain that failed leaves nothing in memory
+
+    JournalDrainer(database, journal.root).drain_segment(path, ended)
+    assert [row["request_id"] for row in written(database)] == list(map(str, range(calls)))
+    assert journal.sealed() == []
+    journal.close()

@@ -354,7 +354,7 @@ class Exchange:
                 provisional.model,
                 cost.masked(privacy.label),
                 response.status,
-                usage,
+                usage and replace(usage),  # the meter may read on after the closing event
                 tuple(replace(side, model=privacy.label(side.model)) for side in meter.side_usage if usage),
                 privacy.label(meter.model),
                 provider_request_id(kept, privacy),

@@ -32,9 +32,11 @@ class JournalDrainer:
         self._root = root
         self._aside = root / SET_ASIDE
 
-    def drain_segment(self, path: Path) -> None:
-        """Write the calls that ended in a segment of the live journal, and remove the segment."""
-        self._retire(path, self._write_from(path, FrameType.END))
+    def drain_segment(self, path: Path, ended: Sequence[Record] | None = None) -> None:
+        """Write the calls that ended in a live journal's segment, and remove it. Given those, it is not read."""
+        for batch in _batches(ended or ()):
+            self.write(batch)
+        self._retire(path, None if ended else self._write_from(path, FrameType.END))
 
     def recover_abandoned(self) -> None:
         """Write the journals of processes that have exited. Calls that never ended are recorded as interrupted."""

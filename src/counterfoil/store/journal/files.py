@@ -35,11 +35,16 @@ _FRAME = struct.Struct("<BII")  # type, length of the payload, and checksum
 _FRAME_START = re.compile(rb"(?=[\1\2].{8}(?:[\x80-\x8f]|\xde..)\xaarequest_id)", re.DOTALL)  # every record begins so
 _ENDS_TRIED = 64  # for a frame whose length may be wrong
 _encode = msgspec.msgpack.Encoder().encode
+_encode_into = msgspec.msgpack.Encoder().encode_into
 _decode = msgspec.msgpack.Decoder(Record).decode
 
 JOURNAL = "journal"  # in the data directory
 
 _SPARE_BYTES = 4 << 20  # so that the database has room to take what the journal holds
+_REUSED_BUFFER_BYTES = 2 << 20
+# A segment with more records, or more bytes, is read back from the disk.
+_RECORDS_IN_MEMORY = 2000
+_BYTES_IN_MEMORY = 32 << 20
 
 
 def try_lock(directory_fd: int) -> bool:
@@ -70,7 +75,15 @@ class Frame(NamedTuple):
 
 
 def frame(frame_type: FrameType, record: Record) -> bytes:
-    return _framed(frame_type, _encode(record))
+    return bytes(_frame_into(bytearray(), frame_type, record))
+
+
+def _frame_into(buffer: bytearray, frame_type: FrameType, record: Record) -> bytearray:
+    """Replace a buffer's content with a frame. A buffer that is used again is quicker than a new one that must grow."""
+    _encode_into(record, buffer, _FRAME.size)
+    checksum = zlib.crc32(memoryview(buffer)[_FRAME.size :], _seed(frame_type))
+    _FRAME.pack_into(buffer, 0, frame_type, len(buffer) - _FRAME.size, checksum)
+    return buffer
 
 
 def with_bodies(fd: int, position: int, bodies: Bodies) -> bytes:
@@ -78,10 +91,7 @@ def with_bodies(fd: int, position: int, bodies: Bodies) -> bytes:
     frame_type, length, _ = _FRAME.unpack(os.pread(fd, _FRAME.size, position))
     payload = os.pread(fd, length, position + _FRAME.size)
     stored = msgspec.msgpack.decode(payload, type=dict[str, msgspec.Raw])["bodies"]
-    return _framed(frame_type, payload.replace(bytes(stored), _encode(bodies)))
-
-
-def _framed(frame_type: int, payload: bytes) -> bytes:
+    payload = payload.replace(bytes(stored), _encode(bodies))
     return _FRAME.pack(frame_type, len(payload), zlib.crc32(payload, _seed(frame_type))) + payload
 
 
@@ -157,6 +167,7 @@ class Journal:
     """This process's journal. Calls append to the last segment, and the writer drains and deletes the others.
 
     Each new segment repeats the start frames of the calls that are still open, so no segment needs an earlier one.
+    While the writer keeps up, it takes the records from memory, so a record must not be changed after `end`.
     """
 
     def __init__(self, root: Path) -> None:
@@ -173,6 +184,9 @@ class Journal:
         self._open_calls: dict[str, tuple[bytes, int]] = {}
         self._stranded: list[Record] = []
         self._retired_fds: list[int] = []
+        self._buffer = bytearray()
+        self._sealed: list[Path] = []
+        self._last_sealed: dict[Path, list[Record] | None] = {}
         self._reserved = self._number = 0
         self._has_ends = self._is_dirty = False
         self._free = shutil.disk_usage(root).free
@@ -185,8 +199,8 @@ class Journal:
     def begin(self, record: Record, room: int) -> None:
         """Record that a call is about to be sent, and reserve `room` bytes. Raise `HttpError` if the disk is full."""
         self.check_room(room)
-        start = frame(FrameType.START, record)
         with self._lock:
+            start = bytes(_frame_into(self._buffer, FrameType.START, record))
             if not self._append(start):
                 raise _full()
             self._close_call(record)  # each attempt of a call begins it anew
@@ -194,13 +208,19 @@ class Journal:
             self._reserved += room
 
     def end(self, record: Record) -> None:
-        end = frame(FrameType.END, record)
         with self._lock:
-            if self._append(end):
+            if self._append(_frame_into(self._buffer, FrameType.END, record)):
                 self._has_ends = True
                 self._close_call(record)
+                self._keep_in_memory(record)
             else:
                 self._stranded.append(record)
+            if len(self._buffer) > _REUSED_BUFFER_BYTES:
+                self._buffer = bytearray()
+
+    def take_ended(self, path: Path) -> list[Record] | None:
+        """Return the records that ended in a sealed segment, once, or None if they must be read from the file."""
+        return self._last_sealed.pop(path, None)
 
     def stranded(self) -> list[Record]:
         """Return the records that could not be written to disk. Calls are refused until they are `rescued`."""
@@ -214,14 +234,17 @@ class Journal:
 
     def sealed(self) -> list[Path]:
         """Return the segments that are no longer written to, oldest first."""
-        return [path for path in segments_in(self.directory) if path != self._path]
+        self._sealed = [path for path in self._sealed if path.exists()]
+        return self._sealed.copy()
 
     def seal(self) -> None:
         """Start a new segment, if the current one holds anything to drain."""
         with self._lock:
             if self._has_ends:
-                retired = self._fd
+                retired, path, ended = self._fd, self._path, self._ended
                 self._start_segment()
+                self._sealed.append(path)
+                self._last_sealed = {path: ended}
                 self._retired_fds.append(retired)
 
     def sync(self) -> None:
@@ -263,8 +286,15 @@ class Journal:
         self._number += 1
         self._path, self._fd, self._size = path, fd, len(preamble)
         self._has_ends, self._is_dirty = False, True
+        self._ended: list[Record] | None = []
 
-    def _append(self, frame: bytes) -> bool:
+    def _keep_in_memory(self, record: Record) -> None:
+        if self._ended is not None and len(self._ended) < _RECORDS_IN_MEMORY and self._size <= _BYTES_IN_MEMORY:
+            self._ended.append(record)
+        else:
+            self._ended = None
+
+    def _append(self, frame: bytes | bytearray) -> bool:
         try:
             _write_all(self._fd, frame)
         except OSError as error:
@@ -286,7 +316,7 @@ def segments_in(directory: Path) -> list[Path]:
     return sorted(directory.glob(f"*{SUFFIX}"))
 
 
-def _write_all(fd: int, data: bytes) -> None:
+def _write_all(fd: int, data: bytes | bytearray) -> None:
     written = os.write(fd, data)
     while written < len(data):
         written += os.write(fd, data[written:])

@@ -100,7 +100,7 @@ class JournalWriter:
             self._drain.drain_segment(path)
         is_sealed = self._seal()
         for path in journal.sealed():
-            self._drain.drain_segment(path)
+            self._drain.drain_segment(path, journal.take_ended(path))
             self._wrote_at = began
         if is_sealed and not journal.stranded():
             self.written_until = began
