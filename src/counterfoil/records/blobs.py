@@ -44,7 +44,7 @@ class Blob(Struct, frozen=True, array_like=True, eq=False, gc=False):
     def of(cls, text: bytes, children: Sequence["Blob"] = ()) -> "Blob":
         if not children:
             return cls(blob_digest(text, ()), text, (), len(text))
-        size = len(text) + sum(child.size - 1 for child in children)
+        size = len(text) + sum([child.size for child in children]) - len(children)
         return cls(blob_digest(text, [child.digest for child in children]), text, tuple(children), size)
 
     def assemble(self) -> bytes:
@@ -73,9 +73,10 @@ class _List(NamedTuple):
     entries: list[Entry]
     ends: list[int]
     groups: list[_Group]  # of its entries
+    blob: Blob
 
 
-_NO_LIST = _List(b"", [], [], [])
+_NO_LIST = _List(b"", [], [], [], Blob.of(b""))
 
 
 class BodySplitter:
@@ -145,18 +146,25 @@ class BodySplitter:
     def _list(self, value: bytes, depth: int) -> Blob:
         is_outermost = depth == 1  # such as the messages and the tools
         earlier, known = self._known_start(memoryview(value)) if is_outermost else (_NO_LIST, 0)
+        if value == earlier.text:
+            return earlier.blob
         entries, ends = earlier.entries[:known], earlier.ends[:known]
         copied = ends[-1] if ends else 0
         for start, end in jsontext.element_spans(value, after=copied):
             entries.append((value[copied:start], self._split_cached(value[start:end], depth + 1)))
             ends.append(copied := end)
         groups = self._grouped(entries, [group for group in earlier.groups if group.end <= known])
+        blob = _joined(self._top_level(entries, groups), value[copied:])
         if is_outermost:
-            self._lists.put(value[:_KEY_BYTES], _List(value, entries, ends, groups), len(value) + 100 * len(ends))
+            self._lists.put(value[:_KEY_BYTES], _List(value, entries, ends, groups, blob), len(value) + 100 * len(ends))
+        return blob
+
+    def _top_level(self, entries: list[Entry], groups: list[_Group]) -> list[Entry]:
+        """Group the groups of these entries in turn, until few are left."""
         while groups:
             entries = [(b"", group.blob) for group in groups]
             groups = self._grouped(entries, [])
-        return _joined(entries, value[copied:])
+        return entries
 
     def _grouped(self, entries: list[Entry], first: list[_Group]) -> list[_Group]:
         """Group the entries that follow the `first` groups. A short list gets no groups."""

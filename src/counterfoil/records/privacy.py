@@ -33,6 +33,8 @@ _MAX_ALL_HEADERS = 16 << 10
 # Masked even with masking off, like the headers for keys, since a reader of the log could authenticate with them.
 _ALWAYS_MASKED = ("cookie", "set-cookie", "proxy-authorization", "x-amz-security-token")
 
+Secrets = tuple[tuple[str, bytes], ...]  # each with its spelling in a JSON string
+
 
 class PrivacyFilter(Struct, frozen=True, eq=False):
     """Masks and limits labels, headers and bodies according to the logging settings."""
@@ -40,14 +42,14 @@ class PrivacyFilter(Struct, frozen=True, eq=False):
     settings: LoggingSettings
     _masker: Masker
     _splitter: BodySplitter
-    _secrets: tuple[str, ...]
-    _callers_secrets: tuple[str, ...] = ()  # which the splitter, shared by all callers, does not know
+    _secrets: Secrets
+    _callers_secrets: Secrets = ()  # which the splitter, shared by all callers, does not know
 
     @classmethod
     def create(cls, settings: LoggingSettings, secrets: Iterable[str | None] = ()) -> "PrivacyFilter":
         """Build a filter. The given secrets are masked wherever they occur, whatever the settings."""
         masker = Masker(SecretNames(settings.sensitive_keys))
-        known = tuple(sorted(_long_enough(secrets), key=len, reverse=True))  # one may hold another
+        known = _to_mask(sorted(filter(None, secrets), key=len, reverse=True))  # one may hold another
         if settings.mask_sensitive_data:
             splitter = BodySplitter(lambda json: masker.json(_without(known, json)), masker.needs_its_name)
         else:
@@ -78,7 +80,7 @@ class PrivacyFilter(Struct, frozen=True, eq=False):
 
     def with_secrets(self, *secrets: str | None) -> "PrivacyFilter":
         """Return a filter that also masks a caller's own secrets."""
-        return PrivacyFilter(self.settings, self._masker, self._splitter, self._secrets, _long_enough(secrets))
+        return PrivacyFilter(self.settings, self._masker, self._splitter, self._secrets, _to_mask(secrets))
 
     def text(self, text: str) -> str:
         """Mask an id, a name, a path or a message that quotes one."""
@@ -184,7 +186,7 @@ class PrivacyFilter(Struct, frozen=True, eq=False):
         return self._masker.label(self._masker.text(self._without_known(text)))
 
     def _without_known(self, text: str) -> str:
-        for secret in self._secrets + self._callers_secrets:
+        for secret, _ in self._secrets + self._callers_secrets:
             if secret in text:
                 text = text.replace(secret, mask(secret))
         return text
@@ -241,13 +243,13 @@ def looks_like_real_key(key: str) -> bool:
     return len(key) >= MIN_SECRET and (len(key) >= 16 or key.startswith("sk-") or any(map(str.isdigit, key)))
 
 
-def _long_enough(secrets: Iterable[str | None]) -> tuple[str, ...]:
-    return tuple([secret for secret in secrets if secret and len(secret) >= MIN_SECRET])
+def _to_mask(secrets: Iterable[str | None]) -> Secrets:
+    return tuple([(secret, _in_json(secret)) for secret in secrets if secret and len(secret) >= MIN_SECRET])
 
 
-def _without(secrets: Iterable[str], json: bytes) -> bytes:
-    for secret in secrets:
-        if json.find(spelled := _in_json(secret)) >= 0:
+def _without(secrets: Secrets, json: bytes) -> bytes:
+    for secret, spelled in secrets:
+        if json.find(spelled) >= 0:
             json = json.replace(spelled, _in_json(mask(secret)))
     return json
 

@@ -18,7 +18,15 @@ from counterfoil.runs.errors import JobHandoff
 from counterfoil.runs.lease import JobLease
 from counterfoil.store.access.directory import read_quotas
 from counterfoil.store.database import Database
-from counterfoil.store.jobs.rows import Job, change_job, end_leases, find_job, lock_jobs, unfinished_jobs
+from counterfoil.store.jobs.rows import (
+    Job,
+    change_job,
+    end_leases,
+    find_job,
+    has_unfinished_jobs,
+    lock_jobs,
+    unfinished_jobs,
+)
 
 if TYPE_CHECKING:
     from counterfoil.runs.queue import Queue
@@ -84,6 +92,8 @@ class Dispatcher:
     def _dispatch(self) -> None:
         database, settings = self._worker.context.database, self._worker.settings
         with database.read() as connection:
+            if not has_unfinished_jobs(connection):
+                return
             unfinished, external = unfinished_jobs(connection), unfinished_jobs(connection, is_external=True)
         if external and time.monotonic() >= self._grace_until:
             from counterfoil.runs.external.jobs import end_if_abandoned

@@ -17,7 +17,7 @@ from counterfoil.store.database import Database, advance
 from counterfoil.store.jobs.schema import job_events, job_trials, jobs, leases
 from counterfoil.store.logs.append import record_from_row
 from counterfoil.store.logs.details import DetailsCodec
-from counterfoil.store.rows import joined_sum, select_by_ids, split_sum
+from counterfoil.store.rows import fetch, joined_sum, select_by_ids, split_sum
 from counterfoil.store.schema import RECORD_COLUMNS, SUMS, request_logs, usage_records
 from counterfoil.store.usage.totals import count_calls, count_unpriced
 
@@ -26,7 +26,8 @@ Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 Origin = Literal["plugin", "import"]
 Absence = Literal["erased", "expired"]
 
-_UNFINISHED = jobs.c.status.in_(("queued", "running"))
+_UNFINISHED_STATUSES = ("queued", "running")
+_UNFINISHED = jobs.c.status.in_(_UNFINISHED_STATUSES)
 _RERUN_OF = job_events.c.data["rerun_of"].as_string()  # in a rerun's first event
 
 TOKENS = tuple(name for name in SUMS if name.endswith("_tokens"))
@@ -139,6 +140,10 @@ def newest_jobs(
     page = select(jobs).where(*conditions).order_by(jobs.c.created_us.desc()).limit(limit).offset(offset)
     total = connection.execute(select(func.count()).select_from(jobs).where(*conditions)).scalar_one()
     return [Job(**row) for row in connection.execute(page).mappings()], total
+
+
+def has_unfinished_jobs(connection: Connection) -> bool:
+    return bool(fetch(connection, "SELECT 1 FROM jobs WHERE status IN (?, ?) LIMIT 1", *_UNFINISHED_STATUSES))
 
 
 def unfinished_jobs(connection: Connection, *, is_external: bool = False) -> list[Job]:
