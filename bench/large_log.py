@@ -30,6 +30,7 @@ RETENTIONS = ("log_retention_days", "usage_retention_days")
 def queries() -> list[tuple[str, str, int | None]]:
     """Each with its target in milliseconds, if it has one."""
     month_ago, week_ago = (f"{datetime.now(UTC) - timedelta(days):%Y-%m-%dT%H:%M:%S}" for days in (29.5, 7))
+    by_run = f"/api/logs/usage-stats?start_date={month_ago}&group_by=run"
     pages = {
         "no filter": "",
         "a model": "model=model-3",
@@ -43,10 +44,15 @@ def queries() -> list[tuple[str, str, int | None]]:
         *((f"Page: {name}", f"/api/logs?{query}", PAGE_MS) for name, query in pages.items()),
         ("Page: `search` for a word", "/api/logs?search=ticket999980", SEARCH_MS),
         ("Page: `search` for a request id", f"/api/logs?search={5123:026}", SEARCH_MS),
+        ("Page: `search` for a run's id", "/api/logs?search=run-7123", SEARCH_MS),
+        ("Page: `search` for a part of every run's id", "/api/logs?search=run-", SEARCH_MS),
+        ("Page: `search` for a part of most request ids", "/api/logs?search=7", SEARCH_MS),
         ("Usage: 30 days", f"/api/logs/usage-stats?start_date={month_ago}", USAGE_MS),
         ("Usage: 30 days of a tag", f"/api/logs/usage-stats?start_date={month_ago}&tag=team-1", USAGE_MS),
         ("Usage: 30 days, also by member", f"/api/logs/usage-stats?start_date={month_ago}&group_by=member", None),
-        ("Usage: 30 days, also by run", f"/api/logs/usage-stats?start_date={month_ago}&group_by=run", USAGE_MS),
+        ("Usage: 30 days, also by run", by_run, USAGE_MS),
+        ("Usage: 30 days of a member, also by run", f"{by_run}&user=member-2", USAGE_MS),
+        ("Usage: 30 days of a key, also by run", f"{by_run}&api_key=key-7", USAGE_MS),
     ]
 
 

@@ -33,7 +33,9 @@ _WAIT_SECONDS = 5
 _EXCLUSIVE_SECONDS = 30
 _POLL_SECONDS = 0.02
 _VACUUM_PAGES = 1000
-_VACUUMED_TABLES = "usage_records, request_logs, log_blocks, log_keywords, bodies, blobs, blob_links, blob_words"
+_VACUUMED_TABLES = (
+    "usage_records, request_logs, log_blocks, block_ids, log_keywords, bodies, blobs, blob_links, blob_words"
+)
 # PostgreSQL's classes for bad data, a broken constraint, a passed limit and a trigger's objection.
 _DATA_ERROR_STATES = ("22", "23", "54", "P0")
 

@@ -282,10 +282,24 @@ log_blocks = Table(  # see store/summaries
     Column("first_us", BigInteger, nullable=False),
     Column("last_us", BigInteger, nullable=False),
     Column("errors", Text, nullable=False),
-    Column("ids", Text, nullable=False),
+    Column("kinds", Text, nullable=False),  # of its log rows, packed like `block_ids`
+    Column("kind_indexes", Text, nullable=False),
 )
 
-run_totals = Table(  # the rows of `sums_query` for each block, by run and workspace
+block_ids = Table(  # see store/summaries/packing.py
+    "block_ids",
+    metadata,
+    Column("block", Integer, primary_key=True, autoincrement=False),
+    Column("name", Text, primary_key=True),  # of a column of `usage_records`
+    Column("characters", Text, nullable=False),
+    Column("longest", Integer, nullable=False),  # the length of its longest lines
+    Column("lowest", LargeBinary, nullable=False),  # of those lines, as bytes so that no collation applies
+    Column("highest", LargeBinary, nullable=False),
+    Column("lines", Text, nullable=False),
+    Column("indexes", Text, nullable=False),
+)
+
+run_totals = Table(  # the rows of `sums_query` for each block, by run, workspace and caller
     "run_totals",
     metadata,
     Column("run_id", Text),
@@ -299,8 +313,11 @@ run_totals = Table(  # the rows of `sums_query` for each block, by run and works
     *(Column(f"{name}_{half}", BigInteger) for name in MONEY_SUMS for half in ("high", "low")),
     Column("kind_id", BigInteger, nullable=False),  # of any one of its calls
     Column("block", Integer, nullable=False),
-    Index("run_totals_by_block", "block", "run_id", "workspace_id", "kind_id", "calls", "cost_high", "cost_low"),
-    Index("run_totals_by_run", "run_id"),
+    Column("scope", Integer, nullable=False),  # see store/summaries/run_sums.py
+    Index(
+        "run_totals_by_block", "block", "scope", "run_id", "workspace_id", "kind_id", "calls", "cost_high", "cost_low"
+    ),
+    Index("run_totals_by_run", "run_id", "scope"),
 )
 
 stored_objects = Table(

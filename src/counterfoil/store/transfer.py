@@ -24,10 +24,10 @@ from counterfoil.store.jobs.schema import archives, jobs
 from counterfoil.store.logs.schedule import Schedule, approve
 from counterfoil.store.rows import Row, in_batches, insert_rows
 from counterfoil.store.run_index.schema import findings, run_parts
-from counterfoil.store.schema import blobs, counters, log_blocks, metadata, run_totals
+from counterfoil.store.schema import blobs, block_ids, counters, log_blocks, metadata, run_totals
 
 _TRANSIENT = (nodes.name, shares.name, permits.name, run_parts.name, findings.name, device_logins.name)
-_SUMMARIES = (log_blocks.name, run_totals.name)  # a server builds them again
+_SUMMARIES = (log_blocks.name, block_ids.name, run_totals.name)  # a server builds them again
 _BATCH_BYTES = 1 << 20
 _INSERTED_ROWS = 200  # sqlite3 keeps its last statements, and a long one takes megabytes
 _FETCHED_ROWS = 500

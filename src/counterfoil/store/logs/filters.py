@@ -66,7 +66,7 @@ class LogFilter:
     score: ScoreFilter | None = None
     after_id: int | None = None
     ids: blocks.Range | None = None
-    among_ids: tuple[int, int] | None = None  # limits the search for words to this inclusive range of ids
+    among_ids: tuple[int, int] | None = None  # limits the scans of a search to this inclusive range of ids
     prices_closed_month: bool = False  # only the adjustments that give a closed month's calls a price
     corrects_before_us: int | None = None  # narrows `prices_closed_month` to the calls from before this time
     with_restricted: bool = True  # the log types that only admins and auditors may read
@@ -118,7 +118,8 @@ class LogFilter:
 
     def _candidates(self, connection: Connection, text: str) -> blocks.Candidates:
         after_id = max(self.after_id or 0, 0 if _may_be_providers_id(text) else self.scans_after_id or 0)
-        return self.candidates or blocks.candidates(connection, text, self.start_us, self.end_us, after_id)
+        names = [column.name for column in searched_ids(text)]
+        return self.candidates or blocks.candidates(connection, text, names, self.start_us, self.end_us, after_id)
 
     def has_unlisted_tags(self, connection: Connection) -> bool:
         """Tell whether it may match calls whose tags are only in their usage records."""
@@ -193,13 +194,13 @@ class LogFilter:
     def _search_queries(self, connection: Connection, text: str) -> Iterator[Select[int]]:
         """Yield a query for each place where the text may be."""
         where = self._candidates(connection, text)
+        where = where.among(blocks.blocks_in([self.among_ids])) if self.among_ids else where
         last_unread = max(self.after_id or 0, self.scans_after_id or 0)
 
         def containing(*columns: Column[str], after_id: int | None = last_unread) -> Select[int]:
             call_id = columns[0].table.c.id
-            # SQLite's LIKE ignores case by itself, and ten times faster than with lower().
-            tests = [each.contains if is_sqlite(connection) else each.icontains for each in columns]
-            query = select(call_id).where(or_(*(test(text, autoescape=True) for test in tests))).correlate(None)
+            query = select(call_id).where(has_text(connection, columns, text)).correlate(None)
+            query = query.where(call_id.between(*self.among_ids)) if self.among_ids else query
             return query.where(call_id > after_id) if after_id else query
 
         def equal_to(column: Column[str]) -> Select[int]:
@@ -209,13 +210,10 @@ class LogFilter:
         yield from map(equal_to, (_log.trace_id, *_usage["agent_id", "end_user"]))
         if self.scans_after_id:
             yield from map(equal_to, SEARCHED_IDS)
-        may_have_id = blocks.within(_usage.id, where.for_ids)
-        if _may_be_providers_id(text):
-            yield containing(*SEARCHED_IDS, _usage.provider_request_id).where(may_have_id)
-            if self.scans_after_id:
-                yield equal_to(_usage.provider_request_id).where(may_have_id)
-        else:
-            yield containing(*SEARCHED_IDS).where(may_have_id)
+        may_have_id = blocks.within(_usage.id, where.for_ids) & (_usage.kind_id + 0).in_(self.kind_ids())
+        yield containing(*searched_ids(text)).where(may_have_id)
+        if self.scans_after_id and _may_be_providers_id(text):
+            yield equal_to(_usage.provider_request_id).where(may_have_id)
         yield containing(log_keywords.c.words, after_id=self.after_id)
         are_few = sum(last - first for first, last in where.for_errors) < _FEW_RECORDS * where.last_id
         log_id, kind_id = (_log.id, _log.kind_id + 0) if are_few else (_log.id + 0, _log.kind_id)
@@ -240,6 +238,17 @@ class LogFilter:
         start = self.start_us or 0
         end = _LATEST_US // grains[0] * grains[0] if self.end_us is None else self.end_us + 1
         return list(_time_ranges(start, end, grains))
+
+
+def searched_ids(text: str) -> tuple[Column[str], ...]:
+    """Return the ids of which a text may be a part."""
+    return (*SEARCHED_IDS, _usage.provider_request_id) if _may_be_providers_id(text) else SEARCHED_IDS
+
+
+def has_text(connection: Connection, columns: Sequence[Column[str]], text: str) -> Condition:
+    # SQLite's LIKE ignores case by itself, and ten times faster than with lower().
+    tests = [each.contains if is_sqlite(connection) else each.icontains for each in columns]
+    return or_(*(test(text, autoescape=True) for test in tests))
 
 
 def _may_be_providers_id(text: str) -> bool:

@@ -1,8 +1,9 @@
 """Finds and counts the log rows that match a filter."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from operator import itemgetter
+from typing import NamedTuple
 
 from sqlalchemy import Connection, RowMapping, Select, func, select, true, tuple_
 
@@ -12,6 +13,8 @@ from counterfoil.store.database import counter_value, is_sqlite
 from counterfoil.store.logs.filters import Condition, LogFilter
 from counterfoil.store.rows import select_by_ids
 from counterfoil.store.schema import RECORD_COLUMNS, call_kinds, log_counts, request_logs, usage_records
+from counterfoil.store.summaries import blocks
+from counterfoil.store.summaries.counting import count_by_id
 
 Position = tuple[int, int]  # a row's timestamp and id
 Positions = Select[int, int]
@@ -26,6 +29,19 @@ _ROWS = usage_records.join(request_logs, _log.id == _usage.id)
 _ROWS_WITH_KINDS = _ROWS.join(call_kinds, _kind.id == _usage.kind_id + 0)
 
 
+class _Order(NamedTuple):
+    """The direction of a listing, and the position after which it starts. Calling it puts a query in that order."""
+
+    cursor: Position | None
+    is_oldest_first: bool = False
+
+    def __call__(self, query: Positions) -> Positions:
+        order = query.selected_columns
+        if self.cursor is not None:
+            query = query.where(tuple_(*order) > self.cursor if self.is_oldest_first else tuple_(*order) < self.cursor)
+        return query.order_by(*(column if self.is_oldest_first else column.desc() for column in order))
+
+
 def count(connection: Connection, filters: LogFilter) -> int:
     return sum(_count(connection, half) for half in _halves(connection, filters))
 
@@ -33,12 +49,7 @@ def count(connection: Connection, filters: LogFilter) -> int:
 def newest(
     connection: Connection, filters: LogFilter, limit: int, *, offset: int = 0, before: Position | None = None
 ) -> list[RowMapping]:
-    def in_order(query: Positions) -> Positions:
-        order = query.selected_columns
-        if before is not None:
-            query = query.where(tuple_(*order) < before)
-        return query.order_by(*(column.desc() for column in order))
-
+    in_order = _Order(before)
     found: list[Position] = []
     skipped = 0 if filters.search else offset
     for half in _halves(connection, filters):
@@ -47,10 +58,7 @@ def newest(
 
 
 def oldest(connection: Connection, filters: LogFilter, limit: int, *, after: Position) -> list[RowMapping]:
-    def in_order(query: Positions) -> Positions:
-        order = query.selected_columns
-        return query.where(tuple_(*order) > after).order_by(*order)
-
+    in_order = _Order(after, is_oldest_first=True)
     found = [
         position for half in _halves(connection, filters) for position in _first(connection, half, in_order, limit)
     ]
@@ -73,36 +81,43 @@ def written_after(connection: Connection, filters: LogFilter, limit: int, *, las
 def _halves(connection: Connection, filters: LogFilter) -> list[LogFilter]:
     """Split a search as `LogFilter.halves` does. A tag is looked for in the kinds alone if they all list theirs."""
     is_listed = filters.tag and not filters.has_unlisted_tags(connection)
-    return (replace(filters, tags_listed=True) if is_listed else filters).halves()
+    halves = (replace(filters, tags_listed=True) if is_listed else filters).halves()
+    return [half for half in halves if not filters.search or connection.scalar(half.kind_ids().limit(1)) is not None]
 
 
 def _first(
     connection: Connection,
     filters: LogFilter,
-    in_order: Callable[[Positions], Positions],
+    in_order: _Order,
     limit: int,
     offset: int = 0,
     *,
     by_time: bool = False,
 ) -> list[Position]:
-    found: list[Position] = []
-    if not (is_sqlite(connection) or filters.names_calls) and _has_few_kinds(connection, filters, by_time=by_time):
-        query = _first_of_each_kind(connection, filters, in_order, limit + offset)
+    def page(query: Positions) -> list[Position]:
         return list(connection.execute(in_order(query).limit(limit).offset(offset)))
-    for reach in (*_nearby(connection, filters, in_order), filters):
-        query = in_order(_positions(connection, reach, by_time=by_time)).limit(limit).offset(offset)
-        if len(found := list(connection.execute(query))) == limit:
-            break
-    return found
+
+    if not (is_sqlite(connection) or filters.names_calls) and _has_few_kinds(connection, filters, by_time=by_time):
+        return page(_first_of_each_kind(connection, filters, in_order, limit + offset))
+    for near in _nearby(connection, filters, in_order):
+        if len(found := page(_positions(connection, near, by_time=by_time))) == limit:
+            return found
+    if filters.search and filters.candidates:
+        # Most blocks may have the text, and the first few of them then fill the page.
+        cursor, is_oldest_first = in_order
+        from_us = cursor[0] if cursor else None
+        for some, others_us in blocks.nearest(connection, filters.candidates, from_us, is_oldest_first=is_oldest_first):
+            found = page(_positions(connection, replace(filters, candidates=some)))
+            if len(found) == limit and (found[-1][0] < others_us if is_oldest_first else found[-1][0] > others_us):
+                return found
+    return page(_positions(connection, filters, by_time=by_time))
 
 
 def _has_few_kinds(connection: Connection, filters: LogFilter, *, by_time: bool) -> bool:
     return connection.scalar(filters.kind_ids().offset(0 if by_time else _FEW_KINDS).limit(1)) is None
 
 
-def _first_of_each_kind(
-    connection: Connection, filters: LogFilter, in_order: Callable[[Positions], Positions], limit: int
-) -> Positions:
+def _first_of_each_kind(connection: Connection, filters: LogFilter, in_order: _Order, limit: int) -> Positions:
     """Select the first rows of each kind, as SQLite does by itself. PostgreSQL would walk the log for a rare kind."""
     kinds = filters.kind_ids().subquery()
     conditions = _log.kind_id == kinds.c.id, *filters.during(_log.timestamp_us), *filters.calls(connection)
@@ -110,9 +125,7 @@ def _first_of_each_kind(
     return select(*first.c).join_from(kinds, first, true())
 
 
-def _nearby(
-    connection: Connection, filters: LogFilter, in_order: Callable[[Positions], Positions]
-) -> Iterator[LogFilter]:
+def _nearby(connection: Connection, filters: LogFilter, in_order: _Order) -> Iterator[LogFilter]:
     """Narrow a search for a common word to the first calls. They usually fill a page, which avoids a large sort."""
     wordless = replace(filters, content=None, search=None)
     if wordless.names_calls or not any(is_common(connection, words) for words in filters.words):
@@ -129,6 +142,8 @@ def _count(connection: Connection, filters: LogFilter) -> int:
     def counted(calls: Positions) -> int:
         return connection.execute(calls.with_only_columns(func.count())).scalar_one()
 
+    if summed := count_by_id(connection, filters):
+        return summed.calls + counted(_positions(connection, summed.rest).where(summed.is_uncounted))
     if filters.names_calls or filters.of_sdk_record:
         return counted(_positions(connection, filters))
     total, kinds = 0, filters.kind_ids()

@@ -6,7 +6,7 @@ from sqlalchemy import Connection, inspect, text
 
 from counterfoil.core.errors import ConfigError
 
-HEAD = "0023"
+HEAD = "0024"
 _POSTGRES_LOCK = 0x636F756E74  # any number that is ours alone
 
 

@@ -5,15 +5,15 @@ from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Select, func, insert, literal, select
+from sqlalchemy import ColumnElement, Connection, case, func, insert, select
 
 from counterfoil.ledger.errors import Tampered
 from counterfoil.store.database import Database, counter_value
-from counterfoil.store.logs.filters import KINDS_WITH_OWN_TEXT, SEARCHED_IDS, SEARCHED_TEXTS, LogFilter
-from counterfoil.store.schema import log_blocks, request_logs, run_totals, usage_records
+from counterfoil.store.logs.filters import KINDS_WITH_OWN_TEXT, SEARCHED_TEXTS, has_default_correlation_id
+from counterfoil.store.schema import block_ids, log_blocks, request_logs, run_totals, usage_records
 from counterfoil.store.summaries import blocks
-from counterfoil.store.usage.readings import Reading
-from counterfoil.store.usage.reports import sums_query
+from counterfoil.store.summaries.packing import Packed
+from counterfoil.store.summaries.run_sums import run_sums
 
 _usage, _log, _block = usage_records.c, request_logs.c, log_blocks.c
 _TIMES = [run_totals.c.keys().index(name) for name in ("response_times", "ttfts")]
@@ -35,22 +35,24 @@ def summarize(database: Database, block: int) -> None:
             return
         has_own_text = _log.id.between(*ids), (_log.kind_id + 0).in_(KINDS_WITH_OWN_TEXT)
         errors = _lines(connection, SEARCHED_TEXTS, *has_own_text)
-        of_calls = _lines(connection, (*SEARCHED_IDS, _usage.provider_request_id), _usage.id.between(*ids))
-        connection.execute(insert(log_blocks).values((block, *_period(connection, block), errors, of_calls)))
-        connection.execute(insert(run_totals).from_select(run_totals.c.keys(), _run_totals(connection, block)))
+        kinds = _store_ids(connection, block)
+        connection.execute(insert(log_blocks).values((block, *_period(connection, block), errors, *kinds)))
+        connection.execute(insert(run_totals).from_select(run_totals.c.keys(), run_sums(connection, block)))
 
 
 def check_summaries(connection: Connection) -> None:
     """Raise `Tampered` unless the stored totals of runs are those of the usage records."""
     checked = 0
-    for block, *period in connection.execute(select(*_block["block", "first_us", "last_us"])).all():
+    # Only the summaries of an earlier schema lack kinds and scopes. Migrating deletes them.
+    periods = select(*_block["block", "first_us", "last_us"]).where(_block.kinds.is_not(None))
+    for block, *period in connection.execute(periods).all():
         stored = _comparable(connection.execute(select(run_totals).filter_by(block=block)))
-        expected = _comparable(connection.execute(_run_totals(connection, block)))
+        expected = _comparable(connection.execute(run_sums(connection, block)))
         if stored != expected or period != _period(connection, block):
             first_id, last_id = blocks.ids_of(block, block)
             raise Tampered(f"The totals of runs do not fit the usage records with the ids {first_id} to {last_id}.")
         checked += stored.total()
-    if checked != connection.scalar(select(func.count()).select_from(run_totals)):
+    if checked != connection.scalar(select(func.count(run_totals.c.scope))):
         raise Tampered("A row of run_totals belongs to no block.")
 
 
@@ -68,10 +70,27 @@ def _lines(
     return func.lower("\n".join(filter(None, dict.fromkeys(values))))
 
 
-def _run_totals(connection: Connection, block: int) -> Select[*tuple[Any, ...]]:
-    filters = LogFilter(ids=blocks.ids_of(block, block))
-    query = sums_query(connection, Reading(filters, 0, 0, 2**62), ["run", "workspace_id"])
-    return query.add_columns(func.min(_usage.kind_id), literal(block))
+def _store_ids(connection: Connection, block: int) -> Packed:
+    """Store a block's ids, and return the kinds of its log rows in the same order."""
+    # A correlation id that is a part of the request id would match nothing more.
+    correlation_id = case((~has_default_correlation_id(usage_records), _usage.correlation_id)).label("correlation_id")
+    columns = [correlation_id, *_usage["request_id", "session_id", "provider_request_id"]]
+    query = select(_log.kind_id, *columns).outerjoin_from(usage_records, request_logs, _log.id == _usage.id)
+    rows = connection.execute(query.where(_usage.id.between(*blocks.ids_of(block, block)))).all()
+    for place, column in enumerate(columns, 1):
+        if any(values := [row[place] or "" for row in rows]):
+            packed = Packed.of(values)
+            lines = blocks.lower(connection, packed.lines)
+            connection.execute(insert(block_ids).values((block, column.name, *_limits(lines), lines, packed.indexes)))
+    return Packed.of([str(row.kind_id or "") for row in rows])
+
+
+def _limits(lines: str) -> tuple[str, int, bytes, bytes]:
+    """Return the characters in some ids, the length of the longest, and the lowest and the highest of that length."""
+    ids = lines.split("\n")
+    length = max(map(len, ids))
+    longest = [each for each in ids if len(each) == length]
+    return "".join(sorted(set(lines))), length, min(longest).encode(), max(longest).encode()
 
 
 def _comparable(rows: Iterable[Sequence[Any]]) -> Counter[tuple[Any, ...]]:

@@ -12,6 +12,7 @@ from counterfoil.store.logs.filters import Condition, LogFilter
 from counterfoil.store.rows import SPLIT, in_batches
 from counterfoil.store.schema import log_blocks, run_totals
 from counterfoil.store.summaries import blocks
+from counterfoil.store.summaries.run_sums import OF_KEY, OF_MEMBER, scopes_for
 from counterfoil.store.usage.reports import UsageGroup, as_usage_group, moved_prices, period_groups, usage_groups
 
 BY = ("run", "workspace")
@@ -32,7 +33,7 @@ def top_runs(connection: Connection, filters: LogFilter, limit: int) -> TopRuns:
         return TopRuns(period_groups(connection, filters, BY))
 
     parts = list(_of_other_blocks(connection, filters, summarized))
-    of_kind = (_total.kind_id + 0).in_(filters.kind_ids())
+    of_kind = _total.scope.in_(scopes_for(filters)) & (_total.kind_id + 0).in_(filters.kind_ids())
     # The runs that have other calls too are all read, so enough must be ranked to leave `limit` without them.
     wanted = {run for run, _ in (part.group for part in parts)}
     ranked, total = _ranked(connection, limit + len({part.group for part in parts}), _total.block.in_(usable), of_kind)
@@ -48,7 +49,8 @@ def top_runs(connection: Connection, filters: LogFilter, limit: int) -> TopRuns:
 
 def _can_answer(filters: LogFilter) -> bool:
     """Tell whether a filter either matches all the calls in a row of totals or none."""
-    equal = {name: value for name, value in filters.equal.items() if name in ("log_type", "workspace_id")}
+    alike = ("log_type", "workspace_id", *OF_MEMBER, *OF_KEY)
+    equal = {name: value for name, value in filters.equal.items() if name in alike}
     same = ("start_us", "end_us", "zone", "workspace", "with_restricted", "with_non_calls", "with_transfers")
     return filters == replace(LogFilter(equal), **{name: getattr(filters, name) for name in same})
 
@@ -76,7 +78,7 @@ def _ranked(connection: Connection, limit: int, *chosen: Condition) -> tuple[lis
 
 def _stored(connection: Connection, run_ids: Collection[str], *chosen: Condition) -> Iterator[UsageGroup]:
     names = {number: workspace.name for number, workspace in read_workspaces(connection).items()}
-    query = select(*list(_total)[:-2]).where(*chosen)
+    query = select(*list(_total)[:-3]).where(*chosen)
     for of_runs in (_total.run_id.is_(None), *map(_total.run_id.in_, in_batches(run_ids))):
         for run_id, workspace_id, *sums in connection.execute(query.where(of_runs)).all():
             yield as_usage_group((run_id, names.get(workspace_id)), sums)
