@@ -49,9 +49,7 @@ class PrivacyFilter(Struct, frozen=True, eq=False):
     def create(cls, settings: LoggingSettings, secrets: Iterable[str | None] = ()) -> "PrivacyFilter":
         """Build a filter. The given secrets are masked wherever they occur, whatever the settings."""
         masker = Masker(SecretNames(settings.sensitive_keys))
-        known = _to_mask(
-            sorted([secret for secret in secrets if secret], key=len, reverse=True)
-        )  # one may hold another
+        known = tuple(sorted(_to_mask(secrets), key=lambda each: -len(each[0])))  # one may hold another
         if settings.mask_sensitive_data:
             splitter = BodySplitter(lambda json: masker.json(_without(known, json)), masker.needs_its_name)
         else:
