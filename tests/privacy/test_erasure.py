@@ -68,6 +68,8 @@ def test_erased_content_is_gone_from_every_sink_and_the_rest_stays(start, provid
 
 def test_an_erasure_must_name_one_thing_that_exists(gateway):
     assert code_of(erase(gateway, request_id="none")) == (404, "log_not_found")
+    for mistyped in ({"run": "none"}, {"end_user": "nobody"}):
+        assert "check the spelling" in erase(gateway, **mistyped).json()["note"]
     assert code_of(erase(gateway, member="nobody")) == (404, "member_not_found")
     assert {erase(gateway, **whose).status_code for whose in ({}, {"run": ""}, {"run": "a", "member": "admin"})} == {
         422

@@ -95,9 +95,11 @@ class RetentionService(RetentionEnforcer):
             result, (jobs, held_jobs) = self._carry_out(stored)
             files, is_reclaimed = self._clear_files([stored]), self._purger.reclaim_space()
         held = held_fields(result.held, held_jobs)
+        has_matched = result.calls or held or jobs
         notes = {
             f"{held.pop('note', '')} Erase again once no hold applies.": held,
             f"The artifacts of {jobs:,} job{'s' * (jobs > 1)} go too: at once, or when a running one ends.": jobs,
+            "No stored call with content matches it. If you expected one, check the spelling.": not has_matched,
             "Other calls contain some of the same content, and keep it.": result.shared_blobs,
             "A long read or a full disk keeps old pages in the database's files. Erase again later.": not is_reclaimed,
             f"These files could not be cleared, and may hold some of it: {', '.join(files)}.": files,
