@@ -222,6 +222,20 @@ def test_a_job_has_the_scores_of_its_report_in_the_list_and_is_sorted_and_filter
     assert list(jobs(score="quality=0.6")) == ["job-2"]
 
 
+def test_the_score_of_a_superseded_trial_neither_sorts_nor_filters_its_job(database):
+    context = operator(database)
+    add_ended_job(database, "job-1", [("a", "lost", 1, None, 0), ("a", "failed", 1, 0, 0.8)])
+    add_ended_job(database, "job-1-again", [("a", "lost", 1, 1, 1), ("a", "failed", 1, 1, 0)], rerun_of="job-1")
+    add_ended_job(database, "job-2", [("a", "lost", 1, 1, 0.6)])
+
+    def means(**filters):
+        return [job["score_means"]["quality"] for job in list_values(context, RunListQuery(**filters))["jobs"]["items"]]
+
+    assert means(sort="lowest:quality") == [[0.6], [0.9], [0.9]]
+    assert means(score="quality=0.9") == [[0.9], [0.9]]
+    assert means(score="quality<0.7") == [[0.6]]
+
+
 def test_a_job_that_outlived_its_usage_records_says_when_they_were_deleted(database):
     ended_job(database, "job-a", days=40)
     write(database, looping("run", 1, days=40, labels=Labels("run", "0" * 32, "job-a", "trial-1")))

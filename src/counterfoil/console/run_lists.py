@@ -1,5 +1,6 @@
 """The lists of jobs and runs, and the fields that sort and filter those and a job's trials."""
 
+from dataclasses import replace
 from decimal import Decimal
 from types import MappingProxyType
 from typing import Annotated, Self, cast
@@ -15,7 +16,7 @@ from counterfoil.console.page import PageDep, pages_for
 from counterfoil.core import money
 from counterfoil.logs.query import ScoreCondition, Text
 from counterfoil.records.scores import ScoreFilter
-from counterfoil.runs.reports import with_report_scores
+from counterfoil.runs.reports import superseded_trials, with_report_scores
 from counterfoil.runs.schemas import JobQuery
 from counterfoil.runs.service import JobService
 from counterfoil.runs.timelines import listing
@@ -114,7 +115,11 @@ def list_values(context: ServiceContext, filters: RunListQuery) -> dict[str, obj
 
 def _jobs(context: ServiceContext, filters: RunListQuery, find: str) -> JsonObject:
     query = JobQuery(status=filters.status, page=filters.page, page_size=_JOBS_PER_PAGE)
-    jobs = JobService(context).listing(query, prefix=find, ranking=filters.ranking if filters.is_ranked else None)
+    ranking = filters.ranking
+    if ranking.score_names:
+        with context.database.snapshot() as connection:
+            ranking = replace(ranking, superseded=superseded_trials(connection, context.caller, ranking.score_names))
+    jobs = JobService(context).listing(query, prefix=find, ranking=ranking if filters.is_ranked else None)
     with context.database.snapshot() as connection:
         return jobs | {"items": [with_report_scores(connection, context.caller, job) for job in jobs["items"]]}
 

@@ -1,7 +1,7 @@
 """Reads a job's stored trials, merged with those of its reruns, as the values that a report is built from."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import fields
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,7 +17,7 @@ from counterfoil.runs.scores import agent_of, score_fields, to_trial
 from counterfoil.runs.service import JobService
 from counterfoil.store.database import Connection
 from counterfoil.store.jobs import rows
-from counterfoil.store.scores import trial_scores
+from counterfoil.store.scores import jobs_with_trial_scores, trial_scores
 from counterfoil.wire.jsontext import JsonObject
 
 Row = TypeVar("Row", rows.Job, rows.TrialRow)
@@ -52,10 +52,7 @@ def with_report_scores(connection: Connection, caller: Caller, status: JsonObjec
 
     It gains `has_reruns`, and `score_means`: each agent's mean of what people and models gave its trials, by name.
     """
-    jobs = [
-        _JobTrials(each, rows.read_trials(connection, each.id), defaultdict(Counter), trial_scores(connection, each.id))
-        for each in rows.with_reruns(connection, status["job_id"], **own(caller))
-    ]
+    jobs = _without_usage(connection, caller, status["job_id"])
     reported = {(each.agent, each.model): each for each in build_report(_merge(jobs)).agents}
     agents = {row.name: reported[agent_of(each.job, row), row.model] for each in jobs for row in each.trials}
     means = defaultdict(list)
@@ -67,6 +64,23 @@ def with_report_scores(connection: Connection, caller: Caller, status: JsonObjec
     if result := status["result"]:
         result = result | {"agents": [each | scores.get(each["name"], {}) for each in result["agents"]]}
     return status | {"result": result, "has_reruns": len(jobs) > 1, "score_means": dict(means)}
+
+
+def superseded_trials(connection: Connection, caller: Caller, names: Collection[str]) -> frozenset[tuple[str, str]]:
+    """Return the job and trial ids of the trials that have one of these scores, but that no report counts."""
+    found = set()
+    for original in rows.rerun_originals(connection, jobs_with_trial_scores(names, own(caller))):
+        for trial in _merge(_without_usage(connection, caller, original)).trials:
+            if trial.is_superseded and trial.job and trial.id and not trial.scores.keys().isdisjoint(names):
+                found.add((trial.job, trial.id))
+    return frozenset(found)
+
+
+def _without_usage(connection: Connection, caller: Caller, job_id: str) -> list[_JobTrials]:
+    return [
+        _JobTrials(each, rows.read_trials(connection, each.id), defaultdict(Counter), trial_scores(connection, each.id))
+        for each in rows.with_reruns(connection, job_id, **own(caller))
+    ]
 
 
 def proved_trials(jobs: Sequence[ProvedJob]) -> TrialSet:

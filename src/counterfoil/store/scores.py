@@ -103,6 +103,11 @@ def trial_scores(connection: Connection, job_id: str) -> dict[str, dict[str, Sco
     return summarize_by(found, "trial")
 
 
+def jobs_with_trial_scores(names: Collection[str], owner: Owner) -> Select[str]:
+    """Select the ids of the jobs in which a trial has a score with one of these names."""
+    return select(_score.run_id).where(_score.name.in_(names), _score.trial != "", *_matching(owner)).distinct()
+
+
 def numeric_names(connection: Connection, owner: Owner) -> list[str]:
     """Return the names by which runs can be sorted."""
     query: Select[str] = select(_score.name).where(_score.value.is_not(None), *_matching({"request_id": "", **owner}))

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Text, cast, delete, func, insert, literal, or_, select, update
+from sqlalchemy import ColumnElement, Connection, Select, Text, cast, delete, func, insert, literal, or_, select, update
 
 from counterfoil.core.loops import LoopGuardMode
 from counterfoil.records.log_types import BILLED_TYPES, CORRECTION_TYPES
@@ -163,6 +163,14 @@ def original_id_of(job_id: ColumnElement[str]) -> ColumnElement[str]:
     """Return `original_job_id` as SQL."""
     rerun_of = select(_RERUN_OF).where(job_events.c.job_id == job_id, job_events.c.id == 1).scalar_subquery()
     return func.coalesce(rerun_of, job_id)
+
+
+def rerun_originals(connection: Connection, among: Select[str]) -> Sequence[str]:
+    """Return the ids of the jobs that have been rerun, if they or one of their reruns are `among` these."""
+    selected = among.subquery()
+    query = select(_RERUN_OF).where(job_events.c.id == 1, _RERUN_OF.is_not(None))
+    originals = set(connection.scalars(select(original_id_of(selected.c[0]))))
+    return [job_id for job_id in connection.scalars(query.distinct()) if job_id in originals]
 
 
 def with_reruns(connection: Connection, job_id: str, **equal: object) -> list[Job]:

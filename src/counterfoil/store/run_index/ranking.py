@@ -12,6 +12,7 @@ from sqlalchemy import (
     Select,
     Subquery,
     Text,
+    bindparam,
     cast,
     func,
     select,
@@ -43,6 +44,11 @@ class Ranking:
     finding: str | None = None  # a kind, or `ANY_KIND`
     score: ScoreFilter | None = None
     min_cost: int | None = None  # picodollars
+    superseded: frozenset[tuple[str, str]] = frozenset()  # the job and trial ids whose scores do not count
+
+    @property
+    def score_names(self) -> set[str]:
+        return {self.score_name, self.score.name if self.score else ""} - {""}
 
     @property
     def kind(self) -> str | None:
@@ -111,7 +117,7 @@ def _ranked(
     if ranking.min_cost is not None:
         query = query.where(cost >= float(ranking.min_cost))
     if ranking.score:
-        matches = _matches(ranking.score, owner, is_job=is_job)
+        matches = _matches(ranking.score, ranking, owner, is_job=is_job)
         query = query.join(matches, _same_run(matches, run_id, workspace_id))
     if ranking.finding or ranking.order == "findings":
         found = _findings(owner, ranking.kind, is_job=is_job)
@@ -119,7 +125,7 @@ def _ranked(
         if ranking.order == "findings":
             return query.order_by(found.c.cost.desc().nulls_last(), found.c.number.desc())
     if ranking.score_name:
-        each = _means(ranking.score_name, owner, is_job=is_job).c
+        each = _means(ranking.score_name, ranking, owner, is_job=is_job).c
         extreme = (func.min if ranking.order == "lowest" else func.max)(each.mean).label("mean")
         means = select(each.run_id, each.workspace_id, extreme).group_by(each.run_id, each.workspace_id).subquery()
         order = means.c.mean.asc() if ranking.order == "lowest" else means.c.mean.desc()
@@ -127,26 +133,29 @@ def _ranked(
     return query.order_by(cost.desc().nulls_last()) if ranking.order == "cost" else query
 
 
-def _matches(wanted: ScoreFilter, owner: Owner, *, is_job: bool) -> Subquery:
+def _matches(wanted: ScoreFilter, ranking: Ranking, owner: Owner, *, is_job: bool) -> Subquery:
     """Select the runs or jobs that have the label or the name, or one of whose means compares as is wanted."""
     found = []
     if wanted.label or not wanted.comparison:
         by_name = scored(wanted._replace(number=None), _score.run_id, _score.workspace_id)
         found.append(by_name.where(_score.request_id == "", *matching(scores, owner)))
     if wanted.number is not None:
-        each = _means(wanted.name, owner, is_job=is_job).c
+        each = _means(wanted.name, ranking, owner, is_job=is_job).c
         compares = COMPARISONS[wanted.comparison](each.mean, wanted.number)
         found.append(select(each.run_id, each.workspace_id).where(compares).distinct())
     return union(*found).subquery()
 
 
-def _means(name: str, owner: Owner, *, is_job: bool) -> Subquery:
+def _means(name: str, ranking: Ranking, owner: Owner, *, is_job: bool) -> Subquery:
     """Select each run's mean of a score. A job whose trials have the score has a mean for each agent instead."""
     named = _score.name == name, _score.value.is_not(None), IS_IN_FORCE, _score.request_id == ""
     means = select(_score.run_id, _score.workspace_id, MEAN.label("mean")).where(*named, *matching(scores, owner))
     means = means.group_by(_score.run_id, _score.workspace_id)
     if not is_job:
         return means.subquery()
+    # Written into the statement, since there may be more than it can have parameters.
+    superseded = bindparam(None, sorted(map("/".join, ranking.superseded)), Text, expanding=True, literal_execute=True)
+    means = means.where((_score.run_id + "/" + _score.trial).not_in(superseded))
     by_agent = _agent_means(means.add_columns(_score.trial).group_by(_score.trial).subquery()).cte()
     return union_all(select(by_agent), means.where(_score.run_id.not_in(select(by_agent.c.run_id)))).subquery()
 
