@@ -153,6 +153,13 @@ class HttpConnection(HttpToolsProtocol):
             self._close_at = self.last_read_at + self._limits.idle_seconds
         super().on_message_complete()
 
+    def on_response_complete(self) -> None:
+        if self.pipeline or self.transport.is_closing():
+            super().on_response_complete()
+        else:  # where uvicorn would set a timer
+            self._close_at = self.loop.time() + self._limits.idle_seconds
+            self.flow.resume_reading()
+
     def connection_lost(self, exc: Exception | None) -> None:
         self._end_head()
         super().connection_lost(exc)

@@ -126,7 +126,6 @@ async def serve_during(
         proxy_headers=False,
         server_header=False,
         date_header=False,
-        timeout_keep_alive=limits.idle_seconds,
     )
     config.load()
     loop, state = asyncio.get_running_loop(), Connections(limits)
