@@ -101,6 +101,7 @@ class Engine:
             "PATH": f"{tools}/programs:{tools}/usr/sbin:{self.env['PATH']}",
             "LD_LIBRARY_PATH": ":".join(map(str, libraries)),
             "XTABLES_LIBDIR": str(libraries[0] / "xtables"),
+            "GOGC": "400",  # the engine starts a copy of itself for each file that it copies
         }
         # With a PID namespace of its own, nothing outlives the shell, and the shell ends when its input closes.
         command = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-c", START]

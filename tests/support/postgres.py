@@ -58,6 +58,7 @@ class Postgres:
     def start(self):
         settings = f"-p {self.port} -c listen_addresses=127.0.0.1 -c unix_socket_directories= -c fsync=off"
         settings += " -c full_page_writes=off -c wal_level=minimal -c max_wal_senders=0"
+        settings += " -c autovacuum=off"  # it would visit the database of every past test once a minute
         self.run("pg_ctl", "start", "--wait", "-l", self.folder / "log", "-o", settings)
         return self
 
