@@ -6,6 +6,7 @@ from hypothesis import settings
 
 from counterfoil.store.database import open_database
 from tests.support import sqlite
+from tests.support.clock import Clock
 from tests.support.docker import Engine
 from tests.support.gateway import Gateway, config_for
 from tests.support.postgres import Postgres
@@ -49,6 +50,10 @@ def _needs_full_size(item):
 def pytest_collection_modifyitems(items):
     items[:] = size([item for item in items if not _needs_full_size(item)], full=items)
     items.sort(key=lambda item: [not item.nodeid.startswith(path) for path in LONGEST])
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the modules stay for good, and pytest would scan them several times as it ends
 
 
 @pytest.fixture(scope="session")
@@ -132,8 +137,13 @@ def database(database_url, tmp_path):
 
 @pytest.fixture(scope="module", params=DATABASES)
 def any_gateway(request, provider_server, tmp_path_factory):
-    """One gateway for a module's tests, on each database in turn. The module's `gateway_env()` may add variables."""
+    """One gateway for a module's tests, on each database in turn.
+
+    The module's `gateway_env()` may add variables. With `AT_NOON = True` there, the gateway's clock starts at noon.
+    """
     folder = tmp_path_factory.mktemp(request.param)
     env = {"COUNTERFOIL_DATABASE_URL": _new_database(request, folder), **getattr(request.module, "gateway_env", dict)()}
+    if getattr(request.module, "AT_NOON", False):
+        env |= Clock(folder).env
     with Gateway(folder, config_for(provider_server.url), env=env) as running:
         yield _checking_responses(running)

@@ -39,7 +39,9 @@ from tests.support.sdk_records import sent
 from tests.support.sizes import size
 
 gateway_env = harbor_env
+AT_NOON = True  # many pages name today's date, and are compared with what they showed earlier
 
+MONTH = time.strftime("%Y-%m", time.gmtime())
 IN_THE_RUN = {"x-correlation-id": "nightly", "session-id": "thread"}
 RECORD = sent(event_metadata={"session_id": "nightly"})
 FILTERS = {"run": "nightly", "correlation_id": "nightly", "session_id": "thread", "api_key": "ci", "find": "night"}
@@ -155,7 +157,7 @@ def values(route, ids):
     is_of_a_job = re.search("artifact|cancel|report", path)
     page_id = ids["request_id"] if path.startswith("/logs") else ids["job_id"] if is_of_a_job else "nightly"
     same = {"run_id": "nightly", "a": "nightly", "b": "thread", "seq": 1, "path": "job.json", "part": "row"}
-    same["month"] = "2025-11" if path.endswith("/close") else time.strftime("%Y-%m", time.gmtime())
+    same["month"] = "2025-11" if path.endswith("/close") else MONTH
     same |= {"from": 1, "hold_id": 1} | ({"after_id": 0} if path == "/logs/tail" else {})
     same |= {"provider": "mock"} if "reconcile" in path else {}
     same |= {"tag": "project=atlas"} if "budgets" in path else {}

@@ -5,30 +5,16 @@ import pytest
 from counterfoil.core.clock import DAY_US, now_us
 from counterfoil.core.ids import new_ulid
 from tests.support.budgets import MODELS, dime, spend_of, statuses, uses_its_limit
+from tests.support.clock import Clock
 from tests.support.gateway import eventually
 from tests.support.records import record, write
 from tests.support.sinks import database_of, query
-
-SHIFTED_CLOCK = """
-import pathlib, time
-
-real = time.time_ns
-time.time_ns = lambda: real() + int(pathlib.Path(__file__).with_name("shift_us").read_text()) * 1000
-"""
 
 
 @pytest.fixture
 def shift(tmp_path):
     """Moves the clock of a gateway that has `tmp_path` on its PYTHONPATH by so many days."""
-    (tmp_path / "sitecustomize.py").write_text(SHIFTED_CLOCK)
-    until_noon = DAY_US // 2 - now_us() % DAY_US  # so that no test crosses midnight
-
-    def shift(days):
-        (tmp_path / "next").write_text(str(until_noon + days * DAY_US))
-        (tmp_path / "next").replace(tmp_path / "shift_us")
-
-    shift(0)
-    return shift
+    return Clock(tmp_path).shift
 
 
 def test_each_day_keeps_its_own_spend_across_jumps_and_restarts(start, provider, shift, database_url, tmp_path):
