@@ -422,6 +422,34 @@ async def test_a_server_without_tls_fails_the_handshake(network):
     assert "handshake failed" in await network.client(url.replace("http:", "https:")).failure()
 
 
+@on_a_network
+async def test_a_failed_handshake_goes_on_to_the_next_address(network, monkeypatch):
+    async def plain(peer):
+        peer.write(OK)
+        await silent(peer)
+
+    async def reset(peer):
+        await peer.reader.read(1)
+        peer.reset()
+
+    servers = [await network.serve(plain), await network.serve(reset)]
+    servers.append(await network.serve(answering(OK), tls=True, name="models.example"))
+    ports = [int(url.rpartition(":")[2]) for url, _ in servers]
+
+    async def look_up(loop, host, port, **options):
+        found = ports if host == "models.example" else [port]
+        return [(socket.AF_INET, socket.SOCK_STREAM, 6, "", ("127.0.0.1", each)) for each in found]
+
+    monkeypatch.setattr(uvloop.Loop, "getaddrinfo", look_up)
+    assert await network.client("https://models.example").get() == b"ok"
+    assert [len(peers) for _, peers in servers] == [1, 1, 1]
+
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        ports[1:] = [not_listening.getsockname()[1]]
+        assert "handshake failed" in await network.client("https://models.example").failure()
+
+
 async def tunnel(peer):
     async def copy(reader, writer):
         while data := await reader.read(1 << 16):

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib import import_module
 from urllib.parse import urlsplit
 
 from counterfoil.core.errors import ConfigError
@@ -22,7 +23,8 @@ class Webhook:
 
     async def post(self, body: bytes, media_type: str) -> str | None:
         """Post once, and return None or the reason for a failure, such as "it answered with status 500"."""
-        import aiohttp  # which is slow to load, and many servers have no webhook
+        await asyncio.to_thread(import_module, "aiohttp")  # it is slow to load, and many servers have no webhook
+        import aiohttp
 
         from counterfoil.upstream.aiohttp_errors import describe_error
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from counterfoil.config import Config
@@ -36,4 +37,5 @@ class SingleSignOnLoader:
 
     async def recheck_forever(self) -> None:
         await self._is_set_up.wait()
+        await asyncio.to_thread(import_module, "counterfoil.oidc.service")  # which would hold up calls
         await self.get().recheck_forever()

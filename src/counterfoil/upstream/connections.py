@@ -7,10 +7,9 @@ import time
 from base64 import b64encode
 from collections import defaultdict
 from collections.abc import AsyncIterator
-from functools import cached_property
 from typing import Any, NamedTuple, cast
 
-import aiohappyeyeballs
+from aiohappyeyeballs import start_connection
 from yarl import URL
 
 from counterfoil.upstream.response import HttpResponse, NoResponse
@@ -127,6 +126,8 @@ class ConnectionPool:
         self._idle: defaultdict[Origin, dict[Connection, None]] = defaultdict(dict)  # oldest first
         self._sweep_timer: asyncio.TimerHandle | None = None
         self._lookups: dict[tuple[str, int], tuple[float, asyncio.Task[Any]]] = {}
+        self._tls_context: ssl.SSLContext | None = None
+        self._loading_tls = asyncio.Lock()
 
     def take_idle(self, origin: Origin) -> Connection | None:
         idle = self._idle[origin]
@@ -189,6 +190,7 @@ class ConnectionPool:
     async def _connect_through(self, proxy: URL, connection: Connection) -> None:
         assert proxy.raw_host and proxy.port is not None
         origin = connection.origin
+        tls = await self._tls() if origin.is_tls else None
         try:
             await self._dial(connection, Origin(proxy.scheme == "https", proxy.raw_host, proxy.port))
             if origin.is_tls:
@@ -197,16 +199,30 @@ class ConnectionPool:
             raise
         except (OSError, NoResponse):
             raise NoResponse(_PROXY_FAILED) from None
-        if origin.is_tls:
+        if tls:
             start_tls = asyncio.get_running_loop().start_tls
-            secured = await start_tls(connection.transport, connection, self._tls, **self._tls_options(origin))
+            secured = await start_tls(connection.transport, connection, tls, **self._tls_options(origin))
             connection.transport = cast(asyncio.Transport, secured)
 
     async def _dial(self, connection: Connection, to: Origin) -> None:
+        """Connect to the first of a host's addresses that accepts, and that completes the handshake if there is one."""
         addresses = await self._look_up(to.host, to.port)
-        options = {"ssl": self._tls, **self._tls_options(to)} if to.is_tls else {}
-        connected = await aiohappyeyeballs.start_connection(addresses, happy_eyeballs_delay=_NEXT_ADDRESS_SECONDS)
-        await asyncio.get_running_loop().create_connection(lambda: connection, sock=connected, **options)
+        options = {"ssl": await self._tls(), **self._tls_options(to)} if to.is_tls else {}
+        loop, failures = asyncio.get_running_loop(), []
+        for first in range(len(addresses)):
+            try:
+                sock = await start_connection(addresses[first:], happy_eyeballs_delay=_NEXT_ADDRESS_SECONDS)
+            except OSError as error:
+                failures.append(error)
+                break
+            try:
+                await loop.create_connection(lambda: connection, sock=sock, **options)
+                return
+            except (ssl.SSLError, ConnectionError) as error:
+                if isinstance(error, ssl.SSLCertVerificationError):
+                    raise  # the operator must learn of it, and it is seldom the fault of one address
+                failures.append(error)
+        raise failures[0]
 
     async def _look_up(self, host: str, port: int) -> Any:
         """Return a host's addresses, each of them first in turn. A burst of new connections shares one look-up."""
@@ -223,11 +239,17 @@ class ConnectionPool:
         # The handshake's own limit must not come first, or it would be reported as another failure.
         return {"server_hostname": to.host.rstrip("."), "ssl_handshake_timeout": self._connect_seconds + 1}
 
-    @cached_property
-    def _tls(self) -> ssl.SSLContext:
-        context = ssl.create_default_context()
-        context.set_alpn_protocols(["http/1.1"])
-        return context
+    async def _tls(self) -> ssl.SSLContext:
+        async with self._loading_tls:
+            self._tls_context = self._tls_context or await asyncio.to_thread(_load_tls_context)
+        return self._tls_context
+
+
+def _load_tls_context() -> ssl.SSLContext:
+    """Read the trusted certificates, which is too slow for the event loop."""
+    context = ssl.create_default_context()
+    context.set_alpn_protocols(["http/1.1"])
+    return context
 
 
 def describe_connect_error(error: Exception) -> str:

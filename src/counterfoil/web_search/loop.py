@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from itertools import islice
 from types import MappingProxyType
 from typing import Any
@@ -64,7 +65,8 @@ class Backends:
 
     async def search(self, settings: WebSearch, query: str, domains: Domains) -> list[Result]:
         """Return the results, or raise an `HttpError` that quotes neither the query nor the backend's response."""
-        import aiohttp  # which is slow to load, and many servers never search
+        await asyncio.to_thread(import_module, "aiohttp")  # it is slow to load, and many servers never search
+        import aiohttp
 
         try:
             async with asyncio.timeout(settings.timeout_seconds):
