@@ -10,6 +10,7 @@ from fastapi.routing import iter_route_contexts
 
 from counterfoil.api.app import build_api
 from counterfoil.api.permissions import RULES, GuardedRoute, Rule
+from counterfoil.api.routers import routers_for
 from tests.support.harbor import harbor_env
 from tests.support.people import add_member, bearer, logged_in
 from tests.support.runs import ended, submit, upload
@@ -77,6 +78,11 @@ def test_every_route_has_a_rule_and_every_rule_a_route():
     routes = list(iter_route_contexts(build_api(backend=None).routes))
     assert all(isinstance(route.original_route, GuardedRoute) for route in routes)
     assert sorted(f"{method} {route.path_format}" for route in routes for method in route.methods) == sorted(RULES)
+
+
+def test_every_route_is_among_those_that_are_loaded_for_its_path():
+    for route in build_api(backend=None).routes:
+        assert route in build_api(None, routers_for(route.path_format)).routes
 
 
 def test_a_route_with_no_rule_cannot_be_built():

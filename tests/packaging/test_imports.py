@@ -55,7 +55,7 @@ def test_a_command_does_not_load_libraries_that_it_does_not_need(code, unneeded)
     assert unneeded.intersection(loaded) == set()
 
 
-def test_a_new_server_that_gets_only_model_calls_and_health_checks_loads_nothing_else(start, provider):
+def test_a_new_server_loads_only_what_its_requests_need(start, provider):
     def loaded():
         return set(re.findall(r"^import time:.*\| +(\S+)$", gateway.output, re.M))
 
@@ -64,7 +64,7 @@ def test_a_new_server_that_gets_only_model_calls_and_health_checks_loads_nothing
     assert CHAT.call(gateway).is_success
     libraries = {"aiohttp", "alembic", "dbos", "fastapi", "jinja2", "opentelemetry", "psycopg", "yaml"}
     libraries |= {"sqlalchemy.dialects.postgresql"}
-    features = {"admin.schemas", "billing", "runs.harbor", "scanning"}
+    features = {"admin.schemas", "billing", "cli.runs", "runs.harbor", "scanning"}
     features |= {"wire.bedrock.meter", "wire.gemini.meter", "wire.translate.fields"}
     assert loaded() & (libraries | {f"counterfoil.{name}" for name in features}) == set()
 
@@ -72,3 +72,8 @@ def test_a_new_server_that_gets_only_model_calls_and_health_checks_loads_nothing
     for probe in probes:
         assert gateway.http.get(probe.url, headers={"content-length": "0"}).json() == probe.json()
     assert "fastapi" in loaded()
+
+    gateway.http.post("/api/api-keys", json={"name": "new"}).raise_for_status()
+    gateway.http.get("/api/logs").raise_for_status()
+    unused = {"aiohttp", "jinja2", "yaml", "counterfoil.runs.harbor", "counterfoil.billing.reconcile"}
+    assert loaded() & unused == set()

@@ -1,28 +1,14 @@
 """Builds the FastAPI application from the route modules."""
 
+from collections.abc import Iterable
+from pkgutil import resolve_name
+
 from fastapi import FastAPI
 
 from counterfoil import __version__
-from counterfoil.api import (
-    adjustments,
-    admin,
-    alerts,
-    budgets,
-    external_jobs,
-    legal_holds,
-    logs,
-    openapi,
-    ops,
-    reconcile,
-    recordings,
-    sandbox,
-    scores,
-    sdk,
-    statements,
-    transcripts,
-)
 from counterfoil.api.backend import Backend
 from counterfoil.api.errors import handle_errors
+from counterfoil.api.routers import ALL_ROUTERS
 
 
 def bare_app(backend: Backend) -> FastAPI:
@@ -40,30 +26,11 @@ def bare_app(backend: Backend) -> FastAPI:
     return app
 
 
-def build_api(backend: Backend) -> FastAPI:
-    """Return the application that serves the API."""
+def build_api(backend: Backend, routers: Iterable[str] = ALL_ROUTERS) -> FastAPI:
+    """Return an application that serves the API, or a part of it. It imports the modules of its routers."""
     app = bare_app(backend)
     handle_errors(app)
-    # Routes are matched in order, so the busiest come first.
-    for router in (
-        *(sdk.router, ops.monitoring, sandbox.router, external_jobs.router, logs.router),
-        *(admin.logins, admin.keys, admin.members, admin.workspaces, admin.run_stops, admin.tracing),
-        *(
-            transcripts.router,
-            logs.ledger,
-            statements.router,
-            reconcile.router,
-            recordings.router,
-            adjustments.router,
-            scores.router,
-            budgets.router,
-            legal_holds.router,
-            ops.config,
-            ops.mcp,
-            alerts.router,
-            ops.batches,
-            openapi.router,
-        ),
-    ):
-        app.router.routes += router.routes  # `include_router` would build each again, during the first calls
+    for name in routers:
+        # `include_router` would build each route again, during the first calls.
+        app.router.routes += resolve_name(f"counterfoil.api.{name}").routes
     return app

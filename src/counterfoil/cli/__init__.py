@@ -1,38 +1,17 @@
 """The `counterfoil` command, with a module for each command or group.
 
-Every start imports all of these modules, so each command imports its heavy dependencies only when it runs.
+The help imports all of these modules, so each command imports its heavy dependencies only when it runs.
 """
 
 import sys
 from collections import Counter
-from collections.abc import Callable
+from pkgutil import resolve_name
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
 from counterfoil import __version__
-from counterfoil.cli import (
-    adjustments,
-    budgets,
-    export,
-    imports,
-    keys,
-    legal_holds,
-    login,
-    logs,
-    maintenance,
-    members,
-    prices,
-    providers,
-    reconcile,
-    record,
-    retention,
-    runs,
-    serve,
-    statement,
-    verify,
-)
 from counterfoil.cli.terminal import printable
 from counterfoil.core.errors import CounterfoilError
 
@@ -49,43 +28,44 @@ def _options(
     """A gateway that meters, records and proves every model call."""
 
 
-_COMMANDS: dict[str, Callable[..., None]] = {
-    "serve": serve.serve,
-    "demo": serve.demo,
-    "worker": serve.worker,
-    "sidecar": serve.sidecar,
-    "record": record.record,
-    "replay": record.replay,
-    "login": login.login,
-    "logs": logs.logs,
-    "usage": logs.usage,
-    "statement": statement.statement,
-    "reconcile": reconcile.reconcile,
-    "reprice": adjustments.reprice,
-    "adjust": adjustments.adjust,
-    "batches": maintenance.batches,
-    "export": export.export,
-    "verify": verify.verify,
-    "backup": maintenance.backup,
-    "restore": maintenance.restore,
-    "move": maintenance.move,
-    "erase": retention.erase,
-    "sweep": retention.sweep,
-    "retention": retention.retention,
-    "recover-admin": keys.recover_admin,
+# Each is a module of this package and a function in it.
+_COMMANDS = {
+    "serve": "serve:serve",
+    "demo": "serve:demo",
+    "worker": "serve:worker",
+    "sidecar": "serve:sidecar",
+    "record": "record:record",
+    "replay": "record:replay",
+    "login": "login:login",
+    "logs": "logs:logs",
+    "usage": "logs:usage",
+    "statement": "statement:statement",
+    "reconcile": "reconcile:reconcile",
+    "reprice": "adjustments:reprice",
+    "adjust": "adjustments:adjust",
+    "batches": "maintenance:batches",
+    "export": "export:export",
+    "verify": "verify:verify",
+    "backup": "maintenance:backup",
+    "restore": "maintenance:restore",
+    "move": "maintenance:move",
+    "erase": "retention:erase",
+    "sweep": "retention:sweep",
+    "retention": "retention:retention",
+    "recover-admin": "keys:recover_admin",
 }
 _GROUPS = {
-    "keys": keys.commands,
-    "members": members.member_commands,
-    "workspaces": members.workspace_commands,
-    "budgets": budgets.commands,
-    "legal-holds": legal_holds.commands,
-    "prices": prices.commands,
-    "providers": providers.commands,
-    "import": imports.commands,
-    "runs": runs.commands,
-    "ledger": verify.ledger_commands,
-    "nodes": maintenance.node_commands,
+    "keys": "keys:commands",
+    "members": "members:member_commands",
+    "workspaces": "members:workspace_commands",
+    "budgets": "budgets:commands",
+    "legal-holds": "legal_holds:commands",
+    "prices": "prices:commands",
+    "providers": "providers:commands",
+    "import": "imports:commands",
+    "runs": "runs:commands",
+    "ledger": "verify:ledger_commands",
+    "nodes": "maintenance:node_commands",
 }
 
 
@@ -96,9 +76,9 @@ def application(*selected: str) -> typer.Typer:
     names = [*_COMMANDS, *_GROUPS]
     for name in [name for name in selected if name in names] or names:
         if name in _COMMANDS:
-            app.command(name)(_COMMANDS[name])
+            app.command(name)(resolve_name(f"{__name__}.{_COMMANDS[name]}"))
         else:
-            app.add_typer(_GROUPS[name](), name=name)
+            app.add_typer(resolve_name(f"{__name__}.{_GROUPS[name]}")(), name=name)
     _refuse_repeats(app)
     return app
 

@@ -83,7 +83,7 @@ def build_pages(backend: Backend) -> FastAPI:
     handle_errors(app, _error_page)
     for section in _SECTIONS:
         for router in section.ROUTERS:
-            app.include_router(router)
+            app.router.routes += router.routes  # `include_router` would build each again
     app.mount("/static/{digest}", StaticFiles(directory=_STATIC))  # any digest: another node may have sent the page
     return app
 

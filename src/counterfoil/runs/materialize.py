@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from counterfoil.config.runs import JobSettings
 from counterfoil.runs.archives import unpack
 from counterfoil.runs.context import WorkerContext
 from counterfoil.runs.errors import RunError
-from counterfoil.runs.harbor.tasks import task_from_instruction
+from counterfoil.runs.harbor.tasks import file_name, task_from_instruction
 from counterfoil.runs.lease import JobLease
 from counterfoil.runs.schemas import JobSpec
 from counterfoil.store.jobs.artifacts import ArtifactStore, find_archive
@@ -46,10 +45,6 @@ def materialize(worker: WorkerContext, lease: JobLease, spec: JobSpec, directory
         except RunError as error:
             raise RunError(error.error_type, f"Task `{name}`: {error}") from None
     return tasks
-
-
-def file_name(text: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_-]+", "-", text)[:48].strip("-") or "unnamed"
 
 
 def _from_archive(worker: WorkerContext, lease: JobLease, spec: JobSpec, directory: Path) -> dict[str, Path]:

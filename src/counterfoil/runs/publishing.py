@@ -16,10 +16,10 @@ from counterfoil.formats.job_artifacts import MANIFEST, RECEIPT, STATUS, build_m
 from counterfoil.formats.sidecar import PAYLOADS, STATS, SidecarFiles
 from counterfoil.records.record import CapturedCall, Record
 from counterfoil.runs.context import WorkerContext, job_logger
+from counterfoil.runs.harbor.tasks import file_name
 from counterfoil.runs.harbor.transcripts import mask_transcripts
 from counterfoil.runs.harbor.trial import mask_keys
 from counterfoil.runs.lease import JobLease
-from counterfoil.runs.materialize import file_name
 from counterfoil.runs.status import audit_job, build_status
 from counterfoil.sidecar.admission import SpendTracker
 from counterfoil.sidecar.inference import Inference

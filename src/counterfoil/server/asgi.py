@@ -9,6 +9,7 @@ from functools import partial
 from starlette.types import ASGIApp
 
 from counterfoil.api.backend import Backend
+from counterfoil.api.routers import routers_for
 from counterfoil.console.paths import is_page
 from counterfoil.core.clock import now_us
 from counterfoil.core.errors import HttpError
@@ -103,30 +104,30 @@ def preflight_headers(info: RequestInfo, allowed_origins: Collection[str]) -> Ra
     ]
 
 
-class _LazyApp:
-    """An application that is built for its first request, since many servers get only model calls."""
+class _LazyApps:
+    """The console and the parts of the API. Each is built for its first request, since a server uses few of them."""
 
-    def __init__(self, build: Callable[[], ASGIApp]) -> None:
-        self._build = build
-        self._app: ASGIApp | None = None
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._apps: dict[tuple[str, ...] | None, ASGIApp] = {}  # by their routers, which are None for the console
         self._building = asyncio.Lock()
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with self._building:
-            self._app = self._app or await asyncio.to_thread(self._build)
-        await self._app(scope, receive, send)
+    async def find(self, path: str) -> ASGIApp:
+        routers = None if is_page(path) else routers_for(path)
+        if routers not in self._apps:
+            async with self._building:
+                if routers not in self._apps:
+                    self._apps[routers] = await asyncio.to_thread(self._build, routers)
+        return self._apps[routers]
 
+    def _build(self, routers: tuple[str, ...] | None) -> ASGIApp:
+        if routers is None:
+            from counterfoil.console.app import build_console
 
-def _api(backend: Backend) -> ASGIApp:
-    from counterfoil.api.app import build_api
+            return build_console(self._backend)
+        from counterfoil.api.app import build_api
 
-    return build_api(backend)
-
-
-def _console(backend: Backend) -> ASGIApp:
-    from counterfoil.console.app import build_console
-
-    return build_console(backend)
+        return build_api(self._backend, routers)
 
 
 class AsgiRouter:
@@ -147,8 +148,7 @@ class AsgiRouter:
         self._mcp = mcp
         self._backend = backend
         self._protocols = get_registry()
-        self._api = _LazyApp(partial(_api, backend))
-        self._console = _LazyApp(partial(_console, backend))
+        self._apps = _LazyApps(backend)
         self._trusted_proxies = trusted_proxies
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -177,7 +177,7 @@ class AsgiRouter:
             await send(message)
 
         scope["state"] = {"info": info}
-        app = self._console if is_page(info.path) else self._api
+        app = await self._apps.find(info.sent_path)
         return await app(scope, receive, send_with_headers)
 
     def _passed_probe(self, info: RequestInfo, scope: Scope) -> bytes | None:

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 import tomllib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -68,6 +69,10 @@ class TaskRequirements:
     has_timeout: bool
     hosts: list[str]  # those that it lists in any of its allowed_hosts
     tests_may_use_network: bool
+
+
+def file_name(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]+", "-", text)[:48].strip("-") or "unnamed"
 
 
 def task_from_instruction(instruction: str, directory: Path) -> None:
