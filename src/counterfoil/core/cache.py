@@ -1,5 +1,7 @@
 """A cache whose size is limited in bytes."""
 
+import threading
+from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Generic, TypeVar
 
@@ -9,24 +11,31 @@ _ENTRY_BYTES = 400
 
 
 class SizedCache(Generic[Value]):
-    """A thread-safe cache with two generations. When the newer one is full, the older one is dropped."""
+    """A thread-safe cache that drops its least recently used entries.
 
-    def __init__(self, generation_bytes: int) -> None:
-        self._generation_bytes = generation_bytes
-        self._newer: dict[Hashable, tuple[Value, int]] = {}
-        self._older: dict[Hashable, tuple[Value, int]] = {}
+    It drops them one by one, so that a full cache keeps a steady size. An allocator does not give back a peak.
+    """
+
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+        self._entries: OrderedDict[Hashable, tuple[Hashable, Value, int]] = OrderedDict()
         self._bytes = 0
+        self._lock = threading.Lock()
 
     def get(self, key: Hashable) -> Value | None:
-        if entry := self._newer.get(key):
-            return entry[0]
-        return self.put(key, *entry) if (entry := self._older.get(key)) else None
+        with self._lock:
+            if not (entry := self._entries.get(key)):
+                return None
+            self._entries.move_to_end(entry[0])  # the stored key is found without comparing its bytes again
+            return entry[1]
 
     def put(self, key: Hashable, value: Value, size: int) -> Value:
-        if size < self._generation_bytes:
-            _, replaced = self._newer.get(key, (None, -_ENTRY_BYTES))
-            self._newer[key] = value, size
-            self._bytes += size - replaced
-            if self._bytes > self._generation_bytes:
-                self._older, self._newer, self._bytes = self._newer, {}, 0
+        if (size := size + _ENTRY_BYTES) <= self._max_bytes:
+            with self._lock:
+                if replaced := self._entries.pop(key, None):
+                    self._bytes -= replaced[2]
+                self._entries[key] = key, value, size
+                self._bytes += size
+                while self._bytes > self._max_bytes:
+                    self._bytes -= self._entries.popitem(last=False)[1][2]
         return value

@@ -25,7 +25,7 @@ _MAX_DEPTH = 8  # the data of an image in a tool's result
 _USUAL_GROUP = 8
 _LARGEST_GROUP = 32
 _KEY_BYTES = 8 << 10  # the start of a list, which identifies a conversation in the cache
-_GENERATION_BYTES = 8 << 20
+_CACHE_BYTES = 8 << 20
 
 # Stored JSON has no NaN of its own, so a NaN in each hole makes the parser call back for its value.
 _MARK = b"NaN"
@@ -91,8 +91,8 @@ class BodySplitter:
         self.clear_caches()
 
     def clear_caches(self) -> None:
-        self._blobs = SizedCache[Blob](2 * _GENERATION_BYTES)
-        self._lists = SizedCache[_List](_GENERATION_BYTES)
+        self._blobs = SizedCache[Blob](2 * _CACHE_BYTES)
+        self._lists = SizedCache[_List](_CACHE_BYTES)
 
     def split(self, value: bytes, depth: int = 0) -> Blob:
         """Split `value`, which must be valid JSON."""

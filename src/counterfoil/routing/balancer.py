@@ -16,7 +16,7 @@ from counterfoil.routing.limits import DeploymentLimits
 
 logger = logging.getLogger(__name__)
 
-_MAX_RUNS = 50_000
+_MAX_RUNS = 10_000  # about 4 MB. The log has the others
 _IDLE_SECONDS = 3600  # after which most prompt caches have expired
 _LOG_TIMEOUT_SECONDS = 0.5
 

@@ -1,7 +1,6 @@
 """Opens listening sockets, with TLS if asked, and serves HTTP on them with uvicorn."""
 
 import asyncio
-import ctypes
 import errno
 import logging
 import resource
@@ -22,7 +21,7 @@ from counterfoil.gateway.client import Send
 from counterfoil.gateway.request_body import BodyReader, Receive
 from counterfoil.gateway.request_info import Scope
 from counterfoil.server.connections import ConnectionLimits, Connections, HttpConnection
-from counterfoil.server.process import Shutdown
+from counterfoil.server.process import Shutdown, tune_allocator
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +30,6 @@ Listeners = Mapping[socket.socket, ssl.SSLContext | None]
 Result = TypeVar("Result")
 _POLL_SECONDS = 0.02
 _BACKLOG = 2048
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of glibc
 _MAX_OPEN_FILES = 10_240  # the most that macOS allows
 
 
@@ -113,7 +111,7 @@ async def serve_during(
     """Serve HTTP until `work` returns. Calls still open after the grace period are cancelled and recorded."""
     if owns_process:
         _allow_more_files()
-        _return_large_blocks()
+        tune_allocator()
     limits = limits or ConnectionLimits()
     config = uvicorn.Config(
         app,
@@ -171,10 +169,3 @@ def _allow_more_files() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     target = _MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else hard
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, target), hard))
-
-
-def _return_large_blocks() -> None:
-    """Have glibc give large freed blocks back. Otherwise every thread keeps the memory of the bodies that it had."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 2 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 8 << 20)

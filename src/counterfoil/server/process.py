@@ -1,9 +1,10 @@
-"""Sets up a server process: its own log on standard error, as text or JSON lines, and a graceful shutdown.
+"""Sets up a server process: its allocator, its own log on standard error, and a graceful shutdown.
 
 This is apart from `listener` so that a worker need not import uvicorn.
 """
 
 import asyncio
+import ctypes
 import json
 import logging
 import re
@@ -21,10 +22,23 @@ serving: ContextVar[Callable[[], Mapping[str, str]]] = ContextVar("serving", def
 _EXPECTED = ("ASGI callable returned without completing", "Unsupported upgrade request", "No supported WebSocket")
 _FIELDS = ("correlation_id", "job_id", "request_id", "otel_trace_id", "method", "route", "status", "duration_ms")
 _PLAIN = re.compile(r"[\w./:{}-]+", re.ASCII)
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # of glibc
 
 SHORT_GRACE_SECONDS = 3
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 FORCE_SIGNAL = signal.SIGUSR1
+
+
+def tune_allocator() -> None:
+    """Have glibc give large freed blocks back, and use one heap for the threads that start from now on.
+
+    With a heap for each thread, what one thread frees is of no use to the others, and each heap stays at its own peak.
+    Python's threads take turns anyway.
+    """
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 2 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 8 << 20)
+        mallopt(_M_ARENA_MAX, 1)
 
 
 def start_logging(log_format: str = "text", level: str | None = None) -> None:

@@ -16,7 +16,7 @@ from counterfoil.config import load_config
 from counterfoil.core.errors import ConfigError, CounterfoilError
 from counterfoil.server.node import NodeOptions, run_node
 from counterfoil.server.options import Options, Ports, check_config, open_ports
-from counterfoil.server.process import FORCE_SIGNAL, STOP_SIGNALS, start_logging
+from counterfoil.server.process import FORCE_SIGNAL, STOP_SIGNALS, start_logging, tune_allocator
 from counterfoil.store.database import is_shared
 
 logger = logging.getLogger(__name__)
@@ -25,6 +25,7 @@ _RETRY_SECONDS = 1
 
 
 def serve(options: Options) -> None:
+    tune_allocator()  # before any thread starts
     start_logging(options.log_format, options.log_level)
     if options.workers > 1 and not is_shared(options.database_url):
         raise ConfigError("--workers: several workers can share only a PostgreSQL database. Pass its --database-url.")

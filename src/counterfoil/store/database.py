@@ -53,6 +53,8 @@ class Database:
         self.location = url.database if url.drivername == "sqlite" else url.set(query={}).render_as_string()
         self._engine = _sqlite_engine(url, read_only) if url.drivername == "sqlite" else _postgres_engine(url)
         self.is_shared = url.drivername != "sqlite"  # other servers may be using it
+        # Writers take turns, so they share one connection, which keeps its cached pages and its long statements.
+        self._write_engine = self._engine if self.is_shared else _sqlite_engine(url, read_only)
         self._write_lock = None if self.is_shared else threading.Lock()
         self._queue_engine = _postgres_engine(url) if self.is_shared else None  # it connects only when it is used
         self.threads = DatabaseThreads()
@@ -102,7 +104,7 @@ class Database:
 
     @contextmanager
     def write(self) -> Iterator[Connection]:
-        with self._write_turn(), translate_errors(), self._engine.begin() as connection:
+        with self._write_turn(), translate_errors(), self._write_engine.begin() as connection:
             if is_sqlite(connection):
                 # A transaction that starts as a reader fails, without waiting, if another has written since.
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
@@ -178,6 +180,7 @@ class Database:
     def close(self) -> None:
         self.threads.close()
         self._engine.dispose()
+        self._write_engine.dispose()
         if self._queue_engine:
             self._queue_engine.dispose()
 

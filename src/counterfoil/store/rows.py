@@ -33,7 +33,17 @@ def fetch(connection: Connection, query: str, *values: object) -> Sequence[Any]:
 def fetch_among(connection: Connection, query: str, values: Iterable[object], *first: object) -> Iterator[Any]:
     """Run a query that ends in `IN` over `values`, in batches. `first` fills its earlier placeholders."""
     for batch in in_batches(values):
+        batch += batch[:1] * (_padded(len(batch)) - len(batch))
         yield from fetch(connection, f"{query} ({','.join('?' * len(batch))})", *first, *batch)
+
+
+def _padded(count: int) -> int:
+    """Round up to a power of two, so that a statement comes in few lengths.
+
+    sqlite3 keeps the last 128 statements of a connection, each with the values that it last had. With a statement for
+    every size of batch, that can be hundreds of megabytes.
+    """
+    return 1 << (count - 1).bit_length()
 
 
 def select_by_ids(connection: Connection, query: Select[*tuple[Any, ...]], ids: Iterable[object]) -> Iterator[Any]:
@@ -50,15 +60,17 @@ def insert_rows(connection: Connection, table: TableClause, rows: Sequence[Row],
     columns = zip(table.columns.keys(), zip(*rows, strict=True), strict=True)
     filled = {name: values for name, values in columns if values.count(None) < len(rows)}
     width, trimmed = len(filled), zip(*filled.values(), strict=True)
-    start = f"INSERT INTO {table.name} ({', '.join(filled)}) VALUES"
+    start = f"INSERT INTO {table.name} ({', '.join(filled)})"
     if connection.dialect.name == "postgresql":
-        connection.exec_driver_sql(f"{start} ({', '.join(['%s'] * width)}) {ending}", list(trimmed))
+        connection.exec_driver_sql(f"{start} VALUES ({', '.join(['%s'] * width)}) {ending}", list(trimmed))
         return
     # sqlite3's executemany gives up the GIL for every row, and then waits for the event loop to yield it.
     placeholders = f"({','.join('?' * width)})"
-    for batch in in_batches(trimmed, _MAX_SQLITE_VALUES // width):
-        statement = f"{start} {','.join([placeholders] * len(batch))} {ending}"
-        connection.exec_driver_sql(statement, tuple(chain.from_iterable(batch)))
+    for batch in in_batches(trimmed, _padded(_MAX_SQLITE_VALUES // width) // 2):
+        length = _padded(len(batch))
+        statement = f"{start} SELECT * FROM (VALUES {','.join([placeholders] * length)}) LIMIT ? {ending}"
+        padding = (0,) * (width * (length - len(batch)))
+        connection.exec_driver_sql(statement, (*chain.from_iterable(batch), *padding, len(batch)))
 
 
 def add_to_rows(connection: Connection, table: Table, rows: Sequence[Row]) -> None:

@@ -21,7 +21,7 @@ _SPOKEN_FIELDS = ("system", "instructions", *_PROMPT_FIELDS)
 _NOT_PARAMETERS = frozenset({"model", "tools", *_SPOKEN_FIELDS})
 _MAX_PARAMETER = 1024  # bytes
 _LIST_NAME = re.compile(rb'[{,]\s*"(messages|input|tools)"\s*:\s*\Z')
-_GENERATION_BYTES = 8 << 20
+_CACHE_BYTES = 8 << 20
 _BYTES_PER_MESSAGE = 500
 
 
@@ -50,7 +50,7 @@ class PromptWriter:
         self.clear()
 
     def clear(self) -> None:
-        self._groups = SizedCache[_Group](_GENERATION_BYTES)
+        self._groups = SizedCache[_Group](_CACHE_BYTES)
 
     def write(self, path: str, body: Blob, *, with_messages: bool) -> Prompt:
         """Write a request. A marker that replaces one, such as `_truncated`, is passed on as it is."""

@@ -19,7 +19,7 @@ from counterfoil.wire.request import ModelRequest, may_hide_or_name_files
 
 _SHORTEST = 16 << 10  # bytes. A shorter request is read as quickly as it is looked up
 _KEY_BYTES = 8 << 10
-_GENERATION_BYTES = 8 << 20
+_CACHE_BYTES = 8 << 20
 _BYTES_PER_MESSAGE = 200
 _MAX_MESSAGES = 5000
 _PLACEHOLDER = b"[0"  # stands for the start of a list
@@ -42,11 +42,11 @@ class RecentTurns:
         self.clear()
 
     def clear(self) -> None:
-        self._turns = SizedCache[_Turn](_GENERATION_BYTES)
+        self._turns = SizedCache[_Turn](_CACHE_BYTES)
 
     def parse(self, owner: Hashable, body: bytes, parse: Callable[[bytes], ModelRequest]) -> ModelRequest:
         """Return what `parse` makes of a body. Only earlier requests of the same `owner` are consulted."""
-        if not _SHORTEST <= len(body) < _GENERATION_BYTES // 2:
+        if not _SHORTEST <= len(body) < _CACHE_BYTES // 2:
             return parse(body)
         turns, key = self._turns, (owner, body[:_KEY_BYTES])
         known = _shared_start(earlier, body) if (earlier := turns.get(key)) else None

@@ -7,9 +7,22 @@ counts once. Joining two such texts adds them up. Durations are rounded to steps
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
-from sqlalchemy import BigInteger, ColumnElement, Connection, FromClause, and_, case, cast, func, select
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Connection,
+    FromClause,
+    Select,
+    and_,
+    bindparam,
+    case,
+    cast,
+    func,
+    select,
+)
 
 from counterfoil.core.budget import LONGEST_WINDOW_DAYS, RUN_PREFIX, AccountId, Charge, Spent
 from counterfoil.core.clock import DAY_US, HOUR_US
@@ -247,18 +260,24 @@ def _spend_sums(record: Record) -> tuple[int, ...]:
 
 def read_spend(connection: Connection, today: int, *names: str) -> list[Spent]:
     """Read the spend of the named accounts or, with no names, of all but runs. `today` is in UTC."""
-    day = case((_spent.day >= today - LONGEST_WINDOW_DAYS, _spent.day), else_=0).label("since")
-    counts = func.sum(_spent.calls), func.sum(_spent.unpriced_calls)
-    totals = (*split_sum(_spent.amount), *counts, *split_sum(_spent.adjustments))
-    query = (
-        select(_spent.account, _spent.reset_us, day, *totals)
-        .where(_spent.account.in_(names) if names else ~_spent.account.startswith(RUN_PREFIX))
-        .group_by(_spent.account, _spent.reset_us, "since")
-    )
+    rows = connection.execute(_spend_query(bool(names)), {"first_day": today - LONGEST_WINDOW_DAYS, "names": names})
     return [
         Spent(AccountId(account, reset_us), since, joined_sum(high, low), int(calls), int(unpriced), joined_sum(*rest))
-        for account, reset_us, since, high, low, calls, unpriced, *rest in connection.execute(query)
+        for account, reset_us, since, high, low, calls, unpriced, *rest in rows
     ]
+
+
+@cache
+def _spend_query(is_by_name: bool) -> Select[*tuple[Any, ...]]:
+    """Build it once. Every run with a budget starts with it, and a built query is freed only by the cycle collector."""
+    day = case((_spent.day >= bindparam("first_day"), _spent.day), else_=0).label("since")
+    counts = func.sum(_spent.calls), func.sum(_spent.unpriced_calls)
+    totals = (*split_sum(_spent.amount), *counts, *split_sum(_spent.adjustments))
+    return (
+        select(_spent.account, _spent.reset_us, day, *totals)
+        .where(_spent.account.in_(bindparam("names")) if is_by_name else ~_spent.account.startswith(RUN_PREFIX))
+        .group_by(_spent.account, _spent.reset_us, "since")
+    )
 
 
 def read_adjusted_spend(connection: Connection) -> dict[AccountId, dict[int, int]]:
