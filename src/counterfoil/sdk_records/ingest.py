@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
@@ -234,13 +234,13 @@ class BatchIngester:
 
 def _read(body: bytes, privacy: PrivacyFilter) -> tuple[list[SdkFields], list[str]]:
     mask = cache(privacy.text)  # the records of a batch repeat their labels
-
-    def masked(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {name: masked(each) for name, each in value.items()}
-        if isinstance(value, list):
-            return list(map(masked, value))
-        return mask(value) if isinstance(value, str) else value
-
-    records = [sent | {name: masked(sent[name]) for name in _LABELS} for sent in read_batch(body)]
+    records = [sent | {name: _masked(sent[name], mask) for name in _LABELS} for sent in read_batch(body)]
     return records, unknown_fields(body)
+
+
+def _masked(value: Any, mask: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {name: _masked(each, mask) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_masked(each, mask) for each in value]
+    return mask(value) if isinstance(value, str) else value

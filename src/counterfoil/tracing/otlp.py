@@ -99,7 +99,7 @@ def _pair(name: str, value: Value, tag: bytes = _ATTRIBUTE) -> bytes:
     return _field(tag, _text(_FIRST, name) + _field(_SECOND, encoded))
 
 
-@lru_cache(4096)
+@lru_cache(1024)
 def _start_of_text(name: str, size: int, tag: bytes = _ATTRIBUTE) -> bytes:
     """Encode an attribute up to the start of its text, which has this many bytes."""
     start = _FIRST + _varint(size)
