@@ -2,6 +2,7 @@
 
 import platform
 import re
+import sysconfig
 from pathlib import Path
 from typing import Any
 
@@ -103,4 +104,6 @@ def _targets_table(results: dict[str, GatewayResult]) -> Table:
 def _machine() -> str:
     model = re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     cpu = model[1] if model else platform.machine()
-    return f"{cpu}, Linux {platform.release()}, {platform.python_implementation()} {platform.python_version()}"
+    is_optimised = "--enable-optimizations" in (sysconfig.get_config_var("CONFIG_ARGS") or "")
+    python = f"{platform.python_implementation()} {platform.python_version()}"
+    return f"{cpu}, Linux {platform.release()}, {python} {'with' if is_optimised else 'without'} PGO"

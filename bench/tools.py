@@ -38,7 +38,8 @@ class PythonTool:
             # The pins leave out litellm-enterprise, which is not open source and which the benchmark does not use.
             [*pip_install, "--no-deps", "--requirement", str(self.pins)],
         ]
-        install(folder, self.pins.read_text(), steps)
+        # One build of Python is faster than another, so a peer is installed again whenever ours changes.
+        install(folder, f"{sys.version}\n{self.pins.read_text()}", steps)
         return str(folder / "bin" / self.name)
 
 
