@@ -1,8 +1,11 @@
 """What a server keeps between calls has a true bound, and a steady size once it is full."""
 
 import _sqlite3
+import asyncio
 import ctypes
+import gc
 import platform
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
@@ -11,6 +14,7 @@ import pytest
 from sqlalchemy import column, table
 
 from counterfoil.core.cache import SizedCache
+from counterfoil.server import process
 from counterfoil.store.database import open_database
 from counterfoil.store.rows import fetch, fetch_among, insert_rows
 
@@ -66,3 +70,23 @@ def test_the_threads_of_a_server_share_one_heap(gateway):
     regions = psutil.Process(gateway.process.pid).memory_maps(grouped=False)
     reserved = [each for each in regions if each.perms == "---p" and each.size > 1 << 20]
     assert [each.addr for each in reserved if int(each.addr.partition("-")[2], 16) % (64 << 20) == 0] == []
+
+
+def test_reference_cycles_are_freed_without_waiting_for_more_of_them(monkeypatch):
+    async def until_freed():
+        def cycle():
+            pass
+
+        cycle.itself = cycle
+        alive = weakref.ref(cycle)
+        gc.collect(1)  # it is now among the oldest objects, as one that a long call held would be
+        del cycle
+        collecting = asyncio.create_task(process.keep_collecting_garbage())
+        for _ in range(2 * process._FULL_COLLECTION_EVERY):
+            if alive():
+                await asyncio.sleep(0)
+        collecting.cancel()
+        return alive()
+
+    monkeypatch.setattr(process, "_COLLECT_SECONDS", 0)
+    assert asyncio.run(until_freed()) is None

@@ -37,6 +37,7 @@ from counterfoil.server.background import RetentionWorker, keep_disk_reserve, ke
 from counterfoil.server.batches import Batches
 from counterfoil.server.options import Options, Ports, check_config
 from counterfoil.server.pipeline import build_pipeline
+from counterfoil.server.process import keep_collecting_garbage
 from counterfoil.server.resources import Resources
 from counterfoil.server.single_sign_on import SingleSignOnLoader
 from counterfoil.store.journal.files import Journal, bytes_waiting
@@ -65,6 +66,7 @@ class Application:
         self._database = resources.context.database
         self._loops: list[Callable[[], Coroutine[None, None, None]]] = [
             access_cache.refresh_forever,
+            keep_collecting_garbage,
             partial(keep_disk_reserve, options.data_dir),
             partial(keep_summaries, self._database),
         ]

@@ -1,10 +1,12 @@
-"""Sets up a server process: its allocator, its own log on standard error, and a graceful shutdown.
+"""Sets up a server process: its memory, its own log on standard error, and a graceful shutdown.
 
 This is apart from `listener` so that a worker need not import uvicorn.
 """
 
 import asyncio
 import ctypes
+import gc
+import itertools
 import json
 import logging
 import re
@@ -23,6 +25,8 @@ _EXPECTED = ("ASGI callable returned without completing", "Unsupported upgrade r
 _FIELDS = ("correlation_id", "job_id", "request_id", "otel_trace_id", "method", "route", "status", "duration_ms")
 _PLAIN = re.compile(r"[\w./:{}-]+", re.ASCII)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # of glibc
+_COLLECT_SECONDS = 30
+_FULL_COLLECTION_EVERY = 20
 
 SHORT_GRACE_SECONDS = 3
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -39,6 +43,13 @@ def tune_allocator() -> None:
         mallopt(_M_MMAP_THRESHOLD, 2 << 20)
         mallopt(_M_TRIM_THRESHOLD, 8 << 20)
         mallopt(_M_ARENA_MAX, 1)
+
+
+async def keep_collecting_garbage() -> None:
+    """Free reference cycles by the clock. Calls leave so few that Python's own trigger can be an hour away."""
+    for turn in itertools.count(1):
+        await asyncio.sleep(_COLLECT_SECONDS)
+        gc.collect(1 if turn % _FULL_COLLECTION_EVERY else 2)
 
 
 def start_logging(log_format: str = "text", level: str | None = None) -> None:
