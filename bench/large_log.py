@@ -67,12 +67,16 @@ async def ask(session: aiohttp.ClientSession, method: str, path: str, **options:
     return (time.perf_counter() - started) * 1000
 
 
-async def time_queries(session: aiohttp.ClientSession) -> AsyncIterator[str]:
-    yield "| Query | Median, ms | Target, ms | Verdict |\n|---|---|---|---|"
+async def time_queries(server: Server, session: aiohttp.ClientSession) -> AsyncIterator[str]:
+    async def timed(path: str) -> tuple[float, float]:
+        cpu_before = server.process.cpu_seconds()
+        return await ask(session, "GET", path), 1000 * (server.process.cpu_seconds() - cpu_before)
+
+    yield "| Query | Median, ms | Its CPU, ms | Target, ms | Verdict |\n|---|---|---|---|---|"
     for name, path, target in queries():
-        took = median([await ask(session, "GET", path) for _ in range(REPEATS if target else 1)])
+        took, cpu = map(median, zip(*[await timed(path) for _ in range(REPEATS if target else 1)], strict=True))
         verdict = "" if target is None else "met" if took < target else "missed"
-        yield f"| {name} | {took:,.0f} | {target or ''} | {verdict} |"
+        yield f"| {name} | {took:,.0f} | {cpu:,.0f} | {target or ''} | {verdict} |"
 
 
 async def calls_during(name: str, work: Awaitable[object], server: Server, session: aiohttp.ClientSession) -> str:
@@ -141,7 +145,7 @@ async def run(rows: int, kept: Path | None) -> None:
             serve(recipe_for(mock, data_dir, may_sweep=not kept), gateway_core) as server,
             load.client(server.url, recipes.ADMIN_KEY) as session,
         ):
-            for table in (time_queries(session), time_pages(server, session)):
+            for table in (time_queries(server, session), time_pages(server, session)):
                 async for line in table:
                     print(line, flush=True)
                 print()
