@@ -17,7 +17,7 @@ FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safete
 
 
 def add_architecture(writer, config):
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -68,8 +68,9 @@ def add_tensors(writer, config, path):
             tensor = pair_rotary_rows(tensor, config["num_attention_heads"])
         elif name.endswith("k_proj.weight"):
             tensor = pair_rotary_rows(tensor, config["num_key_value_heads"])
-        stored = tensor.astype(np.float16) if tensor.ndim == 2 else tensor
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), stored)
+        # On a CPU, eight bits take less time than sixteen.
+        kind = gguf.GGMLQuantizationType.Q8_0 if tensor.ndim == 2 else gguf.GGMLQuantizationType.F32
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), gguf.quantize(tensor, kind), raw_dtype=kind)
 
 
 def main(target):
