@@ -235,6 +235,10 @@ def test_the_score_of_a_superseded_trial_neither_sorts_nor_filters_its_job(datab
     assert means(score="quality=0.9") == [[0.9], [0.9]]
     assert means(score="quality<0.7") == [[0.6]]
 
+    for job_id in ("job-1", "job-2"):
+        ScoreService(context).give(NewScore(run=job_id, trial="trial-1", name="verdict", label="bad"))
+    assert [means(score=wanted) for wanted in ("verdict=bad", "verdict")] == [[[0.6]], [[0.6]]]
+
 
 def test_a_job_that_outlived_its_usage_records_says_when_they_were_deleted(database):
     ended_job(database, "job-a", days=40)

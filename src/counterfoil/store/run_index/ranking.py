@@ -1,6 +1,6 @@
 """Sorts and filters all runs or jobs by their findings, scores and cost."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -138,7 +138,7 @@ def _matches(wanted: ScoreFilter, ranking: Ranking, owner: Owner, *, is_job: boo
     found = []
     if wanted.label or not wanted.comparison:
         by_name = scored(wanted._replace(number=None), _score.run_id, _score.workspace_id)
-        found.append(by_name.where(_score.request_id == "", *matching(scores, owner)))
+        found.append(by_name.where(*_counted_scores(ranking, owner)))
     if wanted.number is not None:
         each = _means(wanted.name, ranking, owner, is_job=is_job).c
         compares = COMPARISONS[wanted.comparison](each.mean, wanted.number)
@@ -148,16 +148,23 @@ def _matches(wanted: ScoreFilter, ranking: Ranking, owner: Owner, *, is_job: boo
 
 def _means(name: str, ranking: Ranking, owner: Owner, *, is_job: bool) -> Subquery:
     """Select each run's mean of a score. A job whose trials have the score has a mean for each agent instead."""
-    named = _score.name == name, _score.value.is_not(None), IS_IN_FORCE, _score.request_id == ""
-    means = select(_score.run_id, _score.workspace_id, MEAN.label("mean")).where(*named, *matching(scores, owner))
-    means = means.group_by(_score.run_id, _score.workspace_id)
+    named = _score.name == name, _score.value.is_not(None), IS_IN_FORCE
+    means = select(_score.run_id, _score.workspace_id, MEAN.label("mean")).where(*named)
+    means = means.where(*_counted_scores(ranking, owner)).group_by(_score.run_id, _score.workspace_id)
     if not is_job:
         return means.subquery()
-    # Written into the statement, since there may be more than it can have parameters.
-    superseded = bindparam(None, sorted(map("/".join, ranking.superseded)), Text, expanding=True, literal_execute=True)
-    means = means.where((_score.run_id + "/" + _score.trial).not_in(superseded))
     by_agent = _agent_means(means.add_columns(_score.trial).group_by(_score.trial).subquery()).cte()
     return union_all(select(by_agent), means.where(_score.run_id.not_in(select(by_agent.c.run_id)))).subquery()
+
+
+def _counted_scores(ranking: Ranking, owner: Owner) -> Iterator[ColumnElement[bool]]:
+    """Match the owner's scores, except those of single calls and of superseded trials."""
+    yield _score.request_id == ""
+    yield from matching(scores, owner)
+    if trials := sorted(map("/".join, ranking.superseded)):
+        # Written into the statement, since there may be more than it can have parameters.
+        superseded = bindparam(None, trials, Text, expanding=True, literal_execute=True)
+        yield (_score.run_id + "/" + _score.trial).not_in(superseded)
 
 
 def _agent_means(of_trials: Subquery) -> _Query:
