@@ -26,6 +26,7 @@ from counterfoil.store.schema import block_ids, log_blocks, run_totals
 from counterfoil.store.summaries import blocks, runs
 from counterfoil.store.summaries.building import check_summaries, summarize, unsummarized
 from counterfoil.store.summaries.counting import count_by_id
+from counterfoil.store.summaries.run_sums import run_sums
 from tests.support.ledger import billed, sweep, verified
 from tests.support.records import operator, write
 
@@ -209,6 +210,7 @@ def test_the_summaries_of_schema_0023_pass_verification_and_go_when_it_is_migrat
             connection.execute(insert(run_totals).values(run_id="a", calls=10, **total))
         with read_any_schema(tmp_path, empty_url) as connection:
             check_summaries(connection)
+            assert not connection.execute(run_sums(connection, 0)).all()  # it has a WITH clause of its own
 
         database.migrate()
         write(database, [billed(f"call-{number}", run="a", caller=KEY) for number in range(10)])

@@ -35,13 +35,16 @@ def _emulate_migrations(connection: Connection) -> None:
         for name, table in jobs.metadata.tables.items()
         if not stored.get(name, set()).issuperset(table.c.keys())
     ]
-    prefix = f"WITH {', '.join(stand_ins)} " if stand_ins else ""
+    if not stand_ins:
+        return
+    clause = f"WITH {', '.join(stand_ins)}"
 
     @event.listens_for(connection, "before_cursor_execute", retval=True)
     def add_stand_ins(
         _connection: object, _cursor: object, query: str, values: object, *_: object
     ) -> tuple[str, object]:
-        return prefix + query, values
+        has_own_clause = query.startswith("WITH ")  # a statement can have only one
+        return f"{clause},{query.removeprefix('WITH')}" if has_own_clause else f"{clause} {query}", values
 
 
 def _stand_in(connection: Connection, table: Table, stored: set[str]) -> str:
