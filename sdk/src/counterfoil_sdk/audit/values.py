@@ -186,7 +186,8 @@ def canonical(value: object) -> str:
 def commit(key: str, encoded: str, salt: str | None = None) -> str:
     """Return the keyed hash of a value's canonical JSON, in hex."""
     message = encoded if salt is None else canonical({"s": salt, "v": encoded})
-    return hmac.digest(key.encode(errors="surrogateescape"), message.encode(), "sha256").hex()
+    # `hmac.digest` lets another thread fork while OpenSSL holds a lock, for which the child would wait for ever.
+    return hmac.new(key.encode(errors="surrogateescape"), message.encode(), "sha256").hexdigest()
 
 
 def estimate_tokens(encoded: str) -> int:
