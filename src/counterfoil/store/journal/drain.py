@@ -34,9 +34,12 @@ class JournalDrainer:
 
     def drain_segment(self, path: Path, ended: Sequence[Record] | None = None) -> None:
         """Write the calls that ended in a live journal's segment, and remove it. Given those, it is not read."""
-        for batch in _batches(ended or ()):
+        if ended is None:
+            self._retire(path, self._write_from(path, FrameType.END))
+            return
+        for batch in _batches(ended):
             self.write(batch)
-        self._retire(path, None if ended else self._write_from(path, FrameType.END))
+        path.unlink()
 
     def recover_abandoned(self) -> None:
         """Write the journals of processes that have exited. Calls that never ended are recorded as interrupted."""

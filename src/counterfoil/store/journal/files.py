@@ -81,6 +81,11 @@ def frame(frame_type: FrameType, record: Record) -> bytes:
 def _frame_into(buffer: bytearray, frame_type: FrameType, record: Record) -> bytearray:
     """Replace a buffer's content with a frame. A buffer that is used again is quicker than a new one that must grow."""
     _encode_into(record, buffer, _FRAME.size)
+    return _with_header(buffer, frame_type)
+
+
+def _with_header(buffer: bytearray, frame_type: int) -> bytearray:
+    """Write a frame's header into the room that was left for it before the payload."""
     checksum = zlib.crc32(memoryview(buffer)[_FRAME.size :], _seed(frame_type))
     _FRAME.pack_into(buffer, 0, frame_type, len(buffer) - _FRAME.size, checksum)
     return buffer
@@ -91,8 +96,7 @@ def with_bodies(fd: int, position: int, bodies: Bodies) -> bytes:
     frame_type, length, _ = _FRAME.unpack(os.pread(fd, _FRAME.size, position))
     payload = os.pread(fd, length, position + _FRAME.size)
     stored = msgspec.msgpack.decode(payload, type=dict[str, msgspec.Raw])["bodies"]
-    payload = payload.replace(bytes(stored), _encode(bodies))
-    return _FRAME.pack(frame_type, len(payload), zlib.crc32(payload, _seed(frame_type))) + payload
+    return bytes(_with_header(bytearray(_FRAME.size) + payload.replace(bytes(stored), _encode(bodies)), frame_type))
 
 
 @cache
@@ -185,8 +189,7 @@ class Journal:
         self._stranded: list[Record] = []
         self._retired_fds: list[int] = []
         self._buffer = bytearray()
-        self._sealed: list[Path] = []
-        self._last_sealed: dict[Path, list[Record] | None] = {}
+        self._sealed: dict[Path, list[Record] | None] = {}  # each with its records, if they are in memory
         self._reserved = self._number = 0
         self._has_ends = self._is_dirty = False
         self._free = shutil.disk_usage(root).free
@@ -220,7 +223,8 @@ class Journal:
 
     def take_ended(self, path: Path) -> list[Record] | None:
         """Return the records that ended in a sealed segment, once, or None if they must be read from the file."""
-        return self._last_sealed.pop(path, None)
+        ended, self._sealed[path] = self._sealed[path], None
+        return ended
 
     def stranded(self) -> list[Record]:
         """Return the records that could not be written to disk. Calls are refused until they are `rescued`."""
@@ -234,8 +238,8 @@ class Journal:
 
     def sealed(self) -> list[Path]:
         """Return the segments that are no longer written to, oldest first."""
-        self._sealed = [path for path in self._sealed if path.exists()]
-        return self._sealed.copy()
+        self._sealed = {path: ended for path, ended in self._sealed.items() if path.exists()}
+        return list(self._sealed)
 
     def seal(self) -> None:
         """Start a new segment, if the current one holds anything to drain."""
@@ -243,8 +247,7 @@ class Journal:
             if self._has_ends:
                 retired, path, ended = self._fd, self._path, self._ended
                 self._start_segment()
-                self._sealed.append(path)
-                self._last_sealed = {path: ended}
+                self._sealed[path] = ended
                 self._retired_fds.append(retired)
 
     def sync(self) -> None:
