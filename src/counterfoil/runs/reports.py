@@ -36,15 +36,7 @@ def read_job_trials(context: ServiceContext, job_id: str) -> TrialSet:
     """Return the trials of a job and of the reruns that the caller may see. A rerun's id gives the same result."""
     job = JobService(context).find(job_id)
     with context.database.snapshot() as connection:
-        return _merge(
-            _JobTrials(
-                each,
-                rows.read_trials(connection, each.id),
-                rows.usage_by_trial(connection, each),
-                trial_scores(connection, each.id),
-            )
-            for each in rows.with_reruns(connection, job.id, **own(context.caller))
-        )
+        return _merge(_read_with_reruns(connection, context.caller, job.id, with_usage=True))
 
 
 def with_report_scores(connection: Connection, caller: Caller, status: JsonObject) -> JsonObject:
@@ -52,7 +44,7 @@ def with_report_scores(connection: Connection, caller: Caller, status: JsonObjec
 
     It gains `has_reruns`, and `score_means`: each agent's mean of what people and models gave its trials, by name.
     """
-    jobs = _without_usage(connection, caller, status["job_id"])
+    jobs = _read_with_reruns(connection, caller, status["job_id"])
     reported = {(each.agent, each.model): each for each in build_report(_merge(jobs)).agents}
     agents = {row.name: reported[agent_of(each.job, row), row.model] for each in jobs for row in each.trials}
     means = defaultdict(list)
@@ -70,15 +62,22 @@ def superseded_trials(connection: Connection, caller: Caller, names: Collection[
     """Return the job and trial ids of the trials that have one of these scores, but that no report counts."""
     found = set()
     for original in rows.rerun_originals(connection, jobs_with_trial_scores(names, own(caller))):
-        for trial in _merge(_without_usage(connection, caller, original)).trials:
+        for trial in _merge(_read_with_reruns(connection, caller, original)).trials:
             if trial.is_superseded and trial.job and trial.id and not trial.scores.keys().isdisjoint(names):
                 found.add((trial.job, trial.id))
     return frozenset(found)
 
 
-def _without_usage(connection: Connection, caller: Caller, job_id: str) -> list[_JobTrials]:
+def _read_with_reruns(
+    connection: Connection, caller: Caller, job_id: str, *, with_usage: bool = False
+) -> list[_JobTrials]:
     return [
-        _JobTrials(each, rows.read_trials(connection, each.id), defaultdict(Counter), trial_scores(connection, each.id))
+        _JobTrials(
+            each,
+            rows.read_trials(connection, each.id),
+            rows.usage_by_trial(connection, each) if with_usage else defaultdict(Counter),
+            trial_scores(connection, each.id),
+        )
         for each in rows.with_reruns(connection, job_id, **own(caller))
     ]
 
