@@ -33,9 +33,7 @@ def summarize(database: Database, block: int) -> None:
         blocks.lock(connection)
         if connection.scalar(select(_block.block).filter_by(block=block)) is not None:
             return
-        has_own_text = _log.id.between(*ids), (_log.kind_id + 0).in_(KINDS_WITH_OWN_TEXT)
-        errors = _lines(connection, SEARCHED_TEXTS, *has_own_text)
-        kinds = _store_ids(connection, block)
+        errors, kinds = _errors(connection, ids), _store_ids(connection, block)
         connection.execute(insert(log_blocks).values((block, *_period(connection, block), errors, *kinds)))
         connection.execute(insert(run_totals).from_select(run_totals.c.keys(), run_sums(connection, block)))
 
@@ -62,11 +60,10 @@ def _period(connection: Connection, block: int) -> list[int]:
     return [each or 0 for each in connection.execute(query).one()]
 
 
-def _lines(
-    connection: Connection, columns: Sequence[ColumnElement[str]], *chosen: ColumnElement[bool]
-) -> ColumnElement[str]:
-    """Return the distinct values of some columns, one on each line, in the database's lower case."""
-    values = chain.from_iterable(connection.execute(select(*columns).where(*chosen)).all())
+def _errors(connection: Connection, ids: blocks.Range) -> ColumnElement[str]:
+    """Return the distinct searched texts of some log rows, one on each line, in the database's lower case."""
+    query = select(*SEARCHED_TEXTS).where(_log.id.between(*ids), (_log.kind_id + 0).in_(KINDS_WITH_OWN_TEXT))
+    values = chain.from_iterable(connection.execute(query).all())
     return func.lower("\n".join(filter(None, dict.fromkeys(values))))
 
 
