@@ -24,9 +24,9 @@ class PdfMeasurer(CallHook):
         self._one_at_a_time = asyncio.Lock()  # measuring holds the GIL, which the event loop needs
 
     async def plan(self, call: Call, plan: Plan) -> Plan:
-        if not (plan.request and call.endpoint.billed) or plan.request.notable.find(PDF_START.encode()) < 0:
+        if not (plan.request and call.endpoint.billed and self._admission.has_strict_budget(call)):
             return plan
-        if not self._admission.has_strict_budget(call):
+        if plan.request.notable.find(PDF_START.encode()) < 0:
             return plan
         sizes = {}
         for data in inline_pdfs(plan.request)[:_MAX_PER_CALL]:

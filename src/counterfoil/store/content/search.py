@@ -85,8 +85,6 @@ def search_terms(text: str) -> list[tuple[str, bool]]:
 
 def _without_repeats_and_files(text: str) -> str:
     words = dict.fromkeys(text.split())
-    if max(map(len, words), default=0) < _SHORTEST_FILE:
-        return " ".join(words)
     return " ".join([each if len(each) < _SHORTEST_FILE else _BASE64.sub(" ", each) for each in words])
 
 
