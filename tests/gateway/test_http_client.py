@@ -388,16 +388,22 @@ async def test_a_host_is_looked_up_once_for_a_burst_and_again_after_a_failure(ne
     assert asked == ["models.example"] * 2
 
 
-@on_a_network
-async def test_new_connections_take_the_addresses_of_a_host_in_turn(network, monkeypatch):
-    replicas = [await network.serve(closing_after(HEAD + b"\r\n" + name)) for name in (b"a", b"b", b"c")]
-    ports = [int(url.rpartition(":")[2]) for url, _ in replicas]
+def resolve_to(ports, monkeypatch):
+    """Gives models.example an address for each of these loopback ports."""
 
     async def look_up(loop, host, port, **options):
         found = ports if host == "models.example" else [port]
         return [(socket.AF_INET, socket.SOCK_STREAM, 6, "", ("127.0.0.1", each)) for each in found]
 
     monkeypatch.setattr(uvloop.Loop, "getaddrinfo", look_up)
+
+
+@on_a_network
+async def test_new_connections_take_the_addresses_of_a_host_in_turn(network, monkeypatch):
+    replicas = [await network.serve(closing_after(HEAD + b"\r\n" + name)) for name in (b"a", b"b", b"c")]
+    ports = [int(url.rpartition(":")[2]) for url, _ in replicas]
+
+    resolve_to(ports, monkeypatch)
     client = network.client("http://models.example")
     assert [await client.get() for _ in range(4)] == [b"a", b"b", b"c", b"a"]
 
@@ -436,11 +442,7 @@ async def test_a_failed_handshake_goes_on_to_the_next_address(network, monkeypat
     servers.append(await network.serve(answering(OK), tls=True, name="models.example"))
     ports = [int(url.rpartition(":")[2]) for url, _ in servers]
 
-    async def look_up(loop, host, port, **options):
-        found = ports if host == "models.example" else [port]
-        return [(socket.AF_INET, socket.SOCK_STREAM, 6, "", ("127.0.0.1", each)) for each in found]
-
-    monkeypatch.setattr(uvloop.Loop, "getaddrinfo", look_up)
+    resolve_to(ports, monkeypatch)
     assert await network.client("https://models.example").get() == b"ok"
     assert [len(peers) for _, peers in servers] == [1, 1, 1]
 
